@@ -1,0 +1,124 @@
+//! The bytes of one entry.
+//!
+//! An entry is an Arrow IPC stream followed by a trailer: the stream's CRC-32, then `MWAL`. Arrow
+//! readers stop at the end-of-stream marker and never see it. The schema metadata announces the
+//! trailer, so an entry that lost its tail is not mistaken for one of Lance's, which have none.
+
+use std::collections::HashMap;
+use std::panic::catch_unwind;
+
+use arrow::array::RecordBatch;
+use arrow::buffer::Buffer;
+use arrow::datatypes::Schema;
+use arrow_ipc::reader::StreamDecoder;
+use arrow_ipc::writer::StreamWriter;
+use bytes::Bytes;
+
+use crate::{Epoch, Result};
+
+const EPOCH_KEY: &str = "writer_epoch";
+const FENCE_KEY: &str = "fence_sentinel";
+const CHECKSUM_KEY: &str = "memwal:checksum";
+const CLAIMANT_KEY: &str = "memwal:claimant";
+const TRAILER_MAGIC: &[u8; 4] = b"MWAL";
+const END_OF_STREAM: &[u8; 8] = b"\xff\xff\xff\xff\0\0\0\0";
+
+/// An entry as read back from the log.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    pub epoch: Epoch,
+    /// The stream's schema metadata, which includes whatever the writer attached.
+    pub metadata: HashMap<String, String>,
+    pub batches: Vec<RecordBatch>,
+}
+
+/// An entry ready to be appended. It is kept as bytes so that a retry writes the same ones.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EncodedEntry(pub(crate) Bytes);
+
+impl EncodedEntry {
+    /// Encodes `batches`, which all have the fields of `schema`.
+    pub fn new(
+        epoch: Epoch,
+        schema: &Schema,
+        batches: &[RecordBatch],
+        mut metadata: HashMap<String, String>,
+    ) -> Result<Self> {
+        metadata.insert(EPOCH_KEY.into(), epoch.to_string());
+        metadata.insert(CHECKSUM_KEY.into(), "crc32".into());
+        let schema = Schema::new_with_metadata(schema.fields().clone(), metadata);
+
+        let columns = batches.iter().flat_map(RecordBatch::columns);
+        let size_hint: usize = columns
+            .map(|column| column.to_data().get_slice_memory_size().unwrap_or(0))
+            .sum();
+        let buffer = Vec::with_capacity(size_hint + size_hint / 8 + 4096);
+        let mut writer = StreamWriter::try_new(buffer, &schema)?;
+        for batch in batches {
+            writer.write(batch)?;
+        }
+        let mut bytes = writer.into_inner()?;
+        let checksum = crc32fast::hash(&bytes);
+        bytes.extend_from_slice(&checksum.to_le_bytes());
+        bytes.extend_from_slice(TRAILER_MAGIC);
+        Ok(Self(bytes.into()))
+    }
+
+    /// `claimant` makes the bytes unique, so that nobody takes another writer's fence for theirs.
+    pub(crate) fn fence(epoch: Epoch, claimant: &str) -> Result<Self> {
+        let metadata = [(FENCE_KEY, "true"), (CLAIMANT_KEY, claimant)];
+        let metadata = metadata.map(|(key, value)| (key.into(), value.into()));
+        Self::new(epoch, &Schema::empty(), &[], metadata.into())
+    }
+}
+
+impl Entry {
+    pub(crate) fn is_fence(&self) -> bool {
+        self.metadata.contains_key(FENCE_KEY)
+    }
+
+    /// The error completes the sentence "the entry ...".
+    pub(crate) fn decode(bytes: &Bytes) -> std::result::Result<Self, String> {
+        let trailer = bytes
+            .strip_suffix(TRAILER_MAGIC)
+            .and_then(<[u8]>::split_last_chunk);
+        let stream = match trailer {
+            Some((stream, stored)) if crc32fast::hash(stream) == u32::from_le_bytes(*stored) => {
+                bytes.slice_ref(stream)
+            }
+            Some(_) => return Err("fails its checksum".into()),
+            None => bytes.clone(),
+        };
+        if !stream.ends_with(END_OF_STREAM) {
+            return Err("is cut short".into());
+        }
+
+        // Arrow panics on some malformed streams, and Lance's entries have no checksum to catch
+        // them first.
+        let (metadata, batches) = catch_unwind(|| read_stream(stream))
+            .unwrap_or_else(|_| Err(arrow::error::ArrowError::IpcError("malformed".into())))
+            .map_err(|error| format!("is not an Arrow stream ({error})"))?;
+        if trailer.is_none() && metadata.contains_key(CHECKSUM_KEY) {
+            return Err("has lost its checksum".into());
+        }
+        let epoch = metadata.get(EPOCH_KEY).and_then(|text| text.parse().ok());
+        Ok(Self {
+            epoch: Epoch(epoch.ok_or("names no writer epoch")?),
+            metadata,
+            batches,
+        })
+    }
+}
+
+fn read_stream(stream: Bytes) -> arrow::error::Result<(HashMap<String, String>, Vec<RecordBatch>)> {
+    let mut rest = Buffer::from(stream);
+    let mut decoder = StreamDecoder::new();
+    let mut batches = Vec::new();
+    while let Some(batch) = decoder.decode(&mut rest)? {
+        batches.push(batch);
+    }
+    decoder.finish()?;
+    let metadata = decoder.schema().map(|schema| schema.metadata().clone());
+    Ok((metadata.unwrap_or_default(), batches))
+}

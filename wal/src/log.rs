@@ -1,0 +1,150 @@
+//! Reading, fencing and trimming a log.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path;
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+
+use crate::{
+    Appender, EncodedEntry, Entry, Epoch, Error, Position, Result, name_number, numbered_name,
+};
+
+const EXTENSION: &str = "arrow";
+
+/// No fence, ours or Lance's, is larger. Trimming reads only entries this small.
+pub(crate) const MAX_FENCE_BYTES: u64 = 512;
+
+/// The log directory of one shard.
+#[derive(Clone, Debug)]
+pub struct Log {
+    store: Arc<dyn ObjectStore>,
+    dir: Path,
+}
+
+impl Log {
+    /// Durability is the store's: its `put` must return only once the file is synced.
+    pub fn new(store: Arc<dyn ObjectStore>, dir: Path) -> Self {
+        Self { store, dir }
+    }
+
+    /// Puts a fence in the first free slot after `after`, and returns the appender that follows
+    /// it. From then on no earlier writer can append.
+    ///
+    /// The slot may be one that was trimmed while the caller was paused, so the caller must check
+    /// that `epoch` still owns the shard before it uses the appender.
+    pub async fn fence(&self, epoch: Epoch, claimant: &str, after: Position) -> Result<Appender> {
+        let fence = EncodedEntry::fence(epoch, claimant)?;
+        let listed = self.list().await?;
+        let last = listed.iter().map(|(position, _)| *position).max();
+        let mut position = last.unwrap_or(after).max(after).next();
+        while let Some(occupant) = self.put(position, &fence).await? {
+            if occupant.epoch > epoch {
+                return Err(Error::Fenced(occupant.epoch));
+            }
+            position = position.next();
+        }
+        Ok(Appender::new(self.clone(), epoch, position))
+    }
+
+    /// Reads an entry that must exist.
+    pub async fn read(&self, position: Position) -> Result<Entry> {
+        let entry = self.try_read(position).await?;
+        entry.ok_or_else(|| self.damaged(position, "is missing".into()))
+    }
+
+    /// Deletes the entries up to and including `through`, except fences. Returns how many.
+    ///
+    /// A replaced writer's next slot always holds a fence. Because fences stay, that writer
+    /// collides however long it was paused.
+    pub async fn trim(&self, through: Position) -> Result<usize> {
+        let mut covered = Vec::new();
+        for (position, file) in self.list().await? {
+            if position <= through && !self.may_be_fence(position, &file).await? {
+                covered.push(Ok(file.location));
+            }
+        }
+        let count = covered.len();
+        let mut deletions = self.store.delete_stream(stream::iter(covered).boxed());
+        while let Some(deletion) = deletions.next().await {
+            match deletion {
+                Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(count)
+    }
+
+    /// The error for an entry that cannot be used. `problem` completes "the entry ...".
+    pub fn damaged(&self, position: Position, problem: String) -> Error {
+        let path = self.path(position);
+        Error::Damaged { path, problem }
+    }
+
+    pub(crate) async fn try_read(&self, position: Position) -> Result<Option<Entry>> {
+        let bytes = self.get(position).await?;
+        bytes.map(|bytes| self.decode(position, &bytes)).transpose()
+    }
+
+    /// Makes `entry` durable in the slot, or returns the different entry that is there.
+    pub(crate) async fn put(
+        &self,
+        position: Position,
+        entry: &EncodedEntry,
+    ) -> Result<Option<Entry>> {
+        let path = self.path(position);
+        let create = self
+            .store
+            .put_opts(&path, entry.0.clone().into(), PutMode::Create.into());
+        let refusal = match create.await {
+            Ok(_) => return Ok(None),
+            Err(refusal @ object_store::Error::AlreadyExists { .. }) => refusal,
+            Err(error) => return Err(error.into()),
+        };
+        let occupant = self.get(position).await?.ok_or(refusal)?;
+        if occupant != entry.0 {
+            return self.decode(position, &occupant).map(Some);
+        }
+        // An earlier attempt landed but reported failure, perhaps of its sync. Writing the same
+        // bytes over it syncs them.
+        self.store.put(&path, occupant.into()).await?;
+        Ok(None)
+    }
+
+    async fn may_be_fence(&self, position: Position, file: &ObjectMeta) -> Result<bool> {
+        if file.size > MAX_FENCE_BYTES {
+            return Ok(false);
+        }
+        match self.try_read(position).await {
+            Ok(entry) => Ok(entry.is_some_and(|entry| entry.is_fence())),
+            Err(Error::Damaged { .. }) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn get(&self, position: Position) -> Result<Option<Bytes>> {
+        match self.store.get(&self.path(position)).await {
+            Ok(found) => Ok(Some(found.bytes().await?)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn list(&self) -> Result<Vec<(Position, ObjectMeta)>> {
+        let files: Vec<ObjectMeta> = self.store.list(Some(&self.dir)).try_collect().await?;
+        let entries = files.into_iter().filter_map(|file| {
+            let number = name_number(file.location.filename()?, EXTENSION)?;
+            Some((Position(number), file))
+        });
+        Ok(entries.collect())
+    }
+
+    fn decode(&self, position: Position, bytes: &Bytes) -> Result<Entry> {
+        Entry::decode(bytes).map_err(|problem| self.damaged(position, problem))
+    }
+
+    pub(crate) fn path(&self, position: Position) -> Path {
+        self.dir.clone().join(numbered_name(position.0, EXTENSION))
+    }
+}

@@ -1,0 +1,112 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use object_store::ObjectStoreExt;
+use object_store::memory::InMemory;
+
+use super::*;
+
+fn batch(id: i64) -> RecordBatch {
+    let ids = Arc::new(arrow::array::Int64Array::from(vec![id]));
+    RecordBatch::try_from_iter([("id", ids as _)]).unwrap()
+}
+
+fn entry(epoch: u64, id: i64) -> EncodedEntry {
+    let rows = batch(id);
+    EncodedEntry::new(Epoch(epoch), &rows.schema(), &[rows], HashMap::new()).unwrap()
+}
+
+fn log() -> (Arc<InMemory>, Log) {
+    let store = Arc::new(InMemory::new());
+    (store.clone(), Log::new(store, "wal".into()))
+}
+
+async fn take_over(log: &Log, epoch: u64) -> Appender {
+    let claimant = format!("{epoch:036}");
+    let fence = log.fence(Epoch(epoch), &claimant, Position(0));
+    fence.await.unwrap()
+}
+
+#[test]
+fn names_follow_the_specification() {
+    let name = format!("101{}.arrow", "0".repeat(61));
+    assert_eq!(numbered_name(5, "arrow"), name);
+    assert_eq!(name_number(&name, "arrow"), Some(5));
+    assert_eq!(name_number("101.arrow", "arrow"), None);
+}
+
+#[test]
+fn a_plain_arrow_reader_ignores_the_checksum() {
+    let bytes = entry(1, 7).0;
+    let reader = StreamReader::try_new(&bytes[..], None).unwrap();
+    let batches: Vec<_> = reader.map(|read| read.unwrap()).collect();
+    assert_eq!(batches.len(), 1);
+    assert_eq!(batches[0].columns(), batch(7).columns());
+}
+
+#[test]
+fn every_flipped_byte_and_every_cut_is_noticed() {
+    let bytes = entry(1, 7).0;
+    for at in 0..bytes.len() {
+        let mut flipped = bytes.to_vec();
+        flipped[at] ^= 0x10;
+        assert!(Entry::decode(&flipped.into()).is_err(), "flip at {at}");
+        assert!(Entry::decode(&bytes.slice(..at)).is_err(), "cut at {at}");
+    }
+}
+
+#[test]
+fn an_entry_without_a_checksum_is_accepted() {
+    let metadata = HashMap::from([("writer_epoch".into(), "3".into())]);
+    let schema = batch(7).schema().as_ref().clone().with_metadata(metadata);
+    let mut writer = StreamWriter::try_new(Vec::new(), &schema).unwrap();
+    writer.write(&batch(7)).unwrap();
+    let read = Entry::decode(&writer.into_inner().unwrap().into()).unwrap();
+    assert_eq!(read.epoch, Epoch(3));
+    assert_eq!(read.batches[0].columns(), batch(7).columns());
+}
+
+#[tokio::test]
+async fn a_replaced_writer_stays_fenced_after_a_trim() {
+    let (_, log) = log();
+    let mut old = take_over(&log, 1).await;
+    old.append(&entry(1, 1)).await.unwrap();
+    let mut new = take_over(&log, u64::MAX).await;
+    let last = new.append(&entry(u64::MAX, 2)).await.unwrap();
+
+    assert_eq!(log.trim(last).await.unwrap(), 2);
+    assert!(matches!(old.confirm().await, Err(Error::Fenced(_))));
+    let refused = old.append(&entry(1, 3)).await;
+    assert!(matches!(refused, Err(Error::Fenced(Epoch(u64::MAX)))));
+}
+
+#[tokio::test]
+async fn the_owner_steps_over_the_fence_of_an_overtaken_claimant() {
+    let (_, log) = log();
+    let mut owner = take_over(&log, 3).await;
+    take_over(&log, 2).await;
+    assert_eq!(owner.append(&entry(3, 1)).await.unwrap(), Position(3));
+}
+
+#[tokio::test]
+async fn an_append_that_landed_unannounced_is_not_written_twice() {
+    let (store, log) = log();
+    let mut writer = take_over(&log, 1).await;
+    let entry = entry(1, 1);
+    let slot = log.path(Position(2));
+    store.put(&slot, entry.0.clone().into()).await.unwrap();
+
+    assert_eq!(writer.append(&entry).await.unwrap(), Position(2));
+    assert!(log.try_read(Position(3)).await.unwrap().is_none());
+}
+
+#[tokio::test]
+async fn a_missing_entry_is_reported_by_name() {
+    let (_, log) = log();
+    let message = log.read(Position(5)).await.unwrap_err().to_string();
+    let name = numbered_name(5, "arrow");
+    assert_eq!(message, format!("log entry /wal/{name} is missing"));
+}
