@@ -1,0 +1,117 @@
+//! What can be wrong with a body, a row or a value.
+
+use std::fmt;
+
+/// Why a whole body was refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{0}")]
+    Malformed(String),
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("{0}")]
+    Row(Rejection),
+    /// Only with [`crate::UnknownFields::Report`]: infer a wider schema and decode again.
+    #[error("the rows have fields that the table lacks")]
+    NewFields,
+}
+
+/// A row that cannot be stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejection {
+    /// Counted from 1.
+    pub row: usize,
+    pub problem: Problem,
+}
+
+/// What is wrong with a row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The column, with dots for nested fields. `None` if the row as a whole is at fault.
+    pub column: Option<String>,
+    pub reason: String,
+}
+
+impl Problem {
+    pub fn new(reason: impl Into<String>) -> Self {
+        let reason = reason.into();
+        Self {
+            column: None,
+            reason,
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(column) = &self.column {
+            write!(f, "column `{column}`: ")?;
+        }
+        f.write_str(&self.reason)
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "row {}: {}", self.row, self.problem)
+    }
+}
+
+/// Why a value was not added: its own fault, or a reason to stop altogether.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Value(Box<Problem>),
+    Body(Box<Error>),
+}
+
+impl Refusal {
+    /// Records that the value was found inside the field `name`.
+    pub(crate) fn within(mut self, name: &str) -> Self {
+        if let Self::Value(problem) = &mut self {
+            let name = shorten(name);
+            problem.column = Some(match problem.column.take() {
+                Some(inner) => format!("{name}.{inner}"),
+                None => name,
+            });
+        }
+        self
+    }
+
+    /// Separates a bad row, which the caller may skip, from a failure of the body.
+    pub(crate) fn into_problem(self) -> Result<Problem, Error> {
+        match self {
+            Self::Value(problem) => Ok(*problem),
+            Self::Body(error) => Err(*error),
+        }
+    }
+}
+
+impl From<String> for Refusal {
+    fn from(reason: String) -> Self {
+        Self::Value(Box::new(Problem::new(reason)))
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Body(Box::new(error))
+    }
+}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::Malformed(format!("invalid Arrow data: {error}"))
+    }
+}
+
+/// Cuts a user's text to a length fit for a message.
+pub(crate) fn shorten(text: &str) -> String {
+    const MAX_CHARS: usize = 64;
+    match text.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}

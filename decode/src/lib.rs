@@ -1,0 +1,52 @@
+//! Turns bytes into Arrow batches of a table's schema.
+//!
+//! Every format is read into [`Value`]s, and one set of rules (`scalar`, `temporal`) turns a
+//! value into a column's cell: it is stored as meant, or rejected with its row and column. Arrow
+//! columns that already have the table's type skip that and are shared, not copied.
+
+mod body;
+mod cell;
+mod column;
+mod error;
+mod infer;
+mod ipc;
+mod json;
+mod rows;
+mod scalar;
+mod temporal;
+#[cfg(test)]
+mod tests;
+mod types;
+mod value;
+
+pub use body::{Body, Decoded, Format, OnError};
+pub use error::{Error, Problem, Rejection};
+pub use infer::Inference;
+pub use json::parse_json;
+pub use rows::{RowsBuilder, Target, UnknownFields};
+pub use types::{parse_type, type_name};
+pub use value::Value;
+
+/// Bounds on what one body may hold.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The size of the rows in memory. Decompression, dictionaries and absent fields can all make
+    /// that far larger than the body.
+    pub decoded_bytes: usize,
+    pub nesting: usize,
+    pub columns: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            decoded_bytes: 256 << 20,
+            nesting: 64,
+            columns: 4096,
+        }
+    }
+}
+
+/// A row is held as a tree of values while it is converted; this bounds the tree.
+const MAX_VALUES_PER_ROW: usize = 1 << 21;

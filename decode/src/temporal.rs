@@ -1,0 +1,84 @@
+//! The rules for dates and times. A time with no zone is UTC.
+
+use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_time_nanoseconds};
+use arrow::datatypes::TimeUnit;
+use chrono::{DateTime, NaiveTime, SecondsFormat, Utc};
+
+use crate::Value;
+
+const NANOS_PER_SECOND: i128 = 1_000_000_000;
+pub(crate) const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
+
+pub(crate) fn nanos_per(unit: &TimeUnit) -> i128 {
+    match unit {
+        TimeUnit::Second => NANOS_PER_SECOND,
+        TimeUnit::Millisecond => 1_000_000,
+        TimeUnit::Microsecond => 1_000,
+        TimeUnit::Nanosecond => 1,
+    }
+}
+
+/// Whole steps of `step_nanos` since 1970. `None` if the value falls between two steps.
+pub(crate) fn instant(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
+    let nanos = match value {
+        Value::Timestamp { nanos } => *nanos,
+        Value::Date { days } => i128::from(*days) * NANOS_PER_DAY,
+        other => parse_instant(other.as_text()?)?,
+    };
+    whole_steps(nanos, step_nanos)
+}
+
+/// Whole steps of `step_nanos` since midnight.
+pub(crate) fn time_of_day(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
+    let nanos = match value {
+        Value::Time { nanos } => *nanos,
+        other => {
+            let text = other.as_text().filter(|text| fits_nanoseconds(text))?;
+            string_to_time_nanoseconds(text).ok()?
+        }
+    };
+    let within_day = (0..NANOS_PER_DAY).contains(&nanos.into());
+    whole_steps(nanos.into(), step_nanos).filter(|_| within_day)
+}
+
+fn whole_steps(nanos: i128, step_nanos: i128) -> Option<i128> {
+    let steps = nanos / step_nanos;
+    (steps * step_nanos == nanos).then_some(steps)
+}
+
+pub(crate) fn parse_instant(text: &str) -> Option<i128> {
+    if text.as_bytes().get(4) != Some(&b'-') || !fits_nanoseconds(text) {
+        return None;
+    }
+    let instant = string_to_datetime(&Utc, text).ok()?;
+    let fraction = i128::from(instant.timestamp_subsec_nanos());
+    let is_leap_second = fraction >= NANOS_PER_SECOND;
+    (!is_leap_second).then(|| i128::from(instant.timestamp()) * NANOS_PER_SECOND + fraction)
+}
+
+/// Arrow's parsers drop the digits after the ninth without a word.
+fn fits_nanoseconds(text: &str) -> bool {
+    let fraction = text.bytes().skip_while(|byte| *byte != b'.').skip(1);
+    let mut beyond = fraction.take_while(u8::is_ascii_digit).skip(9);
+    beyond.all(|digit| digit == b'0')
+}
+
+fn calendar(nanos: i128) -> Option<DateTime<Utc>> {
+    let seconds = i64::try_from(nanos.div_euclid(NANOS_PER_SECOND)).ok()?;
+    DateTime::from_timestamp(seconds, nanos.rem_euclid(NANOS_PER_SECOND) as u32)
+}
+
+pub(crate) fn timestamp_text(nanos: i128) -> Option<String> {
+    Some(calendar(nanos)?.to_rfc3339_opts(SecondsFormat::AutoSi, true))
+}
+
+pub(crate) fn date_text(days: i64) -> Option<String> {
+    let midnight = calendar(i128::from(days) * NANOS_PER_DAY)?;
+    Some(midnight.date_naive().to_string())
+}
+
+pub(crate) fn time_text(nanos: i64) -> Option<String> {
+    let seconds = u32::try_from(nanos.div_euclid(1_000_000_000)).ok()?;
+    let fraction = nanos.rem_euclid(1_000_000_000) as u32;
+    Some(NaiveTime::from_num_seconds_from_midnight_opt(seconds, fraction)?.to_string())
+}
