@@ -1,0 +1,158 @@
+//! Changes to a live table: its settings, and new nullable fields.
+//!
+//! Neither needs the writers to pause. Rows that were logged before a field existed read as null
+//! in it, wherever they are.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use lance::Dataset;
+use lance::dataset::transaction::{Operation, UpdateMap};
+use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
+use lance_file::version::ConcreteFileVersion;
+use memwal_decode::type_name;
+
+use crate::definition::SETTINGS_KEY;
+use crate::schema::validate;
+use crate::{Base, Definition, Error, Result, Settings, Table, extended};
+
+const MAX_ATTEMPTS: usize = 20;
+
+impl Table {
+    /// Applies `definition`. If any part of it is not allowed, nothing changes.
+    pub async fn alter(&self, definition: &Definition) -> Result<()> {
+        self.commit_until_done(|base| {
+            let settings = base.settings().updated(definition)?;
+            let grown = declared_additions(base.dataset(), base.layout().columns(), definition)?;
+            match schema_update(base, &grown)? {
+                None if &settings != base.settings() => {
+                    settings_update(&settings, HashMap::new()).map(Some)
+                }
+                update => Ok(update),
+            }
+        })
+        .await
+    }
+
+    /// Adds the fields that only `seen` has.
+    pub async fn add_fields(&self, seen: &Schema) -> Result<()> {
+        let plan = |base: &Base| schema_update(base, &extended(base.layout().columns(), seen));
+        self.commit_until_done(plan).await
+    }
+
+    /// Commits what `plan` asks for on the latest version, until it asks for nothing.
+    async fn commit_until_done(
+        &self,
+        plan: impl Fn(&Base) -> Result<Option<Operation>>,
+    ) -> Result<()> {
+        let _turn = self.turn().await;
+        for _ in 0..MAX_ATTEMPTS {
+            let base: Arc<Base> = self.refresh().await?;
+            let Some(operation) = plan(&base)? else {
+                return Ok(());
+            };
+            match self.commit(&base, operation).await {
+                Ok(_) | Err(Error::CommitLost) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(Error::CommitLost)
+    }
+}
+
+/// The table's schema plus what `definition` adds. Fails if it asks for any other change.
+pub(crate) fn declared_additions(
+    dataset: &Dataset,
+    current: &Schema,
+    definition: &Definition,
+) -> Result<Schema> {
+    let stable_row_ids = dataset.manifest().uses_stable_row_ids();
+    if definition
+        .stable_row_ids
+        .is_some_and(|wanted| wanted != stable_row_ids)
+    {
+        return Err(Error::Conflict(format!(
+            "`stable_row_ids` is {stable_row_ids} and cannot change"
+        )));
+    }
+    let mut grown = current.clone();
+    for column in &definition.columns {
+        let name = &column.name;
+        let conflict = |problem: String| Error::Conflict(format!("column `{name}` {problem}"));
+        let existing = grown.field_with_name(name).ok();
+        let nullable = existing.is_none_or(|field| field.is_nullable());
+        if column.nullable.is_some_and(|wanted| wanted != nullable) {
+            return Err(conflict(format!(
+                "must have `nullable` {nullable} in an existing table"
+            )));
+        }
+        // Comparing names first also accepts the types that a definition cannot create.
+        if existing.is_some_and(|field| type_name(field) == column.type_name) {
+            continue;
+        }
+        let declared = Schema::new(vec![column.field()?]);
+        grown = extended(&grown, &declared);
+        let (found, wanted) = (
+            type_name(grown.field_with_name(name)?),
+            type_name(declared.field(0)),
+        );
+        if found != wanted {
+            return Err(conflict(format!("is {found} and cannot become {wanted}")));
+        }
+    }
+    Ok(grown)
+}
+
+/// The commit that brings the table to `grown`, which only adds fields. `None` if it adds none.
+fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
+    let current = base.layout().columns();
+    if grown.fields() == current.fields() {
+        return Ok(None);
+    }
+    validate(grown, base.settings())?;
+    let manifest = base.dataset().manifest();
+    let adds_nested = !grown.fields().starts_with(current.fields());
+    let format = manifest.data_storage_format.version;
+    if adds_nested
+        && matches!(
+            format,
+            ConcreteFileVersion::V2_0 | ConcreteFileVersion::V2_1
+        )
+    {
+        return Err(Error::Conflict(
+            "a new nested field needs Lance's file format 2.2".into(),
+        ));
+    }
+    // Existing fields carry their ids. New ones get ids that no data file has ever used.
+    let fields = grown
+        .fields()
+        .iter()
+        .map(|field| LanceField::try_from(field.as_ref()));
+    let mut schema = LanceSchema {
+        fields: fields.collect::<lance::Result<_>>()?,
+        metadata: manifest.schema.metadata.clone(),
+    };
+    schema.try_set_field_id(Some(manifest.max_field_id()))?;
+    Ok(Some(Operation::Merge {
+        fragments: manifest.fragments.to_vec(),
+        schema,
+        preserves_nullability: true,
+    }))
+}
+
+pub(crate) fn settings_update(
+    settings: &Settings,
+    field_metadata_updates: HashMap<i32, UpdateMap>,
+) -> Result<Operation> {
+    let update_entries = vec![(SETTINGS_KEY.to_owned(), settings.encode()?).into()];
+    Ok(Operation::UpdateConfig {
+        config_updates: Some(UpdateMap {
+            update_entries,
+            replace: false,
+        }),
+        table_metadata_updates: None,
+        schema_metadata_updates: None,
+        field_metadata_updates,
+    })
+}

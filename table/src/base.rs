@@ -1,0 +1,96 @@
+//! One version of the base table.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use lance::Dataset;
+use lance::dataset::mem_wal::DatasetMemWalExt;
+
+use crate::definition::SETTINGS_KEY;
+use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
+
+/// A version of the base table, with what memwal keeps in it.
+#[derive(Debug)]
+pub struct Base {
+    dataset: Arc<Dataset>,
+    settings: Settings,
+    layout: Arc<Layout>,
+    merged: HashMap<ShardId, Generation>,
+}
+
+impl Base {
+    /// `previous` lends its layout if the schema is the same, which lets writers compare layouts
+    /// by address.
+    pub(crate) async fn new(dataset: Dataset, previous: Option<&Self>) -> Result<Self> {
+        let details = dataset.mem_wal_index_details().await?;
+        let (Some(settings), Some(details)) = (stored_settings(&dataset)?, details) else {
+            return Err(Error::Damaged(format!(
+                "version {} was overwritten, or restored to before memwal took it on; restart \
+                 the server and PUT the table's definition to go on from it",
+                dataset.version_id()
+            )));
+        };
+        if previous.is_some_and(|previous| previous.settings.id != settings.id) {
+            return Err(Error::Fenced("it was dropped and created again".into()));
+        }
+        let layout = match previous {
+            Some(same) if same.dataset.schema() == dataset.schema() => same.layout.clone(),
+            _ => Layout::new(dataset.schema(), &settings.key)?.into(),
+        };
+        let progress = details.compacted_sstables.iter();
+        let merged = progress.map(|done| (ShardId(done.shard_id), Generation(done.generation)));
+        Ok(Self {
+            dataset: dataset.into(),
+            settings,
+            layout,
+            merged: merged.collect(),
+        })
+    }
+
+    pub fn dataset(&self) -> &Arc<Dataset> {
+        &self.dataset
+    }
+
+    pub fn version(&self) -> u64 {
+        self.dataset.version_id()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    /// The last generation of `shard` that this version holds.
+    pub fn merged(&self, shard: ShardId) -> Generation {
+        self.merged.get(&shard).copied().unwrap_or_default()
+    }
+
+    pub fn rows(&self) -> usize {
+        let fragments = self.dataset.fragments().iter();
+        fragments.filter_map(|fragment| fragment.num_rows()).sum()
+    }
+
+    pub fn fragments(&self) -> usize {
+        self.dataset.count_fragments()
+    }
+
+    pub fn has_stable_row_ids(&self) -> bool {
+        self.dataset.manifest().uses_stable_row_ids()
+    }
+
+    /// The definition in full, with every default spelled out.
+    pub fn definition(&self) -> Definition {
+        let mut definition = self.settings.definition();
+        definition.stable_row_ids = Some(self.has_stable_row_ids());
+        definition.with_columns(self.layout.columns())
+    }
+}
+
+/// `None` for a Lance table that memwal has not taken on.
+pub(crate) fn stored_settings(dataset: &Dataset) -> Result<Option<Settings>> {
+    let stored = dataset.manifest().config.get(SETTINGS_KEY);
+    stored.map(|text| Settings::decode(text)).transpose()
+}

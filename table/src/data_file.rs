@@ -1,0 +1,153 @@
+//! Reading and writing single fragments, of the base table and of generations alike.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::concat_batches;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use lance::Dataset;
+use lance::dataset::fragment::{FileFragment, FragReadConfig};
+use lance_core::datatypes::Schema as LanceSchema;
+use lance_core::utils::deletion::DeletionVector;
+use lance_file::version::ConcreteFileVersion;
+use lance_file::writer::{FileWriter, FileWriterOptions};
+use lance_table::format::Fragment;
+use lance_table::io::deletion::write_deletion_file;
+use memwal_memtable::Keys;
+use object_store::path::Path;
+use roaring::RoaringBitmap;
+
+use crate::{Error, Layout, Result};
+
+/// Bounds what the encoder holds back, over all columns, before it writes pages.
+const ENCODER_BUFFER_BYTES: u64 = 32 << 20;
+const READ_BATCH_BYTES: u64 = 8 << 20;
+
+/// Writes one data file, in the base table's file format and with the field ids it is given.
+pub struct FragmentWriter {
+    writer: FileWriter,
+    name: String,
+    format: ConcreteFileVersion,
+}
+
+impl FragmentWriter {
+    /// The file is `data/<name>` in the dataset directory `dir`.
+    pub async fn create(
+        base: &Dataset,
+        dir: &Path,
+        name: String,
+        schema: LanceSchema,
+    ) -> Result<Self> {
+        let format = base.manifest().data_storage_format.version;
+        let path = dir.clone().join("data").join(name.as_str());
+        let file = base.object_store(None).await?.create(&path).await?;
+        let options = FileWriterOptions {
+            data_cache_bytes: Some(ENCODER_BUFFER_BYTES),
+            keep_original_array: Some(true),
+            ..FileWriterOptions::default()
+        };
+        let writer = lance_file::versions::create_writer(format, file, schema, options)?;
+        Ok(Self {
+            writer,
+            name,
+            format,
+        })
+    }
+
+    pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        Ok(self.writer.write_batch(batch).await?)
+    }
+
+    /// Returns once the file is durable.
+    pub async fn finish(mut self, fragment_id: u64) -> Result<Fragment> {
+        let columns = self.writer.field_id_to_column_indices().iter();
+        let (fields, indices) = columns
+            .map(|(field, index)| (*field as i32, *index as i32))
+            .unzip();
+        let written = self.writer.finish().await?;
+        let size = NonZero::new(written.size_bytes);
+        let fragment =
+            Fragment::new(fragment_id).with_file(self.name, fields, indices, self.format, size);
+        Ok(fragment.with_physical_rows(written.num_rows as usize))
+    }
+}
+
+/// Writes a deletion file, durably, and returns the fragment with it in place of its old one.
+pub async fn with_deletions(
+    base: &Dataset,
+    dir: &Path,
+    mut fragment: Fragment,
+    deleted: RoaringBitmap,
+) -> Result<Fragment> {
+    let store = base.object_store(None).await?;
+    // A bitmap is written as it is; Lance's other form goes through a hash set and Arrow.
+    let deleted = match deleted.is_empty() {
+        true => DeletionVector::NoDeletions,
+        false => DeletionVector::Bitmap(deleted),
+    };
+    fragment.deletion_file =
+        write_deletion_file(dir, fragment.id, base.version_id(), &deleted, &store).await?;
+    Ok(fragment)
+}
+
+pub async fn deleted_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
+    let deleted = fragment.get_deletion_vector().await?;
+    Ok(deleted
+        .as_deref()
+        .map(RoaringBitmap::from)
+        .unwrap_or_default())
+}
+
+/// Every row of the fragment in order, deleted ones too, so that the nth row has offset n.
+pub async fn read_physical_rows(
+    fragment: &FileFragment,
+    columns: &LanceSchema,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let metadata = fragment.metadata();
+    let sizes = metadata
+        .files
+        .iter()
+        .filter_map(|file| file.file_size_bytes.get());
+    let row_bytes =
+        sizes.map(NonZero::get).sum::<u64>() / metadata.physical_rows.unwrap_or(1).max(1) as u64;
+    let batch_rows = (READ_BATCH_BYTES / row_bytes.max(1)).clamp(1, 65_536) as u32;
+
+    let config = FragReadConfig::default().with_ignore_deletions(true);
+    let batches = fragment
+        .open(columns, config)
+        .await?
+        .read_all(batch_rows)
+        .await?;
+    Ok(batches.buffered(2).map_err(Error::from).boxed())
+}
+
+/// The key of every row of the fragment, deleted ones too.
+pub async fn read_keys(fragment: &FileFragment, layout: &Layout) -> Result<Keys> {
+    let names: Vec<_> = layout
+        .key()
+        .fields()
+        .iter()
+        .map(|field| field.name().as_str())
+        .collect();
+    Ok(Keys::new(&read_columns(fragment, &names).await?)?)
+}
+
+/// Whole columns, in the order asked for.
+pub(crate) async fn read_columns(fragment: &FileFragment, names: &[&str]) -> Result<Vec<ArrayRef>> {
+    let mut columns = fragment.schema().clone();
+    columns
+        .fields
+        .retain(|field| names.contains(&field.name.as_str()));
+    let batches: Vec<_> = read_physical_rows(fragment, &columns)
+        .await?
+        .try_collect()
+        .await?;
+    let schema = batches
+        .first()
+        .map_or_else(|| Arc::new((&columns).into()), RecordBatch::schema);
+    let whole = concat_batches(&schema, &batches)?;
+    let pick = |name: &&str| Ok(whole.column(schema.index_of(name)?).clone());
+    names.iter().map(pick).collect()
+}

@@ -1,0 +1,185 @@
+//! What a user asks a table to be, and the form in which the table stores that.
+
+use std::time::Duration;
+
+use arrow::datatypes::{Field, Schema};
+use memwal_decode::{parse_type, type_name};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Error, Result};
+
+/// The key of [`Settings`] in the Lance table's configuration.
+pub(crate) const SETTINGS_KEY: &str = "memwal.table";
+
+/// The version of everything that memwal stores besides what Lance specifies.
+const FORMAT: u32 = 1;
+const MAX_SHARDS: u32 = 1024;
+const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// A table definition. What it leaves out takes its default, or on an existing table is kept.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Definition {
+    #[serde(default)]
+    pub columns: Vec<ColumnDefinition>,
+    pub key: Option<Vec<String>>,
+    pub shards: Option<u32>,
+    pub sequence: Option<String>,
+    pub evolve: Option<bool>,
+    pub stable_row_ids: Option<bool>,
+    pub freshness: Option<String>,
+    pub retain: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ColumnDefinition {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// True by default, except for a key column.
+    pub nullable: Option<bool>,
+}
+
+impl ColumnDefinition {
+    pub(crate) fn field(&self) -> Result<Field> {
+        let invalid = |problem| Error::Invalid(format!("column `{}`: {problem}", self.name));
+        let field = parse_type(&self.name, &self.type_name).map_err(invalid)?;
+        Ok(field.with_nullable(self.nullable.unwrap_or(true)))
+    }
+}
+
+impl Definition {
+    /// This definition with the columns of `schema`.
+    pub fn with_columns(mut self, schema: &Schema) -> Self {
+        let column = |field: &Field| ColumnDefinition {
+            name: field.name().clone(),
+            type_name: type_name(field),
+            nullable: Some(field.is_nullable()),
+        };
+        self.columns = schema.fields().iter().map(|field| column(field)).collect();
+        self
+    }
+
+    /// Checks what can be checked without the table, and returns the declared columns.
+    pub fn schema(&self) -> Result<Schema> {
+        Settings::new(self)?;
+        let fields: Result<Vec<_>> = self.columns.iter().map(ColumnDefinition::field).collect();
+        Ok(Schema::new(fields?))
+    }
+}
+
+/// The part of a definition that the Lance schema does not hold.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Settings {
+    format: u32,
+    /// Tells this table from an earlier one of the same name.
+    pub id: Uuid,
+    pub key: Vec<String>,
+    pub shards: u32,
+    pub evolve: bool,
+    freshness_ms: u64,
+    retain_ms: u64,
+}
+
+impl Settings {
+    pub(crate) fn new(definition: &Definition) -> Result<Self> {
+        let defaults = Self {
+            format: FORMAT,
+            id: Uuid::new_v4(),
+            key: definition.key.clone().unwrap_or_default(),
+            shards: definition.shards.unwrap_or(1),
+            evolve: true,
+            freshness_ms: 10_000,
+            retain_ms: 3_600_000,
+        };
+        defaults.updated(definition)
+    }
+
+    /// These settings with the changes that `definition` asks for.
+    pub(crate) fn updated(&self, definition: &Definition) -> Result<Self> {
+        if definition.sequence.is_some() {
+            return Err(Error::Invalid("`sequence` is not supported yet".into()));
+        }
+        let shards = definition.shards.unwrap_or(self.shards);
+        if !(1..=MAX_SHARDS).contains(&shards) {
+            return Err(Error::Invalid(format!(
+                "`shards` must be from 1 to {MAX_SHARDS}"
+            )));
+        }
+        if shards != self.shards {
+            let stored = self.shards;
+            return Err(Error::Conflict(format!(
+                "`shards` is {stored} and cannot change"
+            )));
+        }
+        if definition.key.as_ref().is_some_and(|key| key != &self.key) {
+            return Err(Error::Conflict(format!(
+                "`key` is {:?} and cannot change",
+                self.key
+            )));
+        }
+        Ok(Self {
+            evolve: definition.evolve.unwrap_or(self.evolve),
+            freshness_ms: millis("freshness", &definition.freshness)?.unwrap_or(self.freshness_ms),
+            retain_ms: millis("retain", &definition.retain)?.unwrap_or(self.retain_ms),
+            ..self.clone()
+        })
+    }
+
+    /// The longest time from a write's acknowledgement to the base table.
+    pub fn freshness(&self) -> Duration {
+        Duration::from_millis(self.freshness_ms)
+    }
+
+    /// How long a version of the base table stays after the next one was committed.
+    pub fn retain(&self) -> Duration {
+        Duration::from_millis(self.retain_ms)
+    }
+
+    pub(crate) fn definition(&self) -> Definition {
+        let spell = |duration| Some(humantime::format_duration(duration).to_string());
+        Definition {
+            key: Some(self.key.clone()),
+            shards: Some(self.shards),
+            evolve: Some(self.evolve),
+            freshness: spell(self.freshness()),
+            retain: spell(self.retain()),
+            ..Definition::default()
+        }
+    }
+
+    pub(crate) fn encode(&self) -> Result<String> {
+        serde_json::to_string(self).map_err(|error| Error::Invalid(error.to_string()))
+    }
+
+    pub(crate) fn decode(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let damaged =
+            |error| Error::Damaged(format!("config `{SETTINGS_KEY}` is damaged: {error}"));
+        let Versioned { format } = serde_json::from_str(text).map_err(damaged)?;
+        if format > FORMAT {
+            return Err(Error::Damaged(format!(
+                "it is stored in format {format}, and this memwal reads up to {FORMAT}; upgrade"
+            )));
+        }
+        serde_json::from_str(text).map_err(damaged)
+    }
+}
+
+fn millis(setting: &str, text: &Option<String>) -> Result<Option<u64>> {
+    let Some(text) = text else { return Ok(None) };
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(Some(duration.as_millis() as u64)),
+        _ => Err(Error::Invalid(format!(
+            "`{setting}` must be a duration of at most 100 years, such as \"10s\" or \"1h\""
+        ))),
+    }
+}

@@ -1,0 +1,96 @@
+//! Failures, grouped by what the caller should do about them.
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// It is `Clone` because one failure is the answer to everyone who waits on it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Correct the request.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("no such table")]
+    NotFound,
+    /// The request contradicts the table as it is.
+    #[error("{0}")]
+    Conflict(String),
+    /// Another commit came first, and ours definitely did not land. Plan again.
+    #[error("another commit to the base table came first")]
+    CommitLost,
+    /// Another process owns the table now, or dropped it. Stop for good.
+    #[error("{0}; this server no longer writes to it")]
+    Fenced(String),
+    /// The table was closed in good order.
+    #[error("the server is shutting down")]
+    Closed,
+    /// Going on would lose or corrupt rows. Stop until an operator has looked.
+    #[error("{0}")]
+    Damaged(String),
+    /// Try again later. A write that fails this way may have landed.
+    #[error("storage failed: {0}")]
+    Storage(String),
+}
+
+impl Error {
+    /// Whether the table must stop rather than try again.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Self::Fenced(_) | Self::Damaged(_))
+    }
+}
+
+impl From<memwal_wal::Error> for Error {
+    fn from(error: memwal_wal::Error) -> Self {
+        match error {
+            memwal_wal::Error::Fenced(_) => Self::Fenced(error.to_string()),
+            memwal_wal::Error::Storage(cause) => cause.into(),
+            _ => Self::Damaged(error.to_string()),
+        }
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl From<lance::Error> for Error {
+    fn from(error: lance::Error) -> Self {
+        use lance::Error::*;
+        let message = without_source_locations(&error.to_string());
+        match error {
+            CommitConflict { .. }
+            | RetryableCommitConflict { .. }
+            | IncompatibleTransaction { .. } => Self::CommitLost,
+            InvalidInput { .. } | Schema { .. } | NotSupported { .. } => Self::Invalid(message),
+            CorruptFile { .. } => Self::Damaged(message),
+            _ => Self::Storage(message),
+        }
+    }
+}
+
+/// Lance ends its messages with the place in its source, which means nothing to a user.
+fn without_source_locations(message: &str) -> String {
+    let is_location = |part: &&str| part.contains(".rs:");
+    let parts: Vec<_> = message
+        .split(", ")
+        .filter(|part| !is_location(part))
+        .collect();
+    if parts.is_empty() {
+        message.into()
+    } else {
+        parts.join(", ")
+    }
+}

@@ -1,0 +1,124 @@
+//! Reading a generation, ours or one that Lance's writer flushed.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use lance::dataset::fragment::FileFragment;
+use lance::dataset::mem_wal::arrow_schema_with_field_ids;
+use lance_table::format::DataFile;
+use memwal_memtable::Keys;
+use object_store::path::Path;
+use roaring::RoaringBitmap;
+
+use crate::data_file::read_columns;
+use crate::layout::TOMBSTONE;
+use crate::{
+    Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys, read_physical_rows,
+};
+
+/// An open generation, with what a merge needs to know about each row.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StoredGeneration {
+    dir: Path,
+    fragment: FileFragment,
+    pub rows: u32,
+    /// `None` in an append-only table.
+    pub keys: Option<Keys>,
+    /// Rows that a later row of this generation replaces.
+    pub superseded: RoaringBitmap,
+    /// Rows that delete their key.
+    pub tombstones: RoaringBitmap,
+}
+
+impl Table {
+    pub async fn open_generation(
+        &self,
+        shard: &Shard,
+        listed: &GenerationRef,
+    ) -> Result<StoredGeneration> {
+        let dir = shard.dir().clone().join(listed.dir_name.as_str());
+        let opened = self.read_generation(&dir).await;
+        opened.map_err(|error| match error {
+            Error::Storage(cause) => Error::Storage(format!("generation /{dir}: {cause}")),
+            other => Error::Damaged(format!("generation /{dir} cannot be read: {other}")),
+        })
+    }
+
+    async fn read_generation(&self, dir: &Path) -> Result<StoredGeneration> {
+        let dataset = self.storage().open_dataset(dir).await?;
+        let dataset = dataset.ok_or_else(|| Error::Damaged("it is missing".into()))?;
+        let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
+            return Err(Error::Damaged("it must have exactly one fragment".into()));
+        };
+        let layout = self.base().layout().clone();
+        let mut generation = StoredGeneration {
+            dir: dir.clone(),
+            rows: fragment.physical_rows().await? as u32,
+            keys: None,
+            superseded: deleted_rows(&fragment).await?,
+            tombstones: RoaringBitmap::new(),
+            fragment,
+        };
+        if layout.is_keyed() {
+            generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
+        }
+        if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
+            let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
+            let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
+            generation.tombstones = flags
+                .flat_map(|flags| flags.values().set_indices_u32())
+                .collect();
+        }
+        Ok(generation)
+    }
+}
+
+impl StoredGeneration {
+    /// All rows in order, superseded ones and tombstones too, with their field ids.
+    pub async fn read(&self) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let schema = self.fragment.schema();
+        let with_ids = Arc::new(arrow_schema_with_field_ids(schema));
+        let relabel = move |batch: RecordBatch| {
+            let options = arrow::array::RecordBatchOptions::new().with_match_field_names(false);
+            let columns = batch.columns().to_vec();
+            let relabelled = RecordBatch::try_new_with_options(with_ids.clone(), columns, &options);
+            std::future::ready(relabelled.map_err(Error::from))
+        };
+        Ok(read_physical_rows(&self.fragment, schema)
+            .await?
+            .and_then(relabel)
+            .boxed())
+    }
+
+    /// The path of the generation's data file, and its description as a file of `base`: the same
+    /// columns without `_tombstone`. `None` if the two differ in fields or in file format.
+    pub fn data_file_for(&self, base: &Base) -> Option<(Path, DataFile)> {
+        let [file] = self.fragment.metadata().files.as_slice() else {
+            return None;
+        };
+        let mut schema = self.fragment.schema().clone();
+        let tombstone = schema.field(TOMBSTONE).map(|field| field.id);
+        schema.fields.retain(|field| field.name != TOMBSTONE);
+        let manifest = base.dataset().manifest();
+        let fits = schema.field_ids() == manifest.schema.field_ids()
+            && file.file_version().ok()? == manifest.data_storage_format.version;
+
+        let columns = file.fields.iter().zip(file.column_indices.iter());
+        let (fields, indices): (Vec<i32>, Vec<i32>) =
+            columns.filter(|(id, _)| Some(**id) != tombstone).unzip();
+        let path = self.dir.clone().join("data").join(file.path.as_str());
+        let adopted = DataFile {
+            fields: fields.into(),
+            column_indices: indices.into(),
+            ..file.clone()
+        };
+        fits.then_some((path, adopted))
+    }
+
+    pub fn written_at(&self) -> std::time::SystemTime {
+        self.fragment.dataset().manifest().timestamp().into()
+    }
+}

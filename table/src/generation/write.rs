@@ -1,0 +1,94 @@
+//! Writing a MemTable as a generation.
+//!
+//! A generation must keep the base table's field ids, and Lance's public way to create a dataset
+//! numbers them afresh. So the dataset is put together here from its files.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use arrow::array::RecordBatch;
+use lance_core::datatypes::Schema as LanceSchema;
+use lance_table::feature_flags::apply_feature_flags;
+use lance_table::format::{Fragment, Manifest};
+use lance_table::io::commit::{ManifestNamingScheme, write_manifest_file_to_path};
+use memwal_memtable::{Snapshot, batch_bytes, coalesce};
+use object_store::path::Path;
+use roaring::RoaringBitmap;
+use uuid::Uuid;
+
+use super::sidecars;
+use crate::{
+    Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
+};
+
+impl Table {
+    /// Returns once all files are durable. Nobody sees them until [`Shard::publish`] lists them.
+    pub async fn write_generation(
+        &self,
+        shard: &Shard,
+        number: Generation,
+        rows: &Snapshot,
+    ) -> Result<GenerationRef> {
+        let base = self.base();
+        let stored = rows
+            .batches
+            .iter()
+            .map(|batch| base.layout().to_stored(batch));
+        let batches = coalesce(stored.collect::<Result<_>>()?)?;
+        let generation = GenerationRef {
+            number,
+            dir_name: format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0),
+            rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
+            memory_bytes: batches.iter().map(batch_bytes).sum::<usize>() as u64,
+        };
+        let dir = shard.dir().clone().join(generation.dir_name.as_str());
+        // No write is cancelled when another fails, so none can land after the clean-up below.
+        let (dataset, sidecars) = tokio::join!(
+            write_dataset(&base, &dir, &batches, rows.superseded.clone()),
+            sidecars::write(&base, &dir, &batches),
+        );
+        if let Err(error) = dataset.and(sidecars) {
+            // The name is this attempt's own and was never published.
+            if let Err(error) = self.storage().delete_dir(&dir).await {
+                tracing::debug!(%error, "could not remove a failed flush's files");
+            }
+            return Err(error);
+        }
+        Ok(generation)
+    }
+}
+
+async fn write_dataset(
+    base: &Base,
+    dir: &Path,
+    batches: &[RecordBatch],
+    superseded: RoaringBitmap,
+) -> Result<()> {
+    let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
+    let name = format!("{}.lance", Uuid::new_v4().simple());
+    let mut writer = FragmentWriter::create(base.dataset(), dir, name, schema.clone()).await?;
+    for batch in batches {
+        writer.write(batch).await?;
+    }
+    let fragment = with_deletions(base.dataset(), dir, writer.finish(0).await?, superseded).await?;
+    write_manifest(base, dir, schema, fragment).await
+}
+
+async fn write_manifest(
+    base: &Base,
+    dir: &Path,
+    schema: LanceSchema,
+    fragment: Fragment,
+) -> Result<()> {
+    let format = base.dataset().manifest().data_storage_format.clone();
+    let mut manifest = Manifest::new(schema, Arc::new(vec![fragment]), format, Default::default());
+    let now = SystemTime::now().duration_since(UNIX_EPOCH);
+    manifest.set_timestamp(now.unwrap_or_default().as_nanos());
+    manifest.update_max_fragment_id();
+    apply_feature_flags(&mut manifest, false, false)?;
+
+    let store = base.dataset().object_store(None).await?;
+    let path = ManifestNamingScheme::V2.manifest_path(dir, manifest.version);
+    write_manifest_file_to_path(&store, &mut manifest, None, &path, None).await?;
+    Ok(())
+}

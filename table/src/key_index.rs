@@ -1,0 +1,213 @@
+//! Finds the base table's rows by key, so that a merge costs what the change costs.
+//!
+//! The index has one rule: it *follows the manifest*. It reads the keys of fragments it has not
+//! seen, forgets fragments that vanished, and drops rows that deletion vectors have gained. That
+//! covers a restart, our merges, compaction and other programs' commits alike.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use lance::dataset::fragment::FileFragment;
+use lance_table::format::Fragment;
+use memwal_memtable::{Key, KeyMap, Keys, RowRef, RunId};
+use roaring::RoaringBitmap;
+
+use crate::{Base, Result, deleted_rows, read_keys};
+
+/// The least that a row takes: an integer key, and a slot of a hash table that is 7/8 full.
+const MIN_BYTES_PER_ROW: usize = 18;
+
+/// A row of the base table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowAddress {
+    pub fragment: u64,
+    pub offset: u32,
+}
+
+/// The memory that all tables' key indexes share.
+#[derive(Debug)]
+pub struct KeyIndexMemory {
+    limit_bytes: usize,
+    used_bytes: AtomicUsize,
+}
+
+impl KeyIndexMemory {
+    pub fn new(limit_bytes: usize) -> Arc<Self> {
+        let used_bytes = AtomicUsize::new(0);
+        Arc::new(Self {
+            limit_bytes,
+            used_bytes,
+        })
+    }
+}
+
+/// Maps each key to its live rows: several, if another program wrote duplicates.
+#[derive(Debug)]
+pub struct KeyIndex {
+    map: KeyMap,
+    followed: HashMap<u64, Followed>,
+    fragment_of_run: HashMap<RunId, u64>,
+    memory: Arc<KeyIndexMemory>,
+    charged_bytes: usize,
+    /// What the rows took when they last failed to fit.
+    bytes_per_row: usize,
+}
+
+#[derive(Debug)]
+struct Followed {
+    run: RunId,
+    metadata: Fragment,
+    live: RoaringBitmap,
+}
+
+impl KeyIndex {
+    pub fn new(memory: Arc<KeyIndexMemory>) -> Self {
+        Self {
+            map: KeyMap::default(),
+            followed: HashMap::new(),
+            fragment_of_run: HashMap::new(),
+            memory,
+            charged_bytes: 0,
+            bytes_per_row: MIN_BYTES_PER_ROW,
+        }
+    }
+
+    /// Brings the index to `base`. Returns false, and empties it, if the keys do not fit in memory.
+    ///
+    /// `known` spares reading the keys of new fragments, by the name of their data file.
+    pub async fn follow(&mut self, base: &Base, known: &HashMap<String, Keys>) -> Result<bool> {
+        let fragments = base.dataset().get_fragments();
+        let current: HashMap<u64, &Fragment> = fragments
+            .iter()
+            .map(|f| (f.metadata().id, f.metadata()))
+            .collect();
+        let vanished = self.followed.iter().filter(|(id, followed)| {
+            current
+                .get(id)
+                .is_none_or(|now| now.files != followed.metadata.files)
+        });
+        for id in vanished.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.forget(id);
+        }
+
+        let mut unseen = Vec::new();
+        for fragment in fragments {
+            if !self.follow_deletions(&fragment).await? {
+                unseen.push(fragment);
+            }
+        }
+        if !self.charge(self.map.size_bytes().max(base.rows() * self.bytes_per_row)) {
+            return Ok(self.give_up());
+        }
+        self.map
+            .reserve(unseen.iter().filter_map(|f| f.metadata().num_rows()).sum());
+        for fragment in unseen {
+            let file = fragment.metadata().files.first();
+            let keys = match file.and_then(|file| known.get(&file.path)) {
+                Some(keys) => keys.clone(),
+                None => read_keys(&fragment, base.layout()).await?,
+            };
+            self.add(&fragment, keys).await?;
+            if !self.charge(self.map.size_bytes()) {
+                // Asking for more next time keeps a table at the limit from loading on every merge.
+                let per_row = self.map.size_bytes() / base.rows().max(1);
+                self.bytes_per_row = per_row.max(self.bytes_per_row) * 2;
+                return Ok(self.give_up());
+            }
+        }
+        self.bytes_per_row = MIN_BYTES_PER_ROW;
+        Ok(true)
+    }
+
+    /// The live rows with this key, in the version last followed.
+    #[inline]
+    pub fn find<'a>(&'a self, key: Key<'a>) -> impl Iterator<Item = RowAddress> + 'a {
+        self.map.find(key).map(|at| RowAddress {
+            fragment: self.fragment_of_run[&at.run],
+            offset: at.row,
+        })
+    }
+
+    /// Returns false if the fragment has to be read.
+    async fn follow_deletions(&mut self, fragment: &FileFragment) -> Result<bool> {
+        let metadata = fragment.metadata();
+        let Some(followed) = self.followed.get_mut(&metadata.id) else {
+            return Ok(false);
+        };
+        if followed.metadata.deletion_file == metadata.deletion_file {
+            return Ok(true);
+        }
+        let live = live_rows(fragment).await?;
+        if !live.is_subset(&followed.live) {
+            // A restore brought rows back.
+            self.forget(metadata.id);
+            return Ok(false);
+        }
+        let run = followed.run;
+        for row in &followed.live - &live {
+            self.map.remove(RowRef { run, row });
+        }
+        (followed.live, followed.metadata) = (live, metadata.clone());
+        Ok(true)
+    }
+
+    async fn add(&mut self, fragment: &FileFragment, keys: Keys) -> Result<()> {
+        let live = live_rows(fragment).await?;
+        let run = self.map.add_run(keys);
+        live.iter()
+            .for_each(|row| self.map.insert(RowRef { run, row }));
+        let metadata = fragment.metadata().clone();
+        self.fragment_of_run.insert(run, metadata.id);
+        self.followed.insert(
+            metadata.id,
+            Followed {
+                run,
+                metadata,
+                live,
+            },
+        );
+        Ok(())
+    }
+
+    fn forget(&mut self, fragment_id: u64) {
+        if let Some(followed) = self.followed.remove(&fragment_id) {
+            self.map.remove_run(followed.run, followed.live.iter());
+        }
+    }
+
+    fn give_up(&mut self) -> bool {
+        self.map = KeyMap::default();
+        self.followed.clear();
+        self.charge(0);
+        false
+    }
+
+    /// Sets this index's share of the memory, unless that would exceed the limit.
+    fn charge(&mut self, bytes: usize) -> bool {
+        let update = |used: usize| {
+            let total = used - self.charged_bytes + bytes;
+            (total <= self.memory.limit_bytes).then_some(total)
+        };
+        let used = &self.memory.used_bytes;
+        let fits = used
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, update)
+            .is_ok();
+        if fits {
+            self.charged_bytes = bytes;
+        }
+        fits
+    }
+}
+
+impl Drop for KeyIndex {
+    fn drop(&mut self) {
+        self.charge(0);
+    }
+}
+
+async fn live_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
+    let mut live = RoaringBitmap::new();
+    live.insert_range(0..fragment.physical_rows().await? as u32);
+    Ok(live - deleted_rows(fragment).await?)
+}

@@ -1,0 +1,190 @@
+//! The shapes that a table's rows take on their way in.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, GenericListArray, OffsetSizeTrait, RecordBatch,
+    StructArray, new_null_array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use lance::dataset::mem_wal::{
+    arrow_schema_with_field_ids, relax_non_pk_nullability, schema_with_tombstone,
+};
+use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use memwal_memtable::Keys;
+
+pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
+
+use crate::{Error, Result};
+
+/// The Arrow schemas of one version of a table. All their fields carry Lance's field ids.
+#[derive(Debug)]
+pub struct Layout {
+    columns: SchemaRef,
+    key: SchemaRef,
+    stored: SchemaRef,
+    key_indices: Vec<usize>,
+}
+
+impl Layout {
+    pub(crate) fn new(schema: &LanceSchema, key: &[String]) -> Result<Self> {
+        let columns = Schema::new(arrow_schema_with_field_ids(schema).fields);
+        let key_indices = key.iter().map(|name| {
+            let gone = |_| Error::Damaged(format!("the key column `{name}` is gone"));
+            columns.index_of(name).map_err(gone)
+        });
+        let key_indices = key_indices.collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            key: columns.project(&key_indices)?.into(),
+            stored: schema_with_tombstone(&relax_non_pk_nullability(&columns, key)),
+            columns: columns.into(),
+            key_indices,
+        })
+    }
+
+    /// The table's columns.
+    pub fn columns(&self) -> &SchemaRef {
+        &self.columns
+    }
+
+    /// The key columns, in key order. An append-only table has none.
+    pub fn key(&self) -> &SchemaRef {
+        &self.key
+    }
+
+    /// Rows in the log, a MemTable or a generation: the columns, then `_tombstone`. A delete is a
+    /// row with only its key and `_tombstone` set, so all other columns are nullable here.
+    pub fn stored(&self) -> &SchemaRef {
+        &self.stored
+    }
+
+    pub fn is_keyed(&self) -> bool {
+        !self.key_indices.is_empty()
+    }
+
+    /// Brings rows of this or an earlier version of the table to the stored form.
+    pub fn to_stored(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        if Arc::ptr_eq(batch.schema_ref(), &self.stored) {
+            return Ok(batch.clone());
+        }
+        self.with_tombstones(batch, false)
+    }
+
+    /// The stored rows that delete these keys.
+    pub fn to_deletes(&self, keys: &RecordBatch) -> Result<RecordBatch> {
+        self.with_tombstones(keys, true)
+    }
+
+    /// Brings stored rows, none of them a delete, to the base table's form.
+    pub fn to_base(&self, stored: &RecordBatch) -> Result<RecordBatch> {
+        let columns = conform_columns(stored, self.columns.fields())?;
+        Ok(RecordBatch::try_new(self.columns.clone(), columns)?)
+    }
+
+    pub(crate) fn key_columns(&self, stored: &RecordBatch) -> Vec<ArrayRef> {
+        let indices = self.key_indices.iter();
+        indices.map(|index| stored.column(*index).clone()).collect()
+    }
+
+    /// The keys of rows in the stored form, or `None` in an append-only table.
+    pub fn keys(&self, stored: &RecordBatch) -> Result<Option<Keys>> {
+        let keys = self
+            .is_keyed()
+            .then(|| Keys::new(&self.key_columns(stored)));
+        Ok(keys.transpose()?)
+    }
+
+    fn with_tombstones(&self, batch: &RecordBatch, default: bool) -> Result<RecordBatch> {
+        let mut columns =
+            conform_columns(batch, &self.stored.fields()[..self.columns.fields().len()])?;
+        columns.push(match batch.column_by_name(TOMBSTONE) {
+            Some(tombstones) => tombstones.clone(),
+            None if default => {
+                Arc::new(BooleanArray::from(BooleanBuffer::new_set(batch.num_rows())))
+            }
+            None => Arc::new(BooleanArray::from(BooleanBuffer::new_unset(
+                batch.num_rows(),
+            ))),
+        });
+        Ok(RecordBatch::try_new(self.stored.clone(), columns)?)
+    }
+}
+
+fn conform_columns(batch: &RecordBatch, wanted: &[FieldRef]) -> Result<Vec<ArrayRef>> {
+    conform_members(
+        batch.schema_ref().fields(),
+        batch.columns(),
+        wanted,
+        batch.num_rows(),
+    )
+}
+
+/// Picks the `wanted` fields from `arrays`. One that was added since is null, and one that was
+/// dropped since is left out.
+fn conform_members(
+    fields: &Fields,
+    arrays: &[ArrayRef],
+    wanted: &[FieldRef],
+    rows: usize,
+) -> Result<Vec<ArrayRef>> {
+    let pick = |(index, wanted): (usize, &FieldRef)| {
+        let in_place = fields
+            .get(index)
+            .is_some_and(|field| is_same(field, wanted));
+        let search = || fields.iter().position(|field| is_same(field, wanted));
+        match in_place.then_some(index).or_else(search) {
+            Some(found) => conform_array(&arrays[found], wanted),
+            None => Ok(new_null_array(wanted.data_type(), rows)),
+        }
+    };
+    wanted.iter().enumerate().map(pick).collect()
+}
+
+/// The id identifies a field across renames. A generation's `_tombstone` has an id that the base
+/// table may give to a later column.
+fn is_same(field: &Field, wanted: &Field) -> bool {
+    match [field, wanted].map(|field| field.metadata().get(LANCE_FIELD_ID_KEY)) {
+        [Some(id), Some(wanted_id)] => id == wanted_id && field.name() != TOMBSTONE,
+        _ => field.name() == wanted.name(),
+    }
+}
+
+fn conform_array(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
+    use DataType::*;
+    Ok(match (array.data_type(), wanted.data_type()) {
+        (from, to) if from == to => array.clone(),
+        (Struct(from), Struct(to)) => {
+            let members = conform_members(from, array.as_struct().columns(), to, array.len())?;
+            Arc::new(StructArray::try_new(
+                to.clone(),
+                members,
+                array.nulls().cloned(),
+            )?)
+        }
+        (List(_), List(item)) => conform_list(array.as_list::<i32>(), item)?,
+        (LargeList(_), LargeList(item)) => conform_list(array.as_list::<i64>(), item)?,
+        (from, to) if from.equals_datatype(to) => cast(array, to)?,
+        (from, to) => {
+            let name = wanted.name();
+            return Err(Error::Conflict(format!(
+                "`{name}` is {to}, but these rows have {from}"
+            )));
+        }
+    })
+}
+
+fn conform_list<O: OffsetSizeTrait>(
+    list: &GenericListArray<O>,
+    item: &FieldRef,
+) -> Result<ArrayRef> {
+    let items = conform_array(list.values(), item)?;
+    let (offsets, nulls) = (list.offsets().clone(), list.nulls().cloned());
+    Ok(Arc::new(GenericListArray::try_new(
+        item.clone(),
+        offsets,
+        items,
+        nulls,
+    )?))
+}

@@ -1,0 +1,40 @@
+//! Everything about a table that is in storage: its definition, its base table, its shards and
+//! their generations.
+//!
+//! ```text
+//! <data>/<name>.lance/              the base table, an ordinary Lance dataset
+//!     _mem_wal/<shard>/manifest/    who owns the shard, and which generations it has
+//!     _mem_wal/<shard>/wal/         the log
+//!     _mem_wal/<shard>/*_gen_<n>/   a flushed MemTable, itself a Lance dataset
+//!     _mem_wal/<shard>/state/       what the writer remembers besides rows
+//! ```
+
+mod alter;
+mod base;
+mod commit;
+mod create;
+mod data_file;
+mod definition;
+mod drop;
+mod error;
+mod generation;
+mod key_index;
+mod layout;
+mod name;
+mod schema;
+mod shard;
+mod storage;
+mod table;
+
+pub use base::Base;
+pub use data_file::{FragmentWriter, deleted_rows, read_keys, read_physical_rows, with_deletions};
+pub use definition::{ColumnDefinition, Definition, Settings};
+pub use error::{Error, Result};
+pub use generation::{Generation, GenerationRef, StoredGeneration};
+pub use key_index::{KeyIndex, KeyIndexMemory, RowAddress};
+pub use layout::Layout;
+pub use name::TableName;
+pub use schema::{columns_for_key, extended};
+pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
+pub use storage::Storage;
+pub use table::Table;

@@ -1,0 +1,149 @@
+//! Which schemas a table may have, and how one grows. There is no I/O here.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
+use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
+use memwal_decode::type_name;
+
+use crate::layout::TOMBSTONE;
+use crate::{Error, Result, Settings};
+
+/// Arrow refuses to read back a stream whose types nest about 60 deep, and the log is one.
+const MAX_TYPE_DEPTH: usize = 32;
+
+/// `known` plus the fields, nested ones included, that only `seen` has.
+pub fn extended(known: &Schema, seen: &Schema) -> Schema {
+    Schema::new(extended_fields(known.fields(), seen.fields()))
+}
+
+fn extended_fields(known: &Fields, seen: &Fields) -> Fields {
+    let grown = known.iter().map(|field| match seen.find(field.name()) {
+        Some((_, other)) => extended_field(field, other),
+        None => field.clone(),
+    });
+    let new = seen
+        .iter()
+        .filter(|field| known.find(field.name()).is_none());
+    grown.chain(new.cloned()).collect()
+}
+
+fn extended_field(known: &FieldRef, seen: &FieldRef) -> FieldRef {
+    use DataType::*;
+    let data_type = match (known.data_type(), seen.data_type()) {
+        (Struct(known), Struct(seen)) => Struct(extended_fields(known, seen)),
+        (List(known), List(seen)) => List(extended_field(known, seen)),
+        _ => return known.clone(),
+    };
+    Arc::new(known.as_ref().clone().with_data_type(data_type))
+}
+
+/// Adjusts inferred columns to serve a key. Key columns become non-null, and one of a type that
+/// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string.
+pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
+    if let Some(absent) = key
+        .iter()
+        .find(|name| inferred.field_with_name(name).is_err())
+    {
+        return Err(Error::Invalid(format!(
+            "no row has a value for the key column `{absent}`"
+        )));
+    }
+    let adjust = |field: &FieldRef| {
+        let field = field.as_ref().clone();
+        if !key.contains(field.name()) {
+            return field;
+        }
+        let data_type = field.data_type();
+        if data_type.is_temporal() || matches!(data_type, DataType::Decimal128(..)) {
+            return Field::new(field.name(), DataType::Utf8, false);
+        }
+        field.with_nullable(false)
+    };
+    Ok(Schema::new(
+        inferred.fields().iter().map(adjust).collect::<Vec<_>>(),
+    ))
+}
+
+/// The field metadata by which Lance knows the `index`th key column.
+pub(crate) fn key_markers(index: usize) -> [(String, String); 2] {
+    [
+        (LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into()),
+        (
+            LANCE_UNENFORCED_PRIMARY_KEY_POSITION.into(),
+            (index + 1).to_string(),
+        ),
+    ]
+}
+
+pub(crate) fn is_binary(field: &Field) -> bool {
+    matches!(field.data_type(), DataType::Binary | DataType::LargeBinary)
+}
+
+pub(crate) fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
+    if schema.fields().is_empty() {
+        return Err(Error::Invalid("a table needs at least one column".into()));
+    }
+    let mut names = HashSet::new();
+    for field in schema.fields() {
+        let name = field.name();
+        let problem = if !names.insert(name) {
+            Some("is listed twice")
+        } else if name == TOMBSTONE || lance_core::is_system_column(name) {
+            Some("has a name that Lance reserves")
+        } else if name.contains('.') {
+            Some("has a `.` in its name, which Lance does not allow")
+        } else {
+            field_problem(field, 1)
+        };
+        if let Some(problem) = problem {
+            return Err(Error::Invalid(format!("column `{name}` {problem}")));
+        }
+    }
+    validate_key(schema, settings)
+}
+
+fn field_problem(field: &Field, depth: usize) -> Option<&'static str> {
+    let extension = field.extension_type_name().unwrap_or_default();
+    let is_blob = field.metadata().contains_key("lance-encoding:blob");
+    if field.name().is_empty() || field.name().contains('`') {
+        return Some("has a name that is empty or holds a backtick");
+    }
+    if is_blob || extension.starts_with("lance.blob") || extension.ends_with(".json") {
+        return Some("has Lance's blob or JSON encoding, which memwal cannot write");
+    }
+    if depth > MAX_TYPE_DEPTH {
+        return Some("nests more than 32 deep; declare it as `json`");
+    }
+    match field.data_type() {
+        DataType::Struct(members) => members.iter().find_map(|f| field_problem(f, depth + 1)),
+        DataType::List(item) | DataType::LargeList(item) => field_problem(item, depth + 1),
+        _ => None,
+    }
+}
+
+fn validate_key(schema: &Schema, settings: &Settings) -> Result<()> {
+    for (index, name) in settings.key.iter().enumerate() {
+        let invalid = |problem: &str| Error::Invalid(format!("key column `{name}` {problem}"));
+        let field = schema.field_with_name(name);
+        let field = field.map_err(|_| invalid("is not one of the columns"))?;
+        if settings.key[..index].contains(name) {
+            return Err(invalid("is listed twice"));
+        }
+        let is_plain = matches!(
+            field.data_type(),
+            DataType::Boolean | DataType::Utf8 | DataType::LargeUtf8
+        );
+        if !(is_plain || is_binary(field) || field.data_type().is_integer()) {
+            return Err(invalid(&format!(
+                "is {}, but a key must be an integer, bool, string or binary; use `string`",
+                type_name(field)
+            )));
+        }
+        if index == 0 && settings.shards > 1 && is_binary(field) {
+            return Err(invalid("is binary, which cannot be sharded; use one shard"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! A shard in storage: its manifest, its log, and the protocol by which a writer takes it over.
+
+mod manifest;
+mod routing;
+mod state;
+mod takeover;
+
+use std::fmt;
+use std::sync::Arc;
+
+use memwal_wal::{Epoch, Log, Position};
+use object_store::path::Path;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+pub use manifest::ShardManifest;
+pub(crate) use routing::{bucket_count, sharding_spec};
+pub use state::StateFile;
+pub use takeover::Claim;
+
+use crate::{Error, Generation, GenerationRef, Result, Storage};
+
+pub(crate) const SHARDS_DIR: &str = "_mem_wal";
+/// How many shards are read or written at a time when all of a table's are.
+pub(crate) const SHARDS_AT_ONCE: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardId(pub Uuid);
+
+impl fmt::Display for ShardId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// One shard. Its writer and the merger share it, and with it the latest manifest seen.
+#[derive(Debug)]
+pub struct Shard {
+    id: ShardId,
+    storage: Storage,
+    dir: Path,
+    latest: Mutex<Arc<ShardManifest>>,
+}
+
+impl Shard {
+    fn new(storage: &Storage, table_dir: &Path, id: ShardId) -> Self {
+        Self {
+            id,
+            storage: storage.clone(),
+            dir: table_dir.clone().join(SHARDS_DIR).join(id.to_string()),
+            latest: Mutex::new(ShardManifest::unwritten(id).into()),
+        }
+    }
+
+    pub(crate) async fn load(storage: &Storage, table_dir: &Path, id: ShardId) -> Result<Self> {
+        let shard = Self::new(storage, table_dir, id);
+        shard.refresh().await?;
+        Ok(shard)
+    }
+
+    pub fn id(&self) -> ShardId {
+        self.id
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn log(&self) -> Log {
+        Log::new(self.storage.store(), self.dir.clone().join("wal"))
+    }
+
+    /// The latest manifest that this process has seen.
+    pub fn manifest(&self) -> Arc<ShardManifest> {
+        self.latest.lock().clone()
+    }
+
+    /// Records that the entries up to `through` are flushed, to `generation` if they had rows.
+    /// It is safe to repeat after a failure.
+    pub async fn publish(
+        &self,
+        epoch: Epoch,
+        through: Position,
+        generation: Option<&GenerationRef>,
+    ) -> Result<()> {
+        let publishing = self.update(|current| {
+            current.check_owner(epoch)?;
+            if current.replay_after() >= through {
+                return Ok(None);
+            }
+            if generation.is_some_and(|new| new.number != current.next_generation()) {
+                return Err(Error::Fenced(
+                    "another writer published a generation".into(),
+                ));
+            }
+            Ok(Some(current.flushed(through, generation)))
+        });
+        publishing.await.map(drop)
+    }
+
+    /// Takes merged generations off the list, under whichever epoch is stored. Lance's readers
+    /// let a listed generation hide newer rows of the base table.
+    pub async fn unlist(&self, merged: Generation) -> Result<()> {
+        self.update(|current| Ok(current.without(merged)))
+            .await
+            .map(drop)
+    }
+}
+
+pub(crate) async fn shards_on_disk(storage: &Storage, table_dir: &Path) -> Result<Vec<ShardId>> {
+    let names = storage
+        .list_dirs(&table_dir.clone().join(SHARDS_DIR))
+        .await?;
+    Ok(names
+        .iter()
+        .filter_map(|name| name.parse().ok().map(ShardId))
+        .collect())
+}

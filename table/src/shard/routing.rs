@@ -1,0 +1,87 @@
+//! Which shard a row belongs to: the specification's bucket hash of its first key column.
+
+use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::datatypes::Int32Type;
+use lance::dataset::mem_wal::evaluate_sharding_spec_with_embedded_columns;
+use lance_core::datatypes::Schema as LanceSchema;
+use lance_table::system_index::mem_wal::{MemWalIndexDetails, ShardingField, ShardingSpec};
+use uuid::{Uuid, uuid};
+
+use super::ShardId;
+use crate::schema::is_binary;
+use crate::{Base, Result, Settings};
+
+const BUCKET: &str = "bucket";
+const BUCKET_COUNT: &str = "num_buckets";
+
+impl ShardId {
+    /// LanceDB's name for a bucket's shard.
+    pub fn of_bucket(bucket: u32) -> Self {
+        const NAMESPACE: Uuid = uuid!("4c534d57-5249-5445-5f53-484152443031");
+        Self(Uuid::new_v5(
+            &NAMESPACE,
+            format!("bucket-{bucket}").as_bytes(),
+        ))
+    }
+}
+
+impl Base {
+    /// For each bucket of a keyed table, the indices of the rows that belong to it, ascending.
+    pub fn route(&self, stored: &RecordBatch) -> Result<Vec<UInt32Array>> {
+        let settings = self.settings();
+        let mut rows_by_bucket = vec![Vec::new(); settings.shards as usize];
+        if let Some(mut spec) = sharding_spec(self.dataset().schema(), settings) {
+            spec.fields[0]
+                .parameters
+                .insert("column".into(), settings.key[0].clone());
+            let buckets = evaluate_sharding_spec_with_embedded_columns(stored, &spec)?;
+            for (bucket, row) in buckets
+                .column(0)
+                .as_primitive::<Int32Type>()
+                .values()
+                .iter()
+                .zip(0..)
+            {
+                rows_by_bucket[*bucket as usize].push(row);
+            }
+        }
+        Ok(rows_by_bucket.into_iter().map(UInt32Array::from).collect())
+    }
+}
+
+/// An append-only table has no specification, because any shard may take any row.
+pub(crate) fn sharding_spec(schema: &LanceSchema, settings: &Settings) -> Option<ShardingSpec> {
+    let first_key = settings.key.first()?;
+    let source = schema
+        .fields
+        .iter()
+        .find(|field| &field.name == first_key)?;
+    let mut field = ShardingField {
+        field_id: BUCKET.into(),
+        source_ids: Vec::new(),
+        transform: Some("unsharded".into()),
+        expression: None,
+        result_type: "int32".into(),
+        parameters: Default::default(),
+    };
+    if !is_binary(&source.into()) {
+        field.source_ids.push(source.id);
+        field.transform = Some(BUCKET.into());
+        field
+            .parameters
+            .insert(BUCKET_COUNT.into(), settings.shards.to_string());
+    }
+    Some(ShardingSpec {
+        spec_id: 1,
+        fields: vec![field],
+    })
+}
+
+/// The number of shards that an existing specification fixes.
+pub(crate) fn bucket_count(details: &MemWalIndexDetails) -> Option<u32> {
+    let field = details.sharding_specs.first()?.fields.first()?;
+    field
+        .parameters
+        .get(BUCKET_COUNT)
+        .map_or(Some(1), |count| count.parse().ok())
+}

@@ -1,0 +1,97 @@
+//! What a shard's writer remembers besides rows, for the entries that are no longer replayed.
+//!
+//! The shard manifest has no room for it, so a flush writes a state file before it moves the
+//! manifest. A file holds either the whole state at a position, or the changes since an earlier
+//! file. The state is a function of the log, so a file is true even if a replaced writer wrote it.
+
+use std::collections::BTreeMap;
+
+use memwal_wal::Position;
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use uuid::Uuid;
+
+use super::Shard;
+use crate::{Error, Result};
+
+/// The place of one state file in its chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateFile {
+    /// The last entry that it accounts for.
+    pub through: Position,
+    /// The file that it adds to. `None` if it holds the whole state.
+    pub after: Option<Position>,
+}
+
+impl StateFile {
+    fn name(self) -> String {
+        format!(
+            "{}_{}.state",
+            self.through.0,
+            self.after.unwrap_or_default().0
+        )
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let (through, after) = name.strip_suffix(".state")?.split_once('_')?;
+        let after = Some(Position(after.parse().ok()?)).filter(|after| after.0 > 0);
+        let through = Position(through.parse().ok()?);
+        (after < Some(through)).then_some(Self { through, after })
+    }
+}
+
+impl Shard {
+    /// Returns once the file is durable.
+    pub async fn write_state(
+        &self,
+        table_id: Uuid,
+        file: StateFile,
+        mut bytes: Vec<u8>,
+    ) -> Result<()> {
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        let path = self.state_dir(table_id).join(file.name());
+        self.storage.store().put(&path, bytes.into()).await?;
+        Ok(())
+    }
+
+    pub async fn read_state(&self, table_id: Uuid, file: StateFile) -> Result<Vec<u8>> {
+        let path = self.state_dir(table_id).join(file.name());
+        let bytes = self.storage.read(&path).await?.unwrap_or_default();
+        match bytes.split_last_chunk() {
+            Some((state, sum)) if crc32fast::hash(state) == u32::from_le_bytes(*sum) => {
+                Ok(state.to_vec())
+            }
+            _ => Err(Error::Damaged(format!("state file /{path} is damaged"))),
+        }
+    }
+
+    /// The files that make up the state at `position`, oldest first.
+    pub async fn state_chain(&self, table_id: Uuid, position: Position) -> Result<Vec<StateFile>> {
+        let mut files = self.state_files(table_id).await?;
+        files.retain(|file| file.through <= position);
+        // Where two writers covered one position, the file that reaches furthest back is used.
+        files.sort_by_key(|file| std::cmp::Reverse(file.after));
+        let by_end: BTreeMap<_, _> = files.into_iter().map(|file| (file.through, file)).collect();
+
+        let mut chain: Vec<_> = by_end.values().next_back().copied().into_iter().collect();
+        while let Some(after) = chain.last().and_then(|file| file.after) {
+            chain.push(*by_end.get(&after).ok_or_else(|| {
+                let dir = self.state_dir(table_id);
+                Error::Damaged(format!("state file /{dir}/{}_*.state is missing", after.0))
+            })?);
+        }
+        chain.reverse();
+        Ok(chain)
+    }
+
+    async fn state_files(&self, table_id: Uuid) -> Result<Vec<StateFile>> {
+        let files = self.storage.list(&self.state_dir(table_id)).await?;
+        let names = files.iter().filter_map(|file| file.location.filename());
+        Ok(names.filter_map(StateFile::parse).collect())
+    }
+
+    /// The table's id keeps a dropped table's paused writer out of its successor's state.
+    fn state_dir(&self, table_id: Uuid) -> Path {
+        self.dir.clone().join("state").join(table_id.to_string())
+    }
+}

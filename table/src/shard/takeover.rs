@@ -1,0 +1,118 @@
+//! Taking a shard from whoever had it: raise the epoch, fence the log, confirm the epoch.
+
+use lance_table::system_index::mem_wal::ShardStatus;
+use memwal_wal::{Appender, Epoch, Position};
+use object_store::path::Path;
+use uuid::Uuid;
+
+use super::manifest::MAX_ATTEMPTS;
+use super::{Shard, ShardId, ShardManifest};
+use crate::{Error, Result, Storage};
+
+/// The right to write to a shard.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Claim {
+    /// Its last position is our fence.
+    pub appender: Appender,
+    /// The entries between this and the fence are not flushed, and must be replayed.
+    pub replay_after: Position,
+}
+
+impl Shard {
+    /// Makes the caller the shard's only writer. `sharded_by_spec` says whether the table has a
+    /// sharding specification, which a new shard's manifest must name.
+    pub async fn claim(&self, sharded_by_spec: bool) -> Result<Claim> {
+        let epoch = self
+            .raise_epoch(ShardStatus::Active, sharded_by_spec)
+            .await?;
+        let appender = self.fence(epoch).await?;
+        self.confirm(appender).await
+    }
+
+    async fn raise_epoch(&self, status: ShardStatus, sharded_by_spec: bool) -> Result<Epoch> {
+        for _ in 0..MAX_ATTEMPTS {
+            let mut next = self.refresh().await?.as_ref().clone();
+            if next.is_sealed() && status == ShardStatus::Active {
+                return Err(Error::Fenced("it was dropped".into()));
+            }
+            next.0.status = status;
+            next.0.writer_epoch += 1;
+            next.0.shard_spec_id = next.0.shard_spec_id.max(sharded_by_spec.into());
+            let epoch = next.epoch();
+            if self.write_successor(next).await? {
+                return Ok(epoch);
+            }
+        }
+        Err(self.contended())
+    }
+
+    async fn fence(&self, epoch: Epoch) -> Result<Appender> {
+        let manifest = self.manifest();
+        let last_seen = Position(manifest.0.wal_entry_position_last_seen);
+        let after = manifest.replay_after().max(last_seen);
+        Ok(self
+            .log()
+            .fence(epoch, &Uuid::new_v4().to_string(), after)
+            .await?)
+    }
+
+    /// We may have been paused and overtaken at any step, and then our manifest or our fence can
+    /// lie in a slot that was emptied since.
+    async fn confirm(&self, appender: Appender) -> Result<Claim> {
+        let manifest = self.refresh().await?;
+        manifest.check_owner(appender.epoch())?;
+        let replay_after = manifest.replay_after();
+        if replay_after >= appender.last() {
+            return Err(memwal_wal::Error::Fenced(manifest.epoch()).into());
+        }
+        Ok(Claim {
+            appender,
+            replay_after,
+        })
+    }
+
+    /// Seals and fences a dropped table's shard, and deletes all but its manifests and fences.
+    pub(crate) async fn retire(storage: &Storage, table_dir: &Path, id: ShardId) -> Result<()> {
+        let shard = Self::new(storage, table_dir, id);
+        if let Err(Error::Damaged(_)) = shard.refresh().await {
+            shard.replace_damaged_manifest().await?;
+        }
+        let epoch = shard.raise_epoch(ShardStatus::Sealed, false).await?;
+        let fence = shard.fence(epoch).await?.last();
+        let emptying = shard.update(|current| {
+            let mut next = current.flushed(fence, None);
+            next.0.sstables.clear();
+            next.0.shard_spec_id = 0;
+            Ok((current.replay_after() < fence).then_some(next))
+        });
+        emptying.await?;
+        shard.log().trim(fence).await?;
+        for child in storage.list_dirs(&shard.dir).await? {
+            if child != "manifest" && child != "wal" {
+                storage.delete_dir(&shard.dir.clone().join(child)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Every claim and every flush adds a version, so the version bounds the numbers that were lost.
+    async fn replace_damaged_manifest(&self) -> Result<()> {
+        let version = self.manifest_versions().await?.pop().unwrap_or(0);
+        let mut replacement = ShardManifest::unwritten(self.id);
+        replacement.0.version = version;
+        replacement.0.writer_epoch = version;
+        replacement.0.current_generation = version + 1;
+        self.write_successor(replacement).await.map(drop)
+    }
+
+    /// Opens a dropped table's shard to a new table of the same name.
+    pub(crate) async fn unseal(&self) -> Result<()> {
+        let unsealing = self.update(|current| {
+            let mut next = current.clone();
+            next.0.status = ShardStatus::Active;
+            Ok(current.is_sealed().then_some(next))
+        });
+        unsealing.await.map(drop)
+    }
+}

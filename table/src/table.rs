@@ -1,0 +1,153 @@
+//! An open table: its shards, and the latest version of its base table.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use lance::Dataset;
+use lance::dataset::transaction::Operation;
+use object_store::path::Path;
+use tokio::sync::{Mutex, MutexGuard, watch};
+
+use crate::base::stored_settings;
+use crate::commit::commit_successor;
+use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
+use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, create, drop};
+
+/// Shared by a table's writers and its merger.
+#[derive(Debug)]
+pub struct Table {
+    name: TableName,
+    storage: Storage,
+    dir: Path,
+    shards: Vec<Arc<Shard>>,
+    base: watch::Sender<Arc<Base>>,
+    turn: Mutex<()>,
+    stopped: watch::Sender<Option<Error>>,
+}
+
+impl Table {
+    /// Opens a table without claiming it. `None` if memwal manages no table of this name.
+    pub async fn open(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
+        drop::finish_if_begun(storage, name).await?;
+        let dir = storage.table_dir(name);
+        let Some(dataset) = storage.open_dataset(&dir).await? else {
+            return Ok(None);
+        };
+        let Some(settings) = stored_settings(&dataset)? else {
+            return Ok(None);
+        };
+        let dataset = create::ensure_mem_wal(storage, &dir, dataset, &settings).await?;
+        let base = Base::new(dataset, None).await?;
+
+        let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
+        let mut others = shards_on_disk(storage, &dir).await?;
+        others.retain(|id| !buckets.contains(id));
+        let ids = buckets.iter().chain(&others).copied().collect::<Vec<_>>();
+        let shards = stream::iter(ids).map(|id| Shard::load(storage, &dir, id));
+        let mut shards: Vec<Shard> = shards.buffered(SHARDS_AT_ONCE).try_collect().await?;
+        shards.retain(|shard| buckets.contains(&shard.id()) || !shard.manifest().is_sealed());
+
+        Ok(Some(Self {
+            name: name.clone(),
+            storage: storage.clone(),
+            dir,
+            shards: shards.into_iter().map(Arc::new).collect(),
+            base: watch::Sender::new(base.into()),
+            turn: Mutex::default(),
+            stopped: watch::Sender::new(None),
+        }))
+    }
+
+    pub fn name(&self) -> &TableName {
+        &self.name
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The shards that rows are routed to, in bucket order, then any that other writers left.
+    pub fn shards(&self) -> &[Arc<Shard>] {
+        &self.shards
+    }
+
+    /// The latest version that this process has seen.
+    pub fn base(&self) -> Arc<Base> {
+        self.base.borrow().clone()
+    }
+
+    /// The latest version in storage.
+    pub async fn refresh(&self) -> Result<Arc<Base>> {
+        let mut dataset = self.base().dataset().as_ref().clone();
+        match dataset.checkout_latest().await {
+            Ok(()) => self.observe(dataset).await,
+            Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Orders this process's commits, so that they do not defeat one another.
+    pub async fn turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
+
+    /// Commits `operation` as the direct successor of `planned_on`, durably, or not at all.
+    pub async fn commit(&self, planned_on: &Base, operation: Operation) -> Result<Arc<Base>> {
+        let dataset = commit_successor(planned_on.dataset().clone(), operation).await?;
+        self.observe(dataset).await
+    }
+
+    /// Stops the table for good in this process. The first reason stays.
+    pub fn stop(&self, reason: Error) {
+        self.stopped.send_if_modified(|stopped| {
+            let is_first = stopped.is_none();
+            if is_first && reason.is_fatal() {
+                tracing::error!(table = %self.name, "table stopped: {reason}");
+            }
+            stopped.get_or_insert(reason);
+            is_first
+        });
+    }
+
+    /// Fails with the reason if the table has stopped.
+    pub fn check_running(&self) -> Result<()> {
+        self.stopped.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// Waits until the table stops.
+    pub async fn stopped(&self) -> Error {
+        let mut stopped = self.stopped.subscribe();
+        let reason = stopped.wait_for(Option::is_some).await;
+        reason
+            .ok()
+            .and_then(|reason| reason.clone())
+            .unwrap_or(Error::NotFound)
+    }
+
+    /// Runs one of the table's background tasks. If it panics, the table stops rather than go on
+    /// without it.
+    pub async fn supervise(self: Arc<Self>, task: impl Future<Output = ()>) {
+        if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+            let reason = "a background task crashed; see the log, and restart the server";
+            self.stop(Error::Damaged(reason.into()));
+        }
+    }
+
+    /// Records a version, and returns the latest one seen.
+    async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
+        let seen = Base::new(dataset, Some(&self.base())).await?;
+        self.base.send_if_modified(|latest| {
+            let is_newer = seen.version() > latest.version();
+            if is_newer {
+                *latest = seen.into();
+            }
+            is_newer
+        });
+        Ok(self.base())
+    }
+}
