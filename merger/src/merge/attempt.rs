@@ -1,0 +1,238 @@
+//! The files and the commit of one attempt at a merge.
+
+use std::collections::{BTreeMap, HashMap};
+
+use arrow::array::BooleanArray;
+use arrow::compute::filter_record_batch;
+use futures::{StreamExt, TryStreamExt, stream};
+use lance::dataset::transaction::{Operation, UpdateMode};
+use lance_table::format::{DataFile, Fragment};
+use lance_table::io::deletion::deletion_file_path;
+use lance_table::system_index::mem_wal::CompactedSsTable;
+use memwal_memtable::Keys;
+use memwal_table::{Base, Error, FragmentWriter, Result, Table, deleted_rows, with_deletions};
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use parking_lot::Mutex;
+use roaring::RoaringBitmap;
+use uuid::Uuid;
+
+use super::FILES_AT_ONCE;
+use super::plan::{self, Change, Changes, Replacement, all_rows};
+
+pub(super) struct Attempt<'a> {
+    table: &'a Table,
+    base: &'a Base,
+    /// The files that this attempt has made. Their names are its own.
+    files: Mutex<Vec<Path>>,
+    adopted_keys: Mutex<HashMap<String, Keys>>,
+}
+
+impl<'a> Attempt<'a> {
+    pub(super) fn new(table: &'a Table, base: &'a Base) -> Self {
+        Self {
+            table,
+            base,
+            files: Mutex::default(),
+            adopted_keys: Mutex::default(),
+        }
+    }
+
+    /// Commits the merge, and returns the keys of the adopted files by file name.
+    pub(super) async fn run(
+        self,
+        changes: &Changes,
+        replacements: &[Replacement],
+        progress: Vec<CompactedSsTable>,
+    ) -> Result<HashMap<String, Keys>> {
+        let failure = match self.write_files(changes, replacements, progress).await {
+            Ok(operation) => match self.table.commit(self.base, operation).await {
+                Ok(_) => return Ok(self.adopted_keys.into_inner()),
+                Err(Error::CommitLost) => Error::CommitLost,
+                // The commit may have landed, and then these files are the table's.
+                Err(in_doubt) => return Err(in_doubt),
+            },
+            Err(error) => error,
+        };
+        // No version names these files, and none ever will.
+        if let Err(error) = self.table.storage().delete(self.files.into_inner()).await {
+            tracing::debug!(%error, "could not remove a failed merge's files");
+        }
+        Err(failure)
+    }
+
+    async fn write_files(
+        &self,
+        changes: &Changes,
+        replacements: &[Replacement],
+        progress: Vec<CompactedSsTable>,
+    ) -> Result<Operation> {
+        let (masked, added) =
+            tokio::join!(self.mask_replaced(replacements), self.add_rows(changes));
+        let (updated_fragments, removed_fragment_ids) = masked?;
+        let fields = self.base.dataset().schema().field_ids();
+        Ok(Operation::Update {
+            removed_fragment_ids,
+            updated_fragments,
+            new_fragments: added?,
+            fields_modified: Vec::new(),
+            compacted_sstables: progress,
+            // Any column may have changed, so no index may claim to cover the new fragments.
+            fields_for_preserving_frag_bitmap: fields.into_iter().map(|id| id as u32).collect(),
+            update_mode: Some(UpdateMode::RewriteRows),
+            inserted_rows_filter: None,
+            updated_fragment_offsets: None,
+        })
+    }
+
+    /// Returns the fragments with longer deletion vectors, and the ids of those with no rows left.
+    async fn mask_replaced(
+        &self,
+        replacements: &[Replacement],
+    ) -> Result<(Vec<Fragment>, Vec<u64>)> {
+        let mut offsets: BTreeMap<u64, Vec<u32>> = BTreeMap::new();
+        for Replacement { old, .. } in replacements {
+            offsets.entry(old.fragment).or_default().push(old.offset);
+        }
+        let masking: Vec<_> = offsets
+            .into_iter()
+            .map(|(id, offsets)| self.mask(id, offsets))
+            .collect();
+        let mut masked = stream::iter(masking).buffered(FILES_AT_ONCE);
+        let (mut updated, mut emptied) = (Vec::new(), Vec::new());
+        while let Some((id, fragment)) = masked.try_next().await? {
+            match fragment {
+                Some(fragment) => updated.push(fragment),
+                None => emptied.push(id),
+            }
+        }
+        Ok((updated, emptied))
+    }
+
+    async fn mask(&self, id: u64, mut offsets: Vec<u32>) -> Result<(u64, Option<Fragment>)> {
+        let fragment = self
+            .base
+            .dataset()
+            .get_fragment(id as usize)
+            .ok_or(Error::CommitLost)?;
+        offsets.sort_unstable();
+        let deleted = deleted_rows(&fragment).await? | RoaringBitmap::from_iter(offsets);
+        if deleted.len() == fragment.physical_rows().await? as u64 {
+            return Ok((id, None));
+        }
+        Ok((
+            id,
+            Some(
+                self.with_deletions(fragment.metadata().clone(), deleted)
+                    .await?,
+            ),
+        ))
+    }
+
+    /// The commit is the direct successor of `base`, so the ids after its highest are free.
+    async fn add_rows(&self, changes: &Changes) -> Result<Vec<Fragment>> {
+        let highest = self.base.dataset().manifest().max_fragment_id();
+        let mut next_id = highest.map_or(0, |id| id + 1);
+        let mut fragments = Vec::new();
+        let mut to_rewrite = Vec::new();
+        // Oldest first, so that an append-only table keeps each shard's order.
+        for change in changes.all.iter().rev() {
+            let live = change.live();
+            let Some(file) = self.file_to_adopt(change, &live) else {
+                to_rewrite.extend((!live.is_empty()).then_some((change, live)));
+                continue;
+            };
+            if !to_rewrite.is_empty() {
+                fragments.push(
+                    self.rewrite(next_id, &std::mem::take(&mut to_rewrite))
+                        .await?,
+                );
+                next_id += 1;
+            }
+            fragments.push(self.adopt(next_id, change, &live, file).await?);
+            next_id += 1;
+        }
+        if !to_rewrite.is_empty() {
+            fragments.push(self.rewrite(next_id, &to_rewrite).await?);
+        }
+        Ok(fragments)
+    }
+
+    fn file_to_adopt(&self, change: &Change, live: &RoaringBitmap) -> Option<(Path, DataFile)> {
+        let generation = &change.generation;
+        let (path, file) = generation.data_file_for(self.base)?;
+        let bytes = file.file_size_bytes.get()?.get();
+        let age = generation.written_at().elapsed().unwrap_or_default();
+        let adopt = plan::should_adopt(bytes, generation.rows.into(), live.len(), age);
+        (adopt && !self.base.has_stable_row_ids()).then_some((path, file))
+    }
+
+    /// Links the generation's file into the base table, with its dead rows masked.
+    async fn adopt(
+        &self,
+        id: u64,
+        change: &Change,
+        live: &RoaringBitmap,
+        (source, mut file): (Path, DataFile),
+    ) -> Result<Fragment> {
+        let target;
+        (file.path, target) = self.new_data_file();
+        self.table
+            .storage()
+            .store()
+            .copy_if_not_exists(&source, &target)
+            .await?;
+        if let Some(keys) = &change.generation.keys {
+            self.adopted_keys
+                .lock()
+                .insert(file.path.clone(), keys.clone());
+        }
+        let rows = change.generation.rows;
+        let mut fragment = Fragment::new(id).with_physical_rows(rows as usize);
+        fragment.files.push(file);
+        self.with_deletions(fragment, all_rows(rows) - live).await
+    }
+
+    /// Encodes the chosen rows of several generations as one fragment.
+    async fn rewrite(&self, id: u64, parts: &[(&Change, RoaringBitmap)]) -> Result<Fragment> {
+        let (dataset, (name, _)) = (self.base.dataset(), self.new_data_file());
+        let mut writer =
+            FragmentWriter::create(dataset, self.table.dir(), name, dataset.schema().clone())
+                .await?;
+        for (change, chosen) in parts {
+            let mut batches = change.generation.read().await?;
+            let mut start = 0;
+            while let Some(batch) = batches.try_next().await? {
+                let end = start + batch.num_rows() as u32;
+                let keep: BooleanArray = (start..end).map(|row| chosen.contains(row)).collect();
+                let rows = filter_record_batch(&batch, &keep)?;
+                writer.write(&self.base.layout().to_base(&rows)?).await?;
+                start = end;
+            }
+        }
+        writer.finish(id).await
+    }
+
+    async fn with_deletions(&self, fragment: Fragment, deleted: RoaringBitmap) -> Result<Fragment> {
+        let dir = self.table.dir();
+        let fragment = with_deletions(self.base.dataset(), dir, fragment, deleted).await?;
+        let written = fragment.deletion_file.iter();
+        self.files
+            .lock()
+            .extend(written.map(|file| deletion_file_path(dir, fragment.id, file)));
+        Ok(fragment)
+    }
+
+    /// The name says which version the file was meant for. Once that version exists without it,
+    /// it is known to be a leftover.
+    fn new_data_file(&self) -> (String, Path) {
+        let name = format!(
+            "{}-memwal-{}.lance",
+            Uuid::new_v4().simple(),
+            self.base.version() + 1
+        );
+        let path = self.base.dataset().data_dir().join(name.as_str());
+        self.files.lock().push(path.clone());
+        (name, path)
+    }
+}

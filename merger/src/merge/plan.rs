@@ -1,0 +1,164 @@
+//! What a merge does. There is no I/O here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_memtable::{Key, KeyMap, RowRef};
+use memwal_table::{
+    Base, Error, GenerationRef, KeyIndex, Result, RowAddress, Shard, ShardManifest,
+    StoredGeneration,
+};
+use roaring::RoaringBitmap;
+
+/// A merge holds the keys of all its rows in memory.
+const MAX_ROWS: u64 = 1 << 20;
+/// Below this size a rewrite is cheap, and saves the base table a fragment.
+const MIN_ADOPTED_BYTES: u64 = 256 << 10;
+/// A link keeps its file's age, and Lance's clean-up deletes a week-old file that no version
+/// names, even one whose commit is under way.
+const MAX_ADOPTED_AGE: Duration = Duration::from_secs(24 * 3600);
+
+pub(super) struct Ready {
+    /// A prefix of each shard's unmerged generations, grouped by shard, newest first.
+    pub(super) generations: Vec<(Arc<Shard>, GenerationRef)>,
+    pub(super) has_more: bool,
+}
+
+pub(super) fn ready(
+    base: &Base,
+    shards: &[Arc<Shard>],
+    manifests: &[Arc<ShardManifest>],
+) -> Result<Ready> {
+    let mut waiting = Vec::new();
+    for (index, (shard, manifest)) in shards.iter().zip(manifests).enumerate() {
+        let merged = base.merged(shard.id());
+        if manifest.oldest_generation() > merged.next() {
+            return Err(restored(base));
+        }
+        let unmerged = manifest
+            .generations()
+            .filter(|listed| listed.number > merged);
+        waiting.extend(
+            unmerged
+                .enumerate()
+                .map(|(age_rank, listed)| (age_rank, index, listed)),
+        );
+    }
+    // Every shard's oldest generation goes before any shard's second, so none starves.
+    waiting.sort_by_key(|(age_rank, ..)| *age_rank);
+    let total = waiting.len();
+    let mut rows = 0;
+    waiting.retain(|(.., listed)| {
+        let fits = rows < MAX_ROWS;
+        rows += listed.rows;
+        fits
+    });
+    waiting.sort_by_key(|(_, index, listed)| (*index, std::cmp::Reverse(listed.number)));
+    Ok(Ready {
+        has_more: waiting.len() < total,
+        generations: waiting
+            .into_iter()
+            .map(|(_, index, listed)| (shards[index].clone(), listed))
+            .collect(),
+    })
+}
+
+fn restored(base: &Base) -> Error {
+    Error::Damaged(format!(
+        "version {} lacks rows that were merged earlier, so the table was restored to an old version",
+        base.version()
+    ))
+}
+
+/// Whether a generation's data file is worth having in the base table as it is.
+pub(super) fn should_adopt(file_bytes: u64, rows: u64, live_rows: u64, age: Duration) -> bool {
+    file_bytes >= MIN_ADOPTED_BYTES && live_rows * 2 >= rows && age < MAX_ADOPTED_AGE
+}
+
+/// One generation's part in a merge.
+pub(super) struct Change {
+    pub(super) generation: StoredGeneration,
+    /// The rows, deletes included, that nothing newer in this merge replaces.
+    newest: RoaringBitmap,
+}
+
+impl Change {
+    /// The rows that enter the base table.
+    pub(super) fn live(&self) -> RoaringBitmap {
+        &self.newest - &self.generation.tombstones
+    }
+}
+
+/// A base row, and the row that replaces or deletes it.
+#[derive(Clone, Copy)]
+pub(super) struct Replacement {
+    pub(super) old: RowAddress,
+    pub(super) change: usize,
+    pub(super) row: u32,
+}
+
+/// All generations of a merge, newest first, with at most one row left for each key.
+pub(super) struct Changes {
+    pub(super) all: Vec<Change>,
+    /// Run n holds the keys of change n.
+    by_key: KeyMap,
+}
+
+impl Changes {
+    /// With `findable`, [`Self::replacement_of`] works. Without, the oldest generation's keys are
+    /// spared the hashing, which is all of it when there is only one.
+    pub(super) fn new(generations: Vec<StoredGeneration>, findable: bool) -> Self {
+        let mut by_key = KeyMap::default();
+        let mut all = Vec::new();
+        let count = generations.len();
+        for (index, generation) in generations.into_iter().enumerate() {
+            let mut newest = all_rows(generation.rows) - &generation.superseded;
+            if let Some(keys) = &generation.keys {
+                if index > 0 {
+                    let is_replaced = |row: &u32| by_key.find(keys.get(*row)).next().is_some();
+                    newest -= newest.iter().filter(is_replaced).collect::<RoaringBitmap>();
+                }
+                if findable || index + 1 < count {
+                    let run = by_key.add_run(keys.clone());
+                    by_key.reserve(newest.len() as usize);
+                    newest
+                        .iter()
+                        .for_each(|row| by_key.insert(RowRef { run, row }));
+                }
+            }
+            all.push(Change { generation, newest });
+        }
+        Self { all, by_key }
+    }
+
+    pub(super) fn rows(&self) -> u64 {
+        self.all.iter().map(|change| change.newest.len()).sum()
+    }
+
+    pub(super) fn replacements(&self, index: &KeyIndex) -> Vec<Replacement> {
+        let mut replacements = Vec::new();
+        for (change, Change { generation, newest }) in self.all.iter().enumerate() {
+            let Some(keys) = &generation.keys else {
+                continue;
+            };
+            for row in newest {
+                let found = index.find(keys.get(row));
+                replacements.extend(found.map(|old| Replacement { old, change, row }));
+            }
+        }
+        replacements
+    }
+
+    /// What happens to the base row `old`, whose key is `key`.
+    pub(super) fn replacement_of(&self, key: Key<'_>, old: RowAddress) -> Option<Replacement> {
+        let RowRef { run, row } = self.by_key.find(key).next()?;
+        let change = run.index();
+        Some(Replacement { old, change, row })
+    }
+}
+
+pub(super) fn all_rows(count: u32) -> RoaringBitmap {
+    let mut rows = RoaringBitmap::new();
+    rows.insert_range(0..count);
+    rows
+}

@@ -1,0 +1,136 @@
+//! When a table's merges run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_table::{Error, KeyIndexMemory, Result, Table};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+use tokio_util::task::TaskTracker;
+
+use crate::Backoff;
+use crate::merge::Merges;
+
+const MAX_GATHER: Duration = Duration::from_millis(200);
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
+/// Losing a commit now and then is normal. Losing this many in a row is reported.
+const LOSSES_BEFORE_REPORT: usize = 20;
+
+/// The handle on a table's merger. It runs until the table stops.
+#[derive(Debug)]
+pub struct Merger {
+    table: Arc<Table>,
+    work: Notify,
+    hurry: Notify,
+    /// The failure of the latest attempt. It changes after every attempt.
+    outcome: watch::Sender<Option<Error>>,
+}
+
+impl Merger {
+    pub fn start(
+        table: Arc<Table>,
+        memory: Arc<KeyIndexMemory>,
+        tasks: &TaskTracker,
+        runtime: &Handle,
+    ) -> Arc<Self> {
+        let merger = Arc::new(Self {
+            table: table.clone(),
+            work: Notify::new(),
+            hurry: Notify::new(),
+            outcome: watch::Sender::new(None),
+        });
+        if table
+            .shards()
+            .iter()
+            .any(|shard| shard.manifest().generations().next().is_some())
+        {
+            merger.wake();
+        }
+        let merges = Merges::new(table.clone(), memory);
+        tasks.spawn_on(table.supervise(merger.clone().run(merges)), runtime);
+        merger
+    }
+
+    /// Says that a generation was published, or soon will be.
+    pub fn wake(&self) {
+        self.work.notify_one();
+    }
+
+    /// Returns a version of the base table that holds every generation published so far.
+    pub async fn merge_published(&self) -> Result<u64> {
+        let shards = self.table.shards();
+        let targets: Vec<_> = shards
+            .iter()
+            .map(|shard| shard.manifest().next_generation())
+            .collect();
+        let mut outcome = self.outcome.subscribe();
+        let is_done = || {
+            let mut pairs = shards.iter().zip(&targets);
+            pairs.all(|(shard, target)| shard.manifest().oldest_generation() >= *target)
+        };
+        while !is_done() {
+            self.hurry.notify_one();
+            self.work.notify_one();
+            tokio::select! {
+                _ = outcome.changed() => outcome.borrow_and_update().clone().map_or(Ok(()), Err)?,
+                reason = self.table.stopped() => return Err(reason),
+            }
+        }
+        Ok(self.table.refresh().await?.version())
+    }
+
+    pub fn last_error(&self) -> Option<Error> {
+        self.outcome.borrow().clone()
+    }
+
+    async fn run(self: Arc<Self>, mut merges: Merges) {
+        let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
+        let mut losses = 0;
+        loop {
+            tokio::select! {
+                () = self.work.notified() => {}
+                _ = self.table.stopped() => return,
+            }
+            if self.table.shards().len() > 1 {
+                // Shards flush at about the same time, and one commit can take them all.
+                self.pause((self.table.base().settings().freshness() / 20).min(MAX_GATHER))
+                    .await;
+            }
+            if self.table.check_running().is_err() {
+                return;
+            }
+            match merges.merge_ready().await {
+                Ok(has_more) => {
+                    losses = 0;
+                    backoff.reset();
+                    self.outcome.send_replace(None);
+                    if has_more {
+                        self.wake();
+                    }
+                    merges.prepare().await;
+                    continue;
+                }
+                Err(error) if error.is_fatal() => return self.table.stop(error),
+                Err(Error::CommitLost) if losses < LOSSES_BEFORE_REPORT => losses += 1,
+                Err(error) => {
+                    tracing::warn!(table = %self.table.name(), "merge failed: {error}");
+                    let table = self.table.name().to_string();
+                    metrics::counter!("memwal_job_failures_total", "table" => table, "job" => "merge").increment(1);
+                    self.outcome.send_replace(Some(error));
+                    self.pause(backoff.failed()).await;
+                }
+            }
+            self.wake();
+        }
+    }
+
+    /// Waits, unless somebody is waiting for us.
+    async fn pause(&self, duration: Duration) {
+        tokio::select! {
+            () = sleep(duration) => {}
+            () = self.hurry.notified() => {}
+            _ = self.table.stopped() => {}
+        }
+    }
+}
