@@ -1,0 +1,239 @@
+//! All the tables of a data directory.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use futures::future::join_all;
+use futures::{StreamExt, stream};
+use memwal_table::{Definition, Error as TableError, KeyIndexMemory, Storage, Table, TableName};
+use parking_lot::RwLock;
+use tokio::runtime::{Handle, Runtime};
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::budget::Budget;
+use crate::{LiveTable, Options, Reservation, Result};
+
+const TABLES_AT_ONCE: usize = 4;
+
+/// A table that is being served, or why it could not be opened.
+type Slot = memwal_table::Result<Arc<LiveTable>>;
+
+/// Serves the tables of one data directory. It needs Tokio's multi-threaded runtime.
+#[derive(Debug)]
+pub struct Engine {
+    pub(crate) storage: Storage,
+    pub(crate) resources: Resources,
+    tables: RwLock<BTreeMap<TableName, Slot>>,
+    /// Held while a table is opened, created or dropped.
+    catalog: Mutex<()>,
+    is_recovered: AtomicBool,
+}
+
+/// What all tables share.
+#[derive(Debug)]
+pub(crate) struct Resources {
+    pub(crate) options: Options,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) key_index_memory: Arc<KeyIndexMemory>,
+    /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
+    pub(crate) decoders: Semaphore,
+    runtime: Option<Runtime>,
+}
+
+impl Resources {
+    fn new(options: Options) -> std::io::Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // The spare threads keep flushes going while merges compute.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(cores + 2)
+            .thread_name("memwal-background")
+            .enable_all()
+            .build()?;
+        Ok(Self {
+            budget: Budget::new(options.row_bytes()).into(),
+            key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
+            decoders: Semaphore::new(cores),
+            runtime: Some(runtime),
+            options,
+        })
+    }
+
+    /// Where flushes and merges run, apart from the threads that acknowledge.
+    pub(crate) fn background(&self) -> Handle {
+        self.runtime
+            .as_ref()
+            .map_or_else(Handle::current, |runtime| runtime.handle().clone())
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        // Dropping a runtime blocks, which is not allowed inside another.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl Engine {
+    /// Creates the directory if need be. No table is opened before [`Self::recover`].
+    pub fn new(data: &Path, options: Options) -> Result<Self> {
+        let options = options.fitted();
+        Ok(Self {
+            storage: Storage::local(data, options.cache_bytes())?,
+            resources: Resources::new(options).map_err(TableError::from)?,
+            tables: RwLock::default(),
+            catalog: Mutex::default(),
+            is_recovered: AtomicBool::new(false),
+        })
+    }
+
+    /// Takes over every table. One that cannot be opened does not keep the others from it.
+    /// Requests that come meanwhile wait.
+    pub async fn recover(&self) -> Result<()> {
+        let _catalog = self.catalog.lock().await;
+        if !self.is_recovered() {
+            let names = self.storage.table_names().await?;
+            let opening: Vec<_> = names.iter().map(|name| self.open(name)).collect();
+            stream::iter(opening)
+                .buffer_unordered(TABLES_AT_ONCE)
+                .count()
+                .await;
+            self.is_recovered.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    pub fn is_recovered(&self) -> bool {
+        self.is_recovered.load(Ordering::Acquire)
+    }
+
+    /// The options in force, which a small memory budget may have lowered.
+    pub fn options(&self) -> &Options {
+        &self.resources.options
+    }
+
+    /// The memory that rows take now.
+    pub fn row_bytes(&self) -> usize {
+        self.resources.budget.used_bytes()
+    }
+
+    /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
+    pub async fn reserve(&self, reservation: &mut Reservation, bytes: usize) -> Result<()> {
+        self.resources.budget.resize(reservation, bytes).await
+    }
+
+    /// Every table by name, with the reason if it could not be opened.
+    pub fn tables(&self) -> Vec<(TableName, Result<Arc<LiveTable>>)> {
+        let tables = self.tables.read();
+        tables
+            .iter()
+            .map(|(name, slot)| (name.clone(), slot.clone().map_err(Into::into)))
+            .collect()
+    }
+
+    pub async fn table(&self, name: &TableName) -> Result<Arc<LiveTable>> {
+        if let Some(Ok(table)) = self.tables.read().get(name) {
+            return Ok(table.clone());
+        }
+        let _catalog = self.lock_catalog().await?;
+        Ok(self.find(name).await?)
+    }
+
+    /// Creates the table or applies the definition to it. Returns whether it was created.
+    pub async fn define(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let (table, created) = self.find_or_create(name, definition).await?;
+        if !created {
+            table.alter(definition).await?;
+        }
+        Ok((table, created))
+    }
+
+    pub async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let _catalog = self.lock_catalog().await?;
+        let slot = self.tables.read().get(name).cloned();
+        if let Ok(table) = slot.ok_or(TableError::NotFound)? {
+            if let Err(moved @ TableError::Fenced(_)) = table.table().check_running() {
+                return Err(moved.into());
+            }
+            table.close(TableError::NotFound).await;
+        }
+        let deleted = Table::delete(&self.storage, name).await;
+        match &deleted {
+            Ok(()) => self.tables.write().remove(name),
+            Err(error) => self.tables.write().insert(name.clone(), Err(error.clone())),
+        };
+        Ok(deleted?)
+    }
+
+    /// Brings what is acknowledged into the base tables, then stops them. Nothing is lost if the
+    /// caller gives up waiting: the next start replays the log.
+    pub async fn shut_down(&self) {
+        let _catalog = self.catalog.lock().await;
+        let tables = self.tables().into_iter().filter_map(|(_, slot)| slot.ok());
+        join_all(tables.map(async |table| {
+            if let Err(error) = table.sync().await {
+                tracing::warn!(table = %table.name(), "rows stay in the log until the next start: {error}");
+            }
+            table.close(TableError::Closed).await;
+        }))
+        .await;
+    }
+
+    pub(crate) async fn find_or_create(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let _catalog = self.lock_catalog().await?;
+        match self.find(name).await {
+            Err(TableError::NotFound) => {}
+            found => return Ok((found?, false)),
+        }
+        let table = Table::create(&self.storage, name, definition).await?;
+        Ok((self.serve(name, Ok(table)).await?, true))
+    }
+
+    async fn lock_catalog(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        self.recover().await?;
+        Ok(self.catalog.lock().await)
+    }
+
+    /// A table that storage kept from opening is tried again.
+    async fn find(&self, name: &TableName) -> Slot {
+        let slot = self.tables.read().get(name).cloned();
+        match slot {
+            None => Err(TableError::NotFound),
+            Some(Err(error)) if !error.is_fatal() => self.open(name).await,
+            Some(slot) => slot,
+        }
+    }
+
+    async fn open(&self, name: &TableName) -> Slot {
+        let Some(opened) = Table::open(&self.storage, name).await.transpose() else {
+            self.tables.write().remove(name);
+            return Err(TableError::NotFound);
+        };
+        self.serve(name, opened).await
+    }
+
+    async fn serve(&self, name: &TableName, opened: memwal_table::Result<Table>) -> Slot {
+        let slot = async {
+            LiveTable::start(opened?, &self.resources)
+                .await
+                .map(Arc::new)
+        }
+        .await;
+        if let Err(error) = &slot {
+            tracing::error!(table = %name, "cannot open the table: {error}");
+        }
+        self.tables.write().insert(name.clone(), slot.clone());
+        slot
+    }
+}

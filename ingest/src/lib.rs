@@ -1,0 +1,37 @@
+//! Takes rows from a request to a durable log entry, and on to a generation.
+//!
+//! To follow one row: [`Engine::write`] decodes it, `router` picks its shard, `writer` logs it and
+//! acknowledges, `writer::flush` writes its MemTable as a generation, and the merger takes over.
+
+mod budget;
+mod engine;
+mod error;
+mod live_table;
+mod options;
+mod receipts;
+mod request;
+mod router;
+mod writer;
+
+pub use budget::Reservation;
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use live_table::{LiveTable, Status};
+pub use options::Options;
+pub use request::{Op, WriteRequest, Written};
+
+fn now_ms() -> u64 {
+    let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();
+    since_1970.unwrap_or_default().as_millis() as u64
+}
+
+/// Runs CPU work on `bytes` of data. If that is a lot, the runtime first moves its other tasks
+/// off this thread, so that acknowledgements do not queue behind it.
+fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    const INLINE_BYTES: usize = 64 << 10;
+    if bytes <= INLINE_BYTES {
+        work()
+    } else {
+        tokio::task::block_in_place(work)
+    }
+}

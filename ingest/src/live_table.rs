@@ -1,0 +1,228 @@
+//! A table that this process serves: its writers and its merger.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_merger::Merger;
+use memwal_table::{Definition, Table, TableName};
+use serde::Serialize;
+use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
+
+use crate::budget::PATIENCE;
+use crate::engine::Resources;
+use crate::writer::{ShardWriter, Shared};
+use crate::{Error, Result};
+
+const CLAIMS_AT_ONCE: usize = 32;
+/// Each holds a few entries that the memory budget has not counted yet.
+const REPLAYS_AT_ONCE: usize = 4;
+/// A shard with this many unmerged generations takes no writes until the merger catches up.
+const MAX_UNMERGED_GENERATIONS: usize = 64;
+
+#[derive(Debug)]
+pub struct LiveTable {
+    shared: Arc<Shared>,
+    writers: Vec<ShardWriter>,
+    next_shard: AtomicUsize,
+}
+
+/// Where a table's rows are. Above the base table, replaced rows and deletes count too.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// `running`, or `stopped` for good in this process.
+    pub state: &'static str,
+    pub version: u64,
+    pub memtable_rows: usize,
+    pub generation_rows: u64,
+    pub base_rows: usize,
+    pub generations: usize,
+    pub fragments: usize,
+    pub last_error: Option<String>,
+}
+
+impl Status {
+    /// The status of a table that could not be opened.
+    pub fn unopened(error: &Error) -> Self {
+        Self {
+            state: "stopped",
+            last_error: Some(error.to_string()),
+            ..Self::default()
+        }
+    }
+}
+
+impl LiveTable {
+    /// Takes over every shard, and returns once all acknowledged writes are recovered.
+    pub(crate) async fn start(table: Table, resources: &Resources) -> memwal_table::Result<Self> {
+        let table = Arc::new(table);
+        let tasks = TaskTracker::new();
+        let background = resources.background();
+        let shared = Arc::new(Shared {
+            merger: Merger::start(
+                table.clone(),
+                resources.key_index_memory.clone(),
+                &tasks,
+                &background,
+            ),
+            table,
+            budget: resources.budget.clone(),
+            receipts: Arc::default(),
+            memtable_bytes: resources.options.memtable_bytes,
+            tasks,
+            background,
+        });
+        let mut live = Self {
+            shared,
+            writers: Vec::new(),
+            next_shard: AtomicUsize::new(0),
+        };
+        if let Err(error) = live.recover().await {
+            live.close(memwal_table::Error::Closed).await;
+            return Err(error);
+        }
+        Ok(live)
+    }
+
+    async fn recover(&mut self) -> memwal_table::Result<()> {
+        let table = self.shared.table.clone();
+        let is_keyed = table.base().layout().is_keyed();
+        let claiming: Vec<_> = table
+            .shards()
+            .iter()
+            .map(|shard| shard.claim(is_keyed))
+            .collect();
+        let claims: Vec<_> = stream::iter(claiming)
+            .buffered(CLAIMS_AT_ONCE)
+            .try_collect()
+            .await?;
+        // The shards we now own could be those of a newer table of the same name.
+        let base = table.refresh().await?;
+
+        let start = |(index, claim)| ShardWriter::start(self.shared.clone(), index, claim);
+        let starting: Vec<_> = claims.into_iter().enumerate().map(start).collect();
+        self.writers = stream::iter(starting)
+            .buffered(REPLAYS_AT_ONCE)
+            .try_collect()
+            .await?;
+        if self.writers.len() > base.settings().shards as usize {
+            // Another program's shards can hold any key, so they are merged before we take writes.
+            self.sync().await?;
+        }
+        Ok(())
+    }
+
+    pub fn name(&self) -> &TableName {
+        self.table().name()
+    }
+
+    pub fn definition(&self) -> Definition {
+        self.table().base().definition()
+    }
+
+    pub fn status(&self) -> Status {
+        let (table, base) = (self.table(), self.table().base());
+        let stopped = table.check_running().err();
+        let mut status = Status {
+            state: if stopped.is_some() {
+                "stopped"
+            } else {
+                "running"
+            },
+            version: base.version(),
+            memtable_rows: self.writers.iter().map(ShardWriter::unflushed_rows).sum(),
+            base_rows: base.rows(),
+            fragments: base.fragments(),
+            ..Status::default()
+        };
+        for shard in table.shards() {
+            let manifest = shard.manifest();
+            for unmerged in manifest
+                .generations()
+                .filter(|listed| listed.number > base.merged(shard.id()))
+            {
+                status.generations += 1;
+                status.generation_rows += unmerged.rows;
+            }
+        }
+        let error = stopped
+            .or_else(|| self.flush_error())
+            .or_else(|| self.shared.merger.last_error());
+        status.last_error = error.map(|error| error.to_string());
+        status
+    }
+
+    /// Returns a version of the base table that holds every write acknowledged so far.
+    pub async fn sync(&self) -> memwal_table::Result<u64> {
+        self.table().check_running()?;
+        try_join_all(self.writers.iter().map(ShardWriter::flush)).await?;
+        self.shared.merger.merge_published().await
+    }
+
+    pub(crate) fn table(&self) -> &Arc<Table> {
+        &self.shared.table
+    }
+
+    pub(crate) fn writer(&self, shard: usize) -> &ShardWriter {
+        &self.writers[shard]
+    }
+
+    /// Spreads rows without a key over the shards.
+    pub(crate) fn any_shard(&self) -> usize {
+        self.next_shard.fetch_add(1, Relaxed) % self.table().base().settings().shards as usize
+    }
+
+    pub(crate) async fn alter(&self, definition: &Definition) -> Result<()> {
+        self.table().check_running()?;
+        let freshness = self.table().base().settings().freshness();
+        self.table().alter(definition).await?;
+        if self.table().base().settings().freshness() < freshness {
+            // The writers are waiting for the old deadline.
+            self.writers.iter().for_each(|writer| drop(writer.flush()));
+        }
+        Ok(())
+    }
+
+    /// Holds writes to these shards back while the levels below cannot keep up, so that one
+    /// table's trouble takes neither all memory nor unbounded work from the others.
+    pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
+        self.table().check_running()?;
+        if let Some(error) = shards
+            .iter()
+            .find_map(|shard| self.writers[*shard].flush_error())
+        {
+            let held_bytes: usize = self.writers.iter().map(ShardWriter::unflushed_bytes).sum();
+            if held_bytes > self.shared.budget.total_bytes() / 4 {
+                return Err(error.into());
+            }
+        }
+        let is_behind = |shard: &usize| {
+            self.table().shards()[*shard]
+                .manifest()
+                .generations()
+                .count()
+                >= MAX_UNMERGED_GENERATIONS
+        };
+        if shards.iter().any(is_behind) {
+            let merging = timeout(PATIENCE, self.shared.merger.merge_published()).await;
+            if shards.iter().any(is_behind) {
+                merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops the table, and returns once none of its tasks can touch storage.
+    pub(crate) async fn close(&self, reason: memwal_table::Error) {
+        self.table().stop(reason);
+        self.shared.tasks.close();
+        self.shared.tasks.wait().await;
+    }
+
+    fn flush_error(&self) -> Option<memwal_table::Error> {
+        self.writers.iter().find_map(ShardWriter::flush_error)
+    }
+}

@@ -1,0 +1,51 @@
+//! The engine's settings, and how they divide its memory.
+
+use memwal_decode::Limits;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The one budget that all buffers and caches come out of.
+    pub memory_bytes: usize,
+    /// A MemTable is flushed once it is this large.
+    pub memtable_bytes: usize,
+    pub request_bytes: usize,
+    pub limits: Limits,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 1 << 30,
+            memtable_bytes: 32 << 20,
+            request_bytes: 128 << 20,
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Options {
+    /// For rows, from the socket until they are flushed. Key indexes take a quarter and Lance's
+    /// caches a sixteenth. The rest is left for encoding, merging and decoding, whose working
+    /// memory is bounded by the size of what they work on.
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.memory_bytes / 2
+    }
+
+    pub(crate) fn key_index_bytes(&self) -> usize {
+        self.memory_bytes / 4
+    }
+
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.memory_bytes / 16
+    }
+
+    /// Lowers the sizes that a small budget cannot afford.
+    pub(crate) fn fitted(mut self) -> Self {
+        let most = self.row_bytes() / 2;
+        self.memtable_bytes = self.memtable_bytes.min(most / 4);
+        self.request_bytes = self.request_bytes.min(most);
+        self.limits.decoded_bytes = self.request_bytes.saturating_mul(2).min(most);
+        self
+    }
+}

@@ -1,0 +1,141 @@
+//! The idempotency keys that a table remembers. There is no I/O here.
+//!
+//! A request's rows spread over shards, and each logs the request's receipt with its part. A
+//! repeat is written only to the shards that lack the receipt.
+
+use std::collections::{BTreeSet, HashMap};
+
+use roaring::RoaringBitmap;
+use serde::{Deserialize, Serialize};
+
+const MAX_AGE_MS: u64 = 24 * 3600 * 1000;
+const MAX_KEYS: usize = 100_000;
+
+/// Proof that a shard has logged its part of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct Receipt {
+    /// The hash of the idempotency key.
+    pub(crate) key: u128,
+    /// The hash of the body and of the parameters that change its meaning.
+    pub(crate) body: u64,
+    /// When the key was first seen. It tells two uses of one key, a day apart, from each other.
+    pub(crate) at_ms: u64,
+}
+
+/// What a shard should do with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Write(Receipt),
+    Repeat(Receipt),
+    OtherBody,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Receipts {
+    by_key: HashMap<u128, (Receipt, RoaringBitmap)>,
+    by_age: BTreeSet<(u64, u128)>,
+}
+
+impl Receipt {
+    /// The verdict on `offered`, given this earlier receipt of the same key.
+    pub(crate) fn judge(self, offered: Self, is_logged: bool) -> Verdict {
+        match (self.body == offered.body, is_logged) {
+            (false, _) => Verdict::OtherBody,
+            (true, true) => Verdict::Repeat(self),
+            (true, false) => Verdict::Write(self),
+        }
+    }
+}
+
+impl Receipts {
+    pub(crate) fn judge(&self, shard: u32, offered: Receipt) -> Verdict {
+        match self.by_key.get(&offered.key) {
+            Some((known, shards)) if offered.at_ms <= known.at_ms + MAX_AGE_MS => {
+                known.judge(offered, shards.contains(shard))
+            }
+            _ => Verdict::Write(offered),
+        }
+    }
+
+    /// Shards recover side by side, so receipts arrive in any order of time.
+    pub(crate) fn record(&mut self, shard: u32, receipt: Receipt) {
+        let (known, shards) = self
+            .by_key
+            .entry(receipt.key)
+            .or_insert((receipt, RoaringBitmap::new()));
+        if known.at_ms > receipt.at_ms {
+            return;
+        }
+        if known.at_ms < receipt.at_ms {
+            self.by_age.remove(&(known.at_ms, known.key));
+            (*known, *shards) = (receipt, RoaringBitmap::new());
+        }
+        shards.insert(shard);
+        self.by_age.insert((receipt.at_ms, receipt.key));
+
+        while let Some(&(at_ms, key)) = self.by_age.first()
+            && (self.by_age.len() > MAX_KEYS || at_ms + MAX_AGE_MS < receipt.at_ms)
+        {
+            self.by_age.pop_first();
+            self.by_key.remove(&key);
+        }
+    }
+
+    pub(crate) fn of_shard(&self, shard: u32) -> Vec<Receipt> {
+        let logged = self
+            .by_key
+            .values()
+            .filter(|(_, shards)| shards.contains(shard));
+        logged.map(|(receipt, _)| *receipt).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn receipt(key: u128, body: u64, at_ms: u64) -> Receipt {
+        Receipt { key, body, at_ms }
+    }
+
+    #[test]
+    fn a_repeat_is_written_only_where_it_is_missing() {
+        let mut receipts = Receipts::default();
+        let first = receipt(1, 7, 100);
+        receipts.record(0, first);
+        assert_eq!(
+            receipts.judge(0, receipt(1, 7, 200)),
+            Verdict::Repeat(first)
+        );
+        assert_eq!(receipts.judge(1, receipt(1, 7, 200)), Verdict::Write(first));
+        assert_eq!(receipts.judge(0, receipt(1, 8, 200)), Verdict::OtherBody);
+    }
+
+    #[test]
+    fn a_key_is_free_again_after_a_day_whatever_the_order_of_recovery() {
+        let (old, new) = (receipt(1, 7, 0), receipt(1, 8, MAX_AGE_MS + 1));
+        let mut receipts = Receipts::default();
+        receipts.record(1, old);
+        assert_eq!(receipts.judge(0, new), Verdict::Write(new));
+        receipts.record(0, new);
+        receipts.record(2, old);
+        assert_eq!(
+            [0, 1, 2].map(|shard| receipts.of_shard(shard).len()),
+            [1, 0, 0]
+        );
+    }
+
+    #[test]
+    fn only_the_latest_keys_are_kept() {
+        let mut receipts = Receipts::default();
+        (0..=MAX_KEYS as u64).for_each(|n| receipts.record(0, receipt(n.into(), 0, n)));
+        assert!(matches!(
+            receipts.judge(0, receipt(0, 0, 0)),
+            Verdict::Write(_)
+        ));
+        assert!(matches!(
+            receipts.judge(0, receipt(1, 0, 0)),
+            Verdict::Repeat(_)
+        ));
+    }
+}

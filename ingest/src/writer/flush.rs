@@ -1,0 +1,105 @@
+//! Writes a shard's frozen MemTables as generations, strictly in order.
+//!
+//! A flush that fails is repeated until it succeeds. Publishing a later one first would move the
+//! replay position past rows that are nowhere else.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use memwal_memtable::MemTable;
+use memwal_merger::Backoff;
+use memwal_table::{Error, GenerationRef, Result, Shard, StateFile};
+use memwal_wal::{Epoch, Position};
+use tokio::sync::{mpsc, watch};
+
+use super::Shared;
+use super::handle::{Flushed, Unflushed};
+use super::ledger::Notes;
+use crate::Reservation;
+
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
+
+/// The entries of a shard up to `through`, no longer changing.
+pub(super) struct Frozen {
+    pub(super) memtable: MemTable,
+    pub(super) through: Position,
+    pub(super) state: Option<(StateFile, Notes)>,
+    pub(super) memory: Reservation,
+}
+
+pub(super) struct Flusher {
+    pub(super) shared: Arc<Shared>,
+    pub(super) shard: Arc<Shard>,
+    pub(super) epoch: Epoch,
+    pub(super) flushed: watch::Sender<Flushed>,
+    pub(super) unflushed: Arc<Unflushed>,
+}
+
+impl Flusher {
+    pub(super) async fn run(self, mut queue: mpsc::Receiver<Frozen>) {
+        while let Some(frozen) = queue.recv().await {
+            if let Err(reason) = self.flush_until_done(&frozen).await {
+                return self.shared.table.stop(reason);
+            }
+            self.unflushed
+                .rows
+                .fetch_sub(frozen.memtable.rows(), Relaxed);
+            self.unflushed
+                .bytes
+                .fetch_sub(frozen.memory.bytes(), Relaxed);
+            self.shared.merger.wake();
+            self.flushed.send_replace(Flushed {
+                through: frozen.through,
+                error: None,
+            });
+        }
+    }
+
+    /// Fails only if the table must stop.
+    async fn flush_until_done(&self, frozen: &Frozen) -> Result<()> {
+        let table = &self.shared.table;
+        let labels = [("table", table.name().to_string())];
+        let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
+        let mut written = None;
+        loop {
+            table.check_running()?;
+            let started = Instant::now();
+            let error = match self.flush(frozen, &mut written).await {
+                Ok(()) => {
+                    metrics::histogram!("memwal_flush_duration_seconds", &labels)
+                        .record(started.elapsed());
+                    return Ok(());
+                }
+                Err(error) if error.is_fatal() => return Err(error),
+                Err(error) => error,
+            };
+            tracing::warn!(table = %table.name(), shard = %self.shard.id(), "flush failed: {error}");
+            metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => "flush").increment(1);
+            self.flushed
+                .send_modify(|flushed| flushed.error = Some(error));
+            tokio::time::sleep(backoff.failed()).await;
+        }
+    }
+
+    /// `written` keeps the generation across attempts: a publication that failed may have landed.
+    async fn flush(&self, frozen: &Frozen, written: &mut Option<GenerationRef>) -> Result<()> {
+        let table = &self.shared.table;
+        if written.is_none() && frozen.memtable.rows() > 0 {
+            let number = self.shard.manifest().next_generation();
+            let rows = frozen.memtable.snapshot();
+            *written = Some(table.write_generation(&self.shard, number, &rows).await?);
+        }
+        // The state goes first: once the manifest moves, these entries are never replayed.
+        if let Some((file, notes)) = &frozen.state {
+            let bytes =
+                serde_json::to_vec(notes).map_err(|error| Error::Invalid(error.to_string()))?;
+            self.shard
+                .write_state(table.base().settings().id, *file, bytes)
+                .await?;
+        }
+        self.shard
+            .publish(self.epoch, frozen.through, written.as_ref())
+            .await
+    }
+}

@@ -1,0 +1,120 @@
+//! How the rest of the engine talks to a shard's writer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use arrow::array::RecordBatch;
+use memwal_table::{Error, Result, Table};
+use memwal_wal::Position;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::Reservation;
+use crate::receipts::Receipt;
+
+/// One shard's part of a request.
+#[derive(Debug)]
+pub(crate) struct Write {
+    /// Rows in the stored form.
+    pub(crate) batches: Vec<RecordBatch>,
+    pub(crate) origin: Origin,
+    pub(crate) memory: Reservation,
+}
+
+/// Where rows come from, which decides how a repeat is recognised.
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    /// A request with no idempotency key. A repeat is a new write.
+    Anonymous,
+    Request(Receipt),
+}
+
+/// A writer's answer, given only once whatever it rests on is durable.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome {
+    /// The rows are in the log, now or from before. Other shards must be given this origin.
+    Durable(Origin),
+    KeyReused,
+}
+
+pub(super) enum Command {
+    Write(Write, oneshot::Sender<Result<Outcome>>),
+    /// Answers with the position that the flush will reach.
+    Flush(oneshot::Sender<Position>),
+}
+
+/// How far a shard's flushes have come.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Flushed {
+    pub(super) through: Position,
+    /// The failure of the latest attempt.
+    pub(super) error: Option<Error>,
+}
+
+/// What a shard holds in MemTables, frozen ones included.
+#[derive(Debug, Default)]
+pub(super) struct Unflushed {
+    pub(super) rows: AtomicUsize,
+    pub(super) bytes: AtomicUsize,
+}
+
+#[derive(Debug)]
+pub(crate) struct ShardWriter {
+    pub(super) table: Arc<Table>,
+    /// Each queued write holds a reservation, so the memory budget bounds this queue.
+    pub(super) commands: mpsc::UnboundedSender<Command>,
+    pub(super) flushed: watch::Receiver<Flushed>,
+    pub(super) unflushed: Arc<Unflushed>,
+}
+
+impl ShardWriter {
+    /// Queues the write at once. It goes ahead even if the returned future is dropped.
+    pub(crate) fn write(&self, write: Write) -> impl Future<Output = Result<Outcome>> + '_ {
+        let answer = self.ask(|reply| Command::Write(write, reply));
+        async { answer.await? }
+    }
+
+    /// Starts a flush of all that is acknowledged. The future waits until it is published.
+    pub(crate) fn flush(&self) -> impl Future<Output = Result<()>> + '_ {
+        let target = self.ask(Command::Flush);
+        async { self.flushed_through(target.await?).await }
+    }
+
+    /// Fails if the next attempt to flush does.
+    pub(super) async fn flushed_through(&self, target: Position) -> Result<()> {
+        let mut flushed = self.flushed.clone();
+        while flushed.borrow_and_update().through < target {
+            if flushed.changed().await.is_err() {
+                return Err(self.table.stopped().await);
+            }
+            flushed.borrow().error.clone().map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn flush_error(&self) -> Option<Error> {
+        self.flushed.borrow().error.clone()
+    }
+
+    pub(crate) fn unflushed_rows(&self) -> usize {
+        self.unflushed.rows.load(Relaxed)
+    }
+
+    pub(crate) fn unflushed_bytes(&self) -> usize {
+        self.unflushed.bytes.load(Relaxed)
+    }
+
+    fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Command>(
+        &self,
+        command: F,
+    ) -> impl Future<Output = Result<T>> + use<'_, T, F> {
+        let (reply, answer) = oneshot::channel();
+        // The writer ends only when the table stops, and then the reply is dropped.
+        drop(self.commands.send(command(reply)));
+        async {
+            match answer.await {
+                Ok(answer) => Ok(answer),
+                Err(_) => Err(self.table.stopped().await),
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What a shard remembers besides rows. It changes only by what the log holds, so that replay
+//! rebuilds it exactly.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memwal_table::StateFile;
+use memwal_wal::Position;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use crate::receipts::{Receipt, Receipts, Verdict};
+
+/// Recovery reads at most this many state files; the next one holds the whole state.
+const MAX_CHAIN_LENGTH: usize = 64;
+
+/// Additions to a ledger. An entry's metadata and a state file both hold this, as JSON.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub(super) struct Notes {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) receipts: Vec<Receipt>,
+}
+
+impl Notes {
+    pub(super) fn is_empty(&self) -> bool {
+        self.receipts.is_empty()
+    }
+}
+
+/// The notes of a group that is not logged yet. Later writes of the group must see them.
+#[derive(Debug, Default)]
+pub(super) struct Draft {
+    receipts: HashMap<u128, Receipt>,
+}
+
+impl Draft {
+    pub(super) fn into_notes(self) -> Notes {
+        Notes {
+            receipts: self.receipts.into_values().collect(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    shard: u32,
+    receipts: Arc<Mutex<Receipts>>,
+    unsaved: Notes,
+    /// The state files that hold the rest, oldest first.
+    chain: Vec<StateFile>,
+}
+
+impl Ledger {
+    pub(super) fn new(shard: u32, receipts: Arc<Mutex<Receipts>>) -> Self {
+        Self {
+            shard,
+            receipts,
+            unsaved: Notes::default(),
+            chain: Vec::new(),
+        }
+    }
+
+    pub(super) fn judge(&self, offered: Receipt, draft: &mut Draft) -> Verdict {
+        let verdict = match draft.receipts.get(&offered.key) {
+            Some(pending) => pending.judge(offered, true),
+            None => self.receipts.lock().judge(self.shard, offered),
+        };
+        if let Verdict::Write(receipt) = verdict {
+            draft.receipts.insert(receipt.key, receipt);
+        }
+        verdict
+    }
+
+    /// Takes in the notes of a durable entry.
+    pub(super) fn apply(&mut self, notes: Notes) {
+        self.remember(&notes);
+        self.unsaved.receipts.extend(notes.receipts);
+    }
+
+    /// Takes in the next file of the chain.
+    pub(super) fn load(&mut self, file: StateFile, notes: &Notes) {
+        self.remember(notes);
+        self.chain.push(file);
+    }
+
+    /// The state file that a flush up to `through` must write, if anything has changed.
+    pub(super) fn checkpoint(&mut self, through: Position) -> Option<(StateFile, Notes)> {
+        if self.unsaved.is_empty() {
+            return None;
+        }
+        let mut notes = std::mem::take(&mut self.unsaved);
+        if self.chain.len() >= MAX_CHAIN_LENGTH {
+            self.chain.clear();
+            notes.receipts = self.receipts.lock().of_shard(self.shard);
+        }
+        let after = self.chain.last().map(|file| file.through);
+        let file = StateFile { through, after };
+        self.chain.push(file);
+        Some((file, notes))
+    }
+
+    fn remember(&mut self, notes: &Notes) {
+        let mut receipts = self.receipts.lock();
+        for receipt in &notes.receipts {
+            receipts.record(self.shard, *receipt);
+        }
+    }
+}

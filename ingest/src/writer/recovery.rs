@@ -1,0 +1,121 @@
+//! Starting a shard's writer: take the shard over, load its state, replay its log.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memtable::batch_bytes;
+use memwal_table::{Claim, Error, Result, Shard};
+use memwal_wal::Position;
+use tokio::sync::{mpsc, watch};
+
+use super::buffer::Buffer;
+use super::flush::{Flusher, Frozen};
+use super::group::Contents;
+use super::handle::{Flushed, Unflushed};
+use super::ledger::Ledger;
+use super::{ShardWriter, Shared, Writer};
+
+const ENTRIES_READ_AHEAD: usize = 2;
+
+impl ShardWriter {
+    /// Returns once every write that any earlier writer acknowledged is in this one's hands.
+    pub(crate) async fn start(shared: Arc<Shared>, index: usize, claim: Claim) -> Result<Self> {
+        let table = shared.table.clone();
+        let shard = table.shards()[index].clone();
+        let Claim {
+            appender,
+            replay_after,
+            ..
+        } = claim;
+        let ledger = load_ledger(&shared, index, replay_after).await?;
+
+        let unflushed = Arc::new(Unflushed::default());
+        let (frozen, queue) = mpsc::channel(1);
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let (progress, flushed) = watch::channel(Flushed {
+            through: replay_after,
+            error: None,
+        });
+        let flusher = Flusher {
+            shared: shared.clone(),
+            shard: shard.clone(),
+            epoch: appender.epoch(),
+            flushed: progress,
+            unflushed: unflushed.clone(),
+        };
+        shared.tasks.spawn_on(
+            table.clone().supervise(flusher.run(queue)),
+            &shared.background,
+        );
+
+        let mut buffer = Buffer::new(shared.clone(), unflushed.clone(), ledger, replay_after);
+        let handle = Self {
+            table: table.clone(),
+            commands,
+            flushed,
+            unflushed,
+        };
+        let entries = replay_after.next().0..appender.last().0;
+        handle
+            .replay(&shared, &shard, entries, &mut buffer, &frozen)
+            .await?;
+
+        let writer = Writer::new(shared.clone(), appender, buffer);
+        shared
+            .tasks
+            .spawn(table.supervise(writer.run(inbox, frozen)));
+        Ok(handle)
+    }
+
+    /// Every slot up to our fence was filled once, so a missing entry is an error, not the end.
+    async fn replay(
+        &self,
+        shared: &Shared,
+        shard: &Shard,
+        positions: std::ops::Range<u64>,
+        buffer: &mut Buffer,
+        flusher: &mpsc::Sender<Frozen>,
+    ) -> Result<()> {
+        let (log, base) = (&shard.log(), shared.table.base());
+        let read =
+            move |position| async move { Ok::<_, Error>((position, log.read(position).await?)) };
+        let mut entries = stream::iter(positions)
+            .map(Position)
+            .map(read)
+            .buffered(ENTRIES_READ_AHEAD);
+        while let Some((position, entry)) = entries.try_next().await? {
+            let mut contents =
+                Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
+            if contents.batches.is_empty() && contents.notes.is_empty() {
+                continue;
+            }
+            // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
+            let memory = shared
+                .budget
+                .try_reserve(contents.batches.iter().map(batch_bytes).sum());
+            let must_flush = memory.is_none();
+            contents.memory = memory.unwrap_or_default();
+            buffer.apply(position, contents)?;
+            if must_flush || buffer.is_due() {
+                drop(flusher.send(buffer.freeze()).await);
+                self.flushed_through(position).await?;
+            }
+        }
+        // These rows have been waiting since before the restart.
+        buffer.make_due();
+        Ok(())
+    }
+}
+
+async fn load_ledger(shared: &Shared, index: usize, position: Position) -> Result<Ledger> {
+    let shard = &shared.table.shards()[index];
+    let table_id = shared.table.base().settings().id;
+    let mut ledger = Ledger::new(index as u32, shared.receipts.clone());
+    for file in shard.state_chain(table_id, position).await? {
+        let notes = serde_json::from_slice(&shard.read_state(table_id, file).await?);
+        let notes = notes
+            .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
+        ledger.load(file, &notes);
+    }
+    Ok(ledger)
+}
