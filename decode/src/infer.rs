@@ -1,7 +1,7 @@
 //! Chooses column types from rows.
 //!
-//! Where rows disagree about a column, the first kind of
-//! value decides, and decoding rejects the others.
+//! Where rows disagree about a column, the first kind of value decides, and decoding rejects the
+//! others.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,8 +18,15 @@ const MIN_VECTOR_LENGTH: usize = 32;
 #[derive(Debug)]
 pub struct Inference {
     root: Members,
-    fields_left: usize,
+    walk: Walk,
     limit: usize,
+}
+
+#[derive(Debug)]
+struct Walk {
+    fields_left: usize,
+    /// A specimen's lists say nothing about the lengths of real ones.
+    is_specimen: bool,
 }
 
 #[derive(Debug, Default)]
@@ -41,10 +48,10 @@ enum Shape {
     },
     /// JSON strings, and the narrowest of date, timestamp and string that holds them all.
     Quoted(DataType),
-    /// `length` is the one that all the lists share.
+    /// `lengths` is the shortest and the longest seen.
     List {
         item: Box<Shape>,
-        length: Option<usize>,
+        lengths: Option<(usize, usize)>,
     },
     Struct(Members),
 }
@@ -53,7 +60,10 @@ impl Inference {
     pub fn new(limits: &Limits) -> Self {
         Self {
             root: Members::default(),
-            fields_left: limits.columns,
+            walk: Walk {
+                fields_left: limits.columns,
+                is_specimen: false,
+            },
             limit: limits.columns,
         }
     }
@@ -62,8 +72,16 @@ impl Inference {
         let Value::Object(fields) = row else {
             return Ok(());
         };
-        let observed = self.root.observe(fields, &mut self.fields_left);
+        let observed = self.root.observe(fields, &mut self.walk);
         observed.ok_or_else(|| Error::TooLarge(format!("more than {} columns", self.limit)))
+    }
+
+    /// Takes the types of a [`crate::WriterSchema::specimen`], before the rows of that schema.
+    pub fn expect(&mut self, specimen: &Value<'_>) -> Result<(), Error> {
+        self.walk.is_specimen = true;
+        let observed = self.observe(specimen);
+        self.walk.is_specimen = false;
+        observed
     }
 
     /// Takes the types that an Arrow schema declares.
@@ -90,19 +108,19 @@ impl Members {
     fn observe(
         &mut self,
         fields: &[(std::borrow::Cow<'_, str>, Value<'_>)],
-        fields_left: &mut usize,
+        walk: &mut Walk,
     ) -> Option<()> {
         for (name, value) in fields {
             let index = match self.by_name.get(name.as_ref()) {
                 Some(index) => *index,
                 None => {
-                    *fields_left = fields_left.checked_sub(1)?;
+                    walk.fields_left = walk.fields_left.checked_sub(1)?;
                     self.by_name.insert(name.to_string(), self.shapes.len());
                     self.shapes.push((name.to_string(), Shape::Null));
                     self.shapes.len() - 1
                 }
             };
-            self.shapes[index].1.observe(value, fields_left)?;
+            self.shapes[index].1.observe(value, walk)?;
         }
         Some(())
     }
@@ -120,7 +138,7 @@ impl Shape {
         use DataType::*;
         let list = |item: &Field| Self::List {
             item: Self::declared(item.data_type()).into(),
-            length: None,
+            lengths: None,
         };
         Self::Settled(match data_type {
             Null => return Self::Null,
@@ -154,9 +172,11 @@ impl Shape {
             Value::Quoted(_) => return Self::Quoted(DataType::Date32),
             Value::Object(_) => return Self::Struct(Members::default()),
             Value::Map(_) => return Self::Json,
-            Value::List(items) => {
-                let (item, length) = (Box::default(), Some(items.len()));
-                return Self::List { item, length };
+            Value::List(_) => {
+                return Self::List {
+                    item: Box::default(),
+                    lengths: None,
+                };
             }
             Value::Bool(_) => DataType::Boolean,
             Value::Text(_) => DataType::Utf8,
@@ -171,7 +191,7 @@ impl Shape {
         })
     }
 
-    fn observe(&mut self, value: &Value<'_>, fields_left: &mut usize) -> Option<()> {
+    fn observe(&mut self, value: &Value<'_>, walk: &mut Walk) -> Option<()> {
         if matches!(self, Self::Null) {
             *self = Self::first(value);
         }
@@ -191,15 +211,16 @@ impl Shape {
                     *narrowest = types::timestamp();
                 }
             }
-            (Self::List { item, length }, Value::List(items)) => {
-                *length = length.filter(|length| *length == items.len());
+            (Self::List { item, lengths }, Value::List(items)) => {
+                let (shortest, longest) = lengths.unwrap_or((usize::MAX, 0));
+                if !walk.is_specimen {
+                    *lengths = Some((shortest.min(items.len()), longest.max(items.len())));
+                }
                 for value in items {
-                    item.observe(value, fields_left)?;
+                    item.observe(value, walk)?;
                 }
             }
-            (Self::Struct(members), Value::Object(fields)) => {
-                members.observe(fields, fields_left)?
-            }
+            (Self::Struct(members), Value::Object(fields)) => members.observe(fields, walk)?,
             _ => {}
         }
         Some(())
@@ -211,8 +232,10 @@ impl Shape {
             Self::Settled(data_type) | Self::Quoted(data_type) => Some(data_type.clone()),
             Self::Json => None,
             Self::Whole { min, max } => Some(whole_type(*min, *max)),
-            Self::List { item, length } => item.field("item").map(|item| {
-                let long = length.filter(|length| *length >= MIN_VECTOR_LENGTH);
+            Self::List { item, lengths } => item.field("item").map(|item| {
+                let same = lengths
+                    .and_then(|(shortest, longest)| (shortest == longest).then_some(longest));
+                let long = same.filter(|length| *length >= MIN_VECTOR_LENGTH);
                 let vector = long.filter(|_| item.data_type().is_floating());
                 let vector = vector.and_then(|length| types::vector(length.try_into().ok()?));
                 vector.unwrap_or_else(|| DataType::List(item.into()))

@@ -18,6 +18,7 @@ mod temporal;
 mod tests;
 mod types;
 mod value;
+mod wire;
 
 pub use body::{Body, Decoded, Format, OnError};
 pub use error::{Error, Problem, Rejection};
@@ -26,6 +27,7 @@ pub use json::parse_json;
 pub use rows::{RowsBuilder, Target, UnknownFields};
 pub use types::{parse_type, type_name};
 pub use value::Value;
+pub use wire::{WriterSchema, split_wire_header};
 
 /// Bounds on what one body may hold.
 #[derive(Clone, Copy, Debug)]

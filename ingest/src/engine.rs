@@ -125,6 +125,20 @@ impl Engine {
         self.resources.budget.resize(reservation, bytes).await
     }
 
+    /// Like [`Self::reserve`], for rows that are decoded already. Their count of bytes includes an
+    /// estimate for their keys, which must not make them wait for more than there can ever be.
+    pub(crate) async fn reserve_rows(
+        &self,
+        reservation: &mut Reservation,
+        bytes: usize,
+    ) -> Result<()> {
+        self.reserve(
+            reservation,
+            bytes.min(self.resources.budget.total_bytes() / 2),
+        )
+        .await
+    }
+
     /// Every table by name, with the reason if it could not be opened.
     pub fn tables(&self) -> Vec<(TableName, Result<Arc<LiveTable>>)> {
         let tables = self.tables.read();

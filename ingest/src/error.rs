@@ -14,6 +14,37 @@ pub enum Error {
     Overloaded(&'static str),
     #[error("this idempotency key was already used with another request")]
     KeyReused,
+    /// Something that a source depends on failed. Try again later.
+    #[error("{0}")]
+    Upstream(String),
+    /// Read the stored offsets again, and go on from those.
+    #[error("the stored offsets or the topics have changed")]
+    OutOfStep,
+    /// A source cannot go on without losing records, until an operator decides.
+    #[error("{0}")]
+    Halted(String),
+}
+
+impl Error {
+    /// Whether the same call may succeed later, with nobody's help.
+    pub(crate) fn may_pass(&self) -> bool {
+        use memwal_table::Error::{CommitLost, Storage};
+        matches!(
+            self,
+            Self::Overloaded(_) | Self::Upstream(_) | Self::Table(Storage(_) | CommitLost)
+        )
+    }
+
+    /// Names the table, for a caller that works on several.
+    pub(crate) fn in_table(self, table: &memwal_table::TableName) -> Self {
+        let message = format!("table `{table}`: {self}");
+        match self {
+            Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
+            Self::Table(memwal_table::Error::NotFound) => Self::OutOfStep,
+            _ if self.may_pass() => Self::Upstream(message),
+            _ => Self::Halted(message),
+        }
+    }
 }
 
 impl From<arrow::error::ArrowError> for Error {

@@ -3,10 +3,16 @@
 //! To follow one row: [`Engine::write`] decodes it, `router` picks its shard, `writer` logs it and
 //! acknowledges, `writer::flush` writes its MemTable as a generation, and the merger takes over.
 
+// The futures of Lance's commits nest deeper than the default allows.
+#![recursion_limit = "256"]
+
 mod budget;
+mod declared;
 mod engine;
 mod error;
+mod kafka;
 mod live_table;
+mod marks;
 mod options;
 mod receipts;
 mod request;
@@ -16,6 +22,7 @@ mod writer;
 pub use budget::Reservation;
 pub use engine::Engine;
 pub use error::{Error, Result};
+pub use kafka::{PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources};
 pub use live_table::{LiveTable, Status};
 pub use options::Options;
 pub use request::{Op, WriteRequest, Written};

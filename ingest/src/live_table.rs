@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::budget::PATIENCE;
 use crate::engine::Resources;
+use crate::marks::{Mark, Partition};
 use crate::writer::{ShardWriter, Shared};
 use crate::{Error, Result};
 
@@ -168,6 +169,16 @@ impl LiveTable {
 
     pub(crate) fn writer(&self, shard: usize) -> &ShardWriter {
         &self.writers[shard]
+    }
+
+    /// The first offset that some shard has not applied, in the round that began at `start`.
+    pub(crate) fn resume_offset(&self, partition: &Partition, start: Mark) -> i64 {
+        let routed = self
+            .writers
+            .iter()
+            .take(self.table().base().settings().shards as usize);
+        let marks = routed.map(|writer| writer.mark(partition, start));
+        marks.min().unwrap_or(start).next
     }
 
     /// Spreads rows without a key over the shards.

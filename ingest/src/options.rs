@@ -1,6 +1,10 @@
 //! The engine's settings, and how they divide its memory.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
 use memwal_decode::Limits;
+use memwal_table::{Definition, TableName};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -11,6 +15,10 @@ pub struct Options {
     pub memtable_bytes: usize,
     pub request_bytes: usize,
     pub limits: Limits,
+    /// How long a file stays after nothing refers to it, for readers in other processes.
+    pub gc_grace: Duration,
+    /// Tables to have. One whose columns are left out is created from its first rows.
+    pub tables: BTreeMap<TableName, Definition>,
 }
 
 impl Default for Options {
@@ -20,6 +28,8 @@ impl Default for Options {
             memtable_bytes: 32 << 20,
             request_bytes: 128 << 20,
             limits: Limits::default(),
+            gc_grace: Duration::from_secs(60),
+            tables: BTreeMap::new(),
         }
     }
 }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use memwal_decode::{Body, Decoded, OnError, Rejection, Target, UnknownFields};
-use memwal_table::{
-    Base, Definition, Error as TableError, Table, TableName, columns_for_key, extended,
-};
+use memwal_table::{Base, Definition, Error as TableError, TableName, extended};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::receipts::Receipt;
@@ -117,11 +115,7 @@ impl Engine {
             .map(Part::memory_bytes)
             .sum::<usize>()
             .max(body_bytes);
-        self.reserve(
-            &mut request.memory,
-            bytes.min(self.resources.budget.total_bytes() / 2),
-        )
-        .await?;
+        self.reserve_rows(&mut request.memory, bytes).await?;
         let origin = receipt.map_or(Origin::Anonymous, Origin::Request);
         table.write_parts(parts, origin, request.memory).await?;
 
@@ -138,17 +132,16 @@ impl Engine {
         request: &WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let found = self.table(name).await;
-        let Some(key) = &request.create_with_key else {
+        let declared = self.options().tables.contains_key(name).then(Vec::new);
+        let Some(key) = request.create_with_key.as_ref().or(declared.as_ref()) else {
             return Ok((found?, false));
         };
         let (table, created) = match found {
             Err(Error::Table(TableError::NotFound)) if request.op == Op::Upsert => {
-                let schema = columns_for_key(&self.infer(request).await?, key)?;
+                let definition = self.definition_for(name, &self.infer(request).await?, key)?;
                 // A request that is going to be refused must not leave a table behind.
-                self.decode(request, schema.clone(), UnknownFields::Reject)
+                self.decode(request, definition.schema()?, UnknownFields::Reject)
                     .await?;
-                let mut definition = Definition::default().with_columns(&schema);
-                definition.key = Some(key.clone());
                 self.create_from_rows(name, &definition).await?
             }
             found => (found?, false),
@@ -160,20 +153,6 @@ impl Engine {
             );
         }
         Ok((table, created))
-    }
-
-    /// Taking on another program's table changes it, so that is done only when asked for by name.
-    pub(crate) async fn create_from_rows(
-        &self,
-        name: &TableName,
-        definition: &Definition,
-    ) -> Result<(Arc<LiveTable>, bool)> {
-        if Table::is_unmanaged(&self.storage, name).await? {
-            let advice =
-                "a Lance table of this name exists; PUT a definition with its key to take it on";
-            return Err(TableError::Conflict(advice.into()).into());
-        }
-        self.find_or_create(name, definition).await
     }
 
     /// Decodes into the table's columns, first adding any that it lacks if it may evolve.

@@ -110,9 +110,10 @@ impl LiveTable {
     }
 }
 
-fn settled(outcome: Outcome) -> Result<Origin> {
+pub(crate) fn settled(outcome: Outcome) -> Result<Origin> {
     match outcome {
         Outcome::Durable(origin) => Ok(origin),
         Outcome::KeyReused => Err(Error::KeyReused),
+        Outcome::OutOfStep => Err(Error::OutOfStep),
     }
 }

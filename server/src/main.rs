@@ -1,1 +1,57 @@
-fn main() {}
+//! The `memwal` binary: the server, and the commands that talk to it.
+
+// The futures of Lance's commits nest deeper than the default allows.
+#![recursion_limit = "256"]
+
+mod cli;
+mod client;
+mod config;
+mod http;
+mod serve;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Why a command failed, in words for its user.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+fn main() -> ExitCode {
+    give_lance_all_cores();
+    match run(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            eprintln!("error: {failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Serve(flags) => serve::run(config::Config::load(flags)?).await,
+            Command::Client(command) => client::run(command).await,
+        }
+    });
+    // A call to a stalled disk or broker must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Lance leaves two cores out of its pool, which is all but one thread on a small machine.
+#[allow(unsafe_code)]
+fn give_lance_all_cores() {
+    const VARIABLE: &str = "LANCE_CPU_THREADS";
+    if std::env::var_os(VARIABLE).is_none() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: `main` calls this first, before any other thread exists.
+        unsafe { std::env::set_var(VARIABLE, cores.to_string()) };
+    }
+}

@@ -88,20 +88,32 @@ pub(crate) fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
     let mut names = HashSet::new();
     for field in schema.fields() {
         let name = field.name();
-        let problem = if !names.insert(name) {
-            Some("is listed twice")
-        } else if name == TOMBSTONE || lance_core::is_system_column(name) {
-            Some("has a name that Lance reserves")
-        } else if name.contains('.') {
-            Some("has a `.` in its name, which Lance does not allow")
-        } else {
-            field_problem(field, 1)
-        };
-        if let Some(problem) = problem {
+        let repeated = (!names.insert(name)).then_some("is listed twice");
+        if let Some(problem) = repeated.or_else(|| column_problem(field)) {
             return Err(Error::Invalid(format!("column `{name}` {problem}")));
         }
     }
     validate_key(schema, settings)
+}
+
+/// The columns of `schema` that a table can have.
+pub fn storable(schema: &Schema) -> Schema {
+    let columns = schema
+        .fields()
+        .iter()
+        .filter(|field| column_problem(field).is_none());
+    Schema::new(columns.cloned().collect::<Fields>())
+}
+
+fn column_problem(field: &Field) -> Option<&'static str> {
+    let name = field.name();
+    if name == TOMBSTONE || lance_core::is_system_column(name) {
+        return Some("has a name that Lance reserves");
+    }
+    if name.contains('.') {
+        return Some("has a `.` in its name, which Lance does not allow");
+    }
+    field_problem(field, 1)
 }
 
 fn field_problem(field: &Field, depth: usize) -> Option<&'static str> {

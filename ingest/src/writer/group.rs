@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
 use memwal_memtable::coalesce;
 use memwal_table::{Base, Error, Result};
 use memwal_wal::{EncodedEntry, Entry, Epoch};
@@ -11,6 +12,7 @@ use memwal_wal::{EncodedEntry, Entry, Epoch};
 use super::ledger::{Draft, Ledger, Notes};
 use super::{Origin, Outcome, Write};
 use crate::Reservation;
+use crate::marks::RowSource;
 use crate::receipts::Verdict;
 
 const TABLE_KEY: &str = "memwal:table";
@@ -47,7 +49,7 @@ impl Group {
         let mut contents = Contents::default();
         let mut outcomes = Vec::with_capacity(writes.len());
         for write in writes {
-            let (outcome, batches) = admit(write.origin, write.batches, ledger, &mut draft);
+            let (outcome, batches) = admit(write.origin, write.batches, ledger, &mut draft)?;
             for batch in &batches {
                 contents.batches.push(base.layout().to_stored(batch)?);
             }
@@ -72,15 +74,37 @@ fn admit(
     batches: Vec<RecordBatch>,
     ledger: &Ledger,
     draft: &mut Draft,
-) -> (Outcome, Vec<RecordBatch>) {
-    match origin {
+) -> Result<(Outcome, Vec<RecordBatch>)> {
+    Ok(match origin {
         Origin::Anonymous => (Outcome::Durable(origin), batches),
         Origin::Request(offered) => match ledger.judge(offered, draft) {
             Verdict::Write(receipt) => (Outcome::Durable(Origin::Request(receipt)), batches),
             Verdict::Repeat(receipt) => (Outcome::Durable(Origin::Request(receipt)), Vec::new()),
             Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
         },
+        Origin::Records(spans, sources) => match ledger.admit(&spans, draft) {
+            Some(firsts) => (
+                Outcome::Durable(Origin::Anonymous),
+                past_marks(batches, &sources, &firsts)?,
+            ),
+            None => (Outcome::OutOfStep, Vec::new()),
+        },
+    })
+}
+
+fn past_marks(
+    mut batches: Vec<RecordBatch>,
+    sources: &[RowSource],
+    firsts: &[i64],
+) -> Result<Vec<RecordBatch>> {
+    let is_new = |source: &RowSource| source.offset >= firsts[source.span as usize];
+    if let [batch] = batches.as_mut_slice()
+        && !sources.iter().all(is_new)
+    {
+        *batch = filter_record_batch(batch, &sources.iter().map(is_new).collect())?;
     }
+    batches.retain(|batch| batch.num_rows() > 0);
+    Ok(batches)
 }
 
 impl Contents {

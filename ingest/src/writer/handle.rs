@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use arrow::array::RecordBatch;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Position;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::Reservation;
+use crate::marks::{Mark, Marks, Partition, RowSource, Span};
 use crate::receipts::Receipt;
 
 /// One shard's part of a request.
@@ -26,6 +28,8 @@ pub(crate) enum Origin {
     /// A request with no idempotency key. A repeat is a new write.
     Anonymous,
     Request(Receipt),
+    /// Kafka records, with the source of each row of the write's one batch.
+    Records(Arc<[Span]>, Vec<RowSource>),
 }
 
 /// A writer's answer, given only once whatever it rests on is durable.
@@ -34,6 +38,8 @@ pub(crate) enum Outcome {
     /// The rows are in the log, now or from before. Other shards must be given this origin.
     Durable(Origin),
     KeyReused,
+    /// The records do not follow on from the shard's marks.
+    OutOfStep,
 }
 
 pub(super) enum Command {
@@ -64,6 +70,7 @@ pub(crate) struct ShardWriter {
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) flushed: watch::Receiver<Flushed>,
     pub(super) unflushed: Arc<Unflushed>,
+    pub(super) marks: Arc<Mutex<Marks>>,
 }
 
 impl ShardWriter {
@@ -89,6 +96,10 @@ impl ShardWriter {
             flushed.borrow().error.clone().map_or(Ok(()), Err)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn mark(&self, partition: &Partition, start: Mark) -> Mark {
+        self.marks.lock().get(partition, start)
     }
 
     pub(crate) fn flush_error(&self) -> Option<Error> {

@@ -9,6 +9,7 @@ use memwal_wal::Position;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::marks::{Marks, Span};
 use crate::receipts::{Receipt, Receipts, Verdict};
 
 /// Recovery reads at most this many state files; the next one holds the whole state.
@@ -19,11 +20,13 @@ const MAX_CHAIN_LENGTH: usize = 64;
 pub(super) struct Notes {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) receipts: Vec<Receipt>,
+    #[serde(default, skip_serializing_if = "Marks::is_empty")]
+    pub(super) marks: Marks,
 }
 
 impl Notes {
     pub(super) fn is_empty(&self) -> bool {
-        self.receipts.is_empty()
+        self.receipts.is_empty() && self.marks.is_empty()
     }
 }
 
@@ -31,12 +34,14 @@ impl Notes {
 #[derive(Debug, Default)]
 pub(super) struct Draft {
     receipts: HashMap<u128, Receipt>,
+    marks: Marks,
 }
 
 impl Draft {
     pub(super) fn into_notes(self) -> Notes {
         Notes {
             receipts: self.receipts.into_values().collect(),
+            marks: self.marks,
         }
     }
 }
@@ -45,6 +50,8 @@ impl Draft {
 pub(super) struct Ledger {
     shard: u32,
     receipts: Arc<Mutex<Receipts>>,
+    /// Only the writer changes them. Sources read them, also while the writer waits on storage.
+    marks: Arc<Mutex<Marks>>,
     unsaved: Notes,
     /// The state files that hold the rest, oldest first.
     chain: Vec<StateFile>,
@@ -55,6 +62,7 @@ impl Ledger {
         Self {
             shard,
             receipts,
+            marks: Arc::default(),
             unsaved: Notes::default(),
             chain: Vec::new(),
         }
@@ -71,10 +79,19 @@ impl Ledger {
         verdict
     }
 
+    pub(super) fn marks(&self) -> Arc<Mutex<Marks>> {
+        self.marks.clone()
+    }
+
+    pub(super) fn admit(&self, spans: &[Span], draft: &mut Draft) -> Option<Vec<i64>> {
+        self.marks.lock().admit(spans, &mut draft.marks)
+    }
+
     /// Takes in the notes of a durable entry.
     pub(super) fn apply(&mut self, notes: Notes) {
         self.remember(&notes);
         self.unsaved.receipts.extend(notes.receipts);
+        self.unsaved.marks.extend(notes.marks);
     }
 
     /// Takes in the next file of the chain.
@@ -92,6 +109,7 @@ impl Ledger {
         if self.chain.len() >= MAX_CHAIN_LENGTH {
             self.chain.clear();
             notes.receipts = self.receipts.lock().of_shard(self.shard);
+            notes.marks = self.marks.lock().clone();
         }
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };
@@ -100,6 +118,7 @@ impl Ledger {
     }
 
     fn remember(&mut self, notes: &Notes) {
+        self.marks.lock().extend(notes.marks.clone());
         let mut receipts = self.receipts.lock();
         for receipt in &notes.receipts {
             receipts.record(self.shard, *receipt);

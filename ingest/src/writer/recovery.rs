@@ -48,12 +48,14 @@ impl ShardWriter {
             &shared.background,
         );
 
+        let marks = ledger.marks();
         let mut buffer = Buffer::new(shared.clone(), unflushed.clone(), ledger, replay_after);
         let handle = Self {
             table: table.clone(),
             commands,
             flushed,
             unflushed,
+            marks,
         };
         let entries = replay_after.next().0..appender.last().0;
         handle

@@ -68,7 +68,7 @@ fn sorted_keys(columns: &[ArrayRef]) -> Result<RecordBatch> {
     let order = sort_to_indices(&keys, None, None)?;
     Ok(RecordBatch::try_from_iter([
         ("value", take(&keys, &order, None)?),
-        (lance_core::ROW_ID, cast(&order, &DataType::UInt64)?),
+        (lance_core::ROW_ADDR, cast(&order, &DataType::UInt64)?),
     ])?)
 }
 

@@ -1,0 +1,300 @@
+//! Reads an Avro datum into a value.
+//!
+//! `apache_avro` parses the schema. Its datum reader is not used, because it turns a message that
+//! is cut short into nulls, and allocates whatever length a damaged message claims.
+
+use std::collections::HashMap;
+
+use apache_avro::Schema;
+use apache_avro::schema::Name;
+use serde_json::Value as Json;
+
+use super::{ANYTHING, MAX_SPECIMEN_RECORDS, read_zigzag};
+use crate::{Limits, MAX_VALUES_PER_ROW, Value};
+
+type Result<T> = std::result::Result<T, String>;
+
+#[derive(Debug)]
+pub(super) struct Avro {
+    root: Schema,
+    named: HashMap<Name, Schema>,
+}
+
+impl Avro {
+    pub(super) fn new(text: &str, references: &[(String, String)]) -> Result<Self> {
+        let references = references
+            .iter()
+            .map(|(_, text)| simplified(text))
+            .collect::<Result<Vec<_>>>()?;
+        let parsed = Schema::parse_str_with_list(&simplified(text)?, references);
+        let (root, others) = parsed.map_err(|error| error.to_string())?;
+        let mut named = HashMap::new();
+        others
+            .iter()
+            .chain([&root])
+            .for_each(|schema| collect_names(schema, &mut named));
+        Ok(Self { root, named })
+    }
+
+    pub(super) fn decode<'a>(&'a self, payload: &'a [u8], limits: &Limits) -> Result<Value<'a>> {
+        let mut reader = Reader {
+            avro: self,
+            rest: payload,
+            values_left: MAX_VALUES_PER_ROW,
+        };
+        let value = reader.value(&self.root, limits.nesting)?;
+        match reader.rest.len() {
+            0 => Ok(value),
+            extra => Err(format!("{extra} bytes follow the record")),
+        }
+    }
+
+    pub(super) fn specimen(&self) -> Value<'_> {
+        self.specimen_of(&self.root, &mut Vec::new(), &mut { MAX_SPECIMEN_RECORDS })
+    }
+
+    fn specimen_of<'a>(
+        &'a self,
+        schema: &'a Schema,
+        within: &mut Vec<&'a Name>,
+        records_left: &mut usize,
+    ) -> Value<'a> {
+        match schema {
+            Schema::Ref { name } => self.named.get(name).map_or(ANYTHING, |named| {
+                self.specimen_of(named, within, records_left)
+            }),
+            Schema::Record(record) if *records_left > 0 && !within.contains(&&record.name) => {
+                *records_left -= 1;
+                within.push(&record.name);
+                let fields = record.fields.iter().map(|field| {
+                    (
+                        field.name.as_str().into(),
+                        self.specimen_of(&field.schema, within, records_left),
+                    )
+                });
+                let object = Value::Object(fields.collect());
+                within.pop();
+                object
+            }
+            Schema::Array(array) => {
+                Value::List(vec![self.specimen_of(&array.items, within, records_left)])
+            }
+            Schema::Union(union) => {
+                let mut branches = union
+                    .variants()
+                    .iter()
+                    .filter(|branch| !matches!(branch, Schema::Null));
+                match (branches.next(), branches.next()) {
+                    (Some(only), None) => self.specimen_of(only, within, records_left),
+                    _ => ANYTHING,
+                }
+            }
+            Schema::Record(_) | Schema::Map(_) => ANYTHING,
+            Schema::Fixed(_) => Value::Bytes(Default::default()),
+            // Its scale differs from value to value, so only its text holds them all.
+            Schema::BigDecimal => Value::Text("".into()),
+            Schema::Decimal(decimal) => Value::Decimal {
+                unscaled: 0,
+                scale: decimal.scale.try_into().unwrap_or(i8::MAX),
+            },
+            // Zeros are a valid encoding of every other type.
+            scalar => Reader {
+                avro: self,
+                rest: &[0; 8],
+                values_left: 1,
+            }
+            .value(scalar, 0)
+            .unwrap_or(ANYTHING),
+        }
+    }
+}
+
+/// Removes what does not change the encoding but can mislead the parser: defaults, which it checks
+/// more strictly than registries do, and the logical types whose underlying type it forgets.
+fn simplified(text: &str) -> Result<String> {
+    fn simplify(schema: &mut Json) {
+        match schema {
+            Json::Array(items) => items.iter_mut().for_each(simplify),
+            Json::Object(members) => {
+                members.retain(|key, value| {
+                    key != "default"
+                        && !(key == "logicalType" && (value == "uuid" || value == "duration"))
+                });
+                members.values_mut().for_each(simplify);
+            }
+            _ => {}
+        }
+    }
+    let mut schema: Json = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    simplify(&mut schema);
+    Ok(schema.to_string())
+}
+
+fn collect_names(schema: &Schema, named: &mut HashMap<Name, Schema>) {
+    match schema {
+        Schema::Record(record) => record
+            .fields
+            .iter()
+            .for_each(|field| collect_names(&field.schema, named)),
+        Schema::Union(union) => union
+            .variants()
+            .iter()
+            .for_each(|branch| collect_names(branch, named)),
+        Schema::Array(array) => collect_names(&array.items, named),
+        Schema::Map(map) => collect_names(&map.types, named),
+        _ => {}
+    }
+    let name = match schema {
+        Schema::Ref { .. } => None,
+        Schema::Decimal(decimal) => decimal.inner.name(),
+        other => other.name(),
+    };
+    named.extend(name.map(|name| (name.clone(), schema.clone())));
+}
+
+struct Reader<'a> {
+    avro: &'a Avro,
+    rest: &'a [u8],
+    values_left: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn value(&mut self, schema: &'a Schema, depth_left: usize) -> Result<Value<'a>> {
+        self.values_left = self
+            .values_left
+            .checked_sub(1)
+            .ok_or("it holds too many values")?;
+        let deeper = || depth_left.checked_sub(1).ok_or("it nests too deep");
+        Ok(match schema {
+            Schema::Null => Value::Null,
+            Schema::Boolean => match self.array()? {
+                [flag @ (0 | 1)] => Value::Bool(flag == 1),
+                _ => return Err("a boolean is neither 0 nor 1".into()),
+            },
+            Schema::Int | Schema::Long => Value::Int(self.long()?),
+            Schema::Float => Value::Float32(f32::from_le_bytes(self.array()?)),
+            Schema::Double => Value::Float64(f64::from_le_bytes(self.array()?)),
+            Schema::Bytes => Value::Bytes(self.bytes()?.into()),
+            Schema::String => Value::Text(self.text()?.into()),
+            Schema::Fixed(fixed) => Value::Bytes(self.take(fixed.size)?.into()),
+            Schema::Enum(choices) => Value::Text(self.choose(&choices.symbols)?.into()),
+            Schema::Decimal(decimal) => match self.value(&decimal.inner, depth_left)? {
+                Value::Bytes(digits) => decimal_value(&digits, decimal.scale as i64)?,
+                other => other,
+            },
+            Schema::BigDecimal => {
+                let mut inner = Reader {
+                    rest: self.bytes()?,
+                    ..*self
+                };
+                decimal_value(inner.bytes()?, inner.long()?)?
+            }
+            Schema::Date => Value::Date { days: self.long()? },
+            Schema::TimeMillis => Value::Time {
+                nanos: self.long()?.saturating_mul(1_000_000),
+            },
+            Schema::TimeMicros => Value::Time {
+                nanos: self.long()?.saturating_mul(1_000),
+            },
+            Schema::TimestampMillis | Schema::LocalTimestampMillis => self.timestamp(1_000_000)?,
+            Schema::TimestampMicros | Schema::LocalTimestampMicros => self.timestamp(1_000)?,
+            Schema::TimestampNanos | Schema::LocalTimestampNanos => self.timestamp(1)?,
+            Schema::Array(array) => {
+                Value::List(self.blocks(|reader| reader.value(&array.items, deeper()?))?)
+            }
+            Schema::Map(map) => Value::Map(self.blocks(|reader| {
+                Ok((reader.text()?.into(), reader.value(&map.types, deeper()?)?))
+            })?),
+            Schema::Record(record) => {
+                let fields = record.fields.iter().map(|field| {
+                    Ok((
+                        field.name.as_str().into(),
+                        self.value(&field.schema, deeper()?)?,
+                    ))
+                });
+                Value::Object(fields.collect::<Result<_>>()?)
+            }
+            Schema::Union(union) => {
+                let branch = self.choose(union.variants())?;
+                self.value(branch, depth_left)?
+            }
+            Schema::Ref { name } => {
+                let named = self.avro.named.get(name);
+                self.value(
+                    named.ok_or_else(|| format!("type {name} is not defined"))?,
+                    depth_left,
+                )?
+            }
+            Schema::Uuid | Schema::Duration => return Err("its schema was not simplified".into()),
+        })
+    }
+
+    /// The items of an array or a map. A negative count is followed by the block's size.
+    fn blocks<T>(&mut self, item: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = Vec::new();
+        loop {
+            let count = self.long()?;
+            match count {
+                0 => return Ok(items),
+                ..0 => drop(self.long()?),
+                _ => {}
+            }
+            for _ in 0..count.unsigned_abs() {
+                items.push(item(self)?);
+            }
+        }
+    }
+
+    fn choose<T>(&mut self, choices: &'a [T]) -> Result<&'a T> {
+        let index = self.long()?;
+        let chosen = usize::try_from(index)
+            .ok()
+            .and_then(|index| choices.get(index));
+        chosen.ok_or_else(|| format!("a union or enum has no choice {index}"))
+    }
+
+    fn timestamp(&mut self, unit_nanos: i128) -> Result<Value<'a>> {
+        Ok(Value::Timestamp {
+            nanos: i128::from(self.long()?) * unit_nanos,
+        })
+    }
+
+    fn text(&mut self) -> Result<&'a str> {
+        std::str::from_utf8(self.bytes()?).map_err(|_| "a string is not UTF-8".into())
+    }
+
+    fn bytes(&mut self) -> Result<&'a [u8]> {
+        let length = self.long()?;
+        self.take(length.try_into().unwrap_or(usize::MAX))
+    }
+
+    fn long(&mut self) -> Result<i64> {
+        read_zigzag(&mut self.rest)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.take(N)?
+            .try_into()
+            .map_err(|_| "it is cut short".into())
+    }
+
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.rest
+            .split_off(..length)
+            .ok_or_else(|| "it is cut short".into())
+    }
+}
+
+/// `digits` is big-endian two's complement, of any width.
+fn decimal_value(digits: &[u8], scale: i64) -> Result<Value<'static>> {
+    let sign = if digits.first().is_some_and(|first| *first >= 0x80) {
+        -1
+    } else {
+        0
+    };
+    let append = |sum: i128, byte: &u8| sum.checked_mul(256)?.checked_add((*byte).into());
+    match (digits.iter().try_fold(sign, append), scale.try_into()) {
+        (Some(unscaled), Ok(scale)) => Ok(Value::Decimal { unscaled, scale }),
+        _ => Err("a decimal has more than 38 digits".into()),
+    }
+}

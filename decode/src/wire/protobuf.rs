@@ -1,0 +1,215 @@
+//! Reads a Protobuf message into a value.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use prost::Message;
+use prost_reflect::prost_types::FileDescriptorProto;
+use prost_reflect::{
+    DynamicMessage, FieldDescriptor, FileDescriptor, Kind, MapKey, MessageDescriptor,
+    ReflectMessage, Value as Proto,
+};
+use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
+
+use super::{ANYTHING, MAX_SPECIMEN_RECORDS, read_zigzag};
+use crate::Value;
+
+type Result<T> = std::result::Result<T, String>;
+
+const ROOT_FILE: &str = "registered-schema.proto";
+
+#[derive(Debug)]
+pub(super) struct Protobuf(FileDescriptor);
+
+/// Schemas by import name. Each is `.proto` text, or a file descriptor in base64.
+struct Registered(HashMap<String, String>);
+
+impl FileResolver for Registered {
+    fn open_file(&self, name: &str) -> std::result::Result<File, protox::Error> {
+        let text = self
+            .0
+            .get(name)
+            .ok_or_else(|| protox::Error::file_not_found(name))?;
+        let Ok(encoded) = BASE64_STANDARD.decode(text) else {
+            return File::from_source(name, text);
+        };
+        let mut descriptor =
+            FileDescriptorProto::decode(encoded.as_slice()).map_err(protox::Error::new)?;
+        descriptor.name = Some(name.into());
+        Ok(File::from_file_descriptor_proto(descriptor))
+    }
+}
+
+impl Protobuf {
+    pub(super) fn new(text: &str, references: &[(String, String)]) -> Result<Self> {
+        let mut files: HashMap<_, _> = references.iter().cloned().collect();
+        files.insert(ROOT_FILE.into(), text.into());
+        let mut resolver = ChainFileResolver::new();
+        resolver.add(GoogleFileResolver::new());
+        resolver.add(Registered(files));
+        let mut compiler = protox::Compiler::with_file_resolver(resolver);
+        compiler
+            .open_file(ROOT_FILE)
+            .map_err(|error| error.to_string())?;
+        let root = compiler.descriptor_pool().get_file_by_name(ROOT_FILE);
+        root.map(Self).ok_or_else(|| "it defines nothing".into())
+    }
+
+    pub(super) fn decode(&self, mut payload: &[u8]) -> Result<Value<'static>> {
+        let descriptor = self.message_type(&mut payload)?;
+        message_value(
+            &DynamicMessage::decode(descriptor, payload).map_err(|error| error.to_string())?,
+        )
+    }
+
+    pub(super) fn specimen(&self, mut payload: &[u8]) -> Value<'static> {
+        let descriptor = self.message_type(&mut payload);
+        descriptor.map_or(Value::Null, |root| {
+            specimen_of(root, &mut Vec::new(), &mut { MAX_SPECIMEN_RECORDS })
+        })
+    }
+
+    /// The payload starts with a path of indexes to its type. The empty path means the first.
+    fn message_type(&self, payload: &mut &[u8]) -> Result<MessageDescriptor> {
+        let length = read_zigzag(payload)?;
+        let mut found = self.0.messages().next().filter(|_| length >= 0);
+        for step in 0..length {
+            let index = read_zigzag(payload)?.try_into().unwrap_or(usize::MAX);
+            found = match found {
+                Some(_) if step == 0 => self.0.messages().nth(index),
+                Some(outer) => outer.child_messages().nth(index),
+                None => break,
+            };
+        }
+        found.ok_or_else(|| "its schema has no such message type".into())
+    }
+}
+
+fn specimen_of(
+    descriptor: MessageDescriptor,
+    within: &mut Vec<MessageDescriptor>,
+    records_left: &mut usize,
+) -> Value<'static> {
+    if let Some(plain) = well_known(&DynamicMessage::new(descriptor.clone())) {
+        return plain.unwrap_or(ANYTHING);
+    }
+    if *records_left == 0 || within.contains(&descriptor) {
+        return ANYTHING;
+    }
+    *records_left -= 1;
+    within.push(descriptor.clone());
+    let fields = descriptor.fields().map(|field| {
+        let one = match field.kind() {
+            _ if field.is_map() => ANYTHING,
+            Kind::Message(inner) => specimen_of(inner, within, records_left),
+            scalar => field_value(&field, &Proto::default_value(&scalar)).unwrap_or(ANYTHING),
+        };
+        (
+            field.name().to_owned().into(),
+            if field.is_list() {
+                Value::List(vec![one])
+            } else {
+                one
+            },
+        )
+    });
+    let object = Value::Object(fields.collect());
+    within.pop();
+    object
+}
+
+fn message_value(message: &DynamicMessage) -> Result<Value<'static>> {
+    if message.unknown_fields().next().is_some() || message.extensions().next().is_some() {
+        return Err("it has a field that its message type does not declare".into());
+    }
+    if let Some(plain) = well_known(message) {
+        return plain;
+    }
+    let descriptor = message.descriptor();
+    let fields = descriptor.fields().map(|field| {
+        let value = match field.supports_presence() && !message.has_field(&field) {
+            true => Value::Null,
+            false => field_value(&field, &message.get_field(&field))?,
+        };
+        Ok((field.name().to_owned().into(), value))
+    });
+    fields.collect::<Result<_>>().map(Value::Object)
+}
+
+/// A timestamp, or a wrapper of one scalar.
+fn well_known(message: &DynamicMessage) -> Option<Result<Value<'static>>> {
+    let descriptor = message.descriptor();
+    match descriptor.parent_file().name() {
+        "google/protobuf/timestamp.proto" => {
+            let seconds = i128::from(message.get_field_by_number(1)?.as_i64()?);
+            let nanos =
+                seconds * 1_000_000_000 + i128::from(message.get_field_by_number(2)?.as_i32()?);
+            Some(Ok(Value::Timestamp { nanos }))
+        }
+        "google/protobuf/wrappers.proto" => {
+            let field = descriptor.get_field(1)?;
+            Some(field_value(&field, &message.get_field(&field)))
+        }
+        _ => None,
+    }
+}
+
+fn field_value(field: &FieldDescriptor, value: &Proto) -> Result<Value<'static>> {
+    Ok(match value {
+        Proto::Bool(flag) => Value::Bool(*flag),
+        Proto::I32(number) => Value::Int((*number).into()),
+        Proto::U32(number) => Value::Int((*number).into()),
+        Proto::I64(number) => Value::Int(*number),
+        Proto::U64(number) => Value::UInt(*number),
+        Proto::F32(number) => Value::Float32(*number),
+        Proto::F64(number) => Value::Float64(*number),
+        Proto::String(text) => Value::Text(text.clone().into()),
+        Proto::Bytes(bytes) => Value::Bytes(bytes.to_vec().into()),
+        Proto::EnumNumber(number) => {
+            let named = field
+                .kind()
+                .as_enum()
+                .and_then(|choices| choices.get_value(*number));
+            Value::Text(
+                named
+                    .map_or_else(|| number.to_string(), |named| named.name().into())
+                    .into(),
+            )
+        }
+        Proto::Message(message) => message_value(message)?,
+        Proto::List(items) => Value::List(
+            items
+                .iter()
+                .map(|item| field_value(field, item))
+                .collect::<Result<_>>()?,
+        ),
+        Proto::Map(entries) => {
+            let entry_type = field
+                .kind()
+                .as_message()
+                .map(MessageDescriptor::map_entry_value_field);
+            let mut entries: Vec<_> = entries.iter().collect();
+            entries.sort_unstable_by_key(|(key, _)| *key);
+            let entry = |(key, value)| {
+                Ok((
+                    key_text(key),
+                    field_value(entry_type.as_ref().unwrap_or(field), value)?,
+                ))
+            };
+            Value::Map(entries.into_iter().map(entry).collect::<Result<_>>()?)
+        }
+    })
+}
+
+fn key_text(key: &MapKey) -> Cow<'static, str> {
+    Cow::Owned(match key {
+        MapKey::Bool(flag) => flag.to_string(),
+        MapKey::I32(number) => number.to_string(),
+        MapKey::I64(number) => number.to_string(),
+        MapKey::U32(number) => number.to_string(),
+        MapKey::U64(number) => number.to_string(),
+        MapKey::String(text) => text.clone(),
+    })
+}

@@ -1,0 +1,88 @@
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::{Inference, type_name};
+
+const AVRO: &str = r#"{"type": "record", "name": "Node", "namespace": "shop", "fields": [
+    {"name": "price", "type": {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}},
+    {"name": "tags", "type": {"type": "array", "items": "string"}},
+    {"name": "either", "type": ["null", "long", "string"]},
+    {"name": "next", "type": ["null", "Node"]},
+    {"name": "note", "type": ["null", "string"], "default": 7}]}"#;
+const AVRO_ROW: &[u8] = b"\x02\xff\x02\x02a\x00\x02\x06\x00\x02\x04hi";
+
+const PROTO: &str = r#"syntax = "proto3";
+    import "google/protobuf/timestamp.proto";
+    message First {}
+    message Outer { message Row {
+        int32 n = 1; optional string note = 2; repeated float xs = 3; google.protobuf.Timestamp at = 4;
+    } }"#;
+const PROTO_ROW: &[u8] = b"\x04\x02\x00\x08\x07\x22\x02\x08\x01";
+
+fn schemas() -> [(WriterSchema, &'static [u8]); 2] {
+    [("AVRO", AVRO, AVRO_ROW), ("PROTOBUF", PROTO, PROTO_ROW)]
+        .map(|(kind, text, row)| (WriterSchema::new(kind, text, &[]).unwrap(), row))
+}
+
+#[test]
+fn messages_decode_to_their_values() {
+    let decoded =
+        schemas().map(|(schema, row)| schema.decode(row, &Limits::default()).unwrap().to_string());
+    assert_eq!(
+        decoded[0],
+        r#"{"price":-0.01,"tags":["a"],"either":3,"next":null,"note":"hi"}"#
+    );
+    assert_eq!(
+        decoded[1],
+        r#"{"n":7,"note":null,"xs":[],"at":"1970-01-01T00:00:01Z"}"#
+    );
+}
+
+#[test]
+fn the_schema_types_columns_that_have_no_value_yet() {
+    let types = schemas().map(|(schema, row)| {
+        let mut inference = Inference::new(&Limits::default());
+        inference.expect(&schema.specimen(row)).unwrap();
+        inference
+            .finish()
+            .fields()
+            .iter()
+            .map(|field| type_name(field))
+            .collect::<Vec<_>>()
+    });
+    assert_eq!(
+        types[0],
+        ["decimal(38,2)", "list<string>", "json", "json", "string"]
+    );
+    assert_eq!(types[1], ["int64", "string", "list<float32>", "timestamp"]);
+}
+
+#[test]
+fn an_avro_record_that_is_cut_short_or_padded_is_refused() {
+    let [(schema, row), _] = schemas();
+    for length in 0..row.len() {
+        assert!(
+            schema.decode(&row[..length], &Limits::default()).is_err(),
+            "{length}"
+        );
+    }
+    assert!(
+        schema
+            .decode(&[row, b"\0"].concat(), &Limits::default())
+            .is_err()
+    );
+}
+
+#[test]
+fn damaged_messages_never_panic() {
+    let mut random = StdRng::seed_from_u64(3);
+    for (schema, row) in schemas() {
+        let refused = (0..5000).filter(|_| {
+            let mut damaged = row.to_vec();
+            damaged[random.random_range(0..row.len())] = random.random();
+            schema.decode(&damaged, &Limits::default()).is_err()
+        });
+        assert!(refused.count() > 1000);
+    }
+}

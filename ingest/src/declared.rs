@@ -1,0 +1,88 @@
+//! Tables that the options declare, and tables that are created from their first rows.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use memwal_table::{Definition, Error as TableError, Table, TableName, columns_for_key, extended};
+
+use crate::{Engine, Error, LiveTable, Result};
+
+impl Engine {
+    /// Recovers the tables, then applies the declared definitions. It fails if one contradicts its
+    /// table; a table that cannot be opened does not keep the others from being served.
+    pub async fn start(&self) -> Result<()> {
+        self.recover().await?;
+        for (name, definition) in &self.options().tables {
+            match self.apply_declared(name, definition).await {
+                Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
+                    return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
+                }
+                Err(error) => {
+                    tracing::error!(table = %name, "cannot apply its definition: {error}")
+                }
+                Ok(()) => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn apply_declared(&self, name: &TableName, definition: &Definition) -> Result<()> {
+        let has_column = |key: &String| definition.columns.iter().any(|column| &column.name == key);
+        let is_whole =
+            !definition.columns.is_empty() && definition.key.iter().flatten().all(has_column);
+        if is_whole
+            || self.existing(name).await?.is_some()
+            || Table::is_unmanaged(&self.storage, name).await?
+        {
+            self.define(name, definition).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn existing(&self, name: &TableName) -> Result<Option<Arc<LiveTable>>> {
+        match self.table(name).await {
+            Err(Error::Table(TableError::NotFound)) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// The key that a table will have when its first rows create it.
+    pub(crate) fn declared_key(&self, name: &TableName) -> &[String] {
+        let declared = self.options().tables.get(name);
+        declared
+            .and_then(|definition| definition.key.as_deref())
+            .unwrap_or_default()
+    }
+
+    /// What is declared about the table, plus the columns that only its first rows have.
+    pub(crate) fn definition_for(
+        &self,
+        name: &TableName,
+        inferred: &Schema,
+        key: &[String],
+    ) -> Result<Definition> {
+        let key = if key.is_empty() {
+            self.declared_key(name)
+        } else {
+            key
+        };
+        let mut definition = self.options().tables.get(name).cloned().unwrap_or_default();
+        let schema = columns_for_key(&extended(&definition.schema()?, inferred), key)?;
+        definition.key = Some(key.to_vec());
+        Ok(definition.with_columns(&schema))
+    }
+
+    /// Taking on another program's table changes it, so that is done only when asked for by name.
+    pub(crate) async fn create_from_rows(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        if Table::is_unmanaged(&self.storage, name).await? {
+            let advice =
+                "a Lance table of this name exists; PUT a definition with its key to take it on";
+            return Err(TableError::Conflict(advice.into()).into());
+        }
+        self.find_or_create(name, definition).await
+    }
+}

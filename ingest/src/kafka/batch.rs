@@ -1,0 +1,67 @@
+//! Records that were polled but not yet applied, copied out of librdkafka's buffers.
+
+use std::ops::Range;
+
+use super::message::Message;
+use super::plan::Lane;
+
+#[derive(Debug, Default)]
+pub(super) struct Batch {
+    bytes: Vec<u8>,
+    records: Vec<Record>,
+    /// Lanes with the offset that they have reached, which can be past their last record:
+    /// transaction markers and aborted records take offsets too.
+    pub(super) reached: Vec<(usize, i64)>,
+}
+
+#[derive(Debug)]
+struct Record {
+    lane: usize,
+    offset: i64,
+    timestamp_ms: Option<i64>,
+    key: Option<Range<usize>>,
+    value: Option<Range<usize>>,
+}
+
+impl Batch {
+    pub(super) fn push(&mut self, lane: usize, message: &impl rdkafka::Message) {
+        let mut keep = |bytes: &[u8]| {
+            self.bytes.extend_from_slice(bytes);
+            self.bytes.len() - bytes.len()..self.bytes.len()
+        };
+        self.records.push(Record {
+            lane,
+            offset: message.offset(),
+            timestamp_ms: message.timestamp().to_millis(),
+            key: message.key().map(&mut keep),
+            value: message.payload().map(keep),
+        });
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.reached.is_empty()
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        self.bytes.len() + self.records.len() * size_of::<Record>()
+    }
+
+    /// The records in the order of their arrival, each with its lane.
+    pub(super) fn messages<'a>(
+        &'a self,
+        lanes: &'a [Lane],
+    ) -> impl Iterator<Item = (usize, Message<'a>)> {
+        self.records.iter().map(|record| {
+            let lane = &lanes[record.lane];
+            let message = Message {
+                topic: &lane.topic.name,
+                partition: lane.number(),
+                offset: record.offset,
+                timestamp_ms: record.timestamp_ms,
+                key: record.key.clone().map(|range| &self.bytes[range]),
+                value: record.value.clone().map(|range| &self.bytes[range]),
+            };
+            (record.lane, message)
+        })
+    }
+}

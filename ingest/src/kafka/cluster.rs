@@ -1,0 +1,209 @@
+//! Questions to the brokers: which topics there are, and where their partitions begin and end.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+
+use super::config::{Settings, Subscription};
+use super::secrets::Secrets;
+use super::topic_ids::{Topic, describe};
+use crate::{Error, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// An offset for each topic and partition.
+pub(super) type Offsets = HashMap<(String, i32), i64>;
+
+/// A place in a partition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Place {
+    Earliest,
+    /// After the last record that no open transaction holds back.
+    Latest,
+    /// The first record at or after this many milliseconds since 1970.
+    Time(i64),
+}
+
+impl FromStr for Place {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        match (text, chrono::DateTime::parse_from_rfc3339(text)) {
+            ("earliest", _) => Ok(Self::Earliest),
+            ("latest", _) => Ok(Self::Latest),
+            (_, Ok(time)) => Ok(Self::Time(time.timestamp_millis().max(0))),
+            _ => Err("must be \"earliest\", \"latest\" or a time such as \"2025-03-04T12:00:00Z\""),
+        }
+    }
+}
+
+/// Keeps librdkafka's latest complaint, which says more than the timeout that it leads to.
+pub(super) struct Complaints {
+    secrets: Secrets,
+    latest: Mutex<Option<String>>,
+}
+
+impl Complaints {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            secrets: settings.secrets.clone(),
+            latest: Mutex::default(),
+        }
+    }
+}
+
+impl ClientContext for Complaints {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(facility, "{}", self.secrets.redact(message));
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
+            *self.latest.lock() = Some(self.secrets.redact(reason));
+        }
+    }
+}
+
+impl ConsumerContext for Complaints {}
+
+/// `rdkafka`'s own message for a bad property quotes its value.
+pub(super) fn create_consumer<C: ConsumerContext>(
+    config: &ClientConfig,
+    context: C,
+    secrets: &Secrets,
+) -> std::result::Result<BaseConsumer<C>, String> {
+    config
+        .create_with_context(context)
+        .map_err(|error| match error {
+            KafkaError::ClientConfig(_, problem, key, _) => {
+                secrets.redact(format!("property `{key}`: {problem}"))
+            }
+            other => secrets.redact(other),
+        })
+}
+
+/// A client outside the consumer group, so that it works while the source is paused.
+pub(super) struct Cluster(Arc<BaseConsumer<Complaints>>);
+
+impl Cluster {
+    pub(super) fn new(settings: &Settings) -> std::result::Result<Self, String> {
+        let mut config = settings.client.clone();
+        config.remove("group.id").remove("group.instance.id");
+        Ok(Self(
+            create_consumer(&config, Complaints::new(settings), &settings.secrets)?.into(),
+        ))
+    }
+
+    /// The existing topics that the source reads, by name.
+    pub(super) async fn topics(&self, settings: &Settings) -> Result<Vec<Topic>> {
+        let mut names = match &settings.subscription {
+            Subscription::Topics(names) => names.clone(),
+            Subscription::Pattern(_) => self.ask(all_topic_names).await?,
+        };
+        names.retain(|name| settings.table_of(name).is_some());
+        names.sort();
+        names.dedup();
+        self.describe(names).await
+    }
+
+    pub(super) async fn describe(&self, names: Vec<String>) -> Result<Vec<Topic>> {
+        self.ask(move |client| describe(client.client(), &names, TIMEOUT))
+            .await
+    }
+
+    /// The offset of `place` in every partition of these topics.
+    pub(super) async fn offsets(&self, topics: &[Topic], place: Place) -> Result<Offsets> {
+        let topics = topics.to_vec();
+        self.ask(move |client| {
+            // A partition with no record after a time has no offset for it, and its end stands in.
+            // Asking for the end first keeps a record that arrives between the two questions.
+            let mut offsets = Offsets::new();
+            let questions: &[Offset] = match place {
+                Place::Earliest => &[Offset::Beginning],
+                Place::Latest => &[Offset::End],
+                Place::Time(millis) => &[Offset::End, Offset::Offset(millis)],
+            };
+            for question in questions {
+                offsets.extend(
+                    list_offsets(client, &topics, *question).map_err(|error| error.to_string())?,
+                );
+            }
+            let expected: i32 = topics.iter().map(|topic| topic.partitions).sum();
+            (offsets.len() == expected as usize)
+                .then_some(offsets)
+                .ok_or_else(|| "a partition has no leader".into())
+        })
+        .await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&BaseConsumer<Complaints>) -> std::result::Result<T, String>
+        + Send
+        + 'static,
+    ) -> Result<T> {
+        let client = self.0.clone();
+        let asking = tokio::task::spawn_blocking(move || {
+            let answer = question(&client);
+            // Logs and errors queue up until they are polled, and a log line ends a poll early.
+            let patience = if answer.is_ok() {
+                Duration::ZERO
+            } else {
+                Duration::from_millis(50)
+            };
+            while client.poll(patience).is_some() {}
+            let mut complaint = client.context().latest.lock();
+            if answer.is_ok() {
+                *complaint = None;
+            }
+            answer.map_err(|failure| {
+                complaint
+                    .clone()
+                    .unwrap_or_else(|| client.context().secrets.redact(failure))
+            })
+        });
+        let answer = asking.await.map_err(|crash| crash.to_string()).flatten();
+        answer.map_err(|failure| Error::Upstream(format!("Kafka: {failure}")))
+    }
+}
+
+fn all_topic_names(client: &BaseConsumer<Complaints>) -> std::result::Result<Vec<String>, String> {
+    let metadata = client
+        .fetch_metadata(None, TIMEOUT)
+        .map_err(|error| error.to_string())?;
+    Ok(metadata
+        .topics()
+        .iter()
+        .map(|topic| topic.name().into())
+        .collect())
+}
+
+fn list_offsets(
+    client: &BaseConsumer<Complaints>,
+    topics: &[Topic],
+    question: Offset,
+) -> rdkafka::error::KafkaResult<Offsets> {
+    let mut asked = TopicPartitionList::new();
+    for topic in topics {
+        asked.add_partition_range(&topic.name, 0, topic.partitions - 1);
+    }
+    let mut offsets = Offsets::new();
+    if asked.count() == 0 {
+        return Ok(offsets);
+    }
+    asked.set_all_offsets(question)?;
+    for answer in client.offsets_for_times(asked, TIMEOUT)?.elements() {
+        answer.error()?;
+        if let Offset::Offset(offset) = answer.offset() {
+            offsets.insert((answer.topic().into(), answer.partition()), offset);
+        }
+    }
+    Ok(offsets)
+}

@@ -1,0 +1,268 @@
+//! The thread that polls one consumer. It fills a batch while the one before is being loaded.
+//!
+//! It never waits long for anything, so it stays in its group however slow storage is.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::Context;
+use super::batch::Batch;
+use super::cluster::{Complaints, create_consumer};
+use super::group::Member;
+use super::load::Loader;
+use super::plan::Lane;
+use super::status::Part;
+use crate::{Error, Result};
+
+/// How long a batch that is not full gathers records. Every batch costs each shard an entry.
+const LINGER: Duration = Duration::from_millis(50);
+/// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
+const PATIENCE: Duration = Duration::from_secs(2);
+const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A consumer, from joining its group to leaving it.
+pub(super) struct Session {
+    thread: Option<JoinHandle<Result<()>>>,
+    ending: CancellationToken,
+}
+
+impl Session {
+    pub(super) fn start(context: Arc<Context>, group: String, lanes: Arc<[Lane]>) -> Self {
+        let ending = CancellationToken::new();
+        let (has_work, token) = (!lanes.is_empty(), ending.clone());
+        let poll = move || Poller::new(context, &group, lanes, token)?.run();
+        Self {
+            thread: has_work.then(|| tokio::task::spawn_blocking(poll)),
+            ending,
+        }
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    /// Returns once nothing more is written, with the reason if the consumer ended by itself.
+    pub(super) async fn end(&mut self) -> Result<()> {
+        self.ending.cancel();
+        let Some(thread) = &mut self.thread else {
+            return Ok(());
+        };
+        let outcome = thread.await.unwrap_or_else(|_| Err(crashed()));
+        self.thread = None;
+        outcome
+    }
+}
+
+fn crashed() -> Error {
+    Error::Halted("the source crashed; see the log".into())
+}
+
+fn upstream(error: KafkaError) -> Error {
+    Error::Upstream(format!("Kafka: {error}"))
+}
+
+struct Poller {
+    context: Arc<Context>,
+    consumer: BaseConsumer<Member>,
+    loader: Arc<Loader>,
+    ending: CancellationToken,
+    batch: Batch,
+    /// The outcome of the batch that is being loaded.
+    loading: Option<Receiver<Result<()>>>,
+    loading_since: Instant,
+    mirrored_at: Instant,
+    /// All that was paused. A partition stays so when it is revoked and assigned again.
+    paused: Vec<TopicPartitionList>,
+}
+
+impl Poller {
+    fn new(
+        context: Arc<Context>,
+        group: &str,
+        lanes: Arc<[Lane]>,
+        ending: CancellationToken,
+    ) -> Result<Self> {
+        let settings = &context.settings;
+        let member = Member::new(Complaints::new(settings), lanes.clone());
+        let mut config = settings.client.clone();
+        let consumer = create_consumer(config.set("group.id", group), member, &settings.secrets)
+            .map_err(Error::Halted)?;
+        consumer
+            .subscribe(&consumer.context().topics())
+            .map_err(upstream)?;
+        Ok(Self {
+            loader: Loader::new(context.clone(), lanes, ending.clone()).into(),
+            context,
+            consumer,
+            ending,
+            batch: Batch::default(),
+            loading: None,
+            loading_since: Instant::now(),
+            mirrored_at: Instant::now(),
+            paused: Vec::new(),
+        })
+    }
+
+    fn run(mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !self.ending.is_cancelled() {
+            outcome = self.step();
+        }
+        self.ending.cancel();
+        let last_batch = self.await_loader(Duration::MAX);
+        self.mirror_offsets();
+        last_batch.and(outcome)
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let got_records = self.fill()?;
+        let is_full = self.is_full();
+        let patience = PATIENCE.saturating_sub(self.loading_since.elapsed());
+        self.await_loader(if is_full { patience } else { Duration::ZERO })?;
+        if self.loading.is_none() {
+            self.resume()?;
+            self.hand_over()?;
+        } else if self.loading_since.elapsed() >= PATIENCE {
+            self.context.report(
+                Part::Backpressure,
+                Some("a batch is waiting for storage or memory".into()),
+            );
+            if is_full && got_records {
+                self.pause()?;
+            }
+        }
+        if self.mirrored_at.elapsed() >= MIRROR_INTERVAL {
+            self.mirror_offsets();
+        }
+        Ok(())
+    }
+
+    /// Polls at least once, and until the batch is full or has lingered. Returns whether it grew.
+    fn fill(&mut self) -> Result<bool> {
+        let (member, deadline) = (self.consumer.context(), Instant::now() + LINGER);
+        let size_before = self.batch.size_bytes();
+        // The clock is read only when librdkafka has nothing ready.
+        let mut wait = Duration::ZERO;
+        loop {
+            match self.consumer.poll(wait) {
+                Some(Ok(record)) => {
+                    let lane = member.lane(record.topic(), record.partition());
+                    if let Some(lane) =
+                        lane.filter(|lane| member.advance(*lane, record.offset() + 1))
+                    {
+                        self.batch.push(lane, &record);
+                    }
+                    wait = Duration::ZERO;
+                    if self.is_full() {
+                        break;
+                    }
+                    continue;
+                }
+                Some(Err(error)) => self.judge(error)?,
+                None => {}
+            }
+            wait = deadline.saturating_duration_since(Instant::now());
+            if wait.is_zero() {
+                break;
+            }
+        }
+        Ok(self.batch.size_bytes() > size_before)
+    }
+
+    /// librdkafka reconnects and rejoins by itself. Any other error may have made it skip records,
+    /// such as those of a batch that it could not decompress, so the consumer ends.
+    fn judge(&self, error: KafkaError) -> Result<()> {
+        use RDKafkaErrorCode::*;
+        match error {
+            KafkaError::MessageConsumption(AutoOffsetReset) => Err(Error::OutOfStep),
+            KafkaError::MessageConsumption(
+                AllBrokersDown
+                | BrokerTransportFailure
+                | Resolve
+                | OperationTimedOut
+                | PollExceeded,
+            ) => Ok(()),
+            other => Err(upstream(other)),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.batch.size_bytes() >= self.context.settings.batch_bytes
+    }
+
+    fn await_loader(&mut self, patience: Duration) -> Result<()> {
+        let outcome = match self
+            .loading
+            .as_ref()
+            .map(|loading| loading.recv_timeout(patience))
+        {
+            None | Some(Err(RecvTimeoutError::Timeout)) => return Ok(()),
+            Some(Err(RecvTimeoutError::Disconnected)) => Err(crashed()),
+            Some(Ok(outcome)) => outcome,
+        };
+        self.loading = None;
+        self.context.report(Part::Backpressure, None);
+        outcome
+    }
+
+    fn hand_over(&mut self) -> Result<()> {
+        let member = self.consumer.context();
+        for position in self.consumer.position().map_err(upstream)?.elements() {
+            if let (Some(lane), Offset::Offset(next)) = (
+                member.lane(position.topic(), position.partition()),
+                position.offset(),
+            ) && member.advance(lane, next)
+            {
+                self.batch.reached.push((lane, next));
+            }
+        }
+        if !self.batch.is_empty() {
+            let (loader, batch) = (self.loader.clone(), std::mem::take(&mut self.batch));
+            let (done, outcome) = mpsc::sync_channel(1);
+            tokio::spawn(async move { done.send(loader.load(&batch).await).is_ok() });
+            (self.loading, self.loading_since) = (Some(outcome), Instant::now());
+        }
+        Ok(())
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        let assigned = self.consumer.assignment().map_err(upstream)?;
+        self.consumer.pause(&assigned).map_err(upstream)?;
+        self.paused.push(assigned);
+        Ok(())
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.paused
+            .drain(..)
+            .try_for_each(|paused| self.consumer.resume(&paused))
+            .map_err(upstream)
+    }
+
+    /// The group's offsets are only for lag tools, so a failure costs nothing.
+    fn mirror_offsets(&mut self) {
+        self.mirrored_at = Instant::now();
+        let member = self.consumer.context();
+        let applied = self
+            .consumer
+            .assignment()
+            .and_then(|assigned| member.with_offsets(&assigned, |lane| self.loader.applied(lane)));
+        let committed = applied.and_then(|applied| {
+            if applied.count() == 0 {
+                return Ok(());
+            }
+            self.context.report(Part::Consumer, None);
+            self.consumer.commit(&applied, CommitMode::Async)
+        });
+        if let Err(error) = committed {
+            tracing::debug!(%error, "could not mirror offsets to the group");
+        }
+    }
+}

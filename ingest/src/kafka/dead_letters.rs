@@ -1,0 +1,133 @@
+//! The table that keeps the records which could not become rows.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, Int32Array, Int64Array, RecordBatch, StringArray,
+    TimestampMicrosecondArray,
+};
+use arrow::datatypes::{
+    DataType, Field, Int32Type, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType,
+};
+use memwal_table::{Definition, Error as TableError, TableName};
+
+use super::message::Message;
+use crate::{Engine, LiveTable, Result};
+
+const SUFFIX: &str = "_dead_letters";
+
+static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
+    let columns = [
+        ("topic", DataType::Utf8),
+        ("partition", DataType::Int32),
+        ("offset", DataType::Int64),
+        (
+            "timestamp",
+            DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+        ),
+        ("key", DataType::Binary),
+        ("value", DataType::Binary),
+        ("reason", DataType::Utf8),
+    ];
+    Schema::new(
+        columns
+            .map(|(name, data_type)| Field::new(name, data_type, true))
+            .to_vec(),
+    )
+    .into()
+});
+
+pub(super) fn table_name(table: &TableName) -> memwal_table::Result<TableName> {
+    format!("{table}{SUFFIX}").parse()
+}
+
+/// The table whose dead letters `letters` holds.
+pub(super) fn owner(letters: &TableName) -> Option<TableName> {
+    letters.as_str().strip_suffix(SUFFIX)?.parse().ok()
+}
+
+/// Creates the dead letters of `table` if need be.
+pub(super) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveTable>> {
+    let name = table_name(table)?;
+    let letters = match engine.existing(&name).await? {
+        Some(letters) => letters,
+        None => {
+            engine
+                .create_from_rows(&name, &engine.definition_for(&name, &COLUMNS, &[])?)
+                .await?
+                .0
+        }
+    };
+    check(&letters)?;
+    Ok(letters)
+}
+
+/// Another table may happen to have the name.
+pub(super) fn check(letters: &LiveTable) -> Result<()> {
+    let layout = letters.table().base().layout().clone();
+    let has = |wanted: &Arc<Field>| {
+        layout
+            .columns()
+            .field_with_name(wanted.name())
+            .is_ok_and(|found| found.data_type() == wanted.data_type())
+    };
+    if layout.is_keyed() || !COLUMNS.fields().iter().all(has) {
+        let wanted: Vec<_> = Definition::default()
+            .with_columns(&COLUMNS)
+            .columns
+            .into_iter()
+            .map(|column| column.name)
+            .collect();
+        return Err(TableError::Conflict(format!(
+            "`{}` must have no key, and the columns {wanted:?}",
+            letters.name()
+        ))
+        .into());
+    }
+    Ok(())
+}
+
+pub(super) fn to_rows<'a>(
+    letters: impl Iterator<Item = (&'a Message<'a>, &'a str)>,
+) -> Result<RecordBatch> {
+    let (messages, reasons): (Vec<&Message<'_>>, Vec<&str>) = letters.unzip();
+    let each = || messages.iter();
+    let micros = each().map(|message| message.timestamp_ms?.checked_mul(1000));
+    let columns: Vec<ArrayRef> = vec![
+        Arc::new(StringArray::from_iter_values(
+            each().map(|message| message.topic),
+        )),
+        Arc::new(Int32Array::from_iter_values(
+            each().map(|message| message.partition),
+        )),
+        Arc::new(Int64Array::from_iter_values(
+            each().map(|message| message.offset),
+        )),
+        Arc::new(TimestampMicrosecondArray::from_iter(micros).with_timezone("UTC")),
+        Arc::new(BinaryArray::from_iter(each().map(|message| message.key))),
+        Arc::new(BinaryArray::from_iter(each().map(|message| message.value))),
+        Arc::new(StringArray::from(reasons)),
+    ];
+    Ok(RecordBatch::try_new(COLUMNS.clone(), columns)?)
+}
+
+/// The message that a row holds, if it is a dead letter's row.
+pub(super) fn message_at(rows: &RecordBatch, row: usize) -> Option<Message<'_>> {
+    let valid = |name| {
+        rows.column_by_name(name)
+            .filter(|column| column.is_valid(row))
+    };
+    let bytes = |name| Some(valid(name)?.as_binary_opt::<i32>()?.value(row));
+    let timestamp =
+        valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
+    Some(Message {
+        topic: valid("topic")?.as_string_opt::<i32>()?.value(row),
+        partition: valid("partition")?
+            .as_primitive_opt::<Int32Type>()?
+            .value(row),
+        offset: valid("offset")?.as_primitive_opt::<Int64Type>()?.value(row),
+        timestamp_ms: timestamp.map(|micros| micros.value(row) / 1000),
+        key: bytes("key"),
+        value: bytes("value"),
+    })
+}

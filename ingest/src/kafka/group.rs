@@ -1,0 +1,113 @@
+//! Membership of the consumer group. The group decides who reads a partition, but never where from.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
+
+use super::cluster::Complaints;
+use super::plan::Lane;
+
+/// Knows how far each lane has been polled, and starts an assigned partition there.
+pub(super) struct Member {
+    complaints: Complaints,
+    lanes: Arc<[Lane]>,
+    /// A topic's lanes are consecutive. This is where they begin.
+    first_lane: HashMap<String, usize>,
+    next_offsets: Vec<AtomicI64>,
+}
+
+impl Member {
+    pub(super) fn new(complaints: Complaints, lanes: Arc<[Lane]>) -> Self {
+        let firsts = lanes
+            .iter()
+            .enumerate()
+            .filter(|(_, lane)| lane.number() == 0);
+        Self {
+            complaints,
+            first_lane: firsts
+                .map(|(index, lane)| (lane.topic.name.clone(), index))
+                .collect(),
+            next_offsets: lanes.iter().map(|lane| lane.resume.into()).collect(),
+            lanes,
+        }
+    }
+
+    pub(super) fn topics(&self) -> Vec<&str> {
+        self.first_lane.keys().map(String::as_str).collect()
+    }
+
+    /// `None` for a partition that was added after the plan was made. The next plan will have it.
+    pub(super) fn lane(&self, topic: &str, partition: i32) -> Option<usize> {
+        let first = *self.first_lane.get(topic)?;
+        (0..self.lanes[first].topic.partitions)
+            .contains(&partition)
+            .then(|| first + partition as usize)
+    }
+
+    /// Moves a lane on to `next`. False if it was there already.
+    pub(super) fn advance(&self, lane: usize, next: i64) -> bool {
+        self.next_offsets[lane].fetch_max(next, Relaxed) < next
+    }
+
+    /// Those of the `chosen` partitions that have a lane, each with the offset that `offset` gives.
+    pub(super) fn with_offsets(
+        &self,
+        chosen: &TopicPartitionList,
+        offset: impl Fn(usize) -> i64,
+    ) -> KafkaResult<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for element in chosen.elements() {
+            if let Some(lane) = self.lane(element.topic(), element.partition()) {
+                list.add_partition(element.topic(), element.partition())
+                    .set_offset(Offset::Offset(offset(lane)))?;
+            }
+        }
+        Ok(list)
+    }
+
+    fn answer(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        event: RDKafkaRespErr,
+        partitions: &TopicPartitionList,
+    ) -> KafkaResult<()> {
+        let partitions =
+            self.with_offsets(partitions, |lane| self.next_offsets[lane].load(Relaxed))?;
+        let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+        match (is_assigned, consumer.rebalance_protocol()) {
+            (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),
+            (true, _) => consumer.assign(&partitions),
+            (false, RebalanceProtocol::Cooperative) => consumer.incremental_unassign(&partitions),
+            (false, _) => consumer.unassign(),
+        }
+    }
+}
+
+impl ClientContext for Member {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.complaints.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.complaints.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Member {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        event: RDKafkaRespErr,
+        partitions: &mut TopicPartitionList,
+    ) {
+        if let Err(error) = self.answer(consumer, event, partitions) {
+            tracing::warn!("could not answer a rebalance of the consumer group: {error}");
+        }
+    }
+}

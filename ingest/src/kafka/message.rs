@@ -1,0 +1,172 @@
+//! What one Kafka message asks for: a row, or the deletion of a key. There is no I/O here.
+
+use std::borrow::Cow;
+
+use memwal_decode::{Limits, Value, WriterSchema, parse_json, split_wire_header};
+
+use super::config::{Format, KeyFormat, Metadata, Settings};
+use super::registry::Schemas;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Message<'a> {
+    pub(super) topic: &'a str,
+    pub(super) partition: i32,
+    pub(super) offset: i64,
+    pub(super) timestamp_ms: Option<i64>,
+    pub(super) key: Option<&'a [u8]>,
+    pub(super) value: Option<&'a [u8]>,
+}
+
+pub(super) enum Change<'a> {
+    Upsert(Value<'a>),
+    Delete(Value<'a>),
+}
+
+pub(super) struct KeyColumn {
+    pub(super) name: String,
+    pub(super) is_binary: bool,
+}
+
+pub(super) struct Reader<'a> {
+    pub(super) settings: &'a Settings,
+    pub(super) schemas: &'a Schemas,
+    pub(super) key: &'a [KeyColumn],
+    pub(super) limits: Limits,
+}
+
+type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
+
+impl Message<'_> {
+    /// The registered schemas that reading this message may need.
+    pub(super) fn schema_ids(&self, with_key: bool) -> impl Iterator<Item = u32> {
+        let parts = [self.value, self.key.filter(|_| with_key)];
+        parts
+            .map(|part| Some(split_wire_header(part?)?.0))
+            .into_iter()
+            .flatten()
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// The error is the reason for a dead letter.
+    pub(super) fn read(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
+        let mut fields = match message.value.map(|bytes| self.value(bytes)).transpose()? {
+            Some(Value::Object(fields)) => fields,
+            Some(_) => return Err("the value is not an object".into()),
+            None if self.key.is_empty() => {
+                return Err("a null value deletes a key, but the table has none".into());
+            }
+            None => Fields::new(),
+        };
+        fields.extend(
+            self.settings
+                .metadata
+                .iter()
+                .map(|wanted| metadata_field(*wanted, message)),
+        );
+        self.complete_key(&mut fields, message.key)?;
+        Ok(match message.value {
+            Some(_) => Change::Upsert(Value::Object(fields)),
+            None => Change::Delete(Value::Object(fields)),
+        })
+    }
+
+    /// The registered schema of bytes in the wire format, with its id and the payload.
+    pub(super) fn registered(&self, bytes: &'a [u8]) -> Option<(u32, &'a WriterSchema, &'a [u8])> {
+        let (id, payload) = split_wire_header(bytes)?;
+        Some((id, self.schemas.get(&id)?, payload))
+    }
+
+    fn value(&self, bytes: &'a [u8]) -> Result<Value<'a>, String> {
+        match (self.registered(bytes), split_wire_header(bytes)) {
+            (Some((_, schema, payload)), _) => schema.decode(payload, &self.limits),
+            (None, Some((id, _))) if self.settings.registry.is_some() => {
+                Err(format!("the registry has no schema {id}"))
+            }
+            _ if self.settings.format == Format::Json => {
+                parse_json(bytes, &self.limits).map_err(|error| error.to_string())
+            }
+            _ => Err("the value does not start with a zero byte and a schema id".into()),
+        }
+    }
+
+    /// Takes the key columns that the value lacks from the message's key.
+    fn complete_key(&self, fields: &mut Fields<'a>, key: Option<&'a [u8]>) -> Result<(), String> {
+        let is_missing = |column: &&KeyColumn| {
+            !fields
+                .iter()
+                .any(|(name, value)| *name == column.name && *value != Value::Null)
+        };
+        let missing: Vec<_> = self.key.iter().filter(is_missing).collect();
+        let Some(first) = missing.first() else {
+            return Ok(());
+        };
+        let absent = |column: &KeyColumn| {
+            format!(
+                "neither the value nor the message's key has the key column `{}`",
+                column.name
+            )
+        };
+        let key = self.key_value(key.ok_or_else(|| absent(first))?, first.is_binary)?;
+        for column in &missing {
+            let value = match &key {
+                Value::Object(parts) => parts
+                    .iter()
+                    .find(|(name, _)| *name == column.name)
+                    .map(|(_, value)| value),
+                scalar => Some(scalar).filter(|_| missing.len() == 1),
+            };
+            fields.retain(|(name, _)| *name != column.name);
+            fields.push((
+                column.name.as_str().into(),
+                value.ok_or_else(|| absent(column))?.clone(),
+            ));
+        }
+        Ok(())
+    }
+
+    fn key_value(&self, bytes: &'a [u8], is_binary: bool) -> Result<Value<'a>, String> {
+        let text = || {
+            std::str::from_utf8(bytes)
+                .map(|text| Value::Text(text.into()))
+                .map_err(|_| "the message's key is not UTF-8; set `key_format`".to_owned())
+        };
+        match (self.settings.key_format, self.registered(bytes)) {
+            (KeyFormat::Auto, Some((_, schema, payload))) => schema
+                .decode(payload, &self.limits)
+                .map_err(|why| format!("the message's key: {why}")),
+            (KeyFormat::Auto, None) if is_binary => Ok(Value::Bytes(bytes.into())),
+            (KeyFormat::Auto, None) => match parse_json(bytes, &self.limits) {
+                Ok(json @ (Value::Object(_) | Value::Quoted(_))) => Ok(json),
+                _ => text(),
+            },
+            (KeyFormat::String, _) => text(),
+            (KeyFormat::Bytes, _) => Ok(Value::Bytes(bytes.into())),
+            (KeyFormat::Int, _) => {
+                let number = bytes
+                    .try_into()
+                    .map(i64::from_be_bytes)
+                    .or_else(|_| bytes.try_into().map(|four| i32::from_be_bytes(four).into()));
+                number
+                    .map(Value::Int)
+                    .map_err(|_| "the message's key is not an integer of 4 or 8 bytes".into())
+            }
+        }
+    }
+}
+
+fn metadata_field<'a>(wanted: Metadata, message: &Message<'a>) -> (Cow<'a, str>, Value<'a>) {
+    let timestamp = |millis| Value::Timestamp {
+        nanos: i128::from(millis) * 1_000_000,
+    };
+    let (name, value) = match wanted {
+        Metadata::Topic => ("kafka_topic", Value::Text(message.topic.into())),
+        Metadata::Partition => ("kafka_partition", Value::Int(message.partition.into())),
+        Metadata::Offset => ("kafka_offset", Value::Int(message.offset)),
+        Metadata::Timestamp => (
+            "kafka_timestamp",
+            message.timestamp_ms.map_or(Value::Null, timestamp),
+        ),
+    };
+    (name.into(), value)
+}

@@ -1,0 +1,214 @@
+//! Kafka sources.
+//!
+//! To follow one record: `consumer` polls it into a batch, `load` has `convert` turn the batch
+//! into rows and dead letters, and `deliver` gives every shard its rows with the offsets that they
+//! account for. `supervisor` runs a consumer for as long as the `plan` that it was given holds.
+
+mod batch;
+mod cluster;
+mod config;
+mod consumer;
+mod convert;
+mod dead_letters;
+mod deliver;
+mod group;
+mod load;
+mod message;
+mod plan;
+mod registry;
+mod replay;
+mod secrets;
+mod starts;
+mod status;
+mod supervisor;
+mod topic_ids;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_table::{Error as TableError, TableName};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use config::SourceConfig;
+pub use plan::Reset;
+pub use replay::Replayed;
+pub use status::{PartitionStatus, SourceStatus};
+
+use crate::{Engine, Error, Result};
+use cluster::Cluster;
+use config::Settings;
+use registry::Registry;
+use status::{Mode, State};
+use supervisor::{Command, Supervisor};
+
+const QUEUED_COMMANDS: usize = 8;
+/// [`Sources::caught_up`] gives up on a source that has been failing for this long.
+const MAX_FAILING: Duration = Duration::from_secs(30);
+
+/// All the sources of an engine.
+pub struct Sources {
+    all: Vec<Source>,
+    unstarted: Mutex<Vec<Supervisor>>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+/// The handle on one source.
+pub struct Source {
+    context: Arc<Context>,
+    commands: mpsc::Sender<(Command, oneshot::Sender<Result<()>>)>,
+}
+
+/// What the parts of one source share.
+struct Context {
+    engine: Arc<Engine>,
+    settings: Settings,
+    cluster: Cluster,
+    registry: Option<Registry>,
+    state: watch::Sender<State>,
+}
+
+impl Sources {
+    /// Checks the configurations. Nothing is read before [`Self::start`].
+    pub fn new(engine: Arc<Engine>, configs: Vec<SourceConfig>) -> Result<Self> {
+        let (mut all, mut unstarted) = (Vec::<Source>::new(), Vec::new());
+        for (index, config) in configs.into_iter().enumerate() {
+            let invalid =
+                |problem| TableError::Invalid(format!("[[kafka]] number {}: {problem}", index + 1));
+            let context = Arc::new(Context::new(engine.clone(), config).map_err(invalid)?);
+            let name = &context.settings.name;
+            if all.iter().any(|other| other.name() == name) {
+                return Err(invalid(format!("`{name}` is taken; give it another `name`")).into());
+            }
+            let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
+            unstarted.push(Supervisor::new(context.clone(), inbox));
+            all.push(Source { context, commands });
+        }
+        Ok(Self {
+            all,
+            unstarted: unstarted.into(),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
+    }
+
+    pub fn start(&self) {
+        for supervisor in self.unstarted.lock().drain(..) {
+            self.tasks.spawn(supervisor.run(self.closing.clone()));
+        }
+    }
+
+    pub fn all(&self) -> &[Source] {
+        &self.all
+    }
+
+    /// The name of a source that writes to this table and is neither paused nor stopped.
+    pub fn feeding(&self, table: &TableName) -> Option<&str> {
+        let feeds = |source: &&Source| {
+            let state = source.context.state.borrow();
+            state.mode == Mode::Running
+                && (source.context.settings.names_table(table) || state.feeds(table))
+        };
+        self.all.iter().find(feeds).map(Source::name)
+    }
+
+    /// Returns once every source has applied what its topics held when it first saw them.
+    pub async fn caught_up(&self) -> Result<()> {
+        futures::future::try_join_all(self.all.iter().map(Source::caught_up))
+            .await
+            .map(drop)
+    }
+
+    /// Lets the batches in flight finish, and leaves the consumer groups.
+    pub async fn shut_down(&self) {
+        self.unstarted.lock().clear();
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+impl Source {
+    pub fn name(&self) -> &str {
+        &self.context.settings.name
+    }
+
+    pub fn status(&self) -> SourceStatus {
+        self.context.state.borrow().status(self.name())
+    }
+
+    /// Returns once the source has stopped writing. A restart of the process resumes it.
+    pub async fn pause(&self) -> Result<()> {
+        self.ask(Command::Pause).await
+    }
+
+    /// Also restarts a source that has stopped.
+    pub async fn resume(&self) -> Result<()> {
+        self.ask(Command::Resume).await
+    }
+
+    /// Returns once the new positions are durable. A source that had stopped goes on from them.
+    pub async fn reset(&self, reset: Reset) -> Result<()> {
+        self.ask(Command::Reset(reset)).await
+    }
+
+    /// Tries the source's dead letters again, and removes those that now go in.
+    pub async fn replay(&self) -> Result<Replayed> {
+        replay::run(&self.context).await
+    }
+
+    async fn ask(&self, command: Command) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        self.commands
+            .try_send((command, reply))
+            .map_err(|_| Error::Overloaded("the source is busy"))?;
+        answer.await.unwrap_or(Err(TableError::Closed.into()))
+    }
+
+    async fn caught_up(&self) -> Result<()> {
+        let mut last_well = Instant::now();
+        let mut last_offsets = 0;
+        loop {
+            let status = self.status();
+            if self.context.state.borrow().is_caught_up() {
+                return Ok(());
+            }
+            let offsets = status
+                .partitions
+                .iter()
+                .filter_map(|partition| partition.offset)
+                .sum::<i64>();
+            match status.last_error {
+                Some(error) if status.state == "stopped" || last_well.elapsed() > MAX_FAILING => {
+                    return Err(Error::Halted(format!("source `{}`: {error}", status.name)));
+                }
+                Some(_) if offsets == last_offsets => {}
+                _ => (last_well, last_offsets) = (Instant::now(), offsets),
+            }
+            drop(
+                tokio::time::timeout(
+                    Duration::from_millis(200),
+                    self.context.state.subscribe().changed(),
+                )
+                .await,
+            );
+        }
+    }
+}
+
+impl Context {
+    fn new(engine: Arc<Engine>, config: SourceConfig) -> std::result::Result<Self, String> {
+        let settings = config.settle(engine.options().memory_bytes)?;
+        Ok(Self {
+            cluster: Cluster::new(&settings)?,
+            registry: settings.registry.clone().map(Registry::new).transpose()?,
+            state: watch::Sender::default(),
+            settings,
+            engine,
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! What a source is going to read: each partition's table and round, checked against what the
+//! brokers still hold.
+
+use std::ops::RangeInclusive;
+
+use memwal_table::{Error as TableError, TableName};
+use serde::Deserialize;
+
+use super::Context;
+use super::cluster::{Offsets, Place};
+use super::config::OnLostOffsets;
+use super::starts::Starts;
+use super::topic_ids::Topic;
+use crate::marks::{Mark, Partition};
+use crate::{Error, Result};
+
+const ADVICE: &str =
+    "to go on from the earliest record, set `on_lost_offsets = \"earliest\"`, or reset the source";
+
+/// One partition to read.
+#[derive(Clone, Debug)]
+pub(super) struct Lane {
+    pub(super) topic: Topic,
+    pub(super) table: TableName,
+    /// The partition, under the name that the table's marks have.
+    pub(super) stored_as: Partition,
+    pub(super) start: Mark,
+    /// The first offset that the table may lack.
+    pub(super) resume: i64,
+}
+
+/// Moves a source: all its partitions, or those named. Give `to` or `offset`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Reset {
+    /// `earliest`, `latest` or an RFC 3339 time.
+    pub to: Option<String>,
+    pub offset: Option<i64>,
+    pub topic: Option<String>,
+    pub partition: Option<i32>,
+}
+
+/// The offsets at which partitions can be read from.
+struct Bounds {
+    earliest: Offsets,
+    latest: Offsets,
+}
+
+impl Lane {
+    pub(super) fn number(&self) -> i32 {
+        self.stored_as.partition
+    }
+}
+
+impl Bounds {
+    fn of(&self, topic: &Topic, partition: i32) -> RangeInclusive<i64> {
+        let find = |offsets: &Offsets| {
+            offsets
+                .get(&(topic.name.clone(), partition))
+                .copied()
+                .unwrap_or(0)
+        };
+        find(&self.earliest)..=find(&self.latest)
+    }
+}
+
+impl Context {
+    /// Stores the starts of topics that have none. Fails if records were lost.
+    pub(super) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<Lane>> {
+        let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
+        let first_topics = self.first_topics(&all).await?;
+        let bounds = self.bounds(&all).await?;
+        let mut lanes = Vec::new();
+        for (topic, table) in topics {
+            let stored = self.stored_starts(table, &topic.name).await?;
+            let mut starts = match &stored.value {
+                Some(starts) if starts.topic_id == topic.id || starts.topic_id.is_nil() => {
+                    starts.clone()
+                }
+                Some(before) => {
+                    self.accept_loss(format!(
+                        "topic `{}` was deleted and created again",
+                        topic.name
+                    ))?;
+                    self.starts_at(Place::Earliest, topic, Some(before)).await?
+                }
+                None if first_topics.contains(&topic.name) => {
+                    self.starts_at(self.settings.start, topic, None).await?
+                }
+                None => self.starts_at(Place::Earliest, topic, None).await?,
+            };
+            // A start that was looked up a moment ago can be past the bounds from before that.
+            let is_fresh = stored.value.as_ref() != Some(&starts);
+            let live = self
+                .engine
+                .existing(table)
+                .await
+                .map_err(|error| error.in_table(table))?;
+            for partition in 0..topic.partitions {
+                let stored_as = Partition {
+                    topic: self.settings.stored_name(&topic.name),
+                    partition,
+                };
+                let start = starts.of(partition);
+                let mut resume = live
+                    .as_ref()
+                    .map_or(start.next, |live| live.resume_offset(&stored_as, start));
+                let held = bounds.of(topic, partition);
+                if let Some(loss) = loss(resume, &held).filter(|_| !is_fresh) {
+                    self.accept_loss(format!(
+                        "topic `{}`, partition {partition}: {loss}",
+                        topic.name
+                    ))?;
+                    resume = resume.min(*held.end()).max(*held.start());
+                    starts.reset(partition, resume);
+                }
+                lanes.push(Lane {
+                    topic: topic.clone(),
+                    table: table.clone(),
+                    stored_as,
+                    start: starts.of(partition),
+                    resume,
+                });
+            }
+            stored.replace(&starts).await?;
+        }
+        Ok(lanes)
+    }
+
+    /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.
+    pub(super) async fn reset(&self, topics: &[(Topic, TableName)], reset: &Reset) -> Result<()> {
+        let invalid = |problem: String| Error::from(TableError::Invalid(problem));
+        let mut changes = Vec::new();
+        for (topic, table) in topics
+            .iter()
+            .filter(|(topic, _)| reset.topic.as_ref().is_none_or(|name| name == &topic.name))
+        {
+            let only = std::slice::from_ref(topic);
+            let found = match (&reset.to, reset.offset) {
+                (Some(to), None) => {
+                    self.cluster
+                        .offsets(
+                            only,
+                            to.parse()
+                                .map_err(|problem| invalid(format!("`to` {problem}")))?,
+                        )
+                        .await?
+                }
+                (None, Some(offset)) => (0..topic.partitions)
+                    .map(|partition| ((topic.name.clone(), partition), offset))
+                    .collect(),
+                _ => return Err(invalid("give either `to` or `offset`".into())),
+            };
+            let bounds = self.bounds(only).await?;
+            let stored = self.stored_starts(table, &topic.name).await?;
+            let mut starts = match &stored.value {
+                Some(starts) if starts.topic_id == topic.id => starts.clone(),
+                before => {
+                    self.starts_at(Place::Earliest, topic, before.as_ref())
+                        .await?
+                }
+            };
+            let chosen: Vec<_> = found
+                .into_iter()
+                .filter(|((_, partition), _)| reset.partition.is_none_or(|only| only == *partition))
+                .collect();
+            for ((name, partition), offset) in &chosen {
+                let held = bounds.of(topic, *partition);
+                if !held.contains(offset) {
+                    let (first, last) = held.into_inner();
+                    return Err(invalid(format!(
+                        "topic `{name}`, partition {partition} can be read from {first} to {last}, not from {offset}"
+                    )));
+                }
+                starts.reset(*partition, *offset);
+            }
+            changes.extend((!chosen.is_empty()).then_some((stored, starts)));
+        }
+        if changes.is_empty() {
+            return Err(invalid("it reads no such topic or partition".into()));
+        }
+        for (stored, starts) in changes {
+            stored.replace(&starts).await?;
+        }
+        Ok(())
+    }
+
+    async fn starts_at(
+        &self,
+        place: Place,
+        topic: &Topic,
+        before: Option<&Starts>,
+    ) -> Result<Starts> {
+        let offsets = self
+            .cluster
+            .offsets(std::slice::from_ref(topic), place)
+            .await?;
+        Ok(Starts::new(
+            topic.id,
+            before,
+            offsets
+                .into_iter()
+                .map(|((_, partition), offset)| (partition, offset)),
+        ))
+    }
+
+    async fn bounds(&self, topics: &[Topic]) -> Result<Bounds> {
+        Ok(Bounds {
+            earliest: self.cluster.offsets(topics, Place::Earliest).await?,
+            latest: self.cluster.offsets(topics, Place::Latest).await?,
+        })
+    }
+
+    fn accept_loss(&self, loss: String) -> Result<()> {
+        if self.settings.on_lost_offsets == OnLostOffsets::Stop {
+            return Err(Error::Halted(format!("{loss}; {ADVICE}")));
+        }
+        tracing::warn!(source = self.settings.name, "{loss}; going on");
+        Ok(())
+    }
+}
+
+fn loss(next: i64, held: &RangeInclusive<i64>) -> Option<String> {
+    match (*held.start(), *held.end()) {
+        (first, _) if next < first => Some(format!(
+            "offsets {next}-{} were deleted before they were read",
+            first - 1
+        )),
+        (_, end) if next > end => Some(format!(
+            "it was read up to offset {next}, but now ends at {end}"
+        )),
+        _ => None,
+    }
+}

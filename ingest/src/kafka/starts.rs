@@ -1,0 +1,171 @@
+//! Where a table starts reading a topic. That is stored once, before any record is applied, so
+//! that all shards agree on what "latest" meant, whenever a crash comes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use memwal_table::{Error as TableError, Register, TableName};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::Context;
+use super::config::Subscription;
+use super::topic_ids::Topic;
+use crate::marks::Mark;
+use crate::{Error, Result, now_ms};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub(super) struct Starts {
+    pub(super) topic_id: Uuid,
+    /// The round of the partitions that are added later. They are read from offset 0.
+    first_round: u64,
+    partitions: BTreeMap<i32, Mark>,
+}
+
+impl Starts {
+    /// Starts over on a topic that is new, or new under its name.
+    pub(super) fn new(
+        topic_id: Uuid,
+        before: Option<&Self>,
+        offsets: impl Iterator<Item = (i32, i64)>,
+    ) -> Self {
+        let round = before.map_or_else(now_ms, Self::next_round);
+        let partitions = offsets
+            .map(|(partition, next)| (partition, Mark { round, next }))
+            .collect();
+        Self {
+            topic_id,
+            first_round: round,
+            partitions,
+        }
+    }
+
+    pub(super) fn of(&self, partition: i32) -> Mark {
+        self.partitions.get(&partition).copied().unwrap_or(Mark {
+            round: self.first_round,
+            next: 0,
+        })
+    }
+
+    pub(super) fn reset(&mut self, partition: i32, next: i64) {
+        self.partitions.insert(
+            partition,
+            Mark {
+                round: self.next_round(),
+                next,
+            },
+        );
+    }
+
+    /// The clock makes rounds rise across a drop of the table too, which its dead letters outlive.
+    fn next_round(&self) -> u64 {
+        let highest = self
+            .partitions
+            .values()
+            .map(|mark| mark.round)
+            .fold(self.first_round, u64::max);
+        now_ms().max(highest + 1)
+    }
+}
+
+/// A register's value as it was read.
+pub(super) struct Stored<T> {
+    register: Register,
+    version: u64,
+    pub(super) value: Option<T>,
+}
+
+impl<T: Serialize + DeserializeOwned> Stored<T> {
+    async fn read(context: &Context, table: Option<&TableName>, name: &str) -> Result<Self> {
+        let register = Register::new(&context.engine.storage, table, name);
+        let (version, bytes) = register.read().await?;
+        let value = bytes
+            .map(|bytes| serde_json::from_slice(&bytes))
+            .transpose();
+        let damaged = |error| {
+            TableError::Damaged(format!(
+                "/{}/{version}.json is damaged: {error}",
+                register.dir()
+            ))
+        };
+        Ok(Self {
+            value: value.map_err(damaged)?,
+            register,
+            version,
+        })
+    }
+
+    /// Stores `value` unless it is there. Fails if another value was stored since this was read.
+    pub(super) async fn replace(self, value: &T) -> Result<()>
+    where
+        T: PartialEq,
+    {
+        let bytes =
+            serde_json::to_vec(value).map_err(|error| TableError::Invalid(error.to_string()))?;
+        let is_stored = self.value.as_ref() == Some(value)
+            || self.register.replace(self.version, bytes).await?;
+        is_stored.then_some(()).ok_or(Error::OutOfStep)
+    }
+}
+
+impl Context {
+    pub(super) async fn stored_starts(
+        &self,
+        table: &TableName,
+        topic: &str,
+    ) -> Result<Stored<Starts>> {
+        Stored::read(
+            self,
+            Some(table),
+            &file_name("topic", &self.settings.stored_name(topic)),
+        )
+        .await
+    }
+
+    /// The topics that existed when this subscription first ran. `start` applies only to them: all
+    /// records of a topic that appears later came after that start.
+    pub(super) async fn first_topics(&self, existing: &[Topic]) -> Result<BTreeSet<String>> {
+        let subscription = match &self.settings.subscription {
+            Subscription::Topics(topics) => topics.join(","),
+            Subscription::Pattern(pattern) => pattern.to_string(),
+        };
+        let name = file_name("subscription", &self.settings.stored_name(&subscription));
+        self.first_value(
+            &name,
+            existing.iter().map(|topic| topic.name.clone()).collect(),
+        )
+        .await
+    }
+
+    /// The default group is unique to the data directory. Two servers with different directories
+    /// in one group would each get half of the records.
+    pub(super) async fn group(&self) -> Result<String> {
+        if let Some(group) = self.settings.client.get("group.id") {
+            return Ok(group.into());
+        }
+        let id = self.first_value("directory-id", Uuid::new_v4()).await?;
+        let name = self.settings.name.replace(
+            |next: char| !next.is_ascii_alphanumeric() && !"._-".contains(next),
+            "_",
+        );
+        Ok(format!("memwal-{name}-{:08x}", id.as_fields().0))
+    }
+
+    async fn first_value<T: Serialize + DeserializeOwned + PartialEq>(
+        &self,
+        name: &str,
+        proposed: T,
+    ) -> Result<T> {
+        let stored = Stored::read(self, None, name).await?;
+        match stored.value {
+            Some(value) => Ok(value),
+            None => stored.replace(&proposed).await.map(|()| proposed),
+        }
+    }
+}
+
+/// A topic's name alone can be as long as a file's may be.
+fn file_name(kind: &str, name: &str) -> String {
+    format!("{kind}-{:032x}", xxh3_128(name.as_bytes()))
+}

@@ -1,0 +1,185 @@
+//! Keeps one consumer running on a plan that is true.
+//!
+//! Whatever goes wrong or changes has the same cure: end the consumer, plan again from the stored
+//! offsets, and start another. The marks make that safe at any moment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_table::TableName;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::cluster::Place;
+use super::config::Subscription;
+use super::consumer::Session;
+use super::plan::Lane;
+use super::status::{Mode, Part};
+use super::topic_ids::Topic;
+use super::{Context, Reset};
+use crate::{Error, Result};
+
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) enum Command {
+    Pause,
+    Resume,
+    Reset(Reset),
+}
+
+type Topics = Vec<(Topic, TableName)>;
+type Inbox = mpsc::Receiver<(Command, oneshot::Sender<Result<()>>)>;
+
+pub(super) struct Supervisor {
+    context: Arc<Context>,
+    inbox: Inbox,
+    /// The running consumer, and the topics that it was planned for.
+    session: Option<(Session, Topics)>,
+}
+
+impl Supervisor {
+    pub(super) fn new(context: Arc<Context>, inbox: Inbox) -> Self {
+        Self {
+            context,
+            inbox,
+            session: None,
+        }
+    }
+
+    pub(super) async fn run(mut self, closing: CancellationToken) {
+        closing.run_until_cancelled(self.supervise()).await;
+        self.end_session().await;
+    }
+
+    async fn supervise(&mut self) {
+        loop {
+            let outcome = self.reconcile().await;
+            self.note(Part::Cluster, outcome);
+            tokio::select! {
+                () = sleep(SURVEY_INTERVAL) => {}
+                Some((command, reply)) = self.inbox.recv() => drop(reply.send(self.obey(command).await)),
+            }
+        }
+    }
+
+    async fn reconcile(&mut self) -> Result<()> {
+        if self
+            .session
+            .as_ref()
+            .is_some_and(|(session, _)| session.has_ended())
+        {
+            self.end_session().await;
+        }
+        let topics = self.survey().await?;
+        if self
+            .session
+            .as_ref()
+            .is_some_and(|(_, planned)| planned == &topics)
+        {
+            return Ok(());
+        }
+        self.end_session().await;
+        if self.context.state.borrow().mode == Mode::Running {
+            let (group, lanes) = self.plan(&topics).await?;
+            let session = Session::start(self.context.clone(), group, lanes.into());
+            self.session = Some((session, topics));
+        }
+        Ok(())
+    }
+
+    /// Finds the topics and their ends.
+    async fn survey(&self) -> Result<Topics> {
+        let Context {
+            cluster,
+            settings,
+            state,
+            ..
+        } = &*self.context;
+        let found = cluster.topics(settings).await?;
+        let mut problem = None;
+        if let Subscription::Topics(names) = &settings.subscription {
+            let missing = names
+                .iter()
+                .find(|name| !found.iter().any(|topic| &topic.name == *name));
+            problem = missing.map(|name| format!("topic `{name}` does not exist"));
+        }
+        let mut topics = Topics::new();
+        for topic in &found {
+            match settings.table_of(&topic.name).transpose() {
+                Ok(table) => topics.extend(table.map(|table| (topic.clone(), table))),
+                Err(unusable) => problem = Some(unusable),
+            }
+        }
+        let ends = cluster.offsets(&found, Place::Latest).await?;
+        self.context.report(Part::Topics, problem);
+        state.send_modify(|state| state.set_ends(&topics, &ends));
+        Ok(topics)
+    }
+
+    /// Returns the consumer group and its lanes.
+    async fn plan(&self, topics: &Topics) -> Result<(String, Vec<Lane>)> {
+        let (lanes, group) = (
+            self.context.plan(topics).await?,
+            self.context.group().await?,
+        );
+        self.context.state.send_modify(|state| {
+            lanes
+                .iter()
+                .for_each(|lane| state.set_offset(lane, lane.resume));
+            state.group = Some(group.clone());
+        });
+        Ok((group, lanes))
+    }
+
+    async fn obey(&mut self, command: Command) -> Result<()> {
+        let mode = match command {
+            Command::Resume => Mode::Running,
+            Command::Pause => {
+                self.end_session().await;
+                Mode::Paused
+            }
+            Command::Reset(reset) => {
+                self.end_session().await;
+                let topics = self.survey().await?;
+                self.context.reset(&topics, &reset).await?;
+                // This only refreshes the status. If another partition cannot go on, that shows next.
+                drop(self.plan(&topics).await);
+                let is_paused = self.context.state.borrow().mode == Mode::Paused;
+                if is_paused {
+                    Mode::Paused
+                } else {
+                    Mode::Running
+                }
+            }
+        };
+        self.context.state.send_modify(|state| state.mode = mode);
+        Ok(())
+    }
+
+    async fn end_session(&mut self) {
+        if let Some((session, _)) = &mut self.session {
+            let outcome = session.end().await;
+            self.session = None;
+            self.context.report(Part::Load, None);
+            self.context.report(Part::Backpressure, None);
+            self.note(Part::Consumer, outcome);
+        }
+    }
+
+    fn note(&self, part: Part, outcome: Result<()>) {
+        match outcome {
+            Ok(()) | Err(Error::OutOfStep) => self.context.report(part, None),
+            Err(error) if error.may_pass() => self.context.report(part, Some(error.to_string())),
+            Err(error) => {
+                tracing::error!(
+                    source = self.context.settings.name,
+                    "source stopped: {error}"
+                );
+                self.context
+                    .state
+                    .send_modify(|state| state.mode = Mode::Stopped(error.to_string()));
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The commands that talk to a running server.
+
+use std::io::Write;
+
+use reqwest::Method;
+use serde_json::Value;
+
+use crate::Failure;
+use crate::cli::{ClientCommand, OneTable, Server};
+
+pub(crate) async fn run(command: ClientCommand) -> Result<(), Failure> {
+    let on_table = async |target: OneTable, action| {
+        target
+            .server
+            .call(Method::POST, &["tables", target.table.as_str(), action])
+            .await
+    };
+    let answer = match command {
+        ClientCommand::Status {
+            table: None,
+            server,
+        } => return print(&overview(&server).await?),
+        ClientCommand::Status {
+            table: Some(table),
+            server,
+        } => {
+            server
+                .call(Method::GET, &["tables", table.as_str()])
+                .await?
+        }
+        ClientCommand::Sync(target) => on_table(target, "sync").await?,
+        ClientCommand::Optimize(target) => on_table(target, "optimize").await?,
+        ClientCommand::Replay { source, server } => {
+            server
+                .call(Method::POST, &["sources", &source, "replay"])
+                .await?
+        }
+    };
+    print(&format!("{answer:#}\n"))
+}
+
+impl Server {
+    async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
+        let mut url = self.url.clone();
+        let unusable = |()| format!("{} is not an HTTP address", self.url);
+        url.path_segments_mut()
+            .map_err(unusable)?
+            .pop_if_empty()
+            .extend(["api", "v1"])
+            .extend(segments);
+        let response = reqwest::Client::builder()
+            .build()?
+            .request(method, url)
+            .send()
+            .await;
+        let response = response.map_err(|_| {
+            format!(
+                "no server answers at {}; start `memwal serve`, or give --url",
+                self.url
+            )
+        })?;
+        let status = response.status();
+        let body: Value = response
+            .json()
+            .await
+            .map_err(|_| format!("{} answered {status}, and is not memwal", self.url))?;
+        match status.is_success() {
+            true => Ok(body),
+            false => Err(cell(&body["error"]["message"]).into()),
+        }
+    }
+}
+
+async fn overview(server: &Server) -> Result<String, Failure> {
+    let tables = server.call(Method::GET, &["tables"]).await?;
+    let sources = server.call(Method::GET, &["sources"]).await?;
+    let table_fields = [
+        "state",
+        "memtable_rows",
+        "generation_rows",
+        "base_rows",
+        "version",
+        "last_error",
+    ];
+    let tables = listing(
+        "table",
+        &tables["tables"],
+        &table_fields,
+        |table| &table["status"],
+    );
+    let sources = listing(
+        "source",
+        &sources["sources"],
+        &["state", "lag", "last_error"],
+        |source| source,
+    );
+    Ok(match (tables, sources) {
+        (None, None) => "no tables yet\n".into(),
+        (tables, sources) => [tables, sources]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join("\n"),
+    })
+}
+
+/// Aligned columns with a line for each item, or `None` if there are no items.
+fn listing(
+    kind: &str,
+    items: &Value,
+    fields: &[&str],
+    status_of: fn(&Value) -> &Value,
+) -> Option<String> {
+    let items = items.as_array().filter(|items| !items.is_empty())?;
+    let mut lines: Vec<Vec<String>> = vec![
+        [kind]
+            .iter()
+            .chain(fields)
+            .map(|title| title.to_uppercase())
+            .collect(),
+    ];
+    for item in items {
+        let values = fields.iter().map(|field| &status_of(item)[field]);
+        lines.push(
+            [&item["name"]]
+                .into_iter()
+                .chain(values)
+                .map(cell)
+                .collect(),
+        );
+    }
+    let width = |column: usize| {
+        lines
+            .iter()
+            .map(|line| line[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
+    let widths: Vec<_> = (0..=fields.len()).map(width).collect();
+    let aligned = lines.iter().map(|line| {
+        let cells = line
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    });
+    Some(aligned.collect())
+}
+
+/// Messages quote users' data, whose control characters must not reach a terminal.
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.replace(char::is_control, " "),
+        other => other.to_string(),
+    }
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,156 @@
+//! The server's settings. Flags beat `MEMWAL_*` variables, which beat the file.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use bytesize::ByteSize;
+use memwal_ingest::{Options, SourceConfig};
+use memwal_table::Definition;
+use serde::Deserialize;
+
+use crate::Failure;
+use crate::cli::ServeFlags;
+
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+
+#[derive(Debug)]
+pub(crate) struct Config {
+    pub(crate) data: PathBuf,
+    pub(crate) listen: String,
+    pub(crate) options: Options,
+
+    pub(crate) sources: Vec<SourceConfig>,
+    pub(crate) until_caught_up: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    data: Option<PathBuf>,
+    listen: Option<String>,
+    memory: Option<String>,
+    memtable_size: Option<String>,
+    gc_grace: Option<String>,
+    limits: FileLimits,
+    tables: BTreeMap<String, Definition>,
+    kafka: Vec<SourceConfig>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct FileLimits {
+    request_size: Option<String>,
+    nesting: Option<u8>,
+    columns: Option<usize>,
+}
+
+impl Config {
+    pub(crate) fn load(flags: ServeFlags) -> Result<Self, Failure> {
+        let file = flags
+            .config
+            .as_deref()
+            .map(File::read)
+            .transpose()?
+            .unwrap_or_default();
+        let mut options = file.options(&flags)?;
+        let data = flags.data.or(file.data).unwrap_or_else(|| "./data".into());
+        if data.to_string_lossy().contains("://") {
+            return Err(
+                "`data` must be a local directory; object stores are not supported yet".into(),
+            );
+        }
+        let table = |(name, definition): (String, Definition)| {
+            let checked = definition.schema().and_then(|_| name.parse());
+            Ok((
+                checked.map_err(|error| format!("[tables.{name}]: {error}"))?,
+                definition,
+            ))
+        };
+        options.tables = file
+            .tables
+            .into_iter()
+            .map(table)
+            .collect::<Result<_, String>>()?;
+        Ok(Self {
+            data,
+            listen: flags
+                .listen
+                .or(file.listen)
+                .unwrap_or_else(|| "127.0.0.1:8470".into()),
+            options,
+
+            sources: file.kafka,
+            until_caught_up: flags.until_caught_up,
+        })
+    }
+}
+
+impl File {
+    fn read(path: &Path) -> Result<Self, String> {
+        let name = path.display();
+        let text = std::fs::read_to_string(path).map_err(|error| format!("{name}: {error}"))?;
+        // TOML's own report quotes the line, which may hold a password.
+        toml::from_str(&text).map_err(|error| {
+            let before = error
+                .span()
+                .and_then(|span| text.get(..span.start))
+                .unwrap_or_default();
+            let line = before.matches('\n').count() + 1;
+            format!("{name}, line {line}: {}", with_suggestion(error.message()))
+        })
+    }
+
+    fn options(&self, flags: &ServeFlags) -> Result<Options, String> {
+        let mut options = Options::default();
+        let bytes =
+            |size: Option<ByteSize>, default| size.map_or(default, |size| size.as_u64() as usize);
+        let memory = flags.memory.or(size("memory", &self.memory)?);
+        if memory.is_some_and(|memory| memory < MIN_MEMORY) {
+            return Err(format!("`memory` must be at least {MIN_MEMORY}"));
+        }
+        options.memory_bytes = bytes(memory, options.memory_bytes);
+        options.memtable_bytes = bytes(
+            size("memtable_size", &self.memtable_size)?,
+            options.memtable_bytes,
+        );
+        options.request_bytes = bytes(
+            size("request_size", &self.limits.request_size)?,
+            options.request_bytes,
+        );
+        options.limits.nesting = self
+            .limits
+            .nesting
+            .map_or(options.limits.nesting, usize::from);
+        options.limits.columns = self.limits.columns.unwrap_or(options.limits.columns);
+        let grace = self
+            .gc_grace
+            .as_deref()
+            .map(humantime::parse_duration)
+            .transpose();
+        let grace = grace.map_err(|_| "`gc_grace` must be a duration such as \"60s\"")?;
+        options.gc_grace = flags.gc_grace.or(grace).unwrap_or(options.gc_grace);
+        Ok(options)
+    }
+}
+
+fn size(key: &str, text: &Option<String>) -> Result<Option<ByteSize>, String> {
+    let parsed = text.as_deref().map(str::parse).transpose();
+    parsed.map_err(|_| format!("`{key}` must be a size such as \"64MiB\""))
+}
+
+/// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest instead.
+pub(crate) fn with_suggestion(message: &str) -> String {
+    let Some((problem, expected)) = message.split_once(", expected ") else {
+        return message.into();
+    };
+    let unknown = problem
+        .split_once("unknown field `")
+        .map(|(_, name)| name.trim_end_matches('`'));
+    let known = expected.split('`').skip(1).step_by(2);
+    let nearest = unknown
+        .and_then(|unknown| known.min_by_key(|known| strsim::damerau_levenshtein(unknown, known)));
+    nearest.map_or_else(
+        || message.into(),
+        |nearest| format!("{problem}; did you mean `{nearest}`?"),
+    )
+}

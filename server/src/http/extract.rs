@@ -1,0 +1,62 @@
+//! Parts of a request, with our errors in place of axum's.
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
+use axum::http::request::Parts;
+use memwal_table::TableName;
+use serde::de::DeserializeOwned;
+
+use super::body::Incoming;
+use super::error::{ApiError, Result};
+use crate::config::with_suggestion;
+
+const MAX_DOCUMENT_BYTES: usize = 2 << 20;
+
+/// The one name in the path.
+pub(super) struct Name(pub(super) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Name {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path(name)| Self(name))
+            .map_err(ApiError::bad_request)
+    }
+}
+
+impl Name {
+    /// Runs `work` on the table of this name, and names the table in any error.
+    pub(super) async fn on_table<T>(
+        &self,
+        work: impl AsyncFnOnce(TableName) -> Result<T>,
+    ) -> Result<T> {
+        work(self.0.parse()?)
+            .await
+            .map_err(|error| error.about("table", &self.0))
+    }
+}
+
+pub(super) fn parameters<T: DeserializeOwned>(parts: &Parts) -> Result<T> {
+    let query = Query::try_from_uri(&parts.uri);
+    query
+        .map(|Query(parameters)| parameters)
+        .map_err(|error| ApiError::bad_request(with_suggestion(&error.body_text())))
+}
+
+/// A small JSON body, whatever the content type says.
+pub(super) struct Document<T>(pub(super) T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Document<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let (parts, body) = request.into_parts();
+        let mut incoming = Incoming::new(&parts, body);
+        let bytes = incoming.read(MAX_DOCUMENT_BYTES, None).await;
+        incoming.discard().await;
+        let parsed = serde_json::from_slice(&bytes?);
+        parsed.map(Self).map_err(|error| {
+            ApiError::bad_request(with_suggestion(&format!("invalid body: {error}")))
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! The HTTP routes.
+
+mod body;
+mod error;
+mod extract;
+mod monitoring;
+mod rows;
+mod sources;
+mod tables;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use memwal_ingest::{Engine, Sources};
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio_util::task::TaskTracker;
+
+use crate::Failure;
+use error::ApiError;
+
+/// What the routes share.
+pub(crate) struct App {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) sources: Sources,
+    metrics: PrometheusHandle,
+    requests: TaskTracker,
+    is_ready: AtomicBool,
+}
+
+type Shared = State<Arc<App>>;
+
+impl App {
+    pub(crate) fn new(engine: Arc<Engine>, sources: Sources) -> Result<Self, Failure> {
+        Ok(Self {
+            engine,
+            sources,
+            metrics: monitoring::install_recorder()?,
+            requests: TaskTracker::new(),
+            is_ready: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn router(self: Arc<Self>) -> Router {
+        let api = Router::new()
+            .route("/tables", get(tables::list))
+            .route(
+                "/tables/{table}",
+                get(tables::describe)
+                    .put(tables::define)
+                    .delete(tables::drop),
+            )
+            .route("/tables/{table}/rows", post(rows::write))
+            .route("/tables/{table}/sync", post(tables::sync))
+            .route("/sources", get(sources::list))
+            .route("/sources/{source}/pause", post(sources::pause))
+            .route("/sources/{source}/resume", post(sources::resume))
+            .route("/sources/{source}/reset", post(sources::reset))
+            .route("/sources/{source}/replay", post(sources::replay))
+            .route_layer(middleware::from_fn_with_state(self.clone(), run_to_the_end));
+        Router::new()
+            .nest("/api/v1", api)
+            .route("/healthz", get(monitoring::health))
+            .route("/readyz", get(monitoring::readiness))
+            .route("/metrics", get(monitoring::metrics))
+            .route_layer(middleware::from_fn(monitoring::measure))
+            .fallback(async || ApiError::new(StatusCode::NOT_FOUND, "no such route"))
+            .method_not_allowed_fallback(async || {
+                ApiError::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "this route takes another method",
+                )
+            })
+            .with_state(self)
+    }
+
+    pub(crate) fn set_ready(&self) {
+        self.is_ready.store(true, Ordering::Release);
+    }
+
+    /// Waits for the requests whose clients have left.
+    pub(crate) async fn finish_requests(&self) {
+        self.requests.close();
+        self.requests.wait().await;
+    }
+}
+
+/// A handler is dropped when its client leaves. In a task of its own, it never stops half-way
+/// through creating a table or handing rows to the shards.
+async fn run_to_the_end(State(app): Shared, request: Request, next: Next) -> Response {
+    let crashed = |_| {
+        ApiError::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the request crashed; see the server's log",
+        )
+    };
+    app.requests
+        .spawn(next.run(request))
+        .await
+        .map_err(crashed)
+        .into_response()
+}

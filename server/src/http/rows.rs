@@ -1,0 +1,144 @@
+//! `POST /tables/{t}/rows`.
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
+use memwal_decode::{Body, Format, OnError};
+use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
+use memwal_table::{Definition, TableName};
+use serde::{Deserialize, Serialize};
+
+use super::Shared;
+use super::body::Incoming;
+use super::error::{ApiError, Result};
+use super::extract::{Name, parameters};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Parameters {
+    op: Option<OpName>,
+    on_error: Option<OnErrorName>,
+    key: Option<String>,
+    create: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OpName {
+    Upsert,
+    Delete,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnErrorName {
+    Reject,
+    Skip,
+}
+
+#[derive(Serialize)]
+pub(super) struct Reply {
+    accepted: usize,
+    /// Only a sequence column makes rows stale, and no table has one yet.
+    stale: usize,
+    rejected: Vec<ApiError>,
+    /// Given when there are more than `rejected` lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rejected_count: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    created: Option<Definition>,
+}
+
+pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> Result<Json<Reply>> {
+    let (parts, body) = request.into_parts();
+    let mut incoming = Incoming::new(&parts, body);
+    let written = name
+        .on_table(async |table| write_body(&app.engine, &table, &parts, &mut incoming).await)
+        .await;
+    incoming.discard().await;
+    let written = written?;
+    Ok(Json(Reply {
+        accepted: written.accepted,
+        stale: 0,
+        rejected_count: Some(written.rejected_count)
+            .filter(|count| *count > written.rejected.len()),
+        rejected: written.rejected.into_iter().map(ApiError::from).collect(),
+        created: written.created,
+    }))
+}
+
+async fn write_body(
+    engine: &Engine,
+    table: &TableName,
+    parts: &Parts,
+    incoming: &mut Incoming,
+) -> Result<Written> {
+    let Parameters {
+        op,
+        on_error,
+        key,
+        create,
+    } = parameters(parts)?;
+    let format = declared_format(&parts.headers)?;
+    let idempotency_key = parts.headers.get("idempotency-key");
+    if idempotency_key.is_some_and(|key| key.is_empty()) {
+        return Err(ApiError::bad_request("`Idempotency-Key` is empty"));
+    }
+
+    let mut memory = Reservation::default();
+    let bytes = incoming
+        .read(engine.options().request_bytes, Some((engine, &mut memory)))
+        .await?;
+    let format = format.unwrap_or_else(|| Format::detect(&bytes));
+    let mut request = WriteRequest::new(Body::new(bytes, format), memory);
+    if let Some(OpName::Delete) = op {
+        request.op = Op::Delete;
+    }
+    if let Some(OnErrorName::Skip) = on_error {
+        request.on_error = OnError::Skip;
+    }
+    let key = key.map(|names| names.split(',').map(String::from).collect());
+    request.create_with_key = key.or(create.then(Vec::new));
+    request.idempotency_key = idempotency_key.map(|key| key.as_bytes().to_vec());
+    Ok(engine.write(table, request).await?)
+}
+
+/// `None` if the headers leave the format to be detected.
+fn declared_format(headers: &HeaderMap) -> Result<Option<Format>> {
+    let text = |name| {
+        let value = headers
+            .get(name)
+            .map(|value| String::from_utf8_lossy(value.as_bytes()));
+        value
+            .unwrap_or_default()
+            .split(';')
+            .next()
+            .unwrap_or_default()
+            .trim()
+            .to_ascii_lowercase()
+    };
+    let unsupported =
+        |message: String| Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+    let encoding = text(header::CONTENT_ENCODING);
+    if !matches!(encoding.as_str(), "" | "identity") {
+        return unsupported(format!(
+            "content encoding `{encoding}` is not supported; send the body uncompressed"
+        ));
+    }
+    match text(header::CONTENT_TYPE).as_str() {
+        "application/json"
+        | "application/x-ndjson"
+        | "application/ndjson"
+        | "application/jsonl" => Ok(Some(Format::Json)),
+        "application/vnd.apache.arrow.stream" | "application/vnd.apache.arrow.file" => {
+            Ok(Some(Format::Arrow))
+        }
+        "" | "application/x-www-form-urlencoded" | "application/octet-stream" | "text/plain" => {
+            Ok(None)
+        }
+        other => unsupported(format!(
+            "content type `{other}` is not supported; send application/json, application/x-ndjson or application/vnd.apache.arrow.stream"
+        )),
+    }
+}

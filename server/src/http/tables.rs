@@ -1,0 +1,93 @@
+//! The routes about whole tables.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use memwal_ingest::{LiveTable, Status};
+use memwal_table::{Definition, TableName};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Shared;
+use super::error::{ApiError, Result};
+use super::extract::{Document, Name};
+
+#[derive(Serialize)]
+pub(super) struct Description {
+    name: String,
+    /// Absent if the table could not be opened.
+    definition: Option<Definition>,
+    pub(super) status: Status,
+}
+
+impl Description {
+    pub(super) fn new(name: &TableName, table: &memwal_ingest::Result<Arc<LiveTable>>) -> Self {
+        Self {
+            name: name.to_string(),
+            definition: table.as_ref().ok().map(|table| table.definition()),
+            status: table
+                .as_ref()
+                .map_or_else(Status::unopened, |table| table.status()),
+        }
+    }
+}
+
+pub(super) async fn list(State(app): Shared) -> Result<Json<Value>> {
+    app.engine.recover().await?;
+    let tables = app.engine.tables();
+    let tables: Vec<_> = tables
+        .iter()
+        .map(|(name, table)| Description::new(name, table))
+        .collect();
+    Ok(Json(json!({ "tables": tables })))
+}
+
+pub(super) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
+    name.on_table(async |name| {
+        Ok(Json(Description::new(
+            &name,
+            &Ok(app.engine.table(&name).await?),
+        )))
+    })
+    .await
+}
+
+pub(super) async fn define(
+    State(app): Shared,
+    name: Name,
+    Document(definition): Document<Definition>,
+) -> Result<(StatusCode, Json<Description>)> {
+    name.on_table(async |name| {
+        let (table, created) = app.engine.define(&name, &definition).await?;
+        let status = if created {
+            StatusCode::CREATED
+        } else {
+            StatusCode::OK
+        };
+        Ok((status, Json(Description::new(&name, &Ok(table)))))
+    })
+    .await
+}
+
+pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Value>> {
+    name.on_table(async |name| {
+        if let Some(source) = app.sources.feeding(&name) {
+            let message = format!("source `{source}` feeds it; pause the source first");
+            return Err(ApiError::new(StatusCode::CONFLICT, message));
+        }
+        app.engine.drop_table(&name).await?;
+        Ok(Json(json!({ "dropped": name.as_str() })))
+    })
+    .await
+}
+
+pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Value>> {
+    name.on_table(async |name| Ok(version(app.engine.table(&name).await?.sync().await?)))
+        .await
+}
+
+fn version(version: u64) -> Json<Value> {
+    Json(json!({ "version": version }))
+}

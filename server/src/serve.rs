@@ -1,0 +1,119 @@
+//! `memwal serve`: start-up, and shutting down in good order.
+
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use memwal_ingest::{Engine, Sources};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+use crate::Failure;
+use crate::config::Config;
+use crate::http::App;
+
+/// Together these stay under the 30 seconds that Kubernetes allows by default.
+const FINISH_REQUESTS: Duration = Duration::from_secs(10);
+const FINISH_TABLES: Duration = Duration::from_secs(15);
+
+pub(crate) async fn run(config: Config) -> Result<(), Failure> {
+    start_logging();
+    raise_open_files_limit();
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+
+    // The port comes first: a server that cannot listen must not take the tables from one that does.
+    let listener = TcpListener::bind(&config.listen).await;
+    let listener =
+        listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
+    let engine = Arc::new(Engine::new(&config.data, config.options)?);
+    let sources = Sources::new(engine.clone(), config.sources)?;
+    let app = Arc::new(App::new(engine, sources)?);
+    tracing::info!("listening on http://{}", listener.local_addr()?);
+
+    let closing = CancellationToken::new();
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let server = axum::serve(listener, app.clone().router());
+    let server = tokio::spawn(
+        server
+            .with_graceful_shutdown(closing.clone().cancelled_owned())
+            .into_future(),
+    );
+
+    let outcome = tokio::select! {
+        outcome = work(&app,  config.until_caught_up) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+
+    closing.cancel();
+    let requests = async {
+        drop(server.await);
+        app.finish_requests().await;
+    };
+    if timeout(FINISH_REQUESTS, async {
+        tokio::join!(requests, app.sources.shut_down())
+    })
+    .await
+    .is_err()
+    {
+        tracing::warn!("some requests or sources did not finish in time");
+    }
+    if timeout(FINISH_TABLES, app.engine.shut_down())
+        .await
+        .is_err()
+    {
+        tracing::warn!("some rows stay in the log until the next start");
+    }
+    outcome
+}
+
+/// Returns only on failure, or once the sources have caught up if that is all that was asked.
+async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
+    app.engine.start().await?;
+    app.sources.start();
+    app.set_ready();
+    tracing::info!("ready");
+    if !until_caught_up {
+        return std::future::pending().await;
+    }
+    app.sources.caught_up().await?;
+    for (name, table) in app.engine.tables() {
+        let synced = async { Ok::<_, memwal_ingest::Error>(table?.sync().await?) }.await;
+        synced.map_err(|error| format!("table `{name}`: {error}"))?;
+    }
+    Ok(())
+}
+
+/// `MEMWAL_LOG` takes `tracing`'s directives. By default Lance and librdkafka stay quiet.
+fn start_logging() {
+    let filter = EnvFilter::try_from_env("MEMWAL_LOG").unwrap_or_else(|_| "off,memwal=info".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+}
+
+/// The usual soft limit of 1,024 files is soon reached with many shards or connections.
+fn raise_open_files_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    ) {
+        tracing::debug!(%error, "could not raise the limit on open files");
+    }
+}

@@ -1,0 +1,55 @@
+//! A small value in storage that changes rarely, and only by compare-and-swap.
+
+use bytes::Bytes;
+use object_store::path::Path;
+
+use crate::{Result, Storage, TableName};
+
+const DIR: &str = "_memwal_sources";
+
+/// Each version is a file that is created only if absent, and none is deleted.
+#[derive(Debug)]
+pub struct Register {
+    storage: Storage,
+    dir: Path,
+}
+
+impl Register {
+    /// A register of `table` goes when the table is dropped, and can be written before it exists.
+    /// Without a table, it belongs to the data directory.
+    pub fn new(storage: &Storage, table: Option<&TableName>, name: &str) -> Self {
+        let owner = table.map_or_else(|| storage.root().clone(), |table| storage.table_dir(table));
+        Self {
+            storage: storage.clone(),
+            dir: owner.join(DIR).join(name),
+        }
+    }
+
+    /// The latest version, which is durable, and its value. Version 0 has none.
+    pub async fn read(&self) -> Result<(u64, Option<Bytes>)> {
+        let files = self.storage.list(&self.dir).await?;
+        let versions = files.iter().filter_map(|file| {
+            file.location
+                .filename()?
+                .strip_suffix(".json")?
+                .parse()
+                .ok()
+        });
+        let version = versions.max().unwrap_or(0);
+        self.storage.sync_dir(&self.dir).await?;
+        Ok((version, self.storage.read(&self.path(version)).await?))
+    }
+
+    /// Stores the successor of `version`. False if somebody else has.
+    pub async fn replace(&self, version: u64, value: Vec<u8>) -> Result<bool> {
+        self.storage.create(&self.path(version + 1), value).await
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    fn path(&self, version: u64) -> Path {
+        self.dir.clone().join(format!("{version}.json"))
+    }
+}

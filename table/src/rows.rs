@@ -1,0 +1,94 @@
+//! Reading and deleting the base table's rows by address, which needs no key.
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use lance::dataset::fragment::FileFragment;
+use lance::dataset::transaction::Operation;
+use roaring::RoaringBitmap;
+
+use crate::{Base, Error, Result, Table, deleted_rows, read_physical_rows, with_deletions};
+
+/// Live rows of one fragment.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AddressedRows {
+    pub fragment: u64,
+    pub offsets: Vec<u32>,
+    pub batch: RecordBatch,
+}
+
+impl Base {
+    /// All rows in storage order. The files stay for as long as `self` does.
+    pub fn scan(&self) -> BoxStream<'_, Result<AddressedRows>> {
+        stream::iter(self.dataset().get_fragments())
+            .then(scan_fragment)
+            .try_flatten()
+            .boxed()
+    }
+}
+
+async fn scan_fragment(
+    fragment: FileFragment,
+) -> Result<BoxStream<'static, Result<AddressedRows>>> {
+    let (id, deleted) = (fragment.metadata().id, deleted_rows(&fragment).await?);
+    let mut end = 0;
+    let live_rows = move |batch: Result<RecordBatch>| {
+        let batch = batch?;
+        let range = end..end + batch.num_rows() as u32;
+        end = range.end;
+        let is_live: BooleanArray = range
+            .clone()
+            .map(|offset| !deleted.contains(offset))
+            .collect();
+        let offsets = range.filter(|offset| !deleted.contains(*offset)).collect();
+        Ok(AddressedRows {
+            fragment: id,
+            offsets,
+            batch: filter_record_batch(&batch, &is_live)?,
+        })
+    };
+    Ok(read_physical_rows(&fragment, fragment.schema())
+        .await?
+        .map(live_rows)
+        .boxed())
+}
+
+impl Table {
+    /// Deletes rows of the base table. [`Error::CommitLost`] means that they may have moved.
+    pub async fn delete_rows(&self, fragment_id: u64, offsets: RoaringBitmap) -> Result<()> {
+        let _turn = self.turn().await;
+        let base = self.refresh().await?;
+        let fragment = base
+            .dataset()
+            .get_fragment(fragment_id as usize)
+            .ok_or(Error::CommitLost)?;
+        let deleted = deleted_rows(&fragment).await? | offsets;
+        let (mut updated_fragments, mut deleted_fragment_ids) = (Vec::new(), Vec::new());
+        if deleted.len() == fragment.physical_rows().await? as u64 {
+            deleted_fragment_ids.push(fragment_id);
+        } else {
+            updated_fragments.push(
+                with_deletions(
+                    base.dataset(),
+                    self.dir(),
+                    fragment.metadata().clone(),
+                    deleted,
+                )
+                .await?,
+            );
+        }
+        let predicate = "rows chosen by address".into();
+        self.commit(
+            &base,
+            Operation::Delete {
+                updated_fragments,
+                deleted_fragment_ids,
+                predicate,
+            },
+        )
+        .await
+        .map(drop)
+    }
+}

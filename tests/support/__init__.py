@@ -1,0 +1,1 @@
+"""What the tests share: the server, the broker, the registry and a disk that misbehaves."""

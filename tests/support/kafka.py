@@ -1,0 +1,154 @@
+"""A real Kafka broker, started by the project's own script."""
+
+import json
+import subprocess
+import uuid
+from pathlib import Path
+
+from confluent_kafka import KafkaException, Producer
+from confluent_kafka.admin import (
+    AdminClient,
+    NewTopic,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
+)
+
+from support.waiting import eventually, free_ports
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "kafka"
+USER, PASSWORD = "reader", "correct-horse-battery"
+SECURITY = "org.apache.kafka.common.security"
+
+
+class Broker:
+    """It has a plain listener, and one with TLS and SASL."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.port, self.controller_port, secure_port = free_ports(3)
+        self.address, self.secure_address = f"127.0.0.1:{self.port}", f"127.0.0.1:{secure_port}"
+        self.certificate = directory / "certificate.pem"
+        listeners = (
+            f"PLAINTEXT://{self.address},SASL_SSL://{self.secure_address},"
+            f"CONTROLLER://127.0.0.1:{self.controller_port}"
+        )
+        properties = {
+            "listeners": listeners,
+            "advertised.listeners": listeners,
+            "auto.create.topics.enable": "false",
+            "group.min.session.timeout.ms": "1000",
+            "log.cleaner.backoff.ms": "200",
+            "ssl.keystore.location": self.make_keystore(),
+            "ssl.keystore.password": PASSWORD,
+            "ssl.keystore.type": "PKCS12",
+            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256,SCRAM-SHA-512",
+            "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+                f'{SECURITY}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
+            ),
+        }
+        for bits in (256, 512):
+            key = f"listener.name.sasl_ssl.scram-sha-{bits}.sasl.jaas.config"
+            properties[key] = f"{SECURITY}.scram.ScramLoginModule required;"
+        lines = (f"{key}={value}\n" for key, value in properties.items())
+        (directory / "extra.properties").write_text("".join(lines))
+
+    def make_keystore(self):
+        store = self.directory / "broker.p12"
+        keytool = ["keytool", "-keystore", store, "-storepass", PASSWORD, "-alias", "broker"]
+        for arguments in (
+            ["-genkeypair", "-keyalg", "EC", "-dname", "CN=127.0.0.1", "-ext", "san=ip:127.0.0.1"],
+            ["-exportcert", "-rfc", "-file", self.certificate],
+        ):
+            subprocess.run(keytool + arguments, check=True, capture_output=True)
+        return store
+
+    def client_config(self, **more):
+        return {"bootstrap.servers": self.address, "log_level": 0} | more
+
+    def start(self):
+        command = [SCRIPT, self.directory, str(self.port), str(self.controller_port)]
+        with open(self.directory / "output", "a") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=output)
+        self.admin = AdminClient(self.client_config())
+        eventually(self.answers, 180)
+
+    def answers(self):
+        assert self.process.poll() is None, (self.directory / "output").read_text()
+        try:
+            return self.admin.list_topics(timeout=1).brokers
+        except KafkaException:
+            return False
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(120)
+
+    def add_scram_user(self, mechanism):
+        info = ScramCredentialInfo(ScramMechanism[mechanism.replace("-", "_")], 4096)
+        change = UserScramCredentialUpsertion(USER, info, PASSWORD.encode())
+        self.admin.alter_user_scram_credentials([change])[USER].result()
+
+    def topic(self, partitions=1, name=None, config=None):
+        return Topic(self, name or f"topic-{uuid.uuid4().hex[:8]}", partitions, config or {})
+
+
+class Topic:
+    def __init__(self, broker, name, partitions, config):
+        self.broker, self.name, self.partitions, self.config = broker, name, partitions, config
+        self.create()
+
+    def create(self):
+        wanted = NewTopic(self.name, self.partitions, config=self.config)
+        self.broker.admin.create_topics([wanted])[self.name].result()
+        self.await_partitions(self.partitions)
+
+    def recreate(self):
+        self.broker.admin.delete_topics([self.name])[self.name].result()
+        self.await_partitions(0)
+        self.create()
+
+    def await_partitions(self, count):
+        def partitions():
+            found = self.broker.admin.list_topics(timeout=10).topics.get(self.name)
+            return len(found.partitions) if found else 0
+
+        eventually(lambda: partitions() == count)
+
+    def producer(self, **config):
+        return Producer(self.broker.client_config(**{"enable.idempotence": True} | config))
+
+    def send(self, values, keys=None, producer=None, **options):
+        """Dictionaries go as JSON; bytes and None as they are."""
+        producer, failures = self.producer() if producer is None else producer, []
+        for index, value in enumerate(values):
+            value = json.dumps(value) if isinstance(value, dict) else value
+            key = keys[index] if keys else None
+            if len(producer) > 50_000:
+                producer.flush()
+            producer.produce(
+                self.name,
+                value,
+                key,
+                on_delivery=lambda error, _: error and failures.append(error),
+                **options,
+            )
+        assert producer.flush(120) == 0
+        assert failures == []
+
+    def send_ids(self, ids, **options):
+        self.send((b'{"id":%d,"v":"v%d"}' % (n, n) for n in ids), **options)
+
+    def source(self, settings="", properties="", table="t"):
+        """A `[[kafka]]` section. Its short session spares the tests a wait after each kill."""
+        return f"""
+            [[kafka]]
+            brokers = "{self.broker.address}"
+            topic = "{self.name}"
+            table = "{table}"
+            {settings}
+            [kafka.properties]
+            "session.timeout.ms" = 2000
+            "heartbeat.interval.ms" = 300
+            {properties}
+        """

@@ -1,0 +1,180 @@
+"""The real binary as a child process, with pylance as the independent reader of its tables."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import lance
+import pyarrow as pa
+import requests
+
+from support.waiting import eventually
+
+BINARY = os.environ["MEMWAL_BINARY"]
+ARROW = {"content-type": "application/vnd.apache.arrow.stream"}
+
+
+def columns(**types):
+    return [{"name": name, "type": spelling} for name, spelling in types.items()]
+
+
+def arrow_bytes(table):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def shard_id(bucket):
+    return str(uuid.uuid5(uuid.UUID("4c534d57-5249-5445-5f53-484152443031"), f"bucket-{bucket}"))
+
+
+def by_key(table, key="id", value="v"):
+    """The table as a dictionary. Fails if a key is there twice."""
+    rows = dict(zip(table[key].to_pylist(), table[value].to_pylist(), strict=True))
+    assert len(rows) == table.num_rows, "a key is there twice"
+    return rows
+
+
+def ok(response, status=200):
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def error(response, status):
+    return ok(response, status)["error"]
+
+
+class Server:
+    def __init__(self, data, *flags, config=None, env=None):
+        self.data, self.flags, self.config, self.env = Path(data), flags, config, env or {}
+        self.files = Path(tempfile.mkdtemp(dir=self.data.parent))
+        self.process = None
+
+    def launch(self):
+        command = [BINARY, "serve", "--data", self.data, "--listen", "127.0.0.1:0", *self.flags]
+        if self.config is not None:
+            (self.files / "memwal.toml").write_text(self.config)
+            command += ["--config", self.files / "memwal.toml"]
+        with open(self.files / "log", "w") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.env)
+        return self
+
+    def start(self):
+        self.launch()
+        eventually(lambda: " ready\n" in self.log or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"listening on (\S+)", self.log)[1]
+        return self
+
+    def run(self, seconds=120):
+        """For a server that ends by itself. Returns its exit status."""
+        return self.launch().process.wait(seconds)
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
+        return self.process.wait(60)
+
+    def wake(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def suspended(self):
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.wake()
+
+    def crash_and_restart(self):
+        self.kill()
+        self.start()
+
+    @property
+    def log(self):
+        return (self.files / "log").read_text()
+
+    def call(self, method, path, **options):
+        return requests.request(method, f"{self.url}/api/v1/{path}", timeout=120, **options)
+
+    def command(self, *arguments):
+        command = [BINARY, *arguments, "--url", self.url]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    def metrics(self):
+        lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
+        pairs = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
+        return {name: float(value) for name, value in pairs}
+
+    def define(self, table="t", **definition):
+        return self.call("PUT", f"tables/{table}", json=definition)
+
+    def create(self, table="t", **definition):
+        """By default the table has the key `id` and the string `v`."""
+        plain = {"columns": columns(id="int64", v="string"), "key": ["id"]}
+        return ok(self.define(table, **plain | definition), 201)
+
+    def post(self, rows, table="t", headers=None, **parameters):
+        body = {"json": rows, "headers": headers}
+        if isinstance(rows, pa.Table):
+            body = {"data": arrow_bytes(rows), "headers": ARROW | (headers or {})}
+        elif isinstance(rows, bytes):
+            body = {"data": rows, "headers": headers}
+        return self.call("POST", f"tables/{table}/rows", params=parameters, **body)
+
+    def write(self, rows, table="t", **options):
+        return ok(self.post(rows, table, **options))
+
+    def upsert(self, values, table="t"):
+        return self.write([{"id": key, "v": value} for key, value in values.items()], table)
+
+    def delete(self, keys, table="t"):
+        return self.write([{"id": key} for key in keys], table, op="delete")
+
+    def sync(self, table="t"):
+        return ok(self.call("POST", f"tables/{table}/sync"))["version"]
+
+    def optimize(self, table="t"):
+        return ok(self.call("POST", f"tables/{table}/optimize"))["version"]
+
+    def status(self, table="t"):
+        return ok(self.call("GET", f"tables/{table}"))["status"]
+
+    def path(self, table="t"):
+        return self.data / f"{table}.lance"
+
+    def dataset(self, table="t", **options):
+        return lance.dataset(self.path(table), **options)
+
+    def synced(self, table="t"):
+        self.sync(table)
+        return self.dataset(table).to_table()
+
+    def rows(self, table="t"):
+        return by_key(self.synced(table))
+
+    def source(self):
+        [only] = ok(self.call("GET", "sources"))["sources"]
+        return only
+
+    def control(self, action, **body):
+        return self.call("POST", f"sources/{self.source()['name']}/{action}", json=body)
+
+    def drained(self, records, seconds=90):
+        """Waits until the source's offsets add up to `records` and it has no lag."""
+
+        def is_done():
+            source = self.source()
+            assert source["state"] != "stopped", source
+            offsets = sum(partition["offset"] or 0 for partition in source["partitions"])
+            return offsets >= records and source["lag"] == 0
+
+        eventually(is_done, seconds)
