@@ -34,7 +34,7 @@ impl Engine {
             || self.existing(name).await?.is_some()
             || Table::is_unmanaged(&self.storage, name).await?
         {
-            self.define(name, definition).await?;
+            self.apply(name, definition).await?;
         }
         Ok(())
     }

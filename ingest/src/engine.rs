@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
+use memwal_merger::MaintenanceOptions;
 use memwal_table::{Definition, Error as TableError, KeyIndexMemory, Storage, Table, TableName};
 use parking_lot::RwLock;
 use tokio::runtime::{Handle, Runtime};
@@ -16,6 +17,8 @@ use crate::budget::Budget;
 use crate::{LiveTable, Options, Reservation, Result};
 
 const TABLES_AT_ONCE: usize = 4;
+/// With two, one table's long job does not keep all others waiting.
+const JOBS_AT_ONCE: usize = 2;
 
 /// A table that is being served, or why it could not be opened.
 type Slot = memwal_table::Result<Arc<LiveTable>>;
@@ -37,6 +40,7 @@ pub(crate) struct Resources {
     pub(crate) options: Options,
     pub(crate) budget: Arc<Budget>,
     pub(crate) key_index_memory: Arc<KeyIndexMemory>,
+    pub(crate) maintenance: MaintenanceOptions,
     /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
     pub(crate) decoders: Semaphore,
     runtime: Option<Runtime>,
@@ -54,6 +58,7 @@ impl Resources {
         Ok(Self {
             budget: Budget::new(options.row_bytes()).into(),
             key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
+            maintenance: MaintenanceOptions::new(options.gc_grace, JOBS_AT_ONCE),
             decoders: Semaphore::new(cores),
             runtime: Some(runtime),
             options,
@@ -162,11 +167,42 @@ impl Engine {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
+        Table::check_index_columns(&self.storage, name, definition).await?;
+        self.apply(name, definition).await
+    }
+
+    /// Like [`Self::define`], but an index may wait for a column that rows will add.
+    pub(crate) async fn apply(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
         let (table, created) = self.find_or_create(name, definition).await?;
         if !created {
             table.alter(definition).await?;
         }
         Ok((table, created))
+    }
+
+    /// Opens a stopped table again. If it was restored to an old version, it goes on from there.
+    pub async fn accept_restore(&self, name: &TableName) -> Result<Arc<LiveTable>> {
+        let _catalog = self.lock_catalog().await?;
+        let slot = self.tables.read().get(name).cloned();
+        if let Ok(table) = slot.ok_or(TableError::NotFound)? {
+            match table
+                .table()
+                .refresh()
+                .await
+                .and(table.table().check_running())
+            {
+                Err(reason @ TableError::Damaged(_)) => table.close(reason).await,
+                other => return Ok(other.map(|()| table)?),
+            }
+        }
+        if let Some(table) = Table::open(&self.storage, name).await? {
+            table.accept_restore().await?;
+        }
+        Ok(self.open(name).await?)
     }
 
     pub async fn drop_table(&self, name: &TableName) -> Result<()> {

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_merger::Merger;
-use memwal_table::{Definition, Table, TableName};
+use memwal_merger::{Maintainer, Merger};
+use memwal_table::{Definition, IndexStatus, Table, TableName};
 use serde::Serialize;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
@@ -27,6 +27,7 @@ const MAX_UNMERGED_GENERATIONS: usize = 64;
 pub struct LiveTable {
     shared: Arc<Shared>,
     writers: Vec<ShardWriter>,
+    maintainer: Maintainer,
     next_shard: AtomicUsize,
 }
 
@@ -42,6 +43,7 @@ pub struct Status {
     pub base_rows: usize,
     pub generations: usize,
     pub fragments: usize,
+    pub indexes: Vec<IndexStatus>,
     pub last_error: Option<String>,
 }
 
@@ -76,20 +78,37 @@ impl LiveTable {
             tasks,
             background,
         });
-        let mut live = Self {
-            shared,
-            writers: Vec::new(),
-            next_shard: AtomicUsize::new(0),
+        let writers = match Self::recover(&shared).await {
+            Ok(writers) => writers,
+            Err(error) => {
+                shared.close(memwal_table::Error::Closed).await;
+                return Err(error);
+            }
         };
-        if let Err(error) = live.recover().await {
-            live.close(memwal_table::Error::Closed).await;
-            return Err(error);
-        }
-        Ok(live)
+        let Shared {
+            table,
+            merger,
+            tasks,
+            background,
+            ..
+        } = &*shared;
+        let maintainer = Maintainer::start(
+            table.clone(),
+            merger.clone(),
+            resources.maintenance.clone(),
+            tasks,
+            background,
+        );
+        Ok(Self {
+            shared,
+            writers,
+            maintainer,
+            next_shard: AtomicUsize::new(0),
+        })
     }
 
-    async fn recover(&mut self) -> memwal_table::Result<()> {
-        let table = self.shared.table.clone();
+    async fn recover(shared: &Arc<Shared>) -> memwal_table::Result<Vec<ShardWriter>> {
+        let table = &shared.table;
         let is_keyed = table.base().layout().is_keyed();
         let claiming: Vec<_> = table
             .shards()
@@ -103,17 +122,18 @@ impl LiveTable {
         // The shards we now own could be those of a newer table of the same name.
         let base = table.refresh().await?;
 
-        let start = |(index, claim)| ShardWriter::start(self.shared.clone(), index, claim);
+        let start = |(index, claim)| ShardWriter::start(shared.clone(), index, claim);
         let starting: Vec<_> = claims.into_iter().enumerate().map(start).collect();
-        self.writers = stream::iter(starting)
+        let writers: Vec<_> = stream::iter(starting)
             .buffered(REPLAYS_AT_ONCE)
             .try_collect()
             .await?;
-        if self.writers.len() > base.settings().shards as usize {
+        if writers.len() > base.settings().shards as usize {
             // Another program's shards can hold any key, so they are merged before we take writes.
-            self.sync().await?;
+            try_join_all(writers.iter().map(ShardWriter::flush)).await?;
+            shared.merger.merge_published().await?;
         }
-        Ok(())
+        Ok(writers)
     }
 
     pub fn name(&self) -> &TableName {
@@ -137,6 +157,7 @@ impl LiveTable {
             memtable_rows: self.writers.iter().map(ShardWriter::unflushed_rows).sum(),
             base_rows: base.rows(),
             fragments: base.fragments(),
+            indexes: base.index_status(),
             ..Status::default()
         };
         for shard in table.shards() {
@@ -152,7 +173,9 @@ impl LiveTable {
         let error = stopped
             .or_else(|| self.flush_error())
             .or_else(|| self.shared.merger.last_error());
-        status.last_error = error.map(|error| error.to_string());
+        status.last_error = error
+            .map(|error| error.to_string())
+            .or_else(|| self.maintainer.last_error());
         status
     }
 
@@ -161,6 +184,13 @@ impl LiveTable {
         self.table().check_running()?;
         try_join_all(self.writers.iter().map(ShardWriter::flush)).await?;
         self.shared.merger.merge_published().await
+    }
+
+    /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
+    pub async fn optimize(&self) -> memwal_table::Result<u64> {
+        self.sync().await?;
+        self.maintainer.optimize().await?;
+        Ok(self.table().base().version())
     }
 
     pub(crate) fn table(&self) -> &Arc<Table> {
@@ -228,9 +258,7 @@ impl LiveTable {
 
     /// Stops the table, and returns once none of its tasks can touch storage.
     pub(crate) async fn close(&self, reason: memwal_table::Error) {
-        self.table().stop(reason);
-        self.shared.tasks.close();
-        self.shared.tasks.wait().await;
+        self.shared.close(reason).await;
     }
 
     fn flush_error(&self) -> Option<memwal_table::Error> {

@@ -1,8 +1,34 @@
-//! Moves generations into the base table.
+//! Moves generations into the base table, and keeps that table compact, indexed and free of garbage.
+//!
+//! Three tasks share a table. [`Merger`] merges. [`Maintainer`] runs the long jobs one after
+//! another, and beside them a collector of the shards' garbage. Only a commit takes the table's
+//! turn, so no job holds a merge back for longer than that.
+
+// The futures of Lance's commits nest deeper than the default allows.
+#![recursion_limit = "256"]
 
 mod backoff;
+mod collect;
+mod compact;
+mod index;
+mod maintain;
 mod merge;
 mod schedule;
 
 pub use backoff::Backoff;
+pub use maintain::{Maintainer, MaintenanceOptions};
 pub use schedule::Merger;
+
+/// How far a round of maintenance goes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Effort {
+    /// Only work that pays for itself while writes go on.
+    Routine,
+    /// Somebody asked for the table to be in its best shape.
+    Thorough,
+}
+
+fn count_failure(table: &memwal_table::Table, job: &'static str, error: &memwal_table::Error) {
+    tracing::warn!(table = %table.name(), "{job} failed: {error}");
+    metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => job).increment(1);
+}

@@ -9,8 +9,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use crate::Backoff;
 use crate::merge::Merges;
+use crate::{Backoff, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
@@ -114,9 +114,8 @@ impl Merger {
                 Err(error) if error.is_fatal() => return self.table.stop(error),
                 Err(Error::CommitLost) if losses < LOSSES_BEFORE_REPORT => losses += 1,
                 Err(error) => {
-                    tracing::warn!(table = %self.table.name(), "merge failed: {error}");
-                    let table = self.table.name().to_string();
-                    metrics::counter!("memwal_job_failures_total", "table" => table, "job" => "merge").increment(1);
+                    count_failure(&self.table, "merge", &error);
+                    self.table.suspect_leftovers();
                     self.outcome.send_replace(Some(error));
                     self.pause(backoff.failed()).await;
                 }

@@ -25,6 +25,7 @@ impl Table {
         self.commit_until_done(|base| {
             let settings = base.settings().updated(definition)?;
             let grown = declared_additions(base.dataset(), base.layout().columns(), definition)?;
+            crate::index::validate(&settings.indexes, &grown)?;
             match schema_update(base, &grown)? {
                 None if &settings != base.settings() => {
                     settings_update(&settings, HashMap::new()).map(Some)

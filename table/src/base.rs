@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
+use lance::index::DatasetIndexExt;
+use lance_table::format::IndexMetadata;
 
 use crate::definition::SETTINGS_KEY;
 use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
@@ -16,6 +18,7 @@ pub struct Base {
     settings: Settings,
     layout: Arc<Layout>,
     merged: HashMap<ShardId, Generation>,
+    indexes: Arc<Vec<IndexMetadata>>,
 }
 
 impl Base {
@@ -40,6 +43,7 @@ impl Base {
         let progress = details.compacted_sstables.iter();
         let merged = progress.map(|done| (ShardId(done.shard_id), Generation(done.generation)));
         Ok(Self {
+            indexes: dataset.load_indices().await?,
             dataset: dataset.into(),
             settings,
             layout,
@@ -68,9 +72,13 @@ impl Base {
         self.merged.get(&shard).copied().unwrap_or_default()
     }
 
+    /// Every segment of every index, Lance's internal ones too.
+    pub fn index_metadata(&self) -> &[IndexMetadata] {
+        &self.indexes
+    }
+
     pub fn rows(&self) -> usize {
-        let fragments = self.dataset.fragments().iter();
-        fragments.filter_map(|fragment| fragment.num_rows()).sum()
+        self.rows_in(|_| true)
     }
 
     pub fn fragments(&self) -> usize {

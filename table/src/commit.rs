@@ -19,6 +19,7 @@ use lance_table::io::commit::{
 use object_store::path::Path;
 
 use crate::Result;
+use crate::own_files::new_transaction_id;
 
 /// Returns once the new version is durable, or with [`crate::Error::CommitLost`].
 pub(crate) async fn commit_successor(
@@ -30,9 +31,9 @@ pub(crate) async fn commit_successor(
         .with_commit_handler(Arc::new(OnlyVersion(read_version + 1)))
         .with_max_retries(1)
         .with_skip_auto_cleanup(true);
-    Ok(commit
-        .execute(Transaction::new(read_version, operation, None))
-        .await?)
+    let mut transaction = Transaction::new(read_version, operation, None);
+    transaction.uuid = new_transaction_id();
+    Ok(Box::pin(commit.execute(transaction)).await?)
 }
 
 #[derive(Debug)]

@@ -47,6 +47,41 @@ impl Table {
         Ok(table)
     }
 
+    /// Fails if `definition` asks for an index on a column that neither it nor the table has.
+    pub async fn check_index_columns(
+        storage: &Storage,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<()> {
+        let is_declared = |column: &String| {
+            definition
+                .columns
+                .iter()
+                .any(|declared| &declared.name == column)
+        };
+        for index in definition
+            .indexes
+            .iter()
+            .flatten()
+            .filter(|index| !is_declared(&index.column))
+        {
+            let dataset = storage.open_dataset(&storage.table_dir(name)).await?;
+            if !dataset.is_some_and(|dataset| {
+                dataset
+                    .schema()
+                    .fields
+                    .iter()
+                    .any(|field| field.name == index.column)
+            }) {
+                return Err(Error::Invalid(format!(
+                    "there is no column `{}` to index",
+                    index.column
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether there is a Lance table of this name that memwal has not taken on.
     pub async fn is_unmanaged(storage: &Storage, name: &TableName) -> Result<bool> {
         match storage.open_dataset(&storage.table_dir(name)).await? {

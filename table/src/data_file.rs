@@ -10,15 +10,17 @@ use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_core::datatypes::Schema as LanceSchema;
-use lance_core::utils::deletion::DeletionVector;
+
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
-use lance_table::format::Fragment;
-use lance_table::io::deletion::write_deletion_file;
+use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
+use lance_table::io::deletion::deletion_file_path;
 use memwal_memtable::Keys;
+use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
+use crate::own_files::new_deletion_file_id;
 use crate::{Error, Layout, Result};
 
 /// Bounds what the encoder holds back, over all columns, before it writes pages.
@@ -81,15 +83,43 @@ pub async fn with_deletions(
     mut fragment: Fragment,
     deleted: RoaringBitmap,
 ) -> Result<Fragment> {
-    let store = base.object_store(None).await?;
-    // A bitmap is written as it is; Lance's other form goes through a hash set and Arrow.
-    let deleted = match deleted.is_empty() {
-        true => DeletionVector::NoDeletions,
-        false => DeletionVector::Bitmap(deleted),
-    };
-    fragment.deletion_file =
-        write_deletion_file(dir, fragment.id, base.version_id(), &deleted, &store).await?;
+    fragment.deletion_file = (!deleted.is_empty()).then(|| DeletionFile {
+        read_version: base.version_id(),
+        id: new_deletion_file_id(),
+        file_type: DeletionFileType::Bitmap,
+        num_deleted_rows: Some(deleted.len() as usize),
+        base_id: None,
+    });
+    if let Some(file) = &fragment.deletion_file {
+        let mut bytes = Vec::with_capacity(deleted.serialized_size());
+        deleted.serialize_into(&mut bytes)?;
+        let store = base.object_store(None).await?;
+        store
+            .inner
+            .put(&deletion_file_path(dir, fragment.id, file), bytes.into())
+            .await?;
+    }
     Ok(fragment)
+}
+
+pub async fn live_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
+    let mut live = RoaringBitmap::new();
+    live.insert_range(0..fragment.physical_rows().await? as u32);
+    Ok(live - deleted_rows(fragment).await?)
+}
+
+pub fn file_bytes(fragment: &Fragment) -> u64 {
+    let sizes = fragment
+        .files
+        .iter()
+        .filter_map(|file| file.file_size_bytes.get());
+    sizes.map(NonZero::get).sum()
+}
+
+/// How many of the fragment's rows to read at a time, so that wide rows make no huge batches.
+pub fn batch_rows(fragment: &Fragment) -> u32 {
+    let row_bytes = file_bytes(fragment) / fragment.physical_rows.unwrap_or(1).max(1) as u64;
+    (READ_BATCH_BYTES / row_bytes.max(1)).clamp(1, 65_536) as u32
 }
 
 pub async fn deleted_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
@@ -105,20 +135,11 @@ pub async fn read_physical_rows(
     fragment: &FileFragment,
     columns: &LanceSchema,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    let metadata = fragment.metadata();
-    let sizes = metadata
-        .files
-        .iter()
-        .filter_map(|file| file.file_size_bytes.get());
-    let row_bytes =
-        sizes.map(NonZero::get).sum::<u64>() / metadata.physical_rows.unwrap_or(1).max(1) as u64;
-    let batch_rows = (READ_BATCH_BYTES / row_bytes.max(1)).clamp(1, 65_536) as u32;
-
     let config = FragReadConfig::default().with_ignore_deletions(true);
     let batches = fragment
         .open(columns, config)
         .await?
-        .read_all(batch_rows)
+        .read_all(batch_rows(fragment.metadata()))
         .await?;
     Ok(batches.buffered(2).map_err(Error::from).boxed())
 }

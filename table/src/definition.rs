@@ -7,7 +7,7 @@ use memwal_decode::{parse_type, type_name};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Error, Result};
+use crate::{Error, IndexDefinition, Result};
 
 /// The key of [`Settings`] in the Lance table's configuration.
 pub(crate) const SETTINGS_KEY: &str = "memwal.table";
@@ -27,6 +27,7 @@ pub struct Definition {
     pub key: Option<Vec<String>>,
     pub shards: Option<u32>,
     pub sequence: Option<String>,
+    pub indexes: Option<Vec<IndexDefinition>>,
     pub evolve: Option<bool>,
     pub stable_row_ids: Option<bool>,
     pub freshness: Option<String>,
@@ -81,6 +82,8 @@ pub struct Settings {
     pub id: Uuid,
     pub key: Vec<String>,
     pub shards: u32,
+    #[serde(default)]
+    pub indexes: Vec<IndexDefinition>,
     pub evolve: bool,
     freshness_ms: u64,
     retain_ms: u64,
@@ -93,6 +96,7 @@ impl Settings {
             id: Uuid::new_v4(),
             key: definition.key.clone().unwrap_or_default(),
             shards: definition.shards.unwrap_or(1),
+            indexes: Vec::new(),
             evolve: true,
             freshness_ms: 10_000,
             retain_ms: 3_600_000,
@@ -124,6 +128,7 @@ impl Settings {
             )));
         }
         Ok(Self {
+            indexes: definition.indexes.as_ref().unwrap_or(&self.indexes).clone(),
             evolve: definition.evolve.unwrap_or(self.evolve),
             freshness_ms: millis("freshness", &definition.freshness)?.unwrap_or(self.freshness_ms),
             retain_ms: millis("retain", &definition.retain)?.unwrap_or(self.retain_ms),
@@ -146,6 +151,7 @@ impl Settings {
         Definition {
             key: Some(self.key.clone()),
             shards: Some(self.shards),
+            indexes: Some(self.indexes.clone()),
             evolve: Some(self.evolve),
             freshness: spell(self.freshness()),
             retain: spell(self.retain()),

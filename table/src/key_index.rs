@@ -13,7 +13,7 @@ use lance_table::format::Fragment;
 use memwal_memtable::{Key, KeyMap, Keys, RowRef, RunId};
 use roaring::RoaringBitmap;
 
-use crate::{Base, Result, deleted_rows, read_keys};
+use crate::{Base, Result, live_rows, read_keys};
 
 /// The least that a row takes: an integer key, and a slot of a hash table that is 7/8 full.
 const MIN_BYTES_PER_ROW: usize = 18;
@@ -204,10 +204,4 @@ impl Drop for KeyIndex {
     fn drop(&mut self) {
         self.charge(0);
     }
-}
-
-async fn live_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
-    let mut live = RoaringBitmap::new();
-    live.insert_range(0..fragment.physical_rows().await? as u32);
-    Ok(live - deleted_rows(fragment).await?)
 }

@@ -60,6 +60,22 @@ impl Layout {
         &self.stored
     }
 
+    /// The stored form as a log entry declares it.
+    ///
+    /// Lance's replay refuses an entry with schema metadata of ours if the fields are exactly its
+    /// own, but rebuilds the batches if they differ at all. So `_tombstone` gets a label here.
+    pub fn logged(&self) -> Schema {
+        let label = [("memwal:entry".to_owned(), "1".to_owned())];
+        let tombstone = Field::new(TOMBSTONE, DataType::Boolean, false).with_metadata(label.into());
+        let columns = self
+            .stored
+            .fields()
+            .iter()
+            .take(self.columns.fields().len())
+            .cloned();
+        Schema::new(columns.chain([tombstone.into()]).collect::<Fields>())
+    }
+
     pub fn is_keyed(&self) -> bool {
         !self.key_indices.is_empty()
     }

@@ -18,10 +18,14 @@ mod definition;
 mod drop;
 mod error;
 mod generation;
+mod index;
+mod job;
 mod key_index;
 mod layout;
 mod name;
+mod own_files;
 mod register;
+mod restore;
 mod rows;
 mod schema;
 mod shard;
@@ -29,13 +33,19 @@ mod storage;
 mod table;
 
 pub use base::Base;
-pub use data_file::{FragmentWriter, deleted_rows, read_keys, read_physical_rows, with_deletions};
+pub use data_file::{
+    FragmentWriter, batch_rows, deleted_rows, file_bytes, live_rows, read_keys, read_physical_rows,
+    with_deletions,
+};
 pub use definition::{ColumnDefinition, Definition, Settings};
 pub use error::{Error, Result};
 pub use generation::{Generation, GenerationRef, StoredGeneration};
+pub use index::{IndexDefinition, IndexKind, IndexStatus, Metric, StoredIndex, segment_covers};
+pub use job::Job;
 pub use key_index::{KeyIndex, KeyIndexMemory, RowAddress};
 pub use layout::Layout;
 pub use name::TableName;
+pub use own_files::{TableFile, new_data_file_name};
 pub use register::Register;
 pub use rows::AddressedRows;
 pub use schema::{columns_for_key, extended, storable};

@@ -93,6 +93,7 @@ pub(crate) fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
             return Err(Error::Invalid(format!("column `{name}` {problem}")));
         }
     }
+    crate::index::validate(&settings.indexes, schema)?;
     validate_key(schema, settings)
 }
 

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -62,10 +63,7 @@ impl Storage {
         let dir = create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let local = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let params = ObjectStoreParams {
-            object_store_wrapper: Some(Arc::new(UseStore(local.clone()))),
-            ..ObjectStoreParams::default()
-        };
+        let params = params_for(local.clone());
         let session = Mutex::new(new_session(cache_bytes));
         Ok(Self(Arc::new(Inner {
             root,
@@ -161,6 +159,36 @@ impl Storage {
         self.on_disk(dir, |dir| File::open(dir)?.sync_all()).await
     }
 
+    /// The store writes `x` as `x#1` and then renames it, and no listing shows such files. This
+    /// deletes those below `dir` that were last written before `before` and whose `x` is chosen.
+    pub(crate) async fn delete_staged(
+        &self,
+        dir: &Path,
+        before: SystemTime,
+        is_chosen: impl Fn(&Path) -> bool + Send + 'static,
+    ) -> Result<()> {
+        self.on_disk(dir, move |root| {
+            let mut dirs = vec![root];
+            while let Some(dir) = dirs.pop() {
+                // Whatever is deleted meanwhile needs no visit.
+                for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+                    let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else {
+                        continue;
+                    };
+                    if metadata.is_dir() {
+                        dirs.push(path);
+                    } else if staged_target(&path).is_some_and(|target| is_chosen(&target))
+                        && metadata.modified()? < before
+                    {
+                        std::fs::remove_file(path)?;
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
     async fn on_disk(
         &self,
         path: &Path,
@@ -188,6 +216,18 @@ impl Storage {
         }
     }
 
+    /// Opens the dataset in `dir` on a store that wraps ours.
+    pub(crate) fn dataset_builder(
+        &self,
+        dir: &Path,
+        store: Arc<dyn ObjectStore>,
+    ) -> Result<DatasetBuilder> {
+        let builder = DatasetBuilder::from_uri(self.uri(dir)?);
+        Ok(builder
+            .with_store_params(params_for(store))
+            .with_session(self.session()))
+    }
+
     pub(crate) fn uri(&self, dir: &Path) -> Result<String> {
         let unusable = || Error::Invalid(format!("/{dir} cannot be written as a URL"));
         let on_disk = self.0.local.path_to_filesystem(dir)?;
@@ -209,12 +249,27 @@ impl Storage {
     }
 }
 
+fn params_for(store: Arc<dyn ObjectStore>) -> ObjectStoreParams {
+    ObjectStoreParams {
+        object_store_wrapper: Some(Arc::new(UseStore(store))),
+        ..ObjectStoreParams::default()
+    }
+}
+
 fn new_session(cache_bytes: usize) -> Arc<Session> {
     Arc::new(Session::new(
         cache_bytes / 2,
         cache_bytes / 2,
         Arc::default(),
     ))
+}
+
+fn staged_target(path: &std::path::Path) -> Option<Path> {
+    let (target, attempt) = path.to_str()?.rsplit_once('#')?;
+    attempt
+        .parse::<u32>()
+        .ok()
+        .and_then(|_| Path::from_absolute_path(target).ok())
 }
 
 fn create_synced(dir: &std::path::Path) -> std::io::Result<PathBuf> {

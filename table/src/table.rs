@@ -1,16 +1,19 @@
 //! An open table: its shards, and the latest version of its base table.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use object_store::path::Path;
-use tokio::sync::{Mutex, MutexGuard, watch};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::base::stored_settings;
 use crate::commit::commit_successor;
+use crate::restore::Unlisted;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, create, drop};
 
@@ -22,7 +25,11 @@ pub struct Table {
     dir: Path,
     shards: Vec<Arc<Shard>>,
     base: watch::Sender<Arc<Base>>,
-    turn: Mutex<()>,
+    /// Earlier versions that somebody may still hold, oldest first.
+    in_use: parking_lot::Mutex<Vec<Weak<Base>>>,
+    turn: Arc<Mutex<()>>,
+    opened_at: SystemTime,
+    may_have_leftovers: AtomicBool,
     stopped: watch::Sender<Option<Error>>,
 }
 
@@ -54,7 +61,10 @@ impl Table {
             dir,
             shards: shards.into_iter().map(Arc::new).collect(),
             base: watch::Sender::new(base.into()),
-            turn: Mutex::default(),
+            in_use: Default::default(),
+            turn: Arc::default(),
+            opened_at: SystemTime::now(),
+            may_have_leftovers: AtomicBool::new(true),
             stopped: watch::Sender::new(None),
         }))
     }
@@ -81,19 +91,50 @@ impl Table {
         self.base.borrow().clone()
     }
 
-    /// The latest version in storage.
+    /// The oldest version that anybody in this process holds. Its files, and all later ones, must stay.
+    pub fn oldest_in_use(&self) -> Arc<Base> {
+        let latest = self.base.borrow();
+        self.in_use
+            .lock()
+            .iter()
+            .find_map(Weak::upgrade)
+            .unwrap_or_else(|| latest.clone())
+    }
+
+    /// The latest version in storage. The table stops if that is not one to go on from.
     pub async fn refresh(&self) -> Result<Arc<Base>> {
-        let mut dataset = self.base().dataset().as_ref().clone();
-        match dataset.checkout_latest().await {
+        let (unlisted, known) = (Unlisted::of(self), self.base());
+        let mut dataset = known.dataset().as_ref().clone();
+        let latest = match dataset.checkout_latest().await {
             Ok(()) => self.observe(dataset).await,
             Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
             Err(error) => Err(error.into()),
-        }
+        };
+        self.stop_if_fatal(latest.and_then(|base| unlisted.check(self, &base).map(|()| base)))
+    }
+
+    /// Succeeds if this process still holds the claim on the first shard, and so on the table.
+    pub async fn check_owner(&self) -> Result<()> {
+        let first = self.shards.first().ok_or(Error::NotFound)?;
+        self.stop_if_fatal(first.check_claim().await)
     }
 
     /// Orders this process's commits, so that they do not defeat one another.
-    pub async fn turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().await
+    pub async fn turn(&self) -> OwnedMutexGuard<()> {
+        self.turn.clone().lock_owned().await
+    }
+
+    /// Says that failed work may have left files behind. A table that was just opened may have too.
+    pub fn suspect_leftovers(&self) {
+        self.may_have_leftovers.store(true, Ordering::Relaxed);
+    }
+
+    pub fn take_suspicion_of_leftovers(&self) -> bool {
+        self.may_have_leftovers.swap(false, Ordering::Relaxed)
+    }
+
+    pub(crate) fn opened_at(&self) -> SystemTime {
+        self.opened_at
     }
 
     /// Commits `operation` as the direct successor of `planned_on`, durably, or not at all.
@@ -138,13 +179,23 @@ impl Table {
         }
     }
 
+    fn stop_if_fatal<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| {
+            if error.is_fatal() {
+                self.stop(error.clone());
+            }
+        })
+    }
+
     /// Records a version, and returns the latest one seen.
     async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
         let seen = Base::new(dataset, Some(&self.base())).await?;
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();
             if is_newer {
-                *latest = seen.into();
+                let mut in_use = self.in_use.lock();
+                in_use.push(Arc::downgrade(&std::mem::replace(latest, seen.into())));
+                in_use.retain(|base| base.strong_count() > 0);
             }
             is_newer
         });

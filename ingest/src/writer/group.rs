@@ -117,7 +117,7 @@ impl Contents {
                 notes.map_err(|error| Error::Invalid(error.to_string()))?,
             );
         }
-        let entry = EncodedEntry::new(epoch, base.layout().stored(), &self.batches, metadata)?;
+        let entry = EncodedEntry::new(epoch, &base.layout().logged(), &self.batches, metadata)?;
         Ok(Logged {
             entry,
             contents: self,

@@ -49,6 +49,14 @@ pub(crate) struct Shared {
     pub(crate) background: Handle,
 }
 
+impl Shared {
+    pub(crate) async fn close(&self, reason: Error) {
+        self.table.stop(reason);
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
 struct Writer {
     shared: Arc<Shared>,
     appender: Appender,

@@ -10,15 +10,17 @@ use lance_table::format::{DataFile, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use lance_table::system_index::mem_wal::CompactedSsTable;
 use memwal_memtable::Keys;
-use memwal_table::{Base, Error, FragmentWriter, Result, Table, deleted_rows, with_deletions};
+use memwal_table::{
+    Base, Error, FragmentWriter, Result, Table, deleted_rows, new_data_file_name, with_deletions,
+};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
-use uuid::Uuid;
 
 use super::FILES_AT_ONCE;
 use super::plan::{self, Change, Changes, Replacement, all_rows};
+use super::row_ids::{Inherited, leading_ids};
 
 pub(super) struct Attempt<'a> {
     table: &'a Table,
@@ -67,8 +69,10 @@ impl<'a> Attempt<'a> {
         replacements: &[Replacement],
         progress: Vec<CompactedSsTable>,
     ) -> Result<Operation> {
-        let (masked, added) =
-            tokio::join!(self.mask_replaced(replacements), self.add_rows(changes));
+        let (masked, added) = tokio::join!(
+            self.mask_replaced(replacements),
+            self.add_rows(changes, replacements)
+        );
         let (updated_fragments, removed_fragment_ids) = masked?;
         let fields = self.base.dataset().schema().field_ids();
         Ok(Operation::Update {
@@ -130,9 +134,18 @@ impl<'a> Attempt<'a> {
     }
 
     /// The commit is the direct successor of `base`, so the ids after its highest are free.
-    async fn add_rows(&self, changes: &Changes) -> Result<Vec<Fragment>> {
+    async fn add_rows(
+        &self,
+        changes: &Changes,
+        replacements: &[Replacement],
+    ) -> Result<Vec<Fragment>> {
         let highest = self.base.dataset().manifest().max_fragment_id();
         let mut next_id = highest.map_or(0, |id| id + 1);
+        if self.base.has_stable_row_ids() {
+            return self
+                .rewrite_keeping_ids(next_id, changes, replacements)
+                .await;
+        }
         let mut fragments = Vec::new();
         let mut to_rewrite = Vec::new();
         // Oldest first, so that an append-only table keeps each shard's order.
@@ -164,7 +177,7 @@ impl<'a> Attempt<'a> {
         let bytes = file.file_size_bytes.get()?.get();
         let age = generation.written_at().elapsed().unwrap_or_default();
         let adopt = plan::should_adopt(bytes, generation.rows.into(), live.len(), age);
-        (adopt && !self.base.has_stable_row_ids()).then_some((path, file))
+        adopt.then_some((path, file))
     }
 
     /// Links the generation's file into the base table, with its dead rows masked.
@@ -191,6 +204,31 @@ impl<'a> Attempt<'a> {
         let mut fragment = Fragment::new(id).with_physical_rows(rows as usize);
         fragment.files.push(file);
         self.with_deletions(fragment, all_rows(rows) - live).await
+    }
+
+    /// Lance wants the rows that keep an id ahead of the new ones, so no file can be adopted.
+    async fn rewrite_keeping_ids(
+        &self,
+        id: u64,
+        changes: &Changes,
+        replacements: &[Replacement],
+    ) -> Result<Vec<Fragment>> {
+        let inherited = Inherited::load(self.base, replacements).await?;
+        let (mut ids, mut parts, mut newcomers) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, change) in changes.all.iter().enumerate().rev() {
+            let live = change.live();
+            let heirs = inherited.heirs(index, &live, &mut ids);
+            newcomers.push((change, live - &heirs));
+            parts.push((change, heirs));
+        }
+        parts.extend(newcomers);
+        parts.retain(|(_, rows)| !rows.is_empty());
+        if parts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut fragment = self.rewrite(id, &parts).await?;
+        fragment.row_id_meta = leading_ids(&ids);
+        Ok(vec![fragment])
     }
 
     /// Encodes the chosen rows of several generations as one fragment.
@@ -223,14 +261,8 @@ impl<'a> Attempt<'a> {
         Ok(fragment)
     }
 
-    /// The name says which version the file was meant for. Once that version exists without it,
-    /// it is known to be a leftover.
     fn new_data_file(&self) -> (String, Path) {
-        let name = format!(
-            "{}-memwal-{}.lance",
-            Uuid::new_v4().simple(),
-            self.base.version() + 1
-        );
+        let name = new_data_file_name();
         let path = self.base.dataset().data_dir().join(name.as_str());
         self.files.lock().push(path.clone());
         (name, path)

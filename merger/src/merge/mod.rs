@@ -7,6 +7,7 @@
 
 mod attempt;
 mod plan;
+mod row_ids;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -53,7 +54,7 @@ impl Merges {
             .map(|shard| shard.manifest())
             .collect();
         let base = table.refresh().await?;
-        let ready = plan::ready(&base, table.shards(), &manifests)?;
+        let ready = plan::ready(&base, table.shards(), &manifests);
         if !ready.generations.is_empty() {
             self.merge(&base, ready.generations).await?;
         }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use memwal_memtable::{Key, KeyMap, RowRef};
 use memwal_table::{
-    Base, Error, GenerationRef, KeyIndex, Result, RowAddress, Shard, ShardManifest,
-    StoredGeneration,
+    Base, GenerationRef, KeyIndex, RowAddress, Shard, ShardManifest, StoredGeneration,
 };
 use roaring::RoaringBitmap;
 
@@ -24,17 +23,11 @@ pub(super) struct Ready {
     pub(super) has_more: bool,
 }
 
-pub(super) fn ready(
-    base: &Base,
-    shards: &[Arc<Shard>],
-    manifests: &[Arc<ShardManifest>],
-) -> Result<Ready> {
+pub(super) fn ready(base: &Base, shards: &[Arc<Shard>], manifests: &[Arc<ShardManifest>]) -> Ready {
     let mut waiting = Vec::new();
     for (index, (shard, manifest)) in shards.iter().zip(manifests).enumerate() {
         let merged = base.merged(shard.id());
-        if manifest.oldest_generation() > merged.next() {
-            return Err(restored(base));
-        }
+
         let unmerged = manifest
             .generations()
             .filter(|listed| listed.number > merged);
@@ -54,20 +47,13 @@ pub(super) fn ready(
         fits
     });
     waiting.sort_by_key(|(_, index, listed)| (*index, std::cmp::Reverse(listed.number)));
-    Ok(Ready {
+    Ready {
         has_more: waiting.len() < total,
         generations: waiting
             .into_iter()
             .map(|(_, index, listed)| (shards[index].clone(), listed))
             .collect(),
-    })
-}
-
-fn restored(base: &Base) -> Error {
-    Error::Damaged(format!(
-        "version {} lacks rows that were merged earlier, so the table was restored to an old version",
-        base.version()
-    ))
+    }
 }
 
 /// Whether a generation's data file is worth having in the base table as it is.

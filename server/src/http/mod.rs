@@ -57,6 +57,8 @@ impl App {
             )
             .route("/tables/{table}/rows", post(rows::write))
             .route("/tables/{table}/sync", post(tables::sync))
+            .route("/tables/{table}/optimize", post(tables::optimize))
+            .route("/tables/{table}/resume", post(tables::resume))
             .route("/sources", get(sources::list))
             .route("/sources/{source}/pause", post(sources::pause))
             .route("/sources/{source}/resume", post(sources::resume))

@@ -94,6 +94,13 @@ fn table_gauges(name: &str, status: &Status) {
     gauge!("memwal_table_running", &[table()]).set(u8::from(status.state == "running"));
     gauge!("memwal_table_generations", &[table()]).set(status.generations as f64);
     gauge!("memwal_table_fragments", &[table()]).set(status.fragments as f64);
+    for index in &status.indexes {
+        gauge!(
+            "memwal_index_unindexed_rows",
+            &[table(), ("index", index.name.clone())]
+        )
+        .set(index.unindexed_rows as f64);
+    }
 }
 
 fn source_gauges(status: &SourceStatus) {

@@ -88,6 +88,21 @@ pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Value>> 
         .await
 }
 
+pub(super) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Value>> {
+    name.on_table(async |name| Ok(version(app.engine.table(&name).await?.optimize().await?)))
+        .await
+}
+
+pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<Description>> {
+    name.on_table(async |name| {
+        Ok(Json(Description::new(
+            &name,
+            &Ok(app.engine.accept_restore(&name).await?),
+        )))
+    })
+    .await
+}
+
 fn version(version: u64) -> Json<Value> {
     Json(json!({ "version": version }))
 }

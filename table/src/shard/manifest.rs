@@ -39,6 +39,10 @@ impl ShardManifest {
         })
     }
 
+    pub fn version(&self) -> u64 {
+        self.0.version
+    }
+
     pub fn epoch(&self) -> Epoch {
         Epoch(self.0.writer_epoch)
     }
@@ -182,11 +186,11 @@ impl Shard {
         is_whole.then_some(ShardManifest(manifest))
     }
 
-    fn manifest_dir(&self) -> Path {
+    pub(super) fn manifest_dir(&self) -> Path {
         self.dir.clone().join("manifest")
     }
 
-    fn manifest_path(&self, version: u64) -> Path {
+    pub(super) fn manifest_path(&self, version: u64) -> Path {
         self.manifest_dir().join(numbered_name(version, EXTENSION))
     }
 }

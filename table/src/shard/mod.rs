@@ -1,5 +1,6 @@
 //! A shard in storage: its manifest, its log, and the protocol by which a writer takes it over.
 
+mod garbage;
 mod manifest;
 mod routing;
 mod state;
@@ -40,6 +41,8 @@ pub struct Shard {
     storage: Storage,
     dir: Path,
     latest: Mutex<Arc<ShardManifest>>,
+    /// The epoch of this process's claim.
+    claimed: Mutex<Epoch>,
 }
 
 impl Shard {
@@ -49,6 +52,7 @@ impl Shard {
             storage: storage.clone(),
             dir: table_dir.clone().join(SHARDS_DIR).join(id.to_string()),
             latest: Mutex::new(ShardManifest::unwritten(id).into()),
+            claimed: Mutex::default(),
         }
     }
 

@@ -84,6 +84,23 @@ impl Shard {
         Ok(chain)
     }
 
+    /// Deletes the files from before the last whole state at `position`. No later chain has them.
+    pub(super) async fn delete_old_state(&self, table_id: Uuid, position: Position) -> Result<()> {
+        let Some(whole) = self.state_chain(table_id, position).await?.first().copied() else {
+            return Ok(());
+        };
+        let mut files = self.state_files(table_id).await?;
+        files.retain(|file| file.through < whole.through);
+        self.storage
+            .delete(
+                files
+                    .iter()
+                    .map(|file| self.state_dir(table_id).join(file.name()))
+                    .collect::<Vec<_>>(),
+            )
+            .await
+    }
+
     async fn state_files(&self, table_id: Uuid) -> Result<Vec<StateFile>> {
         let files = self.storage.list(&self.state_dir(table_id)).await?;
         let names = files.iter().filter_map(|file| file.location.filename());

@@ -26,8 +26,14 @@ impl Shard {
         let epoch = self
             .raise_epoch(ShardStatus::Active, sharded_by_spec)
             .await?;
+        *self.claimed.lock() = epoch;
         let appender = self.fence(epoch).await?;
         self.confirm(appender).await
+    }
+
+    pub(crate) async fn check_claim(&self) -> Result<()> {
+        let manifest = self.refresh().await?;
+        manifest.check_owner(*self.claimed.lock())
     }
 
     async fn raise_epoch(&self, status: ShardStatus, sharded_by_spec: bool) -> Result<Epoch> {

@@ -1,0 +1,79 @@
+//! The shards' garbage: flushed entries, merged generations, old manifests and old state.
+//!
+//! A reader in another process may hold any manifest of the last grace period, so the one that
+//! counts is the latest seen before that. A reader in this process holds a version of the base
+//! table, and with it the generations that this version lacks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memwal_table::{Generation, Result, ShardManifest, Table};
+
+/// With a long grace period, manifests are sampled, so that a history has about this many.
+const MAX_HISTORY: u32 = 64;
+
+pub(crate) struct ShardCollector {
+    grace: Duration,
+    histories: Vec<History>,
+}
+
+#[derive(Default)]
+struct History {
+    /// Manifests with the time each was first seen, oldest first.
+    seen: VecDeque<(Instant, Arc<ShardManifest>)>,
+    /// The manifest version and the merged generation of the last collection.
+    collected: (u64, Generation),
+}
+
+impl History {
+    /// The latest manifest that has been visible for the whole grace period.
+    fn settled(
+        &mut self,
+        latest: Arc<ShardManifest>,
+        grace: Duration,
+    ) -> Option<Arc<ShardManifest>> {
+        let is_news = |(at, last): &(Instant, Arc<ShardManifest>)| {
+            last.version() < latest.version() && at.elapsed() >= grace / MAX_HISTORY
+        };
+        if self.seen.back().is_none_or(is_news) {
+            self.seen.push_back((Instant::now(), latest));
+        }
+        let ripe = self.seen.partition_point(|(at, _)| at.elapsed() >= grace);
+        self.seen.drain(..ripe.checked_sub(1)?);
+        self.seen.front().map(|(_, manifest)| manifest.clone())
+    }
+}
+
+impl ShardCollector {
+    pub(crate) fn new(table: &Table, grace: Duration) -> Self {
+        Self {
+            grace,
+            histories: table.shards().iter().map(|_| History::default()).collect(),
+        }
+    }
+
+    /// Touches storage only for shards that have something new to delete.
+    pub(crate) async fn run(&mut self, table: &Table) -> Result<()> {
+        for (shard, history) in table.shards().iter().zip(&mut self.histories) {
+            let Some(manifest) = history.settled(shard.manifest(), self.grace) else {
+                continue;
+            };
+            let (table_id, merged) = {
+                let oldest = table.oldest_in_use();
+                (
+                    oldest.settings().id,
+                    oldest.merged(shard.id()).min(manifest.oldest_generation()),
+                )
+            };
+            if history.collected != (manifest.version(), merged) {
+                table.check_running()?;
+                shard
+                    .delete_unreachable(table_id, &manifest, merged)
+                    .await?;
+                history.collected = (manifest.version(), merged);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Old versions of the base table. Lance deletes them, with the files that only they name, and
+//! gives files that no version names seven days.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, SystemTime};
+
+use lance::dataset::cleanup::CleanupPolicy;
+use lance_table::io::commit::ManifestNamingScheme;
+use memwal_table::{Base, Error, Result, Table};
+
+/// Every version in storage, with the time of its commit.
+pub(super) async fn list(table: &Table, base: &Base) -> Result<BTreeMap<u64, SystemTime>> {
+    let files = table.storage().list(&base.dataset().versions_dir()).await?;
+    let versions = files.iter().filter_map(|file| {
+        let name = file
+            .location
+            .filename()
+            .filter(|name| name.ends_with(".manifest"))?;
+        Some((
+            ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?,
+            file.last_modified.into(),
+        ))
+    });
+    Ok(versions.collect())
+}
+
+/// A version's time starts when the next is committed, since until then readers still open it.
+pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
+    let base = table.refresh().await?;
+    let keep_for = base.settings().retain().max(grace);
+    let versions = list(table, &base).await?;
+    let is_old = |committed: &SystemTime| committed.elapsed().is_ok_and(|age| age >= keep_for);
+    let last_old = versions
+        .iter()
+        .rev()
+        .find(|(_, committed)| is_old(committed))
+        .map_or(0, |(version, _)| *version);
+    // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
+    let first_kept = last_old.min(table.oldest_in_use().version());
+
+    let mut expired: HashSet<_> = versions
+        .range(..first_kept)
+        .map(|(version, _)| *version)
+        .collect();
+    if expired.is_empty() {
+        return Ok(());
+    }
+    for tag in base
+        .dataset()
+        .tags()
+        .list()
+        .await?
+        .values()
+        .filter(|tag| tag.branch.is_none())
+    {
+        expired.remove(&tag.version);
+    }
+    // Lance knows a branch's files by the table's URI, and we open it under another. So the
+    // version that a branch starts from stays, and keeps them.
+    for (name, branch) in base.dataset().list_branches().await? {
+        let root = branch
+            .identifier
+            .version_mapping
+            .first()
+            .map(|(version, _)| *version)
+            .filter(|version| *version > 0);
+        let root = root.unwrap_or(branch.parent_version);
+        if !versions.contains_key(&root) {
+            return Err(Error::Conflict(format!(
+                "branch `{name}` starts from version {root}, which is gone, so old versions must be deleted with Lance itself"
+            )));
+        }
+        expired.remove(&root);
+    }
+    if expired.is_empty() {
+        return Ok(());
+    }
+    // The version that replaces them may be visible without being durable yet.
+    table
+        .storage()
+        .sync_dir(&base.dataset().versions_dir())
+        .await?;
+    let policy = CleanupPolicy {
+        versions: Some(expired),
+        error_if_tagged_old_versions: false,
+        ..CleanupPolicy::default()
+    };
+    base.dataset().cleanup_with_policy(policy).await?;
+    Ok(())
+}

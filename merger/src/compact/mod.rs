@@ -1,0 +1,300 @@
+//! Compaction: rewrites fragments without their deleted rows, and small ones into large ones.
+//!
+//! Lance's own commit fails if a merge has touched the fragments meanwhile, so steady upserts would
+//! starve it. Here Lance rewrites the rows and remaps the indexes while merges go on. Only then is
+//! the turn taken, to carry the deletions made since onto the new fragments and to commit.
+
+mod moves;
+mod plan;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use lance::dataset::index::DatasetIndexRemapperOptions;
+use lance::dataset::optimize::{CompactionOptions, CompactionTask, IndexRemapperOptions, TaskData};
+use lance::dataset::transaction::{Operation, RewriteGroup, RewrittenIndex};
+use lance_core::utils::row_addr_remap::RowAddrRemap;
+use lance_table::format::Fragment;
+use lance_table::system_index::frag_reuse::FRAG_REUSE_INDEX_NAME;
+use lance_table::system_index::frag_reuse::metadata::is_tagged;
+use memwal_table::{
+    Base, Error, Job, Result, Table, batch_rows, file_bytes, live_rows, segment_covers,
+    with_deletions,
+};
+use roaring::RoaringBitmap;
+use tokio::sync::Semaphore;
+use uuid::Uuid;
+
+use crate::Effort;
+use moves::Moves;
+use plan::Candidate;
+
+/// Groups of one commit share one remap of each index, but all wait for the slowest.
+const GROUPS_PER_COMMIT: usize = 4;
+/// A lost commit costs only its deletion files, so it is worth many more tries than a rewrite.
+const MAX_COMMIT_ATTEMPTS: usize = 100;
+const READ_AHEAD_BYTES: u64 = 32 << 20;
+
+/// Compacts what is due now. Returns whether it changed the table.
+pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<bool> {
+    let groups = plan::groups(&candidates(&*table.refresh().await?), effort);
+    for some in groups.chunks(GROUPS_PER_COMMIT) {
+        let _slot = slots.acquire().await;
+        let base = table.refresh().await?;
+        check_remappable(&base)?;
+        let mut job = Job::begin(table, base).await?;
+        let outcome = compact(table, &mut job, some).await;
+        job.finish(outcome).await?;
+    }
+    Ok(!groups.is_empty())
+}
+
+fn candidates(base: &Base) -> Vec<Candidate> {
+    let candidate = |fragment: &Fragment| {
+        Some(Candidate {
+            id: fragment.id,
+            live_rows: fragment.num_rows()?,
+            physical_rows: fragment.physical_rows?,
+            file_bytes: file_bytes(fragment),
+            coverage: coverage(base, fragment),
+        })
+    };
+    base.dataset()
+        .fragments()
+        .iter()
+        .filter_map(candidate)
+        .collect()
+}
+
+fn coverage(base: &Base, fragment: &Fragment) -> Vec<bool> {
+    base.index_segments()
+        .map(|segment| segment_covers(segment, fragment))
+        .collect()
+}
+
+/// Lance cannot remap at once in these two states, which only another program can bring about.
+fn check_remappable(base: &Base) -> Result<()> {
+    let reuse = base
+        .index_metadata()
+        .iter()
+        .find(|index| index.name == FRAG_REUSE_INDEX_NAME);
+    if reuse.is_some_and(|reuse| is_tagged(reuse) || base.has_stable_row_ids()) {
+        return Err(Error::Conflict(
+            "another program deferred an index remap in a form that only it can compact over"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
+async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()> {
+    let mut all = Vec::new();
+    for ids in groups {
+        all.extend(rewrite(job, ids).await?);
+    }
+    all.retain(|moves| {
+        moves.old.iter().any(|(old, _)| {
+            table
+                .base()
+                .dataset()
+                .get_fragment(old.id as usize)
+                .is_some()
+        })
+    });
+    if all.is_empty() {
+        return Ok(());
+    }
+    reserve_ids(table, &mut all).await?;
+
+    let mut remapped = Remapped::default();
+    for _ in 0..MAX_COMMIT_ATTEMPTS {
+        let turn = table.turn().await;
+        let head = table.refresh().await?;
+        if !remapped.is_current(&head, &all) {
+            drop(turn);
+            remapped = Remapped::new(job, &head, &all).await?;
+            continue;
+        }
+        let mut groups = Vec::new();
+        for moves in &all {
+            groups.push(carry_deletions(table, job, &head, moves).await?);
+        }
+        let operation = Operation::Rewrite {
+            groups,
+            rewritten_indices: remapped.indexes.clone(),
+            frag_reuse_index: None,
+        };
+        match job.commit(&head, operation).await {
+            Err(Error::CommitLost) => {}
+            outcome => return outcome.map(|()| count(table, &all)),
+        }
+    }
+    Err(Error::CommitLost)
+}
+
+/// `None` if the fragments have all gone since they were chosen.
+async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
+    let base = job.base().clone();
+    let mut old = Vec::new();
+    for fragment in ids
+        .iter()
+        .filter_map(|id| base.dataset().get_fragment(*id as usize))
+    {
+        old.push((fragment.metadata().clone(), live_rows(&fragment).await?));
+    }
+    let fragments: Vec<_> = old.iter().map(|(fragment, _)| fragment.clone()).collect();
+    let Some(batch_size) = fragments.iter().map(batch_rows).min() else {
+        return Ok(None);
+    };
+    let options = CompactionOptions {
+        target_rows_per_fragment: plan::MAX_ROWS,
+        batch_size: Some(batch_size as usize),
+        io_buffer_size: Some(READ_AHEAD_BYTES),
+        ..CompactionOptions::default()
+    };
+    let task = CompactionTask {
+        task: TaskData { fragments },
+        read_version: base.version(),
+        options,
+    };
+    Moves::new(
+        old,
+        Box::pin(task.execute(job.dataset())).await?.new_fragments,
+    )
+    .map(Some)
+}
+
+/// A remapped index holds the new fragments' ids, so they are fixed long before the commit.
+async fn reserve_ids(table: &Table, all: &mut [Moves]) -> Result<()> {
+    let num_fragments = all.iter().map(|moves| moves.new.len() as u32).sum();
+    let _turn = table.turn().await;
+    for _ in 0..MAX_COMMIT_ATTEMPTS {
+        let head = table.refresh().await?;
+        match table
+            .commit(&head, Operation::ReserveFragments { num_fragments })
+            .await
+        {
+            Err(Error::CommitLost) => continue,
+            outcome => outcome?,
+        };
+        let first = head
+            .dataset()
+            .manifest()
+            .max_fragment_id()
+            .map_or(0, |id| id + 1);
+        all.iter_mut()
+            .flat_map(|moves| &mut moves.new)
+            .zip(first..)
+            .for_each(|(fragment, id)| fragment.id = id);
+        return Ok(());
+    }
+    Err(Error::CommitLost)
+}
+
+/// The indexes with their row addresses moved.
+#[derive(Default)]
+struct Remapped {
+    /// The segments that were looked at. With stable row ids, most need no change.
+    seen: HashSet<Uuid>,
+    indexes: Vec<RewrittenIndex>,
+}
+
+impl Remapped {
+    async fn new(job: &mut Job, head: &Base, all: &[Moves]) -> Result<Self> {
+        let dataset = job.dataset().checkout_version(head.version()).await?;
+        let mut indexes = Vec::new();
+        if let Some(remapper) = DatasetIndexRemapperOptions::default()
+            .create_remapper(&dataset)
+            .await?
+        {
+            let old_ids: Vec<_> = all
+                .iter()
+                .flat_map(|moves| &moves.old)
+                .map(|(old, _)| old.id)
+                .collect();
+            let remap =
+                RowAddrRemap::compact(all.iter().map(Moves::for_indexes).collect::<Vec<_>>())?;
+            indexes.extend(
+                remapper
+                    .remap_indices(remap, &old_ids)
+                    .await?
+                    .into_iter()
+                    .map(|index| RewrittenIndex {
+                        old_id: index.old_id,
+                        new_id: index.new_id,
+                        new_index_details: index.index_details,
+                        new_index_version: index.index_version,
+                        new_index_files: index.files,
+                    }),
+            );
+        }
+        Ok(Self {
+            seen: head.index_segments().map(|segment| segment.uuid).collect(),
+            indexes,
+        })
+    }
+
+    /// False if another program has since built an index over the old fragments.
+    fn is_current(&self, head: &Base, all: &[Moves]) -> bool {
+        let mut unseen = head
+            .index_segments()
+            .filter(|segment| !self.seen.contains(&segment.uuid));
+        !unseen.any(|segment| {
+            all.iter()
+                .flat_map(|moves| &moves.old)
+                .any(|(old, _)| segment_covers(segment, old))
+        })
+    }
+}
+
+/// Fails with [`Error::CommitLost`] if the old fragments changed by more than deletions.
+async fn carry_deletions(
+    table: &Table,
+    job: &mut Job,
+    head: &Base,
+    moves: &Moves,
+) -> Result<RewriteGroup> {
+    let (mut old_fragments, mut live_now) = (Vec::new(), Vec::new());
+    for (old, moved) in &moves.old {
+        // If it is gone, its rows were deleted or moved elsewhere. Either way our copies are dead.
+        let Some(now) = head.dataset().get_fragment(old.id as usize) else {
+            live_now.push(RoaringBitmap::new());
+            continue;
+        };
+        let live = live_rows(&now).await?;
+        if now.metadata().files != old.files
+            || now.metadata().overlays != old.overlays
+            || !live.is_subset(moved)
+        {
+            return Err(Error::CommitLost);
+        }
+        old_fragments.push(now.metadata().clone());
+        live_now.push(live);
+    }
+    let coverages: HashSet<_> = old_fragments
+        .iter()
+        .map(|fragment| coverage(head, fragment))
+        .collect();
+    if coverages.len() != 1 {
+        return Err(Error::CommitLost);
+    }
+    let mut new_fragments = Vec::new();
+    for (fragment, dead) in moves.new.iter().zip(moves.carry(&live_now)) {
+        new_fragments
+            .push(with_deletions(job.dataset(), table.dir(), fragment.clone(), dead).await?);
+    }
+    Ok(RewriteGroup {
+        old_fragments,
+        new_fragments,
+    })
+}
+
+fn count(table: &Table, all: &[Moves]) {
+    let bytes = all
+        .iter()
+        .flat_map(|moves| &moves.new)
+        .map(file_bytes)
+        .sum();
+    metrics::counter!("memwal_compacted_bytes_total", "table" => table.name().to_string())
+        .increment(bytes);
+}

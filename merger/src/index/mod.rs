@@ -1,0 +1,224 @@
+//! Creates and drops the indexes of a table's definition, and catches up all that the table has.
+
+mod plan;
+
+use std::sync::Arc;
+
+use lance::Dataset;
+use lance::index::vector::VectorIndexParams;
+use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
+use lance_core::datatypes::format_field_path;
+use lance_index::metrics::NoOpMetricsCollector;
+use lance_index::optimize::OptimizeOptions;
+use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexParams};
+use lance_index::vector::ivf::IvfBuildParams;
+use lance_index::vector::sq::builder::SQBuildParams;
+use lance_index::{IndexParams, IndexType};
+use lance_linalg::distance::DistanceType;
+use memwal_table::{
+    Base, Error, IndexDefinition, IndexKind, Job, Metric, Result, StoredIndex, Table,
+    segment_covers,
+};
+
+use tokio::sync::Semaphore;
+
+use crate::Effort;
+
+const TEXT_BUILD_MEMORY_MIB: u64 = 64;
+
+enum Step {
+    Drop,
+    /// With the number of partitions, if it is a vector index.
+    Build(IndexDefinition, usize),
+    CatchUp(OptimizeOptions),
+}
+
+/// One index that fails does not keep the others back. The first failure is returned.
+pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<()> {
+    let base = table.refresh().await?;
+    // Existing indexes go first, so that one is dropped before its replacement is built.
+    let mut names: Vec<_> = base
+        .indexes()
+        .iter()
+        .map(|index| index.name.to_owned())
+        .collect();
+    names.extend(base.missing_indexes().iter().map(|wanted| wanted.name()));
+    drop(base);
+    if names.is_empty() {
+        return Ok(());
+    }
+    let mut outcome = Ok(());
+    for name in names {
+        let maintained = maintain(table, &name, effort, slots)
+            .await
+            .map_err(|error| match error {
+                Error::Invalid(cause) | Error::Storage(cause) => {
+                    Error::Storage(format!("index `{name}`: {cause}"))
+                }
+                other => other,
+            });
+        outcome = outcome.and(maintained);
+    }
+    // A commit credits an index with the merges before the version it read, so a compaction's
+    // commit takes that credit away. This gives it back, and commits only if there is some to give.
+    let nothing = OptimizeOptions::append().index_names(Vec::new());
+    outcome.and(perform(table, table.refresh().await?, "", Step::CatchUp(nothing)).await)
+}
+
+async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Semaphore) -> Result<()> {
+    let base = table.refresh().await?;
+    match next_step(&base, name, effort).await? {
+        Some(step) => {
+            let _slot = slots.acquire().await;
+            perform(table, base, name, step).await
+        }
+        None => Ok(()),
+    }
+}
+
+async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Step>> {
+    let declared = base
+        .settings()
+        .indexes
+        .iter()
+        .find(|wanted| wanted.name() == name);
+    let stored = base.indexes().into_iter().find(|index| index.name == name);
+    let Some(wanted) = declared else {
+        return Ok(stored.and_then(|index| {
+            if index.is_ours() {
+                Some(Step::Drop)
+            } else {
+                catch_up(base, &index, effort)
+            }
+        }));
+    };
+    if base
+        .layout()
+        .columns()
+        .field_with_name(&wanted.column)
+        .is_err()
+    {
+        return Ok(None);
+    }
+    if wanted.kind == IndexKind::Vector {
+        return vector_step(base, wanted, stored, effort).await;
+    }
+    Ok(stored.map_or_else(
+        || Some(Step::Build(wanted.clone(), 0)),
+        |index| catch_up(base, &index, effort),
+    ))
+}
+
+async fn vector_step(
+    base: &Base,
+    wanted: &IndexDefinition,
+    stored: Option<StoredIndex<'_>>,
+    effort: Effort,
+) -> Result<Option<Step>> {
+    let column = format_field_path(&[&wanted.column]);
+    // Once all that an index covered is gone, Lance would train it anew with its own defaults.
+    let mut segments = stored.iter().flat_map(|index| &index.segments);
+    let partitions = match segments
+        .find(|segment| base.rows_in(|fragment| segment_covers(segment, fragment)) > 0)
+    {
+        Some(live) => Some(
+            base.dataset()
+                .open_vector_index(&column, &live.uuid, &NoOpMetricsCollector)
+                .await?
+                .total_partitions(),
+        ),
+        None => None,
+    };
+    if plan::needs_training(partitions, base.rows()) {
+        let vectors = base
+            .dataset()
+            .count_rows(Some(format!("`{}` IS NOT NULL", wanted.column)))
+            .await?;
+        if plan::needs_training(partitions, vectors) {
+            return Ok(Some(Step::Build(
+                wanted.clone(),
+                plan::partitions_for(vectors),
+            )));
+        }
+    }
+    Ok(partitions
+        .and(stored)
+        .and_then(|index| catch_up(base, &index, effort)))
+}
+
+fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step> {
+    let segment_rows: Vec<_> = index
+        .segments
+        .iter()
+        .map(|segment| base.rows_in(|fragment| segment_covers(segment, fragment)))
+        .collect();
+    let unindexed_rows = base.rows_in(|fragment| !index.covers(fragment));
+    plan::segments_to_fold(&segment_rows, unindexed_rows, effort).map(|count| {
+        let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
+        // We cannot know how another program's vector index was meant to be trained, so Lance
+        // splits its overgrown partitions instead.
+        options.enable_partition_rebalancing = !index.is_ours()
+            && index.kind() == Some(IndexKind::Vector)
+            && count == segment_rows.len();
+        Step::CatchUp(options)
+    })
+}
+
+async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) -> Result<()> {
+    let mut job = Job::begin(table, base).await?;
+    let outcome = match step {
+        Step::Drop => job.dataset().drop_index(name).await,
+        Step::Build(wanted, partitions) => build(job.dataset(), &wanted, partitions).await,
+        Step::CatchUp(options) => job.dataset().optimize_indices(&options).await,
+    };
+    job.finish(outcome.map_err(Error::from)).await
+}
+
+async fn build(
+    dataset: &mut Dataset,
+    wanted: &IndexDefinition,
+    partitions: usize,
+) -> lance::Result<()> {
+    let (kind, parameters): (_, Box<dyn IndexParams>) = match wanted.kind {
+        IndexKind::Bitmap => (
+            IndexType::Bitmap,
+            Box::new(ScalarIndexParams::for_builtin(BuiltinIndexType::Bitmap)),
+        ),
+        IndexKind::Fts => (
+            IndexType::Inverted,
+            Box::new(InvertedIndexParams::default().memory_limit_mb(TEXT_BUILD_MEMORY_MIB)),
+        ),
+        IndexKind::Vector => {
+            let distance = match wanted.metric.unwrap_or_default() {
+                Metric::Cosine => DistanceType::Cosine,
+                Metric::Dot => DistanceType::Dot,
+                _ => DistanceType::L2,
+            };
+            // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
+            let partitions = IvfBuildParams::new(partitions);
+            (
+                IndexType::Vector,
+                Box::new(VectorIndexParams::with_ivf_sq_params(
+                    distance,
+                    partitions,
+                    SQBuildParams::default(),
+                )),
+            )
+        }
+        _ => (
+            IndexType::BTree,
+            Box::new(ScalarIndexParams::for_builtin(BuiltinIndexType::BTree)),
+        ),
+    };
+    let column = format_field_path(&[&wanted.column]);
+    dataset
+        .create_index(
+            &[&column],
+            kind,
+            Some(wanted.name()),
+            parameters.as_ref(),
+            true,
+        )
+        .await
+        .map(drop)
+}

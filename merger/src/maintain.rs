@@ -1,0 +1,269 @@
+//! When a table is compacted, indexed and collected.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memwal_table::{Error, Result, Table};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::sleep;
+use tokio_util::task::TaskTracker;
+
+use crate::collect::{self, ShardCollector};
+use crate::{Backoff, Effort, Merger, compact, count_failure, index};
+
+/// Between rounds a table rests for its `freshness`, within these bounds.
+const MIN_REST: Duration = Duration::from_secs(1);
+const MAX_REST: Duration = Duration::from_secs(10);
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
+const WAITING_REQUESTS: usize = 64;
+/// Another program's commit can spoil a job. That is reported only if it does so this often.
+const ATTEMPTS_PER_JOB: usize = 5;
+
+/// What the maintenance of all tables shares.
+#[derive(Clone, Debug)]
+pub struct MaintenanceOptions {
+    grace: Duration,
+    slots: Arc<Semaphore>,
+}
+
+impl MaintenanceOptions {
+    /// `jobs_at_once` bounds the compactions and index builds, and so the memory that they take.
+    pub fn new(gc_grace: Duration, jobs_at_once: usize) -> Self {
+        Self {
+            grace: gc_grace,
+            slots: Semaphore::new(jobs_at_once).into(),
+        }
+    }
+}
+
+/// The handle on a table's maintenance. It runs until the table stops.
+#[derive(Debug)]
+pub struct Maintainer {
+    table: Arc<Table>,
+    requests: mpsc::Sender<oneshot::Sender<Result<()>>>,
+    failures: Arc<Failures>,
+}
+
+/// The failure of each job's latest attempt.
+type Failures = Mutex<BTreeMap<&'static str, Error>>;
+
+struct Shared {
+    table: Arc<Table>,
+    merger: Arc<Merger>,
+    options: MaintenanceOptions,
+    failures: Arc<Failures>,
+    shards: tokio::sync::Mutex<ShardCollector>,
+}
+
+#[derive(Clone, Copy)]
+enum Job {
+    Compact,
+    Index,
+    Collect,
+}
+
+/// When a job is next worth running.
+struct Schedule {
+    not_before: Instant,
+    backoff: Backoff,
+    /// The version of the base table that it last found nothing left to do in.
+    done_at: Option<u64>,
+}
+
+impl Maintainer {
+    /// The caller must have claimed the table's shards.
+    pub fn start(
+        table: Arc<Table>,
+        merger: Arc<Merger>,
+        options: MaintenanceOptions,
+        tasks: &TaskTracker,
+        runtime: &Handle,
+    ) -> Self {
+        let (requests, inbox) = mpsc::channel(WAITING_REQUESTS);
+        let failures = Arc::<Failures>::default();
+        let shards = ShardCollector::new(&table, options.grace).into();
+        let shared = Shared {
+            table: table.clone(),
+            merger,
+            options,
+            failures: failures.clone(),
+            shards,
+        };
+        let run = async move {
+            tokio::select! {
+                () = shared.run_jobs(inbox) => {}
+                () = shared.collect_shards() => {}
+                // A job that is cut off is like one that crashed: its files are collected later.
+                _ = shared.table.stopped() => {}
+            }
+        };
+        tasks.spawn_on(table.clone().supervise(run), runtime);
+        Self {
+            table,
+            requests,
+            failures,
+        }
+    }
+
+    /// Returns once a thorough round that began after this call is done.
+    pub async fn optimize(&self) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        drop(self.requests.send(reply).await);
+        match answer.await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(self.table.stopped().await),
+        }
+    }
+
+    pub fn last_error(&self) -> Option<String> {
+        self.failures
+            .lock()
+            .first_key_value()
+            .map(|(job, error)| format!("{job} failed: {error}"))
+    }
+}
+
+impl Shared {
+    async fn run_jobs(&self, mut inbox: mpsc::Receiver<oneshot::Sender<Result<()>>>) {
+        let schedule = |job| {
+            (
+                job,
+                Schedule {
+                    not_before: Instant::now(),
+                    backoff: Backoff::up_to(MAX_RETRY_WAIT),
+                    done_at: None,
+                },
+            )
+        };
+        let mut schedules = [Job::Compact, Job::Index, Job::Collect].map(schedule);
+        loop {
+            let mut replies = Vec::new();
+            tokio::select! {
+                () = sleep(self.table.base().settings().freshness().clamp(MIN_REST, MAX_REST)) => {
+                    for (job, schedule) in &mut schedules {
+                        self.run_if_due(*job, schedule).await;
+                    }
+                }
+                1.. = inbox.recv_many(&mut replies, WAITING_REQUESTS) => {
+                    let outcome = self.optimize().await;
+                    replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
+                }
+            }
+        }
+    }
+
+    async fn run_if_due(&self, job: Job, schedule: &mut Schedule) {
+        // A version that is not ours shows here too. If storage is down, the job will say so.
+        let version = self.table.refresh().await.map(|base| base.version()).ok();
+        let is_done =
+            !matches!(job, Job::Collect) && version.is_some() && schedule.done_at == version;
+        if is_done || Instant::now() < schedule.not_before {
+            return;
+        }
+        let started = Instant::now();
+        let wait = match self.run(job, Effort::Routine).await {
+            Ok(_) => {
+                schedule.backoff.reset();
+                schedule.done_at = version;
+                match job {
+                    // Lance reads every version to delete any, so that is done in batches.
+                    Job::Collect => {
+                        self.table
+                            .base()
+                            .settings()
+                            .retain()
+                            .min(Duration::from_secs(600))
+                            / 10
+                    }
+                    // Under steady writes, a job leaves at least half of the time to the others.
+                    _ => started.elapsed(),
+                }
+            }
+            Err(_) => schedule.backoff.failed(),
+        };
+        schedule.not_before = Instant::now() + wait;
+    }
+
+    /// Indexing gives fragments the same coverage, which can let them be compacted together.
+    async fn optimize(&self) -> Result<()> {
+        let mut outcome = self.run(Job::Compact, Effort::Thorough).await;
+        outcome = outcome.and(self.run(Job::Index, Effort::Thorough).await);
+        if outcome.is_ok() && self.run(Job::Compact, Effort::Thorough).await? {
+            outcome = self.run(Job::Index, Effort::Thorough).await;
+        }
+        outcome = outcome.and(self.run(Job::Collect, Effort::Thorough).await);
+        outcome.and(self.shards.lock().await.run(&self.table).await)
+    }
+
+    /// Returns whether fragments were rewritten.
+    async fn run(&self, job: Job, effort: Effort) -> Result<bool> {
+        let (name, started) = (
+            ["compaction", "indexing", "collection"][job as usize],
+            Instant::now(),
+        );
+        let mut outcome = Err(Error::CommitLost);
+        for _ in 0..ATTEMPTS_PER_JOB {
+            outcome = Box::pin(self.attempt(job, effort)).await;
+            if !matches!(outcome, Err(Error::CommitLost)) {
+                break;
+            }
+        }
+        metrics::histogram!("memwal_job_duration_seconds", "table" => self.table.name().to_string(), "job" => name).record(started.elapsed());
+        self.record(name, outcome.as_ref().err());
+        outcome
+    }
+
+    async fn attempt(&self, job: Job, effort: Effort) -> Result<bool> {
+        let table = &self.table;
+        table.check_running()?;
+        match job {
+            Job::Compact => {
+                let changed = compact::run(table, effort, &self.options.slots).await?;
+                if changed {
+                    // The key index follows now, rather than during the next merge.
+                    self.merger.wake();
+                }
+                return Ok(changed);
+            }
+            Job::Index => index::run(table, effort, &self.options.slots).await?,
+            Job::Collect => {
+                if table.take_suspicion_of_leftovers() {
+                    collect::leftovers::run(table)
+                        .await
+                        .inspect_err(|_| table.suspect_leftovers())?;
+                }
+                collect::versions::run(table, self.options.grace).await?;
+            }
+        }
+        Ok(false)
+    }
+
+    /// The log fills as fast as rows arrive, so this does not wait for the long jobs.
+    async fn collect_shards(&self) {
+        let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
+        loop {
+            let outcome = self.shards.lock().await.run(&self.table).await;
+            self.record("log collection", outcome.as_ref().err());
+            match outcome {
+                Ok(()) => backoff.reset(),
+                Err(_) => sleep(backoff.failed()).await,
+            }
+            sleep(MIN_REST).await;
+        }
+    }
+
+    /// A job that meets a damaged file fails, but need not stop the writes.
+    fn record(&self, job: &'static str, failure: Option<&Error>) {
+        let mut failures = self.failures.lock();
+        match failure.filter(|_| self.table.check_running().is_ok()) {
+            Some(error) => {
+                count_failure(&self.table, job, error);
+                failures.insert(job, error.clone())
+            }
+            None => failures.remove(job),
+        };
+    }
+}

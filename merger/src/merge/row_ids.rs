@@ -1,0 +1,68 @@
+//! Stable row ids: a row that replaces another takes over its id.
+
+use std::collections::{BTreeMap, HashMap};
+
+use lance::dataset::rowids::load_row_id_sequence;
+use lance_table::format::RowIdMeta;
+use lance_table::rowids::{RowIdSequence, write_row_ids};
+use memwal_table::{Base, Error, Result};
+use roaring::RoaringBitmap;
+
+use super::plan::Replacement;
+
+/// For each change, the id that each of its replacing rows inherits.
+pub(super) struct Inherited(HashMap<usize, BTreeMap<u32, u64>>);
+
+impl Inherited {
+    pub(super) async fn load(base: &Base, replacements: &[Replacement]) -> Result<Self> {
+        let mut replacements = replacements.to_vec();
+        replacements
+            .sort_unstable_by_key(|replacement| (replacement.old.fragment, replacement.old.offset));
+        let mut inherited: HashMap<_, BTreeMap<_, _>> = HashMap::new();
+        for same in replacements.chunk_by(|one, other| one.old.fragment == other.old.fragment) {
+            let fragment = base
+                .dataset()
+                .get_fragment(same[0].old.fragment as usize)
+                .ok_or(Error::CommitLost)?;
+            let ids = load_row_id_sequence(base.dataset(), fragment.metadata()).await?;
+            for (replacement, id) in same.iter().zip(
+                ids.select(
+                    same.iter()
+                        .map(|replacement| replacement.old.offset as usize),
+                ),
+            ) {
+                // Of several duplicates of a key, the first passes on its id.
+                inherited
+                    .entry(replacement.change)
+                    .or_default()
+                    .entry(replacement.row)
+                    .or_insert(id);
+            }
+        }
+        Ok(Self(inherited))
+    }
+
+    /// Those of a change's `live` rows that inherit an id. Their ids are added to `ids`, in order.
+    pub(super) fn heirs(
+        &self,
+        change: usize,
+        live: &RoaringBitmap,
+        ids: &mut Vec<u64>,
+    ) -> RoaringBitmap {
+        let heirs = self
+            .0
+            .get(&change)
+            .into_iter()
+            .flatten()
+            .filter(|(row, _)| live.contains(**row));
+        heirs
+            .inspect(|(_, id)| ids.push(**id))
+            .map(|(row, _)| *row)
+            .collect()
+    }
+}
+
+/// The ids of a fragment's first rows. The commit gives the other rows new ones.
+pub(super) fn leading_ids(ids: &[u64]) -> Option<RowIdMeta> {
+    (!ids.is_empty()).then(|| RowIdMeta::Inline(write_row_ids(&RowIdSequence::from(ids)).into()))
+}

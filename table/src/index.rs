@@ -1,0 +1,241 @@
+//! A table's indexes: those that its definition asks for, and those that the base table has.
+
+use std::collections::BTreeMap;
+
+use arrow::datatypes::{DataType, Schema};
+use lance_table::format::{Fragment, IndexMetadata};
+use lance_table::system_index::is_system_index;
+use memwal_decode::type_name;
+use serde::{Deserialize, Serialize};
+
+use crate::{Base, Error, Result};
+
+/// Marks the indexes that exist only because a definition lists them.
+const NAME_PREFIX: &str = "memwal_";
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct IndexDefinition {
+    pub column: String,
+    #[serde(rename = "type")]
+    pub kind: IndexKind,
+    /// Only for a vector index. The default is `l2`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metric: Option<Metric>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum IndexKind {
+    Btree,
+    Bitmap,
+    Fts,
+    Vector,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Metric {
+    #[default]
+    L2,
+    Cosine,
+    Dot,
+}
+
+/// An index of the base table. Lance stores it as segments that each cover some fragments.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct StoredIndex<'a> {
+    pub name: &'a str,
+    /// Oldest first.
+    pub segments: Vec<&'a IndexMetadata>,
+}
+
+/// How much of the base table an index covers.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct IndexStatus {
+    pub name: String,
+    pub column: String,
+    /// `None` for another program's index of a type that a definition cannot name.
+    #[serde(rename = "type")]
+    pub kind: Option<IndexKind>,
+    pub indexed_rows: usize,
+    pub unindexed_rows: usize,
+    pub segments: usize,
+}
+
+impl IndexKind {
+    fn spelling(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl IndexDefinition {
+    /// The name has all of the definition in it, so a changed definition is another index.
+    pub fn name(&self) -> String {
+        let metric = match self.kind {
+            IndexKind::Vector => format!("{:?}_", self.metric.unwrap_or_default()).to_lowercase(),
+            _ => String::new(),
+        };
+        format!(
+            "{NAME_PREFIX}{}_{metric}{}",
+            self.kind.spelling(),
+            self.column
+        )
+    }
+
+    fn problem(&self, schema: &Schema) -> Option<String> {
+        use DataType::*;
+        if self.metric.is_some() && self.kind != IndexKind::Vector {
+            return Some("takes no `metric`".into());
+        }
+        let field = schema.field_with_name(&self.column).ok()?;
+        let fits = match (self.kind, field.data_type()) {
+            (IndexKind::Vector, FixedSizeList(item, _)) => item.data_type().is_floating(),
+            (IndexKind::Fts, data_type) => matches!(data_type, Utf8 | LargeUtf8),
+            (IndexKind::Btree | IndexKind::Bitmap, data_type) => !data_type.is_nested(),
+            (IndexKind::Vector, _) => false,
+        };
+        (!fits).then(|| format!("does not work on {}", type_name(field)))
+    }
+}
+
+/// An index may wait for a column that the table does not have yet.
+pub(crate) fn validate(indexes: &[IndexDefinition], schema: &Schema) -> Result<()> {
+    for (position, index) in indexes.iter().enumerate() {
+        let is_same =
+            |other: &IndexDefinition| other.column == index.column && other.kind == index.kind;
+        let repeated = indexes[..position]
+            .iter()
+            .any(is_same)
+            .then(|| "is listed twice".into());
+        if let Some(problem) = repeated.or_else(|| index.problem(schema)) {
+            return Err(Error::Invalid(format!(
+                "the {} index on `{}` {problem}",
+                index.kind.spelling(),
+                index.column
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl StoredIndex<'_> {
+    pub fn is_ours(&self) -> bool {
+        self.name.starts_with(NAME_PREFIX)
+    }
+
+    pub fn kind(&self) -> Option<IndexKind> {
+        let details = self.segments.first()?.index_details.as_ref()?;
+        match details.type_url.rsplit('.').next()? {
+            "BTreeIndexDetails" => Some(IndexKind::Btree),
+            "BitmapIndexDetails" => Some(IndexKind::Bitmap),
+            "InvertedIndexDetails" => Some(IndexKind::Fts),
+            "VectorIndexDetails" => Some(IndexKind::Vector),
+            _ => None,
+        }
+    }
+
+    pub fn covers(&self, fragment: &Fragment) -> bool {
+        self.segments
+            .iter()
+            .any(|segment| segment_covers(segment, fragment))
+    }
+}
+
+pub fn segment_covers(segment: &IndexMetadata, fragment: &Fragment) -> bool {
+    segment
+        .fragment_bitmap
+        .as_ref()
+        .is_none_or(|covered| covered.contains(fragment.id as u32))
+}
+
+impl Base {
+    /// All indexes but Lance's internal ones, whoever created them.
+    pub fn indexes(&self) -> Vec<StoredIndex<'_>> {
+        let mut by_name: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        for segment in self.index_segments() {
+            by_name.entry(&segment.name).or_default().push(segment);
+        }
+        by_name
+            .into_iter()
+            .map(|(name, segments)| StoredIndex { name, segments })
+            .collect()
+    }
+
+    pub fn index_segments(&self) -> impl Iterator<Item = &IndexMetadata> {
+        self.index_metadata()
+            .iter()
+            .filter(|segment| !is_system_index(segment))
+    }
+
+    pub fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
+        let field = index.segments.first().and_then(|segment| {
+            self.dataset()
+                .schema()
+                .field_by_id(*segment.fields.first()?)
+        });
+        field.map(|field| field.name.clone()).unwrap_or_default()
+    }
+
+    /// The declared indexes that the table lacks. Another program's of the same type counts.
+    pub fn missing_indexes(&self) -> Vec<&IndexDefinition> {
+        let stored = self.indexes();
+        let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| match index.is_ours() {
+            true => index.name == wanted.name(),
+            false => {
+                index.kind() == Some(wanted.kind) && self.indexed_column(index) == wanted.column
+            }
+        };
+        let declared = self.settings().indexes.iter();
+        declared
+            .filter(|wanted| !stored.iter().any(|index| is_met(wanted, index)))
+            .collect()
+    }
+
+    /// The live rows of the fragments that `chosen` picks.
+    pub fn rows_in(&self, chosen: impl Fn(&Fragment) -> bool) -> usize {
+        let fragments = self.dataset().fragments().iter();
+        fragments
+            .filter(|fragment| chosen(fragment))
+            .filter_map(Fragment::num_rows)
+            .sum()
+    }
+
+    pub fn index_status(&self) -> Vec<IndexStatus> {
+        let status = |name, column, kind, indexed_rows, segments| IndexStatus {
+            name,
+            column,
+            kind,
+            indexed_rows,
+            unindexed_rows: self.rows() - indexed_rows,
+            segments,
+        };
+        let stored = self.indexes().into_iter().map(|index| {
+            let indexed_rows = self.rows_in(|fragment| index.covers(fragment));
+            status(
+                index.name.into(),
+                self.indexed_column(&index),
+                index.kind(),
+                indexed_rows,
+                index.segments.len(),
+            )
+        });
+        let missing = self.missing_indexes().into_iter();
+        stored
+            .chain(missing.map(|wanted| {
+                status(
+                    wanted.name(),
+                    wanted.column.clone(),
+                    Some(wanted.kind),
+                    0,
+                    0,
+                )
+            }))
+            .collect()
+    }
+}

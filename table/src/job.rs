@@ -1,0 +1,273 @@
+//! A long piece of work on the base table that Lance carries out: a compaction or an index build.
+//!
+//! Lance names such a job's files and, for an index, commits them. So it gets a dataset of its own,
+//! whose store claims each file before writing it, and whose commits wait for the table's turn.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use lance::Dataset;
+use lance::dataset::transaction::Operation;
+use lance_io::object_store as lance_store;
+use lance_table::format::{IndexMetadata, Manifest, Transaction};
+use lance_table::io::commit::{
+    CommitError, CommitHandler, ConditionalPutCommitHandler, ManifestLocation,
+    ManifestNamingScheme, ManifestWriter,
+};
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult,
+};
+use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::{Base, Error, Result, Table, TableFile};
+
+#[derive(Debug)]
+pub struct Job {
+    table: Arc<Table>,
+    /// Keeps the files of the version that the job reads.
+    base: Arc<Base>,
+    dataset: Dataset,
+    store: Arc<ClaimingStore>,
+    gate: Arc<Gate>,
+}
+
+impl Job {
+    pub async fn begin(table: &Arc<Table>, base: Arc<Base>) -> Result<Self> {
+        let store = Arc::new(ClaimingStore {
+            inner: table.storage().store(),
+            table_dir: table.dir().clone(),
+            claimed: Default::default(),
+        });
+        let gate = Arc::new(Gate {
+            table: Arc::downgrade(table),
+            turn: Mutex::default(),
+            commits: Mutex::default(),
+        });
+        let builder = table
+            .storage()
+            .dataset_builder(table.dir(), store.clone())?;
+        let dataset = builder
+            .with_version(base.version())
+            .with_commit_handler(gate.clone())
+            .load()
+            .await?;
+        Ok(Self {
+            table: table.clone(),
+            base,
+            dataset,
+            store,
+            gate,
+        })
+    }
+
+    pub fn base(&self) -> &Arc<Base> {
+        &self.base
+    }
+
+    /// At first it is at the version of [`Self::base`].
+    pub fn dataset(&mut self) -> &mut Dataset {
+        &mut self.dataset
+    }
+
+    /// Like [`Table::commit`], for an operation that adds this job's files.
+    pub async fn commit(&self, planned_on: &Base, operation: Operation) -> Result<()> {
+        self.table.check_owner().await?;
+        let committed =
+            crate::commit::commit_successor(planned_on.dataset().clone(), operation).await;
+        match &committed {
+            Ok(dataset) => {
+                let indexes = lance::index::DatasetIndexExt::load_indices(dataset).await;
+                self.gate.note(
+                    indexes
+                        .ok()
+                        .map(|indexes| TableFile::of_version(dataset.manifest(), &indexes)),
+                );
+            }
+            Err(Error::CommitLost) => {}
+            Err(_) => self.gate.note(None),
+        }
+        committed.map(drop)
+    }
+
+    /// Removes what the job wrote but did not commit, and passes `outcome` on.
+    pub async fn finish<T>(self, outcome: Result<T>) -> Result<T> {
+        self.gate.turn.lock().take();
+        let commits = std::mem::take(&mut *self.gate.commits.lock());
+        let claimed = self.store.claimed.lock().await.clone();
+        // No version names the other files, and as the job is over, none ever will.
+        let garbage = claimed.difference(&commits.files);
+        if commits.is_in_doubt || self.table.settle_files(garbage, &claimed).await.is_err() {
+            self.table.suspect_leftovers();
+        }
+        self.table.check_running()?;
+        self.table.refresh().await.and(outcome)
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.gate.turn.lock().take();
+    }
+}
+
+#[derive(Debug)]
+struct Gate {
+    table: Weak<Table>,
+    /// Kept after a lost attempt, so that steady merges cannot win the next one too.
+    turn: Mutex<Option<OwnedMutexGuard<()>>>,
+    commits: Mutex<Commits>,
+}
+
+#[derive(Debug, Default)]
+struct Commits {
+    files: HashSet<TableFile>,
+    is_in_doubt: bool,
+}
+
+impl Gate {
+    /// Records a commit with its files, or one that may or may not have landed.
+    fn note(&self, files: Option<HashSet<TableFile>>) {
+        let mut commits = self.commits.lock();
+        commits.is_in_doubt |= files.is_none();
+        commits.files.extend(files.into_iter().flatten());
+    }
+}
+
+#[async_trait]
+impl CommitHandler for Gate {
+    fn is_version_not_found_definitive(&self) -> bool {
+        true
+    }
+
+    async fn commit(
+        &self,
+        manifest: &mut Manifest,
+        indices: Option<Vec<IndexMetadata>>,
+        base_path: &Path,
+        store: &lance_store::ObjectStore,
+        writer: ManifestWriter,
+        naming: ManifestNamingScheme,
+        transaction: Option<Transaction>,
+    ) -> std::result::Result<ManifestLocation, CommitError> {
+        let refused = |error: Error| CommitError::OtherError(lance::Error::io(error.to_string()));
+        let table = self.table.upgrade().ok_or_else(|| refused(Error::Closed))?;
+        let held = self.turn.lock().take();
+        let turn = match held {
+            Some(turn) => turn,
+            None => table.turn().await,
+        };
+        table.check_owner().await.map_err(refused)?;
+        let files = TableFile::of_version(manifest, indices.as_deref().unwrap_or_default());
+        let outcome = ConditionalPutCommitHandler
+            .commit(
+                manifest,
+                indices,
+                base_path,
+                store,
+                writer,
+                naming,
+                transaction,
+            )
+            .await;
+        match &outcome {
+            Ok(_) => self.note(Some(files)),
+            Err(CommitError::CommitConflict) => *self.turn.lock() = Some(turn),
+            Err(CommitError::OtherError(_)) => self.note(None),
+        }
+        outcome
+    }
+}
+
+#[derive(Debug)]
+struct ClaimingStore {
+    inner: Arc<dyn ObjectStore>,
+    table_dir: Path,
+    claimed: tokio::sync::Mutex<HashSet<TableFile>>,
+}
+
+impl ClaimingStore {
+    async fn claim(&self, path: &Path) -> object_store::Result<()> {
+        let mut claimed = self.claimed.lock().await;
+        if let Some(file) =
+            TableFile::containing(&self.table_dir, path).filter(|file| !claimed.contains(file))
+        {
+            let claim = file.claim_path(&self.table_dir);
+            claimed.insert(file);
+            self.inner.put(&claim, PutPayload::new()).await?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for ClaimingStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.fmt(f)
+    }
+}
+
+#[async_trait]
+impl ObjectStore for ClaimingStore {
+    async fn put_opts(
+        &self,
+        path: &Path,
+        payload: PutPayload,
+        options: PutOptions,
+    ) -> object_store::Result<PutResult> {
+        self.claim(path).await?;
+        self.inner.put_opts(path, payload, options).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        path: &Path,
+        options: PutMultipartOptions,
+    ) -> object_store::Result<Box<dyn MultipartUpload>> {
+        self.claim(path).await?;
+        self.inner.put_multipart_opts(path, options).await
+    }
+
+    async fn copy_opts(
+        &self,
+        from: &Path,
+        to: &Path,
+        options: CopyOptions,
+    ) -> object_store::Result<()> {
+        self.claim(to).await?;
+        self.inner.copy_opts(from, to, options).await
+    }
+
+    async fn get_opts(&self, path: &Path, options: GetOptions) -> object_store::Result<GetResult> {
+        self.inner.get_opts(path, options).await
+    }
+
+    async fn get_ranges(
+        &self,
+        path: &Path,
+        ranges: &[Range<u64>],
+    ) -> object_store::Result<Vec<Bytes>> {
+        self.inner.get_ranges(path, ranges).await
+    }
+
+    fn delete_stream(
+        &self,
+        paths: BoxStream<'static, object_store::Result<Path>>,
+    ) -> BoxStream<'static, object_store::Result<Path>> {
+        self.inner.delete_stream(paths)
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, object_store::Result<ObjectMeta>> {
+        self.inner.list(prefix)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> object_store::Result<ListResult> {
+        self.inner.list_with_delimiter(prefix).await
+    }
+}

@@ -1,0 +1,177 @@
+//! Telling our uncommitted files from those of other programs, which only Lance's own rule may
+//! delete, after seven days.
+//!
+//! Where we choose a file's name, the name carries a mark. Where Lance chooses it, a job first
+//! writes a *claim*: an empty file whose name is the path that it is about to write.
+
+use std::collections::HashSet;
+
+use lance_table::format::{IndexMetadata, Manifest};
+use lance_table::io::deletion::deletion_file_path;
+use object_store::path::Path;
+use uuid::Uuid;
+
+use crate::{Result, Table};
+
+/// "memw"
+const MARK: u32 = 0x6d65_6d77;
+pub(crate) const CLAIMS_DIR: &str = "_memwal_claims";
+const DATA_DIR: &str = "data";
+const DELETIONS_DIR: &str = "_deletions";
+const INDICES_DIR: &str = "_indices";
+const TRANSACTIONS_DIR: &str = "_transactions";
+const DIRS: [&str; 4] = [DATA_DIR, DELETIONS_DIR, INDICES_DIR, TRANSACTIONS_DIR];
+
+/// A data, deletion or transaction file of the base table, or an index's directory.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TableFile {
+    dir: &'static str,
+    name: String,
+}
+
+pub fn new_data_file_name() -> String {
+    format!("{}-memwal.lance", Uuid::new_v4().simple())
+}
+
+pub(crate) fn new_deletion_file_id() -> u64 {
+    u64::from(MARK) << 32 | u64::from(Uuid::new_v4().as_fields().0)
+}
+
+pub(crate) fn new_transaction_id() -> String {
+    let random = Uuid::new_v4();
+    let (_, second, third, rest) = random.as_fields();
+    Uuid::from_fields(MARK, second, third, rest).to_string()
+}
+
+impl TableFile {
+    /// The file that `path` is, or is a part of.
+    pub(crate) fn containing(table_dir: &Path, path: &Path) -> Option<Self> {
+        let mut parts = path.prefix_match(table_dir)?;
+        Self::new(parts.next()?.as_ref(), parts.next()?.as_ref())
+    }
+
+    /// The files that a version needs.
+    pub fn of_version(manifest: &Manifest, indexes: &[IndexMetadata]) -> HashSet<Self> {
+        let file = |dir, name: &str| Self {
+            dir,
+            name: name.into(),
+        };
+        let mut files: HashSet<_> = indexes
+            .iter()
+            .map(|index| file(INDICES_DIR, &index.uuid.to_string()))
+            .collect();
+        files.extend(
+            manifest
+                .transaction_file
+                .iter()
+                .map(|name| file(TRANSACTIONS_DIR, name)),
+        );
+        for fragment in manifest.fragments.iter() {
+            files.extend(
+                fragment
+                    .referenced_lance_files()
+                    .map(|data| file(DATA_DIR, &data.path)),
+            );
+            let deletions = fragment
+                .deletion_file
+                .iter()
+                .map(|deletions| deletion_file_path(&Path::default(), fragment.id, deletions));
+            files.extend(deletions.filter_map(|path| Self::containing(&Path::default(), &path)));
+        }
+        files
+    }
+
+    pub(crate) fn claim_path(&self, table_dir: &Path) -> Path {
+        table_dir
+            .clone()
+            .join(CLAIMS_DIR)
+            .join(format!("{}+{}", self.dir, self.name))
+    }
+
+    fn new(dir: &str, name: &str) -> Option<Self> {
+        Some(Self {
+            dir: DIRS.into_iter().find(|known| *known == dir)?,
+            name: name.into(),
+        })
+    }
+
+    fn is_marked(&self) -> bool {
+        match self.dir {
+            DATA_DIR => self.name.ends_with("-memwal.lance"),
+            TRANSACTIONS_DIR => self.name.contains(&format!("-{MARK:x}-")),
+            DELETIONS_DIR => {
+                let id = self
+                    .name
+                    .rsplit(['-', '.'])
+                    .nth(1)
+                    .and_then(|id| id.parse::<u64>().ok());
+                id.is_some_and(|id| id >> 32 == u64::from(MARK))
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Table {
+    /// The files that claims name.
+    pub async fn claimed_files(&self) -> Result<HashSet<TableFile>> {
+        let claims = self
+            .storage()
+            .list(&self.dir().clone().join(CLAIMS_DIR))
+            .await?;
+        let claimed = claims.iter().filter_map(|claim| {
+            let (dir, name) = claim.location.filename()?.split_once('+')?;
+            TableFile::new(dir, name)
+        });
+        Ok(claimed.collect())
+    }
+
+    /// The files whose names carry our mark.
+    pub async fn marked_files(&self) -> Result<HashSet<TableFile>> {
+        let mut marked = HashSet::new();
+        for dir in [DATA_DIR, DELETIONS_DIR, TRANSACTIONS_DIR] {
+            let listed = self.storage().list(&self.dir().clone().join(dir)).await?;
+            let files = listed
+                .iter()
+                .filter_map(|file| TableFile::containing(self.dir(), &file.location));
+            marked.extend(files.filter(TableFile::is_marked));
+        }
+        Ok(marked)
+    }
+
+    /// Deletes `garbage`, and only then the claims on `claimed`.
+    pub async fn settle_files(
+        &self,
+        garbage: impl Iterator<Item = &TableFile>,
+        claimed: &HashSet<TableFile>,
+    ) -> Result<()> {
+        for file in garbage.collect::<Vec<_>>() {
+            let path = self.dir().clone().join(file.dir).join(file.name.as_str());
+            match file.dir {
+                INDICES_DIR => self.storage().delete_dir(&path).await?,
+                _ => self.storage().delete([path]).await?,
+            }
+        }
+        self.storage()
+            .delete(
+                claimed
+                    .iter()
+                    .map(|file| file.claim_path(self.dir()))
+                    .collect::<Vec<_>>(),
+            )
+            .await
+    }
+
+    /// Deletes what writes of earlier processes left half-written. Should such a process wake, its
+    /// write fails.
+    pub async fn delete_half_written(&self, claimed: &HashSet<TableFile>) -> Result<()> {
+        let (dir, claimed) = (self.dir().clone(), claimed.clone());
+        let is_ours = move |target: &Path| match TableFile::containing(&dir, target) {
+            Some(file) => file.is_marked() || claimed.contains(&file),
+            None => true,
+        };
+        self.storage()
+            .delete_staged(self.dir(), self.opened_at(), is_ours)
+            .await
+    }
+}

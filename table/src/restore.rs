@@ -1,0 +1,63 @@
+//! A base table that another program restored to a version from before some of our merges.
+
+use lance::dataset::transaction::Operation;
+use lance_table::system_index::mem_wal::CompactedSsTable;
+
+use crate::{Base, Error, Generation, Result, ShardId, Table};
+
+/// For each shard, the last generation that was merged and then taken off its list.
+pub(crate) struct Unlisted(Vec<(ShardId, Generation)>);
+
+impl Unlisted {
+    /// Read this before the base table: all that it names is then sure to have been committed.
+    pub(crate) fn of(table: &Table) -> Self {
+        let shards = table.shards().iter();
+        Self(
+            shards
+                .map(|shard| {
+                    (
+                        shard.id(),
+                        Generation(shard.manifest().oldest_generation().0.saturating_sub(1)),
+                    )
+                })
+                .collect(),
+        )
+    }
+
+    fn missing_from(&self, base: &Base) -> Vec<CompactedSsTable> {
+        let missing = self
+            .0
+            .iter()
+            .filter(|(shard, last)| base.merged(*shard) < *last);
+        missing
+            .map(|(shard, last)| CompactedSsTable::new(shard.0, last.0))
+            .collect()
+    }
+
+    pub(crate) fn check(&self, table: &Table, base: &Base) -> Result<()> {
+        if self.missing_from(base).is_empty() {
+            return Ok(());
+        }
+        Err(Error::Damaged(format!(
+            "it was restored to an old version, so version {} lacks writes that were acknowledged; \
+             to go on without them, POST /api/v1/tables/{}/resume; to keep them, first restore the \
+             version before that restore",
+            base.version(),
+            table.name(),
+        )))
+    }
+}
+
+impl Table {
+    /// Records that the writes which a restore removed are meant to be gone. Call it on a table that
+    /// was just opened and is not being served.
+    pub async fn accept_restore(&self) -> Result<()> {
+        let base = self.base();
+        let compacted_sstables = Unlisted::of(self).missing_from(&base);
+        if !compacted_sstables.is_empty() {
+            self.commit(&base, Operation::UpdateMemWalState { compacted_sstables })
+                .await?;
+        }
+        Ok(())
+    }
+}

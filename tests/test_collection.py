@@ -1,0 +1,163 @@
+"""Nothing unneeded stays, and nothing needed is deleted."""
+
+import signal
+import threading
+
+import lance
+import pyarrow as pa
+import pytest
+import requests
+
+from support.server import by_key, error, ok
+from support.tables import stray_files
+from support.waiting import eventually
+
+NO_GRACE = ("--gc-grace", "0s")
+
+
+def churn(server, rounds=6):
+    for value in range(rounds):
+        server.upsert({0: "kept"} if value == 0 else {1: str(value), 2: str(value)})
+        server.sync()
+    return {0: "kept", 1: str(rounds - 1), 2: str(rounds - 1)}
+
+
+def shard_garbage(server):
+    entries = server.path().glob("_mem_wal/*/wal/*")
+    rows = [entry for entry in entries if b"fence_sentinel" not in entry.read_bytes()]
+    return rows + list(server.path().glob("_mem_wal/*/*_gen_*"))
+
+
+def optimize_in_background(server):
+    def call():
+        try:
+            server.call("POST", "tables/t/optimize")
+        except requests.ConnectionError:
+            return
+
+    thread = threading.Thread(target=call)
+    thread.start()
+    return thread
+
+
+def test_optimize_leaves_only_fences_and_the_latest_version(serve):
+    server = serve(*NO_GRACE)
+    server.create(retain="0s")
+    server.crash_and_restart()
+    expected = churn(server)
+    server.optimize()
+    assert shard_garbage(server) == []
+    assert len(list(server.path().glob("_mem_wal/*/wal/*"))) == 2
+    assert len(list(server.path().glob("_mem_wal/*/manifest/*.binpb"))) == 5
+    assert stray_files(server.dataset(), server.path()) == []
+    server.crash_and_restart()
+    assert server.rows() == expected
+
+
+def test_garbage_goes_unasked_but_not_within_the_grace_period(serve):
+    server = serve("--gc-grace", "1h")
+    server.create(retain="0s", freshness="1s")
+    expected = churn(server)
+    server.optimize()
+    assert len(shard_garbage(server)) == 12
+    assert server.dataset().versions()[0]["version"] == 1
+    server.kill()
+    server = serve("--gc-grace", "2s")
+    eventually(lambda: not shard_garbage(server) and len(server.dataset().version_refs()) == 1)
+    assert server.rows() == expected
+
+
+def test_retain_tags_and_branches_keep_their_versions(serve):
+    server = serve(*NO_GRACE)
+    server.create()
+    server.upsert({7: "tagged"})
+    server.dataset().tags.create("release", server.sync())
+    server.upsert({7: "branched"})
+    server.dataset().create_branch("side", server.sync())
+    server.delete([7])
+    churn(server)
+    server.optimize()
+    assert server.dataset().versions()[0]["version"] == 1
+    ok(server.define(retain="0s"))
+    for _ in range(2):
+        server.optimize()
+        server.crash_and_restart()
+    assert len(server.dataset().versions()) <= 3
+    assert by_key(server.dataset(version="release").to_table()) == {7: "tagged"}
+    assert by_key(server.dataset().checkout_version(("side", None)).to_table()) == {7: "branched"}
+
+
+def test_another_programs_unfinished_commit_is_safe(serve):
+    server = serve(*NO_GRACE)
+    server.create(retain="0s")
+    rows = pa.table({"id": [9], "v": ["theirs"]}, schema=server.dataset().schema)
+    fragments = lance.fragment.write_fragments(rows, server.path())
+    server.crash_and_restart()
+    expected = churn(server)
+    version = server.optimize()
+    lance.LanceDataset.commit(server.path(), lance.LanceOperation.Append(fragments), version)
+    assert server.rows() == expected | {9: "theirs"}
+
+
+@pytest.mark.parametrize("work", ["flush", "merge", "compaction", "index"])
+def test_what_a_crash_leaves_is_collected(serve, disk, work):
+    server = serve(*NO_GRACE, env=disk.env)
+    server.create(retain="0s")
+    expected = churn(server, 2) | {1: "last"}
+    if work == "index":
+        server.optimize()
+        ok(server.define(indexes=[{"column": "v", "type": "btree"}]))
+    server.upsert({1: "last"})
+    if work in ("compaction", "index"):
+        server.sync()
+    place = {"flush": "page_data", "index": "page_data"}.get(work, "t.lance/_transactions/")
+    with disk.during("stall", place):
+        thread = optimize_in_background(server)
+        eventually(lambda: [path for path in server.path().rglob("*#*") if place in str(path)])
+        server.kill()
+        thread.join()
+    server.start().optimize()
+    assert stray_files(server.dataset(), server.path()) == []
+    assert shard_garbage(server) + list(server.path().rglob("*#*")) == []
+    assert server.rows() == expected
+
+
+@pytest.mark.parametrize("work", ["merge", "compaction"])
+def test_paused_work_whose_files_were_collected_never_lands(serve, disk, work):
+    old = serve(env=disk.env)
+    old.create(retain="0s")
+    expected = churn(old, 3) | {1: "last"}
+    old.upsert({1: "last"})
+    if work == "compaction":
+        old.sync()
+    with disk.during("stall", "t.lance/_transactions/"):
+        thread = optimize_in_background(old)
+        eventually(lambda: list(old.path().glob("_transactions/*#*")))
+        old.process.send_signal(signal.SIGSTOP)
+    new = serve(*NO_GRACE)
+    new.optimize()
+    old.wake()
+    thread.join()
+    assert new.rows() == expected
+    new.dataset().validate()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("undone", [False, True])
+def test_a_restore_stops_the_table_until_it_is_resumed(server, restart, undone):
+    server.create()
+    server.upsert({1: "early"})
+    early = server.sync()
+    server.upsert({1: "late", 2: "late"})
+    late = server.sync()
+    server.dataset(version=early).restore()
+    if restart:
+        server.crash_and_restart()
+    error(server.call("POST", "tables/t/sync"), 503)
+    assert "POST /api/v1/tables/t/resume" in error(server.post([{"id": 3}]), 503)["message"]
+    if undone:
+        server.dataset(version=late).restore()
+    ok(server.call("POST", "tables/t/resume"))
+    server.upsert({3: "new"})
+    server.crash_and_restart()
+    assert server.rows() == ({1: "late", 2: "late"} if undone else {1: "early"}) | {3: "new"}
