@@ -1,0 +1,64 @@
+"""The `events` rows, and the check that a table holds what was written."""
+
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+KEY = {"lance-schema:unenforced-primary-key": "true"}
+SCHEMA = pa.schema(
+    [
+        pa.field("id", pa.int64(), nullable=False, metadata=KEY),
+        ("at", pa.timestamp("us", "UTC")),
+        ("user", pa.string()),
+        ("amount", pa.float64()),
+        ("payload", pa.string()),
+    ]
+)
+LETTERS = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789", np.uint8)
+
+
+def random_strings(random: np.random.Generator, count: int, length: int) -> pa.Array:
+    letters = LETTERS[random.integers(len(LETTERS), size=count * length, dtype=np.uint8)]
+    offsets: np.ndarray = np.arange(count + 1, dtype=np.int32) * length
+    return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(letters))
+
+
+def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+    count = len(ids)
+    columns = [
+        ids,
+        1_750_000_000_000_000 + np.arange(count) * 1000,
+        random_strings(random, count, 12),
+        random.random(count),
+        random_strings(random, count, 64),
+    ]
+    return pa.table(columns, schema=SCHEMA)
+
+
+def changes(existing: int, count: int, random: np.random.Generator) -> pa.Table:
+    """Every other row updates a random key of the table, and the rest are new."""
+    ids: np.ndarray = np.empty(count, dtype=np.int64)
+    ids[0::2] = random.integers(existing, size=count // 2)
+    ids[1::2] = existing + np.arange(count // 2)
+    return rows(ids, random)
+
+
+def write_table(path: Path, count: int) -> None:
+    random = np.random.default_rng(0)
+    starts = range(0, count, 1_000_000)
+    parts = (rows(np.arange(start, min(start + 1_000_000, count)), random) for start in starts)
+    batches = (batch for part in parts for batch in part.to_batches())
+    lance.write_dataset(batches, path, schema=SCHEMA)
+
+
+def check(path: Path, existing: int, written: pa.Table) -> None:
+    """Every key is there once, and each that was written has one of its written values."""
+    found = lance.dataset(path).to_table(columns=["id", "amount"]).sort_by("id")
+    ids, amounts = found["id"].to_numpy(), found["amount"].to_numpy()
+    written_ids = written["id"].to_numpy()
+    matches = amounts[np.searchsorted(ids, written_ids)] == written["amount"].to_numpy()
+    has_all_keys = np.array_equal(ids, np.union1d(np.arange(existing), written_ids))
+    if not has_all_keys or matches.sum() != len(np.unique(written_ids)):
+        raise SystemExit(f"{path} does not hold what was written")
