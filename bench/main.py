@@ -9,6 +9,7 @@ import lance
 
 import events
 import merge
+import reads
 import soak
 import topic
 import tuning
@@ -17,6 +18,7 @@ BENCHMARKS = {
     "events": events.run,
     "kafka": topic.run,
     "merge": merge.run,
+    "reads": reads.run,
     "tuning": tuning.run,
     "soak": soak.run,
 }

@@ -31,11 +31,10 @@ DEFINITION = {
 
 
 def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
-    words = random.zipf(1.3, (len(ids), 8)) % 5000
     vectors = random.random(len(ids) * DIMENSIONS, dtype=np.float32)
     more = {
-        "kind": [f"kind{n}" for n in words[:, 0] % 20],
-        "text": [" ".join(f"w{n}" for n in line) for line in words.tolist()],
+        "kind": [f"kind{n}" for n in random.integers(20, size=len(ids))],
+        "text": workload.sentences(random, len(ids)),
         "vector": pa.FixedSizeListArray.from_arrays(vectors, DIMENSIONS),
     }
     events = workload.rows(ids, random)
@@ -125,7 +124,7 @@ def run(directory: Path) -> None:
         )
         print(f"  failed jobs: {server.metric('memwal_job_failures_total'):.0f}")
 
-        time.sleep(100)  # The last maintenance, then the grace period.
+        time.sleep(160)  # The compaction of a quiet table, then the grace period.
         workload.check(path, KEYS, batch)
         fresh = fresh_copy(lance.dataset(path), directory / "fresh")
         compare_at_rest("at rest", path, fresh)

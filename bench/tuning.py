@@ -28,31 +28,35 @@ def scan_cost_of_deleted_rows(directory: Path) -> None:
         print(f"  {percent}% deleted: a scan takes {scans[0] / scans[1]:.2f} times a clean copy's")
 
 
-def remap_now_or_later(directory: Path) -> None:
+def remap_now_or_later(directory: Path, column: str, kind: str, query: dict[str, str]) -> None:
     indexed = copy_table(directory / "start", directory / "indexed")
-    lance.dataset(indexed).create_scalar_index("amount", "BTREE")
-    lance.dataset(indexed).create_scalar_index("user", "INVERTED")
+    lance.dataset(indexed).create_scalar_index(column, kind)
     delete_share(indexed, 20)
 
-    def first_queries(path: Path) -> None:
-        dataset = lance.dataset(path)
-        dataset.to_table(columns=["id"], filter="amount > 0.9")
-        dataset.to_table(columns=["id"], full_text_query="absent")
+    def first_query(path: Path) -> None:
+        lance.dataset(path).to_table(columns=["id"], **query)
 
     for is_deferred in (False, True):
         path = copy_table(indexed, directory / "remap")
         compact = partial(lance.dataset(path).optimize.compact_files, defer_index_remap=is_deferred)
         compaction = timed(compact)
-        queries = median(timed(partial(first_queries, path)) for _ in range(7))
-        when = "deferred" if is_deferred else "at once"
+        latency = median(timed(partial(first_query, path)) for _ in range(7))
         print(
-            f"  remap {when}: compaction {compaction:.2f} s, "
-            f"a new reader's first queries {queries * 1000:.0f} ms"
+            f"  {kind} on `{column}`, remapped {'later' if is_deferred else 'at once'}: "
+            f"compaction {compaction:.1f} s, a new reader's first query {latency * 1000:.0f} ms"
         )
         shutil.rmtree(path)
+    shutil.rmtree(indexed)
 
 
 def run(directory: Path) -> None:
-    workload.write_table(directory / "start", ROWS)
-    scan_cost_of_deleted_rows(directory)
-    remap_now_or_later(directory)
+    random = np.random.default_rng(0)
+    rows = workload.rows(np.arange(ROWS), random)
+    lance.write_dataset(rows, directory / "events" / "start")
+    scan_cost_of_deleted_rows(directory / "events")
+    lance.write_dataset(
+        rows.append_column("text", workload.sentences(random, ROWS)), directory / "start"
+    )
+    remap_now_or_later(directory, "amount", "BTREE", {"filter": "amount > 0.99"})
+    remap_now_or_later(directory, "text", "INVERTED", {"full_text_query": "w50"})
+    remap_now_or_later(directory, "user", "INVERTED", {"full_text_query": "absent"})

@@ -25,6 +25,12 @@ def random_strings(random: np.random.Generator, count: int, length: int) -> pa.A
     return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(letters))
 
 
+def sentences(random: np.random.Generator, count: int) -> pa.Array:
+    """Eight words each, from 5,000 with the frequencies of natural text."""
+    words = random.zipf(1.3, (count, 8)) % 5000
+    return pa.array(" ".join(f"w{n}" for n in line) for line in words.tolist())
+
+
 def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
     count = len(ids)
     columns = [

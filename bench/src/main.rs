@@ -25,6 +25,8 @@ enum Command {
         #[arg(long, default_value_t = 4)]
         connections: usize,
     },
+    /// Get rows by their integer keys, one after another
+    Get { table_url: String, keys: Vec<i64> },
     /// Poll a topic and do nothing with its records
     Count {
         brokers: String,
@@ -42,6 +44,7 @@ async fn main() -> Result<()> {
             file,
             connections,
         } => post(&table_url, bodies(&file)?, connections).await?,
+        Command::Get { table_url, keys } => get(&table_url, &keys).await?,
         Command::Count {
             brokers,
             topic,
@@ -81,6 +84,21 @@ async fn post(table_url: &str, bodies: Vec<Bytes>, connections: usize) -> Result
         .try_collect::<()>()
         .await?;
     send("sync", Bytes::new()).await?;
+    Ok(started.elapsed())
+}
+
+async fn get(table_url: &str, keys: &[i64]) -> Result<Duration> {
+    let client = reqwest::Client::builder().build()?;
+    let started = Instant::now();
+    for key in keys {
+        client
+            .get(format!("{table_url}/rows/{key}"))
+            .send()
+            .await?
+            .error_for_status()?
+            .bytes()
+            .await?;
+    }
     Ok(started.elapsed())
 }
 

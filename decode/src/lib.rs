@@ -7,6 +7,7 @@
 mod body;
 mod cell;
 mod column;
+mod encode;
 mod error;
 mod infer;
 mod ipc;
@@ -21,6 +22,7 @@ mod value;
 mod wire;
 
 pub use body::{Body, Decoded, Format, OnError};
+pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
 pub use infer::Inference;
 pub use json::parse_json;

@@ -227,13 +227,7 @@ impl Engine {
     pub async fn shut_down(&self) {
         let _catalog = self.catalog.lock().await;
         let tables = self.tables().into_iter().filter_map(|(_, slot)| slot.ok());
-        join_all(tables.map(async |table| {
-            if let Err(error) = table.sync().await {
-                tracing::warn!(table = %table.name(), "rows stay in the log until the next start: {error}");
-            }
-            table.close(TableError::Closed).await;
-        }))
-        .await;
+        join_all(tables.map(finish).collect::<Vec<_>>()).await;
     }
 
     pub(crate) async fn find_or_create(
@@ -286,4 +280,11 @@ impl Engine {
         self.tables.write().insert(name.clone(), slot.clone());
         slot
     }
+}
+
+async fn finish(table: Arc<LiveTable>) {
+    if let Err(error) = table.sync().await {
+        tracing::warn!(table = %table.name(), "rows stay in the log until the next start: {error}");
+    }
+    table.close(TableError::Closed).await;
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
-use memwal_table::{Definition, IndexStatus, Table, TableName};
+use memwal_table::{Definition, IndexStatus, SharedKeyIndex, Table, TableName};
 use serde::Serialize;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
@@ -28,6 +29,7 @@ pub struct LiveTable {
     shared: Arc<Shared>,
     writers: Vec<ShardWriter>,
     maintainer: Maintainer,
+    key_index: Arc<SharedKeyIndex>,
     next_shard: AtomicUsize,
 }
 
@@ -64,13 +66,9 @@ impl LiveTable {
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
+        let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
         let shared = Arc::new(Shared {
-            merger: Merger::start(
-                table.clone(),
-                resources.key_index_memory.clone(),
-                &tasks,
-                &background,
-            ),
+            merger: Merger::start(table.clone(), key_index.clone(), &tasks, &background),
             table,
             budget: resources.budget.clone(),
             receipts: Arc::default(),
@@ -103,6 +101,7 @@ impl LiveTable {
             shared,
             writers,
             maintainer,
+            key_index,
             next_shard: AtomicUsize::new(0),
         })
     }
@@ -193,7 +192,16 @@ impl LiveTable {
         Ok(self.table().base().version())
     }
 
-    pub(crate) fn table(&self) -> &Arc<Table> {
+    /// Each shard's MemTables, in the table's order. Their rows are all durable.
+    pub fn memtables(&self) -> Vec<Arc<MemTables>> {
+        self.writers.iter().map(ShardWriter::memtables).collect()
+    }
+
+    pub fn key_index(&self) -> Arc<SharedKeyIndex> {
+        self.key_index.clone()
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
         &self.shared.table
     }
 

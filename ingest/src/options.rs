@@ -35,15 +35,19 @@ impl Default for Options {
 }
 
 impl Options {
-    /// For rows, from the socket until they are flushed. Key indexes take a quarter and Lance's
-    /// caches a sixteenth. The rest is left for encoding, merging and decoding, whose working
-    /// memory is bounded by the size of what they work on.
+    /// For rows, from the socket until they are flushed. Key indexes take a quarter, queries an
+    /// eighth and Lance's caches a sixteenth. The rest is left for encoding, merging and decoding,
+    /// whose working memory is bounded by the size of what they work on.
     pub(crate) fn row_bytes(&self) -> usize {
         self.memory_bytes / 2
     }
 
     pub(crate) fn key_index_bytes(&self) -> usize {
         self.memory_bytes / 4
+    }
+
+    pub fn query_bytes(&self) -> usize {
+        self.memory_bytes / 8
     }
 
     pub(crate) fn cache_bytes(&self) -> usize {

@@ -4,6 +4,7 @@ mod coalesce;
 mod key_map;
 mod keys;
 mod memtable;
+mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -11,3 +12,4 @@ pub use coalesce::{batch_bytes, coalesce};
 pub use key_map::{KeyMap, RowRef, RunId};
 pub use keys::{Key, Keys};
 pub use memtable::{MemTable, Snapshot};
+pub use shared::{MemTables, SharedMemTable};

@@ -1,18 +1,25 @@
 //! The batches a shard has logged but not yet flushed.
 
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
 use roaring::RoaringBitmap;
 
-use crate::{KeyMap, Keys, RowRef};
+use crate::{Key, KeyMap, Keys, RowRef};
+
+/// The specification's column that marks a row as the deletion of its key.
+const TOMBSTONE: &str = "_tombstone";
 
 /// Batches in arrival order. Rows are never moved: a newer row of a key masks the older one.
 #[derive(Debug, Default)]
 pub struct MemTable {
     contents: Snapshot,
+    /// The offset of each batch's first row.
+    starts: Vec<u32>,
+    /// Each batch's keys, unless the table is append-only. Batch n is run n of `newest`.
+    keys: Vec<Keys>,
     newest: KeyMap,
-    /// The offset of each keyed batch's first row, by run.
-    run_starts: Vec<u32>,
+    tombstones: RoaringBitmap,
     rows: u32,
+    last_entry: u64,
 }
 
 /// What a MemTable held at one moment. It shares the batches' buffers.
@@ -27,19 +34,34 @@ pub struct Snapshot {
 impl MemTable {
     /// Appends a batch. `keys` holds its rows' keys, or is `None` in an append-only table.
     pub fn insert(&mut self, batch: RecordBatch, keys: Option<Keys>) {
+        self.starts.push(self.rows);
         if let Some(keys) = keys {
-            let rows = keys.rows();
-            let run = self.newest.add_run(keys);
-            self.run_starts.push(self.rows);
-            for row in 0..rows {
+            let run = self.newest.add_run(keys.clone());
+            for row in 0..keys.rows() {
                 if let Some(older) = self.newest.replace(RowRef { run, row }) {
-                    let offset = self.run_starts[older.run.index()] + older.row;
-                    self.contents.superseded.insert(offset);
+                    self.contents.superseded.insert(self.offset(older));
                 }
             }
+            self.keys.push(keys);
+        }
+        if let Some(flags) = batch
+            .column_by_name(TOMBSTONE)
+            .and_then(|flags| flags.as_boolean_opt())
+        {
+            self.tombstones
+                .extend(flags.values().set_indices_u32().map(|row| self.rows + row));
         }
         self.rows += batch.num_rows() as u32;
         self.contents.batches.push(batch);
+    }
+
+    /// Records the position of the log entry whose rows were inserted last.
+    pub fn set_last_entry(&mut self, position: u64) {
+        self.last_entry = position;
+    }
+
+    pub fn last_entry(&self) -> u64 {
+        self.last_entry
     }
 
     /// Counts superseded rows and tombstones too.
@@ -49,5 +71,40 @@ impl MemTable {
 
     pub fn snapshot(&self) -> Snapshot {
         self.contents.clone()
+    }
+
+    /// The offset of the key's newest row, and whether that row is a delete.
+    pub fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
+        let offset = self.offset(self.newest.find(key).next()?);
+        Some((offset, self.tombstones.contains(offset)))
+    }
+
+    /// The superseded rows and the tombstones.
+    pub fn dead_rows(&self) -> RoaringBitmap {
+        &self.contents.superseded | &self.tombstones
+    }
+
+    /// The batch that holds a row, and the offset of that batch's first row.
+    pub fn batch_of(&self, offset: u32) -> (&RecordBatch, u32) {
+        let index = self.starts.partition_point(|start| *start <= offset) - 1;
+        (&self.contents.batches[index], self.starts[index])
+    }
+
+    /// The batches that there were when [`Self::rows`] was `rows`.
+    pub fn batches_before(&self, rows: u32) -> &[RecordBatch] {
+        &self.contents.batches[..self.starts.partition_point(|start| *start < rows)]
+    }
+
+    /// The keys of the batches that have come since [`Self::rows`] was `rows`.
+    pub fn keys_after(&self, rows: u32) -> Vec<Keys> {
+        self.keys
+            .iter()
+            .skip(self.batches_before(rows).len())
+            .cloned()
+            .collect()
+    }
+
+    fn offset(&self, at: RowRef) -> u32 {
+        self.starts[at.run.index()] + at.row
     }
 }

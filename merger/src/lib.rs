@@ -24,6 +24,8 @@ pub use schedule::Merger;
 enum Effort {
     /// Only work that pays for itself while writes go on.
     Routine,
+    /// The writes have stopped, so rows that are rewritten now stay as they are.
+    Quiet,
     /// Somebody asked for the table to be in its best shape.
     Thorough,
 }

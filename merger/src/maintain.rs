@@ -17,6 +17,8 @@ use crate::{Backoff, Effort, Merger, compact, count_failure, index};
 /// Between rounds a table rests for its `freshness`, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);
 const MAX_REST: Duration = Duration::from_secs(10);
+/// A table that has had no merge for this long gets one stricter compaction.
+const QUIET_AFTER: Duration = Duration::from_secs(60);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
 const WAITING_REQUESTS: usize = 64;
 /// Another program's commit can spoil a job. That is reported only if it does so this often.
@@ -143,8 +145,14 @@ impl Shared {
             let mut replies = Vec::new();
             tokio::select! {
                 () = sleep(self.table.base().settings().freshness().clamp(MIN_REST, MAX_REST)) => {
+                    // A replaced server finds out here at the latest, and stops answering reads.
+                    drop(self.table.check_owner().await);
                     for (job, schedule) in &mut schedules {
                         self.run_if_due(*job, schedule).await;
+                    }
+                    if self.merger.take_quiet_spell(QUIET_AFTER) {
+                        // A failure is recorded, and the table is no worse off than under writes.
+                        drop(self.run(Job::Compact, Effort::Quiet).await);
                     }
                 }
                 1.. = inbox.recv_many(&mut replies, WAITING_REQUESTS) => {
@@ -206,7 +214,9 @@ impl Shared {
         );
         let mut outcome = Err(Error::CommitLost);
         for _ in 0..ATTEMPTS_PER_JOB {
-            outcome = Box::pin(self.attempt(job, effort)).await;
+            outcome = Box::pin(self.attempt(job, effort))
+                .await
+                .map_err(Error::of_job);
             if !matches!(outcome, Err(Error::CommitLost)) {
                 break;
             }

@@ -1,15 +1,16 @@
 //! When a table's merges run.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use memwal_table::{Error, KeyIndexMemory, Result, Table};
+use memwal_table::{Error, Result, SharedKeyIndex, Table};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use crate::merge::Merges;
+use crate::merge::{Merges, Round};
 use crate::{Backoff, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);
@@ -25,12 +26,13 @@ pub struct Merger {
     hurry: Notify,
     /// The failure of the latest attempt. It changes after every attempt.
     outcome: watch::Sender<Option<Error>>,
+    last_merge: Mutex<Option<Instant>>,
 }
 
 impl Merger {
     pub fn start(
         table: Arc<Table>,
-        memory: Arc<KeyIndexMemory>,
+        key_index: Arc<SharedKeyIndex>,
         tasks: &TaskTracker,
         runtime: &Handle,
     ) -> Arc<Self> {
@@ -39,6 +41,7 @@ impl Merger {
             work: Notify::new(),
             hurry: Notify::new(),
             outcome: watch::Sender::new(None),
+            last_merge: Mutex::default(),
         });
         if table
             .shards()
@@ -47,7 +50,7 @@ impl Merger {
         {
             merger.wake();
         }
-        let merges = Merges::new(table.clone(), memory);
+        let merges = Merges::new(table.clone(), key_index);
         tasks.spawn_on(table.supervise(merger.clone().run(merges)), runtime);
         merger
     }
@@ -84,7 +87,15 @@ impl Merger {
         self.outcome.borrow().clone()
     }
 
-    async fn run(self: Arc<Self>, mut merges: Merges) {
+    /// True once after each run of merges, when the last is `length` ago.
+    pub(crate) fn take_quiet_spell(&self, length: Duration) -> bool {
+        self.last_merge
+            .lock()
+            .take_if(|at| at.elapsed() >= length)
+            .is_some()
+    }
+
+    async fn run(self: Arc<Self>, merges: Merges) {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         let mut losses = 0;
         loop {
@@ -101,7 +112,13 @@ impl Merger {
                 return;
             }
             match merges.merge_ready().await {
-                Ok(has_more) => {
+                Ok(Round {
+                    has_merged,
+                    has_more,
+                }) => {
+                    if has_merged {
+                        *self.last_merge.lock() = Some(Instant::now());
+                    }
                     losses = 0;
                     backoff.reset();
                     self.outcome.send_replace(None);
@@ -116,7 +133,7 @@ impl Merger {
                 Err(error) => {
                     count_failure(&self.table, "merge", &error);
                     self.table.suspect_leftovers();
-                    self.outcome.send_replace(Some(error));
+                    self.outcome.send_replace(Some(error.of_job()));
                     self.pause(backoff.failed()).await;
                 }
             }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use memwal_table::TableName;
 
 /// Streams Kafka topics and HTTP posts into Lance tables.
@@ -19,6 +19,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run the server
     Serve(ServeFlags),
+    /// Run a read-only SQL query
+    Sql(SqlFlags),
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -44,6 +46,31 @@ pub(crate) struct ServeFlags {
     /// Read every Kafka source to its current end, sync, and exit
     #[arg(long, env = "MEMWAL_UNTIL_CAUGHT_UP")]
     pub(crate) until_caught_up: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct SqlFlags {
+    pub(crate) sql: String,
+    #[arg(long, value_enum, default_value = "table")]
+    pub(crate) format: OutputFormat,
+    /// Read this data directory itself, whether or not a server is running on it
+    #[arg(long, value_name = "DIR")]
+    pub(crate) data: Option<PathBuf>,
+    /// With --data, the memory for sorts, joins and aggregates
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    pub(crate) memory: ByteSize,
+    #[command(flatten)]
+    pub(crate) server: Server,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum OutputFormat {
+    Table,
+    /// A text that starts like a spreadsheet formula gets an apostrophe before it
+    Csv,
+    /// Every text as it is
+    RawCsv,
+    Json,
 }
 
 #[derive(Debug, Subcommand)]

@@ -1,12 +1,11 @@
 //! The commands that talk to a running server.
 
-use std::io::Write;
-
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder, Response};
 use serde_json::Value;
 
 use crate::Failure;
 use crate::cli::{ClientCommand, OneTable, Server};
+use crate::terminal::{aligned, print};
 
 pub(crate) async fn run(command: ClientCommand) -> Result<(), Failure> {
     let on_table = async |target: OneTable, action| {
@@ -19,7 +18,7 @@ pub(crate) async fn run(command: ClientCommand) -> Result<(), Failure> {
         ClientCommand::Status {
             table: None,
             server,
-        } => return print(&overview(&server).await?),
+        } => return print(overview(&server).await?),
         ClientCommand::Status {
             table: Some(table),
             server,
@@ -36,11 +35,15 @@ pub(crate) async fn run(command: ClientCommand) -> Result<(), Failure> {
                 .await?
         }
     };
-    print(&format!("{answer:#}\n"))
+    print(format!("{answer:#}\n"))
 }
 
 impl Server {
-    async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
+    pub(crate) fn request(
+        &self,
+        method: Method,
+        segments: &[&str],
+    ) -> Result<RequestBuilder, Failure> {
         let mut url = self.url.clone();
         let unusable = |()| format!("{} is not an HTTP address", self.url);
         url.path_segments_mut()
@@ -48,11 +51,12 @@ impl Server {
             .pop_if_empty()
             .extend(["api", "v1"])
             .extend(segments);
-        let response = reqwest::Client::builder()
-            .build()?
-            .request(method, url)
-            .send()
-            .await;
+        Ok(reqwest::Client::builder().build()?.request(method, url))
+    }
+
+    /// Turns an error's answer into its message.
+    pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        let response = request.send().await;
         let response = response.map_err(|_| {
             format!(
                 "no server answers at {}; start `memwal serve`, or give --url",
@@ -60,14 +64,22 @@ impl Server {
             )
         })?;
         let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
         let body: Value = response
             .json()
             .await
             .map_err(|_| format!("{} answered {status}, and is not memwal", self.url))?;
-        match status.is_success() {
-            true => Ok(body),
-            false => Err(cell(&body["error"]["message"]).into()),
-        }
+        Err(cell(&body["error"]["message"]).into())
+    }
+
+    async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
+        Ok(self
+            .send(self.request(method, segments)?)
+            .await?
+            .json()
+            .await?)
     }
 }
 
@@ -129,36 +141,13 @@ fn listing(
                 .collect(),
         );
     }
-    let width = |column: usize| {
-        lines
-            .iter()
-            .map(|line| line[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: Vec<_> = (0..=fields.len()).map(width).collect();
-    let aligned = lines.iter().map(|line| {
-        let cells = line
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell:width$}  "));
-        format!("{}\n", cells.collect::<String>().trim_end())
-    });
-    Some(aligned.collect())
+    Some(aligned(&lines))
 }
 
-/// Messages quote users' data, whose control characters must not reach a terminal.
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
-        Value::String(text) => text.replace(char::is_control, " "),
+        Value::String(text) => text.clone(),
         other => other.to_string(),
-    }
-}
-
-fn print(text: &str) -> Result<(), Failure> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
     }
 }

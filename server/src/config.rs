@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use memwal_ingest::{Options, SourceConfig};
@@ -11,6 +12,8 @@ use serde::Deserialize;
 use crate::Failure;
 use crate::cli::ServeFlags;
 
+const DEFAULT_QUERY_TIME: Duration = Duration::from_secs(60);
+const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 
 #[derive(Debug)]
@@ -21,6 +24,7 @@ pub(crate) struct Config {
 
     pub(crate) sources: Vec<SourceConfig>,
     pub(crate) until_caught_up: bool,
+    pub(crate) query_time: Duration,
 }
 
 #[derive(Default, Deserialize)]
@@ -42,6 +46,7 @@ struct FileLimits {
     request_size: Option<String>,
     nesting: Option<u8>,
     columns: Option<usize>,
+    query_time: Option<String>,
 }
 
 impl Config {
@@ -81,6 +86,8 @@ impl Config {
 
             sources: file.kafka,
             until_caught_up: flags.until_caught_up,
+            query_time: duration("query_time", &file.limits.query_time)?
+                .unwrap_or(DEFAULT_QUERY_TIME),
         })
     }
 }
@@ -122,15 +129,22 @@ impl File {
             .nesting
             .map_or(options.limits.nesting, usize::from);
         options.limits.columns = self.limits.columns.unwrap_or(options.limits.columns);
-        let grace = self
-            .gc_grace
-            .as_deref()
-            .map(humantime::parse_duration)
-            .transpose();
-        let grace = grace.map_err(|_| "`gc_grace` must be a duration such as \"60s\"")?;
+        let grace = duration("gc_grace", &self.gc_grace)?;
         options.gc_grace = flags.gc_grace.or(grace).unwrap_or(options.gc_grace);
         Ok(options)
     }
+}
+
+fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {
+    let parse = |text| {
+        humantime::parse_duration(text)
+            .ok()
+            .filter(|duration| *duration <= MAX_DURATION)
+    };
+    let parsed = text.as_deref().map(|text| {
+        parse(text).ok_or_else(|| format!("`{key}` must be a duration such as \"60s\""))
+    });
+    parsed.transpose()
 }
 
 fn size(key: &str, text: &Option<String>) -> Result<Option<ByteSize>, String> {

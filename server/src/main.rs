@@ -7,7 +7,11 @@ mod cli;
 mod client;
 mod config;
 mod http;
+mod output;
+mod readers;
 mod serve;
+mod sql;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -26,7 +30,7 @@ fn main() -> ExitCode {
     match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            eprintln!("error: {failure}");
+            eprintln!("error: {}", terminal::printable(&failure.to_string()));
             ExitCode::FAILURE
         }
     }
@@ -37,6 +41,7 @@ fn run(command: Command) -> Result<(), Failure> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Serve(flags) => serve::run(config::Config::load(flags)?).await,
+            Command::Sql(flags) => sql::run(flags).await,
             Command::Client(command) => client::run(command).await,
         }
     });

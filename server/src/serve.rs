@@ -36,7 +36,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
     let engine = Arc::new(Engine::new(&config.data, config.options)?);
     let sources = Sources::new(engine.clone(), config.sources)?;
-    let app = Arc::new(App::new(engine, sources)?);
+    let app = Arc::new(App::new(engine, sources, config.query_time)?);
     tracing::info!("listening on http://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();

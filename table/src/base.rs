@@ -51,6 +51,21 @@ impl Base {
         })
     }
 
+    /// An earlier version, which may be from before memwal took the table on. It borrows our settings
+    /// and our merge progress, because it is read without any generation.
+    pub(crate) async fn earlier(&self, dataset: Dataset) -> Result<Self> {
+        let layout = Layout::new(dataset.schema(), &self.settings.key);
+        Ok(Self {
+            layout: layout
+                .map_err(|error| Error::Conflict(format!("in that version, {error}")))?
+                .into(),
+            indexes: dataset.load_indices().await?,
+            dataset: dataset.into(),
+            settings: self.settings.clone(),
+            merged: self.merged.clone(),
+        })
+    }
+
     pub fn dataset(&self) -> &Arc<Dataset> {
         &self.dataset
     }

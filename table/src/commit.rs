@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::CommitBuilder;
 use lance::dataset::transaction::{Operation, Transaction};
@@ -22,18 +23,23 @@ use crate::Result;
 use crate::own_files::new_transaction_id;
 
 /// Returns once the new version is durable, or with [`crate::Error::CommitLost`].
-pub(crate) async fn commit_successor(
+///
+/// Here and elsewhere, a boxed future keeps Lance's code from being compiled again in every crate
+/// that awaits it.
+pub(crate) fn commit_successor(
     dataset: Arc<Dataset>,
     operation: Operation,
-) -> Result<Dataset> {
-    let read_version = dataset.version_id();
-    let commit = CommitBuilder::new(dataset)
-        .with_commit_handler(Arc::new(OnlyVersion(read_version + 1)))
-        .with_max_retries(1)
-        .with_skip_auto_cleanup(true);
-    let mut transaction = Transaction::new(read_version, operation, None);
-    transaction.uuid = new_transaction_id();
-    Ok(Box::pin(commit.execute(transaction)).await?)
+) -> BoxFuture<'static, Result<Dataset>> {
+    Box::pin(async move {
+        let read_version = dataset.version_id();
+        let commit = CommitBuilder::new(dataset)
+            .with_commit_handler(Arc::new(OnlyVersion(read_version + 1)))
+            .with_max_retries(1)
+            .with_skip_auto_cleanup(true);
+        let mut transaction = Transaction::new(read_version, operation, None);
+        transaction.uuid = new_transaction_id();
+        Ok(commit.execute(transaction).await?)
+    })
 }
 
 #[derive(Debug)]

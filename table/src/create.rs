@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
@@ -31,20 +32,22 @@ use crate::{Definition, Error, Result, Settings, Shard, ShardId, Storage, Table,
 
 impl Table {
     /// Creates the table, or takes on the Lance table of that name without rewriting it.
-    pub async fn create(
-        storage: &Storage,
-        name: &TableName,
-        definition: &Definition,
-    ) -> Result<Self> {
-        drop::finish_if_begun(storage, name).await?;
-        let dir = storage.table_dir(name);
-        match storage.open_dataset(&dir).await? {
-            Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
-            None => create_empty(storage, &dir, definition).await?,
-        }
-        let table = Self::open(storage, name).await?.ok_or(Error::NotFound)?;
-        table.alter(definition).await?;
-        Ok(table)
+    pub fn create<'a>(
+        storage: &'a Storage,
+        name: &'a TableName,
+        definition: &'a Definition,
+    ) -> BoxFuture<'a, Result<Self>> {
+        Box::pin(async move {
+            drop::finish_if_begun(storage, name).await?;
+            let dir = storage.table_dir(name);
+            match storage.open_dataset(&dir).await? {
+                Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
+                None => create_empty(storage, &dir, definition).await?,
+            }
+            let table = Self::open(storage, name).await?.ok_or(Error::NotFound)?;
+            table.alter(definition).await?;
+            Ok(table)
+        })
     }
 
     /// Fails if `definition` asks for an index on a column that neither it nor the table has.

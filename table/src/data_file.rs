@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
@@ -122,26 +123,30 @@ pub fn batch_rows(fragment: &Fragment) -> u32 {
     (READ_BATCH_BYTES / row_bytes.max(1)).clamp(1, 65_536) as u32
 }
 
-pub async fn deleted_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
-    let deleted = fragment.get_deletion_vector().await?;
-    Ok(deleted
-        .as_deref()
-        .map(RoaringBitmap::from)
-        .unwrap_or_default())
+pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitmap>> {
+    Box::pin(async move {
+        let deleted = fragment.get_deletion_vector().await?;
+        Ok(deleted
+            .as_deref()
+            .map(RoaringBitmap::from)
+            .unwrap_or_default())
+    })
 }
 
 /// Every row of the fragment in order, deleted ones too, so that the nth row has offset n.
-pub async fn read_physical_rows(
-    fragment: &FileFragment,
-    columns: &LanceSchema,
-) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    let config = FragReadConfig::default().with_ignore_deletions(true);
-    let batches = fragment
-        .open(columns, config)
-        .await?
-        .read_all(batch_rows(fragment.metadata()))
-        .await?;
-    Ok(batches.buffered(2).map_err(Error::from).boxed())
+pub fn read_physical_rows<'a>(
+    fragment: &'a FileFragment,
+    columns: &'a LanceSchema,
+) -> BoxFuture<'a, Result<BoxStream<'static, Result<RecordBatch>>>> {
+    Box::pin(async move {
+        let config = FragReadConfig::default().with_ignore_deletions(true);
+        let batches = fragment
+            .open(columns, config)
+            .await?
+            .read_all(batch_rows(fragment.metadata()))
+            .await?;
+        Ok(batches.buffered(2).map_err(Error::from).boxed())
+    })
 }
 
 /// The key of every row of the fragment, deleted ones too.

@@ -18,9 +18,12 @@ impl Table {
     }
 }
 
+pub(crate) async fn is_begun(storage: &Storage, name: &TableName) -> Result<bool> {
+    Ok(storage.read(&marker(storage, name)).await?.is_some())
+}
+
 pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Result<()> {
-    let marker = marker(storage, name);
-    if storage.read(&marker).await?.is_none() {
+    if !is_begun(storage, name).await? {
         return Ok(());
     }
     let dir = storage.table_dir(name);
@@ -37,7 +40,7 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
     storage.forget_cached();
     // The marker must outlast the base table, and its removal must outlast a power cut.
     storage.sync_dir(&dir).await?;
-    storage.delete([marker]).await?;
+    storage.delete([marker(storage, name)]).await?;
     storage.sync_dir(&dir).await
 }
 

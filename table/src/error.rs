@@ -32,6 +32,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// A background job's failure is not the fault of the request that waits for it.
+    pub fn of_job(self) -> Self {
+        match self {
+            Self::Invalid(cause) => Self::Storage(cause),
+            other => other,
+        }
+    }
+
     /// Whether the table must stop rather than try again.
     pub fn is_fatal(&self) -> bool {
         matches!(self, Self::Fenced(_) | Self::Damaged(_))

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use arrow::datatypes::{DataType, Schema};
+use lance_linalg::distance::DistanceType;
 use lance_table::format::{Fragment, IndexMetadata};
 use lance_table::system_index::is_system_index;
 use memwal_decode::type_name;
@@ -68,7 +69,27 @@ pub struct IndexStatus {
     pub segments: usize,
 }
 
+impl From<Metric> for DistanceType {
+    fn from(metric: Metric) -> Self {
+        match metric {
+            Metric::L2 => Self::L2,
+            Metric::Cosine => Self::Cosine,
+            Metric::Dot => Self::Dot,
+        }
+    }
+}
+
 impl IndexKind {
+    pub fn works_on(self, data_type: &DataType) -> bool {
+        match self {
+            Self::Btree | Self::Bitmap => !data_type.is_nested(),
+            Self::Fts => matches!(data_type, DataType::Utf8 | DataType::LargeUtf8),
+            Self::Vector => {
+                matches!(data_type, DataType::FixedSizeList(item, _) if item.data_type().is_floating())
+            }
+        }
+    }
+
     fn spelling(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -89,17 +110,11 @@ impl IndexDefinition {
     }
 
     fn problem(&self, schema: &Schema) -> Option<String> {
-        use DataType::*;
         if self.metric.is_some() && self.kind != IndexKind::Vector {
             return Some("takes no `metric`".into());
         }
         let field = schema.field_with_name(&self.column).ok()?;
-        let fits = match (self.kind, field.data_type()) {
-            (IndexKind::Vector, FixedSizeList(item, _)) => item.data_type().is_floating(),
-            (IndexKind::Fts, data_type) => matches!(data_type, Utf8 | LargeUtf8),
-            (IndexKind::Btree | IndexKind::Bitmap, data_type) => !data_type.is_nested(),
-            (IndexKind::Vector, _) => false,
-        };
+        let fits = self.kind.works_on(field.data_type());
         (!fits).then(|| format!("does not work on {}", type_name(field)))
     }
 }
@@ -174,12 +189,28 @@ impl Base {
     }
 
     pub fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
-        let field = index.segments.first().and_then(|segment| {
+        let path = index.segments.first().and_then(|segment| {
             self.dataset()
                 .schema()
-                .field_by_id(*segment.fields.first()?)
+                .field_ancestry_by_id(*segment.fields.first()?)
         });
-        field.map(|field| field.name.clone()).unwrap_or_default()
+        let names: Vec<_> = path
+            .iter()
+            .flatten()
+            .map(|field| field.name.as_str())
+            .collect();
+        names.join(".")
+    }
+
+    /// The segments of the column's index of this kind that cover any row. The others may have no files.
+    pub fn live_segments(&self, column: &str, kind: IndexKind) -> Vec<&IndexMetadata> {
+        let index = self
+            .indexes()
+            .into_iter()
+            .find(|index| index.kind() == Some(kind) && self.indexed_column(index) == column);
+        let mut segments = index.map(|index| index.segments).unwrap_or_default();
+        segments.retain(|segment| self.rows_in(|fragment| segment_covers(segment, fragment)) > 0);
+        segments
     }
 
     /// The declared indexes that the table lacks. Another program's of the same type counts.

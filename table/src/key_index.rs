@@ -12,6 +12,7 @@ use lance::dataset::fragment::FileFragment;
 use lance_table::format::Fragment;
 use memwal_memtable::{Key, KeyMap, Keys, RowRef, RunId};
 use roaring::RoaringBitmap;
+use tokio::sync::{RwLock, RwLockReadGuard};
 
 use crate::{Base, Result, live_rows, read_keys};
 
@@ -23,6 +24,65 @@ const MIN_BYTES_PER_ROW: usize = 18;
 pub struct RowAddress {
     pub fragment: u64,
     pub offset: u32,
+}
+
+impl From<u64> for RowAddress {
+    fn from(packed: u64) -> Self {
+        Self {
+            fragment: packed >> 32,
+            offset: packed as u32,
+        }
+    }
+}
+
+impl From<RowAddress> for u64 {
+    fn from(address: RowAddress) -> Self {
+        address.fragment << 32 | Self::from(address.offset)
+    }
+}
+
+/// A table's key index, as its merger and its readers share it. It only ever moves forwards.
+#[derive(Debug)]
+pub struct SharedKeyIndex(RwLock<KeyIndex>);
+
+/// The key index for one version of the base table.
+pub enum KeyIndexAt<'a> {
+    /// It stays at that version while this is held.
+    Ready(RwLockReadGuard<'a, KeyIndex>),
+    /// The keys do not fit in memory.
+    TooLarge,
+    /// It has moved on to a later version.
+    Later,
+}
+
+impl SharedKeyIndex {
+    pub fn new(memory: Arc<KeyIndexMemory>) -> Arc<Self> {
+        Arc::new(Self(KeyIndex::new(memory).into()))
+    }
+
+    pub async fn at(&self, base: &Base) -> Result<KeyIndexAt<'_>> {
+        let mut index = self.0.read().await;
+        if index.is_behind(base) {
+            drop(index);
+            let mut exclusive = self.0.write().await;
+            if exclusive.is_behind(base) {
+                // If this is cut off, the index is between two versions, and the next call goes on.
+                (exclusive.version, exclusive.fits) = (base.version(), None);
+                exclusive.fits = Some(exclusive.follow(base).await?);
+            }
+            index = exclusive.downgrade();
+        }
+        Ok(match index.fits {
+            _ if index.version > base.version() => KeyIndexAt::Later,
+            Some(true) => KeyIndexAt::Ready(index),
+            _ => KeyIndexAt::TooLarge,
+        })
+    }
+
+    /// Spares reading the keys of fragments that are about to appear, by the name of their data file.
+    pub async fn expect(&self, keys: HashMap<String, Keys>) {
+        self.0.write().await.expected = keys;
+    }
 }
 
 /// The memory that all tables' key indexes share.
@@ -52,6 +112,10 @@ pub struct KeyIndex {
     charged_bytes: usize,
     /// What the rows took when they last failed to fit.
     bytes_per_row: usize,
+    version: u64,
+    /// `None` until it has followed `version` to the end.
+    fits: Option<bool>,
+    expected: HashMap<String, Keys>,
 }
 
 #[derive(Debug)]
@@ -62,8 +126,11 @@ struct Followed {
 }
 
 impl KeyIndex {
-    pub fn new(memory: Arc<KeyIndexMemory>) -> Self {
+    fn new(memory: Arc<KeyIndexMemory>) -> Self {
         Self {
+            version: 0,
+            fits: None,
+            expected: HashMap::new(),
             map: KeyMap::default(),
             followed: HashMap::new(),
             fragment_of_run: HashMap::new(),
@@ -73,10 +140,13 @@ impl KeyIndex {
         }
     }
 
+    fn is_behind(&self, base: &Base) -> bool {
+        (self.version, self.fits.is_some()) < (base.version(), true)
+    }
+
     /// Brings the index to `base`. Returns false, and empties it, if the keys do not fit in memory.
-    ///
-    /// `known` spares reading the keys of new fragments, by the name of their data file.
-    pub async fn follow(&mut self, base: &Base, known: &HashMap<String, Keys>) -> Result<bool> {
+    async fn follow(&mut self, base: &Base) -> Result<bool> {
+        let known = std::mem::take(&mut self.expected);
         let fragments = base.dataset().get_fragments();
         let current: HashMap<u64, &Fragment> = fragments
             .iter()

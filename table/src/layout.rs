@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, GenericListArray, OffsetSizeTrait, RecordBatch,
-    StructArray, new_null_array,
+    RecordBatchOptions, StructArray, new_null_array,
 };
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::cast;
@@ -13,17 +13,20 @@ use lance::dataset::mem_wal::{
     arrow_schema_with_field_ids, relax_non_pk_nullability, schema_with_tombstone,
 };
 use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
-use memwal_memtable::Keys;
+use memwal_memtable::{Keys, MemTable};
+use memwal_wal::Position;
 
 pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
 
 use crate::{Error, Result};
 
-/// The Arrow schemas of one version of a table. All their fields carry Lance's field ids.
+/// The Arrow schemas of one version of a table. All but the plain one carry Lance's field ids.
 #[derive(Debug)]
 pub struct Layout {
+    plain: SchemaRef,
     columns: SchemaRef,
     key: SchemaRef,
+    nullable: SchemaRef,
     stored: SchemaRef,
     key_indices: Vec<usize>,
 }
@@ -36,9 +39,12 @@ impl Layout {
             columns.index_of(name).map_err(gone)
         });
         let key_indices = key_indices.collect::<Result<Vec<_>>>()?;
+        let nullable = relax_non_pk_nullability(&columns, key);
         Ok(Self {
+            plain: Schema::from(schema).into(),
             key: columns.project(&key_indices)?.into(),
-            stored: schema_with_tombstone(&relax_non_pk_nullability(&columns, key)),
+            stored: schema_with_tombstone(&nullable),
+            nullable,
             columns: columns.into(),
             key_indices,
         })
@@ -47,6 +53,11 @@ impl Layout {
     /// The table's columns.
     pub fn columns(&self) -> &SchemaRef {
         &self.columns
+    }
+
+    /// The table's columns as Lance's scans give them.
+    pub fn plain(&self) -> &SchemaRef {
+        &self.plain
     }
 
     /// The key columns, in key order. An append-only table has none.
@@ -60,6 +71,11 @@ impl Layout {
         &self.stored
     }
 
+    /// The stored form without `_tombstone`.
+    pub fn nullable(&self) -> &SchemaRef {
+        &self.nullable
+    }
+
     /// The stored form as a log entry declares it.
     ///
     /// Lance's replay refuses an entry with schema metadata of ours if the fields are exactly its
@@ -67,12 +83,7 @@ impl Layout {
     pub fn logged(&self) -> Schema {
         let label = [("memwal:entry".to_owned(), "1".to_owned())];
         let tombstone = Field::new(TOMBSTONE, DataType::Boolean, false).with_metadata(label.into());
-        let columns = self
-            .stored
-            .fields()
-            .iter()
-            .take(self.columns.fields().len())
-            .cloned();
+        let columns = self.nullable.fields().iter().cloned();
         Schema::new(columns.chain([tombstone.into()]).collect::<Fields>())
     }
 
@@ -95,8 +106,7 @@ impl Layout {
 
     /// Brings stored rows, none of them a delete, to the base table's form.
     pub fn to_base(&self, stored: &RecordBatch) -> Result<RecordBatch> {
-        let columns = conform_columns(stored, self.columns.fields())?;
-        Ok(RecordBatch::try_new(self.columns.clone(), columns)?)
+        conform(stored, &self.columns)
     }
 
     pub(crate) fn key_columns(&self, stored: &RecordBatch) -> Vec<ArrayRef> {
@@ -104,17 +114,26 @@ impl Layout {
         indices.map(|index| stored.column(*index).clone()).collect()
     }
 
-    /// The keys of rows in the stored form, or `None` in an append-only table.
-    pub fn keys(&self, stored: &RecordBatch) -> Result<Option<Keys>> {
-        let keys = self
-            .is_keyed()
-            .then(|| Keys::new(&self.key_columns(stored)));
-        Ok(keys.transpose()?)
+    /// Adds the rows of the log entry at `position` to a MemTable.
+    pub fn insert(
+        &self,
+        memtable: &mut MemTable,
+        position: Position,
+        batches: &[RecordBatch],
+    ) -> Result<()> {
+        for batch in batches.iter().filter(|batch| batch.num_rows() > 0) {
+            let stored = self.to_stored(batch)?;
+            let keys = self
+                .is_keyed()
+                .then(|| Keys::new(&self.key_columns(&stored)));
+            memtable.insert(stored, keys.transpose()?);
+        }
+        memtable.set_last_entry(position.0);
+        Ok(())
     }
 
     fn with_tombstones(&self, batch: &RecordBatch, default: bool) -> Result<RecordBatch> {
-        let mut columns =
-            conform_columns(batch, &self.stored.fields()[..self.columns.fields().len()])?;
+        let mut columns = conform_columns(batch, self.nullable.fields())?;
         columns.push(match batch.column_by_name(TOMBSTONE) {
             Some(tombstones) => tombstones.clone(),
             None if default => {
@@ -126,6 +145,16 @@ impl Layout {
         });
         Ok(RecordBatch::try_new(self.stored.clone(), columns)?)
     }
+}
+
+/// Brings rows to `wanted`. Fields are matched by id where both have one, and otherwise by name.
+pub fn conform(batch: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(
+        wanted.clone(),
+        conform_columns(batch, wanted.fields())?,
+        &options,
+    )?)
 }
 
 fn conform_columns(batch: &RecordBatch, wanted: &[FieldRef]) -> Result<Vec<ArrayRef>> {

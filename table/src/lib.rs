@@ -11,6 +11,7 @@
 
 mod alter;
 mod base;
+mod columns;
 mod commit;
 mod create;
 mod data_file;
@@ -18,6 +19,7 @@ mod definition;
 mod drop;
 mod error;
 mod generation;
+mod history;
 mod index;
 mod job;
 mod key_index;
@@ -33,6 +35,7 @@ mod storage;
 mod table;
 
 pub use base::Base;
+pub use columns::{scan_columns, take_columns};
 pub use data_file::{
     FragmentWriter, batch_rows, deleted_rows, file_bytes, live_rows, read_keys, read_physical_rows,
     with_deletions,
@@ -42,8 +45,8 @@ pub use error::{Error, Result};
 pub use generation::{Generation, GenerationRef, StoredGeneration};
 pub use index::{IndexDefinition, IndexKind, IndexStatus, Metric, StoredIndex, segment_covers};
 pub use job::Job;
-pub use key_index::{KeyIndex, KeyIndexMemory, RowAddress};
-pub use layout::Layout;
+pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, RowAddress, SharedKeyIndex};
+pub use layout::{Layout, conform};
 pub use name::TableName;
 pub use own_files::{TableFile, new_data_file_name};
 pub use register::Register;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use lance::dataset::builder::DatasetBuilder;
@@ -205,15 +206,20 @@ impl Storage {
     }
 
     /// The latest version of the Lance dataset in `dir`, if there is one.
-    pub(crate) async fn open_dataset(&self, dir: &Path) -> Result<Option<Dataset>> {
-        let builder = DatasetBuilder::from_uri(self.uri(dir)?)
-            .with_store_params(self.params())
-            .with_session(self.session());
-        match builder.load().await {
-            Ok(dataset) => Ok(Some(dataset)),
-            Err(lance::Error::DatasetNotFound { .. }) => Ok(None),
-            Err(error) => Err(error.into()),
-        }
+    pub(crate) fn open_dataset<'a>(
+        &'a self,
+        dir: &'a Path,
+    ) -> BoxFuture<'a, Result<Option<Dataset>>> {
+        Box::pin(async move {
+            let builder = DatasetBuilder::from_uri(self.uri(dir)?)
+                .with_store_params(self.params())
+                .with_session(self.session());
+            match builder.load().await {
+                Ok(dataset) => Ok(Some(dataset)),
+                Err(lance::Error::DatasetNotFound { .. }) => Ok(None),
+                Err(error) => Err(error.into()),
+            }
+        })
     }
 
     /// Opens the dataset in `dir` on a store that wraps ours.

@@ -1,18 +1,21 @@
 //! An open table: its shards, and the latest version of its base table.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
+use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use object_store::path::Path;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::base::stored_settings;
 use crate::commit::commit_successor;
+use crate::history::History;
 use crate::restore::Unlisted;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, create, drop};
@@ -25,8 +28,7 @@ pub struct Table {
     dir: Path,
     shards: Vec<Arc<Shard>>,
     base: watch::Sender<Arc<Base>>,
-    /// Earlier versions that somebody may still hold, oldest first.
-    in_use: parking_lot::Mutex<Vec<Weak<Base>>>,
+    pub(crate) history: History,
     turn: Arc<Mutex<()>>,
     opened_at: SystemTime,
     may_have_leftovers: AtomicBool,
@@ -37,36 +39,58 @@ impl Table {
     /// Opens a table without claiming it. `None` if memwal manages no table of this name.
     pub async fn open(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
         drop::finish_if_begun(storage, name).await?;
-        let dir = storage.table_dir(name);
-        let Some(dataset) = storage.open_dataset(&dir).await? else {
-            return Ok(None);
-        };
-        let Some(settings) = stored_settings(&dataset)? else {
-            return Ok(None);
-        };
-        let dataset = create::ensure_mem_wal(storage, &dir, dataset, &settings).await?;
-        let base = Base::new(dataset, None).await?;
+        Self::load(storage, name, true).await
+    }
 
-        let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
-        let mut others = shards_on_disk(storage, &dir).await?;
-        others.retain(|id| !buckets.contains(id));
-        let ids = buckets.iter().chain(&others).copied().collect::<Vec<_>>();
-        let shards = stream::iter(ids).map(|id| Shard::load(storage, &dir, id));
-        let mut shards: Vec<Shard> = shards.buffered(SHARDS_AT_ONCE).try_collect().await?;
-        shards.retain(|shard| buckets.contains(&shard.id()) || !shard.manifest().is_sealed());
+    /// Like [`Self::open`], but writes nothing, so a creation or a drop that is under way gives `None`.
+    pub async fn peek(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
+        if drop::is_begun(storage, name).await? {
+            return Ok(None);
+        }
+        Self::load(storage, name, false).await
+    }
 
-        Ok(Some(Self {
-            name: name.clone(),
-            storage: storage.clone(),
-            dir,
-            shards: shards.into_iter().map(Arc::new).collect(),
-            base: watch::Sender::new(base.into()),
-            in_use: Default::default(),
-            turn: Arc::default(),
-            opened_at: SystemTime::now(),
-            may_have_leftovers: AtomicBool::new(true),
-            stopped: watch::Sender::new(None),
-        }))
+    fn load<'a>(
+        storage: &'a Storage,
+        name: &'a TableName,
+        may_write: bool,
+    ) -> BoxFuture<'a, Result<Option<Self>>> {
+        Box::pin(async move {
+            let dir = storage.table_dir(name);
+            let Some(mut dataset) = storage.open_dataset(&dir).await? else {
+                return Ok(None);
+            };
+            let Some(settings) = stored_settings(&dataset)? else {
+                return Ok(None);
+            };
+            if may_write {
+                dataset = create::ensure_mem_wal(storage, &dir, dataset, &settings).await?;
+            } else if dataset.mem_wal_index_details().await?.is_none() {
+                return Ok(None);
+            }
+            let base = Base::new(dataset, None).await?;
+
+            let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
+            let mut others = shards_on_disk(storage, &dir).await?;
+            others.retain(|id| !buckets.contains(id));
+            let ids = buckets.iter().chain(&others).copied().collect::<Vec<_>>();
+            let shards = stream::iter(ids).map(|id| Shard::load(storage, &dir, id));
+            let mut shards: Vec<Shard> = shards.buffered(SHARDS_AT_ONCE).try_collect().await?;
+            shards.retain(|shard| buckets.contains(&shard.id()) || !shard.manifest().is_sealed());
+
+            Ok(Some(Self {
+                name: name.clone(),
+                storage: storage.clone(),
+                dir,
+                shards: shards.into_iter().map(Arc::new).collect(),
+                base: watch::Sender::new(base.into()),
+                history: History::default(),
+                turn: Arc::default(),
+                opened_at: SystemTime::now(),
+                may_have_leftovers: AtomicBool::new(true),
+                stopped: watch::Sender::new(None),
+            }))
+        })
     }
 
     pub fn name(&self) -> &TableName {
@@ -91,26 +115,18 @@ impl Table {
         self.base.borrow().clone()
     }
 
-    /// The oldest version that anybody in this process holds. Its files, and all later ones, must stay.
-    pub fn oldest_in_use(&self) -> Arc<Base> {
-        let latest = self.base.borrow();
-        self.in_use
-            .lock()
-            .iter()
-            .find_map(Weak::upgrade)
-            .unwrap_or_else(|| latest.clone())
-    }
-
     /// The latest version in storage. The table stops if that is not one to go on from.
-    pub async fn refresh(&self) -> Result<Arc<Base>> {
-        let (unlisted, known) = (Unlisted::of(self), self.base());
-        let mut dataset = known.dataset().as_ref().clone();
-        let latest = match dataset.checkout_latest().await {
-            Ok(()) => self.observe(dataset).await,
-            Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
-            Err(error) => Err(error.into()),
-        };
-        self.stop_if_fatal(latest.and_then(|base| unlisted.check(self, &base).map(|()| base)))
+    pub fn refresh(&self) -> BoxFuture<'_, Result<Arc<Base>>> {
+        Box::pin(async move {
+            let (unlisted, known) = (Unlisted::of(self), self.base());
+            let mut dataset = known.dataset().as_ref().clone();
+            let latest = match dataset.checkout_latest().await {
+                Ok(()) => self.observe(dataset).await,
+                Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
+                Err(error) => Err(error.into()),
+            };
+            self.stop_if_fatal(latest.and_then(|base| unlisted.check(self, &base).map(|()| base)))
+        })
     }
 
     /// Succeeds if this process still holds the claim on the first shard, and so on the table.
@@ -193,9 +209,7 @@ impl Table {
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();
             if is_newer {
-                let mut in_use = self.in_use.lock();
-                in_use.push(Arc::downgrade(&std::mem::replace(latest, seen.into())));
-                in_use.retain(|base| base.strong_count() > 0);
+                self.history.track(&std::mem::replace(latest, seen.into()));
             }
             is_newer
         });

@@ -161,6 +161,16 @@ class Server:
     def rows(self, table="t"):
         return by_key(self.synced(table))
 
+    def sql(self, sql, **parameters):
+        return ok(self.call("POST", "sql", json={"sql": sql}, params=parameters))["rows"]
+
+    def search(self, table="t", **request):
+        return ok(self.call("POST", f"tables/{table}/search", json=request))["rows"]
+
+    def lookup(self, keys, table="t", **parameters):
+        body = {"keys": [key if isinstance(key, dict) else {"id": key} for key in keys]}
+        return ok(self.call("POST", f"tables/{table}/lookup", json=body, params=parameters))["rows"]
+
     def source(self):
         [only] = ok(self.call("GET", "sources"))["sources"]
         return only

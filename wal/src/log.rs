@@ -36,9 +36,7 @@ impl Log {
     /// that `epoch` still owns the shard before it uses the appender.
     pub async fn fence(&self, epoch: Epoch, claimant: &str, after: Position) -> Result<Appender> {
         let fence = EncodedEntry::fence(epoch, claimant)?;
-        let listed = self.list().await?;
-        let last = listed.iter().map(|(position, _)| *position).max();
-        let mut position = last.unwrap_or(after).max(after).next();
+        let mut position = self.last().await?.max(after).next();
         while let Some(occupant) = self.put(position, &fence).await? {
             if occupant.epoch > epoch {
                 return Err(Error::Fenced(occupant.epoch));
@@ -46,6 +44,12 @@ impl Log {
             position = position.next();
         }
         Ok(Appender::new(self.clone(), epoch, position))
+    }
+
+    /// The last slot that is filled.
+    pub async fn last(&self) -> Result<Position> {
+        let positions = self.list().await?.into_iter().map(|(position, _)| position);
+        Ok(positions.max().unwrap_or_default())
     }
 
     /// Reads an entry that must exist.

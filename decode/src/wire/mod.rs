@@ -20,7 +20,7 @@ pub struct WriterSchema(Kind);
 #[derive(Debug)]
 enum Kind {
     Json,
-    Avro(avro::Avro),
+    Avro(Box<avro::Avro>),
     Protobuf(protobuf::Protobuf),
 }
 
@@ -33,7 +33,7 @@ impl WriterSchema {
         references: &[(String, String)],
     ) -> Result<Self, String> {
         Ok(Self(match schema_type {
-            "AVRO" => Kind::Avro(avro::Avro::new(text, references)?),
+            "AVRO" => Kind::Avro(avro::Avro::new(text, references)?.into()),
             "PROTOBUF" => Kind::Protobuf(protobuf::Protobuf::new(text, references)?),
             "JSON" => Kind::Json,
             other => return Err(format!("its type is {other}")),

@@ -140,12 +140,11 @@ unsafe fn read_description(
 /// # Safety
 /// `string` must be null or point to a live C string.
 unsafe fn text(string: *const c_char) -> String {
+    if string.is_null() {
+        return String::new();
+    }
     // SAFETY: as the caller promises.
-    (!string.is_null())
-        .then(|| {
-            unsafe { CStr::from_ptr(string) }
-                .to_string_lossy()
-                .into_owned()
-        })
-        .unwrap_or_default()
+    unsafe { CStr::from_ptr(string) }
+        .to_string_lossy()
+        .into_owned()
 }

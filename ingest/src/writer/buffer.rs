@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memwal_memtable::MemTable;
 use memwal_table::Result;
 use memwal_wal::Position;
 use tokio::time::Instant;
@@ -22,7 +21,7 @@ pub(super) struct Buffer {
     shared: Arc<Shared>,
     unflushed: Arc<Unflushed>,
     ledger: Ledger,
-    memtable: MemTable,
+
     memory: Reservation,
     entries: usize,
     /// The last entry applied.
@@ -48,7 +47,7 @@ impl Buffer {
             shared,
             unflushed,
             ledger,
-            memtable: MemTable::default(),
+
             memory: Reservation::default(),
             entries: 0,
             last: flushed,
@@ -68,14 +67,9 @@ impl Buffer {
             memory,
         } = contents;
         let layout = self.shared.table.base().layout().clone();
-        let rows_before = self.memtable.rows();
-        crate::compute(memory.bytes(), || -> Result<()> {
-            for batch in batches {
-                let batch = layout.to_stored(&batch)?;
-                let keys = layout.keys(&batch)?;
-                self.memtable.insert(batch, keys);
-            }
-            Ok(())
+        let memtable = self.unflushed.memtables.active();
+        crate::compute(memory.bytes(), || {
+            layout.insert(&mut memtable.write(), position, &batches)
         })
         .map_err(|error| {
             memwal_table::Error::Damaged(format!("logged rows no longer fit the table: {error}"))
@@ -86,7 +80,7 @@ impl Buffer {
 
         self.unflushed
             .rows
-            .fetch_add(self.memtable.rows() - rows_before, Relaxed);
+            .fetch_add(batches.iter().map(|batch| batch.num_rows()).sum(), Relaxed);
         self.unflushed.bytes.fetch_add(memory.bytes(), Relaxed);
         let bytes_before = self.memory.bytes();
         self.memory.absorb(memory);
@@ -136,7 +130,7 @@ impl Buffer {
         self.shared.budget.memtable_resized(self.memory.bytes(), 0);
         (self.state, self.entries) = (State::Empty, 0);
         Frozen {
-            memtable: std::mem::take(&mut self.memtable),
+            memtable: self.unflushed.memtables.freeze(),
             through: self.last,
             state: self.ledger.checkpoint(self.last),
             memory: std::mem::take(&mut self.memory),

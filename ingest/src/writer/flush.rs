@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use memwal_memtable::MemTable;
+use memwal_memtable::SharedMemTable;
 use memwal_merger::Backoff;
 use memwal_table::{Error, GenerationRef, Result, Shard, StateFile};
 use memwal_wal::{Epoch, Position};
@@ -22,7 +22,7 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
 /// The entries of a shard up to `through`, no longer changing.
 pub(super) struct Frozen {
-    pub(super) memtable: MemTable,
+    pub(super) memtable: SharedMemTable,
     pub(super) through: Position,
     pub(super) state: Option<(StateFile, Notes)>,
     pub(super) memory: Reservation,
@@ -42,9 +42,10 @@ impl Flusher {
             if let Err(reason) = self.flush_until_done(&frozen).await {
                 return self.shared.table.stop(reason);
             }
+            self.unflushed.memtables.release_oldest();
             self.unflushed
                 .rows
-                .fetch_sub(frozen.memtable.rows(), Relaxed);
+                .fetch_sub(frozen.memtable.read().rows(), Relaxed);
             self.unflushed
                 .bytes
                 .fetch_sub(frozen.memory.bytes(), Relaxed);
@@ -77,7 +78,7 @@ impl Flusher {
             tracing::warn!(table = %table.name(), shard = %self.shard.id(), "flush failed: {error}");
             metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => "flush").increment(1);
             self.flushed
-                .send_modify(|flushed| flushed.error = Some(error));
+                .send_modify(|flushed| flushed.error = Some(error.of_job()));
             tokio::time::sleep(backoff.failed()).await;
         }
     }
@@ -85,9 +86,9 @@ impl Flusher {
     /// `written` keeps the generation across attempts: a publication that failed may have landed.
     async fn flush(&self, frozen: &Frozen, written: &mut Option<GenerationRef>) -> Result<()> {
         let table = &self.shared.table;
-        if written.is_none() && frozen.memtable.rows() > 0 {
+        if written.is_none() && frozen.memtable.read().rows() > 0 {
             let number = self.shard.manifest().next_generation();
-            let rows = frozen.memtable.snapshot();
+            let rows = frozen.memtable.read().snapshot();
             *written = Some(table.write_generation(&self.shard, number, &rows).await?);
         }
         // The state goes first: once the manifest moves, these entries are never replayed.

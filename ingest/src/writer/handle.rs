@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use arrow::array::RecordBatch;
+use memwal_memtable::MemTables;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Position;
 use parking_lot::Mutex;
@@ -59,6 +60,7 @@ pub(super) struct Flushed {
 /// What a shard holds in MemTables, frozen ones included.
 #[derive(Debug, Default)]
 pub(super) struct Unflushed {
+    pub(super) memtables: Arc<MemTables>,
     pub(super) rows: AtomicUsize,
     pub(super) bytes: AtomicUsize,
 }
@@ -104,6 +106,10 @@ impl ShardWriter {
 
     pub(crate) fn flush_error(&self) -> Option<Error> {
         self.flushed.borrow().error.clone()
+    }
+
+    pub(crate) fn memtables(&self) -> Arc<MemTables> {
+        self.unflushed.memtables.clone()
     }
 
     pub(crate) fn unflushed_rows(&self) -> usize {

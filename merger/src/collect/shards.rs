@@ -59,13 +59,12 @@ impl ShardCollector {
             let Some(manifest) = history.settled(shard.manifest(), self.grace) else {
                 continue;
             };
-            let (table_id, merged) = {
-                let oldest = table.oldest_in_use();
-                (
-                    oldest.settings().id,
-                    oldest.merged(shard.id()).min(manifest.oldest_generation()),
-                )
-            };
+            let table_id = table.base().settings().id;
+            let in_use = table
+                .in_use()
+                .into_iter()
+                .map(|held| held.merged(shard.id()));
+            let merged = in_use.fold(manifest.oldest_generation(), Generation::min);
             if history.collected != (manifest.version(), merged) {
                 table.check_running()?;
                 shard

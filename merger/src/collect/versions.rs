@@ -36,7 +36,12 @@ pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
         .find(|(_, committed)| is_old(committed))
         .map_or(0, |(version, _)| *version);
     // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
-    let first_kept = last_old.min(table.oldest_in_use().version());
+    let _no_checkout = table.lock_for_expiry().await;
+    let first_kept = table
+        .in_use()
+        .iter()
+        .map(|held| held.version())
+        .fold(last_old, u64::min);
 
     let mut expired: HashSet<_> = versions
         .range(..first_kept)

@@ -34,8 +34,12 @@ impl Policy {
                 growth: 3.9,
                 least_bytes: (1 << 20) as f64,
             },
+            Effort::Quiet => Self {
+                max_deleted_share: 0.01,
+                ..Self::of(Effort::Routine)
+            },
             Effort::Thorough => Self {
-                max_deleted_share: 0.02,
+                max_deleted_share: 0.01,
                 growth: 1.9,
                 least_bytes: (16 << 20) as f64,
             },

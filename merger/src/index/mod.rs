@@ -14,10 +14,9 @@ use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexPara
 use lance_index::vector::ivf::IvfBuildParams;
 use lance_index::vector::sq::builder::SQBuildParams;
 use lance_index::{IndexParams, IndexType};
-use lance_linalg::distance::DistanceType;
+
 use memwal_table::{
-    Base, Error, IndexDefinition, IndexKind, Job, Metric, Result, StoredIndex, Table,
-    segment_covers,
+    Base, Error, IndexDefinition, IndexKind, Job, Result, StoredIndex, Table, segment_covers,
 };
 
 use tokio::sync::Semaphore;
@@ -189,11 +188,7 @@ async fn build(
             Box::new(InvertedIndexParams::default().memory_limit_mb(TEXT_BUILD_MEMORY_MIB)),
         ),
         IndexKind::Vector => {
-            let distance = match wanted.metric.unwrap_or_default() {
-                Metric::Cosine => DistanceType::Cosine,
-                Metric::Dot => DistanceType::Dot,
-                _ => DistanceType::L2,
-            };
+            let distance = wanted.metric.unwrap_or_default().into();
             // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
             let partitions = IvfBuildParams::new(partitions);
             (

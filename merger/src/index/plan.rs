@@ -29,7 +29,7 @@ pub(super) fn segments_to_fold(
     effort: Effort,
 ) -> Option<usize> {
     let always_folded_rows = match effort {
-        Effort::Routine => 1 << 12,
+        Effort::Routine | Effort::Quiet => 1 << 12,
         Effort::Thorough => 1 << 20,
     };
     let (mut newer_rows, mut count) = (unindexed_rows, 0);

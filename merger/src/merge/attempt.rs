@@ -11,7 +11,8 @@ use lance_table::io::deletion::deletion_file_path;
 use lance_table::system_index::mem_wal::CompactedSsTable;
 use memwal_memtable::Keys;
 use memwal_table::{
-    Base, Error, FragmentWriter, Result, Table, deleted_rows, new_data_file_name, with_deletions,
+    Base, Error, FragmentWriter, Result, Table, deleted_rows, new_data_file_name, scan_columns,
+    with_deletions,
 };
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
@@ -238,7 +239,8 @@ impl<'a> Attempt<'a> {
             FragmentWriter::create(dataset, self.table.dir(), name, dataset.schema().clone())
                 .await?;
         for (change, chosen) in parts {
-            let mut batches = change.generation.read().await?;
+            let mut batches =
+                scan_columns(change.generation.fragment(), self.base.layout().nullable()).await?;
             let mut start = 0;
             while let Some(batch) = batches.try_next().await? {
                 let end = start + batch.num_rows() as u32;

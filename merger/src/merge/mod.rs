@@ -9,16 +9,15 @@ mod attempt;
 mod plan;
 mod row_ids;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_table::system_index::mem_wal::CompactedSsTable;
-use memwal_memtable::Keys;
+
 use memwal_table::{
-    Base, GenerationRef, KeyIndex, KeyIndexMemory, Result, RowAddress, Shard, Table, deleted_rows,
-    read_keys,
+    Base, Error, GenerationRef, KeyIndexAt, Result, RowAddress, Shard, SharedKeyIndex,
+    StoredGeneration, Table, deleted_rows, read_keys,
 };
 
 use attempt::Attempt;
@@ -26,25 +25,24 @@ use plan::{Changes, Replacement};
 
 const FILES_AT_ONCE: usize = 16;
 
-/// The merges of one table, and what they remember from one to the next.
+/// The merges of one table.
 pub(crate) struct Merges {
     table: Arc<Table>,
-    index: KeyIndex,
-    /// The keys of the data files that the last merge adopted, by file name.
-    adopted_keys: HashMap<String, Keys>,
+    index: Arc<SharedKeyIndex>,
+}
+
+pub(crate) struct Round {
+    pub(crate) has_merged: bool,
+    /// Generations are left for another merge.
+    pub(crate) has_more: bool,
 }
 
 impl Merges {
-    pub(crate) fn new(table: Arc<Table>, memory: Arc<KeyIndexMemory>) -> Self {
-        Self {
-            table,
-            index: KeyIndex::new(memory),
-            adopted_keys: HashMap::new(),
-        }
+    pub(crate) fn new(table: Arc<Table>, index: Arc<SharedKeyIndex>) -> Self {
+        Self { table, index }
     }
 
-    /// Returns whether generations are left for another merge.
-    pub(crate) async fn merge_ready(&mut self) -> Result<bool> {
+    pub(crate) async fn merge_ready(&self) -> Result<Round> {
         let table = self.table.clone();
         let turn = table.turn().await;
         // Manifests first: a generation that they no longer list is then sure to be in `base`.
@@ -55,30 +53,29 @@ impl Merges {
             .collect();
         let base = table.refresh().await?;
         let ready = plan::ready(&base, table.shards(), &manifests);
-        if !ready.generations.is_empty() {
+        let round = Round {
+            has_merged: !ready.generations.is_empty(),
+            has_more: ready.has_more,
+        };
+        if round.has_merged {
             self.merge(&base, ready.generations).await?;
         }
         drop(turn);
         self.unlist_merged().await?;
-        Ok(ready.has_more)
+        Ok(round)
     }
 
     /// Brings the key index up to date while nobody waits for it.
-    pub(crate) async fn prepare(&mut self) {
+    pub(crate) async fn prepare(&self) {
         let base = self.table.base();
         if base.layout().is_keyed()
-            && let Err(error) = self.follow(&base).await
+            && let Err(error) = self.index.at(&base).await
         {
             tracing::debug!(%error, "the next merge will load the key index");
         }
     }
 
-    async fn follow(&mut self, base: &Base) -> Result<bool> {
-        let known = std::mem::take(&mut self.adopted_keys);
-        self.index.follow(base, &known).await
-    }
-
-    async fn merge(&mut self, base: &Base, ready: Vec<(Arc<Shard>, GenerationRef)>) -> Result<()> {
+    async fn merge(&self, base: &Base, ready: Vec<(Arc<Shard>, GenerationRef)>) -> Result<()> {
         let started = Instant::now();
         let table = self.table.clone();
         let opening: Vec<_> = ready
@@ -90,14 +87,7 @@ impl Merges {
             .try_collect()
             .await?;
 
-        let is_keyed = base.layout().is_keyed();
-        let is_indexed = is_keyed && self.follow(base).await?;
-        let changes = Changes::new(generations, !is_indexed);
-        let replacements = match (is_keyed, is_indexed) {
-            (false, _) => Vec::new(),
-            (true, true) => changes.replacements(&self.index),
-            (true, false) => scan_for_replacements(base, &changes).await?,
-        };
+        let (changes, replacements) = self.find_replacements(base, generations).await?;
 
         let mut progress: Vec<_> = ready
             .iter()
@@ -105,14 +95,34 @@ impl Merges {
             .collect();
         // Each shard's newest generation comes first.
         progress.dedup_by_key(|merged| merged.shard_id);
-        self.adopted_keys = Attempt::new(&table, base)
+        let adopted_keys = Attempt::new(&table, base)
             .run(&changes, &replacements, progress)
             .await?;
+        self.index.expect(adopted_keys).await;
 
         let labels = [("table", table.name().to_string())];
         metrics::counter!("memwal_merged_rows_total", &labels).increment(changes.rows());
         metrics::histogram!("memwal_merge_duration_seconds", &labels).record(started.elapsed());
         Ok(())
+    }
+
+    async fn find_replacements(
+        &self,
+        base: &Base,
+        generations: Vec<StoredGeneration>,
+    ) -> Result<(Changes, Vec<Replacement>)> {
+        if !base.layout().is_keyed() {
+            return Ok((Changes::new(generations, false), Vec::new()));
+        }
+        let index = self.index.at(base).await?;
+        let changes = Changes::new(generations, matches!(index, KeyIndexAt::TooLarge));
+        let replacements = match index {
+            KeyIndexAt::Ready(index) => changes.replacements(&index),
+            KeyIndexAt::TooLarge => scan_for_replacements(base, &changes).await?,
+            // A reader has seen a commit of another program.
+            KeyIndexAt::Later => return Err(Error::CommitLost),
+        };
+        Ok((changes, replacements))
     }
 
     /// Only what the latest durable version holds may leave the list. Our own commit is no proof:

@@ -7,6 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use memwal_decode::{Error as DecodeError, Rejection};
 use memwal_ingest::Error;
+use memwal_query::Error as QueryError;
 use memwal_table::Error as TableError;
 use serde::Serialize;
 use serde_json::json;
@@ -33,6 +34,7 @@ impl ApiError {
             405 => "method_not_allowed",
             408 => "timeout",
             409 => "conflict",
+            410 => "expired",
             413 => "too_large",
             415 => "unsupported_format",
             422 => "bad_row",
@@ -102,6 +104,22 @@ impl From<Error> for ApiError {
             Error::Decode(_) => StatusCode::BAD_REQUEST,
             Error::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
             _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<QueryError> for ApiError {
+    fn from(error: QueryError) -> Self {
+        let status = match error {
+            QueryError::Table(error) => return error.into(),
+            QueryError::InTable(name, error) => return Self::from(*error).about("table", &name),
+            QueryError::NoSuchVersion(_) => StatusCode::NOT_FOUND,
+            QueryError::Expired(_) => StatusCode::GONE,
+            QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,
+            QueryError::OutOfMemory => StatusCode::PAYLOAD_TOO_LARGE,
+            QueryError::Busy => StatusCode::TOO_MANY_REQUESTS,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)
     }

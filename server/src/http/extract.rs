@@ -2,7 +2,9 @@
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
+use bytes::Bytes;
 use memwal_table::TableName;
+use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use super::body::Incoming;
@@ -33,6 +35,46 @@ impl Name {
         work(self.0.parse()?)
             .await
             .map_err(|error| error.about("table", &self.0))
+    }
+}
+
+/// A table's name, and the segments after `rows/`.
+pub(super) struct KeyPath(pub(super) Name, pub(super) KeySegments);
+
+pub(super) struct KeySegments(Vec<String>);
+
+impl<S: Send + Sync> FromRequestParts<S> for KeyPath {
+    type Rejection = ApiError;
+
+    /// The path is split before it is decoded, so that a key can hold a `/` as `%2F`.
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let decode = |segment| percent_decode_str(segment).decode_utf8().map(String::from);
+        let segments = parts
+            .uri
+            .path()
+            .split('/')
+            .skip_while(|segment| *segment != "tables")
+            .map(decode);
+        match segments
+            .collect::<std::result::Result<Vec<_>, _>>()
+            .as_deref()
+        {
+            Ok([_, table, _, key @ ..]) => Ok(Self(Name(table.clone()), KeySegments(key.to_vec()))),
+            _ => Err(ApiError::bad_request("the path is not UTF-8")),
+        }
+    }
+}
+
+impl KeySegments {
+    /// The key as a row of strings, which every type of key column accepts.
+    pub(super) fn to_json(&self, key: &[String]) -> Result<Bytes> {
+        if self.0.len() != key.len() {
+            return Err(ApiError::bad_request(format!(
+                "its key is {key:?}, and the path needs one segment for each"
+            )));
+        }
+        let row: serde_json::Value = key.iter().cloned().zip(self.0.iter().cloned()).collect();
+        Ok(row.to_string().into())
     }
 }
 

@@ -4,30 +4,36 @@ mod body;
 mod error;
 mod extract;
 mod monitoring;
+mod reads;
 mod rows;
 mod sources;
 mod tables;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use memwal_ingest::{Engine, Sources};
+use memwal_query::Runner;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
 use crate::Failure;
+use crate::readers::Readers;
 use error::ApiError;
 
 /// What the routes share.
 pub(crate) struct App {
     pub(crate) engine: Arc<Engine>,
     pub(crate) sources: Sources,
+    readers: Arc<Readers>,
+    runner: Runner,
     metrics: PrometheusHandle,
     requests: TaskTracker,
     is_ready: AtomicBool,
@@ -36,8 +42,14 @@ pub(crate) struct App {
 type Shared = State<Arc<App>>;
 
 impl App {
-    pub(crate) fn new(engine: Arc<Engine>, sources: Sources) -> Result<Self, Failure> {
+    pub(crate) fn new(
+        engine: Arc<Engine>,
+        sources: Sources,
+        query_time: Duration,
+    ) -> Result<Self, Failure> {
         Ok(Self {
+            readers: Readers::new(engine.clone()).into(),
+            runner: Runner::new(engine.options().query_bytes(), query_time)?,
             engine,
             sources,
             metrics: monitoring::install_recorder()?,
@@ -56,6 +68,7 @@ impl App {
                     .delete(tables::drop),
             )
             .route("/tables/{table}/rows", post(rows::write))
+            .route("/tables/{table}/rows/{*key}", delete(rows::delete))
             .route("/tables/{table}/sync", post(tables::sync))
             .route("/tables/{table}/optimize", post(tables::optimize))
             .route("/tables/{table}/resume", post(tables::resume))
@@ -65,8 +78,16 @@ impl App {
             .route("/sources/{source}/reset", post(sources::reset))
             .route("/sources/{source}/replay", post(sources::replay))
             .route_layer(middleware::from_fn_with_state(self.clone(), run_to_the_end));
+        // A read, in contrast, stops when its client leaves.
+        let reads = Router::new()
+            .route("/tables/{table}/rows/{*key}", get(reads::row))
+            .route("/tables/{table}/lookup", post(reads::lookup))
+            .route("/tables/{table}/search", post(reads::search))
+            .route("/tables/{table}/versions", get(reads::versions))
+            .route("/tables/{table}/changes", get(reads::changes))
+            .route("/sql", post(reads::sql));
         Router::new()
-            .nest("/api/v1", api)
+            .nest("/api/v1", api.merge(reads))
             .route("/healthz", get(monitoring::health))
             .route("/readyz", get(monitoring::readiness))
             .route("/metrics", get(monitoring::metrics))

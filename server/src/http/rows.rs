@@ -1,4 +1,4 @@
-//! `POST /tables/{t}/rows`.
+//! The routes that write rows.
 
 use axum::Json;
 use axum::extract::{Request, State};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Shared;
 use super::body::Incoming;
 use super::error::{ApiError, Result};
-use super::extract::{Name, parameters};
+use super::extract::{KeyPath, Name, parameters};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -57,15 +57,57 @@ pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> R
         .on_table(async |table| write_body(&app.engine, &table, &parts, &mut incoming).await)
         .await;
     incoming.discard().await;
-    let written = written?;
-    Ok(Json(Reply {
-        accepted: written.accepted,
-        stale: 0,
-        rejected_count: Some(written.rejected_count)
-            .filter(|count| *count > written.rejected.len()),
-        rejected: written.rejected.into_iter().map(ApiError::from).collect(),
-        created: written.created,
-    }))
+    Ok(Json(written?.into()))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoParameters {}
+
+pub(super) async fn delete(
+    State(app): Shared,
+    KeyPath(name, segments): KeyPath,
+    parts: Parts,
+) -> Result<Json<Reply>> {
+    name.on_table(async |table| {
+        let NoParameters {} = parameters(&parts)?;
+        let key = app
+            .engine
+            .table(&table)
+            .await?
+            .table()
+            .base()
+            .settings()
+            .key
+            .clone();
+        let mut request = WriteRequest::new(
+            Body::new(segments.to_json(&key)?, Format::Json),
+            Reservation::default(),
+        );
+        (request.op, request.idempotency_key) = (Op::Delete, idempotency_key(&parts.headers)?);
+        Ok(Json(app.engine.write(&table, request).await?.into()))
+    })
+    .await
+}
+
+impl From<Written> for Reply {
+    fn from(written: Written) -> Self {
+        Self {
+            accepted: written.accepted,
+            stale: 0,
+            rejected_count: Some(written.rejected_count)
+                .filter(|count| *count > written.rejected.len()),
+            rejected: written.rejected.into_iter().map(ApiError::from).collect(),
+            created: written.created,
+        }
+    }
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>> {
+    match headers.get("idempotency-key") {
+        Some(key) if key.is_empty() => Err(ApiError::bad_request("`Idempotency-Key` is empty")),
+        key => Ok(key.map(|key| key.as_bytes().to_vec())),
+    }
 }
 
 async fn write_body(
@@ -81,10 +123,7 @@ async fn write_body(
         create,
     } = parameters(parts)?;
     let format = declared_format(&parts.headers)?;
-    let idempotency_key = parts.headers.get("idempotency-key");
-    if idempotency_key.is_some_and(|key| key.is_empty()) {
-        return Err(ApiError::bad_request("`Idempotency-Key` is empty"));
-    }
+    let idempotency_key = idempotency_key(&parts.headers)?;
 
     let mut memory = Reservation::default();
     let bytes = incoming
@@ -100,7 +139,7 @@ async fn write_body(
     }
     let key = key.map(|names| names.split(',').map(String::from).collect());
     request.create_with_key = key.or(create.then(Vec::new));
-    request.idempotency_key = idempotency_key.map(|key| key.as_bytes().to_vec());
+    request.idempotency_key = idempotency_key;
     Ok(engine.write(table, request).await?)
 }
 

@@ -1,12 +1,10 @@
 //! Reading a generation, ours or one that Lance's writer flushed.
 
-use std::sync::Arc;
+use arrow::array::AsArray;
 
-use arrow::array::{AsArray, RecordBatch};
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
-use lance::dataset::mem_wal::arrow_schema_with_field_ids;
+
 use lance_table::format::DataFile;
 use memwal_memtable::Keys;
 use object_store::path::Path;
@@ -14,9 +12,7 @@ use roaring::RoaringBitmap;
 
 use crate::data_file::read_columns;
 use crate::layout::TOMBSTONE;
-use crate::{
-    Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys, read_physical_rows,
-};
+use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]
@@ -47,50 +43,40 @@ impl Table {
         })
     }
 
-    async fn read_generation(&self, dir: &Path) -> Result<StoredGeneration> {
-        let dataset = self.storage().open_dataset(dir).await?;
-        let dataset = dataset.ok_or_else(|| Error::Damaged("it is missing".into()))?;
-        let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
-            return Err(Error::Damaged("it must have exactly one fragment".into()));
-        };
-        let layout = self.base().layout().clone();
-        let mut generation = StoredGeneration {
-            dir: dir.clone(),
-            rows: fragment.physical_rows().await? as u32,
-            keys: None,
-            superseded: deleted_rows(&fragment).await?,
-            tombstones: RoaringBitmap::new(),
-            fragment,
-        };
-        if layout.is_keyed() {
-            generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
-        }
-        if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
-            let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
-            let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
-            generation.tombstones = flags
-                .flat_map(|flags| flags.values().set_indices_u32())
-                .collect();
-        }
-        Ok(generation)
+    fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
+        Box::pin(async move {
+            let dataset = self.storage().open_dataset(dir).await?;
+            let dataset = dataset.ok_or_else(|| Error::Damaged("it is missing".into()))?;
+            let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
+                return Err(Error::Damaged("it must have exactly one fragment".into()));
+            };
+            let layout = self.base().layout().clone();
+            let mut generation = StoredGeneration {
+                dir: dir.clone(),
+                rows: fragment.physical_rows().await? as u32,
+                keys: None,
+                superseded: deleted_rows(&fragment).await?,
+                tombstones: RoaringBitmap::new(),
+                fragment,
+            };
+            if layout.is_keyed() {
+                generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
+            }
+            if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
+                let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
+                let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
+                generation.tombstones = flags
+                    .flat_map(|flags| flags.values().set_indices_u32())
+                    .collect();
+            }
+            Ok(generation)
+        })
     }
 }
 
 impl StoredGeneration {
-    /// All rows in order, superseded ones and tombstones too, with their field ids.
-    pub async fn read(&self) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        let schema = self.fragment.schema();
-        let with_ids = Arc::new(arrow_schema_with_field_ids(schema));
-        let relabel = move |batch: RecordBatch| {
-            let options = arrow::array::RecordBatchOptions::new().with_match_field_names(false);
-            let columns = batch.columns().to_vec();
-            let relabelled = RecordBatch::try_new_with_options(with_ids.clone(), columns, &options);
-            std::future::ready(relabelled.map_err(Error::from))
-        };
-        Ok(read_physical_rows(&self.fragment, schema)
-            .await?
-            .and_then(relabel)
-            .boxed())
+    pub fn fragment(&self) -> &FileFragment {
+        &self.fragment
     }
 
     /// The path of the generation's data file, and its description as a file of `base`: the same

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::array::RecordBatch;
+use futures::future::BoxFuture;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::feature_flags::apply_feature_flags;
 use lance_table::format::{Fragment, Manifest};
@@ -23,38 +24,40 @@ use crate::{
 
 impl Table {
     /// Returns once all files are durable. Nobody sees them until [`Shard::publish`] lists them.
-    pub async fn write_generation(
-        &self,
-        shard: &Shard,
+    pub fn write_generation<'a>(
+        &'a self,
+        shard: &'a Shard,
         number: Generation,
-        rows: &Snapshot,
-    ) -> Result<GenerationRef> {
-        let base = self.base();
-        let stored = rows
-            .batches
-            .iter()
-            .map(|batch| base.layout().to_stored(batch));
-        let batches = coalesce(stored.collect::<Result<_>>()?)?;
-        let generation = GenerationRef {
-            number,
-            dir_name: format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0),
-            rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
-            memory_bytes: batches.iter().map(batch_bytes).sum::<usize>() as u64,
-        };
-        let dir = shard.dir().clone().join(generation.dir_name.as_str());
-        // No write is cancelled when another fails, so none can land after the clean-up below.
-        let (dataset, sidecars) = tokio::join!(
-            write_dataset(&base, &dir, &batches, rows.superseded.clone()),
-            sidecars::write(&base, &dir, &batches),
-        );
-        if let Err(error) = dataset.and(sidecars) {
-            // The name is this attempt's own and was never published.
-            if let Err(error) = self.storage().delete_dir(&dir).await {
-                tracing::debug!(%error, "could not remove a failed flush's files");
+        rows: &'a Snapshot,
+    ) -> BoxFuture<'a, Result<GenerationRef>> {
+        Box::pin(async move {
+            let base = self.base();
+            let stored = rows
+                .batches
+                .iter()
+                .map(|batch| base.layout().to_stored(batch));
+            let batches = coalesce(stored.collect::<Result<_>>()?)?;
+            let generation = GenerationRef {
+                number,
+                dir_name: format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0),
+                rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
+                memory_bytes: batches.iter().map(batch_bytes).sum::<usize>() as u64,
+            };
+            let dir = shard.dir().clone().join(generation.dir_name.as_str());
+            // No write is cancelled when another fails, so none can land after the clean-up below.
+            let (dataset, sidecars) = tokio::join!(
+                write_dataset(&base, &dir, &batches, rows.superseded.clone()),
+                sidecars::write(&base, &dir, &batches),
+            );
+            if let Err(error) = dataset.and(sidecars) {
+                // The name is this attempt's own and was never published.
+                if let Err(error) = self.storage().delete_dir(&dir).await {
+                    tracing::debug!(%error, "could not remove a failed flush's files");
+                }
+                return Err(error);
             }
-            return Err(error);
-        }
-        Ok(generation)
+            Ok(generation)
+        })
     }
 }
 

@@ -22,6 +22,7 @@ pub use takeover::Claim;
 use crate::{Error, Generation, GenerationRef, Result, Storage};
 
 pub(crate) const SHARDS_DIR: &str = "_mem_wal";
+const LOG_DIR: &str = "wal";
 /// How many shards are read or written at a time when all of a table's are.
 pub(crate) const SHARDS_AT_ONCE: usize = 32;
 
@@ -71,12 +72,35 @@ impl Shard {
     }
 
     pub fn log(&self) -> Log {
-        Log::new(self.storage.store(), self.dir.clone().join("wal"))
+        Log::new(self.storage.store(), self.dir.clone().join(LOG_DIR))
     }
 
     /// The latest manifest that this process has seen.
     pub fn manifest(&self) -> Arc<ShardManifest> {
         self.latest.lock().clone()
+    }
+
+    /// The highest manifest in storage, without making it the one that [`Self::manifest`] gives.
+    pub async fn peek_manifest(&self) -> Result<Arc<ShardManifest>> {
+        let twin = Self {
+            id: self.id,
+            storage: self.storage.clone(),
+            dir: self.dir.clone(),
+            latest: self.manifest().into(),
+            claimed: Mutex::default(),
+        };
+        twin.refresh().await
+    }
+
+    /// The end of a log that another process writes.
+    pub async fn last_durable_entry(&self) -> Result<Position> {
+        let last = self.log().last().await?;
+        // An entry is visible a moment before it is durable. A read-only copy cannot be synced, but
+        // then nobody is writing to it either.
+        if let Err(error) = self.storage.sync_dir(&self.dir.clone().join(LOG_DIR)).await {
+            tracing::debug!(%error, "could not sync a log before reading it");
+        }
+        Ok(last)
     }
 
     /// Records that the entries up to `through` are flushed, to `generation` if they had rows.

@@ -26,6 +26,22 @@ impl ShardId {
 }
 
 impl Base {
+    /// The shards that some of these keys belong to, each with the indices of its keys.
+    pub fn shards_of(&self, keys: &RecordBatch) -> Result<Vec<(usize, UInt32Array)>> {
+        if self.settings().shards == 1 {
+            return Ok(vec![(
+                0,
+                UInt32Array::from_iter_values(0..keys.num_rows() as u32),
+            )]);
+        }
+        Ok(self
+            .route(keys)?
+            .into_iter()
+            .enumerate()
+            .filter(|(_, rows)| !rows.is_empty())
+            .collect())
+    }
+
     /// For each bucket of a keyed table, the indices of the rows that belong to it, ascending.
     pub fn route(&self, stored: &RecordBatch) -> Result<Vec<UInt32Array>> {
         let settings = self.settings();

@@ -1,0 +1,189 @@
+//! The way back: batches as JSON, CSV or an Arrow stream. The JSON can be posted again as it is.
+
+use std::fmt::Write;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::util::display::array_value_to_string;
+use arrow_ipc::writer::StreamWriter;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use crate::types::is_json;
+use crate::{Error, Limits, Value, cell, parse_json};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Encoding {
+    /// `{"rows": [...]}`
+    Json,
+    /// A text that a spreadsheet would run as a formula gets an apostrophe before it.
+    Csv,
+    /// Every text as it is.
+    RawCsv,
+    Arrow,
+}
+
+/// Writes one answer, batch by batch. Only [`Self::finish`] makes it complete.
+pub struct Encoder {
+    encoding: Encoding,
+    text: String,
+    arrow: Option<StreamWriter<Vec<u8>>>,
+    has_rows: bool,
+}
+
+impl Encoder {
+    /// `numbers` become members of a JSON answer, before its rows.
+    pub fn new(
+        encoding: Encoding,
+        schema: &SchemaRef,
+        numbers: &[(&str, u64)],
+    ) -> Result<Self, Error> {
+        let mut encoder = Self {
+            encoding,
+            text: String::new(),
+            arrow: None,
+            has_rows: false,
+        };
+        match encoding {
+            Encoding::Arrow => encoder.arrow = Some(StreamWriter::try_new(Vec::new(), schema)?),
+            Encoding::Json => {
+                let members: String = numbers
+                    .iter()
+                    .map(|(name, number)| format!("\"{name}\":{number},"))
+                    .collect();
+                encoder.text = format!("{{{members}\"rows\":[");
+            }
+            Encoding::Csv | Encoding::RawCsv => encoder.csv_line(
+                schema
+                    .fields()
+                    .iter()
+                    .map(|field| Value::Text(field.name().into())),
+            ),
+        }
+        Ok(encoder)
+    }
+
+    /// The bytes of these rows, after any that come before them.
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
+        if let Some(writer) = &mut self.arrow {
+            writer.write(batch)?;
+            return Ok(std::mem::take(writer.get_mut()));
+        }
+        for row in 0..batch.num_rows() {
+            if self.encoding == Encoding::Json {
+                self.text.push_str(if self.has_rows { "," } else { "" });
+                self.has_rows = true;
+                write_json_row(&mut self.text, batch, row);
+            } else {
+                self.csv_line(cells(batch, row).map(|(_, value)| value));
+            }
+        }
+        Ok(std::mem::take(&mut self.text).into_bytes())
+    }
+
+    pub fn finish(mut self) -> Result<Vec<u8>, Error> {
+        if let Some(writer) = self.arrow {
+            return Ok(writer.into_inner()?);
+        }
+        self.text.push_str(if self.encoding == Encoding::Json {
+            "]}"
+        } else {
+            ""
+        });
+        Ok(self.text.into_bytes())
+    }
+
+    /// A null is an empty field, and an empty text is `""`.
+    fn csv_line<'a>(&mut self, values: impl Iterator<Item = Value<'a>>) {
+        for (index, value) in values.enumerate() {
+            self.text.push_str(if index > 0 { "," } else { "" });
+            let Some(text) = plain_text(&value) else {
+                continue;
+            };
+            let is_formula = matches!(value, Value::Text(_))
+                && text.starts_with(['=', '+', '-', '@', '\t', '\r']);
+            let guard = if is_formula && self.encoding == Encoding::Csv {
+                "'"
+            } else {
+                ""
+            };
+            match text.is_empty() || text.contains([',', '"', '\n', '\r', ';', '\t']) {
+                true => self
+                    .text
+                    .extend(["\"", guard, &text.replace('"', "\"\""), "\""]),
+                false => self.text.extend([guard, &text]),
+            }
+        }
+        self.text.push('\n');
+    }
+}
+
+/// Appends one row as a JSON object.
+pub fn write_json_row(out: &mut String, batch: &RecordBatch, row: usize) {
+    let members = cells(batch, row).map(|(field, value)| (field.name().into(), value));
+    // Writing to a string cannot fail.
+    let _ = write!(out, "{}", Value::Object(members.collect()));
+}
+
+/// Each cell of a row as a table or CSV shows it. A null has no text.
+pub fn row_texts(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Option<String>> {
+    cells(batch, row).map(|(_, value)| plain_text(&value))
+}
+
+fn plain_text(value: &Value<'_>) -> Option<String> {
+    Some(match value {
+        Value::Null => return None,
+        Value::Text(text) | Value::Quoted(text) => text.to_string(),
+        Value::Bytes(bytes) => BASE64_STANDARD.encode(bytes),
+        Value::Float32(number) => format!("{number:?}"),
+        Value::Float64(number) => format!("{number:?}"),
+        other => other.canonical_text().unwrap_or_else(|| other.to_string()),
+    })
+}
+
+fn cells(batch: &RecordBatch, row: usize) -> impl Iterator<Item = (&Field, Value<'_>)> {
+    let columns = batch.schema_ref().fields().iter().zip(batch.columns());
+    columns.map(move |(field, column)| (field.as_ref(), for_output(read(column, row), field)))
+}
+
+/// SQL can make types that no column has, such as intervals. Arrow spells those.
+fn read(column: &ArrayRef, row: usize) -> Value<'_> {
+    let spelled = |_| {
+        array_value_to_string(column, row).map_or(Value::Null, |text| Value::Quoted(text.into()))
+    };
+    cell::read(column, row, &mut { usize::MAX }).unwrap_or_else(spelled)
+}
+
+/// Decimals become strings, which no reader rounds, and `json` cells become the JSON that they hold.
+fn for_output<'a>(value: Value<'a>, field: &Field) -> Value<'a> {
+    use DataType::*;
+    match (value, field.data_type()) {
+        (decimal @ Value::Decimal { .. }, _) => Value::Quoted(decimal.to_string().into()),
+        (Value::Text(std::borrow::Cow::Borrowed(text)), _) if is_json(field) => {
+            let limits = Limits {
+                nesting: u8::MAX.into(),
+                ..Limits::default()
+            };
+            match parse_json(text.as_bytes(), &limits) {
+                // Like any other text, it must not reach a spreadsheet as a formula.
+                Ok(Value::Quoted(inner)) => Value::Text(inner),
+                parsed => parsed.unwrap_or(Value::Text(text.into())),
+            }
+        }
+        (Value::List(items), List(item) | LargeList(item) | FixedSizeList(item, _)) => Value::List(
+            items
+                .into_iter()
+                .map(|value| for_output(value, item))
+                .collect(),
+        ),
+        (Value::Object(members), Struct(fields)) => Value::Object(
+            members
+                .into_iter()
+                .zip(fields)
+                .map(|((name, value), field)| (name, for_output(value, field)))
+                .collect(),
+        ),
+        (other, _) => other,
+    }
+}

@@ -1,0 +1,82 @@
+//! Why a read has no answer.
+
+use datafusion::error::DataFusionError;
+use memwal_table::Error as TableError;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Table(#[from] TableError),
+    #[error("{0}")]
+    NoSuchVersion(String),
+    #[error("{0} has expired; the table's `retain` says how long versions stay")]
+    Expired(String),
+    #[error("the query took longer than `limits.query_time` allows")]
+    TimedOut,
+    #[error("the query needs more than its share of the memory budget")]
+    OutOfMemory,
+    #[error("overloaded: too many queries are running; try again shortly")]
+    Busy,
+    #[error("the query crashed; see the log")]
+    Crashed,
+    /// A failure of one table in a query that may read several.
+    #[error("table `{0}`: {1}")]
+    InTable(String, Box<Error>),
+}
+
+impl Error {
+    pub(crate) fn in_table(self, name: &str) -> Self {
+        Self::InTable(name.into(), self.into())
+    }
+}
+
+pub(crate) fn invalid(problem: impl Into<String>) -> Error {
+    TableError::Invalid(problem.into()).into()
+}
+
+impl From<lance::Error> for Error {
+    fn from(error: lance::Error) -> Self {
+        Self::Table(error.into())
+    }
+}
+
+impl From<arrow::error::ArrowError> for Error {
+    fn from(error: arrow::error::ArrowError) -> Self {
+        Self::Table(error.into())
+    }
+}
+
+impl From<Error> for DataFusionError {
+    fn from(error: Error) -> Self {
+        Self::External(error.into())
+    }
+}
+
+/// Unless storage or memory failed, the query itself is at fault.
+impl From<DataFusionError> for Error {
+    fn from(error: DataFusionError) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| {
+            cause.source()
+        });
+        for cause in causes {
+            if let Some(ours) = cause.downcast_ref::<Self>() {
+                return ours.clone();
+            }
+            if let Some(
+                lance::Error::IO { .. }
+                | lance::Error::NotFound { .. }
+                | lance::Error::CorruptFile { .. },
+            ) = cause.downcast_ref()
+            {
+                return TableError::Storage(cause.to_string()).into();
+            }
+        }
+        match error.find_root() {
+            DataFusionError::ResourcesExhausted(_) => Self::OutOfMemory,
+            root => invalid(root.strip_backtrace()),
+        }
+    }
+}

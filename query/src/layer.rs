@@ -1,0 +1,197 @@
+//! A level above the base table, and reading rows from any level by their offsets.
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch};
+use arrow::compute::{filter_record_batch, interleave_record_batch};
+use arrow::datatypes::SchemaRef;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use lance::dataset::fragment::FileFragment;
+use memwal_memtable::{Key, KeyMap, Keys, RowRef, SharedMemTable};
+use memwal_table::{StoredGeneration, conform, scan_columns, take_columns};
+use roaring::RoaringBitmap;
+
+use crate::{Error, Result};
+
+/// A generation, with its keys ready to be looked up.
+#[derive(Debug)]
+pub(crate) struct OpenGeneration {
+    stored: StoredGeneration,
+    newest: KeyMap,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Layer {
+    Memory(SharedMemTable),
+    Generation(Arc<OpenGeneration>),
+}
+
+/// What a layer held at one moment. A MemTable grows, but never changes a row.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extent {
+    pub(crate) rows: u32,
+    /// Deletes, and rows that a later one replaces.
+    pub(crate) dead: RoaringBitmap,
+}
+
+/// Where rows are read from.
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Memory(SharedMemTable),
+    File(Box<FileFragment>),
+}
+
+/// The live rows among some consecutive ones.
+pub(crate) struct Chunk {
+    pub(crate) batch: RecordBatch,
+    first: u32,
+    is_live: BooleanArray,
+}
+
+impl OpenGeneration {
+    pub(crate) fn new(stored: StoredGeneration) -> Self {
+        let mut newest = KeyMap::default();
+        if let Some(keys) = &stored.keys {
+            let run = newest.add_run(keys.clone());
+            newest.reserve(stored.rows as usize);
+            (0..stored.rows)
+                .filter(|row| !stored.superseded.contains(*row))
+                .for_each(|row| newest.insert(RowRef { run, row }));
+        }
+        Self { stored, newest }
+    }
+}
+
+impl Layer {
+    /// The offset of the key's newest row here, and whether that row is a delete.
+    pub(crate) fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
+        match self {
+            Self::Memory(memtable) => memtable.read().find(key),
+            Self::Generation(generation) => {
+                let row = generation.newest.find(key).next()?.row;
+                Some((row, generation.stored.tombstones.contains(row)))
+            }
+        }
+    }
+
+    /// The layer as it is now, and the keys of its rows after the `known` ones.
+    pub(crate) fn extent(&self, known: u32) -> (Extent, Vec<Keys>) {
+        match self {
+            Self::Memory(memtable) => {
+                let memtable = memtable.read();
+                (
+                    Extent {
+                        rows: memtable.rows() as u32,
+                        dead: memtable.dead_rows(),
+                    },
+                    memtable.keys_after(known),
+                )
+            }
+            Self::Generation(generation) => {
+                let stored = &generation.stored;
+                let keys = stored.keys.iter().filter(|_| known == 0).cloned().collect();
+                (
+                    Extent {
+                        rows: stored.rows,
+                        dead: &stored.superseded | &stored.tombstones,
+                    },
+                    keys,
+                )
+            }
+        }
+    }
+
+    /// Tells this layer from all others without keeping its rows in memory.
+    pub(crate) fn identity(&self) -> Weak<dyn Any + Send + Sync> {
+        match self {
+            Self::Memory(memtable) => Arc::downgrade(memtable) as _,
+            Self::Generation(generation) => Arc::downgrade(generation) as _,
+        }
+    }
+
+    pub(crate) fn source(&self) -> Source {
+        match self {
+            Self::Memory(memtable) => Source::Memory(memtable.clone()),
+            Self::Generation(generation) => {
+                Source::File(generation.stored.fragment().clone().into())
+            }
+        }
+    }
+}
+
+impl Source {
+    /// `columns` is a part of the stored form, and `offsets` ascend.
+    pub(crate) async fn take(&self, columns: &SchemaRef, offsets: &[u32]) -> Result<RecordBatch> {
+        let memtable = match self {
+            Self::File(fragment) => return Ok(take_columns(fragment, columns, offsets).await?),
+            Self::Memory(memtable) => memtable.read(),
+        };
+        let (mut batches, mut picks, mut current) = (Vec::new(), Vec::new(), None);
+        for offset in offsets {
+            let (batch, first) = memtable.batch_of(*offset);
+            if current.replace(first) != Some(first) {
+                batches.push(conform(batch, columns)?);
+            }
+            picks.push((batches.len() - 1, (offset - first) as usize));
+        }
+        Ok(interleave_record_batch(
+            &batches.iter().collect::<Vec<_>>(),
+            &picks,
+        )?)
+    }
+
+    pub(crate) fn scan(
+        &self,
+        columns: SchemaRef,
+        extent: Extent,
+    ) -> BoxStream<'static, Result<Chunk>> {
+        let batches = match self.clone() {
+            Self::Memory(memtable) => {
+                let batches = memtable.read().batches_before(extent.rows).to_vec();
+                stream::iter(batches)
+                    .map(move |batch| conform(&batch, &columns))
+                    .boxed()
+            }
+            Self::File(fragment) => {
+                stream::once(async move { scan_columns(&fragment, &columns).await })
+                    .try_flatten()
+                    .boxed()
+            }
+        };
+        let mut next = 0;
+        let mut chunk = move |batch: RecordBatch| {
+            let first = next;
+            next += batch.num_rows() as u32;
+            let mut is_live = BooleanBufferBuilder::new(batch.num_rows());
+            is_live.append_n(batch.num_rows(), true);
+            extent
+                .dead
+                .range(first..next)
+                .for_each(|row| is_live.set_bit((row - first) as usize, false));
+            let is_live = BooleanArray::from(is_live.finish());
+            Ok(Chunk {
+                batch: filter_record_batch(&batch, &is_live)?,
+                first,
+                is_live,
+            })
+        };
+        // Rows in memory are always ready, so without this a long scan could not be stopped.
+        let yielding = batches.map_err(Error::from).then(|batch| async {
+            tokio::task::consume_budget().await;
+            batch
+        });
+        yielding.map(move |batch| chunk(batch?)).boxed()
+    }
+}
+
+impl Chunk {
+    /// The offset of each row of the batch.
+    pub(crate) fn offsets(&self) -> impl Iterator<Item = u32> + '_ {
+        self.is_live
+            .values()
+            .set_indices_u32()
+            .map(|row| self.first + row)
+    }
+}

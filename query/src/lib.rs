@@ -1,0 +1,41 @@
+//! Reads that see every acknowledged write, wherever it is: in a MemTable, in a generation or in
+//! the base table.
+//!
+//! `reader` gathers those levels so that no row is missed or seen twice. A read by key (`lookup`)
+//! tries them from the newest down. Every other read takes a `snapshot`, in which `masks` has hidden
+//! each row that a newer one replaces, before any filter or top-k can see it.
+
+// The futures of Lance's scanner nest deeper than the default allows.
+#![recursion_limit = "256"]
+
+mod changes;
+mod error;
+mod history;
+mod layer;
+mod lookup;
+mod masks;
+mod offline;
+mod reader;
+mod runner;
+mod search;
+mod snapshot;
+mod sql;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use futures::stream::BoxStream;
+
+pub use changes::{Changes, ChangesRequest};
+pub use error::{Error, Result};
+pub use history::At;
+pub use offline::StorageCatalog;
+pub use reader::TableReader;
+pub use runner::{Cost, Runner};
+pub use search::Search;
+pub use sql::Catalog;
+
+/// The answer to a read. It keeps the files that it reads for as long as it lives.
+pub struct Rows {
+    pub schema: SchemaRef,
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+}

@@ -1,0 +1,131 @@
+//! Which rows newer ones replace.
+//!
+//! That takes a lookup for each row above the base table, so a shard's masks are kept from one read
+//! to the next. While its layers and the base table stay the same, only new rows are looked up.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::Weak;
+
+use memwal_memtable::{Key, KeyMap, Keys, RowRef};
+use memwal_table::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, read_keys};
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use crate::Result;
+use crate::layer::{Extent, Layer};
+use crate::reader::Levels;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ShardMasks {
+    base_version: u64,
+    identities: Vec<Weak<dyn Any + Send + Sync>>,
+    /// For each layer, oldest first: its extent, and its rows that a newer layer replaces.
+    layers: Vec<(Extent, RoaringBitmap)>,
+    /// Row addresses.
+    pub(crate) base: RoaringTreemap,
+}
+
+impl ShardMasks {
+    /// Each layer's extent, with all its masked rows among the dead.
+    pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> + '_ {
+        self.layers.iter().map(|(extent, replaced)| Extent {
+            rows: extent.rows,
+            dead: &extent.dead | replaced,
+        })
+    }
+
+    /// Brings the layers' masks up to date. Returns the keys that the base table's mask still lacks.
+    fn follow(&mut self, base: &Base, layers: &[Layer]) -> Vec<Keys> {
+        let identities: Vec<_> = layers.iter().map(Layer::identity).collect();
+        let is_prefix = self.identities.len() <= identities.len()
+            && self
+                .identities
+                .iter()
+                .zip(&identities)
+                .all(|(old, new)| old.ptr_eq(new));
+        if self.base_version != base.version() || !is_prefix {
+            *self = Self {
+                base_version: base.version(),
+                ..Self::default()
+            };
+        }
+        self.identities = identities;
+        self.layers.resize_with(layers.len(), Default::default);
+
+        let mut new_keys = Vec::new();
+        for (position, layer) in layers.iter().enumerate() {
+            let keys;
+            (self.layers[position].0, keys) = layer.extent(self.layers[position].0.rows);
+            for (older, (_, replaced)) in layers[..position].iter().zip(&mut self.layers) {
+                replaced.extend(each_key(&keys).filter_map(|key| Some(older.find(key)?.0)));
+            }
+            new_keys.extend(keys);
+        }
+        new_keys
+    }
+}
+
+fn each_key(runs: &[Keys]) -> impl Iterator<Item = Key<'_>> {
+    runs.iter()
+        .flat_map(|keys| (0..keys.rows()).map(|row| keys.get(row)))
+}
+
+/// The masks for `levels`, from those of an earlier read. `None` if a merge has come in between.
+pub(crate) async fn update(
+    mut masks: Vec<ShardMasks>,
+    levels: &Levels,
+    index: &SharedKeyIndex,
+) -> Result<Option<Vec<ShardMasks>>> {
+    masks.resize_with(levels.layers.len(), Default::default);
+    let shards = masks.iter_mut().zip(&levels.layers);
+    let new_keys: Vec<_> = shards
+        .map(|(masks, layers)| masks.follow(&levels.base, layers))
+        .collect();
+    if new_keys.iter().all(Vec::is_empty) {
+        return Ok(Some(masks));
+    }
+    let replaced = match index.at(&levels.base).await? {
+        KeyIndexAt::Ready(index) => new_keys.iter().map(|keys| look_up(&index, keys)).collect(),
+        KeyIndexAt::TooLarge => scan_for(&levels.base, &new_keys).await?,
+        KeyIndexAt::Later => return Ok(None),
+    };
+    for (masks, mut addresses) in masks.iter_mut().zip::<Vec<Vec<u64>>>(replaced) {
+        addresses.sort_unstable();
+        masks.base.extend(addresses);
+    }
+    Ok(Some(masks))
+}
+
+fn look_up(index: &KeyIndex, keys: &[Keys]) -> Vec<u64> {
+    each_key(keys)
+        .flat_map(|key| index.find(key))
+        .map(u64::from)
+        .collect()
+}
+
+/// Finds each shard's keys without the key index, holding one fragment's keys at a time.
+async fn scan_for(base: &Base, keys_by_shard: &[Vec<Keys>]) -> Result<Vec<Vec<u64>>> {
+    let (mut wanted, mut shard_of_run) = (KeyMap::default(), HashMap::new());
+    for (shard, runs) in keys_by_shard.iter().enumerate() {
+        for keys in runs {
+            let run = wanted.add_run(keys.clone());
+            shard_of_run.insert(run, shard);
+            for row in 0..keys.rows() {
+                wanted.replace(RowRef { run, row });
+            }
+        }
+    }
+    let mut found = vec![Vec::new(); keys_by_shard.len()];
+    for fragment in base.dataset().get_fragments() {
+        let (keys, fragment) = (
+            read_keys(&fragment, base.layout()).await?,
+            fragment.metadata().id,
+        );
+        for offset in 0..keys.rows() {
+            if let Some(at) = wanted.find(keys.get(offset)).next() {
+                found[shard_of_run[&at.run]].push(RowAddress { fragment, offset }.into());
+            }
+        }
+    }
+    Ok(found)
+}

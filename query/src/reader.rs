@@ -1,0 +1,146 @@
+//! Gathers a table's levels while rows move down through them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memwal_memtable::MemTables;
+use memwal_table::{Base, GenerationRef, SharedKeyIndex, Table};
+use parking_lot::Mutex;
+
+use crate::Result;
+use crate::layer::{Layer, OpenGeneration};
+use crate::masks::ShardMasks;
+
+/// Each further attempt at a read means that a merge has landed during the last one.
+pub(crate) const MAX_ATTEMPTS: usize = 64;
+
+/// Reads one table, and remembers what is costly to work out again.
+#[derive(Debug)]
+pub struct TableReader {
+    pub(crate) table: Arc<Table>,
+    pub(crate) key_index: Arc<SharedKeyIndex>,
+    pub(crate) masks: tokio::sync::Mutex<Vec<ShardMasks>>,
+    /// False for a reader of storage alone, whose view of the table is fixed when it opens.
+    pub(crate) is_live: bool,
+    shards: Vec<ShardLayers>,
+}
+
+#[derive(Debug)]
+struct ShardLayers {
+    memtables: Arc<MemTables>,
+    /// By directory name.
+    opened: Mutex<HashMap<String, Arc<OpenGeneration>>>,
+}
+
+pub(crate) struct Levels {
+    pub(crate) base: Arc<Base>,
+    /// For each shard that was asked for, its layers, oldest first.
+    pub(crate) layers: Vec<Vec<Layer>>,
+}
+
+impl TableReader {
+    /// `memtables` has those of each shard, in the table's order.
+    pub fn new(
+        table: Arc<Table>,
+        memtables: Vec<Arc<MemTables>>,
+        key_index: Arc<SharedKeyIndex>,
+    ) -> Self {
+        let shards = memtables.into_iter().map(|memtables| ShardLayers {
+            memtables,
+            opened: Mutex::default(),
+        });
+        Self {
+            table,
+            key_index,
+            masks: Default::default(),
+            is_live: true,
+            shards: shards.collect(),
+        }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    pub(crate) fn all_shards(&self) -> Vec<usize> {
+        (0..self.shards.len()).collect()
+    }
+
+    /// Catches up with other programs' commits, and fails if another server has taken the table.
+    pub(crate) async fn refresh(&self) -> Result<Arc<Base>> {
+        if !self.is_live {
+            return Ok(self.table.base());
+        }
+        self.table.check_running()?;
+        self.table.check_owner().await?;
+        Ok(self.table.refresh().await?)
+    }
+
+    /// `None` if a merge came between the steps.
+    ///
+    /// A MemTable is released only after the manifest lists its generation, so reading the MemTables
+    /// before the manifest misses nothing. The base table is read first, so the manifest knows of all
+    /// that it holds, and holding it keeps the files of the generations that it lacks.
+    pub(crate) async fn levels(&self, shards: &[usize]) -> Result<Option<Levels>> {
+        self.table.check_running()?;
+        let base = self.table.base();
+        let mut gathered = Vec::with_capacity(shards.len());
+        for index in shards {
+            let shard = &self.table.shards()[*index];
+            let (mut memtables, manifest) =
+                (self.shards[*index].memtables.list(), shard.manifest());
+            let merged = base.merged(shard.id());
+            if manifest.oldest_generation() > merged.next() {
+                self.table.refresh().await?;
+                return Ok(None);
+            }
+            memtables.retain(|memtable| memtable.read().last_entry() > manifest.replay_after().0);
+            let unmerged: Vec<_> = manifest
+                .generations()
+                .filter(|listed| listed.number > merged)
+                .collect();
+            gathered.push((*index, unmerged, memtables));
+        }
+
+        let mut layers = Vec::with_capacity(shards.len());
+        for (index, unmerged, memtables) in gathered {
+            let mut of_shard = self.open_generations(index, &unmerged).await?;
+            of_shard.extend(memtables.into_iter().map(Layer::Memory));
+            layers.push(of_shard);
+        }
+        Ok(Some(Levels { base, layers }))
+    }
+
+    async fn open_generations(
+        &self,
+        shard: usize,
+        unmerged: &[GenerationRef],
+    ) -> Result<Vec<Layer>> {
+        let opened = &self.shards[shard].opened;
+        opened
+            .lock()
+            .retain(|name, _| unmerged.iter().any(|listed| &listed.dir_name == name));
+        let mut layers = Vec::new();
+        for listed in unmerged {
+            let cached = opened.lock().get(&listed.dir_name).cloned();
+            let generation = match cached {
+                Some(generation) => generation,
+                None => OpenGeneration::new(
+                    self.table
+                        .open_generation(&self.table.shards()[shard], listed)
+                        .await?,
+                )
+                .into(),
+            };
+            opened
+                .lock()
+                .insert(listed.dir_name.clone(), generation.clone());
+            layers.push(Layer::Generation(generation));
+        }
+        Ok(layers)
+    }
+}
+
+pub(crate) fn keeps_changing() -> crate::Error {
+    memwal_table::Error::Storage("the table changes faster than it can be read".into()).into()
+}

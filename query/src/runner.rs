@@ -1,0 +1,113 @@
+//! Runs reads on threads of their own, within a time limit, for as long as somebody listens.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::runtime::Runtime;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Error, Result};
+
+const QUERIES_AT_ONCE: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(2);
+/// DataFusion recurses over a query's syntax, whose depth `sql` bounds. Untouched stack costs nothing.
+const STACK_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cost {
+    /// A read by key, which must not queue behind scans.
+    Small,
+    Scan,
+}
+
+#[derive(Debug)]
+pub struct Runner {
+    runtime: Option<Runtime>,
+    scans: Arc<Semaphore>,
+    time_limit: Duration,
+    pub(crate) environment: Arc<RuntimeEnv>,
+}
+
+impl Runner {
+    /// All sorts, joins and aggregates together may hold `memory_bytes`. They never spill to disk.
+    pub fn new(memory_bytes: usize, time_limit: Duration) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name("memwal-query")
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build();
+        let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_limit(memory_bytes, 1.0)
+            .with_disk_manager_builder(no_disk);
+        Ok(Self {
+            environment: environment.build_arc()?,
+            runtime: Some(runtime.map_err(memwal_table::Error::from)?),
+            scans: Semaphore::new(QUERIES_AT_ONCE).into(),
+            time_limit,
+        })
+    }
+
+    /// Returns once `work` has produced its first item, so that an early failure is this call's.
+    /// Dropping the returned future or stream stops the work.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        cost: Cost,
+        work: impl Future<Output = Result<BoxStream<'static, Result<T>>>> + Send + 'static,
+    ) -> Result<BoxStream<'static, Result<T>>> {
+        let permit = match cost {
+            Cost::Small => None,
+            Cost::Scan => timeout(PATIENCE, self.scans.clone().acquire_owned())
+                .await
+                .map_err(|_| Error::Busy)?
+                .ok(),
+        };
+        let deadline = Instant::now() + self.time_limit;
+        // `None` marks the end, so that a task which dies is not taken for one that finished.
+        let (sender, receiver) = mpsc::channel::<Result<Option<T>>>(2);
+        let produce = async move {
+            let _permit = permit;
+            let items = stream::once(work)
+                .try_flatten()
+                .map_ok(Some)
+                .chain(stream::iter([Ok(None)]));
+            let mut items = items.boxed();
+            while let Some(item) = items.next().await {
+                let has_failed = item.is_err();
+                if sender.send(item).await.is_err() || has_failed {
+                    return;
+                }
+            }
+        };
+        // The deadline holds on this side too, or a client that stops reading would keep its permit.
+        let runtime = self.runtime.as_ref().ok_or(Error::Crashed)?;
+        let task = AbortOnDropHandle::new(runtime.spawn(timeout_at(deadline, produce)));
+
+        let next = move |(mut receiver, task): (mpsc::Receiver<Result<Option<T>>>, _)| async move {
+            let item = match timeout_at(deadline, receiver.recv()).await {
+                Ok(Some(item)) => item?,
+                Ok(None) if Instant::now() < deadline => return Err(Error::Crashed),
+                _ => return Err(Error::TimedOut),
+            };
+            Ok(item.map(|item| (item, (receiver, task))))
+        };
+        let mut items = stream::try_unfold((receiver, task), next).boxed().fuse();
+        let first = items.try_next().await?;
+        Ok(stream::iter(first.map(Ok)).chain(items).boxed())
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        // Dropping a runtime blocks, which is not allowed inside another.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

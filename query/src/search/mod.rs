@@ -1,0 +1,169 @@
+//! Vector, full-text and hybrid search.
+//!
+//! Each half ranks locations in a snapshot: Lance's indexes do that for the rows they cover, and a
+//! scan for the rest. Only the rows of the final answer are fetched.
+
+mod ranking;
+mod scope;
+mod text;
+mod vector;
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Float32Array, RecordBatch};
+use arrow::datatypes::{DataType, Field, Schema};
+use futures::StreamExt;
+use memwal_table::{Base, IndexKind, Metric};
+use serde::Deserialize;
+
+use crate::error::invalid;
+use crate::snapshot::{Columns, fetch_all};
+use crate::{At, Result, Rows, TableReader};
+use scope::Scope;
+
+const DEFAULT_K: usize = 10;
+const MAX_K: usize = 10_000;
+/// A row that neither half ranks first can still be the best of both.
+const HYBRID_DEPTH_FACTOR: usize = 4;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Search {
+    pub vector: Option<Vec<f32>>,
+    pub text: Option<String>,
+    /// The column to search, where the table has more than one that fits.
+    pub column: Option<String>,
+    /// For a hybrid search in which `column` names the vector column.
+    pub text_column: Option<String>,
+    pub k: Option<usize>,
+    /// An SQL condition, applied before the top `k` are chosen.
+    pub filter: Option<String>,
+    pub columns: Option<Vec<String>>,
+    /// By default that of the column's index, or else `l2`.
+    pub metric: Option<Metric>,
+    /// The least number of a vector index's partitions to search.
+    pub nprobes: Option<usize>,
+}
+
+impl TableReader {
+    /// The best rows first, with `_distance` for a vector search and `_score` for the others.
+    pub async fn search(&self, search: Search, at: At) -> Result<Rows> {
+        let k = search.k.unwrap_or(DEFAULT_K);
+        if !(1..=MAX_K).contains(&k) {
+            return Err(invalid(format!("`k` must be from 1 to {MAX_K}")));
+        }
+        let snapshot = self.snapshot(at).await?;
+        let columns = Columns::named(&snapshot.base, search.columns.as_deref())?;
+        let scope = Scope::new(&snapshot, search.filter.as_deref()).await?;
+        let (measure, mut hits) = match (&search.vector, &search.text) {
+            (None, None) => return Err(invalid("give `vector`, `text` or both")),
+            (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
+            (None, Some(text)) => (
+                "_score",
+                text::search(
+                    &scope,
+                    &search.column_for(&snapshot.base, IndexKind::Fts)?,
+                    text,
+                    k,
+                )
+                .await?,
+            ),
+            (Some(_), Some(text)) => {
+                let (depth, column) = (
+                    k * HYBRID_DEPTH_FACTOR,
+                    search.column_for(&snapshot.base, IndexKind::Fts)?,
+                );
+                (
+                    "_score",
+                    ranking::fuse(&[
+                        vector::search(&scope, &search, depth).await?,
+                        text::search(&scope, &column, text, depth).await?,
+                    ]),
+                )
+            }
+        };
+        hits.truncate(k);
+
+        let mut fields = columns.plain.fields().to_vec();
+        fields.push(Field::new(measure, DataType::Float32, false).into());
+        let schema = Arc::new(Schema::new(fields));
+        let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
+        let with_measure = schema.clone();
+        let batches = fetch_all(
+            snapshot,
+            columns,
+            hits.iter().map(|hit| hit.location).collect(),
+        )
+        .map(move |fetched| {
+            let (first, rows) = fetched?;
+            let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
+            Ok(RecordBatch::try_new(
+                with_measure.clone(),
+                [rows.columns(), &[measures]].concat(),
+            )?)
+        });
+        Ok(Rows {
+            schema,
+            batches: batches.boxed(),
+        })
+    }
+}
+
+impl Search {
+    /// The column that was named; or the only one with such an index; or the only one of its type.
+    fn column_for(&self, base: &Base, kind: IndexKind) -> Result<String> {
+        let all = base.layout().columns();
+        let fits = |name: &&String| {
+            all.field_with_name(name)
+                .is_ok_and(|field| kind.works_on(field.data_type()))
+        };
+        let what = if kind == IndexKind::Fts {
+            "string"
+        } else {
+            "vector"
+        };
+        let is_hybrid = self.vector.is_some() && self.text.is_some();
+        // In a hybrid search, `column` may be meant for the other half.
+        let column = self
+            .column
+            .as_ref()
+            .filter(|name| !is_hybrid || fits(name) || all.field_with_name(name).is_err());
+        if let Some(name) = self
+            .text_column
+            .as_ref()
+            .filter(|_| kind == IndexKind::Fts)
+            .or(column)
+        {
+            return Some(name)
+                .filter(fits)
+                .cloned()
+                .ok_or_else(|| invalid(format!("there is no {what} column `{name}`")));
+        }
+        let indexed = base
+            .index_status()
+            .into_iter()
+            .filter(|index| index.kind == Some(kind));
+        let mut candidates: Vec<_> = indexed
+            .map(|index| index.column)
+            .filter(|name| fits(&name))
+            .collect();
+        candidates.dedup();
+        if candidates.is_empty() {
+            candidates.extend(
+                all.fields()
+                    .iter()
+                    .map(|field| field.name())
+                    .filter(fits)
+                    .cloned(),
+            );
+        }
+        match candidates.as_slice() {
+            [only] => Ok(only.clone()),
+            [] => Err(invalid(format!("it has no {what} column to search"))),
+            several => Err(invalid(format!(
+                "name the {what} column to search: one of {several:?}"
+            ))),
+        }
+    }
+}

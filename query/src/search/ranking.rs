@@ -1,0 +1,80 @@
+//! Keeping the best hits, and joining two rankings. There is no I/O here.
+
+use std::collections::HashMap;
+
+use crate::snapshot::Location;
+
+/// The constant of reciprocal rank fusion. It keeps a first place from outweighing all else.
+const FUSION_OFFSET: f32 = 60.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Hit {
+    pub(super) location: Location,
+    pub(super) measure: f32,
+}
+
+/// The `k` best of any number of hits, in memory for twice as many.
+pub(super) struct Best {
+    k: usize,
+    /// 1 where less is better, and -1 where more is.
+    sign: f32,
+    hits: Vec<Hit>,
+}
+
+impl Best {
+    pub(super) fn nearest(k: usize) -> Self {
+        Self {
+            k,
+            sign: 1.0,
+            hits: Vec::new(),
+        }
+    }
+
+    pub(super) fn highest(k: usize) -> Self {
+        Self {
+            k,
+            sign: -1.0,
+            hits: Vec::new(),
+        }
+    }
+
+    /// A row with no measure, such as the cosine to a zero vector, is no hit.
+    pub(super) fn offer(&mut self, location: Location, measure: f32) {
+        if !measure.is_nan() {
+            self.hits.push(Hit { location, measure });
+        }
+        if self.hits.len() >= 2 * self.k.max(512) {
+            self.trim();
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Vec<Hit> {
+        self.trim();
+        self.hits
+    }
+
+    fn trim(&mut self) {
+        let sign = self.sign;
+        self.hits.sort_by(|one, other| {
+            (sign * one.measure)
+                .total_cmp(&(sign * other.measure))
+                .then(one.location.cmp(&other.location))
+        });
+        self.hits.truncate(self.k);
+    }
+}
+
+pub(super) fn fuse(rankings: &[Vec<Hit>]) -> Vec<Hit> {
+    let mut scores: HashMap<Location, f32> = HashMap::new();
+    for (index, hit) in rankings
+        .iter()
+        .flat_map(|ranking| ranking.iter().enumerate())
+    {
+        *scores.entry(hit.location).or_default() += 1.0 / (FUSION_OFFSET + (index + 1) as f32);
+    }
+    let mut best = Best::highest(scores.len());
+    scores
+        .into_iter()
+        .for_each(|(location, score)| best.offer(location, score));
+    best.finish()
+}

@@ -1,0 +1,185 @@
+//! The rows that a search may return: those of a snapshot that pass its filter.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::UInt64Type;
+use datafusion::physical_plan::PhysicalExpr;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use lance::dataset::rowids::load_row_id_sequence;
+use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
+use lance_core::ROW_ADDR;
+use lance_datafusion::planner::Planner;
+use memwal_table::{RowAddress, deleted_rows};
+use roaring::RoaringTreemap;
+
+use crate::Result;
+use crate::error::invalid;
+use crate::layer::Extent;
+use crate::snapshot::{Columns, Location, Place, Snapshot};
+
+/// Lance's planner recurses over a filter, also on threads whose stacks are not ours to size.
+const MAX_FILTER_TOKENS: usize = 256;
+
+pub(super) struct Scope<'a> {
+    pub(super) snapshot: &'a Snapshot,
+    filter: Option<&'a str>,
+    /// The snapshot's mask, by `_rowid`.
+    masked_ids: RoaringTreemap,
+}
+
+/// Live rows of one column.
+pub(super) struct Values {
+    pub(super) locations: Vec<Location>,
+    pub(super) values: ArrayRef,
+    passes: Option<BooleanArray>,
+}
+
+impl Values {
+    pub(super) fn passes(&self, row: usize) -> bool {
+        use arrow::array::Array;
+        self.passes
+            .as_ref()
+            .is_none_or(|passes| passes.is_valid(row) && passes.value(row))
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<&'a str>) -> Result<Self> {
+        filter
+            .map(|filter| crate::sql::check_length(filter, MAX_FILTER_TOKENS))
+            .transpose()?;
+        let mut scope = Self {
+            snapshot,
+            filter,
+            masked_ids: snapshot.masked.clone(),
+        };
+        if snapshot.base.has_stable_row_ids() {
+            scope.masked_ids.clear();
+            for (id, offsets) in snapshot.masked.bitmaps() {
+                let Some(fragment) = snapshot.base.dataset().get_fragment(id as usize) else {
+                    continue;
+                };
+                // A deleted row shares its id with its successor, which has a mask of its own.
+                let offsets = offsets - deleted_rows(&fragment).await?;
+                let ids =
+                    load_row_id_sequence(snapshot.base.dataset(), fragment.metadata()).await?;
+                scope
+                    .masked_ids
+                    .extend(ids.select(offsets.iter().map(|offset| offset as usize)));
+            }
+        }
+        // A bad filter is reported even if there is no row to apply it to.
+        scope.prepare(&[])?;
+        Ok(scope)
+    }
+
+    /// A scanner of the base table that gives addresses, with the mask and the filter before top-k.
+    pub(super) fn scanner(&self) -> Result<Scanner> {
+        let mut scanner = self.snapshot.base.dataset().scan();
+        scanner.empty_project()?.with_row_address().prefilter(true);
+        if let Some(filter) = self.filter {
+            scanner.filter(filter)?;
+        }
+        if !self.masked_ids.is_empty() {
+            scanner.with_row_id_prefilter(RowAddrMask::from_block(RowAddrTreeMap::from(
+                self.masked_ids.clone(),
+            )));
+        }
+        Ok(scanner)
+    }
+
+    pub(super) fn layers(&self) -> impl Iterator<Item = Place> + use<> {
+        (0..self.snapshot.layers.len()).map(Place::Layer)
+    }
+
+    pub(super) async fn scan(
+        &self,
+        place: Place,
+        column: &str,
+    ) -> Result<BoxStream<'static, Result<Values>>> {
+        let extent = match place {
+            Place::Layer(index) => self.snapshot.layers[index].extent.clone(),
+            Place::Fragment(id) => {
+                let masked = self
+                    .snapshot
+                    .masked
+                    .bitmaps()
+                    .find(|(fragment, _)| u64::from(*fragment) == id);
+                let mut dead = masked.map(|(_, rows)| rows.clone()).unwrap_or_default();
+                if let Some(fragment) = self.snapshot.base.dataset().get_fragment(id as usize) {
+                    dead |= deleted_rows(&fragment).await?;
+                }
+                Extent {
+                    rows: u32::MAX,
+                    dead,
+                }
+            }
+        };
+        let (columns, condition) = self.prepare(&[column.into()])?;
+        let chunks = self
+            .snapshot
+            .source(place)?
+            .scan(columns.stored.clone(), extent);
+        let values = chunks.map(move |chunk| {
+            let chunk = chunk?;
+            let batch = columns.to_plain(&chunk.batch)?;
+            Ok(Values {
+                locations: chunk
+                    .offsets()
+                    .map(|offset| Location(place, offset))
+                    .collect(),
+                passes: condition
+                    .as_ref()
+                    .map(|condition| evaluate(condition, &batch))
+                    .transpose()?,
+                values: batch.column(0).clone(),
+            })
+        });
+        Ok(values
+            .try_filter(|values| std::future::ready(!values.locations.is_empty()))
+            .boxed())
+    }
+
+    /// `names` and the filter's columns, with the filter over those. Lance plans it, so that it
+    /// means here what it means in the base table.
+    fn prepare(&self, names: &[String]) -> Result<(Columns, Option<Arc<dyn PhysicalExpr>>)> {
+        let base = &self.snapshot.base;
+        let Some(filter) = self.filter else {
+            return Ok((Columns::named(base, Some(names))?, None));
+        };
+        let all = Columns::all(base)?.plain;
+        let plan = || {
+            let planner = Planner::new(all.clone());
+            let condition = planner.optimize_expr(planner.parse_filter(filter)?)?;
+            let used = condition
+                .column_refs()
+                .into_iter()
+                .map(|column| column.name.clone());
+            let columns = Columns::named(
+                base,
+                Some(&names.iter().cloned().chain(used).collect::<Vec<_>>()),
+            )?;
+            let condition = Planner::new(columns.plain.clone()).create_physical_expr(&condition)?;
+            Ok((columns, Some(condition)))
+        };
+        plan().map_err(|error: crate::Error| invalid(format!("`filter`: {error}")))
+    }
+}
+
+fn evaluate(condition: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<BooleanArray> {
+    let outcome = condition.evaluate(batch)?.into_array(batch.num_rows())?;
+    outcome
+        .as_boolean_opt()
+        .cloned()
+        .ok_or_else(|| invalid("`filter` must be a condition"))
+}
+
+/// Where the rows are that [`Scope::scanner`] gave.
+pub(super) fn locations(found: &RecordBatch) -> impl Iterator<Item = Location> + '_ {
+    let addresses = found[ROW_ADDR].as_primitive::<UInt64Type>().values();
+    addresses
+        .iter()
+        .map(|address| RowAddress::from(*address).into())
+}

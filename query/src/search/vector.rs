@@ -1,0 +1,106 @@
+//! The nearest rows. All distances are exact, so those of different levels compare.
+
+use arrow::array::{Array, AsArray, Float32Array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float32Type};
+use futures::TryStreamExt;
+use lance::index::DatasetIndexInternalExt;
+use lance_core::datatypes::format_field_path;
+use lance_index::metrics::NoOpMetricsCollector;
+use lance_linalg::distance::DistanceType;
+use memwal_table::{Base, IndexKind};
+
+use super::Search;
+use super::ranking::{Best, Hit};
+use super::scope::{Scope, locations};
+use crate::Result;
+use crate::error::invalid;
+
+const DEFAULT_PROBES: usize = 20;
+/// An index ranks by quantised vectors. This many times `k` of its hits are measured exactly.
+const REFINE_FACTOR: u32 = 4;
+
+pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Result<Vec<Hit>> {
+    let base = &scope.snapshot.base;
+    let column = search.column_for(base, IndexKind::Vector)?;
+    let query = search.vector.clone().unwrap_or_default();
+    let DataType::FixedSizeList(item, length) = base
+        .layout()
+        .columns()
+        .field_with_name(&column)?
+        .data_type()
+    else {
+        return Err(invalid(format!("`{column}` is not a vector column")));
+    };
+    if query.len() != *length as usize || !query.iter().all(|number| number.is_finite()) {
+        return Err(invalid(format!(
+            "`vector` has {} numbers, but `{column}` takes {length} finite ones",
+            query.len()
+        )));
+    }
+    let metric = match search.metric {
+        Some(metric) => metric.into(),
+        None => default_metric(base, &column).await?,
+    };
+    if metric == DistanceType::Cosine && query.iter().all(|number| *number == 0.0) {
+        return Err(invalid(
+            "a zero `vector` has no cosine distance to anything",
+        ));
+    }
+    let query = cast(&Float32Array::from(query), item.data_type())?;
+    let mut best = Best::nearest(k);
+
+    if base.rows() > 0 {
+        let mut scanner = scope.scanner()?;
+        scanner
+            .nearest(&format_field_path(&[&column]), &query, k)?
+            .distance_metric(metric)
+            .refine(REFINE_FACTOR);
+        let found = scanner
+            .minimum_nprobes(search.nprobes.unwrap_or(DEFAULT_PROBES).max(1))
+            .try_into_batch()
+            .await?;
+        let distances = found["_distance"].as_primitive::<Float32Type>();
+        locations(&found)
+            .zip(distances)
+            .for_each(|(location, distance)| best.offer(location, distance.unwrap_or(f32::NAN)));
+    }
+    for place in scope.layers() {
+        let mut chunks = scope.scan(place, &column).await?;
+        while let Some(chunk) = chunks.try_next().await? {
+            let distances = metric.arrow_batch_func()(&query, chunk.values.as_fixed_size_list())?;
+            for row in
+                (0..distances.len()).filter(|row| chunk.values.is_valid(*row) && chunk.passes(*row))
+            {
+                best.offer(chunk.locations[row], distances.value(row));
+            }
+        }
+    }
+    Ok(best.finish())
+}
+
+/// The definition decides even while its index is not trained yet.
+async fn default_metric(base: &Base, column: &str) -> Result<DistanceType> {
+    let mut declared = base.settings().indexes.iter();
+    if let Some(index) =
+        declared.find(|index| index.kind == IndexKind::Vector && index.column == column)
+    {
+        return Ok(index.metric.unwrap_or_default().into());
+    }
+    let Some(segment) = base
+        .live_segments(column, IndexKind::Vector)
+        .first()
+        .copied()
+    else {
+        return Ok(DistanceType::L2);
+    };
+    Ok(base
+        .dataset()
+        .open_vector_index(
+            &format_field_path(&[column]),
+            &segment.uuid,
+            &NoOpMetricsCollector,
+        )
+        .await?
+        .metric_type())
+}

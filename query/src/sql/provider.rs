@@ -1,0 +1,294 @@
+//! A snapshot as DataFusion's table: Lance's own plan for the base table, united with the layers.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BooleanArray, BooleanBufferBuilder, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::error::Result as SqlResult;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, Operator, TableProviderFilterPushDown, TableType, Volatility, create_udf,
+};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::expressions::col;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use datafusion::physical_plan::union::UnionExec;
+use datafusion::prelude::ident;
+use futures::{StreamExt, stream};
+use lance_core::ROW_ADDR;
+use memwal_table::{Base, RowAddress};
+use roaring::RoaringTreemap;
+
+use crate::Result;
+use crate::snapshot::{Columns, MaskedLayer, Snapshot, scanner_of};
+
+const READ_AHEAD_BYTES: u64 = 32 << 20;
+const BATCH_BYTES: u64 = 4 << 20;
+
+#[derive(Debug)]
+pub(super) struct SnapshotTable {
+    snapshot: Arc<Snapshot>,
+    schema: SchemaRef,
+}
+
+impl SnapshotTable {
+    pub(super) fn new(snapshot: Snapshot) -> Result<Self> {
+        Ok(Self {
+            schema: Columns::all(&snapshot.base)?.plain,
+            snapshot: snapshot.into(),
+        })
+    }
+
+    async fn base_plan(
+        &self,
+        session: &dyn Session,
+        names: &[String],
+        filter: Option<Expr>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut scanner = scanner_of(&self.snapshot.base, names)?;
+        scanner
+            .io_buffer_size(READ_AHEAD_BYTES)
+            .batch_size_bytes(BATCH_BYTES);
+        let has_mask = !self.snapshot.masked.is_empty();
+        if has_mask || names.is_empty() {
+            scanner.with_row_address();
+        }
+        // The filter is applied again above, so one that Lance cannot plan is only an advantage lost.
+        let filtered = match filter {
+            Some(filter) => scanner.clone().filter_expr(filter).create_plan().await.ok(),
+            None => None,
+        };
+        let mut plan = match filtered {
+            Some(plan) => plan,
+            None => scanner.create_plan().await?,
+        };
+        // Lance's own mask would keep it from using a scalar index for the filter.
+        if has_mask {
+            let is_live = session
+                .create_physical_expr(self.is_unmasked(), &DFSchema::try_from(plan.schema())?)?;
+            plan = Arc::new(FilterExec::try_new(is_live, plan)?);
+        }
+        let columns = names
+            .iter()
+            .map(|name| Ok((col(name, &plan.schema())?, name.clone())));
+        Ok(Arc::new(ProjectionExec::try_new(
+            columns.collect::<SqlResult<Vec<_>>>()?,
+            plan,
+        )?))
+    }
+
+    fn is_unmasked(&self) -> Expr {
+        let snapshot = self.snapshot.clone();
+        let check = move |arguments: &[ColumnarValue]| {
+            let addresses = arguments[0].to_array(1)?;
+            Ok(ColumnarValue::Array(Arc::new(unmasked(
+                &snapshot.masked,
+                addresses.as_primitive::<UInt64Type>().values(),
+            ))))
+        };
+        let function = create_udf(
+            "is_not_replaced",
+            vec![DataType::UInt64],
+            DataType::Boolean,
+            Volatility::Volatile,
+            Arc::new(check),
+        );
+        function.call(vec![ident(ROW_ADDR)])
+    }
+}
+
+/// A scan gives ascending runs of addresses, which are walked in step with the mask.
+fn unmasked(masked: &RoaringTreemap, addresses: &[u64]) -> BooleanArray {
+    let mut is_live = BooleanBufferBuilder::new(addresses.len());
+    is_live.append_n(addresses.len(), true);
+    let mut start = 0;
+    for run in addresses.chunk_by(|one, next| one < next && one >> 32 == next >> 32) {
+        let (first, last) = (
+            RowAddress::from(run[0]),
+            RowAddress::from(run[run.len() - 1]),
+        );
+        let dead = masked
+            .bitmaps()
+            .find(|(fragment, _)| u64::from(*fragment) == first.fragment);
+        match dead {
+            // A selective filter leaves fewer rows than there are masked ones between them.
+            Some((_, dead))
+                if dead.range_cardinality(first.offset..=last.offset) > 4 * run.len() as u64 =>
+            {
+                let hits = run
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, address)| dead.contains(**address as u32));
+                hits.for_each(|(row, _)| is_live.set_bit(start + row, false));
+            }
+            Some((_, dead)) => {
+                let mut row = 0;
+                for offset in dead.range(first.offset..=last.offset) {
+                    while (run[row] as u32) < offset {
+                        row += 1;
+                    }
+                    is_live.set_bit(
+                        start + row,
+                        is_live.get_bit(start + row) && run[row] as u32 != offset,
+                    );
+                }
+            }
+            None => {}
+        }
+        start += run.len();
+    }
+    is_live.finish().into()
+}
+
+#[async_trait]
+impl TableProvider for SnapshotTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> SqlResult<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> SqlResult<Arc<dyn ExecutionPlan>> {
+        let all: Vec<_> = (0..self.schema.fields().len()).collect();
+        let names: Vec<_> = projection
+            .unwrap_or(&all)
+            .iter()
+            .map(|index| self.schema.field(*index).name().clone())
+            .collect();
+        let mut plans = vec![
+            self.base_plan(session, &names, conjunction(filters.iter().cloned()))
+                .await?,
+        ];
+
+        let shards = filters
+            .iter()
+            .find_map(|filter| shards_matching(&self.snapshot.base, filter));
+        let mut layers = self.snapshot.layers.clone();
+        layers.retain(|layer| {
+            shards
+                .as_ref()
+                .is_none_or(|shards| shards.contains(&layer.shard))
+        });
+        if !layers.is_empty() {
+            let columns = Columns::named(&self.snapshot.base, Some(&names))?;
+            let per_partition = layers.len().div_ceil(session.config().target_partitions());
+            let partitions = layers.chunks(per_partition).map(|layers| {
+                Arc::new(Layers {
+                    layers: layers.to_vec(),
+                    columns: columns.clone(),
+                }) as _
+            });
+            plans.push(Arc::new(StreamingTableExec::try_new(
+                columns.plain.clone(),
+                partitions.collect(),
+                None,
+                [],
+                false,
+                None,
+            )?));
+        }
+        UnionExec::try_new(plans)
+    }
+}
+
+/// The only shards whose rows can pass `filter`, if it fixes the first key column.
+fn shards_matching(base: &Base, filter: &Expr) -> Option<Vec<usize>> {
+    let key = base.layout().key().project(&[0]).ok()?;
+    let mut values = Vec::new();
+    fixed_values(filter, key.field(0).name(), &mut values)?;
+    let keys =
+        RecordBatch::try_new(key.into(), vec![ScalarValue::iter_to_array(values).ok()?]).ok()?;
+    Some(
+        base.shards_of(&keys)
+            .ok()?
+            .into_iter()
+            .map(|(shard, _)| shard)
+            .collect(),
+    )
+}
+
+/// Succeeds if `filter` is true only where `column` has one of the values that this collects.
+fn fixed_values(filter: &Expr, column: &str, values: &mut Vec<ScalarValue>) -> Option<()> {
+    let (subject, choices) = match filter {
+        Expr::BinaryExpr(both) if both.op == Operator::Or => {
+            return fixed_values(&both.left, column, values).and(fixed_values(
+                &both.right,
+                column,
+                values,
+            ));
+        }
+        Expr::BinaryExpr(test) if test.op == Operator::Eq => {
+            (&test.left, std::slice::from_ref(&*test.right))
+        }
+        Expr::InList(test) if !test.negated => (&test.expr, test.list.as_slice()),
+        _ => return None,
+    };
+    for choice in choices {
+        values.push(choice.as_literal()?.clone());
+    }
+    (subject.try_as_col()?.name == column).then_some(())
+}
+
+#[derive(Debug)]
+struct Layers {
+    layers: Vec<MaskedLayer>,
+    columns: Columns,
+}
+
+impl PartitionStream for Layers {
+    fn schema(&self) -> &SchemaRef {
+        &self.columns.plain
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let (columns, stored) = (self.columns.clone(), self.columns.stored.clone());
+        let chunks = stream::iter(self.layers.clone())
+            .flat_map(move |layer| layer.source.scan(stored.clone(), layer.extent));
+        let batches = chunks.map(move |chunk| Ok(columns.to_plain(&chunk?.batch)?));
+        Box::pin(RecordBatchStreamAdapter::new(
+            self.columns.plain.clone(),
+            batches,
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn masking_agrees_with_the_bitmap_for_dense_sparse_and_unordered_addresses() {
+        let masked: RoaringTreemap = (0..3000).step_by(3).chain([1 << 32 | 5]).collect();
+        let addresses: Vec<u64> = (0..100)
+            .chain((0..3000).step_by(101))
+            .chain([9, 9, 4, 1 << 32 | 5, 1 << 32 | 6, 2 << 32])
+            .collect();
+        let expected: BooleanArray = addresses
+            .iter()
+            .map(|address| !masked.contains(*address))
+            .collect();
+        assert_eq!(unmasked(&masked, &addresses), expected);
+    }
+}

@@ -1,0 +1,287 @@
+//! The routes that read rows.
+
+use arrow::array::RecordBatch;
+use axum::Json;
+use axum::body::Body as ResponseBody;
+use axum::extract::{FromRequestParts, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
+use memwal_query::{At, ChangesRequest, Cost, Rows, Search, TableReader};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::error::{ApiError, Result};
+use super::extract::{Document, KeyPath, Name, parameters};
+use super::{App, Shared};
+use crate::output::encode;
+
+const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
+
+/// When to read a table: `?version=` takes a number, and `?as_of=` a time.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct When {
+    version: Option<u64>,
+    as_of: Option<String>,
+}
+
+impl When {
+    fn at(&self) -> Result<At> {
+        match (self.version, &self.as_of) {
+            (None, None) => Ok(At::Now),
+            (Some(version), None) => Ok(At::Version(version)),
+            // An unescaped `+` in a query string arrives as a space.
+            (None, Some(time)) => Ok(time
+                .parse()
+                .or_else(|error| time.replace(' ', "+").parse().map_err(|_| error))?),
+            _ => Err(ApiError::bad_request("give `version` or `as_of`, not both")),
+        }
+    }
+}
+
+/// The encoding that `Accept` asks for.
+#[derive(Clone, Copy)]
+pub(super) struct Accepted(Encoding);
+
+impl<S: Send + Sync> FromRequestParts<S> for Accepted {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let accept = parts
+            .headers
+            .get(header::ACCEPT)
+            .and_then(|value| value.to_str().ok());
+        let accept = accept
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+            .replace(' ', "");
+        let known = accept
+            .split(',')
+            .find_map(|choice| match choice.split(';').next()? {
+                "text/csv" if choice.contains(";formulas=raw") => Some(Encoding::RawCsv),
+                "text/csv" => Some(Encoding::Csv),
+                ARROW_STREAM => Some(Encoding::Arrow),
+                "application/json" => Some(Encoding::Json),
+                _ => None,
+            });
+        Ok(Self(known.unwrap_or(Encoding::Json)))
+    }
+}
+
+impl Accepted {
+    /// A failure after the first rows aborts the response, so that it never looks complete.
+    async fn answer(
+        self,
+        app: &App,
+        cost: Cost,
+        read: impl Future<Output = memwal_query::Result<Rows>> + Send + 'static,
+    ) -> Result<Response> {
+        let body = app
+            .runner
+            .run(cost, async move { encode(read.await?, self.0, &[]) })
+            .await?;
+        Ok(self.respond(streamed(body)))
+    }
+
+    fn respond(self, body: ResponseBody) -> Response {
+        let content_type = match self.0 {
+            Encoding::Json => "application/json",
+            Encoding::Arrow => ARROW_STREAM,
+            _ => "text/csv; charset=utf-8",
+        };
+        (
+            [
+                (header::CONTENT_TYPE, content_type),
+                (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            ],
+            body,
+        )
+            .into_response()
+    }
+}
+
+fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> ResponseBody {
+    ResponseBody::from_stream(chunks.inspect_err(|error| {
+        tracing::warn!(
+            "a read failed half-way: {}",
+            crate::terminal::printable(&error.to_string())
+        )
+    }))
+}
+
+pub(super) async fn row(
+    State(app): Shared,
+    KeyPath(name, segments): KeyPath,
+    parts: Parts,
+) -> Result<Response> {
+    name.on_table(async |table| {
+        let (reader, at) = (
+            app.readers.get(&table).await?,
+            parameters::<When>(&parts)?.at()?,
+        );
+        let key = segments.to_json(&reader.table().base().settings().key)?;
+        let keys = decode_keys(&app, &reader, key)?;
+        let as_json = async move {
+            let rows = reader
+                .lookup(&keys, None, at)
+                .await?
+                .batches
+                .map_ok(|batch| {
+                    let mut text = String::new();
+                    write_json_row(&mut text, &batch, 0);
+                    text
+                });
+            Ok(rows.boxed())
+        };
+        let found = app
+            .runner
+            .run(Cost::Small, as_json)
+            .await?
+            .try_next()
+            .await?;
+        let found = found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no such row"))?;
+        Ok(Accepted(Encoding::Json).respond(found.into()))
+    })
+    .await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Lookup {
+    keys: Box<RawValue>,
+    columns: Option<Vec<String>>,
+}
+
+pub(super) async fn lookup(
+    State(app): Shared,
+    name: Name,
+    accepted: Accepted,
+    parts: Parts,
+    Document(lookup): Document<Lookup>,
+) -> Result<Response> {
+    name.on_table(async |table| {
+        let (reader, at) = (
+            app.readers.get(&table).await?,
+            parameters::<When>(&parts)?.at()?,
+        );
+        let keys = Bytes::copy_from_slice(lookup.keys.get().as_bytes());
+        let keys = tokio::task::block_in_place(|| decode_keys(&app, &reader, keys))?;
+        accepted
+            .answer(&app, Cost::Small, async move {
+                reader.lookup(&keys, lookup.columns.as_deref(), at).await
+            })
+            .await
+    })
+    .await
+}
+
+/// Keys follow the same rules as the rows that they name.
+fn decode_keys(app: &App, reader: &TableReader, json: Bytes) -> Result<RecordBatch> {
+    let layout = reader.table().base().layout().clone();
+    if !layout.is_keyed() {
+        return Err(ApiError::bad_request("it has no key to look rows up by"));
+    }
+    let target = Target::new(
+        layout.key().clone(),
+        UnknownFields::Ignore,
+        app.engine.options().limits,
+    );
+    let decoded = Body::new(json, Format::Json).decode(&target, OnError::Reject);
+    let keys = decoded.map_err(memwal_ingest::Error::from)?.batches.pop();
+    Ok(keys.unwrap_or_else(|| RecordBatch::new_empty(layout.key().clone())))
+}
+
+pub(super) async fn search(
+    State(app): Shared,
+    name: Name,
+    accepted: Accepted,
+    parts: Parts,
+    Document(search): Document<Search>,
+) -> Result<Response> {
+    name.on_table(async |table| {
+        let (reader, at) = (
+            app.readers.get(&table).await?,
+            parameters::<When>(&parts)?.at()?,
+        );
+        accepted
+            .answer(
+                &app,
+                Cost::Scan,
+                async move { reader.search(search, at).await },
+            )
+            .await
+    })
+    .await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Sql {
+    sql: String,
+}
+
+pub(super) async fn sql(
+    State(app): Shared,
+    accepted: Accepted,
+    parts: Parts,
+    Document(Sql { sql }): Document<Sql>,
+) -> Result<Response> {
+    let at = parameters::<When>(&parts)?.at()?;
+    accepted
+        .answer(
+            &app,
+            Cost::Scan,
+            app.runner.sql(app.readers.clone(), sql, at),
+        )
+        .await
+}
+
+pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Value>> {
+    name.on_table(async |table| {
+        let versions = app.readers.get(&table).await?.versions().await?;
+        let describe = |(version, committed)| json!({"version": version, "timestamp": humantime::format_rfc3339_nanos(committed).to_string()});
+        Ok(Json(json!({"versions": versions.into_iter().map(describe).collect::<Vec<_>>()})))
+    })
+    .await
+}
+
+pub(super) async fn changes(
+    State(app): Shared,
+    name: Name,
+    accepted: Accepted,
+    parts: Parts,
+) -> Result<Response> {
+    name.on_table(async |table| {
+        let (reader, request) = (
+            app.readers.get(&table).await?,
+            parameters::<ChangesRequest>(&parts)?,
+        );
+        let (tell, told) = tokio::sync::oneshot::channel();
+        let read = async move {
+            let (from, changes) = (request.from, reader.changes(request).await?);
+            let numbers = [("from", from), ("to", changes.to), ("total", changes.total)];
+            tell.send(numbers).ok();
+            encode(changes.rows, accepted.0, &numbers)
+        };
+        let mut response = accepted.respond(streamed(app.runner.run(Cost::Scan, read).await?));
+        // Arrow and CSV have no place for these.
+        let names =
+            ["memwal-from", "memwal-to", "memwal-total"].map(header::HeaderName::from_static);
+        response.headers_mut().extend(
+            names.into_iter().zip(
+                told.await
+                    .into_iter()
+                    .flatten()
+                    .map(|(_, number)| number.into()),
+            ),
+        );
+        Ok(response)
+    })
+    .await
+}

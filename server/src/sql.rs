@@ -1,0 +1,144 @@
+//! `memwal sql`, through a server or from storage alone.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::buffer::Buffer;
+use arrow::ipc::reader::StreamDecoder;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_decode::{Encoding, row_texts};
+use memwal_query::{At, Cost, Rows, Runner, StorageCatalog};
+use memwal_table::Storage;
+use reqwest::{Method, header};
+
+use crate::Failure;
+use crate::cli::{OutputFormat, Server, SqlFlags};
+use crate::output::encode;
+use crate::terminal::{aligned, print};
+
+const CACHE_BYTES: usize = 64 << 20;
+/// Whoever runs the command can stop it.
+const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// A table is aligned this many rows at a time, so that it too is streamed.
+const PAGE_ROWS: usize = 1000;
+
+pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
+    let runner = Runner::new(flags.memory.as_u64() as usize, TIME_LIMIT)?;
+    let rows = match &flags.data {
+        Some(data) => from_storage(&runner, data, flags.sql).await?,
+        None => from_server(&flags.server, flags.sql).await?,
+    };
+    let encoding = match flags.format {
+        OutputFormat::Table => return print_table(rows).await,
+        OutputFormat::Json => Encoding::Json,
+        OutputFormat::Csv => Encoding::Csv,
+        OutputFormat::RawCsv => Encoding::RawCsv,
+    };
+    let mut chunks = encode(rows, encoding, &[])?;
+    while let Some(chunk) = chunks.try_next().await? {
+        print(&chunk)?;
+    }
+    print(if encoding == Encoding::Json { "\n" } else { "" })
+}
+
+async fn from_storage(runner: &Runner, data: &Path, sql: String) -> Result<Rows, Failure> {
+    if !data.is_dir() {
+        return Err(format!("{} is not a directory", data.display()).into());
+    }
+    let read = runner.sql(
+        Arc::new(StorageCatalog(Storage::local(data, CACHE_BYTES)?)),
+        sql,
+        At::Now,
+    );
+    // An empty batch goes first, to carry the schema.
+    let with_schema = async move {
+        let Rows { schema, batches } = read.await?;
+        Ok(
+            stream::iter([Ok(arrow::array::RecordBatch::new_empty(schema))])
+                .chain(batches)
+                .boxed(),
+        )
+    };
+    let mut batches = runner.run(Cost::Scan, with_schema).await?;
+    let schema = batches
+        .try_next()
+        .await?
+        .ok_or("the query gave no answer")?
+        .schema();
+    Ok(Rows { schema, batches })
+}
+
+async fn from_server(server: &Server, sql: String) -> Result<Rows, Failure> {
+    let request = server
+        .request(Method::POST, &["sql"])?
+        .json(&serde_json::json!({ "sql": sql }));
+    let response = server
+        .send(request.header(header::ACCEPT, "application/vnd.apache.arrow.stream"))
+        .await?;
+    let mut answer = ArrowAnswer {
+        response,
+        decoder: StreamDecoder::new(),
+        rest: Buffer::default(),
+    };
+    let first = answer.next().await?;
+    let schema = answer
+        .decoder
+        .schema()
+        .ok_or("the server's answer has no schema")?;
+    let others = stream::try_unfold(answer, |mut answer| async {
+        Ok(answer.next().await?.map(|batch| (batch, answer)))
+    });
+    Ok(Rows {
+        schema,
+        batches: stream::iter(first.map(Ok)).chain(others).boxed(),
+    })
+}
+
+struct ArrowAnswer {
+    response: reqwest::Response,
+    decoder: StreamDecoder,
+    rest: Buffer,
+}
+
+impl ArrowAnswer {
+    async fn next(&mut self) -> memwal_query::Result<Option<arrow::array::RecordBatch>> {
+        let cut_off = |_| {
+            memwal_table::Error::Invalid(
+                "the query failed half-way, or the server went away; its log says which".into(),
+            )
+        };
+        loop {
+            if let Some(batch) = self.decoder.decode(&mut self.rest)? {
+                return Ok(Some(batch));
+            }
+            match self.response.chunk().await.map_err(cut_off)? {
+                Some(chunk) => self.rest = chunk.into(),
+                None => return Ok(None),
+            }
+        }
+    }
+}
+
+async fn print_table(mut rows: Rows) -> Result<(), Failure> {
+    let mut lines = vec![
+        rows.schema
+            .fields()
+            .iter()
+            .map(|field| field.name().clone())
+            .collect::<Vec<_>>(),
+    ];
+    while let Some(batch) = rows.batches.try_next().await? {
+        for row in 0..batch.num_rows() {
+            lines.push(
+                row_texts(&batch, row)
+                    .map(|text| text.unwrap_or_else(|| "NULL".into()))
+                    .collect(),
+            );
+            if lines.len() >= PAGE_ROWS {
+                print(aligned(&std::mem::take(&mut lines)))?;
+            }
+        }
+    }
+    print(aligned(&lines))
+}

@@ -1,0 +1,91 @@
+//! Reading some of a table's columns from a fragment that may be older or newer than the table.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Schema, SchemaRef};
+use futures::future::BoxFuture;
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
+use lance::dataset::fragment::{FileFragment, FragReadConfig};
+use lance::dataset::mem_wal::arrow_schema_with_field_ids;
+use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+
+use crate::layout::TOMBSTONE;
+use crate::{Result, batch_rows, conform, read_physical_rows};
+
+/// Every row in order, deleted ones too. `wanted` is a part of [`crate::Layout::nullable`].
+pub async fn scan_columns(
+    fragment: &FileFragment,
+    wanted: &SchemaRef,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let (present, wanted) = (present_columns(fragment, wanted), wanted.clone());
+    if present.fields.is_empty() {
+        let (rows, step) = (
+            fragment.physical_rows().await?,
+            batch_rows(fragment.metadata()) as usize,
+        );
+        let sizes = (0..rows)
+            .step_by(step)
+            .map(move |first| step.min(rows - first));
+        return Ok(stream::iter(sizes)
+            .map(move |rows| only_nulls(&wanted, rows))
+            .boxed());
+    }
+    let with_ids = Arc::new(arrow_schema_with_field_ids(&present));
+    let batches = read_physical_rows(fragment, &present).await?;
+    Ok(batches
+        .map(move |batch| conform(&conform(&batch?, &with_ids)?, &wanted))
+        .boxed())
+}
+
+/// The rows at these ascending offsets, deleted or not.
+pub fn take_columns<'a>(
+    fragment: &'a FileFragment,
+    wanted: &'a SchemaRef,
+    offsets: &'a [u32],
+) -> BoxFuture<'a, Result<RecordBatch>> {
+    Box::pin(async move {
+        let present = present_columns(fragment, wanted);
+        if present.fields.is_empty() {
+            return only_nulls(wanted, offsets.len());
+        }
+        let reader = fragment
+            .open(
+                &present,
+                FragReadConfig::default().with_ignore_deletions(true),
+            )
+            .await?;
+        let batch = reader.take_as_batch(offsets, None).await?;
+        conform(
+            &conform(&batch, &arrow_schema_with_field_ids(&present).into())?,
+            wanted,
+        )
+    })
+}
+
+fn present_columns(fragment: &FileFragment, wanted: &Schema) -> LanceSchema {
+    let ids: HashSet<i32> = wanted
+        .fields()
+        .iter()
+        .filter_map(|field| field.metadata().get(LANCE_FIELD_ID_KEY)?.parse().ok())
+        .collect();
+    let stored = fragment.schema();
+    let fields = stored
+        .fields
+        .iter()
+        .filter(|field| ids.contains(&field.id) && field.name != TOMBSTONE);
+    LanceSchema {
+        fields: fields.cloned().collect(),
+        metadata: stored.metadata.clone(),
+    }
+}
+
+fn only_nulls(wanted: &SchemaRef, rows: usize) -> Result<RecordBatch> {
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    conform(
+        &RecordBatch::try_new_with_options(Schema::empty().into(), Vec::new(), &options)?,
+        wanted,
+    )
+}

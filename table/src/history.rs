@@ -1,0 +1,78 @@
+//! Versions of the base table that somebody in this process holds, and keeping them from expiring.
+
+use std::sync::{Arc, Weak};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, RwLockWriteGuard};
+
+use crate::{Base, Result, Table};
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    held: Mutex<Vec<Weak<Base>>>,
+    /// An old version is opened under a read lock, and deleted under the write lock.
+    expiry: RwLock<()>,
+}
+
+impl History {
+    pub(crate) fn track(&self, base: &Arc<Base>) {
+        let mut held = self.held.lock();
+        held.retain(|base| base.strong_count() > 0);
+        held.push(Arc::downgrade(base));
+    }
+}
+
+impl Table {
+    /// The versions that anybody in this process holds, the latest among them. Their files must stay.
+    pub fn in_use(&self) -> Vec<Arc<Base>> {
+        let latest = self.base();
+        self.history
+            .held
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .chain([latest])
+            .collect()
+    }
+
+    /// While this is held, no version older than those [in use](Self::in_use) comes into use.
+    pub async fn lock_for_expiry(&self) -> RwLockWriteGuard<'_, ()> {
+        self.history.expiry.write().await
+    }
+
+    /// The versions in storage, oldest first, each with the time of its commit.
+    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
+        let _no_expiry = self.history.expiry.read().await;
+        let versions = self.base().dataset().versions().await?;
+        Ok(versions
+            .into_iter()
+            .map(|version| (version.version, version.timestamp.into()))
+            .collect())
+    }
+
+    /// An earlier version, for reading. `None` if it has been deleted.
+    pub async fn checkout(&self, version: u64) -> Result<Option<Arc<Base>>> {
+        let (_no_expiry, latest) = (self.history.expiry.read().await, self.base());
+        if version == latest.version() {
+            return Ok(Some(latest));
+        }
+        // Lance may have a version cached that storage no longer has.
+        if !latest
+            .dataset()
+            .version_refs()
+            .await?
+            .iter()
+            .any(|stored| stored.version == version)
+        {
+            return Ok(None);
+        }
+        let base = Arc::new(
+            latest
+                .earlier(latest.dataset().checkout_version(version).await?)
+                .await?,
+        );
+        self.history.track(&base);
+        Ok(Some(base))
+    }
+}

@@ -1,0 +1,171 @@
+"""SQL reads everything, changes nothing, and stays within its limits."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+
+from support.server import BINARY, error, ok
+from support.waiting import eventually
+
+ENDLESS = "SELECT count(*) FROM generate_series(1, 1000000000000000) WHERE value % 7 = 9"
+
+
+def refusal(server, sql, status=400):
+    return error(server.call("POST", "sql", json={"sql": sql}), status)["message"]
+
+
+def is_busy(server):
+    def ticks():
+        fields = Path(f"/proc/{server.process.pid}/stat").read_text().split()
+        return int(fields[13]) + int(fields[14])
+
+    before = ticks()
+    with pytest.raises(subprocess.TimeoutExpired):
+        server.process.wait(0.5)
+    return ticks() - before > 10
+
+
+def test_tables_are_joined_across_their_levels(server):
+    server.create("users")
+    server.upsert({1: "old", 2: "gone"}, "users")
+    server.write([{"user": 1, "n": 5}, {"user": 2, "n": 6}], "Order.Lines", create="true")
+    for table in ("users", "Order.Lines"):
+        server.sync(table)
+    server.upsert({1: "new"}, "users")
+    server.delete([2], "users")
+    server.write({"user": 1, "n": 7}, "Order.Lines")
+    join = 'SELECT v, sum(n) AS n FROM users JOIN "Order.Lines" o ON o.user = id GROUP BY v'
+    assert server.sql(join) == [{"v": "new", "n": 12}]
+    assert {"users", "Order.Lines"} <= {row["table_name"] for row in server.sql("SHOW TABLES")}
+    assert [row["column_name"] for row in server.sql("DESCRIBE users")] == ["id", "v"]
+    assert server.sql("SELECT interval '1 day' AS i, 1 / 2 AS n") == [{"i": "1 days", "n": 0}]
+    assert "nope" in refusal(server, "SELECT * FROM nope")
+    assert "zero" in refusal(server, 'SELECT 1 / (n - 5) FROM "Order.Lines" ORDER BY 1')
+
+
+def test_filters_reach_lances_indexes_and_prune_shards(server):
+    server.create(shards=8, indexes=[{"column": "v", "type": "btree"}], freshness="1h")
+    server.upsert({key: str(key) for key in range(100)})
+    server.optimize()
+    server.upsert({1: "new"})
+
+    def plan(sql):
+        return server.sql(f"EXPLAIN {sql}")[-1]["plan"]
+
+    assert "memwal_btree_v" in plan("SELECT id FROM t WHERE v = '1'")
+    assert server.sql("SELECT id FROM t WHERE v IN ('1', '2', 'new') ORDER BY id") == [
+        {"id": 1},
+        {"id": 2},
+    ]
+    reads_memtable = [
+        "StreamingTable" in plan(f"SELECT v FROM t WHERE id = {key}") for key in range(16)
+    ]
+    assert reads_memtable[1] and sum(reads_memtable) <= 6
+
+
+def test_nothing_but_queries_runs_and_no_file_is_touched(server, tmp_path):
+    server.create()
+    server.upsert({1: "a"})
+    secret, copy = tmp_path / "secret.csv", tmp_path / "copy.csv"
+    secret.write_text("word\nhidden\n")
+    for sql in [
+        "DROP TABLE t",
+        "DELETE FROM t",
+        "INSERT INTO t VALUES (2, 'b')",
+        "CREATE VIEW w AS SELECT 1",
+        "SELECT * INTO other FROM t",
+        "SET datafusion.execution.batch_size = 1",
+        "PREPARE p AS SELECT 1",
+        "SELECT 1; DROP TABLE t",
+        f"COPY t TO '{copy}'",
+        f"EXPLAIN ANALYZE COPY t TO '{copy}'",
+        f"CREATE EXTERNAL TABLE s STORED AS CSV LOCATION '{secret}'",
+        f"SELECT * FROM '{secret}'",
+        f"SELECT * FROM read_csv('{secret}')",
+        'SELECT * FROM "../data/t"',
+        "",
+    ]:
+        assert "hidden" not in refusal(server, sql)
+    assert not copy.exists()
+    assert server.rows() == {1: "a"}
+
+
+def test_deep_queries_are_answered_or_refused_but_never_crash(server):
+    server.create()
+    server.upsert({1: "a"})
+    server.sync()
+    assert server.sql("SELECT count(*) AS n FROM t WHERE id" + " + id" * 200 + " > 0") == [{"n": 1}]
+    assert server.sql("SELECT 0" + " + 1" * 200 + " AS n") == [{"n": 200}]
+    assert (
+        len(server.sql(f"SELECT id FROM t WHERE id IN ({str(list(range(-1000, 1000)))[1:-1]})"))
+        == 1
+    )
+    assert len(server.search(text="a b", filter="id" + " + 1" * 200 + " > 0")) == 0
+    refusal(server, "SELECT 0" + " + 1" * 4000)
+    for sql in ("SELECT 0" + " + 1" * 100_000, "SELECT " + "(" * 1000 + "1" + ")" * 1000):
+        refusal(server, sql)
+
+
+def test_a_query_has_a_time_limit_and_a_share_of_memory(serve):
+    server = serve("--memory", "32MiB", config='[limits]\nquery_time = "3s"')
+    assert "query_time" in refusal(server, ENDLESS, 408)
+    eventually(lambda: not is_busy(server))
+    sort = "SELECT value FROM generate_series(1, 5000000) ORDER BY value DESC"
+    assert "memory" in refusal(server, sort, 413)
+    assert server.sql("SELECT 1 AS n") == [{"n": 1}]
+
+
+def test_queries_stop_when_their_clients_leave_and_do_not_hold_writes_back(server):
+    server.create()
+
+    def ask_and_leave():
+        with pytest.raises(requests.Timeout):
+            requests.post(f"{server.url}/api/v1/sql", json={"sql": ENDLESS}, timeout=5)
+
+    with ThreadPoolExecutor(8) as pool:
+        asking = [pool.submit(ask_and_leave) for _ in range(8)]
+        eventually(lambda: is_busy(server))
+        server.upsert({1: "a"})
+        assert server.rows() == {1: "a"}
+        assert ok(server.call("GET", "tables/t/rows/1"))["v"] == "a"
+        assert not any(each.done() for each in asking)
+    eventually(lambda: not is_busy(server), seconds=20)
+
+
+@pytest.mark.parametrize("accept", ["application/json", "text/csv"])
+def test_a_failure_half_way_aborts_the_answer(server, accept):
+    sql = "SELECT 1 / (value - 200000) FROM generate_series(1, 300000)"
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        server.call("POST", "sql", json={"sql": sql}, headers={"accept": accept})
+    assert server.command("sql", sql).returncode == 1
+
+
+def test_the_command_gives_the_same_answer_with_and_without_a_server(server):
+    server.create(shards=2, freshness="1h")
+    server.upsert({1: "merged", 2: "replaced", 3: "deleted"})
+    server.sync()
+    server.upsert({2: "\x1b[2J", 4: None})
+    server.delete([3])
+    files = set(server.data.rglob("*"))
+    expected = {
+        "table": "id  v\n1   merged\n2   \\u{1b}[2J\n4   NULL\n",
+        "csv": "id,v\n1,merged\n2,\x1b[2J\n4,\n",
+    }
+    for format, text in expected.items():
+        arguments = ["sql", "SELECT * FROM t ORDER BY id", "--format", format]
+        assert server.command(*arguments).stdout == text
+        assert (
+            subprocess.check_output([BINARY, *arguments, "--data", server.data], text=True) == text
+        )
+    assert set(server.data.rglob("*")) == files
+    server.upsert({5: "the writer was not fenced"})
+    assert json.loads(
+        server.command("sql", "SELECT v FROM t LIMIT 0", "--format", "json").stdout
+    ) == {"rows": []}
+    missing = server.data / "missing"
+    assert subprocess.run([BINARY, "sql", "--data", missing, "SELECT 1"]).returncode == 1
+    assert not missing.exists()
