@@ -24,7 +24,7 @@ def unindexed(server):
 
 
 def caught_up_generation(server, index):
-    """pylance has no call for `index_catchup`, so this finds its Protobuf in the latest manifest."""
+    """pylance has no call for `index_catchup`, so this finds it in the latest manifest."""
     latest = min(server.path().glob("_versions/*.manifest"))
     entry = index.encode() + rb"\x12.\x0a\x12\x0a\x10.{16}\x10(.)"
     return re.search(entry, latest.read_bytes(), re.DOTALL)[1][0]
@@ -186,3 +186,19 @@ def test_pylance_deletes_appends_compacts_and_indexes_during_ingest(serve, defer
     assert by_key(server.dataset().to_table()) == expected
     check_indexes(server.dataset(), expected)
     assert set(unindexed(server).values()) == {0}
+
+
+@pytest.mark.parametrize("stable_row_ids", [False, True])
+def test_a_small_catch_up_leaves_no_old_value_in_a_large_index(server, stable_row_ids):
+    server.create(columns=COLUMNS, indexes=INDEXES, stable_row_ids=stable_row_ids, freshness="1s")
+    model = {}
+    write(server, model, dict.fromkeys(range(9000), 0))
+    server.optimize()
+    for value in (1, 2):
+        write(server, model, dict.fromkeys(range(0, 9000, 900), value))
+        server.sync()
+        eventually(lambda: set(unindexed(server).values()) == {0})
+    check_indexes(server.dataset(), model)
+    assert server.sql("SELECT count(*) AS n FROM t WHERE color <> 'c0'") == [{"n": 10}]
+    assert len(server.search(text="common word2", k=10_000, columns=["id"])) == 9000
+    assert server.search(text="word1") == []

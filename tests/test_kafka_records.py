@@ -184,10 +184,11 @@ def test_a_short_avro_message_is_one_dead_letter_between_two_rows(serve, broker,
     assert server.rows() == {1: "abc", 2: "abc"}
     assert [letter["value"] for letter in letters(server)] == [b"\0\0"]
 
-    topic.send([first[:-1], b"\0\0\0\0\x63rest"])
-    server.drained(5)
+    topic.send([first[:-1], b"\0\0\0\0\x63rest", b"\0\xff\0\0\0"])
+    server.drained(6)
     reasons = [letter["reason"] for letter in letters(server)[1:]]
-    assert reasons == ["invalid Avro: it is cut short", "the registry has no schema 99"]
+    assert len(reasons) == 3
+    assert reasons[:2] == ["invalid Avro: it is cut short", "the registry has no schema 99"]
     assert registry.fetches.count(1) == 1
 
 
@@ -343,3 +344,42 @@ def test_a_wrong_password_is_reported_but_never_shown(serve, new_server, broker)
     assert misspelt.run() == 1
     assert "sasl.passwd" in misspelt.log
     assert "wrong-secret" not in json.dumps(server.source()) + server.log + misspelt.log
+
+
+def test_odd_records_in_the_first_batch_do_not_shape_the_table(serve, broker):
+    topic = broker.topic()
+    wide = {"id": 7} | {f"f{n}": n for n in range(5000)}
+    odd = [{"id": {"a": 1}}, wide, {"id": 8, "v": {"": 1}}, {"id": 2.5}]
+    topic.send([*odd, {"id": 1, "v": {"a": 1}}, {"id": 2.0, "v": {"a": 2}}])
+    server = serve(config=KEYED + topic.source())
+    server.drained(6)
+    assert server.rows() == {1: {"a": 1}, 2: {"a": 2}}
+    assert [letter["offset"] for letter in letters(server)] == [0, 1, 2, 3]
+
+
+def test_letters_from_before_the_table_existed_become_rows_only_by_replay(serve, broker, registry):
+    topic, schema = broker.topic(), record("Row", id="long", v="string")
+    topic.send([avro(registry, topic, schema, {"id": 1, "v": "a"})])
+    misconfigured = serve(config=topic.source())
+    misconfigured.drained(1)
+    misconfigured.terminate()
+    topic.send([avro(registry, topic, schema, {"id": 2, "v": "b"})])
+    server = serve(config=topic.source(registered(registry)))
+    server.drained(2)
+    assert server.rows() == {2: "b"}
+    assert ok(server.control("replay"))["replayed"] == 1
+    assert server.rows() == {1: "a", 2: "b"}
+
+
+def test_a_source_replays_only_the_letters_of_its_own_cluster(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "v": "late"}])
+    strict = '[tables.t]\nevolve = false\ncolumns = [{name = "id", type = "int64"}]\n'
+    sources = [topic.source(f'name = "{name}"\ncluster = "{name}"') for name in ("eu", "us")]
+    server = serve(config=strict + "".join(sources))
+    eventually(
+        lambda: [each["lag"] for each in ok(server.call("GET", "sources"))["sources"]] == [0, 0]
+    )
+    ok(server.define(columns=columns(v="string")))
+    assert ok(server.call("POST", "sources/eu/replay"))["replayed"] == 1
+    assert [letter["topic"] for letter in letters(server)] == [f"us/{topic.name}"]

@@ -97,3 +97,13 @@ def test_a_bad_search_says_what_is_wrong(server):
         ({"vectors": [0] * 8}, "did you mean `vector`"),
     ]:
         assert advice in error(server.call("POST", "tables/t/search", json=request), 400)["message"]
+
+
+def test_a_text_search_finds_rows_that_its_filters_index_lacks(server):
+    server.create(columns=COLUMNS, indexes=INDEXES[:3], freshness="1h")
+    server.write(indexed_rows({1: 0}))
+    server.optimize()
+    server.write(indexed_rows({2: 0}))
+    server.sync()
+    server.dataset().optimize.optimize_indices(index_names=["memwal_fts_text"])
+    assert sorted(ids(server.search(text="common", filter="v = 0"))) == [1, 2]

@@ -40,6 +40,8 @@ def test_tables_are_joined_across_their_levels(server):
     server.write({"user": 1, "n": 7}, "Order.Lines")
     join = 'SELECT v, sum(n) AS n FROM users JOIN "Order.Lines" o ON o.user = id GROUP BY v'
     assert server.sql(join) == [{"v": "new", "n": 12}]
+    twice = server.sql("SELECT * FROM users a, users b")
+    assert twice == [{"id": 1, "v": "new", "id:1": 1, "v:1": "new"}]
     assert {"users", "Order.Lines"} <= {row["table_name"] for row in server.sql("SHOW TABLES")}
     assert [row["column_name"] for row in server.sql("DESCRIBE users")] == ["id", "v"]
     assert server.sql("SELECT interval '1 day' AS i, 1 / 2 AS n") == [{"i": "1 days", "n": 0}]

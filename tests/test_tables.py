@@ -116,6 +116,23 @@ def test_deletes_work_with_nested_and_required_columns(server):
     server.dataset().validate()
 
 
+def test_a_large_generations_strings_are_compressed_by_compaction_instead(server):
+    server.create(freshness="1h")
+    rows = {n: f"row number {n} " + "of a text that repeats itself " * 60 for n in range(10_000)}
+    server.write(pa.table({"id": list(rows), "v": list(rows.values())}))
+
+    def size():
+        [fragment] = server.dataset().get_fragments()
+        return fragment.metadata.files[0].file_size_bytes
+
+    assert server.rows() == rows
+    adopted = size()
+    server.delete(range(200))
+    server.optimize()
+    assert size() < adopted / 2
+    assert server.rows() == {n: rows[n] for n in range(200, 10_000)}
+
+
 def test_an_existing_table_is_taken_on_and_its_duplicates_are_replaced(server):
     rows = pa.table({"id": [1, 1, 2, 2], "v": ["a", "b", "c", "d"]})
     lance.write_dataset(rows, server.path(), max_rows_per_file=3)

@@ -1,9 +1,10 @@
 //! The way back: batches as JSON, CSV or an Arrow stream. The JSON can be posted again as it is.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use arrow::util::display::array_value_to_string;
 use arrow_ipc::writer::StreamWriter;
 use base64::Engine;
@@ -29,6 +30,7 @@ pub struct Encoder {
     encoding: Encoding,
     text: String,
     arrow: Option<StreamWriter<Vec<u8>>>,
+    names: Vec<String>,
     has_rows: bool,
 }
 
@@ -43,6 +45,7 @@ impl Encoder {
             encoding,
             text: String::new(),
             arrow: None,
+            names: distinct_names(schema),
             has_rows: false,
         };
         match encoding {
@@ -74,9 +77,9 @@ impl Encoder {
             if self.encoding == Encoding::Json {
                 self.text.push_str(if self.has_rows { "," } else { "" });
                 self.has_rows = true;
-                write_json_row(&mut self.text, batch, row);
+                write_object(&mut self.text, &self.names, batch, row);
             } else {
-                self.csv_line(cells(batch, row).map(|(_, value)| value));
+                self.csv_line(cells(batch, row));
             }
         }
         Ok(std::mem::take(&mut self.text).into_bytes())
@@ -121,14 +124,31 @@ impl Encoder {
 
 /// Appends one row as a JSON object.
 pub fn write_json_row(out: &mut String, batch: &RecordBatch, row: usize) {
-    let members = cells(batch, row).map(|(field, value)| (field.name().into(), value));
+    write_object(out, &distinct_names(batch.schema_ref()), batch, row);
+}
+
+/// A join can give two columns one name, and a JSON reader would keep only the last. So the second
+/// `id` becomes `id:1`.
+fn distinct_names(schema: &SchemaRef) -> Vec<String> {
+    let mut taken = HashSet::new();
+    let distinct = |field: &FieldRef| {
+        let numbered = (1_usize..).map(|number| format!("{}:{number}", field.name()));
+        std::iter::once(field.name().clone())
+            .chain(numbered)
+            .find(|name| taken.insert(name.clone()))
+    };
+    schema.fields().iter().filter_map(distinct).collect()
+}
+
+fn write_object(out: &mut String, names: &[String], batch: &RecordBatch, row: usize) {
+    let members = names.iter().map(Into::into).zip(cells(batch, row));
     // Writing to a string cannot fail.
     let _ = write!(out, "{}", Value::Object(members.collect()));
 }
 
 /// Each cell of a row as a table or CSV shows it. A null has no text.
 pub fn row_texts(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Option<String>> {
-    cells(batch, row).map(|(_, value)| plain_text(&value))
+    cells(batch, row).map(|value| plain_text(&value))
 }
 
 fn plain_text(value: &Value<'_>) -> Option<String> {
@@ -142,9 +162,9 @@ fn plain_text(value: &Value<'_>) -> Option<String> {
     })
 }
 
-fn cells(batch: &RecordBatch, row: usize) -> impl Iterator<Item = (&Field, Value<'_>)> {
+fn cells(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Value<'_>> {
     let columns = batch.schema_ref().fields().iter().zip(batch.columns());
-    columns.map(move |(field, column)| (field.as_ref(), for_output(read(column, row), field)))
+    columns.map(move |(field, column)| for_output(read(column, row), field))
 }
 
 /// SQL can make types that no column has, such as intervals. Arrow spells those.

@@ -67,6 +67,16 @@ enum Job {
     Collect,
 }
 
+impl Job {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Compact => "compaction",
+            Self::Index => "indexing",
+            Self::Collect => "collection",
+        }
+    }
+}
+
 /// When a job is next worth running.
 struct Schedule {
     not_before: Instant,
@@ -98,6 +108,7 @@ impl Maintainer {
             tokio::select! {
                 () = shared.run_jobs(inbox) => {}
                 () = shared.collect_shards() => {}
+                () = shared.watch() => {}
                 // A job that is cut off is like one that crashed: its files are collected later.
                 _ = shared.table.stopped() => {}
             }
@@ -144,15 +155,14 @@ impl Shared {
         loop {
             let mut replies = Vec::new();
             tokio::select! {
-                () = sleep(self.table.base().settings().freshness().clamp(MIN_REST, MAX_REST)) => {
-                    // A replaced server finds out here at the latest, and stops answering reads.
-                    drop(self.table.check_owner().await);
+                () = sleep(self.rest()) => {
                     for (job, schedule) in &mut schedules {
                         self.run_if_due(*job, schedule).await;
                     }
-                    if self.merger.take_quiet_spell(QUIET_AFTER) {
-                        // A failure is recorded, and the table is no worse off than under writes.
-                        drop(self.run(Job::Compact, Effort::Quiet).await);
+                    if self.merger.take_quiet_spell(QUIET_AFTER)
+                        && self.run(Job::Compact, Effort::Quiet).await.is_err()
+                    {
+                        self.merger.end_quiet_spell();
                     }
                 }
                 1.. = inbox.recv_many(&mut replies, WAITING_REQUESTS) => {
@@ -164,10 +174,9 @@ impl Shared {
     }
 
     async fn run_if_due(&self, job: Job, schedule: &mut Schedule) {
-        // A version that is not ours shows here too. If storage is down, the job will say so.
-        let version = self.table.refresh().await.map(|base| base.version()).ok();
-        let is_done =
-            !matches!(job, Job::Collect) && version.is_some() && schedule.done_at == version;
+        let version = Some(self.table.base().version());
+        let has_failed = self.failures.lock().contains_key(job.name());
+        let is_done = !matches!(job, Job::Collect) && !has_failed && schedule.done_at == version;
         if is_done || Instant::now() < schedule.not_before {
             return;
         }
@@ -208,10 +217,7 @@ impl Shared {
 
     /// Returns whether fragments were rewritten.
     async fn run(&self, job: Job, effort: Effort) -> Result<bool> {
-        let (name, started) = (
-            ["compaction", "indexing", "collection"][job as usize],
-            Instant::now(),
-        );
+        let (name, started) = (job.name(), Instant::now());
         let mut outcome = Err(Error::CommitLost);
         for _ in 0..ATTEMPTS_PER_JOB {
             outcome = Box::pin(self.attempt(job, effort))
@@ -249,6 +255,24 @@ impl Shared {
             }
         }
         Ok(false)
+    }
+
+    fn rest(&self) -> Duration {
+        self.table
+            .base()
+            .settings()
+            .freshness()
+            .clamp(MIN_REST, MAX_REST)
+    }
+
+    /// Notices other programs' commits, and a takeover, however long a job runs. Reads by key rely on
+    /// that. If storage is down, the jobs say so.
+    async fn watch(&self) {
+        loop {
+            sleep(self.rest()).await;
+            drop(self.table.check_owner().await);
+            drop(self.table.refresh().await);
+        }
     }
 
     /// The log fills as fast as rows arrive, so this does not wait for the long jobs.

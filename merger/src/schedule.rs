@@ -95,6 +95,10 @@ impl Merger {
             .is_some()
     }
 
+    pub(crate) fn end_quiet_spell(&self) {
+        *self.last_merge.lock() = Some(Instant::now());
+    }
+
     async fn run(self: Arc<Self>, merges: Merges) {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         let mut losses = 0;
@@ -117,7 +121,7 @@ impl Merger {
                     has_more,
                 }) => {
                     if has_merged {
-                        *self.last_merge.lock() = Some(Instant::now());
+                        self.end_quiet_spell();
                     }
                     losses = 0;
                     backoff.reset();

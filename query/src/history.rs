@@ -46,10 +46,13 @@ impl TableReader {
         match at {
             At::Now => Ok(None),
             At::Version(version) => self.version(version).await.map(Some),
-            At::Time(time) => self
-                .version(version_at(&self.versions().await?, time)?)
-                .await
-                .map(Some),
+            At::Time(time) => {
+                let mut versions = self.versions().await?;
+                // A reader of storage alone knows no version after the one that it opened.
+                let latest = self.refresh().await?.version();
+                versions.retain(|(version, _)| *version <= latest);
+                self.version(version_at(&versions, time)?).await.map(Some)
+            }
         }
     }
 

@@ -8,6 +8,7 @@ mod client;
 mod config;
 mod http;
 mod output;
+mod process;
 mod readers;
 mod serve;
 mod sql;
@@ -19,14 +20,15 @@ use clap::Parser;
 
 use cli::{Cli, Command};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Why a command failed, in words for its user.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 fn main() -> ExitCode {
-    give_lance_all_cores();
+    // SAFETY: this is the first thing that the only thread does.
+    #[allow(unsafe_code)]
+    unsafe {
+        process::configure()
+    };
     match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
@@ -48,15 +50,4 @@ fn run(command: Command) -> Result<(), Failure> {
     // A call to a stalled disk or broker must not keep the process alive.
     runtime.shutdown_background();
     outcome
-}
-
-/// Lance leaves two cores out of its pool, which is all but one thread on a small machine.
-#[allow(unsafe_code)]
-fn give_lance_all_cores() {
-    const VARIABLE: &str = "LANCE_CPU_THREADS";
-    if std::env::var_os(VARIABLE).is_none() {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // SAFETY: `main` calls this first, before any other thread exists.
-        unsafe { std::env::set_var(VARIABLE, cores.to_string()) };
-    }
 }

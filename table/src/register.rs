@@ -7,7 +7,7 @@ use crate::{Result, Storage, TableName};
 
 const DIR: &str = "_memwal_sources";
 
-/// Each version is a file that is created only if absent, and none is deleted.
+/// Each version is a file that is created only if absent. The highest is the truth.
 #[derive(Debug)]
 pub struct Register {
     storage: Storage,
@@ -27,22 +27,49 @@ impl Register {
 
     /// The latest version, which is durable, and its value. Version 0 has none.
     pub async fn read(&self) -> Result<(u64, Option<Bytes>)> {
-        let files = self.storage.list(&self.dir).await?;
-        let versions = files.iter().filter_map(|file| {
-            file.location
-                .filename()?
-                .strip_suffix(".json")?
-                .parse()
-                .ok()
-        });
-        let version = versions.max().unwrap_or(0);
-        self.storage.sync_dir(&self.dir).await?;
-        Ok((version, self.storage.read(&self.path(version)).await?))
+        loop {
+            let version = self.versions().await?.into_iter().max().unwrap_or(0);
+            self.storage.sync_dir(&self.dir).await?;
+            // It is gone only if a newer one has replaced it meanwhile.
+            let value = self.storage.read(&self.path(version)).await?;
+            if value.is_some() || version == 0 {
+                return Ok((version, value));
+            }
+        }
     }
 
     /// Stores the successor of `version`. False if somebody else has.
     pub async fn replace(&self, version: u64, value: Vec<u8>) -> Result<bool> {
-        self.storage.create(&self.path(version + 1), value).await
+        if !self.storage.create(&self.path(version + 1), value).await? {
+            return Ok(false);
+        }
+        // Had we been paused, ours could lie in a slot that was emptied long ago.
+        let (older, others): (Vec<_>, Vec<_>) = self
+            .versions()
+            .await?
+            .into_iter()
+            .partition(|stored| *stored <= version);
+        self.storage
+            .delete(
+                older
+                    .into_iter()
+                    .map(|old| self.path(old))
+                    .collect::<Vec<_>>(),
+            )
+            .await?;
+        Ok(others == [version + 1])
+    }
+
+    async fn versions(&self) -> Result<Vec<u64>> {
+        let files = self.storage.list(&self.dir).await?;
+        let names = files.iter().filter_map(|file| file.location.filename());
+        let numbered = |name: &str| {
+            name.strip_suffix(".json")?
+                .parse()
+                .ok()
+                .filter(|version: &u64| format!("{version}.json") == name)
+        };
+        Ok(names.filter_map(numbered).collect())
     }
 
     pub fn dir(&self) -> &Path {

@@ -40,7 +40,8 @@ fn extended_field(known: &FieldRef, seen: &FieldRef) -> FieldRef {
 }
 
 /// Adjusts inferred columns to serve a key. Key columns become non-null, and one of a type that
-/// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string.
+/// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string. A
+/// float becomes an integer, which takes `2.0` and rejects the row with `2.5`.
 pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
     if let Some(absent) = key
         .iter()
@@ -58,6 +59,9 @@ pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
         let data_type = field.data_type();
         if data_type.is_temporal() || matches!(data_type, DataType::Decimal128(..)) {
             return Field::new(field.name(), DataType::Utf8, false);
+        }
+        if data_type.is_floating() {
+            return Field::new(field.name(), DataType::Int64, false);
         }
         field.with_nullable(false)
     };

@@ -36,7 +36,7 @@ class Registry(ThreadingHTTPServer):
 
     def answer(self, path, body):
         match path:
-            case ["schemas", "ids", schema_id]:
+            case ["schemas", "ids", schema_id] if int(schema_id) < 2**31:
                 self.fetches.append(int(schema_id))
                 if 1 <= int(schema_id) <= len(self.schemas):
                     return 200, self.schemas[int(schema_id) - 1]

@@ -14,7 +14,7 @@ use prost_reflect::{
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
 use super::{ANYTHING, MAX_SPECIMEN_RECORDS, read_zigzag};
-use crate::Value;
+use crate::{MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -59,9 +59,10 @@ impl Protobuf {
 
     pub(super) fn decode(&self, mut payload: &[u8]) -> Result<Value<'static>> {
         let descriptor = self.message_type(&mut payload)?;
-        message_value(
-            &DynamicMessage::decode(descriptor, payload).map_err(|error| error.to_string())?,
-        )
+        let message =
+            DynamicMessage::decode(descriptor, payload).map_err(|error| error.to_string())?;
+        count_values(&message, &mut { MAX_VALUES_PER_ROW }).ok_or("it holds too many values")?;
+        message_value(&message)
     }
 
     pub(super) fn specimen(&self, mut payload: &[u8]) -> Value<'static> {
@@ -118,6 +119,27 @@ fn specimen_of(
     let object = Value::Object(fields.collect());
     within.pop();
     object
+}
+
+/// An absent field takes no bytes in the message, but is a value in the row.
+fn count_values(message: &DynamicMessage, values_left: &mut usize) -> Option<()> {
+    fn count_within(value: &Proto, values_left: &mut usize) -> Option<()> {
+        *values_left = values_left.checked_sub(1)?;
+        match value {
+            Proto::Message(message) => count_values(message, values_left),
+            Proto::List(items) => items
+                .iter()
+                .try_for_each(|item| count_within(item, values_left)),
+            Proto::Map(entries) => entries
+                .values()
+                .try_for_each(|item| count_within(item, values_left)),
+            _ => Some(()),
+        }
+    }
+    *values_left = values_left.checked_sub(message.descriptor().fields().len())?;
+    message
+        .fields()
+        .try_for_each(|(_, value)| count_within(value, values_left))
 }
 
 fn message_value(message: &DynamicMessage) -> Result<Value<'static>> {

@@ -86,3 +86,17 @@ fn damaged_messages_never_panic() {
         assert!(refused.count() > 1000);
     }
 }
+
+#[test]
+fn absent_protobuf_fields_count_towards_the_limit_on_values() {
+    let fields: String = (1..=100).map(|n| format!("int32 f{n} = {n};")).collect();
+    let text = format!(
+        r#"syntax = "proto3"; message Row {{ repeated Wide all = 1; }} message Wide {{ {fields} }}"#
+    );
+    let schema = WriterSchema::new("PROTOBUF", &text, &[]).unwrap();
+    let payload = [b"\0".as_slice(), &b"\x0a\0".repeat(30_000)].concat();
+    assert_eq!(
+        schema.decode(&payload, &Limits::default()).unwrap_err(),
+        "invalid Protobuf: it holds too many values"
+    );
+}

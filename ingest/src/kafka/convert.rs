@@ -146,24 +146,43 @@ impl Context {
     }
 }
 
-/// The columns of the messages, up to the first that would make them too many.
+/// The columns of those messages that a table can hold.
 fn infer<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Schema {
+    let is_storable = |schema: &Schema| storable(schema).fields() == schema.fields();
+    if let Some(all) = observe(reader, messages).ok().filter(is_storable) {
+        return all;
+    }
+    let fits_alone = |message: &&Message<'a>| {
+        observe(reader, &[**message]).is_ok_and(|alone| is_storable(&alone))
+    };
+    let fitting: Vec<_> = messages.iter().filter(fits_alone).copied().collect();
+    let inferred = observe(reader, &fitting).or_else(|index| observe(reader, &fitting[..index]));
+    inferred.unwrap_or_else(|_| Schema::empty())
+}
+
+/// Fails with the index of the message that makes the columns too many.
+fn observe<'a>(
+    reader: &Reader<'a>,
+    messages: &[Message<'a>],
+) -> std::result::Result<Schema, usize> {
     let mut inference = Inference::new(&reader.limits);
     let mut expected = HashSet::new();
     for (index, message) in messages.iter().enumerate() {
         let Ok(Change::Upsert(row)) = reader.read(message) else {
             continue;
         };
-        let registered = message.value.and_then(|bytes| reader.registered(bytes));
-        let unseen = registered.filter(|(id, ..)| expected.insert(*id));
-        let declared = unseen.map_or(Ok(()), |(_, schema, payload)| {
-            inference.expect(&schema.specimen(payload))
-        });
-        if declared.and_then(|()| inference.observe(&row)).is_err() {
-            return infer(reader, &messages[..index]);
+        if reader.has_nested_key(&row) {
+            continue;
         }
+        let registered = message.value.and_then(|bytes| reader.registered(bytes));
+        if let Some((_, schema, payload)) = registered.filter(|(id, ..)| expected.insert(*id)) {
+            inference
+                .expect(&schema.specimen(payload))
+                .map_err(|_| index)?;
+        }
+        inference.observe(&row).map_err(|_| index)?;
     }
-    storable(&inference.finish())
+    Ok(inference.finish())
 }
 
 /// A delete has nothing to remove from a table that does not exist. Everything else is bad.

@@ -11,6 +11,7 @@ use arrow::datatypes::{
 };
 use memwal_table::{Definition, Error as TableError, TableName};
 
+use super::config::Settings;
 use super::message::Message;
 use crate::{Engine, LiveTable, Result};
 
@@ -88,6 +89,7 @@ pub(super) fn check(letters: &LiveTable) -> Result<()> {
 }
 
 pub(super) fn to_rows<'a>(
+    settings: &Settings,
     letters: impl Iterator<Item = (&'a Message<'a>, &'a str)>,
 ) -> Result<RecordBatch> {
     let (messages, reasons): (Vec<&Message<'_>>, Vec<&str>) = letters.unzip();
@@ -95,7 +97,7 @@ pub(super) fn to_rows<'a>(
     let micros = each().map(|message| message.timestamp_ms?.checked_mul(1000));
     let columns: Vec<ArrayRef> = vec![
         Arc::new(StringArray::from_iter_values(
-            each().map(|message| message.topic),
+            each().map(|message| settings.stored_name(message.topic)),
         )),
         Arc::new(Int32Array::from_iter_values(
             each().map(|message| message.partition),
@@ -111,8 +113,12 @@ pub(super) fn to_rows<'a>(
     Ok(RecordBatch::try_new(COLUMNS.clone(), columns)?)
 }
 
-/// The message that a row holds, if it is a dead letter's row.
-pub(super) fn message_at(rows: &RecordBatch, row: usize) -> Option<Message<'_>> {
+/// The message that a row holds, if it is a dead letter from this source's cluster.
+pub(super) fn message_at<'a>(
+    settings: &Settings,
+    rows: &'a RecordBatch,
+    row: usize,
+) -> Option<Message<'a>> {
     let valid = |name| {
         rows.column_by_name(name)
             .filter(|column| column.is_valid(row))
@@ -120,8 +126,12 @@ pub(super) fn message_at(rows: &RecordBatch, row: usize) -> Option<Message<'_>> 
     let bytes = |name| Some(valid(name)?.as_binary_opt::<i32>()?.value(row));
     let timestamp =
         valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
+    let stored_name = valid("topic")?.as_string_opt::<i32>()?.value(row);
     Some(Message {
-        topic: valid("topic")?.as_string_opt::<i32>()?.value(row),
+        topic: stored_name
+            .rsplit('/')
+            .next()
+            .filter(|topic| settings.stored_name(topic) == stored_name)?,
         partition: valid("partition")?
             .as_primitive_opt::<Int32Type>()?
             .value(row),

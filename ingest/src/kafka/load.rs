@@ -188,6 +188,7 @@ impl Loader {
             // Only the batches with bad records reach that table, so its spans leave no gap.
             let spans = self.spans(&ends, |lane| self.lanes[lane].start.next);
             let letters = dead_letters::to_rows(
+                &context.settings,
                 converted
                     .bad
                     .iter()
@@ -212,6 +213,10 @@ impl Loader {
                 .map(|index| source_of(*index))
                 .collect();
             context.engine.deliver(table, spans, rows, &sources).await?;
+        } else {
+            for &(lane, end) in &ends.0 {
+                context.advance_start(&self.lanes[lane], end).await?;
+            }
         }
 
         for &(lane, end) in &ends.0 {

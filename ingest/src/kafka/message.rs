@@ -71,6 +71,17 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// Such a row is bad in any table, so it must not choose the key's type.
+    pub(super) fn has_nested_key(&self, row: &Value<'_>) -> bool {
+        let Value::Object(fields) = row else {
+            return false;
+        };
+        let mut nested = fields.iter().filter(|(_, value)| {
+            matches!(value, Value::List(_) | Value::Object(_) | Value::Map(_))
+        });
+        nested.any(|(name, _)| self.key.iter().any(|column| column.name == *name))
+    }
+
     /// The registered schema of bytes in the wire format, with its id and the payload.
     pub(super) fn registered(&self, bytes: &'a [u8]) -> Option<(u32, &'a WriterSchema, &'a [u8])> {
         let (id, payload) = split_wire_header(bytes)?;

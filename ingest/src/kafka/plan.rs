@@ -74,24 +74,26 @@ impl Context {
         let mut lanes = Vec::new();
         for (topic, table) in topics {
             let stored = self.stored_starts(table, &topic.name).await?;
-            let mut starts = match &stored.value {
-                Some(starts) if starts.topic_id == topic.id || starts.topic_id.is_nil() => {
-                    starts.clone()
-                }
-                Some(before) => {
+            let kept = stored
+                .value
+                .as_ref()
+                .and_then(|starts| starts.for_topic(topic.id));
+            // A start that is looked up now can be past the bounds from a moment ago.
+            let is_fresh = kept.is_none();
+            let mut starts = match (kept, &stored.value) {
+                (Some(starts), _) => starts,
+                (None, Some(before)) => {
                     self.accept_loss(format!(
                         "topic `{}` was deleted and created again",
                         topic.name
                     ))?;
                     self.starts_at(Place::Earliest, topic, Some(before)).await?
                 }
-                None if first_topics.contains(&topic.name) => {
+                _ if first_topics.contains(&topic.name) => {
                     self.starts_at(self.settings.start, topic, None).await?
                 }
-                None => self.starts_at(Place::Earliest, topic, None).await?,
+                _ => self.starts_at(Place::Earliest, topic, None).await?,
             };
-            // A start that was looked up a moment ago can be past the bounds from before that.
-            let is_fresh = stored.value.as_ref() != Some(&starts);
             let live = self
                 .engine
                 .existing(table)
@@ -112,7 +114,7 @@ impl Context {
                         "topic `{}`, partition {partition}: {loss}",
                         topic.name
                     ))?;
-                    resume = resume.min(*held.end()).max(*held.start());
+                    resume = *held.start();
                     starts.reset(partition, resume);
                 }
                 lanes.push(Lane {
@@ -154,10 +156,14 @@ impl Context {
             };
             let bounds = self.bounds(only).await?;
             let stored = self.stored_starts(table, &topic.name).await?;
-            let mut starts = match &stored.value {
-                Some(starts) if starts.topic_id == topic.id => starts.clone(),
-                before => {
-                    self.starts_at(Place::Earliest, topic, before.as_ref())
+            let mut starts = match stored
+                .value
+                .as_ref()
+                .and_then(|starts| starts.for_topic(topic.id))
+            {
+                Some(starts) => starts,
+                None => {
+                    self.starts_at(Place::Earliest, topic, stored.value.as_ref())
                         .await?
                 }
             };

@@ -85,7 +85,8 @@ impl Registry {
     /// Ids that are not registered are left out.
     pub(super) async fn schemas(&self, ids: BTreeSet<u32>) -> Result<Schemas> {
         let mut schemas = Schemas::new();
-        for id in ids {
+        // The registry's ids are signed, and it answers a larger one as it would a wrong address.
+        for id in ids.into_iter().filter(|id| i32::try_from(*id).is_ok()) {
             let cached = self.cache.lock().get(&id).cloned();
             let schema = match cached {
                 Some(schema) => Some(schema),

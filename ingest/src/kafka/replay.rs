@@ -84,7 +84,7 @@ async fn scan(
         let is_ours = |message: &Message<'_>| matches!(context.settings.table_of(message.topic), Some(Ok(name)) if &name == table);
         let letter = |(row, offset): (usize, &u32)| {
             Some((
-                dead_letters::message_at(&batch, row).filter(is_ours)?,
+                dead_letters::message_at(&context.settings, &batch, row).filter(is_ours)?,
                 *offset,
             ))
         };

@@ -11,13 +11,14 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::Context;
 use super::config::Subscription;
+use super::plan::Lane;
 use super::topic_ids::Topic;
 use crate::marks::Mark;
 use crate::{Error, Result, now_ms};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(super) struct Starts {
-    pub(super) topic_id: Uuid,
+    topic_id: Uuid,
     /// The round of the partitions that are added later. They are read from offset 0.
     first_round: u64,
     partitions: BTreeMap<i32, Mark>,
@@ -41,6 +42,14 @@ impl Starts {
         }
     }
 
+    /// These starts, if they are this topic's. Those from a broker without topic ids take its id.
+    pub(super) fn for_topic(&self, id: Uuid) -> Option<Self> {
+        (self.topic_id == id || self.topic_id.is_nil()).then(|| Self {
+            topic_id: id,
+            ..self.clone()
+        })
+    }
+
     pub(super) fn of(&self, partition: i32) -> Mark {
         self.partitions.get(&partition).copied().unwrap_or(Mark {
             round: self.first_round,
@@ -56,6 +65,15 @@ impl Starts {
                 next,
             },
         );
+    }
+
+    /// Moves a start forwards within its round. False if the partition is in another round.
+    fn advance(&mut self, partition: i32, to: Mark) -> bool {
+        let now = self.of(partition);
+        if now.round == to.round {
+            self.partitions.insert(partition, now.max(to));
+        }
+        now.round == to.round
     }
 
     /// The clock makes rounds rise across a drop of the table too, which its dead letters outlive.
@@ -121,6 +139,17 @@ impl Context {
             &file_name("topic", &self.settings.stored_name(topic)),
         )
         .await
+    }
+
+    /// While there is no table to hold marks, the start moves past the records that are dealt with.
+    /// Read again under other settings, a dead letter could otherwise become a row as well.
+    pub(super) async fn advance_start(&self, lane: &Lane, next: i64) -> Result<()> {
+        let stored = self.stored_starts(&lane.table, &lane.topic.name).await?;
+        let mut starts = stored.value.clone().ok_or(Error::OutOfStep)?;
+        if !starts.advance(lane.number(), Mark { next, ..lane.start }) {
+            return Err(Error::OutOfStep);
+        }
+        stored.replace(&starts).await
     }
 
     /// The topics that existed when this subscription first ran. `start` applies only to them: all

@@ -38,15 +38,17 @@ const READ_AHEAD_BYTES: u64 = 32 << 20;
 /// Compacts what is due now. Returns whether it changed the table.
 pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<bool> {
     let groups = plan::groups(&candidates(&*table.refresh().await?), effort);
+    // Groups that fail do not keep the others back.
+    let mut outcome = Ok(!groups.is_empty());
     for some in groups.chunks(GROUPS_PER_COMMIT) {
         let _slot = slots.acquire().await;
         let base = table.refresh().await?;
         check_remappable(&base)?;
         let mut job = Job::begin(table, base).await?;
-        let outcome = compact(table, &mut job, some).await;
-        job.finish(outcome).await?;
+        let compacted = compact(table, &mut job, some).await;
+        outcome = job.finish(compacted).await.and(outcome);
     }
-    Ok(!groups.is_empty())
+    outcome
 }
 
 fn candidates(base: &Base) -> Vec<Candidate> {
@@ -92,15 +94,7 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
     for ids in groups {
         all.extend(rewrite(job, ids).await?);
     }
-    all.retain(|moves| {
-        moves.old.iter().any(|(old, _)| {
-            table
-                .base()
-                .dataset()
-                .get_fragment(old.id as usize)
-                .is_some()
-        })
-    });
+    drop_vanished(&mut all, &table.base());
     if all.is_empty() {
         return Ok(());
     }
@@ -110,6 +104,12 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
     for _ in 0..MAX_COMMIT_ATTEMPTS {
         let turn = table.turn().await;
         let head = table.refresh().await?;
+        if drop_vanished(&mut all, &head) {
+            remapped = Remapped::default();
+        }
+        if all.is_empty() {
+            return Ok(());
+        }
         if !remapped.is_current(&head, &all) {
             drop(turn);
             remapped = Remapped::new(job, &head, &all).await?;
@@ -130,6 +130,14 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
         }
     }
     Err(Error::CommitLost)
+}
+
+/// Gives up the groups whose rows have all been replaced meanwhile. Returns whether there were any.
+fn drop_vanished(all: &mut Vec<Moves>, head: &Base) -> bool {
+    let is_gone = |(old, _): &(Fragment, _)| head.dataset().get_fragment(old.id as usize).is_none();
+    all.extract_if(.., |moves| moves.old.iter().all(is_gone))
+        .count()
+        > 0
 }
 
 /// `None` if the fragments have all gone since they were chosen.

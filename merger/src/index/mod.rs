@@ -153,6 +153,14 @@ fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step
         .collect();
     let unindexed_rows = base.rows_in(|fragment| !index.covers(fragment));
     plan::segments_to_fold(&segment_rows, unindexed_rows, effort).map(|count| {
+        // An updated row keeps its stable id, and only a fold takes its old entry out of a segment
+        // that holds ids. Lance would otherwise find the row by its old value too.
+        let holds_ids = base.has_stable_row_ids()
+            && !index
+                .segments
+                .iter()
+                .all(|segment| segment.results_are_row_addrs());
+        let count = if holds_ids { segment_rows.len() } else { count };
         let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
         // We cannot know how another program's vector index was meant to be trained, so Lance
         // splits its overgrown partitions instead.

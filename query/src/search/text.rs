@@ -116,8 +116,11 @@ pub(super) async fn search(
                 .with_column(path)?
                 .limit(Some(limit)),
         )?;
-        let candidates: Vec<_> =
-            locations(&scanner.fast_search().try_into_batch().await?).collect();
+        // Told to skip unindexed rows, Lance would also skip those that the filter's index lacks.
+        scanner.fast_search().use_scalar_index(false);
+        let mut candidates: Vec<_> = locations(&scanner.try_into_batch().await?).collect();
+        candidates.sort_unstable();
+        candidates.dedup();
         let only_text = Columns::named(base, Some(&[column.into()]))?;
         for some in candidates.chunks(FETCH_ROWS) {
             let texts = strings(scope.snapshot.fetch(&only_text, some).await?.column(0))?;

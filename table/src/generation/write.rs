@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::DataType;
 use futures::future::BoxFuture;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::feature_flags::apply_feature_flags;
@@ -69,12 +70,33 @@ async fn write_dataset(
 ) -> Result<()> {
     let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
     let name = format!("{}.lance", Uuid::new_v4().simple());
-    let mut writer = FragmentWriter::create(base.dataset(), dir, name, schema.clone()).await?;
+    let mut writer =
+        FragmentWriter::create(base.dataset(), dir, name, for_encoder(&schema, batches)).await?;
     for batch in batches {
         writer.write(batch).await?;
     }
     let fragment = with_deletions(base.dataset(), dir, writer.finish(0).await?, superseded).await?;
     write_manifest(base, dir, schema, fragment).await
+}
+
+/// A generation this large was filled under load, when compressing its strings would be the costliest
+/// step of the write path. The compaction that joins it with others compresses them.
+fn for_encoder(schema: &LanceSchema, batches: &[RecordBatch]) -> LanceSchema {
+    const UNCOMPRESSED_FROM_BYTES: usize = 16 << 20;
+    let mut schema = schema.clone();
+    if batches.iter().map(batch_bytes).sum::<usize>() >= UNCOMPRESSED_FROM_BYTES {
+        for field in schema
+            .fields
+            .iter_mut()
+            .filter(|field| field.data_type() == DataType::Utf8)
+        {
+            field
+                .metadata
+                .entry("lance-encoding:compression".into())
+                .or_insert_with(|| "none".into());
+        }
+    }
+    schema
 }
 
 async fn write_manifest(
