@@ -1,0 +1,225 @@
+"""A real PostgreSQL server, and Debezium in Kafka Connect, started by the project's own script."""
+
+import json
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import requests
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+
+from support.waiting import eventually, free_ports
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "debezium"
+JSON_CONVERTER = "org.apache.kafka.connect.json.JsonConverter"
+UNAVAILABLE = "__debezium_unavailable_value"
+
+
+def postgres_programs():
+    """The directory of the newest PostgreSQL that Debian installed, or of the one on the PATH."""
+    if installed := list(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
+        return max(installed, key=lambda path: float(path.parts[-3])).parent
+    initdb = shutil.which("initdb")
+    assert initdb, "PostgreSQL is missing: run scripts/debezium --install"
+    return Path(initdb).resolve().parent
+
+
+def unprivileged():
+    """Options for `subprocess`, since PostgreSQL refuses to run as root."""
+    if os.geteuid() != 0:
+        return {}
+    try:
+        account = pwd.getpwnam("postgres")
+    except KeyError:
+        account = pwd.getpwnam("nobody")
+    return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+
+
+class Postgres:
+    """It makes its own directory, because another user cannot enter those of pytest."""
+
+    user = database = "postgres"
+
+    def __init__(self):
+        self.programs = postgres_programs()
+        [self.port] = free_ports(1)
+        self.password = secrets.token_hex(16)
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        self.directory = Path(tempfile.mkdtemp(prefix="memwal-postgres-"))
+        self.process = None
+
+    def start(self):
+        data, password = self.directory / "data", self.directory / "password"
+        password.write_text(self.password)
+        if account := unprivileged():
+            for path in (self.directory, password):
+                os.chown(path, account["user"], account["group"])
+        options = {"cwd": self.directory, "env": self.env} | account
+
+        initdb = [self.programs / "initdb", "-D", data, "-U", self.user, "--pwfile", password]
+        initdb += ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        result = subprocess.run(initdb, capture_output=True, text=True, timeout=120, **options)
+        assert result.returncode == 0, result.stderr
+
+        settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": self.port,
+            "unix_socket_directories": "",
+            "wal_level": "logical",
+            "timezone": "UTC",
+            "fsync": "off",
+        }
+        command = [self.programs / "postgres", "-D", data]
+        command += [f"--{name}={value}" for name, value in settings.items()]
+        with open(self.directory / "output", "a") as output:
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, **options)
+        eventually(self.answers)
+
+    def answers(self):
+        assert self.process.poll() is None, (self.directory / "output").read_text()
+        return self.psql("SELECT 1").returncode == 0
+
+    def stop(self):
+        if self.process:
+            # The immediate shutdown, which does not wait for replication clients.
+            self.process.send_signal(signal.SIGQUIT)
+            self.process.wait(60)
+        shutil.rmtree(self.directory)
+
+    def psql(self, sql):
+        command = [self.programs / "psql", "--no-psqlrc", "--quiet", "--tuples-only", "--no-align"]
+        command += ["--set=ON_ERROR_STOP=1", "--host=127.0.0.1", f"--port={self.port}"]
+        command += [self.database, self.user]
+        env = self.env | {"PGPASSWORD": self.password, "PGCLIENTENCODING": "UTF8"}
+        return subprocess.run(
+            command, input=sql, env=env, capture_output=True, encoding="utf-8", timeout=120
+        )
+
+    def execute(self, sql):
+        """Each statement is a transaction of its own, unless `sql` says BEGIN."""
+        result = self.psql(sql)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def rows(self, query):
+        """Dictionaries of each value's text as PostgreSQL prints it in JSON, or None for NULL."""
+        texts = "SELECT json_object_agg(key, value) FROM json_each_text(to_json(found))"
+        rows = f"SELECT coalesce(json_agg(({texts})), '[]') FROM ({query}) AS found"
+        return json.loads(self.execute(rows))
+
+
+class Connect:
+    """One worker with two connectors, which both publish every table of the database.
+
+    Their topics are `PREFIX.public.TABLE`, where PREFIX is `with_schemas` or `without_schemas`.
+    Further `settings` go to both connectors.
+    """
+
+    def __init__(self, directory, broker, postgres, settings=None):
+        self.directory, self.broker, self.postgres = directory, broker, postgres
+        self.settings = settings or {}
+        [self.port] = free_ports(1)
+        name = uuid.uuid4().hex[:8]
+        self.with_schemas, self.without_schemas = f"typed_{name}", f"bare_{name}"
+        self.prefixes = (self.with_schemas, self.without_schemas)
+        self.process = None
+
+    def worker_properties(self):
+        return {
+            "bootstrap.servers": self.broker.address,
+            "key.converter": JSON_CONVERTER,
+            "value.converter": JSON_CONVERTER,
+            "offset.storage.file.filename": self.directory / "offsets",
+            "offset.flush.interval.ms": 1000,
+        }
+
+    def connector_properties(self, prefix):
+        has_schemas = prefix == self.with_schemas
+        properties = {
+            "name": prefix,
+            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+            "database.hostname": "127.0.0.1",
+            "database.port": self.postgres.port,
+            "database.user": self.postgres.user,
+            "database.password": self.postgres.password,
+            "database.dbname": self.postgres.database,
+            "plugin.name": "pgoutput",
+            "slot.name": prefix,
+            "publication.name": prefix,
+            "topic.prefix": prefix,
+            # The broker creates no topics by itself, so Connect has to ask for them.
+            "topic.creation.default.partitions": 1,
+            "topic.creation.default.replication.factor": 1,
+            "poll.interval.ms": 50,
+            "decimal.handling.mode": "precise" if has_schemas else "string",
+        }
+        for part in ("key", "value"):
+            properties[f"{part}.converter"] = JSON_CONVERTER
+            properties[f"{part}.converter.schemas.enable"] = str(has_schemas).lower()
+        return properties | self.settings
+
+    def write_properties(self, name, properties):
+        path = self.directory / f"{name}.properties"
+        path.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+        return path
+
+    def start(self):
+        """Returns when both snapshots have been read, so that later writes arrive as changes."""
+        files = [self.write_properties("worker", self.worker_properties())]
+        files += [self.write_properties(p, self.connector_properties(p)) for p in self.prefixes]
+        with open(self.directory / "output", "a") as output:
+            command = [SCRIPT, str(self.port), *files]
+            self.process = subprocess.Popen(command, stdout=output, stderr=output)
+        eventually(self.is_streaming, 240)
+
+    def is_streaming(self):
+        self.check()
+        senders = self.postgres.rows("SELECT pid FROM pg_stat_replication WHERE state <> 'startup'")
+        return len(senders) == len(self.prefixes)
+
+    def check(self):
+        """Fails if the worker has ended, or a connector has failed."""
+        assert self.process.poll() is None, (self.directory / "output").read_text()
+        with requests.Session() as http:
+            http.trust_env = False
+            try:
+                url = f"http://127.0.0.1:{self.port}/connectors?expand=status"
+                statuses = http.get(url, timeout=5).text
+            except (requests.ConnectionError, requests.Timeout):
+                return
+        assert '"FAILED"' not in statuses, statuses
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def messages(self, prefix, table):
+        """All that the table's topic holds now, in order within each partition."""
+        self.check()
+        name = f"{prefix}.public.{table}"
+        topic = self.broker.admin.list_topics(timeout=30).topics.get(name)
+        if topic is None:
+            return []
+        config = {"group.id": prefix, "enable.auto.commit": False, "enable.partition.eof": True}
+        consumer = Consumer(self.broker.client_config(**config, **{"fetch.wait.max.ms": 10}))
+        messages, unread = [], set(topic.partitions)
+        try:
+            consumer.assign([TopicPartition(name, each, OFFSET_BEGINNING) for each in unread])
+            while unread:
+                message = consumer.poll(60)
+                assert message is not None, f"{name} did not answer"
+                if error := message.error():
+                    assert error.code() == KafkaError._PARTITION_EOF, error
+                    unread.discard(message.partition())
+                else:
+                    messages.append(message)
+        finally:
+            consumer.close()
+        return messages

@@ -1,0 +1,268 @@
+"""Changes in a real PostgreSQL reach Lance through a real Debezium, with and without schemas."""
+
+import datetime
+import decimal
+import json
+import struct
+
+import pyarrow as pa
+import pytest
+
+from support.debezium import UNAVAILABLE, Connect, Postgres
+from support.waiting import eventually
+
+BEFORE_THE_SNAPSHOT = r"""
+    CREATE TABLE items (
+        id integer PRIMARY KEY, name text, body text, active boolean,
+        small smallint, stock integer, big bigint, weight real, score double precision,
+        price numeric(10, 2), amount numeric,
+        day date, clock time, seen timestamp, seen_ms timestamp(3), seen_zoned timestamptz,
+        token uuid, details jsonb, raw bytea, counts integer[]
+    );
+    -- Without compression, every long body is stored outside its row.
+    ALTER TABLE items ALTER COLUMN body SET STORAGE EXTERNAL;
+    CREATE TABLE visits (name text, day date, hits integer, PRIMARY KEY (name, day));
+
+    CREATE FUNCTION long_text(seed integer) RETURNS text LANGUAGE sql
+        AS $$ SELECT string_agg(md5(seed || ':' || n), '') FROM generate_series(1, 400) n $$;
+    CREATE PROCEDURE add_items(low integer, high integer) LANGUAGE sql AS $$
+        INSERT INTO items SELECT
+            n, 'item ' || n, long_text(n), n % 2 = 0,
+            n, n * 10, n * 10000000000, n + 0.1, n / 7.0,
+            n * 1.25, n * 1.001,
+            date '2024-02-28' + n, time '12:34:56.789012' + n * interval '1 minute',
+            timestamp '2024-01-02 03:04:05.678901' + n * interval '1 day',
+            timestamp '2024-01-02 03:04:05.678' + n * interval '1 day',
+            timestamptz '2024-01-02 03:04:05.678901+05:30' + n * interval '1 day',
+            md5(n::text)::uuid, jsonb_build_object('n', n, 'tags', '["a", null]'::jsonb),
+            decode(md5(n::text), 'hex'), ARRAY[n, -n]
+        FROM generate_series(low, high) n
+    $$;
+
+    CALL add_items(1, 8);
+    INSERT INTO items (id) VALUES (9);
+    INSERT INTO visits VALUES
+        ('home', '2024-02-28', 1), ('home', '2024-02-29', 2), ('shop', '2024-02-29', 3);
+"""
+
+FIRST_CHANGES = r"""
+    CALL add_items(10, 15);
+    INSERT INTO items VALUES (
+        16, E'żółw "🐢"\n\\', '', false,
+        -32768, -2147483648, -9223372036854775808, -1.5e-10, 1e300,
+        -99999999.99, -123456789012345678901234567890123456789012.000000000100,
+        '1969-12-31', '00:00:00', '1969-12-31 23:59:59.999999', '1900-01-01 00:00:00.001',
+        '1969-12-31 23:59:59.5-08', '00000000-0000-0000-0000-000000000000', '"text"', '', '{}'
+    );
+    UPDATE items SET name = 'same body', price = 0.05, counts = '{1,NULL,3}' WHERE id IN (1, 10);
+    UPDATE items SET body = long_text(-2), details = NULL, active = NULL WHERE id = 2;
+    DELETE FROM items WHERE id IN (3, 11);
+    UPDATE items SET id = 109, name = 'moved without a body' WHERE id = 9;
+    UPDATE items SET id = 104 WHERE id = 4;
+
+    INSERT INTO visits VALUES ('shop', '1969-07-20', 4), ('help', '2024-03-01', 5);
+    UPDATE visits SET hits = hits + 10 WHERE name = 'home';
+    DELETE FROM visits WHERE name = 'home' AND day = '2024-02-28';
+"""
+
+CHANGES_DURING_THE_CRASH = """
+    BEGIN;
+    CALL add_items(20, 22);
+    UPDATE items SET stock = 0 WHERE id = 20;
+    UPDATE items SET id = 121 WHERE id = 21;
+    DELETE FROM items WHERE id = 22;
+    COMMIT;
+    CALL add_items(3, 3);
+
+    ALTER TABLE items ADD COLUMN note text;
+    UPDATE items SET note = 'added' WHERE id IN (2, 5);
+    INSERT INTO items (id, note) VALUES (23, 'born with a note');
+
+    UPDATE visits SET day = '2024-03-02' WHERE name = 'help';
+"""
+
+LAST_CHANGES = """
+    -- These bodies were last sent before the crash.
+    UPDATE items SET small = -1 WHERE id IN (1, 6, 12, 104);
+    UPDATE items SET id = 113, note = 'moved after the crash' WHERE id = 13;
+    UPDATE items SET body = NULL WHERE id = 7;
+
+    ALTER TABLE items ALTER COLUMN stock TYPE bigint;
+    UPDATE items SET stock = 5000000000 WHERE id = 8;
+    INSERT INTO items (id, stock) VALUES (24, 2147483649);
+    DELETE FROM items WHERE id = 14;
+
+    UPDATE visits SET hits = NULL WHERE name = 'shop' AND day = '2024-02-29';
+"""
+
+
+def float32(text):
+    return struct.unpack("f", struct.pack("f", float(text)))[0]
+
+
+def utc(text):
+    moment = datetime.datetime.fromisoformat(text)
+    return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
+
+
+def boolean(text):
+    return text == "true"
+
+
+# For each column, what turns the text from PostgreSQL into the value that Lance should hold.
+SELF_DESCRIBING = {
+    "items": {
+        "id": int,
+        "name": str,
+        "body": str,
+        "active": boolean,
+        "small": int,
+        "stock": int,
+        "big": int,
+        "weight": float,
+        "score": float,
+        "note": str,
+    },
+    "visits": {"name": str, "hits": int},
+}
+TYPED = {
+    "items": SELF_DESCRIBING["items"]
+    | {
+        "weight": float32,
+        "price": decimal.Decimal,
+        "amount": str,
+        "day": datetime.date.fromisoformat,
+        "clock": datetime.time.fromisoformat,
+        "seen": utc,
+        "seen_ms": utc,
+        "seen_zoned": utc,
+        "token": str,
+        "details": str,
+        "raw": lambda text: bytes.fromhex(text.removeprefix("\\x")),
+        "counts": json.loads,
+    },
+    "visits": SELF_DESCRIBING["visits"] | {"day": str},
+}
+# Debezium drops the trailing zeros of a numeric without a scale.
+SELECTED_AS = {"amount": "trim_scale(amount)", "details": "details::text"}
+ITEM_TYPES = {
+    "stock": pa.int64(),
+    "price": pa.decimal128(10, 2),
+    "amount": pa.string(),
+    "day": pa.date32(),
+    "clock": pa.time64("us"),
+    "seen": pa.timestamp("us", "UTC"),
+    "seen_ms": pa.timestamp("us", "UTC"),
+    "seen_zoned": pa.timestamp("us", "UTC"),
+    "token": pa.string(),
+    "details": pa.string(),
+    "raw": pa.binary(),
+}
+
+
+@pytest.fixture
+def postgres():
+    postgres = Postgres()
+    try:
+        postgres.start()
+        postgres.execute(BEFORE_THE_SNAPSHOT)
+        yield postgres
+    finally:
+        postgres.stop()
+
+
+@pytest.fixture
+def connect(tmp_path_factory, broker, postgres):
+    connect = Connect(tmp_path_factory.mktemp("connect"), broker, postgres)
+    try:
+        connect.start()
+        yield connect
+    finally:
+        connect.stop()
+
+
+def config(broker, prefix):
+    return f"""[[kafka]]
+        brokers = "{broker.address}"
+        topic_pattern = '^{prefix}\\.public\\.(.*)'
+        table = "$1"
+        format = "debezium-json"
+        [kafka.properties]
+        "session.timeout.ms" = 2000
+        "heartbeat.interval.ms" = 300
+    """
+
+
+def published(connect, number):
+    """Waits until Kafka has every change so far. Returns how many records each prefix has.
+
+    A topic has one partition, so a row that is written now comes after all the others.
+    """
+    marker = f"marker {number}"
+    connect.postgres.execute(f"""
+        INSERT INTO items (id, name) VALUES ({1000 + number}, '{marker}');
+        INSERT INTO visits VALUES ('{marker}', '2024-01-01', 0);
+    """)
+
+    def count(prefix, table):
+        def with_the_marker():
+            values = [message.value() or b"" for message in connect.messages(prefix, table)]
+            return any(marker.encode() in value for value in values) and len(values)
+
+        return eventually(with_the_marker)
+
+    return {prefix: sum(count(prefix, table) for table in TYPED) for prefix in connect.prefixes}
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: repr([row.get(c) for c in ("id", "name", "day", "hits")]))
+
+
+def expected(postgres, table, parsers):
+    columns = ", ".join(f"{SELECTED_AS.get(name, name)} AS {name}" for name in parsers)
+    return in_order(
+        {name: None if text is None else parsers[name](text) for name, text in row.items()}
+        for row in postgres.rows(f"SELECT {columns} FROM {table}")
+    )
+
+
+def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
+    serve, broker, postgres, connect, tmp_path
+):
+    def catch_up(records):
+        for prefix, server in servers.items():
+            server.drained(records[prefix])
+
+    snapshot = published(connect, 1)
+    servers = {
+        prefix: serve(config=config(broker, prefix), data=tmp_path / prefix)
+        for prefix in connect.prefixes
+    }
+    catch_up(snapshot)
+    # From here on, an unchanged body is in the Lance table for some rows and in memory for others.
+    for server in servers.values():
+        server.sync("items")
+
+    postgres.execute(FIRST_CHANGES)
+    catch_up(published(connect, 2))
+    postgres.execute(CHANGES_DURING_THE_CRASH)
+    for server in servers.values():
+        server.crash_and_restart()
+    postgres.execute(LAST_CHANGES)
+    catch_up(published(connect, 3))
+
+    for prefix, server in servers.items():
+        values = (message.value() or b"" for message in connect.messages(prefix, "items"))
+        assert any(UNAVAILABLE.encode() in value for value in values), "no body was TOASTed"
+        assert {path.stem for path in server.data.glob("*.lance")} == {"items", "visits"}
+
+    typed, bare = servers[connect.with_schemas], servers[connect.without_schemas]
+    for table, parsers in TYPED.items():
+        assert in_order(typed.synced(table).to_pylist()) == expected(postgres, table, parsers)
+    for table, parsers in SELF_DESCRIBING.items():
+        rows = bare.synced(table).select(list(parsers)).to_pylist()
+        assert in_order(rows) == expected(postgres, table, parsers)
+
+    schema = typed.dataset("items").schema
+    assert {name: schema.field(name).type for name in ITEM_TYPES} == ITEM_TYPES
+    assert pa.types.is_list(schema.field("counts").type)
