@@ -8,6 +8,7 @@ from pathlib import Path
 import lance
 
 import events
+import formats
 import merge
 import reads
 import soak
@@ -17,6 +18,8 @@ import tuning
 BENCHMARKS = {
     "events": events.run,
     "kafka": topic.run,
+    "decode": formats.decode,
+    "load": formats.load,
     "merge": merge.run,
     "reads": reads.run,
     "tuning": tuning.run,

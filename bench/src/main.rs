@@ -1,5 +1,7 @@
 //! The native halves of the benchmarks. Each prints the seconds that its timed part took.
 
+mod decode;
+
 use std::error::Error;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -27,6 +29,13 @@ enum Command {
     },
     /// Get rows by their integer keys, one after another
     Get { table_url: String, keys: Vec<i64> },
+    /// Decode a CSV or NDJSON file
+    Decode {
+        file: PathBuf,
+        /// With Arrow's own reader
+        #[arg(long)]
+        bare: bool,
+    },
     /// Poll a topic and do nothing with its records
     Count {
         brokers: String,
@@ -44,6 +53,7 @@ async fn main() -> Result<()> {
             file,
             connections,
         } => post(&table_url, bodies(&file)?, connections).await?,
+        Command::Decode { file, bare } => decode::run(&file, bare)?,
         Command::Get { table_url, keys } => get(&table_url, &keys).await?,
         Command::Count {
             brokers,

@@ -1,11 +1,20 @@
 //! A request's body, in any of the formats.
 
+use std::io::Cursor;
+
 use arrow::array::RecordBatch;
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Schema, SchemaRef};
 use bytes::Bytes;
+use encoding_rs::{Encoding, UTF_8};
 
 use crate::column::Context;
-use crate::{Error, Inference, Limits, Problem, Rejection, RowsBuilder, Target, cell, ipc, json};
+use crate::csv::Sheet;
+use crate::lines::Lines;
+use crate::unpack::{self, Stream, Utf8Text};
+use crate::{
+    Error, Inference, Limits, Problem, ReadOptions, Rejection, RowsBuilder, Target, cell, ipc,
+    json, parquet,
+};
 
 /// A reply lists this many bad rows. The rest are only counted.
 const MAX_LISTED_REJECTIONS: usize = 1000;
@@ -17,15 +26,37 @@ pub enum Format {
     Json,
     /// An Arrow IPC stream or file.
     Arrow,
+    /// With any delimiter, so TSV too.
+    Csv,
+    Parquet,
 }
 
 impl Format {
-    /// Tells the format from the first bytes.
+    /// Tells the format from the first bytes, which are not compressed.
     pub fn detect(bytes: &[u8]) -> Self {
         if bytes.starts_with(ipc::CONTINUATION) || bytes.starts_with(ipc::FILE_MAGIC) {
             return Self::Arrow;
         }
-        Self::Json
+        // What follows the magic number is binary, which tells it from a column called `PAR1`.
+        if bytes.strip_prefix(parquet::MAGIC).is_some_and(|rest| {
+            rest.first().is_some_and(|next| *next == 0x15) || rest.ends_with(parquet::MAGIC)
+        }) {
+            return Self::Parquet;
+        }
+        // Skipping zeros makes this work for UTF-16 too.
+        let mark = Encoding::for_bom(bytes).map_or(0, |(_, length)| length);
+        match bytes[mark..]
+            .iter()
+            .find(|byte| **byte != 0 && !byte.is_ascii_whitespace())
+        {
+            None | Some(b'{' | b'[') => Self::Json,
+            Some(_) => Self::Csv,
+        }
+    }
+
+    /// The encoding of a text that starts so. `None` if it has to be guessed.
+    pub(crate) fn encoding(self, start: &[u8], options: &ReadOptions) -> Option<&'static Encoding> {
+        unpack::evident_encoding(start, options.encoding).or((self == Self::Json).then_some(UTF_8))
     }
 }
 
@@ -46,20 +77,61 @@ pub struct Decoded {
     /// The first bad rows.
     pub rejected: Vec<Rejection>,
     pub rejected_count: usize,
+    /// CSV columns that the table lacks, and that held nothing but words such as `NA`.
+    pub left_out: Vec<String>,
 }
 
-impl Decoded {
-    fn reject(&mut self, index: usize, problem: Problem, on_error: OnError) -> Result<(), Error> {
-        let row = index + 1;
-        let rejection = Rejection { row, problem };
-        if on_error == OnError::Reject {
-            return Err(Error::Row(rejection));
+/// Counts a body's rows, and keeps the bad ones.
+pub(crate) struct Tally<'a> {
+    decoded: Decoded,
+    on_error: OnError,
+    rows: usize,
+    lines: Option<Lines<'a>>,
+}
+
+impl<'a> Tally<'a> {
+    fn new(on_error: OnError) -> Self {
+        Self {
+            decoded: Decoded::default(),
+            on_error,
+            rows: 0,
+            lines: None,
         }
-        self.rejected_count += 1;
-        if self.rejected.len() < MAX_LISTED_REJECTIONS {
-            self.rejected.push(rejection);
+    }
+
+    pub(crate) fn of_text(text: &'a str, on_error: OnError) -> Self {
+        Self {
+            lines: Some(Lines::new(text)),
+            ..Self::new(on_error)
+        }
+    }
+
+    /// Counts the row that starts at this position of the text.
+    #[inline]
+    pub(crate) fn count(&mut self, start: usize, problem: Option<Problem>) -> Result<(), Error> {
+        self.rows += 1;
+        problem.map_or(Ok(()), |problem| self.reject(self.rows, start, problem))
+    }
+
+    fn reject(&mut self, row: usize, start: usize, problem: Problem) -> Result<(), Error> {
+        self.decoded.rejected_count += 1;
+        if self.decoded.rejected.len() < MAX_LISTED_REJECTIONS {
+            let line = self.lines.as_mut().map(|lines| lines.at(start));
+            let rejection = Rejection { row, line, problem };
+            if self.on_error == OnError::Reject {
+                return Err(Error::Row(rejection));
+            }
+            self.decoded.rejected.push(rejection);
         }
         Ok(())
+    }
+
+    pub(crate) fn finish(self, mut batches: Vec<RecordBatch>) -> Decoded {
+        batches.retain(|batch| batch.num_rows() > 0);
+        Decoded {
+            batches,
+            ..self.decoded
+        }
     }
 }
 
@@ -67,65 +139,166 @@ impl Decoded {
 #[derive(Clone, Debug)]
 pub struct Body {
     bytes: Bytes,
-    format: Format,
+    format: Option<Format>,
+    options: ReadOptions,
+    is_unpacked: bool,
+}
+
+/// What an unpacked body holds.
+pub(crate) enum Content<'a> {
+    Json(&'a str),
+    Csv(Option<Sheet<'a>>),
+    /// The schema is the one declared; the batches may hold its values in other types.
+    Batches(SchemaRef, Vec<RecordBatch>),
 }
 
 impl Body {
     pub fn new(bytes: Bytes, format: Format) -> Self {
-        Self { bytes, format }
+        Self {
+            format: Some(format),
+            ..Self::detected(bytes)
+        }
+    }
+
+    /// A body whose format is told from its bytes.
+    pub fn detected(bytes: Bytes) -> Self {
+        Self {
+            bytes,
+            format: None,
+            options: ReadOptions::default(),
+            is_unpacked: false,
+        }
+    }
+
+    pub fn with_options(self, options: ReadOptions) -> Self {
+        Self { options, ..self }
     }
 
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 
+    pub fn options(&self) -> &ReadOptions {
+        &self.options
+    }
+
+    /// `None` until a detected body is unpacked.
+    pub fn format(&self) -> Option<Format> {
+        self.format
+    }
+
+    /// Whether the bytes are gzip or zstd.
+    pub fn is_compressed(&self) -> bool {
+        !self.is_unpacked && unpack::is_compressed(&self.bytes)
+    }
+
+    /// The same rows, decompressed, and in UTF-8 if they are text. The other methods do this
+    /// themselves, so calling it first only spares them from doing it again.
+    pub fn unpacked(&self, limit_bytes: usize) -> Result<Self, Error> {
+        if self.is_unpacked {
+            return Ok(self.clone());
+        }
+        let whole = |stream: Stream| {
+            let too_large = || {
+                Error::TooLarge(format!(
+                    "the body is larger than {limit_bytes} bytes once unpacked; send it in parts"
+                ))
+            };
+            unpack::read_within(stream, limit_bytes)?
+                .map(Bytes::from)
+                .ok_or_else(too_large)
+        };
+        let mut bytes = self.bytes.clone();
+        if self.is_compressed() {
+            bytes = whole(unpack::decompressed(Box::new(Cursor::new(bytes)))?)?;
+        }
+        let format = self.format.unwrap_or_else(|| Format::detect(&bytes));
+        if let Format::Json | Format::Csv = format {
+            let encoding = format.encoding(&bytes, &self.options);
+            if encoding.is_some_and(|known| known != UTF_8)
+                || Encoding::utf8_valid_up_to(&bytes) < bytes.len()
+            {
+                bytes = whole(Box::new(Utf8Text::new(
+                    Box::new(Cursor::new(bytes)),
+                    encoding,
+                )))?;
+            }
+        }
+        Ok(Self {
+            bytes,
+            format: Some(format),
+            options: self.options,
+            is_unpacked: true,
+        })
+    }
+
     /// The columns that the rows have, judged from all of them.
     pub fn infer(&self, limits: &Limits) -> Result<Schema, Error> {
         let mut inference = Inference::new(limits);
-        match self.format {
-            Format::Json => json::for_each_row(&self.bytes, limits, |row| inference.observe(row))?,
-            Format::Arrow => inference.declare(ipc::read(&self.bytes, limits)?.0.fields()),
-        }
+        inference.observe_body(self)?;
         Ok(inference.finish())
     }
 
     pub fn decode(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
-        let mut decoded = match self.format {
-            Format::Json => self.decode_json(target, on_error)?,
-            Format::Arrow => self.decode_arrow(target, on_error)?,
+        let target = &target.clone().with_options(&self.options);
+        self.read(&target.limits, |content| match content {
+            Content::Json(text) => decode_json(text, target, on_error),
+            Content::Csv(None) => Ok(Decoded::default()),
+            Content::Csv(Some(sheet)) => sheet.decode(target, on_error),
+            Content::Batches(_, batches) => decode_batches(batches, target, on_error),
+        })
+    }
+
+    pub(crate) fn read<T>(
+        &self,
+        limits: &Limits,
+        take: impl FnOnce(Content<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Self {
+            bytes,
+            format,
+            options,
+            ..
+        } = &self.unpacked(limits.decoded_bytes)?;
+        let batches = |(schema, batches): (SchemaRef, _)| {
+            ipc::check_names(&schema, limits).map(|()| Content::Batches(schema, batches))
         };
-        decoded.batches.retain(|batch| batch.num_rows() > 0);
-        Ok(decoded)
+        take(match format {
+            Some(Format::Arrow) => batches(ipc::read(bytes, limits)?)?,
+            Some(Format::Parquet) => batches(parquet::read(bytes, limits)?)?,
+            Some(Format::Csv) => Content::Csv(Sheet::new(json::utf8(bytes)?, options, limits)?),
+            Some(Format::Json) | None => Content::Json(json::utf8(bytes)?),
+        })
     }
+}
 
-    fn decode_json(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
-        let mut decoded = Decoded::default();
-        let mut builder = RowsBuilder::new(target);
-        let mut rows_read = 0;
-        json::for_each_row(&self.bytes, &target.limits, |row| {
-            if let Some(problem) = builder.push(row)? {
-                decoded.reject(rows_read, problem, on_error)?;
-            }
-            rows_read += 1;
-            Ok(())
-        })?;
-        decoded.batches.push(builder.finish()?);
-        Ok(decoded)
-    }
+fn decode_json(text: &str, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
+    let (mut builder, mut tally) = (RowsBuilder::new(target), Tally::of_text(text, on_error));
+    json::for_each_row(text, &target.limits, on_error, |start, row| {
+        let problem = match row {
+            Ok(row) => builder.push(row)?,
+            Err(problem) => Some(problem),
+        };
+        tally.count(start, problem)
+    })?;
+    Ok(tally.finish(vec![builder.finish()?]))
+}
 
-    fn decode_arrow(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
-        let mut decoded = Decoded::default();
-        let mut context = Context::new(target);
-        let mut rows_read = 0;
-        for batch in ipc::read(&self.bytes, &target.limits)?.1 {
-            let strict = on_error == OnError::Reject;
-            let (good, problems) = cell::convert(&batch, &target.schema, &mut context, strict)?;
-            for (index, problem) in problems {
-                decoded.reject(rows_read + index, problem, on_error)?;
-            }
-            rows_read += batch.num_rows();
-            decoded.batches.push(good);
+fn decode_batches(
+    batches: Vec<RecordBatch>,
+    target: &Target,
+    on_error: OnError,
+) -> Result<Decoded, Error> {
+    let (mut context, mut tally, mut converted) =
+        (Context::new(target), Tally::new(on_error), Vec::new());
+    for batch in batches {
+        let (good, problems) =
+            cell::convert(&batch, target, &mut context, on_error == OnError::Reject)?;
+        for (index, problem) in problems {
+            tally.reject(tally.rows + index + 1, 0, problem)?;
         }
-        Ok(decoded)
+        tally.rows += batch.num_rows();
+        converted.push(good);
     }
+    Ok(tally.finish(converted))
 }

@@ -8,9 +8,10 @@ use arrow::datatypes::*;
 
 use crate::column::{Column, Context, slot_bytes};
 use crate::error::Refusal;
+use crate::options::Conventions;
 use crate::temporal::nanos_per;
-use crate::types::is_json;
-use crate::{Error, MAX_VALUES_PER_ROW, Problem, Value};
+use crate::types::{canonical_type, is_json};
+use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value};
 
 /// The first problem of each bad row, by the row's index in its batch.
 pub(crate) type Problems = BTreeMap<usize, Problem>;
@@ -21,11 +22,13 @@ const PROBLEM_BYTES: usize = 256;
 /// Returns the good rows. With `first_problem_only`, the batch is meaningless if any row is bad.
 pub(crate) fn convert(
     batch: &RecordBatch,
-    schema: &SchemaRef,
+    target: &Target,
     context: &mut Context,
     first_problem_only: bool,
 ) -> Result<(RecordBatch, Problems), Error> {
+    let schema = &target.schema;
     let mut converter = Converter {
+        conventions: target.conventions,
         rows: batch.num_rows(),
         context,
         problems: Problems::new(),
@@ -66,6 +69,7 @@ pub(crate) fn convert(
 }
 
 struct Converter<'a> {
+    conventions: Conventions,
     rows: usize,
     context: &'a mut Context,
     problems: Problems,
@@ -77,7 +81,7 @@ impl Converter<'_> {
         if needs_no_check(source, field) {
             return Ok(cast(source, field.data_type())?);
         }
-        let mut column = Column::new(field);
+        let mut column = Column::new(field, self.conventions);
         for row in 0..self.rows {
             let mut values_left = MAX_VALUES_PER_ROW;
             let value = read(source, row, &mut values_left);
@@ -124,7 +128,9 @@ fn needs_no_check(source: &ArrayRef, field: &Field) -> bool {
         return false;
     }
     match (source.data_type(), field.data_type()) {
-        (Utf8, Utf8) if is_json(field) => source.null_count() == source.len(),
+        (Utf8, Utf8) if is_json(field) || canonical_type(field).is_some() => {
+            source.null_count() == source.len()
+        }
         (Timestamp(from, Some(_)), Timestamp(to, Some(_))) => from == to,
         (Timestamp(from, None), Timestamp(to, Some(zone))) => from == to && &**zone == "UTC",
         (Decimal128(precision, _), to) if source.data_type() == to => {
@@ -236,6 +242,27 @@ pub(crate) fn read<'a>(
             let lists = array.as_list::<i64>();
             let ends = lists.value_offsets();
             list(lists.values(), ends[row], ends[row + 1])?
+        }
+        ListView(_) => {
+            let lists = array.as_list_view::<i32>();
+            let start = i64::from(lists.value_offset(row));
+            list(
+                lists.values(),
+                start,
+                start + i64::from(lists.value_size(row)),
+            )?
+        }
+        LargeListView(_) => {
+            let lists = array.as_list_view::<i64>();
+            let start = lists.value_offset(row);
+            list(lists.values(), start, start + lists.value_size(row))?
+        }
+        RunEndEncoded(..) => {
+            let array = array.as_ref();
+            downcast_run_array!(
+                array => read(array.values(), array.get_physical_index(row), values_left)?,
+                other => return Err(format!("cannot read Arrow type {other}").into())
+            )
         }
         FixedSizeList(_, length) => {
             let start = row as i64 * i64::from(*length);

@@ -6,22 +6,28 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use arrow::array::{ArrayData, ArrayRef, BooleanBufferBuilder, make_array, new_null_array};
-use arrow::buffer::{Buffer, MutableBuffer};
+use arrow::array::{
+    ArrayData, ArrayRef, BooleanBufferBuilder, NullBufferBuilder, make_array, new_null_array,
+};
+use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, FieldRef, Fields};
 use arrow::error::ArrowError;
 
 use crate::error::Refusal;
-use crate::temporal::{self, NANOS_PER_DAY, nanos_per};
+use crate::fixed::FixedCells;
+use crate::options::Conventions;
 use crate::types::{is_json, type_name};
-use crate::{Error, Target, UnknownFields, Value, scalar};
+use crate::{Error, Limits, Target, UnknownFields, Value, scalar, spelling};
 
 /// What all the columns of one body share.
 #[derive(Debug)]
 pub(crate) struct Context {
     unknown_fields: UnknownFields,
+    limits: Limits,
     limit_bytes: usize,
     used_bytes: usize,
+    /// Whether some text was not plain, so that other rows may tell how to read it.
+    pub(crate) has_respelled: bool,
 }
 
 impl Context {
@@ -31,6 +37,8 @@ impl Context {
             // Offsets are 32 bits wide.
             limit_bytes: target.limits.decoded_bytes.min(i32::MAX as usize),
             used_bytes: 0,
+            limits: target.limits,
+            has_respelled: false,
         }
     }
 
@@ -39,10 +47,7 @@ impl Context {
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), Error> {
         self.used_bytes = self.used_bytes.saturating_add(bytes);
         if self.used_bytes > self.limit_bytes {
-            return Err(Error::TooLarge(format!(
-                "the rows take more than {} bytes in memory; send fewer at a time",
-                self.limit_bytes
-            )));
+            return Err(Error::too_many_rows(self.limit_bytes));
         }
         Ok(())
     }
@@ -77,14 +82,16 @@ pub(crate) fn slot_bytes(data_type: &DataType) -> usize {
 pub(crate) struct Column {
     field: FieldRef,
     slot_bytes: usize,
-    valid: BooleanBufferBuilder,
+    conventions: Conventions,
+    respells_all_text: bool,
+    valid: NullBufferBuilder,
     cells: Cells,
 }
 
 #[derive(Debug)]
 enum Cells {
     Bits(BooleanBufferBuilder),
-    Fixed(MutableBuffer),
+    Fixed(FixedCells),
     Bytes {
         ends: Vec<i32>,
         bytes: Vec<u8>,
@@ -104,7 +111,7 @@ enum Cells {
 }
 
 impl Column {
-    pub(crate) fn new(field: &FieldRef) -> Self {
+    pub(crate) fn new(field: &FieldRef, conventions: Conventions) -> Self {
         use DataType::*;
         let cells = match field.data_type() {
             Boolean => Cells::Bits(BooleanBufferBuilder::new(0)),
@@ -115,20 +122,21 @@ impl Column {
             },
             List(item) | LargeList(item) => Cells::List {
                 ends: vec![0],
-                items: Self::new(item).into(),
+                items: Self::new(item, conventions).into(),
             },
             FixedSizeList(item, length) => Cells::Vector {
                 length: *length as usize,
-                items: Self::new(item).into(),
+                items: Self::new(item, conventions).into(),
             },
-            Struct(fields) => Cells::Struct(Members::new(fields)),
-            fixed if fixed.is_primitive() => Cells::Fixed(MutableBuffer::new(0)),
-            _ => Cells::OnlyNulls,
+            Struct(fields) => Cells::Struct(Members::new(fields, |_| conventions)),
+            other => FixedCells::new(other).map_or(Cells::OnlyNulls, Cells::Fixed),
         };
         Self {
             field: field.clone(),
             slot_bytes: slot_bytes(field.data_type()),
-            valid: BooleanBufferBuilder::new(0),
+            conventions,
+            respells_all_text: spelling::is_always_needed(field, conventions),
+            valid: NullBufferBuilder::new(0),
             cells,
         }
     }
@@ -138,35 +146,76 @@ impl Column {
     }
 
     /// After a refusal the column may hold part of the value, until it is truncated.
+    #[inline]
     pub(crate) fn push(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
-        let field = &self.field;
-        let mismatch = || Refusal::from(mismatch(field, value));
+        let may_be_plain = !self.respells_all_text || matches!(value, Value::Null);
+        if may_be_plain && self.push_plain(value, context)? {
+            return Ok(());
+        }
+        self.push_respelled(value, context)
+    }
+
+    #[cold]
+    fn push_respelled(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
+        let plain = spelling::respell(value, &self.field, self.conventions, &context.limits);
+        context.has_respelled |= !matches!(plain, Ok(Some(Value::Null)));
+        let plain = plain.map_err(|doubt| format!("{} {doubt}", value.shown()))?;
+        // A value that is not text has no other spelling, and may not have been tried yet.
+        let plain = plain
+            .as_ref()
+            .or(Some(value).filter(|value| value.as_text().is_none()));
+        match plain {
+            Some(plain) if self.push_plain(plain, context)? => Ok(()),
+            _ => Err(mismatch(&self.field, value).into()),
+        }
+    }
+
+    /// Returns false, and adds nothing, if the value is not of the column's kind.
+    #[inline(always)]
+    fn push_plain(&mut self, value: &Value<'_>, context: &mut Context) -> Result<bool, Refusal> {
         match (&mut self.cells, value) {
-            (_, Value::Null) if !field.is_nullable() => {
-                return Err("is missing or null, but must have a value"
-                    .to_owned()
-                    .into());
-            }
-            (_, Value::Null) => {
-                context.spend(self.slot_bytes)?;
-                self.pad(1, false);
-                return Ok(());
-            }
+            (_, Value::Null) => return self.push_null(context).map(|()| true),
             (Cells::Bits(bits), _) => {
+                let Some(flag) = scalar::boolean(value) else {
+                    return Ok(false);
+                };
                 context.spend(self.slot_bytes)?;
-                bits.append(scalar::boolean(value).ok_or_else(mismatch)?);
+                bits.append(flag);
             }
-            (Cells::Fixed(buffer), _) => {
+            (Cells::Fixed(cells), _) => {
+                let Some(bits) = cells.bits(value) else {
+                    return Ok(false);
+                };
                 context.spend(self.slot_bytes)?;
-                let bits = fixed_bits(value, field.data_type()).ok_or_else(mismatch)?;
-                buffer.extend_from_slice(&bits.to_le_bytes()[..self.slot_bytes]);
+                cells.push(bits);
             }
             (Cells::Bytes { ends, bytes, json }, _) => {
-                let cell = variable_bytes(value, field.data_type(), *json).ok_or_else(mismatch)?;
+                let Some(cell) = variable_bytes(value, self.field.data_type(), *json) else {
+                    return Ok(false);
+                };
                 context.spend(self.slot_bytes + cell.len())?;
                 bytes.extend_from_slice(&cell);
                 ends.push(bytes.len() as i32);
             }
+            _ => return self.push_nested(value, context),
+        }
+        self.valid.append_non_null();
+        Ok(true)
+    }
+
+    fn push_null(&mut self, context: &mut Context) -> Result<(), Refusal> {
+        if !self.field.is_nullable() {
+            return Err("is missing or null, but must have a value"
+                .to_owned()
+                .into());
+        }
+        context.spend(self.slot_bytes)?;
+        self.pad(1, false);
+        Ok(())
+    }
+
+    fn push_nested(&mut self, value: &Value<'_>, context: &mut Context) -> Result<bool, Refusal> {
+        match (&mut self.cells, value) {
             (Cells::List { ends, items }, Value::List(values)) => {
                 context.spend(self.slot_bytes)?;
                 values
@@ -179,28 +228,31 @@ impl Column {
                     let found = values.len();
                     return Err(format!("expected {length} numbers, found {found}").into());
                 }
-                if values.contains(&Value::Null) {
-                    return Err("a vector cannot hold a null".to_owned().into());
+                for item in values {
+                    items.push(item, context)?;
+                    if !items.valid.is_valid(items.len() - 1) {
+                        return Err("a vector cannot hold a null".to_owned().into());
+                    }
                 }
-                values
-                    .iter()
-                    .try_for_each(|item| items.push(item, context))?;
             }
             (Cells::Struct(members), Value::Object(fields) | Value::Map(fields)) => {
                 members.push(fields, self.valid.len(), context)?;
             }
-            _ => return Err(mismatch()),
+            _ => return Ok(false),
         }
-        self.valid.append(true);
-        Ok(())
+        self.valid.append_non_null();
+        Ok(true)
     }
 
     /// Appends empty cells, whether or not the field is nullable.
     pub(crate) fn pad(&mut self, rows: usize, valid: bool) {
-        self.valid.append_n(rows, valid);
+        match valid {
+            true => self.valid.append_n_non_nulls(rows),
+            false => self.valid.append_n_nulls(rows),
+        }
         match &mut self.cells {
             Cells::Bits(bits) => bits.append_n(rows, false),
-            Cells::Fixed(buffer) => buffer.extend_zeros(rows * self.slot_bytes),
+            Cells::Fixed(cells) => cells.buffer.extend_zeros(rows * self.slot_bytes),
             Cells::Bytes { ends, .. } | Cells::List { ends, .. } => {
                 let end = ends[ends.len() - 1];
                 ends.resize(ends.len() + rows, end);
@@ -218,7 +270,7 @@ impl Column {
         self.valid.truncate(rows);
         match &mut self.cells {
             Cells::Bits(bits) => bits.truncate(rows),
-            Cells::Fixed(buffer) => buffer.truncate(rows * self.slot_bytes),
+            Cells::Fixed(cells) => cells.buffer.truncate(rows * self.slot_bytes),
             Cells::Bytes { ends, bytes, .. } => {
                 ends.truncate(rows + 1);
                 bytes.truncate(ends[rows] as usize);
@@ -244,7 +296,7 @@ impl Column {
         };
         let (buffers, children) = match self.cells {
             Cells::Bits(mut bits) => (vec![bits.finish().into_inner()], vec![]),
-            Cells::Fixed(mut buffer) => {
+            Cells::Fixed(FixedCells { mut buffer, .. }) => {
                 buffer.shrink_to_fit();
                 (vec![buffer.into()], vec![])
             }
@@ -261,7 +313,7 @@ impl Column {
         };
         let data = ArrayData::builder(data_type.clone())
             .len(rows)
-            .nulls(Some(self.valid.finish().into()))
+            .nulls(self.valid.finish())
             .buffers(buffers)
             .child_data(children.iter().map(|child| child.to_data()).collect());
         Ok(make_array(data.build()?))
@@ -276,10 +328,13 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    pub(crate) fn new(fields: &Fields) -> Self {
+    pub(crate) fn new(fields: &Fields, conventions_of: impl Fn(&str) -> Conventions) -> Self {
         let names = fields.iter().map(|field| field.name().clone());
         Self {
-            columns: fields.iter().map(Column::new).collect(),
+            columns: fields
+                .iter()
+                .map(|field| Column::new(field, conventions_of(field.name())))
+                .collect(),
             by_name: names.zip(0..).collect(),
         }
     }
@@ -299,7 +354,7 @@ impl Members {
                 _ => self.by_name.get(name.as_ref()).copied(),
             };
             let Some(index) = index else {
-                if value != &Value::Null {
+                if !matches!(value, Value::Null) {
                     context.unknown_field(name)?;
                 }
                 continue;
@@ -312,8 +367,33 @@ impl Members {
             pushed.map_err(|refusal| refusal.within(name))?;
             expected = index + 1;
         }
+        self.fill_absent(row, context)
+    }
+
+    /// Like [`Self::push`], for values whose columns are known by index.
+    #[inline]
+    pub(crate) fn push_placed<'a>(
+        &mut self,
+        values: impl Iterator<Item = (usize, &'a Value<'a>)>,
+        row: usize,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let mut filled = 0;
+        for (index, value) in values {
+            let column = &mut self.columns[index];
+            let pushed = column.push(value, context);
+            pushed.map_err(|refusal| refusal.within(column.field.name()))?;
+            filled += 1;
+        }
+        if filled == self.columns.len() {
+            return Ok(());
+        }
+        self.fill_absent(row, context)
+    }
+
+    fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), Refusal> {
         for absent in self.columns.iter_mut().filter(|column| column.len() == row) {
-            let pushed = absent.push(&Value::Null, context);
+            let pushed = absent.push_null(context);
             pushed.map_err(|refusal| refusal.within(absent.field.name()))?;
         }
         Ok(())
@@ -327,33 +407,6 @@ impl Members {
     pub(crate) fn finish(self) -> Result<Vec<ArrayRef>, ArrowError> {
         self.columns.into_iter().map(Column::finish).collect()
     }
-}
-
-/// The cell of a fixed-width type, in the low bytes of the result.
-#[inline]
-fn fixed_bits(value: &Value<'_>, data_type: &DataType) -> Option<i128> {
-    use DataType::*;
-    let number = match data_type {
-        Float32 => return scalar::float32(value).map(|float| float.to_bits().into()),
-        Float64 => return scalar::float64(value).map(|float| float.to_bits().into()),
-        Decimal128(precision, scale) => {
-            let bound = 10_u128.checked_pow((*precision).into())?;
-            return scalar::exact(value, *scale).filter(|digits| digits.unsigned_abs() < bound);
-        }
-        Date32 => temporal::instant(value, NANOS_PER_DAY)?,
-        Date64 => temporal::instant(value, NANOS_PER_DAY)? * 86_400_000,
-        Timestamp(unit, _) => temporal::instant(value, nanos_per(unit))?,
-        Time32(unit) | Time64(unit) => temporal::time_of_day(value, nanos_per(unit))?,
-        integer if integer.is_integer() => scalar::exact(value, 0)?,
-        _ => return None,
-    };
-    let span = 1_i128 << (8 * data_type.primitive_width()?);
-    let lowest = if data_type.is_unsigned_integer() {
-        0
-    } else {
-        -span / 2
-    };
-    (lowest..lowest + span).contains(&number).then_some(number)
 }
 
 #[inline]
@@ -378,7 +431,7 @@ fn mismatch(field: &FieldRef, value: &Value<'_>) -> String {
     let form = match field.data_type() {
         DataType::Timestamp(..) => ", such as \"2025-03-04T05:06:07.123456Z\"",
         DataType::Date32 => ", such as \"2025-03-04\"",
-        DataType::Binary => " (base64 in JSON)",
+        DataType::Binary => " (base64 in JSON and CSV)",
         _ => "",
     };
     let expected = type_name(field);

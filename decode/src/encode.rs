@@ -111,7 +111,8 @@ impl Encoder {
             } else {
                 ""
             };
-            match text.is_empty() || text.contains([',', '"', '\n', '\r', ';', '\t']) {
+            let is_padded = text.trim().len() != text.len();
+            match text.is_empty() || is_padded || text.contains([',', '"', '\n', '\r', ';', '\t']) {
                 true => self
                     .text
                     .extend(["\"", guard, &text.replace('"', "\"\""), "\""]),

@@ -17,12 +17,33 @@ pub enum Error {
     NewFields,
 }
 
+impl Error {
+    #[cold]
+    pub(crate) fn too_many_rows(limit_bytes: usize) -> Self {
+        Self::TooLarge(format!(
+            "the rows take more than {limit_bytes} bytes in memory; send fewer at a time"
+        ))
+    }
+
+    pub(crate) fn too_many_columns(limit: usize) -> Self {
+        Self::TooLarge(format!("more than {limit} columns"))
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}
+
 /// A row that cannot be stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejection {
     /// Counted from 1.
     pub row: usize,
+    /// Where the row starts, in a body of text.
+    pub line: Option<usize>,
     pub problem: Problem,
 }
 
@@ -56,7 +77,11 @@ impl fmt::Display for Problem {
 
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "row {}: {}", self.row, self.problem)
+        write!(f, "row {}", self.row)?;
+        if let Some(line) = self.line.filter(|line| *line != self.row && *line != 1) {
+            write!(f, " (line {line})")?;
+        }
+        write!(f, ": {}", self.problem)
     }
 }
 

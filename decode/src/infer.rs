@@ -4,22 +4,26 @@
 //! others.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
+use arrow::array::{Array, ArrayRef, AsArray, GenericListArray, OffsetSizeTrait, RecordBatch};
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, Schema, TimeUnit};
 
+use crate::body::Content;
+use crate::csv::Survey;
 use crate::types::{self, json_field};
-use crate::{Error, Limits, Value, scalar, temporal};
+use crate::{Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, temporal};
 
 /// Shorter lists of floats are more often coordinates or samples than embeddings.
-const MIN_VECTOR_LENGTH: usize = 32;
+pub(crate) const MIN_VECTOR_LENGTH: usize = 32;
 
 /// Looks at rows, then proposes a schema.
 #[derive(Debug)]
 pub struct Inference {
     root: Members,
     walk: Walk,
-    limit: usize,
+    survey: Survey,
+    known: Fields,
+    limits: Limits,
 }
 
 #[derive(Debug)]
@@ -64,8 +68,54 @@ impl Inference {
                 fields_left: limits.columns,
                 is_specimen: false,
             },
-            limit: limits.columns,
+            survey: Survey::default(),
+            known: Fields::empty(),
+            limits: *limits,
         }
+    }
+
+    /// Matches CSV headers, in any letter case, with a table's columns and the names of its key.
+    /// CSV columns that the table has are left out of the result.
+    pub fn for_table(columns: &Schema, key: &[String], limits: &Limits) -> Self {
+        let only_named = key
+            .iter()
+            .filter(|name| columns.fields().find(name).is_none());
+        let only_named = only_named.map(|name| Field::new(name, DataType::Null, true).into());
+        Self {
+            known: columns.fields().iter().cloned().chain(only_named).collect(),
+            ..Self::new(limits)
+        }
+    }
+
+    /// Looks at every row of the body. Bad rows are left for decoding to report.
+    pub fn observe_body(&mut self, body: &Body) -> Result<(), Error> {
+        let limits = self.limits;
+        body.read(&limits, |content| match content {
+            Content::Json(text) => json::for_each_row(text, &limits, OnError::Skip, |_, row| {
+                row.map_or(Ok(()), |row| self.observe(row))
+            }),
+            Content::Csv(None) => Ok(()),
+            Content::Csv(Some(sheet)) => {
+                self.survey
+                    .observe(&sheet, &self.known, body.options().conventions, &limits)
+            }
+            Content::Batches(schema, batches) => {
+                self.root.declare(schema.fields());
+                batches
+                    .iter()
+                    .for_each(|batch| self.root.measure_lists(batch));
+                Ok(())
+            }
+        })
+    }
+
+    /// `given`, plus the spellings of numbers and dates that all CSV rows so far agree on. A part
+    /// of those rows may be too short to show them. Fails if some value stays ambiguous.
+    pub fn settled_options(&self, given: &ReadOptions) -> Result<ReadOptions, Problem> {
+        let (agreed, mut options) = (self.survey.agreed()?, *given);
+        options.conventions.decimal = given.conventions.decimal.or(agreed.decimal);
+        options.conventions.dates = given.conventions.dates.or(agreed.dates);
+        Ok(options)
     }
 
     pub fn observe(&mut self, row: &Value<'_>) -> Result<(), Error> {
@@ -73,7 +123,7 @@ impl Inference {
             return Ok(());
         };
         let observed = self.root.observe(fields, &mut self.walk);
-        observed.ok_or_else(|| Error::TooLarge(format!("more than {} columns", self.limit)))
+        observed.ok_or_else(|| Error::too_many_columns(self.limits.columns))
     }
 
     /// Takes the types of a [`crate::WriterSchema::specimen`], before the rows of that schema.
@@ -84,23 +134,50 @@ impl Inference {
         observed
     }
 
-    /// Takes the types that an Arrow schema declares.
-    pub(crate) fn declare(&mut self, fields: &Fields) {
-        self.root = Members::declared(fields);
-    }
-
     /// The fields seen, all nullable. A field that was always null has no type yet and is left out.
     pub fn finish(self) -> Schema {
-        Schema::new(self.root.fields())
+        let mut fields = self.root.fields();
+        let is_new = |field: &Field| fields.iter().all(|known| known.name() != field.name());
+        fields.extend(
+            self.survey
+                .fields()
+                .into_iter()
+                .filter(is_new)
+                .collect::<Vec<_>>(),
+        );
+        Schema::new(fields)
     }
 }
 
 impl Members {
-    fn declared(fields: &Fields) -> Self {
-        let shape = |field: &Arc<Field>| (field.name().clone(), Shape::declared(field.data_type()));
-        Self {
-            shapes: fields.iter().map(shape).collect(),
-            by_name: HashMap::new(),
+    /// Takes the types that an Arrow schema declares, for the fields that have none yet.
+    fn declare(&mut self, fields: &Fields) {
+        for field in fields {
+            let index = *self
+                .by_name
+                .entry(field.name().clone())
+                .or_insert(self.shapes.len());
+            match self.shapes.get_mut(index) {
+                None => self
+                    .shapes
+                    .push((field.name().clone(), Shape::of_field(field))),
+                Some((_, shape @ Shape::Null)) => *shape = Shape::of_field(field),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Parquet and pandas have no lists of fixed length, so a vector shows only by its rows.
+    fn measure_lists(&mut self, batch: &RecordBatch) {
+        for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+            if let Some(index) = self.by_name.get(field.name())
+                && let Shape::List { lengths, .. } = &mut self.shapes[*index].1
+                && let Some((shortest, longest)) = list_lengths(column)
+            {
+                *lengths = Some(lengths.map_or((shortest, longest), |known| {
+                    (known.0.min(shortest), known.1.max(longest))
+                }));
+            }
         }
     }
 
@@ -133,19 +210,54 @@ impl Members {
     }
 }
 
+/// The shortest and the longest list. A null in a list counts as an empty list, since no vector has one.
+fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
+    fn of<Offset: OffsetSizeTrait>(lists: &GenericListArray<Offset>) -> Option<(usize, usize)> {
+        let present = lists
+            .offsets()
+            .lengths()
+            .enumerate()
+            .filter(|(row, _)| lists.is_valid(*row));
+        let lengths = present
+            .map(|(_, length)| length)
+            .chain((lists.values().null_count() > 0).then_some(0));
+        lengths
+            .map(|length| (length, length))
+            .reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
+    }
+    column
+        .as_list_opt::<i32>()
+        .map(of)
+        .or_else(|| column.as_list_opt::<i64>().map(of))?
+}
+
 impl Shape {
+    fn of_field(field: &Field) -> Self {
+        if types::is_json(field) || field.extension_type_name() == Some("arrow.json") {
+            return Self::Json;
+        }
+        Self::declared(field.data_type())
+    }
+
     fn declared(data_type: &DataType) -> Self {
         use DataType::*;
         let list = |item: &Field| Self::List {
-            item: Self::declared(item.data_type()).into(),
+            item: Self::of_field(item).into(),
             lengths: None,
         };
         Self::Settled(match data_type {
             Null => return Self::Null,
             Dictionary(_, values) => return Self::declared(values),
-            Struct(fields) => return Self::Struct(Members::declared(fields)),
+            RunEndEncoded(_, values) => return Self::of_field(values),
+            Struct(fields) => {
+                let mut members = Members::default();
+                members.declare(fields);
+                return Self::Struct(members);
+            }
             Map(..) => return Self::Json,
-            List(item) | LargeList(item) => return list(item),
+            List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
+                return list(item);
+            }
             FixedSizeList(item, length) => match types::vector(*length) {
                 Some(vector) if item.data_type().is_floating() => vector,
                 _ => return list(item),
@@ -179,7 +291,7 @@ impl Shape {
                 };
             }
             Value::Bool(_) => DataType::Boolean,
-            Value::Text(_) => DataType::Utf8,
+            Value::Text(_) | Value::Cell(_) => DataType::Utf8,
             Value::Bytes(_) => DataType::Binary,
             Value::UInt(_) => DataType::UInt64,
             Value::Float32(_) => DataType::Float32,
@@ -199,6 +311,7 @@ impl Shape {
             (Self::Whole { .. }, Value::Number(text)) if text.contains(['.', 'e', 'E']) => {
                 *self = Self::Settled(DataType::Float64);
             }
+            (Self::Whole { .. }, Value::Float64(_)) => *self = Self::Settled(DataType::Float64),
             (Self::Whole { min, max }, Value::Number(_) | Value::Int(_)) => {
                 let number = scalar::exact(value, 0).unwrap_or(0);
                 (*min, *max) = (number.min(*min), number.max(*max));
@@ -250,7 +363,7 @@ impl Shape {
     }
 }
 
-fn whole_type(min: i128, max: i128) -> DataType {
+pub(crate) fn whole_type(min: i128, max: i128) -> DataType {
     match (i64::try_from(min), i64::try_from(max)) {
         (Ok(_), Ok(_)) => DataType::Int64,
         _ if min >= 0 && u64::try_from(max).is_ok() => DataType::UInt64,

@@ -4,15 +4,17 @@
 //! headers are checked first, and the reader runs where a panic becomes an error.
 
 use std::collections::HashSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::io::{BufRead, BufReader, Read};
 
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use arrow_ipc::reader::StreamDecoder;
 use bytes::Bytes;
 
 use crate::error::shorten;
+use crate::guard::guarded;
+use crate::unpack::Stream;
 use crate::{Error, Limits};
 
 pub(crate) const FILE_MAGIC: &[u8] = b"ARROW1";
@@ -21,12 +23,12 @@ const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
     let stream = body.slice_ref(checked_stream(body, limits)?);
-    let (schema, batches) = catch_unwind(AssertUnwindSafe(|| decode(stream)))
-        .unwrap_or_else(|_| Err(malformed("its headers do not match its buffers")))?;
+    guarded(|| decode(stream)).ok_or_else(mismatched)?
+}
 
+pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error> {
     if schema.fields().len() > limits.columns {
-        let limit = limits.columns;
-        return Err(Error::TooLarge(format!("more than {limit} columns")));
+        return Err(Error::too_many_columns(limits.columns));
     }
     let mut names = HashSet::new();
     if let Some(twice) = schema
@@ -34,12 +36,79 @@ pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<Reco
         .iter()
         .find(|field| !names.insert(field.name()))
     {
-        return Err(malformed(&format!(
+        return Err(Error::Malformed(format!(
             "column `{}` appears twice",
             shorten(twice.name())
         )));
     }
-    Ok((schema, batches))
+    Ok(())
+}
+
+/// The batches of a stream or file of any length, one message at a time.
+pub(crate) struct Batches {
+    source: BufReader<Stream>,
+    decoder: StreamDecoder,
+}
+
+impl Batches {
+    /// Beyond this, a header is more likely damaged than true.
+    const MAX_MESSAGE_BYTES: u64 = 8 << 30;
+
+    pub(crate) fn new(source: Stream) -> Result<Self, Error> {
+        let mut source = BufReader::new(source);
+        if let Some(padded) = source.fill_buf()?.strip_prefix(FILE_MAGIC) {
+            let padding = padded.iter().take_while(|byte| **byte == 0).count();
+            source.consume(FILE_MAGIC.len() + padding);
+        }
+        Ok(Self {
+            source,
+            decoder: StreamDecoder::new(),
+        })
+    }
+
+    pub(crate) fn next_batch(&mut self) -> Result<Option<RecordBatch>, Error> {
+        loop {
+            let (message, is_last) = match self.next_message()? {
+                Some(message) => (Buffer::from_vec(message), false),
+                None => (Buffer::from(END_OF_STREAM), true),
+            };
+            let batch =
+                guarded(|| self.decoder.decode(&mut { message })).ok_or_else(mismatched)??;
+            if is_last || batch.is_some() {
+                return Ok(batch.filter(|_| !is_last));
+            }
+        }
+    }
+
+    fn next_message(&mut self) -> Result<Option<Vec<u8>>, Error> {
+        if self.source.fill_buf()?.is_empty() {
+            return Ok(None);
+        }
+        let mut bytes = Vec::new();
+        let mut append = |bytes: &mut Vec<u8>, length: u64| match self
+            .source
+            .by_ref()
+            .take(length)
+            .read_to_end(bytes)?
+            as u64
+        {
+            read if read == length => Ok(()),
+            _ => Err(cut_short()),
+        };
+        append(&mut bytes, END_OF_STREAM.len() as u64)?;
+        if bytes == END_OF_STREAM {
+            return Ok(None);
+        }
+        let (length, _) = header_length(&bytes)?;
+        append(&mut bytes, length as u64)?;
+        let header = bytes[END_OF_STREAM.len()..].to_vec();
+        let message = parse_header(&header)?;
+        append(&mut bytes, message.bodyLength() as u64)?;
+        match claimed_bytes(&message, &bytes[END_OF_STREAM.len() + length..]) {
+            Some(..=Self::MAX_MESSAGE_BYTES) => Ok(Some(bytes)),
+            _ => Err(mismatched()),
+        }
+    }
 }
 
 fn decode(stream: Bytes) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
@@ -65,18 +134,13 @@ fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error
         &padded[padding..]
     });
     let stream = file.unwrap_or(body);
-    let cut_short = || malformed("it is cut short");
 
     let mut rest = stream;
     let mut inflated: u64 = 0;
     while !rest.is_empty() && !rest.starts_with(END_OF_STREAM) {
-        let framed = rest.strip_prefix(CONTINUATION);
-        let framed = framed.ok_or_else(|| malformed("a message has no start marker"))?;
-        let (length, framed) = framed.split_first_chunk().ok_or_else(cut_short)?;
-        let length = u32::from_le_bytes(*length) as usize;
+        let (length, framed) = header_length(rest)?;
         let (header, framed) = framed.split_at_checked(length).ok_or_else(cut_short)?;
-        let message = arrow_ipc::root_as_message(header)
-            .map_err(|_| malformed("a message header is damaged"))?;
+        let message = parse_header(header)?;
         let length = usize::try_from(message.bodyLength()).map_err(|_| cut_short())?;
         let buffers;
         (buffers, rest) = framed.split_at_checked(length).ok_or_else(cut_short)?;
@@ -125,6 +189,27 @@ fn claimed_bytes(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<u64
         total = total.saturating_add(full.unwrap_or(stored.len() as u64));
     }
     Some(total)
+}
+
+/// The length of the header of the message that `bytes` starts with, and the bytes from it on.
+fn header_length(bytes: &[u8]) -> Result<(usize, &[u8]), Error> {
+    let framed = bytes
+        .strip_prefix(CONTINUATION)
+        .ok_or_else(|| malformed("a message has no start marker"))?;
+    let (length, framed) = framed.split_first_chunk().ok_or_else(cut_short)?;
+    Ok((u32::from_le_bytes(*length) as usize, framed))
+}
+
+fn parse_header(header: &[u8]) -> Result<arrow_ipc::Message<'_>, Error> {
+    arrow_ipc::root_as_message(header).map_err(|_| malformed("a message header is damaged"))
+}
+
+fn cut_short() -> Error {
+    malformed("it is cut short")
+}
+
+fn mismatched() -> Error {
+    malformed("its headers do not match its buffers")
 }
 
 fn malformed(problem: &str) -> Error {

@@ -4,26 +4,81 @@ use std::borrow::Cow;
 
 use jiter::{Jiter, JiterError, Peek};
 
-use crate::{Error, Limits, MAX_VALUES_PER_ROW, Value};
+use crate::lines::Lines;
+use crate::{Error, Limits, MAX_VALUES_PER_ROW, OnError, Problem, Value};
 
-/// Parses a document that holds exactly one JSON value.
+/// Parses a document that holds exactly one JSON value. Python's bare `NaN` and `Infinity` pass.
 pub fn parse_json<'a>(bytes: &'a [u8], limits: &Limits) -> Result<Value<'a>, Error> {
-    let mut parser = Parser::new(bytes, limits)?;
+    let mut parser = Parser::new(utf8(bytes)?, limits);
     let value = parser.next_row().map_err(|stop| parser.explain(stop))?;
     let end = parser.reader.finish();
     end.map_err(|error| parser.explain(error.into()))?;
     Ok(value)
 }
 
-/// Calls `visit` with each row of one array of rows, or of rows that follow one another.
+/// Whether the text is one value of strict JSON.
+pub(crate) fn is_document(text: &str) -> bool {
+    let mut reader = Jiter::new(text.as_bytes());
+    reader.next_skip().and_then(|()| reader.finish()).is_ok()
+}
+
+pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, Error> {
+    std::str::from_utf8(bytes)
+        .map_err(|error| Error::Malformed(format!("JSON must be UTF-8: {error}")))
+}
+
+/// Calls `visit` with the position of each row of one array of rows, or of rows that follow one
+/// another. In NDJSON, a line that is not JSON can be skipped like any other bad row.
 pub(crate) fn for_each_row(
-    bytes: &[u8],
+    text: &str,
     limits: &Limits,
-    mut visit: impl FnMut(&Value<'_>) -> Result<(), Error>,
+    on_error: OnError,
+    mut visit: impl FnMut(usize, Result<&Value<'_>, Problem>) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let mut parser = Parser::new(bytes, limits)?;
-    let visited = parser.rows(&mut visit);
-    visited.map_err(|stop| parser.explain(stop))
+    let mut parser = Parser::new(text, limits);
+    if parser.reader.peek().is_ok_and(|first| first == Peek::Array) {
+        return parser
+            .array_of_rows(&mut visit)
+            .map_err(|stop| parser.explain(stop));
+    }
+    let mut is_by_line = None;
+    while parser.reader.peek().is_ok() {
+        let start = parser.position();
+        match parser.next_row() {
+            Ok(row) => {
+                visit(start, Ok(&row))?;
+                parser.recycle(row);
+            }
+            Err(Stop::Syntax(error))
+                if on_error == OnError::Skip
+                    && *is_by_line.get_or_insert_with(|| is_one_row_per_line(text)) =>
+            {
+                visit(
+                    start,
+                    Err(Problem::new(format!("invalid JSON: {}", error.error_type))),
+                )?;
+                parser.go_to(
+                    text[start..]
+                        .find('\n')
+                        .map_or(text.len(), |end| start + end),
+                );
+            }
+            Err(stop) => return Err(parser.explain(stop)),
+        }
+    }
+    Ok(())
+}
+
+/// Skipping a line of an indented document would make rows of the objects inside it.
+fn is_one_row_per_line(text: &str) -> bool {
+    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
+    let (rows, all) = lines.fold((0, 0), |(rows, all), line| {
+        (
+            rows + usize::from(line.starts_with('{') && line.ends_with('}')),
+            all + 1,
+        )
+    });
+    rows > 0 && rows * 2 >= all && !text.contains("\n  {") && !text.contains("\n\t{")
 }
 
 enum Stop {
@@ -38,41 +93,57 @@ impl From<JiterError> for Stop {
 }
 
 struct Parser<'a> {
+    whole: &'a str,
+    /// The end of `whole` that the reader reads.
     text: &'a str,
     reader: Jiter<'a>,
     max_nesting: usize,
     values_in_row: usize,
+    /// The last row's allocation, for the next.
+    spare_fields: Vec<(Cow<'a, str>, Value<'a>)>,
 }
 
 impl<'a> Parser<'a> {
-    fn new(bytes: &'a [u8], limits: &Limits) -> Result<Self, Error> {
-        let text = std::str::from_utf8(bytes)
-            .map_err(|error| Error::Malformed(format!("JSON must be UTF-8: {error}")))?;
-        let text = text.trim_start_matches('\u{feff}');
-        Ok(Self {
+    fn new(whole: &'a str, limits: &Limits) -> Self {
+        let text = whole.trim_start_matches('\u{feff}');
+        Self {
+            whole,
             text,
-            reader: Jiter::new(text.as_bytes()),
+            reader: Jiter::new(text.as_bytes()).with_allow_inf_nan(),
             max_nesting: limits.nesting,
             values_in_row: 0,
-        })
+            spare_fields: Vec::new(),
+        }
     }
 
-    fn rows(
+    fn position(&self) -> usize {
+        self.whole.len() - self.text.len() + self.reader.current_index()
+    }
+
+    fn go_to(&mut self, position: usize) {
+        self.text = &self.whole[position..];
+        self.reader = Jiter::new(self.text.as_bytes()).with_allow_inf_nan();
+    }
+
+    fn array_of_rows(
         &mut self,
-        visit: &mut impl FnMut(&Value<'_>) -> Result<(), Error>,
+        visit: &mut impl FnMut(usize, Result<&Value<'_>, Problem>) -> Result<(), Error>,
     ) -> Result<(), Stop> {
-        if self.reader.peek().is_ok_and(|first| first == Peek::Array) {
-            let mut next = self.reader.known_array()?;
-            while next.is_some() {
-                visit(&self.next_row()?).map_err(Stop::Refused)?;
-                next = self.reader.array_step()?;
-            }
-            return Ok(self.reader.finish()?);
+        let mut next = self.reader.known_array()?;
+        while next.is_some() {
+            let (start, row) = (self.position(), self.next_row()?);
+            visit(start, Ok(&row)).map_err(Stop::Refused)?;
+            self.recycle(row);
+            next = self.reader.array_step()?;
         }
-        while self.reader.peek().is_ok() {
-            visit(&self.next_row()?).map_err(Stop::Refused)?;
+        Ok(self.reader.finish()?)
+    }
+
+    fn recycle(&mut self, row: Value<'a>) {
+        if let Value::Object(mut fields) = row {
+            fields.clear();
+            self.spare_fields = fields;
         }
-        Ok(())
     }
 
     fn next_row(&mut self) -> Result<Value<'a>, Stop> {
@@ -103,7 +174,8 @@ impl<'a> Parser<'a> {
                 Value::List(items)
             }
             Peek::Object => {
-                let mut fields = Vec::with_capacity(if depth == 0 { 16 } else { 0 });
+                let mut fields = std::mem::take(&mut self.spare_fields);
+                fields.reserve(if depth == 0 { 16 } else { 0 });
                 let mut next = self.reader.known_object()?.map(|name| rebind(text, name));
                 while let Some(name) = next {
                     fields.push((name, self.value(depth + 1)?));
@@ -114,7 +186,12 @@ impl<'a> Parser<'a> {
             first => {
                 let start = self.reader.current_index();
                 self.reader.known_number_bytes(first)?;
-                Value::Number(&text[start..self.reader.current_index()])
+                match &text[start..self.reader.current_index()] {
+                    "NaN" => Value::Float64(f64::NAN),
+                    "Infinity" => Value::Float64(f64::INFINITY),
+                    "-Infinity" => Value::Float64(f64::NEG_INFINITY),
+                    digits => Value::Number(digits),
+                }
             }
         })
     }
@@ -123,8 +200,14 @@ impl<'a> Parser<'a> {
         match stop {
             Stop::Refused(error) => error,
             Stop::Syntax(error) => {
-                let place = self.reader.error_position(error.index);
-                Error::Malformed(format!("invalid JSON: {} at {place}", error.error_type))
+                let position =
+                    (self.whole.len() - self.text.len() + error.index).min(self.whole.len());
+                let line = Lines::new(self.whole).at(position);
+                let column = self.reader.error_position(error.index).column;
+                Error::Malformed(format!(
+                    "invalid JSON: {} at line {line} column {column}",
+                    error.error_type
+                ))
             }
         }
     }

@@ -1,33 +1,46 @@
 //! Turns bytes into Arrow batches of a table's schema.
 //!
-//! Every format is read into [`Value`]s, and one set of rules (`scalar`, `temporal`) turns a
+//! Every format is read into [`Value`]s, and one set of rules (`scalar`, `temporal`, and
+//! `spelling` for text that is not plain) turns a
 //! value into a column's cell: it is stored as meant, or rejected with its row and column. Arrow
 //! columns that already have the table's type skip that and are shared, not copied.
 
 mod body;
 mod cell;
 mod column;
+mod csv;
 mod encode;
 mod error;
+mod fixed;
+mod guard;
 mod infer;
 mod ipc;
 mod json;
+mod lines;
+mod options;
+mod parquet;
+mod parts;
 mod rows;
 mod scalar;
+mod spelling;
 mod temporal;
 #[cfg(test)]
 mod tests;
 mod types;
+mod unpack;
 mod value;
 mod wire;
 
 pub use body::{Body, Decoded, Format, OnError};
 pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
+pub use guard::silence_caught_panics;
 pub use infer::Inference;
 pub use json::parse_json;
+pub use options::ReadOptions;
+pub use parts::{Part, Parts};
 pub use rows::{RowsBuilder, Target, UnknownFields};
-pub use types::{parse_type, type_name};
+pub use types::{canonical_field, canonical_type, parse_type, type_name};
 pub use value::Value;
 pub use wire::{WriterSchema, split_wire_header};
 

@@ -4,7 +4,9 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 
 use crate::column::{Context, Members};
-use crate::{Error, Limits, Problem, Value};
+use crate::error::Refusal;
+use crate::options::Conventions;
+use crate::{Error, Limits, Problem, ReadOptions, Value};
 
 /// What to do with a value in a field that the schema lacks. A null there is always ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,7 @@ pub struct Target {
     pub(crate) schema: SchemaRef,
     pub(crate) unknown_fields: UnknownFields,
     pub(crate) limits: Limits,
+    pub(crate) conventions: Conventions,
 }
 
 impl Target {
@@ -32,6 +35,15 @@ impl Target {
             schema,
             unknown_fields,
             limits,
+            conventions: Conventions::default(),
+        }
+    }
+
+    /// Reads numbers and dates as `options` says.
+    pub fn with_options(self, options: &ReadOptions) -> Self {
+        Self {
+            conventions: options.conventions,
+            ..self
         }
     }
 }
@@ -41,15 +53,22 @@ impl Target {
 pub struct RowsBuilder {
     schema: SchemaRef,
     members: Members,
-    context: Context,
+    pub(crate) context: Context,
     rows: usize,
 }
 
 impl RowsBuilder {
     pub fn new(target: &Target) -> Self {
+        Self::with_conventions(target, |_| target.conventions)
+    }
+
+    pub(crate) fn with_conventions(
+        target: &Target,
+        of_column: impl Fn(&str) -> Conventions,
+    ) -> Self {
         Self {
             schema: target.schema.clone(),
-            members: Members::new(target.schema.fields()),
+            members: Members::new(target.schema.fields(), of_column),
             context: Context::new(target),
             rows: 0,
         }
@@ -61,7 +80,25 @@ impl RowsBuilder {
             let reason = format!("expected an object, found {}", row.shown());
             return Ok(Some(Problem::new(reason)));
         };
-        if let Err(refusal) = self.members.push(fields, self.rows, &mut self.context) {
+        let pushed = self.members.push(fields, self.rows, &mut self.context);
+        self.settle(pushed)
+    }
+
+    /// Like [`Self::push`], for values whose columns are known by index.
+    #[inline]
+    pub(crate) fn push_placed<'a>(
+        &mut self,
+        values: impl Iterator<Item = (usize, &'a Value<'a>)>,
+    ) -> Result<Option<Problem>, Error> {
+        let pushed = self
+            .members
+            .push_placed(values, self.rows, &mut self.context);
+        self.settle(pushed)
+    }
+
+    #[inline]
+    fn settle(&mut self, pushed: Result<(), Refusal>) -> Result<Option<Problem>, Error> {
+        if let Err(refusal) = pushed {
             self.members.truncate(self.rows);
             return refusal.into_problem().map(Some);
         }

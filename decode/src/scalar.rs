@@ -7,7 +7,8 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use crate::{Limits, Value, parse_json};
+use crate::Value;
+use crate::json::is_document;
 
 pub(crate) fn boolean(value: &Value<'_>) -> Option<bool> {
     match value {
@@ -17,8 +18,19 @@ pub(crate) fn boolean(value: &Value<'_>) -> Option<bool> {
 }
 
 /// The number times ten to the power of `scale`, if that is a whole number.
-#[inline]
+#[inline(always)]
 pub(crate) fn exact(value: &Value<'_>, scale: i8) -> Option<i128> {
+    let text = match value {
+        Value::Number(text) => Some(*text),
+        other => other.as_text(),
+    };
+    match text.map(str::parse::<i64>) {
+        Some(Ok(whole)) if scale == 0 => Some(whole.into()),
+        _ => scaled(value, scale),
+    }
+}
+
+fn scaled(value: &Value<'_>, scale: i8) -> Option<i128> {
     let (digits, exponent) = match value {
         Value::Int(number) => (i128::from(*number), 0),
         Value::UInt(number) => (i128::from(*number), 0),
@@ -48,11 +60,7 @@ fn float_digits(number: f64, shortest: impl FnOnce() -> String) -> Option<(i128,
 }
 
 /// Splits decimal notation into its significant digits and a power of ten.
-#[inline]
 fn parse_digits(text: &str) -> Option<(i128, i32)> {
-    if let Ok(whole) = text.parse::<i64>() {
-        return Some((whole.into(), 0));
-    }
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let unsigned = mantissa.strip_prefix(['-', '+']).unwrap_or(mantissa);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
@@ -122,19 +130,18 @@ pub(crate) fn text<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
 /// Declared text must be a JSON document, and is kept as it is. Any other value is written out.
 pub(crate) fn json<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
     match value {
-        Value::Text(text) => {
-            parse_json(text.as_bytes(), &Limits::default()).ok()?;
-            Some(Cow::Borrowed(text))
-        }
+        Value::Text(text) | Value::Cell(text) => is_document(text).then_some(Cow::Borrowed(text)),
         other => Some(other.to_string().into()),
     }
 }
 
-/// JSON spells bytes in base64.
+/// JSON and CSV spell bytes in base64.
 pub(crate) fn bytes<'a>(value: &'a Value<'_>) -> Option<Cow<'a, [u8]>> {
     match value {
         Value::Bytes(bytes) => Some(Cow::Borrowed(bytes)),
-        Value::Quoted(text) => BASE64_STANDARD.decode(text.as_bytes()).ok().map(Cow::Owned),
+        Value::Quoted(text) | Value::Cell(text) => {
+            BASE64_STANDARD.decode(text.as_bytes()).ok().map(Cow::Owned)
+        }
         _ => None,
     }
 }

@@ -1,12 +1,12 @@
 //! The rules for dates and times. A time with no zone is UTC.
 
-use arrow::compute::kernels::cast_utils::{string_to_datetime, string_to_time_nanoseconds};
+use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::TimeUnit;
 use chrono::{DateTime, NaiveTime, SecondsFormat, Utc};
 
-use crate::Value;
+use crate::{Value, spelling};
 
-const NANOS_PER_SECOND: i128 = 1_000_000_000;
+pub(crate) const NANOS_PER_SECOND: i128 = 1_000_000_000;
 pub(crate) const NANOS_PER_DAY: i128 = 86_400 * NANOS_PER_SECOND;
 
 pub(crate) fn nanos_per(unit: &TimeUnit) -> i128 {
@@ -32,17 +32,18 @@ pub(crate) fn instant(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
 pub(crate) fn time_of_day(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
     let nanos = match value {
         Value::Time { nanos } => *nanos,
-        other => {
-            let text = other.as_text().filter(|text| fits_nanoseconds(text))?;
-            string_to_time_nanoseconds(text).ok()?
-        }
+        other => spelling::clock(other.as_text()?)?,
     };
     let within_day = (0..NANOS_PER_DAY).contains(&nanos.into());
     whole_steps(nanos.into(), step_nanos).filter(|_| within_day)
 }
 
 fn whole_steps(nanos: i128, step_nanos: i128) -> Option<i128> {
-    let steps = nanos / step_nanos;
+    // Dividing 128 bits is several times slower, and seldom needed.
+    let steps = i64::try_from(nanos).map_or_else(
+        |_| nanos / step_nanos,
+        |nanos| (nanos / step_nanos as i64).into(),
+    );
     (steps * step_nanos == nanos).then_some(steps)
 }
 
@@ -56,8 +57,11 @@ pub(crate) fn parse_instant(text: &str) -> Option<i128> {
     (!is_leap_second).then(|| i128::from(instant.timestamp()) * NANOS_PER_SECOND + fraction)
 }
 
-/// Arrow's parsers drop the digits after the ninth without a word.
+/// Arrow's parser drops the digits after the ninth without a word.
 fn fits_nanoseconds(text: &str) -> bool {
+    if text.len() <= "2025-03-04T050607.123456789".len() {
+        return true;
+    }
     let fraction = text.bytes().skip_while(|byte| *byte != b'.').skip(1);
     let mut beyond = fraction.take_while(u8::is_ascii_digit).skip(9);
     beyond.all(|digit| digit == b'0')

@@ -11,6 +11,8 @@ use crate::error::shorten;
 /// Marks a string field as `json`. The text is stored as it is: a binary JSON encoding would
 /// round its long numbers.
 const TYPE_KEY: &str = "memwal:type";
+/// On a string field, the type of the values whose canonical spellings it stores.
+const CANONICAL_KEY: &str = "memwal:canonical";
 const MAX_VECTOR_LENGTH: i32 = 65_536;
 
 fn simple_types() -> [(&'static str, DataType); 16] {
@@ -53,6 +55,21 @@ pub(crate) fn json_field(name: &str) -> Field {
 pub(crate) fn is_json(field: &Field) -> bool {
     let marker = field.metadata().get(TYPE_KEY);
     marker.is_some_and(|marker| marker == "json")
+}
+
+/// A string field that stores dates, times or decimals of the type `spelling`, each in one spelling.
+pub fn canonical_field(name: &str, spelling: &str) -> Result<Field, String> {
+    let held = parse_type(name, spelling)?;
+    if !held.data_type().is_temporal() && !matches!(held.data_type(), DataType::Decimal128(..)) {
+        return Err("only a date, time, timestamp or decimal has a canonical spelling".into());
+    }
+    let marker = [(CANONICAL_KEY.to_owned(), type_name(&held))];
+    Ok(Field::new(name, DataType::Utf8, true).with_metadata(marker.into()))
+}
+
+/// The typed field that a [`canonical_field`] stands for.
+pub fn canonical_type(field: &Field) -> Option<Field> {
+    parse_type(field.name(), field.metadata().get(CANONICAL_KEY)?).ok()
 }
 
 /// The field's type as a table definition spells it. A type that only another program can create

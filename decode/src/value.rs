@@ -21,6 +21,8 @@ pub enum Value<'a> {
     Quoted(Cow<'a, str>),
     /// Text from a format that declares it to be text.
     Text(Cow<'a, str>),
+    /// A field of a CSV file: text that may spell a value of any type.
+    Cell(Cow<'a, str>),
     Bytes(Cow<'a, [u8]>),
     Int(i64),
     UInt(u64),
@@ -47,9 +49,10 @@ pub enum Value<'a> {
 }
 
 impl Value<'_> {
+    #[inline]
     pub(crate) fn as_text(&self) -> Option<&str> {
         match self {
-            Self::Quoted(text) | Self::Text(text) => Some(text),
+            Self::Quoted(text) | Self::Text(text) | Self::Cell(text) => Some(text),
             _ => None,
         }
     }
@@ -78,7 +81,7 @@ impl fmt::Display for Value<'_> {
             Self::Null => f.write_str("null"),
             Self::Bool(flag) => flag.fmt(f),
             Self::Number(text) => f.write_str(text),
-            Self::Quoted(text) | Self::Text(text) => write_quoted(text, f),
+            Self::Quoted(text) | Self::Text(text) | Self::Cell(text) => write_quoted(text, f),
             Self::Bytes(bytes) => write_quoted(&BASE64_STANDARD.encode(bytes), f),
             Self::Int(number) => number.fmt(f),
             Self::UInt(number) => number.fmt(f),

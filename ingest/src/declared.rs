@@ -54,6 +54,11 @@ impl Engine {
             .unwrap_or_default()
     }
 
+    pub(crate) fn declared_columns(&self, name: &TableName) -> Result<Schema> {
+        let declared = self.options().tables.get(name);
+        Ok(declared.map_or(Ok(Schema::empty()), Definition::schema)?)
+    }
+
     /// What is declared about the table, plus the columns that only its first rows have.
     pub(crate) fn definition_for(
         &self,

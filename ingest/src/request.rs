@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
-use memwal_decode::{Body, Decoded, OnError, Rejection, Target, UnknownFields};
+use memwal_decode::{Body, Decoded, Format, Inference, OnError, Rejection, Target, UnknownFields};
 use memwal_table::{Base, Definition, Error as TableError, TableName, extended};
+use tokio::sync::SemaphorePermit;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::receipts::Receipt;
@@ -45,6 +46,8 @@ pub struct Written {
     /// The first rows that were skipped.
     pub rejected: Vec<Rejection>,
     pub rejected_count: usize,
+    /// See [`Decoded::left_out`].
+    pub left_out: Vec<String>,
     /// The table's definition, if this request created it.
     pub created: Option<Definition>,
 }
@@ -69,7 +72,11 @@ impl WriteRequest {
             Op::Delete => 2,
         };
         let meaning = op + u64::from(self.on_error == OnError::Skip);
-        let body = xxh3_64_with_seed(self.body.bytes(), meaning);
+        let options = self.body.options().pairs();
+        let with_option = |seed, (name, value): &(&str, String)| {
+            xxh3_64_with_seed(format!("{name}={value}").as_bytes(), seed)
+        };
+        let body = xxh3_64_with_seed(self.body.bytes(), options.iter().fold(meaning, with_option));
         Some(Receipt {
             key,
             body,
@@ -81,12 +88,14 @@ impl WriteRequest {
 impl Engine {
     /// Returns once the rows are durable. Unless storage failed, an error means that none is written.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
+        self.unpack(&mut request).await?;
         let (table, created) = self.table_for(name, &request).await?;
         let (base, decoded) = self.decode_for(&table, &request).await?;
         let written = Written {
             accepted: decoded.batches.iter().map(RecordBatch::num_rows).sum(),
             rejected: decoded.rejected,
             rejected_count: decoded.rejected_count,
+            left_out: decoded.left_out,
             created: created.then(|| table.definition()),
         };
 
@@ -126,6 +135,17 @@ impl Engine {
         Ok(written)
     }
 
+    /// The turn is held until the budget covers the result, which may be far larger than the body.
+    async fn unpack(&self, request: &mut WriteRequest) -> Result<()> {
+        let (_turn, cost) = self.turn_for(&request.body).await;
+        request.body = compute(cost, || request.body.unpacked(self.options().request_bytes))?;
+        let bytes = request.body.bytes().len();
+        if bytes > request.memory.bytes() {
+            self.reserve(&mut request.memory, bytes).await?;
+        }
+        Ok(())
+    }
+
     async fn table_for(
         &self,
         name: &TableName,
@@ -138,7 +158,14 @@ impl Engine {
         };
         let (table, created) = match found {
             Err(Error::Table(TableError::NotFound)) if request.op == Op::Upsert => {
-                let definition = self.definition_for(name, &self.infer(request).await?, key)?;
+                let declared = self.declared_columns(name)?;
+                let named = if key.is_empty() {
+                    self.declared_key(name)
+                } else {
+                    key
+                };
+                let definition =
+                    self.definition_for(name, &self.infer(request, &declared, named).await?, key)?;
                 // A request that is going to be refused must not leave a table behind.
                 self.decode(request, definition.schema()?, UnknownFields::Reject)
                     .await?;
@@ -178,7 +205,7 @@ impl Engine {
         };
         let mut decoded = self.decode(request, schema.clone(), unknown_fields).await;
         if let Err(Error::Decode(memwal_decode::Error::NewFields)) = decoded {
-            let grown = extended(schema, &self.infer(request).await?);
+            let grown = extended(schema, &self.infer(request, schema, &[]).await?);
             // A request that is going to be refused must not leave columns behind.
             self.decode(request, grown.clone(), UnknownFields::Reject)
                 .await?;
@@ -195,9 +222,16 @@ impl Engine {
         Ok((base, decoded?))
     }
 
-    async fn infer(&self, request: &WriteRequest) -> Result<Schema> {
-        self.read_body(request, |body| body.infer(&self.options().limits))
-            .await
+    async fn infer(
+        &self,
+        request: &WriteRequest,
+        known: &Schema,
+        key: &[String],
+    ) -> Result<Schema> {
+        let mut inference = Inference::for_table(known, key, &self.options().limits);
+        self.read_body(request, |body| inference.observe_body(body))
+            .await?;
+        Ok(inference.finish())
     }
 
     async fn decode(
@@ -224,11 +258,21 @@ impl Engine {
         request: &WriteRequest,
         read: impl FnOnce(&Body) -> std::result::Result<T, memwal_decode::Error>,
     ) -> Result<T> {
-        let bytes = request.body.bytes().len();
-        let _turn = match bytes > LARGE_BODY_BYTES {
-            true => self.resources.decoders.acquire().await.ok(),
-            false => None,
+        let (_turn, cost) = self.turn_for(&request.body).await;
+        Ok(compute(cost, || read(&request.body))?)
+    }
+
+    /// Waits for a turn if reading the body may be much work, and says how much.
+    async fn turn_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
+        let may_inflate = body.is_compressed() || body.format() == Some(Format::Parquet);
+        let cost = if may_inflate {
+            usize::MAX
+        } else {
+            body.bytes().len()
         };
-        Ok(compute(bytes, || read(&request.body))?)
+        match cost > LARGE_BODY_BYTES {
+            true => (self.resources.decoders.acquire().await.ok(), cost),
+            false => (None, cost),
+        }
     }
 }

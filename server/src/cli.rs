@@ -19,6 +19,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run the server
     Serve(ServeFlags),
+    /// Load CSV, JSON, Arrow or Parquet files of any size into a table
+    Load(Box<LoadFlags>),
     /// Run a read-only SQL query
     Sql(SqlFlags),
     #[command(flatten)]
@@ -46,6 +48,52 @@ pub(crate) struct ServeFlags {
     /// Read every Kafka source to its current end, sync, and exit
     #[arg(long, env = "MEMWAL_UNTIL_CAUGHT_UP")]
     pub(crate) until_caught_up: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct LoadFlags {
+    pub(crate) table: TableName,
+    /// The files, also gzip or zstd; `-` is standard input
+    #[arg(required = true)]
+    pub(crate) files: Vec<PathBuf>,
+    /// The key of a table that does not exist yet; without one it is append-only
+    #[arg(long, value_name = "COL,...", value_delimiter = ',')]
+    pub(crate) key: Vec<String>,
+    /// What each row does
+    #[arg(long, default_value = "upsert", value_parser = ["upsert", "delete"])]
+    pub(crate) op: String,
+    /// List bad rows and go on, or stop at the first
+    #[arg(long, default_value = "skip", value_parser = ["skip", "reject"])]
+    pub(crate) on_error: String,
+    /// What separates CSV fields: one sign, or `tab`
+    #[arg(long, value_name = "SIGN")]
+    pub(crate) delimiter: Option<String>,
+    /// The line that names the CSV columns
+    #[arg(long, value_name = "LINE")]
+    pub(crate) header_line: Option<String>,
+    /// The text's encoding, such as windows-1251
+    #[arg(long, value_name = "NAME")]
+    pub(crate) encoding: Option<String>,
+    /// The decimal mark: point or comma
+    #[arg(long, value_name = "MARK")]
+    pub(crate) decimal: Option<String>,
+    /// The order of a date's numbers: dmy, mdy or ymd
+    #[arg(long, value_name = "ORDER")]
+    pub(crate) dates: Option<String>,
+    /// The unit of numbers in timestamp columns: s, ms, us or ns
+    #[arg(long, value_name = "UNIT")]
+    pub(crate) epoch: Option<String>,
+    /// About how much each request holds
+    #[arg(long, value_name = "SIZE", default_value = "8MiB")]
+    pub(crate) chunk_size: ByteSize,
+    /// How long to repeat a request that fails for a passing reason
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    pub(crate) retry_for: Duration,
+    /// Running a load again under the same id writes nothing twice [default: a new id]
+    #[arg(long)]
+    pub(crate) id: Option<String>,
+    #[command(flatten)]
+    pub(crate) server: Server,
 }
 
 #[derive(Debug, Args)]

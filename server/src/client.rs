@@ -44,6 +44,12 @@ impl Server {
         method: Method,
         segments: &[&str],
     ) -> Result<RequestBuilder, Failure> {
+        Ok(reqwest::Client::builder()
+            .build()?
+            .request(method, self.route(segments)?))
+    }
+
+    pub(crate) fn route(&self, segments: &[&str]) -> Result<reqwest::Url, Failure> {
         let mut url = self.url.clone();
         let unusable = |()| format!("{} is not an HTTP address", self.url);
         url.path_segments_mut()
@@ -51,18 +57,20 @@ impl Server {
             .pop_if_empty()
             .extend(["api", "v1"])
             .extend(segments);
-        Ok(reqwest::Client::builder().build()?.request(method, url))
+        Ok(url)
+    }
+
+    pub(crate) fn silence(&self) -> String {
+        format!(
+            "no server answers at {}; start `memwal serve`, or give --url",
+            self.url
+        )
     }
 
     /// Turns an error's answer into its message.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
         let response = request.send().await;
-        let response = response.map_err(|_| {
-            format!(
-                "no server answers at {}; start `memwal serve`, or give --url",
-                self.url
-            )
-        })?;
+        let response = response.map_err(|_| self.silence())?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

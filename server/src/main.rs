@@ -7,6 +7,7 @@ mod cli;
 mod client;
 mod config;
 mod http;
+mod load;
 mod output;
 mod process;
 mod readers;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     unsafe {
         process::configure()
     };
+    memwal_decode::silence_caught_panics();
     match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
@@ -43,6 +45,7 @@ fn run(command: Command) -> Result<(), Failure> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Serve(flags) => serve::run(config::Config::load(flags)?).await,
+            Command::Load(flags) => load::run(*flags).await,
             Command::Sql(flags) => sql::run(flags).await,
             Command::Client(command) => client::run(command).await,
         }

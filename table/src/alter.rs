@@ -11,7 +11,7 @@ use lance::Dataset;
 use lance::dataset::transaction::{Operation, UpdateMap};
 use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
-use memwal_decode::type_name;
+use memwal_decode::{canonical_type, type_name};
 
 use crate::definition::SETTINGS_KEY;
 use crate::schema::validate;
@@ -87,6 +87,13 @@ pub(crate) fn declared_additions(
             return Err(conflict(format!(
                 "must have `nullable` {nullable} in an existing table"
             )));
+        }
+        if column.canonical.is_some()
+            && existing.is_some_and(|field| {
+                canonical_type(field).as_ref().map(type_name) != column.canonical
+            })
+        {
+            return Err(conflict("cannot change its `canonical`".into()));
         }
         // Comparing names first also accepts the types that a definition cannot create.
         if existing.is_some_and(|field| type_name(field) == column.type_name) {

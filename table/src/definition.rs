@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use arrow::datatypes::{Field, Schema};
-use memwal_decode::{parse_type, type_name};
+use memwal_decode::{canonical_field, canonical_type, parse_type, type_name};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -43,12 +43,20 @@ pub struct ColumnDefinition {
     pub type_name: String,
     /// True by default, except for a key column.
     pub nullable: Option<bool>,
+    /// For a string column: the type whose values it stores, each in one spelling.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub canonical: Option<String>,
 }
 
 impl ColumnDefinition {
     pub(crate) fn field(&self) -> Result<Field> {
         let invalid = |problem| Error::Invalid(format!("column `{}`: {problem}", self.name));
-        let field = parse_type(&self.name, &self.type_name).map_err(invalid)?;
+        let field = match &self.canonical {
+            None => parse_type(&self.name, &self.type_name),
+            Some(held) if self.type_name == "string" => canonical_field(&self.name, held),
+            Some(_) => Err("only a string column can have `canonical`".into()),
+        };
+        let field = field.map_err(invalid)?;
         Ok(field.with_nullable(self.nullable.unwrap_or(true)))
     }
 }
@@ -60,6 +68,7 @@ impl Definition {
             name: field.name().clone(),
             type_name: type_name(field),
             nullable: Some(field.is_nullable()),
+            canonical: canonical_type(field).as_ref().map(type_name),
         };
         self.columns = schema.fields().iter().map(|field| column(field)).collect();
         self

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
-use memwal_decode::type_name;
+use memwal_decode::{canonical_field, type_name};
 
 use crate::layout::TOMBSTONE;
 use crate::{Error, Result, Settings};
@@ -57,8 +57,8 @@ pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
             return field;
         }
         let data_type = field.data_type();
-        if data_type.is_temporal() || matches!(data_type, DataType::Decimal128(..)) {
-            return Field::new(field.name(), DataType::Utf8, false);
+        if let Ok(canonical) = canonical_field(field.name(), &type_name(&field)) {
+            return canonical.with_nullable(false);
         }
         if data_type.is_floating() {
             return Field::new(field.name(), DataType::Int64, false);

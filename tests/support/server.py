@@ -54,10 +54,10 @@ class Server:
     def __init__(self, data, *flags, config=None, env=None):
         self.data, self.flags, self.config, self.env = Path(data), flags, config, env or {}
         self.files = Path(tempfile.mkdtemp(dir=self.data.parent))
-        self.process = None
+        self.process, self.listen = None, "127.0.0.1:0"
 
     def launch(self):
-        command = [BINARY, "serve", "--data", self.data, "--listen", "127.0.0.1:0", *self.flags]
+        command = [BINARY, "serve", "--data", self.data, "--listen", self.listen, *self.flags]
         if self.config is not None:
             (self.files / "memwal.toml").write_text(self.config)
             command += ["--config", self.files / "memwal.toml"]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use memwal_decode::ReadOptions;
 use memwal_table::TableName;
 use rdkafka::ClientConfig;
 use regex::Regex;
@@ -40,6 +41,9 @@ pub struct SourceConfig {
     key_format: KeyFormat,
     #[serde(default)]
     metadata: Vec<Metadata>,
+    decimal: Option<String>,
+    dates: Option<String>,
+    epoch: Option<String>,
     start: Option<String>,
     #[serde(default)]
     on_error: OnBadRecord,
@@ -107,6 +111,7 @@ pub(super) struct Settings {
     pub(super) format: Format,
     pub(super) key_format: KeyFormat,
     pub(super) metadata: Vec<Metadata>,
+    pub(super) spellings: ReadOptions,
     pub(super) start: Place,
     pub(super) on_error: OnBadRecord,
     pub(super) on_lost_offsets: OnLostOffsets,
@@ -154,6 +159,11 @@ impl SourceConfig {
             format: self.format,
             key_format: self.key_format,
             metadata: self.metadata,
+            spellings: ReadOptions::from_pairs([
+                ("decimal", &self.decimal),
+                ("dates", &self.dates),
+                ("epoch", &self.epoch),
+            ])?,
             start: self
                 .start
                 .as_deref()

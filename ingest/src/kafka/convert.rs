@@ -214,7 +214,10 @@ fn build<'a>(
     ];
     let mut builders = targets.map(|(schema, unknown)| {
         (
-            RowsBuilder::new(&Target::new(schema.clone(), unknown, reader.limits)),
+            RowsBuilder::new(
+                &Target::new(schema.clone(), unknown, reader.limits)
+                    .with_options(&reader.settings.spellings),
+            ),
             0,
         )
     });

@@ -23,7 +23,12 @@ pub(super) struct ApiError {
     #[serde(skip_serializing_if = "Option::is_none")]
     row: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     column: Option<String>,
+    /// A bad row's message without its place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<Box<str>>,
 }
 
 impl ApiError {
@@ -47,6 +52,8 @@ impl ApiError {
             code,
             message: message.to_string(),
             row: None,
+            line: None,
+            reason: None,
             column: None,
         }
     }
@@ -71,6 +78,8 @@ impl From<Rejection> for ApiError {
         let error = Self::new(StatusCode::UNPROCESSABLE_ENTITY, &rejection);
         Self {
             row: Some(rejection.row),
+            line: rejection.line.and_then(|line| line.try_into().ok()),
+            reason: Some(rejection.problem.reason.into()),
             column: rejection.problem.column,
             ..error
         }

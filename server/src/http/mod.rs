@@ -1,6 +1,7 @@
 //! The HTTP routes.
 
 mod body;
+mod content;
 mod error;
 mod extract;
 mod monitoring;

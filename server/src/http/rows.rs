@@ -2,15 +2,16 @@
 
 use axum::Json;
 use axum::extract::{Request, State};
+use axum::http::HeaderMap;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
-use memwal_decode::{Body, Format, OnError};
+use memwal_decode::{Body, Format, OnError, ReadOptions};
 use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
 use memwal_table::{Definition, TableName};
 use serde::{Deserialize, Serialize};
 
 use super::Shared;
 use super::body::Incoming;
+use super::content::Declared;
 use super::error::{ApiError, Result};
 use super::extract::{KeyPath, Name, parameters};
 
@@ -21,6 +22,12 @@ struct Parameters {
     on_error: Option<OnErrorName>,
     key: Option<String>,
     create: bool,
+    delimiter: Option<String>,
+    header_line: Option<String>,
+    encoding: Option<String>,
+    decimal: Option<String>,
+    dates: Option<String>,
+    epoch: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +55,8 @@ pub(super) struct Reply {
     rejected_count: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     created: Option<Definition>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    left_out: Vec<String>,
 }
 
 pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> Result<Json<Reply>> {
@@ -99,6 +108,7 @@ impl From<Written> for Reply {
                 .filter(|count| *count > written.rejected.len()),
             rejected: written.rejected.into_iter().map(ApiError::from).collect(),
             created: written.created,
+            left_out: written.left_out,
         }
     }
 }
@@ -121,16 +131,30 @@ async fn write_body(
         on_error,
         key,
         create,
+        delimiter,
+        header_line,
+        encoding,
+        decimal,
+        dates,
+        epoch,
     } = parameters(parts)?;
-    let format = declared_format(&parts.headers)?;
+    let declared = Declared::new(&parts.headers)?;
+    let options = [
+        ("delimiter", &delimiter.or_else(|| declared.delimiter())),
+        ("header_line", &header_line),
+        ("encoding", &encoding.or_else(|| declared.charset())),
+        ("decimal", &decimal),
+        ("dates", &dates),
+        ("epoch", &epoch),
+    ];
+    let options = ReadOptions::from_pairs(options).map_err(ApiError::bad_request)?;
     let idempotency_key = idempotency_key(&parts.headers)?;
 
     let mut memory = Reservation::default();
     let bytes = incoming
         .read(engine.options().request_bytes, Some((engine, &mut memory)))
         .await?;
-    let format = format.unwrap_or_else(|| Format::detect(&bytes));
-    let mut request = WriteRequest::new(Body::new(bytes, format), memory);
+    let mut request = WriteRequest::new(declared.body(bytes)?.with_options(options), memory);
     if let Some(OpName::Delete) = op {
         request.op = Op::Delete;
     }
@@ -141,43 +165,4 @@ async fn write_body(
     request.create_with_key = key.or(create.then(Vec::new));
     request.idempotency_key = idempotency_key;
     Ok(engine.write(table, request).await?)
-}
-
-/// `None` if the headers leave the format to be detected.
-fn declared_format(headers: &HeaderMap) -> Result<Option<Format>> {
-    let text = |name| {
-        let value = headers
-            .get(name)
-            .map(|value| String::from_utf8_lossy(value.as_bytes()));
-        value
-            .unwrap_or_default()
-            .split(';')
-            .next()
-            .unwrap_or_default()
-            .trim()
-            .to_ascii_lowercase()
-    };
-    let unsupported =
-        |message: String| Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
-    let encoding = text(header::CONTENT_ENCODING);
-    if !matches!(encoding.as_str(), "" | "identity") {
-        return unsupported(format!(
-            "content encoding `{encoding}` is not supported; send the body uncompressed"
-        ));
-    }
-    match text(header::CONTENT_TYPE).as_str() {
-        "application/json"
-        | "application/x-ndjson"
-        | "application/ndjson"
-        | "application/jsonl" => Ok(Some(Format::Json)),
-        "application/vnd.apache.arrow.stream" | "application/vnd.apache.arrow.file" => {
-            Ok(Some(Format::Arrow))
-        }
-        "" | "application/x-www-form-urlencoded" | "application/octet-stream" | "text/plain" => {
-            Ok(None)
-        }
-        other => unsupported(format!(
-            "content type `{other}` is not supported; send application/json, application/x-ndjson or application/vnd.apache.arrow.stream"
-        )),
-    }
 }

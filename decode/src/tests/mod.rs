@@ -1,3 +1,8 @@
+mod csv;
+mod formats;
+mod limits;
+mod spellings;
+
 use std::sync::Arc;
 
 use arrow::array::*;
@@ -5,8 +10,6 @@ use arrow::datatypes::{Float64Type, Int32Type, Schema};
 use arrow::util::display::array_value_to_string;
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 
 use super::*;
 
@@ -20,6 +23,65 @@ fn target(columns: &[(&str, &str)]) -> Target {
 
 fn json(text: &str) -> Body {
     Body::new(text.to_owned().into(), Format::Json)
+}
+
+fn options(pairs: &str) -> ReadOptions {
+    let mut options = ReadOptions::default();
+    for (name, value) in pairs.split('&').filter_map(|pair| pair.split_once('=')) {
+        options.set(name, value).unwrap();
+    }
+    options
+}
+
+/// Each row as its cells between bars, with `~` for a null.
+fn texts(decoded: &Decoded) -> Vec<String> {
+    let line = |batch, row| {
+        row_texts(batch, row)
+            .map(|cell| cell.unwrap_or("~".into()))
+            .collect::<Vec<_>>()
+            .join("|")
+    };
+    decoded
+        .batches
+        .iter()
+        .flat_map(|batch| (0..batch.num_rows()).map(move |row| line(batch, row)))
+        .collect()
+}
+
+/// The table that the body would create: its columns, then its rows.
+fn created(body: &Body) -> Result<Vec<String>, Error> {
+    let schema = body.infer(&Limits::default())?;
+    let columns: Vec<_> = schema
+        .fields()
+        .iter()
+        .map(|f| format!("{} {}", f.name(), type_name(f)))
+        .collect();
+    let target = Target::new(schema.into(), UnknownFields::Reject, Limits::default());
+    Ok([
+        vec![columns.join("|")],
+        texts(&body.decode(&target, OnError::Reject)?),
+    ]
+    .concat())
+}
+
+fn parquet_bytes(
+    batch: &RecordBatch,
+    properties: ::parquet::file::properties::WriterPropertiesBuilder,
+) -> Vec<u8> {
+    let mut writer = ::parquet::arrow::ArrowWriter::try_new(
+        Vec::new(),
+        batch.schema(),
+        Some(properties.build()),
+    )
+    .unwrap();
+    writer.write(batch).unwrap();
+    writer.into_inner().unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes).unwrap();
+    encoder.finish().unwrap()
 }
 
 fn stream_bytes(column: ArrayRef, compression: Option<CompressionType>) -> Vec<u8> {
@@ -61,7 +123,7 @@ fn a_json_value_is_stored_as_meant_or_rejected() {
         ("int64", "9007199254740993", Some("9007199254740993")),
         ("int64", "9223372036854775808", None),
         ("int64", "1e999999999999", None),
-        ("int64", r#""""#, None),
+        ("int64", r#""""#, Some("")),
         ("int64", "true", None),
         ("int8", "-128", Some("-128")),
         ("int8", "128", None),
@@ -77,6 +139,8 @@ fn a_json_value_is_stored_as_meant_or_rejected() {
         ("float64", "1e400", None),
         ("float64", r#""NaN""#, Some("NaN")),
         ("float64", r#""-Infinity""#, Some("-inf")),
+        ("float64", "-Infinity", Some("-inf")),
+        ("int64", "NaN", None),
         ("float32", "16777217", None),
         ("float32", "1e39", None),
         ("decimal(10,2)", "1.005", None),
@@ -241,46 +305,25 @@ fn type_names_read_back() {
 }
 
 #[test]
-fn small_bodies_that_would_fill_memory_are_refused() {
-    let zeros = Arc::new(Int64Array::from(vec![0; 1 << 18]));
-    let bodies = [
-        json(&"{}".repeat(10_000)),
-        json(&format!(r#"{{"v": {}"#, "[".repeat(100_000))),
-        arrow(NullArray::new(1 << 16)),
-        Body::new(
-            stream_bytes(zeros, Some(CompressionType::ZSTD)).into(),
-            Format::Arrow,
-        ),
-    ];
-    let mut target = target(&[("v", "vector(768)")]);
-    target.limits.decoded_bytes = 1 << 20;
-    for body in bodies {
-        assert!(matches!(
-            body.decode(&target, OnError::Skip),
-            Err(Error::TooLarge(_))
-        ));
-    }
-}
+fn a_broken_line_of_ndjson_is_skipped_like_any_bad_row() {
+    let body = json("{\"v\": 1}\n\n{\"v\": 2\n{\"v\": 3}\n{\"v\": \"x\"}\n{\"v");
+    let target = target(&[("v", "int64")]);
+    let decoded = body.decode(&target, OnError::Skip).unwrap();
+    assert_eq!(texts(&decoded), ["1", "3"]);
+    let places: Vec<_> = decoded
+        .rejected
+        .iter()
+        .map(|bad| (bad.row, bad.line.unwrap()))
+        .collect();
+    assert_eq!(places, [(2, 3), (4, 5), (5, 6)]);
+    assert!(matches!(
+        body.decode(&target, OnError::Reject),
+        Err(Error::Malformed(_))
+    ));
 
-#[test]
-fn mutated_bodies_give_an_error_or_valid_rows() {
-    let lists = [Some(vec![Some(0.5), None]), None];
-    let lists = Arc::new(ListArray::from_iter_primitive::<Float64Type, _, _>(lists));
-    let originals = [
-        stream_bytes(lists.clone(), None),
-        stream_bytes(lists, Some(CompressionType::LZ4_FRAME)),
-        br#"[{"v": [0.5, null, -1e3]}, {"v": null, "w": "\u00e9"}]"#.to_vec(),
-    ];
-    let target = target(&[("v", "list<float32>")]);
-    let mut random = StdRng::seed_from_u64(1);
-    for round in 0..6000 {
-        let mut bytes = originals[round % originals.len()].clone();
-        let format = Format::detect(&bytes);
-        let at = random.random_range(0..bytes.len());
-        bytes[at] = random.random();
-        let decoded = Body::new(bytes.into(), format).decode(&target, OnError::Skip);
-        for batch in decoded.map(|decoded| decoded.batches).unwrap_or_default() {
-            batch.column(0).to_data().validate_full().unwrap();
-        }
-    }
+    let indented = json("{\n \"a\": oops,\n \"b\": [\n  {\"v\": 1}\n ]\n}");
+    assert!(matches!(
+        indented.decode(&target, OnError::Skip),
+        Err(Error::Malformed(_))
+    ));
 }

@@ -1,0 +1,164 @@
+//! What a sender can say about its data where the data itself is ambiguous.
+
+use arrow::datatypes::TimeUnit;
+use encoding_rs::Encoding;
+
+use crate::error::shorten;
+
+const DELIMITERS: [(&str, u8); 5] = [
+    (",", b','),
+    (";", b';'),
+    ("tab", b'\t'),
+    ("\t", b'\t'),
+    ("|", b'|'),
+];
+const MARKS: [(&str, DecimalMark); 4] = [
+    ("point", DecimalMark::Point),
+    ("comma", DecimalMark::Comma),
+    (".", DecimalMark::Point),
+    (",", DecimalMark::Comma),
+];
+const ORDERS: [(&str, DateOrder); 3] = [
+    ("dmy", DateOrder::DayFirst),
+    ("mdy", DateOrder::MonthFirst),
+    ("ymd", DateOrder::YearFirst),
+];
+const UNITS: [(&str, TimeUnit); 4] = [
+    ("s", TimeUnit::Second),
+    ("ms", TimeUnit::Millisecond),
+    ("us", TimeUnit::Microsecond),
+    ("ns", TimeUnit::Nanosecond),
+];
+
+/// Whatever is not set is told from the data.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ReadOptions {
+    pub(crate) delimiter: Option<u8>,
+    /// Counted from 1.
+    pub(crate) header_line: Option<usize>,
+    pub(crate) encoding: Option<&'static Encoding>,
+    pub(crate) conventions: Conventions,
+}
+
+/// How one column's numbers and dates are spelled.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Conventions {
+    /// With `None`, `1.234` is a fraction and `1,234` is ambiguous.
+    pub(crate) decimal: Option<DecimalMark>,
+    pub(crate) dates: Option<DateOrder>,
+    pub(crate) epoch: Option<TimeUnit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum DecimalMark {
+    Point,
+    Comma,
+    /// There is reason to think that points group digits, so `1.234` is ambiguous too.
+    Unsure,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(clippy::enum_variant_names)]
+pub(crate) enum DateOrder {
+    DayFirst,
+    MonthFirst,
+    YearFirst,
+}
+
+impl ReadOptions {
+    /// Sets `delimiter`, `header_line`, `encoding`, `decimal`, `dates` or `epoch`.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let wrong =
+            |expected: &str| format!("`{name}` must be {expected}, not `{}`", shorten(value));
+        match name {
+            "delimiter" => {
+                let single = <[u8; 1]>::try_from(value.as_bytes())
+                    .ok()
+                    .map(|[byte]| byte);
+                let single = single
+                    .filter(|byte| !byte.is_ascii_alphanumeric() && !b"\"\r\n".contains(byte));
+                self.delimiter = Some(
+                    named(&DELIMITERS, value)
+                        .or(single)
+                        .ok_or_else(|| wrong("one sign, or tab"))?,
+                );
+            }
+            "header_line" => {
+                let line = value.parse().ok().filter(|line| *line > 0);
+                self.header_line = Some(line.ok_or_else(|| wrong("a line's number, from 1"))?);
+            }
+            "encoding" => {
+                let encoding = Encoding::for_label_no_replacement(value.as_bytes());
+                self.encoding = Some(
+                    encoding
+                        .ok_or_else(|| wrong("a name such as utf-8, utf-16le or windows-1252"))?,
+                );
+            }
+            "decimal" => {
+                self.conventions.decimal =
+                    Some(named(&MARKS, value).ok_or_else(|| wrong("point or comma"))?)
+            }
+            "dates" => {
+                self.conventions.dates =
+                    Some(named(&ORDERS, value).ok_or_else(|| wrong("dmy, mdy or ymd"))?)
+            }
+            "epoch" => {
+                self.conventions.epoch =
+                    Some(named(&UNITS, value).ok_or_else(|| wrong("s, ms, us or ns"))?)
+            }
+            _ => return Err(format!("`{}` is not an option", shorten(name))),
+        }
+        Ok(())
+    }
+
+    /// Sets those of `options` that have a value.
+    pub fn from_pairs<'a>(
+        options: impl IntoIterator<Item = (&'a str, &'a Option<String>)>,
+    ) -> Result<Self, String> {
+        let mut all = Self::default();
+        for (name, value) in options {
+            value
+                .as_ref()
+                .map(|value| all.set(name, value))
+                .transpose()?;
+        }
+        Ok(all)
+    }
+
+    /// The options that are set, as [`Self::set`] takes them.
+    pub fn pairs(&self) -> Vec<(&'static str, String)> {
+        let Conventions {
+            decimal,
+            dates,
+            epoch,
+        } = self.conventions;
+        let all = [
+            (
+                "delimiter",
+                self.delimiter.map(|byte| char::from(byte).into()),
+            ),
+            ("header_line", self.header_line.map(|line| line.to_string())),
+            ("encoding", self.encoding.map(|known| known.name().into())),
+            ("decimal", name_of(&MARKS, decimal)),
+            ("dates", name_of(&ORDERS, dates)),
+            ("epoch", name_of(&UNITS, epoch)),
+        ];
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .collect()
+    }
+}
+
+fn named<T: Copy>(choices: &[(&str, T)], name: &str) -> Option<T> {
+    let found = choices
+        .iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(name));
+    found.map(|(_, choice)| *choice)
+}
+
+fn name_of<T: PartialEq>(choices: &[(&str, T)], choice: Option<T>) -> Option<String> {
+    let found = choices
+        .iter()
+        .find(|(_, known)| Some(known) == choice.as_ref());
+    found.map(|(name, _)| (*name).into())
+}

@@ -1,0 +1,126 @@
+//! Reads a Parquet file that nobody vouches for.
+//!
+//! The library allocates whatever the footer and the pages claim, and a failed allocation ends the
+//! process. So it gets a footer that has been checked, and pages that we decompressed within the
+//! limit. Strings are read as views, which a dictionary cannot multiply.
+
+mod delta;
+mod footer;
+mod pages;
+
+use std::fs::File;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, FieldRef, Fields, SchemaRef};
+use bytes::Bytes;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder,
+};
+use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema};
+use parquet::errors::ParquetError;
+
+use crate::guard::guarded;
+use crate::{Error, Limits};
+
+pub(crate) const MAGIC: &[u8] = b"PAR1";
+const BATCH_ROWS: usize = 16_384;
+/// A footer takes many times its length in memory.
+const FOOTER_SHARE: usize = 64;
+const MAX_FILE_FOOTER_BYTES: usize = 256 << 20;
+
+pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
+    guard(|| {
+        let metadata = footer::read(
+            body,
+            (limits.decoded_bytes / FOOTER_SHARE).max(1 << 16),
+            limits,
+        )?;
+        let file = metadata.file_metadata();
+        let declared = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
+        let bounded: Fields = declared.fields().iter().map(bounded_field).collect();
+        let levels = parquet_to_arrow_field_levels(
+            file.schema_descr(),
+            ProjectionMask::all(),
+            Some(&bounded),
+        )?;
+        let pages = pages::Pages::read(body, metadata, limits)?;
+        let batches: Vec<RecordBatch> =
+            ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, BATCH_ROWS, None)?
+                .collect::<Result<_, _>>()?;
+        if batches.iter().map(RecordBatch::num_rows).sum::<usize>() != pages.rows {
+            return Err(malformed(
+                "it does not hold the rows that its footer counts",
+            ));
+        }
+        Ok((declared.into(), batches))
+    })
+}
+
+/// Reads a file of any size in batches of about `batch_bytes`. Also returns its number of rows.
+pub(crate) fn open(
+    file: File,
+    batch_bytes: usize,
+    limits: &Limits,
+) -> Result<(ParquetRecordBatchReader, usize), Error> {
+    guard(|| {
+        let metadata = footer::read(&file, MAX_FILE_FOOTER_BYTES, limits)?;
+        let rows = usize::try_from(metadata.file_metadata().num_rows()).unwrap_or(0);
+        let bytes: i64 = metadata
+            .row_groups()
+            .iter()
+            .map(|group| group.total_byte_size())
+            .fold(0, i64::saturating_add);
+        let batch_rows = batch_bytes / (usize::try_from(bytes).unwrap_or(0) / rows.max(1)).max(1);
+        let metadata = ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new())?;
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+        Ok((
+            builder
+                .with_batch_size(batch_rows.clamp(1, BATCH_ROWS))
+                .build()?,
+            rows,
+        ))
+    })
+}
+
+pub(crate) fn guard<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    guarded(read).unwrap_or_else(|| Err(malformed("its headers do not match its pages")))
+}
+
+/// The field in types whose size follows from the number of values.
+fn bounded_field(field: &FieldRef) -> FieldRef {
+    Arc::new(
+        field
+            .as_ref()
+            .clone()
+            .with_data_type(bounded_type(field.data_type())),
+    )
+}
+
+fn bounded_type(data_type: &DataType) -> DataType {
+    use DataType::*;
+    match data_type {
+        Utf8 | LargeUtf8 => Utf8View,
+        Binary | LargeBinary => BinaryView,
+        Dictionary(_, values) => bounded_type(values),
+        List(item)
+        | LargeList(item)
+        | FixedSizeList(item, _)
+        | ListView(item)
+        | LargeListView(item) => List(bounded_field(item)),
+        Struct(members) => Struct(members.iter().map(bounded_field).collect()),
+        Map(entries, is_sorted) => Map(bounded_field(entries), *is_sorted),
+        other => other.clone(),
+    }
+}
+
+fn malformed(problem: impl std::fmt::Display) -> Error {
+    Error::Malformed(format!("invalid Parquet data: {problem}"))
+}
+
+impl From<ParquetError> for Error {
+    fn from(error: ParquetError) -> Self {
+        malformed(error.to_string().trim_start_matches("Parquet error: "))
+    }
+}

@@ -1,0 +1,136 @@
+use ::parquet::basic::{Compression, Encoding};
+use ::parquet::file::properties::WriterProperties;
+
+use super::*;
+
+fn decode_within_a_megabyte(bytes: Vec<u8>, spelling: &str) -> Result<Decoded, Error> {
+    let mut target = target(&[("v", spelling)]);
+    target.limits.decoded_bytes = 1 << 20;
+    Body::detected(bytes.into()).decode(&target, OnError::Skip)
+}
+
+fn one_column(column: impl Array + 'static) -> RecordBatch {
+    RecordBatch::try_from_iter([("v", Arc::new(column) as _)]).unwrap()
+}
+
+#[test]
+fn small_bodies_that_would_fill_memory_are_refused() {
+    let zeros = Int64Array::from(vec![0; 1 << 18]);
+    let long = one_column(StringArray::from(vec!["x".repeat(100_000); 100]));
+    let plain = || WriterProperties::builder().set_dictionary_enabled(false);
+    let spaces = vec![b' '; 2 << 20];
+    let bodies = [
+        ("vector(768)", "{}".repeat(10_000).into_bytes()),
+        (
+            "vector(768)",
+            format!(r#"{{"v": {}"#, "[".repeat(100_000)).into_bytes(),
+        ),
+        (
+            "vector(768)",
+            format!("v\n{}", "NA\n".repeat(10_000)).into_bytes(),
+        ),
+        (
+            "vector(768)",
+            stream_bytes(Arc::new(NullArray::new(1 << 16)), None),
+        ),
+        (
+            "int64",
+            stream_bytes(Arc::new(zeros.clone()), Some(CompressionType::ZSTD)),
+        ),
+        ("int64", gzip(&spaces)),
+        ("int64", zstd::encode_all(&spaces[..], 1).unwrap()),
+        ("int64", ("a,".repeat(5000) + "\n").into_bytes()),
+        (
+            "int64",
+            parquet_bytes(&one_column(zeros), WriterProperties::builder()),
+        ),
+        ("string", parquet_bytes(&long, WriterProperties::builder())),
+        (
+            "string",
+            parquet_bytes(&long, plain().set_encoding(Encoding::DELTA_BYTE_ARRAY)),
+        ),
+        (
+            "string",
+            parquet_bytes(
+                &long,
+                plain().set_compression(Compression::GZIP(Default::default())),
+            ),
+        ),
+        (
+            "string",
+            parquet_bytes(&long, plain().set_compression(Compression::SNAPPY)),
+        ),
+        (
+            "string",
+            parquet_bytes(&long, plain().set_compression(Compression::LZ4_RAW)),
+        ),
+    ];
+    for (index, (spelling, bytes)) in bodies.into_iter().enumerate() {
+        assert!(bytes.len() < 1 << 20);
+        let outcome = decode_within_a_megabyte(bytes, spelling).map(drop);
+        assert!(
+            matches!(outcome, Err(Error::TooLarge(_))),
+            "body {index}: {outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn a_parquet_footer_cannot_claim_more_than_it_holds() {
+    let file = |footer: &[u8]| {
+        [
+            b"PAR1",
+            footer,
+            &(footer.len() as u32).to_le_bytes(),
+            b"PAR1",
+        ]
+        .concat()
+    };
+    let huge = b"\xff\xff\xff\xff\x07";
+    // In Thrift's compact form: a version, a list of schema elements, no rows, and no row groups.
+    let with_schema = |count: &[u8], elements: &[u8]| {
+        file(
+            &[
+                b"\x15\x02\x19\xfc",
+                count,
+                elements,
+                b"\x16\x00\x19\x0c\x00",
+            ]
+            .concat(),
+        )
+    };
+    let group_of = |children: &[u8]| [b"\x35\x00\x18\x01a\x15", children, b"\x00"].concat();
+    let cases = [
+        (with_schema(huge, b""), "footer is damaged"),
+        (
+            with_schema(b"\x01", &group_of(b"\xfe\xff\xff\xff\x0f")),
+            "schema is damaged",
+        ),
+        (
+            with_schema(b"\x88\x27", &group_of(b"\x02").repeat(5000)),
+            "may nest",
+        ),
+        (b"PAR1\x15\xff\xff\xff\x7fPAR1".to_vec(), "cut short"),
+    ];
+    for (bytes, expected) in cases {
+        let error = decode_within_a_megabyte(bytes, "int64")
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn only_the_first_of_many_bad_rows_are_kept() {
+    for text in [
+        format!("v\n{}1\n", "x\n".repeat(50_000)),
+        format!("{}{{\"v\": 1}}", "{\"v\": x}\n".repeat(50_000)),
+    ] {
+        let decoded = decode_within_a_megabyte(text.into_bytes(), "int64").unwrap();
+        assert_eq!(
+            (decoded.rejected.len(), decoded.rejected_count),
+            (1000, 50_000)
+        );
+        assert_eq!(texts(&decoded), ["1"]);
+    }
+}

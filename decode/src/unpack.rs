@@ -1,0 +1,144 @@
+//! Undoes compression and foreign text encodings, as a stream.
+
+use std::io::{self, BufReader, Cursor, Read};
+
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use flate2::read::MultiGzDecoder;
+
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+const BLOCK_BYTES: usize = 1 << 20;
+
+pub(crate) type Stream = Box<dyn Read + Send>;
+
+pub(crate) fn is_compressed(bytes: &[u8]) -> bool {
+    // Some writers start with a frame that zstd's readers skip.
+    bytes.starts_with(GZIP_MAGIC)
+        || bytes.starts_with(ZSTD_MAGIC)
+        || matches!(bytes, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
+}
+
+/// The first bytes of a stream, and the stream with them still in it.
+pub(crate) fn peek(mut stream: Stream, bytes: usize) -> io::Result<(Vec<u8>, Stream)> {
+    let mut start = Vec::new();
+    stream.by_ref().take(bytes as u64).read_to_end(&mut start)?;
+    Ok((start.clone(), Box::new(Cursor::new(start).chain(stream))))
+}
+
+/// Passes a stream that is neither gzip nor zstd on as it is.
+pub(crate) fn decompressed(stream: Stream) -> io::Result<Stream> {
+    let (start, stream) = peek(stream, ZSTD_MAGIC.len())?;
+    Ok(match start {
+        _ if start.starts_with(GZIP_MAGIC) => Box::new(Named("gzip", MultiGzDecoder::new(stream))),
+        _ if is_compressed(&start) => Box::new(Named("zstd", zstd::Decoder::new(stream)?)),
+        _ => stream,
+    })
+}
+
+/// Says in each error which format was being read.
+struct Named<R>(&'static str, R);
+
+impl<R: Read> Read for Named<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.read(buffer).map_err(|error| {
+            io::Error::new(error.kind(), format!("invalid {} data: {error}", self.0))
+        })
+    }
+}
+
+/// All of a stream, or `None` if it is longer than the limit.
+pub(crate) fn read_within(stream: impl Read, limit_bytes: usize) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = Vec::new();
+    stream
+        .take((limit_bytes as u64).saturating_add(1))
+        .read_to_end(&mut bytes)?;
+    Ok((bytes.len() <= limit_bytes).then_some(bytes))
+}
+
+/// A byte-order mark beats what the sender declares. Without one, UTF-16 shows by its zero bytes.
+pub(crate) fn evident_encoding(
+    start: &[u8],
+    declared: Option<&'static Encoding>,
+) -> Option<&'static Encoding> {
+    let unmarked = match start {
+        [1..=0x7f, 0, 1..=0xff, 0, ..] => Some(UTF_16LE),
+        [0, 1..=0x7f, 0, 1..=0xff, ..] => Some(UTF_16BE),
+        _ => None,
+    };
+    Encoding::for_bom(start)
+        .map(|(marked, _)| marked)
+        .or(declared)
+        .or(unmarked)
+}
+
+/// Text of any encoding, as UTF-8 without a byte-order mark.
+pub(crate) struct Utf8Text {
+    source: BufReader<Stream>,
+    /// `None` as long as everything has been ASCII.
+    decoder: Option<Decoder>,
+    decoded: Cursor<Vec<u8>>,
+    bytes_read: usize,
+    is_done: bool,
+}
+
+impl Utf8Text {
+    /// With no encoding, the text is UTF-8 if any of it looks so, and otherwise Windows-1252.
+    pub(crate) fn new(source: Stream, encoding: Option<&'static Encoding>) -> Self {
+        Self {
+            source: BufReader::new(source),
+            decoder: encoding.map(Encoding::new_decoder_with_bom_removal),
+            decoded: Cursor::default(),
+            bytes_read: 0,
+            is_done: false,
+        }
+    }
+
+    fn next_block(&mut self) -> io::Result<Vec<u8>> {
+        let mut block = Vec::new();
+        self.source
+            .by_ref()
+            .take(BLOCK_BYTES as u64)
+            .read_to_end(&mut block)?;
+        self.is_done = block.len() < BLOCK_BYTES;
+        if self.decoder.is_none() && !block.is_ascii() {
+            // The guess must not rest on half a character.
+            self.source.by_ref().take(3).read_to_end(&mut block)?;
+            let has_utf8 = block.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+            self.decoder = Some(
+                if has_utf8 { UTF_8 } else { WINDOWS_1252 }.new_decoder_without_bom_handling(),
+            );
+        }
+        let start = self.bytes_read;
+        self.bytes_read += block.len();
+        let Some(decoder) = &mut self.decoder else {
+            return Ok(block);
+        };
+        let mut text = String::with_capacity(
+            decoder
+                .max_utf8_buffer_length_without_replacement(block.len())
+                .unwrap_or_default(),
+        );
+        match decoder.decode_to_string_without_replacement(&block, &mut text, self.is_done) {
+            (DecoderResult::InputEmpty, _) => Ok(text.into_bytes()),
+            (_, read) => {
+                let (name, place) = (decoder.encoding().name(), start + read);
+                Err(io::Error::other(format!(
+                    "the text is not {name} at byte {place}; correct it, or set `encoding`"
+                )))
+            }
+        }
+    }
+}
+
+impl Read for Utf8Text {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.decoded.read(buffer)? {
+                0 if !self.is_done && !buffer.is_empty() => {
+                    self.decoded = Cursor::new(self.next_block()?)
+                }
+                read => return Ok(read),
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! `memwal load`: files of any size, as a series of requests.
+//!
+//! A first pass over all the input chooses the types of new columns, so that no later row can
+//! contradict them. The second sends it, one request at a time, so that the last row of a key wins.
+
+mod input;
+mod progress;
+mod sender;
+
+use std::path::Path;
+
+use arrow::datatypes::{DataType, Field, Schema};
+use memwal_decode::{Inference, Limits, Parts, ReadOptions, parse_type};
+use memwal_table::{ColumnDefinition, Definition};
+
+use crate::Failure;
+use crate::cli::LoadFlags;
+use input::{Input, read_ahead};
+use progress::Progress;
+use sender::Sender;
+
+pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
+    let mut options = ReadOptions::from_pairs([
+        ("delimiter", &flags.delimiter),
+        ("header_line", &flags.header_line),
+        ("encoding", &flags.encoding),
+        ("decimal", &flags.decimal),
+        ("dates", &flags.dates),
+        ("epoch", &flags.epoch),
+    ])?;
+    let part_bytes = (flags.chunk_size.as_u64() as usize).max(1);
+    let mut inputs: Vec<_> = flags
+        .files
+        .iter()
+        .map(|path| Input::open(Path::new(path)))
+        .collect::<Result<_, _>>()?;
+    let mut sender = Sender::new(&flags)?;
+    let existing = sender.definition().await?;
+    if existing.is_none() {
+        inputs.iter_mut().try_for_each(Input::keep)?;
+    }
+
+    let known = existing.as_ref().map_or_else(Schema::empty, known_columns);
+    let mut inference = Inference::for_table(&known, &flags.key, &Limits::default());
+    survey(&inputs, &options, part_bytes, &mut inference)?;
+    options = inference
+        .settled_options(&options)
+        .map_err(|problem| format!("{problem}; nothing was written"))?;
+    let found = inference.finish();
+    match &existing {
+        None if found.fields().is_empty() => {
+            return Err("the input has no values to create the table from".into());
+        }
+        None => sender.create(&found).await?,
+        Some(definition) if definition.evolve == Some(true) && flags.op != "delete" => {
+            sender.add_columns(&found, &known).await?
+        }
+        Some(_) => {}
+    }
+
+    let mut progress = Progress::new("writing", &inputs);
+    let mut sent = Ok(());
+    for input in &inputs {
+        sent = send(
+            input,
+            input.parts(&options, part_bytes),
+            &mut sender,
+            &mut progress,
+        )
+        .await;
+        if sent.is_err() {
+            break;
+        }
+    }
+    progress.summarise(&flags.table)?;
+    sent.map_err(|failure| {
+        format!(
+            "{failure}; to go on without writing a row twice, repeat the command with --id {}",
+            sender.id()
+        )
+    })?;
+    progress.verdict()
+}
+
+/// A pipe can be read only once, so the server judges its new columns chunk by chunk.
+fn survey(
+    inputs: &[Input],
+    options: &ReadOptions,
+    part_bytes: usize,
+    inference: &mut Inference,
+) -> Result<(), Failure> {
+    let mut progress = Progress::new("reading", inputs);
+    for input in inputs.iter().filter(|input| input.can_be_read_again()) {
+        progress.start(input);
+        for next in read_ahead(input.parts(options, part_bytes)?) {
+            let observed = next.and_then(|(part, bytes_read)| {
+                inference
+                    .observe_body(&part.body)
+                    .map(|()| bytes_read)
+                    .map_err(|error| input::in_part(error, &part))
+            });
+            progress.reach(
+                observed
+                    .map_err(|error| format!("{}: {error}; nothing was written", input.name))?,
+            );
+        }
+    }
+    Ok(())
+}
+
+async fn send(
+    input: &Input,
+    parts: Result<Parts, Failure>,
+    sender: &mut Sender<'_>,
+    progress: &mut Progress,
+) -> Result<(), Failure> {
+    progress.start(input);
+    for next in read_ahead(parts?) {
+        let (part, bytes_read) = next.map_err(|error| format!("{}: {error}", input.name))?;
+        sender.send(part, progress).await?;
+        progress.reach(bytes_read);
+    }
+    Ok(())
+}
+
+/// A type that only another program can create says nothing about spellings, like a string.
+fn known_columns(definition: &Definition) -> Schema {
+    let field = |column: &ColumnDefinition| {
+        let spelling = column.canonical.as_ref().unwrap_or(&column.type_name);
+        parse_type(&column.name, spelling)
+            .unwrap_or_else(|_| Field::new(&column.name, DataType::Utf8, true))
+    };
+    Schema::new(definition.columns.iter().map(field).collect::<Vec<_>>())
+}

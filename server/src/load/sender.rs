@@ -1,0 +1,258 @@
+//! The requests of a load.
+
+use std::time::{Duration, Instant};
+
+use arrow::datatypes::Schema;
+use arrow::ipc::writer::StreamWriter;
+use memwal_decode::{Format, Part};
+use memwal_table::Definition;
+use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::progress::Progress;
+use crate::Failure;
+use crate::cli::LoadFlags;
+use crate::terminal::printable;
+
+const FIRST_RETRY_WAIT: Duration = Duration::from_millis(100);
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(3);
+const REQUEST_TIME: Duration = Duration::from_secs(600);
+
+pub(super) struct Sender<'a> {
+    flags: &'a LoadFlags,
+    client: Client,
+    id: String,
+    parts_sent: u64,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Reply {
+    pub(super) accepted: usize,
+    pub(super) stale: usize,
+    pub(super) rejected: Vec<Refusal>,
+    pub(super) rejected_count: Option<usize>,
+    #[serde(default)]
+    pub(super) left_out: Vec<String>,
+    created: Option<Definition>,
+}
+
+#[derive(Default, Deserialize)]
+pub(super) struct Refusal {
+    pub(super) message: String,
+    pub(super) row: Option<usize>,
+    pub(super) line: Option<usize>,
+    pub(super) column: Option<String>,
+    pub(super) reason: Option<String>,
+}
+
+/// The status is `None` if no answer came.
+type Answer<T> = Result<T, (Option<StatusCode>, Box<Refusal>)>;
+
+impl<'a> Sender<'a> {
+    pub(super) fn new(flags: &'a LoadFlags) -> Result<Self, Failure> {
+        Ok(Self {
+            flags,
+            client: Client::builder().timeout(REQUEST_TIME).build()?,
+            id: flags
+                .id
+                .clone()
+                .unwrap_or_else(|| uuid::Uuid::new_v4().to_string()),
+            parts_sent: 0,
+        })
+    }
+
+    pub(super) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// `None` if the table is still to be created. A wrong address fails at once.
+    pub(super) async fn definition(&self) -> Result<Option<Definition>, Failure> {
+        #[derive(Deserialize)]
+        struct Description {
+            definition: Definition,
+        }
+        match self.call(self.client.get(self.route(None)?)).await {
+            Ok(Description { definition }) => match &definition.key {
+                Some(key) if !self.flags.key.is_empty() && *key != self.flags.key => {
+                    Err(format!("the table's key is {key:?}, not {:?}", self.flags.key).into())
+                }
+                _ => Ok(Some(definition)),
+            },
+            Err((Some(StatusCode::NOT_FOUND), _)) if self.flags.op != "delete" => Ok(None),
+            Err((_, refusal)) => Err(refusal.message.into()),
+        }
+    }
+
+    /// A body without rows creates the table as rows would, with what the server declares about it.
+    pub(super) async fn create(&self, columns: &Schema) -> Result<(), Failure> {
+        let mut url = self.route(Some("rows"))?;
+        match self.flags.key.as_slice() {
+            [] => url.query_pairs_mut().append_pair("create", "true"),
+            key => url.query_pairs_mut().append_pair("key", &key.join(",")),
+        };
+        let body = StreamWriter::try_new(Vec::new(), columns)?.into_inner()?;
+        let reply = self
+            .repeat::<Reply>(|| self.client.post(url.clone()).body(body.clone()), None)
+            .await;
+        if let Some(created) = reply.map_err(|(_, refusal)| refusal.message)?.created {
+            self.announce("created", &created);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn add_columns(&self, found: &Schema, known: &Schema) -> Result<(), Failure> {
+        let is_new =
+            |field: &&arrow::datatypes::FieldRef| known.fields().find(field.name()).is_none();
+        let additions = Definition::default().with_columns(&Schema::new(
+            found
+                .fields()
+                .iter()
+                .filter(is_new)
+                .cloned()
+                .collect::<Vec<_>>(),
+        ));
+        if !additions.columns.is_empty() {
+            let url = self.route(None)?;
+            let added = self
+                .repeat::<serde::de::IgnoredAny>(
+                    || self.client.put(url.clone()).json(&additions),
+                    None,
+                )
+                .await;
+            added.map_err(|(_, refusal)| refusal.message)?;
+            self.announce("added to", &additions);
+        }
+        Ok(())
+    }
+
+    /// Returns once the part's good rows are durable. One that is too large goes in pieces.
+    pub(super) async fn send(
+        &mut self,
+        part: Part,
+        progress: &mut Progress,
+    ) -> Result<(), Failure> {
+        let mut waiting = vec![part];
+        while let Some(part) = waiting.pop() {
+            self.parts_sent += 1;
+            let mut url = self.route(Some("rows"))?;
+            url.query_pairs_mut()
+                .extend_pairs([("op", &self.flags.op), ("on_error", &self.flags.on_error)])
+                .extend_pairs(part.body.options().pairs());
+            let content_type = match part.body.format() {
+                Some(Format::Csv) => "text/csv",
+                Some(Format::Json) => "application/json",
+                _ => "application/octet-stream",
+            };
+            let key = format!("{}/{}", self.id, self.parts_sent);
+            let request = || {
+                self.client
+                    .post(url.clone())
+                    .header(header::CONTENT_TYPE, content_type)
+                    .header("idempotency-key", &key)
+                    .body(part.body.bytes().clone())
+            };
+            match self.repeat(request, Some(progress)).await {
+                Ok(reply) => progress.count(reply, &part),
+                Err((status, refusal)) => {
+                    match (status == Some(StatusCode::PAYLOAD_TOO_LARGE)).then(|| part.split()) {
+                        Some(Ok(pieces)) if pieces.len() > 1 => {
+                            waiting.extend(pieces.into_iter().rev())
+                        }
+                        _ => return Err(progress.locate(&refusal, &part).into()),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn repeat<T: DeserializeOwned>(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+        progress: Option<&Progress>,
+    ) -> Answer<T> {
+        let (mut failing_since, mut wait) = (None, FIRST_RETRY_WAIT);
+        loop {
+            let answer = self.call(request()).await;
+            let Err((status, refusal)) = &answer else {
+                return answer;
+            };
+            let may_pass = status.is_none_or(|status| {
+                status.is_server_error() || [408, 429].contains(&status.as_u16())
+            });
+            if !may_pass
+                || failing_since.get_or_insert_with(Instant::now).elapsed() >= self.flags.retry_for
+            {
+                return answer;
+            }
+            if let Some(progress) = progress.filter(|_| {
+                wait == FIRST_RETRY_WAIT && *status != Some(StatusCode::TOO_MANY_REQUESTS)
+            }) {
+                progress.note(&format!("trying again: {}", refusal.message));
+            }
+            tokio::time::sleep(wait).await;
+            wait = (wait * 2).min(MAX_RETRY_WAIT);
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Answer<T> {
+        #[derive(Deserialize)]
+        struct Refused {
+            error: Refusal,
+        }
+        let failed = |status, message| {
+            (
+                status,
+                Box::new(Refusal {
+                    message,
+                    ..Refusal::default()
+                }),
+            )
+        };
+        let silence = |_| failed(None, self.flags.server.silence());
+        let response = request.send().await.map_err(silence)?;
+        let (status, body) = (response.status(), response.bytes().await.map_err(silence)?);
+        let foreign = |_| {
+            failed(
+                Some(status).filter(|status| *status != StatusCode::NOT_FOUND),
+                format!(
+                    "{} answered {status}, and is not memwal",
+                    self.flags.server.url
+                ),
+            )
+        };
+        if status.is_success() {
+            return serde_json::from_slice(&body).map_err(foreign);
+        }
+        let Refused { error } = serde_json::from_slice(&body).map_err(foreign)?;
+        Err((Some(status), error.into()))
+    }
+
+    fn route(&self, action: Option<&str>) -> Result<Url, Failure> {
+        let segments: Vec<_> = ["tables", self.flags.table.as_str()]
+            .into_iter()
+            .chain(action)
+            .collect();
+        self.flags.server.route(&segments)
+    }
+
+    fn announce(&self, action: &str, definition: &Definition) {
+        eprintln!("{action} table `{}`:", self.flags.table);
+        for column in &definition.columns {
+            let held = column
+                .canonical
+                .as_ref()
+                .map(|held| format!(" (each {held} in one spelling)"));
+            eprintln!(
+                "  {}",
+                printable(&format!(
+                    "{} {}{}",
+                    column.name,
+                    column.type_name,
+                    held.unwrap_or_default()
+                ))
+            );
+        }
+    }
+}

@@ -1,0 +1,180 @@
+"""Bodies as other programs write them, over HTTP."""
+
+import datetime as dt
+import gzip
+import io
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from support.server import arrow_bytes, columns, error, ok
+
+
+def written_by(write, table, **options):
+    sink = io.BytesIO()
+    write(table, sink, **options)
+    return sink.getvalue()
+
+
+def as_csv(table, **options):
+    return written_by(pa.csv.write_csv, table, write_options=pa.csv.WriteOptions(**options))
+
+
+def as_ndjson(table):
+    return "\n".join(json.dumps(row, default=str) for row in table.to_pylist()).encode()
+
+
+FORMATS = {
+    "ndjson": as_ndjson,
+    "csv": as_csv,
+    "tsv": lambda table: as_csv(table, delimiter="\t"),
+    "gzip": lambda table: gzip.compress(as_csv(table)),
+    "zstd": lambda table: pa.compress(as_ndjson(table), "zstd", asbytes=True),
+    "arrow": arrow_bytes,
+    "feather": lambda table: written_by(pa.feather.write_feather, table, compression="zstd"),
+    "parquet": lambda table: written_by(pa.parquet.write_table, table),
+    "parquet_lz4": lambda table: written_by(
+        pa.parquet.write_table, table, compression="lz4", data_page_version="2.0"
+    ),
+}
+
+
+def types_of(reply):
+    return {column["name"]: column["type"] for column in reply["created"]["columns"]}
+
+
+def test_every_format_is_detected_and_creates_the_same_table(server):
+    rows = pa.table(
+        {
+            "id": [1, 2],
+            "zip": ["01234", None],
+            "price": [1.0, 2.5],
+            "day": [dt.date(1969, 12, 31), None],
+            "at": pa.array([1_704_067_200_123_456, None], pa.timestamp("us", "UTC")),
+            "ok": [True, False],
+            "nothing": [None, None],
+        }
+    )
+    for name, encode in FORMATS.items():
+        reply = server.write(encode(rows), name, key="id")
+        assert list(types_of(reply).values()) == "int64 string float64 date timestamp bool".split()
+        assert server.synced(name).to_pylist() == rows.drop_columns("nothing").to_pylist(), name
+
+
+@pytest.mark.parametrize(
+    ("spelling", "values", "stored"),
+    [
+        ("int64", [5.7, 5.0], 5),
+        ("int64", ["5.7", "42"], 42),
+        ("decimal(10,2)", [1.005, 1.5e2], Decimal("150.00")),
+        ("decimal(10,2)", ["1.005", "1.5e2"], Decimal("150.00")),
+        ("vector(3)", ["[]", "[4,5,6]"], [4, 5, 6]),
+    ],
+)
+def test_a_value_is_stored_as_meant_or_rejected_in_every_format(server, spelling, values, stored):
+    server.create(columns=columns(id="int64", v=spelling))
+    for name, encode in FORMATS.items():
+        reply = server.write(encode(pa.table({"v": values, "id": [1, 2]})), on_error="skip")
+        assert [(bad["row"], bad["column"]) for bad in reply["rejected"]] == [(1, "v")], name
+        assert server.rows() == {2: stored}, name
+        server.delete([2])
+
+
+def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
+    kinds = {"id": "int8", "a": "string", "b": "string", "at": "timestamp", "e": "vector(2)"}
+    server.create(columns=columns(**kinds))
+    rows = pa.table(
+        {
+            "e": pa.array([[0.5, 2]], pa.large_list(pa.float64())),
+            "at": pa.array([3_000], pa.timestamp("ns", "Asia/Tokyo")),
+            "b": pa.array(["y"]).dictionary_encode(),
+            "a": pa.array(["x"], pa.string_view()),
+            "id": pa.array([7], pa.uint64()),
+        }
+    )
+    at = dt.datetime(1970, 1, 1, microsecond=3, tzinfo=dt.UTC)
+    for name in ("arrow", "feather", "parquet"):
+        server.write(FORMATS[name](rows))
+        assert server.synced().to_pylist() == [dict(id=7, a="x", b="y", at=at, e=[0.5, 2])]
+        server.delete([7])
+
+
+def test_long_lists_of_one_length_become_vectors(server):
+    rows = pa.table({"same": [[0.5] * 32, None], "other": [[0.5] * 32, [0.5] * 33]})
+    for name in ("ndjson", "arrow", "parquet"):
+        reply = server.write(FORMATS[name](rows), name, create="true")
+        assert types_of(reply) == {"same": "vector(32)", "other": "list<float64>"}
+
+
+def test_headers_and_parameters_say_how_to_read_the_body(server):
+    server.create(columns=columns(id="int64", v="string", day="date", at="timestamp"))
+    body = "ID,V,Day,at\n1,Да,03/04/2025,86400\n".encode("cp1251")
+    headers = {"content-type": "text/csv; charset=windows-1251", "content-encoding": "gzip"}
+
+    def post(**parameters):
+        return server.post(gzip.compress(body), headers=headers, **parameters)
+
+    refusal = error(post(), 422)
+    assert (refusal["row"], refusal["line"], refusal["column"]) == (1, 2, "day")
+    assert "set `dates`" in refusal["message"]
+    assert "set `epoch`" in error(post(dates="dmy"), 422)["message"]
+    assert "dmy, mdy or ymd" in error(post(dates="us"), 400)["message"]
+    ok(post(dates="dmy", epoch="s"))
+    assert server.lookup([1]) == [dict(id=1, v="Да", day="2025-04-03", at="1970-01-02T00:00:00Z")]
+
+    error(server.post(body, headers=headers), 400)
+    error(server.post(body, headers={"content-encoding": "br"}), 415)
+    assert "--data-binary" in error(server.post(b"id,v1,a2,b"), 400)["message"]
+
+
+def test_a_column_waits_for_its_first_value(server):
+    assert server.write(b"ID,speed\n1,NA\n", key="id")["left_out"] == ["speed"]
+    server.write(b"Id,speed\n2,90\n")
+    assert server.synced().to_pydict() == {"id": [1, 2], "speed": [None, 90]}
+
+
+def test_all_spellings_of_a_time_in_a_key_name_one_row(server):
+    reply = server.write(b"at,v\n2025-03-14 17:00:00,a\n", key="at")
+    key = {"name": "at", "type": "string", "nullable": False, "canonical": "timestamp"}
+    assert reply["created"]["columns"][0] == key
+    server.crash_and_restart()
+    server.write({"at": "2025-03-14T18:00:00+01:00", "v": "b"})
+    assert server.lookup([{"at": "3/14/2025 5:00 PM"}])[0]["v"] == "b"
+    assert server.synced().to_pylist() == [{"at": "2025-03-14T17:00:00Z", "v": "b"}]
+
+
+def test_a_compressed_body_is_limited_by_its_full_size(serve):
+    server = serve(config='[limits]\nrequest_size = "1MiB"')
+    server.create()
+    assert "once unpacked" in error(server.post(gzip.compress(b" " * (50 << 20))), 413)["message"]
+    zeros = pa.table({"id": pa.repeat(0, 5_000_000)})
+    error(server.post(FORMATS["parquet"](zeros)), 413)
+    error(server.post(FORMATS["gzip"](zeros[:1000])[:-10]), 400)
+    assert server.rows() == {}
+
+
+def test_damaged_bodies_leave_no_panic_in_the_log(server):
+    server.create()
+    rows = pa.table({"id": [1, 2, 3], "v": ["a", None, "c"]})
+    for name in ("arrow", "parquet"):
+        body = FORMATS[name](rows)
+        for at in range(0, min(len(body), 600), 3):
+            damaged = body[:at] + b"\x7f" + body[at + 1 :]
+            assert server.post(damaged).status_code in (200, 400, 409, 413, 422)
+    assert "panicked" not in server.log
+
+
+def test_csv_that_the_server_writes_reads_back_whole(server):
+    values = {1: "=1+1", 2: " padded ", 3: "", 4: None, 5: 'a,"b"\nc'}
+    for table in ("t", "copy"):
+        server.create(table)
+    server.upsert(values)
+    raw = server.command("sql", "SELECT * FROM t", "--format", "raw-csv").stdout
+    server.write(raw.encode(), "copy")
+    assert server.rows("copy") == values
+    assert "1,'=1+1\n" in server.command("sql", "SELECT * FROM t", "--format", "csv").stdout
