@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 import workload
-from harness import compare, copy_table, native, serve, timed, upsert
+from harness import compare, copy_table, native, serve, timed, upsert, write_posts
 
 EXISTING = CHANGES = 2_000_000
 POST_ROWS = 10_000
@@ -17,10 +17,7 @@ POST_ROWS = 10_000
 def run(directory: Path) -> None:
     workload.write_table(directory / "start", EXISTING)
     changes = workload.changes(EXISTING, CHANGES, np.random.default_rng(1))
-    batches = [batch.take(np.arange(len(batch))) for batch in changes.to_batches(POST_ROWS)]
-    with pa.ipc.new_stream(str(directory / "posts"), changes.schema) as posts:
-        for batch in batches:
-            posts.write_batch(batch)
+    batches = write_posts(directory / "posts", changes, POST_ROWS)
 
     def memwal(place: Path) -> float:
         path = copy_table(directory / "start", place)

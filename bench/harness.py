@@ -34,14 +34,27 @@ class Server:
         return response.json()
 
     def post(self, rows: pa.Table) -> None:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, rows.schema) as writer:
-            writer.write_table(rows)
-        self.call("POST", "/rows", data=sink.getvalue().to_pybytes())
+        self.call("POST", "/rows", data=arrow_bytes(rows))
 
     def metric(self, name: str) -> float:
         lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+def arrow_bytes(rows: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    return bytes(sink.getvalue())
+
+
+def write_posts(path: Path, rows: pa.Table, post_rows: int) -> list[pa.RecordBatch]:
+    """The load generator's file: an Arrow stream with a batch for each post."""
+    batches = [batch.take(list(range(len(batch)))) for batch in rows.to_batches(post_rows)]
+    with pa.ipc.new_stream(str(path), rows.schema) as posts:
+        for batch in batches:
+            posts.write_batch(batch)
+    return batches
 
 
 def process_figure(pid: int, file: str, name: str) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lance
 
+import changes
 import events
 import formats
 import merge
@@ -20,6 +21,8 @@ BENCHMARKS = {
     "kafka": topic.run,
     "decode": formats.decode,
     "load": formats.load,
+    "sequence": changes.sequence,
+    "backfill": changes.backfill,
     "merge": merge.run,
     "reads": reads.run,
     "tuning": tuning.run,

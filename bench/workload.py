@@ -16,6 +16,7 @@ SCHEMA = pa.schema(
         ("payload", pa.string()),
     ]
 )
+FIRST_MICROSECOND = 1_750_000_000_000_000
 LETTERS = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789", np.uint8)
 
 
@@ -35,7 +36,7 @@ def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
     count = len(ids)
     columns = [
         ids,
-        1_750_000_000_000_000 + np.arange(count) * 1000,
+        FIRST_MICROSECOND + np.arange(count) * 1000,
         random_strings(random, count, 12),
         random.random(count),
         random_strings(random, count, 64),

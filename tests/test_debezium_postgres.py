@@ -147,7 +147,7 @@ TYPED = {
 SELECTED_AS = {"amount": "trim_scale(amount)", "details": "details::text"}
 ITEM_TYPES = {
     "stock": pa.int64(),
-    "price": pa.decimal128(10, 2),
+    "price": pa.decimal128(38, 2),
     "amount": pa.string(),
     "day": pa.date32(),
     "clock": pa.time64("us"),

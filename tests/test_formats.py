@@ -62,7 +62,14 @@ def test_every_format_is_detected_and_creates_the_same_table(server):
     )
     for name, encode in FORMATS.items():
         reply = server.write(encode(rows), name, key="id")
-        assert list(types_of(reply).values()) == "int64 string float64 date timestamp bool".split()
+        assert list(types_of(reply).values()) == [
+            "int64",
+            "string",
+            "float64",
+            "date",
+            "timestamp",
+            "bool",
+        ]
         assert server.synced(name).to_pylist() == rows.drop_columns("nothing").to_pylist(), name
 
 

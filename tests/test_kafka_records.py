@@ -6,42 +6,17 @@ import json
 import struct
 
 import pytest
-from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
-from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import type_pb2
 
 from support.kafka import PASSWORD, USER
-from support.registry import AUTH
+from support.records import avro, client, letters, record, registered
 from support.server import by_key, columns, ok
 from support.waiting import eventually
 
 KEYED = '[tables.t]\nkey = ["id"]\nshards = 2\n'
-
-
-def record(name, **fields):
-    fields = [{"name": field, "type": kind} for field, kind in fields.items()]
-    return {"type": "record", "name": name, "fields": fields}
-
-
-def client(registry):
-    return SchemaRegistryClient({"url": registry.url, "basic.auth.user.info": AUTH})
-
-
-def avro(registry, topic, schema, value, part=MessageField.VALUE):
-    schema = json.dumps(schema) if isinstance(schema, dict) else schema
-    return AvroSerializer(client(registry), schema)(value, SerializationContext(topic.name, part))
-
-
-def registered(registry, format="avro"):
-    return (
-        f'format = "{format}"\nschema_registry = "{registry.url}"\nschema_registry_auth = "{AUTH}"'
-    )
-
-
-def letters(server):
-    return sorted(server.synced("t_dead_letters").to_pylist(), key=lambda letter: letter["offset"])
 
 
 def test_patterns_map_topics_to_tables_and_pick_up_new_ones(serve, broker):

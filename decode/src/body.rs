@@ -9,15 +9,12 @@ use encoding_rs::{Encoding, UTF_8};
 
 use crate::column::Context;
 use crate::csv::Sheet;
-use crate::lines::Lines;
+use crate::decoded::Tally;
 use crate::unpack::{self, Stream, Utf8Text};
 use crate::{
-    Error, Inference, Limits, Problem, ReadOptions, Rejection, RowsBuilder, Target, cell, ipc,
-    json, parquet,
+    Decoded, Error, Inference, Limits, OnError, ReadOptions, RowsBuilder, Target, cell, ipc, json,
+    parquet,
 };
-
-/// A reply lists this many bad rows. The rest are only counted.
-const MAX_LISTED_REJECTIONS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,81 +54,6 @@ impl Format {
     /// The encoding of a text that starts so. `None` if it has to be guessed.
     pub(crate) fn encoding(self, start: &[u8], options: &ReadOptions) -> Option<&'static Encoding> {
         unpack::evident_encoding(start, options.encoding).or((self == Self::Json).then_some(UTF_8))
-    }
-}
-
-/// What one bad row does to the others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnError {
-    #[default]
-    Reject,
-    Skip,
-}
-
-/// The good rows of a body, and the bad ones that were skipped.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Decoded {
-    pub batches: Vec<RecordBatch>,
-    /// The first bad rows.
-    pub rejected: Vec<Rejection>,
-    pub rejected_count: usize,
-    /// CSV columns that the table lacks, and that held nothing but words such as `NA`.
-    pub left_out: Vec<String>,
-}
-
-/// Counts a body's rows, and keeps the bad ones.
-pub(crate) struct Tally<'a> {
-    decoded: Decoded,
-    on_error: OnError,
-    rows: usize,
-    lines: Option<Lines<'a>>,
-}
-
-impl<'a> Tally<'a> {
-    fn new(on_error: OnError) -> Self {
-        Self {
-            decoded: Decoded::default(),
-            on_error,
-            rows: 0,
-            lines: None,
-        }
-    }
-
-    pub(crate) fn of_text(text: &'a str, on_error: OnError) -> Self {
-        Self {
-            lines: Some(Lines::new(text)),
-            ..Self::new(on_error)
-        }
-    }
-
-    /// Counts the row that starts at this position of the text.
-    #[inline]
-    pub(crate) fn count(&mut self, start: usize, problem: Option<Problem>) -> Result<(), Error> {
-        self.rows += 1;
-        problem.map_or(Ok(()), |problem| self.reject(self.rows, start, problem))
-    }
-
-    fn reject(&mut self, row: usize, start: usize, problem: Problem) -> Result<(), Error> {
-        self.decoded.rejected_count += 1;
-        if self.decoded.rejected.len() < MAX_LISTED_REJECTIONS {
-            let line = self.lines.as_mut().map(|lines| lines.at(start));
-            let rejection = Rejection { row, line, problem };
-            if self.on_error == OnError::Reject {
-                return Err(Error::Row(rejection));
-            }
-            self.decoded.rejected.push(rejection);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn finish(self, mut batches: Vec<RecordBatch>) -> Decoded {
-        batches.retain(|batch| batch.num_rows() > 0);
-        Decoded {
-            batches,
-            ..self.decoded
-        }
     }
 }
 
@@ -294,10 +216,7 @@ fn decode_batches(
     for batch in batches {
         let (good, problems) =
             cell::convert(&batch, target, &mut context, on_error == OnError::Reject)?;
-        for (index, problem) in problems {
-            tally.reject(tally.rows + index + 1, 0, problem)?;
-        }
-        tally.rows += batch.num_rows();
+        tally.count_batch(batch.num_rows(), problems)?;
         converted.push(good);
     }
     Ok(tally.finish(converted))

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use arrow::array::*;
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{cast, filter};
 use arrow::datatypes::*;
 
-use crate::column::{Column, Context, slot_bytes};
+use crate::column::{Column, Context, Rules, slot_bytes};
 use crate::error::Refusal;
-use crate::options::Conventions;
 use crate::temporal::nanos_per;
 use crate::types::{canonical_type, is_json};
-use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value};
+use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value, partial};
 
 /// The first problem of each bad row, by the row's index in its batch.
 pub(crate) type Problems = BTreeMap<usize, Problem>;
@@ -28,13 +28,28 @@ pub(crate) fn convert(
 ) -> Result<(RecordBatch, Problems), Error> {
     let schema = &target.schema;
     let mut converter = Converter {
-        conventions: target.conventions,
         rows: batch.num_rows(),
         context,
         problems: Problems::new(),
         first_problem_only,
     };
-    let row_bytes = slot_bytes(&DataType::Struct(schema.fields().clone()));
+    let is_kept = |field: &Field| {
+        target
+            .partial
+            .as_ref()
+            .is_some_and(|partial| partial.absent_keeps && partial.may_keep(field))
+            && batch.column_by_name(field.name()).is_none()
+    };
+    let given: Vec<_> = schema
+        .fields()
+        .iter()
+        .enumerate()
+        .filter(|(_, field)| !is_kept(field))
+        .collect();
+    let row_bytes: usize = given
+        .iter()
+        .map(|(_, field)| slot_bytes(field.data_type()))
+        .sum();
     converter
         .context
         .spend(converter.rows.saturating_mul(row_bytes.max(1)))?;
@@ -44,15 +59,12 @@ pub(crate) fn convert(
             converter.unknown_column(field.name(), column)?;
         }
     }
-    let convert = |field: &FieldRef| match batch.column_by_name(field.name()) {
-        Some(source) => converter.column(source, field),
-        None => converter.column(&new_null_array(field.data_type(), converter.rows), field),
+    let convert = |&(index, field): &(usize, &FieldRef)| {
+        let source = batch.column_by_name(field.name()).cloned();
+        let source = source.unwrap_or_else(|| new_null_array(field.data_type(), converter.rows));
+        converter.column(&source, field, target.rules(index))
     };
-    let mut columns: Vec<ArrayRef> = schema
-        .fields()
-        .iter()
-        .map(convert)
-        .collect::<Result<_, _>>()?;
+    let mut columns: Vec<ArrayRef> = given.iter().map(convert).collect::<Result<_, _>>()?;
 
     let Converter { rows, problems, .. } = converter;
     if !problems.is_empty() {
@@ -63,13 +75,20 @@ pub(crate) fn convert(
         let filtered = columns.iter().map(|column| filter(column, &good));
         columns = filtered.collect::<Result<_, _>>()?;
     }
-    let options = RecordBatchOptions::new().with_row_count(Some(rows - problems.len()));
+    let rows = rows - problems.len();
+    if target.partial.is_some() {
+        let mut by_field = vec![None; schema.fields().len()];
+        for ((index, _), column) in given.iter().zip(columns) {
+            by_field[*index] = Some((column, BooleanBuffer::new_unset(rows)));
+        }
+        return Ok((partial::to_batch(schema, by_field, rows)?, problems));
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
     let converted = RecordBatch::try_new_with_options(schema.clone(), columns, &options)?;
     Ok((converted, problems))
 }
 
 struct Converter<'a> {
-    conventions: Conventions,
     rows: usize,
     context: &'a mut Context,
     problems: Problems,
@@ -77,11 +96,16 @@ struct Converter<'a> {
 }
 
 impl Converter<'_> {
-    fn column(&mut self, source: &ArrayRef, field: &FieldRef) -> Result<ArrayRef, Error> {
+    fn column(
+        &mut self,
+        source: &ArrayRef,
+        field: &FieldRef,
+        rules: Rules,
+    ) -> Result<ArrayRef, Error> {
         if needs_no_check(source, field) {
             return Ok(cast(source, field.data_type())?);
         }
-        let mut column = Column::new(field, self.conventions);
+        let mut column = Column::new(field, rules);
         for row in 0..self.rows {
             let mut values_left = MAX_VALUES_PER_ROW;
             let value = read(source, row, &mut values_left);

@@ -4,20 +4,20 @@
 //! column leaves nothing behind and costs no more than a good one.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
 use arrow::array::{
     ArrayData, ArrayRef, BooleanBufferBuilder, NullBufferBuilder, make_array, new_null_array,
 };
 use arrow::buffer::Buffer;
-use arrow::datatypes::{DataType, FieldRef, Fields};
+use arrow::datatypes::{DataType, FieldRef};
 use arrow::error::ArrowError;
 
 use crate::error::Refusal;
 use crate::fixed::FixedCells;
+use crate::members::Members;
 use crate::options::Conventions;
 use crate::types::{is_json, type_name};
-use crate::{Error, Limits, Target, UnknownFields, Value, scalar, spelling};
+use crate::{Error, Limits, Target, UnknownFields, Value, Widening, scalar, spelling};
 
 /// What all the columns of one body share.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ impl Context {
 }
 
 /// The memory that one row of this type takes even when it is null.
-pub(crate) fn slot_bytes(data_type: &DataType) -> usize {
+pub fn slot_bytes(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, length) => {
             slot_bytes(item.data_type()).saturating_mul(*length as usize)
@@ -78,11 +78,18 @@ pub(crate) fn slot_bytes(data_type: &DataType) -> usize {
     }
 }
 
+/// What decides a column's cells besides its type. Nested fields share it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) conventions: Conventions,
+    pub(crate) widening: Widening,
+}
+
 #[derive(Debug)]
 pub(crate) struct Column {
     field: FieldRef,
     slot_bytes: usize,
-    conventions: Conventions,
+    rules: Rules,
     respells_all_text: bool,
     valid: NullBufferBuilder,
     cells: Cells,
@@ -111,7 +118,7 @@ enum Cells {
 }
 
 impl Column {
-    pub(crate) fn new(field: &FieldRef, conventions: Conventions) -> Self {
+    pub(crate) fn new(field: &FieldRef, rules: Rules) -> Self {
         use DataType::*;
         let cells = match field.data_type() {
             Boolean => Cells::Bits(BooleanBufferBuilder::new(0)),
@@ -122,23 +129,34 @@ impl Column {
             },
             List(item) | LargeList(item) => Cells::List {
                 ends: vec![0],
-                items: Self::new(item, conventions).into(),
+                items: Self::new(item, rules).into(),
             },
             FixedSizeList(item, length) => Cells::Vector {
                 length: *length as usize,
-                items: Self::new(item, conventions).into(),
+                items: Self::new(
+                    item,
+                    Rules {
+                        widening: Widening::Never,
+                        ..rules
+                    },
+                )
+                .into(),
             },
-            Struct(fields) => Cells::Struct(Members::new(fields, |_| conventions)),
-            other => FixedCells::new(other).map_or(Cells::OnlyNulls, Cells::Fixed),
+            Struct(fields) => Cells::Struct(Members::new(fields, |_, _| rules)),
+            other => FixedCells::new(other, rules.widening).map_or(Cells::OnlyNulls, Cells::Fixed),
         };
         Self {
             field: field.clone(),
             slot_bytes: slot_bytes(field.data_type()),
-            conventions,
-            respells_all_text: spelling::is_always_needed(field, conventions),
+            rules,
+            respells_all_text: spelling::is_always_needed(field, rules.conventions),
             valid: NullBufferBuilder::new(0),
             cells,
         }
+    }
+
+    pub(crate) fn field(&self) -> &FieldRef {
+        &self.field
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -157,7 +175,7 @@ impl Column {
 
     #[cold]
     fn push_respelled(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
-        let plain = spelling::respell(value, &self.field, self.conventions, &context.limits);
+        let plain = spelling::respell(value, &self.field, self.rules.conventions, &context.limits);
         context.has_respelled |= !matches!(plain, Ok(Some(Value::Null)));
         let plain = plain.map_err(|doubt| format!("{} {doubt}", value.shown()))?;
         // A value that is not text has no other spelling, and may not have been tried yet.
@@ -166,7 +184,18 @@ impl Column {
             .or(Some(value).filter(|value| value.as_text().is_none()));
         match plain {
             Some(plain) if self.push_plain(plain, context)? => Ok(()),
-            _ => Err(mismatch(&self.field, value).into()),
+            _ => Err(
+                match plain
+                    .and_then(|plain| self.rules.widening.wider(self.field.data_type(), plain))
+                {
+                    Some(to) => Error::TooNarrow {
+                        path: Vec::new(),
+                        to,
+                    }
+                    .into(),
+                    None => mismatch(&self.field, value).into(),
+                },
+            ),
         }
     }
 
@@ -258,10 +287,7 @@ impl Column {
                 ends.resize(ends.len() + rows, end);
             }
             Cells::Vector { length, items } => items.pad(rows * *length, true),
-            Cells::Struct(members) => {
-                let columns = members.columns.iter_mut();
-                columns.for_each(|column| column.pad(rows, !column.field.is_nullable()));
-            }
+            Cells::Struct(members) => members.pad(rows),
             Cells::OnlyNulls => {}
         }
     }
@@ -317,95 +343,6 @@ impl Column {
             .buffers(buffers)
             .child_data(children.iter().map(|child| child.to_data()).collect());
         Ok(make_array(data.build()?))
-    }
-}
-
-/// The columns of a row or of a struct.
-#[derive(Debug)]
-pub(crate) struct Members {
-    columns: Vec<Column>,
-    by_name: HashMap<String, usize>,
-}
-
-impl Members {
-    pub(crate) fn new(fields: &Fields, conventions_of: impl Fn(&str) -> Conventions) -> Self {
-        let names = fields.iter().map(|field| field.name().clone());
-        Self {
-            columns: fields
-                .iter()
-                .map(|field| Column::new(field, conventions_of(field.name())))
-                .collect(),
-            by_name: names.zip(0..).collect(),
-        }
-    }
-
-    /// Fills row `row` of every column.
-    pub(crate) fn push(
-        &mut self,
-        fields: &[(Cow<'_, str>, Value<'_>)],
-        row: usize,
-        context: &mut Context,
-    ) -> Result<(), Refusal> {
-        let mut expected = 0;
-        for (name, value) in fields {
-            // Fields nearly always come in the table's order, which spares the hash lookup.
-            let index = match self.columns.get(expected) {
-                Some(column) if column.field.name() == name => Some(expected),
-                _ => self.by_name.get(name.as_ref()).copied(),
-            };
-            let Some(index) = index else {
-                if !matches!(value, Value::Null) {
-                    context.unknown_field(name)?;
-                }
-                continue;
-            };
-            let column = &mut self.columns[index];
-            if column.len() > row {
-                return Err(Refusal::from("appears twice".to_owned()).within(name));
-            }
-            let pushed = column.push(value, context);
-            pushed.map_err(|refusal| refusal.within(name))?;
-            expected = index + 1;
-        }
-        self.fill_absent(row, context)
-    }
-
-    /// Like [`Self::push`], for values whose columns are known by index.
-    #[inline]
-    pub(crate) fn push_placed<'a>(
-        &mut self,
-        values: impl Iterator<Item = (usize, &'a Value<'a>)>,
-        row: usize,
-        context: &mut Context,
-    ) -> Result<(), Refusal> {
-        let mut filled = 0;
-        for (index, value) in values {
-            let column = &mut self.columns[index];
-            let pushed = column.push(value, context);
-            pushed.map_err(|refusal| refusal.within(column.field.name()))?;
-            filled += 1;
-        }
-        if filled == self.columns.len() {
-            return Ok(());
-        }
-        self.fill_absent(row, context)
-    }
-
-    fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), Refusal> {
-        for absent in self.columns.iter_mut().filter(|column| column.len() == row) {
-            let pushed = absent.push_null(context);
-            pushed.map_err(|refusal| refusal.within(absent.field.name()))?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn truncate(&mut self, rows: usize) {
-        let columns = self.columns.iter_mut();
-        columns.for_each(|column| column.truncate(rows));
-    }
-
-    pub(crate) fn finish(self) -> Result<Vec<ArrayRef>, ArrowError> {
-        self.columns.into_iter().map(Column::finish).collect()
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use arrow::datatypes::DataType;
+
 /// Why a whole body was refused.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -15,6 +17,13 @@ pub enum Error {
     /// Only with [`crate::UnknownFields::Report`]: infer a wider schema and decode again.
     #[error("the rows have fields that the table lacks")]
     NewFields,
+    /// Only with [`crate::Target::widening`]: give this field a wider type, and decode again.
+    #[error("a value needs `{}` to be {to}", path.join("."))]
+    TooNarrow {
+        /// The names of the column and of the struct members within it.
+        path: Vec<String>,
+        to: DataType,
+    },
 }
 
 impl Error {
@@ -95,6 +104,11 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Records that the value was found inside the field `name`.
     pub(crate) fn within(mut self, name: &str) -> Self {
+        if let Self::Body(error) = &mut self
+            && let Error::TooNarrow { path, .. } = &mut **error
+        {
+            path.insert(0, name.into());
+        }
         if let Self::Value(problem) = &mut self {
             let name = shorten(name);
             problem.column = Some(match problem.column.take() {

@@ -4,7 +4,7 @@ use arrow::buffer::MutableBuffer;
 use arrow::datatypes::DataType;
 
 use crate::temporal::{self, NANOS_PER_DAY, nanos_per};
-use crate::{Value, scalar};
+use crate::{Value, Widening, scalar};
 
 /// A column's cells, and what its type asks of a value, worked out once.
 #[derive(Debug)]
@@ -18,20 +18,32 @@ pub(crate) struct FixedCells {
 
 #[derive(Clone, Copy, Debug)]
 enum Rule {
-    Exact { scale: i8 },
-    Float32,
+    Exact {
+        scale: i8,
+    },
+    /// A column that can widen does so rather than round a value that is declared a float64.
+    Float32 {
+        rounds_doubles: bool,
+    },
     Float64,
-    Instant { step_nanos: i128, factor: i128 },
-    Time { step_nanos: i128 },
+    Instant {
+        step_nanos: i128,
+        factor: i128,
+    },
+    Time {
+        step_nanos: i128,
+    },
 }
 
 impl FixedCells {
     /// `None` if no value can become a cell of this type.
-    pub(crate) fn new(data_type: &DataType) -> Option<Self> {
+    pub(crate) fn new(data_type: &DataType, widening: Widening) -> Option<Self> {
         use DataType::*;
         let instant = |step_nanos, factor| Rule::Instant { step_nanos, factor };
         let rule = match data_type {
-            Float32 => Rule::Float32,
+            Float32 => Rule::Float32 {
+                rounds_doubles: widening == Widening::Never,
+            },
             Float64 => Rule::Float64,
             Decimal128(_, scale) => Rule::Exact { scale: *scale },
             Date32 => instant(NANOS_PER_DAY, 1),
@@ -67,7 +79,14 @@ impl FixedCells {
     pub(crate) fn bits(&self, value: &Value<'_>) -> Option<i128> {
         let bits = match self.rule {
             Rule::Exact { scale } => scalar::exact(value, scale)?,
-            Rule::Float32 => scalar::float32(value)?.to_bits().into(),
+            Rule::Float32 { rounds_doubles } => match (scalar::float32(value)?, value) {
+                (float, Value::Float64(double))
+                    if !rounds_doubles && f64::from(float) != *double && !float.is_nan() =>
+                {
+                    return None;
+                }
+                (float, _) => float.to_bits().into(),
+            },
             Rule::Float64 => scalar::float64(value)?.to_bits().into(),
             Rule::Instant { step_nanos, factor } => temporal::instant(value, step_nanos)? * factor,
             Rule::Time { step_nanos } => temporal::time_of_day(value, step_nanos)?,

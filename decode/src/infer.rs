@@ -11,7 +11,7 @@ use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, Schema
 use crate::body::Content;
 use crate::csv::Survey;
 use crate::types::{self, json_field};
-use crate::{Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, temporal};
+use crate::{Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, spelling, temporal};
 
 /// Shorter lists of floats are more often coordinates or samples than embeddings.
 pub(crate) const MIN_VECTOR_LENGTH: usize = 32;
@@ -44,6 +44,8 @@ struct Members {
 enum Shape {
     #[default]
     Null,
+    /// Only strings such as `NA`, which a column of numbers or bools takes for nulls.
+    Markers,
     Settled(DataType),
     Json,
     Whole {
@@ -279,8 +281,9 @@ impl Shape {
 
     fn first(value: &Value<'_>) -> Self {
         Self::Settled(match value {
-            Value::Null => return Self::Null,
+            Value::Null | Value::Unchanged => return Self::Null,
             Value::Number(_) | Value::Int(_) => return Self::Whole { min: 0, max: 0 },
+            Value::Quoted(text) if spelling::is_missing(text) => return Self::Markers,
             Value::Quoted(_) => return Self::Quoted(DataType::Date32),
             Value::Object(_) => return Self::Struct(Members::default()),
             Value::Map(_) => return Self::Json,
@@ -304,8 +307,10 @@ impl Shape {
     }
 
     fn observe(&mut self, value: &Value<'_>, walk: &mut Walk) -> Option<()> {
-        if matches!(self, Self::Null) {
-            *self = Self::first(value);
+        match (&*self, value) {
+            (Self::Null, _) | (Self::Markers, Value::Number(_) | Value::Bool(_)) => *self = Self::first(value),
+            (Self::Markers, Value::Quoted(text)) if !spelling::is_missing(text) => *self = Self::Quoted(DataType::Utf8),
+            _ => {}
         }
         match (&mut *self, value) {
             (Self::Whole { .. }, Value::Number(text)) if text.contains(['.', 'e', 'E']) => {
@@ -343,6 +348,7 @@ impl Shape {
         let data_type = match self {
             Self::Null => return None,
             Self::Settled(data_type) | Self::Quoted(data_type) => Some(data_type.clone()),
+            Self::Markers => Some(DataType::Utf8),
             Self::Json => None,
             Self::Whole { min, max } => Some(whole_type(*min, *max)),
             Self::List { item, lengths } => item.field("item").map(|item| {

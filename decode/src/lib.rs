@@ -9,6 +9,7 @@ mod body;
 mod cell;
 mod column;
 mod csv;
+mod decoded;
 mod encode;
 mod error;
 mod fixed;
@@ -17,8 +18,10 @@ mod infer;
 mod ipc;
 mod json;
 mod lines;
+mod members;
 mod options;
 mod parquet;
+mod partial;
 mod parts;
 mod rows;
 mod scalar;
@@ -29,20 +32,25 @@ mod tests;
 mod types;
 mod unpack;
 mod value;
+mod widening;
 mod wire;
 
-pub use body::{Body, Decoded, Format, OnError};
+pub use body::{Body, Format};
+pub use column::slot_bytes;
+pub use decoded::{Decoded, OnError};
 pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
 pub use guard::silence_caught_panics;
 pub use infer::Inference;
 pub use json::parse_json;
 pub use options::ReadOptions;
+pub use partial::KEPT_COLUMN;
 pub use parts::{Part, Parts};
 pub use rows::{RowsBuilder, Target, UnknownFields};
 pub use types::{canonical_field, canonical_type, parse_type, type_name};
 pub use value::Value;
-pub use wire::{WriterSchema, split_wire_header};
+pub use widening::Widening;
+pub use wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_header};
 
 /// Bounds on what one body may hold.
 #[derive(Clone, Copy, Debug)]

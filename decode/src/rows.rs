@@ -1,12 +1,14 @@
 //! Collects rows of values into a batch.
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Field, SchemaRef};
 
-use crate::column::{Context, Members};
+use crate::column::{Context, Rules};
 use crate::error::Refusal;
+use crate::members::Members;
 use crate::options::Conventions;
-use crate::{Error, Limits, Problem, ReadOptions, Value};
+use crate::partial::{self, Partial};
+use crate::{Error, Limits, Problem, ReadOptions, Value, Widening};
 
 /// What to do with a value in a field that the schema lacks. A null there is always ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +29,9 @@ pub struct Target {
     pub(crate) unknown_fields: UnknownFields,
     pub(crate) limits: Limits,
     pub(crate) conventions: Conventions,
+    pub(crate) partial: Option<Partial>,
+    /// By column. Empty if none may widen.
+    widening: Vec<Widening>,
 }
 
 impl Target {
@@ -36,6 +41,40 @@ impl Target {
             unknown_fields,
             limits,
             conventions: Conventions::default(),
+            partial: None,
+            widening: Vec::new(),
+        }
+    }
+
+    /// Lets a row leave any column but those of `key` as it is stored: by [`Value::Unchanged`], and
+    /// with `absent_keeps` also by not naming it. Batches then end with [`crate::KEPT_COLUMN`].
+    pub fn partial(self, key: &[String], absent_keeps: bool) -> Self {
+        Self {
+            partial: Some(Partial {
+                key: key.to_vec(),
+                absent_keeps,
+            }),
+            ..self
+        }
+    }
+
+    /// Stops with [`Error::TooNarrow`] at a value that its column could hold by widening this far.
+    pub fn widening(self, of_column: impl Fn(&Field) -> Widening) -> Self {
+        Self {
+            widening: self
+                .schema
+                .fields()
+                .iter()
+                .map(|field| of_column(field))
+                .collect(),
+            ..self
+        }
+    }
+
+    pub(crate) fn rules(&self, column: usize) -> Rules {
+        Rules {
+            conventions: self.conventions,
+            widening: self.widening.get(column).copied().unwrap_or_default(),
         }
     }
 
@@ -53,6 +92,7 @@ impl Target {
 pub struct RowsBuilder {
     schema: SchemaRef,
     members: Members,
+    is_partial: bool,
     pub(crate) context: Context,
     rows: usize,
 }
@@ -66,9 +106,19 @@ impl RowsBuilder {
         target: &Target,
         of_column: impl Fn(&str) -> Conventions,
     ) -> Self {
+        let rules = |index, field: &Field| Rules {
+            conventions: of_column(field.name()),
+            ..target.rules(index)
+        };
+        let mut members = Members::new(target.schema.fields(), rules);
+        target
+            .partial
+            .iter()
+            .for_each(|partial| members.allow_keeping(partial));
         Self {
             schema: target.schema.clone(),
-            members: Members::new(target.schema.fields(), of_column),
+            members,
+            is_partial: target.partial.is_some(),
             context: Context::new(target),
             rows: 0,
         }
@@ -106,7 +156,11 @@ impl RowsBuilder {
         Ok(None)
     }
 
-    pub fn finish(self) -> Result<RecordBatch, Error> {
+    pub fn finish(mut self) -> Result<RecordBatch, Error> {
+        if self.is_partial {
+            let columns = self.members.finish_partial(self.rows, &mut self.context)?;
+            return partial::to_batch(&self.schema, columns, self.rows);
+        }
         let options = RecordBatchOptions::new().with_row_count(Some(self.rows));
         let columns = self.members.finish()?;
         Ok(RecordBatch::try_new_with_options(

@@ -44,6 +44,8 @@ pub enum Value<'a> {
     List(Vec<Value<'a>>),
     /// Named fields, in the source's order and with its duplicates.
     Object(Vec<(Cow<'a, str>, Value<'a>)>),
+    /// A column's stored value, whatever that is. Only a [partial](crate::Target::partial) row has one.
+    Unchanged,
     /// Like an object, but its names are data, so inference makes no columns of them.
     Map(Vec<(Cow<'a, str>, Value<'a>)>),
 }
@@ -78,7 +80,7 @@ impl Value<'_> {
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Null => f.write_str("null"),
+            Self::Null | Self::Unchanged => f.write_str("null"),
             Self::Bool(flag) => flag.fmt(f),
             Self::Number(text) => f.write_str(text),
             Self::Quoted(text) | Self::Text(text) | Self::Cell(text) => write_quoted(text, f),
@@ -127,13 +129,18 @@ fn write_quoted(text: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
 }
 
 fn decimal_text(unscaled: i128, scale: i8) -> String {
-    let sign = if unscaled < 0 { "-" } else { "" };
+    scaled_text(&unscaled.to_string(), scale.into())
+}
+
+/// The whole number `unscaled`, divided by ten to the power of `scale`.
+pub(crate) fn scaled_text(unscaled: &str, scale: i16) -> String {
     let places = usize::from(scale.unsigned_abs());
     if scale <= 0 {
-        let zeros = if unscaled == 0 { 0 } else { places };
+        let zeros = if unscaled == "0" { 0 } else { places };
         return format!("{unscaled}{}", "0".repeat(zeros));
     }
-    let digits = format!("{:0width$}", unscaled.unsigned_abs(), width = places + 1);
+    let (sign, digits) = unscaled.split_at(usize::from(unscaled.starts_with('-')));
+    let digits = format!("{digits:0>width$}", width = places + 1);
     let (whole, fraction) = digits.split_at(digits.len() - places);
     format!("{sign}{whole}.{fraction}")
 }

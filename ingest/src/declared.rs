@@ -28,8 +28,13 @@ impl Engine {
 
     async fn apply_declared(&self, name: &TableName, definition: &Definition) -> Result<()> {
         let has_column = |key: &String| definition.columns.iter().any(|column| &column.name == key);
-        let is_whole =
-            !definition.columns.is_empty() && definition.key.iter().flatten().all(has_column);
+        let is_whole = !definition.columns.is_empty()
+            && definition
+                .key
+                .iter()
+                .flatten()
+                .chain(&definition.sequence)
+                .all(has_column);
         if is_whole
             || self.existing(name).await?.is_some()
             || Table::is_unmanaged(&self.storage, name).await?

@@ -14,6 +14,7 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::budget::Budget;
+use crate::deletes::DeletesMemory;
 use crate::{LiveTable, Options, Reservation, Result};
 
 const TABLES_AT_ONCE: usize = 4;
@@ -40,6 +41,7 @@ pub(crate) struct Resources {
     pub(crate) options: Options,
     pub(crate) budget: Arc<Budget>,
     pub(crate) key_index_memory: Arc<KeyIndexMemory>,
+    pub(crate) deletes_memory: Arc<DeletesMemory>,
     pub(crate) maintenance: MaintenanceOptions,
     /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
     pub(crate) decoders: Semaphore,
@@ -58,6 +60,7 @@ impl Resources {
         Ok(Self {
             budget: Budget::new(options.row_bytes()).into(),
             key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
+            deletes_memory: DeletesMemory::new(options.deletes_bytes()),
             maintenance: MaintenanceOptions::new(options.gc_grace, JOBS_AT_ONCE),
             decoders: Semaphore::new(cores),
             runtime: Some(runtime),
@@ -154,7 +157,9 @@ impl Engine {
     }
 
     pub async fn table(&self, name: &TableName) -> Result<Arc<LiveTable>> {
-        if let Some(Ok(table)) = self.tables.read().get(name) {
+        if let Some(Ok(table)) = self.tables.read().get(name)
+            && !table.is_resharded()
+        {
             return Ok(table.clone());
         }
         let _catalog = self.lock_catalog().await?;
@@ -178,10 +183,10 @@ impl Engine {
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let (table, created) = self.find_or_create(name, definition).await?;
-        if !created {
-            table.alter(definition).await?;
+        if created {
+            return Ok((table, true));
         }
-        Ok((table, created))
+        Ok((self.alter(table, definition).await?, false))
     }
 
     /// Opens a stopped table again. If it was restored to an old version, it goes on from there.
@@ -244,7 +249,7 @@ impl Engine {
         Ok((self.serve(name, Ok(table)).await?, true))
     }
 
-    async fn lock_catalog(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+    pub(crate) async fn lock_catalog(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
         self.recover().await?;
         Ok(self.catalog.lock().await)
     }
@@ -259,7 +264,7 @@ impl Engine {
         }
     }
 
-    async fn open(&self, name: &TableName) -> Slot {
+    pub(crate) async fn open(&self, name: &TableName) -> Slot {
         let Some(opened) = Table::open(&self.storage, name).await.transpose() else {
             self.tables.write().remove(name);
             return Err(TableError::NotFound);
@@ -277,8 +282,12 @@ impl Engine {
         if let Err(error) = &slot {
             tracing::error!(table = %name, "cannot open the table: {error}");
         }
-        self.tables.write().insert(name.clone(), slot.clone());
+        self.set_slot(name, slot.clone());
         slot
+    }
+
+    pub(crate) fn set_slot(&self, name: &TableName, slot: Slot) {
+        self.tables.write().insert(name.clone(), slot);
     }
 }
 

@@ -14,6 +14,11 @@ pub enum Error {
     Overloaded(&'static str),
     #[error("this idempotency key was already used with another request")]
     KeyReused,
+    /// Some shards may have written their part.
+    #[error(
+        "there is no memory for the stored cells that these patches keep; try again, with fewer rows at a time or as a backfill"
+    )]
+    NoRoom,
     /// Something that a source depends on failed. Try again later.
     #[error("{0}")]
     Upstream(String),
@@ -28,10 +33,13 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed later, with nobody's help.
     pub(crate) fn may_pass(&self) -> bool {
-        use memwal_table::Error::{CommitLost, Storage};
+        use memwal_table::Error::{CommitLost, Resharded, Storage};
         matches!(
             self,
-            Self::Overloaded(_) | Self::Upstream(_) | Self::Table(Storage(_) | CommitLost)
+            Self::Overloaded(_)
+                | Self::NoRoom
+                | Self::Upstream(_)
+                | Self::Table(Storage(_) | CommitLost | Resharded)
         )
     }
 

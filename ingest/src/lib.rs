@@ -6,19 +6,28 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod alter;
+mod backfill;
+mod barrier;
 mod budget;
 mod declared;
+mod deletes;
 mod engine;
 mod error;
+mod fit;
+mod inheritance;
 mod kafka;
 mod live_table;
 mod marks;
 mod options;
+mod patch;
 mod receipts;
 mod request;
+mod resolve;
 mod router;
 mod writer;
 
+pub use alter::ColumnChange;
 pub use budget::Reservation;
 pub use engine::Engine;
 pub use error::{Error, Result};

@@ -1,5 +1,6 @@
 //! A table that this process serves: its writers and its merger.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,16 +8,23 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
+use memwal_query::TableReader;
 use memwal_table::{Definition, IndexStatus, SharedKeyIndex, Table, TableName};
+use parking_lot::{Mutex, RwLock};
 use serde::Serialize;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
+use crate::barrier::Barrier;
 use crate::budget::PATIENCE;
+use crate::deletes::Deletes;
 use crate::engine::Resources;
+use crate::inheritance::Inheritance;
 use crate::marks::{Mark, Partition};
+use crate::resolve::has_sequenced_delete;
+use crate::router::Part;
 use crate::writer::{ShardWriter, Shared};
-use crate::{Error, Result};
+use crate::{Error, Result, now_ms};
 
 const CLAIMS_AT_ONCE: usize = 32;
 /// Each holds a few entries that the memory budget has not counted yet.
@@ -26,8 +34,11 @@ const MAX_UNMERGED_GENERATIONS: usize = 64;
 
 #[derive(Debug)]
 pub struct LiveTable {
-    shared: Arc<Shared>,
-    writers: Vec<ShardWriter>,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) writers: Vec<ShardWriter>,
+    pub(crate) barrier: Barrier,
+    /// The columns that hold an integer which float64 would round.
+    pub(crate) unwidenable: Mutex<HashSet<String>>,
     maintainer: Maintainer,
     key_index: Arc<SharedKeyIndex>,
     next_shard: AtomicUsize,
@@ -67,7 +78,25 @@ impl LiveTable {
         let tasks = TaskTracker::new();
         let background = resources.background();
         let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
+        let memtables: Vec<Arc<MemTables>> =
+            table.shards().iter().map(|_| Arc::default()).collect();
+        let mut inheritance: Inheritance = match table.inheritance().await? {
+            Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
+                memwal_table::Error::Damaged(format!(
+                    "the state from before its resharding: {error}"
+                ))
+            })?,
+            None => Inheritance::default(),
+        };
+        let mut deletes = Deletes::new(resources.deletes_memory.clone());
+        std::mem::take(&mut inheritance.deletes)
+            .iter()
+            .for_each(|delete| deletes.record(None, delete));
         let shared = Arc::new(Shared {
+            reader: TableReader::new(table.clone(), memtables.clone(), key_index.clone()).into(),
+            deletes: RwLock::new(deletes).into(),
+            inheritance,
+            completed_bytes: resources.options.limits.decoded_bytes,
             merger: Merger::start(table.clone(), key_index.clone(), &tasks, &background),
             table,
             budget: resources.budget.clone(),
@@ -76,7 +105,7 @@ impl LiveTable {
             tasks,
             background,
         });
-        let writers = match Self::recover(&shared).await {
+        let writers = match Self::recover(&shared, &memtables).await {
             Ok(writers) => writers,
             Err(error) => {
                 shared.close(memwal_table::Error::Closed).await;
@@ -100,13 +129,18 @@ impl LiveTable {
         Ok(Self {
             shared,
             writers,
+            barrier: Barrier::default(),
+            unwidenable: Mutex::default(),
             maintainer,
             key_index,
             next_shard: AtomicUsize::new(0),
         })
     }
 
-    async fn recover(shared: &Arc<Shared>) -> memwal_table::Result<Vec<ShardWriter>> {
+    async fn recover(
+        shared: &Arc<Shared>,
+        memtables: &[Arc<MemTables>],
+    ) -> memwal_table::Result<Vec<ShardWriter>> {
         let table = &shared.table;
         let is_keyed = table.base().layout().is_keyed();
         let claiming: Vec<_> = table
@@ -121,7 +155,9 @@ impl LiveTable {
         // The shards we now own could be those of a newer table of the same name.
         let base = table.refresh().await?;
 
-        let start = |(index, claim)| ShardWriter::start(shared.clone(), index, claim);
+        let start = |(index, claim): (usize, _)| {
+            ShardWriter::start(shared.clone(), index, claim, memtables[index].clone())
+        };
         let starting: Vec<_> = claims.into_iter().enumerate().map(start).collect();
         let writers: Vec<_> = stream::iter(starting)
             .buffered(REPLAYS_AT_ONCE)
@@ -201,6 +237,11 @@ impl LiveTable {
         self.key_index.clone()
     }
 
+    /// Reads every write that has been acknowledged.
+    pub fn reader(&self) -> &Arc<TableReader> {
+        &self.shared.reader
+    }
+
     pub fn table(&self) -> &Arc<Table> {
         &self.shared.table
     }
@@ -237,8 +278,13 @@ impl LiveTable {
 
     /// Holds writes to these shards back while the levels below cannot keep up, so that one
     /// table's trouble takes neither all memory nor unbounded work from the others.
-    pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
+    pub(crate) async fn admit<'a>(
+        &self,
+        parts: impl Iterator<Item = &'a Part> + Clone,
+    ) -> Result<()> {
         self.table().check_running()?;
+        self.check_room_for_deletes(parts.clone())?;
+        let shards: Vec<_> = parts.map(|part| part.shard).collect();
         if let Some(error) = shards
             .iter()
             .find_map(|shard| self.writers[*shard].flush_error())
@@ -260,6 +306,28 @@ impl LiveTable {
             if shards.iter().any(is_behind) {
                 merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
             }
+        }
+        Ok(())
+    }
+
+    /// To forget a delete early would let a late write bring its row back, so new ones are refused.
+    fn check_room_for_deletes<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Result<()> {
+        let base = self.table().base();
+        let Some(sequence) = base.sequence()? else {
+            return Ok(());
+        };
+        self.shared
+            .deletes
+            .write()
+            .sweep(now_ms(), base.settings().remember_deletes());
+        if self.shared.deletes.read().is_full()
+            && parts
+                .flat_map(|part| &part.batches)
+                .any(|batch| has_sequenced_delete(batch, sequence.name()))
+        {
+            return Err(Error::Overloaded(
+                "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
+            ));
         }
         Ok(())
     }

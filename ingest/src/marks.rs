@@ -52,6 +52,18 @@ impl Marks {
         self.0.extend(newer.0);
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Partition, &Mark)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn retain(&mut self, is_wanted: impl Fn(&Partition, Mark) -> bool) {
+        self.0.retain(|partition, mark| is_wanted(partition, *mark));
+    }
+
+    pub(crate) fn stored(&self, partition: &Partition) -> Option<Mark> {
+        self.0.get(partition).copied()
+    }
+
     /// The mark that counts for a sender whose round began at `start`.
     pub(crate) fn get(&self, partition: &Partition, start: Mark) -> Mark {
         self.0

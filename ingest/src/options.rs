@@ -46,6 +46,11 @@ impl Options {
         self.memory_bytes / 4
     }
 
+    /// For the deletes that tables with a sequence column remember.
+    pub(crate) fn deletes_bytes(&self) -> usize {
+        self.memory_bytes / 8
+    }
+
     pub fn query_bytes(&self) -> usize {
         self.memory_bytes / 8
     }

@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 const MAX_AGE_MS: u64 = 24 * 3600 * 1000;
@@ -20,6 +19,33 @@ pub(crate) struct Receipt {
     pub(crate) body: u64,
     /// When the key was first seen. It tells two uses of one key, a day apart, from each other.
     pub(crate) at_ms: u64,
+    /// How many rows of this shard's part were stale, so that a repeat gets the same answer.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) stale: u32,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+/// A request, and the shards that have logged their part, ascending, each with its stale rows.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Logged {
+    pub(crate) receipt: Receipt,
+    pub(crate) shards: Vec<(u32, u32)>,
+}
+
+impl Logged {
+    pub(crate) fn of_shard(&self, shard: u32) -> Option<Receipt> {
+        let position = self
+            .shards
+            .binary_search_by_key(&shard, |(shard, _)| *shard)
+            .ok()?;
+        Some(Receipt {
+            stale: self.shards[position].1,
+            ..self.receipt
+        })
+    }
 }
 
 /// What a shard should do with a request.
@@ -32,17 +58,26 @@ pub(crate) enum Verdict {
 
 #[derive(Debug, Default)]
 pub(crate) struct Receipts {
-    by_key: HashMap<u128, (Receipt, RoaringBitmap)>,
+    by_key: HashMap<u128, Logged>,
     by_age: BTreeSet<(u64, u128)>,
 }
 
 impl Receipt {
+    /// The shard that settles whether a request is this key's.
+    pub(crate) fn home(&self, shards: u32) -> usize {
+        (self.key % u128::from(shards)) as usize
+    }
+
+    pub(crate) fn is_valid_at(&self, now_ms: u64) -> bool {
+        now_ms <= self.at_ms + MAX_AGE_MS
+    }
+
     /// The verdict on `offered`, given this earlier receipt of the same key.
     pub(crate) fn judge(self, offered: Self, is_logged: bool) -> Verdict {
         match (self.body == offered.body, is_logged) {
             (false, _) => Verdict::OtherBody,
             (true, true) => Verdict::Repeat(self),
-            (true, false) => Verdict::Write(self),
+            (true, false) => Verdict::Write(Self { stale: 0, ..self }),
         }
     }
 }
@@ -50,8 +85,9 @@ impl Receipt {
 impl Receipts {
     pub(crate) fn judge(&self, shard: u32, offered: Receipt) -> Verdict {
         match self.by_key.get(&offered.key) {
-            Some((known, shards)) if offered.at_ms <= known.at_ms + MAX_AGE_MS => {
-                known.judge(offered, shards.contains(shard))
+            Some(logged) if logged.receipt.is_valid_at(offered.at_ms) => {
+                let own = logged.of_shard(shard);
+                own.unwrap_or(logged.receipt).judge(offered, own.is_some())
             }
             _ => Verdict::Write(offered),
         }
@@ -59,18 +95,23 @@ impl Receipts {
 
     /// Shards recover side by side, so receipts arrive in any order of time.
     pub(crate) fn record(&mut self, shard: u32, receipt: Receipt) {
-        let (known, shards) = self
-            .by_key
-            .entry(receipt.key)
-            .or_insert((receipt, RoaringBitmap::new()));
+        let Logged {
+            receipt: known,
+            shards,
+        } = self.by_key.entry(receipt.key).or_insert(Logged {
+            receipt,
+            shards: Vec::new(),
+        });
         if known.at_ms > receipt.at_ms {
             return;
         }
         if known.at_ms < receipt.at_ms {
             self.by_age.remove(&(known.at_ms, known.key));
-            (*known, *shards) = (receipt, RoaringBitmap::new());
+            (*known, *shards) = (receipt, Vec::new());
         }
-        shards.insert(shard);
+        if let Err(position) = shards.binary_search_by_key(&shard, |(shard, _)| *shard) {
+            shards.insert(position, (shard, receipt.stale));
+        }
         self.by_age.insert((receipt.at_ms, receipt.key));
 
         while let Some(&(at_ms, key)) = self.by_age.first()
@@ -82,11 +123,14 @@ impl Receipts {
     }
 
     pub(crate) fn of_shard(&self, shard: u32) -> Vec<Receipt> {
-        let logged = self
-            .by_key
+        self.by_key
             .values()
-            .filter(|(_, shards)| shards.contains(shard));
-        logged.map(|(receipt, _)| *receipt).collect()
+            .filter_map(|logged| logged.of_shard(shard))
+            .collect()
+    }
+
+    pub(crate) fn all(&self) -> HashMap<u128, Logged> {
+        self.by_key.clone()
     }
 }
 
@@ -95,7 +139,12 @@ mod tests {
     use super::*;
 
     fn receipt(key: u128, body: u64, at_ms: u64) -> Receipt {
-        Receipt { key, body, at_ms }
+        Receipt {
+            key,
+            body,
+            at_ms,
+            stale: 0,
+        }
     }
 
     #[test]

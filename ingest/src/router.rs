@@ -1,19 +1,20 @@
 //! Splits a request's rows among the shards, and waits until all parts are durable.
 
-use arrow::array::RecordBatch;
-use arrow::compute::take_record_batch;
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{filter_record_batch, take_record_batch};
 use futures::future::join_all;
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 
-use crate::writer::{Origin, Outcome, Write};
+use crate::receipts::Receipt;
+use crate::writer::{Applied, Origin, Outcome, Write};
 use crate::{Error, LiveTable, Reservation, Result};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
 const BYTES_PER_ROW: usize = 16;
 const BYTES_PER_COLUMN: usize = 128;
 
-/// One shard's rows, in the stored form.
+/// One shard's rows, in the stored form or partial.
 #[derive(Debug, Default)]
 pub(crate) struct Part {
     pub(crate) shard: usize,
@@ -46,7 +47,7 @@ impl Part {
 
 /// The parts that have rows, and first the part of shard `home`, even if it has none. Rows
 /// without a key all go there.
-pub(crate) fn split(
+fn split(
     base: &Base,
     batches: Vec<RecordBatch>,
     home: Option<usize>,
@@ -77,15 +78,68 @@ pub(crate) fn split(
     Ok(parts)
 }
 
+/// The rows that no earlier shard has. `had` is asked about each, with the shard that it went to then.
+pub(crate) fn not_had(
+    indices_by_shard: &[UInt32Array],
+    had: impl Fn(usize, usize) -> bool,
+) -> Vec<bool> {
+    let mut is_new = vec![true; indices_by_shard.iter().map(UInt32Array::len).sum()];
+    for (shard, indices) in indices_by_shard.iter().enumerate() {
+        indices
+            .values()
+            .iter()
+            .for_each(|row| is_new[*row as usize] = !had(shard, *row as usize));
+    }
+    is_new
+}
+
 impl LiveTable {
-    /// Returns once every part is durable. With an idempotency key, the first part is that of the
+    /// A request's parts. If it is a repeat from before a resharding, the rows that were written then
+    /// are left out, and the number of those that were stale is returned too.
+    pub(crate) fn split(
+        &self,
+        base: &Base,
+        mut batches: Vec<RecordBatch>,
+        receipt: Option<Receipt>,
+    ) -> Result<(Vec<Part>, usize)> {
+        let mut stale = 0;
+        for era in &self.shared.inheritance.eras {
+            let Some((offered, logged)) =
+                receipt.and_then(|offered| Some((offered, era.request(offered)?)))
+            else {
+                continue;
+            };
+            if logged.receipt.body != offered.body {
+                return Err(Error::KeyReused);
+            }
+            stale += logged
+                .shards
+                .iter()
+                .map(|(_, stale)| *stale as usize)
+                .sum::<usize>();
+            if !base.layout().is_keyed() {
+                batches.clear();
+            }
+            for batch in &mut batches {
+                let is_new = not_had(&base.route_among(batch, era.shards())?, |shard, _| {
+                    logged.of_shard(shard as u32).is_some()
+                });
+                *batch = filter_record_batch(batch, &is_new.into())?;
+            }
+            batches.retain(|batch| batch.num_rows() > 0);
+        }
+        let home = receipt.map(|receipt| receipt.home(base.settings().shards));
+        Ok((split(base, batches, home, self.any_shard())?, stale))
+    }
+
+    /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first part is that of the
     /// key's home shard: it settles whether this is the key's request, before any other is written.
     pub(crate) async fn write_parts(
         &self,
         parts: Vec<Part>,
         mut origin: Origin,
         mut memory: Reservation,
-    ) -> Result<()> {
+    ) -> Result<usize> {
         let is_whole = parts.len() == 1;
         let mut send = |part: Part, origin: &Origin| {
             let writer = self.writer(part.shard);
@@ -96,23 +150,24 @@ impl LiveTable {
             }
             writer.write(write)
         };
-        let mut parts = parts.into_iter();
+        let (mut parts, mut stale) = (parts.into_iter(), 0);
         if let Origin::Request(_) = origin
             && let Some(home) = parts.next()
         {
-            origin = settled(send(home, &origin).await?)?;
+            Applied { origin, stale, .. } = settled(send(home, &origin).await?)?;
         }
         let answers: Vec<_> = parts.map(|part| send(part, &origin)).collect();
         for answer in join_all(answers).await {
-            settled(answer?)?;
+            stale += settled(answer?)?.stale;
         }
-        Ok(())
+        Ok(stale)
     }
 }
 
-pub(crate) fn settled(outcome: Outcome) -> Result<Origin> {
+pub(crate) fn settled(outcome: Outcome) -> Result<Applied> {
     match outcome {
-        Outcome::Durable(origin) => Ok(origin),
+        Outcome::Durable(applied) => Ok(applied),
+        Outcome::NoRoom => Err(Error::NoRoom),
         Outcome::KeyReused => Err(Error::KeyReused),
         Outcome::OutOfStep => Err(Error::OutOfStep),
     }

@@ -30,7 +30,8 @@ enum Effort {
     Thorough,
 }
 
-fn count_failure(table: &memwal_table::Table, job: &'static str, error: &memwal_table::Error) {
+/// Logs and counts one failed attempt of a background job.
+pub fn count_failure(table: &memwal_table::Table, job: &'static str, error: &memwal_table::Error) {
     tracing::warn!(table = %table.name(), "{job} failed: {error}");
     metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => job).increment(1);
 }

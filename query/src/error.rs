@@ -33,6 +33,16 @@ impl Error {
     }
 }
 
+/// For a read that a write depends on.
+impl From<Error> for TableError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Table(error) => error.of_job(),
+            other => Self::Storage(other.to_string()),
+        }
+    }
+}
+
 pub(crate) fn invalid(problem: impl Into<String>) -> Error {
     TableError::Invalid(problem.into()).into()
 }

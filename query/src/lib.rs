@@ -10,6 +10,7 @@
 
 mod changes;
 mod error;
+mod found;
 mod history;
 mod layer;
 mod lookup;
@@ -27,6 +28,7 @@ use futures::stream::BoxStream;
 
 pub use changes::{Changes, ChangesRequest};
 pub use error::{Error, Result};
+pub use found::FoundRows;
 pub use history::At;
 pub use offline::StorageCatalog;
 pub use reader::TableReader;

@@ -14,7 +14,7 @@ use memwal_table::{Base, KeyIndexAt, RowAddress};
 use crate::layer::{Extent, Layer};
 use crate::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
 use crate::snapshot::{Columns, Location, MaskedLayer, Place, Snapshot, fetch_all, scanner_of};
-use crate::{At, Result, Rows, TableReader};
+use crate::{At, FoundRows, Result, Rows, TableReader};
 
 /// What is known of a key so far.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +22,15 @@ enum Found {
     Unknown,
     Deleted,
     At(Location),
+}
+
+impl Found {
+    fn location(self) -> Option<Location> {
+        match self {
+            Self::At(location) => Some(location),
+            _ => None,
+        }
+    }
 }
 
 impl TableReader {
@@ -40,10 +49,7 @@ impl TableReader {
                 (Snapshot::of_base(base), found)
             }
         };
-        let locations = found.into_iter().filter_map(|found| match found {
-            Found::At(location) => Some(location),
-            _ => None,
-        });
+        let locations = found.into_iter().filter_map(Found::location);
         let columns = Columns::named(&snapshot.base, columns)?;
         let schema = columns.plain.clone();
         Ok(Rows {
@@ -51,6 +57,16 @@ impl TableReader {
             batches: fetch_all(snapshot, columns, locations.collect())
                 .map_ok(|(_, batch)| batch)
                 .boxed(),
+        })
+    }
+
+    /// Finds the newest acknowledged row of each key. The batch has the key's columns.
+    pub async fn find(&self, keys: &RecordBatch) -> Result<FoundRows<'_>> {
+        let (snapshot, found) = self.locate(keys).await?;
+        Ok(FoundRows {
+            reader: self,
+            snapshot,
+            locations: found.into_iter().map(Found::location).collect(),
         })
     }
 

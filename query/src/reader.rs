@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use memwal_memtable::MemTables;
-use memwal_table::{Base, GenerationRef, SharedKeyIndex, Table};
+use memwal_table::{Base, Error as TableError, GenerationRef, SharedKeyIndex, Table};
 use parking_lot::Mutex;
 
 use crate::Result;
+use crate::found::ColumnCache;
 use crate::layer::{Layer, OpenGeneration};
 use crate::masks::ShardMasks;
 
@@ -20,6 +21,7 @@ pub struct TableReader {
     pub(crate) table: Arc<Table>,
     pub(crate) key_index: Arc<SharedKeyIndex>,
     pub(crate) masks: tokio::sync::Mutex<Vec<ShardMasks>>,
+    pub(crate) column_cache: ColumnCache,
     /// False for a reader of storage alone, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
     shards: Vec<ShardLayers>,
@@ -53,6 +55,7 @@ impl TableReader {
             table,
             key_index,
             masks: Default::default(),
+            column_cache: ColumnCache::default(),
             is_live: true,
             shards: shards.collect(),
         }
@@ -71,9 +74,23 @@ impl TableReader {
         if !self.is_live {
             return Ok(self.table.base());
         }
-        self.table.check_running()?;
-        self.table.check_owner().await?;
-        Ok(self.table.refresh().await?)
+        let latest = async {
+            self.table.check_running()?;
+            self.table.check_owner().await?;
+            self.table.refresh().await
+        };
+        match (latest.await, self.table.check_running()) {
+            (_, Err(TableError::Resharded)) => Ok(self.table.base()),
+            (latest, _) => Ok(latest?),
+        }
+    }
+
+    /// A read that began before the table was resharded ends on the rows as they were then.
+    fn check_readable(&self) -> Result<()> {
+        match self.table.check_running() {
+            Err(TableError::Resharded) => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 
     /// `None` if a merge came between the steps.
@@ -82,7 +99,7 @@ impl TableReader {
     /// before the manifest misses nothing. The base table is read first, so the manifest knows of all
     /// that it holds, and holding it keeps the files of the generations that it lacks.
     pub(crate) async fn levels(&self, shards: &[usize]) -> Result<Option<Levels>> {
-        self.table.check_running()?;
+        self.check_readable()?;
         let base = self.table.base();
         let mut gathered = Vec::with_capacity(shards.len());
         for index in shards {

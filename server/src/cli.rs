@@ -60,7 +60,7 @@ pub(crate) struct LoadFlags {
     #[arg(long, value_name = "COL,...", value_delimiter = ',')]
     pub(crate) key: Vec<String>,
     /// What each row does
-    #[arg(long, default_value = "upsert", value_parser = ["upsert", "delete"])]
+    #[arg(long, default_value = "upsert", value_parser = ["upsert", "patch", "delete"])]
     pub(crate) op: String,
     /// List bad rows and go on, or stop at the first
     #[arg(long, default_value = "skip", value_parser = ["skip", "reject"])]

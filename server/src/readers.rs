@@ -1,52 +1,28 @@
 //! Gives the read routes a reader for each table that the engine serves.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use memwal_ingest::Engine;
 use memwal_query::{Catalog, TableReader};
 use memwal_table::{Error as TableError, TableName};
-use parking_lot::Mutex;
 
 #[derive(Debug)]
 pub(crate) struct Readers {
     engine: Arc<Engine>,
-    /// A reader remembers masks and open generations, so it lives as long as its table runs.
-    open: Arc<Mutex<HashMap<TableName, Arc<TableReader>>>>,
 }
 
 impl Readers {
     pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self {
-            engine,
-            open: Arc::default(),
-        }
+        Self { engine }
     }
 
     pub(crate) async fn get(&self, name: &TableName) -> memwal_ingest::Result<Arc<TableReader>> {
         let live = self.engine.table(name).await?;
-        live.table().check_running()?;
-        let mut open = self.open.lock();
-        if let Some(reader) = open
-            .get(name)
-            .filter(|reader| Arc::ptr_eq(reader.table(), live.table()))
-        {
-            return Ok(reader.clone());
+        match live.table().check_running() {
+            Ok(()) | Err(TableError::Resharded) => Ok(live.reader().clone()),
+            Err(error) => Err(error.into()),
         }
-        let reader = Arc::new(TableReader::new(
-            live.table().clone(),
-            live.memtables(),
-            live.key_index(),
-        ));
-        open.insert(name.clone(), reader.clone());
-        let (table, open) = (live.table().clone(), self.open.clone());
-        tokio::spawn(async move {
-            table.stopped().await;
-            open.lock()
-                .retain(|_, reader| !Arc::ptr_eq(reader.table(), &table));
-        });
-        Ok(reader)
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Field, Schema};
 use lance::Dataset;
 use lance::dataset::transaction::{Operation, UpdateMap};
 use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
@@ -15,17 +15,22 @@ use memwal_decode::{canonical_type, type_name};
 
 use crate::definition::SETTINGS_KEY;
 use crate::schema::validate;
+use crate::widen::{satisfies, wider_column};
 use crate::{Base, Definition, Error, Result, Settings, Table, extended};
 
-const MAX_ATTEMPTS: usize = 20;
+pub(crate) const MAX_ATTEMPTS: usize = 20;
 
 impl Table {
     /// Applies `definition`. If any part of it is not allowed, nothing changes.
     pub async fn alter(&self, definition: &Definition) -> Result<()> {
         self.commit_until_done(|base| {
-            let settings = base.settings().updated(definition)?;
-            let grown = declared_additions(base.dataset(), base.layout().columns(), definition)?;
-            crate::index::validate(&settings.indexes, &grown)?;
+            let (settings, grown, wider) = base.planned(definition)?;
+            if let Some(field) = wider.first() {
+                let (name, wanted) = (field.name(), type_name(field));
+                return Err(Error::Conflict(format!(
+                    "column `{name}` must first be widened to {wanted}"
+                )));
+            }
             match schema_update(base, &grown)? {
                 None if &settings != base.settings() => {
                     settings_update(&settings, HashMap::new()).map(Some)
@@ -48,6 +53,14 @@ impl Table {
         plan: impl Fn(&Base) -> Result<Option<Operation>>,
     ) -> Result<()> {
         let _turn = self.turn().await;
+        self.commit_in_turn(plan).await
+    }
+
+    /// Like [`Self::commit_until_done`], for a caller that holds the turn.
+    pub(crate) async fn commit_in_turn(
+        &self,
+        plan: impl Fn(&Base) -> Result<Option<Operation>>,
+    ) -> Result<()> {
         for _ in 0..MAX_ATTEMPTS {
             let base: Arc<Base> = self.refresh().await?;
             let Some(operation) = plan(&base)? else {
@@ -62,12 +75,30 @@ impl Table {
     }
 }
 
-/// The table's schema plus what `definition` adds. Fails if it asks for any other change.
-pub(crate) fn declared_additions(
+impl Base {
+    /// The columns that `definition` asks to widen. Fails if it asks for anything that is not allowed.
+    pub fn columns_to_widen(&self, definition: &Definition) -> Result<Vec<Field>> {
+        self.planned(definition).map(|(.., wider)| wider)
+    }
+
+    fn planned(&self, definition: &Definition) -> Result<(Settings, Schema, Vec<Field>)> {
+        let settings = self.settings().updated(definition)?;
+        let (grown, wider) = declared_changes(self.dataset(), self.layout().columns(), definition)?;
+        validate(&grown, &settings)?;
+        wider
+            .iter()
+            .try_for_each(|field| self.check_widening(field))?;
+        Ok((settings, grown, wider))
+    }
+}
+
+/// The table's schema plus what `definition` adds, and the columns that it widens. Fails if it asks
+/// for any other change.
+pub(crate) fn declared_changes(
     dataset: &Dataset,
     current: &Schema,
     definition: &Definition,
-) -> Result<Schema> {
+) -> Result<(Schema, Vec<Field>)> {
     let stable_row_ids = dataset.manifest().uses_stable_row_ids();
     if definition
         .stable_row_ids
@@ -77,7 +108,7 @@ pub(crate) fn declared_additions(
             "`stable_row_ids` is {stable_row_ids} and cannot change"
         )));
     }
-    let mut grown = current.clone();
+    let (mut grown, mut wider) = (current.clone(), Vec::new());
     for column in &definition.columns {
         let name = &column.name;
         let conflict = |problem: String| Error::Conflict(format!("column `{name}` {problem}"));
@@ -101,15 +132,18 @@ pub(crate) fn declared_additions(
         }
         let declared = Schema::new(vec![column.field()?]);
         grown = extended(&grown, &declared);
-        let (found, wanted) = (
-            type_name(grown.field_with_name(name)?),
-            type_name(declared.field(0)),
-        );
-        if found != wanted {
-            return Err(conflict(format!("is {found} and cannot become {wanted}")));
+        let (stored, declared) = (grown.field_with_name(name)?, declared.field(0));
+        let widened = wider_column(stored, declared);
+        if !satisfies(widened.as_ref().unwrap_or(stored), declared) {
+            return Err(conflict(format!(
+                "is {} and cannot become {}",
+                type_name(stored),
+                type_name(declared)
+            )));
         }
+        wider.extend(widened);
     }
-    Ok(grown)
+    Ok((grown, wider))
 }
 
 /// The commit that brings the table to `grown`, which only adds fields. `None` if it adds none.
@@ -118,7 +152,10 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     if grown.fields() == current.fields() {
         return Ok(None);
     }
-    validate(grown, base.settings())?;
+    // A sequence column that is missing may be among the new ones, but does not have to be.
+    let mut settings = base.settings().clone();
+    settings.sequence = None;
+    validate(grown, &settings)?;
     let manifest = base.dataset().manifest();
     let adds_nested = !grown.fields().starts_with(current.fields());
     let format = manifest.data_storage_format.version;
@@ -132,8 +169,17 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
             "a new nested field needs Lance's file format 2.2".into(),
         ));
     }
-    // Existing fields carry their ids. New ones get ids that no data file has ever used.
-    let fields = grown
+    Ok(Some(Operation::Merge {
+        fragments: manifest.fragments.to_vec(),
+        schema: lance_schema(base, grown)?,
+        preserves_nullability: true,
+    }))
+}
+
+/// Existing fields carry their ids. New ones get ids that no data file has ever used.
+pub(crate) fn lance_schema(base: &Base, columns: &Schema) -> Result<LanceSchema> {
+    let manifest = base.dataset().manifest();
+    let fields = columns
         .fields()
         .iter()
         .map(|field| LanceField::try_from(field.as_ref()));
@@ -142,11 +188,7 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
         metadata: manifest.schema.metadata.clone(),
     };
     schema.try_set_field_id(Some(manifest.max_field_id()))?;
-    Ok(Some(Operation::Merge {
-        fragments: manifest.fragments.to_vec(),
-        schema,
-        preserves_nullability: true,
-    }))
+    Ok(schema)
 }
 
 pub(crate) fn settings_update(

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::datatypes::FieldRef;
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::index::DatasetIndexExt;
@@ -35,6 +36,11 @@ impl Base {
         };
         if previous.is_some_and(|previous| previous.settings.id != settings.id) {
             return Err(Error::Fenced("it was dropped and created again".into()));
+        }
+        if previous.is_some_and(|previous| {
+            previous.settings.era != settings.era && previous.version() < dataset.version_id()
+        }) {
+            return Err(Error::Fenced("its number of shards was changed".into()));
         }
         let layout = match previous {
             Some(same) if same.dataset.schema() == dataset.schema() => same.layout.clone(),
@@ -82,6 +88,24 @@ impl Base {
         &self.layout
     }
 
+    /// The sequence column, if the table has one. Fails if another program has dropped it.
+    pub fn sequence(&self) -> Result<Option<&FieldRef>> {
+        let find = |name: &String| {
+            let found = self
+                .layout
+                .columns()
+                .fields()
+                .find(name)
+                .map(|(_, field)| field);
+            found.ok_or_else(|| {
+                Error::Conflict(format!(
+                    "the sequence column `{name}` is gone; add it again"
+                ))
+            })
+        };
+        self.settings.sequence.as_ref().map(find).transpose()
+    }
+
     /// The last generation of `shard` that this version holds.
     pub fn merged(&self, shard: ShardId) -> Generation {
         self.merged.get(&shard).copied().unwrap_or_default()
@@ -114,6 +138,15 @@ impl Base {
 
 /// `None` for a Lance table that memwal has not taken on.
 pub(crate) fn stored_settings(dataset: &Dataset) -> Result<Option<Settings>> {
-    let stored = dataset.manifest().config.get(SETTINGS_KEY);
-    stored.map(|text| Settings::decode(text)).transpose()
+    let mut settings = stored_text(dataset)
+        .map(|text| Settings::decode(text))
+        .transpose()?;
+    settings
+        .iter_mut()
+        .for_each(|settings| settings.follow_rename(dataset.schema()));
+    Ok(settings)
+}
+
+pub(crate) fn stored_text(dataset: &Dataset) -> Option<&String> {
+    dataset.manifest().config.get(SETTINGS_KEY)
 }

@@ -22,10 +22,11 @@ use lance_table::system_index::mem_wal::{
 use object_store::path::Path;
 use prost::Message;
 
-use crate::alter::{declared_additions, settings_update};
+use crate::alter::{declared_changes, settings_update};
 use crate::base::stored_settings;
 use crate::commit::commit_successor;
 use crate::definition::SETTINGS_KEY;
+use crate::reshard::finish_resharding;
 use crate::schema::{key_markers, validate};
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, sharding_spec, shards_on_disk};
 use crate::{Definition, Error, Result, Settings, Shard, ShardId, Storage, Table, TableName, drop};
@@ -161,7 +162,14 @@ async fn take_on(
     let settings = Settings::new(&fixed)?.updated(definition)?;
     let schema = Schema::from(dataset.schema());
     validate(&schema, &settings)?;
-    declared_additions(&dataset, &schema, definition)?;
+    if let (_, wider) = declared_changes(&dataset, &schema, definition)?
+        && let Some(field) = wider.first()
+    {
+        return Err(Error::Conflict(format!(
+            "column `{}` has another type; take the table on first, then widen it",
+            field.name()
+        )));
+    }
 
     let mut key_updates = HashMap::new();
     if marked.is_empty() {
@@ -228,8 +236,8 @@ pub(crate) async fn ensure_mem_wal(
     settings: &Settings,
 ) -> Result<Dataset> {
     refuse_newer_layout(storage, dir, &dataset).await?;
-    if dataset.mem_wal_index_details().await?.is_some() {
-        return Ok(dataset);
+    if let Some(details) = dataset.mem_wal_index_details().await? {
+        return finish_resharding(dataset, details, settings).await;
     }
     // A dropped table of this name leaves sealed shards. Their numbering goes on, so that nothing
     // a paused process knows about the old table is true of the new one.

@@ -11,6 +11,8 @@ pub enum Error {
     Invalid(String),
     #[error("no such table")]
     NotFound,
+    #[error("there is no column `{0}`")]
+    NoSuchColumn(String),
     /// The request contradicts the table as it is.
     #[error("{0}")]
     Conflict(String),
@@ -23,6 +25,9 @@ pub enum Error {
     /// The table was closed in good order.
     #[error("the server is shutting down")]
     Closed,
+    /// This handle on the table is out of date. Ask for the table again.
+    #[error("its number of shards has just changed; try again")]
+    Resharded,
     /// Going on would lose or corrupt rows. Stop until an operator has looked.
     #[error("{0}")]
     Damaged(String),

@@ -27,7 +27,7 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::{Base, Error, Result, Table, TableFile};
+use crate::{Base, Error, Layout, Result, Table, TableFile};
 
 #[derive(Debug)]
 pub struct Job {
@@ -48,6 +48,7 @@ impl Job {
         });
         let gate = Arc::new(Gate {
             table: Arc::downgrade(table),
+            began_on: base.layout().clone(),
             turn: Mutex::default(),
             commits: Mutex::default(),
         });
@@ -121,6 +122,7 @@ impl Drop for Job {
 #[derive(Debug)]
 struct Gate {
     table: Weak<Table>,
+    began_on: Arc<Layout>,
     /// Kept after a lost attempt, so that steady merges cannot win the next one too.
     turn: Mutex<Option<OwnedMutexGuard<()>>>,
     commits: Mutex<Commits>,
@@ -165,6 +167,12 @@ impl CommitHandler for Gate {
             None => table.turn().await,
         };
         table.check_owner().await.map_err(refused)?;
+        if table.base().layout().has_wider_column_than(&self.began_on) {
+            // An index of the old type could never be joined with one of the new.
+            return Err(refused(Error::Conflict(
+                "a column was widened meanwhile".into(),
+            )));
+        }
         let files = TableFile::of_version(manifest, indices.as_deref().unwrap_or_default());
         let outcome = ConditionalPutCommitHandler
             .commit(

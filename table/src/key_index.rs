@@ -43,7 +43,7 @@ impl From<RowAddress> for u64 {
 
 /// A table's key index, as its merger and its readers share it. It only ever moves forwards.
 #[derive(Debug)]
-pub struct SharedKeyIndex(RwLock<KeyIndex>);
+pub struct SharedKeyIndex(RwLock<KeyIndex>, Arc<KeyIndexMemory>);
 
 /// The key index for one version of the base table.
 pub enum KeyIndexAt<'a> {
@@ -57,7 +57,19 @@ pub enum KeyIndexAt<'a> {
 
 impl SharedKeyIndex {
     pub fn new(memory: Arc<KeyIndexMemory>) -> Arc<Self> {
-        Arc::new(Self(KeyIndex::new(memory).into()))
+        Arc::new(Self(KeyIndex::new(memory.clone()).into(), memory))
+    }
+
+    /// Sets memory of the key indexes aside for a cache, as long as that leaves them room to grow.
+    pub fn lend(&self, bytes: usize) -> Option<Loan> {
+        let memory = self.1.clone();
+        let more =
+            |used: usize| Some(used + bytes).filter(|total| *total <= memory.limit_bytes / 4 * 3);
+        memory
+            .used_bytes
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, more)
+            .ok()?;
+        Some(Loan { memory, bytes })
     }
 
     pub async fn at(&self, base: &Base) -> Result<KeyIndexAt<'_>> {
@@ -99,6 +111,21 @@ impl KeyIndexMemory {
             limit_bytes,
             used_bytes,
         })
+    }
+}
+
+/// Memory that goes back to the key indexes when this is dropped.
+#[derive(Debug)]
+pub struct Loan {
+    memory: Arc<KeyIndexMemory>,
+    bytes: usize,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.memory
+            .used_bytes
+            .fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 

@@ -18,6 +18,7 @@ use memwal_wal::Position;
 
 pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
 
+use crate::widen::{cast_wider, widens, wider_column};
 use crate::{Error, Result};
 
 /// The Arrow schemas of one version of a table. All but the plain one carry Lance's field ids.
@@ -109,6 +110,17 @@ impl Layout {
         conform(stored, &self.columns)
     }
 
+    pub(crate) fn has_wider_column_than(&self, earlier: &Self) -> bool {
+        let is_wider = |now: &FieldRef| {
+            earlier
+                .columns
+                .fields()
+                .iter()
+                .any(|then| is_same(then, now) && wider_column(then, now).is_some())
+        };
+        self.columns.fields().iter().any(is_wider)
+    }
+
     pub(crate) fn key_columns(&self, stored: &RecordBatch) -> Vec<ArrayRef> {
         let indices = self.key_indices.iter();
         indices.map(|index| stored.column(*index).clone()).collect()
@@ -155,6 +167,18 @@ pub fn conform(batch: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
         conform_columns(batch, wanted.fields())?,
         &options,
     )?)
+}
+
+/// One column of [`conform`]'s result. `None` if the rows lack it.
+pub fn conform_column(batch: &RecordBatch, wanted: &Field) -> Result<Option<ArrayRef>> {
+    let position = batch
+        .schema_ref()
+        .fields()
+        .iter()
+        .position(|field| is_same(field, wanted));
+    position
+        .map(|position| conform_array(batch.column(position), wanted))
+        .transpose()
 }
 
 fn conform_columns(batch: &RecordBatch, wanted: &[FieldRef]) -> Result<Vec<ArrayRef>> {
@@ -211,6 +235,7 @@ fn conform_array(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
         (List(_), List(item)) => conform_list(array.as_list::<i32>(), item)?,
         (LargeList(_), LargeList(item)) => conform_list(array.as_list::<i64>(), item)?,
         (from, to) if from.equals_datatype(to) => cast(array, to)?,
+        (from, to) if widens(from, to) => cast_wider(array, wanted)?,
         (from, to) => {
             let name = wanted.name();
             return Err(Error::Conflict(format!(

@@ -98,7 +98,31 @@ pub(crate) fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
         }
     }
     crate::index::validate(&settings.indexes, schema)?;
-    validate_key(schema, settings)
+    validate_key(schema, settings)?;
+    validate_sequence(schema, settings)
+}
+
+fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
+    let Some(name) = &settings.sequence else {
+        return Ok(());
+    };
+    let problem = match schema.field_with_name(name).map(Field::data_type) {
+        Err(_) => "is not one of the columns",
+        _ if settings.key.is_empty() => "needs a table with a key",
+        _ if settings.key.contains(name) => "is a part of the key",
+        Ok(
+            DataType::Date32
+            | DataType::Timestamp(..)
+            | DataType::Decimal128(..)
+            | DataType::Float32
+            | DataType::Float64,
+        ) => return Ok(()),
+        Ok(integer) if integer.is_integer() => return Ok(()),
+        Ok(_) => "must be a number, a date or a timestamp",
+    };
+    Err(Error::Invalid(format!(
+        "sequence column `{name}` {problem}"
+    )))
 }
 
 /// The columns of `schema` that a table can have.

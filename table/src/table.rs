@@ -131,8 +131,11 @@ impl Table {
 
     /// Succeeds if this process still holds the claim on the first shard, and so on the table.
     pub async fn check_owner(&self) -> Result<()> {
-        let first = self.shards.first().ok_or(Error::NotFound)?;
-        self.stop_if_fatal(first.check_claim().await)
+        self.stop_if_fatal(self.first_shard()?.check_claim().await)
+    }
+
+    pub(crate) fn first_shard(&self) -> Result<&Arc<Shard>> {
+        self.shards.first().ok_or(Error::NotFound)
     }
 
     /// Orders this process's commits, so that they do not defeat one another.

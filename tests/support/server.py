@@ -122,13 +122,13 @@ class Server:
         plain = {"columns": columns(id="int64", v="string"), "key": ["id"]}
         return ok(self.define(table, **plain | definition), 201)
 
-    def post(self, rows, table="t", headers=None, **parameters):
+    def post(self, rows, table="t", headers=None, route="rows", **parameters):
         body = {"json": rows, "headers": headers}
         if isinstance(rows, pa.Table):
             body = {"data": arrow_bytes(rows), "headers": ARROW | (headers or {})}
         elif isinstance(rows, bytes):
             body = {"data": rows, "headers": headers}
-        return self.call("POST", f"tables/{table}/rows", params=parameters, **body)
+        return self.call("POST", f"tables/{table}/{route}", params=parameters, **body)
 
     def write(self, rows, table="t", **options):
         return ok(self.post(rows, table, **options))
@@ -138,6 +138,18 @@ class Server:
 
     def delete(self, keys, table="t"):
         return self.write([{"id": key} for key in keys], table, op="delete")
+
+    def backfill(self, rows, table="t", headers=None, **parameters):
+        return self.post(rows, table, headers, route="backfill", **parameters)
+
+    def column(self, method, name, table="t", **change):
+        return self.call(method, f"tables/{table}/columns/{name}", json=change)
+
+    def definition(self, table="t"):
+        return ok(self.call("GET", f"tables/{table}"))["definition"]
+
+    def types(self, table="t"):
+        return {column["name"]: column["type"] for column in self.definition(table)["columns"]}
 
     def sync(self, table="t"):
         return ok(self.call("POST", f"tables/{table}/sync"))["version"]

@@ -32,7 +32,7 @@ impl Dialect {
         options: &ReadOptions,
         limits: &Limits,
     ) -> Result<Option<Self>, Error> {
-        if text.bytes().take(1024).any(|byte| byte == 0) {
+        if text.bytes().take(1024).take_while(|byte| !b"\r\n".contains(byte)).any(|byte| byte == 0) {
             return Err(malformed("the data is not JSON, CSV, Arrow or Parquet"));
         }
         let mut start = text.len() - text.trim_start_matches('\u{feff}').len();

@@ -19,7 +19,7 @@ pub(crate) use records::Record;
 use records::{Flaw, Records};
 pub(crate) use survey::Survey;
 
-use crate::body::Tally;
+use crate::decoded::Tally;
 use crate::lines::Lines;
 use crate::{
     Decoded, Error, Limits, OnError, Problem, ReadOptions, RowsBuilder, Target, UnknownFields,

@@ -282,6 +282,12 @@ fn inference_looks_at_every_row() {
 }
 
 #[test]
+fn a_marker_before_the_first_number_is_a_null() {
+    let body = json(r#"{"n": "n/a", "code": "NA"} {"n": 5, "code": "NA"}"#);
+    assert_eq!(created(&body).unwrap(), ["n int64|code string", "~|NA", "5|NA"]);
+}
+
+#[test]
 fn type_names_read_back() {
     for spelling in [
         "decimal(10,2)",

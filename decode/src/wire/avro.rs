@@ -286,7 +286,7 @@ impl<'a> Reader<'a> {
 }
 
 /// `digits` is big-endian two's complement, of any width.
-fn decimal_value(digits: &[u8], scale: i64) -> Result<Value<'static>> {
+pub(super) fn decimal_value(digits: &[u8], scale: i64) -> Result<Value<'static>> {
     let sign = if digits.first().is_some_and(|first| *first >= 0x80) {
         -1
     } else {

@@ -1,9 +1,12 @@
 //! Confluent's wire format: a zero byte, the id of a registered schema, then the payload.
 
 mod avro;
+mod connect;
 mod protobuf;
 #[cfg(test)]
 mod tests;
+
+pub use connect::{ConnectRecord, ConnectRow};
 
 use crate::{Limits, Value, parse_json};
 
@@ -20,7 +23,7 @@ pub struct WriterSchema(Kind);
 #[derive(Debug)]
 enum Kind {
     Json,
-    Avro(Box<avro::Avro>),
+    Avro(Box<avro::Avro>, connect::Type),
     Protobuf(protobuf::Protobuf),
 }
 
@@ -33,7 +36,10 @@ impl WriterSchema {
         references: &[(String, String)],
     ) -> Result<Self, String> {
         Ok(Self(match schema_type {
-            "AVRO" => Kind::Avro(avro::Avro::new(text, references)?.into()),
+            "AVRO" => Kind::Avro(
+                avro::Avro::new(text, references)?.into(),
+                connect::Type::of_avro(text),
+            ),
             "PROTOBUF" => Kind::Protobuf(protobuf::Protobuf::new(text, references)?),
             "JSON" => Kind::Json,
             other => return Err(format!("its type is {other}")),
@@ -43,7 +49,7 @@ impl WriterSchema {
     pub fn decode<'a>(&'a self, payload: &'a [u8], limits: &Limits) -> Result<Value<'a>, String> {
         match &self.0 {
             Kind::Json => parse_json(payload, limits).map_err(|error| error.to_string()),
-            Kind::Avro(avro) => avro
+            Kind::Avro(avro, _) => avro
                 .decode(payload, limits)
                 .map_err(|why| format!("invalid Avro: {why}")),
             Kind::Protobuf(protobuf) => protobuf
@@ -52,11 +58,18 @@ impl WriterSchema {
         }
     }
 
+    fn connect_type(&self) -> Option<&connect::Type> {
+        match &self.0 {
+            Kind::Avro(_, connect_type) => Some(connect_type),
+            _ => None,
+        }
+    }
+
     /// A row of the type of `payload` with a value in every field, for [`crate::Inference::expect`].
     pub fn specimen(&self, payload: &[u8]) -> Value<'_> {
         match &self.0 {
             Kind::Json => Value::Null,
-            Kind::Avro(avro) => avro.specimen(),
+            Kind::Avro(avro, _) => avro.specimen(),
             Kind::Protobuf(protobuf) => protobuf.specimen(payload),
         }
     }

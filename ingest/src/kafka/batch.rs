@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use rdkafka::message::Headers;
+
 use super::message::Message;
 use super::plan::Lane;
 
@@ -21,10 +23,16 @@ struct Record {
     timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
+    leaves_key: bool,
 }
 
 impl Batch {
-    pub(super) fn push(&mut self, lane: usize, message: &impl rdkafka::Message) {
+    pub(super) fn push(
+        &mut self,
+        lane: usize,
+        message: &impl rdkafka::Message,
+        reads_headers: bool,
+    ) {
         let mut keep = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
@@ -35,6 +43,7 @@ impl Batch {
             timestamp_ms: message.timestamp().to_millis(),
             key: message.key().map(&mut keep),
             value: message.payload().map(keep),
+            leaves_key: reads_headers && message.headers().is_some_and(has_new_key),
         });
     }
 
@@ -60,8 +69,15 @@ impl Batch {
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.clone().map(|range| &self.bytes[range]),
                 value: record.value.clone().map(|range| &self.bytes[range]),
+                leaves_key: record.leaves_key,
             };
             (record.lane, message)
         })
     }
+}
+
+fn has_new_key(headers: &impl Headers) -> bool {
+    headers
+        .iter()
+        .any(|header| header.key == "__debezium.newkey")
 }

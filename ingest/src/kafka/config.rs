@@ -49,6 +49,9 @@ pub struct SourceConfig {
     on_error: OnBadRecord,
     #[serde(default)]
     on_lost_offsets: OnLostOffsets,
+    #[serde(default)]
+    on_truncate: OnTruncate,
+    unavailable_value: Option<String>,
     schema_registry: Option<String>,
     schema_registry_auth: Option<String>,
     #[serde(default)]
@@ -62,6 +65,26 @@ pub(super) enum Format {
     Json,
     Avro,
     Protobuf,
+    DebeziumJson,
+    DebeziumAvro,
+}
+
+impl Format {
+    pub(super) fn is_json(self) -> bool {
+        matches!(self, Self::Json | Self::DebeziumJson)
+    }
+
+    pub(super) fn is_debezium(self) -> bool {
+        matches!(self, Self::DebeziumJson | Self::DebeziumAvro)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum OnTruncate {
+    #[default]
+    Stop,
+    Ignore,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -115,6 +138,9 @@ pub(super) struct Settings {
     pub(super) start: Place,
     pub(super) on_error: OnBadRecord,
     pub(super) on_lost_offsets: OnLostOffsets,
+    pub(super) on_truncate: OnTruncate,
+    /// What Debezium sends for a large value that has not changed.
+    pub(super) unavailable_value: String,
     pub(super) registry: Option<Endpoint>,
     pub(super) client: ClientConfig,
     pub(super) secrets: Secrets,
@@ -145,7 +171,7 @@ impl SourceConfig {
             }
             _ => return Err("give either `topic`, `topics` or `topic_pattern`".into()),
         };
-        if self.format != Format::Json && self.schema_registry.is_none() {
+        if !self.format.is_json() && self.schema_registry.is_none() {
             return Err("this `format` needs `schema_registry`".into());
         }
         let auth = self
@@ -172,6 +198,11 @@ impl SourceConfig {
                 .map_err(|problem| format!("`start` {problem}"))?,
             on_error: self.on_error,
             on_lost_offsets: self.on_lost_offsets,
+            on_truncate: self.on_truncate,
+            unavailable_value: self
+                .unavailable_value
+                .filter(|text| !text.is_empty())
+                .unwrap_or_else(|| "__debezium_unavailable_value".into()),
             registry: self
                 .schema_registry
                 .map(|url| Endpoint::new(&expand(&url)?, auth))

@@ -157,7 +157,8 @@ impl Poller {
                     if let Some(lane) =
                         lane.filter(|lane| member.advance(*lane, record.offset() + 1))
                     {
-                        self.batch.push(lane, &record);
+                        self.batch
+                            .push(lane, &record, self.context.settings.format.is_debezium());
                     }
                     wait = Duration::ZERO;
                     if self.is_full() {

@@ -1,19 +1,20 @@
-//! Turns messages into a table's rows, creating the table or adding columns as they require.
+//! Turns messages into a table's rows, creating the table or changing its columns as they require.
 //! Each message stands alone: a bad one never takes another with it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{DataType, Schema};
-use memwal_decode::{Error as DecodeError, Inference, RowsBuilder, Target, UnknownFields};
-use memwal_table::{Error as TableError, Layout, TableName, extended, storable};
+use memwal_decode::{Error as DecodeError, Inference, UnknownFields};
+use memwal_table::{Error as TableError, TableName, as_inferred, extended, storable, with_type_at};
 
 use super::Context;
 use super::config::KeyFormat;
 use super::message::{Change, KeyColumn, Message, Reader};
 use super::registry::Schemas;
+use super::rows::Builder;
+use crate::barrier::Entered;
 use crate::{Error, LiveTable, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].
@@ -23,73 +24,132 @@ const TYPICAL_MESSAGE_BYTES: usize = 256;
 #[derive(Default)]
 pub(super) struct Converted {
     pub(super) taken: usize,
-    /// In the stored form. `None` while no message has been fit to create the table.
-    pub(super) rows: Option<(Arc<LiveTable>, RecordBatch)>,
+    /// In the stored form, and perhaps partial. `None` while no message has been fit to create the table.
+    pub(super) rows: Option<(Entered, RecordBatch)>,
     /// The index of each row's message.
     pub(super) good: Vec<usize>,
     pub(super) bad: Vec<(usize, String)>,
 }
 
 impl Context {
-    /// Takes fewer messages than it is given only if their rows would be too large together.
+    /// Takes fewer messages than it is given if their rows would be too large together, or if the next
+    /// one must see these applied.
     pub(super) async fn convert(
         &self,
         name: &TableName,
         messages: &[Message<'_>],
     ) -> Result<Converted> {
         let existing = self.engine.existing(name).await?;
-        let mut key = self.key_columns(name, existing.as_deref());
-        let schemas = self.schemas_for(messages, !key.is_empty()).await?;
-        let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
-        let table = match existing {
+        let is_keyed = !self.key_columns(name, existing.as_deref()).is_empty();
+        let schemas = self
+            .schemas_for(messages, is_keyed || self.settings.format.is_debezium())
+            .await?;
+        let mut table = match existing {
             Some(table) => table,
-            None => {
-                let reader = self.reader(&schemas, &key);
-                let inferred = compute(cost, || infer(&reader, messages));
-                if inferred.fields().is_empty()
-                    || key
-                        .iter()
-                        .any(|column| inferred.field_with_name(&column.name).is_err())
-                {
-                    return Ok(compute(cost, || without_table(&reader, messages)));
-                }
-                let definition = self.engine.definition_for(name, &inferred, &[])?;
-                let (table, _) = self.engine.create_from_rows(name, &definition).await?;
-                key = self.key_columns(name, Some(&table));
-                table
-            }
+            None => match self.create(name, &schemas, messages).await? {
+                Ok(table) => table,
+                Err(nothing) => return Ok(nothing),
+            },
         };
 
-        let reader = self.reader(&schemas, &key);
-        let evolves = table.table().base().settings().evolve;
-        let mut unknown_fields = if evolves {
-            UnknownFields::Report
-        } else {
-            UnknownFields::Reject
-        };
-        let mut taken = messages.len();
+        let (key, cost) = (
+            self.key_columns(name, Some(&table)),
+            messages.len() * TYPICAL_MESSAGE_BYTES,
+        );
+        let (mut taken, mut has_grown) = (messages.len(), false);
         loop {
-            table.table().check_running()?;
-            let layout = table.table().base().layout().clone();
-            match compute(cost, || {
-                build(&reader, &layout, unknown_fields, &messages[..taken])
-            }) {
+            let entered = self.engine.enter(table).await?;
+            let base = entered.table().base();
+            let columns = base.layout().columns();
+            let reader = Reader {
+                columns: Some(columns),
+                ..self.reader(&schemas, &key)
+            };
+            let unknown_fields = if base.settings().evolve && !has_grown {
+                UnknownFields::Report
+            } else {
+                UnknownFields::Reject
+            };
+            let builder = Builder {
+                reader: &reader,
+                table: &entered,
+                base: &base,
+                unknown_fields,
+                departed: &self.departed,
+            };
+            builder.keep_departing_row(messages.first()).await?;
+            match compute(cost, || builder.build(&messages[..taken])) {
                 Ok((rows, converted)) => {
                     return Ok(Converted {
-                        rows: Some((table, rows)),
+                        rows: Some((entered, rows)),
                         ..converted
                     });
                 }
                 Err(Error::Decode(DecodeError::NewFields)) => {
                     let inferred = compute(cost, || infer(&reader, &messages[..taken]));
-                    self.grow(&table, &extended(layout.columns(), &inferred))
+                    self.grow(&entered, &extended(columns, &inferred)).await?;
+                    has_grown = true;
+                }
+                Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
+                    table = entered.leave();
+                    self.engine
+                        .widen_for_rows(table.clone(), &with_type_at(columns, &path, &to), &path[0])
                         .await?;
-                    unknown_fields = UnknownFields::Reject;
+                    continue;
                 }
                 Err(Error::Decode(DecodeError::TooLarge(_))) if taken > 1 => taken /= 2,
                 Err(error) => return Err(error),
             }
+            table = entered.leave();
         }
+    }
+
+    /// The new table, or what becomes of the messages if none can be made from them.
+    async fn create<'a>(
+        &'a self,
+        name: &TableName,
+        schemas: &'a Schemas,
+        messages: &[Message<'a>],
+    ) -> Result<std::result::Result<Arc<LiveTable>, Converted>> {
+        let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
+        let mut key = self.key_columns(name, None);
+        let declared = self.engine.options().tables.get(name);
+        if self.settings.format.is_debezium()
+            && declared.is_none_or(|definition| definition.key.is_none())
+        {
+            let names = self.reader(schemas, &[]).debezium_key(messages);
+            key = names
+                .into_iter()
+                .map(|name| KeyColumn {
+                    name,
+                    is_binary: false,
+                })
+                .collect();
+        }
+        let declared_columns = self.engine.declared_columns(name)?;
+        let reader = self.reader(schemas, &key);
+        let inferred = compute(cost, || infer(&reader, messages));
+        let key: Vec<_> = key.iter().map(|column| column.name.clone()).collect();
+        let sequence = declared
+            .and_then(|definition| definition.sequence.as_ref())
+            .filter(|name| declared_columns.field_with_name(name).is_err());
+        if inferred.fields().is_empty()
+            || key
+                .iter()
+                .chain(sequence)
+                .any(|name| inferred.field_with_name(name).is_err())
+        {
+            return Ok(Err(compute(cost, || without_table(&reader, messages))));
+        }
+        let definition = self.engine.definition_for(name, &inferred, &key)?;
+        for column in definition
+            .columns
+            .iter()
+            .filter(|column| column.canonical.is_some())
+        {
+            tracing::info!(table = %name, "key column `{}` stores each value as a string, in one spelling", column.name);
+        }
+        Ok(Ok(self.engine.create_from_rows(name, &definition).await?.0))
     }
 
     /// Columns that cannot be added are left out, and the records that have them become dead letters.
@@ -141,6 +201,7 @@ impl Context {
             settings: &self.settings,
             schemas,
             key,
+            columns: None,
             limits: self.engine.options().limits,
         }
     }
@@ -168,28 +229,37 @@ fn observe<'a>(
     let mut inference = Inference::new(&reader.limits);
     let mut expected = HashSet::new();
     for (index, message) in messages.iter().enumerate() {
-        let Ok(Change::Upsert(row)) = reader.read(message) else {
+        let Ok(Change {
+            upsert: Some(row),
+            typed,
+            ..
+        }) = reader.read(message)
+        else {
             continue;
         };
         if reader.has_nested_key(&row) {
             continue;
         }
         let registered = message.value.and_then(|bytes| reader.registered(bytes));
-        if let Some((_, schema, payload)) = registered.filter(|(id, ..)| expected.insert(*id)) {
+        if let Some(typed) = typed {
+            inference.expect(&typed.specimen()).map_err(|_| index)?;
+        } else if let Some((_, schema, payload)) =
+            registered.filter(|(id, ..)| expected.insert(*id))
+        {
             inference
                 .expect(&schema.specimen(payload))
                 .map_err(|_| index)?;
         }
         inference.observe(&row).map_err(|_| index)?;
     }
-    Ok(inference.finish())
+    Ok(as_inferred(&inference.finish()))
 }
 
 /// A delete has nothing to remove from a table that does not exist. Everything else is bad.
 fn without_table<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Converted {
     let reason = |(index, message)| match reader.read(message) {
-        Ok(Change::Delete(_)) => None,
-        Ok(Change::Upsert(_)) => Some((index, "no table can be created from its fields".into())),
+        Ok(Change { upsert: None, .. }) => None,
+        Ok(_) => Some((index, "no table can be created from its fields".into())),
         Err(reason) => Some((index, reason)),
     };
     let bad = messages.iter().enumerate().filter_map(reason).collect();
@@ -198,66 +268,4 @@ fn without_table<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Converted
         bad,
         ..Converted::default()
     }
-}
-
-fn build<'a>(
-    reader: &Reader<'a>,
-    layout: &Layout,
-    unknown_fields: UnknownFields,
-    messages: &[Message<'a>],
-) -> Result<(RecordBatch, Converted)> {
-    const UPSERTS: usize = 0;
-    const DELETES: usize = 1;
-    let targets = [
-        (layout.columns(), unknown_fields),
-        (layout.key(), UnknownFields::Ignore),
-    ];
-    let mut builders = targets.map(|(schema, unknown)| {
-        (
-            RowsBuilder::new(
-                &Target::new(schema.clone(), unknown, reader.limits)
-                    .with_options(&reader.settings.spellings),
-            ),
-            0,
-        )
-    });
-    let mut converted = Converted {
-        taken: messages.len(),
-        ..Converted::default()
-    };
-    let mut order = Vec::with_capacity(messages.len());
-    for (index, message) in messages.iter().enumerate() {
-        let (kind, row) = match reader.read(message) {
-            Ok(Change::Upsert(row)) => (UPSERTS, row),
-            Ok(Change::Delete(key)) => (DELETES, key),
-            Err(reason) => {
-                converted.bad.push((index, reason));
-                continue;
-            }
-        };
-        let (builder, rows) = &mut builders[kind];
-        match builder.push(&row) {
-            Ok(None) => {
-                order.push((kind, *rows));
-                converted.good.push(index);
-                *rows += 1;
-            }
-            Ok(Some(problem)) => converted.bad.push((index, problem.to_string())),
-            Err(DecodeError::TooLarge(reason)) if messages.len() == 1 => {
-                converted.bad.push((index, reason));
-                return Ok((RecordBatch::new_empty(layout.stored().clone()), converted));
-            }
-            Err(error) => return Err(error.into()),
-        }
-    }
-    let [(upserts, _), (deletes, delete_count)] = builders;
-    let upserts = layout.to_stored(&upserts.finish()?)?;
-    if delete_count == 0 {
-        return Ok((upserts, converted));
-    }
-    let deletes = layout.to_deletes(&deletes.finish()?)?;
-    Ok((
-        interleave_record_batch(&[&upserts, &deletes], &order)?,
-        converted,
-    ))
 }

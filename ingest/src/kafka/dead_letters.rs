@@ -128,6 +128,7 @@ pub(super) fn message_at<'a>(
         valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
     let stored_name = valid("topic")?.as_string_opt::<i32>()?.value(row);
     Some(Message {
+        leaves_key: false,
         topic: stored_name
             .rsplit('/')
             .next()

@@ -3,30 +3,38 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::compute::{filter_record_batch, take_record_batch};
 use futures::future::join_all;
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::barrier::Entered;
+use crate::inheritance::Era;
 use crate::marks::{RowSource, Span};
-use crate::router::{Part, settled};
+use crate::router::{Part, not_had, settled};
 use crate::writer::Origin;
-use crate::{Engine, LiveTable, Reservation, Result, compute};
+use crate::{Engine, Reservation, Result, compute};
 
 impl Engine {
     /// Returns once all shards have passed `spans`, also those that got no rows. It is safe to
     /// repeat. `sources` names the record of each row.
     pub(super) async fn deliver(
         &self,
-        table: &LiveTable,
+        table: &Entered,
         spans: Arc<[Span]>,
         rows: &RecordBatch,
         sources: &[RowSource],
     ) -> Result<()> {
         let base = table.table().base();
-        let parts = compute(batch_bytes(rows), || split(&base, &spans, rows, sources))?;
-        table.admit(&(0..parts.len()).collect::<Vec<_>>()).await?;
+        let parts = compute(batch_bytes(rows), || {
+            let (mut rows, mut sources) = (rows.clone(), sources.to_vec());
+            for era in &table.shared.inheritance.eras {
+                leave_out_applied(era, &base, &spans, &mut rows, &mut sources)?;
+            }
+            split(&base, &spans, rows, sources)
+        })?;
+        table.admit(parts.iter().map(|(part, _)| part)).await?;
         let mut memory = Reservation::default();
         self.reserve_rows(
             &mut memory,
@@ -39,20 +47,62 @@ impl Engine {
             writer.write(part.into_write(Origin::Records(spans.clone(), sources), &mut memory))
         };
         let answers: Vec<_> = parts.into_iter().map(send).collect();
-        join_all(answers)
-            .await
-            .into_iter()
-            .try_for_each(|answer| settled(answer?).map(drop))
+        for answer in join_all(answers).await {
+            let applied = settled(answer?)?;
+            metrics::counter!("memwal_stale_rows_total", "table" => table.name().to_string())
+                .increment(applied.stale as u64);
+            if applied.had_nothing_to_keep > 0 {
+                let count = applied.had_nothing_to_keep;
+                tracing::warn!(table = %table.name(), "{count} events left out an unchanged value of a row that the table lacks, which is now null");
+                metrics::counter!("memwal_source_unavailable_values_total", "table" => table.name().to_string()).increment(count as u64);
+            }
+        }
+        Ok(())
     }
+}
+
+/// Drops the rows that some shard had applied before the table was resharded.
+fn leave_out_applied(
+    era: &Era,
+    base: &Base,
+    spans: &[Span],
+    rows: &mut RecordBatch,
+    sources: &mut Vec<RowSource>,
+) -> Result<()> {
+    if let Some(firsts) = era.first_new(spans) {
+        let had = |shard: usize, row: usize| {
+            sources[row].offset < firsts[shard][sources[row].span as usize]
+        };
+        let is_new = not_had(&route(base, era.shards(), spans, rows, sources)?, had);
+        *sources = sources
+            .iter()
+            .zip(&is_new)
+            .filter_map(|(source, is_new)| is_new.then_some(*source))
+            .collect();
+        *rows = filter_record_batch(rows, &is_new.into())?;
+    }
+    Ok(())
+}
+
+fn route(
+    base: &Base,
+    shards: u32,
+    spans: &[Span],
+    rows: &RecordBatch,
+    sources: &[RowSource],
+) -> Result<Vec<UInt32Array>> {
+    Ok(match base.layout().is_keyed() {
+        true => base.route_among(rows, shards)?,
+        false => route_by_partition(spans, sources, shards),
+    })
 }
 
 fn split(
     base: &Base,
     spans: &[Span],
-    rows: &RecordBatch,
-    sources: &[RowSource],
+    rows: RecordBatch,
+    sources: Vec<RowSource>,
 ) -> Result<Vec<(Part, Vec<RowSource>)>> {
-    let rows = base.layout().to_stored(rows)?;
     let indices_by_shard = match base.settings().shards {
         1 => {
             return Ok(vec![(
@@ -60,11 +110,10 @@ fn split(
                     shard: 0,
                     batches: vec![rows],
                 },
-                sources.to_vec(),
+                sources,
             )]);
         }
-        _ if base.layout().is_keyed() => base.route(&rows)?,
-        shards => route_by_partition(spans, sources, shards),
+        shards => route(base, shards, spans, &rows, &sources)?,
     };
     let part = |(shard, indices): (usize, UInt32Array)| {
         let batches = (!indices.is_empty())

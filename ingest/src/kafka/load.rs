@@ -163,11 +163,14 @@ impl Loader {
                 Some((index, _)) if self.context.settings.on_error == OnBadRecord::Stop => {
                     count = *index
                 }
-                _ => {
-                    self.apply(table, share, &converted).await?;
-                    share.remove(converted.taken);
-                    count = share.messages.len();
-                }
+                _ => match self.apply(table, share, &converted).await {
+                    Err(Error::NoRoom) if converted.taken > 1 => count = converted.taken / 2,
+                    outcome => {
+                        outcome?;
+                        share.remove(converted.taken);
+                        count = share.messages.len();
+                    }
+                },
             }
         }
         Ok(())
@@ -199,7 +202,10 @@ impl Loader {
                 .iter()
                 .map(|(index, _)| source_of(*index))
                 .collect();
-            let table = dead_letters::open(&context.engine, name).await?;
+            let table = context
+                .engine
+                .enter(dead_letters::open(&context.engine, name).await?)
+                .await?;
             context
                 .engine
                 .deliver(&table, spans, &letters, &sources)

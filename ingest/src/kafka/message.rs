@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use memwal_decode::{Limits, Value, WriterSchema, parse_json, split_wire_header};
+use arrow::datatypes::Schema;
+use memwal_decode::{ConnectRow, Limits, Value, WriterSchema, parse_json, split_wire_header};
 
-use super::config::{Format, KeyFormat, Metadata, Settings};
+use super::config::{KeyFormat, Metadata, Settings};
 use super::registry::Schemas;
 
 #[derive(Clone, Copy, Debug)]
@@ -15,11 +16,21 @@ pub(super) struct Message<'a> {
     pub(super) timestamp_ms: Option<i64>,
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
+    /// Debezium says that this is the delete of a row whose key has changed.
+    pub(super) leaves_key: bool,
 }
 
-pub(super) enum Change<'a> {
-    Upsert(Value<'a>),
-    Delete(Value<'a>),
+/// A delete, then an upsert. Either may be missing.
+#[derive(Default)]
+pub(super) struct Change<'a> {
+    pub(super) delete: Option<Value<'a>>,
+    pub(super) upsert: Option<Value<'a>>,
+    /// The source's table was emptied.
+    pub(super) is_truncate: bool,
+    /// Shared by the delete and the create into which Debezium splits a change of key.
+    pub(super) position: Option<String>,
+    /// Has the types of `upsert`, which lost its fields to that.
+    pub(super) typed: Option<ConnectRow<'a>>,
 }
 
 pub(super) struct KeyColumn {
@@ -31,10 +42,12 @@ pub(super) struct Reader<'a> {
     pub(super) settings: &'a Settings,
     pub(super) schemas: &'a Schemas,
     pub(super) key: &'a [KeyColumn],
+    /// `None` until there is a table.
+    pub(super) columns: Option<&'a Schema>,
     pub(super) limits: Limits,
 }
 
-type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
+pub(super) type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
 impl Message<'_> {
     /// The registered schemas that reading this message may need.
@@ -50,6 +63,9 @@ impl Message<'_> {
 impl<'a> Reader<'a> {
     /// The error is the reason for a dead letter.
     pub(super) fn read(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
+        if self.settings.format.is_debezium() {
+            return self.read_debezium(message);
+        }
         let mut fields = match message.value.map(|bytes| self.value(bytes)).transpose()? {
             Some(Value::Object(fields)) => fields,
             Some(_) => return Err("the value is not an object".into()),
@@ -58,17 +74,27 @@ impl<'a> Reader<'a> {
             }
             None => Fields::new(),
         };
+        self.add_metadata(&mut fields, message);
+        self.complete_key(&mut fields, message.key)?;
+        Ok(match message.value {
+            Some(_) => Change {
+                upsert: Some(Value::Object(fields)),
+                ..Change::default()
+            },
+            None => Change {
+                delete: Some(Value::Object(fields)),
+                ..Change::default()
+            },
+        })
+    }
+
+    pub(super) fn add_metadata(&self, fields: &mut Fields<'a>, message: &Message<'a>) {
         fields.extend(
             self.settings
                 .metadata
                 .iter()
                 .map(|wanted| metadata_field(*wanted, message)),
         );
-        self.complete_key(&mut fields, message.key)?;
-        Ok(match message.value {
-            Some(_) => Change::Upsert(Value::Object(fields)),
-            None => Change::Delete(Value::Object(fields)),
-        })
     }
 
     /// Such a row is bad in any table, so it must not choose the key's type.
@@ -88,13 +114,13 @@ impl<'a> Reader<'a> {
         Some((id, self.schemas.get(&id)?, payload))
     }
 
-    fn value(&self, bytes: &'a [u8]) -> Result<Value<'a>, String> {
+    pub(super) fn value(&self, bytes: &'a [u8]) -> Result<Value<'a>, String> {
         match (self.registered(bytes), split_wire_header(bytes)) {
             (Some((_, schema, payload)), _) => schema.decode(payload, &self.limits),
             (None, Some((id, _))) if self.settings.registry.is_some() => {
                 Err(format!("the registry has no schema {id}"))
             }
-            _ if self.settings.format == Format::Json => {
+            _ if self.settings.format.is_json() => {
                 parse_json(bytes, &self.limits).map_err(|error| error.to_string())
             }
             _ => Err("the value does not start with a zero byte and a schema id".into()),

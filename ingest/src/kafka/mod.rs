@@ -10,6 +10,7 @@ mod config;
 mod consumer;
 mod convert;
 mod dead_letters;
+mod debezium;
 mod deliver;
 mod group;
 mod load;
@@ -17,6 +18,7 @@ mod message;
 mod plan;
 mod registry;
 mod replay;
+mod rows;
 mod secrets;
 mod starts;
 mod status;
@@ -69,6 +71,7 @@ struct Context {
     settings: Settings,
     cluster: Cluster,
     registry: Option<Registry>,
+    departed: rows::Departed,
     state: watch::Sender<State>,
 }
 
@@ -206,6 +209,7 @@ impl Context {
         Ok(Self {
             cluster: Cluster::new(&settings)?,
             registry: settings.registry.clone().map(Registry::new).transpose()?,
+            departed: rows::Departed::default(),
             state: watch::Sender::default(),
             settings,
             engine,

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::message::Message;
 use super::{Context, dead_letters};
+use crate::barrier::Entered;
 use crate::receipts::Receipt;
 use crate::router::{self, Part};
 use crate::writer::Origin;
@@ -122,21 +123,23 @@ async fn scan(
 /// Queues the rows in their order, and waits for all.
 async fn write_each<'a>(
     context: &Context,
-    table: &LiveTable,
+    table: &Entered,
     rows: &RecordBatch,
     messages: impl Iterator<Item = &'a Message<'a>>,
 ) -> Result<()> {
     let base = table.table().base();
-    let mut writes = Vec::new();
+    let (mut writes, mut last) = (Vec::new(), None::<(Receipt, u128)>);
     for (row, message) in messages.enumerate() {
-        let receipt = receipt(message);
-        let fallback = (receipt.key % u128::from(base.settings().shards)) as usize;
-        let parts = router::split(&base, vec![rows.slice(row, 1)], None, fallback)?;
-        writes.extend(
-            parts
-                .into_iter()
-                .map(|part: Part| (part, Origin::Request(receipt))),
-        );
+        // A change of key is two rows, and each needs a key of its own.
+        let mut receipt = receipt(message);
+        let ordinal = last
+            .filter(|(last, _)| last.key == receipt.key)
+            .map_or(0, |(_, ordinal)| ordinal + 1);
+        last = Some((receipt, ordinal));
+        receipt.key = receipt.key.wrapping_add(ordinal);
+        let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(receipt))?;
+        let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
+        writes.extend(with_rows.map(|part| (part, Origin::Request(receipt))));
     }
     drop(base);
     let mut memory = Reservation::default();
@@ -168,6 +171,7 @@ fn receipt(message: &Message<'_>) -> Receipt {
         timestamp_ms,
         key,
         value,
+        ..
     } = message;
     let mut hash = Xxh3::new();
     hash.update(
@@ -185,5 +189,6 @@ fn receipt(message: &Message<'_>) -> Receipt {
         key: hash.digest128(),
         body: 0,
         at_ms: now_ms(),
+        stale: 0,
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use memwal_memtable::SharedMemTable;
-use memwal_merger::Backoff;
+use memwal_merger::{Backoff, count_failure};
 use memwal_table::{Error, GenerationRef, Result, Shard, StateFile};
 use memwal_wal::{Epoch, Position};
 use tokio::sync::{mpsc, watch};
@@ -75,8 +75,7 @@ impl Flusher {
                 Err(error) if error.is_fatal() => return Err(error),
                 Err(error) => error,
             };
-            tracing::warn!(table = %table.name(), shard = %self.shard.id(), "flush failed: {error}");
-            metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => "flush").increment(1);
+            count_failure(table, "flush", &error);
             self.flushed
                 .send_modify(|flushed| flushed.error = Some(error.of_job()));
             tokio::time::sleep(backoff.failed()).await;
@@ -96,7 +95,7 @@ impl Flusher {
             let bytes =
                 serde_json::to_vec(notes).map_err(|error| Error::Invalid(error.to_string()))?;
             self.shard
-                .write_state(table.base().settings().id, *file, bytes)
+                .write_state(table.base().settings().state_id(), *file, bytes)
                 .await?;
         }
         self.shard

@@ -1,5 +1,4 @@
 //! Turns the writes that are waiting into one log entry, and an entry back into its contents.
-//! There is no I/O here.
 
 use std::collections::HashMap;
 
@@ -10,10 +9,11 @@ use memwal_table::{Base, Error, Result};
 use memwal_wal::{EncodedEntry, Entry, Epoch};
 
 use super::ledger::{Draft, Ledger, Notes};
-use super::{Origin, Outcome, Write};
-use crate::Reservation;
+use super::whole::{self, Fate};
+use super::{Applied, Origin, Outcome, Shared, Write};
 use crate::marks::RowSource;
 use crate::receipts::Verdict;
+use crate::{Reservation, compute};
 
 const TABLE_KEY: &str = "memwal:table";
 const NOTES_KEY: &str = "memwal:notes";
@@ -39,30 +39,42 @@ pub(super) struct Contents {
 }
 
 impl Group {
-    pub(super) fn resolve(
+    /// Every earlier entry must have been applied, since these writes build on what is readable.
+    pub(super) async fn resolve(
         writes: Vec<Write>,
+        shared: &Shared,
         ledger: &Ledger,
-        base: &Base,
         epoch: Epoch,
     ) -> Result<Self> {
-        let mut draft = Draft::default();
-        let mut contents = Contents::default();
-        let mut outcomes = Vec::with_capacity(writes.len());
+        let base = shared.table.base();
+        let (mut draft, mut contents) = (Draft::default(), Contents::default());
+        let (mut outcomes, mut row_counts) = (
+            Vec::with_capacity(writes.len()),
+            Vec::with_capacity(writes.len()),
+        );
         for write in writes {
             let (outcome, batches) = admit(write.origin, write.batches, ledger, &mut draft)?;
-            for batch in &batches {
-                contents.batches.push(base.layout().to_stored(batch)?);
-            }
             if !batches.is_empty() {
                 contents.memory.absorb(write.memory);
             }
             outcomes.push(outcome);
+            row_counts.push(batches.iter().map(RecordBatch::num_rows).sum());
+            contents.batches.extend(batches);
         }
-        contents.batches = coalesce(contents.batches)?;
+        if whole::is_needed(&base, &contents.batches) {
+            let Some(fates) = whole::resolve(shared, &base, &mut contents, &mut draft).await?
+            else {
+                return Ok(Self {
+                    outcomes: vec![Outcome::NoRoom; outcomes.len()],
+                    logged: None,
+                });
+            };
+            count(&mut outcomes, &row_counts, &fates, &mut draft);
+        }
         contents.notes = draft.into_notes();
         let is_empty = contents.batches.is_empty() && contents.notes.is_empty();
         let logged = (!is_empty)
-            .then(|| contents.encode(base, epoch))
+            .then(|| compute(contents.memory.bytes(), || contents.encode(&base, epoch)))
             .transpose()?;
         Ok(Self { outcomes, logged })
     }
@@ -75,21 +87,48 @@ fn admit(
     ledger: &Ledger,
     draft: &mut Draft,
 ) -> Result<(Outcome, Vec<RecordBatch>)> {
+    let durable = |origin, stale: u32| {
+        Outcome::Durable(Applied {
+            origin,
+            stale: stale as usize,
+            had_nothing_to_keep: 0,
+        })
+    };
     Ok(match origin {
-        Origin::Anonymous => (Outcome::Durable(origin), batches),
+        Origin::Anonymous => (durable(origin, 0), batches),
         Origin::Request(offered) => match ledger.judge(offered, draft) {
-            Verdict::Write(receipt) => (Outcome::Durable(Origin::Request(receipt)), batches),
-            Verdict::Repeat(receipt) => (Outcome::Durable(Origin::Request(receipt)), Vec::new()),
+            Verdict::Write(receipt) => (durable(Origin::Request(receipt), 0), batches),
+            Verdict::Repeat(receipt) => {
+                (durable(Origin::Request(receipt), receipt.stale), Vec::new())
+            }
             Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
         },
         Origin::Records(spans, sources) => match ledger.admit(&spans, draft) {
             Some(firsts) => (
-                Outcome::Durable(Origin::Anonymous),
+                durable(Origin::Anonymous, 0),
                 past_marks(batches, &sources, &firsts)?,
             ),
             None => (Outcome::OutOfStep, Vec::new()),
         },
     })
+}
+
+/// Tells each write what became of its rows. A repeat comes after its original, and hears the same.
+fn count(outcomes: &mut [Outcome], row_counts: &[usize], mut fates: &[Fate], draft: &mut Draft) {
+    for (outcome, rows) in outcomes.iter_mut().zip(row_counts) {
+        let own = fates.split_off(..*rows).unwrap_or_default();
+        let with = |fate| own.iter().filter(|own| **own == fate).count();
+        if let Outcome::Durable(applied) = outcome {
+            applied.stale += with(Fate::Stale);
+            applied.had_nothing_to_keep = with(Fate::HadNothingToKeep);
+            if let Origin::Request(receipt) = &applied.origin
+                && let Some(pending) = draft.receipts.get_mut(&receipt.key)
+            {
+                pending.stale += applied.stale as u32;
+                applied.stale = pending.stale as usize;
+            }
+        }
+    }
 }
 
 fn past_marks(
@@ -108,8 +147,14 @@ fn past_marks(
 }
 
 impl Contents {
-    fn encode(self, base: &Base, epoch: Epoch) -> Result<Logged> {
-        let mut metadata = HashMap::from([(TABLE_KEY.to_owned(), base.settings().id.to_string())]);
+    fn encode(mut self, base: &Base, epoch: Epoch) -> Result<Logged> {
+        let stored = self
+            .batches
+            .iter()
+            .map(|batch| base.layout().to_stored(batch));
+        self.batches = coalesce(stored.collect::<Result<_>>()?)?;
+        let mut metadata =
+            HashMap::from([(TABLE_KEY.to_owned(), base.settings().state_id().to_string())]);
         if !self.notes.is_empty() {
             let notes = serde_json::to_string(&self.notes);
             metadata.insert(
@@ -127,8 +172,8 @@ impl Contents {
     /// The error completes the sentence "the entry ...".
     pub(super) fn decode(entry: Entry, base: &Base) -> std::result::Result<Self, String> {
         let table = entry.metadata.get(TABLE_KEY);
-        if table.is_some_and(|id| *id != base.settings().id.to_string()) {
-            return Err("belongs to another table".into());
+        if table.is_some_and(|id| *id != base.settings().state_id().to_string()) {
+            return Err("belongs to another table, or to another number of shards".into());
         }
         let notes = entry
             .metadata

@@ -17,7 +17,7 @@ use crate::receipts::Receipt;
 /// One shard's part of a request.
 #[derive(Debug)]
 pub(crate) struct Write {
-    /// Rows in the stored form.
+    /// Rows in the stored form, or partial ones.
     pub(crate) batches: Vec<RecordBatch>,
     pub(crate) origin: Origin,
     pub(crate) memory: Reservation,
@@ -36,11 +36,22 @@ pub(crate) enum Origin {
 /// A writer's answer, given only once whatever it rests on is durable.
 #[derive(Clone, Debug)]
 pub(crate) enum Outcome {
-    /// The rows are in the log, now or from before. Other shards must be given this origin.
-    Durable(Origin),
+    /// The rows are in the log, now or from before.
+    Durable(Applied),
+    /// Nothing was written, because there is no memory for the cells that the rows keep.
+    NoRoom,
     KeyReused,
     /// The records do not follow on from the shard's marks.
     OutOfStep,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Applied {
+    /// What the other shards must be given.
+    pub(crate) origin: Origin,
+    pub(crate) stale: usize,
+    /// The rows that kept a cell although their key had no row.
+    pub(crate) had_nothing_to_keep: usize,
 }
 
 pub(super) enum Command {
@@ -102,6 +113,10 @@ impl ShardWriter {
 
     pub(crate) fn mark(&self, partition: &Partition, start: Mark) -> Mark {
         self.marks.lock().get(partition, start)
+    }
+
+    pub(crate) fn marks(&self) -> Marks {
+        self.marks.lock().clone()
     }
 
     pub(crate) fn flush_error(&self) -> Option<Error> {

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use memwal_table::StateFile;
 use memwal_wal::Position;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
+use super::Shared;
+use crate::deletes::{Delete, Deletes};
 use crate::marks::{Marks, Span};
 use crate::receipts::{Receipt, Receipts, Verdict};
 
@@ -22,19 +24,22 @@ pub(super) struct Notes {
     pub(super) receipts: Vec<Receipt>,
     #[serde(default, skip_serializing_if = "Marks::is_empty")]
     pub(super) marks: Marks,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) deletes: Vec<Delete>,
 }
 
 impl Notes {
     pub(super) fn is_empty(&self) -> bool {
-        self.receipts.is_empty() && self.marks.is_empty()
+        self.receipts.is_empty() && self.marks.is_empty() && self.deletes.is_empty()
     }
 }
 
 /// The notes of a group that is not logged yet. Later writes of the group must see them.
 #[derive(Debug, Default)]
 pub(super) struct Draft {
-    receipts: HashMap<u128, Receipt>,
+    pub(super) receipts: HashMap<u128, Receipt>,
     marks: Marks,
+    pub(super) deletes: Vec<Delete>,
 }
 
 impl Draft {
@@ -42,6 +47,7 @@ impl Draft {
         Notes {
             receipts: self.receipts.into_values().collect(),
             marks: self.marks,
+            deletes: self.deletes,
         }
     }
 }
@@ -50,6 +56,7 @@ impl Draft {
 pub(super) struct Ledger {
     shard: u32,
     receipts: Arc<Mutex<Receipts>>,
+    deletes: Arc<RwLock<Deletes>>,
     /// Only the writer changes them. Sources read them, also while the writer waits on storage.
     marks: Arc<Mutex<Marks>>,
     unsaved: Notes,
@@ -58,11 +65,12 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn new(shard: u32, receipts: Arc<Mutex<Receipts>>) -> Self {
+    pub(super) fn new(shard: u32, shared: &Shared) -> Self {
         Self {
             shard,
-            receipts,
-            marks: Arc::default(),
+            receipts: shared.receipts.clone(),
+            deletes: shared.deletes.clone(),
+            marks: Mutex::new(shared.inheritance.marks.clone()).into(),
             unsaved: Notes::default(),
             chain: Vec::new(),
         }
@@ -92,6 +100,7 @@ impl Ledger {
         self.remember(&notes);
         self.unsaved.receipts.extend(notes.receipts);
         self.unsaved.marks.extend(notes.marks);
+        self.unsaved.deletes.extend(notes.deletes);
     }
 
     /// Takes in the next file of the chain.
@@ -110,6 +119,10 @@ impl Ledger {
             self.chain.clear();
             notes.receipts = self.receipts.lock().of_shard(self.shard);
             notes.marks = self.marks.lock().clone();
+            notes.deletes = self
+                .deletes
+                .read()
+                .chosen(|shard| shard == Some(self.shard));
         }
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };
@@ -119,6 +132,13 @@ impl Ledger {
 
     fn remember(&mut self, notes: &Notes) {
         self.marks.lock().extend(notes.marks.clone());
+        if !notes.deletes.is_empty() {
+            let mut deletes = self.deletes.write();
+            notes
+                .deletes
+                .iter()
+                .for_each(|delete| deletes.record(Some(self.shard), delete));
+        }
         let mut receipts = self.receipts.lock();
         for receipt in &notes.receipts {
             receipts.record(self.shard, *receipt);

@@ -10,22 +10,26 @@ mod group;
 mod handle;
 mod ledger;
 mod recovery;
+mod whole;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_merger::{Backoff, Merger};
+use memwal_query::TableReader;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Appender;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::TaskTracker;
 
-pub(crate) use handle::{Origin, Outcome, ShardWriter, Write};
+pub(crate) use handle::{Applied, Origin, Outcome, ShardWriter, Write};
 
 use crate::budget::Budget;
+use crate::deletes::Deletes;
+use crate::inheritance::Inheritance;
 use crate::receipts::Receipts;
 use buffer::Buffer;
 use flush::Frozen;
@@ -43,7 +47,12 @@ pub(crate) struct Shared {
     pub(crate) merger: Arc<Merger>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) receipts: Arc<Mutex<Receipts>>,
+    pub(crate) deletes: Arc<RwLock<Deletes>>,
+    pub(crate) inheritance: Inheritance,
+    pub(crate) reader: Arc<TableReader>,
     pub(crate) memtable_bytes: usize,
+    /// The most that one group's partial rows may take once they are whole.
+    pub(crate) completed_bytes: usize,
     pub(crate) tasks: TaskTracker,
     /// Where flushes run, apart from the threads that acknowledge.
     pub(crate) background: Handle,
@@ -129,7 +138,7 @@ impl Writer {
             return;
         }
         let (writes, replies): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
-        let outcomes = self.commit(writes, bytes).await;
+        let outcomes = self.commit(writes).await;
         self.stop_if_fatal(&outcomes);
         for (index, reply) in replies.into_iter().enumerate() {
             let outcome = outcomes.as_ref().map(|outcomes| outcomes[index].clone());
@@ -138,12 +147,11 @@ impl Writer {
     }
 
     /// All outcomes of a group stand or fall together, since later ones can rest on earlier ones.
-    async fn commit(&mut self, writes: Vec<Write>, bytes: usize) -> Result<Vec<Outcome>> {
+    async fn commit(&mut self, writes: Vec<Write>) -> Result<Vec<Outcome>> {
         self.settle().await?;
-        let base = self.shared.table.base();
         let (epoch, ledger) = (self.appender.epoch(), self.buffer.ledger());
         let Group { outcomes, logged } =
-            crate::compute(bytes, || Group::resolve(writes, ledger, &base, epoch))?;
+            Group::resolve(writes, &self.shared, ledger, epoch).await?;
         match logged {
             Some(logged) => {
                 self.in_doubt = Some(logged);

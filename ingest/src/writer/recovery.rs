@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_memtable::batch_bytes;
+use memwal_memtable::{MemTables, batch_bytes};
 use memwal_table::{Claim, Error, Result, Shard};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
@@ -19,7 +19,12 @@ const ENTRIES_READ_AHEAD: usize = 2;
 
 impl ShardWriter {
     /// Returns once every write that any earlier writer acknowledged is in this one's hands.
-    pub(crate) async fn start(shared: Arc<Shared>, index: usize, claim: Claim) -> Result<Self> {
+    pub(crate) async fn start(
+        shared: Arc<Shared>,
+        index: usize,
+        claim: Claim,
+        memtables: Arc<MemTables>,
+    ) -> Result<Self> {
         let table = shared.table.clone();
         let shard = table.shards()[index].clone();
         let Claim {
@@ -29,7 +34,10 @@ impl ShardWriter {
         } = claim;
         let ledger = load_ledger(&shared, index, replay_after).await?;
 
-        let unflushed = Arc::new(Unflushed::default());
+        let unflushed = Arc::new(Unflushed {
+            memtables,
+            ..Unflushed::default()
+        });
         let (frozen, queue) = mpsc::channel(1);
         let (commands, inbox) = mpsc::unbounded_channel();
         let (progress, flushed) = watch::channel(Flushed {
@@ -111,8 +119,8 @@ impl ShardWriter {
 
 async fn load_ledger(shared: &Shared, index: usize, position: Position) -> Result<Ledger> {
     let shard = &shared.table.shards()[index];
-    let table_id = shared.table.base().settings().id;
-    let mut ledger = Ledger::new(index as u32, shared.receipts.clone());
+    let table_id = shared.table.base().settings().state_id();
+    let mut ledger = Ledger::new(index as u32, shared);
     for file in shard.state_chain(table_id, position).await? {
         let notes = serde_json::from_slice(&shard.read_state(table_id, file).await?);
         let notes = notes

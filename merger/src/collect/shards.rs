@@ -59,7 +59,7 @@ impl ShardCollector {
             let Some(manifest) = history.settled(shard.manifest(), self.grace) else {
                 continue;
             };
-            let table_id = table.base().settings().id;
+            let table_id = table.base().settings().state_id();
             let in_use = table
                 .in_use()
                 .into_iter()

@@ -91,7 +91,7 @@ impl From<TableError> for ApiError {
         let with = |status| Self::new(status, &error);
         match error {
             TableError::Invalid(_) => with(StatusCode::BAD_REQUEST),
-            TableError::NotFound => with(StatusCode::NOT_FOUND),
+            TableError::NotFound | TableError::NoSuchColumn(_) => with(StatusCode::NOT_FOUND),
             TableError::Conflict(_) => with(StatusCode::CONFLICT),
             TableError::Fenced(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("moved"),
             TableError::Damaged(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("stopped"),

@@ -2,7 +2,6 @@
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
-use bytes::Bytes;
 use memwal_table::TableName;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -38,6 +37,19 @@ impl Name {
     }
 }
 
+/// A table's name, and a column's.
+pub(super) struct ColumnPath(pub(super) Name, pub(super) String);
+
+impl<S: Send + Sync> FromRequestParts<S> for ColumnPath {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = Path::from_request_parts(parts, state).await;
+        path.map(|Path((table, column))| Self(Name(table), column))
+            .map_err(ApiError::bad_request)
+    }
+}
+
 /// A table's name, and the segments after `rows/`.
 pub(super) struct KeyPath(pub(super) Name, pub(super) KeySegments);
 
@@ -67,14 +79,13 @@ impl<S: Send + Sync> FromRequestParts<S> for KeyPath {
 
 impl KeySegments {
     /// The key as a row of strings, which every type of key column accepts.
-    pub(super) fn to_json(&self, key: &[String]) -> Result<Bytes> {
+    pub(super) fn to_object(&self, key: &[String]) -> Result<serde_json::Value> {
         if self.0.len() != key.len() {
             return Err(ApiError::bad_request(format!(
                 "its key is {key:?}, and the path needs one segment for each"
             )));
         }
-        let row: serde_json::Value = key.iter().cloned().zip(self.0.iter().cloned()).collect();
-        Ok(row.to_string().into())
+        Ok(key.iter().cloned().zip(self.0.iter().cloned()).collect())
     }
 }
 

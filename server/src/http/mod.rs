@@ -19,7 +19,7 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
+use axum::routing::{delete, get, patch, post};
 use memwal_ingest::{Engine, Sources};
 use memwal_query::Runner;
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -70,6 +70,11 @@ impl App {
             )
             .route("/tables/{table}/rows", post(rows::write))
             .route("/tables/{table}/rows/{*key}", delete(rows::delete))
+            .route("/tables/{table}/backfill", post(rows::backfill))
+            .route(
+                "/tables/{table}/columns/{column}",
+                patch(tables::change_column).delete(tables::drop_column),
+            )
             .route("/tables/{table}/sync", post(tables::sync))
             .route("/tables/{table}/optimize", post(tables::optimize))
             .route("/tables/{table}/resume", post(tables::resume))

@@ -125,7 +125,10 @@ pub(super) async fn row(
             app.readers.get(&table).await?,
             parameters::<When>(&parts)?.at()?,
         );
-        let key = segments.to_json(&reader.table().base().settings().key)?;
+        let key = segments
+            .to_object(&reader.table().base().settings().key)?
+            .to_string()
+            .into();
         let keys = decode_keys(&app, &reader, key)?;
         let as_json = async move {
             let rows = reader

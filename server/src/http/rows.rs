@@ -8,6 +8,7 @@ use memwal_decode::{Body, Format, OnError, ReadOptions};
 use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
 use memwal_table::{Definition, TableName};
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::Shared;
 use super::body::Incoming;
@@ -34,6 +35,7 @@ struct Parameters {
 #[serde(rename_all = "lowercase")]
 enum OpName {
     Upsert,
+    Patch,
     Delete,
 }
 
@@ -47,7 +49,6 @@ enum OnErrorName {
 #[derive(Serialize)]
 pub(super) struct Reply {
     accepted: usize,
-    /// Only a sequence column makes rows stale, and no table has one yet.
     stale: usize,
     rejected: Vec<ApiError>,
     /// Given when there are more than `rejected` lists.
@@ -57,21 +58,53 @@ pub(super) struct Reply {
     created: Option<Definition>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     left_out: Vec<String>,
+    /// Only for a backfill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unknown_keys: Option<Vec<Box<RawValue>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unknown_count: Option<usize>,
 }
 
 pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> Result<Json<Reply>> {
+    Ok(Json(
+        receive(&app.engine, name, request, Op::Upsert)
+            .await?
+            .into(),
+    ))
+}
+
+pub(super) async fn backfill(
+    State(app): Shared,
+    name: Name,
+    request: Request,
+) -> Result<Json<Reply>> {
+    let mut written = receive(&app.engine, name, request, Op::Backfill).await?;
+    let keys = std::mem::take(&mut written.unknown_keys)
+        .into_iter()
+        .filter_map(|key| RawValue::from_string(key).ok());
+    Ok(Json(Reply {
+        unknown_keys: Some(keys.collect()),
+        unknown_count: Some(written.unknown_count),
+        ..written.into()
+    }))
+}
+
+/// `route_op` is what the route does if the request names no `op`.
+async fn receive(engine: &Engine, name: Name, request: Request, route_op: Op) -> Result<Written> {
     let (parts, body) = request.into_parts();
     let mut incoming = Incoming::new(&parts, body);
     let written = name
-        .on_table(async |table| write_body(&app.engine, &table, &parts, &mut incoming).await)
+        .on_table(async |table| write_body(engine, &table, &parts, &mut incoming, route_op).await)
         .await;
     incoming.discard().await;
-    Ok(Json(written?.into()))
+    written
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct NoParameters {}
+struct DeleteParameters {
+    sequence: Option<String>,
+}
 
 pub(super) async fn delete(
     State(app): Shared,
@@ -79,18 +112,24 @@ pub(super) async fn delete(
     parts: Parts,
 ) -> Result<Json<Reply>> {
     name.on_table(async |table| {
-        let NoParameters {} = parameters(&parts)?;
-        let key = app
+        let DeleteParameters { sequence } = parameters(&parts)?;
+        let settings = app
             .engine
             .table(&table)
             .await?
             .table()
             .base()
             .settings()
-            .key
             .clone();
+        let mut row = segments.to_object(&settings.key)?;
+        if let Some(value) = sequence {
+            let column = settings
+                .sequence
+                .ok_or_else(|| ApiError::bad_request("it has no sequence column"))?;
+            row[column] = value.into();
+        }
         let mut request = WriteRequest::new(
-            Body::new(segments.to_json(&key)?, Format::Json),
+            Body::new(row.to_string().into(), Format::Json),
             Reservation::default(),
         );
         (request.op, request.idempotency_key) = (Op::Delete, idempotency_key(&parts.headers)?);
@@ -103,7 +142,9 @@ impl From<Written> for Reply {
     fn from(written: Written) -> Self {
         Self {
             accepted: written.accepted,
-            stale: 0,
+            stale: written.stale,
+            unknown_keys: None,
+            unknown_count: None,
             rejected_count: Some(written.rejected_count)
                 .filter(|count| *count > written.rejected.len()),
             rejected: written.rejected.into_iter().map(ApiError::from).collect(),
@@ -125,6 +166,7 @@ async fn write_body(
     table: &TableName,
     parts: &Parts,
     incoming: &mut Incoming,
+    route_op: Op,
 ) -> Result<Written> {
     let Parameters {
         op,
@@ -138,6 +180,11 @@ async fn write_body(
         dates,
         epoch,
     } = parameters(parts)?;
+    if route_op == Op::Backfill && (op.is_some() || key.is_some() || create) {
+        return Err(ApiError::bad_request(
+            "a backfill takes no `op`, `key` or `create`",
+        ));
+    }
     let declared = Declared::new(&parts.headers)?;
     let options = [
         ("delimiter", &delimiter.or_else(|| declared.delimiter())),
@@ -155,9 +202,11 @@ async fn write_body(
         .read(engine.options().request_bytes, Some((engine, &mut memory)))
         .await?;
     let mut request = WriteRequest::new(declared.body(bytes)?.with_options(options), memory);
-    if let Some(OpName::Delete) = op {
-        request.op = Op::Delete;
-    }
+    request.op = op.map_or(route_op, |op| match op {
+        OpName::Upsert => Op::Upsert,
+        OpName::Patch => Op::Patch,
+        OpName::Delete => Op::Delete,
+    });
     if let Some(OnErrorName::Skip) = on_error {
         request.on_error = OnError::Skip;
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use memwal_ingest::{LiveTable, Status};
+use memwal_ingest::{ColumnChange, LiveTable, Status};
 use memwal_table::{Definition, TableName};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Shared;
 use super::error::{ApiError, Result};
-use super::extract::{Document, Name};
+use super::extract::{ColumnPath, Document, Name};
 
 #[derive(Serialize)]
 pub(super) struct Description {
@@ -79,6 +79,33 @@ pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Value>> 
         }
         app.engine.drop_table(&name).await?;
         Ok(Json(json!({ "dropped": name.as_str() })))
+    })
+    .await
+}
+
+pub(super) async fn change_column(
+    State(app): Shared,
+    ColumnPath(name, column): ColumnPath,
+    Document(change): Document<ColumnChange>,
+) -> Result<Json<Description>> {
+    name.on_table(async |name| {
+        Ok(Json(Description::new(
+            &name,
+            &Ok(app.engine.change_column(&name, &column, &change).await?),
+        )))
+    })
+    .await
+}
+
+pub(super) async fn drop_column(
+    State(app): Shared,
+    ColumnPath(name, column): ColumnPath,
+) -> Result<Json<Description>> {
+    name.on_table(async |name| {
+        Ok(Json(Description::new(
+            &name,
+            &Ok(app.engine.drop_column(&name, &column).await?),
+        )))
     })
     .await
 }

@@ -5,6 +5,7 @@ use arrow::array::AsArray;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
 
+use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::DataFile;
 use memwal_memtable::Keys;
 use object_store::path::Path;
@@ -89,7 +90,13 @@ impl StoredGeneration {
         let tombstone = schema.field(TOMBSTONE).map(|field| field.id);
         schema.fields.retain(|field| field.name != TOMBSTONE);
         let manifest = base.dataset().manifest();
-        let fits = schema.field_ids() == manifest.schema.field_ids()
+        let types = |schema: &LanceSchema| {
+            schema
+                .fields_pre_order()
+                .map(|field| (field.id, field.logical_type.clone()))
+                .collect::<Vec<_>>()
+        };
+        let fits = types(&schema) == types(&manifest.schema)
             && file.file_version().ok()? == manifest.data_storage_format.version;
 
         let columns = file.fields.iter().zip(file.column_indices.iter());

@@ -44,7 +44,14 @@ impl Base {
 
     /// For each bucket of a keyed table, the indices of the rows that belong to it, ascending.
     pub fn route(&self, stored: &RecordBatch) -> Result<Vec<UInt32Array>> {
-        let settings = self.settings();
+        self.route_among(stored, self.settings().shards)
+    }
+
+    /// Like [`Self::route`], as it was when the table had this many shards.
+    pub fn route_among(&self, stored: &RecordBatch, shards: u32) -> Result<Vec<UInt32Array>> {
+        let mut settings = self.settings().clone();
+        settings.shards = shards;
+        let settings = &settings;
         let mut rows_by_bucket = vec![Vec::new(); settings.shards as usize];
         if let Some(mut spec) = sharding_spec(self.dataset().schema(), settings) {
             spec.fields[0]

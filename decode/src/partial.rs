@@ -1,0 +1,57 @@
+//! Rows that give only some of their columns, and leave the others as they are stored.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, StructArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{DataType, Field, Schema};
+
+use crate::Error;
+
+/// The last column of a batch of partial rows: a struct with a flag for each other column, set in the
+/// rows that keep it. A column that all rows keep is left out. No table can have a column of this name.
+pub const KEPT_COLUMN: &str = "memwal.kept";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Partial {
+    pub(crate) key: Vec<String>,
+    /// Otherwise an absent field is null, and only [`crate::Value::Unchanged`] keeps a cell.
+    pub(crate) absent_keeps: bool,
+}
+
+impl Partial {
+    pub(crate) fn may_keep(&self, field: &Field) -> bool {
+        !self.key.contains(field.name())
+    }
+}
+
+/// `columns` has, for each field of `schema` that some row gives, its cells and the rows that keep it.
+pub(crate) fn to_batch(
+    schema: &Schema,
+    columns: Vec<Option<(ArrayRef, BooleanBuffer)>>,
+    rows: usize,
+) -> Result<RecordBatch, Error> {
+    let (mut fields, mut cells, mut flag_fields, mut flags) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (field, column) in schema.fields().iter().zip(columns) {
+        if let Some((values, kept)) = column {
+            let field = field.as_ref().clone().with_nullable(true);
+            flag_fields.push(field.clone().with_data_type(DataType::Boolean));
+            flags.push(Arc::new(BooleanArray::from(kept)) as ArrayRef);
+            fields.push(field);
+            cells.push(values);
+        }
+    }
+    fields.push(Field::new_struct(KEPT_COLUMN, flag_fields.clone(), false));
+    cells.push(Arc::new(StructArray::try_new_with_length(
+        flag_fields.into(),
+        flags,
+        None,
+        rows,
+    )?));
+    Ok(RecordBatch::try_new_with_options(
+        Schema::new(fields).into(),
+        cells,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )?)
+}

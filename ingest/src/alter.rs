@@ -1,0 +1,180 @@
+//! Changes to a table's columns, settings and shards, while it takes writes.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{Field, Schema};
+use memwal_decode::{Target, Widening};
+use memwal_table::{Base, Definition, Error as TableError, TableName};
+use serde::Deserialize;
+
+use crate::barrier::Paused;
+use crate::inheritance::Inheritance;
+use crate::writer::ShardWriter;
+use crate::{Engine, LiveTable, Result, now_ms};
+
+/// A new name for a column, a wider type, or both.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ColumnChange {
+    #[serde(alias = "rename")]
+    pub name: Option<String>,
+    #[serde(rename = "type")]
+    pub type_name: Option<String>,
+}
+
+impl LiveTable {
+    /// `target`, stopping at a value that needs a wider column if the table would give it one.
+    pub(crate) fn widening(&self, base: &Base, target: Target) -> Target {
+        let unwidenable = self.unwidenable.lock();
+        target.widening(|column| match base.settings().widening(column) {
+            Widening::Kind if unwidenable.contains(column.name()) => Widening::Width,
+            allowed => allowed,
+        })
+    }
+}
+
+impl Engine {
+    /// Applies a definition to a table that exists. If any part of it is not allowed, nothing changes.
+    pub(crate) async fn alter(
+        &self,
+        table: Arc<LiveTable>,
+        definition: &Definition,
+    ) -> Result<Arc<LiveTable>> {
+        let (base, mut rest) = (table.table().base(), definition.clone());
+        let shards = rest
+            .shards
+            .take()
+            .filter(|shards| *shards != base.settings().shards);
+        shards.map(|shards| base.check_shards(shards)).transpose()?;
+        let needs_pause = shards.is_some()
+            || !base.columns_to_widen(&rest)?.is_empty()
+            || (rest.sequence.is_some() && rest.sequence != base.settings().sequence);
+        drop(base);
+        if !needs_pause {
+            table.alter(&rest).await?;
+            return Ok(table);
+        }
+        let paused = self.pause(table).await?;
+        for column in paused.table().base().columns_to_widen(&rest)? {
+            paused.table().widen_column(&column).await?;
+        }
+        paused.alter(&rest).await?;
+        match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
+            Some(shards) => self.reshard(paused, shards).await,
+            None => Ok(paused.table),
+        }
+    }
+
+    /// Widens a column, then renames it. Both are checked before either is done.
+    pub async fn change_column(
+        &self,
+        table: &TableName,
+        column: &str,
+        change: &ColumnChange,
+    ) -> Result<Arc<LiveTable>> {
+        if change.name.is_none() && change.type_name.is_none() {
+            return Err(TableError::Invalid(
+                "give the column's new `name`, its new `type`, or both".into(),
+            )
+            .into());
+        }
+        let new_name = change.name.as_deref().filter(|name| *name != column);
+        let plan = |base: &Base| {
+            base.column(column)?;
+            new_name
+                .map(|name| base.check_rename(column, name))
+                .transpose()?;
+            let definition = change
+                .type_name
+                .as_ref()
+                .map(|type_name| Definition::of_column(column, type_name));
+            definition.map_or(Ok(Vec::new()), |definition| {
+                base.columns_to_widen(&definition)
+            })
+        };
+        let table = self.table(table).await?;
+        plan(&table.table().base())?;
+        let paused = self.pause(table).await?;
+        for wider in plan(&paused.table().base())? {
+            paused.table().widen_column(&wider).await?;
+        }
+        if let Some(name) = new_name {
+            paused.table().rename_column(column, name).await?;
+        }
+        paused.unwidenable.lock().clear();
+        Ok(paused.table)
+    }
+
+    pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
+        let table = self.table(table).await?;
+        table.table().base().column(column)?;
+        let paused = self.pause(table).await?;
+        paused.table().drop_column(column).await?;
+        paused.unwidenable.lock().clear();
+        Ok(paused.table)
+    }
+
+    /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
+    /// rows are rejected from now on. The caller must have left the table.
+    pub(crate) async fn widen_for_rows(
+        &self,
+        table: Arc<LiveTable>,
+        wanted: &Schema,
+        name: &str,
+    ) -> Result<()> {
+        let column: &Field = wanted.field_with_name(name)?;
+        let paused = self.pause(table).await?;
+        match paused.table().widen_column(column).await {
+            Err(error @ TableError::Conflict(_))
+                if paused.unwidenable.lock().insert(name.into()) =>
+            {
+                tracing::warn!(table = %paused.name(), "{error}")
+            }
+            Err(TableError::NoSuchColumn(_)) => {}
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    /// Writes that wait at the barrier find the table closed, and go on to its successor.
+    async fn reshard(&self, paused: Paused, shards: u32) -> Result<Arc<LiveTable>> {
+        let _catalog = self.lock_catalog().await?;
+        paused.table().check_running()?;
+        let (shared, routed) = (
+            &paused.shared,
+            paused.table().base().settings().shards as usize,
+        );
+        let marks = paused
+            .writers
+            .iter()
+            .take(routed)
+            .map(ShardWriter::marks)
+            .collect();
+        let (receipts, deletes) = (
+            shared.receipts.lock().all(),
+            shared.deletes.read().chosen(|_| true),
+        );
+        let inheritance = Inheritance::new(
+            shared.inheritance.eras.clone(),
+            marks,
+            receipts,
+            deletes,
+            now_ms(),
+        );
+        let inheritance = serde_json::to_vec(&inheritance)
+            .map_err(|error| TableError::Invalid(error.to_string()))?;
+
+        paused.close(TableError::Resharded).await;
+        let switched = paused.table().reshard(shards, inheritance).await;
+        if let Err(fatal) = switched.as_ref().map_err(Clone::clone)
+            && fatal.is_fatal()
+        {
+            self.set_slot(paused.name(), Err(fatal.clone()));
+            return Err(fatal.into());
+        }
+        // After any other failure the switch may have landed or not, and storage knows which.
+        let reopened = self.open(paused.name()).await;
+        Ok(switched.and(reopened)?)
+    }
+}

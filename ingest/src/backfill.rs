@@ -1,0 +1,173 @@
+//! Writes some columns of existing rows straight into the base table.
+//!
+//! The table is paused meanwhile. So a backfill comes after every write that was acknowledged before
+//! it, and before every write that is acknowledged after.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use memwal_decode::{Error as DecodeError, write_json_row};
+use memwal_memtable::{Key, batch_bytes};
+use memwal_table::{Error as TableError, conform_column};
+
+use crate::barrier::{Entered, Paused};
+use crate::receipts::{Receipt, Verdict};
+use crate::resolve::Changes;
+use crate::router::Part;
+use crate::writer::Origin;
+use crate::{Engine, Error, Reservation, Result, WriteRequest, Written};
+
+const MAX_LISTED_KEYS: usize = 1000;
+const MAX_ATTEMPTS: usize = 20;
+
+impl Engine {
+    pub(crate) async fn backfill(
+        &self,
+        table: Entered,
+        mut request: WriteRequest,
+        batches: Vec<RecordBatch>,
+        written: &mut Written,
+    ) -> Result<()> {
+        let decoded_for = table.table().base().layout().clone();
+        let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
+        self.reserve_rows(&mut request.memory, bytes).await?;
+        let table = self.pause(table.leave()).await?;
+        let now = table.table().base().layout().clone();
+        // While we waited, a column may have been dropped and its id given to another.
+        let is_same =
+            |old: &arrow::datatypes::FieldRef| now.columns().fields().find(old.name()).is_some();
+        if !decoded_for.columns().fields().iter().all(is_same) {
+            return Err(Error::Overloaded("the table's columns have just changed"));
+        }
+
+        let receipt = request.receipt();
+        let earlier = receipt
+            .map(|receipt| table.earlier_backfill(receipt))
+            .transpose()?
+            .flatten();
+        for attempts_left in (0..MAX_ATTEMPTS).rev() {
+            match self
+                .overwrite(&table, &batches, earlier.is_none(), written)
+                .await
+            {
+                Err(Error::Table(TableError::CommitLost)) if attempts_left > 0 => {}
+                outcome => {
+                    outcome?;
+                    break;
+                }
+            }
+        }
+        written.stale = earlier.map_or(written.stale, |receipt| receipt.stale as usize);
+        // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
+        if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
+            let home = Part {
+                shard: receipt.home(table.table().base().settings().shards),
+                batches: Vec::new(),
+            };
+            table
+                .write_parts(
+                    vec![home],
+                    Origin::Request(Receipt {
+                        stale: written.stale as u32,
+                        ..receipt
+                    }),
+                    Reservation::default(),
+                )
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
+    async fn overwrite(
+        &self,
+        table: &Paused,
+        batches: &[RecordBatch],
+        is_new: bool,
+        written: &mut Written,
+    ) -> Result<()> {
+        let _turn = table.table().turn().await;
+        let base = table.table().refresh().await?;
+        let changes = Changes::look_up(table.reader(), &base, batches).await?;
+        if changes.found.base().version() != base.version() {
+            return Err(TableError::CommitLost.into());
+        }
+        let order = changes.order(&base, || |_: Key<'_>| None).await?;
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            (0..order.is_stale.len()).partition(|row| changes.found.has_row(*row));
+        let as_json = |row: &usize| {
+            let mut key = String::new();
+            write_json_row(&mut key, &changes.key_rows, *row);
+            key
+        };
+        written.unknown_keys = unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect();
+        written.unknown_count = unknown.len();
+        written.stale = known.iter().filter(|row| order.is_stale[**row]).count();
+
+        let mut given = Vec::new();
+        for (position, column) in base
+            .layout()
+            .nullable()
+            .fields()
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| !base.settings().key.contains(column.name()))
+        {
+            let cells = batches
+                .iter()
+                .map(|batch| conform_column(batch, column))
+                .collect::<memwal_table::Result<Vec<_>>>()?;
+            given.extend(cells.iter().any(Option::is_some).then_some(position));
+        }
+        if !is_new || given.is_empty() || known.len() == written.stale {
+            return Ok(());
+        }
+        let columns = Arc::new(base.layout().nullable().project(&given)?);
+        let completed = changes
+            .complete(&order, &columns, self.options().limits.decoded_bytes)
+            .await?;
+        let completed = completed.ok_or_else(|| {
+            DecodeError::TooLarge(
+                "these columns would not fit in memory; send fewer rows at a time".into(),
+            )
+        })?;
+        let addresses: Vec<_> = completed
+            .rows
+            .iter()
+            .map(|row| changes.found.address(*row))
+            .collect();
+        let values = filter_record_batch(
+            &completed.cells,
+            &addresses.iter().map(Option::is_some).collect(),
+        )?;
+        let addresses: Vec<_> = addresses.into_iter().flatten().collect();
+        table
+            .table()
+            .overwrite_cells(&base, &addresses, &values)
+            .await?;
+        table.shared.merger.wake();
+        Ok(())
+    }
+}
+
+impl Paused {
+    /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
+    fn earlier_backfill(&self, offered: Receipt) -> Result<Option<Receipt>> {
+        let home = offered.home(self.table().base().settings().shards);
+        let inherited = self
+            .shared
+            .inheritance
+            .eras
+            .iter()
+            .find_map(|era| era.request(offered));
+        match inherited.map_or_else(
+            || self.shared.receipts.lock().judge(home as u32, offered),
+            |logged| logged.receipt.judge(offered, true),
+        ) {
+            Verdict::Write(_) => Ok(None),
+            Verdict::Repeat(receipt) => Ok(Some(receipt)),
+            Verdict::OtherBody => Err(Error::KeyReused),
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! Fits a request's body to its table, and the table to the body: creating it, adding columns and
+//! widening them. A request that is going to be refused changes nothing.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use memwal_decode::{
+    Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
+};
+use memwal_table::{Base, Error as TableError, TableName, as_inferred, extended, with_type_at};
+use tokio::sync::SemaphorePermit;
+
+use crate::barrier::Entered;
+use crate::{Engine, Error, LiveTable, Op, Result, WriteRequest, compute};
+
+/// Smaller bodies are decoded without waiting for a turn.
+const LARGE_BODY_BYTES: usize = 4 << 10;
+
+/// What rows of this kind are decoded into, in a table with these columns.
+pub(crate) fn target(
+    op: Op,
+    columns: &SchemaRef,
+    key: &[String],
+    sequence: Option<&String>,
+    unknown_fields: UnknownFields,
+    limits: Limits,
+) -> Target {
+    if op != Op::Delete && sequence.is_none() {
+        return with_op(
+            op,
+            key,
+            Target::new(columns.clone(), unknown_fields, limits),
+        );
+    }
+    // Only a delete may have a null for its sequence.
+    let adjust = |field: &FieldRef| match sequence == Some(field.name()) {
+        true => Some(
+            field
+                .as_ref()
+                .clone()
+                .with_nullable(op == Op::Delete)
+                .into(),
+        ),
+        false => (op != Op::Delete || key.contains(field.name())).then(|| field.clone()),
+    };
+    let schema = Schema::new(
+        columns
+            .fields()
+            .iter()
+            .filter_map(adjust)
+            .collect::<Vec<FieldRef>>(),
+    );
+    with_op(
+        op,
+        key,
+        Target::new(
+            schema.into(),
+            if op == Op::Delete {
+                UnknownFields::Ignore
+            } else {
+                unknown_fields
+            },
+            limits,
+        ),
+    )
+}
+
+fn with_op(op: Op, key: &[String], target: Target) -> Target {
+    match op {
+        Op::Patch | Op::Backfill => target.partial(key, true),
+        Op::Upsert | Op::Delete => target,
+    }
+}
+
+impl Engine {
+    /// The turn is held until the budget covers the result, which may be far larger than the body.
+    pub(crate) async fn unpack(&self, request: &mut WriteRequest) -> Result<()> {
+        let (_turn, cost) = self.turn_for(&request.body).await;
+        request.body = compute(cost, || request.body.unpacked(self.options().request_bytes))?;
+        let bytes = request.body.bytes().len();
+        if bytes > request.memory.bytes() {
+            self.reserve(&mut request.memory, bytes).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn table_for(
+        &self,
+        name: &TableName,
+        request: &WriteRequest,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let found = self.table(name).await;
+        let declared = self.options().tables.contains_key(name).then(Vec::new);
+        let Some(key) = request.create_with_key.as_ref().or(declared.as_ref()) else {
+            return Ok((found?, false));
+        };
+        let (table, created) = match found {
+            Err(Error::Table(TableError::NotFound))
+                if matches!(request.op, Op::Upsert | Op::Patch) =>
+            {
+                let declared = self.declared_columns(name)?;
+                let named = if key.is_empty() {
+                    self.declared_key(name)
+                } else {
+                    key
+                };
+                let definition =
+                    self.definition_for(name, &self.infer(request, &declared, named).await?, key)?;
+                let (key, sequence) = (
+                    definition.key.as_deref().unwrap_or_default(),
+                    definition.sequence.as_ref(),
+                );
+                if request.op == Op::Patch && key.is_empty() {
+                    return Err(needs_key());
+                }
+                let columns = self.checked(definition.schema()?)?;
+                self.decode(
+                    request,
+                    target(
+                        Op::Upsert,
+                        &columns,
+                        key,
+                        sequence,
+                        UnknownFields::Reject,
+                        self.options().limits,
+                    ),
+                )
+                .await?;
+                self.create_from_rows(name, &definition).await?
+            }
+            found => (found?, false),
+        };
+        let stored_key = table.table().base().settings().key.clone();
+        if !key.is_empty() && key != &stored_key {
+            return Err(
+                TableError::Conflict(format!("its key is {stored_key:?}, not {key:?}")).into(),
+            );
+        }
+        Ok((table, created))
+    }
+
+    /// Decodes into the table's columns, once it has those that the rows need and it may have.
+    pub(crate) async fn decode_for(
+        &self,
+        mut table: Arc<LiveTable>,
+        request: &WriteRequest,
+    ) -> Result<(Entered, Decoded)> {
+        let mut has_grown = false;
+        loop {
+            let entered = self.enter(table).await?;
+            let base = entered.table().base();
+            if request.op != Op::Upsert && !base.layout().is_keyed() {
+                return Err(needs_key());
+            }
+            let (wanted, widened, decoded) = self
+                .try_columns(&entered, &base, request, has_grown)
+                .await?;
+            if Arc::ptr_eq(&wanted, base.layout().columns()) {
+                return Ok((entered, decoded));
+            }
+            drop((decoded, base));
+            if widened.is_empty() {
+                entered.table().add_fields(&wanted).await?;
+                has_grown = true;
+            }
+            table = entered.leave();
+            for column in widened {
+                self.widen_for_rows(table.clone(), &wanted, &column).await?;
+            }
+        }
+    }
+
+    /// Decodes into columns that grow until the rows fit. Returns them, and the names of those widened.
+    async fn try_columns(
+        &self,
+        table: &LiveTable,
+        base: &Base,
+        request: &WriteRequest,
+        has_grown: bool,
+    ) -> Result<(SchemaRef, Vec<String>, Decoded)> {
+        let (settings, mut columns, mut widened) =
+            (base.settings(), base.layout().columns().clone(), Vec::new());
+        let mut unknown_fields = if settings.evolve && !has_grown {
+            UnknownFields::Report
+        } else {
+            UnknownFields::Reject
+        };
+        let sequence = base.sequence()?.map(|column| column.name());
+        loop {
+            let plain = target(
+                request.op,
+                &columns,
+                &settings.key,
+                sequence,
+                unknown_fields,
+                self.options().limits,
+            );
+            match self.decode(request, table.widening(base, plain)).await {
+                Err(Error::Decode(DecodeError::NewFields)) => {
+                    columns = self.checked(extended(
+                        &columns,
+                        &self.infer(request, &columns, &[]).await?,
+                    ))?;
+                    unknown_fields = UnknownFields::Reject;
+                }
+                Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
+                    columns = with_type_at(&columns, &path, &to).into();
+                    widened.extend(
+                        path.into_iter()
+                            .next()
+                            .filter(|name| base.column(name).is_ok() && !widened.contains(name)),
+                    );
+                }
+                decoded => return Ok((columns, widened, decoded?)),
+            }
+        }
+    }
+
+    fn checked(&self, columns: Schema) -> Result<SchemaRef> {
+        let limit = self.options().limits.columns;
+        if columns.fields().len() > limit {
+            return Err(DecodeError::TooLarge(format!("more than {limit} columns")).into());
+        }
+        Ok(columns.into())
+    }
+
+    async fn infer(
+        &self,
+        request: &WriteRequest,
+        known: &Schema,
+        key: &[String],
+    ) -> Result<Schema> {
+        let mut inference = Inference::for_table(known, key, &self.options().limits);
+        self.read_body(request, |body| inference.observe_body(body))
+            .await?;
+        Ok(as_inferred(&inference.finish()))
+    }
+
+    async fn decode(&self, request: &WriteRequest, target: Target) -> Result<Decoded> {
+        self.read_body(request, |body| body.decode(&target, request.on_error))
+            .await
+    }
+
+    async fn read_body<T>(
+        &self,
+        request: &WriteRequest,
+        read: impl FnOnce(&Body) -> std::result::Result<T, memwal_decode::Error>,
+    ) -> Result<T> {
+        let (_turn, cost) = self.turn_for(&request.body).await;
+        Ok(compute(cost, || read(&request.body))?)
+    }
+
+    /// Waits for a turn if reading the body may be much work, and says how much.
+    async fn turn_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
+        let may_inflate = body.is_compressed() || body.format() == Some(Format::Parquet);
+        let cost = if may_inflate {
+            usize::MAX
+        } else {
+            body.bytes().len()
+        };
+        match cost > LARGE_BODY_BYTES {
+            true => (self.resources.decoders.acquire().await.ok(), cost),
+            false => (None, cost),
+        }
+    }
+}
+
+fn needs_key() -> Error {
+    TableError::Invalid("it has no key, so rows cannot be deleted or changed".into()).into()
+}

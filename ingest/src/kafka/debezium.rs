@@ -1,0 +1,182 @@
+//! What one of Debezium's change events asks for. There is no I/O here.
+
+use arrow::datatypes::DataType;
+use memwal_decode::{ConnectRecord, ConnectRow, Value, parse_json};
+
+use super::config::OnTruncate;
+use super::message::{Change, Fields, Message, Reader};
+
+impl<'a> Reader<'a> {
+    pub(super) fn read_debezium(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
+        let Some(mut event) = message
+            .value
+            .map(|bytes| self.record(bytes))
+            .transpose()?
+            .flatten()
+        else {
+            // A tombstone follows its delete. If it does not name the table's key, that has done all.
+            let delete = self
+                .key_row(message)?
+                .and_then(|key| self.only_key(&key.fields));
+            return Ok(Change {
+                delete,
+                ..Change::default()
+            });
+        };
+        let op = match event.get("op") {
+            Some(Value::Quoted(op) | Value::Text(op)) => op.to_string(),
+            _ => return Err("the value is not a Debezium change event: it has no `op`".into()),
+        };
+        let mut change = Change::default();
+        match op.as_str() {
+            "t" => change.is_truncate = self.settings.on_truncate == OnTruncate::Stop,
+            // A logical decoding message changes no row.
+            "m" => {}
+            "u" | "d" if self.key.is_empty() && self.columns.is_some() => {
+                return Err("it updates or deletes a row, but the table has no key".into());
+            }
+            "d" => {
+                let key = self
+                    .key_row(message)?
+                    .and_then(|key| self.only_key(&key.fields));
+                let key = match key {
+                    Some(key) => Some(key),
+                    None => self
+                        .row(&mut event, "before")?
+                        .and_then(|before| self.only_key(&before.fields)),
+                };
+                change.delete =
+                    Some(key.ok_or("neither the message's key nor `before` has the table's key")?);
+            }
+            "r" | "c" | "u" => {
+                let mut after = self
+                    .row(&mut event, "after")?
+                    .ok_or("the event has no `after`")?;
+                let mut fields = std::mem::take(&mut after.fields);
+                // An update can change the table's key where that is not the source's.
+                let old_key = self
+                    .row(&mut event, "before")?
+                    .and_then(|before| self.only_key(&before.fields));
+                change.delete = old_key.filter(|old| self.only_key(&fields).as_ref() != Some(old));
+                self.add_metadata(&mut fields, message);
+                (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
+            }
+            _ => return Err("the event's `op` is not one that Debezium sends".into()),
+        }
+        if message.leaves_key || (op == "c" && change.keeps_cells()) {
+            change.position = event.get("source").map(Value::to_string);
+        }
+        Ok(change)
+    }
+
+    /// The names of the fields of the first key that can be read.
+    pub(super) fn debezium_key(&self, messages: &[Message<'a>]) -> Vec<String> {
+        let first = messages
+            .iter()
+            .find_map(|message| self.key_row(message).ok()?);
+        first
+            .iter()
+            .flat_map(|key| &key.fields)
+            .map(|(name, _)| name.to_string())
+            .collect()
+    }
+
+    fn record(&self, bytes: &'a [u8]) -> Result<Option<ConnectRecord<'a>>, String> {
+        ConnectRecord::new(
+            self.value(bytes)?,
+            self.registered(bytes).map(|(_, schema, _)| schema),
+        )
+    }
+
+    /// A key may be JSON beside a value that is Avro.
+    fn key_row(&self, message: &Message<'a>) -> Result<Option<ConnectRow<'a>>, String> {
+        let read = |bytes| {
+            let record = match self.registered(bytes) {
+                Some(_) => self.record(bytes)?,
+                None => ConnectRecord::new(
+                    parse_json(bytes, &self.limits).map_err(|error| error.to_string())?,
+                    None,
+                )?,
+            };
+            record
+                .map(|record| self.with_table_types(record.into_row()?))
+                .transpose()
+        };
+        message
+            .key
+            .map_or(Ok(None), read)
+            .map_err(|why: String| format!("the message's key: {why}"))
+    }
+
+    fn row(
+        &self,
+        event: &mut ConnectRecord<'a>,
+        name: &str,
+    ) -> Result<Option<ConnectRow<'a>>, String> {
+        event
+            .take_row(name, &self.settings.unavailable_value)?
+            .map(|row| self.with_table_types(row))
+            .transpose()
+    }
+
+    /// Without a schema, only the table can say what a value is. A date is always in days, but a time
+    /// has one of three units, and a decimal's bytes mean nothing without their scale.
+    fn with_table_types(&self, mut row: ConnectRow<'a>) -> Result<ConnectRow<'a>, String> {
+        let Some(columns) = self.columns.filter(|_| !row.is_typed()) else {
+            return Ok(row);
+        };
+        for (name, value) in &mut row.fields {
+            let Some((_, column)) = columns.fields().find(name) else {
+                continue;
+            };
+            match (
+                memwal_decode::canonical_type(column)
+                    .as_ref()
+                    .unwrap_or(column)
+                    .data_type(),
+                &*value,
+            ) {
+                (DataType::Date32, Value::Number(days)) => {
+                    *value = days
+                        .parse()
+                        .map_or(value.clone(), |days| Value::Date { days })
+                }
+                (DataType::Decimal128(_, scale), Value::Quoted(text))
+                    if text.ends_with('=')
+                        || (*scale > 0 && text.len() % 4 == 0 && !text.contains('.')) =>
+                {
+                    return Err(format!(
+                        "column `{name}`: the decimal {value} has no scale; have the connector send schemas, or set its `decimal.handling.mode` to string"
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(row)
+    }
+
+    /// `None` unless the fields have a value for every key column.
+    fn only_key(&self, fields: &Fields<'a>) -> Option<Value<'a>> {
+        let find = |name: &str| {
+            fields
+                .iter()
+                .find(|(field, value)| {
+                    field == name && !matches!(value, Value::Null | Value::Unchanged)
+                })
+                .cloned()
+        };
+        let key: Fields<'a> = self
+            .key
+            .iter()
+            .map(|column| find(&column.name))
+            .collect::<Option<_>>()?;
+        (!key.is_empty()).then_some(Value::Object(key))
+    }
+}
+
+impl Change<'_> {
+    /// Whether the upsert leaves some stored value as it is.
+    pub(super) fn keeps_cells(&self) -> bool {
+        matches!(&self.upsert, Some(Value::Object(fields)) if fields.iter().any(|(_, value)| *value == Value::Unchanged))
+    }
+}

@@ -1,0 +1,190 @@
+//! Which rows are stale, and which follow which. There is no I/O here.
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, UInt64Type};
+use arrow::error::ArrowError;
+use hashbrown::HashMap;
+use memwal_memtable::{Key, Keys};
+
+/// A sequence as a number that compares as it does. `None` is below every other.
+pub(crate) type Sequence = Option<i128>;
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Order {
+    pub(crate) is_stale: Vec<bool>,
+    /// For each row, the one before it with its key, of those that are not stale.
+    pub(super) previous: Vec<Option<u32>>,
+    /// The deletes that are to be remembered, by row.
+    pub(crate) deletes: Vec<(u32, i128)>,
+}
+
+struct KeyState {
+    last: Option<u32>,
+    of_row: Sequence,
+    of_delete: Sequence,
+}
+
+impl Order {
+    /// A row is stale if its sequence is below that of its key's row, or of its key's last delete. On a
+    /// tie the later wins, and one without a sequence always does.
+    pub(super) fn new(
+        keys: &Keys,
+        is_delete: &[bool],
+        offered: &[Sequence],
+        stored: &[Sequence],
+        remembered: impl Fn(Key<'_>) -> Sequence,
+    ) -> Self {
+        let mut order = Self::default();
+        let mut states = HashMap::with_capacity(offered.len());
+        for (row, sequence) in (0..).zip(offered) {
+            let key = keys.get(row);
+            let state = states.entry(key).or_insert_with(|| KeyState {
+                last: None,
+                of_row: stored[row as usize],
+                of_delete: remembered(key),
+            });
+            let is_stale = sequence.is_some() && *sequence < state.of_row.max(state.of_delete);
+            order.is_stale.push(is_stale);
+            order.previous.push(state.last);
+            if is_stale {
+                continue;
+            }
+            state.last = Some(row);
+            if is_delete[row as usize] {
+                (state.of_row, state.of_delete) = (None, sequence.or(state.of_delete));
+                order
+                    .deletes
+                    .extend(sequence.map(|sequence| (row, sequence)));
+            } else {
+                state.of_row = sequence.or(state.of_row);
+            }
+        }
+        order
+    }
+
+    /// The last row of each key that is not stale, ascending.
+    pub(super) fn last_rows(&self) -> Vec<usize> {
+        let mut is_last: Vec<_> = self.is_stale.iter().map(|is_stale| !is_stale).collect();
+        for (previous, _) in self
+            .previous
+            .iter()
+            .zip(&self.is_stale)
+            .filter(|(_, is_stale)| !**is_stale)
+        {
+            previous
+                .iter()
+                .for_each(|row| is_last[*row as usize] = false);
+        }
+        (0..is_last.len()).filter(|row| is_last[*row]).collect()
+    }
+}
+
+/// Remembered deletes store these numbers, so they must never change.
+pub(super) fn sequences(cells: &ArrayRef) -> Result<Vec<Sequence>, ArrowError> {
+    let of_float = |float: f64| {
+        let size = i128::from(float.abs().to_bits());
+        if float.is_nan() {
+            i128::MIN
+        } else if float < 0.0 {
+            -size
+        } else {
+            size
+        }
+    };
+    Ok(match cells.data_type() {
+        DataType::UInt64 => cells
+            .as_primitive::<UInt64Type>()
+            .iter()
+            .map(|cell| cell.map(i128::from))
+            .collect(),
+        DataType::Decimal128(..) => cells.as_primitive::<Decimal128Type>().iter().collect(),
+        float if float.is_floating() => cast(cells, &DataType::Float64)?
+            .as_primitive::<Float64Type>()
+            .iter()
+            .map(|cell| cell.map(of_float))
+            .collect(),
+        _ => cast(cells, &DataType::Int64)?
+            .as_primitive::<Int64Type>()
+            .iter()
+            .map(|cell| cell.map(i128::from))
+            .collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{Float32Array, Int64Array};
+
+    use super::*;
+
+    /// Rows of one key, each a sequence and whether it is a delete.
+    fn order(stored: Sequence, remembered: Sequence, rows: &[(Sequence, bool)]) -> Order {
+        let keys = Keys::new(&[Arc::new(Int64Array::from(vec![7; rows.len()]))]).unwrap();
+        let (offered, is_delete): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();
+        Order::new(
+            &keys,
+            &is_delete,
+            &offered,
+            &vec![stored; rows.len()],
+            |_| remembered,
+        )
+    }
+
+    #[test]
+    fn a_lower_sequence_is_stale_and_a_tie_goes_to_the_later() {
+        let found = order(
+            Some(5),
+            None,
+            &[
+                (Some(4), false),
+                (Some(5), false),
+                (Some(7), false),
+                (Some(6), true),
+            ],
+        );
+        assert_eq!(found.is_stale, [true, false, false, true]);
+        assert_eq!((found.last_rows(), found.deletes), (vec![2], vec![]));
+    }
+
+    #[test]
+    fn a_delete_outlasts_a_row_without_a_sequence() {
+        let found = order(
+            None,
+            Some(3),
+            &[
+                (Some(2), false),
+                (Some(9), true),
+                (None, false),
+                (Some(8), false),
+            ],
+        );
+        assert_eq!(found.is_stale, [true, false, false, true]);
+        assert_eq!(found.deletes, [(1, 9)]);
+    }
+
+    #[test]
+    fn a_delete_without_a_sequence_wins_and_leaves_nothing_to_compare_with() {
+        assert_eq!(
+            order(Some(5), None, &[(None, true), (Some(1), false)]).is_stale,
+            [false, false]
+        );
+    }
+
+    #[test]
+    fn floats_keep_their_order() {
+        let floats: ArrayRef = Arc::new(Float32Array::from(vec![
+            f32::NAN,
+            f32::NEG_INFINITY,
+            -1.5,
+            -0.0,
+            0.0,
+            1e-40,
+            2.0,
+        ]));
+        let numbers = sequences(&floats).unwrap();
+        assert!(numbers.is_sorted() && numbers[3] == numbers[4] && numbers[4] < numbers[5]);
+    }
+}

@@ -1,0 +1,180 @@
+//! The current rows of some keys, for a writer that has to build on them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
+use arrow::compute::{concat_batches, interleave};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use lance::dataset::fragment::FileFragment;
+use memwal_table::{Base, Loan, RowAddress, scan_columns};
+use parking_lot::Mutex;
+
+use crate::layer::Source;
+use crate::snapshot::{Columns, FETCH_ROWS, Location, Place, Snapshot};
+use crate::{Result, TableReader};
+
+/// Where each key's row is, by the key's index.
+#[derive(Debug)]
+pub struct FoundRows<'a> {
+    pub(crate) reader: &'a TableReader,
+    pub(crate) snapshot: Snapshot,
+    pub(crate) locations: Vec<Option<Location>>,
+}
+
+/// Whole columns of fragments. Taking scattered cells from a file costs microseconds each, which is
+/// more than all the rest of a write.
+#[derive(Debug, Default)]
+pub(crate) struct ColumnCache(Mutex<Cached>);
+
+#[derive(Debug, Default)]
+struct Cached {
+    base_version: u64,
+    /// By the name of the fragment's last data file, which is new whenever any of its columns is.
+    columns: HashMap<String, (FieldRef, ArrayRef, Loan)>,
+}
+
+impl FoundRows<'_> {
+    pub fn base(&self) -> &Arc<Base> {
+        &self.snapshot.base
+    }
+
+    pub fn has_row(&self, key: usize) -> bool {
+        self.locations[key].is_some()
+    }
+
+    /// `None` unless the key's row is in the base table.
+    pub fn address(&self, key: usize) -> Option<RowAddress> {
+        match self.locations[key]? {
+            Location(Place::Fragment(fragment), offset) => Some(RowAddress { fragment, offset }),
+            Location(Place::Layer(_), _) => None,
+        }
+    }
+
+    /// The rows of those `keys` that have one, in order. `columns` is a part of the stored form.
+    pub fn rows<'a>(
+        &'a self,
+        keys: &'a [usize],
+        columns: &SchemaRef,
+    ) -> impl Stream<Item = Result<RecordBatch>> + Send + use<'a> {
+        let columns = Arc::new(Columns {
+            stored: columns.clone(),
+            plain: columns.clone(),
+        });
+        let batches = stream::iter((0..keys.len()).step_by(FETCH_ROWS)).then(move |first| {
+            let (columns, some) = (columns.clone(), keys[first..].iter().take(FETCH_ROWS));
+            let locations: Vec<_> = some.filter_map(|key| self.locations[*key]).collect();
+            async move { self.snapshot.fetch(&columns, &locations).await }
+        });
+        batches.boxed()
+    }
+
+    /// One cell for every key, null if it has no row. For a narrow column that every write reads.
+    pub async fn cells(&self, column: &FieldRef) -> Result<ArrayRef> {
+        let schema = Arc::new(Schema::new(vec![
+            column.as_ref().clone().with_nullable(true),
+        ]));
+        let mut by_place: HashMap<Place, Vec<(u32, usize)>> = HashMap::new();
+        for (key, Location(place, offset)) in self
+            .locations
+            .iter()
+            .enumerate()
+            .filter_map(|(key, location)| Some((key, (*location)?)))
+        {
+            by_place.entry(place).or_default().push((offset, key));
+        }
+        let (mut arrays, mut picks) = (
+            vec![new_null_array(column.data_type(), 1)],
+            vec![(0, 0); self.locations.len()],
+        );
+        for (place, mut wanted) in by_place {
+            let source = self.snapshot.source(place)?;
+            if let Source::File(fragment) = &source
+                && let Some(whole) = self.whole_column(fragment, &schema).await?
+            {
+                wanted
+                    .iter()
+                    .for_each(|(offset, key)| picks[*key] = (arrays.len(), *offset as usize));
+                arrays.push(whole);
+                continue;
+            }
+            wanted.sort_unstable();
+            let mut offsets = Vec::new();
+            for (offset, key) in wanted {
+                offsets.extend((offsets.last() != Some(&offset)).then_some(offset));
+                picks[key] = (arrays.len(), offsets.len() - 1);
+            }
+            arrays.push(source.take(&schema, &offsets).await?.column(0).clone());
+        }
+        Ok(interleave(
+            &arrays
+                .iter()
+                .map(AsRef::as_ref)
+                .collect::<Vec<&dyn Array>>(),
+            &picks,
+        )?)
+    }
+
+    /// `None` if there is no memory to keep it.
+    async fn whole_column(
+        &self,
+        fragment: &FileFragment,
+        schema: &SchemaRef,
+    ) -> Result<Option<ArrayRef>> {
+        let (cache, field, metadata) = (
+            &self.reader.column_cache,
+            &schema.fields()[0],
+            fragment.metadata(),
+        );
+        let Some(name) = metadata
+            .files
+            .last()
+            .filter(|_| metadata.overlays.is_empty())
+            .map(|file| &file.path)
+        else {
+            return Ok(None);
+        };
+        if let Some(cached) = cache.get(self.base(), name, field) {
+            return Ok(Some(cached));
+        }
+        let bytes = metadata
+            .physical_rows
+            .zip(field.data_type().primitive_width())
+            .map(|(rows, width)| rows * width);
+        let Some(loan) = bytes.and_then(|bytes| self.reader.key_index.lend(bytes)) else {
+            return Ok(None);
+        };
+        let batches: Vec<_> = scan_columns(fragment, schema).await?.try_collect().await?;
+        let whole = concat_batches(schema, &batches)?.column(0).clone();
+        cache
+            .0
+            .lock()
+            .columns
+            .insert(name.clone(), (field.clone(), whole.clone(), loan));
+        Ok(Some(whole))
+    }
+}
+
+impl ColumnCache {
+    /// A new version of the base table has taken in most generations, so their columns go with it.
+    fn get(&self, base: &Base, name: &str, field: &FieldRef) -> Option<ArrayRef> {
+        let mut cached = self.0.lock();
+        if cached.base_version < base.version() {
+            cached.base_version = base.version();
+            let names = base
+                .dataset()
+                .fragments()
+                .iter()
+                .filter_map(|fragment| fragment.files.last());
+            cached.columns = names
+                .filter_map(|file| cached.columns.remove_entry(&file.path))
+                .collect();
+        }
+        cached
+            .columns
+            .get(name)
+            .filter(|(same, ..)| same == field)
+            .map(|(_, whole, _)| whole.clone())
+    }
+}

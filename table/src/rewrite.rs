@@ -1,0 +1,236 @@
+//! Writing some columns of the base table anew, and leaving the files of the others as they are.
+//!
+//! A fragment gets one more data file, with those columns for all its rows, and their old copies are
+//! marked as gone. The caller must keep writes out meanwhile, and have merged all that came before.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::{interleave_record_batch, nullif};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use lance::dataset::fragment::FileFragment;
+use lance::dataset::transaction::{Operation, UpdateMode};
+use lance_core::datatypes::Schema as LanceSchema;
+use lance_table::format::Fragment;
+use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
+use lance_table::transaction::UpdatedFragmentOffsets;
+use memwal_decode::type_name;
+
+use crate::alter::{MAX_ATTEMPTS, lance_schema};
+use crate::widen::{widened, wider_column};
+use crate::{
+    Base, Error, FragmentWriter, Result, RowAddress, Table, conform, deleted_rows,
+    new_data_file_name, scan_columns,
+};
+
+impl Base {
+    /// Fails if the column of that name cannot become `wanted`.
+    pub fn check_widening(&self, wanted: &Field) -> Result<()> {
+        let (name, stored) = (wanted.name(), self.column(wanted.name())?);
+        self.check_not_key(name)?;
+        let is_sequence = self.settings().sequence.as_ref() == Some(name);
+        if is_sequence && wanted.data_type().is_floating() && stored.data_type().is_integer() {
+            return Err(Error::Conflict(format!(
+                "column `{name}` is the sequence, and must stay an integer"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    /// Gives the column of that name the types in `wanted` that are wider than its own. Its indexes
+    /// are dropped, and those that the definition lists are built again.
+    pub fn widen_column<'a>(&'a self, wanted: &'a Field) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let _turn = self.turn().await;
+            for _ in 0..MAX_ATTEMPTS {
+                let base = self.refresh().await?;
+                let Some(wider) = wider_column(base.column(wanted.name())?, wanted) else {
+                    return Ok(());
+                };
+                base.check_widening(&wider)?;
+                match self
+                    .try_widening(base, &wider)
+                    .await
+                    .inspect_err(|_| self.suspect_leftovers())
+                {
+                    Err(Error::CommitLost) => {}
+                    Err(Error::Conflict(why)) => {
+                        return Err(Error::Conflict(format!(
+                            "column `{}` cannot become {}: {why}",
+                            wider.name(),
+                            type_name(&wider)
+                        )));
+                    }
+                    outcome => return outcome,
+                }
+            }
+            Err(Error::CommitLost)
+        })
+    }
+
+    async fn try_widening(&self, mut base: Arc<Base>, wider: &Field) -> Result<()> {
+        let columns = base.layout().columns();
+        let position = columns.index_of(wider.name())?;
+        let old = Arc::new(base.layout().nullable().project(&[position])?);
+        let new = Arc::new(Schema::new(vec![widened(old.field(0), wider)]));
+        let mut fields = columns.fields().to_vec();
+        fields[position] = wider.clone().into();
+        let schema = lance_schema(&base, &Schema::new(fields))?;
+
+        let mut fragments = Vec::new();
+        for fragment in base.dataset().get_fragments() {
+            fragments.push(
+                self.rewrite(&fragment, &old, &new, |_, rows| conform(&rows, &new))
+                    .await?,
+            );
+        }
+        let ids = LanceSchema::try_from(new.as_ref())?.field_ids();
+        let removed_indices: Vec<_> = base
+            .index_segments()
+            .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
+            .cloned()
+            .collect();
+        self.check_owner().await?;
+        if !removed_indices.is_empty() {
+            let version = base.version();
+            base = self
+                .commit(
+                    &base,
+                    Operation::CreateIndex {
+                        new_indices: Vec::new(),
+                        removed_indices,
+                    },
+                )
+                .await?;
+            if base.version() != version + 1 {
+                return Err(Error::CommitLost);
+            }
+        }
+        self.commit(
+            &base,
+            Operation::Merge {
+                fragments,
+                schema,
+                preserves_nullability: true,
+            },
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Puts row n of `values`, which is a part of [`crate::Layout::nullable`], at `addresses[n]`. The
+    /// caller holds the turn, and has found the addresses in `base`.
+    pub fn overwrite_cells<'a>(
+        &'a self,
+        base: &'a Base,
+        addresses: &'a [RowAddress],
+        values: &'a RecordBatch,
+    ) -> BoxFuture<'a, Result<()>> {
+        let overwrite = async move {
+            let mut by_fragment: BTreeMap<u64, BTreeMap<u32, usize>> = BTreeMap::new();
+            for (row, address) in addresses.iter().enumerate() {
+                by_fragment
+                    .entry(address.fragment)
+                    .or_default()
+                    .insert(address.offset, row);
+            }
+            let (columns, mut updated_fragments, mut offsets) =
+                (values.schema(), Vec::new(), HashMap::new());
+            for (id, rows) in by_fragment {
+                let replace = |first: u32, old: RecordBatch| {
+                    let mut picks: Vec<_> = (0..old.num_rows()).map(|row| (0, row)).collect();
+                    for (offset, row) in rows.range(first..first + old.num_rows() as u32) {
+                        picks[(offset - first) as usize] = (1, *row);
+                    }
+                    Ok(interleave_record_batch(&[&old, values], &picks)?)
+                };
+                let fragment = base
+                    .dataset()
+                    .get_fragment(id as usize)
+                    .ok_or(Error::CommitLost)?;
+                updated_fragments.push(self.rewrite(&fragment, &columns, &columns, replace).await?);
+                offsets.insert(id, rows.into_keys().collect());
+            }
+            let operation = Operation::Update {
+                removed_fragment_ids: Vec::new(),
+                updated_fragments,
+                new_fragments: Vec::new(),
+                // Indexes on these lose the rewritten fragments, and all others keep them.
+                fields_modified: LanceSchema::try_from(columns.as_ref())?
+                    .field_ids()
+                    .into_iter()
+                    .map(|id| id as u32)
+                    .collect(),
+                compacted_sstables: Vec::new(),
+                fields_for_preserving_frag_bitmap: Vec::new(),
+                update_mode: Some(UpdateMode::RewriteColumns),
+                inserted_rows_filter: None,
+                updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
+            };
+            self.check_owner().await?;
+            self.commit(base, operation).await.map(drop)
+        };
+        Box::pin(async { overwrite.await.inspect_err(|_| self.suspect_leftovers()) })
+    }
+
+    /// `change` gets the columns `old` a batch at a time, with the offset of the first row.
+    async fn rewrite(
+        &self,
+        fragment: &FileFragment,
+        old: &SchemaRef,
+        new: &Schema,
+        change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
+    ) -> Result<Fragment> {
+        let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
+        let ids: HashSet<_> = schema.field_ids().into_iter().collect();
+        let mut writer =
+            FragmentWriter::create(fragment.dataset(), self.dir(), new_data_file_name(), schema)
+                .await?;
+        let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            let end = first + batch.num_rows() as u32;
+            // What a deleted row held need not be written again, nor fit a new type.
+            let is_deleted: BooleanArray = (first..end)
+                .map(|offset| deleted.contains(offset))
+                .collect();
+            let columns = batch
+                .columns()
+                .iter()
+                .map(|column| nullif(column, &is_deleted));
+            writer
+                .write(&change(
+                    first,
+                    RecordBatch::try_new(
+                        batch.schema(),
+                        columns.collect::<std::result::Result<_, _>>()?,
+                    )?,
+                )?)
+                .await?;
+            first = end;
+        }
+        let mut updated = fragment.metadata().clone();
+        for file in &mut updated.files {
+            file.fields = file
+                .fields
+                .iter()
+                .map(|id| {
+                    if ids.contains(id) {
+                        TOMBSTONE_FIELD_ID
+                    } else {
+                        *id
+                    }
+                })
+                .collect();
+        }
+        updated
+            .files
+            .retain(|file| file.fields.iter().any(|id| *id != TOMBSTONE_FIELD_ID));
+        updated.files.extend(writer.finish(updated.id).await?.files);
+        Ok(updated)
+    }
+}

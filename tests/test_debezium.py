@@ -1,0 +1,210 @@
+"""Debezium's events, written out here so that each case is exact."""
+
+import datetime as dt
+import json
+from decimal import Decimal
+
+import pytest
+from confluent_kafka.serialization import MessageField
+
+from support.records import avro, letters, record, registered
+from support.server import by_key, columns
+from support.waiting import eventually
+
+JSON = 'format = "debezium-json"'
+UNCHANGED = "__debezium_unavailable_value"
+DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal"}
+
+
+def struct(**fields):
+    spelled = ({"type": kind} if isinstance(kind, str) else kind for kind in fields.values())
+    return {
+        "type": "struct",
+        "fields": [k | {"field": n} for n, k in zip(fields, spelled, strict=True)],
+    }
+
+
+def event(op, after=None, before=None, types=None, lsn=0):
+    payload = {"before": before, "after": after, "source": {"lsn": lsn}, "op": op}
+    if types is None:
+        return payload
+    row = struct(**types)
+    return {"schema": struct(before=row, after=row, op="string"), "payload": payload}
+
+
+def send(topic, *events, **options):
+    """Each event is an id, or None, and a value."""
+    keys = [None if key is None else json.dumps({"id": key}) for key, _ in events]
+    topic.send([value for _, value in events], keys=keys, **options)
+
+
+def tables(server):
+    return sorted(path.stem for path in server.data.glob("*.lance"))
+
+
+@pytest.mark.parametrize("types", [None, {"id": "int32", "v": "string"}])
+def test_a_delete_and_its_tombstone_leave_no_row_and_no_dead_letter(serve, broker, types):
+    topic = broker.topic()
+    send(
+        topic,
+        (1, event("r", {"id": 1, "v": "a"}, types=types)),
+        (1, event("d", before={"id": 1, "v": None}, types=types)),
+        (1, None),
+        (2, event("c", {"id": 2, "v": "a"}, types=types)),
+        (2, event("u", {"id": 2, "v": "b"}, types=types)),
+    )
+    server = serve(config=topic.source(JSON))
+    server.drained(5)
+    assert (server.rows(), server.definition()["key"], tables(server)) == ({2: "b"}, ["id"], ["t"])
+
+
+def test_logical_types_are_read_by_their_schema(serve, broker):
+    def time(name):
+        return {"type": "int64", "name": f"io.debezium.time.{name}"}
+
+    types = {
+        "id": "int32",
+        "price": DECIMAL | {"parameters": {"scale": "2"}},
+        "day": time("Date"),
+        "at": time("MicroTimestamp"),
+        "ms": time("Timestamp"),
+        "text": "string",
+        "empty": "double",
+    }
+    first = {"id": 1, "price": "BNI=", "day": 19723, "at": 1704067200123456, "ms": 1}
+    second = {"id": 2, "price": "/w==", "day": -1, "at": 1, "text": "2024-01-01"}
+    topic = broker.topic()
+    send(
+        topic,
+        (1, event("c", first, types=types)),
+        (2, event("c", second, types=types)),
+        (3, event("c", {"id": 3, "price": "BNI="}, types=types | {"price": DECIMAL})),
+    )
+    server = serve(config=topic.source(JSON))
+    server.drained(3)
+    assert list(server.types().values())[1:] == [
+        *("decimal(38,2)", "date", "timestamp", "timestamp", "string", "float64")
+    ]
+    assert [list(row.values())[1:5] for row in server.lookup([1, 2])] == [
+        ["12.34", "2024-01-01", "2024-01-01T00:00:00.123456Z", "1970-01-01T00:00:00.001Z"],
+        ["-0.01", "1969-12-31", "1970-01-01T00:00:00.000001Z", None],
+    ]
+    assert "no scale" in letters(server)[0]["reason"]
+
+
+def test_without_schemas_no_scale_and_no_unit_is_guessed(serve, broker):
+    server = serve()
+    server.create(columns=columns(id="int64", price="decimal(10,2)", day="date", at="timestamp"))
+    topic = broker.topic()
+    rows = [{"price": "BNI="}, {"price": "1234"}, {"at": 1704067200123456}]
+    rows += [{"price": "12.34", "day": -1}]
+    send(topic, *((n, event("c", {"id": n} | row)) for n, row in enumerate(rows)))
+    server.config = topic.source(JSON)
+    server.crash_and_restart()
+    server.drained(4)
+    reasons = [letter["reason"] for letter in letters(server)]
+    assert ["no scale" in reason for reason in reasons] == [True, True, False]
+    assert "`epoch`" in reasons[2]
+    assert server.lookup(range(4)) == [{"id": 3, "price": "12.34", "day": "1969-12-31", "at": None}]
+
+
+@pytest.mark.parametrize("between", ["nothing", "a batch", "a merge"])
+def test_an_unchanged_value_is_kept(serve, broker, between):
+    topic = broker.topic()
+    send(topic, (1, event("c", {"id": 1, "body": "big", "n": 1})))
+    if between != "nothing":
+        server = serve(config=topic.source(JSON))
+        server.drained(1)
+        server.sync() if between == "a merge" else None
+    send(topic, (1, event("u", {"id": 1, "body": UNCHANGED, "n": 2})))
+    if between == "nothing":
+        server = serve(config=topic.source(JSON))
+    server.drained(2)
+    assert server.synced().to_pylist() == [{"id": 1, "body": "big", "n": 2}]
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, is_split):
+    topic = broker.topic()
+    config = f"[tables.t]\nshards = 3\n{topic.source(JSON)}"
+    send(topic, (1, event("c", {"id": 1, "v": "big"})))
+    leaving = {"headers": {"__debezium.newkey": '{"id":2}'}}
+    send(topic, (1, event("d", before={"id": 1}, lsn=7)), (1, None), **leaving)
+    if is_split:
+        server = serve(config=config)
+        server.drained(3)
+    arrivals = [(key, event("c", {"id": key, "v": UNCHANGED}, lsn=5 + key)) for key in (2, 3)]
+    send(topic, *arrivals)
+    if not is_split:
+        server = serve(config=config)
+    server.drained(5)
+    assert server.rows() == {2: "big", 3: None}
+    assert server.metrics()['memwal_source_unavailable_values_total{table="t"}'] == 1
+
+
+def test_an_update_of_a_key_that_is_not_the_sources_moves_the_row(serve, broker):
+    topic, old, new = broker.topic(), {"id": 1, "v": "a"}, {"id": 1, "v": "b"}
+    send(topic, (1, event("c", old)), (1, event("u", new, old)), (2, None))
+    server = serve(config=f'[tables.t]\nkey = ["v"]\n{topic.source(JSON)}')
+    server.drained(3)
+    assert (server.rows(), tables(server)) == ({1: "b"}, ["t"])
+
+
+def test_a_truncate_stops_the_source_unless_it_is_to_be_ignored(serve, broker):
+    topic = broker.topic()
+    creates = [(key, event("c", {"id": key, "v": "a"})) for key in (1, 2)]
+    send(topic, creates[0], (None, event("t")), creates[1], (None, {"not": "an event"}))
+    server = serve(config=topic.source(JSON))
+    eventually(lambda: server.source()["state"] == "stopped")
+    assert all(part in server.source()["last_error"] for part in ("offset 1", "on_truncate"))
+    assert server.rows() == {1: "a"}
+    server.config = topic.source(f'{JSON}\non_truncate = "ignore"')
+    server.crash_and_restart()
+    server.drained(4)
+    assert server.rows() == {1: "a", 2: "a"}
+    assert [letter["offset"] for letter in letters(server)] == [3]
+
+
+def test_avro_events_create_their_table_with_its_key(serve, broker, registry):
+    def named(kind, name, **more):
+        return {"type": kind, "connect.name": name} | more
+
+    day = named("int", "io.debezium.time.Date")
+    price = named("bytes", DECIMAL["name"], logicalType="decimal", precision=9, scale=2)
+    at = named("long", "io.debezium.time.MicroTimestamp")
+    row = record("Value", day=day, price=["null", price], at=["null", at], body=["null", "string"])
+    envelope = record("shop.Envelope", before=["null", row], after=["null", "Value"], op="string")
+    topic = broker.topic()
+
+    def send_avro(op, day, before=None, **after):
+        key = avro(
+            registry,
+            topic,
+            record("Key", day=row["fields"][0]["type"]),
+            {"day": day},
+            MessageField.KEY,
+        )
+        after = dict.fromkeys(("price", "at", "body")) | {"day": day} | after if after else None
+        value = avro(registry, topic, envelope, {"before": before, "after": after, "op": op})
+        topic.send([value, *[None] * (op == "d")], keys=[key, key])
+
+    send_avro("r", 19723, body="big")
+    send_avro("c", -1, body="gone")
+    send_avro("u", 19723, price=Decimal("-0.01"), at=1704067200123456, body=UNCHANGED)
+    send_avro("d", -1)
+    server = serve(config=topic.source(registered(registry, "debezium-avro")))
+    server.drained(5)
+    moment = dt.datetime(2024, 1, 1, microsecond=123456, tzinfo=dt.UTC)
+    assert server.synced().to_pylist() == [
+        {"day": "2024-01-01", "price": Decimal("-0.01"), "at": moment, "body": "big"}
+    ]
+    assert (server.definition()["key"], tables(server)) == (["day"], ["t"])
+
+
+def test_a_source_table_without_a_key_can_only_be_appended_to(serve, broker):
+    topic, row = broker.topic(), {"id": 1, "v": "a"}
+    send(topic, (None, event("c", row)), (None, event("u", row, row)))
+    server = serve(config=topic.source(JSON))
+    server.drained(2)
+    assert by_key(server.synced()) == {1: "a"}
+    assert "no key" in letters(server)[0]["reason"]

@@ -1,0 +1,282 @@
+"""Columns and shards change while a table takes writes."""
+
+import threading
+
+import pyarrow as pa
+import pytest
+import requests
+
+from support.server import by_key, columns, error, ok, shard_id
+from support.waiting import eventually
+from support.workload import Workload
+
+
+def test_a_field_that_appears_inside_a_list_is_added(server):
+    server.write({"id": 1, "items": [{"sku": 1}]}, key="id")
+    server.write({"id": 2, "items": [{"sku": 2, "qty": 3}]})
+    server.crash_and_restart()
+    assert by_key(server.synced(), value="items") == {
+        1: [{"sku": 1, "qty": None}],
+        2: [{"sku": 2, "qty": 3}],
+    }
+
+
+@pytest.mark.parametrize("stable_row_ids", [False, True])
+def test_values_widen_their_columns(server, stable_row_ids):
+    kinds = columns(id="int64", count="int32", ratio="float32")
+    indexes = [{"column": "count", "type": "btree"}]
+    server.create(columns=kinds, indexes=indexes, stable_row_ids=stable_row_ids, freshness="1h")
+    server.write({"id": 1, "count": 1, "ratio": 0.5, "n": 1, "s": {"list": [1], "other": "x"}})
+    server.optimize()
+    server.write({"id": 2, "count": 2, "ratio": 0.25, "n": 2})
+    server.write(pa.table({"id": [3], "count": [2**40], "ratio": [0.1]}))
+    server.write({"id": 4, "n": 2.5, "s": {"list": [0.5]}})
+    server.crash_and_restart()
+    assert list(server.types().values())[1:] == [
+        "int64",
+        "float64",
+        "float64",
+        "struct<list: list<float64>, other: string>",
+    ]
+    server.optimize()
+    assert server.dataset().to_table().sort_by("id").to_pydict() == {
+        "id": [1, 2, 3, 4],
+        "count": [1, 2, 2**40, None],
+        "ratio": [0.5, 0.25, 0.1, None],
+        "n": [1, 2, None, 2.5],
+        "s": [{"list": [1], "other": "x"}, None, None, {"list": [0.5], "other": None}],
+    }
+    assert server.status()["indexes"][0]["unindexed_rows"] == 0
+    assert server.dataset().count_rows(f"count > {2**39}") == 1
+    ok(server.define(columns=kinds))
+
+
+def test_other_changes_of_type_are_rejected_by_name(server):
+    server.create(columns=columns(id="int32", declared="int64", small="int8"))
+    server.write({"id": 1, "large": 2**53 + 1, "n": 1})
+    types = server.types()
+    for name, value in [
+        ("declared", 5.7),
+        ("small", 128),
+        ("large", 0.5),
+        ("n", "x"),
+        ("id", 2**31),
+    ]:
+        assert error(server.post({"id": 2, name: value}), 422)["column"] == name
+    # A request that is refused for another reason widens nothing.
+    error(server.post([{"id": 2, "n": 0.5}, {"id": None}]), 422)
+    assert (
+        "9007199254740993" in error(server.column("PATCH", "large", type="float64"), 409)["message"]
+    )
+    for name, wanted in [("declared", "int32"), ("declared", "string"), ("id", "int64")]:
+        assert name in error(server.column("PATCH", name, type=wanted), 409)["message"]
+    ok(server.define(evolve=False))
+    error(server.post({"id": 2, "n": 0.5}), 422)
+    assert server.types() == types
+
+    ok(server.column("PATCH", "small", type="int16"))
+    ok(server.define(columns=columns(declared="float64")))
+    server.write({"id": 2, "small": 128, "declared": 5.7})
+
+
+def test_a_renamed_column_keeps_its_values_its_index_and_its_role(server):
+    indexes = [{"column": "n", "type": "btree"}]
+    kinds = columns(id="int64", n="int64")
+    server.create(columns=kinds, indexes=indexes, sequence="n", freshness="1h")
+    server.write({"id": 1, "n": 5})
+    server.optimize()
+    [index] = server.dataset().describe_indices()
+    assert server.types() == {"id": "int64", "n": "int64"}
+    definition = ok(server.column("PATCH", "n", name="step"))["definition"]
+    assert (definition["sequence"], definition["indexes"][0]["column"]) == ("step", "step")
+    server.optimize()
+    assert server.dataset().describe_indices()[0].segments[0].uuid == index.segments[0].uuid
+
+    server.crash_and_restart()
+    assert server.write([{"id": 1, "step": 4}, {"id": 2, "step": 1, "n": "new"}])["stale"] == 1
+    assert server.sql("SELECT * FROM t ORDER BY id") == [
+        {"id": 1, "step": 5, "n": None},
+        {"id": 2, "step": 1, "n": "new"},
+    ]
+    error(server.column("PATCH", "step", name="n"), 409)
+    error(server.column("PATCH", "id", name="key"), 409)
+    error(server.column("PATCH", "step", name="a.b"), 400)
+    error(server.column("PATCH", "absent", name="x"), 404)
+
+
+def test_a_dropped_column_does_not_come_back_with_its_name(server):
+    server.create(indexes=[{"column": "v", "type": "btree"}], freshness="1h")
+    server.upsert({1: "merged"})
+    server.optimize()
+    server.upsert({2: "unmerged"})
+    assert ok(server.column("DELETE", "v"))["definition"]["indexes"] == []
+    server.write({"id": 3, "v": 7})
+    server.crash_and_restart()
+    assert server.rows() == {1: None, 2: None, 3: 7}
+    error(server.column("DELETE", "id"), 409)
+    error(server.column("DELETE", "absent"), 404)
+
+
+CHANGES = {
+    "widen": lambda server: server.column("PATCH", "n", type="int64"),
+    "rename": lambda server: server.column("PATCH", "n", name="step"),
+    "drop": lambda server: server.column("DELETE", "v"),
+    "reshard": lambda server: server.define(shards=3),
+    "backfill": lambda server: server.backfill({"id": 1, "v": "filled"}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_crash_between_any_two_commits_of_a_change_loses_nothing(serve, disk, change):
+    """The sync of each commit in turn is held until the server is killed, so that it is the last."""
+    server, commits = serve(env=disk.env), 0
+    kinds, indexes = columns(id="int64", n="int32", v="string"), [{"column": "n", "type": "btree"}]
+    while True:
+        commits += 1
+        server.create(columns=kinds, sequence="n", indexes=indexes, freshness="1h")
+        server.write([{"id": key, "n": 5, "v": "a"} for key in range(9)])
+        last = server.optimize() + commits
+        server.write({"id": 9, "n": 5, "v": "a"})
+
+        def attempt():
+            try:
+                CHANGES[change](server)
+            except requests.RequestException:
+                return
+
+        # A manifest's name counts down from the largest number.
+        with disk.during("stall", f"_versions/{2**64 - 1 - (last + 1)}"):
+            changing = threading.Thread(target=attempt)
+            changing.start()
+            versions = server.path() / "_versions"
+            held = f"{2**64 - 1 - (last + 1)}*"
+            eventually(lambda: not changing.is_alive() or list(versions.glob(held)))  # noqa: B023
+            was_cut = changing.is_alive()
+            server.kill()
+            changing.join()
+        server.start()
+        sequence = server.definition()["sequence"]
+        assert server.write([{"id": key, sequence: 4} for key in range(11)])["stale"] == 10
+        assert CHANGES[change](server).status_code in (200, 404)
+        server.optimize()
+        found = by_key(server.synced(), value=server.definition()["sequence"])
+        assert found == dict.fromkeys(range(10), 5) | {10: 4}
+        ok(server.call("DELETE", "tables/t"))
+        if not was_cut:
+            break
+    assert commits > 1 or change != "rename"
+
+
+def test_changes_fail_no_write_and_no_read(server):
+    server.create(columns=columns(id="int64", v="string", n="int8"), freshness="200ms")
+    workload = Workload(3)
+    workload.start(server)
+    steps = [lambda count=count: server.define(shards=count) for count in (4, 2, 5, 1)]
+    steps += [
+        lambda kind=kind: server.column("PATCH", "n", type=kind) for kind in ("int32", "int64")
+    ]
+    steps += [lambda: server.column("PATCH", "n", name="m"), lambda: server.column("DELETE", "m")]
+    done, failures = threading.Event(), []
+
+    def read():
+        while not done.is_set():
+            response = server.call("POST", "sql", json={"sql": "SELECT count(v) FROM t"})
+            failures.extend([] if response.ok else [response.text])
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    try:
+        for step in steps:
+            before = workload.acknowledged()
+            eventually(lambda at=before: workload.acknowledged() > at + 5)
+            ok(step())
+    finally:
+        done.set()
+        reader.join()
+        workload.stop()
+    assert workload.acknowledged() and failures == []
+    server.crash_and_restart()
+    workload.check(server.rows())
+
+
+def test_lances_sharding_follows_a_resharding(server):
+    server.create(shards=2)
+    ok(server.define(shards=5))
+    details = server.dataset().mem_wal_index_details()
+    assert details["num_shards"] == 5
+    assert details["sharding_specs"][0]["fields"][0]["parameters"]["num_buckets"] == "5"
+    error(server.define(shards=0), 400)
+    server.create("binary", columns=columns(id="binary"))
+    error(server.define("binary", shards=2), 400)
+
+
+def cut_off_shard(server, disk, bucket, send):
+    """Kills the server once the other shards have their part of what `send` sends."""
+    with disk.during("stall", f"{shard_id(bucket)}/wal"):
+        send()
+        eventually(lambda: server.status()["memtable_rows"] > 0)
+        server.kill()
+
+
+def test_a_request_that_reached_some_shards_is_completed_after_a_resharding(serve, disk):
+    server = serve(env=disk.env)
+    server.create(shards=4, freshness="1h")
+    rows, once = [{"id": n, "v": "first"} for n in range(100)], {"idempotency-key": "k"}
+
+    def send():
+        with pytest.raises(requests.Timeout):
+            requests.post(f"{server.url}/api/v1/tables/t/rows", json=rows, headers=once, timeout=1)
+
+    cut_off_shard(server, disk, 3, send)
+    arrived = set(server.start().rows())
+    assert 0 < len(arrived) < 100
+    ok(server.define(shards=3))
+    server.upsert(dict.fromkeys(arrived, "later"))
+    ok(server.define(shards=5))
+    server.crash_and_restart()
+    error(server.post(rows[:1], headers=once), 422)
+    server.write(rows, headers=once)
+    assert server.rows() == {n: "later" if n in arrived else "first" for n in range(100)}
+
+
+@pytest.mark.parametrize("key", [[], ["id"]])
+def test_records_that_reached_some_shards_are_applied_once_after_a_resharding(
+    serve, broker, disk, key
+):
+    topic = broker.topic(partitions=4)
+    server = serve(env=disk.env)
+    server.create(key=key, shards=4, freshness="1h")
+    server.kill()
+    server.config = topic.source()
+    server.start()
+
+    def send():
+        with server.suspended():
+            for partition in range(4):
+                topic.send_ids(range(partition, 400, 4), partition=partition)
+
+    cut_off_shard(server, disk, 3, send)
+    server.config = None
+    arrived = set(server.start().rows())
+    assert 0 < len(arrived) < 400
+    ok(server.define(shards=3))
+    if key:
+        server.upsert(dict.fromkeys(arrived, "later"))
+    server.config = topic.source()
+    server.crash_and_restart()
+    server.drained(400)
+    ok(server.define(shards=2))
+    topic.send_ids([400])
+    server.crash_and_restart()
+    server.drained(401)
+    assert server.rows() == {n: "later" if key and n in arrived else f"v{n}" for n in range(401)}
+
+
+def test_records_widen_a_column_that_the_config_declares_narrower(serve, broker):
+    topic = broker.topic()
+    declared = '[tables.t]\nkey = ["id"]\ncolumns = [{name = "v", type = "int32"}]\n'
+    topic.send([{"id": 1, "v": 1}, {"id": 2, "v": 2**40}])
+    server = serve(config=declared + topic.source())
+    server.drained(2)
+    server.crash_and_restart()
+    assert server.rows() == {1: 1, 2: 2**40}
