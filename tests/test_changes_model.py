@@ -69,7 +69,7 @@ def change_columns(server, model, chance, action, step):
         model.types[name] = WIDER.get(model.types[name], "float64")
         ok(server.column("PATCH", name, type=model.types[name]))
     elif action == "rename":
-        ok(server.column("PATCH", name, **{"rename": f"r{step}"}))
+        ok(server.column("PATCH", name, name=f"r{step}"))
         model.rename(name, f"r{step}")
     else:
         ok(server.column("DELETE", name))

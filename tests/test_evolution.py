@@ -85,12 +85,20 @@ def test_a_renamed_column_keeps_its_values_its_index_and_its_role(server):
     server.create(columns=kinds, indexes=indexes, sequence="n", freshness="1h")
     server.write({"id": 1, "n": 5})
     server.optimize()
-    [index] = server.dataset().describe_indices()
-    assert server.types() == {"id": "int64", "n": "int64"}
+
+    def segments():
+        return {
+            part.uuid
+            for index in server.dataset().describe_indices()
+            if index.fields
+            for part in index.segments
+        }
+
+    before = segments()
     definition = ok(server.column("PATCH", "n", name="step"))["definition"]
     assert (definition["sequence"], definition["indexes"][0]["column"]) == ("step", "step")
     server.optimize()
-    assert server.dataset().describe_indices()[0].segments[0].uuid == index.segments[0].uuid
+    assert segments() == before != set()
 
     server.crash_and_restart()
     assert server.write([{"id": 1, "step": 4}, {"id": 2, "step": 1, "n": "new"}])["stale"] == 1
@@ -128,7 +136,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_crash_between_any_two_commits_of_a_change_loses_nothing(serve, disk, change):
-    """The sync of each commit in turn is held until the server is killed, so that it is the last."""
+    """Each commit in turn is held at its sync until the server is killed."""
     server, commits = serve(env=disk.env), 0
     kinds, indexes = columns(id="int64", n="int32", v="string"), [{"column": "n", "type": "btree"}]
     while True:

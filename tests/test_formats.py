@@ -112,10 +112,11 @@ def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
 
 
 def test_long_lists_of_one_length_become_vectors(server):
-    rows = pa.table({"same": [[0.5] * 32, None], "other": [[0.5] * 32, [0.5] * 33]})
+    lists = {"same": [0.5] * 32, "other": [0.5] * 33, "large": [1e9] * 32, "gaps": [None] * 32}
+    rows = pa.table({name: [[0.5] * 32, second] for name, second in lists.items()})
     for name in ("ndjson", "arrow", "parquet"):
         reply = server.write(FORMATS[name](rows), name, create="true")
-        assert types_of(reply) == {"same": "vector(32)", "other": "list<float64>"}
+        assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | {"same": "vector(32)"}
 
 
 def test_headers_and_parameters_say_how_to_read_the_body(server):
@@ -185,3 +186,15 @@ def test_csv_that_the_server_writes_reads_back_whole(server):
     server.write(raw.encode(), "copy")
     assert server.rows("copy") == values
     assert "1,'=1+1\n" in server.command("sql", "SELECT * FROM t", "--format", "csv").stdout
+
+
+def test_sparks_timestamps_reach_the_year_9999(server):
+    end = dt.datetime(9999, 12, 31, tzinfo=dt.UTC)
+    rows = pa.table({"at": [end]}, metadata={"org.apache.spark.version": "4.0.0"})
+    sink = io.BytesIO()
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    with pa.parquet.ParquetWriter(sink, rows.schema, **options) as writer:
+        writer.write(rows)
+        writer.add_key_value_metadata(rows.schema.metadata)
+    server.write(sink.getvalue(), create="true")
+    assert server.synced()["at"].to_pylist() == [end]

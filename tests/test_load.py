@@ -14,7 +14,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from support.server import BINARY, by_key
+from support.server import BINARY, by_key, columns
 from support.waiting import eventually
 
 SMALL_CHUNKS = ("--chunk-size", "2KiB")
@@ -78,6 +78,38 @@ def test_files_of_every_format_go_in_order_and_in_chunks(server, tmp_path):
 
     load(server, "-", "--op", "delete", piped=(tmp_path / "2").read_bytes())
     assert sorted(server.rows()) == list(range(200))
+
+
+def test_each_file_keeps_its_own_spellings_and_all_share_their_types(server, tmp_path):
+    (tmp_path / "0").write_text("id,Price,n\n1,1.234,1\n")
+    (tmp_path / "1").write_text("ID;price;n\n2;0,5;1.000\n")
+    pa.parquet.write_table(pa.table({"id": [3], "n": [0.5]}), tmp_path / "2")
+    load(server, *(tmp_path / name for name in "012"))
+    assert server.synced().to_pydict() == {
+        "id": [1, 2, 3],
+        "Price": [1.234, 0.5, None],
+        "n": [1, 1000, 0.5],
+    }
+
+
+def test_a_chunk_never_reads_one_column_by_the_spelling_of_another(server, tmp_path):
+    (tmp_path / "f").write_text("a,b\n25/12/2025,12/25/2025\n25/12/2025,03/04/2025\n")
+    assert "set `dates`" in load(server, tmp_path / "f", "--chunk-size=24", status=1)[1]
+    load(server, tmp_path / "f")
+    assert {str(day) for day in server.synced()["b"]} == {"2025-12-25", "2025-03-04"}
+
+
+def test_a_pipe_that_created_its_table_can_be_repeated(server):
+    for _ in range(2):
+        load(server, "-", "--id", "same", piped=b"id,v\n1,0.5\n")
+    assert server.rows() == {1: 0.5}
+
+
+def test_keys_inside_a_json_column_are_not_taken_for_columns(server, tmp_path):
+    server.create(columns=columns(id="int64", v="json"))
+    (tmp_path / "f").write_text("".join(f'{{"id":{n},"v":{{"k{n}":1}}}}\n' for n in range(5000)))
+    load(server, tmp_path / "f")
+    assert len(server.rows()) == 5000
 
 
 def test_rejected_rows_are_listed_with_their_lines(server, tmp_path):

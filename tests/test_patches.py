@@ -115,7 +115,7 @@ def test_a_backfill_rewrites_only_its_columns_and_their_indexes_catch_up(server,
 
     ok(server.backfill(pa.table({"id": range(10), "v": [7] * 10})))
     dataset = server.dataset()
-    assert [file.path for file in dataset.get_fragments()[0].metadata.files][0] == old_file.path
+    assert dataset.get_fragments()[0].metadata.files[0].path == old_file.path
     unindexed = {index["column"]: index["unindexed_rows"] for index in server.status()["indexes"]}
     assert unindexed == {"v": 3000, "color": 0, "text": 0, "vector": 0}
     assert dataset.count_rows("v = 7") == 10
@@ -138,6 +138,8 @@ def test_a_backfill_works_on_adopted_files_with_deletes_and_required_columns(ser
     noise = np.random.default_rng(0)
     server.write([{"id": n, "a": noise.bytes(500).hex(), "b": "b"} for n in range(2000)])
     server.delete([0])
+    server.sync()
+    assert server.sql("SELECT count(b) AS n FROM t WHERE b <> ''") == [{"n": 1999}]
     error(server.backfill({"id": 1, "b": None}), 422)
     ok(server.backfill({"id": 1, "b": "B"}))
     server.optimize()

@@ -51,6 +51,14 @@ impl Format {
         }
     }
 
+    /// Like [`Self::detect`], but an option that only CSV has decides between that and JSON.
+    pub(crate) fn detect_with(bytes: &[u8], options: &ReadOptions) -> Self {
+        match Self::detect(bytes) {
+            Self::Json if options.delimiter.is_some() || options.header_line.is_some() => Self::Csv,
+            detected => detected,
+        }
+    }
+
     /// The encoding of a text that starts so. `None` if it has to be guessed.
     pub(crate) fn encoding(self, start: &[u8], options: &ReadOptions) -> Option<&'static Encoding> {
         unpack::evident_encoding(start, options.encoding).or((self == Self::Json).then_some(UTF_8))
@@ -134,7 +142,9 @@ impl Body {
         if self.is_compressed() {
             bytes = whole(unpack::decompressed(Box::new(Cursor::new(bytes)))?)?;
         }
-        let format = self.format.unwrap_or_else(|| Format::detect(&bytes));
+        let format = self
+            .format
+            .unwrap_or_else(|| Format::detect_with(&bytes, &self.options));
         if let Format::Json | Format::Csv = format {
             let encoding = format.encoding(&bytes, &self.options);
             if encoding.is_some_and(|known| known != UTF_8)

@@ -145,7 +145,8 @@ impl Converter<'_> {
     }
 }
 
-/// Whether every value already is a valid cell of `field`, so that a cast only renames.
+/// Whether every value already is a valid cell of `field`, so that a cast only renames. Giving a
+/// timestamp a zone does more: it makes a null of one that is beyond the calendar.
 fn needs_no_check(source: &ArrayRef, field: &Field) -> bool {
     use DataType::*;
     if source.logical_null_count() > 0 && !field.is_nullable() {
@@ -156,7 +157,6 @@ fn needs_no_check(source: &ArrayRef, field: &Field) -> bool {
             source.null_count() == source.len()
         }
         (Timestamp(from, Some(_)), Timestamp(to, Some(_))) => from == to,
-        (Timestamp(from, None), Timestamp(to, Some(zone))) => from == to && &**zone == "UTC",
         (Decimal128(precision, _), to) if source.data_type() == to => {
             let decimals = source.as_primitive::<Decimal128Type>();
             decimals.validate_decimal_precision(*precision).is_ok()

@@ -6,12 +6,16 @@
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, GenericListArray, OffsetSizeTrait, RecordBatch};
-use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, Fields, Schema, TimeUnit};
+use arrow::datatypes::{
+    DECIMAL128_MAX_PRECISION, DataType, Field, Fields, Float64Type, Schema, TimeUnit,
+};
 
 use crate::body::Content;
 use crate::csv::Survey;
 use crate::types::{self, json_field};
-use crate::{Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, spelling, temporal};
+use crate::{
+    Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, spelling, temporal,
+};
 
 /// Shorter lists of floats are more often coordinates or samples than embeddings.
 pub(crate) const MIN_VECTOR_LENGTH: usize = 32;
@@ -44,6 +48,8 @@ struct Members {
 enum Shape {
     #[default]
     Null,
+    /// The table has the column.
+    Known,
     /// Only strings such as `NA`, which a column of numbers or bools takes for nulls.
     Markers,
     Settled(DataType),
@@ -76,17 +82,32 @@ impl Inference {
         }
     }
 
-    /// Matches CSV headers, in any letter case, with a table's columns and the names of its key.
-    /// CSV columns that the table has are left out of the result.
-    pub fn for_table(columns: &Schema, key: &[String], limits: &Limits) -> Self {
-        let only_named = key
+    /// Matches CSV headers, in any letter case, with a table's columns and with further `names`.
+    /// Columns that the table has are left out of the result, unless they may gain nested fields.
+    pub fn for_table(columns: &Schema, names: &[String], limits: &Limits) -> Self {
+        let only_named = names
             .iter()
             .filter(|name| columns.fields().find(name).is_none());
         let only_named = only_named.map(|name| Field::new(name, DataType::Null, true).into());
-        Self {
+        let mut inference = Self {
             known: columns.fields().iter().cloned().chain(only_named).collect(),
             ..Self::new(limits)
+        };
+        for column in columns
+            .fields()
+            .iter()
+            .filter(|column| !column.data_type().is_nested())
+        {
+            inference
+                .root
+                .by_name
+                .insert(column.name().clone(), inference.root.shapes.len());
+            inference
+                .root
+                .shapes
+                .push((column.name().clone(), Shape::Known));
         }
+        inference
     }
 
     /// Looks at every row of the body. Bad rows are left for decoding to report.
@@ -117,6 +138,7 @@ impl Inference {
         let (agreed, mut options) = (self.survey.agreed()?, *given);
         options.conventions.decimal = given.conventions.decimal.or(agreed.decimal);
         options.conventions.dates = given.conventions.dates.or(agreed.dates);
+        options.conventions.is_by_column |= agreed.is_by_column;
         Ok(options)
     }
 
@@ -212,7 +234,16 @@ impl Members {
     }
 }
 
-/// The shortest and the longest list. A null in a list counts as an empty list, since no vector has one.
+/// A list with a null, or with a number whose units a float32 would lose, is no embedding.
+fn fits_vector(item: &Value<'_>) -> bool {
+    *item != Value::Null && scalar::float64(item).is_none_or(|number| !is_beyond_float32(number))
+}
+
+fn is_beyond_float32(number: f64) -> bool {
+    number.is_finite() && number.abs() > f64::from(1 << f32::MANTISSA_DIGITS)
+}
+
+/// The shortest and the longest list. One that cannot be a vector counts as empty.
 fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
     fn of<Offset: OffsetSizeTrait>(lists: &GenericListArray<Offset>) -> Option<(usize, usize)> {
         let present = lists
@@ -220,9 +251,13 @@ fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
             .lengths()
             .enumerate()
             .filter(|(row, _)| lists.is_valid(*row));
+        let doubles = lists.values().as_primitive_opt::<Float64Type>();
+        let is_unfit = lists.values().null_count() > 0
+            || doubles
+                .is_some_and(|doubles| doubles.values().iter().copied().any(is_beyond_float32));
         let lengths = present
             .map(|(_, length)| length)
-            .chain((lists.values().null_count() > 0).then_some(0));
+            .chain(is_unfit.then_some(0));
         lengths
             .map(|length| (length, length))
             .reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
@@ -308,8 +343,12 @@ impl Shape {
 
     fn observe(&mut self, value: &Value<'_>, walk: &mut Walk) -> Option<()> {
         match (&*self, value) {
-            (Self::Null, _) | (Self::Markers, Value::Number(_) | Value::Bool(_)) => *self = Self::first(value),
-            (Self::Markers, Value::Quoted(text)) if !spelling::is_missing(text) => *self = Self::Quoted(DataType::Utf8),
+            (Self::Null, _) | (Self::Markers, Value::Number(_) | Value::Bool(_)) => {
+                *self = Self::first(value)
+            }
+            (Self::Markers, Value::Quoted(text)) if !spelling::is_missing(text) => {
+                *self = Self::Quoted(DataType::Utf8)
+            }
             _ => {}
         }
         match (&mut *self, value) {
@@ -332,7 +371,12 @@ impl Shape {
             (Self::List { item, lengths }, Value::List(items)) => {
                 let (shortest, longest) = lengths.unwrap_or((usize::MAX, 0));
                 if !walk.is_specimen {
-                    *lengths = Some((shortest.min(items.len()), longest.max(items.len())));
+                    let length = if items.iter().all(fits_vector) {
+                        items.len()
+                    } else {
+                        0
+                    };
+                    *lengths = Some((shortest.min(length), longest.max(length)));
                 }
                 for value in items {
                     item.observe(value, walk)?;
@@ -346,7 +390,7 @@ impl Shape {
 
     fn field(&self, name: &str) -> Option<Field> {
         let data_type = match self {
-            Self::Null => return None,
+            Self::Null | Self::Known => return None,
             Self::Settled(data_type) | Self::Quoted(data_type) => Some(data_type.clone()),
             Self::Markers => Some(DataType::Utf8),
             Self::Json => None,

@@ -4,21 +4,24 @@
 //! headers are checked first, and the reader runs where a panic becomes an error.
 
 use std::collections::HashSet;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::datatypes::{Schema, SchemaRef};
+use arrow_ipc::CompressionType;
 use arrow_ipc::reader::StreamDecoder;
 use bytes::Bytes;
+use lz4_flex::frame::FrameDecoder;
 
 use crate::error::shorten;
 use crate::guard::guarded;
-use crate::unpack::Stream;
+use crate::unpack::{Stream, read_within};
 use crate::{Error, Limits};
 
 pub(crate) const FILE_MAGIC: &[u8] = b"ARROW1";
 pub(crate) const CONTINUATION: &[u8] = &[0xff; 4];
+const MAX_FOOTER_BYTES: usize = 64 << 20;
 const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
@@ -48,6 +51,7 @@ pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error>
 pub(crate) struct Batches {
     source: BufReader<Stream>,
     decoder: StreamDecoder,
+    is_file: bool,
 }
 
 impl Batches {
@@ -56,6 +60,7 @@ impl Batches {
 
     pub(crate) fn new(source: Stream) -> Result<Self, Error> {
         let mut source = BufReader::new(source);
+        let is_file = source.fill_buf()?.starts_with(FILE_MAGIC);
         if let Some(padded) = source.fill_buf()?.strip_prefix(FILE_MAGIC) {
             let padding = padded.iter().take_while(|byte| **byte == 0).count();
             source.consume(FILE_MAGIC.len() + padding);
@@ -63,6 +68,7 @@ impl Batches {
         Ok(Self {
             source,
             decoder: StreamDecoder::new(),
+            is_file,
         })
     }
 
@@ -70,7 +76,10 @@ impl Batches {
         loop {
             let (message, is_last) = match self.next_message()? {
                 Some(message) => (Buffer::from_vec(message), false),
-                None => (Buffer::from(END_OF_STREAM), true),
+                None => (
+                    self.check_end().map(|()| Buffer::from(END_OF_STREAM))?,
+                    true,
+                ),
             };
             let batch =
                 guarded(|| self.decoder.decode(&mut { message })).ok_or_else(mismatched)??;
@@ -78,6 +87,15 @@ impl Batches {
                 return Ok(batch.filter(|_| !is_last));
             }
         }
+    }
+
+    fn check_end(&mut self) -> Result<(), Error> {
+        let rest = read_within(
+            &mut self.source,
+            if self.is_file { MAX_FOOTER_BYTES } else { 0 },
+        )?;
+        let is_complete = rest.is_some_and(|rest| !self.is_file || rest.ends_with(FILE_MAGIC));
+        is_complete.then_some(()).ok_or_else(incomplete)
     }
 
     fn next_message(&mut self) -> Result<Option<Vec<u8>>, Error> {
@@ -104,8 +122,11 @@ impl Batches {
         let header = bytes[END_OF_STREAM.len()..].to_vec();
         let message = parse_header(&header)?;
         append(&mut bytes, message.bodyLength() as u64)?;
-        match claimed_bytes(&message, &bytes[END_OF_STREAM.len() + length..]) {
-            Some(..=Self::MAX_MESSAGE_BYTES) => Ok(Some(bytes)),
+        let buffers = &bytes[END_OF_STREAM.len() + length..];
+        match claimed_bytes(&message, buffers) {
+            Some(..=Self::MAX_MESSAGE_BYTES) if check_lz4(&message, buffers).is_some() => {
+                Ok(Some(bytes))
+            }
             _ => Err(mismatched()),
         }
     }
@@ -152,13 +173,14 @@ fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error
                 "the Arrow data is over {limit} bytes once decompressed; send fewer rows at a time"
             )));
         }
+        check_lz4(&message, buffers).ok_or_else(mismatched)?;
     }
     let complete = match file {
         Some(_) => body.ends_with(FILE_MAGIC),
         None => rest.len() <= END_OF_STREAM.len(),
     };
     if !complete {
-        return Err(malformed("its end is missing, or other data follows it"));
+        return Err(incomplete());
     }
     Ok(&stream[..stream.len() - rest.len()])
 }
@@ -166,17 +188,51 @@ fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error
 /// The memory that the message's buffers will take, with a byte for every eight values so that
 /// arrays without buffers count too.
 fn claimed_bytes(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<u64> {
-    let dictionary = message
-        .header_as_dictionary_batch()
-        .and_then(|batch| batch.data());
-    let Some(batch) = message.header_as_record_batch().or(dictionary) else {
+    let Some(batch) = batch_of(message) else {
         return Some(0);
     };
     let mut total = u64::try_from(batch.length()).ok()? / 8;
     for node in batch.nodes()? {
         total = total.saturating_add(u64::try_from(node.length()).ok()? / 8);
     }
-    for buffer in batch.buffers()? {
+    for (stored, full) in stored_buffers(&batch, buffers)? {
+        total = total.saturating_add(full.unwrap_or(stored.len() as u64));
+    }
+    Some(total)
+}
+
+/// Arrow's reader inflates an LZ4 buffer to its end, however little that claims to hold.
+fn check_lz4(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<()> {
+    let is_lz4 = |batch: &arrow_ipc::RecordBatch<'_>| {
+        batch
+            .compression()
+            .is_some_and(|used| used.codec() == CompressionType::LZ4_FRAME)
+    };
+    let Some(batch) = batch_of(message).filter(is_lz4) else {
+        return Some(());
+    };
+    for (stored, full) in stored_buffers(&batch, buffers)? {
+        if let Some(full @ 1..) = full {
+            let mut inflated = FrameDecoder::new(&stored[size_of::<i64>()..]).take(full + 1);
+            (io::copy(&mut inflated, &mut io::sink()).ok()? == full).then_some(())?;
+        }
+    }
+    Some(())
+}
+
+fn batch_of<'a>(message: &arrow_ipc::Message<'a>) -> Option<arrow_ipc::RecordBatch<'a>> {
+    let dictionary = message
+        .header_as_dictionary_batch()
+        .and_then(|batch| batch.data());
+    message.header_as_record_batch().or(dictionary)
+}
+
+/// Each buffer, with the length that it claims to have if it is compressed.
+fn stored_buffers<'a>(
+    batch: &arrow_ipc::RecordBatch<'_>,
+    buffers: &'a [u8],
+) -> Option<Vec<(&'a [u8], Option<u64>)>> {
+    let stored = |buffer: &arrow_ipc::Buffer| {
         let start = usize::try_from(buffer.offset()).ok()?;
         let stored = buffers
             .get(start..)?
@@ -185,10 +241,12 @@ fn claimed_bytes(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<u64
         let prefix = stored
             .first_chunk()
             .filter(|_| batch.compression().is_some());
-        let full = prefix.and_then(|prefix| u64::try_from(i64::from_le_bytes(*prefix)).ok());
-        total = total.saturating_add(full.unwrap_or(stored.len() as u64));
-    }
-    Some(total)
+        Some((
+            stored,
+            prefix.and_then(|prefix| u64::try_from(i64::from_le_bytes(*prefix)).ok()),
+        ))
+    };
+    batch.buffers()?.iter().map(stored).collect()
 }
 
 /// The length of the header of the message that `bytes` starts with, and the bytes from it on.
@@ -202,6 +260,10 @@ fn header_length(bytes: &[u8]) -> Result<(usize, &[u8]), Error> {
 
 fn parse_header(header: &[u8]) -> Result<arrow_ipc::Message<'_>, Error> {
     arrow_ipc::root_as_message(header).map_err(|_| malformed("a message header is damaged"))
+}
+
+fn incomplete() -> Error {
+    malformed("its end is missing, or other data follows it")
 }
 
 fn cut_short() -> Error {

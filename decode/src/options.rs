@@ -47,6 +47,8 @@ pub(crate) struct Conventions {
     pub(crate) decimal: Option<DecimalMark>,
     pub(crate) dates: Option<DateOrder>,
     pub(crate) epoch: Option<TimeUnit>,
+    /// The columns of a CSV file differ, so none is evidence for another.
+    pub(crate) is_by_column: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,7 +68,7 @@ pub(crate) enum DateOrder {
 }
 
 impl ReadOptions {
-    /// Sets `delimiter`, `header_line`, `encoding`, `decimal`, `dates` or `epoch`.
+    /// Sets `delimiter`, `header_line`, `encoding`, `decimal`, `dates`, `epoch` or `evidence`.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let wrong =
             |expected: &str| format!("`{name}` must be {expected}, not `{}`", shorten(value));
@@ -106,6 +108,10 @@ impl ReadOptions {
                 self.conventions.epoch =
                     Some(named(&UNITS, value).ok_or_else(|| wrong("s, ms, us or ns"))?)
             }
+            "evidence" => {
+                self.conventions.is_by_column = named(&[("file", false), ("column", true)], value)
+                    .ok_or_else(|| wrong("file or column"))?
+            }
             _ => return Err(format!("`{}` is not an option", shorten(name))),
         }
         Ok(())
@@ -131,6 +137,7 @@ impl ReadOptions {
             decimal,
             dates,
             epoch,
+            is_by_column,
         } = self.conventions;
         let all = [
             (
@@ -142,6 +149,7 @@ impl ReadOptions {
             ("decimal", name_of(&MARKS, decimal)),
             ("dates", name_of(&ORDERS, dates)),
             ("epoch", name_of(&UNITS, epoch)),
+            ("evidence", is_by_column.then(|| "column".into())),
         ];
         all.into_iter()
             .filter_map(|(name, value)| Some((name, value?)))

@@ -82,7 +82,7 @@ pub(crate) struct Utf8Text {
 }
 
 impl Utf8Text {
-    /// With no encoding, the text is UTF-8 if any of it looks so, and otherwise Windows-1252.
+    /// With no encoding, the text is UTF-8 if most of it looks so, and otherwise Windows-1252.
     pub(crate) fn new(source: Stream, encoding: Option<&'static Encoding>) -> Self {
         Self {
             source: BufReader::new(source),
@@ -103,7 +103,16 @@ impl Utf8Text {
         if self.decoder.is_none() && !block.is_ascii() {
             // The guess must not rest on half a character.
             self.source.by_ref().take(3).read_to_end(&mut block)?;
-            let has_utf8 = block.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+            // Two letters of Windows-1252 can happen to be one of UTF-8.
+            let score = |chunk: std::str::Utf8Chunk<'_>| {
+                chunk
+                    .valid()
+                    .chars()
+                    .filter(|next| !next.is_ascii())
+                    .count() as isize
+                    - chunk.invalid().len() as isize
+            };
+            let has_utf8 = block.utf8_chunks().map(score).sum::<isize>() >= 0;
             self.decoder = Some(
                 if has_utf8 { UTF_8 } else { WINDOWS_1252 }.new_decoder_without_bom_handling(),
             );

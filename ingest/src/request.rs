@@ -77,11 +77,7 @@ impl WriteRequest {
             Op::Backfill => 6,
         };
         let meaning = op + u64::from(self.on_error == OnError::Skip);
-        let options = self.body.options().pairs();
-        let with_option = |seed, (name, value): &(&str, String)| {
-            xxh3_64_with_seed(format!("{name}={value}").as_bytes(), seed)
-        };
-        let body = xxh3_64_with_seed(self.body.bytes(), options.iter().fold(meaning, with_option));
+        let body = xxh3_64_with_seed(self.body.bytes(), meaning);
         Some(Receipt {
             key,
             body,

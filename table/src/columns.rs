@@ -10,7 +10,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance::dataset::mem_wal::arrow_schema_with_field_ids;
-use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
 use crate::layout::TOMBSTONE;
 use crate::{Result, batch_rows, conform, read_physical_rows};
@@ -77,7 +77,13 @@ fn present_columns(fragment: &FileFragment, wanted: &Schema) -> LanceSchema {
         .iter()
         .filter(|field| ids.contains(&field.id) && field.name != TOMBSTONE);
     LanceSchema {
-        fields: fields.cloned().collect(),
+        // A delete in an adopted file has a null even where the table allows none.
+        fields: fields
+            .map(|field| LanceField {
+                nullable: true,
+                ..field.clone()
+            })
+            .collect(),
         metadata: stored.metadata.clone(),
     }
 }

@@ -142,8 +142,8 @@ class Server:
     def backfill(self, rows, table="t", headers=None, **parameters):
         return self.post(rows, table, headers, route="backfill", **parameters)
 
-    def column(self, method, name, table="t", **change):
-        return self.call(method, f"tables/{table}/columns/{name}", json=change)
+    def column(self, method, column, table="t", **change):
+        return self.call(method, f"tables/{table}/columns/{column}", json=change)
 
     def definition(self, table="t"):
         return ok(self.call("GET", f"tables/{table}"))["definition"]

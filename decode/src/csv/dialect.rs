@@ -7,6 +7,7 @@ use super::profile::is_typed;
 use super::records::{Flaw, Record, Records};
 use crate::error::shorten;
 use crate::lines::start_of_line;
+use crate::spelling::is_missing;
 use crate::{Error, Limits, ReadOptions, Value};
 
 /// Of those that fit equally well, the last wins: commas are often decimal ones.
@@ -32,7 +33,12 @@ impl Dialect {
         options: &ReadOptions,
         limits: &Limits,
     ) -> Result<Option<Self>, Error> {
-        if text.bytes().take(1024).take_while(|byte| !b"\r\n".contains(byte)).any(|byte| byte == 0) {
+        if text
+            .bytes()
+            .take(1024)
+            .take_while(|byte| !b"\r\n".contains(byte))
+            .any(|byte| byte == 0)
+        {
             return Err(malformed("the data is not JSON, CSV, Arrow or Parquet"));
         }
         let mut start = text.len() - text.trim_start_matches('\u{feff}').len();
@@ -176,10 +182,18 @@ fn find_header(records: &[Record<'_>]) -> usize {
         .position(|record| record.width() >= typical && !is_comment(record))
         .unwrap_or(0);
     let header = match records.split_at(first_full) {
-        (above, [header, _, ..])
-            if !is_all_data(header) && (header.follows_blank || above.iter().all(is_title)) =>
-        {
-            first_full
+        (above, [header, rows @ ..]) if !rows.is_empty() && !is_all_data(header) => {
+            // Words alone below a short line may as well be one column whose texts hold the delimiter.
+            let is_plain_table = above.len() == 1
+                && typical > 2
+                && rows.iter().all(|row| row.cells.len() == header.cells.len());
+            let is_under_titles =
+                above.iter().all(is_title) && (is_plain_table || has_typed_column(header, rows));
+            if header.follows_blank || above.iter().all(is_comment) || is_under_titles {
+                first_full
+            } else {
+                0
+            }
         }
         _ => 0,
     };
@@ -196,20 +210,32 @@ fn find_header(records: &[Record<'_>]) -> usize {
 }
 
 fn names_columns_of(names: &Record<'_>, rows: &[Record<'_>]) -> bool {
-    let is_typed_column = |column: usize| {
-        rows.iter()
-            .all(|row| row.cells.get(column).is_some_and(is_typed))
-    };
     rows.first().is_some_and(|first| !first.follows_blank)
         && !names.cells[..names.width()].iter().any(is_typed)
-        && (0..names.width()).any(is_typed_column)
+        && has_typed_column(names, rows)
+}
+
+/// Whether some word has only numbers, dates and the like below it.
+fn has_typed_column(names: &Record<'_>, rows: &[Record<'_>]) -> bool {
+    (0..names.width())
+        .filter(|column| !is_typed(&names.cells[*column]))
+        .any(|column| {
+            let cells = rows.iter().filter_map(|row| row.cells.get(column));
+            let values: Vec<_> = cells
+                .filter(|cell| cell.as_text().is_some_and(|text| !is_missing(text)))
+                .collect();
+            // A few bad rows do not hide that.
+            !values.is_empty()
+                && values.iter().filter(|cell| !is_typed(cell)).count() * 10 <= values.len()
+        })
 }
 
 fn is_all_data(record: &Record<'_>) -> bool {
     record.flaw.is_none() && record.cells.iter().all(is_typed)
 }
 
-/// A column with no name is called by its place, so that its values are not lost.
+/// A column with no name is called by its place, so that its values are not lost. Lance allows no
+/// dot in a name.
 fn names(header: &Record<'_>, limits: &Limits) -> Result<Vec<String>, Error> {
     if header.width() > limits.columns || header.flaw == Some(Flaw::TooManyFields) {
         return Err(Error::too_many_columns(limits.columns));
@@ -219,7 +245,7 @@ fn names(header: &Record<'_>, limits: &Limits) -> Result<Vec<String>, Error> {
     }
     let name = |(index, cell): (usize, &Value<'_>)| match cell.as_text().map(str::trim) {
         None | Some("") => format!("column_{}", index + 1),
-        Some(name) => name.to_owned(),
+        Some(name) => name.replace('.', "_"),
     };
     let names: Vec<_> = header.cells.iter().enumerate().map(name).collect();
     let mut seen = HashSet::new();

@@ -187,8 +187,9 @@ impl<'a> Rows<'a> {
                 return Ok(None);
             }
             // Files that were joined with `cat` repeat their header.
+            let line = &text.as_bytes()[self.record.start..self.records.position()];
             if dialect.width == 1
-                || text.as_bytes()[self.record.start..self.records.position()] != *header
+                || line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line) != header
             {
                 break;
             }

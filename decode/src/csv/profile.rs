@@ -10,8 +10,8 @@ use crate::options::{Conventions, DateOrder, DecimalMark};
 use crate::spelling::{self, DATES_DOUBT, DECIMAL_DOUBT, Digits, Moment};
 use crate::{Limits, Value, parse_json, types};
 
-/// A float64 gives back a number of this many digits if a float64 is what it was printed from.
-const FLOAT_DIGITS: usize = 17;
+/// A float64 gives back every number of this many digits.
+const FLOAT_DIGITS: usize = 15;
 
 #[derive(Debug, Default)]
 pub(super) struct Profile {
@@ -222,18 +222,28 @@ impl Profile {
         file: Evidence,
         has_semicolons: bool,
     ) -> Conventions {
+        let file = if given.is_by_column {
+            Evidence::default()
+        } else {
+            file
+        };
         let marks = if self.evidence.has_mark() {
             self.evidence
         } else {
             file
         };
-        // Semicolons are what spreadsheets write where the comma is the decimal mark.
-        let points_group = has_semicolons || file.grouping_point || self.doubtful_point.is_none();
+        // Semicolons are what spreadsheets write where the comma is the decimal mark. Elsewhere `1,2` may
+        // be a list, and is too little to go by.
+        let points_group = has_semicolons
+            || file.with(self.evidence).grouping_point
+            || (self.doubtful_point.is_none()
+                && (self.evidence.has_mark() || self.doubtful_comma.is_none()));
         let decimal = match (marks.decimal_point, marks.decimal_comma) {
             (true, false) => Some(DecimalMark::Point),
             (false, true) if points_group => Some(DecimalMark::Comma),
             (false, true) => Some(DecimalMark::Unsure),
-            _ => (has_semicolons && self.doubtful_point.is_some()).then_some(DecimalMark::Unsure),
+            _ => ((has_semicolons || given.is_by_column) && self.doubtful_point.is_some())
+                .then_some(DecimalMark::Unsure),
         };
         let orders = if self.evidence.has_order() {
             self.evidence
@@ -333,7 +343,9 @@ impl Numbers {
         self.whole_digits = self.whole_digits.max(whole_digits);
         self.places = self.places.max(fraction.len());
         self.has_fraction |= digits.fraction.is_some();
-        self.exceeds_float |= significant > FLOAT_DIGITS || size > 1 << f64::MANTISSA_DIGITS;
+        self.exceeds_float = self.exceeds_float
+            || size > 1 << f64::MANTISSA_DIGITS
+            || (significant > FLOAT_DIGITS && !survives_float(digits));
         true
     }
 
@@ -349,6 +361,17 @@ impl Numbers {
             true => DataType::Utf8,
         }
     }
+}
+
+/// True of any number that was printed from a float64.
+fn survives_float(digits: &Digits<'_>) -> bool {
+    let (text, places) = (digits.plain(), digits.fraction.map_or(0, str::len));
+    let magnitude = |text: &str| text.trim_start_matches(['-', '0']).to_owned();
+    text.parse::<f64>().is_ok_and(|float| {
+        [float.to_string(), format!("{float:.places$}")]
+            .iter()
+            .any(|printed| magnitude(printed) == magnitude(&text))
+    })
 }
 
 /// The length of a JSON list that is long enough to be an embedding, and has fractions.

@@ -86,6 +86,7 @@ impl Survey {
             decimal: unanimous(&marks).filter(|mark| *mark != DecimalMark::Unsure),
             dates: unanimous(&orders),
             epoch: None,
+            is_by_column: differ(&marks) || differ(&orders),
         })
     }
 }
@@ -93,4 +94,8 @@ impl Survey {
 fn unanimous<T: Copy + PartialEq>(votes: &[Option<T>]) -> Option<T> {
     let first = *votes.first()?;
     first.filter(|_| votes.iter().all(|vote| *vote == first))
+}
+
+fn differ<T: PartialEq>(votes: &[Option<T>]) -> bool {
+    votes.windows(2).any(|pair| pair[0] != pair[1])
 }

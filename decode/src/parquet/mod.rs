@@ -12,14 +12,16 @@ use std::fs::File;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, FieldRef, Fields, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use bytes::Bytes;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
 };
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema};
+use parquet::basic::Type;
 use parquet::errors::ParquetError;
+use parquet::file::metadata::FileMetaData;
 
 use crate::guard::guarded;
 use crate::{Error, Limits};
@@ -38,7 +40,7 @@ pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<Reco
             limits,
         )?;
         let file = metadata.file_metadata();
-        let declared = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
+        let declared = declared_schema(file)?;
         let bounded: Fields = declared.fields().iter().map(bounded_field).collect();
         let levels = parquet_to_arrow_field_levels(
             file.schema_descr(),
@@ -73,7 +75,22 @@ pub(crate) fn open(
             .map(|group| group.total_byte_size())
             .fold(0, i64::saturating_add);
         let batch_rows = batch_bytes / (usize::try_from(bytes).unwrap_or(0) / rows.max(1)).max(1);
-        let metadata = ArrowReaderMetadata::try_new(metadata.into(), ArrowReaderOptions::new())?;
+        let flat_as_views = |field: &FieldRef| {
+            if field.data_type().is_nested() {
+                field.clone()
+            } else {
+                bounded_field(field)
+            }
+        };
+        let fields: Fields = declared_schema(metadata.file_metadata())?
+            .fields()
+            .iter()
+            .map(flat_as_views)
+            .collect();
+        let metadata = ArrowReaderMetadata::try_new(
+            metadata.into(),
+            ArrowReaderOptions::new().with_schema(Schema::new(fields).into()),
+        )?;
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
         Ok((
             builder
@@ -82,6 +99,34 @@ pub(crate) fn open(
             rows,
         ))
     })
+}
+
+/// Spark stores microseconds in a type of nanoseconds, which Arrow's cannot hold after the year 2262.
+fn declared_schema(file: &FileMetaData) -> Result<Schema, Error> {
+    let schema = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
+    let is_sparks = file
+        .key_value_metadata()
+        .into_iter()
+        .flatten()
+        .any(|entry| entry.key.starts_with("org.apache.spark."));
+    let is_int96 = |name: &str| {
+        file.schema_descr()
+            .columns()
+            .iter()
+            .any(|column| column.physical_type() == Type::INT96 && column.path().parts() == [name])
+    };
+    let adjust = |field: &FieldRef| match is_sparks && is_int96(field.name()) {
+        true => Arc::new(
+            field
+                .as_ref()
+                .clone()
+                .with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None)),
+        ),
+        false => field.clone(),
+    };
+    Ok(Schema::new(
+        schema.fields().iter().map(adjust).collect::<Fields>(),
+    ))
 }
 
 pub(crate) fn guard<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {

@@ -83,7 +83,17 @@ fn used_bytes(column: &ArrayRef) -> usize {
             .chain(data.child_data().iter().map(of))
             .sum()
     }
-    of(&column.to_data())
+    // Views can stand for far more than they share.
+    let views = column
+        .as_string_view_opt()
+        .map(|strings| strings.total_buffer_bytes_used());
+    match views.or(column
+        .as_binary_view_opt()
+        .map(|bytes| bytes.total_buffer_bytes_used()))
+    {
+        Some(bytes) => bytes + column.len() * size_of::<u128>(),
+        None => of(&column.to_data()),
+    }
 }
 
 /// A slice of views would be written with the text of its whole batch.

@@ -61,7 +61,7 @@ impl Parts {
         let bytes_read = Arc::<AtomicU64>::default();
         let stream = unpack::decompressed(Box::new(Counted(stream, bytes_read.clone())))?;
         let (start, mut stream) = unpack::peek(stream, START_BYTES)?;
-        let cutter = match Format::detect(&start) {
+        let cutter = match Format::detect_with(&start, options) {
             Format::Parquet => {
                 let mut copy = tempfile::tempfile()?;
                 io::copy(&mut stream, &mut copy)?;

@@ -84,7 +84,8 @@ fn a_column_gets_the_type_that_holds_all_its_values() {
         ("18446744073709551615", "uint64"),
         ("-1 18446744073709551615", "decimal(38,0)"),
         ("0.5 9007199254740993", "decimal(38,1)"),
-        ("0.30000000000000004", "float64"),
+        ("0.30000000000000004 0.10000000000000001", "float64"),
+        ("99999999999999.99", "decimal(38,2)"),
         ("1234567890123456.78", "decimal(38,2)"),
         ("12e4567", "string"),
         ("+4930123 +4940456", "string"),
@@ -134,6 +135,7 @@ fn other_values_settle_an_ambiguous_one_or_the_error_names_the_option() {
         ("k,n\na,\"1,234\"\n", "decimal"),
         ("k;n\na;1.234\n", "decimal"),
         ("n,p\n1.234,\"0,5\"\n", "decimal"),
+        ("ids,n\n\"1,2\",\"1,234\"\n", "decimal"),
         ("k,d\na,03/04/2025\n", "dates"),
     ] {
         assert!(refusal(text).contains(&format!("set `{option}`")), "{text}");
@@ -153,6 +155,31 @@ fn the_header_is_never_mistaken_for_a_title() {
         ["a int64|b string", "1|x"]
     );
     assert_eq!(table("name\nx\ny\n"), ["name string", "x", "y"]);
+    for text in [
+        "name,note\n\nBob,hi\nAl,\n",
+        "name,note\n,\nBob,hi\nAl,\n",
+        "name,\nBob,hi\nAl,x\n",
+        "name,city,\nBob,Paris,call\nAl,Rome,\n",
+    ] {
+        let found = table(text);
+        assert!(
+            found[0].starts_with("name string") && found.len() == 3,
+            "{text}"
+        );
+    }
+    assert_eq!(
+        table("genres\nDrama\nComedy\nAction|Crime\nDrama|War\n").len(),
+        5
+    );
+    assert_eq!(
+        table("Title\na,b,c\nx,y,z\n"),
+        ["a string|b string|c string", "x|y|z"]
+    );
+    assert_eq!(
+        table("\u{feff}a.b,c\n1,x\n\u{feff}a.b,c\n2,y\n"),
+        ["a_b int64|c string", "1|x", "2|y"]
+    );
+    assert!(refusal("name\nSmith, John\nDoe, Jane\n").contains("expected 1 fields"));
     assert!(refusal("a,b\nx,y,z\nu,v,w\n").contains("expected 2 fields"));
     assert!(refusal("price\n1,5\n2,5\n").contains("expected 1 fields"));
     assert!(refusal("1,2\n3,4\n").contains("not the columns' names"));
@@ -185,6 +212,8 @@ fn a_file_that_cannot_be_read_says_why() {
     assert!(refusal("a,a\n1,2\n").contains("`a` twice"));
     assert!(refusal("a,b\n1,x\n2,\"y\n3,z\n").contains("at line 3"));
     assert!(refusal("PK\x03\x04\x14\0\0\0").contains("not JSON, CSV"));
+    let german = encoding_rs::WINDOWS_1252.encode("a\n„Spaß“ für\n").0;
+    assert_eq!(created(&csv(german)).unwrap()[1], "„Spaß“ für");
     let mixed = csv([b"a\n".as_slice(), "é".as_bytes(), b"\n\xe9\n"].concat());
     assert!(
         created(&mixed)

@@ -155,6 +155,18 @@ fn the_same_rows_in_every_format_give_the_same_table_whole_or_in_parts() {
 }
 
 #[test]
+fn arrow_that_is_cut_short_or_goes_on_is_not_taken_for_whole() {
+    let bodies = in_every_format(&random_rows(&mut StdRng::seed_from_u64(0), 3));
+    let [stream, file] = [ipc::CONTINUATION, ipc::FILE_MAGIC]
+        .map(|start| bodies.iter().find(|body| body.starts_with(start)).unwrap());
+    for bytes in [stream.repeat(2), file[..file.len() - 20].to_vec()] {
+        let mut parts =
+            Parts::of_stream(std::io::Cursor::new(bytes), &options(""), 1 << 20).unwrap();
+        assert!(parts.any(|part| part.is_err()));
+    }
+}
+
+#[test]
 fn parts_report_the_lines_of_their_file() {
     let target = target(&[("id", "int64"), ("v", "string")]);
     let files = [

@@ -121,6 +121,39 @@ fn a_parquet_footer_cannot_claim_more_than_it_holds() {
 }
 
 #[test]
+fn an_lz4_buffer_cannot_hold_more_than_it_claims() {
+    let mut bytes = stream_bytes(
+        Arc::new(Int64Array::from(vec![0; 1 << 20])),
+        Some(CompressionType::LZ4_FRAME),
+    );
+    let claim = (8_i64 << 20).to_le_bytes();
+    let at = bytes
+        .windows(8)
+        .rposition(|window| window == claim)
+        .unwrap();
+    bytes[at..at + 8].copy_from_slice(&8_i64.to_le_bytes());
+    let error = decode_within_a_megabyte(bytes, "int64").unwrap_err();
+    assert!(
+        error.to_string().contains("headers do not match"),
+        "{error}"
+    );
+}
+
+#[test]
+fn parts_of_a_parquet_dictionary_keep_to_their_size() {
+    let long = one_column(StringArray::from(vec!["x".repeat(10_000); 500]));
+    let file = std::io::Cursor::new(parquet_bytes(&long, WriterProperties::builder()));
+    let sizes: Vec<_> = Parts::of_stream(file, &options(""), 100_000)
+        .unwrap()
+        .map(|part| part.unwrap().body.bytes().len())
+        .collect();
+    assert!(
+        sizes.len() >= 45 && sizes.iter().all(|size| *size < 120_000),
+        "{sizes:?}"
+    );
+}
+
+#[test]
 fn only_the_first_of_many_bad_rows_are_kept() {
     for text in [
         format!("v\n{}1\n", "x\n".repeat(50_000)),

@@ -223,6 +223,17 @@ fn arrow_columns_follow_the_same_rules() {
     let expected = vec!["1970-01-01T00:00:00.000001Z".to_owned()];
     assert_eq!(outcome(&nanos, "timestamp"), (expected, vec![2]));
 
+    let infinity = arrow(TimestampMicrosecondArray::from(vec![i64::MAX]));
+    assert_eq!(
+        infinity
+            .decode(&target(&[("v", "timestamp")]), OnError::Reject)
+            .unwrap()
+            .batches[0]
+            .column(0)
+            .null_count(),
+        0
+    );
+
     let words: DictionaryArray<Int32Type> = ["a", "b", "a"].into_iter().collect();
     assert_eq!(outcome(&arrow(words), "string").0, ["a", "b", "a"]);
 
@@ -284,7 +295,10 @@ fn inference_looks_at_every_row() {
 #[test]
 fn a_marker_before_the_first_number_is_a_null() {
     let body = json(r#"{"n": "n/a", "code": "NA"} {"n": 5, "code": "NA"}"#);
-    assert_eq!(created(&body).unwrap(), ["n int64|code string", "~|NA", "5|NA"]);
+    assert_eq!(
+        created(&body).unwrap(),
+        ["n int64|code string", "~|NA", "5|NA"]
+    );
 }
 
 #[test]

@@ -29,6 +29,7 @@ struct Parameters {
     decimal: Option<String>,
     dates: Option<String>,
     epoch: Option<String>,
+    evidence: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -179,6 +180,7 @@ async fn write_body(
         decimal,
         dates,
         epoch,
+        evidence,
     } = parameters(parts)?;
     if route_op == Op::Backfill && (op.is_some() || key.is_some() || create) {
         return Err(ApiError::bad_request(
@@ -193,6 +195,7 @@ async fn write_body(
         ("decimal", &decimal),
         ("dates", &dates),
         ("epoch", &epoch),
+        ("evidence", &evidence),
     ];
     let options = ReadOptions::from_pairs(options).map_err(ApiError::bad_request)?;
     let idempotency_key = idempotency_key(&parts.headers)?;

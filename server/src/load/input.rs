@@ -48,6 +48,10 @@ impl Input {
         self.bytes.is_some()
     }
 
+    pub(super) fn unread(&self, problem: impl std::fmt::Display) -> String {
+        format!("{}: {problem}; nothing was written", self.name)
+    }
+
     /// Copies a pipe to a temporary file.
     pub(super) fn keep(&mut self) -> Result<(), Failure> {
         if !self.can_be_read_again() {
@@ -85,10 +89,6 @@ pub(super) fn read_ahead(mut parts: Parts) -> impl Iterator<Item = Result<(Part,
         {}
     });
     receiver.into_iter()
-}
-
-pub(super) fn in_part(error: Error, part: &Part) -> Error {
-    Error::Malformed(with_file_lines(&error.to_string(), part))
 }
 
 /// A message about a whole part names a line of that part.

@@ -10,7 +10,7 @@ mod sender;
 use std::path::Path;
 
 use arrow::datatypes::{DataType, Field, Schema};
-use memwal_decode::{Inference, Limits, Parts, ReadOptions, parse_type};
+use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined, parse_type};
 use memwal_table::{ColumnDefinition, Definition};
 
 use crate::Failure;
@@ -20,7 +20,7 @@ use progress::Progress;
 use sender::Sender;
 
 pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
-    let mut options = ReadOptions::from_pairs([
+    let options = ReadOptions::from_pairs([
         ("delimiter", &flags.delimiter),
         ("header_line", &flags.header_line),
         ("encoding", &flags.encoding),
@@ -41,12 +41,43 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     }
 
     let known = existing.as_ref().map_or_else(Schema::empty, known_columns);
-    let mut inference = Inference::for_table(&known, &flags.key, &Limits::default());
-    survey(&inputs, &options, part_bytes, &mut inference)?;
-    options = inference
-        .settled_options(&options)
-        .map_err(|problem| format!("{problem}; nothing was written"))?;
-    let found = inference.finish();
+    let (mut found, mut progress, mut settled) = (
+        Schema::empty(),
+        Progress::new("reading", &inputs),
+        Vec::new(),
+    );
+    for input in &inputs {
+        let names: Vec<_> = flags
+            .key
+            .iter()
+            .chain(
+                found
+                    .fields()
+                    .iter()
+                    .map(|field| field.name())
+                    .filter(|name| !flags.key.contains(name)),
+            )
+            .cloned()
+            .collect();
+        let mut inference = Inference::for_table(&known, &names, &Limits::default());
+        // A pipe can be read only once, so the server judges it chunk by chunk.
+        if input.can_be_read_again() && flags.op != "delete" {
+            progress.start(input);
+            survey(
+                input.parts(&options, part_bytes)?,
+                &mut inference,
+                &progress,
+            )
+            .map_err(|error| input.unread(error))?;
+        }
+        settled.push(
+            inference
+                .settled_options(&options)
+                .map_err(|problem| input.unread(problem))?,
+        );
+        found = joined(&found, &inference.finish());
+    }
+    drop(progress);
     match &existing {
         None if found.fields().is_empty() => {
             return Err("the input has no values to create the table from".into());
@@ -60,10 +91,10 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
 
     let mut progress = Progress::new("writing", &inputs);
     let mut sent = Ok(());
-    for input in &inputs {
+    for (input, options) in inputs.iter().zip(&settled) {
         sent = send(
             input,
-            input.parts(&options, part_bytes),
+            input.parts(options, part_bytes),
             &mut sender,
             &mut progress,
         )
@@ -82,28 +113,13 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     progress.verdict()
 }
 
-/// A pipe can be read only once, so the server judges its new columns chunk by chunk.
-fn survey(
-    inputs: &[Input],
-    options: &ReadOptions,
-    part_bytes: usize,
-    inference: &mut Inference,
-) -> Result<(), Failure> {
-    let mut progress = Progress::new("reading", inputs);
-    for input in inputs.iter().filter(|input| input.can_be_read_again()) {
-        progress.start(input);
-        for next in read_ahead(input.parts(options, part_bytes)?) {
-            let observed = next.and_then(|(part, bytes_read)| {
-                inference
-                    .observe_body(&part.body)
-                    .map(|()| bytes_read)
-                    .map_err(|error| input::in_part(error, &part))
-            });
-            progress.reach(
-                observed
-                    .map_err(|error| format!("{}: {error}; nothing was written", input.name))?,
-            );
-        }
+fn survey(parts: Parts, inference: &mut Inference, progress: &Progress) -> Result<(), String> {
+    for next in read_ahead(parts) {
+        let (part, bytes_read) = next.map_err(|error| error.to_string())?;
+        inference
+            .observe_body(&part.body)
+            .map_err(|error| input::with_file_lines(&error.to_string(), &part))?;
+        progress.reach(bytes_read);
     }
     Ok(())
 }
