@@ -150,6 +150,16 @@ def test_an_update_of_a_key_that_is_not_the_sources_moves_the_row(serve, broker)
     assert (server.rows(), tables(server)) == ({1: "b"}, ["t"])
 
 
+def test_a_delete_takes_its_sequence_from_a_whole_old_row(serve, broker):
+    topic = broker.topic()
+    creates = [(key, event("c", {"id": key, "v": "a", "n": 5})) for key in (1, 2)]
+    deletes = [(key, event("d", before={"id": key, "n": n})) for key, n in [(1, 5), (2, 0)]]
+    send(topic, *creates, *deletes, (1, event("u", {"id": 1, "v": "late", "n": 4})))
+    server = serve(config=f'[tables.t]\nsequence = "n"\n{topic.source(JSON)}')
+    server.drained(5)
+    assert server.rows() == {}
+
+
 def test_a_truncate_stops_the_source_unless_it_is_to_be_ignored(serve, broker):
     topic = broker.topic()
     creates = [(key, event("c", {"id": key, "v": "a"})) for key in (1, 2)]

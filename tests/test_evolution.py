@@ -2,6 +2,7 @@
 
 import threading
 
+import lance
 import pyarrow as pa
 import pytest
 import requests
@@ -77,6 +78,33 @@ def test_other_changes_of_type_are_rejected_by_name(server):
     ok(server.column("PATCH", "small", type="int16"))
     ok(server.define(columns=columns(declared="float64")))
     server.write({"id": 2, "small": 128, "declared": 5.7})
+
+
+def test_a_new_member_may_widen_and_a_declared_column_stops_widening(server):
+    server.write({"id": 1, "n": 1, "s": {"a": 1}}, key="id")
+    server.write([{"id": 2, "s": {"x": 1}}, {"id": 3, "s": {"x": "1.5"}}])
+    assert server.types()["s"] == "struct<a: int64, x: float64>"
+    ok(server.define(columns=columns(n="int64")))
+    error(server.post({"id": 2, "n": 5.7}), 422)
+
+
+def test_a_large_list_of_another_program_keeps_its_type(server):
+    kind = pa.large_list(pa.int32())
+    lance.write_dataset(pa.table({"id": [1], "v": pa.array([[1]], kind)}), server.path())
+    ok(server.define(key=["id"]), 201)
+    assert server.write({"id": 2, "v": [2**40]}, on_error="skip")["accepted"] == 0
+
+
+def test_only_a_record_that_is_stored_widens_a_column(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "a": 1, "b": 1}])
+    server = serve(config=topic.source())
+    server.drained(1)
+    with server.suspended():
+        topic.send([{"a": 1.5, "id": "bad"}, {"id": 2, "b": 2**53 + 1}, {"id": 3, "b": 1.5}])
+    server.drained(4)
+    assert set(server.types().values()) == {"int64"}
+    assert by_key(server.synced(), value="b") == {1: 1, 2: 2**53 + 1}
 
 
 def test_a_renamed_column_keeps_its_values_its_index_and_its_role(server):

@@ -75,7 +75,11 @@ def test_patches_whose_rows_would_not_fit_in_memory_are_refused(serve):
     for key in range(20):
         server.write({"id": key, "a": "x" * 1_000_000})
     patches = [{"id": key, "b": "B"} for key in range(20)]
-    assert "backfill" in error(server.post(patches, op="patch"), 503)["message"]
+    with ThreadPoolExecutor(1) as pool:
+        upserts = pool.submit(lambda: [server.write({"id": -1}) for _ in range(40)])
+        while not upserts.done():
+            assert "backfill" in error(server.post(patches, op="patch"), 503)["message"]
+    assert len(upserts.result()) == 40
     assert ok(server.backfill(patches))["accepted"] == 20
     server.create("keyless", key=[])
     error(server.post({"id": 1}, "keyless", op="patch"), 400)

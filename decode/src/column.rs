@@ -120,6 +120,10 @@ enum Cells {
 impl Column {
     pub(crate) fn new(field: &FieldRef, rules: Rules) -> Self {
         use DataType::*;
+        let fixed = Rules {
+            widening: Widening::Never,
+            ..rules
+        };
         let cells = match field.data_type() {
             Boolean => Cells::Bits(BooleanBufferBuilder::new(0)),
             Utf8 | LargeUtf8 | Binary | LargeBinary => Cells::Bytes {
@@ -127,20 +131,17 @@ impl Column {
                 bytes: Vec::new(),
                 json: is_json(field),
             },
-            List(item) | LargeList(item) => Cells::List {
+            List(item) => Cells::List {
                 ends: vec![0],
                 items: Self::new(item, rules).into(),
             },
+            LargeList(item) => Cells::List {
+                ends: vec![0],
+                items: Self::new(item, fixed).into(),
+            },
             FixedSizeList(item, length) => Cells::Vector {
                 length: *length as usize,
-                items: Self::new(
-                    item,
-                    Rules {
-                        widening: Widening::Never,
-                        ..rules
-                    },
-                )
-                .into(),
+                items: Self::new(item, fixed).into(),
             },
             Struct(fields) => Cells::Struct(Members::new(fields, |_, _| rules)),
             other => FixedCells::new(other, rules.widening).map_or(Cells::OnlyNulls, Cells::Fixed),

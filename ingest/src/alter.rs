@@ -27,9 +27,12 @@ impl LiveTable {
     /// `target`, stopping at a value that needs a wider column if the table would give it one.
     pub(crate) fn widening(&self, base: &Base, target: Target) -> Target {
         let unwidenable = self.unwidenable.lock();
-        target.widening(|column| match base.settings().widening(column) {
-            Widening::Kind if unwidenable.contains(column.name()) => Widening::Width,
-            allowed => allowed,
+        target.widening(|column| {
+            if unwidenable.contains(column.name()) {
+                Widening::Never
+            } else {
+                base.settings().widening(column)
+            }
         })
     }
 }
@@ -126,10 +129,9 @@ impl Engine {
         let column: &Field = wanted.field_with_name(name)?;
         let paused = self.pause(table).await?;
         match paused.table().widen_column(column).await {
-            Err(error @ TableError::Conflict(_))
-                if paused.unwidenable.lock().insert(name.into()) =>
-            {
-                tracing::warn!(table = %paused.name(), "{error}")
+            Err(error @ TableError::Conflict(_)) => {
+                tracing::warn!(table = %paused.name(), "{error}");
+                paused.unwidenable.lock().insert(name.into());
             }
             Err(TableError::NoSuchColumn(_)) => {}
             outcome => outcome?,

@@ -35,8 +35,12 @@ impl Engine {
         let table = self.pause(table.leave()).await?;
         let now = table.table().base().layout().clone();
         // While we waited, a column may have been dropped and its id given to another.
-        let is_same =
-            |old: &arrow::datatypes::FieldRef| now.columns().fields().find(old.name()).is_some();
+        let is_same = |old: &arrow::datatypes::FieldRef| {
+            now.columns()
+                .fields()
+                .find(old.name())
+                .is_some_and(|(_, new)| new.metadata() == old.metadata())
+        };
         if !decoded_for.columns().fields().iter().all(is_same) {
             return Err(Error::Overloaded("the table's columns have just changed"));
         }

@@ -87,6 +87,10 @@ impl DeletesMemory {
             used_bytes: AtomicUsize::new(0),
         })
     }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.used_bytes.load(Relaxed) >= self.limit_bytes
+    }
 }
 
 impl Deletes {
@@ -138,10 +142,6 @@ impl Deletes {
         }
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.memory.used_bytes.load(Relaxed) >= self.memory.limit_bytes
-    }
-
     pub(crate) fn chosen(&self, by_shard: impl Fn(Option<u32>) -> bool) -> Vec<Delete> {
         let chosen = self
             .by_key
@@ -190,9 +190,9 @@ mod tests {
             .for_each(|delete| deletes.record(Some(0), delete));
         assert_eq!(deletes.get(Key::Word(u64::MAX), 1000), Some(i128::MIN));
         assert_eq!(deletes.get(Key::Word(u64::MAX), 1001), None);
-        assert!(deletes.is_full());
+        assert!(deletes.memory.is_full());
         deletes.sweep(2500, Duration::from_secs(1));
-        assert!(!deletes.is_full());
+        assert!(!deletes.memory.is_full());
         assert_eq!(deletes.get(Key::Bytes(b"1"), 0), Some(9));
     }
 }

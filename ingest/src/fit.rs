@@ -158,11 +158,15 @@ impl Engine {
             if Arc::ptr_eq(&wanted, base.layout().columns()) {
                 return Ok((entered, decoded));
             }
-            drop((decoded, base));
-            if widened.is_empty() {
+            if extended(base.layout().columns(), &wanted).fields()
+                != base.layout().columns().fields()
+                || widened.is_empty()
+            {
                 entered.table().add_fields(&wanted).await?;
-                has_grown = true;
+                (table, has_grown) = (entered.leave(), true);
+                continue;
             }
+            drop((decoded, base));
             table = entered.leave();
             for column in widened {
                 self.widen_for_rows(table.clone(), &wanted, &column).await?;

@@ -21,8 +21,6 @@ use crate::deletes::Deletes;
 use crate::engine::Resources;
 use crate::inheritance::Inheritance;
 use crate::marks::{Mark, Partition};
-use crate::resolve::has_sequenced_delete;
-use crate::router::Part;
 use crate::writer::{ShardWriter, Shared};
 use crate::{Error, Result, now_ms};
 
@@ -278,13 +276,8 @@ impl LiveTable {
 
     /// Holds writes to these shards back while the levels below cannot keep up, so that one
     /// table's trouble takes neither all memory nor unbounded work from the others.
-    pub(crate) async fn admit<'a>(
-        &self,
-        parts: impl Iterator<Item = &'a Part> + Clone,
-    ) -> Result<()> {
+    pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
         self.table().check_running()?;
-        self.check_room_for_deletes(parts.clone())?;
-        let shards: Vec<_> = parts.map(|part| part.shard).collect();
         if let Some(error) = shards
             .iter()
             .find_map(|shard| self.writers[*shard].flush_error())
@@ -310,26 +303,9 @@ impl LiveTable {
         Ok(())
     }
 
-    /// To forget a delete early would let a late write bring its row back, so new ones are refused.
-    fn check_room_for_deletes<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> Result<()> {
-        let base = self.table().base();
-        let Some(sequence) = base.sequence()? else {
-            return Ok(());
-        };
-        self.shared
-            .deletes
-            .write()
-            .sweep(now_ms(), base.settings().remember_deletes());
-        if self.shared.deletes.read().is_full()
-            && parts
-                .flat_map(|part| &part.batches)
-                .any(|batch| has_sequenced_delete(batch, sequence.name()))
-        {
-            return Err(Error::Overloaded(
-                "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
-            ));
-        }
-        Ok(())
+    pub(crate) fn forget_old_deletes(&self) {
+        let lifetime = self.table().base().settings().remember_deletes();
+        self.shared.deletes.write().sweep(now_ms(), lifetime);
     }
 
     /// Stops the table, and returns once none of its tasks can touch storage.

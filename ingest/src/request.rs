@@ -88,7 +88,8 @@ impl WriteRequest {
 }
 
 impl Engine {
-    /// Returns once the rows are durable. Unless storage failed, an error means that none is written.
+    /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
+    /// means that none is written.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
         self.unpack(&mut request).await?;
         let (table, created) = self.table_for(name, &request).await?;
@@ -147,7 +148,7 @@ impl Engine {
         })?;
         drop(request.body);
 
-        table.admit(parts.iter()).await?;
+        self.admit(table, parts.iter()).await?;
         let bytes = parts
             .iter()
             .map(Part::memory_bytes)

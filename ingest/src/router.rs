@@ -7,8 +7,9 @@ use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 
 use crate::receipts::Receipt;
+use crate::resolve::has_sequenced_delete;
 use crate::writer::{Applied, Origin, Outcome, Write};
-use crate::{Error, LiveTable, Reservation, Result};
+use crate::{Engine, Error, LiveTable, Reservation, Result};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
 const BYTES_PER_ROW: usize = 16;
@@ -170,5 +171,37 @@ pub(crate) fn settled(outcome: Outcome) -> Result<Applied> {
         Outcome::NoRoom => Err(Error::NoRoom),
         Outcome::KeyReused => Err(Error::KeyReused),
         Outcome::OutOfStep => Err(Error::OutOfStep),
+    }
+}
+
+impl Engine {
+    /// Refuses parts that the table cannot take now. To forget a delete early would let a late write
+    /// bring its row back, so it is the new deletes that give way.
+    pub(crate) async fn admit<'a>(
+        &self,
+        table: &LiveTable,
+        parts: impl Iterator<Item = &'a Part> + Clone,
+    ) -> Result<()> {
+        let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
+        if let Some(sequence) = table.table().base().sequence()? {
+            table.forget_old_deletes();
+            let is_full = || self.resources.deletes_memory.is_full();
+            if is_full()
+                && parts
+                    .flat_map(|part| &part.batches)
+                    .any(|batch| has_sequenced_delete(batch, sequence.name()))
+            {
+                self.tables()
+                    .into_iter()
+                    .filter_map(|(_, table)| table.ok())
+                    .for_each(|table| table.forget_old_deletes());
+                if is_full() {
+                    return Err(Error::Overloaded(
+                        "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
+                    ));
+                }
+            }
+        }
+        table.admit(&shards).await
     }
 }

@@ -15,7 +15,7 @@ use memwal_decode::{canonical_type, type_name};
 
 use crate::definition::SETTINGS_KEY;
 use crate::schema::validate;
-use crate::widen::{satisfies, wider_column};
+use crate::widen::{as_declared, satisfies, wider_column};
 use crate::{Base, Definition, Error, Result, Settings, Table, extended};
 
 pub(crate) const MAX_ATTEMPTS: usize = 20;
@@ -126,8 +126,12 @@ pub(crate) fn declared_changes(
         {
             return Err(conflict("cannot change its `canonical`".into()));
         }
+        let is_named_as_stored = existing.is_some_and(|field| type_name(field) == column.type_name);
+        if !column.is_inferred {
+            grown = as_declared(&grown, name);
+        }
         // Comparing names first also accepts the types that a definition cannot create.
-        if existing.is_some_and(|field| type_name(field) == column.type_name) {
+        if is_named_as_stored {
             continue;
         }
         let declared = Schema::new(vec![column.field()?]);
@@ -157,7 +161,11 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     settings.sequence = None;
     validate(grown, &settings)?;
     let manifest = base.dataset().manifest();
-    let adds_nested = !grown.fields().starts_with(current.fields());
+    let adds_nested = current
+        .fields()
+        .iter()
+        .zip(grown.fields())
+        .any(|(old, new)| old.data_type() != new.data_type());
     let format = manifest.data_storage_format.version;
     if adds_nested
         && matches!(

@@ -54,7 +54,7 @@ pub struct ColumnDefinition {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub canonical: Option<String>,
     #[serde(skip)]
-    is_inferred: bool,
+    pub(crate) is_inferred: bool,
 }
 
 impl ColumnDefinition {

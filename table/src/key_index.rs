@@ -60,13 +60,13 @@ impl SharedKeyIndex {
         Arc::new(Self(KeyIndex::new(memory.clone()).into(), memory))
     }
 
-    /// Sets memory of the key indexes aside for a cache, as long as that leaves them room to grow.
+    /// Memory for a cache beside the key indexes. All loans together may take a quarter as much as they.
     pub fn lend(&self, bytes: usize) -> Option<Loan> {
         let memory = self.1.clone();
         let more =
-            |used: usize| Some(used + bytes).filter(|total| *total <= memory.limit_bytes / 4 * 3);
+            |used: usize| Some(used + bytes).filter(|total| *total <= memory.limit_bytes / 4);
         memory
-            .used_bytes
+            .lent_bytes
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, more)
             .ok()?;
         Some(Loan { memory, bytes })
@@ -102,6 +102,7 @@ impl SharedKeyIndex {
 pub struct KeyIndexMemory {
     limit_bytes: usize,
     used_bytes: AtomicUsize,
+    lent_bytes: AtomicUsize,
 }
 
 impl KeyIndexMemory {
@@ -110,11 +111,12 @@ impl KeyIndexMemory {
         Arc::new(Self {
             limit_bytes,
             used_bytes,
+            lent_bytes: AtomicUsize::new(0),
         })
     }
 }
 
-/// Memory that goes back to the key indexes when this is dropped.
+/// Memory that is set aside until this is dropped.
 #[derive(Debug)]
 pub struct Loan {
     memory: Arc<KeyIndexMemory>,
@@ -124,7 +126,7 @@ pub struct Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.memory
-            .used_bytes
+            .lent_bytes
             .fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }

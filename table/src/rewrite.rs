@@ -198,10 +198,24 @@ impl Table {
             let is_deleted: BooleanArray = (first..end)
                 .map(|offset| deleted.contains(offset))
                 .collect();
-            let columns = batch
-                .columns()
+            let is_required = |field: &Field| {
+                fragment
+                    .schema()
+                    .fields
+                    .iter()
+                    .any(|stored| stored.name == *field.name() && !stored.nullable)
+            };
+            let columns = old
+                .fields()
                 .iter()
-                .map(|column| nullif(column, &is_deleted));
+                .zip(batch.columns())
+                .map(|(field, column)| {
+                    if is_required(field) {
+                        Ok(column.clone())
+                    } else {
+                        nullif(column, &is_deleted)
+                    }
+                });
             writer
                 .write(&change(
                     first,

@@ -32,6 +32,19 @@ pub fn as_inferred(schema: &Schema) -> Schema {
     Schema::new(schema.fields().iter().map(mark).collect::<Vec<_>>())
 }
 
+/// `schema`, after a definition has named this column's type.
+pub(crate) fn as_declared(schema: &Schema, name: &str) -> Schema {
+    let unmark = |field: &FieldRef| {
+        if field.name() != name {
+            return field.clone();
+        }
+        let mut field = field.as_ref().clone();
+        field.metadata_mut().remove(INFERRED_KEY);
+        field.into()
+    };
+    Schema::new(schema.fields().iter().map(unmark).collect::<Vec<_>>())
+}
+
 pub(crate) fn marked_inferred(field: Field) -> Field {
     marked(field, INFERRED_KEY)
 }

@@ -63,6 +63,7 @@ impl Context {
             let columns = base.layout().columns();
             let reader = Reader {
                 columns: Some(columns),
+                sequence: base.settings().sequence.as_deref(),
                 ..self.reader(&schemas, &key)
             };
             let unknown_fields = if base.settings().evolve && !has_grown {
@@ -202,6 +203,7 @@ impl Context {
             schemas,
             key,
             columns: None,
+            sequence: None,
             limits: self.engine.options().limits,
         }
     }

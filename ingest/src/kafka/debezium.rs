@@ -17,7 +17,8 @@ impl<'a> Reader<'a> {
             // A tombstone follows its delete. If it does not name the table's key, that has done all.
             let delete = self
                 .key_row(message)?
-                .and_then(|key| self.only_key(&key.fields));
+                .and_then(|key| self.only_key(&key.fields))
+                .map(Value::Object);
             return Ok(Change {
                 delete,
                 ..Change::default()
@@ -36,17 +37,35 @@ impl<'a> Reader<'a> {
                 return Err("it updates or deletes a row, but the table has no key".into());
             }
             "d" => {
+                let before = self
+                    .row(&mut event, "before")?
+                    .map(|before| before.fields)
+                    .unwrap_or_default();
                 let key = self
                     .key_row(message)?
-                    .and_then(|key| self.only_key(&key.fields));
-                let key = match key {
-                    Some(key) => Some(key),
-                    None => self
-                        .row(&mut event, "before")?
-                        .and_then(|before| self.only_key(&before.fields)),
+                    .and_then(|key| self.only_key(&key.fields))
+                    .or_else(|| self.only_key(&before));
+                let mut fields =
+                    key.ok_or("neither the message's key nor `before` has the table's key")?;
+                // Unless the source logs whole old rows, `before` has zeros outside the key.
+                let is_zero = |value: &Value<'_>| {
+                    matches!(
+                        value,
+                        Value::Number("0" | "0.0")
+                            | Value::Int(0)
+                            | Value::Date { days: 0 }
+                            | Value::Timestamp { nanos: 0 }
+                            | Value::Decimal { unscaled: 0, .. }
+                            | Value::Unchanged
+                    )
                 };
-                change.delete =
-                    Some(key.ok_or("neither the message's key nor `before` has the table's key")?);
+                fields.extend(
+                    before
+                        .into_iter()
+                        .filter(|(name, value)| self.sequence == Some(name) && !is_zero(value)),
+                );
+                self.add_metadata(&mut fields, message);
+                change.delete = Some(Value::Object(fields));
             }
             "r" | "c" | "u" => {
                 let mut after = self
@@ -57,7 +76,9 @@ impl<'a> Reader<'a> {
                 let old_key = self
                     .row(&mut event, "before")?
                     .and_then(|before| self.only_key(&before.fields));
-                change.delete = old_key.filter(|old| self.only_key(&fields).as_ref() != Some(old));
+                change.delete = old_key
+                    .filter(|old| self.only_key(&fields).as_ref() != Some(old))
+                    .map(Value::Object);
                 self.add_metadata(&mut fields, message);
                 (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
             }
@@ -156,7 +177,7 @@ impl<'a> Reader<'a> {
     }
 
     /// `None` unless the fields have a value for every key column.
-    fn only_key(&self, fields: &Fields<'a>) -> Option<Value<'a>> {
+    fn only_key(&self, fields: &Fields<'a>) -> Option<Fields<'a>> {
         let find = |name: &str| {
             fields
                 .iter()
@@ -170,7 +191,7 @@ impl<'a> Reader<'a> {
             .iter()
             .map(|column| find(&column.name))
             .collect::<Option<_>>()?;
-        (!key.is_empty()).then_some(Value::Object(key))
+        (!key.is_empty()).then_some(key)
     }
 }
 

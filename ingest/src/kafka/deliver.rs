@@ -34,7 +34,8 @@ impl Engine {
             }
             split(&base, &spans, rows, sources)
         })?;
-        table.admit(parts.iter().map(|(part, _)| part)).await?;
+        self.admit(table, parts.iter().map(|(part, _)| part))
+            .await?;
         let mut memory = Reservation::default();
         self.reserve_rows(
             &mut memory,
@@ -53,7 +54,7 @@ impl Engine {
                 .increment(applied.stale as u64);
             if applied.had_nothing_to_keep > 0 {
                 let count = applied.had_nothing_to_keep;
-                tracing::warn!(table = %table.name(), "{count} events left out an unchanged value of a row that the table lacks, which is now null");
+                tracing::warn!(table = %table.name(), "{count} events left out an unchanged value of a row that the table lacks; the value is null, or if it cannot be, the row is left out");
                 metrics::counter!("memwal_source_unavailable_values_total", "table" => table.name().to_string()).increment(count as u64);
             }
         }

@@ -44,6 +44,7 @@ pub(super) struct Reader<'a> {
     pub(super) key: &'a [KeyColumn],
     /// `None` until there is a table.
     pub(super) columns: Option<&'a Schema>,
+    pub(super) sequence: Option<&'a str>,
     pub(super) limits: Limits,
 }
 

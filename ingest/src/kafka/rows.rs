@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StructArray};
 use arrow::compute::interleave_record_batch;
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use futures::TryStreamExt;
 use memwal_decode::{
     Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, UnknownFields, Value,
 };
 use memwal_memtable::batch_bytes;
-use memwal_table::{Base, conform};
+use memwal_table::{Base, conform, with_type_at};
 use parking_lot::Mutex;
 
 use super::convert::Converted;
@@ -126,6 +126,17 @@ impl<'a> Builder<'a> {
                         converted,
                     ));
                 }
+                Ok(Err(narrow @ DecodeError::TooNarrow { .. })) => {
+                    match self.problem_once_widened(message)? {
+                        Some(problem) => Some(problem.to_string()),
+                        None if index == 0 => return Err(narrow.into()),
+                        // The rows so far have a say in whether the column can widen.
+                        None => {
+                            converted.taken = index;
+                            break;
+                        }
+                    }
+                }
                 Ok(Err(error)) => return Err(error.into()),
                 Err(reason) => Some(reason),
             };
@@ -135,12 +146,33 @@ impl<'a> Builder<'a> {
         Ok((self.finish(rows)?, converted))
     }
 
+    /// A message that is bad anyway must not change the table.
+    fn problem_once_widened(&self, message: &Message<'a>) -> Result<Option<Problem>> {
+        let mut columns = self.base.layout().columns().clone();
+        while let Ok(Change {
+            upsert: Some(row), ..
+        }) = self.reader.read(message)
+        {
+            match self.builder_for(Op::Upsert, &columns)?.push(&row) {
+                Err(DecodeError::TooNarrow { path, to }) => {
+                    columns = with_type_at(&columns, &path, &to).into()
+                }
+                pushed => return Ok(pushed?),
+            }
+        }
+        Ok(None)
+    }
+
     fn rows_builder(&self, op: Op) -> Result<RowsBuilder> {
+        self.builder_for(op, self.base.layout().columns())
+    }
+
+    fn builder_for(&self, op: Op, columns: &SchemaRef) -> Result<RowsBuilder> {
         let (settings, source) = (self.base.settings(), self.reader.settings);
         let sequence = self.base.sequence()?.map(|column| column.name());
         let mut target = fit::target(
             op,
-            self.base.layout().columns(),
+            columns,
             &settings.key,
             sequence,
             self.unknown_fields,

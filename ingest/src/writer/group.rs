@@ -13,6 +13,7 @@ use super::whole::{self, Fate};
 use super::{Applied, Origin, Outcome, Shared, Write};
 use crate::marks::RowSource;
 use crate::receipts::Verdict;
+use crate::resolve::is_partial;
 use crate::{Reservation, compute};
 
 const TABLE_KEY: &str = "memwal:table";
@@ -47,29 +48,42 @@ impl Group {
         epoch: Epoch,
     ) -> Result<Self> {
         let base = shared.table.base();
-        let (mut draft, mut contents) = (Draft::default(), Contents::default());
-        let (mut outcomes, mut row_counts) = (
-            Vec::with_capacity(writes.len()),
-            Vec::with_capacity(writes.len()),
-        );
-        for write in writes {
-            let (outcome, batches) = admit(write.origin, write.batches, ledger, &mut draft)?;
-            if !batches.is_empty() {
-                contents.memory.absorb(write.memory);
+        let mut takes_partial_rows = true;
+        let (mut contents, draft, outcomes, row_counts) = loop {
+            let (mut draft, mut contents) = (Draft::default(), Contents::default());
+            let (mut outcomes, mut row_counts) = (
+                Vec::with_capacity(writes.len()),
+                Vec::with_capacity(writes.len()),
+            );
+            for write in &writes {
+                let (outcome, batches) =
+                    match takes_partial_rows || !write.batches.iter().any(is_partial) {
+                        true => admit(write, ledger, &mut draft)?,
+                        false => (Outcome::NoRoom, Vec::new()),
+                    };
+                outcomes.push(outcome);
+                row_counts.push(batches.iter().map(RecordBatch::num_rows).sum());
+                contents.batches.extend(batches);
             }
-            outcomes.push(outcome);
-            row_counts.push(batches.iter().map(RecordBatch::num_rows).sum());
-            contents.batches.extend(batches);
-        }
-        if whole::is_needed(&base, &contents.batches) {
-            let Some(fates) = whole::resolve(shared, &base, &mut contents, &mut draft).await?
-            else {
-                return Ok(Self {
-                    outcomes: vec![Outcome::NoRoom; outcomes.len()],
-                    logged: None,
-                });
-            };
-            count(&mut outcomes, &row_counts, &fates, &mut draft);
+            if whole::is_needed(&base, &contents.batches) {
+                let held_bytes = writes.iter().map(|write| write.memory.bytes()).sum();
+                let Some(fates) =
+                    whole::resolve(shared, &base, &mut contents, held_bytes, &mut draft).await?
+                else {
+                    // The other writes have their memory, and must not fail with these.
+                    takes_partial_rows = false;
+                    continue;
+                };
+                count(&mut outcomes, &row_counts, &fates, &mut draft);
+            }
+            break (contents, draft, outcomes, row_counts);
+        };
+        for (write, _) in writes
+            .into_iter()
+            .zip(row_counts)
+            .filter(|(_, rows)| *rows > 0)
+        {
+            contents.memory.absorb(write.memory);
         }
         contents.notes = draft.into_notes();
         let is_empty = contents.batches.is_empty() && contents.notes.is_empty();
@@ -81,12 +95,8 @@ impl Group {
 }
 
 /// The answer to a write, and those of its rows that are not in the log yet.
-fn admit(
-    origin: Origin,
-    batches: Vec<RecordBatch>,
-    ledger: &Ledger,
-    draft: &mut Draft,
-) -> Result<(Outcome, Vec<RecordBatch>)> {
+fn admit(write: &Write, ledger: &Ledger, draft: &mut Draft) -> Result<(Outcome, Vec<RecordBatch>)> {
+    let batches = write.batches.clone();
     let durable = |origin, stale: u32| {
         Outcome::Durable(Applied {
             origin,
@@ -94,19 +104,19 @@ fn admit(
             had_nothing_to_keep: 0,
         })
     };
-    Ok(match origin {
-        Origin::Anonymous => (durable(origin, 0), batches),
-        Origin::Request(offered) => match ledger.judge(offered, draft) {
+    Ok(match &write.origin {
+        Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
+        Origin::Request(offered) => match ledger.judge(*offered, draft) {
             Verdict::Write(receipt) => (durable(Origin::Request(receipt), 0), batches),
             Verdict::Repeat(receipt) => {
                 (durable(Origin::Request(receipt), receipt.stale), Vec::new())
             }
             Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
         },
-        Origin::Records(spans, sources) => match ledger.admit(&spans, draft) {
+        Origin::Records(spans, sources) => match ledger.admit(spans, draft) {
             Some(firsts) => (
                 durable(Origin::Anonymous, 0),
-                past_marks(batches, &sources, &firsts)?,
+                past_marks(batches, sources, &firsts)?,
             ),
             None => (Outcome::OutOfStep, Vec::new()),
         },
@@ -119,8 +129,8 @@ fn count(outcomes: &mut [Outcome], row_counts: &[usize], mut fates: &[Fate], dra
         let own = fates.split_off(..*rows).unwrap_or_default();
         let with = |fate| own.iter().filter(|own| **own == fate).count();
         if let Outcome::Durable(applied) = outcome {
-            applied.stale += with(Fate::Stale);
-            applied.had_nothing_to_keep = with(Fate::HadNothingToKeep);
+            applied.stale += with(Fate::Stale) + with(Fate::LackedRequired);
+            applied.had_nothing_to_keep = with(Fate::HadNothingToKeep) + with(Fate::LackedRequired);
             if let Origin::Request(receipt) = &applied.origin
                 && let Some(pending) = draft.receipts.get_mut(&receipt.key)
             {

@@ -17,6 +17,7 @@ pub(super) enum Fate {
     Applied,
     Stale,
     HadNothingToKeep,
+    LackedRequired,
 }
 
 pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
@@ -24,11 +25,12 @@ pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
 }
 
 /// Leaves only whole rows in `contents`, and returns what became of each that it had. `None` if there
-/// is no memory for them.
+/// is no memory for them, beyond the `held_bytes` that the writes came with.
 pub(super) async fn resolve(
     shared: &Shared,
     base: &Base,
     contents: &mut Contents,
+    held_bytes: usize,
     draft: &mut Draft,
 ) -> Result<Option<Vec<Fate>>> {
     let batches = std::mem::take(&mut contents.batches);
@@ -71,10 +73,10 @@ pub(super) async fn resolve(
             .zip(&completed.had_nothing_to_keep)
             .filter(|(_, is_lacking)| **is_lacking);
         lacking.for_each(|(row, _)| fates[*row] = Fate::HadNothingToKeep);
-        let whole = to_stored(base, completed)?;
+        let whole = to_stored(base, completed, &mut fates)?;
         let Some(more) = shared
             .budget
-            .try_reserve(batch_bytes(&whole).saturating_sub(contents.memory.bytes()))
+            .try_reserve(batch_bytes(&whole).saturating_sub(held_bytes))
         else {
             return Ok(None);
         };
@@ -93,20 +95,23 @@ pub(super) async fn resolve(
     Ok(Some(fates))
 }
 
-/// A request is checked for patches that would insert a row without a required cell. If one gets here,
-/// a delete has come since, and it counts as having come before that delete.
-fn to_stored(base: &Base, completed: Completed) -> Result<RecordBatch> {
+/// A row that lacks a required cell cannot be inserted. A request is checked for that, so there its
+/// key has been deleted since, and the row is as stale as if it had come before that delete.
+fn to_stored(base: &Base, completed: Completed, fates: &mut [Fate]) -> Result<RecordBatch> {
     let Completed {
         cells,
+        rows,
         mut is_delete,
         ..
     } = completed;
-    for (field, column) in base.layout().columns().fields().iter().zip(cells.columns()) {
-        if !field.is_nullable() && column.null_count() > 0 {
-            is_delete
-                .iter_mut()
-                .enumerate()
-                .for_each(|(row, is_delete)| *is_delete |= column.is_null(row));
+    let columns = base.layout().columns().fields().iter().zip(cells.columns());
+    for (_, column) in
+        columns.filter(|(field, column)| !field.is_nullable() && column.null_count() > 0)
+    {
+        for index in (0..rows.len()).filter(|index| column.is_null(*index)) {
+            if !std::mem::replace(&mut is_delete[index], true) {
+                fates[rows[index]] = Fate::LackedRequired;
+            }
         }
     }
     let mut columns = cells.columns().to_vec();
