@@ -36,7 +36,7 @@ def test_a_put_may_add_columns_but_not_contradict(server):
     server.create()
     server.upsert({1: "a"})
     ok(server.define(columns=columns(n="int32"), freshness="1s"))
-    for change in ({"key": ["v"]}, {"shards": 2}, {"columns": columns(v="int64")}):
+    for change in ({"key": ["v"]}, {"stable_row_ids": True}, {"columns": columns(v="int64")}):
         assert error(server.define(**change), 409)["code"] == "conflict"
     assert server.synced().to_pylist() == [{"id": 1, "v": "a", "n": None}]
 

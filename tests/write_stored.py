@@ -1,0 +1,41 @@
+"""Writes the data directory that `test_stored.py` opens, with the binary that introduces a format.
+
+MEMWAL_BINARY=... STORED_FORMAT=3 pytest tests/write_stored.py
+"""
+
+import os
+import tarfile
+from pathlib import Path
+
+from support.server import columns, error, ok
+from test_stored import ONCE, TOPIC
+
+
+def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
+    number = int(os.environ["STORED_FORMAT"])
+    topic = broker.topic(name=TOPIC)
+    topic.send_ids(range(3))
+    server = serve(config=topic.source(table="records"), env=disk.env)
+    server.drained(3)
+    server.sync("records")
+
+    more = {"sequence": "n"} if number >= 2 else {}
+    server.create(columns=columns(id="int64", v="string", n="int64"), freshness="1h", **more)
+    server.write([{"id": key, "v": "base", "n": 1} for key in range(4)], headers=ONCE)
+    server.write({"id": 3, "n": 9}, op="delete")
+    server.sync()
+    if number >= 2:
+        ok(server.define(shards=2))
+    disk.set("fail", "/t.lance/_transactions")
+    server.write({"id": 1, "v": "generation", "n": 2})
+    error(server.call("POST", "tables/t/sync"), 503)
+    server.write({"id": 2, "v": "log", "n": 2})
+    topic.send_ids(range(3, 5))
+    server.drained(5)
+    server.kill()
+
+    def anonymous(member):
+        return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+
+    with tarfile.open(Path(__file__).with_name("stored") / f"format{number}.tar.xz", "x:xz") as tar:
+        tar.add(server.data, "data", filter=anonymous)
