@@ -169,7 +169,7 @@ impl Engine {
 
         paused.close(TableError::Resharded).await;
         let switched = paused.table().reshard(shards, inheritance).await;
-        if let Err(fatal) = switched.as_ref().map_err(Clone::clone)
+        if let Err(fatal) = switched.clone()
             && fatal.is_fatal()
         {
             self.set_slot(paused.name(), Err(fatal.clone()));

@@ -9,7 +9,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
 use memwal_decode::{Error as DecodeError, write_json_row};
 use memwal_memtable::{Key, batch_bytes};
-use memwal_table::{Error as TableError, conform_column};
+use memwal_table::{Base, Error as TableError, conform_column};
 
 use crate::barrier::{Entered, Paused};
 use crate::receipts::{Receipt, Verdict};
@@ -69,15 +69,10 @@ impl Engine {
                 shard: receipt.home(table.table().base().settings().shards),
                 batches: Vec::new(),
             };
+            let stale = written.stale as u32;
+            let origin = Origin::Request(Receipt { stale, ..receipt });
             table
-                .write_parts(
-                    vec![home],
-                    Origin::Request(Receipt {
-                        stale: written.stale as u32,
-                        ..receipt
-                    }),
-                    Reservation::default(),
-                )
+                .write_parts(vec![home], origin, Reservation::default())
                 .await?;
         }
         Ok(())
@@ -109,21 +104,7 @@ impl Engine {
         written.unknown_count = unknown.len();
         written.stale = known.iter().filter(|row| order.is_stale[**row]).count();
 
-        let mut given = Vec::new();
-        for (position, column) in base
-            .layout()
-            .nullable()
-            .fields()
-            .iter()
-            .enumerate()
-            .filter(|(_, column)| !base.settings().key.contains(column.name()))
-        {
-            let cells = batches
-                .iter()
-                .map(|batch| conform_column(batch, column))
-                .collect::<memwal_table::Result<Vec<_>>>()?;
-            given.extend(cells.iter().any(Option::is_some).then_some(position));
-        }
+        let given = given_columns(&base, batches)?;
         if !is_new || given.is_empty() || known.len() == written.stale {
             return Ok(());
         }
@@ -174,4 +155,19 @@ impl Paused {
             Verdict::OtherBody => Err(Error::KeyReused),
         }
     }
+}
+
+/// The positions of the columns, outside the key, that some row gives.
+fn given_columns(base: &Base, batches: &[RecordBatch]) -> Result<Vec<usize>> {
+    let mut given = Vec::new();
+    for (position, column) in base.layout().nullable().fields().iter().enumerate() {
+        let mut is_given = false;
+        for batch in batches {
+            is_given |= conform_column(batch, column)?.is_some();
+        }
+        if is_given && !base.settings().key.contains(column.name()) {
+            given.push(position);
+        }
+    }
+    Ok(given)
 }

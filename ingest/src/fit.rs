@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
 };
@@ -25,50 +25,27 @@ pub(crate) fn target(
     unknown_fields: UnknownFields,
     limits: Limits,
 ) -> Target {
-    if op != Op::Delete && sequence.is_none() {
-        return with_op(
-            op,
-            key,
-            Target::new(columns.clone(), unknown_fields, limits),
-        );
-    }
+    let is_sequence = |field: &FieldRef| sequence == Some(field.name());
     // Only a delete may have a null for its sequence.
-    let adjust = |field: &FieldRef| match sequence == Some(field.name()) {
-        true => Some(
-            field
-                .as_ref()
-                .clone()
-                .with_nullable(op == Op::Delete)
-                .into(),
-        ),
-        false => (op != Op::Delete || key.contains(field.name())).then(|| field.clone()),
+    let adjust = |field: &FieldRef| match is_sequence(field) {
+        true => Arc::new(Field::clone(field).with_nullable(op == Op::Delete)),
+        false => field.clone(),
     };
-    let schema = Schema::new(
-        columns
-            .fields()
-            .iter()
-            .filter_map(adjust)
-            .collect::<Vec<FieldRef>>(),
+    let fields = columns.fields().iter().map(adjust);
+    if op == Op::Delete {
+        let read: Fields = fields
+            .filter(|field| key.contains(field.name()) || is_sequence(field))
+            .collect();
+        return Target::new(Schema::new(read).into(), UnknownFields::Ignore, limits);
+    }
+    let whole = Target::new(
+        Schema::new(fields.collect::<Fields>()).into(),
+        unknown_fields,
+        limits,
     );
-    with_op(
-        op,
-        key,
-        Target::new(
-            schema.into(),
-            if op == Op::Delete {
-                UnknownFields::Ignore
-            } else {
-                unknown_fields
-            },
-            limits,
-        ),
-    )
-}
-
-fn with_op(op: Op, key: &[String], target: Target) -> Target {
     match op {
-        Op::Patch | Op::Backfill => target.partial(key, true),
-        Op::Upsert | Op::Delete => target,
+        Op::Upsert => whole,
+        _ => whole.partial(key, true),
     }
 }
 
@@ -98,35 +75,7 @@ impl Engine {
             Err(Error::Table(TableError::NotFound))
                 if matches!(request.op, Op::Upsert | Op::Patch) =>
             {
-                let declared = self.declared_columns(name)?;
-                let named = if key.is_empty() {
-                    self.declared_key(name)
-                } else {
-                    key
-                };
-                let definition =
-                    self.definition_for(name, &self.infer(request, &declared, named).await?, key)?;
-                let (key, sequence) = (
-                    definition.key.as_deref().unwrap_or_default(),
-                    definition.sequence.as_ref(),
-                );
-                if request.op == Op::Patch && key.is_empty() {
-                    return Err(needs_key());
-                }
-                let columns = self.checked(definition.schema()?)?;
-                self.decode(
-                    request,
-                    target(
-                        Op::Upsert,
-                        &columns,
-                        key,
-                        sequence,
-                        UnknownFields::Reject,
-                        self.options().limits,
-                    ),
-                )
-                .await?;
-                self.create_from_rows(name, &definition).await?
+                self.create_for(name, key, request).await?
             }
             found => (found?, false),
         };
@@ -137,6 +86,37 @@ impl Engine {
             );
         }
         Ok((table, created))
+    }
+
+    async fn create_for(
+        &self,
+        name: &TableName,
+        key: &[String],
+        request: &WriteRequest,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let key = if key.is_empty() {
+            self.declared_key(name)
+        } else {
+            key
+        };
+        if request.op == Op::Patch && key.is_empty() {
+            return Err(needs_key());
+        }
+        let declared = self.declared_columns(name)?;
+        let inferred = self.infer(request, &declared, key).await?;
+        let definition = self.definition_for(name, &inferred, key)?;
+        let columns = self.checked(definition.schema()?)?;
+        let (sequence, limits) = (definition.sequence.as_ref(), self.options().limits);
+        let trial = target(
+            Op::Upsert,
+            &columns,
+            key,
+            sequence,
+            UnknownFields::Reject,
+            limits,
+        );
+        self.decode(request, trial).await?;
+        self.create_from_rows(name, &definition).await
     }
 
     /// Decodes into the table's columns, once it has those that the rows need and it may have.
@@ -158,10 +138,8 @@ impl Engine {
             if Arc::ptr_eq(&wanted, base.layout().columns()) {
                 return Ok((entered, decoded));
             }
-            if extended(base.layout().columns(), &wanted).fields()
-                != base.layout().columns().fields()
-                || widened.is_empty()
-            {
+            let stored = base.layout().columns();
+            if widened.is_empty() || extended(stored, &wanted).fields() != stored.fields() {
                 entered.table().add_fields(&wanted).await?;
                 (table, has_grown) = (entered.leave(), true);
                 continue;
@@ -209,11 +187,9 @@ impl Engine {
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
                     columns = with_type_at(&columns, &path, &to).into();
-                    widened.extend(
-                        path.into_iter()
-                            .next()
-                            .filter(|name| base.column(name).is_ok() && !widened.contains(name)),
-                    );
+                    let is_news =
+                        |name: &String| base.column(name).is_ok() && !widened.contains(name);
+                    widened.extend(path.into_iter().next().filter(is_news));
                 }
                 decoded => return Ok((columns, widened, decoded?)),
             }

@@ -14,7 +14,7 @@ use lance_file::version::ConcreteFileVersion;
 use memwal_decode::{canonical_type, type_name};
 
 use crate::definition::SETTINGS_KEY;
-use crate::schema::validate;
+use crate::schema::{validate, validate_sequence};
 use crate::widen::{as_declared, satisfies, wider_column};
 use crate::{Base, Definition, Error, Result, Settings, Table, extended};
 
@@ -84,7 +84,8 @@ impl Base {
     fn planned(&self, definition: &Definition) -> Result<(Settings, Schema, Vec<Field>)> {
         let settings = self.settings().updated(definition)?;
         let (grown, wider) = declared_changes(self.dataset(), self.layout().columns(), definition)?;
-        validate(&grown, &settings)?;
+        crate::index::validate(&settings.indexes, &grown)?;
+        validate_sequence(&grown, &settings)?;
         wider
             .iter()
             .try_for_each(|field| self.check_widening(field))?;

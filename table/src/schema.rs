@@ -102,7 +102,7 @@ pub(crate) fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
     validate_sequence(schema, settings)
 }
 
-fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
+pub(crate) fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
     let Some(name) = &settings.sequence else {
         return Ok(());
     };

@@ -2,6 +2,7 @@
 
 mod avro;
 mod connect;
+mod connect_type;
 mod protobuf;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ pub struct WriterSchema(Kind);
 #[derive(Debug)]
 enum Kind {
     Json,
-    Avro(Box<avro::Avro>, connect::Type),
+    Avro(Box<avro::Avro>, connect_type::Type),
     Protobuf(protobuf::Protobuf),
 }
 
@@ -38,7 +39,7 @@ impl WriterSchema {
         Ok(Self(match schema_type {
             "AVRO" => Kind::Avro(
                 avro::Avro::new(text, references)?.into(),
-                connect::Type::of_avro(text),
+                connect_type::Type::of_avro(text),
             ),
             "PROTOBUF" => Kind::Protobuf(protobuf::Protobuf::new(text, references)?),
             "JSON" => Kind::Json,
@@ -58,7 +59,7 @@ impl WriterSchema {
         }
     }
 
-    fn connect_type(&self) -> Option<&connect::Type> {
+    fn connect_type(&self) -> Option<&connect_type::Type> {
         match &self.0 {
             Kind::Avro(_, connect_type) => Some(connect_type),
             _ => None,

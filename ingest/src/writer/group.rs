@@ -48,42 +48,25 @@ impl Group {
         epoch: Epoch,
     ) -> Result<Self> {
         let base = shared.table.base();
-        let mut takes_partial_rows = true;
-        let (mut contents, draft, outcomes, row_counts) = loop {
-            let (mut draft, mut contents) = (Draft::default(), Contents::default());
-            let (mut outcomes, mut row_counts) = (
-                Vec::with_capacity(writes.len()),
-                Vec::with_capacity(writes.len()),
-            );
-            for write in &writes {
-                let (outcome, batches) =
-                    match takes_partial_rows || !write.batches.iter().any(is_partial) {
-                        true => admit(write, ledger, &mut draft)?,
-                        false => (Outcome::NoRoom, Vec::new()),
-                    };
-                outcomes.push(outcome);
-                row_counts.push(batches.iter().map(RecordBatch::num_rows).sum());
-                contents.batches.extend(batches);
+        let mut admitted = Admitted::new(&writes, ledger, |_| true)?;
+        if !admitted.make_whole(shared, &base).await? {
+            // The other writes have their memory, and must not fail with these.
+            admitted = Admitted::new(&writes, ledger, |write| {
+                !write.batches.iter().any(is_partial)
+            })?;
+            admitted.make_whole(shared, &base).await?;
+        }
+        let Admitted {
+            mut contents,
+            draft,
+            outcomes,
+            row_counts,
+            ..
+        } = admitted;
+        for (write, rows) in writes.into_iter().zip(row_counts) {
+            if rows > 0 {
+                contents.memory.absorb(write.memory);
             }
-            if whole::is_needed(&base, &contents.batches) {
-                let held_bytes = writes.iter().map(|write| write.memory.bytes()).sum();
-                let Some(fates) =
-                    whole::resolve(shared, &base, &mut contents, held_bytes, &mut draft).await?
-                else {
-                    // The other writes have their memory, and must not fail with these.
-                    takes_partial_rows = false;
-                    continue;
-                };
-                count(&mut outcomes, &row_counts, &fates, &mut draft);
-            }
-            break (contents, draft, outcomes, row_counts);
-        };
-        for (write, _) in writes
-            .into_iter()
-            .zip(row_counts)
-            .filter(|(_, rows)| *rows > 0)
-        {
-            contents.memory.absorb(write.memory);
         }
         contents.notes = draft.into_notes();
         let is_empty = contents.batches.is_empty() && contents.notes.is_empty();
@@ -91,6 +74,51 @@ impl Group {
             .then(|| compute(contents.memory.bytes(), || contents.encode(&base, epoch)))
             .transpose()?;
         Ok(Self { outcomes, logged })
+    }
+}
+
+/// The writes of a group, after the ledger has had its say.
+#[derive(Default)]
+struct Admitted {
+    contents: Contents,
+    draft: Draft,
+    /// For each write, its answer and the number of its rows in `contents`.
+    outcomes: Vec<Outcome>,
+    row_counts: Vec<usize>,
+    held_bytes: usize,
+}
+
+impl Admitted {
+    fn new(writes: &[Write], ledger: &Ledger, has_room: impl Fn(&Write) -> bool) -> Result<Self> {
+        let mut all = Self::default();
+        for write in writes {
+            let (outcome, batches) = match has_room(write) {
+                true => admit(write, ledger, &mut all.draft)?,
+                false => (Outcome::NoRoom, Vec::new()),
+            };
+            all.outcomes.push(outcome);
+            all.row_counts
+                .push(batches.iter().map(RecordBatch::num_rows).sum());
+            all.contents.batches.extend(batches);
+            all.held_bytes += write.memory.bytes();
+        }
+        Ok(all)
+    }
+
+    /// Drops stale rows and completes partial ones. False if there is no memory for those.
+    async fn make_whole(&mut self, shared: &Shared, base: &Base) -> Result<bool> {
+        let Self {
+            contents, draft, ..
+        } = self;
+        if whole::is_needed(base, &contents.batches) {
+            let Some(fates) =
+                whole::resolve(shared, base, contents, self.held_bytes, draft).await?
+            else {
+                return Ok(false);
+            };
+            count(&mut self.outcomes, &self.row_counts, &fates, draft);
+        }
+        Ok(true)
     }
 }
 
