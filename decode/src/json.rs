@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use jiter::{Jiter, JiterError, Peek};
 
 use crate::lines::Lines;
-use crate::{Error, Limits, MAX_VALUES_PER_ROW, OnError, Problem, Value};
+use crate::{Error, Limits, MAX_VALUES_PER_ROW, OnError, Problem, Value, flat};
 
 /// Parses a document that holds exactly one JSON value. Python's bare `NaN` and `Infinity` pass.
 pub fn parse_json<'a>(bytes: &'a [u8], limits: &Limits) -> Result<Value<'a>, Error> {
@@ -44,7 +44,7 @@ pub(crate) fn for_each_row(
     let mut is_by_line = None;
     while parser.reader.peek().is_ok() {
         let start = parser.position();
-        match parser.next_row() {
+        match parser.next_row_of_sequence() {
             Ok(row) => {
                 visit(start, Ok(&row))?;
                 parser.recycle(row);
@@ -99,6 +99,7 @@ struct Parser<'a> {
     reader: Jiter<'a>,
     max_nesting: usize,
     values_in_row: usize,
+    short_cut_credit: usize,
     /// The last row's allocation, for the next.
     spare_fields: Vec<(Cow<'a, str>, Value<'a>)>,
 }
@@ -112,6 +113,7 @@ impl<'a> Parser<'a> {
             reader: Jiter::new(text.as_bytes()).with_allow_inf_nan(),
             max_nesting: limits.nesting,
             values_in_row: 0,
+            short_cut_credit: 16,
             spare_fields: Vec::new(),
         }
     }
@@ -144,6 +146,22 @@ impl<'a> Parser<'a> {
             fields.clear();
             self.spare_fields = fields;
         }
+    }
+
+    /// Rows that have often been too much for the short cut are no longer offered to it.
+    #[inline]
+    fn next_row_of_sequence(&mut self) -> Result<Value<'a>, Stop> {
+        if self.short_cut_credit > 0 && self.max_nesting > 0 {
+            let start = self.position();
+            if let Some(length) = flat::read_row(&self.whole[start..], &mut self.spare_fields) {
+                self.go_to(start + length);
+                self.short_cut_credit += 1;
+                return Ok(Value::Object(std::mem::take(&mut self.spare_fields)));
+            }
+            self.spare_fields.clear();
+            self.short_cut_credit -= 1;
+        }
+        self.next_row()
     }
 
     fn next_row(&mut self) -> Result<Value<'a>, Stop> {
@@ -203,7 +221,8 @@ impl<'a> Parser<'a> {
                 let position =
                     (self.whole.len() - self.text.len() + error.index).min(self.whole.len());
                 let line = Lines::new(self.whole).at(position);
-                let column = self.reader.error_position(error.index).column;
+                let before = &self.whole.as_bytes()[..position];
+                let column = position - memchr::memrchr(b'\n', before).map_or(0, |end| end + 1) + 1;
                 Error::Malformed(format!(
                     "invalid JSON: {} at line {line} column {column}",
                     error.error_type

@@ -13,6 +13,7 @@ mod decoded;
 mod encode;
 mod error;
 mod fixed;
+mod flat;
 mod guard;
 mod infer;
 mod ipc;
@@ -35,6 +36,7 @@ mod unpack;
 mod value;
 mod widening;
 mod wire;
+mod word;
 
 pub use body::{Body, Format};
 pub use column::slot_bytes;

@@ -1,6 +1,6 @@
 //! Builds the columns of a row or of a struct.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::collections::HashMap;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder};
@@ -91,13 +91,13 @@ impl Members {
     #[inline]
     pub(crate) fn push_placed<'a>(
         &mut self,
-        values: impl Iterator<Item = (usize, &'a Value<'a>)>,
+        values: impl Iterator<Item = (usize, impl Borrow<Value<'a>>)>,
         row: usize,
         context: &mut Context,
     ) -> Result<(), Refusal> {
         let mut filled = 0;
         for (index, value) in values {
-            self.give(index, row, value, context)?;
+            self.give(index, row, value.borrow(), context)?;
             filled += 1;
         }
         if filled == self.columns.len() {

@@ -1,5 +1,7 @@
 //! Collects rows of values into a batch.
 
+use std::borrow::Borrow;
+
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, SchemaRef};
 
@@ -138,7 +140,7 @@ impl RowsBuilder {
     #[inline]
     pub(crate) fn push_placed<'a>(
         &mut self,
-        values: impl Iterator<Item = (usize, &'a Value<'a>)>,
+        values: impl Iterator<Item = (usize, impl Borrow<Value<'a>>)>,
     ) -> Result<Option<Problem>, Error> {
         let pushed = self
             .members

@@ -2,7 +2,7 @@
 
 use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::TimeUnit;
-use chrono::{DateTime, NaiveTime, SecondsFormat, Utc};
+use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat, Utc};
 
 use crate::{Value, spelling};
 
@@ -47,7 +47,71 @@ fn whole_steps(nanos: i128, step_nanos: i128) -> Option<i128> {
     (steps * step_nanos == nanos).then_some(steps)
 }
 
+#[inline]
 pub(crate) fn parse_instant(text: &str) -> Option<i128> {
+    parse_utc(text.as_bytes()).or_else(|| parse_iso(text))
+}
+
+/// The form that nearly all programs write, several times faster than [`parse_iso`] reads it.
+#[inline]
+fn parse_utc(text: &[u8]) -> Option<i128> {
+    let number = |digits: &[u8]| {
+        digits.iter().try_fold(0, |sum, digit| {
+            digit
+                .is_ascii_digit()
+                .then(|| sum * 10 + u32::from(digit - b'0'))
+        })
+    };
+    let (head, rest) = text.split_first_chunk::<19>()?;
+    let [
+        _,
+        _,
+        _,
+        _,
+        b'-',
+        _,
+        _,
+        b'-',
+        _,
+        _,
+        b'T' | b' ',
+        _,
+        _,
+        b':',
+        _,
+        _,
+        b':',
+        _,
+        _,
+    ] = head
+    else {
+        return None;
+    };
+    let nanos = match rest
+        .strip_suffix(b"Z")
+        .or(rest.strip_suffix(b"+00:00"))
+        .unwrap_or(rest)
+    {
+        [] => 0,
+        [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => {
+            number(digits)? * 10_u32.pow(9 - digits.len() as u32)
+        }
+        _ => return None,
+    };
+    let date = NaiveDate::from_ymd_opt(
+        number(&head[..4])? as i32,
+        number(&head[5..7])?,
+        number(&head[8..10])?,
+    )?;
+    let instant = date.and_hms_opt(
+        number(&head[11..13])?,
+        number(&head[14..16])?,
+        number(&head[17..])?,
+    )?;
+    Some(i128::from(instant.and_utc().timestamp()) * NANOS_PER_SECOND + i128::from(nanos))
+}
+
+fn parse_iso(text: &str) -> Option<i128> {
     if text.as_bytes().get(4) != Some(&b'-') || !fits_nanoseconds(text) {
         return None;
     }
@@ -85,4 +149,29 @@ pub(crate) fn time_text(nanos: i64) -> Option<String> {
     let seconds = u32::try_from(nanos.div_euclid(1_000_000_000)).ok()?;
     let fraction = nanos.rem_euclid(1_000_000_000) as u32;
     Some(NaiveTime::from_num_seconds_from_midnight_opt(seconds, fraction)?.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_short_cut_agrees_with_the_full_parser() {
+        let mut agreed = 0;
+        for original in [
+            "1968-02-29T23:59:59.000000001+00:00",
+            "2025-12-31 00:00:50.5Z",
+        ] {
+            for (at, letter) in (0..original.len())
+                .flat_map(|at| "01369-:.+ZT ".chars().map(move |letter| (at, letter)))
+            {
+                let text = format!("{}{letter}{}", &original[..at], &original[at + 1..]);
+                if let Some(nanos) = parse_utc(text.as_bytes()) {
+                    assert_eq!(parse_iso(&text), Some(nanos), "{text}");
+                    agreed += 1;
+                }
+            }
+        }
+        assert!(agreed > 100);
+    }
 }

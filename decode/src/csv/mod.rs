@@ -32,8 +32,8 @@ pub(crate) struct Sheet<'a> {
     dialect: Dialect,
 }
 
-struct Rows<'a> {
-    sheet: &'a Sheet<'a>,
+struct Rows<'s, 'a> {
+    sheet: &'s Sheet<'a>,
     records: Records<'a>,
     record: Record<'a>,
 }
@@ -107,7 +107,28 @@ impl<'a> Sheet<'a> {
             BTreeSet::new(),
             self.rows(),
         );
-        while let Some(Row { start, cells }) = rows.next_row()? {
+        let mut fields = Vec::new();
+        loop {
+            // Most lines need none of what follows.
+            while unknown.is_empty()
+                && let Some(start) = rows.next_plain_row(&mut fields)
+            {
+                let cell = |field: &Option<&'a str>| {
+                    field.map_or(Value::Null, |text| Value::Cell(text.into()))
+                };
+                let cells = places
+                    .iter()
+                    .zip(&fields)
+                    .filter_map(|(place, field)| Some(((*place)?, cell(field))));
+                let problem = builder.push_placed(cells)?;
+                if only_plain && builder.context.has_respelled {
+                    return Ok(None);
+                }
+                tally.count(start, problem)?;
+            }
+            let Some(Row { start, cells }) = rows.next_row()? else {
+                break;
+            };
             let mut push = |cells: &[Value<'_>]| {
                 for field in &unknown {
                     match cells.get(*field).and_then(Value::as_text).map(str::trim) {
@@ -168,7 +189,17 @@ impl<'a> Sheet<'a> {
         names.iter().map(column).collect()
     }
 
-    fn rows(&'a self) -> Rows<'a> {
+    /// Files that were joined with `cat` do.
+    #[inline]
+    fn repeats_header(&self, line: std::ops::Range<usize>) -> bool {
+        let (bytes, dialect) = (self.text.as_bytes(), &self.dialect);
+        let line = bytes[line.clone()]
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&bytes[line]);
+        dialect.width > 1 && *line == bytes[dialect.header.clone()]
+    }
+
+    fn rows(&self) -> Rows<'_, 'a> {
         Rows {
             sheet: self,
             records: self.dialect.records(self.text, self.dialect.header.end),
@@ -177,19 +208,29 @@ impl<'a> Sheet<'a> {
     }
 }
 
-impl<'a> Rows<'a> {
+impl<'a> Rows<'_, 'a> {
+    /// Returns where the row starts. `None` if the next line needs [`Self::next_row`].
+    #[inline]
+    fn next_plain_row(&mut self, fields: &mut Vec<Option<&'a str>>) -> Option<usize> {
+        let (mut ahead, width) = (self.records.clone(), self.sheet.dialect.names.len());
+        let start = ahead.position();
+        ahead.read_plain(fields, width)?;
+        let is_row = fields.len() == width
+            && fields.iter().any(Option::is_some)
+            && !self.sheet.repeats_header(start..ahead.position());
+        is_row.then(|| self.records = ahead).map(|()| start)
+    }
+
     #[inline]
     fn next_row(&mut self) -> Result<Option<Row<'_, 'a>>, Error> {
         let Sheet { text, dialect } = self.sheet;
-        let header = &text.as_bytes()[dialect.header.clone()];
         loop {
             if !self.records.read(&mut self.record) {
                 return Ok(None);
             }
-            // Files that were joined with `cat` repeat their header.
-            let line = &text.as_bytes()[self.record.start..self.records.position()];
-            if dialect.width == 1
-                || line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line) != header
+            if !self
+                .sheet
+                .repeats_header(self.record.start..self.records.position())
             {
                 break;
             }

@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use memchr::memchr;
 
 use crate::Value;
+use crate::word::Word;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Record<'a> {
@@ -79,6 +80,45 @@ impl<'a> Records<'a> {
             record.follows_blank = true;
         }
         false
+    }
+
+    /// Reads the next line if it has at most `most` fields, none of them padded or escaped. A null
+    /// is `None`. Otherwise the position stays, for [`Self::read`].
+    #[inline]
+    pub(super) fn read_plain(
+        &mut self,
+        fields: &mut Vec<Option<&'a str>>,
+        most: usize,
+    ) -> Option<()> {
+        let (text, bytes, delimiter, mut at) =
+            (self.text, self.text.as_bytes(), self.delimiter, self.at);
+        fields.clear();
+        while fields.len() < most {
+            let start = at;
+            if *bytes.get(at)? == b'"' {
+                at += memchr(b'"', &bytes[at + 1..])? + 2;
+                fields.push(Some(text.get(start + 1..at - 1)?));
+            } else {
+                at += field_length(&bytes[at..], delimiter)?;
+                let is_bare = at == start || (bytes[start] > b' ' && bytes[at - 1] > b' ');
+                fields.push(
+                    text.get(start..at)
+                        .filter(|_| is_bare)
+                        .map(|field| (at > start).then_some(field))?,
+                );
+            }
+            self.at = match bytes[at..] {
+                [next, ..] if next == delimiter => {
+                    at += 1;
+                    continue;
+                }
+                [b'\n', ..] => at + 1,
+                [b'\r', b'\n', ..] => at + 2,
+                _ => return None,
+            };
+            return Some(());
+        }
+        None
     }
 
     #[inline]
@@ -182,4 +222,19 @@ impl<'a> Records<'a> {
         self.at = opening;
         self.unquoted()
     }
+}
+
+/// The bytes before the first delimiter or line end. `None` if there is none before the last few.
+#[inline(always)]
+fn field_length(bytes: &[u8], delimiter: u8) -> Option<usize> {
+    bytes
+        .as_chunks::<8>()
+        .0
+        .iter()
+        .enumerate()
+        .find_map(|(index, chunk)| {
+            let word = Word::new(chunk);
+            let stops = word.equal(delimiter) | word.equal(b'\n') | word.equal(b'\r');
+            Word::first(stops).map(|offset| index * 8 + offset)
+        })
 }
