@@ -22,10 +22,11 @@ BINARIES = Path(os.environ["MEMWAL_BINARIES"])
 class Server:
     process: subprocess.Popen[bytes]
     url: str
+    table: str = "t"
 
     @property
     def table_url(self) -> str:
-        return f"{self.url}/api/v1/tables/t"
+        return f"{self.url}/api/v1/tables/{self.table}"
 
     def call(self, method: str, route: str = "", **options: Any) -> Any:
         response = requests.request(method, self.table_url + route, timeout=3600, **options)
@@ -72,7 +73,7 @@ def serve(data: Path, *flags: str) -> Iterator[Server]:
             while not (ready := re.search(r"on (http\S+).* ready\n", log.read_text(), re.DOTALL)):
                 if process.poll() is not None:
                     raise SystemExit(log.read_text())
-                time.sleep(0.005)
+                time.sleep(0.002)
             yield Server(process, ready[1])
         finally:
             process.terminate()

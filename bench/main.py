@@ -10,8 +10,10 @@ import lance
 import changes
 import events
 import formats
+import memory
 import merge
 import reads
+import recovery
 import soak
 import topic
 import tuning
@@ -25,6 +27,8 @@ BENCHMARKS = {
     "backfill": changes.backfill,
     "merge": merge.run,
     "reads": reads.run,
+    "memory": memory.run,
+    "recovery": recovery.run,
     "tuning": tuning.run,
     "soak": soak.run,
 }

@@ -1,5 +1,6 @@
-"""The `events` rows, and the check that a table holds what was written."""
+"""The `events` and `vectors` rows, and the checks that a table holds what was written."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import lance
@@ -18,6 +19,9 @@ SCHEMA = pa.schema(
 )
 FIRST_MICROSECOND = 1_750_000_000_000_000
 LETTERS = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789", np.uint8)
+DIMENSIONS = 768
+
+Rows = Callable[[np.ndarray, np.random.Generator], pa.Table]
 
 
 def random_strings(random: np.random.Generator, count: int, length: int) -> pa.Array:
@@ -42,6 +46,12 @@ def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
         random_strings(random, count, 64),
     ]
     return pa.table(columns, schema=SCHEMA)
+
+
+def vectors(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+    numbers = random.random(len(ids) * DIMENSIONS, dtype=np.float32)
+    column = pa.FixedSizeListArray.from_arrays(numbers, DIMENSIONS)
+    return pa.table([ids, column], pa.schema([SCHEMA.field("id"), ("vector", column.type)]))
 
 
 def changes(existing: int, count: int, random: np.random.Generator) -> pa.Table:
@@ -69,3 +79,10 @@ def check(path: Path, existing: int, written: pa.Table) -> None:
     has_all_keys = np.array_equal(ids, np.union1d(np.arange(existing), written_ids))
     if not has_all_keys or matches.sum() != len(np.unique(written_ids)):
         raise SystemExit(f"{path} does not hold what was written")
+
+
+def check_keys(path: Path, keys: np.ndarray) -> None:
+    """The table has each of the sorted `keys` once, and no others."""
+    ids = lance.dataset(path).to_table(columns=["id"])["id"].to_numpy()
+    if not np.array_equal(np.sort(ids), keys):
+        raise SystemExit(f"{path} does not hold the {len(keys):,} keys that were written")

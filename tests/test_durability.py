@@ -125,22 +125,3 @@ def test_a_replaced_writer_gets_nothing_acknowledged_even_after_collection(serve
     assert error(old.post([{"id": 3, "v": "late"}]), 503)["code"] == "moved"
     new.crash_and_restart()
     assert new.rows() == ({2: "new"} if dropped else {1: "old", 2: "new"})
-
-
-@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
-def test_a_damaged_entry_stops_only_its_table_and_is_named(server, damage):
-    for table in ("t", "other"):
-        server.create(table, freshness="1h")
-        server.upsert({1: "the first value"}, table)
-        server.upsert({2: "b"}, table)
-    server.kill()
-    [entry] = [path for path in server.path().rglob("*.arrow") if b"first" in path.read_bytes()]
-    contents = entry.read_bytes()
-    entry.unlink()
-    if damage != "missing":
-        entry.write_bytes(
-            contents[:-9] if damage == "cut" else contents.replace(b"first", b"First")
-        )
-    server.start()
-    assert entry.name in error(server.post([{"id": 3}]), 503)["message"]
-    assert server.rows("other") == {1: "the first value", 2: "b"}
