@@ -1,15 +1,22 @@
-"""A disk whose syncs can stall or fail, and that can lose all that was not synced."""
+"""A disk that can stall, fail, fill up or turn read-only, and lose all that was not synced."""
 
 import contextlib
 import subprocess
 from pathlib import Path
+
+# The rules that refuse more than syncs, and how the system words each one's error.
+OUTAGES = {
+    "full": "No space left on device",
+    "read_only": "Read-only file system",
+    "down": "Input/output error",
+}
 
 
 def compile_shim(directory):
     library = directory / "disk.so"
     source = Path(__file__).with_name("disk.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True
+        ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source, "-ldl"], check=True
     )
     return library
 
@@ -18,10 +25,19 @@ class Disk:
     def __init__(self, shim, control):
         self.control = control
         (control / "inodes").mkdir(parents=True)
+        (control / "armed").write_bytes(b"\0")
         self.env = {"LD_PRELOAD": str(shim), "DISK_CONTROL": str(control)}
 
     def set(self, rule, part_of_path):
-        """The rules are `stall`, `fail`, `record`, and `skip`, which leaves a sync unrecorded."""
+        """For syncs there are `stall`, `fail`, `record`, and `skip`, which leaves one unrecorded.
+
+        `full` refuses writes to files and new directories, `read_only` every change, and `down`
+        also opening, listing and `stat`.
+        """
+        if rule in OUTAGES:
+            # In place, since the server has this byte mapped.
+            with open(self.control / "armed", "r+b") as armed:
+                armed.write(b"\1")
         (self.control / "next").write_text(part_of_path)
         (self.control / "next").rename(self.control / rule)
 
