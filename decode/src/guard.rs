@@ -8,7 +8,7 @@ thread_local! {
 }
 
 /// `None` if `read` panicked.
-pub(crate) fn guarded<T>(read: impl FnOnce() -> T) -> Option<T> {
+pub fn guarded<T>(read: impl FnOnce() -> T) -> Option<T> {
     let outer = IS_GUARDED.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(read));
     IS_GUARDED.set(outer);

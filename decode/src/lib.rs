@@ -43,7 +43,7 @@ pub use column::slot_bytes;
 pub use decoded::{Decoded, OnError};
 pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
-pub use guard::silence_caught_panics;
+pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;
 pub use join::joined;
 pub use json::parse_json;

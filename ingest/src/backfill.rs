@@ -31,7 +31,8 @@ impl Engine {
     ) -> Result<()> {
         let decoded_for = table.table().base().layout().clone();
         let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
-        self.reserve_rows(&mut request.memory, bytes).await?;
+        self.reserve_rows(table.name(), &mut request.memory, bytes)
+            .await?;
         let table = self.pause(table.leave()).await?;
         let now = table.table().base().layout().clone();
         // While we waited, a column may have been dropped and its id given to another.

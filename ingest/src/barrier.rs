@@ -80,6 +80,7 @@ impl Engine {
             let guard = wait(table.barrier.0.clone()).await;
             if !table.is_resharded() {
                 table.table().check_running()?;
+                table.table().settle_doubt().await?;
                 return Ok(Held {
                     table,
                     _guard: guard,

@@ -1,39 +1,83 @@
 //! The memory for rows. A reservation follows its rows from the socket to the flush, so this one
 //! budget bounds every queue on the way.
+//!
+//! Nobody may take all of it. Arriving bodies leave room for the rows that are decoded from them, or
+//! they would all wait for one another, and each table leaves room for the others.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::timeout;
+use memwal_table::TableName;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
 
 use crate::{Error, Result};
 
 /// How long a request waits for room before it is refused.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
-const UNIT_BYTES: usize = 256;
 const NUDGE_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Arriving,
+    Decoded,
+}
+
+impl Stage {
+    /// How many eighths of the budget may be in use after a reservation: in all, and by its table.
+    fn eighths(self) -> (usize, usize) {
+        match self {
+            Self::Arriving => (6, 5),
+            Self::Decoded => (8, 7),
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Budget {
-    free: Arc<Semaphore>,
+    pool: Arc<Pool>,
     total_bytes: usize,
+    shares: Mutex<HashMap<Option<TableName>, Weak<Share>>>,
+    /// Each request that waits holds a clone.
+    waiting: Arc<()>,
     /// The MemTables that take writes: how many have rows, and their size together.
     memtables: AtomicUsize,
     memtable_bytes: AtomicUsize,
     pressure: watch::Sender<()>,
 }
 
+#[derive(Debug, Default)]
+struct Pool {
+    used_bytes: Mutex<usize>,
+    released: Notify,
+}
+
+/// What one table has taken from the pool.
+#[derive(Debug)]
+pub(crate) struct Share {
+    pool: Arc<Pool>,
+    used_bytes: AtomicUsize,
+    /// New bodies wait here in order, so that each table has one in the race for the pool.
+    queue: tokio::sync::Mutex<()>,
+}
+
 /// Memory that is set aside until this is dropped.
 #[derive(Debug, Default)]
-pub struct Reservation(Option<OwnedSemaphorePermit>);
+pub struct Reservation {
+    share: Option<Arc<Share>>,
+    bytes: usize,
+}
 
 impl Budget {
     pub(crate) fn new(total_bytes: usize) -> Self {
         Self {
-            free: Semaphore::new(total_bytes / UNIT_BYTES).into(),
+            pool: Arc::default(),
             total_bytes,
+            shares: Mutex::default(),
+            waiting: Arc::default(),
             memtables: AtomicUsize::new(0),
             memtable_bytes: AtomicUsize::new(0),
             pressure: watch::Sender::new(()),
@@ -45,43 +89,86 @@ impl Budget {
     }
 
     pub(crate) fn used_bytes(&self) -> usize {
-        self.total_bytes - self.free.available_permits() * UNIT_BYTES
+        *self.pool.used_bytes.lock()
     }
 
-    /// Grows or shrinks a reservation. Growing waits briefly, first come first served.
-    pub(crate) async fn resize(&self, reservation: &mut Reservation, bytes: usize) -> Result<()> {
-        let held = reservation.bytes();
+    pub(crate) fn is_short(&self) -> bool {
+        Arc::strong_count(&self.waiting) > 1
+    }
+
+    /// Says whose share a reservation counts against, unless that is settled.
+    pub(crate) fn assign(
+        &self,
+        reservation: &mut Reservation,
+        table: Option<&TableName>,
+    ) -> Arc<Share> {
+        let find = || {
+            let mut shares = self.shares.lock();
+            shares
+                .get(&table.cloned())
+                .and_then(Weak::upgrade)
+                .unwrap_or_else(|| {
+                    let share = Arc::new(Share {
+                        pool: self.pool.clone(),
+                        used_bytes: 0.into(),
+                        queue: Default::default(),
+                    });
+                    shares.retain(|_, share| share.strong_count() > 0);
+                    shares.insert(table.cloned(), Arc::downgrade(&share));
+                    share
+                })
+        };
+        reservation.share.get_or_insert_with(find).clone()
+    }
+
+    /// Grows or shrinks a reservation. Growing waits briefly.
+    pub(crate) async fn resize(
+        &self,
+        reservation: &mut Reservation,
+        bytes: usize,
+        stage: Stage,
+    ) -> Result<()> {
+        let held = reservation.bytes;
         if bytes <= held {
-            drop(reservation.split(held - bytes.next_multiple_of(UNIT_BYTES)));
+            drop(reservation.split(held - bytes));
             return Ok(());
         }
-        if let Some(more) = self.try_reserve(bytes - held) {
-            reservation.absorb(more);
-            return Ok(());
-        }
-        let waiting = async {
-            let mut turn =
-                std::pin::pin!(self.free.clone().acquire_many_owned(units(bytes - held)));
+        let share = self.assign(reservation, None);
+        let wait = async {
+            let _turn = match (stage, held) {
+                (Stage::Arriving, 0) => Some(share.queue.lock().await),
+                _ => None,
+            };
+            let (mut waiting, mut nudged_at) = (None, None);
             loop {
-                match timeout(NUDGE_INTERVAL, &mut turn).await {
-                    Ok(permit) => return permit.ok(),
-                    Err(_) => self.pressure.send_replace(()),
+                let released = self.pool.released.notified();
+                if self.take(&share, bytes - held, stage) {
+                    return;
                 }
+                waiting.get_or_insert_with(|| self.waiting.clone());
+                if nudged_at.is_none_or(|at: Instant| at.elapsed() >= NUDGE_INTERVAL) {
+                    self.pressure.send_replace(());
+                    nudged_at = Some(Instant::now());
+                }
+                timeout(NUDGE_INTERVAL, released).await.ok();
             }
         };
-        let permit = timeout(PATIENCE, waiting).await.ok().flatten();
-        reservation.absorb(Reservation(Some(
-            permit.ok_or(Error::Overloaded("the memory budget is used up"))?,
-        )));
+        timeout(PATIENCE, wait)
+            .await
+            .map_err(|_| Error::Overloaded("the memory budget is used up"))?;
+        reservation.bytes = bytes;
         Ok(())
     }
 
-    pub(crate) fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
-        let permit = self.free.clone().try_acquire_many_owned(units(bytes)).ok();
-        if permit.is_none() {
+    pub(crate) fn try_reserve(&self, table: &TableName, bytes: usize) -> Option<Reservation> {
+        let mut reservation = Reservation::default();
+        let share = self.assign(&mut reservation, Some(table));
+        if !self.take(&share, bytes, Stage::Decoded) {
             self.pressure.send_replace(());
+            return None;
         }
-        permit.map(|permit| Reservation(Some(permit)))
+        reservation.bytes = bytes;
+        Some(reservation)
     }
 
     /// Fires when memory is short. A writer then asks [`Self::is_large`] whether to flush.
@@ -106,30 +193,58 @@ impl Budget {
             self.pressure.send_replace(());
         }
     }
+
+    fn take(&self, share: &Share, bytes: usize, stage: Stage) -> bool {
+        let (mut used, (of_all, of_table)) = (self.pool.used_bytes.lock(), stage.eighths());
+        let fits = |used: usize, eighths: usize| {
+            used.saturating_add(bytes) <= self.total_bytes / 8 * eighths
+        };
+        let has_room = fits(*used, of_all) && fits(share.used_bytes.load(Relaxed), of_table);
+        if has_room {
+            *used += bytes;
+            share.used_bytes.fetch_add(bytes, Relaxed);
+        }
+        has_room
+    }
 }
 
 impl Reservation {
+    /// A body this small needs no reservation until it is decoded. Connections are limited instead.
+    pub const FREE_BYTES: usize = 16 << 10;
+
     pub fn bytes(&self) -> usize {
-        self.0
-            .as_ref()
-            .map_or(0, |permit| permit.num_permits() * UNIT_BYTES)
+        self.bytes
     }
 
     /// Moves up to `bytes` into a reservation of their own.
     pub(crate) fn split(&mut self, bytes: usize) -> Self {
-        let units = units(bytes.min(self.bytes())) as usize;
-        Self(self.0.as_mut().and_then(|permit| permit.split(units)))
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self {
+            share: self.share.clone(),
+            bytes,
+        }
     }
 
-    pub(crate) fn absorb(&mut self, other: Self) {
-        match (&mut self.0, other.0) {
-            (Some(permit), Some(more)) => permit.merge(more),
-            (None, more) => self.0 = more,
-            (Some(_), None) => {}
+    pub(crate) fn absorb(&mut self, mut other: Self) {
+        let Some(theirs) = other.share.take() else {
+            return;
+        };
+        let ours = self.share.get_or_insert_with(|| theirs.clone());
+        if !Arc::ptr_eq(ours, &theirs) {
+            theirs.used_bytes.fetch_sub(other.bytes, Relaxed);
+            ours.used_bytes.fetch_add(other.bytes, Relaxed);
         }
+        self.bytes += other.bytes;
     }
 }
 
-fn units(bytes: usize) -> u32 {
-    bytes.div_ceil(UNIT_BYTES).try_into().unwrap_or(u32::MAX)
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if let Some(share) = self.share.as_ref().filter(|_| self.bytes > 0) {
+            share.used_bytes.fetch_sub(self.bytes, Relaxed);
+            *share.pool.used_bytes.lock() -= self.bytes;
+            share.pool.released.notify_waiters();
+        }
+    }
 }

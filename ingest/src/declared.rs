@@ -12,13 +12,27 @@ impl Engine {
     /// table; a table that cannot be opened does not keep the others from being served.
     pub async fn start(&self) -> Result<()> {
         self.recover().await?;
-        for (name, definition) in &self.options().tables {
+        self.declare(self.options().tables.keys().cloned().collect())
+            .await
+    }
+
+    /// Those that storage keeps from being applied are left in `undeclared`.
+    pub(crate) async fn declare(&self, names: Vec<TableName>) -> Result<()> {
+        for (name, definition) in self
+            .options()
+            .tables
+            .iter()
+            .filter(|(name, _)| names.contains(name))
+        {
             match self.apply_declared(name, definition).await {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
                     return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
                 }
                 Err(error) => {
-                    tracing::error!(table = %name, "cannot apply its definition: {error}")
+                    tracing::error!(table = %name, "cannot apply its definition: {error}");
+                    self.undeclared
+                        .lock()
+                        .extend(error.may_pass().then(|| name.clone()));
                 }
                 Ok(()) => {}
             }

@@ -1,30 +1,27 @@
 //! All the tables of a data directory.
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
-use futures::{StreamExt, stream};
-use memwal_merger::MaintenanceOptions;
-use memwal_table::{Definition, Error as TableError, KeyIndexMemory, Storage, Table, TableName};
+use futures::{FutureExt, StreamExt, stream};
+use memwal_table::{Definition, Error as TableError, Storage, Table, TableName, Tenure};
 use parking_lot::RwLock;
-use tokio::runtime::{Handle, Runtime};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
-use crate::budget::Budget;
-use crate::deletes::DeletesMemory;
+use crate::budget::Stage;
+use crate::resources::Resources;
 use crate::{LiveTable, Options, Reservation, Result};
 
 const TABLES_AT_ONCE: usize = 4;
-/// With two, one table's long job does not keep all others waiting.
-const JOBS_AT_ONCE: usize = 2;
 
 /// A table that is being served, or why it could not be opened.
 type Slot = memwal_table::Result<Arc<LiveTable>>;
 
-/// Serves the tables of one data directory. It needs Tokio's multi-threaded runtime.
+/// Serves the tables of one data directory. On a single-threaded runtime, all its work shares that thread.
 #[derive(Debug)]
 pub struct Engine {
     pub(crate) storage: Storage,
@@ -33,65 +30,26 @@ pub struct Engine {
     /// Held while a table is opened, created or dropped.
     catalog: Mutex<()>,
     is_recovered: AtomicBool,
-}
-
-/// What all tables share.
-#[derive(Debug)]
-pub(crate) struct Resources {
-    pub(crate) options: Options,
-    pub(crate) budget: Arc<Budget>,
-    pub(crate) key_index_memory: Arc<KeyIndexMemory>,
-    pub(crate) deletes_memory: Arc<DeletesMemory>,
-    pub(crate) maintenance: MaintenanceOptions,
-    /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
-    pub(crate) decoders: Semaphore,
-    runtime: Option<Runtime>,
-}
-
-impl Resources {
-    fn new(options: Options) -> std::io::Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // The spare threads keep flushes going while merges compute.
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(cores + 2)
-            .thread_name("memwal-background")
-            .enable_all()
-            .build()?;
-        Ok(Self {
-            budget: Budget::new(options.row_bytes()).into(),
-            key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
-            deletes_memory: DeletesMemory::new(options.deletes_bytes()),
-            maintenance: MaintenanceOptions::new(options.gc_grace, JOBS_AT_ONCE),
-            decoders: Semaphore::new(cores),
-            runtime: Some(runtime),
-            options,
-        })
-    }
-
-    /// Where flushes and merges run, apart from the threads that acknowledge.
-    pub(crate) fn background(&self) -> Handle {
-        self.runtime
-            .as_ref()
-            .map_or_else(Handle::current, |runtime| runtime.handle().clone())
-    }
-}
-
-impl Drop for Resources {
-    fn drop(&mut self) {
-        // Dropping a runtime blocks, which is not allowed inside another.
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
-    }
+    pub(crate) tenure: Tenure,
+    pub(crate) is_replaced: AtomicBool,
+    /// The declared tables whose definitions storage has kept from being applied.
+    pub(crate) undeclared: parking_lot::Mutex<Vec<TableName>>,
 }
 
 impl Engine {
     /// Creates the directory if need be. No table is opened before [`Self::recover`].
     pub fn new(data: &Path, options: Options) -> Result<Self> {
-        let options = options.fitted();
+        Self::on(Storage::local(data, options.cache_bytes())?, options)
+    }
+
+    /// Like [`Self::new`], on any storage.
+    pub fn on(storage: Storage, options: Options) -> Result<Self> {
         Ok(Self {
-            storage: Storage::local(data, options.cache_bytes())?,
-            resources: Resources::new(options).map_err(TableError::from)?,
+            tenure: Tenure::new(&storage),
+            is_replaced: AtomicBool::new(false),
+            undeclared: Default::default(),
+            storage,
+            resources: Resources::new(options.fitted()).map_err(TableError::from)?,
             tables: RwLock::default(),
             catalog: Mutex::default(),
             is_recovered: AtomicBool::new(false),
@@ -103,6 +61,8 @@ impl Engine {
     pub async fn recover(&self) -> Result<()> {
         let _catalog = self.catalog.lock().await;
         if !self.is_recovered() {
+            // If this fails, so does each table, and all are tried again.
+            drop(self.check_tenure().await);
             let names = self.storage.table_names().await?;
             let opening: Vec<_> = names.iter().map(|name| self.open(name)).collect();
             stream::iter(opening)
@@ -130,16 +90,39 @@ impl Engine {
 
     /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
     pub async fn reserve(&self, reservation: &mut Reservation, bytes: usize) -> Result<()> {
-        self.resources.budget.resize(reservation, bytes).await
+        self.resources
+            .budget
+            .resize(reservation, bytes, Stage::Decoded)
+            .await
+    }
+
+    /// Like [`Self::reserve`], for a body that is arriving. It counts against its table's share, and
+    /// gives way to rows that are further along.
+    pub async fn reserve_body(
+        &self,
+        table: Option<&TableName>,
+        reservation: &mut Reservation,
+        bytes: usize,
+    ) -> Result<()> {
+        let budget = &self.resources.budget;
+        budget.assign(reservation, table);
+        budget.resize(reservation, bytes, Stage::Arriving).await
+    }
+
+    /// Whether some request is waiting for memory.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.resources.budget.is_short()
     }
 
     /// Like [`Self::reserve`], for rows that are decoded already. Their count of bytes includes an
     /// estimate for their keys, which must not make them wait for more than there can ever be.
     pub(crate) async fn reserve_rows(
         &self,
+        table: &TableName,
         reservation: &mut Reservation,
         bytes: usize,
     ) -> Result<()> {
+        self.resources.budget.assign(reservation, Some(table));
         self.reserve(
             reservation,
             bytes.min(self.resources.budget.total_bytes() / 2),
@@ -192,6 +175,7 @@ impl Engine {
     /// Opens a stopped table again. If it was restored to an old version, it goes on from there.
     pub async fn accept_restore(&self, name: &TableName) -> Result<Arc<LiveTable>> {
         let _catalog = self.lock_catalog().await?;
+        self.check_tenure().await?;
         let slot = self.tables.read().get(name).cloned();
         if let Ok(table) = slot.ok_or(TableError::NotFound)? {
             match table
@@ -204,6 +188,7 @@ impl Engine {
                 other => return Ok(other.map(|()| table)?),
             }
         }
+        self.storage.forget_cached();
         if let Some(table) = Table::open(&self.storage, name).await? {
             table.accept_restore().await?;
         }
@@ -212,6 +197,7 @@ impl Engine {
 
     pub async fn drop_table(&self, name: &TableName) -> Result<()> {
         let _catalog = self.lock_catalog().await?;
+        self.check_tenure().await?;
         let slot = self.tables.read().get(name).cloned();
         if let Ok(table) = slot.ok_or(TableError::NotFound)? {
             if let Err(moved @ TableError::Fenced(_)) = table.table().check_running() {
@@ -258,14 +244,29 @@ impl Engine {
     async fn find(&self, name: &TableName) -> Slot {
         let slot = self.tables.read().get(name).cloned();
         match slot {
-            None => Err(TableError::NotFound),
+            // It may be a table of the server that has replaced us.
+            None => self.check_tenure().await.and(Err(TableError::NotFound)),
             Some(Err(error)) if !error.is_fatal() => self.open(name).await,
             Some(slot) => slot,
         }
     }
 
     pub(crate) async fn open(&self, name: &TableName) -> Slot {
-        let Some(opened) = Table::open(&self.storage, name).await.transpose() else {
+        let opened = async {
+            self.check_tenure().await?;
+            Table::open(&self.storage, name).await
+        };
+        let crashed = |_| {
+            Err(TableError::Damaged(
+                "opening it crashed; see the log".into(),
+            ))
+        };
+        let Some(opened) = AssertUnwindSafe(opened)
+            .catch_unwind()
+            .await
+            .unwrap_or_else(crashed)
+            .transpose()
+        else {
             self.tables.write().remove(name);
             return Err(TableError::NotFound);
         };
@@ -273,12 +274,23 @@ impl Engine {
     }
 
     async fn serve(&self, name: &TableName, opened: memwal_table::Result<Table>) -> Slot {
-        let slot = async {
-            LiveTable::start(opened?, &self.resources)
-                .await
-                .map(Arc::new)
-        }
-        .await;
+        let start = async {
+            let table = opened?;
+            // A claim builds only on the epochs that were just read. Those are from before any later
+            // server, so we can take nothing from one.
+            self.check_tenure().await?;
+            LiveTable::start(table, &self.resources).await.map(Arc::new)
+        };
+        let slot = match start.await {
+            // A later server deletes what we were to replay, and an earlier one can get in our way once.
+            Err(error) if error.is_fatal() => self.check_tenure().await.and(Err(match error {
+                TableError::Fenced(_) => TableError::Storage(
+                    "another process changed it while it was being opened".into(),
+                ),
+                damage => damage,
+            })),
+            slot => slot,
+        };
         if let Err(error) = &slot {
             tracing::error!(table = %name, "cannot open the table: {error}");
         }

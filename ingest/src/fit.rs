@@ -11,7 +11,7 @@ use memwal_table::{Base, Error as TableError, TableName, as_inferred, extended, 
 use tokio::sync::SemaphorePermit;
 
 use crate::barrier::Entered;
-use crate::{Engine, Error, LiveTable, Op, Result, WriteRequest, compute};
+use crate::{Engine, Error, LiveTable, Op, Reservation, Result, WriteRequest, compute};
 
 /// Smaller bodies are decoded without waiting for a turn.
 const LARGE_BODY_BYTES: usize = 4 << 10;
@@ -55,7 +55,7 @@ impl Engine {
         let (_turn, cost) = self.turn_for(&request.body).await;
         request.body = compute(cost, || request.body.unpacked(self.options().request_bytes))?;
         let bytes = request.body.bytes().len();
-        if bytes > request.memory.bytes() {
+        if bytes > request.memory.bytes().max(Reservation::FREE_BYTES) {
             self.reserve(&mut request.memory, bytes).await?;
         }
         Ok(())

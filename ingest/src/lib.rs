@@ -24,7 +24,9 @@ mod patch;
 mod receipts;
 mod request;
 mod resolve;
+mod resources;
 mod router;
+mod tend;
 mod writer;
 
 pub use alter::ColumnChange;
@@ -45,9 +47,15 @@ fn now_ms() -> u64 {
 /// off this thread, so that acknowledgements do not queue behind it.
 fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     const INLINE_BYTES: usize = 64 << 10;
-    if bytes <= INLINE_BYTES {
+    if bytes <= INLINE_BYTES || has_one_thread() {
         work()
     } else {
         tokio::task::block_in_place(work)
     }
+}
+
+fn has_one_thread() -> bool {
+    use tokio::runtime::{Handle, RuntimeFlavor};
+    Handle::try_current()
+        .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::CurrentThread)
 }

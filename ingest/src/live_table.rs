@@ -18,9 +18,9 @@ use tokio_util::task::TaskTracker;
 use crate::barrier::Barrier;
 use crate::budget::PATIENCE;
 use crate::deletes::Deletes;
-use crate::engine::Resources;
 use crate::inheritance::Inheritance;
 use crate::marks::{Mark, Partition};
+use crate::resources::Resources;
 use crate::writer::{ShardWriter, Shared};
 use crate::{Error, Result, now_ms};
 
@@ -151,7 +151,8 @@ impl LiveTable {
             .try_collect()
             .await?;
         // The shards we now own could be those of a newer table of the same name.
-        let base = table.refresh().await?;
+        table.fence_former_owner().await?;
+        let base = table.base();
 
         let start = |(index, claim): (usize, _)| {
             ShardWriter::start(shared.clone(), index, claim, memtables[index].clone())

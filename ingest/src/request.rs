@@ -91,6 +91,9 @@ impl Engine {
     /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
     /// means that none is written.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
+        self.resources
+            .budget
+            .assign(&mut request.memory, Some(name));
         self.unpack(&mut request).await?;
         let (table, created) = self.table_for(name, &request).await?;
         let (table, mut decoded) = self.decode_for(table, &request).await?;
@@ -154,7 +157,8 @@ impl Engine {
             .map(Part::memory_bytes)
             .sum::<usize>()
             .max(body_bytes);
-        self.reserve_rows(&mut request.memory, bytes).await?;
+        self.reserve_rows(table.name(), &mut request.memory, bytes)
+            .await?;
         let origin = receipt.map_or(Origin::Anonymous, Origin::Request);
         Ok(stale_before + table.write_parts(parts, origin, request.memory).await?)
     }

@@ -23,6 +23,22 @@ pub(crate) enum Command {
     Load(Box<LoadFlags>),
     /// Run a read-only SQL query
     Sql(SqlFlags),
+    /// Verify tables from their files, and change nothing
+    Check {
+        /// [default: all tables]
+        table: Option<TableName>,
+        #[command(flatten)]
+        data: Directory,
+    },
+    /// Mend a damaged table: say what would be lost, ask, and set the damaged files aside
+    Repair {
+        table: TableName,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        data: Directory,
+    },
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -154,4 +170,16 @@ pub(crate) struct Server {
     /// The server's address
     #[arg(long, env = "MEMWAL_URL", default_value = "http://127.0.0.1:8470")]
     pub(crate) url: reqwest::Url,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Directory {
+    /// The directory that holds the tables
+    #[arg(
+        long,
+        env = "MEMWAL_DATA",
+        value_name = "DIR",
+        default_value = "./data"
+    )]
+    pub(crate) data: PathBuf,
 }

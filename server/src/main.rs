@@ -3,6 +3,7 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod check;
 mod cli;
 mod client;
 mod config;
@@ -47,10 +48,25 @@ fn run(command: Command) -> Result<(), Failure> {
             Command::Serve(flags) => serve::run(config::Config::load(flags)?).await,
             Command::Load(flags) => load::run(*flags).await,
             Command::Sql(flags) => sql::run(flags).await,
+            Command::Check { table, data } => {
+                check::check(&existing_storage(&data.data)?, table).await
+            }
+            Command::Repair { table, yes, data } => {
+                check::repair(&existing_storage(&data.data)?, &table, yes).await
+            }
             Command::Client(command) => client::run(command).await,
         }
     });
     // A call to a stalled disk or broker must not keep the process alive.
     runtime.shutdown_background();
     outcome
+}
+
+/// For a command that works on a data directory itself, and must not create one.
+fn existing_storage(data: &std::path::Path) -> Result<memwal_table::Storage, Failure> {
+    const CACHE_BYTES: usize = 64 << 20;
+    if !data.is_dir() {
+        return Err(format!("{} is not a directory", data.display()).into());
+    }
+    Ok(memwal_table::Storage::local(data, CACHE_BYTES)?)
 }

@@ -4,7 +4,6 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use memwal_ingest::{Engine, Sources};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -16,7 +15,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::Failure;
 use crate::config::Config;
-use crate::http::App;
+use crate::http::{App, connections};
 
 /// Together these stay under the 30 seconds that Kubernetes allows by default.
 const FINISH_REQUESTS: Duration = Duration::from_secs(10);
@@ -40,14 +39,11 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     tracing::info!("listening on http://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let server = axum::serve(listener, app.clone().router());
-    let server = tokio::spawn(
-        server
-            .with_graceful_shutdown(closing.clone().cancelled_owned())
-            .into_future(),
-    );
-
+    let server = tokio::spawn(connections::serve(
+        listener,
+        app.clone().router(),
+        closing.clone(),
+    ));
     let outcome = tokio::select! {
         outcome = work(&app,  config.until_caught_up) => outcome,
         _ = terminate.recv() => Ok(()),
@@ -82,9 +78,13 @@ async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
     app.sources.start();
     app.set_ready();
     tracing::info!("ready");
-    if !until_caught_up {
-        return std::future::pending().await;
+    tokio::select! {
+        failure = app.engine.tend() => Ok(failure?),
+        outcome = catch_up(app), if until_caught_up => outcome,
     }
+}
+
+async fn catch_up(app: &App) -> Result<(), Failure> {
     app.sources.caught_up().await?;
     for (name, table) in app.engine.tables() {
         let synced = async { Ok::<_, memwal_ingest::Error>(table?.sync().await?) }.await;

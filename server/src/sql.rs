@@ -9,7 +9,6 @@ use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoding, row_texts};
 use memwal_query::{At, Cost, Rows, Runner, StorageCatalog};
-use memwal_table::Storage;
 use reqwest::{Method, header};
 
 use crate::Failure;
@@ -17,7 +16,6 @@ use crate::cli::{OutputFormat, Server, SqlFlags};
 use crate::output::encode;
 use crate::terminal::{aligned, print};
 
-const CACHE_BYTES: usize = 64 << 20;
 /// Whoever runs the command can stop it.
 const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A table is aligned this many rows at a time, so that it too is streamed.
@@ -43,11 +41,8 @@ pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
 }
 
 async fn from_storage(runner: &Runner, data: &Path, sql: String) -> Result<Rows, Failure> {
-    if !data.is_dir() {
-        return Err(format!("{} is not a directory", data.display()).into());
-    }
     let read = runner.sql(
-        Arc::new(StorageCatalog(Storage::local(data, CACHE_BYTES)?)),
+        Arc::new(StorageCatalog(crate::existing_storage(data)?)),
         sql,
         At::Now,
     );

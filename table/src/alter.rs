@@ -66,7 +66,7 @@ impl Table {
             let Some(operation) = plan(&base)? else {
                 return Ok(());
             };
-            match self.commit(&base, operation).await {
+            match self.commit_as_owner(&base, operation).await {
                 Ok(_) | Err(Error::CommitLost) => {}
                 Err(error) => return Err(error),
             }

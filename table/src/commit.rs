@@ -5,6 +5,7 @@
 //! they were planned on.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -19,10 +20,68 @@ use lance_table::io::commit::{
 };
 use object_store::path::Path;
 
-use crate::Result;
 use crate::own_files::new_transaction_id;
+use crate::{Base, Error, Result, Table};
 
-/// Returns once the new version is durable, or with [`crate::Error::CommitLost`].
+impl Table {
+    /// Like [`Self::commit`], for a change that only the table's owner may make.
+    pub(crate) async fn commit_as_owner(
+        &self,
+        planned_on: &Base,
+        operation: Operation,
+    ) -> Result<Arc<Base>> {
+        if !self.first_shard()?.is_claimed() {
+            return self.commit(planned_on, operation).await;
+        }
+        self.check_owner().await?;
+        let outcome = self.commit(planned_on, operation).await;
+        if outcome
+            .as_ref()
+            .is_err_and(|error| !matches!(error, Error::CommitLost))
+        {
+            self.is_in_doubt.store(true, Ordering::Release);
+        }
+        let committed = outcome?;
+        // Had we been paused and replaced, the commit could lie in a slot that was emptied long ago.
+        self.check_owner().await.map(|()| committed)
+    }
+
+    /// Takes the next version with a commit that changes nothing. No commit that was planned
+    /// before this call, by anybody, can land after it.
+    pub async fn outdate_plans(&self) -> Result<()> {
+        let _turn = self.turn().await;
+        let nothing = Operation::UpdateMemWalState {
+            compacted_sstables: Vec::new(),
+        };
+        match self.commit(&*self.refresh().await?, nothing).await {
+            // Another's commit takes the slot just as well.
+            Ok(_) | Err(Error::CommitLost) => self.refresh().await?,
+            Err(error) => return Err(error),
+        };
+        self.is_in_doubt.store(false, Ordering::Release);
+        Ok(())
+    }
+
+    /// Says that the shards were just claimed. A former owner may be about to commit a backfill or
+    /// a resharding, so this makes sure that it has, or never will.
+    pub async fn fence_former_owner(&self) -> Result<()> {
+        match self.first_shard()?.had_an_owner() {
+            true => self.outdate_plans().await,
+            false => self.refresh().await.map(drop),
+        }
+    }
+
+    /// Returns once no failed change of ours can still land. A write that was resolved without that
+    /// change would undo it.
+    pub async fn settle_doubt(&self) -> Result<()> {
+        match self.is_in_doubt.load(Ordering::Acquire) {
+            true => self.outdate_plans().await,
+            false => Ok(()),
+        }
+    }
+}
+
+/// Returns once the new version is visible, or with [`crate::Error::CommitLost`].
 ///
 /// Here and elsewhere, a boxed future keeps Lance's code from being compiled again in every crate
 /// that awaits it.

@@ -14,13 +14,14 @@ use lance_core::datatypes::Schema as LanceSchema;
 
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
-use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
+use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_memtable::Keys;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
+use crate::error::guard;
 use crate::own_files::new_deletion_file_id;
 use crate::{Error, Layout, Result};
 
@@ -147,6 +148,31 @@ pub fn read_physical_rows<'a>(
             .await?;
         Ok(batches.buffered(2).map_err(Error::from).boxed())
     })
+}
+
+/// Reads all of a fragment of the dataset in `dir`. If that fails, returns the files that may be at fault.
+pub(crate) async fn unreadable_file(fragment: &FileFragment, dir: &Path) -> Option<Vec<Path>> {
+    let stored = fragment.metadata();
+    if guard(deleted_rows(fragment)).await.is_err() {
+        return Some(
+            stored
+                .deletion_file
+                .iter()
+                .map(|file| deletion_file_path(dir, stored.id, file))
+                .collect(),
+        );
+    }
+    let read = async {
+        read_physical_rows(fragment, fragment.schema())
+            .await?
+            .try_for_each(async |_| Ok(()))
+            .await
+    };
+    let data_path = |file: &DataFile| dir.clone().join("data").join(file.path.as_str());
+    guard(read)
+        .await
+        .err()
+        .map(|_| stored.files.iter().map(data_path).collect())
 }
 
 /// The key of every row of the fragment, deleted ones too.

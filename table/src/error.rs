@@ -94,6 +94,18 @@ impl From<lance::Error> for Error {
     }
 }
 
+/// Lance panics on some damaged files. Here that becomes an error.
+pub(crate) async fn guard<T, E: From<lance::Error>>(
+    read: impl Future<Output = std::result::Result<T, E>>,
+) -> std::result::Result<T, E> {
+    let mut read = std::pin::pin!(read);
+    let crashed = || std::task::Poll::Ready(Err(lance::Error::io("a file is malformed").into()));
+    std::future::poll_fn(|context| {
+        memwal_decode::guarded(|| read.as_mut().poll(context)).unwrap_or_else(crashed)
+    })
+    .await
+}
+
 /// Lance ends its messages with the place in its source, which means nothing to a user.
 fn without_source_locations(message: &str) -> String {
     let is_location = |part: &&str| part.contains(".rs:");

@@ -11,6 +11,7 @@
 
 mod alter;
 mod base;
+mod check;
 mod columns;
 mod commit;
 mod create;
@@ -28,6 +29,7 @@ mod name;
 mod own_files;
 mod register;
 mod rename;
+mod repair;
 mod reshard;
 mod restore;
 mod rewrite;
@@ -36,9 +38,11 @@ mod schema;
 mod shard;
 mod storage;
 mod table;
+mod tenure;
 mod widen;
 
 pub use base::Base;
+pub use check::Fault;
 pub use columns::{scan_columns, take_columns};
 pub use data_file::{
     FragmentWriter, batch_rows, deleted_rows, file_bytes, live_rows, read_keys, read_physical_rows,
@@ -54,9 +58,11 @@ pub use layout::{Layout, conform, conform_column};
 pub use name::TableName;
 pub use own_files::{TableFile, new_data_file_name};
 pub use register::Register;
+pub use repair::SET_ASIDE_DIR;
 pub use rows::AddressedRows;
 pub use schema::{columns_for_key, extended, storable};
 pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
-pub use storage::Storage;
+pub use storage::{Medium, Storage};
 pub use table::Table;
+pub use tenure::Tenure;
 pub use widen::{as_inferred, with_type_at};

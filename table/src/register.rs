@@ -19,16 +19,24 @@ impl Register {
     /// Without a table, it belongs to the data directory.
     pub fn new(storage: &Storage, table: Option<&TableName>, name: &str) -> Self {
         let owner = table.map_or_else(|| storage.root().clone(), |table| storage.table_dir(table));
+        Self::in_dir(storage, owner.join(DIR).join(name))
+    }
+
+    pub(crate) fn in_dir(storage: &Storage, dir: Path) -> Self {
         Self {
             storage: storage.clone(),
-            dir: owner.join(DIR).join(name),
+            dir,
         }
+    }
+
+    pub(crate) async fn version(&self) -> Result<u64> {
+        Ok(self.versions().await?.into_iter().max().unwrap_or(0))
     }
 
     /// The latest version, which is durable, and its value. Version 0 has none.
     pub async fn read(&self) -> Result<(u64, Option<Bytes>)> {
         loop {
-            let version = self.versions().await?.into_iter().max().unwrap_or(0);
+            let version = self.version().await?;
             self.storage.sync_dir(&self.dir).await?;
             // It is gone only if a newer one has replaced it meanwhile.
             let value = self.storage.read(&self.path(version)).await?;

@@ -24,7 +24,7 @@ impl Unlisted {
         )
     }
 
-    fn missing_from(&self, base: &Base) -> Vec<CompactedSsTable> {
+    pub(crate) fn missing_from(&self, base: &Base) -> Vec<CompactedSsTable> {
         let missing = self
             .0
             .iter()

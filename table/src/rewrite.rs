@@ -95,11 +95,10 @@ impl Table {
             .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
             .cloned()
             .collect();
-        self.check_owner().await?;
         if !removed_indices.is_empty() {
             let version = base.version();
             base = self
-                .commit(
+                .commit_as_owner(
                     &base,
                     Operation::CreateIndex {
                         new_indices: Vec::new(),
@@ -111,7 +110,7 @@ impl Table {
                 return Err(Error::CommitLost);
             }
         }
-        self.commit(
+        self.commit_as_owner(
             &base,
             Operation::Merge {
                 fragments,
@@ -172,8 +171,7 @@ impl Table {
                 inserted_rows_filter: None,
                 updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
             };
-            self.check_owner().await?;
-            self.commit(base, operation).await.map(drop)
+            self.commit_as_owner(base, operation).await.map(drop)
         };
         Box::pin(async { overwrite.await.inspect_err(|_| self.suspect_leftovers()) })
     }

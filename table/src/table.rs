@@ -32,6 +32,8 @@ pub struct Table {
     turn: Arc<Mutex<()>>,
     opened_at: SystemTime,
     may_have_leftovers: AtomicBool,
+    /// A commit that writes must not straddle may still land.
+    pub(crate) is_in_doubt: AtomicBool,
     stopped: watch::Sender<Option<Error>>,
 }
 
@@ -68,6 +70,7 @@ impl Table {
             } else if dataset.mem_wal_index_details().await?.is_none() {
                 return Ok(None);
             }
+            storage.sync_dir(&dataset.versions_dir()).await?;
             let base = Base::new(dataset, None).await?;
 
             let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
@@ -78,6 +81,9 @@ impl Table {
             let mut shards: Vec<Shard> = shards.buffered(SHARDS_AT_ONCE).try_collect().await?;
             shards.retain(|shard| buckets.contains(&shard.id()) || !shard.manifest().is_sealed());
 
+            shards
+                .iter()
+                .try_for_each(|shard| shard.check_not_behind(base.merged(shard.id())))?;
             Ok(Some(Self {
                 name: name.clone(),
                 storage: storage.clone(),
@@ -88,6 +94,7 @@ impl Table {
                 turn: Arc::default(),
                 opened_at: SystemTime::now(),
                 may_have_leftovers: AtomicBool::new(true),
+                is_in_doubt: AtomicBool::new(false),
                 stopped: watch::Sender::new(None),
             }))
         })
@@ -120,10 +127,10 @@ impl Table {
         Box::pin(async move {
             let (unlisted, known) = (Unlisted::of(self), self.base());
             let mut dataset = known.dataset().as_ref().clone();
-            let latest = match dataset.checkout_latest().await {
+            let latest = match crate::error::guard(dataset.checkout_latest()).await {
                 Ok(()) => self.observe(dataset).await,
                 Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
-                Err(error) => Err(error.into()),
+                Err(error) => Err(self.storage.blame_manifest(&self.dir, error.into()).await),
             };
             self.stop_if_fatal(latest.and_then(|base| unlisted.check(self, &base).map(|()| base)))
         })
@@ -198,7 +205,7 @@ impl Table {
         }
     }
 
-    fn stop_if_fatal<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn stop_if_fatal<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|error| {
             if error.is_fatal() {
                 self.stop(error.clone());
@@ -206,8 +213,12 @@ impl Table {
         })
     }
 
-    /// Records a version, and returns the latest one seen.
+    /// Records a version once it is durable, and returns the latest one seen.
     async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
+        if dataset.version_id() > self.base().version() {
+            // Its writer may have failed at the sync. Lance even calls such a commit a success.
+            self.storage.sync_dir(&dataset.versions_dir()).await?;
+        }
         let seen = Base::new(dataset, Some(&self.base())).await?;
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();

@@ -46,6 +46,13 @@ impl Log {
         Ok(Appender::new(self.clone(), epoch, position))
     }
 
+    /// Gives up a lost entry: its empty slot gets a fence, which has no rows and is never trimmed.
+    pub async fn fill(&self, position: Position, epoch: Epoch) -> Result<()> {
+        self.put(position, &EncodedEntry::fence(epoch, "repair")?)
+            .await
+            .map(drop)
+    }
+
     /// The last slot that is filled.
     pub async fn last(&self) -> Result<Position> {
         let positions = self.list().await?.into_iter().map(|(position, _)| position);
@@ -148,7 +155,7 @@ impl Log {
         Entry::decode(bytes).map_err(|problem| self.damaged(position, problem))
     }
 
-    pub(crate) fn path(&self, position: Position) -> Path {
+    pub fn path(&self, position: Position) -> Path {
         self.dir.clone().join(numbered_name(position.0, EXTENSION))
     }
 }

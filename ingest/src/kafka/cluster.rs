@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -47,7 +48,15 @@ impl FromStr for Place {
 /// Keeps librdkafka's latest complaint, which says more than the timeout that it leads to.
 pub(super) struct Complaints {
     secrets: Secrets,
-    latest: Mutex<Option<String>>,
+    latest: Mutex<Option<(Weight, String)>>,
+    has_logged: AtomicBool,
+}
+
+/// A broker that refuses a client also hangs up on it, which must not hide the refusal.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Weight {
+    Symptom,
+    Refusal,
 }
 
 impl Complaints {
@@ -55,18 +64,26 @@ impl Complaints {
         Self {
             secrets: settings.secrets.clone(),
             latest: Mutex::default(),
+            has_logged: AtomicBool::new(false),
         }
     }
 }
 
 impl ClientContext for Complaints {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.has_logged.store(true, Relaxed);
         tracing::debug!(facility, "{}", self.secrets.redact(message));
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            *self.latest.lock() = Some(self.secrets.redact(reason));
+        let weight = match error.rdkafka_error_code() {
+            Some(RDKafkaErrorCode::AllBrokersDown) => return,
+            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::Refusal,
+            _ => Weight::Symptom,
+        };
+        let mut latest = self.latest.lock();
+        if latest.as_ref().is_none_or(|(held, _)| *held <= weight) {
+            *latest = Some((weight, self.secrets.redact(reason)));
         }
     }
 }
@@ -152,21 +169,22 @@ impl Cluster {
         let client = self.0.clone();
         let asking = tokio::task::spawn_blocking(move || {
             let answer = question(&client);
-            // Logs and errors queue up until they are polled, and a log line ends a poll early.
-            let patience = if answer.is_ok() {
-                Duration::ZERO
-            } else {
-                Duration::from_millis(50)
-            };
-            while client.poll(patience).is_some() {}
+            // Logs and errors queue up until they are polled, and a poll that meets a log line
+            // looks like one that met nothing.
+            while client.poll(Duration::ZERO).is_some()
+                || client.context().has_logged.swap(false, Relaxed)
+            {}
             let mut complaint = client.context().latest.lock();
             if answer.is_ok() {
                 *complaint = None;
             }
             answer.map_err(|failure| {
-                complaint
-                    .clone()
-                    .unwrap_or_else(|| client.context().secrets.redact(failure))
+                let Some((weight, reason)) = &mut *complaint else {
+                    return client.context().secrets.redact(failure);
+                };
+                // It has been told, so whatever comes next may replace it.
+                *weight = Weight::Symptom;
+                reason.clone()
             })
         });
         let answer = asking.await.map_err(|crash| crash.to_string()).flatten();

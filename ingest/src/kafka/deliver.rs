@@ -38,6 +38,7 @@ impl Engine {
             .await?;
         let mut memory = Reservation::default();
         self.reserve_rows(
+            table.name(),
             &mut memory,
             parts.iter().map(|(part, _)| part.memory_bytes()).sum(),
         )

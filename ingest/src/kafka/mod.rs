@@ -16,6 +16,7 @@ mod group;
 mod load;
 mod message;
 mod plan;
+mod records;
 mod registry;
 mod replay;
 mod rows;

@@ -146,6 +146,7 @@ async fn write_each<'a>(
     context
         .engine
         .reserve_rows(
+            table.name(),
             &mut memory,
             writes.iter().map(|(part, _)| part.memory_bytes()).sum(),
         )

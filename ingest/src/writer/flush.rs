@@ -37,8 +37,17 @@ pub(super) struct Flusher {
 }
 
 impl Flusher {
-    pub(super) async fn run(self, mut queue: mpsc::Receiver<Frozen>) {
-        while let Some(frozen) = queue.recv().await {
+    /// `backlog` has what was replayed, and is closed before `queue` gets anything.
+    pub(super) async fn run(
+        self,
+        mut backlog: mpsc::UnboundedReceiver<Frozen>,
+        mut queue: mpsc::Receiver<Frozen>,
+    ) {
+        let mut next = async || match backlog.recv().await {
+            None => queue.recv().await,
+            replayed => replayed,
+        };
+        while let Some(frozen) = next().await {
             if let Err(reason) = self.flush_until_done(&frozen).await {
                 return self.shared.table.stop(reason);
             }

@@ -14,6 +14,8 @@ use crate::Reservation;
 use crate::marks::{Mark, Marks, Partition, RowSource, Span};
 use crate::receipts::Receipt;
 
+const MAX_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
+
 /// One shard's part of a request.
 #[derive(Debug)]
 pub(crate) struct Write {
@@ -87,10 +89,20 @@ pub(crate) struct ShardWriter {
 }
 
 impl ShardWriter {
-    /// Queues the write at once. It goes ahead even if the returned future is dropped.
+    /// Queues the write at once. It goes ahead even if the returned future is dropped, or gives up.
     pub(crate) fn write(&self, write: Write) -> impl Future<Output = Result<Outcome>> + '_ {
         let answer = self.ask(|reply| Command::Write(write, reply));
-        async { answer.await? }
+        async {
+            let silent = |_| {
+                Error::Storage(format!(
+                    "it did not answer in {} seconds",
+                    MAX_WAIT.as_secs()
+                ))
+            };
+            tokio::time::timeout(MAX_WAIT, answer)
+                .await
+                .map_err(silent)??
+        }
     }
 
     /// Starts a flush of all that is acknowledged. The future waits until it is published.

@@ -15,7 +15,7 @@ use super::handle::{Flushed, Unflushed};
 use super::ledger::Ledger;
 use super::{ShardWriter, Shared, Writer};
 
-const ENTRIES_READ_AHEAD: usize = 2;
+const ENTRIES_READ_AHEAD: usize = 4;
 
 impl ShardWriter {
     /// Returns once every write that any earlier writer acknowledged is in this one's hands.
@@ -39,6 +39,8 @@ impl ShardWriter {
             ..Unflushed::default()
         });
         let (frozen, queue) = mpsc::channel(1);
+        // Each MemTable in it holds a reservation, so the memory budget bounds this queue.
+        let (replayed, backlog) = mpsc::unbounded_channel();
         let (commands, inbox) = mpsc::unbounded_channel();
         let (progress, flushed) = watch::channel(Flushed {
             through: replay_after,
@@ -52,7 +54,7 @@ impl ShardWriter {
             unflushed: unflushed.clone(),
         };
         shared.tasks.spawn_on(
-            table.clone().supervise(flusher.run(queue)),
+            table.clone().supervise(flusher.run(backlog, queue)),
             &shared.background,
         );
 
@@ -67,7 +69,7 @@ impl ShardWriter {
         };
         let entries = replay_after.next().0..appender.last().0;
         handle
-            .replay(&shared, &shard, entries, &mut buffer, &frozen)
+            .replay(&shared, &shard, entries, &mut buffer, replayed)
             .await?;
 
         let writer = Writer::new(shared.clone(), appender, buffer);
@@ -84,7 +86,7 @@ impl ShardWriter {
         shard: &Shard,
         positions: std::ops::Range<u64>,
         buffer: &mut Buffer,
-        flusher: &mpsc::Sender<Frozen>,
+        flusher: mpsc::UnboundedSender<Frozen>,
     ) -> Result<()> {
         let (log, base) = (&shard.log(), shared.table.base());
         let read =
@@ -93,6 +95,13 @@ impl ShardWriter {
             .map(Position)
             .map(read)
             .buffered(ENTRIES_READ_AHEAD);
+        // Flushes wait for the end, so that the table is served sooner.
+        let mut backlog = Vec::new();
+        let hand_over = |backlog: &mut Vec<Frozen>| {
+            backlog
+                .drain(..)
+                .for_each(|frozen| drop(flusher.send(frozen)))
+        };
         while let Some((position, entry)) = entries.try_next().await? {
             let mut contents =
                 Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
@@ -100,17 +109,22 @@ impl ShardWriter {
                 continue;
             }
             // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
-            let memory = shared
-                .budget
-                .try_reserve(contents.batches.iter().map(batch_bytes).sum());
+            let memory = shared.budget.try_reserve(
+                shared.table.name(),
+                contents.batches.iter().map(batch_bytes).sum(),
+            );
             let must_flush = memory.is_none();
             contents.memory = memory.unwrap_or_default();
             buffer.apply(position, contents)?;
             if must_flush || buffer.is_due() {
-                drop(flusher.send(buffer.freeze()).await);
+                backlog.push(buffer.freeze());
+            }
+            if must_flush {
+                hand_over(&mut backlog);
                 self.flushed_through(position).await?;
             }
         }
+        hand_over(&mut backlog);
         // These rows have been waiting since before the restart.
         buffer.make_due();
         Ok(())

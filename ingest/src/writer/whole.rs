@@ -74,10 +74,10 @@ pub(super) async fn resolve(
             .filter(|(_, is_lacking)| **is_lacking);
         lacking.for_each(|(row, _)| fates[*row] = Fate::HadNothingToKeep);
         let whole = to_stored(base, completed, &mut fates)?;
-        let Some(more) = shared
-            .budget
-            .try_reserve(batch_bytes(&whole).saturating_sub(held_bytes))
-        else {
+        let Some(more) = shared.budget.try_reserve(
+            shared.table.name(),
+            batch_bytes(&whole).saturating_sub(held_bytes),
+        ) else {
             return Ok(None);
         };
         contents.memory.absorb(more);

@@ -6,9 +6,8 @@
 
 use std::collections::HashSet;
 
-use lance::dataset::transaction::Operation;
 use lance_table::io::manifest::read_manifest_indexes;
-use memwal_table::{Error, Result, Table, TableFile};
+use memwal_table::{Result, Table, TableFile};
 
 /// Must not run beside a job of this process.
 pub(crate) async fn run(table: &Table) -> Result<()> {
@@ -25,15 +24,7 @@ pub(crate) async fn run(table: &Table) -> Result<()> {
     suspects.extend(claimed.iter().cloned());
     let checked = acquit(table, &mut suspects, 0).await?;
     if !suspects.is_empty() {
-        let turn = table.turn().await;
-        let nothing = Operation::UpdateMemWalState {
-            compacted_sstables: Vec::new(),
-        };
-        match table.commit(&*table.refresh().await?, nothing).await {
-            // Another's commit takes the slot just as well.
-            Ok(_) | Err(Error::CommitLost) => drop(turn),
-            Err(error) => return Err(error),
-        }
+        table.outdate_plans().await?;
         acquit(table, &mut suspects, checked).await?;
     }
     table.settle_files(suspects.iter(), &claimed).await

@@ -80,11 +80,6 @@ pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     if expired.is_empty() {
         return Ok(());
     }
-    // The version that replaces them may be visible without being durable yet.
-    table
-        .storage()
-        .sync_dir(&base.dataset().versions_dir())
-        .await?;
     let policy = CleanupPolicy {
         versions: Some(expired),
         error_if_tagged_old_versions: false,

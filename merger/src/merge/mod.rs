@@ -10,7 +10,7 @@ mod plan;
 mod row_ids;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_table::system_index::mem_wal::CompactedSsTable;
@@ -24,11 +24,13 @@ use attempt::Attempt;
 use plan::{Changes, Replacement};
 
 const FILES_AT_ONCE: usize = 16;
+const DAMAGE_SEARCH_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The merges of one table.
 pub(crate) struct Merges {
     table: Arc<Table>,
     index: Arc<SharedKeyIndex>,
+    looked_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 pub(crate) struct Round {
@@ -39,7 +41,11 @@ pub(crate) struct Round {
 
 impl Merges {
     pub(crate) fn new(table: Arc<Table>, index: Arc<SharedKeyIndex>) -> Self {
-        Self { table, index }
+        Self {
+            table,
+            index,
+            looked_at: None.into(),
+        }
     }
 
     pub(crate) async fn merge_ready(&self) -> Result<Round> {
@@ -58,7 +64,14 @@ impl Merges {
             has_more: ready.has_more,
         };
         if round.has_merged {
-            self.merge(&base, ready.generations).await?;
+            let merged = self.merge(&base, &ready.generations).await;
+            if matches!(
+                merged,
+                Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_))
+            ) {
+                self.look_for_damage(&ready.generations).await?;
+            }
+            merged?;
         }
         drop(turn);
         self.unlist_merged().await?;
@@ -75,7 +88,27 @@ impl Merges {
         }
     }
 
-    async fn merge(&self, base: &Base, ready: Vec<(Arc<Shard>, GenerationRef)>) -> Result<()> {
+    /// Fails only if it finds some. It reads every row, so in an outage it is not done at each attempt.
+    async fn look_for_damage(&self, ready: &[(Arc<Shard>, GenerationRef)]) -> Result<()> {
+        if self
+            .looked_at
+            .lock()
+            .is_some_and(|at| at.elapsed() < DAMAGE_SEARCH_INTERVAL)
+        {
+            return Ok(());
+        }
+        *self.looked_at.lock() = Some(Instant::now());
+        for (shard, listed) in ready {
+            if let Err(damage @ Error::Damaged(_)) =
+                self.table.verify_generation(shard, listed).await
+            {
+                return Err(damage);
+            }
+        }
+        Ok(())
+    }
+
+    async fn merge(&self, base: &Base, ready: &[(Arc<Shard>, GenerationRef)]) -> Result<()> {
         let started = Instant::now();
         let table = self.table.clone();
         let opening: Vec<_> = ready
@@ -131,13 +164,6 @@ impl Merges {
         let base = self.table.refresh().await?;
         let mut behind = self.table.shards().to_vec();
         behind.retain(|shard| shard.manifest().oldest_generation() <= base.merged(shard.id()));
-        if behind.is_empty() {
-            return Ok(());
-        }
-        self.table
-            .storage()
-            .sync_dir(&base.dataset().versions_dir())
-            .await?;
         let unlisting: Vec<_> = behind
             .iter()
             .map(|shard| shard.unlist(base.merged(shard.id())))

@@ -8,13 +8,20 @@ use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use futures::StreamExt;
-use memwal_ingest::{Engine, Reservation};
-use tokio::time::timeout;
+use memwal_ingest::{Engine, Error, Reservation};
+use memwal_table::TableName;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::error::{ApiError, Result};
 
 /// A client that sends nothing for this long loses the memory set aside for it.
 const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// A client's pace is measured over this time.
+const LAP: Duration = Duration::from_secs(1);
+/// A body is brisk while its pace would bring all of it in this many laps.
+const BRISK_LAPS: usize = 30;
+/// When memory is short, a slower body is refused.
+const MIN_BYTES_PER_LAP: usize = 64 << 10;
 const MAX_DISCARD_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Incoming {
@@ -33,34 +40,59 @@ impl Incoming {
         }
     }
 
-    /// A declared length is reserved whole, so that half-read bodies cannot starve one another.
+    /// A body that comes briskly has its declared length reserved whole, so that half-read bodies
+    /// cannot starve one another. A slow one holds little more than it has sent.
     pub(super) async fn read(
         &mut self,
         limit_bytes: usize,
-        mut budget: Option<(&Engine, &mut Reservation)>,
-    ) -> Result<Bytes> {
-        let mut bytes = Vec::new();
-        let mut chunk = Bytes::new();
+        engine: &Engine,
+        table: Option<&TableName>,
+    ) -> Result<(Bytes, Reservation)> {
+        let (mut bytes, mut memory, mut is_brisk) = (Vec::new(), Reservation::default(), true);
+        let (mut lap, mut heard_at) = ((Instant::now(), 0), Instant::now());
         loop {
-            let needed = (bytes.len() + chunk.len()).max(self.declared_bytes);
-            if needed > limit_bytes {
+            if bytes.len().max(self.declared_bytes) > limit_bytes {
                 let message = format!(
                     "the body is larger than {}; send it in parts",
                     ByteSize(limit_bytes as u64)
                 );
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            if needed > bytes.capacity() {
-                let capacity = needed.max(bytes.capacity() * 2).min(limit_bytes);
-                if let Some((engine, memory)) = &mut budget {
-                    engine.reserve(memory, capacity).await?;
-                }
-                bytes.reserve_exact(capacity - bytes.len());
+            let wanted = room_for(bytes.len(), self.declared_bytes, is_brisk).min(limit_bytes);
+            if wanted != memory.bytes() {
+                let asked_at = Instant::now();
+                engine.reserve_body(table, &mut memory, wanted).await?;
+                bytes.reserve_exact(wanted.saturating_sub(bytes.len()));
+                lap.0 += asked_at.elapsed();
             }
-            bytes.extend_from_slice(&chunk);
-            match self.next_chunk().await? {
-                Some(next) => chunk = next,
-                None => return Ok(bytes.into()),
+            match timeout_at(lap.0 + LAP, self.next_chunk()).await {
+                Ok(chunk) => match chunk? {
+                    Some(chunk) => {
+                        bytes.extend_from_slice(&chunk);
+                        heard_at = Instant::now();
+                    }
+                    None => return Ok((bytes.into(), memory)),
+                },
+                Err(_) => {
+                    let gained = bytes.len() - lap.1;
+                    let is_in_the_way =
+                        gained < MIN_BYTES_PER_LAP && wanted > 0 && engine.is_short_of_memory();
+                    if is_in_the_way || heard_at.elapsed() >= MAX_SILENCE {
+                        self.is_sending = gained > 0;
+                        return Err(match is_in_the_way {
+                            true => Error::Overloaded(
+                                "memory is short, and this body is arriving slowly",
+                            )
+                            .into(),
+                            false => ApiError::new(
+                                StatusCode::REQUEST_TIMEOUT,
+                                "the body stopped arriving",
+                            ),
+                        });
+                    }
+                    is_brisk &= gained * BRISK_LAPS >= self.declared_bytes;
+                    lap = (Instant::now(), bytes.len());
+                }
             }
         }
     }
@@ -72,11 +104,19 @@ impl Incoming {
     }
 
     async fn next_chunk(&mut self) -> Result<Option<Bytes>> {
-        let next = timeout(MAX_SILENCE, self.chunks.next()).await;
-        self.is_sending = matches!(next, Ok(Some(Ok(_))));
-        let next = next
-            .map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body stopped arriving"))?;
+        let next = self.chunks.next().await;
+        self.is_sending = matches!(next, Some(Ok(_)));
         next.transpose()
             .map_err(|error| ApiError::bad_request(format!("the body is incomplete: {error}")))
+    }
+}
+
+/// How much to reserve for a body of which `received` bytes are here. `declared` is 0 if it is unknown.
+fn room_for(received: usize, declared: usize, is_brisk: bool) -> usize {
+    match declared {
+        _ if received <= Reservation::FREE_BYTES => 0,
+        0 => received.next_power_of_two(),
+        _ if is_brisk => declared,
+        _ => received.next_power_of_two().min(declared),
     }
 }

@@ -1,11 +1,14 @@
 //! Parts of a request, with our errors in place of axum's.
 
+use std::sync::Arc;
+
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use memwal_table::TableName;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
+use super::App;
 use super::body::Incoming;
 use super::error::{ApiError, Result};
 use crate::config::with_suggestion;
@@ -99,15 +102,21 @@ pub(super) fn parameters<T: DeserializeOwned>(parts: &Parts) -> Result<T> {
 /// A small JSON body, whatever the content type says.
 pub(super) struct Document<T>(pub(super) T);
 
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Document<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<App>> for Document<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (parts, body) = request.into_parts();
         let mut incoming = Incoming::new(&parts, body);
-        let bytes = incoming.read(MAX_DOCUMENT_BYTES, None).await;
+        let bytes = incoming
+            .read(
+                MAX_DOCUMENT_BYTES.min(app.engine.options().memory_bytes / 4),
+                &app.engine,
+                None,
+            )
+            .await;
         incoming.discard().await;
-        let parsed = serde_json::from_slice(&bytes?);
+        let parsed = serde_json::from_slice(&bytes?.0);
         parsed.map(Self).map_err(|error| {
             ApiError::bad_request(with_suggestion(&format!("invalid body: {error}")))
         })

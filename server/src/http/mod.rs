@@ -1,6 +1,7 @@
 //! The HTTP routes.
 
 mod body;
+pub(crate) mod connections;
 mod content;
 mod error;
 mod extract;

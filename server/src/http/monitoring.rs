@@ -53,6 +53,10 @@ pub(super) async fn health() -> &'static str {
 
 pub(super) async fn readiness(State(app): Shared) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
+        true if app.engine.is_replaced() => Err(memwal_table::Error::Fenced(
+            "another server took the data directory over".into(),
+        )
+        .into()),
         true => Ok("ready\n"),
         false => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,

@@ -200,9 +200,8 @@ async fn write_body(
     let options = ReadOptions::from_pairs(options).map_err(ApiError::bad_request)?;
     let idempotency_key = idempotency_key(&parts.headers)?;
 
-    let mut memory = Reservation::default();
-    let bytes = incoming
-        .read(engine.options().request_bytes, Some((engine, &mut memory)))
+    let (bytes, memory) = incoming
+        .read(engine.options().request_bytes, engine, Some(table))
         .await?;
     let mut request = WriteRequest::new(declared.body(bytes)?.with_options(options), memory);
     request.op = op.map_or(route_op, |op| match op {

@@ -2,6 +2,7 @@
 
 mod read;
 mod sidecars;
+mod verify;
 mod write;
 
 use std::fmt;

@@ -12,6 +12,7 @@ use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use crate::data_file::read_columns;
+use crate::error::guard;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
 
@@ -36,20 +37,27 @@ impl Table {
         shard: &Shard,
         listed: &GenerationRef,
     ) -> Result<StoredGeneration> {
-        let dir = shard.dir().clone().join(listed.dir_name.as_str());
-        let opened = self.read_generation(&dir).await;
-        opened.map_err(|error| match error {
-            Error::Storage(cause) => Error::Storage(format!("generation /{dir}: {cause}")),
-            other => Error::Damaged(format!("generation /{dir} cannot be read: {other}")),
+        let dir = shard.generation_dir(listed);
+        let failure = match guard(self.read_generation(&dir)).await {
+            Ok(generation) => return Ok(generation),
+            Err(failure) => failure,
+        };
+        self.verify_generation(shard, listed).await?;
+        Err(match failure {
+            Error::Conflict(problem) => {
+                Error::Damaged(format!("generation /{dir} cannot be read: {problem}"))
+            }
+            other => Error::Storage(format!("generation /{dir}: {other}")),
         })
     }
 
     fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
         Box::pin(async move {
-            let dataset = self.storage().open_dataset(dir).await?;
-            let dataset = dataset.ok_or_else(|| Error::Damaged("it is missing".into()))?;
+            let dataset = self.storage().load_dataset(dir).await?;
+            let dataset =
+                dataset.ok_or_else(|| Error::Storage("it has been merged and deleted".into()))?;
             let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
-                return Err(Error::Damaged("it must have exactly one fragment".into()));
+                return Err(Error::Conflict("it must have exactly one fragment".into()));
             };
             let layout = self.base().layout().clone();
             let mut generation = StoredGeneration {

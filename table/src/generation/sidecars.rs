@@ -44,8 +44,7 @@ pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> R
             .collect::<arrow::error::Result<Vec<_>>>()?;
         Ok((sorted_keys(&columns)?, bloom_filter(&columns)?))
     };
-    let built = tokio::task::spawn_blocking(build).await;
-    let (sorted, bloom) = built.map_err(std::io::Error::from)??;
+    let (sorted, bloom) = lance_core::utils::tokio::spawn_cpu(build).await?;
 
     let store = base.dataset().object_store(None).await?;
     store
@@ -76,7 +75,7 @@ fn sorted_keys(columns: &[ArrayRef]) -> Result<RecordBatch> {
 /// types other than these four count only as "not null".
 fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
     let rows = columns.first().map_or(0, |column| column.len());
-    let mut filter = Sbbf::with_ndv_fpp(rows as u64, FALSE_POSITIVE_RATE)
+    let mut filter = Sbbf::with_ndv_fpp(rows.max(1) as u64, FALSE_POSITIVE_RATE)
         .map_err(|error| Error::Invalid(error.to_string()))?;
     for row in 0..rows {
         let mut hasher = DefaultHasher::new();

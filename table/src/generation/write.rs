@@ -31,6 +31,17 @@ impl Table {
         number: Generation,
         rows: &'a Snapshot,
     ) -> BoxFuture<'a, Result<GenerationRef>> {
+        let dir_name = format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0);
+        self.write_generation_as(shard, number, dir_name, rows)
+    }
+
+    pub(crate) fn write_generation_as<'a>(
+        &'a self,
+        shard: &'a Shard,
+        number: Generation,
+        dir_name: String,
+        rows: &'a Snapshot,
+    ) -> BoxFuture<'a, Result<GenerationRef>> {
         Box::pin(async move {
             let base = self.base();
             let stored = rows
@@ -40,11 +51,11 @@ impl Table {
             let batches = coalesce(stored.collect::<Result<_>>()?)?;
             let generation = GenerationRef {
                 number,
-                dir_name: format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0),
+                dir_name,
                 rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
                 memory_bytes: batches.iter().map(batch_bytes).sum::<usize>() as u64,
             };
-            let dir = shard.dir().clone().join(generation.dir_name.as_str());
+            let dir = shard.generation_dir(&generation);
             // No write is cancelled when another fails, so none can land after the clean-up below.
             let (dataset, sidecars) = tokio::join!(
                 write_dataset(&base, &dir, &batches, rows.superseded.clone()),

@@ -6,9 +6,26 @@ use super::{Shard, ShardManifest};
 use crate::{Generation, Result};
 
 /// Lance's readers start at the version hint and read forwards, so they get a few versions' slack.
-const SPARE_MANIFESTS: u64 = 4;
+pub(super) const SPARE_MANIFESTS: u64 = 4;
 
 impl Shard {
+    /// Every generation in storage, listed or not.
+    pub(super) async fn generation_dirs(
+        &self,
+    ) -> Result<Vec<(Generation, object_store::path::Path)>> {
+        let numbered = |name: String| {
+            let number = name.rsplit_once("_gen_")?.1.parse().ok()?;
+            Some((Generation(number), self.dir.clone().join(name)))
+        };
+        Ok(self
+            .storage
+            .list_dirs(&self.dir)
+            .await?
+            .into_iter()
+            .filter_map(numbered)
+            .collect())
+    }
+
     /// The caller vouches that every reader has seen `manifest` or a later one, and that none has a
     /// version of the base table that lacks generation `merged`.
     pub async fn delete_unreachable(
@@ -17,9 +34,6 @@ impl Shard {
         manifest: &ShardManifest,
         merged: Generation,
     ) -> Result<()> {
-        // A manifest is visible a moment before it is durable.
-        self.storage.sync_dir(&self.manifest_dir()).await?;
-
         // Replay starts after these entries, and a paused writer is stopped by a fence, which stays.
         self.log().trim(manifest.replay_after()).await?;
         self.delete_old_state(table_id, manifest.replay_after())
@@ -27,14 +41,9 @@ impl Shard {
 
         // A generation this old is merged, or is a failed flush's, whose number another has taken.
         let first_needed = manifest.oldest_generation().min(merged.next());
-        for name in self.storage.list_dirs(&self.dir).await? {
-            let number = name
-                .rsplit_once("_gen_")
-                .and_then(|(_, number)| number.parse().ok());
-            if number.is_some_and(|number| Generation(number) < first_needed) {
-                self.storage
-                    .delete_dir(&self.dir.clone().join(name))
-                    .await?;
+        for (number, dir) in self.generation_dirs().await? {
+            if number < first_needed {
+                self.storage.delete_dir(&dir).await?;
             }
         }
 

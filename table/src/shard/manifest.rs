@@ -97,7 +97,7 @@ impl ShardManifest {
 }
 
 impl Shard {
-    /// The highest manifest in storage.
+    /// The highest manifest in storage. It is durable, even if its writer never synced it.
     pub async fn refresh(&self) -> Result<Arc<ShardManifest>> {
         for _ in 0..MAX_ATTEMPTS {
             let highest = self.manifest_versions().await?.pop().unwrap_or(0);
@@ -111,6 +111,7 @@ impl Shard {
                 let manifest = self
                     .decode(&bytes, highest)
                     .ok_or_else(|| Error::Damaged(format!("shard manifest /{path} is damaged")))?;
+                self.storage.sync_dir(&self.manifest_dir()).await?;
                 let mut latest = self.latest.lock();
                 if highest > latest.0.version {
                     *latest = manifest.into();
@@ -126,17 +127,12 @@ impl Shard {
         &self,
         change: impl Fn(&ShardManifest) -> Result<Option<ShardManifest>>,
     ) -> Result<Arc<ShardManifest>> {
-        let mut wrote = false;
         for _ in 0..MAX_ATTEMPTS {
             let current = self.refresh().await?;
             let Some(next) = change(&current)? else {
-                if !wrote {
-                    // The change may be that of an attempt that failed at its sync.
-                    self.storage.sync_dir(&self.manifest_dir()).await?;
-                }
                 return Ok(current);
             };
-            wrote = self.write_successor(next).await?;
+            self.write_successor(next).await?;
         }
         Err(self.contended())
     }
@@ -153,13 +149,34 @@ impl Shard {
         {
             return Ok(false);
         }
-        // Only Lance reads the hint, and it probes onwards from a stale one.
-        let hint = self.manifest_dir().join("version_hint.json");
+        // Lance probes onwards from a stale hint, and to us it is only a lower bound.
         let text = format!(r#"{{"version":{version}}}"#);
-        if let Err(error) = self.storage.store().put(&hint, text.into()).await {
+        if let Err(error) = self
+            .storage
+            .store()
+            .put(&self.hint_path(), text.into())
+            .await
+        {
             tracing::debug!(%error, "could not update a shard's version hint");
         }
         Ok(true)
+    }
+
+    /// A version that has been durable, or 0.
+    pub(super) async fn hinted_version(&self) -> Result<u64> {
+        let bytes = self
+            .storage
+            .read(&self.hint_path())
+            .await?
+            .unwrap_or_default();
+        let hint: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        Ok(hint["version"].as_u64().unwrap_or(0))
+    }
+
+    /// `None` if that version is gone or damaged.
+    pub(super) async fn read_manifest(&self, version: u64) -> Result<Option<ShardManifest>> {
+        let bytes = self.storage.read(&self.manifest_path(version)).await?;
+        Ok(bytes.and_then(|bytes| self.decode(&bytes, version)))
     }
 
     /// The stored versions, ascending.
@@ -188,6 +205,10 @@ impl Shard {
 
     pub(super) fn manifest_dir(&self) -> Path {
         self.dir.clone().join("manifest")
+    }
+
+    fn hint_path(&self) -> Path {
+        self.manifest_dir().join("version_hint.json")
     }
 
     pub(super) fn manifest_path(&self, version: u64) -> Path {

@@ -1,5 +1,6 @@
 //! A shard in storage: its manifest, its log, and the protocol by which a writer takes it over.
 
+mod faults;
 mod garbage;
 mod manifest;
 mod routing;
@@ -14,6 +15,7 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
@@ -42,8 +44,10 @@ pub struct Shard {
     storage: Storage,
     dir: Path,
     latest: Mutex<Arc<ShardManifest>>,
+    /// The epoch that was stored when the shard was loaded.
+    found: Epoch,
     /// The epoch of this process's claim.
-    claimed: Mutex<Epoch>,
+    claimed: Mutex<Option<Epoch>>,
 }
 
 impl Shard {
@@ -53,13 +57,20 @@ impl Shard {
             storage: storage.clone(),
             dir: table_dir.clone().join(SHARDS_DIR).join(id.to_string()),
             latest: Mutex::new(ShardManifest::unwritten(id).into()),
+            found: Epoch(0),
             claimed: Mutex::default(),
         }
     }
 
     pub(crate) async fn load(storage: &Storage, table_dir: &Path, id: ShardId) -> Result<Self> {
-        let shard = Self::new(storage, table_dir, id);
-        shard.refresh().await?;
+        let mut shard = Self::new(storage, table_dir, id);
+        let hinted = shard.hinted_version().await?;
+        let manifest = shard.refresh().await?;
+        if manifest.version() < hinted {
+            let path = shard.manifest_path(hinted);
+            return Err(Error::Damaged(format!("shard manifest /{path} is missing")));
+        }
+        shard.found = manifest.epoch();
         Ok(shard)
     }
 
@@ -69,6 +80,10 @@ impl Shard {
 
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    pub(crate) fn generation_dir(&self, listed: &GenerationRef) -> Path {
+        self.dir.clone().join(listed.dir_name.as_str())
     }
 
     pub fn log(&self) -> Log {
@@ -87,6 +102,7 @@ impl Shard {
             storage: self.storage.clone(),
             dir: self.dir.clone(),
             latest: self.manifest().into(),
+            found: Epoch(0),
             claimed: Mutex::default(),
         };
         twin.refresh().await
@@ -95,11 +111,10 @@ impl Shard {
     /// The end of a log that another process writes.
     pub async fn last_durable_entry(&self) -> Result<Position> {
         let last = self.log().last().await?;
-        // An entry is visible a moment before it is durable. A read-only copy cannot be synced, but
-        // then nobody is writing to it either.
-        if let Err(error) = self.storage.sync_dir(&self.dir.clone().join(LOG_DIR)).await {
-            tracing::debug!(%error, "could not sync a log before reading it");
-        }
+        // An entry is visible a moment before it is durable.
+        self.storage
+            .sync_dir(&self.dir.clone().join(LOG_DIR))
+            .await?;
         Ok(last)
     }
 

@@ -49,13 +49,13 @@ impl Shard {
         mut bytes: Vec<u8>,
     ) -> Result<()> {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        let path = self.state_dir(table_id).join(file.name());
+        let path = self.state_path(table_id, file);
         self.storage.store().put(&path, bytes.into()).await?;
         Ok(())
     }
 
     pub async fn read_state(&self, table_id: Uuid, file: StateFile) -> Result<Vec<u8>> {
-        let path = self.state_dir(table_id).join(file.name());
+        let path = self.state_path(table_id, file);
         let bytes = self.storage.read(&path).await?.unwrap_or_default();
         match bytes.split_last_chunk() {
             Some((state, sum)) if crc32fast::hash(state) == u32::from_le_bytes(*sum) => {
@@ -67,6 +67,25 @@ impl Shard {
 
     /// The files that make up the state at `position`, oldest first.
     pub async fn state_chain(&self, table_id: Uuid, position: Position) -> Result<Vec<StateFile>> {
+        self.chain_or_gap(table_id, position)
+            .await?
+            .map_err(|gap| self.missing_state(table_id, gap))
+    }
+
+    pub(super) fn missing_state(&self, table_id: Uuid, gap: StateFile) -> Error {
+        Error::Damaged(format!(
+            "state file /{}/{}_*.state is missing",
+            self.state_dir(table_id),
+            gap.through.0
+        ))
+    }
+
+    /// The chain, or a file that would close its last gap.
+    pub(super) async fn chain_or_gap(
+        &self,
+        table_id: Uuid,
+        position: Position,
+    ) -> Result<std::result::Result<Vec<StateFile>, StateFile>> {
         let mut files = self.state_files(table_id).await?;
         files.retain(|file| file.through <= position);
         // Where two writers covered one position, the file that reaches furthest back is used.
@@ -75,13 +94,20 @@ impl Shard {
 
         let mut chain: Vec<_> = by_end.values().next_back().copied().into_iter().collect();
         while let Some(after) = chain.last().and_then(|file| file.after) {
-            chain.push(*by_end.get(&after).ok_or_else(|| {
-                let dir = self.state_dir(table_id);
-                Error::Damaged(format!("state file /{dir}/{}_*.state is missing", after.0))
-            })?);
+            let Some(file) = by_end.get(&after) else {
+                let before = by_end
+                    .range(..after)
+                    .next_back()
+                    .map(|(through, _)| *through);
+                return Ok(Err(StateFile {
+                    through: after,
+                    after: before,
+                }));
+            };
+            chain.push(*file);
         }
         chain.reverse();
-        Ok(chain)
+        Ok(Ok(chain))
     }
 
     /// Deletes the files from before the last whole state at `position`. No later chain has them.
@@ -95,7 +121,7 @@ impl Shard {
             .delete(
                 files
                     .iter()
-                    .map(|file| self.state_dir(table_id).join(file.name()))
+                    .map(|file| self.state_path(table_id, *file))
                     .collect::<Vec<_>>(),
             )
             .await
@@ -105,6 +131,10 @@ impl Shard {
         let files = self.storage.list(&self.state_dir(table_id)).await?;
         let names = files.iter().filter_map(|file| file.location.filename());
         Ok(names.filter_map(StateFile::parse).collect())
+    }
+
+    pub(super) fn state_path(&self, table_id: Uuid, file: StateFile) -> Path {
+        self.state_dir(table_id).join(file.name())
     }
 
     /// The table's id keeps a dropped table's paused writer out of its successor's state.

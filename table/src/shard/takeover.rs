@@ -5,6 +5,7 @@ use memwal_wal::{Appender, Epoch, Position};
 use object_store::path::Path;
 use uuid::Uuid;
 
+use super::garbage::SPARE_MANIFESTS;
 use super::manifest::MAX_ATTEMPTS;
 use super::{Shard, ShardId, ShardManifest};
 use crate::{Error, Result, Storage};
@@ -22,18 +23,29 @@ pub struct Claim {
 impl Shard {
     /// Makes the caller the shard's only writer. `sharded_by_spec` says whether the table has a
     /// sharding specification, which a new shard's manifest must name.
+    ///
+    /// It fails if somebody else has claimed the shard since it was loaded, so that a claimant who
+    /// was paused does not take the shard from a later one.
     pub async fn claim(&self, sharded_by_spec: bool) -> Result<Claim> {
         let epoch = self
             .raise_epoch(ShardStatus::Active, sharded_by_spec)
             .await?;
-        *self.claimed.lock() = epoch;
+        *self.claimed.lock() = Some(epoch);
         let appender = self.fence(epoch).await?;
         self.confirm(appender).await
     }
 
+    pub(crate) fn is_claimed(&self) -> bool {
+        self.claimed.lock().is_some()
+    }
+
+    pub(crate) fn had_an_owner(&self) -> bool {
+        self.found > Epoch(0)
+    }
+
     pub(crate) async fn check_claim(&self) -> Result<()> {
         let manifest = self.refresh().await?;
-        manifest.check_owner(*self.claimed.lock())
+        manifest.check_owner(self.claimed.lock().unwrap_or(Epoch(0)))
     }
 
     async fn raise_epoch(&self, status: ShardStatus, sharded_by_spec: bool) -> Result<Epoch> {
@@ -42,12 +54,20 @@ impl Shard {
             if next.is_sealed() && status == ShardStatus::Active {
                 return Err(Error::Fenced("it was dropped".into()));
             }
+            if status == ShardStatus::Active {
+                next.check_owner(self.claimed.lock().unwrap_or(self.found))?;
+            }
             next.0.status = status;
             next.0.writer_epoch += 1;
             next.0.shard_spec_id = next.0.shard_spec_id.max(sharded_by_spec.into());
-            let epoch = next.epoch();
+            let (epoch, version) = (next.epoch(), next.version() + 1);
             if self.write_successor(next).await? {
-                return Ok(epoch);
+                // A slot this far back may have been emptied, and have held another's claim of this epoch.
+                let highest = self.refresh().await?;
+                return match highest.version() <= version + SPARE_MANIFESTS {
+                    true => Ok(epoch),
+                    false => Err(memwal_wal::Error::Fenced(highest.epoch()).into()),
+                };
             }
         }
         Err(self.contended())

@@ -1,15 +1,14 @@
 //! The data directory, and the one store through which everything in it is written.
-//!
-//! Lance never syncs, and on `file://` most of its writes bypass a store wrapper. So tables are
-//! opened as `file-object-store://`, where Lance uses the store it is given: one that syncs each
-//! file and its directory before a write returns.
 
-use std::fs::File;
-use std::io::ErrorKind;
-use std::path::PathBuf;
+mod damage;
+mod disk;
+
+pub(crate) use damage::COPY;
+
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,6 +18,7 @@ use lance::session::Session;
 use lance_io::object_store::{ObjectStoreParams, WrappingObjectStore};
 use object_store::list::PaginatedListStore;
 use object_store::local::LocalFileSystem;
+use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
@@ -27,6 +27,17 @@ use crate::{Error, Result, TableName};
 
 const TABLE_SUFFIX: &str = ".lance";
 
+/// What holds the files. A `put` or a `copy` that succeeds is durable.
+#[async_trait]
+pub trait Medium: ObjectStore {
+    /// Makes durable whatever is visible in `dir`, and whatever was deleted from it.
+    async fn sync_dir(&self, _dir: &Path) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Medium for InMemory {}
+
 /// A handle on the data directory. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Storage(Arc<Inner>);
@@ -34,7 +45,9 @@ pub struct Storage(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     root: Path,
-    local: Arc<LocalFileSystem>,
+    medium: Arc<dyn Medium>,
+    /// The medium again, if it has directories and half-written files besides its objects.
+    disk: Option<Arc<LocalFileSystem>>,
     params: ObjectStoreParams,
     cache_bytes: usize,
     session: Mutex<Arc<Session>>,
@@ -61,18 +74,31 @@ impl Storage {
     /// Opens a local directory, creating it if need be. Lance's caches may use `cache_bytes`.
     pub fn local(dir: &std::path::Path, cache_bytes: usize) -> Result<Self> {
         let in_dir = |error| Error::Storage(format!("{}: {error}", dir.display()));
-        let dir = create_synced(dir).map_err(in_dir)?;
+        let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
-        let local = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let params = params_for(local.clone());
-        let session = Mutex::new(new_session(cache_bytes));
-        Ok(Self(Arc::new(Inner {
+        let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
+        Ok(Self::new(disk.clone(), Some(disk), root, cache_bytes))
+    }
+
+    /// A data directory at the root of any medium.
+    pub fn on(medium: Arc<dyn Medium>, cache_bytes: usize) -> Self {
+        Self::new(medium, None, Path::default(), cache_bytes)
+    }
+
+    fn new(
+        medium: Arc<dyn Medium>,
+        disk: Option<Arc<LocalFileSystem>>,
+        root: Path,
+        cache_bytes: usize,
+    ) -> Self {
+        Self(Arc::new(Inner {
             root,
-            local,
-            params,
+            params: params_for(medium.clone()),
+            medium,
+            disk,
             cache_bytes,
-            session,
-        })))
+            session: Mutex::new(new_session(cache_bytes)),
+        }))
     }
 
     /// The names of all table directories, whether or not memwal manages them.
@@ -91,12 +117,12 @@ impl Storage {
     }
 
     pub fn store(&self) -> Arc<dyn ObjectStore> {
-        self.0.local.clone()
+        self.0.medium.clone()
     }
 
     /// The file's bytes, or `None` if there is no such file.
     pub async fn read(&self, path: &Path) -> Result<Option<Bytes>> {
-        match self.0.local.get(path).await {
+        match self.0.medium.get(path).await {
             Ok(found) => Ok(Some(found.bytes().await?)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(error.into()),
@@ -107,7 +133,7 @@ impl Storage {
     pub async fn create(&self, path: &Path, bytes: Vec<u8>) -> Result<bool> {
         let put = self
             .0
-            .local
+            .medium
             .put_opts(path, bytes.into(), PutMode::Create.into());
         match put.await {
             Ok(_) => Ok(true),
@@ -118,14 +144,14 @@ impl Storage {
 
     /// All files below `dir`, at any depth.
     pub async fn list(&self, dir: &Path) -> Result<Vec<ObjectMeta>> {
-        Ok(self.0.local.list(Some(dir)).try_collect().await?)
+        Ok(self.0.medium.list(Some(dir)).try_collect().await?)
     }
 
     /// The names of the directories directly in `dir`.
     pub async fn list_dirs(&self, dir: &Path) -> Result<Vec<String>> {
         let dirs = self
             .0
-            .local
+            .medium
             .list_with_delimiter(Some(dir))
             .await?
             .common_prefixes;
@@ -139,7 +165,7 @@ impl Storage {
     /// Deletes files. One that is gone already is no error.
     pub async fn delete(&self, paths: impl IntoIterator<Item = Path>) -> Result<()> {
         let paths: Vec<_> = paths.into_iter().map(Ok).collect();
-        let mut deletions = self.0.local.delete_stream(stream::iter(paths).boxed());
+        let mut deletions = self.0.medium.delete_stream(stream::iter(paths).boxed());
         while let Some(deletion) = deletions.next().await {
             match deletion {
                 Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
@@ -151,62 +177,47 @@ impl Storage {
 
     /// Deletes a directory and all that it holds.
     pub async fn delete_dir(&self, dir: &Path) -> Result<()> {
-        self.on_disk(dir, std::fs::remove_dir_all).await
+        if let Some(disk) = &self.0.disk {
+            return disk::run(disk, dir, std::fs::remove_dir_all)
+                .await
+                .map_err(at(dir));
+        }
+        let files = self.list(dir).await?;
+        self.delete(files.into_iter().map(|file| file.location))
+            .await
     }
 
     /// Makes durable whatever is visible in `dir`. A process that dies in the middle of a write
     /// can leave a file that others see although its directory was never synced.
     pub async fn sync_dir(&self, dir: &Path) -> Result<()> {
-        self.on_disk(dir, |dir| File::open(dir)?.sync_all()).await
+        self.0.medium.sync_dir(dir).await.map_err(at(dir))
     }
 
-    /// The store writes `x` as `x#1` and then renames it, and no listing shows such files. This
-    /// deletes those below `dir` that were last written before `before` and whose `x` is chosen.
+    /// Deletes the half-written files below `dir` that were last written before `before`, if the
+    /// name that they were to get is chosen.
     pub(crate) async fn delete_staged(
         &self,
         dir: &Path,
         before: SystemTime,
         is_chosen: impl Fn(&Path) -> bool + Send + 'static,
     ) -> Result<()> {
-        self.on_disk(dir, move |root| {
-            let mut dirs = vec![root];
-            while let Some(dir) = dirs.pop() {
-                // Whatever is deleted meanwhile needs no visit.
-                for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
-                    let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else {
-                        continue;
-                    };
-                    if metadata.is_dir() {
-                        dirs.push(path);
-                    } else if staged_target(&path).is_some_and(|target| is_chosen(&target))
-                        && metadata.modified()? < before
-                    {
-                        std::fs::remove_file(path)?;
-                    }
-                }
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    async fn on_disk(
-        &self,
-        path: &Path,
-        work: impl FnOnce(PathBuf) -> std::io::Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let on_disk = self.0.local.path_to_filesystem(path)?;
-        let done = tokio::task::spawn_blocking(move || work(on_disk)).await;
-        match done.map_err(std::io::Error::from).flatten() {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(Error::Storage(format!("/{path}: {error}")))
-            }
-            _ => Ok(()),
-        }
+        let Some(disk) = &self.0.disk else {
+            return Ok(());
+        };
+        let delete = move |root| disk::delete_staged(root, before, is_chosen);
+        disk::run(disk, dir, delete).await.map_err(at(dir))
     }
 
     /// The latest version of the Lance dataset in `dir`, if there is one.
-    pub(crate) fn open_dataset<'a>(
+    pub(crate) async fn open_dataset(&self, dir: &Path) -> Result<Option<Dataset>> {
+        match self.load_dataset(dir).await {
+            Err(error) => Err(self.blame_manifest(dir, error).await),
+            found => found,
+        }
+    }
+
+    /// Like [`Self::open_dataset`], but does not look for the cause of a failure.
+    pub(crate) fn load_dataset<'a>(
         &'a self,
         dir: &'a Path,
     ) -> BoxFuture<'a, Result<Option<Dataset>>> {
@@ -214,7 +225,7 @@ impl Storage {
             let builder = DatasetBuilder::from_uri(self.uri(dir)?)
                 .with_store_params(self.params())
                 .with_session(self.session());
-            match builder.load().await {
+            match crate::error::guard(builder.load()).await {
                 Ok(dataset) => Ok(Some(dataset)),
                 Err(lance::Error::DatasetNotFound { .. }) => Ok(None),
                 Err(error) => Err(error.into()),
@@ -234,11 +245,12 @@ impl Storage {
             .with_session(self.session()))
     }
 
+    /// Lance takes only its habits from the scheme. The store is always ours.
     pub(crate) fn uri(&self, dir: &Path) -> Result<String> {
-        let unusable = || Error::Invalid(format!("/{dir} cannot be written as a URL"));
-        let on_disk = self.0.local.path_to_filesystem(dir)?;
-        let url = url::Url::from_file_path(on_disk).map_err(|()| unusable())?;
-        Ok(format!("file-object-store://{}", url.path()))
+        match &self.0.disk {
+            Some(disk) => disk::uri(disk, dir),
+            None => Ok(format!("memory:///{dir}")),
+        }
     }
 
     pub(crate) fn params(&self) -> ObjectStoreParams {
@@ -249,8 +261,8 @@ impl Storage {
         self.0.session.lock().clone()
     }
 
-    /// Lance caches by path and version number, and a table created after a drop reuses both.
-    pub(crate) fn forget_cached(&self) {
+    /// Lance caches by path and version number, which a table reuses after a drop or a repair.
+    pub fn forget_cached(&self) {
         *self.0.session.lock() = new_session(self.0.cache_bytes);
     }
 }
@@ -270,20 +282,6 @@ fn new_session(cache_bytes: usize) -> Arc<Session> {
     ))
 }
 
-fn staged_target(path: &std::path::Path) -> Option<Path> {
-    let (target, attempt) = path.to_str()?.rsplit_once('#')?;
-    attempt
-        .parse::<u32>()
-        .ok()
-        .and_then(|_| Path::from_absolute_path(target).ok())
-}
-
-fn create_synced(dir: &std::path::Path) -> std::io::Result<PathBuf> {
-    let absolute = std::path::absolute(dir)?;
-    let missing = absolute.ancestors().take_while(|dir| !dir.exists()).count();
-    std::fs::create_dir_all(&absolute)?;
-    for parent in absolute.ancestors().skip(1).take(missing) {
-        File::open(parent)?.sync_all()?;
-    }
-    absolute.canonicalize()
+fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::Storage(format!("/{path}: {error}"))
 }

@@ -1,0 +1,50 @@
+//! Exactly-once delivery for a caller that reads the partition itself.
+
+use arrow::array::RecordBatch;
+use memwal_table::TableName;
+
+use crate::marks::{Mark, Partition, RowSource, Span};
+use crate::{Engine, Result};
+
+const START: Mark = Mark { round: 0, next: 0 };
+
+impl Engine {
+    /// The offset from which [`Self::write_records`] must go on. No source may read the same topic
+    /// into this table.
+    pub async fn next_offset(&self, table: &TableName, topic: &str, partition: i32) -> Result<i64> {
+        let partition = Partition {
+            topic: topic.into(),
+            partition,
+        };
+        Ok(self.table(table).await?.resume_offset(&partition, START))
+    }
+
+    /// Upserts rows of the table's columns as the records from `first_offset` on, and returns once
+    /// they are durable. Records that the table has are left out, and a gap is refused.
+    pub async fn write_records(
+        &self,
+        table: &TableName,
+        topic: &str,
+        partition: i32,
+        first_offset: i64,
+        rows: &RecordBatch,
+    ) -> Result<()> {
+        let offsets = first_offset..first_offset.saturating_add(rows.num_rows() as i64);
+        let sources: Vec<_> = offsets
+            .clone()
+            .map(|offset| RowSource { span: 0, offset })
+            .collect();
+        let partition = Partition {
+            topic: topic.into(),
+            partition,
+        };
+        let spans = [Span {
+            partition,
+            start: START,
+            offsets,
+        }];
+        let table = self.enter(self.table(table).await?).await?;
+        let rows = table.table().base().layout().to_stored(rows)?;
+        self.deliver(&table, spans.into(), &rows, &sources).await
+    }
+}

@@ -1,0 +1,67 @@
+//! What all tables of an engine share.
+
+use std::sync::Arc;
+
+use memwal_merger::MaintenanceOptions;
+use memwal_table::KeyIndexMemory;
+use tokio::runtime::{Handle, Runtime};
+use tokio::sync::Semaphore;
+
+use crate::Options;
+use crate::budget::Budget;
+use crate::deletes::DeletesMemory;
+
+/// With two, one table's long job does not keep all others waiting.
+const JOBS_AT_ONCE: usize = 2;
+
+#[derive(Debug)]
+pub(crate) struct Resources {
+    pub(crate) options: Options,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) key_index_memory: Arc<KeyIndexMemory>,
+    pub(crate) deletes_memory: Arc<DeletesMemory>,
+    pub(crate) maintenance: MaintenanceOptions,
+    /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
+    pub(crate) decoders: Semaphore,
+    runtime: Option<Runtime>,
+}
+
+impl Resources {
+    pub(crate) fn new(options: Options) -> std::io::Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // The spare threads keep flushes going while merges compute.
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder
+            .worker_threads(cores + 2)
+            .thread_name("memwal-background")
+            .enable_all();
+        let runtime = (!crate::has_one_thread())
+            .then(|| builder.build())
+            .transpose()?;
+        Ok(Self {
+            budget: Budget::new(options.row_bytes()).into(),
+            key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
+            deletes_memory: DeletesMemory::new(options.deletes_bytes()),
+            maintenance: MaintenanceOptions::new(options.gc_grace, JOBS_AT_ONCE),
+            decoders: Semaphore::new(cores),
+            runtime,
+            options,
+        })
+    }
+
+    /// Where flushes and merges run, apart from the threads that acknowledge.
+    pub(crate) fn background(&self) -> Handle {
+        self.runtime
+            .as_ref()
+            .map_or_else(Handle::current, |runtime| runtime.handle().clone())
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        // Dropping a runtime blocks, which is not allowed inside another.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! `memwal check` and `memwal repair`.
+
+use memwal_table::{Error, Fault, SET_ASIDE_DIR, Storage, Table, TableName};
+
+use crate::Failure;
+use crate::terminal::{print, printable};
+
+/// Each round uncovers what lay behind the last. More than this means that repairs do not hold.
+const MAX_ROUNDS: usize = 100;
+
+pub(crate) async fn check(storage: &Storage, only: Option<TableName>) -> Result<(), Failure> {
+    let names = match &only {
+        Some(name) => vec![name.clone()],
+        None => storage.table_names().await?,
+    };
+    let mut unsound = 0;
+    for name in &names {
+        let problems = match Table::check(storage, name).await {
+            Ok(faults) => faults
+                .iter()
+                .map(|fault| fault.problem().to_owned())
+                .collect(),
+            Err(Error::NotFound) if only.is_none() => continue,
+            Err(error @ Error::NotFound) => return Err(about(name, error)),
+            Err(error) => vec![format!("cannot be checked: {error}")],
+        };
+        unsound += usize::from(!problems.is_empty());
+        problems.iter().try_for_each(|problem| say(name, problem))?;
+        if problems.is_empty() {
+            say(name, "sound")?;
+        }
+    }
+    match unsound {
+        0 => Ok(()),
+        _ => Err(format!(
+            "tables with faults: {unsound}; `memwal repair TABLE` says what mending one would lose"
+        )
+        .into()),
+    }
+}
+
+pub(crate) async fn repair(
+    storage: &Storage,
+    name: &TableName,
+    is_agreed: bool,
+) -> Result<(), Failure> {
+    for round in 0..MAX_ROUNDS {
+        let faults = Table::check(storage, name)
+            .await
+            .map_err(|error| about(name, error))?;
+        if faults.is_empty() {
+            if round > 0 {
+                say(
+                    name,
+                    &format!(
+                        "the old files are in /{}/{SET_ASIDE_DIR}; restart the server, or POST /api/v1/tables/{name}/resume",
+                        storage.table_dir(name)
+                    ),
+                )?;
+            }
+            return say(name, "sound");
+        }
+        for fault in &faults {
+            say(name, fault.problem())?;
+            print(
+                fault
+                    .loss()
+                    .map_or(String::new(), |loss| format!("  lost: {loss}\n")),
+            )?;
+        }
+        if faults.iter().any(|fault| Fault::loss(fault).is_none()) {
+            return Err(about(
+                name,
+                "this memwal cannot repair that; upgrade if it says so, or restore a backup",
+            ));
+        }
+        if !is_agreed && !ask("Set the damaged files aside, and lose that? [y/N] ")? {
+            return Err(about(name, "not repaired"));
+        }
+        Table::repair(storage, name, &faults)
+            .await
+            .map_err(|error| about(name, error))?;
+    }
+    Err(about(
+        name,
+        "it still has faults; is something else writing to it?",
+    ))
+}
+
+fn ask(question: &str) -> Result<bool, Failure> {
+    print(question)?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    if !std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+        print("\n")?;
+    }
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+fn say(name: &TableName, text: &str) -> Result<(), Failure> {
+    print(format!("{name}: {}\n", printable(text)))
+}
+
+fn about(name: &TableName, problem: impl std::fmt::Display) -> Failure {
+    format!("table `{name}`: {problem}").into()
+}

@@ -1,0 +1,65 @@
+//! Accepts connections, and bounds what they hold outside the memory budget.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// Further clients wait until one leaves.
+const MAX_CONNECTIONS: usize = 4096;
+/// It also limits a request's line and headers.
+const BUFFER_BYTES: usize = 64 << 10;
+/// How long a connection may be idle, or take over a request's headers.
+const MAX_HEADER_TIME: Duration = Duration::from_secs(30);
+
+/// Returns once `closing` is cancelled and the requests under way are answered.
+pub(crate) async fn serve(mut listener: TcpListener, router: Router, closing: CancellationToken) {
+    let (slots, connections) = (
+        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        TaskTracker::new(),
+    );
+    let accept = async {
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let (socket, _) = Listener::accept(&mut listener).await;
+            let conversation = converse(socket, router.clone(), closing.clone());
+            connections.spawn(async move {
+                conversation.await;
+                drop(slot);
+            });
+        }
+    };
+    closing.run_until_cancelled(accept).await;
+    drop(listener);
+    connections.close();
+    connections.wait().await;
+}
+
+async fn converse(socket: TcpStream, router: Router, closing: CancellationToken) {
+    socket.set_nodelay(true).ok();
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(MAX_HEADER_TIME)
+        .max_buf_size(BUFFER_BYTES);
+    let mut connection = std::pin::pin!(
+        builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router))
+    );
+    let outcome = match closing.run_until_cancelled(connection.as_mut()).await {
+        Some(outcome) => outcome,
+        None => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = outcome {
+        tracing::debug!(%error, "a connection failed");
+    }
+}

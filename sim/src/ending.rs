@@ -1,0 +1,137 @@
+//! How every run ends: the faults stop, the table must heal, and then it must outlast a power cut.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_table::{Generation, Table, TableFile};
+use tokio::time::sleep;
+
+use crate::Outcome;
+use crate::cluster::{Cluster, Server};
+use crate::faults::Odds;
+use crate::model::Kind;
+use crate::process::Life;
+use crate::writes::Identity;
+
+/// Longer than any call is held up.
+const SETTLING: Duration = Duration::from_secs(4);
+const ATTEMPTS_TO_HEAL: usize = 10;
+const LANCE_GRACE: Duration = Duration::from_secs(8 * 24 * 3600);
+const SPARE_KEY: i64 = 999_999;
+const MAX_FENCE_BYTES: u64 = 512;
+
+impl Cluster {
+    pub(crate) async fn finish(self: &Arc<Self>) -> Outcome {
+        if self
+            .world
+            .processes
+            .lock()
+            .iter()
+            .any(|process| process.has_unsprung_trap())
+        {
+            return Err("the script never reached one of its traps".into());
+        }
+        *self.world.odds.lock() = Odds::default();
+        self.world.note("all", "the faults end");
+        for _ in 0..2 {
+            self.world.wake_all();
+            sleep(SETTLING / 2).await;
+        }
+        self.check_healing().await?;
+        self.world.lose_all_unsynced();
+        let server = self.serve().await?;
+        self.model.lock().hold_to_glimpses()?;
+        if !(self.scan(&server).await && self.sync(&server).await) {
+            return Err("the table does not work after the last restart".into());
+        }
+        self.check_garbage(&server).await?;
+        match Table::check(&self.observer(), &self.table).await?.first() {
+            Some(fault) => Err(format!("a check finds that {}", fault.problem()).into()),
+            None => Ok(()),
+        }
+    }
+
+    /// The server that started last must serve with no restart, and all others must have given up.
+    async fn check_healing(self: &Arc<Self>) -> Outcome {
+        let (write, mut served) = (self.begin(Kind::Record, &[SPARE_KEY]), 0);
+        let alive: Vec<_> = self
+            .servers()
+            .into_iter()
+            .filter(|server| server.process.life() != Life::Dead)
+            .collect();
+        for _ in 0..ATTEMPTS_TO_HEAL {
+            for server in &alive {
+                served += usize::from(
+                    self.send(server, &write, Identity::IdempotencyKey).await
+                        && self.sync(server).await,
+                );
+            }
+            match served {
+                0 if self.newest().process.life() == Life::Dead => return Ok(()),
+                0 => sleep(SETTLING).await,
+                1 => return Ok(()),
+                _ => return Err("two servers take writes".into()),
+            }
+        }
+        Err("no server heals once the faults have ended".into())
+    }
+
+    async fn check_garbage(&self, server: &Server) -> Outcome {
+        let live = self.open(server).await?;
+        for _ in 0..2 {
+            live.optimize().await?;
+            sleep(self.shape.gc_grace * 2 + Duration::from_millis(1100)).await;
+        }
+        live.optimize().await?;
+        let table = Table::peek(&self.observer(), &self.table)
+            .await?
+            .ok_or("the table is gone")?;
+        let base = table.base();
+        let needed = TableFile::of_version(base.dataset().manifest(), base.index_metadata());
+        if let Some(file) = table.marked_files().await?.difference(&needed).next() {
+            return Err(format!("{file:?} is never collected").into());
+        }
+        // A job that wrote a file after its claim was settled leaves it to Lance's own rule.
+        crate::host::skip(LANCE_GRACE);
+        live.table().outdate_plans().await?;
+        live.optimize().await?;
+        let data: HashSet<_> = base
+            .dataset()
+            .fragments()
+            .iter()
+            .flat_map(|fragment| &fragment.files)
+            .map(|file| file.path.as_str())
+            .collect();
+        let mut garbage = table.storage().list(&base.dataset().data_dir()).await?;
+        garbage.retain(|file| {
+            !file
+                .location
+                .filename()
+                .is_some_and(|name| data.contains(name))
+        });
+        for shard in table.shards() {
+            let is_garbage = |file: &object_store::ObjectMeta| {
+                let path = file.location.as_ref();
+                let generation = path
+                    .split_once("_gen_")
+                    .and_then(|(_, rest)| rest.split('/').next()?.parse().ok());
+                path.contains("/wal/") && file.size > MAX_FENCE_BYTES
+                    || generation.is_some_and(|number| {
+                        Generation(number) < shard.manifest().next_generation()
+                    })
+            };
+            garbage.extend(
+                table
+                    .storage()
+                    .list(shard.dir())
+                    .await?
+                    .into_iter()
+                    .filter(is_garbage),
+            );
+        }
+        garbage.first().map_or(Ok(()), |file| {
+            Err(format!("{} is never collected", file.location).into())
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! Merges that meet other merges, flushes, readers and backfills.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{KEYS, expect, start};
+use crate::Outcome;
+use crate::cluster::{Cluster, Server, Shape};
+use crate::faults::{Call, Fault, Moment};
+use crate::model::Kind;
+use crate::process::{Life, Process};
+use crate::world::World;
+
+/// Returns once a spare merger has stopped at `trap`, in its merge of a new write.
+async fn stop_a_merger(cluster: &Arc<Cluster>, server: &Server, trap: &'static str) -> Outcome {
+    let merger = cluster.launch_merger();
+    let stopped = merger.trap(Call::Put, trap, Fault::Pause(Moment::Before));
+    server
+        .process
+        .trap(Call::Get, "_gen_", Fault::Slow(Duration::from_secs(2)));
+    cluster.write(server, Kind::Upsert, KEYS).await?;
+    let (is_synced, stopped) = tokio::join!(cluster.sync(server), stopped);
+    stopped?;
+    expect(is_synced, "the server merges meanwhile")
+}
+
+pub(super) async fn a_merge_is_overtaken_by_two_others(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(
+        &world,
+        Shape {
+            gc_grace: Duration::from_secs(10),
+            ..Shape::default()
+        },
+    )
+    .await?;
+    stop_a_merger(&cluster, &server, "/data/").await?;
+    cluster.write(&server, Kind::Patch, &KEYS[..3]).await?;
+    expect(cluster.sync(&server).await, "the server merges again")?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+pub(super) async fn two_mergers_adopt_one_file(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(
+        &world,
+        Shape {
+            large_every: 1,
+            ..Shape::default()
+        },
+    )
+    .await?;
+    stop_a_merger(&cluster, &server, "_versions/").await?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+pub(super) async fn a_merger_unlists_while_the_writer_publishes(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(&world, Shape::default()).await?;
+    stop_a_merger(&cluster, &server, ".binpb").await?;
+    cluster.churn(&server).await?;
+    cluster.wake_all().await;
+    cluster.churn(&server).await?;
+    cluster.finish().await
+}
+
+pub(super) async fn a_merger_sees_a_manifest_that_is_not_synced(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(
+        &world,
+        Shape {
+            is_keyed: false,
+            ..Shape::default()
+        },
+    )
+    .await?;
+    cluster.write(&server, Kind::Upsert, KEYS).await?;
+    server
+        .process
+        .trap(Call::Put, ".binpb", Fault::Crash(Moment::Unsynced));
+    expect(!cluster.sync(&server).await, "the flush is cut off")?;
+    cluster
+        .launch_merger()
+        .trap(Call::Put, "_versions/", Fault::Crash(Moment::After))
+        .await?;
+    world.lose_all_unsynced();
+    cluster.finish().await
+}
+
+pub(super) async fn a_reader_elsewhere_is_overtaken_by_a_collection(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(&world, Shape::default()).await?;
+    for (call, part_of_path) in [
+        (Call::Get, ".binpb"),
+        (Call::List, "/wal"),
+        (Call::Get, "/wal/"),
+        (Call::List, "_gen_"),
+    ] {
+        cluster.write(&server, Kind::Upsert, KEYS).await?;
+        // That write stays in a generation, and the next in the log.
+        let held = server.process.trap(
+            Call::Put,
+            "_transactions/",
+            Fault::Slow(Duration::from_secs(2)),
+        );
+        let reader = Process::start(&world, "reader");
+        let stopped = reader.trap(call, part_of_path, Fault::Pause(Moment::Before));
+        let read = async {
+            held.await?;
+            cluster.write(&server, Kind::Patch, KEYS).await?;
+            Outcome::Ok(cluster.scan_offline(&reader).await)
+        };
+        let overtake = async {
+            stopped.await?;
+            cluster
+                .churn(&server)
+                .await
+                .map(|()| reader.set(Life::Running))
+        };
+        let (_, has_read, overtaken) = tokio::join!(cluster.sync(&server), read, overtake);
+        overtaken?;
+        expect(
+            has_read? || part_of_path == "_gen_",
+            "the reader starts over",
+        )?;
+    }
+    cluster.finish().await
+}
+
+pub(super) async fn a_backfill_lands_after_its_failure_was_reported(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(&world, Shape::default()).await?;
+    cluster.write(&server, Kind::Upsert, KEYS).await?;
+    cluster.open(&server).await?.optimize().await?;
+    server.process.trap(
+        Call::Put,
+        "_versions/",
+        Fault::LandLate(Duration::from_secs(5)),
+    );
+    cluster.fail_to_write(&server, Kind::Backfill, KEYS).await?;
+    cluster.write(&server, Kind::Upsert, &[100]).await?;
+    world.wait(5000..5001).await;
+    expect(
+        cluster
+            .scan_offline(&Process::start(&world, "reader"))
+            .await,
+        "it can be read",
+    )?;
+    cluster.write(&server, Kind::Patch, KEYS).await?;
+    cluster.finish().await
+}

@@ -1,0 +1,117 @@
+//! Scripted runs, each of which stops a process at the one moment that matters. The model judges
+//! them as it does any run, so a script asserts only what the model cannot know.
+
+mod log;
+mod merge;
+mod takeover;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+
+use crate::cluster::{Cluster, Server, Shape};
+use crate::model::{Key, Kind, Write};
+use crate::world::World;
+use crate::writes::Identity;
+use crate::{Outcome, Script};
+
+macro_rules! scripts {
+    ($($module:ident::$name:ident,)*) => {
+        &[$((stringify!($name), |world| Box::pin($module::$name(world))),)*]
+    };
+}
+
+pub(crate) const ALL: &[(&str, Script)] = scripts![
+    log::an_entry_lands_after_its_failure_was_reported,
+    log::an_entry_is_visible_but_not_synced,
+    log::a_patch_follows_a_write_that_is_in_doubt,
+    log::a_repeat_reaches_the_shards_that_a_crash_left_out,
+    log::a_reader_elsewhere_cannot_sync_the_log,
+    log::a_column_is_added_by_a_commit_that_is_not_synced,
+    log::a_background_task_panics,
+    merge::a_merge_is_overtaken_by_two_others,
+    merge::two_mergers_adopt_one_file,
+    merge::a_merger_unlists_while_the_writer_publishes,
+    merge::a_merger_sees_a_manifest_that_is_not_synced,
+    merge::a_reader_elsewhere_is_overtaken_by_a_collection,
+    merge::a_backfill_lands_after_its_failure_was_reported,
+    takeover::a_writer_wakes_after_its_log_was_collected,
+    takeover::a_writer_wakes_after_its_table_was_dropped_and_created_again,
+    takeover::a_claimant_wakes_before_its_manifest,
+    takeover::a_claimant_wakes_before_its_fence,
+    takeover::a_claimant_wakes_between_two_shards,
+    takeover::a_claimant_wakes_in_its_replay,
+    takeover::a_replaced_server_is_asked_for_a_repeat,
+    takeover::a_backfill_wakes_after_a_takeover,
+    takeover::a_resharding_wakes_after_a_takeover,
+    takeover::a_drop_is_cut_off_by_a_power_loss,
+];
+
+/// Enough keys to reach each of a few shards.
+const KEYS: &[Key] = &[1, 2, 3, 4, 5, 6];
+
+async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Cluster>, Server)> {
+    let cluster = Cluster::new(world, shape)?;
+    let server = cluster.serve().await?;
+    Ok((cluster, server))
+}
+
+fn expect(is_true: bool, claim: &str) -> Outcome {
+    is_true
+        .then_some(())
+        .ok_or_else(|| format!("it is not true that {claim}").into())
+}
+
+impl Cluster {
+    /// The write must be acknowledged.
+    async fn write(self: &Arc<Self>, server: &Server, kind: Kind, keys: &[Key]) -> Outcome<Write> {
+        let write = self.begin(kind, keys);
+        expect(
+            self.send(server, &write, Identity::IdempotencyKey).await,
+            "a write is acknowledged",
+        )
+        .map(|()| write)
+    }
+
+    /// The write must fail.
+    async fn fail_to_write(
+        self: &Arc<Self>,
+        server: &Server,
+        kind: Kind,
+        keys: &[Key],
+    ) -> Outcome<Write> {
+        let write = self.begin(kind, keys);
+        expect(
+            !self.send(server, &write, Identity::IdempotencyKey).await,
+            "a write fails",
+        )
+        .map(|()| write)
+    }
+
+    fn write_meanwhile(
+        self: &Arc<Self>,
+        server: &Server,
+        kind: Kind,
+        keys: &[Key],
+    ) -> JoinHandle<bool> {
+        let (this, server, write) = (self.clone(), server.clone(), self.begin(kind, keys));
+        tokio::spawn(async move { this.send(&server, &write, Identity::Anonymous).await })
+    }
+
+    /// Writes and merges several times, and collects all that this leaves behind.
+    async fn churn(self: &Arc<Self>, server: &Server) -> Outcome {
+        for round in 0..4 {
+            self.write(server, Kind::Upsert, &[100 + round]).await?;
+            self.open(server).await?.optimize().await?;
+        }
+        Ok(())
+    }
+
+    /// Lets whatever is paused run on for a while.
+    async fn wake_all(&self) {
+        self.world.wake_all();
+        sleep(Duration::from_secs(3)).await;
+    }
+}

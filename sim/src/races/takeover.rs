@@ -1,0 +1,176 @@
+//! Servers that are paused, and wake after another has taken their place.
+
+use std::sync::Arc;
+
+use memwal_table::Definition;
+
+use super::{KEYS, expect, start};
+use crate::Outcome;
+use crate::cluster::Shape;
+use crate::faults::{Call, Fault, Moment};
+use crate::model::{Kind, Model};
+use crate::world::World;
+use crate::writes::Identity;
+
+const PAUSE: Fault = Fault::Pause(Moment::Before);
+
+pub(super) async fn a_writer_wakes_after_its_log_was_collected(world: Arc<World>) -> Outcome {
+    let (cluster, old) = start(&world, Shape::default()).await?;
+    let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
+    cluster.write_meanwhile(&old, Kind::Upsert, KEYS);
+    stopped.await?;
+    cluster.churn(&cluster.serve().await?).await?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+pub(super) async fn a_writer_wakes_after_its_table_was_dropped_and_created_again(
+    world: Arc<World>,
+) -> Outcome {
+    let (cluster, old) = start(&world, Shape::default()).await?;
+    cluster.write(&old, Kind::Upsert, KEYS).await?;
+    let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
+    cluster.write_meanwhile(&old, Kind::Upsert, KEYS);
+    stopped.await?;
+    let new = cluster.serve().await?;
+    new.engine.drop_table(&cluster.table).await?;
+    *cluster.model.lock() = Model::default();
+    new.engine
+        .define(&cluster.table, &cluster.shape.definition()?)
+        .await?;
+    cluster.churn(&new).await?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+/// The claimant stops at the last of `traps`. The server that overtakes it must not be disturbed.
+async fn overtake_a_claimant(
+    world: Arc<World>,
+    shards: u32,
+    traps: &[(Call, &'static str, Fault)],
+) -> Outcome {
+    let (cluster, first) = start(
+        &world,
+        Shape {
+            shards,
+            ..Shape::default()
+        },
+    )
+    .await?;
+    cluster.write(&first, Kind::Upsert, KEYS).await?;
+    let claimant = cluster.launch()?;
+    let traps: Vec<_> = traps
+        .iter()
+        .map(|(call, part, fault)| claimant.process.trap(*call, part, *fault))
+        .collect();
+    futures::future::try_join_all(traps).await?;
+    let last = cluster.serve().await?;
+    cluster.churn(&last).await?;
+    cluster.wake_all().await;
+    cluster.fail_to_write(&claimant, Kind::Upsert, KEYS).await?;
+    cluster.write(&last, Kind::Upsert, KEYS).await?;
+    cluster.finish().await
+}
+
+pub(super) async fn a_claimant_wakes_before_its_manifest(world: Arc<World>) -> Outcome {
+    overtake_a_claimant(world, 1, &[(Call::Put, ".binpb", PAUSE)]).await
+}
+
+pub(super) async fn a_claimant_wakes_before_its_fence(world: Arc<World>) -> Outcome {
+    overtake_a_claimant(world, 1, &[(Call::Put, "/wal/", PAUSE)]).await
+}
+
+pub(super) async fn a_claimant_wakes_between_two_shards(world: Arc<World>) -> Outcome {
+    let slow = Fault::Slow(std::time::Duration::from_millis(200));
+    overtake_a_claimant(
+        world,
+        2,
+        &[(Call::Put, ".binpb", slow), (Call::Put, "/wal/", PAUSE)],
+    )
+    .await
+}
+
+pub(super) async fn a_claimant_wakes_in_its_replay(world: Arc<World>) -> Outcome {
+    overtake_a_claimant(world, 1, &[(Call::Get, "/wal/", PAUSE)]).await
+}
+
+pub(super) async fn a_replaced_server_is_asked_for_a_repeat(world: Arc<World>) -> Outcome {
+    let (cluster, old) = start(&world, Shape::default()).await?;
+    let write = cluster.write(&old, Kind::Upsert, KEYS).await?;
+    cluster.serve().await?;
+    expect(
+        cluster.open(&old).await?.status().state == "running",
+        "the old server has not noticed yet",
+    )?;
+    expect(
+        !cluster.send(&old, &write, Identity::IdempotencyKey).await,
+        "the repeat fails",
+    )?;
+    cluster.finish().await
+}
+
+pub(super) async fn a_backfill_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
+    let (cluster, old) = start(
+        &world,
+        Shape {
+            gc_grace: std::time::Duration::from_secs(10),
+            ..Shape::default()
+        },
+    )
+    .await?;
+    cluster.write(&old, Kind::Upsert, KEYS).await?;
+    cluster.open(&old).await?.optimize().await?;
+    let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
+    cluster.write_meanwhile(&old, Kind::Backfill, KEYS);
+    stopped.await?;
+    cluster
+        .write(&cluster.serve().await?, Kind::Patch, KEYS)
+        .await?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
+    let (cluster, old) = start(&world, Shape::default()).await?;
+    let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
+    let (name, mut definition) = (cluster.table.clone(), Definition::default());
+    definition.shards = Some(2);
+    tokio::spawn(async move { old.engine.define(&name, &definition).await.is_ok() });
+    stopped.await?;
+    cluster
+        .write(&cluster.serve().await?, Kind::Upsert, KEYS)
+        .await?;
+    cluster.wake_all().await;
+    cluster.finish().await
+}
+
+pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outcome {
+    let cluster = crate::cluster::Cluster::new(
+        &world,
+        Shape {
+            shards: 2,
+            ..Shape::default()
+        },
+    )?;
+    let steps = [
+        (Call::Put, "_dropping"),
+        (Call::Put, ".binpb"),
+        (Call::Put, "/wal/"),
+        (Call::Delete, "/wal/"),
+        (Call::Delete, "_versions/"),
+        (Call::Delete, "_dropping"),
+    ];
+    for (call, part_of_path) in steps {
+        let server = cluster.serve().await?;
+        expect(cluster.scan(&server).await, "the table is there, and empty")?;
+        cluster.write(&server, Kind::Upsert, KEYS).await?;
+        let sprung = server
+            .process
+            .trap(call, part_of_path, Fault::PowerLoss(Moment::After));
+        let name = cluster.table.clone();
+        tokio::spawn(async move { server.engine.drop_table(&name).await });
+        sprung.await?;
+        *cluster.model.lock() = Model::default();
+    }
+    cluster.finish().await
+}

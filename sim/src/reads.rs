@@ -1,0 +1,253 @@
+//! Reads the table in each way that there is, and holds every answer to the model.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::Int64Type;
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use memwal_query::{At, Catalog, StorageCatalog, TableReader};
+use memwal_table::{Error as TableError, Storage, Table, TableName, live_rows, scan_columns};
+
+use crate::Outcome;
+use crate::cluster::{Cluster, Server};
+use crate::model::{Bearing, Key, ReadStart, Row, Rows};
+use crate::process::Process;
+use crate::store::Store;
+
+/// The keys of client n are those from n times this on.
+pub(crate) const KEYS_PER_CLIENT: Key = 1000;
+
+#[derive(Debug)]
+struct OneTable(Arc<TableReader>);
+
+#[async_trait]
+impl Catalog for OneTable {
+    async fn names(&self) -> memwal_query::Result<Vec<TableName>> {
+        Ok(vec![self.0.table().name().clone()])
+    }
+
+    async fn reader(&self, _: &TableName) -> memwal_query::Result<Option<Arc<TableReader>>> {
+        Ok(Some(self.0.clone()))
+    }
+}
+
+impl Cluster {
+    /// Returns whether there was an answer.
+    pub(crate) async fn look_up(self: &Arc<Self>, server: &Server) -> bool {
+        let (this, asked) = (self.clone(), server.clone());
+        let read = async move {
+            let start = this.model.lock().begin_read();
+            let keys = this.model.lock().keys();
+            let table = this.open(&asked).await?;
+            let found = async {
+                table
+                    .reader()
+                    .lookup(&key_batch(&keys)?, None, At::Now)
+                    .await?
+                    .batches
+                    .try_collect::<Vec<_>>()
+                    .await
+            };
+            let batches = found.await.map_err(TableError::from)?;
+            // A server notices only after a while that it was replaced. Until then it answers from the past.
+            let (start, bearing) = match this.is_newest(&asked) {
+                true => (start, Bearing::Binding),
+                false => (ReadStart::default(), Bearing::Durable),
+            };
+            this.check(
+                &asked.process.name,
+                "a lookup",
+                &start,
+                Some(&keys),
+                &batches,
+                bearing,
+            );
+            Ok(())
+        };
+        self.ask(server, read).await.is_some()
+    }
+
+    pub(crate) async fn scan(self: &Arc<Self>, server: &Server) -> bool {
+        let (this, asked) = (self.clone(), server.clone());
+        let read = async move {
+            let start = this.model.lock().begin_read();
+            let batches = this
+                .select_all(Arc::new(OneTable(
+                    this.open(&asked).await?.reader().clone(),
+                )))
+                .await?;
+            this.check(
+                &asked.process.name,
+                "a scan",
+                &start,
+                None,
+                &batches,
+                Bearing::Binding,
+            );
+            Ok(())
+        };
+        self.ask(server, read).await.is_some()
+    }
+
+    /// Scans from storage alone, in a process that has no claim.
+    pub(crate) async fn scan_offline(&self, process: &Arc<Process>) -> bool {
+        let start = self.model.lock().begin_read();
+        match self
+            .select_all(Arc::new(StorageCatalog(process.storage())))
+            .await
+        {
+            Ok(batches) => self.check(
+                &process.name,
+                "a scan",
+                &start,
+                None,
+                &batches,
+                Bearing::Durable,
+            ),
+            Err(error) => {
+                self.judge(&process.name, &error.into());
+                return false;
+            }
+        }
+        true
+    }
+
+    /// After a sync, the base table alone must hold all that was acknowledged before.
+    pub(crate) async fn sync(self: &Arc<Self>, server: &Server) -> bool {
+        let (this, asked) = (self.clone(), server.clone());
+        let sync = async move {
+            let start = this.model.lock().begin_read();
+            let version = this.open(&asked).await?.sync().await?;
+            this.world.note(
+                &asked.process.name,
+                format_args!("has synced to version {version}"),
+            );
+            this.world.require(this.check_base(&start).await);
+            Ok(())
+        };
+        self.ask(server, sync).await.is_some()
+    }
+
+    pub(crate) fn observer(&self) -> Storage {
+        Storage::on(Arc::new(Store::Observing(self.world.clone())), 0)
+    }
+
+    /// The latest version must be readable, and hold a prefix of each client's writes to each shard.
+    pub(crate) async fn check_base(&self, start: &ReadStart) -> Outcome {
+        let Some(table) = Table::peek(&self.observer(), &self.table).await? else {
+            return Ok(());
+        };
+        let (base, mut batches) = (table.base(), Vec::new());
+        for fragment in base.dataset().get_fragments() {
+            let (live, mut offsets) = (live_rows(&fragment).await?, 0..);
+            for batch in scan_columns(&fragment, base.layout().nullable())
+                .await?
+                .try_collect::<Vec<_>>()
+                .await?
+            {
+                let is_live = offsets
+                    .by_ref()
+                    .take(batch.num_rows())
+                    .map(|offset| Some(live.contains(offset)));
+                batches.push(filter_record_batch(&batch, &is_live.collect())?);
+            }
+        }
+        self.check(
+            "observer",
+            &format!("version {}", base.version()),
+            start,
+            None,
+            &batches,
+            Bearing::None,
+        );
+        let (model, rows) = (self.model.lock(), by_key(&batches)?);
+        let (keys, mut groups) = (model.keys(), BTreeMap::<_, Vec<_>>::new());
+        for (shard, indices) in base.route(&key_batch(&keys)?)?.iter().enumerate() {
+            for key in indices.values().iter().map(|index| keys[*index as usize]) {
+                groups
+                    .entry((shard, key / KEYS_PER_CLIENT))
+                    .or_default()
+                    .push(key);
+            }
+        }
+        // A write that a resharding cut in two is whole only in each of the old shards.
+        let is_comparable = |_: &&Vec<Key>| base.settings().era.is_none();
+        groups
+            .values()
+            .filter(is_comparable)
+            .try_for_each(|keys| model.check_prefix(keys, &rows))
+    }
+
+    async fn select_all(
+        &self,
+        catalog: Arc<dyn Catalog>,
+    ) -> memwal_table::Result<Vec<RecordBatch>> {
+        let rows = async {
+            self.runner
+                .sql(catalog, "SELECT * EXCEPT (pad) FROM t".into(), At::Now)
+                .await?
+                .batches
+                .try_collect()
+                .await
+        };
+        rows.await.map_err(|error| match error {
+            memwal_query::Error::InTable(_, cause) => (*cause).into(),
+            memwal_query::Error::Table(cause) => cause,
+            other => other.into(),
+        })
+    }
+
+    /// `keys` are those that were asked for, if not all were.
+    fn check(
+        &self,
+        who: &str,
+        read: &str,
+        start: &ReadStart,
+        keys: Option<&[Key]>,
+        batches: &[RecordBatch],
+        bearing: Bearing,
+    ) {
+        self.world.note(who, format_args!("reads {read}"));
+        self.world.count("reads");
+        let mut model = self.model.lock();
+        let keys = keys.map_or_else(|| model.keys(), Vec::from);
+        let outcome = by_key(batches).and_then(|rows| model.end_read(start, &keys, &rows, bearing));
+        self.world
+            .require(outcome.map_err(|problem| format!("{who}, in {read}: {problem}").into()));
+    }
+}
+
+fn key_batch(keys: &[Key]) -> arrow::error::Result<RecordBatch> {
+    RecordBatch::try_from_iter([("id", Arc::new(Int64Array::from(keys.to_vec())) as ArrayRef)])
+}
+
+fn by_key(batches: &[RecordBatch]) -> Outcome<Rows> {
+    let mut rows = Rows::new();
+    for batch in batches {
+        for index in 0..batch.num_rows() {
+            let cell = |name| {
+                let column = batch
+                    .column_by_name(name)?
+                    .as_primitive_opt::<Int64Type>()?;
+                column.is_valid(index).then(|| column.value(index))
+            };
+            let key = cell("id").ok_or("a row has no key")?;
+            if rows
+                .insert(
+                    key,
+                    Row {
+                        a: cell("a"),
+                        b: cell("b"),
+                    },
+                )
+                .is_some()
+            {
+                return Err(format!("key {key} is there twice").into());
+            }
+        }
+    }
+    Ok(rows)
+}

@@ -1,0 +1,185 @@
+//! Verifying a table from storage alone. Nothing is written.
+//!
+//! The base table's manifest says where the shards are, and theirs where the rest is. So a fault in
+//! one of those hides whatever lies behind it, until it is mended.
+
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use lance::dataset::fragment::FileFragment;
+use lance_table::format::Fragment;
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+
+use crate::base::stored_settings;
+use crate::data_file::unreadable_file;
+use crate::restore::Unlisted;
+use crate::shard::{ShardRemedy, shards_on_disk};
+use crate::{Base, Error, Generation, Result, Shard, ShardId, Storage, Table, TableName, drop};
+
+/// Something wrong with a table's files.
+#[derive(Debug)]
+pub struct Fault {
+    problem: String,
+    pub(crate) remedy: Option<(String, Remedy)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Remedy {
+    /// Sets this manifest of the base table aside.
+    GoBack(Path),
+    AcceptMissingMerges,
+    DropFragment(Box<Fragment>, Vec<Path>),
+    /// With the last generation of the shard that is merged.
+    ShardManifest(ShardId, Generation),
+    Shard(ShardId, ShardRemedy),
+}
+
+impl Fault {
+    pub(crate) fn new(problem: String, loss: impl Into<String>, remedy: Remedy) -> Self {
+        Self {
+            problem,
+            remedy: Some((loss.into(), remedy)),
+        }
+    }
+
+    fn beyond_repair(problem: String) -> Self {
+        Self {
+            problem,
+            remedy: None,
+        }
+    }
+
+    /// What is wrong, with the file's name.
+    pub fn problem(&self) -> &str {
+        &self.problem
+    }
+
+    /// What mending it would lose. `None` if it cannot be mended.
+    pub fn loss(&self) -> Option<&str> {
+        self.remedy.as_ref().map(|(loss, _)| loss.as_str())
+    }
+}
+
+impl Table {
+    /// Reads every row that the table has now. Fails if storage does, or if memwal has no such table.
+    pub fn check<'a>(
+        storage: &'a Storage,
+        name: &'a TableName,
+    ) -> BoxFuture<'a, Result<Vec<Fault>>> {
+        Box::pin(async move {
+            storage.forget_cached();
+            let faults = match manifest_faults(storage, name).await {
+                Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+                faults => faults?,
+            };
+            if !faults.is_empty() {
+                return Ok(faults);
+            }
+            let table = Self::peek(storage, name).await?.ok_or(Error::NotFound)?;
+            if let Some(fault) = table.missing_merges().await? {
+                return Ok(vec![fault]);
+            }
+            let mut faults = match table.inheritance().await {
+                Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+                outcome => outcome.map(|_| Vec::new())?,
+            };
+            for shard in table.shards() {
+                faults.extend(shard.faults(&table).await?);
+            }
+            for fragment in table.base().dataset().get_fragments() {
+                faults.extend(table.fragment_fault(&fragment).await?);
+            }
+            Ok(faults)
+        })
+    }
+
+    async fn missing_merges(&self) -> Result<Option<Fault>> {
+        let unlisted = Unlisted::of(self);
+        let base = match self.refresh().await {
+            Err(Error::Damaged(_)) => self.base(),
+            outcome => outcome?,
+        };
+        let count: u64 = unlisted
+            .missing_from(&base)
+            .iter()
+            .map(|last| last.generation - base.merged(ShardId(last.shard_id)).0)
+            .sum();
+        let problem = format!(
+            "/{} lacks versions after {}, or was restored to an old one",
+            base.dataset().versions_dir(),
+            base.version()
+        );
+        let loss = format!("the writes of {count} merged generations; later ones are kept");
+        Ok((count > 0).then(|| Fault::new(problem, loss, Remedy::AcceptMissingMerges)))
+    }
+
+    async fn fragment_fault(&self, fragment: &FileFragment) -> Result<Option<Fault>> {
+        let Some(paths) = unreadable_file(fragment, self.dir()).await else {
+            return Ok(None);
+        };
+        let mut state = "damaged";
+        for path in &paths {
+            // A file whose bytes storage will not give is not to be given up.
+            match self.storage().store().get(path).await {
+                Err(object_store::Error::NotFound { .. }) => state = "missing",
+                found => found?.into_stream().try_for_each(async |_| Ok(())).await?,
+            }
+        }
+        // A running server may have replaced and collected it while we looked.
+        let stored = fragment.metadata();
+        if !self.refresh().await?.dataset().fragments().contains(stored)
+            || unreadable_file(fragment, self.dir()).await.is_none()
+        {
+            return Ok(None);
+        }
+        Ok(Some(Fault::new(
+            format!("base table file {} is {state}", either(&paths)),
+            format!(
+                "the {} rows of its fragment",
+                stored.num_rows().unwrap_or(0)
+            ),
+            Remedy::DropFragment(stored.clone().into(), paths),
+        )))
+    }
+}
+
+async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
+    let dir = storage.table_dir(name);
+    if drop::is_begun(storage, name).await? {
+        return Err(Error::NotFound);
+    }
+    if let Some(path) = storage.damaged_manifest(&dir).await? {
+        let problem = format!("manifest /{path} is damaged");
+        return Ok(vec![
+            match storage.manifests(&dir).await?.iter().nth_back(1) {
+                Some((version, _)) => Fault::new(
+                    problem,
+                    format!(
+                        "whatever was committed after version {version}, which the next check shows"
+                    ),
+                    Remedy::GoBack(path),
+                ),
+                None => Fault::beyond_repair(problem),
+            },
+        ]);
+    }
+    let dataset = storage.open_dataset(&dir).await?.ok_or(Error::NotFound)?;
+    stored_settings(&dataset)?.ok_or(Error::NotFound)?;
+    let (base, mut faults) = (Base::new(dataset, None).await?, Vec::new());
+    let mut ids = shards_on_disk(storage, &dir).await?;
+    ids.extend((0..base.settings().shards).map(ShardId::of_bucket));
+    ids.sort();
+    ids.dedup();
+    for id in ids {
+        faults.extend(Shard::manifest_fault(storage, &dir, id, base.merged(id)).await?);
+    }
+    Ok(faults)
+}
+
+pub(crate) fn either(paths: &[Path]) -> String {
+    paths
+        .iter()
+        .map(|path| format!("/{path}"))
+        .collect::<Vec<_>>()
+        .join(" or ")
+}

@@ -1,0 +1,61 @@
+//! Finding the file that keeps a generation from being read.
+
+use object_store::path::Path;
+
+use crate::data_file::unreadable_file;
+use crate::storage::COPY;
+use crate::{Error, GenerationRef, Result, Shard, Table};
+
+impl Table {
+    /// Reads the whole generation. If a file of it is damaged or missing, the table stops with its name.
+    pub async fn verify_generation(&self, shard: &Shard, listed: &GenerationRef) -> Result<()> {
+        let problem = self.generation_problem(shard, listed).await?;
+        self.stop_if_fatal(problem.map_or(Ok(()), |problem| Err(Error::Damaged(problem))))
+    }
+
+    pub(crate) async fn generation_problem(
+        &self,
+        shard: &Shard,
+        listed: &GenerationRef,
+    ) -> Result<Option<String>> {
+        let problem = self.problem_in(&shard.generation_dir(listed)).await?;
+        // Another process may have merged and deleted it.
+        let is_listed = shard.peek_manifest().await?.oldest_generation() <= listed.number;
+        Ok(problem.filter(|_| is_listed))
+    }
+
+    async fn problem_in(&self, dir: &Path) -> Result<Option<String>> {
+        let storage = self.storage();
+        let files: Vec<_> = storage
+            .list(dir)
+            .await?
+            .into_iter()
+            .map(|file| file.location)
+            .collect();
+        if files.is_empty() {
+            return Ok(Some(format!("generation /{dir} is missing")));
+        }
+        if let Some(path) = storage.damaged_manifest(dir).await? {
+            return Ok(Some(format!("generation manifest /{path} is damaged")));
+        }
+        let copy = storage.copy_to_memory(dir, files.clone()).await?;
+        let Some(dataset) = copy.load_dataset(&COPY.into()).await? else {
+            let path = lance_table::io::commit::ManifestNamingScheme::V2.manifest_path(dir, 1);
+            return Ok(Some(format!("generation manifest /{path} is missing")));
+        };
+        for fragment in dataset.get_fragments() {
+            if let Some(paths) = unreadable_file(&fragment, dir).await {
+                let state = if paths.iter().all(|path| files.contains(path)) {
+                    "damaged"
+                } else {
+                    "missing"
+                };
+                return Ok(Some(format!(
+                    "generation file {} is {state}",
+                    crate::check::either(&paths)
+                )));
+            }
+        }
+        Ok(None)
+    }
+}

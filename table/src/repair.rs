@@ -1,0 +1,115 @@
+//! Mending the faults that a check has found. No file is deleted: it is set aside.
+
+use std::time::SystemTime;
+
+use lance::dataset::transaction::Operation;
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+
+use crate::check::{Fault, Remedy};
+use crate::{Error, Result, Shard, Storage, Table, TableName};
+
+/// The directory of a table in which repairs leave the files that they replace.
+pub const SET_ASIDE_DIR: &str = "_memwal_set_aside";
+
+/// Where one repair puts files, each under its old path within the table.
+pub(crate) struct Aside<'a> {
+    pub(crate) storage: &'a Storage,
+    pub(crate) table_dir: Path,
+    dir: Path,
+}
+
+impl Aside<'_> {
+    /// Moves the file, if it is there.
+    pub(crate) async fn take(&self, path: &Path) -> Result<()> {
+        let within = path.prefix_match(&self.table_dir).into_iter().flatten();
+        match self
+            .storage
+            .store()
+            .copy(path, &self.dir.parts().chain(within).collect())
+            .await
+        {
+            Err(object_store::Error::NotFound { .. }) => return Ok(()),
+            outcome => outcome?,
+        }
+        self.storage.delete([path.clone()]).await?;
+        self.storage
+            .sync_dir(&path.parent().unwrap_or_default())
+            .await
+    }
+
+    pub(crate) async fn take_dir(&self, dir: &Path) -> Result<()> {
+        for file in self.storage.list(dir).await? {
+            self.take(&file.location).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    /// Mends those of `faults` that can be. No server may be running the table. A repair that is
+    /// cut off leaves faults for the next check, and loses no more than it would have.
+    pub async fn repair(storage: &Storage, name: &TableName, faults: &[Fault]) -> Result<()> {
+        let table_dir = storage.table_dir(name);
+        let time = humantime::format_rfc3339_millis(SystemTime::now())
+            .to_string()
+            .replace(':', "");
+        let aside = Aside {
+            storage,
+            dir: table_dir.clone().join(SET_ASIDE_DIR).join(time),
+            table_dir,
+        };
+        for (_, remedy) in faults.iter().filter_map(|fault| fault.remedy.as_ref()) {
+            storage.forget_cached();
+            Box::pin(apply(remedy, name, &aside)).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<()> {
+    let open = async || {
+        Table::peek(aside.storage, name)
+            .await?
+            .ok_or(Error::NotFound)
+    };
+    match remedy {
+        Remedy::GoBack(manifest) => aside.take(manifest).await,
+        Remedy::ShardManifest(id, merged) => Shard::mend_manifest(aside, *id, *merged).await,
+        Remedy::Shard(id, remedy) => {
+            let table = open().await?;
+            let shard = table.shards().iter().find(|shard| shard.id() == *id);
+            shard
+                .ok_or(Error::NotFound)?
+                .mend(&table, remedy, aside)
+                .await
+        }
+        Remedy::AcceptMissingMerges => {
+            let table = open().await?;
+            for shard in table.shards() {
+                let lost =
+                    table.base().merged(shard.id()).next()..shard.manifest().oldest_generation();
+                shard
+                    .set_generations_aside(aside, |number| lost.contains(&number))
+                    .await?;
+            }
+            table.accept_restore().await
+        }
+        Remedy::DropFragment(fragment, files) => {
+            let table = open().await?;
+            let base = table.base();
+            if !base.dataset().fragments().contains(fragment) {
+                return Err(Error::CommitLost);
+            }
+            for file in files {
+                aside.take(file).await?;
+            }
+            let operation = Operation::Delete {
+                updated_fragments: Vec::new(),
+                deleted_fragment_ids: vec![fragment.id],
+                predicate: "a damaged fragment".into(),
+            };
+            table.commit(&base, operation).await.map(drop)
+        }
+    }
+}

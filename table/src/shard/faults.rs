@@ -1,0 +1,285 @@
+//! What can be wrong with a shard's files, and how each fault is mended.
+
+use std::ops::RangeInclusive;
+
+use arrow::array::RecordBatch;
+use memwal_memtable::MemTable;
+use memwal_wal::Position;
+use object_store::path::Path;
+
+use super::{Shard, ShardId, ShardManifest, StateFile};
+use crate::check::{Fault, Remedy};
+use crate::repair::Aside;
+use crate::{Error, Generation, GenerationRef, Result, Storage, Table};
+
+#[derive(Debug)]
+pub(crate) enum ShardRemedy {
+    Fence(RangeInclusive<u64>),
+    /// Writes the generation again from these entries.
+    Rewrite(GenerationRef, Option<RangeInclusive<u64>>),
+    ForgetState(StateFile),
+}
+
+impl Shard {
+    /// Flushing a generation whose number is merged already would lose its rows without a sign.
+    pub(crate) fn check_not_behind(&self, merged: Generation) -> Result<()> {
+        let manifest = self.manifest();
+        if manifest.next_generation() > merged {
+            return Ok(());
+        }
+        Err(Error::Damaged(format!(
+            "shard manifest /{} is missing",
+            self.manifest_path(manifest.version() + 1)
+        )))
+    }
+
+    pub(crate) async fn manifest_fault(
+        storage: &Storage,
+        table_dir: &Path,
+        id: ShardId,
+        merged: Generation,
+    ) -> Result<Option<Fault>> {
+        let problem = match Self::load(storage, table_dir, id)
+            .await
+            .and_then(|shard| shard.check_not_behind(merged))
+        {
+            Err(Error::Damaged(problem)) => problem,
+            outcome => return outcome.map(|()| None),
+        };
+        let sound = Self::new(storage, table_dir, id)
+            .last_sound_manifest()
+            .await?;
+        let loss = match sound.next_generation() > merged {
+            true => {
+                "nothing, unless log entries that it had flushed are gone, which the next check shows"
+            }
+            false => {
+                "the record of what was merged, so rows still in the log are applied again, which doubles them in a table without a key"
+            }
+        };
+        Ok(Some(Fault::new(
+            problem,
+            loss,
+            Remedy::ShardManifest(id, merged),
+        )))
+    }
+
+    /// Goes on from the newest manifest that can be read.
+    pub(crate) async fn mend_manifest(
+        aside: &Aside<'_>,
+        id: ShardId,
+        merged: Generation,
+    ) -> Result<()> {
+        let shard = Self::new(aside.storage, &aside.table_dir, id);
+        let (sound, versions) = (
+            shard.last_sound_manifest().await?,
+            shard.manifest_versions().await?,
+        );
+        let highest = versions
+            .last()
+            .copied()
+            .unwrap_or(0)
+            .max(shard.hinted_version().await?);
+        let mut next = sound.without(merged).unwrap_or(sound.clone());
+        // Each lost version may have been a claim.
+        next.0.writer_epoch += highest - sound.version() + 1;
+        next.0.version = highest;
+        next.0.current_generation = next.0.current_generation.max(merged.next().0);
+        shard
+            .set_generations_aside(aside, |number| number >= next.next_generation())
+            .await?;
+        shard.write_successor(next).await?;
+        for version in versions
+            .into_iter()
+            .filter(|version| *version > sound.version())
+        {
+            aside.take(&shard.manifest_path(version)).await?;
+        }
+        Ok(())
+    }
+
+    /// These would otherwise be collected, with rows that an operator may still want.
+    pub(crate) async fn set_generations_aside(
+        &self,
+        aside: &Aside<'_>,
+        is_chosen: impl Fn(Generation) -> bool,
+    ) -> Result<()> {
+        for (number, dir) in self.generation_dirs().await? {
+            if is_chosen(number) {
+                aside.take_dir(&dir).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Everything that a server would read at its start, or at its next merge.
+    pub(crate) async fn faults(&self, table: &Table) -> Result<Vec<Fault>> {
+        let (manifest, mut faults) = (self.manifest(), Vec::new());
+        for listed in manifest
+            .generations()
+            .filter(|listed| listed.number > table.base().merged(self.id))
+        {
+            if let Some(problem) = table.generation_problem(self, &listed).await? {
+                let entries = self.entries_of(listed.number).await?;
+                let loss = match entries {
+                    Some(_) => "nothing, since the log still has its rows".into(),
+                    None => format!(
+                        "its {} rows and deletes; the keys among them go back to what they were before",
+                        listed.rows
+                    ),
+                };
+                faults.push(self.fault(problem, loss, ShardRemedy::Rewrite(listed, entries)));
+            }
+        }
+        let mut others = self.state_faults(table).await?;
+        others.extend(self.log_faults(table).await?);
+        // A running server may have flushed and collected them while we looked.
+        if self.peek_manifest().await?.replay_after() == manifest.replay_after() {
+            faults.extend(others);
+        }
+        Ok(faults)
+    }
+
+    pub(crate) async fn mend(
+        &self,
+        table: &Table,
+        remedy: &ShardRemedy,
+        aside: &Aside<'_>,
+    ) -> Result<()> {
+        match remedy {
+            ShardRemedy::Fence(positions) => {
+                for position in positions.clone().map(Position) {
+                    aside.take(&self.log().path(position)).await?;
+                    self.log().fill(position, self.manifest().epoch()).await?;
+                }
+            }
+            ShardRemedy::Rewrite(listed, entries) => {
+                let (layout, mut rows) = (table.base().layout().clone(), MemTable::default());
+                for position in entries.clone().into_iter().flatten().map(Position) {
+                    layout.insert(
+                        &mut rows,
+                        position,
+                        &self.log().read(position).await?.batches,
+                    )?;
+                }
+                let mut rows = rows.snapshot();
+                rows.batches
+                    .push(RecordBatch::new_empty(layout.stored().clone()));
+                aside.take_dir(&self.generation_dir(listed)).await?;
+                table
+                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows)
+                    .await?;
+            }
+            ShardRemedy::ForgetState(file) => {
+                let id = table.base().settings().state_id();
+                aside.take(&self.state_path(id, *file)).await?;
+                self.write_state(id, *file, "{}".into()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn log_faults(&self, table: &Table) -> Result<Vec<Fault>> {
+        let (log, base) = (self.log(), table.base());
+        let mut runs: Vec<(String, RangeInclusive<u64>)> = Vec::new();
+        for position in self.manifest().replay_after().next().0..=log.last().await?.0 {
+            let problem = match log.read(Position(position)).await.map_err(Error::from) {
+                Ok(entry) => match entry
+                    .batches
+                    .iter()
+                    .find_map(|batch| base.layout().to_stored(batch).err())
+                {
+                    Some(error) => log
+                        .damaged(
+                            Position(position),
+                            format!("does not fit the table ({error})"),
+                        )
+                        .to_string(),
+                    None => continue,
+                },
+                Err(Error::Damaged(problem)) => problem,
+                Err(error) => return Err(error),
+            };
+            match runs.last_mut().filter(|(_, run)| run.end() + 1 == position) {
+                Some((_, run)) => *run = *run.start()..=position,
+                None => runs.push((problem, position..=position)),
+            }
+        }
+        let fault = |(problem, run): (String, RangeInclusive<u64>)| {
+            let (problem, these) = match run.end() - run.start() {
+                0 => (problem, "that entry"),
+                more => (
+                    format!("{problem}, and the {more} after it cannot be read either"),
+                    "those entries",
+                ),
+            };
+            self.fault(
+                problem,
+                format!(
+                    "the acknowledged writes and Kafka records in {these}; later ones are kept"
+                ),
+                ShardRemedy::Fence(run),
+            )
+        };
+        Ok(runs.into_iter().map(fault).collect())
+    }
+
+    async fn state_faults(&self, table: &Table) -> Result<Vec<Fault>> {
+        const LOSS: &str = "no rows, but its idempotency keys, remembered deletes and Kafka offsets, so a repeat or a late event may be applied again";
+        let id = table.base().settings().state_id();
+        let fault = |problem: Error, file| {
+            self.fault(problem.to_string(), LOSS, ShardRemedy::ForgetState(file))
+        };
+        let chain = match self
+            .chain_or_gap(id, self.manifest().replay_after())
+            .await?
+        {
+            Ok(chain) => chain,
+            Err(gap) => return Ok(vec![fault(self.missing_state(id, gap), gap)]),
+        };
+        let mut faults = Vec::new();
+        for file in chain {
+            match self.read_state(id, file).await {
+                Err(damage @ Error::Damaged(_)) => faults.push(fault(damage, file)),
+                outcome => drop(outcome?),
+            }
+        }
+        Ok(faults)
+    }
+
+    /// The entries that were flushed as this generation, if manifests still tell and all can be read.
+    async fn entries_of(&self, number: Generation) -> Result<Option<RangeInclusive<u64>>> {
+        let mut previous: Option<ShardManifest> = None;
+        for version in self.manifest_versions().await? {
+            let manifest = self.read_manifest(version).await?;
+            if let (Some(before), Some(after)) = (&previous, &manifest)
+                && before.version() + 1 == version
+                && (before.next_generation(), after.next_generation()) == (number, number.next())
+            {
+                let entries = before.replay_after().next().0..=after.replay_after().0;
+                for position in entries.clone().map(Position) {
+                    match self.log().read(position).await {
+                        Err(memwal_wal::Error::Damaged { .. }) => return Ok(None),
+                        outcome => drop(outcome?),
+                    }
+                }
+                return Ok(Some(entries));
+            }
+            previous = manifest;
+        }
+        Ok(None)
+    }
+
+    async fn last_sound_manifest(&self) -> Result<ShardManifest> {
+        for version in self.manifest_versions().await?.into_iter().rev() {
+            if let Some(manifest) = self.read_manifest(version).await? {
+                return Ok(manifest);
+            }
+        }
+        Ok(ShardManifest::unwritten(self.id))
+    }
+
+    fn fault(&self, problem: String, loss: impl Into<String>, remedy: ShardRemedy) -> Fault {
+        Fault::new(problem, loss, Remedy::Shard(self.id, remedy))
+    }
+}

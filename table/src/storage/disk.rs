@@ -1,0 +1,88 @@
+//! What a local disk needs beyond an object store's calls.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+
+use super::Medium;
+use crate::{Error, Result};
+
+#[async_trait]
+impl Medium for LocalFileSystem {
+    async fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        match run(self, dir, |dir| File::open(dir)?.sync_all()).await {
+            // Such a file system is an image, in which nothing can change.
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Lance never syncs, and on `file://` most of its writes bypass a store wrapper. Under this scheme
+/// it uses the store that it is given, which syncs each file and its directory.
+pub(super) fn uri(disk: &LocalFileSystem, dir: &Path) -> Result<String> {
+    let unusable = |()| Error::Invalid(format!("/{dir} cannot be written as a URL"));
+    let url = url::Url::from_file_path(disk.path_to_filesystem(dir)?).map_err(unusable)?;
+    Ok(format!("file-object-store://{}", url.path()))
+}
+
+/// Does blocking work on `path`. If there is nothing there, there is nothing to do.
+pub(super) async fn run(
+    disk: &LocalFileSystem,
+    path: &Path,
+    work: impl FnOnce(PathBuf) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let on_disk = disk.path_to_filesystem(path)?;
+    match tokio::task::spawn_blocking(move || work(on_disk)).await? {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// The store writes `x` as `x#1` and then renames it, and no listing shows such files.
+pub(super) fn delete_staged(
+    root: PathBuf,
+    before: SystemTime,
+    is_chosen: impl Fn(&Path) -> bool,
+) -> io::Result<()> {
+    let mut dirs = vec![root];
+    while let Some(dir) = dirs.pop() {
+        // Whatever is deleted meanwhile needs no visit.
+        for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+            let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else {
+                continue;
+            };
+            if metadata.is_dir() {
+                dirs.push(path);
+            } else if staged_target(&path).is_some_and(|target| is_chosen(&target))
+                && metadata.modified()? < before
+            {
+                std::fs::remove_file(path)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn staged_target(path: &std::path::Path) -> Option<Path> {
+    let (target, attempt) = path.to_str()?.rsplit_once('#')?;
+    attempt
+        .parse::<u32>()
+        .ok()
+        .and_then(|_| Path::from_absolute_path(target).ok())
+}
+
+pub(super) fn create_synced(dir: &std::path::Path) -> io::Result<PathBuf> {
+    let absolute = std::path::absolute(dir)?;
+    let missing = absolute.ancestors().take_while(|dir| !dir.exists()).count();
+    std::fs::create_dir_all(&absolute)?;
+    for parent in absolute.ancestors().skip(1).take(missing) {
+        File::open(parent)?.sync_all()?;
+    }
+    absolute.canonicalize()
+}

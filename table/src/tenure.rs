@@ -1,0 +1,69 @@
+//! Which server a data directory belongs to: the one that started last.
+//!
+//! No promise rests on this, since epochs and fences keep two writers apart. It decides between them,
+//! so that a replaced server claims no table again, and two that start together do not stop each other.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use crate::{Error, Register, Result, Storage};
+
+const DIR: &str = "_memwal_server";
+
+/// A server's hold on its data directory.
+#[derive(Debug)]
+pub struct Tenure {
+    register: Register,
+    started: SystemTime,
+    /// The version of the register that names us, or 0 if a later server was there first.
+    held: OnceCell<u64>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Holder {
+    started: SystemTime,
+}
+
+impl Tenure {
+    pub fn new(storage: &Storage) -> Self {
+        Self {
+            register: Register::in_dir(storage, storage.root().clone().join(DIR)),
+            started: SystemTime::now(),
+            held: OnceCell::new(),
+        }
+    }
+
+    /// Takes the directory if that is still to be done. Fails with [`Error::Fenced`] once a later
+    /// server has it.
+    pub async fn check(&self) -> Result<()> {
+        let held = *self.held.get_or_try_init(|| self.take()).await?;
+        match held > 0 && self.register.version().await? <= held {
+            true => Ok(()),
+            false => Err(Error::Fenced(
+                "another server took the data directory over".into(),
+            )),
+        }
+    }
+
+    async fn take(&self) -> Result<u64> {
+        let ours = serde_json::to_vec(&Holder {
+            started: self.started,
+        });
+        let ours = ours.map_err(|error| Error::Invalid(error.to_string()))?;
+        loop {
+            let (version, holder) = self.register.read().await?;
+            let holder = holder.and_then(|bytes| serde_json::from_slice::<Holder>(&bytes).ok());
+            // A start in the future is no later start: the clock has been set back since.
+            if holder.is_some_and(|holder| {
+                self.started < holder.started && holder.started <= SystemTime::now()
+            }) {
+                return Ok(0);
+            }
+            if self.register.replace(version, ours.clone()).await? {
+                return Ok(version + 1);
+            }
+        }
+    }
+}
