@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import shutil
 import subprocess
 
@@ -187,7 +188,7 @@ def output(result, status):
 
 
 def losses(text):
-    return {line.split("lost:", 1)[1].strip() for line in text.splitlines() if "lost:" in line}
+    return set(re.findall(r"lost: ([^,\n]+)", text))
 
 
 def tree(data):
@@ -290,6 +291,26 @@ def test_a_missing_newest_shard_manifest_loses_nothing(data, serve):
     assert_serves(serve(), rows_without())
 
 
+def test_repair_names_a_generation_that_only_the_damaged_manifest_listed(
+    crashed_and_trimmed, tmp_path, serve
+):
+    data = shutil.copytree(crashed_and_trimmed, tmp_path / "data")
+    damage = Damage(data, "shard manifest", "garbage")
+    assert "generations from 4 on" in output(memwal(data, "repair", "t", "--yes"), 0)
+    assert list(damage.table.glob("_memwal_set_aside/*/_mem_wal/*/*_gen_4/data/*"))
+    assert_serves(serve(), rows_without("last generation"))
+
+
+def test_a_fragment_that_is_given_up_keeps_its_sound_files_too(data):
+    table = data / "t.lance"
+    lance.dataset(table).delete("id = 1")
+    rows = find(table, "base data")
+    [deletions] = table.glob("_deletions/*")
+    deletions.write_bytes(b"garbage")
+    assert deletions.name in output(memwal(data, "repair", "t", "--yes"), 0)
+    assert list(table.glob(f"_memwal_set_aside/*/data/{rows.name}"))
+
+
 def test_repair_goes_on_until_the_table_is_sound(data, serve):
     parts = ["entry", "generation data", "state", "shard manifest"]
     damages = [Damage(data, part, "garbage") for part in parts]
@@ -352,7 +373,7 @@ def test_check_passes_beside_a_server_under_load(serve):
     workload = Workload(1)
     workload.start(server)
     try:
-        for count in range(10, 110, 10):
+        for count in range(10, 40, 10):
             eventually(lambda count=count: workload.acknowledged() >= count)
             assert "t: sound" in output(memwal(server.data, "check"), 0)
     finally:

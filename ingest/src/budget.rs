@@ -22,7 +22,9 @@ const NUDGE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
+    /// A body, or a source's batch, that is asking to come in.
     Arriving,
+    /// Rows that are in, or are too few to matter.
     Decoded,
 }
 
@@ -41,8 +43,6 @@ pub(crate) struct Budget {
     pool: Arc<Pool>,
     total_bytes: usize,
     shares: Mutex<HashMap<Option<TableName>, Weak<Share>>>,
-    /// Each request that waits holds a clone.
-    waiting: Arc<()>,
     /// The MemTables that take writes: how many have rows, and their size together.
     memtables: AtomicUsize,
     memtable_bytes: AtomicUsize,
@@ -53,6 +53,15 @@ pub(crate) struct Budget {
 struct Pool {
     used_bytes: Mutex<usize>,
     released: Notify,
+    queue: Queue,
+}
+
+/// New reservations wait in order: first for room in their table's share, and then in the pool.
+#[derive(Debug, Default)]
+struct Queue {
+    turn: tokio::sync::Mutex<()>,
+    /// Each that finds no room holds a clone.
+    waiting: Arc<()>,
 }
 
 /// What one table has taken from the pool.
@@ -60,8 +69,7 @@ struct Pool {
 pub(crate) struct Share {
     pool: Arc<Pool>,
     used_bytes: AtomicUsize,
-    /// New bodies wait here in order, so that each table has one in the race for the pool.
-    queue: tokio::sync::Mutex<()>,
+    queue: Queue,
 }
 
 /// Memory that is set aside until this is dropped.
@@ -77,7 +85,7 @@ impl Budget {
             pool: Arc::default(),
             total_bytes,
             shares: Mutex::default(),
-            waiting: Arc::default(),
+
             memtables: AtomicUsize::new(0),
             memtable_bytes: AtomicUsize::new(0),
             pressure: watch::Sender::new(()),
@@ -90,10 +98,6 @@ impl Budget {
 
     pub(crate) fn used_bytes(&self) -> usize {
         *self.pool.used_bytes.lock()
-    }
-
-    pub(crate) fn is_short(&self) -> bool {
-        Arc::strong_count(&self.waiting) > 1
     }
 
     /// Says whose share a reservation counts against, unless that is settled.
@@ -133,25 +137,16 @@ impl Budget {
             drop(reservation.split(held - bytes));
             return Ok(());
         }
-        let share = self.assign(reservation, None);
+        let (share, more) = (self.assign(reservation, None), bytes - held);
+        let is_new = held == 0 && stage == Stage::Arriving;
         let wait = async {
-            let _turn = match (stage, held) {
-                (Stage::Arriving, 0) => Some(share.queue.lock().await),
-                _ => None,
-            };
-            let (mut waiting, mut nudged_at) = (None, None);
-            loop {
-                let released = self.pool.released.notified();
-                if self.take(&share, bytes - held, stage) {
-                    return;
-                }
-                waiting.get_or_insert_with(|| self.waiting.clone());
-                if nudged_at.is_none_or(|at: Instant| at.elapsed() >= NUDGE_INTERVAL) {
-                    self.pressure.send_replace(());
-                    nudged_at = Some(Instant::now());
-                }
-                timeout(NUDGE_INTERVAL, released).await.ok();
-            }
+            let _in_share = self
+                .wait_in(&share.queue, is_new, || {
+                    self.has_room(share.used_bytes.load(Relaxed), more, stage.eighths().1)
+                })
+                .await;
+            self.wait_in(&self.pool.queue, is_new, || self.take(&share, more, stage))
+                .await;
         };
         timeout(PATIENCE, wait)
             .await
@@ -194,12 +189,40 @@ impl Budget {
         }
     }
 
+    /// Returns with the turn, if it takes one.
+    async fn wait_in<'a>(
+        &self,
+        queue: &'a Queue,
+        takes_turn: bool,
+        is_done: impl Fn() -> bool,
+    ) -> Option<tokio::sync::MutexGuard<'a, ()>> {
+        let turn = match takes_turn {
+            true => Some(queue.turn.lock().await),
+            false => None,
+        };
+        let (mut waiting, mut nudged_at) = (None, None);
+        loop {
+            let released = self.pool.released.notified();
+            if is_done() {
+                return turn;
+            }
+            waiting.get_or_insert_with(|| queue.waiting.clone());
+            if nudged_at.is_none_or(|at: Instant| at.elapsed() >= NUDGE_INTERVAL) {
+                self.pressure.send_replace(());
+                nudged_at = Some(Instant::now());
+            }
+            timeout(NUDGE_INTERVAL, released).await.ok();
+        }
+    }
+
+    fn has_room(&self, used_bytes: usize, more_bytes: usize, eighths: usize) -> bool {
+        used_bytes.saturating_add(more_bytes) <= self.total_bytes / 8 * eighths
+    }
+
     fn take(&self, share: &Share, bytes: usize, stage: Stage) -> bool {
         let (mut used, (of_all, of_table)) = (self.pool.used_bytes.lock(), stage.eighths());
-        let fits = |used: usize, eighths: usize| {
-            used.saturating_add(bytes) <= self.total_bytes / 8 * eighths
-        };
-        let has_room = fits(*used, of_all) && fits(share.used_bytes.load(Relaxed), of_table);
+        let has_room = self.has_room(*used, bytes, of_all)
+            && self.has_room(share.used_bytes.load(Relaxed), bytes, of_table);
         if has_room {
             *used += bytes;
             share.used_bytes.fetch_add(bytes, Relaxed);
@@ -214,6 +237,18 @@ impl Reservation {
 
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Whether somebody is waiting for memory that this holds.
+    pub fn is_in_the_way(&self) -> bool {
+        let queues = self
+            .share
+            .iter()
+            .flat_map(|share| [&share.queue, &share.pool.queue]);
+        self.bytes > 0
+            && queues
+                .into_iter()
+                .any(|queue| Arc::strong_count(&queue.waiting) > 1)
     }
 
     /// Moves up to `bytes` into a reservation of their own.
@@ -246,5 +281,63 @@ impl Drop for Reservation {
             *share.pool.used_bytes.lock() -= self.bytes;
             share.pool.released.notify_waiters();
         }
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::unwrap_used)]
+mod tests {
+    use super::*;
+
+    async fn reserve(
+        budget: &Budget,
+        table: &str,
+        bytes: usize,
+        stage: Stage,
+    ) -> Result<Reservation> {
+        let mut reservation = Reservation::default();
+        budget.assign(&mut reservation, Some(&table.parse().unwrap()));
+        budget
+            .resize(&mut reservation, bytes, stage)
+            .await
+            .map(|()| reservation)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_table_leaves_room_for_its_decoded_rows_and_for_other_tables() {
+        let budget = Budget::new(800);
+        let mut body = reserve(&budget, "a", 500, Stage::Arriving).await.unwrap();
+        assert!(reserve(&budget, "a", 1, Stage::Arriving).await.is_err());
+        let other = reserve(&budget, "b", 100, Stage::Arriving).await.unwrap();
+        budget.resize(&mut body, 700, Stage::Decoded).await.unwrap();
+        body.absorb(other);
+        let part = body.split(300);
+        drop(body);
+        assert_eq!((part.bytes(), budget.used_bytes()), (300, 300));
+        drop(part);
+        assert_eq!(
+            reserve(&budget, "a", 500, Stage::Arriving)
+                .await
+                .unwrap()
+                .bytes(),
+            500
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_body_is_not_overtaken_by_smaller_ones() {
+        let budget = Budget::new(800);
+        let held = reserve(&budget, "a", 300, Stage::Arriving).await.unwrap();
+        let stream = async {
+            tokio::time::sleep(NUDGE_INTERVAL).await;
+            assert!(held.is_in_the_way());
+            let release = async {
+                tokio::time::sleep(NUDGE_INTERVAL).await;
+                drop(held);
+            };
+            tokio::join!(reserve(&budget, "c", 300, Stage::Arriving), release).0
+        };
+        let (large, small) = tokio::join!(reserve(&budget, "b", 400, Stage::Arriving), stream);
+        assert_eq!((large.is_ok(), small.is_ok()), (true, false));
     }
 }

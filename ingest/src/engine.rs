@@ -109,11 +109,6 @@ impl Engine {
         budget.resize(reservation, bytes, Stage::Arriving).await
     }
 
-    /// Whether some request is waiting for memory.
-    pub fn is_short_of_memory(&self) -> bool {
-        self.resources.budget.is_short()
-    }
-
     /// Like [`Self::reserve`], for rows that are decoded already. Their count of bytes includes an
     /// estimate for their keys, which must not make them wait for more than there can ever be.
     pub(crate) async fn reserve_rows(
@@ -122,12 +117,17 @@ impl Engine {
         reservation: &mut Reservation,
         bytes: usize,
     ) -> Result<()> {
-        self.resources.budget.assign(reservation, Some(table));
-        self.reserve(
-            reservation,
-            bytes.min(self.resources.budget.total_bytes() / 2),
-        )
-        .await
+        const FEW_BYTES: usize = 4 * Reservation::FREE_BYTES;
+        let budget = &self.resources.budget;
+        let stage = if reservation.bytes() == 0 && bytes > FEW_BYTES {
+            Stage::Arriving
+        } else {
+            Stage::Decoded
+        };
+        budget.assign(reservation, Some(table));
+        budget
+            .resize(reservation, bytes.min(budget.total_bytes() / 2), stage)
+            .await
     }
 
     /// Every table by name, with the reason if it could not be opened.

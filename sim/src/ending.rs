@@ -52,29 +52,32 @@ impl Cluster {
         }
     }
 
-    /// The server that started last must serve with no restart, and all others must have given up.
+    /// Unless it is dead, the server that started last must serve with no restart. No other may.
     async fn check_healing(self: &Arc<Self>) -> Outcome {
-        let (write, mut served) = (self.begin(Kind::Record, &[SPARE_KEY]), 0);
-        let alive: Vec<_> = self
-            .servers()
-            .into_iter()
-            .filter(|server| server.process.life() != Life::Dead)
-            .collect();
-        for _ in 0..ATTEMPTS_TO_HEAL {
-            for server in &alive {
-                served += usize::from(
-                    self.send(server, &write, Identity::IdempotencyKey).await
-                        && self.sync(server).await,
-                );
-            }
-            match served {
-                0 if self.newest().process.life() == Life::Dead => return Ok(()),
-                0 => sleep(SETTLING).await,
-                1 => return Ok(()),
-                _ => return Err("two servers take writes".into()),
-            }
+        let (write, newest) = (self.begin(Kind::Record, &[SPARE_KEY]), self.newest());
+        if newest.process.life() == Life::Dead {
+            return Ok(());
         }
-        Err("no server heals once the faults have ended".into())
+        for _ in 0..ATTEMPTS_TO_HEAL {
+            if self.send(&newest, &write, Identity::IdempotencyKey).await
+                && self.sync(&newest).await
+            {
+                for server in self
+                    .servers()
+                    .iter()
+                    .filter(|server| !self.is_newest(server))
+                {
+                    if self.send(server, &write, Identity::IdempotencyKey).await
+                        || self.scan(server).await
+                    {
+                        return Err(format!("{} still answers", server.process.name).into());
+                    }
+                }
+                return Ok(());
+            }
+            sleep(SETTLING).await;
+        }
+        Err("the newest server does not heal once the faults have ended".into())
     }
 
     async fn check_garbage(&self, server: &Server) -> Outcome {

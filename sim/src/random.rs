@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, Server, Shape};
 use crate::faults::Odds;
 use crate::model::{Key, Kind, ReadStart, Write};
 use crate::process::{Life, Process};
-use crate::reads::KEYS_PER_CLIENT;
+use crate::reads::{KEYS_PER_CLIENT, MAX_SHARDS};
 use crate::world::World;
 use crate::writes::{Identity, TOPIC};
 
@@ -25,7 +25,7 @@ const FAULTY_TIME: Duration = Duration::from_secs(40);
 pub(crate) async fn run(world: Arc<World>) -> Outcome {
     let is_keyed = world.chance(0.8);
     let shape = Shape {
-        shards: world.one_of(&[1, 1, 2, 3]),
+        shards: world.one_of(&[1, 1, 2, MAX_SHARDS]),
         is_keyed,
         has_sequence: is_keyed && world.chance(0.25),
         has_index: world.chance(0.1),
@@ -227,7 +227,7 @@ async fn administrator(cluster: &Arc<Cluster>) -> Outcome {
         match world.pick(0..6) {
             0 => {
                 let mut definition = Definition::default();
-                definition.shards = Some(world.one_of(&[1, 2, 3]));
+                definition.shards = Some(world.one_of(&[1, 2, MAX_SHARDS]));
                 world.note(
                     &server.process.name,
                     format_args!("is asked for {:?} shards", definition.shards),

@@ -19,6 +19,7 @@ use crate::store::Store;
 
 /// The keys of client n are those from n times this on.
 pub(crate) const KEYS_PER_CLIENT: Key = 1000;
+pub(crate) const MAX_SHARDS: u32 = 3;
 
 #[derive(Debug)]
 struct OneTable(Arc<TableReader>);
@@ -137,9 +138,9 @@ impl Cluster {
 
     /// The latest version must be readable, and hold a prefix of each client's writes to each shard.
     pub(crate) async fn check_base(&self, start: &ReadStart) -> Outcome {
-        let Some(table) = Table::peek(&self.observer(), &self.table).await? else {
-            return Ok(());
-        };
+        let table = Table::peek(&self.observer(), &self.table)
+            .await?
+            .ok_or("the table is gone")?;
         let (base, mut batches) = (table.base(), Vec::new());
         for fragment in base.dataset().get_fragments() {
             let (live, mut offsets) = (live_rows(&fragment).await?, 0..);
@@ -164,20 +165,33 @@ impl Cluster {
             Bearing::None,
         );
         let (model, rows) = (self.model.lock(), by_key(&batches)?);
-        let (keys, mut groups) = (model.keys(), BTreeMap::<_, Vec<_>>::new());
-        for (shard, indices) in base.route(&key_batch(&keys)?)?.iter().enumerate() {
-            for key in indices.values().iter().map(|index| keys[*index as usize]) {
-                groups
-                    .entry((shard, key / KEYS_PER_CLIENT))
-                    .or_default()
-                    .push(key);
+        // After a resharding, only keys that share a shard however many there are can be compared.
+        let counts = if base.settings().era.is_some() {
+            1..=MAX_SHARDS
+        } else {
+            base.settings().shards..=base.settings().shards
+        };
+        let keys = model.keys();
+        let mut places: Vec<_> = keys.iter().map(|key| vec![key / KEYS_PER_CLIENT]).collect();
+        for count in counts.filter(|_| self.shape.is_keyed) {
+            for (indices, shard) in base.route_among(&key_batch(&keys)?, count)?.iter().zip(0..) {
+                indices
+                    .values()
+                    .iter()
+                    .for_each(|index| places[*index as usize].push(shard));
             }
         }
-        // A write that a resharding cut in two is whole only in each of the old shards.
-        let is_comparable = |_: &&Vec<Key>| base.settings().era.is_none();
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        places
+            .into_iter()
+            .zip(keys)
+            .for_each(|(place, key)| groups.entry(place).or_default().push(key));
+        // Without a key, a row may be in any shard.
+        let is_comparable =
+            self.shape.is_keyed || base.settings().shards == 1 && base.settings().era.is_none();
         groups
             .values()
-            .filter(is_comparable)
+            .filter(|_| is_comparable)
             .try_for_each(|keys| model.check_prefix(keys, &rows))
     }
 

@@ -3,6 +3,8 @@
 //! The base table's manifest says where the shards are, and theirs where the rest is. So a fault in
 //! one of those hides whatever lies behind it, until it is mended.
 
+use std::sync::Arc;
+
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
@@ -14,7 +16,7 @@ use crate::base::stored_settings;
 use crate::data_file::unreadable_file;
 use crate::restore::Unlisted;
 use crate::shard::{ShardRemedy, shards_on_disk};
-use crate::{Base, Error, Generation, Result, Shard, ShardId, Storage, Table, TableName, drop};
+use crate::{Base, Error, Result, Shard, ShardId, Storage, Table, TableName, drop};
 
 /// Something wrong with a table's files.
 #[derive(Debug)]
@@ -28,9 +30,8 @@ pub(crate) enum Remedy {
     /// Sets this manifest of the base table aside.
     GoBack(Path),
     AcceptMissingMerges,
-    DropFragment(Box<Fragment>, Vec<Path>),
-    /// With the last generation of the shard that is merged.
-    ShardManifest(ShardId, Generation),
+    DropFragment(Box<Fragment>),
+    ShardManifest(ShardId, Arc<Base>),
     Shard(ShardId, ShardRemedy),
 }
 
@@ -138,7 +139,7 @@ impl Table {
                 "the {} rows of its fragment",
                 stored.num_rows().unwrap_or(0)
             ),
-            Remedy::DropFragment(stored.clone().into(), paths),
+            Remedy::DropFragment(stored.clone().into()),
         )))
     }
 }
@@ -155,7 +156,7 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
                 Some((version, _)) => Fault::new(
                     problem,
                     format!(
-                        "whatever was committed after version {version}, which the next check shows"
+                        "whatever was committed after version {version}: a merge, which the next check would show, or a backfill, a change of columns or settings, or another program's write, which it would not"
                     ),
                     Remedy::GoBack(path),
                 ),
@@ -165,13 +166,13 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
     }
     let dataset = storage.open_dataset(&dir).await?.ok_or(Error::NotFound)?;
     stored_settings(&dataset)?.ok_or(Error::NotFound)?;
-    let (base, mut faults) = (Base::new(dataset, None).await?, Vec::new());
+    let (base, mut faults) = (Arc::new(Base::new(dataset, None).await?), Vec::new());
     let mut ids = shards_on_disk(storage, &dir).await?;
     ids.extend((0..base.settings().shards).map(ShardId::of_bucket));
     ids.sort();
     ids.dedup();
     for id in ids {
-        faults.extend(Shard::manifest_fault(storage, &dir, id, base.merged(id)).await?);
+        faults.extend(Shard::manifest_fault(storage, &dir, id, &base).await?);
     }
     Ok(faults)
 }

@@ -50,6 +50,10 @@ impl Table {
     /// before this call, by anybody, can land after it.
     pub async fn outdate_plans(&self) -> Result<()> {
         let _turn = self.turn().await;
+        self.commit_nothing().await
+    }
+
+    async fn commit_nothing(&self) -> Result<()> {
         let nothing = Operation::UpdateMemWalState {
             compacted_sstables: Vec::new(),
         };
@@ -74,10 +78,14 @@ impl Table {
     /// Returns once no failed change of ours can still land. A write that was resolved without that
     /// change would undo it.
     pub async fn settle_doubt(&self) -> Result<()> {
-        match self.is_in_doubt.load(Ordering::Acquire) {
-            true => self.outdate_plans().await,
-            false => Ok(()),
+        let is_in_doubt = || self.is_in_doubt.load(Ordering::Acquire);
+        if is_in_doubt() {
+            let _turn = self.turn().await;
+            if is_in_doubt() {
+                self.commit_nothing().await?;
+            }
         }
+        Ok(())
     }
 }
 
@@ -91,13 +99,19 @@ pub(crate) fn commit_successor(
 ) -> BoxFuture<'static, Result<Dataset>> {
     Box::pin(async move {
         let read_version = dataset.version_id();
-        let commit = CommitBuilder::new(dataset)
+        let commit = CommitBuilder::new(dataset.clone())
             .with_commit_handler(Arc::new(OnlyVersion(read_version + 1)))
             .with_max_retries(1)
             .with_skip_auto_cleanup(true);
         let mut transaction = Transaction::new(read_version, operation, None);
         transaction.uuid = new_transaction_id();
-        Ok(commit.execute(transaction).await?)
+        match commit.execute(transaction).await.map_err(Error::from) {
+            // Lance rebases before it asks us, and the operation may not fit the later version.
+            Err(Error::Invalid(_)) if dataset.latest_version_id().await? > read_version => {
+                Err(Error::CommitLost)
+            }
+            outcome => outcome,
+        }
     })
 }
 

@@ -14,7 +14,7 @@ use lance_core::datatypes::Schema as LanceSchema;
 
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
-use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
+use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_memtable::Keys;
 use object_store::ObjectStoreExt;
@@ -154,13 +154,7 @@ pub fn read_physical_rows<'a>(
 pub(crate) async fn unreadable_file(fragment: &FileFragment, dir: &Path) -> Option<Vec<Path>> {
     let stored = fragment.metadata();
     if guard(deleted_rows(fragment)).await.is_err() {
-        return Some(
-            stored
-                .deletion_file
-                .iter()
-                .map(|file| deletion_file_path(dir, stored.id, file))
-                .collect(),
-        );
+        return Some(deletion_paths(stored, dir));
     }
     let read = async {
         read_physical_rows(fragment, fragment.schema())
@@ -168,11 +162,23 @@ pub(crate) async fn unreadable_file(fragment: &FileFragment, dir: &Path) -> Opti
             .try_for_each(async |_| Ok(()))
             .await
     };
-    let data_path = |file: &DataFile| dir.clone().join("data").join(file.path.as_str());
-    guard(read)
-        .await
-        .err()
-        .map(|_| stored.files.iter().map(data_path).collect())
+    guard(read).await.err().map(|_| data_paths(stored, dir))
+}
+
+pub(crate) fn data_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
+    fragment
+        .files
+        .iter()
+        .map(|file| dir.clone().join("data").join(file.path.as_str()))
+        .collect()
+}
+
+pub(crate) fn deletion_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
+    fragment
+        .deletion_file
+        .iter()
+        .map(|file| deletion_file_path(dir, fragment.id, file))
+        .collect()
 }
 
 /// The key of every row of the fragment, deleted ones too.

@@ -7,6 +7,7 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use crate::check::{Fault, Remedy};
+use crate::data_file::{data_paths, deletion_paths};
 use crate::{Error, Result, Shard, Storage, Table, TableName};
 
 /// The directory of a table in which repairs leave the files that they replace.
@@ -75,7 +76,7 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
     };
     match remedy {
         Remedy::GoBack(manifest) => aside.take(manifest).await,
-        Remedy::ShardManifest(id, merged) => Shard::mend_manifest(aside, *id, *merged).await,
+        Remedy::ShardManifest(id, base) => Shard::mend_manifest(aside, *id, base).await,
         Remedy::Shard(id, remedy) => {
             let table = open().await?;
             let shard = table.shards().iter().find(|shard| shard.id() == *id);
@@ -95,14 +96,18 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
             }
             table.accept_restore().await
         }
-        Remedy::DropFragment(fragment, files) => {
+        Remedy::DropFragment(fragment) => {
             let table = open().await?;
             let base = table.base();
             if !base.dataset().fragments().contains(fragment) {
                 return Err(Error::CommitLost);
             }
-            for file in files {
-                aside.take(file).await?;
+            // The sound ones too, or they would be collected.
+            for file in data_paths(fragment, table.dir())
+                .into_iter()
+                .chain(deletion_paths(fragment, table.dir()))
+            {
+                aside.take(&file).await?;
             }
             let operation = Operation::Delete {
                 updated_fragments: Vec::new(),

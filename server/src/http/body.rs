@@ -75,8 +75,7 @@ impl Incoming {
                 },
                 Err(_) => {
                     let gained = bytes.len() - lap.1;
-                    let is_in_the_way =
-                        gained < MIN_BYTES_PER_LAP && wanted > 0 && engine.is_short_of_memory();
+                    let is_in_the_way = gained < MIN_BYTES_PER_LAP && memory.is_in_the_way();
                     if is_in_the_way || heard_at.elapsed() >= MAX_SILENCE {
                         self.is_sending = gained > 0;
                         return Err(match is_in_the_way {

@@ -7,8 +7,12 @@ use crate::storage::COPY;
 use crate::{Error, GenerationRef, Result, Shard, Table};
 
 impl Table {
-    /// Reads the whole generation. If a file of it is damaged or missing, the table stops with its name.
+    /// Reads the whole generation, unless another is being verified. If a file of it is damaged or
+    /// missing, the table stops with its name.
     pub async fn verify_generation(&self, shard: &Shard, listed: &GenerationRef) -> Result<()> {
+        let Some(_turn) = self.storage().try_search_turn() else {
+            return Ok(());
+        };
         let problem = self.generation_problem(shard, listed).await?;
         self.stop_if_fatal(problem.map_or(Ok(()), |problem| Err(Error::Damaged(problem))))
     }

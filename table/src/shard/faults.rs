@@ -1,6 +1,7 @@
 //! What can be wrong with a shard's files, and how each fault is mended.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use memwal_memtable::MemTable;
@@ -10,7 +11,7 @@ use object_store::path::Path;
 use super::{Shard, ShardId, ShardManifest, StateFile};
 use crate::check::{Fault, Remedy};
 use crate::repair::Aside;
-use crate::{Error, Generation, GenerationRef, Result, Storage, Table};
+use crate::{Base, Error, Generation, GenerationRef, Result, Storage, Table};
 
 #[derive(Debug)]
 pub(crate) enum ShardRemedy {
@@ -37,8 +38,9 @@ impl Shard {
         storage: &Storage,
         table_dir: &Path,
         id: ShardId,
-        merged: Generation,
+        base: &Arc<Base>,
     ) -> Result<Option<Fault>> {
+        let merged = base.merged(id);
         let problem = match Self::load(storage, table_dir, id)
             .await
             .and_then(|shard| shard.check_not_behind(merged))
@@ -46,31 +48,31 @@ impl Shard {
             Err(Error::Damaged(problem)) => problem,
             outcome => return outcome.map(|()| None),
         };
-        let sound = Self::new(storage, table_dir, id)
-            .last_sound_manifest()
-            .await?;
-        let loss = match sound.next_generation() > merged {
-            true => {
-                "nothing, unless log entries that it had flushed are gone, which the next check shows"
-            }
-            false => {
-                "the record of what was merged, so rows still in the log are applied again, which doubles them in a table without a key"
-            }
+        let shard = Self::new(storage, table_dir, id);
+        let sound = shard.last_sound_manifest().await?;
+        let first_unlisted = sound.next_generation().max(merged.next());
+        let has_unlisted = shard
+            .generation_dirs()
+            .await?
+            .iter()
+            .any(|(number, _)| *number >= first_unlisted);
+        let loss = match (sound.next_generation() > merged, shard.has_rows_after(sound.replay_after()).await?) {
+            (_, false) if has_unlisted => format!("the writes of the generations from {first_unlisted} on, which are set aside, and their idempotency keys and Kafka offsets"),
+            (true, true) => "nothing, since the log still has what it had flushed".into(),
+            (_, false) => "no rows, but perhaps the latest idempotency keys and Kafka offsets".into(),
+            (false, true) => "the record of what was merged, so rows still in the log are applied again, which doubles them in a table without a key".into(),
         };
         Ok(Some(Fault::new(
             problem,
             loss,
-            Remedy::ShardManifest(id, merged),
+            Remedy::ShardManifest(id, base.clone()),
         )))
     }
 
     /// Goes on from the newest manifest that can be read.
-    pub(crate) async fn mend_manifest(
-        aside: &Aside<'_>,
-        id: ShardId,
-        merged: Generation,
-    ) -> Result<()> {
+    pub(crate) async fn mend_manifest(aside: &Aside<'_>, id: ShardId, base: &Base) -> Result<()> {
         let shard = Self::new(aside.storage, &aside.table_dir, id);
+        let (merged, state_id) = (base.merged(id), base.settings().state_id());
         let (sound, versions) = (
             shard.last_sound_manifest().await?,
             shard.manifest_versions().await?,
@@ -88,6 +90,10 @@ impl Shard {
         shard
             .set_generations_aside(aside, |number| number >= next.next_generation())
             .await?;
+        // These would be taken for the state at entries that are written anew.
+        for path in shard.state_after(state_id, next.replay_after()).await? {
+            aside.take(&path).await?;
+        }
         shard.write_successor(next).await?;
         for version in versions
             .into_iter()
@@ -131,11 +137,25 @@ impl Shard {
                 faults.push(self.fault(problem, loss, ShardRemedy::Rewrite(listed, entries)));
             }
         }
-        let mut others = self.state_faults(table).await?;
-        others.extend(self.log_faults(table).await?);
-        // A running server may have flushed and collected them while we looked.
-        if self.peek_manifest().await?.replay_after() == manifest.replay_after() {
-            faults.extend(others);
+        let look = async || {
+            Ok::<_, Error>(
+                [
+                    self.state_faults(table).await?,
+                    self.log_faults(table).await?,
+                ]
+                .into_iter()
+                .flatten(),
+            )
+        };
+        let suspected: Vec<_> = look().await?.collect();
+        if !suspected.is_empty() {
+            // A running server may have flushed and collected those files while we looked.
+            self.refresh().await?;
+            faults.extend(look().await?.filter(|fault| {
+                suspected
+                    .iter()
+                    .any(|first| first.problem() == fault.problem())
+            }));
         }
         Ok(faults)
     }
@@ -268,6 +288,19 @@ impl Shard {
             previous = manifest;
         }
         Ok(None)
+    }
+
+    /// Whether the log goes on from `position` to some rows, with no gap.
+    async fn has_rows_after(&self, mut position: Position) -> Result<bool> {
+        loop {
+            position = position.next();
+            match self.log().read(position).await {
+                Ok(entry) if entry.batches.is_empty() => {}
+                Ok(_) => return Ok(true),
+                Err(memwal_wal::Error::Damaged { .. }) => return Ok(false),
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     async fn last_sound_manifest(&self) -> Result<ShardManifest> {

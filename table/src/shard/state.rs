@@ -127,6 +127,19 @@ impl Shard {
             .await
     }
 
+    pub(super) async fn state_after(
+        &self,
+        table_id: Uuid,
+        position: Position,
+    ) -> Result<Vec<Path>> {
+        let files = self
+            .state_files(table_id)
+            .await?
+            .into_iter()
+            .filter(|file| file.through > position);
+        Ok(files.map(|file| self.state_path(table_id, file)).collect())
+    }
+
     async fn state_files(&self, table_id: Uuid) -> Result<Vec<StateFile>> {
         let files = self.storage.list(&self.state_dir(table_id)).await?;
         let names = files.iter().filter_map(|file| file.location.filename());

@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use lance::index::DatasetIndexExt;
 use lance_table::io::commit::ManifestNamingScheme;
+use lance_table::io::manifest::read_manifest_indexes;
 use object_store::memory::InMemory;
 use object_store::path::Path;
 
@@ -16,6 +16,11 @@ use crate::{Error, Result};
 pub(crate) const COPY: &str = "copy";
 
 impl Storage {
+    /// A copy is outside the memory budget, so a server makes one large one at a time.
+    pub(crate) fn try_search_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        self.0.search.try_lock().ok()
+    }
+
     /// The manifests of the dataset in `dir`, oldest first.
     pub(crate) async fn manifests(&self, dir: &Path) -> Result<Vec<(u64, Path)>> {
         let files = self.list(&dir.clone().join("_versions")).await?;
@@ -60,7 +65,14 @@ impl Storage {
                 .load_dataset(&COPY.into())
                 .await?
                 .ok_or(Error::NotFound)?;
-            guard(dataset.load_indices()).await?;
+            // Unlike `load_indices`, this needs no other file.
+            let store = dataset.object_store(None).await?;
+            guard(read_manifest_indexes(
+                &store,
+                dataset.manifest_location(),
+                dataset.manifest(),
+            ))
+            .await?;
             Ok(())
         };
         // A manifest that asks for a newer Lance is whole.

@@ -51,6 +51,7 @@ struct Inner {
     params: ObjectStoreParams,
     cache_bytes: usize,
     session: Mutex<Arc<Session>>,
+    search: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug)]
@@ -98,6 +99,7 @@ impl Storage {
             disk,
             cache_bytes,
             session: Mutex::new(new_session(cache_bytes)),
+            search: Default::default(),
         }))
     }
 
