@@ -80,8 +80,8 @@ def test_retain_tags_and_branches_keep_their_versions(serve):
     assert server.dataset().versions()[0]["version"] == 1
     ok(server.define(retain="0s"))
     for _ in range(2):
-        server.optimize()
         server.crash_and_restart()
+        server.optimize()
     assert len(server.dataset().versions()) <= 3
     assert by_key(server.dataset(version="release").to_table()) == {7: "tagged"}
     assert by_key(server.dataset().checkout_version(("side", None)).to_table()) == {7: "branched"}

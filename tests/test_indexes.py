@@ -68,7 +68,7 @@ def test_catch_up_is_incremental_unasked_and_recorded_and_then_the_table_rests(s
     assert caught_up_generation(server, "memwal_btree_v") == 2
     server.crash_and_restart()
     time.sleep(3)  # Three rounds of maintenance.
-    assert server.optimize() == version
+    assert server.optimize() == version + 1  # The takeover's own.
 
 
 def test_a_vector_index_waits_for_rows_and_is_trained_again_when_outgrown(server):

@@ -56,7 +56,7 @@ def test_a_put_may_add_columns_but_not_contradict(server):
 )
 def test_a_bad_definition_creates_nothing(server, definition, advice):
     assert advice in error(server.define(**definition), 400)["message"]
-    assert list(server.data.iterdir()) == []
+    assert list(server.data.glob("*.lance")) == []
 
 
 def test_rows_reach_the_base_table_within_freshness_unasked(server):

@@ -95,7 +95,8 @@ def test_skip_keeps_the_good_rows_and_lists_the_bad(server):
 def test_a_client_that_leaves_half_way_writes_nothing(server):
     server.create()
     with socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1]))) as client:
-        client.sendall(b'POST /api/v1/tables/t/rows HTTP/1.1\r\ncontent-length: 99\r\n\r\n{"id":1}')
+        client.sendall(b"POST /api/v1/tables/t/rows HTTP/1.1\r\ncontent-length: 99999\r\n\r\n")
+        client.sendall(b'{"id":1}\n' * 5000)
         eventually(lambda: server.metrics()["memwal_row_memory_bytes"] > 0)
     eventually(lambda: server.metrics()["memwal_row_memory_bytes"] == 0)
     assert server.rows() == {}
@@ -150,9 +151,9 @@ def test_a_full_budget_gives_429_and_recovers(serve, disk):
 
 def test_sigterm_finishes_the_request_in_flight_and_merges(server):
     server.create(freshness="1h")
-    body, address = b'{"id": 1, "v": "late"}', server.url.removeprefix("http://")
+    body, address = b'{"id": 1, "v": "late"}'.rjust(50_000), server.url.removeprefix("http://")
     client = http.client.HTTPConnection(address)
-    client.request("POST", "/api/v1/tables/t/rows", body[:5], {"content-length": str(len(body))})
+    client.request("POST", "/api/v1/tables/t/rows", body[:-5], {"content-length": str(len(body))})
     eventually(lambda: server.metrics()["memwal_row_memory_bytes"] > 0)
     server.process.terminate()
 
@@ -161,7 +162,7 @@ def test_sigterm_finishes_the_request_in_flight_and_merges(server):
             return probe.connect_ex(("127.0.0.1", client.port)) != 0
 
     eventually(refuses_connections)
-    client.send(body[5:])
+    client.send(body[-5:])
     assert client.getresponse().status == 200
     assert server.process.wait(60) == 0
     assert server.dataset().to_table().to_pylist() == [{"id": 1, "v": "late"}]

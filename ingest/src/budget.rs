@@ -26,6 +26,8 @@ pub(crate) enum Stage {
     Arriving,
     /// Rows that are in, or are too few to matter.
     Decoded,
+    /// Rows from the log. They may borrow from the key indexes and queries, which have not begun.
+    Replayed,
 }
 
 impl Stage {
@@ -34,6 +36,7 @@ impl Stage {
         match self {
             Self::Arriving => (6, 5),
             Self::Decoded => (8, 7),
+            Self::Replayed => (10, 10),
         }
     }
 }
@@ -155,10 +158,15 @@ impl Budget {
         Ok(())
     }
 
-    pub(crate) fn try_reserve(&self, table: &TableName, bytes: usize) -> Option<Reservation> {
+    pub(crate) fn try_reserve(
+        &self,
+        table: &TableName,
+        bytes: usize,
+        stage: Stage,
+    ) -> Option<Reservation> {
         let mut reservation = Reservation::default();
         let share = self.assign(&mut reservation, Some(table));
-        if !self.take(&share, bytes, Stage::Decoded) {
+        if !self.take(&share, bytes, stage) {
             self.pressure.send_replace(());
             return None;
         }

@@ -12,7 +12,9 @@ use crate::budget::Budget;
 use crate::deletes::DeletesMemory;
 
 /// With two, one table's long job does not keep all others waiting.
-const JOBS_AT_ONCE: usize = 2;
+const MAX_JOBS_AT_ONCE: usize = 2;
+/// A job's buffers are outside the budget, so a small one allows only one job.
+const MEMORY_PER_JOB: usize = 512 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Resources {
@@ -42,7 +44,10 @@ impl Resources {
             budget: Budget::new(options.row_bytes()).into(),
             key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
             deletes_memory: DeletesMemory::new(options.deletes_bytes()),
-            maintenance: MaintenanceOptions::new(options.gc_grace, JOBS_AT_ONCE),
+            maintenance: MaintenanceOptions::new(
+                options.gc_grace,
+                (options.memory_bytes / MEMORY_PER_JOB).clamp(1, MAX_JOBS_AT_ONCE),
+            ),
             decoders: Semaphore::new(cores),
             runtime,
             options,

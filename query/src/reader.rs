@@ -96,8 +96,8 @@ impl TableReader {
     /// `None` if a merge came between the steps.
     ///
     /// A MemTable is released only after the manifest lists its generation, so reading the MemTables
-    /// before the manifest misses nothing. The base table is read first, so the manifest knows of all
-    /// that it holds, and holding it keeps the files of the generations that it lacks.
+    /// before the manifest misses nothing. The base table is read first, and holding it
+    /// keeps the files of the generations that it lacks.
     pub(crate) async fn levels(&self, shards: &[usize]) -> Result<Option<Levels>> {
         self.check_readable()?;
         let base = self.table.base();
@@ -109,6 +109,11 @@ impl TableReader {
             let merged = base.merged(shard.id());
             if manifest.oldest_generation() > merged.next() {
                 self.table.refresh().await?;
+                return Ok(None);
+            }
+            if manifest.next_generation() <= merged {
+                // Another process has merged a generation before our flush has heard that it is listed.
+                shard.refresh().await?;
                 return Ok(None);
             }
             memtables.retain(|memtable| memtable.read().last_entry() > manifest.replay_after().0);

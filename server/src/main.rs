@@ -3,6 +3,7 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod allocator;
 mod check;
 mod cli;
 mod client;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     unsafe {
         process::configure()
     };
+    allocator::tune();
     memwal_decode::silence_caught_panics();
     match run(Cli::parse().command) {
         Ok(()) => ExitCode::SUCCESS,

@@ -24,6 +24,7 @@ const FINISH_TABLES: Duration = Duration::from_secs(15);
 pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     start_logging();
     raise_open_files_limit();
+    crate::allocator::keep_within(config.options.memory_bytes)?;
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,

@@ -29,7 +29,9 @@ struct Tally {
 
 pub(crate) fn run(flags: &Flags) -> Outcome {
     let (started, tally) = (AtomicU64::new(0), Mutex::new(Tally::default()));
-    let work = || {
+    let work = |core| {
+        // If this fails, the runs share a core.
+        crate::host::stay_on_core(core).ok();
         while let number = started.fetch_add(1, Relaxed)
             && number < flags.count
             && (flags.keep_going || tally.lock().failed.is_empty())
@@ -52,7 +54,7 @@ pub(crate) fn run(flags: &Flags) -> Outcome {
         }
     };
     let cores = std::thread::available_parallelism()?.get();
-    std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
+    std::thread::scope(|scope| (0..cores).for_each(|core| drop(scope.spawn(move || work(core)))));
     let Tally { counts, failed } = tally.into_inner();
     println!("{}", serde_json::to_string(&counts)?);
     match failed.is_empty() {

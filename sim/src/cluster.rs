@@ -249,7 +249,7 @@ impl Cluster {
                         merger.wake();
                     }
                 }
-                sleep(Duration::from_millis(100)).await;
+                sleep(Duration::from_millis(250)).await;
             }
         });
         process

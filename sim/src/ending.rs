@@ -98,6 +98,7 @@ impl Cluster {
         // A job that wrote a file after its claim was settled leaves it to Lance's own rule.
         crate::host::skip(LANCE_GRACE);
         live.table().outdate_plans().await?;
+        sleep(self.shape.gc_grace).await;
         live.optimize().await?;
         let data: HashSet<_> = base
             .dataset()

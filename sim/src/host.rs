@@ -66,8 +66,36 @@ pub(crate) fn skip(time: Duration) {
     SKIPPED_SECONDS.fetch_add(time.as_secs(), Relaxed);
 }
 
+/// Ties this thread, and whatever it starts, to the nth core that it may use. Lance and DataFusion
+/// divide their work by the number of cores, which must not differ between machines.
+pub(crate) fn stay_on_core(nth: usize) -> std::io::Result<()> {
+    unsafe extern "C" {
+        fn sched_getaffinity(thread: c_int, size: usize, cores: *mut [u64; 16]) -> c_int;
+        fn sched_setaffinity(thread: c_int, size: usize, cores: *const [u64; 16]) -> c_int;
+    }
+    let check = |status| {
+        if status == 0 {
+            Ok(())
+        } else {
+            Err(std::io::Error::last_os_error())
+        }
+    };
+    let (mut allowed, mut chosen) = ([0; 16], [0; 16]);
+    // SAFETY: the size is that of the set.
+    check(unsafe { sched_getaffinity(0, size_of_val(&allowed), &mut allowed) })?;
+    if let Some(core) = (0..1024)
+        .filter(|core| allowed[core / 64] >> (core % 64) & 1 == 1)
+        .nth(nth)
+    {
+        chosen[core / 64] = 1 << (core % 64);
+    }
+    // SAFETY: likewise.
+    check(unsafe { sched_setaffinity(0, size_of_val(&chosen), &chosen) })
+}
+
 /// Call it while the process has one thread.
 pub(crate) fn run<T>(seed: u64, work: impl Future<Output = T>) -> std::io::Result<T> {
+    stay_on_core(0)?;
     SEED.store(seed, Relaxed);
     // Other threads count from 0, and must not repeat this one's draws.
     DRAWS.set(1 << 63);

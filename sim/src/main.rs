@@ -34,6 +34,9 @@ use world::World;
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Script = fn(Arc<World>) -> LocalBoxFuture<'static, Outcome>;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// Simulates memwal servers on faulty storage.
@@ -90,20 +93,26 @@ fn main() -> ExitCode {
 fn simulate(seed: u64, is_bucket: bool, script: Script, is_verbose: bool) -> Outcome {
     let world = World::new(seed, is_bucket);
     world.journal.lock().is_verbose = is_verbose;
-    if is_verbose {
-        tracing_subscriber::fmt()
-            .with_env_filter("off,memwal=debug")
-            .without_time()
-            .with_ansi(false)
-            .with_writer(std::io::stderr)
-            .init();
-    }
+    // The logs are written either way, so that asking for them changes no run.
+    let log = move || -> Box<dyn std::io::Write> {
+        if is_verbose {
+            Box::new(std::io::stderr())
+        } else {
+            Box::new(std::io::sink())
+        }
+    };
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter("off,memwal=debug")
+        .without_time()
+        .with_ansi(false)
+        .with_writer(log);
     let violation = world.violation.clone();
     std::panic::set_hook(Box::new(move |panic| {
         drop(violation.send_replace(Some(panic.to_string())))
     }));
     let mut violation = world.violation.subscribe();
     let outcome = host::run(seed, async {
+        logs.init();
         tokio::select! {
             biased;
             _ = violation.changed() => Ok(()),

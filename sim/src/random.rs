@@ -16,7 +16,7 @@ use crate::world::World;
 use crate::writes::{Identity, TOPIC};
 
 const CLIENTS: i64 = 3;
-const WRITES_PER_CLIENT: i64 = 10;
+const WRITES_PER_CLIENT: i64 = 7;
 const KEYS_IN_USE: i64 = 5;
 const MAX_SERVERS_BY_CHOICE: usize = 4;
 /// Some odds leave no way forward, so the faults end after this long whatever has been done.

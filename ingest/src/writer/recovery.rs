@@ -7,6 +7,7 @@ use memwal_memtable::{MemTables, batch_bytes};
 use memwal_table::{Claim, Error, Result, Shard};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::buffer::Buffer;
 use super::flush::{Flusher, Frozen};
@@ -14,6 +15,7 @@ use super::group::Contents;
 use super::handle::{Flushed, Unflushed};
 use super::ledger::Ledger;
 use super::{ShardWriter, Shared, Writer};
+use crate::budget::Stage;
 
 const ENTRIES_READ_AHEAD: usize = 4;
 
@@ -89,8 +91,13 @@ impl ShardWriter {
         flusher: mpsc::UnboundedSender<Frozen>,
     ) -> Result<()> {
         let (log, base) = (&shard.log(), shared.table.base());
-        let read =
-            move |position| async move { Ok::<_, Error>((position, log.read(position).await?)) };
+        // In tasks of their own, entries are read and verified while earlier ones are applied.
+        let read = |position| {
+            let log = log.clone();
+            let reading =
+                AbortOnDropHandle::new(tokio::spawn(async move { log.read(position).await }));
+            async move { Ok::<_, Error>((position, reading.await.map_err(std::io::Error::from)??)) }
+        };
         let mut entries = stream::iter(positions)
             .map(Position)
             .map(read)
@@ -112,6 +119,7 @@ impl ShardWriter {
             let memory = shared.budget.try_reserve(
                 shared.table.name(),
                 contents.batches.iter().map(batch_bytes).sum(),
+                Stage::Replayed,
             );
             let must_flush = memory.is_none();
             contents.memory = memory.unwrap_or_default();

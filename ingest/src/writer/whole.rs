@@ -8,6 +8,7 @@ use memwal_table::{Base, Result};
 use super::Shared;
 use super::group::Contents;
 use super::ledger::Draft;
+use crate::budget::Stage;
 use crate::deletes::Delete;
 use crate::now_ms;
 use crate::resolve::{Changes, Completed, is_partial};
@@ -77,6 +78,7 @@ pub(super) async fn resolve(
         let Some(more) = shared.budget.try_reserve(
             shared.table.name(),
             batch_bytes(&whole).saturating_sub(held_bytes),
+            Stage::Decoded,
         ) else {
             return Ok(None);
         };

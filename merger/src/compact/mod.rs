@@ -33,7 +33,9 @@ use plan::Candidate;
 const GROUPS_PER_COMMIT: usize = 4;
 /// A lost commit costs only its deletion files, so it is worth many more tries than a rewrite.
 const MAX_COMMIT_ATTEMPTS: usize = 100;
-const READ_AHEAD_BYTES: u64 = 32 << 20;
+const READ_AHEAD_BYTES: u64 = 16 << 20;
+/// Lance holds many batches at a time here, so each is this much smaller than in other reads.
+const BATCH_DIVISOR: usize = 4;
 
 /// Compacts what is due now. Returns whether it changed the table.
 pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<bool> {
@@ -156,7 +158,7 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
     };
     let options = CompactionOptions {
         target_rows_per_fragment: plan::MAX_ROWS,
-        batch_size: Some(batch_size as usize),
+        batch_size: Some((batch_size as usize).div_ceil(BATCH_DIVISOR)),
         io_buffer_size: Some(READ_AHEAD_BYTES),
         ..CompactionOptions::default()
     };

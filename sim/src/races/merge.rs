@@ -85,6 +85,37 @@ pub(super) async fn a_merger_sees_a_manifest_that_is_not_synced(world: Arc<World
     cluster.finish().await
 }
 
+pub(super) async fn a_generation_is_merged_before_its_flush_returns(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(
+        &world,
+        Shape {
+            is_keyed: false,
+            shards: 2,
+            ..Shape::default()
+        },
+    )
+    .await?;
+    // A read looks at the first shard's manifest anyway, so it takes a second shard.
+    for key in KEYS {
+        cluster.write(&server, Kind::Upsert, &[*key]).await?;
+    }
+    for _ in 0..2 {
+        server.process.trap(
+            Call::Put,
+            "version_hint",
+            Fault::Slow(Duration::from_secs(2)),
+        );
+    }
+    cluster.launch_merger();
+    let read = async {
+        world.wait(1000..1001).await;
+        cluster.scan(&server).await
+    };
+    let (is_synced, has_read) = tokio::join!(cluster.sync(&server), read);
+    expect(is_synced && has_read, "the server answers")?;
+    cluster.finish().await
+}
+
 pub(super) async fn a_reader_elsewhere_is_overtaken_by_a_collection(world: Arc<World>) -> Outcome {
     let (cluster, server) = start(&world, Shape::default()).await?;
     for (call, part_of_path) in [

@@ -35,6 +35,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     merge::two_mergers_adopt_one_file,
     merge::a_merger_unlists_while_the_writer_publishes,
     merge::a_merger_sees_a_manifest_that_is_not_synced,
+    merge::a_generation_is_merged_before_its_flush_returns,
     merge::a_reader_elsewhere_is_overtaken_by_a_collection,
     merge::a_backfill_lands_after_its_failure_was_reported,
     takeover::a_writer_wakes_after_its_log_was_collected,

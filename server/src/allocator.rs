@@ -1,0 +1,118 @@
+//! Keeps the process's resident memory near what it uses.
+//!
+//! mimalloc is the faster for small blocks. But it keeps large ones with the thread that made them,
+//! and rows are made on one thread and freed on another, so under load it holds several times what
+//! is in use. Those go to the C library, which can give back all that is free when it is asked to.
+//! Asking costs page faults later, so it is done only while the process is past its budget.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::time::Duration;
+
+use mimalloc::MiMalloc;
+
+const LARGE_BYTES: usize = 8 << 10;
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+
+struct BySize;
+
+/// mimalloc is built without huge pages: with them, one touch brings back 2 MiB of freed memory.
+#[global_allocator]
+static ALLOCATOR: BySize = BySize;
+
+fn for_size(bytes: usize) -> &'static dyn GlobalAlloc {
+    if bytes < LARGE_BYTES {
+        &MiMalloc
+    } else {
+        &System
+    }
+}
+
+// SAFETY: a block's size decides its allocator, and a block that crosses the line is moved.
+unsafe impl GlobalAlloc for BySize {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { for_size(layout.size()).alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { for_size(layout.size()).alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe { for_size(layout.size()).dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
+        unsafe {
+            if (layout.size() < LARGE_BYTES) == (bytes < LARGE_BYTES) {
+                return for_size(bytes).realloc(block, layout, bytes);
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(bytes, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(bytes));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+}
+
+pub(crate) use c_library::tune;
+
+/// From now on, free memory goes back to the system whenever the process holds more than this.
+pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {
+    let watch = move || {
+        loop {
+            std::thread::sleep(WATCH_INTERVAL);
+            if resident_bytes().is_some_and(|resident| resident > budget_bytes) {
+                // SAFETY: any thread may call it at any time.
+                unsafe { libmimalloc_sys::mi_collect(true) };
+                c_library::give_back();
+            }
+        }
+    };
+    std::thread::Builder::new()
+        .name("memwal-memory".into())
+        .spawn(watch)
+        .map(drop)
+}
+
+fn resident_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<usize>().ok()? << 10)
+}
+
+#[cfg(target_env = "gnu")]
+mod c_library {
+    use std::ffi::c_int;
+
+    const M_TRIM_THRESHOLD: c_int = -1;
+    const M_MMAP_THRESHOLD: c_int = -3;
+    const M_ARENA_MAX: c_int = -8;
+
+    unsafe extern "C" {
+        safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        safe fn malloc_trim(spare_bytes: usize) -> c_int;
+    }
+
+    /// Few arenas and no mapping for each block, so that freed memory is used again. Call it before
+    /// other threads start.
+    pub(crate) fn tune() {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        mallopt(M_ARENA_MAX, cores.min(8) as c_int);
+        mallopt(M_MMAP_THRESHOLD, 32 << 20);
+        mallopt(M_TRIM_THRESHOLD, 16 << 20);
+    }
+
+    pub(super) fn give_back() {
+        malloc_trim(0);
+    }
+}
+
+/// musl maps each large block by itself, and so keeps none.
+#[cfg(not(target_env = "gnu"))]
+mod c_library {
+    pub(crate) fn tune() {}
+    pub(super) fn give_back() {}
+}
