@@ -285,6 +285,15 @@ def test_a_generation_whose_entries_are_trimmed_loses_only_its_rows(
     assert_serves(serve(), rows_without("first generation"))
 
 
+def test_a_missing_newest_base_manifest_is_named_and_loses_only_its_merge(data, serve):
+    damage = Damage(data, "base manifest", "missing")
+    server = serve(*KEEP_THE_LOG)
+    assert damage.name in error(server.post([{"id": 1}]), 503)["message"]
+    output(memwal(data, "repair", "t", "--yes"), 0)
+    ok(server.call("POST", "tables/t/resume"))
+    assert_serves(server, rows_without("last merge"))
+
+
 def test_a_missing_newest_shard_manifest_loses_nothing(data, serve):
     Damage(data, "shard manifest", "missing")
     assert losses(output(memwal(data, "repair", "t", "--yes"), 0)) <= {"nothing"}

@@ -1,6 +1,7 @@
 //! A base table that another program restored to a version from before some of our merges.
 
 use lance::dataset::transaction::Operation;
+use lance_table::io::commit::ManifestNamingScheme;
 use lance_table::system_index::mem_wal::CompactedSsTable;
 
 use crate::{Base, Error, Generation, Result, ShardId, Table};
@@ -41,9 +42,10 @@ impl Unlisted {
         Err(Error::Damaged(format!(
             "it was restored to an old version, so version {} lacks writes that were acknowledged; \
              to go on without them, POST /api/v1/tables/{}/resume; to keep them, first restore the \
-             version before that restore",
+             version before that restore; if nobody restored it, manifest /{} is missing",
             base.version(),
             table.name(),
+            ManifestNamingScheme::V2.manifest_path(table.dir(), base.version() + 1),
         )))
     }
 }

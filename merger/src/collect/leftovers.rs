@@ -34,7 +34,7 @@ pub(crate) async fn run(table: &Table) -> Result<()> {
 async fn acquit(table: &Table, suspects: &mut HashSet<TableFile>, after: u64) -> Result<u64> {
     let base = table.refresh().await?;
     let store = base.dataset().object_store(None).await?;
-    let versions = super::versions::list(table, &base).await?;
+    let versions = table.storage().manifests(table.dir()).await?;
     for version in versions
         .into_keys()
         .rev()

@@ -1,39 +1,27 @@
 //! Old versions of the base table. Lance deletes them, with the files that only they name, and
 //! gives files that no version names seven days.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use lance::dataset::cleanup::CleanupPolicy;
-use lance_table::io::commit::ManifestNamingScheme;
-use memwal_table::{Base, Error, Result, Table};
-
-/// Every version in storage, with the time of its commit.
-pub(super) async fn list(table: &Table, base: &Base) -> Result<BTreeMap<u64, SystemTime>> {
-    let files = table.storage().list(&base.dataset().versions_dir()).await?;
-    let versions = files.iter().filter_map(|file| {
-        let name = file
-            .location
-            .filename()
-            .filter(|name| name.ends_with(".manifest"))?;
-        Some((
-            ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?,
-            file.last_modified.into(),
-        ))
-    });
-    Ok(versions.collect())
-}
+use memwal_table::{Error, Result, Table};
+use object_store::ObjectMeta;
 
 /// A version's time starts when the next is committed, since until then readers still open it.
 pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     let base = table.refresh().await?;
     let keep_for = base.settings().retain().max(grace);
-    let versions = list(table, &base).await?;
-    let is_old = |committed: &SystemTime| committed.elapsed().is_ok_and(|age| age >= keep_for);
+    let versions = table.storage().manifests(table.dir()).await?;
+    let is_old = |manifest: &ObjectMeta| {
+        SystemTime::from(manifest.last_modified)
+            .elapsed()
+            .is_ok_and(|age| age >= keep_for)
+    };
     let last_old = versions
         .iter()
         .rev()
-        .find(|(_, committed)| is_old(committed))
+        .find(|(_, manifest)| is_old(manifest))
         .map_or(0, |(version, _)| *version);
     // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
     let _no_checkout = table.lock_for_expiry().await;

@@ -40,6 +40,33 @@ pub(super) async fn a_merge_is_overtaken_by_two_others(world: Arc<World>) -> Out
     cluster.finish().await
 }
 
+/// One merge takes the first generation. The other takes both, and knows nothing of it.
+pub(super) async fn a_merge_is_overtaken_by_a_shorter_one(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(&world, Shape::default()).await?;
+    let delay = |process: &Process, seconds| {
+        process.trap(
+            Call::Put,
+            "t.lance/data/",
+            Fault::Slow(Duration::from_secs(seconds)),
+        )
+    };
+    let has_planned = delay(&server.process, 2);
+    delay(&server.process, 5);
+    cluster.write(&server, Kind::Upsert, KEYS).await?;
+    let second_merge = async {
+        has_planned.await?;
+        cluster.write(&server, Kind::Upsert, KEYS).await?;
+        let spare = async {
+            world.wait(500..501).await;
+            delay(&cluster.launch_merger(), 3)
+        };
+        Outcome::Ok(tokio::join!(cluster.sync(&server), spare).0)
+    };
+    let (first, second) = tokio::join!(cluster.sync(&server), second_merge);
+    expect(first && second?, "both syncs succeed")?;
+    cluster.finish().await
+}
+
 pub(super) async fn two_mergers_adopt_one_file(world: Arc<World>) -> Outcome {
     let (cluster, server) = start(
         &world,

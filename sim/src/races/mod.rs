@@ -32,6 +32,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     log::a_column_is_added_by_a_commit_that_is_not_synced,
     log::a_background_task_panics,
     merge::a_merge_is_overtaken_by_two_others,
+    merge::a_merge_is_overtaken_by_a_shorter_one,
     merge::two_mergers_adopt_one_file,
     merge::a_merger_unlists_while_the_writer_publishes,
     merge::a_merger_sees_a_manifest_that_is_not_synced,

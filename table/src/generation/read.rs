@@ -54,8 +54,7 @@ impl Table {
     fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
         Box::pin(async move {
             let dataset = self.storage().load_dataset(dir).await?;
-            let dataset =
-                dataset.ok_or_else(|| Error::Storage("it has been merged and deleted".into()))?;
+            let dataset = dataset.ok_or_else(|| Error::Storage("it is gone".into()))?;
             let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
                 return Err(Error::Conflict("it must have exactly one fragment".into()));
             };

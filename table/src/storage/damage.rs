@@ -1,10 +1,12 @@
 //! Telling a damaged file from storage that fails. Lance reports both alike, so the files are read
 //! again from a copy in memory, where nothing but their bytes can be at fault.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use lance_table::io::commit::ManifestNamingScheme;
 use lance_table::io::manifest::read_manifest_indexes;
+use object_store::ObjectMeta;
 use object_store::memory::InMemory;
 use object_store::path::Path;
 
@@ -21,8 +23,8 @@ impl Storage {
         self.0.search.try_lock().ok()
     }
 
-    /// The manifests of the dataset in `dir`, oldest first.
-    pub(crate) async fn manifests(&self, dir: &Path) -> Result<Vec<(u64, Path)>> {
+    /// The manifests of the dataset in `dir`, by version.
+    pub async fn manifests(&self, dir: &Path) -> Result<BTreeMap<u64, ObjectMeta>> {
         let files = self.list(&dir.clone().join("_versions")).await?;
         let manifests = files.into_iter().filter_map(|file| {
             let name = file
@@ -31,12 +33,10 @@ impl Storage {
                 .filter(|name| name.ends_with(".manifest"))?;
             Some((
                 ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?,
-                file.location,
+                file,
             ))
         });
-        let mut manifests: Vec<_> = manifests.collect();
-        manifests.sort();
-        Ok(manifests)
+        Ok(manifests.collect())
     }
 
     /// Storage in memory that has `files`, from the dataset in `dir`, in [`COPY`].
@@ -56,7 +56,8 @@ impl Storage {
 
     /// The newest manifest of the dataset in `dir`, if it is damaged.
     pub(crate) async fn damaged_manifest(&self, dir: &Path) -> Result<Option<Path>> {
-        let Some((_, path)) = self.manifests(dir).await?.pop() else {
+        let Some((_, ObjectMeta { location: path, .. })) = self.manifests(dir).await?.pop_last()
+        else {
             return Ok(None);
         };
         let copy = self.copy_to_memory(dir, vec![path.clone()]).await?;
