@@ -65,6 +65,17 @@ impl From<Error> for DataFusionError {
     }
 }
 
+fn is_of_storage(error: &lance::Error) -> bool {
+    match error {
+        // The chain of causes skips the error that this wraps.
+        lance::Error::Shared { source } => is_of_storage(source),
+        lance::Error::IO { .. }
+        | lance::Error::NotFound { .. }
+        | lance::Error::CorruptFile { .. } => true,
+        _ => false,
+    }
+}
+
 /// Unless storage or memory failed, the query itself is at fault.
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
@@ -75,12 +86,7 @@ impl From<DataFusionError> for Error {
             if let Some(ours) = cause.downcast_ref::<Self>() {
                 return ours.clone();
             }
-            if let Some(
-                lance::Error::IO { .. }
-                | lance::Error::NotFound { .. }
-                | lance::Error::CorruptFile { .. },
-            ) = cause.downcast_ref()
-            {
+            if cause.downcast_ref().is_some_and(is_of_storage) {
                 return TableError::Storage(cause.to_string()).into();
             }
         }
@@ -88,5 +94,20 @@ impl From<DataFusionError> for Error {
             DataFusionError::ResourcesExhausted(_) => Self::OutOfMemory,
             root => invalid(root.strip_backtrace()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_file_that_several_reads_share_is_not_the_fault_of_the_query() {
+        let source = lance::Error::not_found("data/a.lance").into();
+        let error = Error::from(DataFusionError::from(lance::Error::Shared { source }));
+        assert!(
+            matches!(error, Error::Table(TableError::Storage(_))),
+            "{error:?}"
+        );
     }
 }

@@ -47,7 +47,7 @@ impl Catalog for StorageCatalog {
     }
 }
 
-/// `None` if a merge or a flush has overtaken us.
+/// `None` if a merge, a flush or a change of columns has overtaken us.
 async fn read_tails(table: &Table) -> Result<Option<Vec<Arc<MemTables>>>> {
     let base = table.base();
     let mut all = Vec::new();
@@ -70,7 +70,8 @@ async fn read_tails(table: &Table) -> Result<Option<Vec<Arc<MemTables>>>> {
         }
         all.push(memtables.into());
     }
-    Ok(Some(all))
+    // The tails may have rows with a column that was added since we began.
+    Ok(table.has_latest_columns().await?.then_some(all))
 }
 
 async fn read_tail(table: &Table, shard: &Shard) -> Result<Option<MemTables>> {

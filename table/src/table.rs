@@ -136,6 +136,12 @@ impl Table {
         })
     }
 
+    /// Whether the latest version in storage has the columns of [`Self::base`], which stays as it is.
+    pub async fn has_latest_columns(&self) -> Result<bool> {
+        let latest = self.storage.open_dataset(&self.dir).await?;
+        Ok(latest.is_some_and(|latest| latest.schema() == self.base().dataset().schema()))
+    }
+
     /// Succeeds if this process still holds the claim on the first shard, and so on the table.
     pub async fn check_owner(&self) -> Result<()> {
         self.stop_if_fatal(self.first_shard()?.check_claim().await)
@@ -216,7 +222,7 @@ impl Table {
     /// Records a version once it is durable, and returns the latest one seen.
     async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
         if dataset.version_id() > self.base().version() {
-            // Its writer may have failed at the sync. Lance even calls such a commit a success.
+            // Its writer may have died before the sync.
             self.storage.sync_dir(&dataset.versions_dir()).await?;
         }
         let seen = Base::new(dataset, Some(&self.base())).await?;

@@ -117,6 +117,28 @@ pub(super) async fn a_reader_elsewhere_cannot_sync_the_log(world: Arc<World>) ->
     cluster.finish().await
 }
 
+pub(super) async fn a_column_is_added_while_a_reader_elsewhere_begins(
+    world: Arc<World>,
+) -> Outcome {
+    let (cluster, server) = start(
+        &world,
+        Shape {
+            declares_b: false,
+            ..Shape::default()
+        },
+    )
+    .await?;
+    let reader = Process::start(&world, "reader");
+    let has_columns = reader.trap(Call::List, "/wal", Fault::Slow(Duration::from_secs(1)));
+    let write = async {
+        has_columns.await?;
+        cluster.write(&server, Kind::Upsert, KEYS).await
+    };
+    let (has_read, written) = tokio::join!(cluster.scan_offline(&reader), write);
+    expect(has_read && written.is_ok(), "both succeed")?;
+    cluster.finish().await
+}
+
 pub(super) async fn a_column_is_added_by_a_commit_that_is_not_synced(world: Arc<World>) -> Outcome {
     let (cluster, server) = start(
         &world,

@@ -112,6 +112,20 @@ pub(super) async fn a_merger_sees_a_manifest_that_is_not_synced(world: Arc<World
     cluster.finish().await
 }
 
+pub(super) async fn a_server_sees_a_merge_that_is_not_synced(world: Arc<World>) -> Outcome {
+    let (cluster, server) = start(&world, Shape::default()).await?;
+    server
+        .process
+        .trap(Call::Get, "_gen_", Fault::Slow(Duration::from_secs(2)));
+    cluster
+        .launch_merger()
+        .trap(Call::Put, "_versions/", Fault::Crash(Moment::Unsynced));
+    cluster.write(&server, Kind::Upsert, KEYS).await?;
+    expect(cluster.sync(&server).await, "it syncs")?;
+    world.lose_all_unsynced();
+    cluster.finish().await
+}
+
 pub(super) async fn a_generation_is_merged_before_its_flush_returns(world: Arc<World>) -> Outcome {
     let (cluster, server) = start(
         &world,
@@ -126,6 +140,8 @@ pub(super) async fn a_generation_is_merged_before_its_flush_returns(world: Arc<W
     for key in KEYS {
         cluster.write(&server, Kind::Upsert, &[*key]).await?;
     }
+    // Left awake, the server's own merger would read the manifests.
+    world.wait(1000..1001).await;
     for _ in 0..2 {
         server.process.trap(
             Call::Put,
