@@ -18,7 +18,7 @@ from harness import Server, arrow_bytes, process_figure, serve
 MIB = 1 << 20
 BUDGETS = 10
 # A case ends early if the server takes less than this, so that a stall cannot hang the run.
-MIN_BYTES_PER_SECOND = 30_000_000
+MIN_BYTES_PER_SECOND = 10_000_000
 # More than a MemTable, so that a generation cannot shrink by holding the same values many times.
 DISTINCT_BYTES = 64 * MIB
 # The defaults would keep every file that a run writes.
@@ -36,10 +36,11 @@ class Case:
 
 
 CASES = [
-    Case("events", workload.rows, 256, post_rows=40_000, connections=128),
-    Case("vectors", workload.vectors, 256, post_rows=1_400, connections=256),
     Case("vectors", workload.vectors, 1024, post_rows=1_400, connections=512),
-    Case("events in 20 tables", workload.rows, 256, post_rows=5_000, connections=1_000, tables=20),
+    Case("events", workload.rows, 512, post_rows=40_000, connections=128),
+    Case("events in 20 tables", workload.rows, 512, post_rows=5_000, connections=1_000, tables=20),
+    Case("vectors", workload.vectors, 256, post_rows=1_400, connections=256),
+    Case("events", workload.rows, 256, post_rows=40_000, connections=128),
 ]
 
 

@@ -58,7 +58,7 @@ pub(super) async fn a_merge_is_overtaken_by_a_shorter_one(world: Arc<World>) -> 
         cluster.write(&server, Kind::Upsert, KEYS).await?;
         let spare = async {
             world.wait(500..501).await;
-            delay(&cluster.launch_merger(), 3)
+            delay(&cluster.launch_merger(), 3);
         };
         Outcome::Ok(tokio::join!(cluster.sync(&server), spare).0)
     };
