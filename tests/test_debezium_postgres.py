@@ -65,11 +65,11 @@ FIRST_CHANGES = r"""
     DELETE FROM visits WHERE name = 'home' AND day = '2024-02-28';
 """
 
+# No key changes here: one that the crash cut in two would lose its body, as docs/changes.md says.
 CHANGES_DURING_THE_CRASH = """
     BEGIN;
     CALL add_items(20, 22);
     UPDATE items SET stock = 0 WHERE id = 20;
-    UPDATE items SET id = 121 WHERE id = 21;
     DELETE FROM items WHERE id = 22;
     COMMIT;
     CALL add_items(3, 3);
@@ -86,6 +86,10 @@ LAST_CHANGES = """
     UPDATE items SET small = -1 WHERE id IN (1, 6, 12, 104);
     UPDATE items SET id = 113, note = 'moved after the crash' WHERE id = 13;
     UPDATE items SET body = NULL WHERE id = 7;
+    BEGIN;
+    CALL add_items(25, 25);
+    UPDATE items SET id = 125 WHERE id = 25;
+    COMMIT;
 
     ALTER TABLE items ALTER COLUMN stock TYPE bigint;
     UPDATE items SET stock = 5000000000 WHERE id = 8;
