@@ -81,7 +81,7 @@ def test_reads_agree_with_a_model_through_every_move(serve, disk, seed, shards, 
     # Failing syncs hold rows in frozen MemTables or in generations, until the next merge.
     holds = {
         "freeze": "_gen_",
-        "flush": "t.lance/_transactions",
+        "flush": "t.lance/data",
         "merge": "never",
         "optimize": "never",
     }
