@@ -1,0 +1,11 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "memwal.name" . | quote }}
+  {{- include "memwal.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "memwal.selector" . | nindent 4 }}
+    app.kubernetes.io/component: writer
+  ports:
+    - {name: http, port: 8470, targetPort: http}
