@@ -28,3 +28,29 @@ use_python() {
     fi
     export PATH="$venv/bin:$PATH"
 }
+
+# use_conda NAME PACKAGE...: installs programs from conda-forge, and puts them on the PATH.
+use_conda() {
+    local prefix="$MEMWAL_CACHE/$1" action=create
+    shift
+    if [ "$(cat "$prefix/packages.txt" 2>/dev/null)" != "$*" ]; then
+        if ! command -v micromamba >/dev/null; then
+            echo "Please install micromamba, which fetches these from conda-forge: $*" >&2
+            return 1
+        fi
+        [ ! -d "$prefix/conda-meta" ] || action=install
+        micromamba "$action" --quiet --yes --prefix "$prefix" \
+            --override-channels --channel conda-forge "$@" >&2 || return
+        echo "$*" >"$prefix/packages.txt"
+    fi
+    export PATH="$prefix/bin:$PATH"
+}
+
+use_s3() {
+    use_conda s3 seaweedfs=4.18
+}
+
+use_kubernetes() {
+    use_conda kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
+        kubernetes-helm=4.2.0 docker-compose=5.5.1
+}
