@@ -7,7 +7,7 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,11 +64,14 @@ def process_figure(pid: int, file: str, name: str) -> int:
     return sum(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
+def serve(data: Path, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    return launch(str(data), data.with_suffix(".log"), flags, os.environ)
+
+
 @contextlib.contextmanager
-def serve(data: Path, *flags: str) -> Iterator[Server]:
-    log = data.with_suffix(".log")
-    command = [str(BINARIES / "memwal"), "serve", "--data", str(data), "--listen", "127.0.0.1:0"]
-    with log.open("w") as output, subprocess.Popen([*command, *flags], stderr=output) as process:
+def launch(data: str, log: Path, flags: Iterable[str], env: Mapping[str, str]) -> Iterator[Server]:
+    command = [str(BINARIES / "memwal"), "serve", "--data", data, "--listen", "127.0.0.1:0", *flags]
+    with log.open("w") as output, subprocess.Popen(command, stderr=output, env=env) as process:
         try:
             while not (ready := re.search(r"on (http\S+).* ready\n", log.read_text(), re.DOTALL)):
                 if process.poll() is not None:

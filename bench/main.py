@@ -7,7 +7,9 @@ from pathlib import Path
 
 import lance
 
+import bucket
 import changes
+import cost
 import events
 import formats
 import memory
@@ -29,6 +31,8 @@ BENCHMARKS = {
     "reads": reads.run,
     "memory": memory.run,
     "recovery": recovery.run,
+    "bucket": bucket.run,
+    "cost": cost.run,
     "tuning": tuning.run,
     "soak": soak.run,
 }
