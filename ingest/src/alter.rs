@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::barrier::Paused;
 use crate::inheritance::Inheritance;
-use crate::writer::ShardWriter;
+
 use crate::{Engine, LiveTable, Result, now_ms};
 
 /// A new name for a column, a wider type, or both.
@@ -44,6 +44,9 @@ impl Engine {
         table: Arc<LiveTable>,
         definition: &Definition,
     ) -> Result<Arc<LiveTable>> {
+        if self.is_one_of_many() {
+            table.table().refresh().await?;
+        }
         let (base, mut rest) = (table.table().base(), definition.clone());
         let shards = rest
             .shards
@@ -105,8 +108,7 @@ impl Engine {
         if let Some(name) = new_name {
             paused.table().rename_column(column, name).await?;
         }
-        paused.unwidenable.lock().clear();
-        Ok(paused.table)
+        Ok(self.unpause(paused).await)
     }
 
     pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
@@ -114,8 +116,16 @@ impl Engine {
         table.table().base().column(column)?;
         let paused = self.pause(table).await?;
         paused.table().drop_column(column).await?;
-        paused.unwidenable.lock().clear();
-        Ok(paused.table)
+        Ok(self.unpause(paused).await)
+    }
+
+    /// Ends a pause in which the columns have changed.
+    async fn unpause(&self, paused: Paused) -> Arc<LiveTable> {
+        let table = paused.table.clone();
+        table.unwidenable.lock().clear();
+        drop(paused);
+        self.announce(table.name()).await;
+        table
     }
 
     /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
@@ -126,7 +136,8 @@ impl Engine {
         wanted: &Schema,
         name: &str,
     ) -> Result<()> {
-        let column: &Field = wanted.field_with_name(name)?;
+        let (column, table_name): (&Field, _) =
+            (wanted.field_with_name(name)?, table.name().clone());
         let paused = self.pause(table).await?;
         match paused.table().widen_column(column).await {
             Err(error @ TableError::Conflict(_)) => {
@@ -134,7 +145,11 @@ impl Engine {
                 paused.unwidenable.lock().insert(name.into());
             }
             Err(TableError::NoSuchColumn(_)) => {}
-            outcome => outcome?,
+            outcome => {
+                outcome?;
+                drop(paused);
+                self.announce(&table_name).await;
+            }
         }
         Ok(())
     }
@@ -143,16 +158,7 @@ impl Engine {
     async fn reshard(&self, paused: Paused, shards: u32) -> Result<Arc<LiveTable>> {
         let _catalog = self.lock_catalog().await?;
         paused.table().check_running()?;
-        let (shared, routed) = (
-            &paused.shared,
-            paused.table().base().settings().shards as usize,
-        );
-        let marks = paused
-            .writers
-            .iter()
-            .take(routed)
-            .map(ShardWriter::marks)
-            .collect();
+        let (shared, marks) = (&paused.shared, paused.marks()?);
         let (receipts, deletes) = (
             shared.receipts.lock().all(),
             shared.deletes.read().chosen(|_| true),

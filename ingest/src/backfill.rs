@@ -66,14 +66,11 @@ impl Engine {
         written.stale = earlier.map_or(written.stale, |receipt| receipt.stale as usize);
         // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
         if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
-            let home = Part {
-                shard: receipt.home(table.table().base().settings().shards),
-                batches: Vec::new(),
-            };
+            let home = Part::empty(receipt.home(table.table().base().settings().shards));
             let stale = written.stale as u32;
             let origin = Origin::Request(Receipt { stale, ..receipt });
             table
-                .write_parts(vec![home], origin, Reservation::default())
+                .log_parts(vec![(home, origin)], Reservation::default())
                 .await?;
         }
         Ok(())

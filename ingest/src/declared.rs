@@ -12,8 +12,15 @@ impl Engine {
     /// table; a table that cannot be opened does not keep the others from being served.
     pub async fn start(&self) -> Result<()> {
         self.recover().await?;
-        self.declare(self.options().tables.keys().cloned().collect())
-            .await
+        self.declare(
+            self.options()
+                .tables
+                .keys()
+                .filter(|_| self.options().role.writes())
+                .cloned()
+                .collect(),
+        )
+        .await
     }
 
     /// Those that storage keeps from being applied are left in `undeclared`.

@@ -13,20 +13,24 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use crate::budget::Stage;
+use crate::live_table::Company;
 use crate::resources::Resources;
-use crate::{LiveTable, Options, Reservation, Result};
+use crate::{Cluster, LiveTable, Options, Reservation, Result};
 
-const TABLES_AT_ONCE: usize = 4;
+pub(crate) const TABLES_AT_ONCE: usize = 4;
 
 /// A table that is being served, or why it could not be opened.
-type Slot = memwal_table::Result<Arc<LiveTable>>;
+pub(crate) type Slot = memwal_table::Result<Arc<LiveTable>>;
 
 /// Serves the tables of one data directory. On a single-threaded runtime, all its work shares that thread.
 #[derive(Debug)]
 pub struct Engine {
     pub(crate) storage: Storage,
     pub(crate) resources: Resources,
+    pub(crate) cluster: Option<Arc<dyn Cluster>>,
     tables: RwLock<BTreeMap<TableName, Slot>>,
+    /// The id that each name's table had when it was last loaded.
+    pub(crate) table_ids: parking_lot::Mutex<BTreeMap<TableName, uuid::Uuid>>,
     /// Held while a table is opened, created or dropped.
     catalog: Mutex<()>,
     is_recovered: AtomicBool,
@@ -50,10 +54,20 @@ impl Engine {
             undeclared: Default::default(),
             storage,
             resources: Resources::new(options.fitted()).map_err(TableError::from)?,
+            cluster: None,
             tables: RwLock::default(),
+            table_ids: Default::default(),
             catalog: Mutex::default(),
             is_recovered: AtomicBool::new(false),
         })
+    }
+
+    /// Makes the engine a node, which has only the shards that the cluster's roster gives it.
+    pub fn in_cluster(self, cluster: Arc<dyn Cluster>) -> Self {
+        Self {
+            cluster: Some(cluster),
+            ..self
+        }
     }
 
     /// Takes over every table. One that cannot be opened does not keep the others from it.
@@ -63,6 +77,10 @@ impl Engine {
         if !self.is_recovered() {
             // If this fails, so does each table, and all are tried again.
             drop(self.check_tenure().await);
+            if self.cluster.is_some() && self.options().role.writes() {
+                // A server that had the directory alone gives way to a cluster as to a successor.
+                drop(self.tenure.check().await);
+            }
             let names = self.storage.table_names().await?;
             let opening: Vec<_> = names.iter().map(|name| self.open(name)).collect();
             stream::iter(opening)
@@ -140,13 +158,10 @@ impl Engine {
     }
 
     pub async fn table(&self, name: &TableName) -> Result<Arc<LiveTable>> {
-        if let Some(Ok(table)) = self.tables.read().get(name)
-            && !table.is_resharded()
-        {
-            return Ok(table.clone());
+        match self.slot(name) {
+            Some(Ok(table)) if !self.is_outdated(&table) => Ok(table),
+            _ => self.table_as_assigned(name).await,
         }
-        let _catalog = self.lock_catalog().await?;
-        Ok(self.find(name).await?)
     }
 
     /// Creates the table or applies the definition to it. Returns whether it was created.
@@ -169,15 +184,42 @@ impl Engine {
         if created {
             return Ok((table, true));
         }
-        Ok((self.alter(table, definition).await?, false))
+        let altered = self.alter(table, definition).await;
+        self.announce(name).await;
+        Ok((altered?, false))
     }
 
     /// Opens a stopped table again. If it was restored to an old version, it goes on from there.
     pub async fn accept_restore(&self, name: &TableName) -> Result<Arc<LiveTable>> {
-        let _catalog = self.lock_catalog().await?;
+        self.change_catalog(name, self.resume(name)).await
+    }
+
+    pub async fn drop_table(&self, name: &TableName) -> Result<()> {
+        self.change_catalog(name, self.remove(name)).await
+    }
+
+    /// Makes a change while no other node has the table and the catalog is locked, then tells the others.
+    async fn change_catalog<T>(
+        &self,
+        name: &TableName,
+        change: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let outcome = {
+            let _gathered = self.gather(name).await?;
+            let _catalog = self.lock_catalog().await?;
+            if self.is_one_of_many() {
+                drop(self.find(name).await);
+            }
+            Box::pin(change).await
+        };
+        self.post_news().await;
+        self.announce(name).await;
+        outcome
+    }
+
+    async fn resume(&self, name: &TableName) -> Result<Arc<LiveTable>> {
         self.check_tenure().await?;
-        let slot = self.tables.read().get(name).cloned();
-        if let Ok(table) = slot.ok_or(TableError::NotFound)? {
+        if let Ok(table) = self.slot(name).ok_or(TableError::NotFound)? {
             match table
                 .table()
                 .refresh()
@@ -195,17 +237,15 @@ impl Engine {
         Ok(self.open(name).await?)
     }
 
-    pub async fn drop_table(&self, name: &TableName) -> Result<()> {
-        let _catalog = self.lock_catalog().await?;
+    async fn remove(&self, name: &TableName) -> Result<()> {
         self.check_tenure().await?;
-        let slot = self.tables.read().get(name).cloned();
-        if let Ok(table) = slot.ok_or(TableError::NotFound)? {
+        if let Ok(table) = self.slot(name).ok_or(TableError::NotFound)? {
             if let Err(moved @ TableError::Fenced(_)) = table.table().check_running() {
                 return Err(moved.into());
             }
             table.close(TableError::NotFound).await;
         }
-        let deleted = Table::delete(&self.storage, name).await;
+        let deleted = self.delete(name).await;
         match &deleted {
             Ok(()) => self.tables.write().remove(name),
             Err(error) => self.tables.write().insert(name.clone(), Err(error.clone())),
@@ -226,13 +266,19 @@ impl Engine {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
-        let _catalog = self.lock_catalog().await?;
-        match self.find(name).await {
-            Err(TableError::NotFound) => {}
-            found => return Ok((found?, false)),
+        if let Some(table) = self.existing(name).await? {
+            return Ok((table, false));
         }
-        let table = Table::create(&self.storage, name, definition).await?;
-        Ok((self.serve(name, Ok(table)).await?, true))
+        let create = async {
+            match self.find(name).await {
+                Err(TableError::NotFound) => {}
+                found => return Ok((found?, false)),
+            }
+            let table = Table::create(&self.storage, name, definition).await?;
+            self.note_table_id(name, Some(table.base().settings().id));
+            Ok((self.serve(name, Ok(table)).await?, true))
+        };
+        self.change_catalog(name, create).await
     }
 
     pub(crate) async fn lock_catalog(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
@@ -241,20 +287,25 @@ impl Engine {
     }
 
     /// A table that storage kept from opening is tried again.
-    async fn find(&self, name: &TableName) -> Slot {
-        let slot = self.tables.read().get(name).cloned();
-        match slot {
+    pub(crate) async fn find(&self, name: &TableName) -> Slot {
+        match self.slot(name) {
+            None if self.is_one_of_many() => self.open(name).await,
             // It may be a table of the server that has replaced us.
             None => self.check_tenure().await.and(Err(TableError::NotFound)),
+            Some(Ok(table)) if self.must_reopen(&table) => self.reopen(name).await,
             Some(Err(error)) if !error.is_fatal() => self.open(name).await,
             Some(slot) => slot,
         }
     }
 
+    pub(crate) fn slot(&self, name: &TableName) -> Option<Slot> {
+        self.tables.read().get(name).cloned()
+    }
+
     pub(crate) async fn open(&self, name: &TableName) -> Slot {
         let opened = async {
             self.check_tenure().await?;
-            Table::open(&self.storage, name).await
+            self.load(name).await
         };
         let crashed = |_| {
             Err(TableError::Damaged(
@@ -279,7 +330,14 @@ impl Engine {
             // A claim builds only on the epochs that were just read. Those are from before any later
             // server, so we can take nothing from one.
             self.check_tenure().await?;
-            LiveTable::start(table, &self.resources).await.map(Arc::new)
+            let company = Company {
+                duty: self.duty(&table),
+                is_shared: self.is_shared(),
+                is_in_cluster: self.cluster.is_some(),
+            };
+            LiveTable::start(table, company, &self.resources)
+                .await
+                .map(Arc::new)
         };
         let slot = match start.await {
             // A later server deletes what we were to replay, and an earlier one can get in our way once.
@@ -304,7 +362,8 @@ impl Engine {
 }
 
 async fn finish(table: Arc<LiveTable>) {
-    if let Err(error) = table.sync().await {
+    let has_moved = matches!(table.table().check_running(), Err(TableError::Resharded));
+    if !has_moved && let Err(error) = table.hand_down().await {
         tracing::warn!(table = %table.name(), "rows stay in the log until the next start: {error}");
     }
     table.close(TableError::Closed).await;

@@ -1,12 +1,14 @@
 //! Why a request was not carried out.
 
+use memwal_table::Error as TableError;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
-    Table(#[from] memwal_table::Error),
+    Table(#[from] TableError),
     #[error(transparent)]
     Decode(#[from] memwal_decode::Error),
     /// Nothing was written. Try again shortly.
@@ -19,7 +21,7 @@ pub enum Error {
         "there is no memory for the stored cells that these patches keep; try again, with fewer rows at a time or as a backfill"
     )]
     NoRoom,
-    /// Something that a source depends on failed. Try again later.
+    /// Something that a source depends on failed, or another node did. Try again later.
     #[error("{0}")]
     Upstream(String),
     /// Read the stored offsets again, and go on from those.
@@ -31,9 +33,26 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn moving() -> Self {
+        TableError::Resharded.into()
+    }
+
+    /// Some shards may have written their part.
+    pub(crate) fn changed() -> Self {
+        Self::Upstream("its definition has just changed; try again".into())
+    }
+
+    /// For a caller that knows only a table's failures.
+    pub fn into_table_error(self) -> TableError {
+        match self {
+            Self::Table(error) => error,
+            other => TableError::Storage(other.to_string()),
+        }
+    }
+
     /// Whether the same call may succeed later, with nobody's help.
     pub(crate) fn may_pass(&self) -> bool {
-        use memwal_table::Error::{CommitLost, Resharded, Storage};
+        use TableError::{CommitLost, Resharded, Storage};
         matches!(
             self,
             Self::Overloaded(_)
@@ -48,7 +67,7 @@ impl Error {
         let message = format!("table `{table}`: {self}");
         match self {
             Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
-            Self::Table(memwal_table::Error::NotFound) => Self::OutOfStep,
+            Self::Table(TableError::NotFound) => Self::OutOfStep,
             _ if self.may_pass() => Self::Upstream(message),
             _ => Self::Halted(message),
         }

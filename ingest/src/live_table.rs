@@ -1,4 +1,4 @@
-//! A table that this process serves: its writers and its merger.
+//! A table that this process serves: the writers of its shards, and its merger if that is here.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -7,20 +7,23 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
-use memwal_merger::{Maintainer, Merger};
+use memwal_merger::{Maintainer, Merger, optimize_elsewhere};
 use memwal_query::TableReader;
 use memwal_table::{Definition, IndexStatus, SharedKeyIndex, Table, TableName};
 use parking_lot::{Mutex, RwLock};
 use serde::Serialize;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use crate::barrier::Barrier;
 use crate::budget::PATIENCE;
+use crate::cluster::Duty;
 use crate::deletes::Deletes;
 use crate::inheritance::Inheritance;
-use crate::marks::{Mark, Partition};
+use crate::marks::Marks;
 use crate::resources::Resources;
+use crate::watch::Watcher;
 use crate::writer::{ShardWriter, Shared};
 use crate::{Error, Result, now_ms};
 
@@ -33,13 +36,23 @@ const MAX_UNMERGED_GENERATIONS: usize = 64;
 #[derive(Debug)]
 pub struct LiveTable {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) writers: Vec<ShardWriter>,
+    pub(crate) duty: Duty,
+    /// For each shard, if it is ours.
+    writers: Vec<Option<ShardWriter>>,
     pub(crate) barrier: Barrier,
     /// The columns that hold an integer which float64 would round.
     pub(crate) unwidenable: Mutex<HashSet<String>>,
-    maintainer: Maintainer,
+    maintainer: Option<Arc<Maintainer>>,
+    news: Arc<Notify>,
     key_index: Arc<SharedKeyIndex>,
     next_shard: AtomicUsize,
+}
+
+/// How a process shares a table with others.
+pub(crate) struct Company {
+    pub(crate) duty: Duty,
+    pub(crate) is_shared: bool,
+    pub(crate) is_in_cluster: bool,
 }
 
 /// Where a table's rows are. Above the base table, replaced rows and deletes count too.
@@ -70,14 +83,39 @@ impl Status {
 }
 
 impl LiveTable {
-    /// Takes over every shard, and returns once all acknowledged writes are recovered.
-    pub(crate) async fn start(table: Table, resources: &Resources) -> memwal_table::Result<Self> {
+    /// Takes over the shards of its duty, and returns once their acknowledged writes are recovered.
+    pub(crate) async fn start(
+        table: Table,
+        company: Company,
+        resources: &Resources,
+    ) -> memwal_table::Result<Self> {
+        let Company {
+            duty,
+            is_shared,
+            is_in_cluster,
+        } = company;
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
         let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
-        let memtables: Vec<Arc<MemTables>> =
-            table.shards().iter().map(|_| Arc::default()).collect();
+        let memtables: Vec<Option<Arc<MemTables>>> = duty
+            .shards
+            .iter()
+            .map(|is_ours| is_ours.then(Arc::default))
+            .collect();
+        let reader = match is_in_cluster || duty.shards.contains(&false) {
+            true => TableReader::following(
+                table.clone(),
+                memtables.clone(),
+                key_index.clone(),
+                resources.tail_memory.clone(),
+            ),
+            false => TableReader::new(
+                table.clone(),
+                memtables.iter().flatten().cloned().collect(),
+                key_index.clone(),
+            ),
+        };
         let mut inheritance: Inheritance = match table.inheritance().await? {
             Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
                 memwal_table::Error::Damaged(format!(
@@ -91,15 +129,19 @@ impl LiveTable {
             .iter()
             .for_each(|delete| deletes.record(None, delete));
         let shared = Arc::new(Shared {
-            reader: TableReader::new(table.clone(), memtables.clone(), key_index.clone()).into(),
+            reader: reader.into(),
             deletes: RwLock::new(deletes).into(),
             inheritance,
             completed_bytes: resources.options.limits.decoded_bytes,
-            merger: Merger::start(table.clone(), key_index.clone(), &tasks, &background),
+            merger: match duty.maintains {
+                true => Merger::start(table.clone(), key_index.clone(), &tasks, &background),
+                false => Merger::elsewhere(table.clone()),
+            },
             table,
             budget: resources.budget.clone(),
             receipts: Arc::default(),
             memtable_bytes: resources.options.memtable_bytes,
+            write_interval: resources.options.write_interval,
             tasks,
             background,
         });
@@ -117,15 +159,31 @@ impl LiveTable {
             background,
             ..
         } = &*shared;
-        let maintainer = Maintainer::start(
-            table.clone(),
-            merger.clone(),
-            resources.maintenance.clone(),
-            tasks,
-            background,
-        );
+        let maintain = || {
+            Maintainer::start(
+                table.clone(),
+                merger.clone(),
+                resources.maintenance.clone(),
+                tasks,
+                background,
+            )
+            .into()
+        };
+        let (maintainer, news) = (duty.maintains.then(maintain), Arc::<Notify>::default());
+        if is_shared {
+            let watcher = Watcher {
+                shared: shared.clone(),
+                duty: duty.clone(),
+                maintainer: maintainer.clone(),
+                news: news.clone(),
+                gc_grace: resources.options.gc_grace,
+            };
+            tasks.spawn_on(table.clone().supervise(watcher.run()), background);
+        }
         Ok(Self {
             shared,
+            duty,
+            news,
             writers,
             barrier: Barrier::default(),
             unwidenable: Mutex::default(),
@@ -137,14 +195,18 @@ impl LiveTable {
 
     async fn recover(
         shared: &Arc<Shared>,
-        memtables: &[Arc<MemTables>],
-    ) -> memwal_table::Result<Vec<ShardWriter>> {
+        memtables: &[Option<Arc<MemTables>>],
+    ) -> memwal_table::Result<Vec<Option<ShardWriter>>> {
         let table = &shared.table;
         let is_keyed = table.base().layout().is_keyed();
-        let claiming: Vec<_> = table
-            .shards()
+        let own: Vec<_> = memtables
             .iter()
-            .map(|shard| shard.claim(is_keyed))
+            .enumerate()
+            .filter_map(|(index, memtables)| Some((index, memtables.clone()?)))
+            .collect();
+        let claiming: Vec<_> = own
+            .iter()
+            .map(|(index, _)| table.shards()[*index].claim(is_keyed))
             .collect();
         let claims: Vec<_> = stream::iter(claiming)
             .buffered(CLAIMS_AT_ONCE)
@@ -152,22 +214,32 @@ impl LiveTable {
             .await?;
         // The shards we now own could be those of a newer table of the same name.
         table.fence_former_owner().await?;
-        let base = table.base();
+        let routed = table.base().settings().shards as usize;
 
-        let start = |(index, claim): (usize, _)| {
-            ShardWriter::start(shared.clone(), index, claim, memtables[index].clone())
+        let start = |((index, memtables), claim)| {
+            ShardWriter::start(shared.clone(), index, claim, memtables)
         };
-        let starting: Vec<_> = claims.into_iter().enumerate().map(start).collect();
+        let starting: Vec<_> = own.into_iter().zip(claims).map(start).collect();
         let writers: Vec<_> = stream::iter(starting)
             .buffered(REPLAYS_AT_ONCE)
             .try_collect()
             .await?;
-        if writers.len() > base.settings().shards as usize {
+        if memtables.len() > routed {
             // Another program's shards can hold any key, so they are merged before we take writes.
             try_join_all(writers.iter().map(ShardWriter::flush)).await?;
-            shared.merger.merge_published().await?;
+            if !writers.is_empty()
+                && table.shards()[routed..]
+                    .iter()
+                    .any(|shard| shard.manifest().generations().next().is_some())
+            {
+                shared.merger.merge_published().await?;
+            }
         }
-        Ok(writers)
+        let mut writers = writers.into_iter();
+        Ok(memtables
+            .iter()
+            .map(|own| own.as_ref().and_then(|_| writers.next()))
+            .collect())
     }
 
     pub fn name(&self) -> &TableName {
@@ -188,7 +260,7 @@ impl LiveTable {
                 "running"
             },
             version: base.version(),
-            memtable_rows: self.writers.iter().map(ShardWriter::unflushed_rows).sum(),
+            memtable_rows: self.writers().map(ShardWriter::unflushed_rows).sum(),
             base_rows: base.rows(),
             fragments: base.fragments(),
             indexes: base.index_status(),
@@ -209,34 +281,68 @@ impl LiveTable {
             .or_else(|| self.shared.merger.last_error());
         status.last_error = error
             .map(|error| error.to_string())
-            .or_else(|| self.maintainer.last_error());
+            .or_else(|| self.maintainer.as_ref()?.last_error());
         status
     }
 
-    /// Returns a version of the base table that holds every write acknowledged so far.
+    /// Returns a version of the base table that holds every write which this process has acknowledged.
     pub async fn sync(&self) -> memwal_table::Result<u64> {
-        self.table().check_running()?;
-        try_join_all(self.writers.iter().map(ShardWriter::flush)).await?;
+        self.flush().await?;
         self.shared.merger.merge_published().await
     }
 
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self) -> memwal_table::Result<u64> {
         self.sync().await?;
-        self.maintainer.optimize().await?;
+        self.maintain().await
+    }
+
+    pub(crate) async fn maintain(&self) -> memwal_table::Result<u64> {
+        match &self.maintainer {
+            Some(maintainer) => maintainer.optimize().await?,
+            None => optimize_elsewhere(self.table()).await?,
+        }
         Ok(self.table().base().version())
     }
 
-    /// Each shard's MemTables, in the table's order. Their rows are all durable.
+    /// Moves what is acknowledged as far down as this process can by itself.
+    pub(crate) async fn hand_down(&self) -> memwal_table::Result<()> {
+        match self.duty.maintains {
+            true => self.sync().await.map(drop),
+            false => self.flush().await,
+        }
+    }
+
+    async fn flush(&self) -> memwal_table::Result<()> {
+        self.table().check_running()?;
+        try_join_all(self.writers().map(ShardWriter::flush).collect::<Vec<_>>())
+            .await
+            .map(drop)
+    }
+
+    pub(crate) fn look_for_requests(&self) {
+        self.news.notify_one();
+    }
+
+    /// Each shard's MemTables, in the table's order. Their rows are all durable. Those of another
+    /// process's shard are empty.
     pub fn memtables(&self) -> Vec<Arc<MemTables>> {
-        self.writers.iter().map(ShardWriter::memtables).collect()
+        self.writers
+            .iter()
+            .map(|writer| {
+                writer
+                    .as_ref()
+                    .map(ShardWriter::memtables)
+                    .unwrap_or_default()
+            })
+            .collect()
     }
 
     pub fn key_index(&self) -> Arc<SharedKeyIndex> {
         self.key_index.clone()
     }
 
-    /// Reads every write that has been acknowledged.
+    /// Reads every write that has been acknowledged; in a cluster, once it has caught up.
     pub fn reader(&self) -> &Arc<TableReader> {
         &self.shared.reader
     }
@@ -245,23 +351,37 @@ impl LiveTable {
         &self.shared.table
     }
 
-    pub(crate) fn writer(&self, shard: usize) -> &ShardWriter {
-        &self.writers[shard]
+    /// Fails if the shard is not ours.
+    pub(crate) fn writer(&self, shard: usize) -> Result<&ShardWriter> {
+        self.writers
+            .get(shard)
+            .and_then(Option::as_ref)
+            .ok_or_else(Error::moving)
     }
 
-    /// The first offset that some shard has not applied, in the round that began at `start`.
-    pub(crate) fn resume_offset(&self, partition: &Partition, start: Mark) -> i64 {
-        let routed = self
-            .writers
-            .iter()
-            .take(self.table().base().settings().shards as usize);
-        let marks = routed.map(|writer| writer.mark(partition, start));
-        marks.min().unwrap_or(start).next
+    pub(crate) fn writers(&self) -> impl Iterator<Item = &ShardWriter> {
+        self.writers.iter().flatten()
     }
 
-    /// Spreads rows without a key over the shards.
+    /// The number of shards that rows are routed to.
+    pub(crate) fn routed_shards(&self) -> usize {
+        self.table().base().settings().shards as usize
+    }
+
+    /// The marks of those shards, if all are ours.
+    pub(crate) fn marks(&self) -> Result<Vec<Marks>> {
+        (0..self.routed_shards())
+            .map(|shard| Ok(self.writer(shard)?.marks()))
+            .collect()
+    }
+
+    /// Spreads rows without a key over the shards: over our own, if we have any.
     pub(crate) fn any_shard(&self) -> usize {
-        self.next_shard.fetch_add(1, Relaxed) % self.table().base().settings().shards as usize
+        let (shards, turn) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
+        let mut from_here = (0..shards).map(|step| (turn % shards + step) % shards);
+        from_here
+            .find(|shard| self.duty.shards[*shard])
+            .unwrap_or(turn % shards)
     }
 
     pub(crate) async fn alter(&self, definition: &Definition) -> Result<()> {
@@ -270,7 +390,7 @@ impl LiveTable {
         self.table().alter(definition).await?;
         if self.table().base().settings().freshness() < freshness {
             // The writers are waiting for the old deadline.
-            self.writers.iter().for_each(|writer| drop(writer.flush()));
+            self.writers().for_each(|writer| drop(writer.flush()));
         }
         Ok(())
     }
@@ -281,9 +401,9 @@ impl LiveTable {
         self.table().check_running()?;
         if let Some(error) = shards
             .iter()
-            .find_map(|shard| self.writers[*shard].flush_error())
+            .find_map(|shard| self.writers[*shard].as_ref()?.flush_error())
         {
-            let held_bytes: usize = self.writers.iter().map(ShardWriter::unflushed_bytes).sum();
+            let held_bytes: usize = self.writers().map(ShardWriter::unflushed_bytes).sum();
             if held_bytes > self.shared.budget.total_bytes() / 4 {
                 return Err(error.into());
             }
@@ -315,6 +435,6 @@ impl LiveTable {
     }
 
     fn flush_error(&self) -> Option<memwal_table::Error> {
-        self.writers.iter().find_map(ShardWriter::flush_error)
+        self.writers().find_map(ShardWriter::flush_error)
     }
 }

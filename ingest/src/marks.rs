@@ -23,7 +23,7 @@ pub(crate) struct Mark {
 }
 
 /// The offsets of one partition that a batch accounts for, whether or not they hold rows.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Span {
     pub(crate) partition: Partition,
     /// Where this round starts. It is the mark of a shard that has seen nothing of the round.
@@ -32,7 +32,7 @@ pub(crate) struct Span {
 }
 
 /// The record that a row came from.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct RowSource {
     /// An index into the batch's spans.
     pub(crate) span: u32,
@@ -94,6 +94,15 @@ impl Marks {
         }
         Some(firsts)
     }
+}
+
+/// Where reading must resume, in the round that began at `start`, for no shard to miss a record.
+pub(crate) fn lowest(of_shards: &[Marks], partition: &Partition, start: Mark) -> Mark {
+    of_shards
+        .iter()
+        .map(|marks| marks.get(partition, start))
+        .min()
+        .unwrap_or(start)
 }
 
 impl From<Vec<(Partition, Mark)>> for Marks {

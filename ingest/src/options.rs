@@ -6,6 +6,8 @@ use std::time::Duration;
 use memwal_decode::Limits;
 use memwal_table::{Definition, TableName};
 
+use crate::Role;
+
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -19,6 +21,9 @@ pub struct Options {
     pub gc_grace: Duration,
     /// Tables to have. One whose columns are left out is created from its first rows.
     pub tables: BTreeMap<TableName, Definition>,
+    pub role: Role,
+    /// The least time between two entries of a shard. In a bucket, each is a request that is paid for.
+    pub write_interval: Duration,
 }
 
 impl Default for Options {
@@ -30,6 +35,8 @@ impl Default for Options {
             limits: Limits::default(),
             gc_grace: Duration::from_secs(60),
             tables: BTreeMap::new(),
+            role: Role::All,
+            write_interval: Duration::ZERO,
         }
     }
 }
@@ -55,7 +62,13 @@ impl Options {
         self.memory_bytes / 8
     }
 
-    pub(crate) fn cache_bytes(&self) -> usize {
+    /// For the entries that a node reads from the logs of the others.
+    pub(crate) fn tail_bytes(&self) -> usize {
+        self.memory_bytes / 4
+    }
+
+    /// For [`memwal_table::Storage`].
+    pub fn cache_bytes(&self) -> usize {
         self.memory_bytes / 16
     }
 

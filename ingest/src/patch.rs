@@ -40,6 +40,10 @@ impl LiveTable {
             decoded.batches.clone(),
             keys_of(base.layout(), &decoded.batches)?,
         );
+        self.reader()
+            .catch_up(Some(&key_rows))
+            .await
+            .map_err(memwal_table::Error::from)?;
         let (keys, found) = (
             Keys::new(key_rows.columns())?,
             self.reader()

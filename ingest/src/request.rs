@@ -160,7 +160,10 @@ impl Engine {
         self.reserve_rows(table.name(), &mut request.memory, bytes)
             .await?;
         let origin = receipt.map_or(Origin::Anonymous, Origin::Request);
-        Ok(stale_before + table.write_parts(parts, origin, request.memory).await?)
+        Ok(stale_before
+            + self
+                .write_parts(table, parts, origin, request.memory)
+                .await?)
     }
 }
 

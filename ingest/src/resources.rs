@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use memwal_merger::MaintenanceOptions;
+use memwal_query::TailMemory;
 use memwal_table::KeyIndexMemory;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::Semaphore;
@@ -22,6 +23,7 @@ pub(crate) struct Resources {
     pub(crate) budget: Arc<Budget>,
     pub(crate) key_index_memory: Arc<KeyIndexMemory>,
     pub(crate) deletes_memory: Arc<DeletesMemory>,
+    pub(crate) tail_memory: TailMemory,
     pub(crate) maintenance: MaintenanceOptions,
     /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
     pub(crate) decoders: Semaphore,
@@ -43,6 +45,7 @@ impl Resources {
         Ok(Self {
             budget: Budget::new(options.row_bytes()).into(),
             key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
+            tail_memory: TailMemory::new(options.tail_bytes()),
             deletes_memory: DeletesMemory::new(options.deletes_bytes()),
             maintenance: MaintenanceOptions::new(
                 options.gc_grace,

@@ -2,13 +2,15 @@
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
-use futures::future::join_all;
+
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
+use serde::{Deserialize, Serialize};
 
+use crate::barrier::Entered;
 use crate::receipts::Receipt;
 use crate::resolve::has_sequenced_delete;
-use crate::writer::{Applied, Origin, Outcome, Write};
+use crate::writer::{Applied, Origin, Write};
 use crate::{Engine, Error, LiveTable, Reservation, Result};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
@@ -16,13 +18,22 @@ const BYTES_PER_ROW: usize = 16;
 const BYTES_PER_COLUMN: usize = 128;
 
 /// One shard's rows, in the stored form or partial.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Part {
     pub(crate) shard: usize,
+    /// Between nodes, these travel in frames of their own.
+    #[serde(skip)]
     pub(crate) batches: Vec<RecordBatch>,
 }
 
 impl Part {
+    pub(crate) fn empty(shard: usize) -> Self {
+        Self {
+            shard,
+            batches: Vec::new(),
+        }
+    }
+
     pub(crate) fn memory_bytes(&self) -> usize {
         let size = |batch: &RecordBatch| {
             batch_bytes(batch)
@@ -61,12 +72,7 @@ fn split(
             batches,
         }]);
     }
-    let mut parts: Vec<_> = (0..shards)
-        .map(|shard| Part {
-            shard,
-            batches: Vec::new(),
-        })
-        .collect();
+    let mut parts: Vec<_> = (0..shards).map(Part::empty).collect();
     for batch in &batches {
         for (part, rows) in parts.iter_mut().zip(base.route(batch)?) {
             if !rows.is_empty() {
@@ -132,49 +138,42 @@ impl LiveTable {
         let home = receipt.map(|receipt| receipt.home(base.settings().shards));
         Ok((split(base, batches, home, self.any_shard())?, stale))
     }
-
-    /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first part is that of the
-    /// key's home shard: it settles whether this is the key's request, before any other is written.
-    pub(crate) async fn write_parts(
-        &self,
-        parts: Vec<Part>,
-        mut origin: Origin,
-        mut memory: Reservation,
-    ) -> Result<usize> {
-        let is_whole = parts.len() == 1;
-        let mut send = |part: Part, origin: &Origin| {
-            let writer = self.writer(part.shard);
-            let mut write = part.into_write(origin.clone(), &mut memory);
-            if is_whole {
-                // Rows that were not copied keep the request's body alive.
-                write.memory.absorb(std::mem::take(&mut memory));
-            }
-            writer.write(write)
-        };
-        let (mut parts, mut stale) = (parts.into_iter(), 0);
-        if let Origin::Request(_) = origin
-            && let Some(home) = parts.next()
-        {
-            Applied { origin, stale, .. } = settled(send(home, &origin).await?)?;
-        }
-        let answers: Vec<_> = parts.map(|part| send(part, &origin)).collect();
-        for answer in join_all(answers).await {
-            stale += settled(answer?)?.stale;
-        }
-        Ok(stale)
-    }
-}
-
-pub(crate) fn settled(outcome: Outcome) -> Result<Applied> {
-    match outcome {
-        Outcome::Durable(applied) => Ok(applied),
-        Outcome::NoRoom => Err(Error::NoRoom),
-        Outcome::KeyReused => Err(Error::KeyReused),
-        Outcome::OutOfStep => Err(Error::OutOfStep),
-    }
 }
 
 impl Engine {
+    /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first
+    /// part is that of the key's home shard: it settles whether this is the key's request, before any
+    /// other is written.
+    pub(crate) async fn write_parts(
+        &self,
+        table: &Entered,
+        mut parts: Vec<Part>,
+        mut origin: Origin,
+        mut memory: Reservation,
+    ) -> Result<usize> {
+        let mut stale = 0;
+        if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
+            let home = parts.remove(0);
+            let of_home = memory.split(home.memory_bytes());
+            for applied in self
+                .log_parts(table, vec![(home, origin.clone())], of_home)
+                .await?
+            {
+                Applied { origin, stale, .. } = applied;
+            }
+            if let Origin::Request(receipt) = &mut origin {
+                // Each shard counts its own.
+                receipt.stale = 0;
+            }
+        }
+        let parts = parts
+            .into_iter()
+            .map(|part| (part, origin.clone()))
+            .collect();
+        let applied = self.log_parts(table, parts, memory).await?;
+        Ok(stale + applied.iter().map(|applied| applied.stale).sum::<usize>())
+    }
+
     /// Refuses parts that the table cannot take now. To forget a delete early would let a late write
     /// bring its row back, so it is the new deletes that give way.
     pub(crate) async fn admit<'a>(
@@ -182,7 +181,12 @@ impl Engine {
         table: &LiveTable,
         parts: impl Iterator<Item = &'a Part> + Clone,
     ) -> Result<()> {
+        let parts = parts.filter(|part| table.writer(part.shard).is_ok());
         let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
+        if self.cluster.is_some() && self.is_outdated(table) {
+            // The parts will find their shards again, and be admitted there.
+            return Ok(());
+        }
         if let Some(sequence) = table.table().base().sequence()? {
             table.forget_old_deletes();
             let is_full = || self.resources.deletes_memory.is_full();

@@ -1,4 +1,5 @@
-//! What an engine does with no request: it heals after an outage, and notices a takeover.
+//! What an engine does with no request: it heals after an outage, notices a takeover, and
+//! follows the processes that it works with.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tokio::time::sleep;
 use crate::{Engine, Result};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const GLANCES_PER_CHECK: u32 = 30;
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
 
 impl Engine {
@@ -17,15 +19,25 @@ impl Engine {
     /// definition that had to wait contradicts its table.
     pub async fn tend(&self) -> Result<()> {
         let watch = async {
-            while !self.is_replaced() {
-                sleep(INTERVAL).await;
-                drop(self.check_tenure().await);
+            match self.is_one_of_many() {
+                true => self.follow_the_others().await,
+                false => self.watch_tenure().await,
             }
             std::future::pending().await
         };
-        tokio::select! {
-            never = watch => never,
-            failure = self.heal() => failure,
+        tokio::select! { never = watch => never, failure = self.heal() => failure, }
+    }
+
+    async fn watch_tenure(&self) {
+        for glances in (0..=GLANCES_PER_CHECK)
+            .rev()
+            .cycle()
+            .take_while(|_| !self.is_replaced())
+        {
+            sleep(INTERVAL).await;
+            if glances == 0 || matches!(self.tenure.glance().await, Err(TableError::Fenced(_))) {
+                drop(self.check_tenure().await);
+            }
         }
     }
 
@@ -36,6 +48,9 @@ impl Engine {
 
     /// Succeeds while the data directory is ours. Once it is not, all tables stop.
     pub(crate) async fn check_tenure(&self) -> memwal_table::Result<()> {
+        if self.is_one_of_many() {
+            return Ok(());
+        }
         let outcome = self.tenure.check().await;
         if let Err(reason @ TableError::Fenced(_)) = &outcome {
             self.is_replaced.store(true, Relaxed);

@@ -10,12 +10,14 @@
 mod backoff;
 mod collect;
 mod compact;
+mod elsewhere;
 mod index;
 mod maintain;
 mod merge;
 mod schedule;
 
 pub use backoff::Backoff;
+pub use elsewhere::optimize_elsewhere;
 pub use maintain::{Maintainer, MaintenanceOptions};
 pub use schedule::Merger;
 

@@ -44,7 +44,7 @@ impl MaintenanceOptions {
 /// The handle on a table's maintenance. It runs until the table stops.
 #[derive(Debug)]
 pub struct Maintainer {
-    table: Arc<Table>,
+    pub(crate) table: Arc<Table>,
     requests: mpsc::Sender<oneshot::Sender<Result<()>>>,
     failures: Arc<Failures>,
 }
@@ -86,7 +86,7 @@ struct Schedule {
 }
 
 impl Maintainer {
-    /// The caller must have claimed the table's shards.
+    /// If the caller has claimed shards, jobs commit only while it keeps them.
     pub fn start(
         table: Arc<Table>,
         merger: Arc<Merger>,

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
+use crate::elsewhere::Patience;
 use crate::merge::{Merges, Round};
 use crate::{Backoff, count_failure};
 
@@ -27,6 +28,7 @@ pub struct Merger {
     /// The failure of the latest attempt. It changes after every attempt.
     outcome: watch::Sender<Option<Error>>,
     last_merge: Mutex<Option<Instant>>,
+    is_elsewhere: bool,
 }
 
 impl Merger {
@@ -36,13 +38,7 @@ impl Merger {
         tasks: &TaskTracker,
         runtime: &Handle,
     ) -> Arc<Self> {
-        let merger = Arc::new(Self {
-            table: table.clone(),
-            work: Notify::new(),
-            hurry: Notify::new(),
-            outcome: watch::Sender::new(None),
-            last_merge: Mutex::default(),
-        });
+        let merger = Self::new(table.clone(), false);
         if table
             .shards()
             .iter()
@@ -53,6 +49,22 @@ impl Merger {
         let merges = Merges::new(table.clone(), key_index);
         tasks.spawn_on(table.supervise(merger.clone().run(merges)), runtime);
         merger
+    }
+
+    /// A handle on the merger of another process. It can only be waited for.
+    pub fn elsewhere(table: Arc<Table>) -> Arc<Self> {
+        Self::new(table, true)
+    }
+
+    fn new(table: Arc<Table>, is_elsewhere: bool) -> Arc<Self> {
+        Arc::new(Self {
+            table,
+            work: Notify::new(),
+            hurry: Notify::new(),
+            outcome: watch::Sender::new(None),
+            last_merge: Mutex::default(),
+            is_elsewhere,
+        })
     }
 
     /// Says that a generation was published, or soon will be.
@@ -68,11 +80,22 @@ impl Merger {
             .map(|shard| shard.manifest().next_generation())
             .collect();
         let mut outcome = self.outcome.subscribe();
-        let is_done = || {
-            let mut pairs = shards.iter().zip(&targets);
-            pairs.all(|(shard, target)| shard.manifest().oldest_generation() >= *target)
+        let behind = || -> Vec<_> {
+            (0..shards.len())
+                .filter(|index| shards[*index].manifest().oldest_generation() < targets[*index])
+                .collect()
         };
-        while !is_done() {
+        let mut patience = Patience::new();
+        while !behind().is_empty() {
+            if self.is_elsewhere {
+                let progress: u64 = shards
+                    .iter()
+                    .map(|shard| shard.manifest().oldest_generation().0)
+                    .sum();
+                patience.wait(&self.table, progress).await?;
+                self.table.refresh_shards(behind()).await?;
+                continue;
+            }
             self.hurry.notify_one();
             self.work.notify_one();
             tokio::select! {

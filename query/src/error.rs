@@ -20,6 +20,10 @@ pub enum Error {
     OutOfMemory,
     #[error("overloaded: too many queries are running; try again shortly")]
     Busy,
+    #[error(
+        "overloaded: other nodes have more unflushed rows than this one can hold; try again shortly, or lower `memtable_size`"
+    )]
+    TailsTooLarge,
     #[error("the query crashed; see the log")]
     Crashed,
     /// A failure of one table in a query that may read several.

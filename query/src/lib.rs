@@ -10,6 +10,7 @@
 
 mod changes;
 mod error;
+mod follow;
 mod found;
 mod history;
 mod layer;
@@ -28,6 +29,7 @@ use futures::stream::BoxStream;
 
 pub use changes::{Changes, ChangesRequest};
 pub use error::{Error, Result};
+pub use follow::TailMemory;
 pub use found::FoundRows;
 pub use history::At;
 pub use offline::StorageCatalog;

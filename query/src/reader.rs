@@ -8,6 +8,7 @@ use memwal_table::{Base, Error as TableError, GenerationRef, SharedKeyIndex, Tab
 use parking_lot::Mutex;
 
 use crate::Result;
+use crate::follow::{Follower, Tail, TailMemory};
 use crate::found::ColumnCache;
 use crate::layer::{Layer, OpenGeneration};
 use crate::masks::ShardMasks;
@@ -24,14 +25,22 @@ pub struct TableReader {
     pub(crate) column_cache: ColumnCache,
     /// False for a reader of storage alone, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
+    /// On a node of a cluster.
+    pub(crate) follower: Option<Follower>,
     shards: Vec<ShardLayers>,
 }
 
 #[derive(Debug)]
 struct ShardLayers {
-    memtables: Arc<MemTables>,
+    unflushed: Unflushed,
     /// By directory name.
     opened: Mutex<HashMap<String, Arc<OpenGeneration>>>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Unflushed {
+    Own(Arc<MemTables>),
+    Followed(Mutex<Tail>),
 }
 
 pub(crate) struct Levels {
@@ -47,8 +56,41 @@ impl TableReader {
         memtables: Vec<Arc<MemTables>>,
         key_index: Arc<SharedKeyIndex>,
     ) -> Self {
-        let shards = memtables.into_iter().map(|memtables| ShardLayers {
-            memtables,
+        Self::of(
+            table,
+            memtables.into_iter().map(Unflushed::Own).collect(),
+            key_index,
+            None,
+        )
+    }
+
+    /// For a node of a cluster, which has no MemTables of other nodes' shards. See [`Self::catch_up`].
+    pub fn following(
+        table: Arc<Table>,
+        memtables: Vec<Option<Arc<MemTables>>>,
+        key_index: Arc<SharedKeyIndex>,
+        memory: TailMemory,
+    ) -> Self {
+        let follower = Follower::new(memtables.len(), memory);
+        let unflushed = |own: Option<_>| {
+            own.map_or_else(|| Unflushed::Followed(Mutex::default()), Unflushed::Own)
+        };
+        Self::of(
+            table,
+            memtables.into_iter().map(unflushed).collect(),
+            key_index,
+            Some(follower),
+        )
+    }
+
+    fn of(
+        table: Arc<Table>,
+        unflushed: Vec<Unflushed>,
+        key_index: Arc<SharedKeyIndex>,
+        follower: Option<Follower>,
+    ) -> Self {
+        let shards = unflushed.into_iter().map(|unflushed| ShardLayers {
+            unflushed,
             opened: Mutex::default(),
         });
         Self {
@@ -57,6 +99,7 @@ impl TableReader {
             masks: Default::default(),
             column_cache: ColumnCache::default(),
             is_live: true,
+            follower,
             shards: shards.collect(),
         }
     }
@@ -69,9 +112,13 @@ impl TableReader {
         (0..self.shards.len()).collect()
     }
 
+    pub(crate) fn unflushed(&self, shard: usize) -> &Unflushed {
+        &self.shards[shard].unflushed
+    }
+
     /// Catches up with other programs' commits, and fails if another server has taken the table.
     pub(crate) async fn refresh(&self) -> Result<Arc<Base>> {
-        if !self.is_live {
+        if !self.is_live || self.follower.is_some() {
             return Ok(self.table.base());
         }
         let latest = async {
@@ -85,10 +132,12 @@ impl TableReader {
         }
     }
 
-    /// A read that began before the table was resharded ends on the rows as they were then.
+    /// A read that began before the table was resharded, or a shard moved, ends on the rows as they
+    /// were then.
     fn check_readable(&self) -> Result<()> {
         match self.table.check_running() {
             Err(TableError::Resharded) => Ok(()),
+            Err(TableError::Fenced(_)) if self.follower.is_some() => Ok(()),
             outcome => Ok(outcome?),
         }
     }
@@ -104,8 +153,13 @@ impl TableReader {
         let mut gathered = Vec::with_capacity(shards.len());
         for index in shards {
             let shard = &self.table.shards()[*index];
-            let (mut memtables, manifest) =
-                (self.shards[*index].memtables.list(), shard.manifest());
+            let (mut memtables, manifest) = match self.unflushed(*index) {
+                Unflushed::Own(memtables) => (memtables.list(), shard.manifest()),
+                Unflushed::Followed(tail) => {
+                    let (memtable, manifest) = tail.lock().view(&self.table, shard)?;
+                    (vec![memtable], manifest)
+                }
+            };
             let merged = base.merged(shard.id());
             if manifest.oldest_generation() > merged.next() {
                 self.table.refresh().await?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use memwal_ingest::Role;
 use memwal_table::TableName;
 
 /// Streams Kafka topics and HTTP posts into Lance tables.
@@ -18,7 +19,7 @@ pub(crate) struct Cli {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Run the server
-    Serve(ServeFlags),
+    Serve(Box<ServeFlags>),
     /// Load CSV, JSON, Arrow or Parquet files of any size into a table
     Load(Box<LoadFlags>),
     /// Run a read-only SQL query
@@ -46,7 +47,7 @@ pub(crate) enum Command {
 /// The defaults are applied in `config`, after the file has had its say.
 #[derive(Debug, Args)]
 pub(crate) struct ServeFlags {
-    /// The directory that holds the tables [default: ./data]
+    /// The directory, or s3://bucket/prefix, that holds the tables [default: ./data]
     #[arg(long, env = "MEMWAL_DATA", value_name = "DIR")]
     pub(crate) data: Option<PathBuf>,
     /// The address to listen on; port 0 takes a free one [default: 127.0.0.1:8470]
@@ -64,6 +65,11 @@ pub(crate) struct ServeFlags {
     /// Read every Kafka source to its current end, sync, and exit
     #[arg(long, env = "MEMWAL_UNTIL_CAUGHT_UP")]
     pub(crate) until_caught_up: bool,
+    /// A writer leaves the base tables to mergers, which take no writes [default: all]
+    #[arg(long, env = "MEMWAL_ROLE", value_name = "all|writer|merger", value_parser = parse_role)]
+    pub(crate) role: Option<Role>,
+    #[command(flatten)]
+    pub(crate) cluster: crate::cluster::Given,
 }
 
 #[derive(Debug, Args)]
@@ -174,7 +180,7 @@ pub(crate) struct Server {
 
 #[derive(Debug, Args)]
 pub(crate) struct Directory {
-    /// The directory that holds the tables
+    /// The directory, or s3://bucket/prefix, that holds the tables
     #[arg(
         long,
         env = "MEMWAL_DATA",
@@ -182,4 +188,8 @@ pub(crate) struct Directory {
         default_value = "./data"
     )]
     pub(crate) data: PathBuf,
+}
+
+fn parse_role(text: &str) -> serde_json::Result<Role> {
+    serde_json::from_value(text.into())
 }

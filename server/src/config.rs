@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use memwal_ingest::{Options, SourceConfig};
+use memwal_ingest::{Options, Role, SourceConfig};
 use memwal_table::Definition;
 use serde::Deserialize;
 
-use crate::Failure;
 use crate::cli::ServeFlags;
+use crate::{Failure, cluster};
 
 const DEFAULT_QUERY_TIME: Duration = Duration::from_secs(60);
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+/// Well below the time after which a write is given up.
+const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(10);
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 
 #[derive(Debug)]
@@ -24,6 +26,7 @@ pub(crate) struct Config {
 
     pub(crate) sources: Vec<SourceConfig>,
     pub(crate) until_caught_up: bool,
+    pub(crate) cluster: Option<cluster::Settings>,
     pub(crate) query_time: Duration,
 }
 
@@ -35,6 +38,9 @@ struct File {
     memory: Option<String>,
     memtable_size: Option<String>,
     gc_grace: Option<String>,
+    write_interval: Option<String>,
+    role: Option<Role>,
+    cluster: cluster::Given,
     limits: FileLimits,
     tables: BTreeMap<String, Definition>,
     kafka: Vec<SourceConfig>,
@@ -59,11 +65,6 @@ impl Config {
             .unwrap_or_default();
         let mut options = file.options(&flags)?;
         let data = flags.data.or(file.data).unwrap_or_else(|| "./data".into());
-        if data.to_string_lossy().contains("://") {
-            return Err(
-                "`data` must be a local directory; object stores are not supported yet".into(),
-            );
-        }
         let table = |(name, definition): (String, Definition)| {
             let checked = definition.schema().and_then(|_| name.parse());
             Ok((
@@ -76,15 +77,23 @@ impl Config {
             .into_iter()
             .map(table)
             .collect::<Result<_, String>>()?;
+        if flags.until_caught_up && !options.role.writes() {
+            return Err("a merger reads no source, so it takes no --until-caught-up".into());
+        }
         Ok(Self {
             data,
+            cluster: cluster::Settings::new(flags.cluster, file.cluster)?,
             listen: flags
                 .listen
                 .or(file.listen)
                 .unwrap_or_else(|| "127.0.0.1:8470".into()),
+            // Writers and mergers can share one file.
+            sources: if options.role.writes() {
+                file.kafka
+            } else {
+                Vec::new()
+            },
             options,
-
-            sources: file.kafka,
             until_caught_up: flags.until_caught_up,
             query_time: duration("query_time", &file.limits.query_time)?
                 .unwrap_or(DEFAULT_QUERY_TIME),
@@ -130,12 +139,18 @@ impl File {
             .map_or(options.limits.nesting, usize::from);
         options.limits.columns = self.limits.columns.unwrap_or(options.limits.columns);
         let grace = duration("gc_grace", &self.gc_grace)?;
+        options.role = flags.role.or(self.role).unwrap_or_default();
+        options.write_interval =
+            duration("write_interval", &self.write_interval)?.unwrap_or_default();
+        if options.write_interval > MAX_WRITE_INTERVAL {
+            return Err("`write_interval` must be at most 10s".into());
+        }
         options.gc_grace = flags.gc_grace.or(grace).unwrap_or(options.gc_grace);
         Ok(options)
     }
 }
 
-fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {
+pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {
     let parse = |text| {
         humantime::parse_duration(text)
             .ok()

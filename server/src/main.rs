@@ -7,7 +7,9 @@ mod allocator;
 mod check;
 mod cli;
 mod client;
+mod cluster;
 mod config;
+mod data;
 mod http;
 mod load;
 mod output;
@@ -47,14 +49,14 @@ fn run(command: Command) -> Result<(), Failure> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Serve(flags) => serve::run(config::Config::load(flags)?).await,
+            Command::Serve(flags) => serve::run(config::Config::load(*flags)?).await,
             Command::Load(flags) => load::run(*flags).await,
             Command::Sql(flags) => sql::run(flags).await,
             Command::Check { table, data } => {
-                check::check(&existing_storage(&data.data)?, table).await
+                check::check(&data::existing(&data.data).await?, table).await
             }
             Command::Repair { table, yes, data } => {
-                check::repair(&existing_storage(&data.data)?, &table, yes).await
+                check::repair(&data::existing(&data.data).await?, &table, yes).await
             }
             Command::Client(command) => client::run(command).await,
         }
@@ -62,13 +64,4 @@ fn run(command: Command) -> Result<(), Failure> {
     // A call to a stalled disk or broker must not keep the process alive.
     runtime.shutdown_background();
     outcome
-}
-
-/// For a command that works on a data directory itself, and must not create one.
-fn existing_storage(data: &std::path::Path) -> Result<memwal_table::Storage, Failure> {
-    const CACHE_BYTES: usize = 64 << 20;
-    if !data.is_dir() {
-        return Err(format!("{} is not a directory", data.display()).into());
-    }
-    Ok(memwal_table::Storage::local(data, CACHE_BYTES)?)
 }

@@ -9,15 +9,18 @@ use memwal_ingest::{Engine, Sources};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 
-use crate::Failure;
+use crate::cluster::Member;
 use crate::config::Config;
 use crate::http::{App, connections};
+use crate::{Failure, data};
 
 /// Together these stay under the 30 seconds that Kubernetes allows by default.
+const LEAVE: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(2);
 const FINISH_REQUESTS: Duration = Duration::from_secs(10);
 const FINISH_TABLES: Duration = Duration::from_secs(15);
 
@@ -34,9 +37,24 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     let listener = TcpListener::bind(&config.listen).await;
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
-    let engine = Arc::new(Engine::new(&config.data, config.options)?);
+    let member = match &config.cluster {
+        Some(settings) => Some(Arc::new(
+            Member::new(settings, config.options.role, listener.local_addr()?).await?,
+        )),
+        None => None,
+    };
+    let storage = tokio::select! {
+    storage = data::for_writing(&config.data, config.options.cache_bytes()) => storage?,
+    _ = terminate.recv() => return Ok(()),
+    _ = interrupt.recv() => return Ok(()),
+    };
+    let mut engine = Engine::on(storage, config.options)?;
+    if let Some(member) = &member {
+        engine = engine.in_cluster(member.clone());
+    }
+    let engine = Arc::new(engine);
     let sources = Sources::new(engine.clone(), config.sources)?;
-    let app = Arc::new(App::new(engine, sources, config.query_time)?);
+    let app = Arc::new(App::new(engine, sources, member, config.query_time)?);
     tracing::info!("listening on http://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();
@@ -51,6 +69,13 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         _ = interrupt.recv() => Ok(()),
     };
 
+    app.set_ready(false);
+    if let Some(member) = &app.member
+        && matches!(timeout(LEAVE, member.leases.leave()).await, Ok(Ok(())))
+    {
+        // Until the other nodes and the load balancer have noticed, requests still come here.
+        sleep(LINGER).await;
+    }
     closing.cancel();
     let requests = async {
         drop(server.await);
@@ -75,9 +100,12 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
 
 /// Returns only on failure, or once the sources have caught up if that is all that was asked.
 async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
+    if let Some(member) = &app.member {
+        member.leases.join().await?;
+    }
     app.engine.start().await?;
     app.sources.start();
-    app.set_ready();
+    app.set_ready(true);
     tracing::info!("ready");
     tokio::select! {
         failure = app.engine.tend() => Ok(failure?),
@@ -87,8 +115,8 @@ async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
 
 async fn catch_up(app: &App) -> Result<(), Failure> {
     app.sources.caught_up().await?;
-    for (name, table) in app.engine.tables() {
-        let synced = async { Ok::<_, memwal_ingest::Error>(table?.sync().await?) }.await;
+    for (name, _) in app.engine.tables() {
+        let synced = app.engine.sync(&name).await;
         synced.map_err(|error| format!("table `{name}`: {error}"))?;
     }
     Ok(())

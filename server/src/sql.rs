@@ -42,7 +42,7 @@ pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
 
 async fn from_storage(runner: &Runner, data: &Path, sql: String) -> Result<Rows, Failure> {
     let read = runner.sql(
-        Arc::new(StorageCatalog(crate::existing_storage(data)?)),
+        Arc::new(StorageCatalog(crate::data::existing(data).await?)),
         sql,
         At::Now,
     );

@@ -24,16 +24,16 @@ use crate::own_files::new_transaction_id;
 use crate::{Base, Error, Result, Table};
 
 impl Table {
-    /// Like [`Self::commit`], for a change that only the table's owner may make.
+    /// Like [`Self::commit`], for a change that may rest on owning every shard.
     pub(crate) async fn commit_as_owner(
         &self,
         planned_on: &Base,
         operation: Operation,
     ) -> Result<Arc<Base>> {
-        if !self.first_shard()?.is_claimed() {
+        if self.claimed_shards().count() < self.shards().len() {
             return self.commit(planned_on, operation).await;
         }
-        self.check_owner().await?;
+        self.check_claims().await?;
         let outcome = self.commit(planned_on, operation).await;
         if outcome
             .as_ref()
@@ -43,7 +43,7 @@ impl Table {
         }
         let committed = outcome?;
         // Had we been paused and replaced, the commit could lie in a slot that was emptied long ago.
-        self.check_owner().await.map(|()| committed)
+        self.check_claims().await.map(|()| committed)
     }
 
     /// Takes the next version with a commit that changes nothing. No commit that was planned
@@ -66,10 +66,10 @@ impl Table {
         Ok(())
     }
 
-    /// Says that the shards were just claimed. A former owner may be about to commit a backfill or
+    /// Says that shards were just claimed. A former owner may be about to commit a backfill or
     /// a resharding, so this makes sure that it has, or never will.
     pub async fn fence_former_owner(&self) -> Result<()> {
-        match self.first_shard()?.had_an_owner() {
+        match self.claimed_shards().any(|shard| shard.had_an_owner()) {
             true => self.outdate_plans().await,
             false => self.refresh().await.map(drop),
         }

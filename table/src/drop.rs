@@ -16,6 +16,12 @@ impl Table {
         storage.create(&marker(storage, name), Vec::new()).await?;
         finish_if_begun(storage, name).await
     }
+
+    /// The part of [`Self::delete`] that other processes notice. It leaves the base table's files.
+    pub async fn begin_delete(storage: &Storage, name: &TableName) -> Result<()> {
+        storage.create(&marker(storage, name), Vec::new()).await?;
+        retire_shards(storage, &storage.table_dir(name)).await
+    }
 }
 
 pub(crate) async fn is_begun(storage: &Storage, name: &TableName) -> Result<bool> {
@@ -27,11 +33,7 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
         return Ok(());
     }
     let dir = storage.table_dir(name);
-    stream::iter(shards_on_disk(storage, &dir).await?)
-        .map(|id| Shard::retire(storage, &dir, id))
-        .buffer_unordered(SHARDS_AT_ONCE)
-        .try_collect::<()>()
-        .await?;
+    retire_shards(storage, &dir).await?;
     for child in storage.list_dirs(&dir).await? {
         if child != SHARDS_DIR {
             storage.delete_dir(&dir.clone().join(child)).await?;
@@ -42,6 +44,14 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
     storage.sync_dir(&dir).await?;
     storage.delete([marker(storage, name)]).await?;
     storage.sync_dir(&dir).await
+}
+
+async fn retire_shards(storage: &Storage, dir: &Path) -> Result<()> {
+    stream::iter(shards_on_disk(storage, dir).await?)
+        .map(|id| Shard::retire(storage, dir, id))
+        .buffer_unordered(SHARDS_AT_ONCE)
+        .try_collect()
+        .await
 }
 
 fn marker(storage: &Storage, name: &TableName) -> Path {

@@ -26,7 +26,7 @@ pub enum Error {
     #[error("the server is shutting down")]
     Closed,
     /// This handle on the table is out of date. Ask for the table again.
-    #[error("its number of shards has just changed; try again")]
+    #[error("its shards have just changed or moved; try again")]
     Resharded,
     /// Going on would lose or corrupt rows. Stop until an operator has looked.
     #[error("{0}")]

@@ -27,6 +27,7 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
+use crate::sweeps::Sweeps;
 use crate::{Base, Error, Layout, Result, Table, TableFile};
 
 #[derive(Debug)]
@@ -49,6 +50,7 @@ impl Job {
         let gate = Arc::new(Gate {
             table: Arc::downgrade(table),
             began_on: base.layout().clone(),
+            sweeps: table.sweeps().await?,
             turn: Mutex::default(),
             commits: Mutex::default(),
         });
@@ -80,7 +82,7 @@ impl Job {
 
     /// Like [`Table::commit`], for an operation that adds this job's files.
     pub async fn commit(&self, planned_on: &Base, operation: Operation) -> Result<()> {
-        self.table.check_owner().await?;
+        self.gate.check(&self.table).await?;
         let committed =
             crate::commit::commit_successor(planned_on.dataset().clone(), operation).await;
         match &committed {
@@ -109,6 +111,9 @@ impl Job {
             self.table.suspect_leftovers();
         }
         self.table.check_running()?;
+        if outcome.is_err() {
+            self.table.check_unswept(self.gate.sweeps).await?;
+        }
         self.table.refresh().await.and(outcome)
     }
 }
@@ -123,6 +128,7 @@ impl Drop for Job {
 struct Gate {
     table: Weak<Table>,
     began_on: Arc<Layout>,
+    sweeps: Sweeps,
     /// Kept after a lost attempt, so that steady merges cannot win the next one too.
     turn: Mutex<Option<OwnedMutexGuard<()>>>,
     commits: Mutex<Commits>,
@@ -135,6 +141,13 @@ struct Commits {
 }
 
 impl Gate {
+    /// Whether the job may commit on a version that it has chosen.
+    async fn check(&self, table: &Table) -> Result<()> {
+        table.check_owner().await?;
+        table.check_unswept(self.sweeps).await?;
+        table.check_running()
+    }
+
     /// Records a commit with its files, or one that may or may not have landed.
     fn note(&self, files: Option<HashSet<TableFile>>) {
         let mut commits = self.commits.lock();
@@ -166,7 +179,7 @@ impl CommitHandler for Gate {
             Some(turn) => turn,
             None => table.turn().await,
         };
-        table.check_owner().await.map_err(refused)?;
+        self.check(&table).await.map_err(refused)?;
         if table.base().layout().has_wider_column_than(&self.began_on) {
             // An index of the old type could never be joined with one of the new.
             return Err(refused(Error::Conflict(

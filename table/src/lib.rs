@@ -11,6 +11,7 @@
 
 mod alter;
 mod base;
+mod bulletin;
 mod check;
 mod columns;
 mod commit;
@@ -35,13 +36,16 @@ mod restore;
 mod rewrite;
 mod rows;
 mod schema;
+mod shape;
 mod shard;
 mod storage;
+mod sweeps;
 mod table;
 mod tenure;
 mod widen;
 
 pub use base::Base;
+pub use bulletin::Bulletin;
 pub use check::Fault;
 pub use columns::{scan_columns, take_columns};
 pub use data_file::{
@@ -61,6 +65,7 @@ pub use register::Register;
 pub use repair::SET_ASIDE_DIR;
 pub use rows::AddressedRows;
 pub use schema::{columns_for_key, extended, storable};
+pub use shape::Shape;
 pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
 pub use storage::{Medium, Storage};
 pub use table::Table;

@@ -33,6 +33,10 @@ impl Register {
         Ok(self.versions().await?.into_iter().max().unwrap_or(0))
     }
 
+    pub(crate) async fn has_version(&self, version: u64) -> Result<bool> {
+        Ok(self.storage.read(&self.path(version)).await?.is_some())
+    }
+
     /// The latest version, which is durable, and its value. Version 0 has none.
     pub async fn read(&self) -> Result<(u64, Option<Bytes>)> {
         loop {

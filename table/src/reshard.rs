@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use lance::Dataset;
+use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
 use lance_table::system_index::mem_wal::{
@@ -56,7 +57,7 @@ impl Table {
         }
         for _ in 0..MAX_ATTEMPTS {
             let base = self.refresh().await?;
-            self.check_owner().await?;
+            self.check_claims().await?;
             let operation =
                 settings_update(&base.settings().resharded(shards, era)?, HashMap::new())?;
             match commit_successor(base.dataset().clone(), operation).await {
@@ -65,6 +66,13 @@ impl Table {
             }
         }
         Err(Error::CommitLost)
+    }
+
+    /// Whether a resharding has made its switch, and the MemWAL index is not up to date yet.
+    pub async fn is_half_resharded(&self) -> Result<bool> {
+        let base = self.base();
+        let details = base.dataset().mem_wal_index_details().await?;
+        Ok(details.is_some_and(|details| is_behind(&details, base.settings())))
     }
 
     /// What the last [`Self::reshard`] was given.
@@ -84,13 +92,17 @@ fn inheritance_id(era: Uuid) -> Uuid {
     Uuid::new_v5(&era, b"inheritance")
 }
 
+fn is_behind(details: &MemWalIndexDetails, settings: &Settings) -> bool {
+    settings.era.is_some() && details.num_shards != settings.shards
+}
+
 /// Other readers find a key's shard by the specification in the MemWAL index.
 pub(crate) async fn finish_resharding(
     dataset: Dataset,
     details: MemWalIndexDetails,
     settings: &Settings,
 ) -> Result<Dataset> {
-    if settings.era.is_none() || details.num_shards == settings.shards {
+    if !is_behind(&details, settings) {
         return Ok(dataset);
     }
     let details = MemWalIndexDetails {

@@ -82,7 +82,7 @@ impl Table {
         fields[position] = wider.clone().into();
         let schema = lance_schema(&base, &Schema::new(fields))?;
 
-        let mut fragments = Vec::new();
+        let (sweeps, mut fragments) = (self.sweeps().await?, Vec::new());
         for fragment in base.dataset().get_fragments() {
             fragments.push(
                 self.rewrite(&fragment, &old, &new, |_, rows| conform(&rows, &new))
@@ -109,6 +109,7 @@ impl Table {
             if base.version() != version + 1 {
                 return Err(Error::CommitLost);
             }
+            self.check_unswept(sweeps).await?;
         }
         self.commit_as_owner(
             &base,

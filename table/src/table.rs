@@ -46,10 +46,23 @@ impl Table {
 
     /// Like [`Self::open`], but writes nothing, so a creation or a drop that is under way gives `None`.
     pub async fn peek(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
+        Self::load_unless_dropped(storage, name, false).await
+    }
+
+    /// Like [`Self::open`], but leaves a drop to the process that began it.
+    pub async fn open_beside_others(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
+        Self::load_unless_dropped(storage, name, true).await
+    }
+
+    async fn load_unless_dropped(
+        storage: &Storage,
+        name: &TableName,
+        may_write: bool,
+    ) -> Result<Option<Self>> {
         if drop::is_begun(storage, name).await? {
             return Ok(None);
         }
-        Self::load(storage, name, false).await
+        Self::load(storage, name, may_write).await
     }
 
     fn load<'a>(
@@ -142,9 +155,36 @@ impl Table {
         Ok(latest.is_some_and(|latest| latest.schema() == self.base().dataset().schema()))
     }
 
-    /// Succeeds if this process still holds the claim on the first shard, and so on the table.
+    /// Fails if this handle has claimed shards, and another process has taken the first of them. A
+    /// server that takes a whole table takes that one too.
     pub async fn check_owner(&self) -> Result<()> {
-        self.stop_if_fatal(self.first_shard()?.check_claim().await)
+        match self.claimed_shards().next() {
+            Some(shard) => self.stop_if_fatal(shard.check_claim().await),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads these shards' manifests anew. The table stops if it was dropped, or has lost one of them.
+    pub async fn refresh_shards(&self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
+        let checks: Vec<_> = indices
+            .into_iter()
+            .map(|index| self.shards[index].check_claim())
+            .collect();
+        self.stop_if_fatal(
+            stream::iter(checks)
+                .buffer_unordered(SHARDS_AT_ONCE)
+                .try_collect()
+                .await,
+        )
+    }
+
+    /// Like [`Self::check_owner`], for every shard.
+    pub(crate) async fn check_claims(&self) -> Result<()> {
+        self.refresh_shards(0..self.shards.len()).await
+    }
+
+    pub(crate) fn claimed_shards(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.shards.iter().filter(|shard| shard.is_claimed())
     }
 
     pub(crate) fn first_shard(&self) -> Result<&Arc<Shard>> {

@@ -19,6 +19,7 @@ pub struct Tenure {
     started: SystemTime,
     /// The version of the register that names us, or 0 if a later server was there first.
     held: OnceCell<u64>,
+    is_in_bucket: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -32,6 +33,7 @@ impl Tenure {
             register: Register::in_dir(storage, storage.root().clone().join(DIR)),
             started: SystemTime::now(),
             held: OnceCell::new(),
+            is_in_bucket: storage.is_bucket(),
         }
     }
 
@@ -41,10 +43,25 @@ impl Tenure {
         let held = *self.held.get_or_try_init(|| self.take()).await?;
         match held > 0 && self.register.version().await? <= held {
             true => Ok(()),
-            false => Err(Error::Fenced(
-                "another server took the data directory over".into(),
-            )),
+            false => Err(Self::lost()),
         }
+    }
+
+    /// Like [`Self::check`], but cheaper in a bucket, where it misses two takeovers in a row.
+    pub async fn glance(&self) -> Result<()> {
+        match self.held.get() {
+            Some(held @ 1..)
+                if self.is_in_bucket && !self.register.has_version(held + 1).await? =>
+            {
+                Ok(())
+            }
+            _ => self.check().await,
+        }
+    }
+
+    /// What a server that was replaced answers.
+    pub fn lost() -> Error {
+        Error::Fenced("another server took the data directory over".into())
     }
 
     async fn take(&self) -> Result<u64> {

@@ -93,7 +93,8 @@ impl Log {
         Error::Damaged { path, problem }
     }
 
-    pub(crate) async fn try_read(&self, position: Position) -> Result<Option<Entry>> {
+    /// `None` if the slot is not filled yet, or was trimmed.
+    pub async fn try_read(&self, position: Position) -> Result<Option<Entry>> {
         let bytes = self.get(position).await?;
         bytes.map(|bytes| self.decode(position, &bytes)).transpose()
     }

@@ -1,10 +1,8 @@
 //! Gives every shard of a table its rows from a batch, with the offsets that the batch covers.
 
-use std::sync::Arc;
-
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
-use futures::future::join_all;
+
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 use xxhash_rust::xxh3::xxh3_64;
@@ -12,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::barrier::Entered;
 use crate::inheritance::Era;
 use crate::marks::{RowSource, Span};
-use crate::router::{Part, not_had, settled};
+use crate::router::{Part, not_had};
 use crate::writer::Origin;
 use crate::{Engine, Reservation, Result, compute};
 
@@ -22,7 +20,7 @@ impl Engine {
     pub(super) async fn deliver(
         &self,
         table: &Entered,
-        spans: Arc<[Span]>,
+        spans: &[Span],
         rows: &RecordBatch,
         sources: &[RowSource],
     ) -> Result<()> {
@@ -30,9 +28,9 @@ impl Engine {
         let parts = compute(batch_bytes(rows), || {
             let (mut rows, mut sources) = (rows.clone(), sources.to_vec());
             for era in &table.shared.inheritance.eras {
-                leave_out_applied(era, &base, &spans, &mut rows, &mut sources)?;
+                leave_out_applied(era, &base, spans, &mut rows, &mut sources)?;
             }
-            split(&base, &spans, rows, sources)
+            split(&base, spans, rows, sources)
         })?;
         self.admit(table, parts.iter().map(|(part, _)| part))
             .await?;
@@ -44,13 +42,11 @@ impl Engine {
         )
         .await?;
 
-        let send = |(part, sources): (Part, _)| {
-            let writer = table.writer(part.shard);
-            writer.write(part.into_write(Origin::Records(spans.clone(), sources), &mut memory))
-        };
-        let answers: Vec<_> = parts.into_iter().map(send).collect();
-        for answer in join_all(answers).await {
-            let applied = settled(answer?)?;
+        let with_origin = |(part, sources)| (part, Origin::Records(spans.to_vec(), sources));
+        for applied in self
+            .log_parts(table, parts.into_iter().map(with_origin).collect(), memory)
+            .await?
+        {
             metrics::counter!("memwal_stale_rows_total", "table" => table.name().to_string())
                 .increment(applied.stale as u64);
             if applied.had_nothing_to_keep > 0 {

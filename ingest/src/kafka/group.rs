@@ -77,8 +77,12 @@ impl Member {
         event: RDKafkaRespErr,
         partitions: &TopicPartitionList,
     ) -> KafkaResult<()> {
-        let partitions =
-            self.with_offsets(partitions, |lane| self.next_offsets[lane].load(Relaxed))?;
+        let partitions = self.with_offsets(partitions, |lane| {
+            // What another node has applied need not be fetched again.
+            self.next_offsets[lane]
+                .load(Relaxed)
+                .max(self.lanes[lane].passed())
+        })?;
         let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         match (is_assigned, consumer.rebalance_protocol()) {
             (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),

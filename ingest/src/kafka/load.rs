@@ -69,7 +69,9 @@ impl Loader {
     }
 
     pub(super) fn applied(&self, lane: usize) -> i64 {
-        self.cursors.lock()[lane].applied
+        self.cursors.lock()[lane]
+            .applied
+            .max(self.lanes[lane].passed())
     }
 
     /// Tries again after every failure that may pass, until the session ends.
@@ -208,7 +210,7 @@ impl Loader {
                 .await?;
             context
                 .engine
-                .deliver(&table, spans, &letters, &sources)
+                .deliver(&table, &spans, &letters, &sources)
                 .await?;
         }
         if let Some((table, rows)) = &converted.rows {
@@ -218,7 +220,10 @@ impl Loader {
                 .iter()
                 .map(|index| source_of(*index))
                 .collect();
-            context.engine.deliver(table, spans, rows, &sources).await?;
+            context
+                .engine
+                .deliver(table, &spans, rows, &sources)
+                .await?;
         } else {
             for &(lane, end) in &ends.0 {
                 context.advance_start(&self.lanes[lane], end).await?;
@@ -235,7 +240,7 @@ impl Loader {
             };
             context
                 .state
-                .send_modify(|state| state.set_offset(&self.lanes[lane], end));
+                .send_modify(|state| state.raise_offset(&self.lanes[lane], end));
         }
         let labels = [("source", context.settings.name.clone())];
         metrics::counter!("memwal_source_records_total", &labels).increment(converted.taken as u64);
@@ -244,7 +249,7 @@ impl Loader {
         Ok(())
     }
 
-    fn spans(&self, ends: &Ends, from: impl Fn(usize) -> i64) -> Arc<[Span]> {
+    fn spans(&self, ends: &Ends, from: impl Fn(usize) -> i64) -> Vec<Span> {
         let span = |&(lane, end): &(usize, i64)| Span {
             partition: self.lanes[lane].stored_as.clone(),
             start: self.lanes[lane].start,

@@ -160,6 +160,11 @@ impl Source {
         self.ask(Command::Reset(reset)).await
     }
 
+    /// Does what [`Self::reset`] does, once another node has stored the new positions.
+    pub async fn replan(&self) -> Result<()> {
+        self.ask(Command::Replan).await
+    }
+
     /// Tries the source's dead letters again, and removes those that now go in.
     pub async fn replay(&self) -> Result<Replayed> {
         replay::run(&self.context).await

@@ -2,6 +2,8 @@
 //! brokers still hold.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use memwal_table::{Error as TableError, TableName};
 use serde::Deserialize;
@@ -11,7 +13,7 @@ use super::cluster::{Offsets, Place};
 use super::config::OnLostOffsets;
 use super::starts::Starts;
 use super::topic_ids::Topic;
-use crate::marks::{Mark, Partition};
+use crate::marks::{self, Mark, Marks, Partition};
 use crate::{Error, Result};
 
 const ADVICE: &str =
@@ -27,6 +29,8 @@ pub(super) struct Lane {
     pub(super) start: Mark,
     /// The first offset that the table may lack.
     pub(super) resume: i64,
+    /// How far all shards are known to have come since, by the work of any node.
+    passed: Arc<AtomicI64>,
 }
 
 /// Moves a source: all its partitions, or those named. Give `to` or `offset`.
@@ -48,6 +52,10 @@ struct Bounds {
 }
 
 impl Lane {
+    pub(super) fn passed(&self) -> i64 {
+        self.passed.load(Relaxed)
+    }
+
     pub(super) fn number(&self) -> i32 {
         self.stored_as.partition
     }
@@ -70,7 +78,7 @@ impl Context {
     pub(super) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<Lane>> {
         let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
         let first_topics = self.first_topics(&all).await?;
-        let bounds = self.bounds(&all).await?;
+        let mut bounds = self.bounds(&all).await?;
         let mut lanes = Vec::new();
         for (topic, table) in topics {
             let stored = self.stored_starts(table, &topic.name).await?;
@@ -94,20 +102,18 @@ impl Context {
                 }
                 _ => self.starts_at(Place::Earliest, topic, None).await?,
             };
-            let live = self
-                .engine
-                .existing(table)
-                .await
-                .map_err(|error| error.in_table(table))?;
+            let marks = self.marks(table, true).await?;
             for partition in 0..topic.partitions {
                 let stored_as = Partition {
                     topic: self.settings.stored_name(&topic.name),
                     partition,
                 };
                 let start = starts.of(partition);
-                let mut resume = live
-                    .as_ref()
-                    .map_or(start.next, |live| live.resume_offset(&stored_as, start));
+                let mut resume = marks::lowest(&marks, &stored_as, start).next;
+                if resume > *bounds.of(topic, partition).end() {
+                    // Another node may have read on since we asked.
+                    bounds = self.bounds(&all).await?;
+                }
                 let held = bounds.of(topic, partition);
                 if let Some(loss) = loss(resume, &held).filter(|_| !is_fresh) {
                     self.accept_loss(format!(
@@ -123,11 +129,41 @@ impl Context {
                     stored_as,
                     start: starts.of(partition),
                     resume,
+                    passed: Arc::new(resume.into()),
                 });
             }
             stored.replace(&starts).await?;
         }
         Ok(lanes)
+    }
+
+    /// Finds out how far other nodes have read the lanes. Fails if one of them has been reset.
+    pub(super) async fn follow(&self, lanes: &[Lane]) -> Result<()> {
+        for of_table in lanes.chunk_by(|one, other| one.table == other.table) {
+            let marks = self.marks(&of_table[0].table, false).await?;
+            for lane in of_table {
+                let Mark { round, next } = marks::lowest(&marks, &lane.stored_as, lane.start);
+                if round != lane.start.round {
+                    return Err(Error::OutOfStep);
+                }
+                if lane.passed.fetch_max(next, Relaxed) < next {
+                    self.state
+                        .send_modify(|state| state.raise_offset(lane, next));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Those of each shard. A table that does not exist has none.
+    async fn marks(&self, table: &TableName, must_confirm: bool) -> Result<Vec<Marks>> {
+        let marks = async {
+            match self.engine.existing(table).await? {
+                Some(live) => self.engine.marks(&live, must_confirm).await,
+                None => Ok(Vec::new()),
+            }
+        };
+        marks.await.map_err(|error| error.in_table(table))
     }
 
     /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.

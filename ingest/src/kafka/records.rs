@@ -3,7 +3,7 @@
 use arrow::array::RecordBatch;
 use memwal_table::TableName;
 
-use crate::marks::{Mark, Partition, RowSource, Span};
+use crate::marks::{self, Mark, Partition, RowSource, Span};
 use crate::{Engine, Result};
 
 const START: Mark = Mark { round: 0, next: 0 };
@@ -16,7 +16,8 @@ impl Engine {
             topic: topic.into(),
             partition,
         };
-        Ok(self.table(table).await?.resume_offset(&partition, START))
+        let marks = self.marks(&*self.table(table).await?, true).await?;
+        Ok(marks::lowest(&marks, &partition, START).next)
     }
 
     /// Upserts rows of the table's columns as the records from `first_offset` on, and returns once
@@ -45,6 +46,6 @@ impl Engine {
         }];
         let table = self.enter(self.table(table).await?).await?;
         let rows = table.table().base().layout().to_stored(rows)?;
-        self.deliver(&table, spans.into(), &rows, &sources).await
+        self.deliver(&table, &spans, &rows, &sources).await
     }
 }

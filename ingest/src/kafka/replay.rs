@@ -5,7 +5,7 @@
 
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
-use futures::future::try_join_all;
+
 use memwal_table::{AddressedRows, Error as TableError, TableName};
 use roaring::RoaringBitmap;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use super::message::Message;
 use super::{Context, dead_letters};
 use crate::barrier::Entered;
 use crate::receipts::Receipt;
-use crate::router::{self, Part};
+
 use crate::writer::Origin;
 use crate::{Error, LiveTable, Reservation, Result, now_ms};
 
@@ -55,7 +55,7 @@ async fn replay_table(
     letters: &LiveTable,
     total: &mut Replayed,
 ) -> Result<()> {
-    letters.sync().await?;
+    context.engine.sync(letters.name()).await?;
     let remaining_before = total.remaining;
     for _ in 0..MAX_SCANS {
         total.remaining = remaining_before;
@@ -151,16 +151,11 @@ async fn write_each<'a>(
             writes.iter().map(|(part, _)| part.memory_bytes()).sum(),
         )
         .await?;
-    let send = |(part, origin): (Part, Origin)| {
-        table
-            .writer(part.shard)
-            .write(part.into_write(origin, &mut memory))
-    };
-    let answers: Vec<_> = writes.into_iter().map(send).collect();
-    try_join_all(answers)
-        .await?
-        .into_iter()
-        .try_for_each(|outcome| router::settled(outcome).map(drop))
+    context
+        .engine
+        .log_parts(table, writes, memory)
+        .await
+        .map(drop)
 }
 
 /// The contents count too, because a topic that is created again reuses its offsets.

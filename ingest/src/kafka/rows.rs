@@ -65,9 +65,12 @@ impl<'a> Builder<'a> {
             return Ok(());
         }
         let keys = conform(&keys.finish()?, self.base.layout().key())?;
-        let found = self
-            .table
-            .reader()
+        let reader = self.table.reader();
+        reader
+            .catch_up(Some(&keys))
+            .await
+            .map_err(memwal_table::Error::from)?;
+        let found = reader
             .find(&keys)
             .await
             .map_err(memwal_table::Error::from)?;

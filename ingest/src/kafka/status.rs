@@ -141,11 +141,19 @@ impl State {
         }
     }
 
-    pub(super) fn set_offset(&mut self, lane: &Lane, offset: i64) {
-        if let Some(progress) = self
-            .partitions
+    pub(super) fn raise_offset(&mut self, lane: &Lane, offset: i64) {
+        if let Some(progress) = self.progress(lane) {
+            progress.offset = progress.offset.max(Some(offset));
+        }
+    }
+
+    fn progress(&mut self, lane: &Lane) -> Option<&mut Progress> {
+        self.partitions
             .get_mut(&(lane.topic.name.clone(), lane.number()))
-        {
+    }
+
+    pub(super) fn set_offset(&mut self, lane: &Lane, offset: i64) {
+        if let Some(progress) = self.progress(lane) {
             progress.offset = Some(offset);
         }
     }

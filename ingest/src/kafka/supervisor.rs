@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use memwal_table::TableName;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::cluster::Place;
@@ -26,6 +26,8 @@ pub(super) enum Command {
     Pause,
     Resume,
     Reset(Reset),
+    /// Another node has reset the source.
+    Replan,
 }
 
 type Topics = Vec<(Topic, TableName)>;
@@ -34,8 +36,15 @@ type Inbox = mpsc::Receiver<(Command, oneshot::Sender<Result<()>>)>;
 pub(super) struct Supervisor {
     context: Arc<Context>,
     inbox: Inbox,
-    /// The running consumer, and the topics that it was planned for.
-    session: Option<(Session, Topics)>,
+    /// The running consumer, and what it was planned for.
+    session: Option<(Session, Plan)>,
+}
+
+struct Plan {
+    topics: Topics,
+    lanes: Arc<[Lane]>,
+    /// A node that has had to join again may have missed a reset.
+    node_id: Option<String>,
 }
 
 impl Supervisor {
@@ -72,18 +81,36 @@ impl Supervisor {
             self.end_session().await;
         }
         let topics = self.survey().await?;
-        if self
-            .session
-            .as_ref()
-            .is_some_and(|(_, planned)| planned == &topics)
+        let node_id = self
+            .context
+            .engine
+            .roster()
+            .map(|roster| roster.own_id.clone());
+        if let Some((_, plan)) = &self.session
+            && plan.topics == topics
+            && plan.node_id == node_id
         {
-            return Ok(());
+            let is_reset = node_id.is_some()
+                && matches!(
+                    timeout(SURVEY_INTERVAL, self.context.follow(&plan.lanes)).await,
+                    Ok(Err(Error::OutOfStep))
+                );
+            if !is_reset {
+                return Ok(());
+            }
         }
         self.end_session().await;
         if self.context.state.borrow().mode == Mode::Running {
             let (group, lanes) = self.plan(&topics).await?;
-            let session = Session::start(self.context.clone(), group, lanes.into());
-            self.session = Some((session, topics));
+            let plan = Plan {
+                topics,
+                lanes: lanes.into(),
+                node_id,
+            };
+            self.session = Some((
+                Session::start(self.context.clone(), group, plan.lanes.clone()),
+                plan,
+            ));
         }
         Ok(())
     }
@@ -139,10 +166,12 @@ impl Supervisor {
                 self.end_session().await;
                 Mode::Paused
             }
-            Command::Reset(reset) => {
+            Command::Reset(_) | Command::Replan => {
                 self.end_session().await;
                 let topics = self.survey().await?;
-                self.context.reset(&topics, &reset).await?;
+                if let Command::Reset(reset) = &command {
+                    self.context.reset(&topics, reset).await?;
+                }
                 // This only refreshes the status. If another partition cannot go on, that shows next.
                 drop(self.plan(&topics).await);
                 let is_paused = self.context.state.borrow().mode == Mode::Paused;

@@ -8,10 +8,11 @@ use memwal_memtable::MemTables;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Position;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::Reservation;
-use crate::marks::{Mark, Marks, Partition, RowSource, Span};
+use crate::marks::{Marks, RowSource, Span};
 use crate::receipts::Receipt;
 
 const MAX_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
@@ -26,17 +27,17 @@ pub(crate) struct Write {
 }
 
 /// Where rows come from, which decides how a repeat is recognised.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) enum Origin {
     /// A request with no idempotency key. A repeat is a new write.
     Anonymous,
     Request(Receipt),
     /// Kafka records, with the source of each row of the write's one batch.
-    Records(Arc<[Span]>, Vec<RowSource>),
+    Records(Vec<Span>, Vec<RowSource>),
 }
 
 /// A writer's answer, given only once whatever it rests on is durable.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) enum Outcome {
     /// The rows are in the log, now or from before.
     Durable(Applied),
@@ -47,7 +48,7 @@ pub(crate) enum Outcome {
     OutOfStep,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Applied {
     /// What the other shards must be given.
     pub(crate) origin: Origin,
@@ -121,10 +122,6 @@ impl ShardWriter {
             flushed.borrow().error.clone().map_or(Ok(()), Err)?;
         }
         Ok(())
-    }
-
-    pub(crate) fn mark(&self, partition: &Partition, start: Mark) -> Mark {
-        self.marks.lock().get(partition, start)
     }
 
     pub(crate) fn marks(&self) -> Marks {

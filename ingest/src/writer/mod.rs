@@ -1,8 +1,8 @@
 //! A shard's writer: the one task that appends to its log and fills its MemTable.
 //!
 //! Group commit has no timer. An idle writer logs a write at once, and whatever arrives meanwhile
-//! forms the next entry. Nothing is acknowledged, and nothing enters the MemTable, until its entry
-//! is durable.
+//! forms the next entry, unless `write_interval` holds that back. Nothing is acknowledged, and
+//! nothing enters the MemTable, until its entry is durable.
 
 mod buffer;
 mod flush;
@@ -51,6 +51,7 @@ pub(crate) struct Shared {
     pub(crate) inheritance: Inheritance,
     pub(crate) reader: Arc<TableReader>,
     pub(crate) memtable_bytes: usize,
+    pub(crate) write_interval: Duration,
     /// The most that one group's partial rows may take once they are whole.
     pub(crate) completed_bytes: usize,
     pub(crate) tasks: TaskTracker,
@@ -75,6 +76,8 @@ struct Writer {
     in_doubt: Option<Logged>,
     retry_at: Instant,
     backoff: Backoff,
+    /// When the next group may form.
+    next_group_at: Instant,
 }
 
 impl Writer {
@@ -85,6 +88,7 @@ impl Writer {
             buffer,
             in_doubt: None,
             retry_at: Instant::now(),
+            next_group_at: Instant::now(),
             backoff: Backoff::up_to(MAX_RETRY_WAIT),
         }
     }
@@ -118,6 +122,10 @@ impl Writer {
     }
 
     async fn handle(&mut self, first: Command, commands: &mut mpsc::UnboundedReceiver<Command>) {
+        if !self.shared.write_interval.is_zero() {
+            sleep_until(self.next_group_at).await;
+            self.next_group_at = Instant::now() + self.shared.write_interval;
+        }
         let mut writes = Vec::new();
         let mut bytes = 0;
         let mut next = Some(first);

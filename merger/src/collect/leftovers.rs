@@ -1,8 +1,8 @@
 //! Files of ours that no version names: those of work that crashed, or whose commit was in doubt.
 //!
-//! Their process may only be paused. But a merge commits only as the successor of the version that
-//! it had before it wrote a file, and a job only while its process owns the table. So once we own
-//! the table and have made a commit of our own, none of the files listed before can ever land.
+//! Their process may be alive, or only paused. But a merge commits only as the successor of the version
+//! that it had before it wrote a file, and a job only if no sweep has begun since it did. So once
+//! ours has begun, none of the files listed before can ever land.
 
 use std::collections::HashSet;
 
@@ -24,7 +24,7 @@ pub(crate) async fn run(table: &Table) -> Result<()> {
     suspects.extend(claimed.iter().cloned());
     let checked = acquit(table, &mut suspects, 0).await?;
     if !suspects.is_empty() {
-        table.outdate_plans().await?;
+        table.begin_sweep().await?;
         acquit(table, &mut suspects, checked).await?;
     }
     table.settle_files(suspects.iter(), &claimed).await

@@ -14,7 +14,6 @@ use memwal_table::{
     Base, Error, FragmentWriter, Result, Table, deleted_rows, new_data_file_name, scan_columns,
     with_deletions,
 };
-use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
@@ -75,6 +74,8 @@ impl<'a> Attempt<'a> {
             self.add_rows(changes, replacements)
         );
         let (updated_fragments, removed_fragment_ids) = masked?;
+        // It may have stopped because another process is dropping it.
+        self.table.check_running()?;
         let fields = self.base.dataset().schema().field_ids();
         Ok(Operation::Update {
             removed_fragment_ids,
@@ -191,11 +192,7 @@ impl<'a> Attempt<'a> {
     ) -> Result<Fragment> {
         let target;
         (file.path, target) = self.new_data_file();
-        self.table
-            .storage()
-            .store()
-            .copy_if_not_exists(&source, &target)
-            .await?;
+        self.table.storage().link(&source, &target).await?;
         if let Some(keys) = &change.generation.keys {
             self.adopted_keys
                 .lock()

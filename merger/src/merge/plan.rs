@@ -13,6 +13,8 @@ use roaring::RoaringBitmap;
 const MAX_ROWS: u64 = 1 << 20;
 /// Below this size a rewrite is cheap, and saves the base table a fragment.
 const MIN_ADOPTED_BYTES: u64 = 256 << 10;
+/// S3 copies no more in one request.
+const MAX_ADOPTED_BYTES: u64 = 5_000_000_000;
 /// A link keeps its file's age, and Lance's clean-up deletes a week-old file that no version
 /// names, even one whose commit is under way.
 const MAX_ADOPTED_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -58,7 +60,9 @@ pub(super) fn ready(base: &Base, shards: &[Arc<Shard>], manifests: &[Arc<ShardMa
 
 /// Whether a generation's data file is worth having in the base table as it is.
 pub(super) fn should_adopt(file_bytes: u64, rows: u64, live_rows: u64, age: Duration) -> bool {
-    file_bytes >= MIN_ADOPTED_BYTES && live_rows * 2 >= rows && age < MAX_ADOPTED_AGE
+    (MIN_ADOPTED_BYTES..=MAX_ADOPTED_BYTES).contains(&file_bytes)
+        && live_rows * 2 >= rows
+        && age < MAX_ADOPTED_AGE
 }
 
 /// One generation's part in a merge.

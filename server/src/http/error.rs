@@ -35,6 +35,7 @@ impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
         let code = match status.as_u16() {
             400 => "bad_request",
+            401 => "unauthorized",
             404 => "not_found",
             405 => "method_not_allowed",
             408 => "timeout",
@@ -127,7 +128,7 @@ impl From<QueryError> for ApiError {
             QueryError::Expired(_) => StatusCode::GONE,
             QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,
             QueryError::OutOfMemory => StatusCode::PAYLOAD_TOO_LARGE,
-            QueryError::Busy => StatusCode::TOO_MANY_REQUESTS,
+            QueryError::Busy | QueryError::TailsTooLarge => StatusCode::TOO_MANY_REQUESTS,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

@@ -6,6 +6,7 @@ mod content;
 mod error;
 mod extract;
 mod monitoring;
+mod nodes;
 mod reads;
 mod rows;
 mod sources;
@@ -20,13 +21,15 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, patch, post};
+use axum::routing::{delete, get, patch, post, put};
 use memwal_ingest::{Engine, Sources};
 use memwal_query::Runner;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
 use crate::Failure;
+use crate::cluster::Member;
+use crate::cluster::peers::{CALL_ROUTE, SOURCE_ROUTE};
 use crate::readers::Readers;
 use error::ApiError;
 
@@ -34,6 +37,7 @@ use error::ApiError;
 pub(crate) struct App {
     pub(crate) engine: Arc<Engine>,
     pub(crate) sources: Sources,
+    pub(crate) member: Option<Arc<Member>>,
     readers: Arc<Readers>,
     runner: Runner,
     metrics: PrometheusHandle,
@@ -47,6 +51,7 @@ impl App {
     pub(crate) fn new(
         engine: Arc<Engine>,
         sources: Sources,
+        member: Option<Arc<Member>>,
         query_time: Duration,
     ) -> Result<Self, Failure> {
         Ok(Self {
@@ -54,6 +59,7 @@ impl App {
             runner: Runner::new(engine.options().query_bytes(), query_time)?,
             engine,
             sources,
+            member,
             metrics: monitoring::install_recorder()?,
             requests: TaskTracker::new(),
             is_ready: AtomicBool::new(false),
@@ -61,14 +67,13 @@ impl App {
     }
 
     pub(crate) fn router(self: Arc<Self>) -> Router {
-        let api = Router::new()
+        let to_the_end = middleware::from_fn_with_state(self.clone(), run_to_the_end);
+        let status = Router::new()
+            .route("/cluster", get(nodes::list))
             .route("/tables", get(tables::list))
-            .route(
-                "/tables/{table}",
-                get(tables::describe)
-                    .put(tables::define)
-                    .delete(tables::drop),
-            )
+            .route("/tables/{table}", get(tables::describe));
+        let api = Router::new()
+            .route("/tables/{table}", put(tables::define).delete(tables::drop))
             .route("/tables/{table}/rows", post(rows::write))
             .route("/tables/{table}/rows/{*key}", delete(rows::delete))
             .route("/tables/{table}/backfill", post(rows::backfill))
@@ -84,7 +89,7 @@ impl App {
             .route("/sources/{source}/resume", post(sources::resume))
             .route("/sources/{source}/reset", post(sources::reset))
             .route("/sources/{source}/replay", post(sources::replay))
-            .route_layer(middleware::from_fn_with_state(self.clone(), run_to_the_end));
+            .route_layer(to_the_end.clone());
         // A read, in contrast, stops when its client leaves.
         let reads = Router::new()
             .route("/tables/{table}/rows/{*key}", get(reads::row))
@@ -93,8 +98,21 @@ impl App {
             .route("/tables/{table}/versions", get(reads::versions))
             .route("/tables/{table}/changes", get(reads::changes))
             .route("/sql", post(reads::sql));
+        let of_writers = api.merge(reads).route_layer(middleware::from_fn_with_state(
+            self.clone(),
+            nodes::only_on_writers,
+        ));
+        let of_nodes = Router::new()
+            .route(CALL_ROUTE, post(nodes::call))
+            .route(SOURCE_ROUTE, post(sources::obey))
+            .route_layer(to_the_end.clone())
+            .route_layer(middleware::from_fn_with_state(
+                self.clone(),
+                nodes::only_from_nodes,
+            ));
         Router::new()
-            .nest("/api/v1", api.merge(reads))
+            .nest("/api/v1", status.route_layer(to_the_end).merge(of_writers))
+            .merge(of_nodes)
             .route("/healthz", get(monitoring::health))
             .route("/readyz", get(monitoring::readiness))
             .route("/metrics", get(monitoring::metrics))
@@ -109,8 +127,8 @@ impl App {
             .with_state(self)
     }
 
-    pub(crate) fn set_ready(&self) {
-        self.is_ready.store(true, Ordering::Release);
+    pub(crate) fn set_ready(&self, is_ready: bool) {
+        self.is_ready.store(is_ready, Ordering::Release);
     }
 
     /// Waits for the requests whose clients have left.

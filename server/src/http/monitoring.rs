@@ -12,7 +12,7 @@ use metrics::{counter, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
 use super::error::{ApiError, Result};
-use super::tables::Description;
+use super::tables::status_of;
 use super::{App, Shared};
 
 const BUCKETS_SECONDS: &[f64] = &[
@@ -53,14 +53,11 @@ pub(super) async fn health() -> &'static str {
 
 pub(super) async fn readiness(State(app): Shared) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
-        true if app.engine.is_replaced() => Err(memwal_table::Error::Fenced(
-            "another server took the data directory over".into(),
-        )
-        .into()),
+        true if app.engine.is_replaced() => Err(memwal_table::Tenure::lost().into()),
         true => Ok("ready\n"),
         false => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,
-            "the tables are being recovered",
+            "the tables are being recovered, or the server is shutting down",
         )),
     }
 }
@@ -76,8 +73,11 @@ pub(super) async fn metrics(State(app): Shared) -> impl IntoResponse {
 fn read_gauges(app: &App) {
     gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
     gauge!("memwal_row_memory_bytes").set(app.engine.row_bytes() as f64);
+    if let Some(roster) = app.engine.roster() {
+        gauge!("memwal_cluster_nodes").set(roster.nodes.len() as f64);
+    }
     for (name, table) in app.engine.tables() {
-        table_gauges(name.as_str(), &Description::new(&name, &table).status);
+        table_gauges(name.as_str(), &status_of(&table));
     }
     app.sources
         .all()

@@ -11,7 +11,8 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
-use memwal_query::{At, ChangesRequest, Cost, Rows, Search, TableReader};
+use memwal_query::{At, ChangesRequest, Cost, Rows, Search};
+use memwal_table::Base;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -121,15 +122,16 @@ pub(super) async fn row(
     parts: Parts,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (reader, at) = (
-            app.readers.get(&table).await?,
+        let (base, at) = (
+            app.engine.table(&table).await?.table().base(),
             parameters::<When>(&parts)?.at()?,
         );
-        let key = segments
-            .to_object(&reader.table().base().settings().key)?
-            .to_string()
-            .into();
-        let keys = decode_keys(&app, &reader, key)?;
+        let keys = decode_keys(
+            &app,
+            &base,
+            segments.to_object(&base.settings().key)?.to_string().into(),
+        )?;
+        let reader = app.engine.reader(&table, Some(&keys)).await?;
         let as_json = async move {
             let rows = reader
                 .lookup(&keys, None, at)
@@ -169,12 +171,13 @@ pub(super) async fn lookup(
     Document(lookup): Document<Lookup>,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (reader, at) = (
-            app.readers.get(&table).await?,
+        let (base, at) = (
+            app.engine.table(&table).await?.table().base(),
             parameters::<When>(&parts)?.at()?,
         );
         let keys = Bytes::copy_from_slice(lookup.keys.get().as_bytes());
-        let keys = tokio::task::block_in_place(|| decode_keys(&app, &reader, keys))?;
+        let keys = tokio::task::block_in_place(|| decode_keys(&app, &base, keys))?;
+        let reader = app.engine.reader(&table, Some(&keys)).await?;
         accepted
             .answer(&app, Cost::Small, async move {
                 reader.lookup(&keys, lookup.columns.as_deref(), at).await
@@ -185,8 +188,8 @@ pub(super) async fn lookup(
 }
 
 /// Keys follow the same rules as the rows that they name.
-fn decode_keys(app: &App, reader: &TableReader, json: Bytes) -> Result<RecordBatch> {
-    let layout = reader.table().base().layout().clone();
+fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
+    let layout = base.layout();
     if !layout.is_keyed() {
         return Err(ApiError::bad_request("it has no key to look rows up by"));
     }
@@ -209,7 +212,7 @@ pub(super) async fn search(
 ) -> Result<Response> {
     name.on_table(async |table| {
         let (reader, at) = (
-            app.readers.get(&table).await?,
+            app.engine.reader(&table, None).await?,
             parameters::<When>(&parts)?.at()?,
         );
         accepted
@@ -247,7 +250,7 @@ pub(super) async fn sql(
 
 pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Value>> {
     name.on_table(async |table| {
-        let versions = app.readers.get(&table).await?.versions().await?;
+        let versions = app.engine.reader(&table, None).await?.versions().await?;
         let describe = |(version, committed)| json!({"version": version, "timestamp": humantime::format_rfc3339_nanos(committed).to_string()});
         Ok(Json(json!({"versions": versions.into_iter().map(describe).collect::<Vec<_>>()})))
     })
@@ -262,7 +265,7 @@ pub(super) async fn changes(
 ) -> Result<Response> {
     name.on_table(async |table| {
         let (reader, request) = (
-            app.readers.get(&table).await?,
+            app.engine.reader(&table, None).await?,
             parameters::<ChangesRequest>(&parts)?,
         );
         let (tell, told) = tokio::sync::oneshot::channel();

@@ -3,12 +3,16 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use memwal_ingest::{Replayed, Reset, Source, SourceStatus};
+use bytes::Bytes;
+use futures::future::join_all;
+use memwal_ingest::{CallFailure, Replayed, Reset, Source, SourceStatus};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::error::{ApiError, Result};
 use super::extract::{Document, Name};
 use super::{App, Shared};
+use crate::cluster::peers::SOURCE_ROUTE;
 
 pub(super) async fn list(State(app): Shared) -> Json<Value> {
     let sources: Vec<_> = app
@@ -21,13 +25,13 @@ pub(super) async fn list(State(app): Shared) -> Json<Value> {
 }
 
 pub(super) async fn pause(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
-    let source = find(&app, &name)?;
-    answer(&name, source.pause().await.map(|()| source.status()))
+    answer(&name, find(&app, &name)?.pause().await)?;
+    pass_on(&app, &name, Action::Pause).await
 }
 
 pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
-    let source = find(&app, &name)?;
-    answer(&name, source.resume().await.map(|()| source.status()))
+    answer(&name, find(&app, &name)?.resume().await)?;
+    pass_on(&app, &name, Action::Resume).await
 }
 
 pub(super) async fn reset(
@@ -35,12 +39,66 @@ pub(super) async fn reset(
     name: Name,
     Document(reset): Document<Reset>,
 ) -> Result<Json<SourceStatus>> {
+    answer(&name, find(&app, &name)?.reset(reset).await)?;
+    pass_on(&app, &name, Action::Replan).await
+}
+
+/// What the node that got a command tells the others.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Order {
+    source: String,
+    action: Action,
+}
+
+#[derive(Deserialize, Serialize)]
+enum Action {
+    Pause,
+    Resume,
+    Replan,
+}
+
+/// Returns once every other node of the cluster has obeyed too.
+async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceStatus>> {
+    if let Some((member, roster)) = app.member.as_ref().zip(app.engine.roster()) {
+        let order = Bytes::from(
+            json!(Order {
+                source: name.0.clone(),
+                action
+            })
+            .to_string(),
+        );
+        let nodes: Vec<_> = roster.other_writers().collect();
+        let calls: Vec<_> = nodes
+            .iter()
+            .map(|node| member.peers.post(node, SOURCE_ROUTE, order.clone()))
+            .collect();
+        for (node, outcome) in nodes.iter().zip(join_all(calls).await) {
+            if let Err(CallFailure::Undelivered(reason) | CallFailure::Unanswered(reason)) = outcome
+            {
+                let message = format!("node {} has not obeyed ({reason}); try again", node.address);
+                return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+                    .about("source", &name.0));
+            }
+        }
+    }
+    Ok(Json(find(app, name)?.status()))
+}
+
+pub(super) async fn obey(State(app): Shared, Document(order): Document<Order>) -> Result<()> {
+    let name = Name(order.source);
     let source = find(&app, &name)?;
-    answer(&name, source.reset(reset).await.map(|()| source.status()))
+    answer(
+        &name,
+        match order.action {
+            Action::Pause => source.pause().await,
+            Action::Resume => source.resume().await,
+            Action::Replan => source.replan().await,
+        },
+    )
 }
 
 pub(super) async fn replay(State(app): Shared, name: Name) -> Result<Json<Replayed>> {
-    answer(&name, find(&app, &name)?.replay().await)
+    answer(&name, find(&app, &name)?.replay().await).map(Json)
 }
 
 fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
@@ -53,8 +111,6 @@ fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
         .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no such source").about("source", name))
 }
 
-fn answer<T>(Name(name): &Name, outcome: memwal_ingest::Result<T>) -> Result<Json<T>> {
-    outcome
-        .map(Json)
-        .map_err(|error| ApiError::from(error).about("source", name))
+fn answer<T>(Name(name): &Name, outcome: memwal_ingest::Result<T>) -> Result<T> {
+    outcome.map_err(|error| ApiError::from(error).about("source", name))
 }

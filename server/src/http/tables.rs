@@ -5,33 +5,69 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use memwal_ingest::{ColumnChange, LiveTable, Status};
+use memwal_ingest::{ColumnChange, LiveTable, Node, Status};
 use memwal_table::{Definition, TableName};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Shared;
 use super::error::{ApiError, Result};
 use super::extract::{ColumnPath, Document, Name};
+use super::{App, Shared};
 
 #[derive(Serialize)]
 pub(super) struct Description {
     name: String,
     /// Absent if the table could not be opened.
     definition: Option<Definition>,
-    pub(super) status: Status,
+    status: PlacedStatus,
 }
 
+#[derive(Serialize)]
+struct PlacedStatus {
+    #[serde(flatten)]
+    status: Status,
+    #[serde(flatten)]
+    placement: Option<Placement>,
+}
+
+/// In a cluster: the address of each shard's node, and of the one that maintains the table.
+#[derive(Serialize)]
+struct Placement {
+    owners: Vec<Option<String>>,
+    maintainer: Option<String>,
+}
+
+type Opened = memwal_ingest::Result<Arc<LiveTable>>;
+
 impl Description {
-    pub(super) fn new(name: &TableName, table: &memwal_ingest::Result<Arc<LiveTable>>) -> Self {
+    fn new(app: &App, name: &TableName, table: &Opened) -> Self {
+        let definition = table.as_ref().ok().map(|table| table.definition());
+        let shards = definition
+            .as_ref()
+            .and_then(|definition| definition.shards)
+            .unwrap_or(0) as usize;
+        let address = |node: Option<&Node>| node.map(|node| node.address.clone());
+        let placement = app.engine.roster().map(|roster| Placement {
+            owners: (0..shards)
+                .map(|shard| address(roster.owner(name, shard)))
+                .collect(),
+            maintainer: address(roster.maintainer(name)),
+        });
         Self {
             name: name.to_string(),
-            definition: table.as_ref().ok().map(|table| table.definition()),
-            status: table
-                .as_ref()
-                .map_or_else(Status::unopened, |table| table.status()),
+            definition,
+            status: PlacedStatus {
+                status: status_of(table),
+                placement,
+            },
         }
     }
+}
+
+pub(super) fn status_of(table: &Opened) -> Status {
+    table
+        .as_ref()
+        .map_or_else(Status::unopened, |table| table.status())
 }
 
 pub(super) async fn list(State(app): Shared) -> Result<Json<Value>> {
@@ -39,7 +75,7 @@ pub(super) async fn list(State(app): Shared) -> Result<Json<Value>> {
     let tables = app.engine.tables();
     let tables: Vec<_> = tables
         .iter()
-        .map(|(name, table)| Description::new(name, table))
+        .map(|(name, table)| Description::new(&app, name, table))
         .collect();
     Ok(Json(json!({ "tables": tables })))
 }
@@ -47,8 +83,9 @@ pub(super) async fn list(State(app): Shared) -> Result<Json<Value>> {
 pub(super) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
+            &app,
             &name,
-            &Ok(app.engine.table(&name).await?),
+            &Ok(app.engine.latest_table(&name).await?),
         )))
     })
     .await
@@ -66,7 +103,7 @@ pub(super) async fn define(
         } else {
             StatusCode::OK
         };
-        Ok((status, Json(Description::new(&name, &Ok(table)))))
+        Ok((status, Json(Description::new(&app, &name, &Ok(table)))))
     })
     .await
 }
@@ -90,6 +127,7 @@ pub(super) async fn change_column(
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
+            &app,
             &name,
             &Ok(app.engine.change_column(&name, &column, &change).await?),
         )))
@@ -103,6 +141,7 @@ pub(super) async fn drop_column(
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
+            &app,
             &name,
             &Ok(app.engine.drop_column(&name, &column).await?),
         )))
@@ -111,18 +150,19 @@ pub(super) async fn drop_column(
 }
 
 pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Value>> {
-    name.on_table(async |name| Ok(version(app.engine.table(&name).await?.sync().await?)))
+    name.on_table(async |name| Ok(version(app.engine.sync(&name).await?)))
         .await
 }
 
 pub(super) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Value>> {
-    name.on_table(async |name| Ok(version(app.engine.table(&name).await?.optimize().await?)))
+    name.on_table(async |name| Ok(version(app.engine.optimize(&name).await?)))
         .await
 }
 
 pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
+            &app,
             &name,
             &Ok(app.engine.accept_restore(&name).await?),
         )))

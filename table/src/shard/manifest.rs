@@ -9,7 +9,7 @@ use std::sync::Arc;
 use lance_table::format::pb;
 use lance_table::system_index::mem_wal::{self as spec, ShardStatus};
 use memwal_wal::{Epoch, Position, name_number, numbered_name};
-use object_store::ObjectStoreExt;
+
 use object_store::path::Path;
 use prost::Message;
 
@@ -151,12 +151,7 @@ impl Shard {
         }
         // Lance probes onwards from a stale hint, and to us it is only a lower bound.
         let text = format!(r#"{{"version":{version}}}"#);
-        if let Err(error) = self
-            .storage
-            .store()
-            .put(&self.hint_path(), text.into())
-            .await
-        {
+        if let Err(error) = self.storage.write(&self.hint_path(), text.into()).await {
             tracing::debug!(%error, "could not update a shard's version hint");
         }
         Ok(true)

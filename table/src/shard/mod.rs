@@ -108,13 +108,21 @@ impl Shard {
         twin.refresh().await
     }
 
+    /// Whether there seems to be a manifest that we have not seen. This costs less than to list them.
+    pub async fn has_news(&self) -> Result<bool> {
+        Ok(self.hinted_version().await? > self.manifest().version())
+    }
+
+    /// Makes durable the entries that another process has appended.
+    pub async fn sync_log(&self) -> Result<()> {
+        self.storage.sync_dir(&self.dir.clone().join(LOG_DIR)).await
+    }
+
     /// The end of a log that another process writes.
     pub async fn last_durable_entry(&self) -> Result<Position> {
         let last = self.log().last().await?;
         // An entry is visible a moment before it is durable.
-        self.storage
-            .sync_dir(&self.dir.clone().join(LOG_DIR))
-            .await?;
+        self.sync_log().await?;
         Ok(last)
     }
 

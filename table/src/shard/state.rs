@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use memwal_wal::Position;
-use object_store::ObjectStoreExt;
+
 use object_store::path::Path;
 use uuid::Uuid;
 
@@ -50,8 +50,7 @@ impl Shard {
     ) -> Result<()> {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         let path = self.state_path(table_id, file);
-        self.storage.store().put(&path, bytes.into()).await?;
-        Ok(())
+        self.storage.write(&path, bytes).await
     }
 
     pub async fn read_state(&self, table_id: Uuid, file: StateFile) -> Result<Vec<u8>> {

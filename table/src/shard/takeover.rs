@@ -43,9 +43,14 @@ impl Shard {
         self.found > Epoch(0)
     }
 
+    /// Fails if we have claimed the shard and lost it, or if its table was dropped.
     pub(crate) async fn check_claim(&self) -> Result<()> {
         let manifest = self.refresh().await?;
-        manifest.check_owner(self.claimed.lock().unwrap_or(Epoch(0)))
+        match *self.claimed.lock() {
+            Some(epoch) => manifest.check_owner(epoch),
+            None if manifest.is_sealed() => Err(Error::Fenced("it was dropped".into())),
+            None => Ok(()),
+        }
     }
 
     async fn raise_epoch(&self, status: ShardStatus, sharded_by_spec: bool) -> Result<Epoch> {

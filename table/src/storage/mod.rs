@@ -1,5 +1,6 @@
 //! The data directory, and the one store through which everything in it is written.
 
+mod bucket;
 mod damage;
 mod disk;
 
@@ -48,6 +49,7 @@ struct Inner {
     medium: Arc<dyn Medium>,
     /// The medium again, if it has directories and half-written files besides its objects.
     disk: Option<Arc<LocalFileSystem>>,
+    is_bucket: bool,
     params: ObjectStoreParams,
     cache_bytes: usize,
     session: Mutex<Arc<Session>>,
@@ -71,6 +73,21 @@ impl WrappingObjectStore for UseStore {
     }
 }
 
+impl Inner {
+    fn new(medium: Arc<dyn Medium>, root: Path, cache_bytes: usize) -> Self {
+        Self {
+            root,
+            params: with_store(ObjectStoreParams::default(), medium.clone()),
+            medium,
+            disk: None,
+            is_bucket: false,
+            cache_bytes,
+            session: Mutex::new(new_session(cache_bytes)),
+            search: Default::default(),
+        }
+    }
+}
+
 impl Storage {
     /// Opens a local directory, creating it if need be. Lance's caches may use `cache_bytes`.
     pub fn local(dir: &std::path::Path, cache_bytes: usize) -> Result<Self> {
@@ -78,29 +95,30 @@ impl Storage {
         let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
-        Ok(Self::new(disk.clone(), Some(disk), root, cache_bytes))
+        let inner = Inner::new(disk.clone(), root, cache_bytes);
+        Ok(Self(Arc::new(Inner {
+            disk: Some(disk),
+            ..inner
+        })))
+    }
+
+    /// Opens `s3://bucket/prefix`, with the settings and credentials that AWS's tools would find.
+    pub async fn s3(url: &str, cache_bytes: usize) -> Result<Self> {
+        let (bucket, habits) = bucket::Bucket::connect(url).await?;
+        let mut inner = Inner::new(Arc::new(bucket), Path::default(), cache_bytes);
+        inner.params = with_store(habits, inner.medium.clone());
+        inner.is_bucket = true;
+        Ok(Self(inner.into()))
     }
 
     /// A data directory at the root of any medium.
     pub fn on(medium: Arc<dyn Medium>, cache_bytes: usize) -> Self {
-        Self::new(medium, None, Path::default(), cache_bytes)
+        Self(Inner::new(medium, Path::default(), cache_bytes).into())
     }
 
-    fn new(
-        medium: Arc<dyn Medium>,
-        disk: Option<Arc<LocalFileSystem>>,
-        root: Path,
-        cache_bytes: usize,
-    ) -> Self {
-        Self(Arc::new(Inner {
-            root,
-            params: params_for(medium.clone()),
-            medium,
-            disk,
-            cache_bytes,
-            session: Mutex::new(new_session(cache_bytes)),
-            search: Default::default(),
-        }))
+    /// Whether each call is a request that is paid for.
+    pub(crate) fn is_bucket(&self) -> bool {
+        self.0.is_bucket
     }
 
     /// The names of all table directories, whether or not memwal manages them.
@@ -142,6 +160,21 @@ impl Storage {
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// Writes the file durably, over any that is there.
+    pub async fn write(&self, path: &Path, bytes: Vec<u8>) -> Result<()> {
+        self.0.medium.put(path, bytes.into()).await?;
+        Ok(())
+    }
+
+    /// Gives a file a second name, which nobody has used: a hard link, or a copy within the bucket.
+    pub async fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        Ok(match self.is_bucket() {
+            // S3 would take three requests for a copy with a condition.
+            true => self.0.medium.copy(from, to).await,
+            false => self.0.medium.copy_if_not_exists(from, to).await,
+        }?)
     }
 
     /// All files below `dir`, at any depth.
@@ -243,7 +276,7 @@ impl Storage {
     ) -> Result<DatasetBuilder> {
         let builder = DatasetBuilder::from_uri(self.uri(dir)?);
         Ok(builder
-            .with_store_params(params_for(store))
+            .with_store_params(with_store(self.params(), store))
             .with_session(self.session()))
     }
 
@@ -269,10 +302,10 @@ impl Storage {
     }
 }
 
-fn params_for(store: Arc<dyn ObjectStore>) -> ObjectStoreParams {
+fn with_store(params: ObjectStoreParams, store: Arc<dyn ObjectStore>) -> ObjectStoreParams {
     ObjectStoreParams {
         object_store_wrapper: Some(Arc::new(UseStore(store))),
-        ..ObjectStoreParams::default()
+        ..params
     }
 }
 

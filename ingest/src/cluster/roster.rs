@@ -1,0 +1,194 @@
+//! Who has which shard, and who maintains which table. There is no I/O here.
+
+use std::collections::BTreeMap;
+
+use memwal_table::TableName;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// The work that a process does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    #[default]
+    All,
+    /// Logs and flushes, and leaves the base table to a merger.
+    Writer,
+    /// Merges, compacts, indexes and collects garbage.
+    Merger,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Node {
+    /// New each time that the node joins.
+    #[serde(skip)]
+    pub id: String,
+    pub address: String,
+    pub role: Role,
+}
+
+/// The live nodes, as one of them has last seen them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Roster {
+    /// It is not among the nodes before this one has joined, or after it has left.
+    pub own_id: String,
+    pub nodes: Vec<Node>,
+    /// The tables that one node needs whole for a moment, each with that node's id.
+    pub gathered: BTreeMap<TableName, String>,
+}
+
+/// What this process does for one table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Duty {
+    /// Whether it writes each shard.
+    pub(crate) shards: Vec<bool>,
+    pub(crate) maintains: bool,
+    /// A node that has had to join again may have lost any shard meanwhile.
+    node_id: String,
+}
+
+impl Role {
+    pub fn writes(self) -> bool {
+        self != Self::Merger
+    }
+
+    pub fn maintains(self) -> bool {
+        self != Self::Writer
+    }
+}
+
+impl Node {
+    pub fn new(id: String, address: String, role: Role) -> Self {
+        Self { id, address, role }
+    }
+}
+
+impl Duty {
+    /// Outside a cluster, the role says it all.
+    pub(crate) fn of_role(role: Role, shards: usize) -> Self {
+        Self {
+            shards: vec![role.writes(); shards],
+            maintains: role.maintains(),
+            node_id: String::new(),
+        }
+    }
+}
+
+impl Roster {
+    /// Shards are dealt in rounds, so that no writer has two more than another. Within a round each
+    /// goes to the free writer that it ranks highest, which lets many stay when a node comes or goes.
+    pub fn owner(&self, table: &TableName, shard: usize) -> Option<&Node> {
+        let mut free = self.candidates(table, Role::writes);
+        let first_of_round = shard - shard.checked_rem(free.len())?;
+        (first_of_round..=shard)
+            .map(|dealt| take_highest(&mut free, table, dealt as u64))
+            .reduce(|_, later| later)?
+    }
+
+    pub fn maintainer(&self, table: &TableName) -> Option<&Node> {
+        take_highest(
+            &mut self.candidates(table, Role::maintains),
+            table,
+            u64::MAX,
+        )
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.nodes.iter().any(|node| node.id == id)
+    }
+
+    /// The nodes besides this one that take requests.
+    pub fn other_writers(&self) -> impl Iterator<Item = &Node> {
+        self.nodes
+            .iter()
+            .filter(|node| node.role.writes() && node.id != self.own_id)
+    }
+
+    pub(crate) fn duty(&self, table: &TableName, shards: usize) -> Duty {
+        let is_us = |node: Option<&Node>| node.is_some_and(|node| node.id == self.own_id);
+        Duty {
+            shards: (0..shards)
+                .map(|shard| is_us(self.owner(table, shard)))
+                .collect(),
+            maintains: is_us(self.maintainer(table)),
+            node_id: self.own_id.clone(),
+        }
+    }
+
+    fn candidates(&self, table: &TableName, is_able: fn(Role) -> bool) -> Vec<&Node> {
+        let able = self.nodes.iter().filter(|node| is_able(node.role));
+        let gatherer = self
+            .gathered
+            .get(table)
+            .and_then(|id| able.clone().find(|node| &node.id == id));
+        gatherer.map_or_else(|| able.collect(), |node| vec![node])
+    }
+}
+
+/// Nodes of different releases must agree on this, so it must never change.
+fn take_highest<'a>(nodes: &mut Vec<&'a Node>, table: &TableName, job: u64) -> Option<&'a Node> {
+    let seed = xxh3_64(table.as_str().as_bytes()).wrapping_add(job);
+    let highest = (0..nodes.len())
+        .max_by_key(|index| xxh3_64_with_seed(nodes[*index].address.as_bytes(), seed))?;
+    Some(nodes.swap_remove(highest))
+}
+
+#[cfg(test)]
+#[allow(clippy::unwrap_used)]
+mod tests {
+    use super::*;
+
+    fn roster(roles: &[Role]) -> Roster {
+        let node =
+            |(n, role): (usize, &Role)| Node::new(n.to_string(), format!("10.0.0.{n}:8470"), *role);
+        Roster {
+            nodes: roles.iter().enumerate().map(node).collect(),
+            ..Roster::default()
+        }
+    }
+
+    fn owners(roster: &Roster, table: &TableName, shards: usize) -> Vec<String> {
+        (0..shards)
+            .map(|shard| roster.owner(table, shard).unwrap().id.clone())
+            .collect()
+    }
+
+    #[test]
+    fn shards_are_dealt_evenly_in_whatever_order_the_nodes_are_listed() {
+        for (nodes, shards) in (1..8).flat_map(|nodes| (1..20).map(move |shards| (nodes, shards))) {
+            let (mut roster, table) = (
+                roster(&vec![Role::All; nodes]),
+                format!("t{shards}").parse().unwrap(),
+            );
+            let dealt = owners(&roster, &table, shards);
+            for node in &roster.nodes {
+                let count = dealt.iter().filter(|id| **id == node.id).count();
+                assert!((shards / nodes..=shards.div_ceil(nodes)).contains(&count));
+            }
+            roster.nodes.reverse();
+            assert_eq!(owners(&roster, &table, shards), dealt);
+        }
+    }
+
+    #[test]
+    fn roles_and_a_gathering_decide_who_may_have_what() {
+        let (mut roster, table) = (
+            roster(&[Role::Writer, Role::Writer, Role::Merger]),
+            "t".parse::<TableName>().unwrap(),
+        );
+        let dealt = owners(&roster, &table, 4);
+        assert!(!dealt.contains(&"2".into()));
+        roster.gathered.insert(table.clone(), "1".into());
+        assert_eq!(owners(&roster, &table, 4), ["1"; 4]);
+        assert_eq!(roster.maintainer(&table).unwrap().id, "2");
+        roster
+            .gathered
+            .insert(table.clone(), "a node that died".into());
+        assert_eq!(owners(&roster, &table, 4), dealt);
+        roster.nodes.drain(..2);
+        assert_eq!(roster.owner(&table, 0), None);
+    }
+}

@@ -1,0 +1,140 @@
+//! Working with a merger in another process, through storage alone.
+//!
+//! A merge needs no request: the merger watches the shards' manifests. A request to optimize is a
+//! file `<id>.ask`. The merger rewrites `<id>.busy` while it works, and answers in `<id>.done`.
+
+use std::collections::HashSet;
+use std::time::{Duration, SystemTime};
+
+use futures::future::try_join_all;
+use memwal_table::{Bulletin, Error, Result, Table};
+use object_store::ObjectMeta;
+use object_store::path::Path;
+use tokio::time::{Instant, sleep};
+use uuid::Uuid;
+
+use crate::Maintainer;
+
+const DIR: &str = "_memwal_requests";
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const HEARTBEAT: Duration = Duration::from_secs(10);
+/// A merger that shows no sign of life for this long is taken to be absent.
+const MAX_SILENCE: Duration = Duration::from_secs(60);
+/// Whoever asked has long gone from a file this old.
+const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+
+/// Waits between two looks at storage, and gives up when nothing has happened for too long.
+pub(crate) struct Patience<Sign> {
+    last: Option<(Sign, Instant)>,
+}
+
+impl<Sign: PartialEq> Patience<Sign> {
+    pub(crate) fn new() -> Self {
+        Self { last: None }
+    }
+
+    pub(crate) async fn wait(&mut self, table: &Table, sign: Sign) -> Result<()> {
+        match &self.last {
+            Some((last, since)) if *last == sign => {
+                if since.elapsed() > MAX_SILENCE {
+                    return Err(Error::Storage(format!(
+                        "no merger has worked on it for {} seconds; see that one is running, and read its log",
+                        MAX_SILENCE.as_secs()
+                    )));
+                }
+            }
+            _ => self.last = Some((sign, Instant::now())),
+        }
+        sleep(POLL_INTERVAL).await;
+        table.check_running()
+    }
+}
+
+/// Like [`Maintainer::optimize`], for a table that another process maintains.
+pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
+    let (storage, id) = (table.storage(), Uuid::new_v4().to_string());
+    let [ask, busy, done] = ["ask", "busy", "done"].map(|kind| file(table, &id, kind));
+    let answer = async {
+        storage.write(&ask, Vec::new()).await?;
+        Bulletin::new(storage).post().await?;
+        let mut patience = Patience::new();
+        loop {
+            match storage.read(&done).await? {
+                Some(failure) if failure.is_empty() => return table.refresh().await.map(drop),
+                Some(failure) => {
+                    return Err(Error::Storage(String::from_utf8_lossy(&failure).into()));
+                }
+                None => patience.wait(table, storage.read(&busy).await?).await?,
+            }
+        }
+    };
+    let outcome = answer.await;
+    // What stays is deleted by the merger, once it is old.
+    drop(storage.delete([ask, busy, done]).await);
+    outcome
+}
+
+impl Maintainer {
+    /// Carries out what [`optimize_elsewhere`] has asked for so far.
+    pub async fn answer_requests(&self) -> Result<()> {
+        let (table, storage) = (&self.table, self.table.storage());
+        let files = storage.list(&table.dir().clone().join(DIR)).await?;
+        let is_old = |file: &&ObjectMeta| {
+            SystemTime::from(file.last_modified)
+                .elapsed()
+                .is_ok_and(|age| age > MAX_AGE)
+        };
+        storage
+            .delete(
+                files
+                    .iter()
+                    .filter(is_old)
+                    .map(|file| file.location.clone())
+                    .collect::<Vec<_>>(),
+            )
+            .await?;
+
+        let ids = |suffix| -> HashSet<_> {
+            let recent = files.iter().filter(|file| !is_old(file));
+            recent
+                .filter_map(|file| file.location.filename()?.strip_suffix(suffix))
+                .collect()
+        };
+        let open = &ids(".ask") - &ids(".done");
+        if open.is_empty() {
+            return Ok(());
+        }
+        let tell = async |kind, text: String| {
+            let paths: Vec<_> = open.iter().map(|id| file(table, id, kind)).collect();
+            let writes: Vec<_> = paths
+                .iter()
+                .map(|path| storage.write(path, text.clone().into()))
+                .collect();
+            try_join_all(writes).await.map(drop)
+        };
+        let beat = async {
+            loop {
+                sleep(HEARTBEAT).await;
+                drop(tell("busy", Uuid::new_v4().to_string()).await);
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = self.optimize() => outcome,
+            never = beat => never,
+        };
+        // If the table has moved, its next merger answers.
+        table.check_running()?;
+        tell(
+            "done",
+            outcome
+                .err()
+                .map(|error| format!("the merger says: {error}"))
+                .unwrap_or_default(),
+        )
+        .await
+    }
+}
+
+fn file(table: &Table, id: &str, kind: &str) -> Path {
+    table.dir().clone().join(DIR).join(format!("{id}.{kind}"))
+}

@@ -1,0 +1,250 @@
+//! Reading shards that other nodes write.
+//!
+//! Before a read, the reader catches up: it reads each such log on from where it had stopped, then
+//! the shard's manifest, then the base table. So it has every write that was acknowledged before,
+//! whether or not the shard's owner is alive. For a shard of its own, it checks that it still is.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use arrow::array::RecordBatch;
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memtable::{SharedMemTable, batch_bytes};
+use memwal_table::{Error as TableError, Shard, ShardManifest, Table};
+use memwal_wal::Position;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
+use crate::{Error, Result, TableReader};
+
+const SHARDS_AT_ONCE: usize = 16;
+/// A log has usually not grown, so reading starts with one slot and doubles up to this.
+const MAX_ENTRIES_AT_ONCE: u64 = 16;
+/// What a row takes in a MemTable besides its values.
+const BYTES_PER_ROW: usize = 16;
+
+/// Bounds the entries of other nodes' logs that all readers hold together.
+#[derive(Clone, Debug)]
+pub struct TailMemory {
+    kibibytes: Arc<Semaphore>,
+}
+
+impl TailMemory {
+    pub fn new(limit_bytes: usize) -> Self {
+        Self {
+            kibibytes: Semaphore::new(limit_bytes >> 10).into(),
+        }
+    }
+
+    fn take(&self, batches: &[RecordBatch]) -> Result<OwnedSemaphorePermit> {
+        let bytes: usize = batches
+            .iter()
+            .map(|batch| batch_bytes(batch) + batch.num_rows() * BYTES_PER_ROW)
+            .sum();
+        let permits = u32::try_from(bytes.div_ceil(1 << 10)).map_err(|_| Error::TailsTooLarge)?;
+        self.kibibytes
+            .clone()
+            .try_acquire_many_owned(permits)
+            .map_err(|_| Error::TailsTooLarge)
+    }
+}
+
+/// Lets reads that wait together share one catch-up.
+#[derive(Debug)]
+pub(crate) struct Follower {
+    memory: TailMemory,
+    /// Counts the reads that have asked.
+    clock: AtomicU64,
+    /// For each shard, the last read that asked for it, and the last that a catch-up has served.
+    wanted: Vec<AtomicU64>,
+    served: tokio::sync::Mutex<Vec<u64>>,
+}
+
+impl Follower {
+    pub(crate) fn new(shards: usize, memory: TailMemory) -> Self {
+        Self {
+            memory,
+            clock: AtomicU64::new(0),
+            wanted: (0..shards).map(|_| AtomicU64::new(0)).collect(),
+            served: vec![0; shards].into(),
+        }
+    }
+}
+
+/// The unflushed entries of another node's shard.
+#[derive(Debug, Default)]
+pub(crate) struct Tail {
+    /// Every entry up to this one is here, or is flushed, or has no rows.
+    reached: Position,
+    entries: VecDeque<Entry>,
+    /// The rows of the first `inserted` entries.
+    memtable: SharedMemTable,
+    inserted: usize,
+}
+
+#[derive(Debug)]
+struct Entry {
+    position: Position,
+    batches: Vec<RecordBatch>,
+    _memory: OwnedSemaphorePermit,
+}
+
+impl Tail {
+    /// The shard's latest manifest, and exactly the rows that come after it.
+    pub(crate) fn view(
+        &mut self,
+        table: &Table,
+        shard: &Shard,
+    ) -> Result<(SharedMemTable, Arc<ShardManifest>)> {
+        let (manifest, base) = (self.release_flushed(shard), table.base());
+        for entry in self.entries.iter().skip(self.inserted) {
+            base.layout()
+                .insert(&mut self.memtable.write(), entry.position, &entry.batches)?;
+            self.inserted += 1;
+        }
+        Ok((self.memtable.clone(), manifest))
+    }
+
+    fn release_flushed(&mut self, shard: &Shard) -> Arc<ShardManifest> {
+        let (manifest, count) = (shard.manifest(), self.entries.len());
+        self.entries
+            .retain(|entry| entry.position > manifest.replay_after());
+        if self.entries.len() < count {
+            (self.memtable, self.inserted) = Default::default();
+        }
+        manifest
+    }
+}
+
+impl TableReader {
+    /// On a node of a cluster, a read that begins after this returns has every write that was
+    /// acknowledged before it was called: to `keys`, if they are given. Elsewhere every read has.
+    pub async fn catch_up(&self, keys: Option<&RecordBatch>) -> Result<()> {
+        let Some(follower) = &self.follower else {
+            return Ok(());
+        };
+        let shards = match keys {
+            Some(keys) => self
+                .table
+                .base()
+                .shards_of(keys)?
+                .into_iter()
+                .map(|(shard, _)| shard)
+                .collect(),
+            None => self.all_shards(),
+        };
+        let ticket = follower.clock.fetch_add(1, SeqCst) + 1;
+        for shard in &shards {
+            follower.wanted[*shard].fetch_max(ticket, SeqCst);
+        }
+        let mut served = follower.served.lock().await;
+        if shards.iter().all(|shard| served[*shard] >= ticket) {
+            return Ok(());
+        }
+
+        let now = follower.clock.load(SeqCst);
+        let mut due = self.all_shards();
+        due.retain(|shard| {
+            shards.contains(shard) || follower.wanted[*shard].swap(0, SeqCst) > served[*shard]
+        });
+        let reading: Vec<_> = due
+            .iter()
+            .map(|shard| self.read_on(*shard, &follower.memory))
+            .collect();
+        let news: Vec<_> = stream::iter(reading)
+            .buffered(SHARDS_AT_ONCE)
+            .try_collect()
+            .await?;
+        // The entries may have a column that we do not know yet, so they wait for this.
+        self.table.refresh().await?;
+        for (shard, (reached, entries)) in due.into_iter().zip(news) {
+            if let Some(tail) = self.tail(shard) {
+                let mut tail = tail.lock();
+                tail.reached = reached;
+                tail.entries.extend(entries);
+            }
+            served[shard] = now;
+        }
+        Ok(())
+    }
+
+    /// Frees the entries that their owners are known to have flushed. Returns the shards that have more.
+    pub fn release_flushed(&self) -> Vec<usize> {
+        let has_more = |shard: &usize| {
+            self.tail(*shard).is_some_and(|tail| {
+                let mut tail = tail.lock();
+                tail.release_flushed(&self.table.shards()[*shard]);
+                !tail.entries.is_empty()
+            })
+        };
+        self.all_shards().into_iter().filter(has_more).collect()
+    }
+
+    fn tail(&self, shard: usize) -> Option<&Mutex<Tail>> {
+        match self.unflushed(shard) {
+            Unflushed::Followed(tail) => Some(tail),
+            Unflushed::Own(_) => None,
+        }
+    }
+
+    /// The end of the shard's log, and the entries up to it that we lack.
+    async fn read_on(&self, index: usize, memory: &TailMemory) -> Result<(Position, Vec<Entry>)> {
+        let (shard, mut entries) = (&self.table.shards()[index], Vec::new());
+        let Some(tail) = self.tail(index) else {
+            self.table.refresh_shards([index]).await?;
+            return Ok(Default::default());
+        };
+        let mut reached = tail.lock().reached;
+        for _ in 0..MAX_ATTEMPTS {
+            let flushed = tail.lock().release_flushed(shard).replay_after();
+            entries.retain(|entry: &Entry| entry.position > flushed);
+            reached = reached.max(flushed);
+            let outcome = read_to_a_gap(shard, &mut reached, &mut entries, memory).await;
+            self.table.refresh_shards([index]).await?;
+            let flushed_now = shard.manifest().replay_after();
+            match outcome {
+                // Entries are deleted only after a flush. So if none has passed the gap, it is the end.
+                Ok(()) if flushed_now <= reached => return Ok((reached, entries)),
+                Err(error) if flushed_now == flushed => return Err(error),
+                _ => {}
+            }
+        }
+        Err(keeps_changing())
+    }
+}
+
+async fn read_to_a_gap(
+    shard: &Shard,
+    reached: &mut Position,
+    entries: &mut Vec<Entry>,
+    memory: &TailMemory,
+) -> Result<()> {
+    let (log, mut window) = (shard.log(), 1);
+    loop {
+        let reads = (1..=window).map(|ahead| log.try_read(Position(reached.0 + ahead)));
+        let slots = try_join_all(reads.collect::<Vec<_>>())
+            .await
+            .map_err(TableError::from)?;
+        if slots.first().is_some_and(Option::is_some) {
+            // On a disk, an entry is visible a moment before it is durable.
+            shard.sync_log().await?;
+        }
+        for slot in slots {
+            let Some(memwal_wal::Entry { batches, .. }) = slot else {
+                return Ok(());
+            };
+            if !batches.is_empty() {
+                entries.push(Entry {
+                    position: reached.next(),
+                    _memory: memory.take(&batches)?,
+                    batches,
+                });
+            }
+            *reached = reached.next();
+        }
+        window = MAX_ENTRIES_AT_ONCE.min(window * 2);
+    }
+}

@@ -1,0 +1,56 @@
+//! When another node's Lease has run out. There is no I/O here.
+//!
+//! No clock is compared with another's: a Lease has run out once we have *watched* it stay the same for
+//! its duration. Time in which we were asleep, or the API server was down, hardly counts.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+/// The most that the time between two listings counts for.
+const MAX_STEP: Duration = Duration::from_millis(1500);
+
+#[derive(Debug, Default)]
+pub(super) struct Silences {
+    /// For how long each resource version has been seen. A renewal makes a new one.
+    by_version: HashMap<String, Duration>,
+    listed_at: Option<Instant>,
+}
+
+impl Silences {
+    pub(super) fn observe(&mut self, versions: impl Iterator<Item = String>, now: Instant) {
+        let step = self
+            .listed_at
+            .replace(now)
+            .map_or(Duration::ZERO, |before| MAX_STEP.min(now - before));
+        let with_silence = |version: String| {
+            let silence = self
+                .by_version
+                .get(&version)
+                .map_or(Duration::ZERO, |silence| *silence + step);
+            (version, silence)
+        };
+        self.by_version = versions.map(with_silence).collect();
+    }
+
+    pub(super) fn of(&self, version: &str) -> Duration {
+        self.by_version.get(version).copied().unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_silence_that_was_watched_counts() {
+        let (mut silences, start) = (Silences::default(), Instant::now());
+        for (second, renewed) in [(0, "1"), (1, "2"), (2, "2"), (600, "2")] {
+            silences.observe(
+                ["dead", renewed].map(String::from).into_iter(),
+                start + Duration::from_secs(second),
+            );
+        }
+        let seconds = ["dead", "1", "2"].map(|version| silences.of(version).as_secs_f64());
+        assert_eq!(seconds, [3.5, 0.0, 2.5]);
+    }
+}

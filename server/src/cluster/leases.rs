@@ -1,0 +1,423 @@
+//! The roster, kept in Kubernetes Leases.
+//!
+//! Each node renews a Lease of its own, and deletes any that has run out. So the roster is simply the
+//! Leases that exist, and two nodes that list them at one moment agree. A node that needs a whole table
+//! creates one more, which lasts no longer than its own.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams, Preconditions};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Config, ResourceExt};
+use memwal_ingest::{Error, Gathered, Node, Result, Role, Roster};
+use memwal_table::TableName;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+use uuid::Uuid;
+
+use super::Settings;
+use super::expiry::Silences;
+use crate::Failure;
+
+const CLUSTER_LABEL: &str = "memwal/cluster";
+const ADDRESS: &str = "memwal/address";
+const ROLE: &str = "memwal/role";
+const TABLE: &str = "memwal/table";
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// However many requests ask for a fresh roster.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
+const RENEWALS_PER_LEASE: u32 = 5;
+const MAX_GATHER_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(crate) struct Leases {
+    api: Api<Lease>,
+    cluster: String,
+    pub(crate) address: String,
+    role: Role,
+    duration: Duration,
+    roster: watch::Sender<Arc<Roster>>,
+    /// When the latest round began, and why it failed.
+    rounds: watch::Sender<(Instant, Option<String>)>,
+    hurry: Arc<Notify>,
+    wanted: Mutex<BTreeMap<TableName, Weak<Gathering>>>,
+    is_leaving: AtomicBool,
+}
+
+/// Whoever on this node needs a table whole shares one of these.
+#[derive(Debug)]
+struct Gathering(Arc<Notify>);
+
+/// What one round leaves to the next.
+struct State {
+    id: String,
+    has_joined: bool,
+    renewed_at: Instant,
+    silences: Silences,
+}
+
+impl Drop for Gathering {
+    fn drop(&mut self) {
+        self.0.notify_one();
+    }
+}
+
+impl Leases {
+    pub(super) async fn new(
+        settings: &Settings,
+        address: String,
+        role: Role,
+    ) -> std::result::Result<Self, Failure> {
+        // Whichever cluster the user's own kubeconfig happens to name is never used.
+        let config = match &settings.kubeconfig {
+            Some(path) => {
+                let read = async {
+                    Config::from_custom_kubeconfig(
+                        Kubeconfig::read_from(path)?,
+                        &KubeConfigOptions::default(),
+                    )
+                    .await
+                };
+                read.await
+                    .map_err(|error| format!("{}: {error}", path.display()))?
+            }
+            None => Config::incluster().map_err(|error| {
+                format!("outside a pod, a cluster needs --kubeconfig ({error})")
+            })?,
+        };
+        Ok(Self {
+            api: Api::default_namespaced(config.try_into()?),
+            cluster: settings.name.clone(),
+            address,
+            role,
+            duration: settings.lease,
+            roster: watch::Sender::default(),
+            rounds: watch::Sender::new((Instant::now(), None)),
+            hurry: Arc::default(),
+            wanted: Mutex::default(),
+            is_leaving: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn roster(&self) -> watch::Receiver<Arc<Roster>> {
+        self.roster.subscribe()
+    }
+
+    /// Returns once this node is on the roster, and keeps it there.
+    pub(crate) async fn join(self: &Arc<Self>) -> Result<()> {
+        tokio::spawn(self.clone().run());
+        self.refresh().await
+    }
+
+    /// Gives this node's shards up now, rather than when its Lease runs out.
+    pub(crate) async fn leave(&self) -> Result<()> {
+        self.is_leaving.store(true, Ordering::Release);
+        self.refresh().await
+    }
+
+    pub(super) async fn refresh(&self) -> Result<()> {
+        let (asked_at, mut rounds) = (Instant::now(), self.rounds.subscribe());
+        self.hurry.notify_one();
+        let round = rounds.wait_for(|(began_at, _)| *began_at >= asked_at).await;
+        round
+            .ok()
+            .and_then(|round| round.1.clone())
+            .map_or(Ok(()), |failure| Err(Error::Upstream(failure)))
+    }
+
+    pub(super) async fn gather(&self, table: &TableName) -> Result<Gathered> {
+        let gathering = {
+            let mut wanted = self.wanted.lock();
+            let shared = wanted.get(table).and_then(Weak::upgrade);
+            let gathering = shared.unwrap_or_else(|| Gathering(self.hurry.clone()).into());
+            wanted.insert(table.clone(), Arc::downgrade(&gathering));
+            gathering
+        };
+        let began_at = Instant::now();
+        while began_at.elapsed() < MAX_GATHER_TIME && !self.is_leaving.load(Ordering::Acquire) {
+            self.refresh().await?;
+            let roster = self.roster.borrow().clone();
+            if roster.gathered.get(table) == Some(&roster.own_id) {
+                return Ok(Box::new(gathering));
+            }
+            sleep(INTERVAL / 5).await;
+        }
+        Err(Error::Upstream(
+            "another node is changing it, or this one is leaving; try again".into(),
+        ))
+    }
+
+    async fn run(self: Arc<Self>) {
+        let mut state = State {
+            id: new_id(),
+            has_joined: false,
+            renewed_at: Instant::now(),
+            silences: Silences::default(),
+        };
+        loop {
+            let began_at = Instant::now();
+            let round = async {
+                while self.tend(&mut state).await? {}
+                Ok::<_, kube::Error>(())
+            };
+            let failure = match timeout(MAX_ROUND_TIME, round).await {
+                Ok(Ok(())) => None,
+                Ok(Err(kube::Error::Api(status))) => Some(status.message),
+                Ok(Err(error)) => Some(error.to_string()),
+                Err(_) => Some("it does not answer".into()),
+            };
+            let failure = failure.map(|cause| {
+                format!("cannot use the Leases of the Kubernetes API server: {cause}")
+            });
+            if let (Some(failure), None) = (
+                &failure,
+                self.rounds.send_replace((began_at, failure.clone())).1,
+            ) {
+                tracing::warn!("{failure}; shards stay where they are");
+            }
+            sleep(MIN_INTERVAL).await;
+            timeout(INTERVAL - MIN_INTERVAL, self.hurry.notified())
+                .await
+                .ok();
+        }
+    }
+
+    /// Lists the Leases, and does what they call for. Returns whether that has changed the roster.
+    async fn tend(&self, state: &mut State) -> kube::Result<bool> {
+        let leases = self
+            .api
+            .list(&ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", self.cluster)))
+            .await?
+            .items;
+        state.silences.observe(
+            leases.iter().filter_map(ResourceExt::resource_version),
+            Instant::now(),
+        );
+        let roster = self.publish(&leases, &state.id);
+        let is_leaving = self.is_leaving.load(Ordering::Acquire);
+        let own = leases
+            .iter()
+            .find(|lease| annotation(lease, ADDRESS) == Some(&self.address));
+        match own {
+            None if !is_leaving => {
+                if std::mem::replace(&mut state.has_joined, true) {
+                    tracing::warn!("this node's Lease ran out; joining again");
+                    state.id = new_id();
+                }
+                let role = serde_json::json!(self.role)
+                    .as_str()
+                    .unwrap_or_default()
+                    .to_owned();
+                return self
+                    .create(
+                        &state.id,
+                        "node",
+                        &self.address,
+                        [(ADDRESS, self.address.clone()), (ROLE, role)],
+                    )
+                    .await;
+            }
+            // Whoever had our address before we started is dead.
+            Some(own) if !state.has_joined || (is_leaving && holder(own) == state.id) => {
+                return self.delete(own).await;
+            }
+            Some(own)
+                if holder(own) == state.id
+                    && state.renewed_at.elapsed() >= self.duration / RENEWALS_PER_LEASE =>
+            {
+                let mut renewed = own.clone();
+                renewed.spec = Some(self.spec(&state.id));
+                if !has_won(
+                    self.api
+                        .replace(&own.name_any(), &PostParams::default(), &renewed)
+                        .await,
+                )? {
+                    return Ok(true);
+                }
+                state.renewed_at = Instant::now();
+            }
+            _ => {}
+        }
+
+        let wanted: Vec<_> = {
+            let mut wanted = self.wanted.lock();
+            wanted.retain(|_, gathering| gathering.strong_count() > 0);
+            wanted.keys().cloned().collect()
+        };
+        let is_over = |lease: &&Lease| match annotation(lease, TABLE) {
+            Some(table) if holder(lease) == state.id => {
+                !wanted.iter().any(|wanted| wanted.as_str() == table)
+            }
+            Some(_) => !roster.has(holder(lease)),
+            None => {
+                holder(lease) != state.id
+                    && state
+                        .silences
+                        .of(&lease.resource_version().unwrap_or_default())
+                        >= duration(lease)
+            }
+        };
+        if let Some(lease) = leases.iter().find(is_over) {
+            return self.delete(lease).await;
+        }
+        match wanted
+            .iter()
+            .find(|table| roster.has(&state.id) && !roster.gathered.contains_key(table))
+        {
+            Some(table) => {
+                self.create(
+                    &state.id,
+                    "table",
+                    table.as_str(),
+                    [(TABLE, table.to_string())],
+                )
+                .await
+            }
+            None => Ok(false),
+        }
+    }
+
+    fn publish(&self, leases: &[Lease], own_id: &str) -> Arc<Roster> {
+        let node = |lease: &Lease| {
+            let role = serde_json::from_value(annotation(lease, ROLE)?.into()).ok()?;
+            Some(Node::new(
+                holder(lease).into(),
+                annotation(lease, ADDRESS)?.into(),
+                role,
+            ))
+        };
+        let gathered = |lease: &Lease| {
+            Some((
+                annotation(lease, TABLE)?.parse().ok()?,
+                holder(lease).into(),
+            ))
+        };
+        let mut roster = Roster::default();
+        roster.own_id = own_id.into();
+        roster.nodes = leases.iter().filter_map(node).collect();
+        roster
+            .nodes
+            .sort_by(|one, other| one.address.cmp(&other.address));
+        roster.gathered = leases.iter().filter_map(gathered).collect();
+
+        let (known, roster) = (self.roster.borrow().clone(), Arc::new(roster));
+        if known.nodes != roster.nodes {
+            let addresses: Vec<_> = roster
+                .nodes
+                .iter()
+                .map(|node| node.address.as_str())
+                .collect();
+            tracing::info!("the cluster's nodes are now {addresses:?}");
+        }
+        if known != roster {
+            self.roster.send_replace(roster.clone());
+        }
+        roster
+    }
+
+    /// A table's name or an address need not be fit for a Lease's, so that has a hash of `subject`.
+    async fn create<const N: usize>(
+        &self,
+        holder: &str,
+        kind: &str,
+        subject: &str,
+        annotations: [(&str, String); N],
+    ) -> kube::Result<bool> {
+        let metadata = ObjectMeta {
+            name: Some(format!(
+                "{}-{kind}-{:.16}",
+                self.cluster,
+                blake3::hash(subject.as_bytes()).to_hex()
+            )),
+            labels: Some([(CLUSTER_LABEL.into(), self.cluster.clone())].into()),
+            annotations: Some(annotations.map(|(key, value)| (key.into(), value)).into()),
+            ..ObjectMeta::default()
+        };
+        let lease = Lease {
+            metadata,
+            spec: Some(self.spec(holder)),
+        };
+        has_won(self.api.create(&PostParams::default(), &lease).await).map(|_| true)
+    }
+
+    /// Spares a Lease that was renewed since it was listed.
+    async fn delete(&self, lease: &Lease) -> kube::Result<bool> {
+        let unchanged = Preconditions {
+            resource_version: lease.resource_version(),
+            uid: lease.uid(),
+        };
+        has_won(
+            self.api
+                .delete(
+                    &lease.name_any(),
+                    &DeleteParams::default().preconditions(unchanged),
+                )
+                .await,
+        )
+        .map(|_| true)
+    }
+
+    fn spec(&self, holder: &str) -> LeaseSpec {
+        LeaseSpec {
+            holder_identity: Some(holder.into()),
+            lease_duration_seconds: Some(self.duration.as_secs() as i32),
+            renew_time: Some(MicroTime(Timestamp::now())),
+            ..LeaseSpec::default()
+        }
+    }
+}
+
+/// False if another node has changed the Lease first.
+fn has_won<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
+    match outcome {
+        Ok(_) => Ok(true),
+        Err(kube::Error::Api(status))
+            if status.is_conflict() || status.is_already_exists() || is_lease_gone(&status) =>
+        {
+            Ok(false)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// A namespace that does not exist is "not found" too.
+fn is_lease_gone(status: &kube::core::Status) -> bool {
+    status.is_not_found()
+        && status
+            .details
+            .as_ref()
+            .is_some_and(|details| details.kind == "leases")
+}
+
+fn annotation<'a>(lease: &'a Lease, key: &str) -> Option<&'a str> {
+    lease.annotations().get(key).map(String::as_str)
+}
+
+fn holder(lease: &Lease) -> &str {
+    lease
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.holder_identity.as_deref())
+        .unwrap_or_default()
+}
+
+fn duration(lease: &Lease) -> Duration {
+    let seconds = lease
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.lease_duration_seconds);
+    Duration::from_secs(seconds.unwrap_or(0).unsigned_abs().into())
+}
+
+fn new_id() -> String {
+    Uuid::new_v4().to_string()
+}

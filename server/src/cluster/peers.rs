@@ -1,0 +1,126 @@
+//! Calls to other nodes, and the proof that a call comes from one.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::{HeaderMap, header};
+use bytes::Bytes;
+use memwal_ingest::{CallFailure, Node, Roster};
+use serde_json::Value;
+use tokio::sync::watch;
+
+pub(crate) const CALL_ROUTE: &str = "/internal/call";
+pub(crate) const SOURCE_ROUTE: &str = "/internal/source";
+
+const MAX_CONNECT_TIME: Duration = Duration::from_secs(2);
+/// Longer than a node waits for its storage.
+const MAX_CALL_TIME: Duration = Duration::from_secs(45);
+/// Shorter than a node keeps an idle connection, so that no call is sent into one that is closing.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
+/// How long a node that has left the roster has to finish a call.
+const LAST_WORD_TIME: Duration = Duration::from_secs(2);
+
+/// The key that all nodes share. It never travels: a call carries a token that is good for one node,
+/// until that leaves. So whoever inherits a dead node's address learns nothing of use.
+#[derive(Clone)]
+pub(super) struct Secret([u8; 32]);
+
+impl Secret {
+    pub(super) fn new(text: &str) -> Self {
+        Self(blake3::derive_key(
+            "memwal calls between nodes",
+            text.as_bytes(),
+        ))
+    }
+
+    fn token(&self, node_id: &str) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, node_id.as_bytes())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Peers {
+    client: reqwest::Client,
+    secret: Secret,
+    roster: watch::Receiver<Arc<Roster>>,
+}
+
+impl Peers {
+    pub(super) fn new(
+        secret: &Secret,
+        roster: watch::Receiver<Arc<Roster>>,
+    ) -> reqwest::Result<Self> {
+        let builder = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none());
+        let client = builder
+            .connect_timeout(MAX_CONNECT_TIME)
+            .timeout(MAX_CALL_TIME)
+            .pool_idle_timeout(MAX_IDLE_TIME)
+            .build()?;
+        Ok(Self {
+            client,
+            secret: secret.clone(),
+            roster,
+        })
+    }
+
+    pub(crate) fn is_from_a_node(&self, headers: &HeaderMap) -> bool {
+        let token = headers
+            .get(header::AUTHORIZATION)
+            .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
+        // Hashes compare in constant time.
+        token.and_then(|token| blake3::Hash::from_hex(token).ok())
+            == Some(self.secret.token(&self.roster.borrow().own_id))
+    }
+
+    /// Gives up soon after the node has left the roster: one that is asleep would never answer.
+    pub(crate) async fn post(
+        &self,
+        node: &Node,
+        route: &str,
+        body: Bytes,
+    ) -> Result<Bytes, CallFailure> {
+        let request = self
+            .client
+            .post(format!("http://{}{route}", node.address))
+            .bearer_auth(self.secret.token(&node.id))
+            .body(body);
+        let mut roster = self.roster.clone();
+        let departure = async move {
+            drop(roster.wait_for(|roster| !roster.has(&node.id)).await);
+            tokio::time::sleep(LAST_WORD_TIME).await;
+        };
+        tokio::select! {
+            outcome = send(request) => outcome,
+            () = departure => Err(CallFailure::Unanswered("it has left the cluster".into())),
+        }
+    }
+}
+
+async fn send(request: reqwest::RequestBuilder) -> Result<Bytes, CallFailure> {
+    let failure = |error: reqwest::Error| match error.is_connect() {
+        true => CallFailure::Undelivered("it accepts no connection".into()),
+        false => CallFailure::Unanswered(error.without_url().to_string()),
+    };
+    let response = request.send().await.map_err(failure)?;
+    let (status, body) = (response.status(), response.bytes().await.map_err(failure)?);
+    if status.is_success() {
+        return Ok(body);
+    }
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let reason = answer["error"]["message"]
+        .as_str()
+        .map_or_else(|| status.to_string(), String::from);
+    Err(match status.is_client_error() {
+        true => CallFailure::Undelivered(reason),
+        false => CallFailure::Unanswered(reason),
+    })
+}

@@ -1,0 +1,114 @@
+//! What a node is told about its cluster.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use serde::Deserialize;
+
+use super::peers::Secret;
+
+const SECRET_VARIABLE: &str = "MEMWAL_CLUSTER_SECRET";
+const MIN_SECRET_LENGTH: usize = 16;
+const DEFAULT_LEASE: Duration = Duration::from_secs(10);
+const LEASES: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(3)..=Duration::from_secs(3600);
+
+/// As flags, or as the file's `[cluster]`.
+#[derive(Debug, Default, Args, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Given {
+    /// Share the tables with the other nodes of this name; needs MEMWAL_CLUSTER_SECRET
+    #[arg(long = "cluster", env = "MEMWAL_CLUSTER", value_name = "NAME")]
+    name: Option<String>,
+    /// Where the other nodes reach this one [default: the address that it listens on]
+    #[arg(long, env = "MEMWAL_ADVERTISE", value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// The Kubernetes API server and namespace for the Leases [default: the pod's own]
+    #[arg(long, env = "MEMWAL_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    #[arg(skip)]
+    lease: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Settings {
+    pub(super) name: String,
+    advertise: Option<String>,
+    pub(super) kubeconfig: Option<PathBuf>,
+    pub(super) lease: Duration,
+    pub(super) secret: Secret,
+}
+
+impl Settings {
+    /// `None` for a server that is in no cluster.
+    pub(crate) fn new(flags: Given, file: Given) -> Result<Option<Self>, String> {
+        let (advertise, kubeconfig) = (
+            flags.advertise.or(file.advertise),
+            flags.kubeconfig.or(file.kubeconfig),
+        );
+        let Some(name) = flags.name.or(file.name) else {
+            // Such a server would take every table from the cluster that it was meant to join.
+            return match advertise.is_some() || kubeconfig.is_some() || file.lease.is_some() {
+                true => Err(
+                    "`advertise`, `kubeconfig` and `lease` need a cluster's name; give --cluster"
+                        .into(),
+                ),
+                false => Ok(None),
+            };
+        };
+        if !is_label(&name) {
+            return Err(
+                "the cluster's name must have 1 to 63 lower-case letters, digits and inner hyphens"
+                    .into(),
+            );
+        }
+        if advertise
+            .as_deref()
+            .is_some_and(|address| !is_host_and_port(address))
+        {
+            return Err("--advertise must be a host and a port, such as 10.0.0.7:8470".into());
+        }
+        let lease = crate::config::duration("lease", &file.lease)?.unwrap_or(DEFAULT_LEASE);
+        if !LEASES.contains(&lease) {
+            return Err("`lease` must be at least 3s, and at most 1h".into());
+        }
+        let secret = std::env::var(SECRET_VARIABLE)
+            .ok()
+            .filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
+        let secret = secret.ok_or(format!("a cluster needs {SECRET_VARIABLE}: at least {MIN_SECRET_LENGTH} random characters, the same on every node"))?;
+        Ok(Some(Self {
+            name,
+            advertise,
+            kubeconfig,
+            lease,
+            secret: Secret::new(&secret),
+        }))
+    }
+
+    pub(super) fn address(&self, listening: SocketAddr) -> Result<String, String> {
+        match &self.advertise {
+            Some(address) => Ok(address.clone()),
+            None if listening.ip().is_unspecified() => Err(format!(
+                "other nodes cannot reach {listening}; give --advertise"
+            )),
+            None => Ok(listening.to_string()),
+        }
+    }
+}
+
+/// Whether Kubernetes takes it both as a label's value and in a name.
+fn is_label(name: &str) -> bool {
+    let is_allowed = |next: char| next.is_ascii_lowercase() || next.is_ascii_digit() || next == '-';
+    (1..=63).contains(&name.len()) && name.chars().all(is_allowed) && name.trim_matches('-') == name
+}
+
+fn is_host_and_port(address: &str) -> bool {
+    let authority = address.parse::<axum::http::uri::Authority>();
+    authority.is_ok_and(|authority| {
+        authority.port_u16().is_some_and(|port| port > 0)
+            && !authority.host().is_empty()
+            && !address.contains('@')
+    })
+}

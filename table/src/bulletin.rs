@@ -1,0 +1,37 @@
+//! How the processes that share a data directory hear of a new table, a drop or a request.
+
+use bytes::Bytes;
+use object_store::path::Path;
+use uuid::Uuid;
+
+use crate::{Result, Storage};
+
+const FILE: &str = "_memwal_bulletin";
+
+/// One file, whose bytes change whenever there is news. It is cheap to poll, but only a hint: a
+/// process can die between doing something and posting.
+#[derive(Debug)]
+pub struct Bulletin {
+    storage: Storage,
+    path: Path,
+}
+
+impl Bulletin {
+    pub fn new(storage: &Storage) -> Self {
+        Self {
+            storage: storage.clone(),
+            path: storage.root().clone().join(FILE),
+        }
+    }
+
+    /// `None` if only one process at a time has ever worked in this directory.
+    pub async fn read(&self) -> Result<Option<Bytes>> {
+        self.storage.read(&self.path).await
+    }
+
+    pub async fn post(&self) -> Result<()> {
+        self.storage
+            .write(&self.path, Uuid::new_v4().to_string().into())
+            .await
+    }
+}

@@ -1,0 +1,56 @@
+//! Whether rows that one process has decoded and routed mean the same to another.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::Base;
+
+/// A table's shards, fields and sequence column, in a few bytes.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Shape {
+    state_id: Uuid,
+    last_field_id: i32,
+    hash: u64,
+}
+
+impl Base {
+    pub fn shape(&self) -> Shape {
+        let last_field_id = self.dataset().schema().max_field_id().unwrap_or(0);
+        Shape {
+            state_id: self.settings().state_id(),
+            last_field_id,
+            hash: self.hash_through(last_field_id),
+        }
+    }
+
+    /// Whether this is the same table, with the same shards.
+    pub fn has_shards_of(&self, shape: &Shape) -> bool {
+        self.settings().state_id() == shape.state_id
+    }
+
+    /// Whether this differs from `shape` at most by fields that were added since.
+    pub fn extends(&self, shape: &Shape) -> bool {
+        self.has_shards_of(shape) && self.hash_through(shape.last_field_id) == shape.hash
+    }
+
+    fn hash_through(&self, last_field_id: i32) -> u64 {
+        let mut hash = Xxh3::new();
+        hash.update(
+            self.settings()
+                .sequence
+                .as_deref()
+                .unwrap_or_default()
+                .as_bytes(),
+        );
+        for field in self
+            .dataset()
+            .schema()
+            .fields_pre_order()
+            .filter(|field| field.id <= last_field_id)
+        {
+            hash.update(format!("\0{} {} {}", field.id, field.logical_type, field.name).as_bytes());
+        }
+        hash.digest()
+    }
+}
