@@ -5,24 +5,20 @@ pytest.register_assert_rewrite("support")
 from support.disk import Disk, compile_shim  # noqa: E402
 from support.kafka import Broker  # noqa: E402
 from support.registry import Registry  # noqa: E402
-from support.server import Server  # noqa: E402
+from support.server import servers  # noqa: E402
+from support.waiting import started  # noqa: E402
 
 
 @pytest.fixture
-def new_server(tmp_path):
+def location(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def new_server(location, tmp_path):
     """Makes servers that are not started yet. By default they share one data directory."""
-    servers = []
-
-    def make(*flags, data=tmp_path / "data", **options):
-        servers.append(Server(data, *flags, **options))
-        return servers[-1]
-
-    yield make
-    for server in servers:
-        server.kill()
-    logs = "".join(server.log for server in servers if server.process)
-    print(logs[-1500:])
-    assert "panicked" not in logs
+    with servers(location, tmp_path) as make:
+        yield make
 
 
 @pytest.fixture
@@ -47,12 +43,8 @@ def disk(shim, tmp_path):
 
 @pytest.fixture(scope="session")
 def broker(tmp_path_factory):
-    broker = Broker(tmp_path_factory.mktemp("kafka"))
-    try:
-        broker.start()
+    with started(Broker(tmp_path_factory.mktemp("kafka"))) as broker:
         yield broker
-    finally:
-        broker.stop()
 
 
 @pytest.fixture

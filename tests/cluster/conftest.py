@@ -1,13 +1,50 @@
+import os
+from pathlib import Path
+
 import pytest
 
+from support.cluster import NAMESPACE, Cluster
 from support.kubernetes import ApiServer
+from support.s3 import ISOLATION, Store
+from support.waiting import started
+
+CHART = Path(__file__).parents[2] / "deploy" / "helm" / "memwal"
 
 
 @pytest.fixture(scope="session")
 def kubernetes(tmp_path_factory):
-    server = ApiServer(tmp_path_factory.mktemp("kubernetes"))
-    try:
-        server.start()
+    with started(ApiServer(tmp_path_factory.mktemp("kubernetes"))) as server:
         yield server
-    finally:
-        server.stop()
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(kubernetes):
+    """It has the rights that the chart gives to a node, and no others."""
+    values = ["--set", "data=s3://b/p", "--set", f"clusterSecret.value={'x' * 16}"]
+    release = ["memwal", CHART, "--namespace", NAMESPACE, *values]
+    rbac = kubernetes.helm("template", *release, "--show-only", "templates/rbac.yaml")
+    kubernetes.kubectl("create", "namespace", NAMESPACE)
+    kubernetes.kubectl("apply", "--namespace", NAMESPACE, "--filename", "-", input=rbac)
+    return kubernetes.kubeconfig("memwal", NAMESPACE)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in ISOLATION.items():
+            patch.setenv(name, value)
+        with started(Store(tmp_path_factory.mktemp("s3"))) as store:
+            yield store
+
+
+@pytest.fixture
+def location(s3):
+    """Puts the data of `server`, `serve` and `new_server` on S3."""
+    return s3.location()
+
+
+@pytest.fixture
+def cluster(new_server, kubernetes, kubeconfig):
+    return Cluster(new_server, kubernetes, kubeconfig)

@@ -89,6 +89,11 @@ class Broker:
         change = UserScramCredentialUpsertion(USER, info, PASSWORD.encode())
         self.admin.alter_user_scram_credentials([change])[USER].result()
 
+    def shares(self, group):
+        """How many partitions each member of a consumer group has."""
+        described = self.admin.describe_consumer_groups([group])[group].result()
+        return [len(member.assignment.topic_partitions) for member in described.members]
+
     def topic(self, partitions=1, name=None, config=None):
         return Topic(self, name or f"topic-{uuid.uuid4().hex[:8]}", partitions, config or {})
 

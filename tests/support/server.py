@@ -51,10 +51,17 @@ def error(response, status):
 
 
 class Server:
-    def __init__(self, data, *flags, config=None, env=None):
-        self.data, self.flags, self.config, self.env = Path(data), flags, config, env or {}
-        self.files = Path(tempfile.mkdtemp(dir=self.data.parent))
+    """`data` is a `Path` or a `support.s3.Location`. A None in `env` unsets that variable."""
+
+    def __init__(self, data, *flags, config=None, env=None, scratch=None):
+        self.data, self.flags, self.config, self.env = data, flags, config, env or {}
+        self.store = getattr(data, "store", None)
+        self.files = Path(tempfile.mkdtemp(dir=scratch or data.parent))
         self.process, self.listen = None, "127.0.0.1:0"
+
+    def environment(self):
+        env = os.environ | (self.store.env if self.store else {}) | self.env
+        return {name: value for name, value in env.items() if value is not None}
 
     def launch(self):
         command = [BINARY, "serve", "--data", self.data, "--listen", self.listen, *self.flags]
@@ -62,7 +69,7 @@ class Server:
             (self.files / "memwal.toml").write_text(self.config)
             command += ["--config", self.files / "memwal.toml"]
         with open(self.files / "log", "w") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.env)
+            self.process = subprocess.Popen(command, stderr=log, env=self.environment())
         return self
 
     def start(self):
@@ -102,8 +109,19 @@ class Server:
     def log(self):
         return (self.files / "log").read_text()
 
-    def call(self, method, path, **options):
-        return requests.request(method, f"{self.url}/api/v1/{path}", timeout=120, **options)
+    @property
+    def address(self):
+        return self.url.removeprefix("http://")
+
+    def call(self, method, path, timeout=120, **options):
+        return requests.request(method, f"{self.url}/api/v1/{path}", timeout=timeout, **options)
+
+    def check(self, table="t"):
+        """Runs `memwal check` on the data."""
+        command = [BINARY, "check", table, "--data", self.data]
+        options = {"capture_output": True, "text": True, "timeout": 120}
+        result = subprocess.run(command, env=self.environment(), **options)
+        assert result.stdout == f"{table}: sound\n", result.stdout + result.stderr
 
     def command(self, *arguments):
         command = [BINARY, *arguments, "--url", self.url]
@@ -164,7 +182,8 @@ class Server:
         return self.data / f"{table}.lance"
 
     def dataset(self, table="t", **options):
-        return lance.dataset(self.path(table), **options)
+        storage = self.store and self.store.storage_options
+        return lance.dataset(self.path(table), storage_options=storage, **options)
 
     def synced(self, table="t"):
         self.sync(table)
@@ -200,3 +219,22 @@ class Server:
             return offsets >= records and source["lag"] == 0
 
         eventually(is_done, seconds)
+
+
+@contextlib.contextmanager
+def servers(location, scratch):
+    """Gives a function that makes servers, and kills them all at the end."""
+    made = []
+
+    def make(*flags, data=location, **options):
+        made.append(Server(data, *flags, scratch=scratch, **options))
+        return made[-1]
+
+    try:
+        yield make
+    finally:
+        for server in made:
+            server.kill()
+    logs = [server.log for server in made if server.process]
+    print(*(log[-1500:] for log in logs), sep="\n")
+    assert "panicked" not in "".join(logs)

@@ -1,3 +1,4 @@
+import contextlib
 import socket
 import time
 
@@ -17,3 +18,13 @@ def free_ports(count):
     for each in sockets:
         each.close()
     return ports
+
+
+@contextlib.contextmanager
+def started(service):
+    """Stops the service also if it never became ready."""
+    try:
+        service.start()
+        yield service
+    finally:
+        service.stop()
