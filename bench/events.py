@@ -1,50 +1,105 @@
-"""Arrow posts until merged, beside Lance's own ShardWriter followed by merge_insert."""
+"""Arrow posts until merged, beside the peers and the disk's limit."""
 
-import uuid
+import contextlib
+import os
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import lance
-import numpy as np
 import pyarrow as pa
 
+import data
+import disk
+import peers
 import workload
-from harness import compare, copy_table, native, serve, timed, upsert, write_posts
+from data import Case, Start
+from harness import Server, native, serve, timed
+from trial import Trial, require
 
-EXISTING = CHANGES = 2_000_000
-POST_ROWS = 10_000
-
-
-def run(directory: Path) -> None:
-    workload.write_table(directory / "start", EXISTING)
-    changes = workload.changes(EXISTING, CHANGES, np.random.default_rng(1))
-    batches = write_posts(directory / "posts", changes, POST_ROWS)
-
-    def memwal(place: Path) -> float:
-        path = copy_table(directory / "start", place)
-        with serve(place) as server:
-            server.call("PUT", json={"key": ["id"]})
-            seconds = native("post", server.table_url, directory / "posts")
-        workload.check(path, EXISTING, changes)
-        return seconds
-
-    def peer(place: Path) -> float:
-        path = copy_table(directory / "start", place)
-        lance.dataset(path).initialize_mem_wal(unsharded=True)
-        seconds = timed(lambda: shard_writer_then_merge_insert(path, batches))
-        workload.check(path, EXISTING, changes)
-        return seconds
-
-    seconds = compare(directory, {"memwal": memwal, "peer": peer}, CHANGES, rounds=5)
-    print(f"  memwal is {seconds['peer'] / seconds['memwal']:.2f} times the peer (target: 1.5)")
+PATIENCE_SECONDS = 30
 
 
-def shard_writer_then_merge_insert(path: Path, batches: list[pa.RecordBatch]) -> None:
-    dataset = lance.dataset(path)
-    options = {"durable_write": True, "max_wal_flush_interval_ms": 1, "max_memtable_rows": 500_000}
-    with dataset.mem_wal_writer(str(uuid.uuid4()), **options) as writer:
-        for batch in batches:
-            writer.put(batch)
-    generations = path.glob("_mem_wal/*/*_gen_*")
-    for generation in sorted(generations, key=lambda each: int(each.name.rsplit("_", 1)[1])):
-        rows = lance.dataset(generation).to_table(columns=workload.SCHEMA.names)
-        upsert(dataset, rows.cast(workload.SCHEMA))
+@contextlib.contextmanager
+def serving(case: Case, place: Path) -> Iterator[Server]:
+    case.start.copy(place)
+    with serve(place) as server:
+        server.call("PUT", json={"key": ["id"]})
+        os.sync()
+        yield server
+
+
+def post_all(case: Case, place: Path) -> float:
+    """Returns rows per second."""
+    with serving(case, place) as server:
+        seconds = native("post", server.table_url, case.posts)
+    case.check_lance(place / "t.lance", in_order=False)
+    return len(case.changes) / seconds
+
+
+def race(trial: Trial, case: Case, variant: bool = False) -> None:
+    rows = len(case.changes)
+
+    def memwal(name: str, place: Path) -> None:
+        trial.add(name, post_all(case, place), "rows/s")
+
+    def peer(name: str, place: Path) -> None:
+        path, found = case.start.copy(place, name), place / "found"
+        seconds, with_sync = peers.spawn(name, "write", path, case.posts, case.commit_rows, found)
+        case.check(pa.ipc.open_stream(pa.OSFile(str(found))).read_all(), in_order=True)
+        if variant and seconds > PATIENCE_SECONDS and name not in trial.figures:
+            trial.left_out.append(name)
+        else:
+            trial.add_peer(name, rows, seconds, with_sync)
+
+    def limit(name: str, place: Path) -> None:
+        trial.add(name, rows / disk.two_copies(place, case.posts.read_bytes()), "rows/s")
+
+    trial.alternate({"memwal": memwal, **dict.fromkeys(peers.PEERS, peer), disk.LIMIT: limit})
+
+
+def plain(trial: Trial) -> None:
+    race(trial, data.events(trial.directory))
+
+
+def skewed(trial: Trial) -> None:
+    race(trial, data.events_into(data.events(trial.directory).start, skewed=True), variant=True)
+
+
+def strings(trial: Trial) -> None:
+    start = Start(trial.directory, workload.with_string_keys, data.EVENTS)
+    race(trial, data.events_into(start), variant=True)
+
+
+def docs(trial: Trial) -> None:
+    race(trial, data.docs(trial.directory))
+
+
+def large(trial: Trial) -> None:
+    def memwal(case: Case, name: str, place: Path) -> None:
+        path, rows = case.start.copy(place), len(case.changes)
+        with serve(place, "--memory", "2GiB") as server:
+
+            def merge_one_row() -> None:
+                server.call("PUT", json={"key": ["id"]})
+                server.post(case.changes.slice(rows - 1))
+                server.call("POST", "/sync")
+
+            rebuild = timed(merge_one_row)
+            os.sync()
+            seconds = native("post", server.table_url, case.posts)
+            # The key index follows a commit, and the next merge waits for it.
+            merge_one_row()
+            index_bytes = server.metric("memwal_key_index_bytes")
+            require(index_bytes > 0, "the server reports no key index")
+            trial.add(name, rows / seconds, "rows/s")
+            trial.add(f"{name}, with the rebuild", rows / (rebuild + seconds), "rows/s")
+            trial.add(f"{name}, rebuild", rebuild, "s")
+            trial.add(
+                f"{name}, key index", index_bytes / (case.start.count + rows / 2), "bytes/key"
+            )
+            trial.add(f"{name}, resident", server.megabytes(), "MB")
+        case.check_lance(path, in_order=False)
+
+    start = Start(trial.directory, workload.rows, 10 * data.EVENTS, peers.CHECKED)
+    cases = {"2M": data.events(trial.directory), "20M": data.events_into(start)}
+    trial.alternate({f"memwal on {size} rows": partial(memwal, cases[size]) for size in cases})

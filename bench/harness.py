@@ -16,6 +16,7 @@ import pyarrow as pa
 import requests
 
 BINARIES = Path(os.environ["MEMWAL_BINARIES"])
+GENERATOR = BINARIES / "memwal-bench"
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Server:
     def post(self, rows: pa.Table) -> None:
         self.call("POST", "/rows", data=arrow_bytes(rows))
 
+    def megabytes(self) -> float:
+        """Resident memory."""
+        return process_figure(self.process.pid, "status", "VmRSS") * 1024 / 1e6
+
     def metric(self, name: str) -> float:
         lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
@@ -49,13 +54,10 @@ def arrow_bytes(rows: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def write_posts(path: Path, rows: pa.Table, post_rows: int) -> list[pa.RecordBatch]:
+def write_posts(path: Path, rows: pa.Table, post_rows: int) -> None:
     """The load generator's file: an Arrow stream with a batch for each post."""
-    batches = [batch.take(list(range(len(batch)))) for batch in rows.to_batches(post_rows)]
     with pa.ipc.new_stream(str(path), rows.schema) as posts:
-        for batch in batches:
-            posts.write_batch(batch)
-    return batches
+        posts.write_table(rows, post_rows)
 
 
 def process_figure(pid: int, file: str, name: str) -> int:
@@ -85,9 +87,14 @@ def launch(data: str, log: Path, flags: Iterable[str], env: Mapping[str, str]) -
             print(f"  server: {line}")
 
 
+def numbers_from(*command: object) -> list[float]:
+    return [float(word) for word in subprocess.check_output(list(map(str, command))).split()]
+
+
 def native(*arguments: object) -> float:
     """Runs the load generator, and returns the seconds that it measured."""
-    return float(subprocess.check_output([str(BINARIES / "memwal-bench"), *map(str, arguments)]))
+    (seconds,) = numbers_from(GENERATOR, *arguments)
+    return seconds
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -115,7 +122,12 @@ def compare(
 
 def copy_table(source: Path, directory: Path) -> Path:
     """The copy is synced, so that nobody is timed while it is written back."""
-    shutil.copytree(source, directory / "t.lance")
+
+    def link_or_copy(old: str, new: str) -> None:
+        # Data files never change, but a hint of the latest version may be overwritten in place.
+        (os.link if old.endswith((".lance", ".parquet")) else shutil.copy2)(old, new)
+
+    shutil.copytree(source, directory / "t.lance", copy_function=link_or_copy)
     os.sync()
     return directory / "t.lance"
 

@@ -1,8 +1,9 @@
-"""Runs benchmarks by name. docs/performance.md explains each."""
+"""Runs benchmarks by name. docs/benchmarks.md and docs/performance.md explain each."""
 
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import lance
@@ -10,19 +11,36 @@ import lance
 import bucket
 import changes
 import cost
+import disk
 import events
 import formats
+import idle
+import latency
 import memory
 import merge
 import reads
 import recovery
+import report
+import small
 import soak
 import topic
 import tuning
+from trial import STORED, Trial
 
-BENCHMARKS = {
-    "events": events.run,
+# `peers` stands for all of these.
+PARTS = {
+    "disk": disk.run,
+    "events": events.plain,
+    "skewed": events.skewed,
+    "strings": events.strings,
+    "docs": events.docs,
+    "latency": latency.run,
+    "small": small.run,
     "kafka": topic.run,
+    "large": events.large,
+    "idle": idle.run,
+}
+BENCHMARKS = {
     "decode": formats.decode,
     "load": formats.load,
     "sequence": changes.sequence,
@@ -38,15 +56,38 @@ BENCHMARKS = {
 }
 
 
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    # /tmp is often in memory, where a sync costs nothing.
+    return tempfile.TemporaryDirectory(dir=os.environ["MEMWAL_CACHE"])
+
+
+def run_part(name: str, data: Path) -> None:
+    trial = Trial(data)
+    PARTS[name](trial)
+    print(report.tables(name, trial.figures))
+    if STORED:
+        report.store(name, trial)
+        report.write_page()
+
+
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(BENCHMARKS):
-        sys.exit(f"no benchmark {sorted(unknown)}; there are {list(BENCHMARKS)}")
+    known = [*PARTS, *BENCHMARKS]
+    names = [each for name in names for each in (PARTS if name == "peers" else [name])]
+    if unknown := set(names) - {*known, "page"}:
+        sys.exit(f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known]}")
     print(f"{os.cpu_count()} cores, pylance {lance.__version__}")
-    for name in names or BENCHMARKS:
-        print(f"\n{name}", flush=True)
-        # /tmp is often in memory, where a sync costs nothing.
-        with tempfile.TemporaryDirectory(dir=os.environ["MEMWAL_CACHE"]) as directory:
-            BENCHMARKS[name](Path(directory))
+    with scratch() as data:
+        for name in names or known:
+            print(f"\n{name}", flush=True)
+            started = time.monotonic()
+            if name == "page":
+                report.write_page()
+            elif name in PARTS:
+                run_part(name, Path(data))
+            else:
+                with scratch() as directory:
+                    BENCHMARKS[name](Path(directory))
+            print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Draining a JSON topic until merged, beside a Python consumer and a loop that only counts."""
+"""Draining a JSON topic until merged, beside a Python consumer and a loop that only decodes."""
 
 import contextlib
 import io
-import json
+import os
 import socket
 import subprocess
 import time
@@ -11,16 +11,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import lance
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 from confluent_kafka import Consumer, Producer
 from confluent_kafka.admin import AdminClient, NewTopic
 
+import data
 import workload
-from harness import BINARIES, compare, copy_table, native, process_figure, timed, upsert
+from harness import BINARIES, native, process_figure, timed, upsert
+from peers import newest
+from trial import Trial
 
-EXISTING = RECORDS = 2_000_000
 TOPIC = "events"
 
 
@@ -45,73 +47,67 @@ def produce(brokers: str, rows: pa.Table) -> None:
     admin.create_topics([NewTopic(TOPIC, 8)], request_timeout=120)[TOPIC].result()
     producer = Producer(config | {"enable.idempotence": True, "linger.ms": 50})
     for batch in rows.to_batches(50_000):
-        for row in batch.to_pylist():
-            value = json.dumps(row | {"at": row["at"].isoformat()}, separators=(",", ":"))
-            producer.produce(TOPIC, value, str(row["id"]))
+        keys, amounts = (batch[name].cast(pa.string()) for name in ("id", "amount"))
+        times = pc.strftime(batch["at"].cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S+00:00")
+        pieces = ['{"id":', keys, ',"at":"', times, '","user":"', batch["user"], '","amount":']
+        pieces += [amounts, ',"payload":"', batch["payload"], '"}']
+        values = pc.binary_join_element_wise(*pieces, "")
+        for key, value in zip(keys.to_pylist(), values.to_pylist(), strict=True):
+            producer.produce(TOPIC, value, key)
         producer.flush()
 
 
-def python_consumer(brokers: str, path: Path) -> None:
+def python_consumer(brokers: str, path: Path, case: data.Case) -> None:
     """Parses with Arrow rather than row by row, and keeps the last record of each key."""
     settings = {"auto.offset.reset": "earliest", "enable.auto.commit": False}
     settings |= {"bootstrap.servers": brokers, "group.id": str(uuid.uuid4())}
     consumer = Consumer(settings | {"fetch.queue.backoff.ms": 10})
     consumer.subscribe([TOPIC])
-    dataset, seen = lance.dataset(path), 0
+    dataset, left, held = lance.dataset(path), len(case.changes), []
     parsing = pyarrow.json.ParseOptions(explicit_schema=workload.SCHEMA)
-    while seen < RECORDS:
-        messages = consumer.consume(10_000, timeout=60)
+    while left:
+        messages = consumer.consume(min(10_000, left), timeout=60)
         lines = io.BytesIO(b"\n".join(message.value() for message in messages))
-        rows = pyarrow.json.read_json(lines, parse_options=parsing).cast(workload.SCHEMA)
-        _, from_end = np.unique(rows["id"].to_numpy()[::-1], return_index=True)
-        upsert(dataset, rows.take(len(rows) - 1 - from_end))
-        consumer.commit()
-        seen += len(messages)
+        held.append(pyarrow.json.read_json(lines, parse_options=parsing).cast(workload.SCHEMA))
+        left -= len(messages)
+        if not left or sum(map(len, held)) >= case.commit_rows:
+            upsert(dataset, newest(pa.concat_tables(held)))
+            consumer.commit()
+            held.clear()
     consumer.close()
 
 
-def run(directory: Path) -> None:
-    workload.write_table(directory / "start", EXISTING)
-    changes = workload.changes(EXISTING, RECORDS, np.random.default_rng(1))
-    peaks_kib: list[int] = []
+def run(trial: Trial) -> None:
+    case = data.events(trial.directory)
+    records = len(case.changes)
 
-    def memwal(place: Path) -> float:
-        path, config = copy_table(directory / "start", place), place / "memwal.toml"
+    def memwal(name: str, place: Path) -> None:
+        path, config = case.start.copy(place), place / "memwal.toml"
         source = f'[[kafka]]\nbrokers = "{brokers}"\ntopic = "{TOPIC}"\ntable = "t"'
         config.write_text(f'listen = "127.0.0.1:0"\n[tables.t]\nkey = ["id"]\n{source}')
-        command: list[str | Path] = [
-            BINARIES / "memwal",
-            "serve",
-            "--data",
-            place,
-            "--config",
-            config,
-        ]
-        started = time.perf_counter()
+        command = [str(BINARIES / "memwal"), "serve", f"--data={place}", f"--config={config}"]
+        peak_kib, started = 0, time.perf_counter()
         with subprocess.Popen(
             [*command, "--until-caught-up"], stderr=subprocess.DEVNULL
         ) as process:
             while process.poll() is None:
-                peaks_kib.append(process_figure(process.pid, "status", "VmHWM"))
+                peak_kib = max(peak_kib, process_figure(process.pid, "status", "VmHWM"))
                 time.sleep(0.01)
-        seconds = time.perf_counter() - started
-        workload.check(path, EXISTING, changes)
-        return seconds
+        trial.add(name, records / (time.perf_counter() - started), "rows/s")
+        trial.add(f"{name}, peak memory", peak_kib * 1024 / 1e6, "MB")
+        case.check_lance(path, in_order=True)
 
-    def python(place: Path) -> float:
-        path = copy_table(directory / "start", place)
-        seconds = timed(lambda: python_consumer(brokers, path))
-        workload.check(path, EXISTING, changes)
-        return seconds
+    def python(name: str, place: Path) -> None:
+        path = case.start.copy(place)
+        seconds = timed(lambda: python_consumer(brokers, path, case))
+        trial.add_peer(name, records, seconds, seconds + timed(os.sync))
+        case.check_lance(path, in_order=True)
 
-    def counting(_: Path) -> float:
-        return native("count", brokers, TOPIC, uuid.uuid4(), RECORDS)
+    def decoding(name: str, _: Path) -> None:
+        seconds = native("count", brokers, TOPIC, uuid.uuid4(), records, "--decode")
+        trial.add(name, records / seconds, "rows/s")
 
-    with broker(directory / "kafka") as brokers:
-        produce(brokers, changes)
-        counting(directory)  # Warms the broker.
-        contestants = {"memwal": memwal, "python": python, "counting": counting}
-        seconds = compare(directory, contestants, RECORDS, rounds=3)
-    print(f"  memwal is {seconds['python'] / seconds['memwal']:.1f} times Python (target: 5)")
-    print(f"  memwal is {seconds['counting'] / seconds['memwal']:.2f} times the counting loop")
-    print(f"  peak memory: {max(peaks_kib) / 1024:.0f} MiB (target: under 1024)")
+    with broker(trial.directory / f"kafka-{uuid.uuid4()}") as brokers:
+        produce(brokers, case.changes)
+        native("count", brokers, TOPIC, uuid.uuid4(), records)  # Warms the broker.
+        trial.alternate({"memwal": memwal, "Python consumer": python, "decoding loop": decoding})

@@ -1,4 +1,4 @@
-"""The `events` and `vectors` rows, and the checks that a table holds what was written."""
+"""The `events`, `docs` and `vectors` rows, and the checks that a table holds what was written."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,10 +24,14 @@ DIMENSIONS = 768
 Rows = Callable[[np.ndarray, np.random.Generator], pa.Table]
 
 
-def random_strings(random: np.random.Generator, count: int, length: int) -> pa.Array:
-    letters = LETTERS[random.integers(len(LETTERS), size=count * length, dtype=np.uint8)]
+def strings(letters: bytes | np.ndarray, count: int, length: int) -> pa.Array:
     offsets: np.ndarray = np.arange(count + 1, dtype=np.int32) * length
     return pa.StringArray.from_buffers(count, pa.py_buffer(offsets), pa.py_buffer(letters))
+
+
+def random_strings(random: np.random.Generator, count: int, length: int) -> pa.Array:
+    letters = LETTERS[random.integers(len(LETTERS), size=count * length, dtype=np.uint8)]
+    return strings(letters, count, length)
 
 
 def sentences(random: np.random.Generator, count: int) -> pa.Array:
@@ -48,18 +52,40 @@ def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
     return pa.table(columns, schema=SCHEMA)
 
 
+def with_string_keys(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+    """32 hex digits in no order, like a UUID. Odd factors keep different ids apart."""
+    factors = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+    digits = np.outer(ids.astype(np.uint64), factors).astype(">u8").tobytes().hex().encode()
+    keys = strings(digits, len(ids), 32)
+    return rows(ids, random).set_column(0, SCHEMA.field("id").with_type(pa.string()), keys)
+
+
+def docs(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+    return rows(ids, random).append_column("vector", vectors(ids, random)["vector"])
+
+
 def vectors(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
     numbers = random.random(len(ids) * DIMENSIONS, dtype=np.float32)
     column = pa.FixedSizeListArray.from_arrays(numbers, DIMENSIONS)
     return pa.table([ids, column], pa.schema([SCHEMA.field("id"), ("vector", column.type)]))
 
 
-def changes(existing: int, count: int, random: np.random.Generator) -> pa.Table:
-    """Every other row updates a random key of the table, and the rest are new."""
+def changed_ids(
+    existing: int, count: int, random: np.random.Generator, skewed: bool = False
+) -> np.ndarray:
+    """Every other one is a random key of the table, and the rest are new."""
     ids: np.ndarray = np.empty(count, dtype=np.int64)
-    ids[0::2] = random.integers(existing, size=count // 2)
+    if skewed:
+        weights = 1 / (random.permutation(existing) + 1)
+        ids[0::2] = random.choice(existing, count // 2, p=weights / weights.sum())
+    else:
+        ids[0::2] = random.integers(existing, size=count // 2)
     ids[1::2] = existing + np.arange(count // 2)
-    return rows(ids, random)
+    return ids
+
+
+def changes(existing: int, count: int, random: np.random.Generator) -> pa.Table:
+    return rows(changed_ids(existing, count, random), random)
 
 
 def write_table(path: Path, count: int) -> None:
