@@ -156,7 +156,7 @@ impl Engine {
 
     /// Writes that wait at the barrier find the table closed, and go on to its successor.
     async fn reshard(&self, paused: Paused, shards: u32) -> Result<Arc<LiveTable>> {
-        let _catalog = self.lock_catalog().await?;
+        let _name = self.lock_name(paused.name()).await?;
         paused.table().check_running()?;
         let (shared, marks) = (&paused.shared, paused.marks()?);
         let (receipts, deletes) = (

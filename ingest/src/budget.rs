@@ -28,6 +28,9 @@ pub(crate) enum Stage {
     Decoded,
     /// Rows from the log. They may borrow from the key indexes and queries, which have not begun.
     Replayed,
+    /// Rows from another node. They may borrow too, or two nodes that are full of rows for each other
+    /// would both wait.
+    Forwarded,
 }
 
 impl Stage {
@@ -36,7 +39,7 @@ impl Stage {
         match self {
             Self::Arriving => (6, 5),
             Self::Decoded => (8, 7),
-            Self::Replayed => (10, 10),
+            Self::Replayed | Self::Forwarded => (10, 10),
         }
     }
 }

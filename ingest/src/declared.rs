@@ -31,7 +31,11 @@ impl Engine {
             .iter()
             .filter(|(name, _)| names.contains(name))
         {
-            match self.apply_declared(name, definition).await {
+            match self
+                .apply_declared(name, definition)
+                .await
+                .map_err(|error| self.excuse(error))
+            {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
                     return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
                 }

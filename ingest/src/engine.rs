@@ -10,9 +10,9 @@ use futures::future::join_all;
 use futures::{FutureExt, StreamExt, stream};
 use memwal_table::{Definition, Error as TableError, Storage, Table, TableName, Tenure};
 use parking_lot::RwLock;
-use tokio::sync::Mutex;
 
 use crate::budget::Stage;
+use crate::catalog::{Catalog, NameGuard};
 use crate::live_table::Company;
 use crate::resources::Resources;
 use crate::{Cluster, LiveTable, Options, Reservation, Result};
@@ -31,8 +31,7 @@ pub struct Engine {
     tables: RwLock<BTreeMap<TableName, Slot>>,
     /// The id that each name's table had when it was last loaded.
     pub(crate) table_ids: parking_lot::Mutex<BTreeMap<TableName, uuid::Uuid>>,
-    /// Held while a table is opened, created or dropped.
-    catalog: Mutex<()>,
+    catalog: Catalog,
     is_recovered: AtomicBool,
     pub(crate) tenure: Tenure,
     pub(crate) is_replaced: AtomicBool,
@@ -57,7 +56,7 @@ impl Engine {
             cluster: None,
             tables: RwLock::default(),
             table_ids: Default::default(),
-            catalog: Mutex::default(),
+            catalog: Catalog::default(),
             is_recovered: AtomicBool::new(false),
         })
     }
@@ -73,7 +72,10 @@ impl Engine {
     /// Takes over every table. One that cannot be opened does not keep the others from it.
     /// Requests that come meanwhile wait.
     pub async fn recover(&self) -> Result<()> {
-        let _catalog = self.catalog.lock().await;
+        if self.is_recovered() {
+            return Ok(());
+        }
+        let _catalog = self.catalog.lock_all().await;
         if !self.is_recovered() {
             // If this fails, so does each table, and all are tried again.
             drop(self.check_tenure().await);
@@ -104,6 +106,10 @@ impl Engine {
     /// The memory that rows take now.
     pub fn row_bytes(&self) -> usize {
         self.resources.budget.used_bytes()
+    }
+
+    pub fn key_index_bytes(&self) -> usize {
+        self.resources.key_index_memory.used_bytes()
     }
 
     /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
@@ -198,15 +204,15 @@ impl Engine {
         self.change_catalog(name, self.remove(name)).await
     }
 
-    /// Makes a change while no other node has the table and the catalog is locked, then tells the others.
-    async fn change_catalog<T>(
+    /// Makes a change while no other node has the table and its name is locked, then tells the others.
+    pub(crate) async fn change_catalog<T>(
         &self,
         name: &TableName,
         change: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let outcome = {
             let _gathered = self.gather(name).await?;
-            let _catalog = self.lock_catalog().await?;
+            let _name = self.lock_name(name).await?;
             if self.is_one_of_many() {
                 drop(self.find(name).await);
             }
@@ -239,7 +245,11 @@ impl Engine {
 
     async fn remove(&self, name: &TableName) -> Result<()> {
         self.check_tenure().await?;
-        if let Ok(table) = self.slot(name).ok_or(TableError::NotFound)? {
+        let slot = self.slot(name);
+        if slot.is_none() && !Table::is_being_deleted(&self.storage, name).await? {
+            return Err(TableError::NotFound.into());
+        }
+        if let Some(Ok(table)) = slot {
             if let Err(moved @ TableError::Fenced(_)) = table.table().check_running() {
                 return Err(moved.into());
             }
@@ -256,7 +266,7 @@ impl Engine {
     /// Brings what is acknowledged into the base tables, then stops them. Nothing is lost if the
     /// caller gives up waiting: the next start replays the log.
     pub async fn shut_down(&self) {
-        let _catalog = self.catalog.lock().await;
+        let _catalog = self.catalog.lock_all().await;
         let tables = self.tables().into_iter().filter_map(|(_, slot)| slot.ok());
         join_all(tables.map(finish).collect::<Vec<_>>()).await;
     }
@@ -281,9 +291,9 @@ impl Engine {
         self.change_catalog(name, create).await
     }
 
-    pub(crate) async fn lock_catalog(&self) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+    pub(crate) async fn lock_name(&self, name: &TableName) -> Result<NameGuard<'_>> {
         self.recover().await?;
-        Ok(self.catalog.lock().await)
+        Ok(self.catalog.lock(name).await)
     }
 
     /// A table that storage kept from opening is tried again.

@@ -10,6 +10,7 @@ mod alter;
 mod backfill;
 mod barrier;
 mod budget;
+mod catalog;
 mod cluster;
 mod declared;
 mod deletes;

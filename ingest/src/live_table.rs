@@ -55,6 +55,23 @@ pub(crate) struct Company {
     pub(crate) is_in_cluster: bool,
 }
 
+/// Ends the tasks of a table whose opener has gone away.
+struct StopOnDrop(Option<Arc<Table>>);
+
+impl StopOnDrop {
+    fn disarm(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        if let Some(table) = &self.0 {
+            table.stop(memwal_table::Error::Closed);
+        }
+    }
+}
+
 /// Where a table's rows are. Above the base table, replaced rows and deletes count too.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -145,13 +162,20 @@ impl LiveTable {
             tasks,
             background,
         });
+        let unfinished = StopOnDrop(Some(shared.table.clone()));
         let writers = match Self::recover(&shared, &memtables).await {
             Ok(writers) => writers,
             Err(error) => {
                 shared.close(memwal_table::Error::Closed).await;
-                return Err(error);
+                // If we were overtaken, what looks like damage is the new owner's doing.
+                let claims = shared.table.refresh_shards(0..memtables.len()).await;
+                return Err(match claims {
+                    Err(lost @ memwal_table::Error::Fenced(_)) => lost,
+                    _ => error,
+                });
             }
         };
+        unfinished.disarm();
         let Shared {
             table,
             merger,

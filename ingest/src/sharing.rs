@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{Duty, Gathered, Role, Roster};
 use crate::engine::{Slot, TABLES_AT_ONCE};
-use crate::{Engine, LiveTable, Result};
+use crate::{Engine, Error, LiveTable, Result};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A table is found after this long even if its creator died before it could post.
@@ -64,12 +64,12 @@ impl Engine {
 
     /// Like [`Self::table`], but with the duty that the roster gives now.
     pub(crate) async fn table_as_assigned(&self, name: &TableName) -> Result<Arc<LiveTable>> {
-        let _catalog = self.lock_catalog().await?;
+        let _name = self.lock_name(name).await?;
         Ok(self.find(name).await?)
     }
 
-    /// Keeps other nodes from the table, for a change that needs all of it. Call it before the
-    /// catalog is locked.
+    /// Keeps other nodes from the table, for a change that needs all of it. Call it before its
+    /// name is locked.
     pub(crate) async fn gather(&self, name: &TableName) -> Result<Option<Gathered>> {
         if !self.options().role.writes() {
             return Err(
@@ -82,17 +82,14 @@ impl Engine {
         }
     }
 
-    /// Opens the table anew, or forgets it if it is gone. The catalog must be locked.
+    /// Opens the table anew, or forgets it if it is gone. Its name must be locked.
     pub(crate) async fn reopen(&self, name: &TableName) -> Slot {
         if let Some(Ok(table)) = self.slot(name) {
             if let (Some(cluster), Err(TableError::Fenced(_))) =
                 (&self.cluster, table.table().check_running())
             {
                 // Whoever fenced us may know more, and we must not take the shard back on old news.
-                cluster
-                    .refresh()
-                    .await
-                    .map_err(crate::Error::into_table_error)?;
+                cluster.refresh().await.map_err(Error::into_table_error)?;
             }
             table.close(TableError::Resharded).await;
         }
@@ -136,7 +133,7 @@ impl Engine {
         {
             return Ok(());
         }
-        let _catalog = self.lock_catalog().await?;
+        let _name = self.lock_name(name).await?;
         if !matches!(self.slot(name), Some(Ok(table)) if table.table().check_running().is_ok()) {
             drop(self.reopen(name).await);
         }
@@ -168,6 +165,28 @@ impl Engine {
         Table::delete(&self.storage, name).await
     }
 
+    /// Ends a drop that its node did not live to end. A server on its own does so when it opens the table.
+    pub(crate) async fn finish_drop(&self, name: &TableName) -> Result<()> {
+        if self.cluster.is_some()
+            && self.options().role.writes()
+            && Table::is_being_deleted(&self.storage, name).await?
+        {
+            self.change_catalog(name, async {
+                Ok(Table::open(&self.storage, name).await.map(drop)?)
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Among many nodes, to be fenced is routine, and no reason to give up.
+    pub(crate) fn excuse(&self, error: Error) -> Error {
+        match error {
+            Error::Table(TableError::Fenced(_)) if self.is_one_of_many() => Error::moving(),
+            other => other,
+        }
+    }
+
     /// A server that does everything itself may still have a merger beside it.
     async fn has_company(&self) -> memwal_table::Result<bool> {
         Ok(self.is_shared() || Bulletin::new(&self.storage).read().await?.is_some())
@@ -179,14 +198,10 @@ impl Engine {
         let mut roster = self.cluster.as_ref().map(|cluster| cluster.roster());
         let mut scanned: Option<(Bytes, Instant)> = None;
         loop {
-            self.reopen_each(
-                self.tables()
-                    .into_iter()
-                    .filter(|(_, slot)| slot.as_ref().is_ok_and(|table| self.must_reopen(table)))
-                    .map(|(name, _)| name)
-                    .collect(),
-            )
-            .await;
+            let mut tables = self.tables();
+            tables.retain(|(_, slot)| slot.as_ref().is_ok_and(|table| self.must_reopen(table)));
+            self.reopen_each(&tables.into_iter().map(|(name, _)| name).collect::<Vec<_>>())
+                .await;
             match bulletin.read().await {
                 Ok(None) => drop(bulletin.post().await),
                 Ok(Some(news))
@@ -214,7 +229,14 @@ impl Engine {
     async fn scan(&self, is_news: bool) -> Result<()> {
         let mut names = self.storage.table_names().await?;
         names.retain(|name| self.slot(name).is_none());
-        self.reopen_each(names).await;
+        self.reopen_each(&names).await;
+        let gathered = self.roster().unwrap_or_default().gathered.clone();
+        for name in names
+            .iter()
+            .filter(|name| self.slot(name).is_none() && !gathered.contains_key(name))
+        {
+            self.finish_drop(name).await?;
+        }
         for (name, slot) in self.tables().into_iter().filter(|_| is_news) {
             match slot {
                 Ok(table) if table.table().check_running().is_ok() => table.look_for_requests(),
@@ -224,17 +246,14 @@ impl Engine {
         Ok(())
     }
 
-    async fn reopen_each(&self, names: Vec<TableName>) {
-        // Between two lots, requests that wait for the catalog get their turn.
-        for lot in names.chunks(TABLES_AT_ONCE) {
-            let Ok(_catalog) = self.lock_catalog().await else {
-                return;
-            };
-            let opening: Vec<_> = lot.iter().map(|name| self.find(name)).collect();
-            stream::iter(opening)
-                .buffer_unordered(TABLES_AT_ONCE)
-                .count()
-                .await;
-        }
+    async fn reopen_each(&self, names: &[TableName]) {
+        let opening: Vec<_> = names
+            .iter()
+            .map(|name| self.table_as_assigned(name))
+            .collect();
+        stream::iter(opening)
+            .buffer_unordered(TABLES_AT_ONCE)
+            .count()
+            .await;
     }
 }

@@ -152,10 +152,12 @@ impl Merger {
                     if has_more {
                         self.wake();
                     }
-                    merges.prepare().await;
+                    tokio::select! { () = merges.prepare() => {} _ = self.table.stopped() => return, }
                     continue;
                 }
-                Err(error) if error.is_fatal() => return self.table.stop(error),
+                Err(error) if error.is_fatal() || self.table.check_running().is_err() => {
+                    return self.table.stop(error);
+                }
                 Err(Error::CommitLost) if losses < LOSSES_BEFORE_REPORT => losses += 1,
                 Err(error) => {
                     count_failure(&self.table, "merge", &error);

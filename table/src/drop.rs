@@ -17,6 +17,11 @@ impl Table {
         finish_if_begun(storage, name).await
     }
 
+    /// Whether a drop of this table is under way, or was cut off.
+    pub async fn is_being_deleted(storage: &Storage, name: &TableName) -> Result<bool> {
+        is_begun(storage, name).await
+    }
+
     /// The part of [`Self::delete`] that other processes notice. It leaves the base table's files.
     pub async fn begin_delete(storage: &Storage, name: &TableName) -> Result<()> {
         storage.create(&marker(storage, name), Vec::new()).await?;

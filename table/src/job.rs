@@ -144,7 +144,11 @@ impl Gate {
     /// Whether the job may commit on a version that it has chosen.
     async fn check(&self, table: &Table) -> Result<()> {
         table.check_owner().await?;
-        table.check_unswept(self.sweeps).await?;
+        match table.check_unswept(self.sweeps).await {
+            // No later version would do either. `finish` has the whole job tried again.
+            Err(Error::CommitLost) => Err(Error::Conflict("its files were swept away".into())),
+            outcome => outcome,
+        }?;
         table.check_running()
     }
 
@@ -200,7 +204,13 @@ impl CommitHandler for Gate {
             .await;
         match &outcome {
             Ok(_) => self.note(Some(files)),
-            Err(CommitError::CommitConflict) => *self.turn.lock() = Some(turn),
+            Err(CommitError::CommitConflict) => {
+                *self.turn.lock() = Some(turn);
+                if table.storage().is_bucket() {
+                    // The client repeats a request that has failed, so the conflict may be with this very commit.
+                    self.note(None);
+                }
+            }
             Err(CommitError::OtherError(_)) => self.note(None),
         }
         outcome

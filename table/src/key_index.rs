@@ -114,6 +114,10 @@ impl KeyIndexMemory {
             lent_bytes: AtomicUsize::new(0),
         })
     }
+
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Ordering::Relaxed)
+    }
 }
 
 /// Memory that is set aside until this is dropped.

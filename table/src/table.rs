@@ -219,8 +219,14 @@ impl Table {
     pub fn stop(&self, reason: Error) {
         self.stopped.send_if_modified(|stopped| {
             let is_first = stopped.is_none();
-            if is_first && reason.is_fatal() {
-                tracing::error!(table = %self.name, "table stopped: {reason}");
+            match reason {
+                Error::Damaged(_) if is_first => {
+                    tracing::error!(table = %self.name, "table stopped: {reason}")
+                }
+                Error::Fenced(_) if is_first => {
+                    tracing::warn!(table = %self.name, "table stopped: {reason}")
+                }
+                _ => {}
             }
             stopped.get_or_insert(reason);
             is_first

@@ -12,6 +12,16 @@ use crate::router::Part;
 use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
 
 impl Engine {
+    /// Sets memory aside for a call that is arriving. If there is none, waits briefly and then refuses.
+    pub async fn reserve_call(&self, bytes: usize) -> Result<Reservation> {
+        let mut memory = Reservation::default();
+        self.resources
+            .budget
+            .resize(&mut memory, bytes, Stage::Forwarded)
+            .await?;
+        Ok(memory)
+    }
+
     /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
     pub async fn answer(&self, call: Bytes, memory: Reservation) -> Result<Vec<u8>> {
         let cluster = self
@@ -70,12 +80,12 @@ impl Engine {
                 let budget = &self.resources.budget;
                 let bytes: usize = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
                 budget.assign(&mut memory, Some(table.name()));
-                // These rows are in already: on their sender, they wait for us.
+
                 budget
                     .resize(
                         &mut memory,
                         bytes.min(budget.total_bytes() / 2),
-                        Stage::Decoded,
+                        Stage::Forwarded,
                     )
                     .await?;
             }

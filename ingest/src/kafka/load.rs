@@ -123,7 +123,9 @@ impl Loader {
         outcomes
             .into_iter()
             .zip(shares.keys())
-            .try_for_each(|(outcome, table)| outcome.map_err(|error| error.in_table(table)))
+            .try_for_each(|(outcome, table)| {
+                outcome.map_err(|error| self.context.engine.excuse(error).in_table(table))
+            })
     }
 
     /// If a topic still has its id after the records were fetched, they are that topic's, and not

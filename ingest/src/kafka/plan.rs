@@ -81,6 +81,8 @@ impl Context {
         let mut bounds = self.bounds(&all).await?;
         let mut lanes = Vec::new();
         for (topic, table) in topics {
+            // The end of a drop deletes the starts.
+            self.engine.finish_drop(table).await?;
             let stored = self.stored_starts(table, &topic.name).await?;
             let kept = stored
                 .value
@@ -102,7 +104,7 @@ impl Context {
                 }
                 _ => self.starts_at(Place::Earliest, topic, None).await?,
             };
-            let marks = self.marks(table, true).await?;
+            let marks = self.marks(table).await?;
             for partition in 0..topic.partitions {
                 let stored_as = Partition {
                     topic: self.settings.stored_name(&topic.name),
@@ -140,7 +142,12 @@ impl Context {
     /// Finds out how far other nodes have read the lanes. Fails if one of them has been reset.
     pub(super) async fn follow(&self, lanes: &[Lane]) -> Result<()> {
         for of_table in lanes.chunk_by(|one, other| one.table == other.table) {
-            let marks = self.marks(&of_table[0].table, false).await?;
+            // To open the table could take longer than the caller waits.
+            let Some(Ok(table)) = self.engine.slot(&of_table[0].table) else {
+                continue;
+            };
+            table.table().check_running()?;
+            let marks = self.engine.marks(&table, false).await?;
             for lane in of_table {
                 let Mark { round, next } = marks::lowest(&marks, &lane.stored_as, lane.start);
                 if round != lane.start.round {
@@ -156,14 +163,16 @@ impl Context {
     }
 
     /// Those of each shard. A table that does not exist has none.
-    async fn marks(&self, table: &TableName, must_confirm: bool) -> Result<Vec<Marks>> {
+    async fn marks(&self, table: &TableName) -> Result<Vec<Marks>> {
         let marks = async {
             match self.engine.existing(table).await? {
-                Some(live) => self.engine.marks(&live, must_confirm).await,
+                Some(live) => self.engine.marks(&live, true).await,
                 None => Ok(Vec::new()),
             }
         };
-        marks.await.map_err(|error| error.in_table(table))
+        marks
+            .await
+            .map_err(|error| self.engine.excuse(error).in_table(table))
     }
 
     /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.

@@ -35,7 +35,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// However many requests ask for a fresh roster.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
-const RENEWALS_PER_LEASE: u32 = 5;
+const RENEWALS_PER_LEASE: u32 = 4;
 const MAX_GATHER_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]

@@ -11,7 +11,7 @@ use super::peers::Secret;
 
 const SECRET_VARIABLE: &str = "MEMWAL_CLUSTER_SECRET";
 const MIN_SECRET_LENGTH: usize = 16;
-const DEFAULT_LEASE: Duration = Duration::from_secs(10);
+const DEFAULT_LEASE: Duration = Duration::from_secs(6);
 const LEASES: std::ops::RangeInclusive<Duration> =
     Duration::from_secs(3)..=Duration::from_secs(3600);
 

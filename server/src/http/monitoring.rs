@@ -73,6 +73,7 @@ pub(super) async fn metrics(State(app): Shared) -> impl IntoResponse {
 fn read_gauges(app: &App) {
     gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
     gauge!("memwal_row_memory_bytes").set(app.engine.row_bytes() as f64);
+    gauge!("memwal_key_index_bytes").set(app.engine.key_index_bytes() as f64);
     if let Some(roster) = app.engine.roster() {
         gauge!("memwal_cluster_nodes").set(roster.nodes.len() as f64);
     }

@@ -8,7 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
-use memwal_ingest::Reservation;
+
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -58,7 +58,6 @@ pub(super) async fn only_on_writers(
     .await
 }
 
-/// Its rows do not queue behind arriving bodies, which may be waiting for this very call's sender.
 pub(super) async fn call(State(app): Shared, request: Request) -> Result<Vec<u8>> {
     let length = request
         .body()
@@ -66,10 +65,10 @@ pub(super) async fn call(State(app): Shared, request: Request) -> Result<Vec<u8>
         .exact()
         .and_then(|length| usize::try_from(length).ok());
     let length = length.ok_or_else(|| ApiError::bad_request("a call must state its length"))?;
-    let mut memory = Reservation::default();
-    if let Err(error) = app.engine.reserve(&mut memory, length).await {
-        return refuse(request, error.into()).await;
-    }
+    let memory = match app.engine.reserve_call(length).await {
+        Ok(memory) => memory,
+        Err(error) => return refuse(request, error.into()).await,
+    };
     let body = timeout(MAX_RECEIVE_TIME, to_bytes(request.into_body(), length))
         .await
         .ok()
