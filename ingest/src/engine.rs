@@ -338,8 +338,9 @@ impl Engine {
         let start = async {
             let table = opened?;
             // A claim builds only on the epochs that were just read. Those are from before any later
-            // server, so we can take nothing from one.
+            // server and any later roster, so we can take nothing from a rightful owner.
             self.check_tenure().await?;
+            self.freshen_roster().await;
             let company = Company {
                 duty: self.duty(&table),
                 is_shared: self.is_shared(),

@@ -56,6 +56,13 @@ impl Engine {
         }
     }
 
+    /// While the API server is down, the last roster will do.
+    pub(crate) async fn freshen_roster(&self) {
+        if let Some(cluster) = &self.cluster {
+            drop(timeout(INTERVAL, cluster.refresh()).await);
+        }
+    }
+
     pub(crate) fn must_reopen(&self, table: &LiveTable) -> bool {
         let has_other_duty =
             || table.table().check_running().is_ok() && table.duty != self.duty(table.table());
