@@ -1,20 +1,14 @@
 //! The native halves of the benchmarks. Each prints the seconds that its timed part took.
 
 mod decode;
+mod load;
+mod topic;
 
 use std::error::Error;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
-use bytes::Bytes;
 use clap::Parser;
-use futures::{StreamExt, TryStreamExt, stream};
-use rdkafka::ClientConfig;
-use rdkafka::consumer::{BaseConsumer, Consumer};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -26,6 +20,29 @@ enum Command {
         file: PathBuf,
         #[arg(long, default_value_t = 4)]
         connections: usize,
+    },
+    /// Post them at a fixed rate, over and over, and print each post's latency
+    Pace {
+        table_url: String,
+        file: PathBuf,
+        /// Posts a second
+        #[arg(long)]
+        rate: f64,
+        #[arg(long)]
+        seconds: f64,
+        #[arg(long, default_value_t = 256)]
+        connections: usize,
+    },
+    /// Send tiny requests, and first print how many
+    Flood {
+        url: url::Url,
+        #[arg(long)]
+        clients: usize,
+        #[arg(long)]
+        seconds: f64,
+        /// Post one JSON row in each
+        #[arg(long)]
+        rows: bool,
     },
     /// Get rows by their integer keys, one after another
     Get { table_url: String, keys: Vec<i64> },
@@ -42,6 +59,9 @@ enum Command {
         topic: String,
         group: String,
         records: usize,
+        /// Except to decode them as `events`
+        #[arg(long)]
+        decode: bool,
     },
 }
 
@@ -52,7 +72,32 @@ async fn main() -> Result<()> {
             table_url,
             file,
             connections,
-        } => post(&table_url, bodies(&file)?, connections).await?,
+        } => load::post(&table_url, load::bodies(&file)?, connections).await?,
+        Command::Pace {
+            table_url,
+            file,
+            rate,
+            seconds,
+            connections,
+        } => {
+            let latencies =
+                load::pace(&table_url, load::bodies(&file)?, rate, seconds, connections).await?;
+            latencies
+                .iter()
+                .for_each(|latency| println!("{}", latency.as_secs_f64()));
+            return Ok(());
+        }
+        Command::Flood {
+            url,
+            clients,
+            seconds,
+            rows,
+        } => {
+            let (requests, elapsed) =
+                load::flood(&url, clients, Duration::try_from_secs_f64(seconds)?, rows).await?;
+            println!("{requests}");
+            elapsed
+        }
         Command::Decode { file, bare } => decode::run(&file, bare)?,
         Command::Get { table_url, keys } => get(&table_url, &keys).await?,
         Command::Count {
@@ -60,41 +105,11 @@ async fn main() -> Result<()> {
             topic,
             group,
             records,
-        } => count(&brokers, &topic, &group, records)?,
+            decode,
+        } => topic::count(&brokers, &topic, &group, records, decode)?,
     };
     println!("{}", elapsed.as_secs_f64());
     Ok(())
-}
-
-fn bodies(file: &Path) -> Result<Vec<Bytes>> {
-    let encode = |batch: RecordBatch| {
-        let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
-        writer.write(&batch)?;
-        Ok(writer.into_inner()?.into())
-    };
-    StreamReader::try_new_buffered(File::open(file)?, None)?
-        .map(|batch| encode(batch?))
-        .collect()
-}
-
-async fn post(table_url: &str, bodies: Vec<Bytes>, connections: usize) -> Result<Duration> {
-    let client = reqwest::Client::builder().build()?;
-    let send = async |route: &str, body: Bytes| {
-        let response = client
-            .post(format!("{table_url}/{route}"))
-            .body(body)
-            .send()
-            .await?;
-        response.error_for_status()?.bytes().await.map(drop)
-    };
-    let started = Instant::now();
-    let posts = stream::iter(bodies).map(|body| send("rows", body));
-    posts
-        .buffer_unordered(connections)
-        .try_collect::<()>()
-        .await?;
-    send("sync", Bytes::new()).await?;
-    Ok(started.elapsed())
 }
 
 async fn get(table_url: &str, keys: &[i64]) -> Result<Duration> {
@@ -109,22 +124,5 @@ async fn get(table_url: &str, keys: &[i64]) -> Result<Duration> {
             .bytes()
             .await?;
     }
-    Ok(started.elapsed())
-}
-
-fn count(brokers: &str, topic: &str, group: &str, records: usize) -> Result<Duration> {
-    let started = Instant::now();
-    let consumer: BaseConsumer = ClientConfig::new()
-        .set("bootstrap.servers", brokers)
-        .set("group.id", group)
-        .set("auto.offset.reset", "earliest")
-        .set("enable.auto.commit", "false")
-        .set("fetch.queue.backoff.ms", "10")
-        .create()?;
-    consumer.subscribe(&[topic])?;
-    consumer
-        .iter()
-        .take(records)
-        .try_for_each(|record| record.map(drop))?;
     Ok(started.elapsed())
 }
