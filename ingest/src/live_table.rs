@@ -22,6 +22,7 @@ use crate::cluster::Duty;
 use crate::deletes::Deletes;
 use crate::inheritance::Inheritance;
 use crate::marks::Marks;
+use crate::request::Counters;
 use crate::resources::Resources;
 use crate::watch::Watcher;
 use crate::writer::{ShardWriter, Shared};
@@ -40,6 +41,7 @@ pub struct LiveTable {
     /// For each shard, if it is ours.
     writers: Vec<Option<ShardWriter>>,
     pub(crate) barrier: Barrier,
+    pub(crate) counters: Arc<Counters>,
     /// The columns that hold an integer which float64 would round.
     pub(crate) unwidenable: Mutex<HashSet<String>>,
     maintainer: Option<Arc<Maintainer>>,
@@ -205,6 +207,7 @@ impl LiveTable {
             tasks.spawn_on(table.clone().supervise(watcher.run()), background);
         }
         Ok(Self {
+            counters: Counters::new(table.name()).into(),
             shared,
             duty,
             news,

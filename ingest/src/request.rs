@@ -3,6 +3,7 @@
 use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError, Rejection};
 use memwal_table::{Base, Definition, TableName};
+use metrics::{Counter, counter};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::barrier::Entered;
@@ -53,6 +54,31 @@ pub struct Written {
     pub unknown_count: usize,
     /// The table's definition, if this request created it.
     pub created: Option<Definition>,
+}
+
+/// A table's metrics about requests. To look them up for each would cost more than a small write.
+#[derive(Debug)]
+pub(crate) struct Counters {
+    accepted: Counter,
+    stale: Counter,
+    rejected: Counter,
+}
+
+impl Counters {
+    pub(crate) fn new(table: &TableName) -> Self {
+        let labels = [("table", table.to_string())];
+        Self {
+            accepted: counter!("memwal_accepted_rows_total", &labels),
+            stale: counter!("memwal_stale_rows_total", &labels),
+            rejected: counter!("memwal_rejected_rows_total", &labels),
+        }
+    }
+
+    fn count(&self, written: &Written) {
+        self.accepted.increment(written.accepted as u64);
+        self.stale.increment(written.stale as u64);
+        self.rejected.increment(written.rejected_count as u64);
+    }
 }
 
 impl WriteRequest {
@@ -112,6 +138,7 @@ impl Engine {
             unknown_count: 0,
             created: created.then(|| table.definition()),
         };
+        let counters = table.counters.clone();
         match request.op {
             Op::Backfill => {
                 self.backfill(table, request, decoded.batches, &mut written)
@@ -123,11 +150,7 @@ impl Engine {
             .accepted
             .saturating_sub(written.stale + written.unknown_count);
 
-        let labels = [("table", name.to_string())];
-        metrics::counter!("memwal_accepted_rows_total", &labels).increment(written.accepted as u64);
-        metrics::counter!("memwal_stale_rows_total", &labels).increment(written.stale as u64);
-        metrics::counter!("memwal_rejected_rows_total", &labels)
-            .increment(written.rejected_count as u64);
+        counters.count(&written);
         Ok(written)
     }
 

@@ -10,6 +10,9 @@ const JOINED_BYTES: usize = 4 << 20;
 /// The bytes that the rows take, leaving out the parts of shared buffers that they do not use.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
     let size = |column: &arrow::array::ArrayRef| {
+        if let (Some(width), None) = (column.data_type().primitive_width(), column.nulls()) {
+            return column.len() * width;
+        }
         let exact = column.to_data().get_slice_memory_size();
         exact.unwrap_or_else(|_| column.get_buffer_memory_size())
     };

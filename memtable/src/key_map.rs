@@ -5,10 +5,13 @@
 
 use std::hash::BuildHasher;
 
-use hashbrown::hash_table::Entry;
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 
+use crate::slots::Slots;
 use crate::{Key, Keys};
+
+/// How many rows have their cache misses together.
+const LOT_ROWS: usize = 64;
 
 /// Names a run within one [`KeyMap`]. Ids count up from 0, and a removed run's id is reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,11 +30,18 @@ pub struct RowRef {
     pub row: u32,
 }
 
-/// A multimap from key to rows.
+impl RowRef {
+    pub(crate) const FIRST: Self = Self {
+        run: RunId(0),
+        row: 0,
+    };
+}
+
+/// A multimap from key to rows. The methods for many rows are several times as fast as those for one.
 #[derive(Debug, Default)]
 pub struct KeyMap {
     runs: Runs,
-    rows: HashTable<RowRef>,
+    rows: Slots,
 }
 
 #[derive(Debug, Default)]
@@ -50,11 +60,7 @@ impl Runs {
 
     #[inline]
     fn hash(&self, key: Option<Key<'_>>) -> u64 {
-        match key {
-            Some(Key::Word(word)) => self.hasher.hash_one(word),
-            Some(Key::Bytes(bytes)) => self.hasher.hash_one(bytes),
-            None => 0,
-        }
+        hash(&self.hasher, key)
     }
 
     #[inline]
@@ -78,7 +84,7 @@ impl KeyMap {
 
     /// Forgets a run. `inserted` must yield every row of it that is still in the map.
     pub fn remove_run(&mut self, run: RunId, inserted: impl Iterator<Item = u32>) {
-        inserted.for_each(|row| self.remove(RowRef { run, row }));
+        self.remove_all(run, inserted);
         if let Some(keys) = self.runs.keys[run.index()].take() {
             self.runs.key_bytes -= keys.size_bytes();
             self.runs.free.push(run);
@@ -86,50 +92,181 @@ impl KeyMap {
     }
 
     /// Makes room for `rows` more rows in one step.
+    #[inline]
     pub fn reserve(&mut self, rows: usize) {
-        self.rows.reserve(rows, |at| self.runs.hash_of(*at));
+        if !self.rows.has_room(rows) {
+            self.grow(rows);
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, more: usize) {
+        let (mut larger, runs) = (self.rows.larger(more), &self.runs);
+        in_lots(
+            self.rows.rows(),
+            |at| runs.hash_of(at),
+            |lot, hashes| {
+                lot.iter()
+                    .zip(hashes)
+                    .for_each(|(at, hash)| larger.insert(*hash, *at));
+            },
+        );
+        self.rows = larger;
     }
 
     /// Adds a row beside any others with its key.
     #[inline]
     pub fn insert(&mut self, at: RowRef) {
-        let hash = self.runs.hash_of(at);
-        self.rows
-            .insert_unique(hash, at, |at| self.runs.hash_of(*at));
+        self.reserve(1);
+        self.rows.insert(self.runs.hash_of(at), at);
+    }
+
+    pub fn insert_all(&mut self, run: RunId, rows: impl Iterator<Item = u32>) {
+        self.reserve(rows.size_hint().0);
+        self.change_all(run, rows, |map, hash, at| {
+            map.reserve(1);
+            map.rows.insert(hash, at);
+        });
     }
 
     /// Adds a row in place of the one with its key, and returns that one.
     #[inline]
     pub fn replace(&mut self, at: RowRef) -> Option<RowRef> {
-        let runs = &self.runs;
-        let key = runs.key(at);
-        let same_key = |other: &RowRef| runs.key(*other) == key;
-        let rehash = |other: &RowRef| runs.hash_of(*other);
-        match self.rows.entry(runs.hash(key), same_key, rehash) {
-            Entry::Occupied(mut slot) => Some(std::mem::replace(slot.get_mut(), at)),
-            Entry::Vacant(slot) => {
-                slot.insert(at);
-                None
+        self.replace_hashed(self.runs.hash_of(at), at)
+    }
+
+    /// Like [`Self::replace`] for each row in turn. `replaced` gets what that returns.
+    pub fn replace_all(
+        &mut self,
+        run: RunId,
+        rows: impl Iterator<Item = u32>,
+        mut replaced: impl FnMut(RowRef),
+    ) {
+        self.change_all(run, rows, |map, hash, at| {
+            map.replace_hashed(hash, at)
+                .into_iter()
+                .for_each(&mut replaced)
+        });
+    }
+
+    #[inline]
+    fn replace_hashed(&mut self, hash: u64, at: RowRef) -> Option<RowRef> {
+        let same = self
+            .rows
+            .candidates(hash)
+            .find(|(_, other)| self.runs.key(*other) == self.runs.key(at));
+        match same {
+            Some((place, _)) => self.rows.overwrite(place, at),
+            None => {
+                self.reserve(1);
+                self.rows.insert(hash, at);
             }
         }
+        same.map(|(_, older)| older)
     }
 
     #[inline]
     pub fn remove(&mut self, at: RowRef) {
-        let hash = self.runs.hash_of(at);
-        if let Ok(slot) = self.rows.find_entry(hash, |other| *other == at) {
-            slot.remove();
-        }
+        self.rows.remove(self.runs.hash_of(at), at);
+    }
+
+    pub fn remove_all(&mut self, run: RunId, rows: impl Iterator<Item = u32>) {
+        self.change_all(run, rows, |map, hash, at| map.rows.remove(hash, at));
     }
 
     /// Every row with this key.
     #[inline]
     pub fn find<'a>(&'a self, key: Key<'a>) -> impl Iterator<Item = RowRef> + 'a {
-        let candidates = self.rows.iter_hash(self.runs.hash(Some(key))).copied();
+        let candidates = self
+            .rows
+            .candidates(self.runs.hash(Some(key)))
+            .map(|(_, at)| at);
         candidates.filter(move |at| self.runs.key(*at) == Some(key))
     }
 
+    /// Like [`Self::find`] for these rows of `keys`, in their order. `found` gets the row and each hit.
+    pub fn find_all(
+        &self,
+        keys: &Keys,
+        rows: impl Iterator<Item = u32>,
+        mut found: impl FnMut(u32, RowRef),
+    ) {
+        let (mut candidates, mut is_same) = (Vec::new(), Vec::new());
+        in_lots(
+            rows,
+            |row| self.runs.hash(Some(keys.get(row))),
+            |lot, hashes| {
+                self.rows.fetch(hashes);
+                for (row, hash) in lot.iter().zip(hashes) {
+                    candidates.extend(self.rows.candidates(*hash).map(|(_, at)| (*row, at)));
+                }
+                // Each comparison is another cache miss, so these too come together.
+                is_same.extend(
+                    candidates
+                        .iter()
+                        .map(|(row, at)| self.runs.key(*at) == Some(keys.get(*row))),
+                );
+                candidates
+                    .drain(..)
+                    .zip(is_same.drain(..))
+                    .filter(|(_, is_same)| *is_same)
+                    .for_each(|((row, at), _)| found(row, at));
+            },
+        );
+    }
+
     pub fn size_bytes(&self) -> usize {
-        self.runs.key_bytes + self.rows.allocation_size()
+        self.runs.key_bytes + self.rows.size_bytes()
+    }
+
+    #[inline]
+    fn change_all(
+        &mut self,
+        run: RunId,
+        rows: impl Iterator<Item = u32>,
+        mut change: impl FnMut(&mut Self, u64, RowRef),
+    ) {
+        let (keys, hasher) = (
+            self.runs.keys[run.index()].clone(),
+            self.runs.hasher.clone(),
+        );
+        in_lots(
+            rows,
+            |row| hash(&hasher, keys.as_ref().map(|keys| keys.get(row))),
+            |lot, hashes| {
+                self.rows.fetch(hashes);
+                lot.iter()
+                    .zip(hashes)
+                    .for_each(|(row, hash)| change(self, *hash, RowRef { run, row: *row }));
+            },
+        );
+    }
+}
+
+#[inline]
+fn hash(hasher: &DefaultHashBuilder, key: Option<Key<'_>>) -> u64 {
+    match key {
+        Some(Key::Word(word)) => hasher.hash_one(word),
+        Some(Key::Bytes(bytes)) => hasher.hash_one(bytes),
+        None => 0,
+    }
+}
+
+#[inline]
+fn in_lots<T: Copy>(
+    mut items: impl Iterator<Item = T>,
+    hash: impl Fn(T) -> u64,
+    mut work: impl FnMut(&[T], &[u64]),
+) {
+    while let Some(first) = items.next() {
+        let (mut lot, mut hashes, mut count) = ([first; LOT_ROWS], [0; LOT_ROWS], 1);
+        for (place, item) in lot[1..].iter_mut().zip(&mut items) {
+            (*place, count) = (item, count + 1);
+        }
+        hashes
+            .iter_mut()
+            .zip(&lot[..count])
+            .for_each(|(place, item)| *place = hash(*item));
+        work(&lot[..count], &hashes[..count]);
     }
 }

@@ -5,6 +5,7 @@ mod key_map;
 mod keys;
 mod memtable;
 mod shared;
+mod slots;
 #[cfg(test)]
 mod tests;
 

@@ -37,11 +37,10 @@ impl MemTable {
         self.starts.push(self.rows);
         if let Some(keys) = keys {
             let run = self.newest.add_run(keys.clone());
-            for row in 0..keys.rows() {
-                if let Some(older) = self.newest.replace(RowRef { run, row }) {
-                    self.contents.superseded.insert(self.offset(older));
-                }
-            }
+            let (starts, superseded) = (&self.starts, &mut self.contents.superseded);
+            self.newest.replace_all(run, 0..keys.rows(), |older| {
+                superseded.insert(offset(starts, older));
+            });
             self.keys.push(keys);
         }
         if let Some(flags) = batch
@@ -75,7 +74,7 @@ impl MemTable {
 
     /// The offset of the key's newest row, and whether that row is a delete.
     pub fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
-        let offset = self.offset(self.newest.find(key).next()?);
+        let offset = offset(&self.starts, self.newest.find(key).next()?);
         Some((offset, self.tombstones.contains(offset)))
     }
 
@@ -103,8 +102,8 @@ impl MemTable {
             .cloned()
             .collect()
     }
+}
 
-    fn offset(&self, at: RowRef) -> u32 {
-        self.starts[at.run.index()] + at.row
-    }
+fn offset(starts: &[u32], at: RowRef) -> u32 {
+    starts[at.run.index()] + at.row
 }

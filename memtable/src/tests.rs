@@ -78,3 +78,53 @@ fn a_key_map_finds_all_duplicates_and_forgets_removed_runs() {
     let run = runs[1];
     assert_eq!(found, [RowRef { run, row: 0 }]);
 }
+
+#[test]
+fn a_key_map_agrees_with_a_model_through_growth_duplicates_and_removals() {
+    for seed in 0..40 {
+        let mut random = StdRng::seed_from_u64(seed);
+        // With few distinct keys, hundreds of rows overflow from one bucket.
+        let distinct: u64 = [2, 50, 100_000][seed as usize % 3];
+        let (mut map, mut model) = (KeyMap::default(), Vec::<(u64, RowRef)>::new());
+        for _ in 0..8 {
+            let values: Vec<u64> = (0..random.random_range(0..300))
+                .map(|_| random.random_range(0..distinct))
+                .collect();
+            let keys =
+                Keys::new(&[Arc::new(arrow::array::UInt64Array::from(values.clone()))]).unwrap();
+            let run = map.add_run(keys.clone());
+            map.insert_all(run, 0..keys.rows());
+            model.extend(
+                values
+                    .iter()
+                    .zip(0..)
+                    .map(|(value, row)| (*value, RowRef { run, row })),
+            );
+
+            let victim = model
+                .get(random.random_range(0..=model.len()))
+                .map_or(run, |(_, at)| at.run);
+            let removed: Vec<_> = model
+                .extract_if(.., |(_, at)| at.run == victim && random.random())
+                .collect();
+            map.remove_all(victim, removed.iter().map(|(_, at)| at.row));
+
+            let mut found = Vec::new();
+            map.find_all(&keys, 0..keys.rows().min(70), |row, at| {
+                found.push((row, at.run.index(), at.row))
+            });
+            found.sort_unstable();
+            let hits = |(value, row)| {
+                model
+                    .iter()
+                    .filter(move |(key, _)| key == value)
+                    .map(move |(_, at)| (row, at.run.index(), at.row))
+            };
+            assert_eq!(
+                found,
+                values.iter().zip(0..70).flat_map(hits).collect::<Vec<_>>(),
+                "seed {seed}"
+            );
+        }
+    }
+}

@@ -9,7 +9,7 @@ use datafusion::prelude::{ident, lit};
 use futures::{StreamExt, TryStreamExt};
 use lance_core::ROW_ADDR;
 use memwal_memtable::{Key, Keys};
-use memwal_table::{Base, KeyIndexAt, RowAddress};
+use memwal_table::{Base, KeyIndex, KeyIndexAt, RowAddress};
 
 use crate::layer::{Extent, Layer};
 use crate::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
@@ -99,14 +99,7 @@ impl TableReader {
                     KeyIndexAt::Later => continue,
                     KeyIndexAt::TooLarge => filter_base(&snapshot.base, batch, &mut found).await?,
                     KeyIndexAt::Ready(index) => {
-                        for (found, row) in found
-                            .iter_mut()
-                            .zip(0..)
-                            .filter(|(found, _)| **found == Found::Unknown)
-                        {
-                            let newest = index.find(keys.get(row)).map(Location::from).max();
-                            *found = newest.map_or(Found::Unknown, Found::At);
-                        }
+                        look_up_base(&index, &keys, &mut found);
                     }
                 }
             }
@@ -128,6 +121,21 @@ fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
         Some((_, (_, true))) => Found::Deleted,
         Some((index, (offset, false))) => Found::At(Location(Place::Layer(first + index), offset)),
     }
+}
+
+/// Of several rows with one key, the last counts.
+fn look_up_base(index: &KeyIndex, keys: &Keys, found: &mut [Found]) {
+    let unknown: Vec<_> = (0..keys.rows())
+        .filter(|row| found[*row as usize] == Found::Unknown)
+        .collect();
+    index.find_all(keys, unknown.into_iter(), |row, address| {
+        let (found, location) = (&mut found[row as usize], Location::from(address));
+        *found = Found::At(
+            found
+                .location()
+                .map_or(location, |other| other.max(location)),
+        );
+    });
 }
 
 /// Without the key index, Lance filters on the first key column, through a `btree` if it has one.

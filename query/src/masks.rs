@@ -7,7 +7,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Weak;
 
-use memwal_memtable::{Key, KeyMap, Keys, RowRef};
+use memwal_memtable::{Key, KeyMap, Keys};
 use memwal_table::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, read_keys};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
@@ -97,10 +97,13 @@ pub(crate) async fn update(
 }
 
 fn look_up(index: &KeyIndex, keys: &[Keys]) -> Vec<u64> {
-    each_key(keys)
-        .flat_map(|key| index.find(key))
-        .map(u64::from)
-        .collect()
+    let mut addresses = Vec::new();
+    for keys in keys {
+        index.find_all(keys, 0..keys.rows(), |_, address| {
+            addresses.push(address.into())
+        });
+    }
+    addresses
 }
 
 /// Finds each shard's keys without the key index, holding one fragment's keys at a time.
@@ -110,9 +113,7 @@ async fn scan_for(base: &Base, keys_by_shard: &[Vec<Keys>]) -> Result<Vec<Vec<u6
         for keys in runs {
             let run = wanted.add_run(keys.clone());
             shard_of_run.insert(run, shard);
-            for row in 0..keys.rows() {
-                wanted.replace(RowRef { run, row });
-            }
+            wanted.replace_all(run, 0..keys.rows(), drop);
         }
     }
     let mut found = vec![Vec::new(); keys_by_shard.len()];

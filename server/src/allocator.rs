@@ -12,7 +12,9 @@ use std::time::Duration;
 use mimalloc::MiMalloc;
 
 const LARGE_BYTES: usize = 8 << 10;
-const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
+/// The watcher sleeps for as long as the process would need to reach its budget at this pace.
+const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
 
 struct BySize;
 
@@ -63,12 +65,14 @@ pub(crate) use c_library::tune;
 pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {
     let watch = move || {
         loop {
-            std::thread::sleep(WATCH_INTERVAL);
-            if resident_bytes().is_some_and(|resident| resident > budget_bytes) {
+            let resident = resident_bytes().unwrap_or(0);
+            if resident > budget_bytes {
                 // SAFETY: any thread may call it at any time.
                 unsafe { libmimalloc_sys::mi_collect(true) };
                 c_library::give_back();
             }
+            let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;
+            std::thread::sleep(Duration::from_millis(spare_ms as u64).max(MIN_WATCH_INTERVAL));
         }
     };
     std::thread::Builder::new()

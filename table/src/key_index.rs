@@ -16,7 +16,7 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 
 use crate::{Base, Result, live_rows, read_keys};
 
-/// The least that a row takes: an integer key, and a slot of a hash table that is 7/8 full.
+/// The least that a row takes: an integer key, and a slot of a hash table that is as full as it gets.
 const MIN_BYTES_PER_ROW: usize = 18;
 
 /// A row of the base table.
@@ -140,7 +140,8 @@ impl Drop for Loan {
 pub struct KeyIndex {
     map: KeyMap,
     followed: HashMap<u64, Followed>,
-    fragment_of_run: HashMap<RunId, u64>,
+    /// By the run's index.
+    fragment_of_run: Vec<u64>,
     memory: Arc<KeyIndexMemory>,
     charged_bytes: usize,
     /// What the rows took when they last failed to fit.
@@ -166,7 +167,7 @@ impl KeyIndex {
             expected: HashMap::new(),
             map: KeyMap::default(),
             followed: HashMap::new(),
-            fragment_of_run: HashMap::new(),
+            fragment_of_run: Vec::new(),
             memory,
             charged_bytes: 0,
             bytes_per_row: MIN_BYTES_PER_ROW,
@@ -226,10 +227,26 @@ impl KeyIndex {
     /// The live rows with this key, in the version last followed.
     #[inline]
     pub fn find<'a>(&'a self, key: Key<'a>) -> impl Iterator<Item = RowAddress> + 'a {
-        self.map.find(key).map(|at| RowAddress {
-            fragment: self.fragment_of_run[&at.run],
+        self.map.find(key).map(|at| self.address(at))
+    }
+
+    /// Like [`Self::find`] for these rows of `keys`, and much faster than one by one.
+    pub fn find_all(
+        &self,
+        keys: &Keys,
+        rows: impl Iterator<Item = u32>,
+        mut found: impl FnMut(u32, RowAddress),
+    ) {
+        self.map
+            .find_all(keys, rows, |row, at| found(row, self.address(at)));
+    }
+
+    #[inline]
+    fn address(&self, at: RowRef) -> RowAddress {
+        RowAddress {
+            fragment: self.fragment_of_run[at.run.index()],
             offset: at.row,
-        })
+        }
     }
 
     /// Returns false if the fragment has to be read.
@@ -247,10 +264,8 @@ impl KeyIndex {
             self.forget(metadata.id);
             return Ok(false);
         }
-        let run = followed.run;
-        for row in &followed.live - &live {
-            self.map.remove(RowRef { run, row });
-        }
+        self.map
+            .remove_all(followed.run, (&followed.live - &live).iter());
         (followed.live, followed.metadata) = (live, metadata.clone());
         Ok(true)
     }
@@ -258,10 +273,11 @@ impl KeyIndex {
     async fn add(&mut self, fragment: &FileFragment, keys: Keys) -> Result<()> {
         let live = live_rows(fragment).await?;
         let run = self.map.add_run(keys);
-        live.iter()
-            .for_each(|row| self.map.insert(RowRef { run, row }));
+        self.map.insert_all(run, live.iter());
         let metadata = fragment.metadata().clone();
-        self.fragment_of_run.insert(run, metadata.id);
+        self.fragment_of_run
+            .resize(self.fragment_of_run.len().max(run.index() + 1), 0);
+        self.fragment_of_run[run.index()] = metadata.id;
         self.followed.insert(
             metadata.id,
             Followed {

@@ -105,15 +105,15 @@ impl Changes {
             let mut newest = all_rows(generation.rows) - &generation.superseded;
             if let Some(keys) = &generation.keys {
                 if index > 0 {
-                    let is_replaced = |row: &u32| by_key.find(keys.get(*row)).next().is_some();
-                    newest -= newest.iter().filter(is_replaced).collect::<RoaringBitmap>();
+                    let mut replaced = RoaringBitmap::new();
+                    by_key.find_all(keys, newest.iter(), |row, _| {
+                        replaced.insert(row);
+                    });
+                    newest -= replaced;
                 }
                 if findable || index + 1 < count {
                     let run = by_key.add_run(keys.clone());
-                    by_key.reserve(newest.len() as usize);
-                    newest
-                        .iter()
-                        .for_each(|row| by_key.insert(RowRef { run, row }));
+                    by_key.insert_all(run, newest.iter());
                 }
             }
             all.push(Change { generation, newest });
@@ -131,10 +131,9 @@ impl Changes {
             let Some(keys) = &generation.keys else {
                 continue;
             };
-            for row in newest {
-                let found = index.find(keys.get(row));
-                replacements.extend(found.map(|old| Replacement { old, change, row }));
-            }
+            index.find_all(keys, newest.iter(), |row, old| {
+                replacements.push(Replacement { old, change, row })
+            });
         }
         replacements
     }

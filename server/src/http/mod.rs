@@ -98,10 +98,10 @@ impl App {
             .route("/tables/{table}/versions", get(reads::versions))
             .route("/tables/{table}/changes", get(reads::changes))
             .route("/sql", post(reads::sql));
-        let of_writers = api.merge(reads).route_layer(middleware::from_fn_with_state(
-            self.clone(),
-            nodes::only_on_writers,
-        ));
+        let mut of_writers = api.merge(reads);
+        if !self.engine.options().role.writes() {
+            of_writers = of_writers.route_layer(middleware::from_fn(nodes::refuse_as_merger));
+        }
         let of_nodes = Router::new()
             .route(CALL_ROUTE, post(nodes::call))
             .route(SOURCE_ROUTE, post(sources::obey))

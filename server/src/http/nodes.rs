@@ -40,14 +40,7 @@ pub(super) async fn only_from_nodes(
     refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, message)).await
 }
 
-pub(super) async fn only_on_writers(
-    State(app): Shared,
-    request: Request,
-    next: Next,
-) -> Result<Response> {
-    if app.engine.options().role.writes() {
-        return Ok(next.run(request).await);
-    }
+pub(super) async fn refuse_as_merger(request: Request, _: Next) -> Result<Response> {
     refuse(
         request,
         ApiError::new(
