@@ -89,9 +89,9 @@ def loads(cluster, broker):
 
 def write_to_every_shard(load):
     """An acknowledgement covers all shards of its rows. An append goes to any one shard."""
-    load.upsert(range(-200, 0))
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: load.append(), range(24)))
+    writes = [lambda: load.upsert(range(-200, 0))] + [load.append] * 24
+    with ThreadPoolExecutor(len(writes)) as pool:
+        list(pool.map(lambda write: write(), writes))
 
 
 def test_a_death_a_pause_and_a_join_lose_nothing_and_service_resumes(cluster, loads, capsys):
@@ -114,12 +114,15 @@ def test_a_death_a_pause_and_a_join_lose_nothing_and_service_resumes(cluster, lo
         cluster.agree()
 
         # Clients go on trying the paused node, and it finds their requests when it wakes.
+        load.timeout = 5
+        load.advance(1)
         with frozen(paused):
             cluster.agree([steady])
             joined = cluster.new_node().start()
             cluster.nodes.append(joined)
             cluster.agree([steady, joined])
             load.upsert(range(-200, 0))
+        load.timeout = 90
         cluster.agree()
         write_to_every_shard(load)
         load.advance()

@@ -24,7 +24,7 @@ def test_shards_spread_evenly_and_move_when_a_node_joins_or_leaves(cluster):
         for node in cluster.nodes:
             assert Counter(node.status()["owners"]) == shares
         assert len(cluster.leases()) == len(shares)
-        insist(cluster.nodes, "POST", "tables/t/sync", timeout=90)
+        insist(cluster.nodes, "POST", "tables/t/sync")
         new = dict.fromkeys(range(len(model), len(model) + 60), "a")
         insist(cluster.nodes, "POST", "tables/t/rows", json=[{"id": n, "v": "a"} for n in new])
         model.update(new)
@@ -89,7 +89,7 @@ def test_a_node_with_another_secret_cannot_write_to_the_others_shards(cluster):
     assert honest.status()["memtable_rows"] == 0
     assert cluster.secret not in honest.log + stranger.log + json.dumps(cluster.leases())
     cluster.leave(stranger)
-    insist([honest], "POST", "tables/t/sync", timeout=90)
+    insist([honest], "POST", "tables/t/sync")
     assert honest.dataset().count_rows() < len(ROWS)
 
 

@@ -46,16 +46,19 @@ PLACES = {"entry": "/wal/", "shard_manifest": "/manifest/", "base_manifest": "/_
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_rows_are_exact_when_each_conditional_put_fails_once(serve, proxy, fault, place):
+def test_rows_are_exact_when_conditional_puts_fail(serve, proxy, fault, place):
     server = serve(env=proxy.env)
     server.create(shards=2)
     server.create("log", key=[])
     failed = set()
 
     def fail_once(request):
+        """Two files in each directory fail, and two more after the restart."""
         if request.is_conditional_put(PLACES[place]) and request.key not in failed:
-            failed.add(request.key)
-            return FAULTS[fault](request)
+            directory = request.key.rpartition("/")[0]
+            if sum(key.startswith(directory) for key in list(failed)) < 2:
+                failed.add(request.key)
+                return FAULTS[fault](request)
         return request.forward()
 
     proxy.answer = fail_once
@@ -65,9 +68,11 @@ def test_rows_are_exact_when_each_conditional_put_fails_once(serve, proxy, fault
         load.change(range(30))
         load.append()
         if must_crash:
-            server.crash_and_restart()
+            server.kill()
+            failed.clear()
+            server.start()
         load.check()
-    assert {key.split("/")[3] for key in failed} == {"t.lance", "log.lance"}
+        assert {key.split("/")[3] for key in failed} == {"t.lance", "log.lance"}
 
 
 @pytest.mark.parametrize("key", [[], ["id"]], ids=["append", "keyed"])

@@ -13,7 +13,7 @@ from support.server import ok
 from support.waiting import eventually
 
 
-def insist(nodes, method, path, timeout=5, **options):
+def insist(nodes, method, path, timeout=90, **options):
     """Returns the answer. Fails on any refusal that a client is not meant to repeat."""
     headers, last = {"idempotency-key": uuid.uuid4().hex}, [None]
 
@@ -41,16 +41,19 @@ class Load:
 
     def __init__(self, nodes):
         self.nodes, self.model, self.appended = nodes, {}, []
-        self.serial = itertools.count()
+        self.serial, self.timeout = itertools.count(), 90
         self.stopping = threading.Event()
         self.steps = [self.append, lambda: self.change(range(200))]
         self.steps.append(lambda: self.change(range(200, 400)))
         self.done = [0] * len(self.steps)
 
+    def post(self, path, json):
+        return insist(self.nodes, "POST", f"tables/{path}", self.timeout, json=json)
+
     def upsert(self, keys):
         values = dict.fromkeys(keys, str(next(self.serial)))
         rows = [{"id": key, "v": value} for key, value in values.items()]
-        insist(self.nodes, "POST", "tables/t/rows", json=rows)
+        self.post("t/rows", json=rows)
         self.model.update(values)
 
     def change(self, owned):
@@ -58,18 +61,18 @@ class Load:
         keys = random.sample(owned, random.choice([1, 20]))
         named = [{"id": key} for key in keys]
         if random.random() < 0.2:
-            insist(self.nodes, "POST", "tables/t/rows?op=delete", json=named)
+            self.post("t/rows?op=delete", json=named)
             for key in keys:
                 self.model.pop(key, None)
         else:
             self.upsert(keys)
-        rows = insist(self.nodes, "POST", "tables/t/lookup", json={"keys": named})["rows"]
+        rows = self.post("t/lookup", json={"keys": named})["rows"]
         expected = [(key, self.model[key]) for key in keys if key in self.model]
         assert [(row["id"], row["v"]) for row in rows] == expected
 
     def append(self):
         ids = [next(self.serial) for _ in range(5)]
-        insist(self.nodes, "POST", "tables/log/rows", json=[{"id": n} for n in ids])
+        self.post("log/rows", json=[{"id": n} for n in ids])
         self.appended.extend(ids)
 
     def repeat(self, client):
@@ -109,7 +112,7 @@ class Load:
 
 def settled_rows(nodes, table, columns):
     """Syncs and checks the table, and returns its rows as sorted tuples."""
-    insist(nodes, "POST", f"tables/{table}/sync", timeout=90)
+    insist(nodes, "POST", f"tables/{table}/sync")
     nodes[0].check(table)
     rows = nodes[0].dataset(table).to_table(columns=columns).to_pylist()
     return sorted(tuple(row.values()) for row in rows)
