@@ -24,7 +24,16 @@ pub(crate) async fn for_writing(data: &Path, cache_bytes: usize) -> Result<Stora
 /// For a command that works on the tables themselves, and must not create a directory.
 pub(crate) async fn existing(data: &Path) -> Result<Storage, Failure> {
     match url(data) {
-        Some(url) => Ok(Storage::s3(url, COMMAND_CACHE_BYTES).await?),
+        Some(url) => {
+            let storage = Storage::s3(url, COMMAND_CACHE_BYTES).await?;
+            match storage.list_dirs(storage.root()).await?.is_empty() {
+                true => Err(format!(
+                    "{url} is not a directory of tables; nothing is stored under it"
+                )
+                .into()),
+                false => Ok(storage),
+            }
+        }
         None if data.is_dir() => Ok(Storage::local(data, COMMAND_CACHE_BYTES)?),
         None => Err(format!("{} is not a directory", data.display()).into()),
     }

@@ -260,19 +260,9 @@ def deploy(tmp_path):
         server.kill()
 
 
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    directory, [port] = tmp_path_factory.mktemp("s3"), free_ports(1)
-    log = directory / "output"
-    with open(log, "w") as output:
-        command = [ROOT / "scripts/s3", directory, str(port)]
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        eventually(lambda: "S3 is ready" in log.read_text(), 120)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+@pytest.fixture
+def endpoint(s3):
+    return s3.url
 
 
 def test_the_binary_runs_as_the_chart_says(release, kubernetes, deploy, endpoint):

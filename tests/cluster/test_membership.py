@@ -3,6 +3,7 @@
 import json
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,6 +59,24 @@ def test_maintenance_spreads_and_moves_when_a_node_leaves(cluster):
     for table in tables:
         insist(cluster.nodes, "POST", f"tables/{table}/rows", json=ROWS)
     eventually(lambda: all(first.dataset(table).count_rows() == len(ROWS) for table in tables))
+
+
+def test_another_node_ends_a_drop_whose_node_died(cluster):
+    [first] = cluster.join()
+    first.create()
+    first.upsert({1: "a"})
+    first.sync()
+    with ThreadPoolExecutor() as pool:
+        dropping = pool.submit(first.call, "DELETE", "tables/t")
+        eventually(lambda: any(first.path().rglob("_memwal_dropping")))
+        first.kill()
+        assert dropping.exception() is not None
+    assert any(first.path().rglob("*.manifest"))
+    cluster.nodes.remove(first)
+    [second] = cluster.join()
+    eventually(lambda: not any(first.path().rglob("_memwal_dropping")))
+    assert not any(first.path().rglob("*.manifest"))
+    assert second.call("GET", "tables/t").status_code == 404
 
 
 def test_writers_own_the_shards_and_mergers_maintain(cluster):

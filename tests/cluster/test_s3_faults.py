@@ -9,6 +9,7 @@ import pytest
 from support.proxy import Proxy, Request, refusal
 from support.retrying import Load
 from support.s3 import KEY, SECRET
+from support.waiting import eventually
 
 
 @pytest.fixture
@@ -73,6 +74,64 @@ def test_rows_are_exact_when_conditional_puts_fail(serve, proxy, fault, place):
             server.start()
         load.check()
         assert {key.split("/")[3] for key in failed} == {"t.lance", "log.lance"}
+
+
+def assert_found_through_the_index(server):
+    scanner = server.dataset().scanner(filter="v = 'v7'")
+    assert "ScalarIndexQuery" in scanner.explain_plan()
+    assert scanner.to_table().to_pylist() == [{"id": 7, "v": "v7"}]
+
+
+def test_an_index_keeps_its_files_when_its_commit_lands_and_fails(serve, proxy):
+    server = serve(env=proxy.env)
+    server.create(indexes=[{"column": "v", "type": "btree"}], freshness="1h")
+    failed = set()
+
+    def fail_each_commit_once(request):
+        if request.is_conditional_put("/_versions/") and request.key not in failed:
+            failed.add(request.key)
+            return lands_and_fails(request)
+        return request.forward()
+
+    proxy.answer = fail_each_commit_once
+    server.upsert({n: f"v{n}" for n in range(300)})
+    server.optimize()
+    assert_found_through_the_index(server)
+
+
+def test_a_job_does_not_commit_files_that_another_merger_has_swept(serve, proxy, s3):
+    writer = serve("--role", "writer")
+    writer.create(indexes=[{"column": "v", "type": "btree"}], freshness="1s")
+    has_written, is_held, may_go_on = (threading.Event() for _ in range(3))
+
+    def hold_before_the_commit(request):
+        if request.command == "PUT" and "/_indices/" in request.key:
+            has_written.set()
+        elif has_written.is_set() and "_memwal_sweeps" in request.path:
+            is_held.set()
+            may_go_on.wait(25)
+        return request.forward()
+
+    def begin_no_job(request):
+        is_claim = request.command == "PUT" and "/_memwal_claims/" in request.key
+        return refusal(403, "AccessDenied") if is_claim else request.forward()
+
+    proxy.answer = hold_before_the_commit
+    serve("--role", "merger", env=proxy.env)
+    writer.upsert({n: f"v{n}" for n in range(300)})
+    with ThreadPoolExecutor() as pool, Proxy(s3) as other:
+        optimizing = pool.submit(writer.call, "POST", "tables/t/optimize")
+        eventually(is_held.is_set)
+        assert writer.path().rglob("_indices/*/*")
+        other.answer = begin_no_job
+        sweeper = serve("--role", "merger", env=other.env)
+        eventually(lambda: not writer.path().rglob("_indices/*/*"))
+        sweeper.kill()
+        other.shutdown()
+        may_go_on.set()
+        optimizing.result()
+    writer.optimize()
+    assert_found_through_the_index(writer)
 
 
 @pytest.mark.parametrize("key", [[], ["id"]], ids=["append", "keyed"])
