@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::{StreamExt, stream};
 use memwal_table::{Bulletin, Error as TableError, Table, TableName};
 use tokio::time::{Instant, sleep, timeout};
@@ -135,8 +134,7 @@ impl Engine {
     /// Catches up with a table that another process has created, changed, mended or dropped.
     pub(crate) async fn reload(&self, name: &TableName) -> Result<()> {
         if let Some(Ok(table)) = self.slot(name)
-            && table.table().refresh().await.is_ok()
-            && table.table().check_running().is_ok()
+            && table.alter_by(table.table().refresh()).await.is_ok()
         {
             return Ok(());
         }
@@ -203,7 +201,7 @@ impl Engine {
     pub(crate) async fn follow_the_others(&self) {
         let bulletin = Bulletin::new(&self.storage);
         let mut roster = self.cluster.as_ref().map(|cluster| cluster.roster());
-        let mut scanned: Option<(Bytes, Instant)> = None;
+        let (mut known, mut scan_at) = (None, Instant::now());
         loop {
             let mut tables = self.tables();
             tables.retain(|(_, slot)| slot.as_ref().is_ok_and(|table| self.must_reopen(table)));
@@ -211,21 +209,20 @@ impl Engine {
                 .await;
             match bulletin.read().await {
                 Ok(None) => drop(bulletin.post().await),
-                Ok(Some(news))
-                    if scanned.as_ref().is_none_or(|(known, at)| {
-                        *known != news || at.elapsed() > MAX_SCAN_INTERVAL
-                    }) =>
-                {
-                    let is_news = scanned.as_ref().is_none_or(|(known, _)| *known != news);
-                    if self.scan(is_news).await.is_ok() {
-                        scanned = Some((news, Instant::now()));
+                Ok(news) => {
+                    let is_due = news != known || Instant::now() >= scan_at;
+                    if is_due && self.scan(news != known).await.is_ok() {
+                        (known, scan_at) = (news, Instant::now() + MAX_SCAN_INTERVAL);
                     }
                 }
-                _ => {}
+                Err(error) => tracing::debug!(%error, "could not read the bulletin"),
             }
             match &mut roster {
                 Some(roster) if roster.has_changed().is_ok() => {
-                    drop(timeout(INTERVAL, roster.changed()).await)
+                    // A node may have died before it could post.
+                    if timeout(INTERVAL, roster.changed()).await.is_ok() {
+                        scan_at = Instant::now();
+                    }
                 }
                 _ => sleep(INTERVAL).await,
             }

@@ -9,12 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams, Preconditions};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Config, ResourceExt};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
 use memwal_ingest::{Error, Gathered, Node, Result, Role, Roster};
 use memwal_table::TableName;
 use parking_lot::Mutex;
@@ -23,10 +19,10 @@ use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
 use super::Settings;
+use super::api::{LeaseApi, annotation, duration, holder};
 use super::expiry::Silences;
 use crate::Failure;
 
-const CLUSTER_LABEL: &str = "memwal/cluster";
 const ADDRESS: &str = "memwal/address";
 const ROLE: &str = "memwal/role";
 const TABLE: &str = "memwal/table";
@@ -40,11 +36,9 @@ const MAX_GATHER_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Leases {
-    api: Api<Lease>,
-    cluster: String,
+    api: LeaseApi,
     pub(crate) address: String,
     role: Role,
-    duration: Duration,
     roster: watch::Sender<Arc<Roster>>,
     /// When the latest round began, and why it failed.
     rounds: watch::Sender<(Instant, Option<String>)>,
@@ -77,29 +71,11 @@ impl Leases {
         address: String,
         role: Role,
     ) -> std::result::Result<Self, Failure> {
-        // Whichever cluster the user's own kubeconfig happens to name is never used.
-        let config = match &settings.kubeconfig {
-            Some(path) => {
-                let read = async {
-                    Config::from_custom_kubeconfig(
-                        Kubeconfig::read_from(path)?,
-                        &KubeConfigOptions::default(),
-                    )
-                    .await
-                };
-                read.await
-                    .map_err(|error| format!("{}: {error}", path.display()))?
-            }
-            None => Config::incluster().map_err(|error| {
-                format!("outside a pod, a cluster needs --kubeconfig ({error})")
-            })?,
-        };
         Ok(Self {
-            api: Api::default_namespaced(config.try_into()?),
-            cluster: settings.name.clone(),
+            api: LeaseApi::new(settings).await?,
             address,
             role,
-            duration: settings.lease,
+
             roster: watch::Sender::default(),
             rounds: watch::Sender::new((Instant::now(), None)),
             hurry: Arc::default(),
@@ -193,11 +169,7 @@ impl Leases {
 
     /// Lists the Leases, and does what they call for. Returns whether that has changed the roster.
     async fn tend(&self, state: &mut State) -> kube::Result<bool> {
-        let leases = self
-            .api
-            .list(&ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", self.cluster)))
-            .await?
-            .items;
+        let leases = self.api.list().await?;
         state.silences.observe(
             leases.iter().filter_map(ResourceExt::resource_version),
             Instant::now(),
@@ -218,29 +190,25 @@ impl Leases {
                     .unwrap_or_default()
                     .to_owned();
                 return self
+                    .api
                     .create(
                         &state.id,
                         "node",
                         &self.address,
                         [(ADDRESS, self.address.clone()), (ROLE, role)],
                     )
-                    .await;
+                    .await
+                    .map(|()| true);
             }
             // Whoever had our address before we started is dead.
             Some(own) if !state.has_joined || (is_leaving && holder(own) == state.id) => {
-                return self.delete(own).await;
+                return self.api.delete(own).await.map(|()| true);
             }
             Some(own)
                 if holder(own) == state.id
-                    && state.renewed_at.elapsed() >= self.duration / RENEWALS_PER_LEASE =>
+                    && state.renewed_at.elapsed() >= self.api.duration / RENEWALS_PER_LEASE =>
             {
-                let mut renewed = own.clone();
-                renewed.spec = Some(self.spec(&state.id));
-                if !has_won(
-                    self.api
-                        .replace(&own.name_any(), &PostParams::default(), &renewed)
-                        .await,
-                )? {
+                if !self.api.renew(own).await? {
                     return Ok(true);
                 }
                 state.renewed_at = Instant::now();
@@ -267,21 +235,22 @@ impl Leases {
             }
         };
         if let Some(lease) = leases.iter().find(is_over) {
-            return self.delete(lease).await;
+            return self.api.delete(lease).await.map(|()| true);
         }
         match wanted
             .iter()
             .find(|table| roster.has(&state.id) && !roster.gathered.contains_key(table))
         {
-            Some(table) => {
-                self.create(
+            Some(table) => self
+                .api
+                .create(
                     &state.id,
                     "table",
                     table.as_str(),
                     [(TABLE, table.to_string())],
                 )
                 .await
-            }
+                .map(|()| true),
             None => Ok(false),
         }
     }
@@ -323,99 +292,6 @@ impl Leases {
         }
         roster
     }
-
-    /// A table's name or an address need not be fit for a Lease's, so that has a hash of `subject`.
-    async fn create<const N: usize>(
-        &self,
-        holder: &str,
-        kind: &str,
-        subject: &str,
-        annotations: [(&str, String); N],
-    ) -> kube::Result<bool> {
-        let metadata = ObjectMeta {
-            name: Some(format!(
-                "{}-{kind}-{:.16}",
-                self.cluster,
-                blake3::hash(subject.as_bytes()).to_hex()
-            )),
-            labels: Some([(CLUSTER_LABEL.into(), self.cluster.clone())].into()),
-            annotations: Some(annotations.map(|(key, value)| (key.into(), value)).into()),
-            ..ObjectMeta::default()
-        };
-        let lease = Lease {
-            metadata,
-            spec: Some(self.spec(holder)),
-        };
-        has_won(self.api.create(&PostParams::default(), &lease).await).map(|_| true)
-    }
-
-    /// Spares a Lease that was renewed since it was listed.
-    async fn delete(&self, lease: &Lease) -> kube::Result<bool> {
-        let unchanged = Preconditions {
-            resource_version: lease.resource_version(),
-            uid: lease.uid(),
-        };
-        has_won(
-            self.api
-                .delete(
-                    &lease.name_any(),
-                    &DeleteParams::default().preconditions(unchanged),
-                )
-                .await,
-        )
-        .map(|_| true)
-    }
-
-    fn spec(&self, holder: &str) -> LeaseSpec {
-        LeaseSpec {
-            holder_identity: Some(holder.into()),
-            lease_duration_seconds: Some(self.duration.as_secs() as i32),
-            renew_time: Some(MicroTime(Timestamp::now())),
-            ..LeaseSpec::default()
-        }
-    }
-}
-
-/// False if another node has changed the Lease first.
-fn has_won<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
-    match outcome {
-        Ok(_) => Ok(true),
-        Err(kube::Error::Api(status))
-            if status.is_conflict() || status.is_already_exists() || is_lease_gone(&status) =>
-        {
-            Ok(false)
-        }
-        Err(error) => Err(error),
-    }
-}
-
-/// A namespace that does not exist is "not found" too.
-fn is_lease_gone(status: &kube::core::Status) -> bool {
-    status.is_not_found()
-        && status
-            .details
-            .as_ref()
-            .is_some_and(|details| details.kind == "leases")
-}
-
-fn annotation<'a>(lease: &'a Lease, key: &str) -> Option<&'a str> {
-    lease.annotations().get(key).map(String::as_str)
-}
-
-fn holder(lease: &Lease) -> &str {
-    lease
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.holder_identity.as_deref())
-        .unwrap_or_default()
-}
-
-fn duration(lease: &Lease) -> Duration {
-    let seconds = lease
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.lease_duration_seconds);
-    Duration::from_secs(seconds.unwrap_or(0).unsigned_abs().into())
 }
 
 fn new_id() -> String {

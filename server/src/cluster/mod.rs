@@ -1,5 +1,6 @@
 //! Makes this server a node of a cluster: Kubernetes Leases say who is alive, and HTTP carries the calls.
 
+mod api;
 mod expiry;
 mod leases;
 pub(crate) mod peers;
