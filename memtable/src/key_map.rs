@@ -37,7 +37,7 @@ impl RowRef {
     };
 }
 
-/// A multimap from key to rows. The methods for many rows are several times as fast as those for one.
+/// A multimap from key to rows. The methods for many rows overlap their cache misses.
 #[derive(Debug, Default)]
 pub struct KeyMap {
     runs: Runs,

@@ -230,7 +230,7 @@ impl KeyIndex {
         self.map.find(key).map(|at| self.address(at))
     }
 
-    /// Like [`Self::find`] for these rows of `keys`, and much faster than one by one.
+    /// Like [`Self::find`] for these rows of `keys`, with their cache misses overlapped.
     pub fn find_all(
         &self,
         keys: &Keys,
