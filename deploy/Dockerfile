@@ -18,6 +18,7 @@ COPY LICENSE /usr/share/doc/memwal/
 # Kubernetes can tell that a user is not root only from a number.
 USER 10001:10001
 WORKDIR /var/lib/memwal
+# On this address the server starts only with a token, such as MEMWAL_TOKEN, or MEMWAL_NO_AUTH=true.
 ENV MEMWAL_LISTEN=0.0.0.0:8470
 EXPOSE 8470
 ENTRYPOINT ["memwal"]

@@ -9,6 +9,7 @@ services:
       - {source: memwal, target: /etc/memwal/memwal.toml}
     environment:
       MEMWAL_DATA: s3://memwal/tables
+      MEMWAL_TOKEN: ${MEMWAL_TOKEN:-memwal-trial-token}
       AWS_ENDPOINT_URL: http://s3:8333
       AWS_ALLOW_HTTP: "true"
       AWS_REGION: us-east-1

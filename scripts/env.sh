@@ -54,3 +54,18 @@ use_kubernetes() {
     use_conda kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
         kubernetes-helm=4.2.0 docker-compose=5.5.1
 }
+
+# conda-forge's Prometheus lacks promtool. Debian's is only unpacked: to install it would start a service.
+use_promtool() {
+    local prefix="$MEMWAL_CACHE/promtool"
+    export PATH="$PATH:$prefix/usr/bin"
+    if ! command -v promtool >/dev/null; then
+        install_packages dpkg
+        mkdir -p "$prefix"
+        (
+            cd "$prefix" || exit
+            apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus
+            dpkg-deb --extract ./*.deb . && rm ./*.deb
+        ) >&2
+    fi
+}

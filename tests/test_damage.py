@@ -314,7 +314,8 @@ def test_a_fragment_that_is_given_up_keeps_its_sound_files_too(data):
     table = data / "t.lance"
     lance.dataset(table).delete("id = 1")
     rows = find(table, "base data")
-    [deletions] = table.glob("_deletions/*")
+    # The crash may have left another, of a merge that never committed.
+    deletions = table / lance.dataset(table).get_fragments()[0].deletion_file()
     deletions.write_bytes(b"garbage")
     assert deletions.name in output(memwal(data, "repair", "t", "--yes"), 0)
     assert list(table.glob(f"_memwal_set_aside/*/data/{rows.name}"))

@@ -1,5 +1,7 @@
 """A disk that is full, read-only, down or hung is named in the answer, and the server heals."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from support.disk import OUTAGES
@@ -64,6 +66,27 @@ def test_a_failed_flush_or_merge_shows_in_the_status_and_is_tried_again(serve, d
     eventually(lambda: not server.status().get("last_error"))
 
 
+@pytest.mark.parametrize(
+    ("part", "of_one_attempt"),
+    [("_gen_", "_mem_wal/*/*_gen_*"), (f"{TABLE}/_transactions/", "_transactions/*#*")],
+    ids=["flush", "merge"],
+)
+def test_a_sync_outlasts_the_failure_of_an_attempt_that_began_before_it(
+    serve, disk, part, of_one_attempt
+):
+    server = serve(env=disk.env)
+    server.create(freshness="200ms")
+    with ThreadPoolExecutor() as pool, disk.during("stall", part):
+        server.upsert({1: "a"})
+        [doomed] = eventually(lambda: list((server.data / "t.lance").glob(of_one_attempt)))
+        disk.set("fail", doomed.name)
+        sync = pool.submit(server.sync)
+        assert not wait([sync], timeout=1).done
+    sync.result()
+    assert in_base_table(server) == {1: "a"}
+    assert doomed.name.split("#")[0] in server.log, "the first attempt has failed"
+
+
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_outages_under_load_lose_nothing(serve, disk, outage):
     server = serve("--gc-grace", "1s", env=disk.env)
@@ -78,7 +101,7 @@ def test_outages_under_load_lose_nothing(serve, disk, outage):
         assert [c.refusal for c in workload.clients if OUTAGES[outage] not in c.refusal] == []
         # These keys reach both shards, so no refused write is still on its way afterwards.
         write_once_healed(server, [{"id": -key} for key in range(1, 20)], op="delete")
-        eventually(lambda: server.call("POST", "tables/t/sync").status_code == 200)
+        server.sync()
         workload.check(in_base_table(server))
     server.crash_and_restart()
     workload.check(server.rows())

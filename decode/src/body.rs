@@ -171,6 +171,11 @@ impl Body {
         Ok(inference.finish())
     }
 
+    /// The columns that an Arrow body declares, exactly as they are.
+    pub fn arrow_schema(&self, limits: &Limits) -> Result<Schema, Error> {
+        ipc::schema(&self.unpacked(limits.decoded_bytes)?.bytes, limits)
+    }
+
     pub fn decode(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
         let target = &target.clone().with_options(&self.options);
         self.read(&target.limits, |content| match content {

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use arrow::util::display::array_value_to_string;
-use arrow_ipc::writer::StreamWriter;
+use arrow_ipc::writer::{FileWriter, StreamWriter};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
@@ -22,7 +22,9 @@ pub enum Encoding {
     Csv,
     /// Every text as it is.
     RawCsv,
+    /// An IPC stream.
     Arrow,
+    ArrowFile,
 }
 
 /// Writes one answer, batch by batch. Only [`Self::finish`] makes it complete.
@@ -30,6 +32,7 @@ pub struct Encoder {
     encoding: Encoding,
     text: String,
     arrow: Option<StreamWriter<Vec<u8>>>,
+    arrow_file: Option<FileWriter<Vec<u8>>>,
     names: Vec<String>,
     has_rows: bool,
 }
@@ -45,11 +48,15 @@ impl Encoder {
             encoding,
             text: String::new(),
             arrow: None,
+            arrow_file: None,
             names: distinct_names(schema),
             has_rows: false,
         };
         match encoding {
             Encoding::Arrow => encoder.arrow = Some(StreamWriter::try_new(Vec::new(), schema)?),
+            Encoding::ArrowFile => {
+                encoder.arrow_file = Some(FileWriter::try_new(Vec::new(), schema)?)
+            }
             Encoding::Json => {
                 let members: String = numbers
                     .iter()
@@ -73,6 +80,10 @@ impl Encoder {
             writer.write(batch)?;
             return Ok(std::mem::take(writer.get_mut()));
         }
+        if let Some(writer) = &mut self.arrow_file {
+            writer.write(batch)?;
+            return Ok(std::mem::take(writer.get_mut()));
+        }
         for row in 0..batch.num_rows() {
             if self.encoding == Encoding::Json {
                 self.text.push_str(if self.has_rows { "," } else { "" });
@@ -87,6 +98,9 @@ impl Encoder {
 
     pub fn finish(mut self) -> Result<Vec<u8>, Error> {
         if let Some(writer) = self.arrow {
+            return Ok(writer.into_inner()?);
+        }
+        if let Some(writer) = self.arrow_file {
             return Ok(writer.into_inner()?);
         }
         self.text.push_str(if self.encoding == Encoding::Json {

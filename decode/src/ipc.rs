@@ -10,6 +10,7 @@ use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow_ipc::CompressionType;
+use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_ipc::reader::StreamDecoder;
 use bytes::Bytes;
 use lz4_flex::frame::FrameDecoder;
@@ -27,6 +28,13 @@ const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
     let stream = body.slice_ref(checked_stream(body, limits)?);
     guarded(|| decode(stream)).ok_or_else(mismatched)?
+}
+
+/// Reads no batch.
+pub(crate) fn schema(body: &[u8], limits: &Limits) -> Result<Schema, Error> {
+    let stream = checked_stream(body, limits)?;
+    let schema = guarded(|| try_schema_from_ipc_buffer(stream)).ok_or_else(mismatched)??;
+    check_names(&schema, limits).map(|()| schema)
 }
 
 pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error> {

@@ -9,11 +9,10 @@ use serde::Deserialize;
 
 use crate::barrier::Paused;
 use crate::inheritance::Inheritance;
-
-use crate::{Engine, LiveTable, Result, now_ms};
+use crate::{Engine, LiveTable, Result, WriteRequest, now_ms};
 
 /// A new name for a column, a wider type, or both.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ColumnChange {
@@ -21,6 +20,12 @@ pub struct ColumnChange {
     pub name: Option<String>,
     #[serde(rename = "type")]
     pub type_name: Option<String>,
+}
+
+/// A change after which the shards log or route rows differently.
+enum Switch<'a> {
+    Shards(u32),
+    Key(&'a [String]),
 }
 
 impl LiveTable {
@@ -67,7 +72,7 @@ impl Engine {
         }
         paused.alter(&rest).await?;
         match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
-            Some(shards) => self.reshard(paused, shards).await,
+            Some(shards) => self.begin_era(paused, Switch::Shards(shards)).await,
             None => Ok(paused.table),
         }
     }
@@ -154,8 +159,37 @@ impl Engine {
         Ok(())
     }
 
+    /// Gives a key to a table that [awaits one](memwal_table::Settings::awaits_key), for the sake of
+    /// `rows`. It writes none of them, but changes nothing unless they could be written with that key.
+    pub async fn set_key(
+        &self,
+        name: &TableName,
+        key: &[String],
+        rows: &WriteRequest,
+    ) -> Result<Arc<LiveTable>> {
+        let table = self.table(name).await?;
+        let base = table.table().base();
+        if base.settings().key == key {
+            return Ok(table);
+        }
+        base.check_key_columns(key)?;
+        self.try_rows(rows, base.layout().columns(), key, None)
+            .await?;
+        drop(base);
+        let paused = self.pause(table).await?;
+        let base = paused.table().base();
+        if base.settings().key == key {
+            return Ok(paused.table);
+        }
+        Box::pin(base.check_key(key)).await?;
+        drop(base);
+        let keyed = self.begin_era(paused, Switch::Key(key)).await;
+        self.announce(name).await;
+        keyed
+    }
+
     /// Writes that wait at the barrier find the table closed, and go on to its successor.
-    async fn reshard(&self, paused: Paused, shards: u32) -> Result<Arc<LiveTable>> {
+    async fn begin_era(&self, paused: Paused, switch: Switch<'_>) -> Result<Arc<LiveTable>> {
         let _name = self.lock_name(paused.name()).await?;
         paused.table().check_running()?;
         let (shared, marks) = (&paused.shared, paused.marks()?);
@@ -174,7 +208,10 @@ impl Engine {
             .map_err(|error| TableError::Invalid(error.to_string()))?;
 
         paused.close(TableError::Resharded).await;
-        let switched = paused.table().reshard(shards, inheritance).await;
+        let switched = match switch {
+            Switch::Shards(shards) => paused.table().reshard(shards, inheritance).await,
+            Switch::Key(key) => Box::pin(paused.table().set_key(key, inheritance)).await,
+        };
         if let Err(fatal) = switched.clone()
             && fatal.is_fatal()
         {

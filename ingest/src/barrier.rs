@@ -1,9 +1,9 @@
 //! Keeps writes apart from the changes that they must not straddle.
 //!
 //! A write *enters* its table before it is decoded, and leaves once it is acknowledged. A backfill, a
-//! widening, a rename, a drop of a column and a resharding *pause* the table: they wait for the writes
-//! that have entered, keep others waiting, and merge everything. Each then makes its change in one
-//! commit, so a crash leaves no row that was logged for the other side of it.
+//! widening, a rename, a drop of a column, a new key or sequence and a resharding *pause* the table:
+//! they wait for the writes that have entered, keep others waiting, and merge everything. Each then
+//! makes its change in one commit, so a crash leaves no row that was logged for the other side of it.
 //!
 //! In a cluster, the node that pauses first takes all the shards. A write enters there, on the owner
 //! of its shard, and is refused if the table no longer has the shape that it was decoded for.

@@ -91,7 +91,6 @@ impl Budget {
             pool: Arc::default(),
             total_bytes,
             shares: Mutex::default(),
-
             memtables: AtomicUsize::new(0),
             memtable_bytes: AtomicUsize::new(0),
             pressure: watch::Sender::new(()),
@@ -145,6 +144,10 @@ impl Budget {
         }
         let (share, more) = (self.assign(reservation, None), bytes - held);
         let is_new = held == 0 && stage == Stage::Arriving;
+        if !is_new && self.take(&share, more, stage) {
+            reservation.bytes = bytes;
+            return Ok(());
+        }
         let wait = async {
             let _in_share = self
                 .wait_in(&share.queue, is_new, || {

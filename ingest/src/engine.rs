@@ -166,7 +166,7 @@ impl Engine {
     pub async fn table(&self, name: &TableName) -> Result<Arc<LiveTable>> {
         match self.slot(name) {
             Some(Ok(table)) if !self.is_outdated(&table) => Ok(table),
-            _ => self.table_as_assigned(name).await,
+            _ => Box::pin(self.table_as_assigned(name)).await,
         }
     }
 

@@ -75,7 +75,7 @@ impl Engine {
             Err(Error::Table(TableError::NotFound))
                 if matches!(request.op, Op::Upsert | Op::Patch) =>
             {
-                self.create_for(name, key, request).await?
+                Box::pin(self.create_for(name, key, request)).await?
             }
             found => (found?, false),
         };
@@ -140,14 +140,14 @@ impl Engine {
             }
             let stored = base.layout().columns();
             if widened.is_empty() || extended(stored, &wanted).fields() != stored.fields() {
-                entered.table().add_fields(&wanted).await?;
+                Box::pin(entered.table().add_fields(&wanted)).await?;
                 (table, has_grown) = (entered.leave(), true);
                 continue;
             }
             drop((decoded, base));
             table = entered.leave();
             for column in widened {
-                self.widen_for_rows(table.clone(), &wanted, &column).await?;
+                Box::pin(self.widen_for_rows(table.clone(), &wanted, &column)).await?;
             }
         }
     }
@@ -162,7 +162,8 @@ impl Engine {
     ) -> Result<(SchemaRef, Vec<String>, Decoded)> {
         let (settings, mut columns, mut widened) =
             (base.settings(), base.layout().columns().clone(), Vec::new());
-        let mut unknown_fields = if settings.evolve && !has_grown {
+        let may_change = request.condition.is_none();
+        let mut unknown_fields = if may_change && settings.evolve && !has_grown {
             UnknownFields::Report
         } else {
             UnknownFields::Reject
@@ -177,7 +178,12 @@ impl Engine {
                 unknown_fields,
                 self.options().limits,
             );
-            match self.decode(request, table.widening(base, plain)).await {
+            let target = if may_change {
+                table.widening(base, plain)
+            } else {
+                plain
+            };
+            match self.decode(request, target).await {
                 Err(Error::Decode(DecodeError::NewFields)) => {
                     columns = self.checked(extended(
                         &columns,
@@ -216,7 +222,7 @@ impl Engine {
         Ok(as_inferred(&inference.finish()))
     }
 
-    async fn decode(&self, request: &WriteRequest, target: Target) -> Result<Decoded> {
+    pub(crate) async fn decode(&self, request: &WriteRequest, target: Target) -> Result<Decoded> {
         self.read_body(request, |body| body.decode(&target, request.on_error))
             .await
     }

@@ -20,7 +20,7 @@ pub(crate) struct Inheritance {
     pub(crate) eras: Vec<Era>,
 }
 
-/// One earlier number of shards.
+/// The shards as they were before one switch.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Era {
     /// By shard, the marks that were ahead of some other shard's.

@@ -12,10 +12,12 @@ mod barrier;
 mod budget;
 mod catalog;
 mod cluster;
+mod condition;
 mod declared;
 mod deletes;
 mod engine;
 mod error;
+mod exact;
 mod fit;
 mod inheritance;
 mod kafka;
@@ -37,9 +39,12 @@ mod writer;
 pub use alter::ColumnChange;
 pub use budget::Reservation;
 pub use cluster::{CallFailure, Cluster, Gathered, Node, Role, Roster};
+pub use condition::Condition;
 pub use engine::Engine;
 pub use error::{Error, Result};
-pub use kafka::{PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources};
+pub use kafka::{
+    PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources, expand_variables,
+};
 pub use live_table::{LiveTable, Status};
 pub use options::Options;
 pub use request::{Op, WriteRequest, Written};

@@ -38,23 +38,16 @@ impl LiveTable {
         }
         let (batches, key_rows) = (
             decoded.batches.clone(),
-            keys_of(base.layout(), &decoded.batches)?,
+            keys_of(base.layout().key(), &decoded.batches)?,
         );
-        self.reader()
-            .catch_up(Some(&key_rows))
-            .await
-            .map_err(memwal_table::Error::from)?;
-        let (keys, found) = (
+        let (keys, has_row) = (
             Keys::new(key_rows.columns())?,
-            self.reader()
-                .find(&key_rows)
-                .await
-                .map_err(memwal_table::Error::from)?,
+            self.have_rows(&key_rows).await?,
         );
         let (mut inserted, mut rows) = (HashSet::new(), 0..);
         Ok(decoded.reject_further(on_error, |batch, index| {
             let row = rows.next()?;
-            if found.has_row(row as usize) || inserted.contains(&keys.get(row)) {
+            if has_row[row as usize] || inserted.contains(&keys.get(row)) {
                 return None;
             }
             let Some(absent) = required

@@ -1,16 +1,18 @@
 //! A write request, from its body to its acknowledgement.
 
+use std::time::Instant;
+
 use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError, Rejection};
 use memwal_table::{Base, Definition, TableName};
-use metrics::{Counter, counter};
+use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::barrier::Entered;
 use crate::receipts::Receipt;
 use crate::router::Part;
 use crate::writer::Origin;
-use crate::{Engine, Reservation, Result, compute, now_ms};
+use crate::{Condition, Engine, Reservation, Result, compute, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -36,6 +38,8 @@ pub struct WriteRequest {
     /// Creates a missing table from the rows, with this key. An empty key makes it append-only.
     pub create_with_key: Option<Vec<String>>,
     pub idempotency_key: Option<Vec<u8>>,
+    /// With one, the table gains and widens no column. It is judged before `idempotency_key` is.
+    pub condition: Option<Condition>,
 }
 
 #[derive(Debug)]
@@ -52,6 +56,8 @@ pub struct Written {
     /// The first keys of a backfill that have no row, each as a JSON object.
     pub unknown_keys: Vec<String>,
     pub unknown_count: usize,
+    /// With a condition: the rows, written or not, whose keys had a row.
+    pub matched: usize,
     /// The table's definition, if this request created it.
     pub created: Option<Definition>,
 }
@@ -60,8 +66,9 @@ pub struct Written {
 #[derive(Debug)]
 pub(crate) struct Counters {
     accepted: Counter,
-    stale: Counter,
+    pub(crate) stale: Counter,
     rejected: Counter,
+    pub(crate) acknowledged: Histogram,
 }
 
 impl Counters {
@@ -71,6 +78,7 @@ impl Counters {
             accepted: counter!("memwal_accepted_rows_total", &labels),
             stale: counter!("memwal_stale_rows_total", &labels),
             rejected: counter!("memwal_rejected_rows_total", &labels),
+            acknowledged: histogram!("memwal_ack_duration_seconds", &labels),
         }
     }
 
@@ -90,6 +98,7 @@ impl WriteRequest {
             on_error: OnError::default(),
             create_with_key: None,
             idempotency_key: None,
+            condition: None,
         }
     }
 
@@ -116,16 +125,21 @@ impl WriteRequest {
 impl Engine {
     /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
     /// means that none is written.
+    // Every request moves this future several times, so its rare branches are boxed.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
+        let started = Instant::now();
         self.resources
             .budget
             .assign(&mut request.memory, Some(name));
         self.unpack(&mut request).await?;
         let (table, created) = self.table_for(name, &request).await?;
         let (table, mut decoded) = self.decode_for(table, &request).await?;
+        let matched = match request.condition {
+            Some(condition) => Box::pin(table.sift(&mut decoded.batches, condition)).await?,
+            None => 0,
+        };
         if request.op == Op::Patch {
-            table
-                .check_patches(&mut decoded, request.on_error, &self.options().limits)
+            Box::pin(table.check_patches(&mut decoded, request.on_error, &self.options().limits))
                 .await?;
         }
         let mut written = Written {
@@ -136,21 +150,21 @@ impl Engine {
             left_out: decoded.left_out,
             unknown_keys: Vec::new(),
             unknown_count: 0,
+            matched,
             created: created.then(|| table.definition()),
         };
         let counters = table.counters.clone();
         match request.op {
             Op::Backfill => {
-                self.backfill(table, request, decoded.batches, &mut written)
-                    .await?
+                Box::pin(self.backfill(table, request, decoded.batches, &mut written)).await?
             }
             _ => written.stale = self.log_rows(&table, request, decoded.batches).await?,
         }
         written.accepted = written
             .accepted
             .saturating_sub(written.stale + written.unknown_count);
-
         counters.count(&written);
+        counters.acknowledged.record(started.elapsed());
         Ok(written)
     }
 

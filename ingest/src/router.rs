@@ -2,7 +2,6 @@
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
-
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 use serde::{Deserialize, Serialize};

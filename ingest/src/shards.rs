@@ -32,9 +32,8 @@ impl Engine {
             .into_iter()
             .map(|(part, origin)| (part, Task::Write(origin)))
             .collect();
-        let replies = self
-            .route(&**cluster, table, table.shape_of_rows()?, tasks, memory)
-            .await?;
+        let replies =
+            Box::pin(self.route(&**cluster, table, table.shape_of_rows()?, tasks, memory)).await?;
         let written = replies.into_iter().filter_map(|reply| match reply {
             Reply::Written(outcome) => Some(settled(outcome)),
             _ => None,

@@ -8,6 +8,9 @@ use crate::{Key, KeyMap, Keys, RowRef};
 /// The specification's column that marks a row as the deletion of its key.
 const TOMBSTONE: &str = "_tombstone";
 
+/// Room for the expected keys is made once one in this many has come.
+const EXPECTATION_FACTOR: usize = 16;
+
 /// Batches in arrival order. Rows are never moved: a newer row of a key masks the older one.
 #[derive(Debug, Default)]
 pub struct MemTable {
@@ -20,6 +23,8 @@ pub struct MemTable {
     tombstones: RoaringBitmap,
     rows: u32,
     last_entry: u64,
+    /// The number of keys to make room for, once it seems that they will come.
+    expected_keys: usize,
 }
 
 /// What a MemTable held at one moment. It shares the batches' buffers.
@@ -32,10 +37,23 @@ pub struct Snapshot {
 }
 
 impl MemTable {
+    /// An empty MemTable that expects as many keys as this one has, and so hashes each only once.
+    pub(crate) fn successor(&self) -> Self {
+        Self {
+            expected_keys: self.rows() - self.contents.superseded.len() as usize,
+            ..Self::default()
+        }
+    }
+
     /// Appends a batch. `keys` holds its rows' keys, or is `None` in an append-only table.
     pub fn insert(&mut self, batch: RecordBatch, keys: Option<Keys>) {
         self.starts.push(self.rows);
         if let Some(keys) = keys {
+            if (self.rows() + batch.num_rows()) * EXPECTATION_FACTOR >= self.expected_keys {
+                self.newest.reserve(
+                    std::mem::take(&mut self.expected_keys).saturating_sub(self.rows as usize),
+                );
+            }
             let run = self.newest.add_run(keys.clone());
             let (starts, superseded) = (&self.starts, &mut self.contents.superseded);
             self.newest.replace_all(run, 0..keys.rows(), |older| {

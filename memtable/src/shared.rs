@@ -28,7 +28,8 @@ impl MemTables {
     /// Starts a new MemTable, and returns the one before. That stays readable until it is released.
     pub fn freeze(&self) -> SharedMemTable {
         let mut inner = self.0.lock();
-        let frozen = std::mem::take(&mut inner.active);
+        let next = RwLock::new(inner.active.read().successor());
+        let frozen = std::mem::replace(&mut inner.active, next.into());
         inner.frozen.push_back(frozen.clone());
         frozen
     }

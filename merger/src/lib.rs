@@ -7,6 +7,7 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod attempts;
 mod backoff;
 mod collect;
 mod compact;
@@ -16,6 +17,7 @@ mod maintain;
 mod merge;
 mod schedule;
 
+pub use attempts::{AttemptCount, Attempts};
 pub use backoff::Backoff;
 pub use elsewhere::optimize_elsewhere;
 pub use maintain::{Maintainer, MaintenanceOptions};

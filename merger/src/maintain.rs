@@ -8,7 +8,7 @@ use memwal_table::{Error, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
 use crate::collect::{self, ShardCollector};
@@ -29,6 +29,8 @@ const ATTEMPTS_PER_JOB: usize = 5;
 pub struct MaintenanceOptions {
     grace: Duration,
     slots: Arc<Semaphore>,
+    /// Rests end a whole number of seconds after this.
+    origin: tokio::time::Instant,
 }
 
 impl MaintenanceOptions {
@@ -37,7 +39,15 @@ impl MaintenanceOptions {
         Self {
             grace: gc_grace,
             slots: Semaphore::new(jobs_at_once).into(),
+            origin: tokio::time::Instant::now(),
         }
+    }
+
+    /// Sleeps for `length`, less up to a second, so that the tables wake together. For an idle table,
+    /// waking a thread costs more than all that it then does.
+    async fn rest(&self, length: Duration) {
+        sleep_until(self.origin + Duration::from_secs((self.origin.elapsed() + length).as_secs()))
+            .await;
     }
 }
 
@@ -155,7 +165,7 @@ impl Shared {
         loop {
             let mut replies = Vec::new();
             tokio::select! {
-                () = sleep(self.rest()) => {
+                () = self.options.rest(self.rest_length()) => {
                     for (job, schedule) in &mut schedules {
                         self.run_if_due(*job, schedule).await;
                     }
@@ -257,7 +267,7 @@ impl Shared {
         Ok(false)
     }
 
-    fn rest(&self) -> Duration {
+    fn rest_length(&self) -> Duration {
         self.table
             .base()
             .settings()
@@ -269,7 +279,7 @@ impl Shared {
     /// that. If storage is down, the jobs say so.
     async fn watch(&self) {
         loop {
-            sleep(self.rest()).await;
+            self.options.rest(self.rest_length()).await;
             drop(self.table.check_owner().await);
             drop(self.table.refresh().await);
         }
@@ -285,7 +295,7 @@ impl Shared {
                 Ok(()) => backoff.reset(),
                 Err(_) => sleep(backoff.failed()).await,
             }
-            sleep(MIN_REST).await;
+            self.options.rest(MIN_REST).await;
         }
     }
 

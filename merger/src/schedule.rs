@@ -12,7 +12,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::elsewhere::Patience;
 use crate::merge::{Merges, Round};
-use crate::{Backoff, count_failure};
+use crate::{Attempts, Backoff, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
@@ -25,8 +25,8 @@ pub struct Merger {
     table: Arc<Table>,
     work: Notify,
     hurry: Notify,
-    /// The failure of the latest attempt. It changes after every attempt.
-    outcome: watch::Sender<Option<Error>>,
+    /// Its watchers are woken at the end of an attempt.
+    attempts: watch::Sender<Attempts>,
     last_merge: Mutex<Option<Instant>>,
     is_elsewhere: bool,
 }
@@ -61,7 +61,7 @@ impl Merger {
             table,
             work: Notify::new(),
             hurry: Notify::new(),
-            outcome: watch::Sender::new(None),
+            attempts: watch::Sender::default(),
             last_merge: Mutex::default(),
             is_elsewhere,
         })
@@ -73,13 +73,15 @@ impl Merger {
     }
 
     /// Returns a version of the base table that holds every generation published so far.
+    /// Fails if a merge that begins after this call does.
     pub async fn merge_published(&self) -> Result<u64> {
         let shards = self.table.shards();
         let targets: Vec<_> = shards
             .iter()
             .map(|shard| shard.manifest().next_generation())
             .collect();
-        let mut outcome = self.outcome.subscribe();
+        let mut attempts = self.attempts.subscribe();
+        let earlier = attempts.borrow().begun();
         let behind = || -> Vec<_> {
             (0..shards.len())
                 .filter(|index| shards[*index].manifest().oldest_generation() < targets[*index])
@@ -99,7 +101,7 @@ impl Merger {
             self.hurry.notify_one();
             self.work.notify_one();
             tokio::select! {
-                _ = outcome.changed() => outcome.borrow_and_update().clone().map_or(Ok(()), Err)?,
+                _ = attempts.changed() => attempts.borrow_and_update().check_after(earlier)?,
                 reason = self.table.stopped() => return Err(reason),
             }
         }
@@ -107,7 +109,7 @@ impl Merger {
     }
 
     pub fn last_error(&self) -> Option<Error> {
-        self.outcome.borrow().clone()
+        self.attempts.borrow().last_error()
     }
 
     /// True once after each run of merges, when the last is `length` ago.
@@ -138,6 +140,10 @@ impl Merger {
             if self.table.check_running().is_err() {
                 return;
             }
+            self.attempts.send_if_modified(|attempts| {
+                attempts.begin();
+                false
+            });
             match merges.merge_ready().await {
                 Ok(Round {
                     has_merged,
@@ -148,7 +154,7 @@ impl Merger {
                     }
                     losses = 0;
                     backoff.reset();
-                    self.outcome.send_replace(None);
+                    self.attempts.send_modify(|attempts| attempts.end(None));
                     if has_more {
                         self.wake();
                     }
@@ -162,7 +168,8 @@ impl Merger {
                 Err(error) => {
                     count_failure(&self.table, "merge", &error);
                     self.table.suspect_leftovers();
-                    self.outcome.send_replace(Some(error.of_job()));
+                    self.attempts
+                        .send_modify(|attempts| attempts.end(Some(error.of_job())));
                     self.pause(backoff.failed()).await;
                 }
             }

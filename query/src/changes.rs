@@ -21,7 +21,7 @@ use crate::{Result, Rows, TableReader};
 
 const CHANGE_COLUMN: &str = "_change";
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ChangesRequest {

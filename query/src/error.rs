@@ -26,6 +26,8 @@ pub enum Error {
     TailsTooLarge,
     #[error("the query crashed; see the log")]
     Crashed,
+    #[error("this token may not read it")]
+    Forbidden,
     /// A failure of one table in a query that may read several.
     #[error("table `{0}`: {1}")]
     InTable(String, Box<Error>),

@@ -41,6 +41,14 @@ impl TableReader {
         Ok(self.table.versions().await?)
     }
 
+    /// The base table alone.
+    pub async fn base(&self, at: At) -> Result<Arc<Base>> {
+        match self.past(at).await? {
+            Some(base) => Ok(base),
+            None => self.refresh().await,
+        }
+    }
+
     /// `None` for [`At::Now`].
     pub(crate) async fn past(&self, at: At) -> Result<Option<Arc<Base>>> {
         match at {

@@ -9,7 +9,7 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
-use memwal_memtable::{Key, KeyMap, Keys, RowRef, SharedMemTable};
+use memwal_memtable::{Key, KeyMap, Keys, SharedMemTable};
 use memwal_table::{StoredGeneration, conform, scan_columns, take_columns};
 use roaring::RoaringBitmap;
 
@@ -55,10 +55,10 @@ impl OpenGeneration {
         let mut newest = KeyMap::default();
         if let Some(keys) = &stored.keys {
             let run = newest.add_run(keys.clone());
-            newest.reserve(stored.rows as usize);
-            (0..stored.rows)
-                .filter(|row| !stored.superseded.contains(*row))
-                .for_each(|row| newest.insert(RowRef { run, row }));
+            newest.insert_all(
+                run,
+                (memwal_table::all_rows(stored.rows) - &stored.superseded).iter(),
+            );
         }
         Self { stored, newest }
     }

@@ -10,6 +10,7 @@
 
 mod changes;
 mod error;
+mod filter;
 mod follow;
 mod found;
 mod history;
@@ -19,6 +20,7 @@ mod masks;
 mod offline;
 mod reader;
 mod runner;
+mod scan;
 mod search;
 mod snapshot;
 mod sql;
@@ -35,6 +37,7 @@ pub use history::At;
 pub use offline::StorageCatalog;
 pub use reader::TableReader;
 pub use runner::{Cost, Runner};
+pub use scan::Scan;
 pub use search::Search;
 pub use sql::Catalog;
 

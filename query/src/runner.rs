@@ -101,6 +101,17 @@ impl Runner {
         let first = items.try_next().await?;
         Ok(stream::iter(first.map(Ok)).chain(items).boxed())
     }
+
+    /// Like [`Self::run`], for work that has one result.
+    pub async fn compute<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let mut results = self
+            .run(Cost::Scan, async { Ok(stream::once(work).boxed()) })
+            .await?;
+        results.try_next().await?.ok_or(Error::Crashed)
+    }
 }
 
 impl Drop for Runner {

@@ -7,6 +7,8 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use mimalloc::MiMalloc;
@@ -15,6 +17,12 @@ const LARGE_BYTES: usize = 8 << 10;
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
 /// The watcher sleeps for as long as the process would need to reach its budget at this pace.
 const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
+
+const HUGE_BYTES: usize = 2 << 20;
+/// Huge pages round each block up, which a smaller budget would notice.
+const MIN_BUDGET_FOR_HUGE_PAGES: usize = 512 << 20;
+
+static HAS_ROOM_FOR_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
 struct BySize;
 
@@ -30,10 +38,21 @@ fn for_size(bytes: usize) -> &'static dyn GlobalAlloc {
     }
 }
 
+/// A fresh page costs a fault, and a random access to a large table a walk of the page tables.
+fn in_huge_pages(block: *mut u8, bytes: usize) -> *mut u8 {
+    if bytes >= HUGE_BYTES && !block.is_null() && HAS_ROOM_FOR_HUGE_PAGES.load(Relaxed) {
+        c_library::ask_for_huge_pages(block, bytes);
+    }
+    block
+}
+
 // SAFETY: a block's size decides its allocator, and a block that crosses the line is moved.
 unsafe impl GlobalAlloc for BySize {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        unsafe { for_size(layout.size()).alloc(layout) }
+        in_huge_pages(
+            unsafe { for_size(layout.size()).alloc(layout) },
+            layout.size(),
+        )
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
@@ -63,6 +82,7 @@ pub(crate) use c_library::tune;
 
 /// From now on, free memory goes back to the system whenever the process holds more than this.
 pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {
+    HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= MIN_BUDGET_FOR_HUGE_PAGES, Relaxed);
     let watch = move || {
         loop {
             let resident = resident_bytes().unwrap_or(0);
@@ -94,10 +114,13 @@ mod c_library {
     const M_TRIM_THRESHOLD: c_int = -1;
     const M_MMAP_THRESHOLD: c_int = -3;
     const M_ARENA_MAX: c_int = -8;
+    const MADV_HUGEPAGE: c_int = 14;
+    const PAGE_BYTES: usize = 4096;
 
     unsafe extern "C" {
         safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
         safe fn malloc_trim(spare_bytes: usize) -> c_int;
+        fn madvise(start: *mut u8, bytes: usize, advice: c_int) -> c_int;
     }
 
     /// Few arenas and no mapping for each block, so that freed memory is used again. Call it before
@@ -112,6 +135,12 @@ mod c_library {
     pub(super) fn give_back() {
         malloc_trim(0);
     }
+
+    pub(super) fn ask_for_huge_pages(block: *mut u8, bytes: usize) {
+        let before = block.addr() % PAGE_BYTES;
+        // SAFETY: this advice changes no contents, and a refusal does no harm.
+        unsafe { madvise(block.wrapping_sub(before), before + bytes, MADV_HUGEPAGE) };
+    }
 }
 
 /// musl maps each large block by itself, and so keeps none.
@@ -119,4 +148,5 @@ mod c_library {
 mod c_library {
     pub(crate) fn tune() {}
     pub(super) fn give_back() {}
+    pub(super) fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }

@@ -4,9 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use memwal_ingest::Role;
 use memwal_table::TableName;
+
+use crate::logging::LogFormat;
 
 /// Streams Kafka topics and HTTP posts into Lance tables.
 #[derive(Debug, Parser)]
@@ -19,12 +22,41 @@ pub(crate) struct Cli {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Run the server
+    #[command(after_help = examples(&["memwal serve", "memwal serve --data s3://bucket/tables --config memwal.toml", "MEMWAL_TOKEN=$(openssl rand -hex 24) memwal serve --listen 0.0.0.0:8470"]))]
     Serve(Box<ServeFlags>),
     /// Load CSV, JSON, Arrow or Parquet files of any size into a table
+    #[command(after_help = examples(&["memwal load orders orders.csv --key id", "cat events.ndjson | memwal load events -"]))]
     Load(Box<LoadFlags>),
     /// Run a read-only SQL query
+    #[command(after_help = examples(&["memwal sql 'SELECT count(*) FROM orders'", "memwal sql 'SELECT * FROM orders' --data ./data --format csv"]))]
     Sql(SqlFlags),
+    /// Show all tables and sources, or one table in full
+    #[command(after_help = examples(&["memwal status", "memwal status orders --format json", "memwal status --check"]))]
+    Status(StatusFlags),
+    /// Wait until every acknowledged write is in the base table
+    #[command(after_help = examples(&["memwal sync orders"]))]
+    Sync {
+        table: TableName,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Sync, compact, catch up indexes and collect garbage
+    #[command(after_help = examples(&["memwal optimize orders"]))]
+    Optimize {
+        table: TableName,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Try a source's dead letters again
+    #[command(after_help = examples(&["memwal replay orders"]))]
+    Replay {
+        /// The source's name
+        source: String,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Verify tables from their files, and change nothing
+    #[command(after_help = examples(&["memwal check", "memwal check orders --data s3://bucket/tables"]))]
     Check {
         /// [default: all tables]
         table: Option<TableName>,
@@ -32,6 +64,7 @@ pub(crate) enum Command {
         data: Directory,
     },
     /// Mend a damaged table: say what would be lost, ask, and set the damaged files aside
+    #[command(after_help = examples(&["memwal repair orders --data ./data"]))]
     Repair {
         table: TableName,
         /// Do not ask
@@ -40,8 +73,19 @@ pub(crate) enum Command {
         #[command(flatten)]
         data: Directory,
     },
-    #[command(flatten)]
-    Client(ClientCommand),
+    /// Work with the server's settings
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = examples(&["source <(memwal completions bash)", "memwal completions fish | source"]))]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum ConfigCommand {
+    /// Judge the settings as `serve` would, and touch no storage, broker or port
+    #[command(after_help = examples(&["memwal config check --config memwal.toml"]))]
+    Check(Box<ServeFlags>),
 }
 
 /// The defaults are applied in `config`, after the file has had its say.
@@ -68,6 +112,18 @@ pub(crate) struct ServeFlags {
     /// A writer leaves the base tables to mergers, which take no writes [default: all]
     #[arg(long, env = "MEMWAL_ROLE", value_name = "all|writer|merger", value_parser = parse_role)]
     pub(crate) role: Option<Role>,
+    /// A token with all rights, which requests then need; the file can list others
+    #[arg(long, env = "MEMWAL_TOKEN", hide_env_values = true)]
+    pub(crate) token: Option<String>,
+    /// Listen beyond loopback without any token
+    #[arg(long, env = "MEMWAL_NO_AUTH", value_parser = BoolishValueParser::new(), value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) no_auth: Option<bool>,
+    /// [default: text]
+    #[arg(long, env = "MEMWAL_LOG_FORMAT", value_enum, value_name = "FORMAT")]
+    pub(crate) log_format: Option<LogFormat>,
+    #[command(flatten)]
+    pub(crate) tls: crate::tls::Given,
     #[command(flatten)]
     pub(crate) cluster: crate::cluster::Given,
 }
@@ -143,32 +199,30 @@ pub(crate) enum OutputFormat {
     Json,
 }
 
-#[derive(Debug, Subcommand)]
-pub(crate) enum ClientCommand {
-    /// Show all tables and sources, or one table in full
-    Status {
-        table: Option<TableName>,
-        #[command(flatten)]
-        server: Server,
-    },
-    /// Wait until every acknowledged write is in the base table
-    Sync(OneTable),
-    /// Sync, compact, catch up indexes and collect garbage
-    Optimize(OneTable),
-    /// Try a source's dead letters again
-    Replay {
-        /// The source's name
-        source: String,
-        #[command(flatten)]
-        server: Server,
-    },
+#[derive(Debug, Args)]
+pub(crate) struct StatusFlags {
+    pub(crate) table: Option<TableName>,
+    /// Exit with 3 if a table or source is stopped or has an error
+    #[arg(long)]
+    pub(crate) check: bool,
+    #[command(flatten)]
+    pub(crate) report: Report,
 }
 
+/// For a command that asks a server, and prints its answer.
 #[derive(Debug, Args)]
-pub(crate) struct OneTable {
-    pub(crate) table: TableName,
+pub(crate) struct Report {
+    /// [default: table on a terminal, and for the list of all tables; otherwise json]
+    #[arg(long, value_enum)]
+    pub(crate) format: Option<ReportFormat>,
     #[command(flatten)]
     pub(crate) server: Server,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub(crate) enum ReportFormat {
+    Table,
+    Json,
 }
 
 #[derive(Debug, Args)]
@@ -176,6 +230,12 @@ pub(crate) struct Server {
     /// The server's address
     #[arg(long, env = "MEMWAL_URL", default_value = "http://127.0.0.1:8470")]
     pub(crate) url: reqwest::Url,
+    /// The token to send
+    #[arg(long, env = "MEMWAL_TOKEN", hide_env_values = true)]
+    pub(crate) token: Option<String>,
+    /// A PEM file with the authority of the server's certificate
+    #[arg(long, env = "MEMWAL_CA_CERT", value_name = "FILE")]
+    pub(crate) ca_cert: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -188,6 +248,10 @@ pub(crate) struct Directory {
         default_value = "./data"
     )]
     pub(crate) data: PathBuf,
+}
+
+fn examples(commands: &[&str]) -> String {
+    format!("Examples:\n  {}", commands.join("\n  "))
 }
 
 fn parse_role(text: &str) -> serde_json::Result<Role> {

@@ -1,50 +1,62 @@
-//! The commands that talk to a running server.
+//! How the commands talk to a running server.
 
-use reqwest::{Method, RequestBuilder, Response};
+use std::error::Error;
+use std::io::IsTerminal;
+
+use reqwest::header::{AUTHORIZATION, HeaderValue};
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response};
 use serde_json::Value;
 
-use crate::Failure;
-use crate::cli::{ClientCommand, OneTable, Server};
-use crate::terminal::{aligned, print};
+use crate::cli::{Report, ReportFormat, Server};
+use crate::terminal::{cell, print, properties};
+use crate::{Failure, exit, tls};
 
-pub(crate) async fn run(command: ClientCommand) -> Result<(), Failure> {
-    let on_table = async |target: OneTable, action| {
-        target
-            .server
-            .call(Method::POST, &["tables", target.table.as_str(), action])
-            .await
-    };
-    let answer = match command {
-        ClientCommand::Status {
-            table: None,
-            server,
-        } => return print(overview(&server).await?),
-        ClientCommand::Status {
-            table: Some(table),
-            server,
-        } => {
-            server
-                .call(Method::GET, &["tables", table.as_str()])
-                .await?
-        }
-        ClientCommand::Sync(target) => on_table(target, "sync").await?,
-        ClientCommand::Optimize(target) => on_table(target, "optimize").await?,
-        ClientCommand::Replay { source, server } => {
-            server
-                .call(Method::POST, &["sources", &source, "replay"])
-                .await?
-        }
-    };
-    print(format!("{answer:#}\n"))
+impl Report {
+    pub(crate) async fn post(&self, segments: &[&str]) -> Result<(), Failure> {
+        let answer = self.server.call(Method::POST, segments).await?;
+        self.print(&answer, || properties(&answer))
+    }
+
+    pub(crate) fn print(
+        &self,
+        answer: &Value,
+        as_table: impl FnOnce() -> String,
+    ) -> Result<(), Failure> {
+        let is_table = self.format.map_or_else(
+            || std::io::stdout().is_terminal(),
+            |format| format == ReportFormat::Table,
+        );
+        print(if is_table {
+            as_table()
+        } else {
+            format!("{answer:#}\n")
+        })
+    }
 }
 
 impl Server {
+    /// Its clients send the token, and trust the authority.
+    pub(crate) fn client(&self) -> Result<ClientBuilder, Failure> {
+        let mut builder = Client::builder();
+        if let Some(token) = self.token.as_ref().filter(|token| !token.is_empty()) {
+            let mut bearer = HeaderValue::try_from(format!("Bearer {token}"))
+                .map_err(|_| "the token has a character that no token can have")?;
+            bearer.set_sensitive(true);
+            builder = builder.default_headers([(AUTHORIZATION, bearer)].into_iter().collect());
+        }
+        if let Some(path) = &self.ca_cert {
+            builder = builder.tls_certs_only(tls::read_authority(path)?);
+        }
+        Ok(builder)
+    }
+
     pub(crate) fn request(
         &self,
         method: Method,
         segments: &[&str],
     ) -> Result<RequestBuilder, Failure> {
-        Ok(reqwest::Client::builder()
+        Ok(self
+            .client()?
             .build()?
             .request(method, self.route(segments)?))
     }
@@ -60,17 +72,25 @@ impl Server {
         Ok(url)
     }
 
-    pub(crate) fn silence(&self) -> String {
-        format!(
-            "no server answers at {}; start `memwal serve`, or give --url",
-            self.url
-        )
+    /// Explains why a request got no answer.
+    pub(crate) fn silence(&self, error: &reqwest::Error) -> String {
+        let mut causes = std::iter::successors(error.source(), |cause| (*cause).source())
+            .map(ToString::to_string);
+        match causes.find(|cause| cause.contains("certificate")) {
+            Some(cause) => format!(
+                "{} is not trusted ({cause}); check --url and --ca-cert",
+                self.url
+            ),
+            None => format!(
+                "no server answers at {}; start `memwal serve`, or give --url",
+                self.url
+            ),
+        }
     }
 
     /// Turns an error's answer into its message.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
-        let response = request.send().await;
-        let response = response.map_err(|_| self.silence())?;
+        let response = request.send().await.map_err(|error| self.silence(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -79,83 +99,17 @@ impl Server {
             .json()
             .await
             .map_err(|_| format!("{} answered {status}, and is not memwal", self.url))?;
-        Err(cell(&body["error"]["message"]).into())
+        Err(exit::answered(
+            Some(status),
+            cell(&body["error"]["message"]),
+        ))
     }
 
-    async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
+    pub(crate) async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
         Ok(self
             .send(self.request(method, segments)?)
             .await?
             .json()
             .await?)
-    }
-}
-
-async fn overview(server: &Server) -> Result<String, Failure> {
-    let tables = server.call(Method::GET, &["tables"]).await?;
-    let sources = server.call(Method::GET, &["sources"]).await?;
-    let table_fields = [
-        "state",
-        "memtable_rows",
-        "generation_rows",
-        "base_rows",
-        "version",
-        "last_error",
-    ];
-    let tables = listing(
-        "table",
-        &tables["tables"],
-        &table_fields,
-        |table| &table["status"],
-    );
-    let sources = listing(
-        "source",
-        &sources["sources"],
-        &["state", "lag", "last_error"],
-        |source| source,
-    );
-    Ok(match (tables, sources) {
-        (None, None) => "no tables yet\n".into(),
-        (tables, sources) => [tables, sources]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join("\n"),
-    })
-}
-
-/// Aligned columns with a line for each item, or `None` if there are no items.
-fn listing(
-    kind: &str,
-    items: &Value,
-    fields: &[&str],
-    status_of: fn(&Value) -> &Value,
-) -> Option<String> {
-    let items = items.as_array().filter(|items| !items.is_empty())?;
-    let mut lines: Vec<Vec<String>> = vec![
-        [kind]
-            .iter()
-            .chain(fields)
-            .map(|title| title.to_uppercase())
-            .collect(),
-    ];
-    for item in items {
-        let values = fields.iter().map(|field| &status_of(item)[field]);
-        lines.push(
-            [&item["name"]]
-                .into_iter()
-                .chain(values)
-                .map(cell)
-                .collect(),
-        );
-    }
-    Some(aligned(&lines))
-}
-
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
     }
 }

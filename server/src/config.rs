@@ -5,11 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use memwal_ingest::{Options, Role, SourceConfig};
+use memwal_ingest::{Options, Role, SourceConfig, Sources};
 use memwal_table::Definition;
 use serde::Deserialize;
 
+use crate::access::{self, Access, TokenConfig};
 use crate::cli::ServeFlags;
+use crate::logging::LogFormat;
+use crate::tls::{self, Tls};
 use crate::{Failure, cluster};
 
 const DEFAULT_QUERY_TIME: Duration = Duration::from_secs(60);
@@ -18,12 +21,13 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(10);
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 
-#[derive(Debug)]
 pub(crate) struct Config {
     pub(crate) data: PathBuf,
     pub(crate) listen: String,
     pub(crate) options: Options,
-
+    pub(crate) access: Access,
+    pub(crate) tls: Option<Tls>,
+    pub(crate) log_format: LogFormat,
     pub(crate) sources: Vec<SourceConfig>,
     pub(crate) until_caught_up: bool,
     pub(crate) cluster: Option<cluster::Settings>,
@@ -40,6 +44,11 @@ struct File {
     gc_grace: Option<String>,
     write_interval: Option<String>,
     role: Option<Role>,
+    log_format: Option<LogFormat>,
+    no_auth: bool,
+    allowed_hosts: Vec<String>,
+    tokens: Vec<TokenConfig>,
+    tls: tls::Given,
     cluster: cluster::Given,
     limits: FileLimits,
     tables: BTreeMap<String, Definition>,
@@ -80,24 +89,54 @@ impl Config {
         if flags.until_caught_up && !options.role.writes() {
             return Err("a merger reads no source, so it takes no --until-caught-up".into());
         }
+        let cluster = cluster::Settings::new(flags.cluster, file.cluster)?;
+        let listen = flags
+            .listen
+            .or(file.listen)
+            .unwrap_or_else(|| "127.0.0.1:8470".into());
+        let access = access::Given {
+            root_token: flags.token,
+            tokens: file.tokens,
+            no_auth: flags.no_auth.unwrap_or(file.no_auth),
+            allowed_hosts: file.allowed_hosts,
+        };
+        // Writers and mergers can share one file.
+        let sources = if options.role.writes() {
+            file.kafka
+        } else {
+            Vec::new()
+        };
+        Sources::check(sources.clone(), options.memory_bytes)?;
         Ok(Self {
             data,
-            cluster: cluster::Settings::new(flags.cluster, file.cluster)?,
-            listen: flags
-                .listen
-                .or(file.listen)
-                .unwrap_or_else(|| "127.0.0.1:8470".into()),
-            // Writers and mergers can share one file.
-            sources: if options.role.writes() {
-                file.kafka
-            } else {
-                Vec::new()
-            },
+            access: Access::new(access, &listen)?,
+            tls: Tls::new(flags.tls, file.tls, cluster.is_some())?,
+            log_format: flags.log_format.or(file.log_format).unwrap_or_default(),
+            cluster,
+            listen,
+            sources,
             options,
             until_caught_up: flags.until_caught_up,
             query_time: duration("query_time", &file.limits.query_time)?
                 .unwrap_or(DEFAULT_QUERY_TIME),
         })
+    }
+
+    pub(crate) fn scheme(&self) -> &'static str {
+        if self.tls.is_some() { "https" } else { "http" }
+    }
+
+    /// What `memwal config check` prints.
+    pub(crate) fn summary(&self) -> String {
+        format!(
+            "ok: {}://{} on {}; declared tables: {}, sources: {}, tokens: {}\n",
+            self.scheme(),
+            self.listen,
+            self.data.display(),
+            self.options.tables.len(),
+            self.sources.len(),
+            self.access.token_count()
+        )
     }
 }
 
@@ -112,7 +151,10 @@ impl File {
                 .and_then(|span| text.get(..span.start))
                 .unwrap_or_default();
             let line = before.matches('\n').count() + 1;
-            format!("{name}, line {line}: {}", with_suggestion(error.message()))
+            format!(
+                "{name}, line {line}: {}",
+                with_suggestion(&without_value(error.message()))
+            )
         })
     }
 
@@ -165,6 +207,16 @@ pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Durati
 fn size(key: &str, text: &Option<String>) -> Result<Option<ByteSize>, String> {
     let parsed = text.as_deref().map(str::parse).transpose();
     parsed.map_err(|_| format!("`{key}` must be a size such as \"64MiB\""))
+}
+
+/// Serde quotes a value of the wrong type, which may be a token in the wrong place.
+fn without_value(message: &str) -> String {
+    match message.rsplit_once(", expected ") {
+        Some((found, expected)) if found.starts_with("invalid type: ") => {
+            format!("invalid type, expected {expected}")
+        }
+        _ => message.into(),
+    }
 }
 
 /// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest instead.

@@ -3,6 +3,7 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod access;
 mod allocator;
 mod check;
 mod cli;
@@ -10,20 +11,26 @@ mod client;
 mod cluster;
 mod config;
 mod data;
+mod exit;
 mod http;
 mod load;
+mod logging;
 mod output;
 mod process;
 mod readers;
+mod recent;
 mod serve;
 mod sql;
+mod status;
 mod terminal;
+mod tls;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
-use cli::{Cli, Command};
+use cli::{Cli, Command, ConfigCommand};
+use config::Config;
 
 /// Why a command failed, in words for its user.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -40,7 +47,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("error: {}", terminal::printable(&failure.to_string()));
-            ExitCode::FAILURE
+            exit::code_of(&failure).into()
         }
     }
 }
@@ -49,7 +56,10 @@ fn run(command: Command) -> Result<(), Failure> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Serve(flags) => serve::run(config::Config::load(*flags)?).await,
+            Command::Serve(flags) => serve::run(Config::load(*flags)?).await,
+            Command::Config(ConfigCommand::Check(flags)) => {
+                terminal::print(Config::load(*flags)?.summary())
+            }
             Command::Load(flags) => load::run(*flags).await,
             Command::Sql(flags) => sql::run(flags).await,
             Command::Check { table, data } => {
@@ -58,7 +68,21 @@ fn run(command: Command) -> Result<(), Failure> {
             Command::Repair { table, yes, data } => {
                 check::repair(&data::existing(&data.data).await?, &table, yes).await
             }
-            Command::Client(command) => client::run(command).await,
+            Command::Status(flags) => status::run(flags).await,
+            Command::Sync { table, report } => {
+                report.post(&["tables", table.as_str(), "sync"]).await
+            }
+            Command::Optimize { table, report } => {
+                report.post(&["tables", table.as_str(), "optimize"]).await
+            }
+            Command::Replay { source, report } => {
+                report.post(&["sources", &source, "replay"]).await
+            }
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "memwal", &mut script);
+                terminal::print(script)
+            }
         }
     });
     // A call to a stalled disk or broker must not keep the process alive.

@@ -1,4 +1,4 @@
-//! Gives SQL a reader for each table that the engine serves.
+//! Gives SQL a reader for each table that the engine serves and the caller may read.
 
 use std::sync::Arc;
 
@@ -7,14 +7,17 @@ use memwal_ingest::Engine;
 use memwal_query::{Catalog, TableReader};
 use memwal_table::{Error as TableError, TableName};
 
+use crate::access::Grant;
+
 #[derive(Debug)]
 pub(crate) struct Readers {
     engine: Arc<Engine>,
+    grant: Arc<Grant>,
 }
 
 impl Readers {
-    pub(crate) fn new(engine: Arc<Engine>) -> Self {
-        Self { engine }
+    pub(crate) fn new(engine: Arc<Engine>, grant: Arc<Grant>) -> Self {
+        Self { engine, grant }
     }
 }
 
@@ -30,10 +33,14 @@ impl Catalog for Readers {
             .tables()
             .into_iter()
             .map(|(name, _)| name)
+            .filter(|name| self.grant.may_read(name.as_str()))
             .collect())
     }
 
     async fn reader(&self, name: &TableName) -> memwal_query::Result<Option<Arc<TableReader>>> {
+        if !self.grant.may_read(name.as_str()) {
+            return Err(memwal_query::Error::Forbidden);
+        }
         match self.engine.reader(name, None).await {
             Err(memwal_query::Error::Table(TableError::NotFound)) => Ok(None),
             found => found.map(Some),

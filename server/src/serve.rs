@@ -1,22 +1,19 @@
 //! `memwal serve`: start-up, and shutting down in good order.
 
-use std::io::IsTerminal;
 use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_ingest::{Engine, Sources};
-
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 
 use crate::cluster::Member;
 use crate::config::Config;
 use crate::http::{App, connections};
-use crate::{Failure, data};
+use crate::{Failure, data, logging};
 
 /// Together these stay under the 30 seconds that Kubernetes allows by default.
 const LEAVE: Duration = Duration::from_secs(2);
@@ -25,7 +22,10 @@ const FINISH_REQUESTS: Duration = Duration::from_secs(10);
 const FINISH_TABLES: Duration = Duration::from_secs(15);
 
 pub(crate) async fn run(config: Config) -> Result<(), Failure> {
-    start_logging();
+    let (recent, scheme) = (logging::start(config.log_format), config.scheme());
+    let (acceptor, authority) = config
+        .tls
+        .map_or((None, None), |tls| (Some(tls.acceptor), tls.authority));
     raise_open_files_limit();
     crate::allocator::keep_within(config.options.memory_bytes)?;
     let (mut terminate, mut interrupt) = (
@@ -39,14 +39,20 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
     let member = match &config.cluster {
         Some(settings) => Some(Arc::new(
-            Member::new(settings, config.options.role, listener.local_addr()?).await?,
+            Member::new(
+                settings,
+                config.options.role,
+                listener.local_addr()?,
+                authority,
+            )
+            .await?,
         )),
         None => None,
     };
     let storage = tokio::select! {
-    storage = data::for_writing(&config.data, config.options.cache_bytes()) => storage?,
-    _ = terminate.recv() => return Ok(()),
-    _ = interrupt.recv() => return Ok(()),
+        storage = data::for_writing(&config.data, config.options.cache_bytes()) => storage?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
     };
     let mut engine = Engine::on(storage, config.options)?;
     if let Some(member) = &member {
@@ -54,17 +60,25 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     }
     let engine = Arc::new(engine);
     let sources = Sources::new(engine.clone(), config.sources)?;
-    let app = Arc::new(App::new(engine, sources, member, config.query_time)?);
-    tracing::info!("listening on http://{}", listener.local_addr()?);
+    let app = Arc::new(App::new(
+        engine,
+        sources,
+        member,
+        config.access,
+        recent,
+        config.query_time,
+    )?);
+    tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();
     let server = tokio::spawn(connections::serve(
         listener,
+        acceptor,
         app.clone().router(),
         closing.clone(),
     ));
     let outcome = tokio::select! {
-        outcome = work(&app,  config.until_caught_up) => outcome,
+        outcome = work(&app, config.until_caught_up) => outcome,
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
@@ -120,17 +134,6 @@ async fn catch_up(app: &App) -> Result<(), Failure> {
         synced.map_err(|error| format!("table `{name}`: {error}"))?;
     }
     Ok(())
-}
-
-/// `MEMWAL_LOG` takes `tracing`'s directives. By default Lance and librdkafka stay quiet.
-fn start_logging() {
-    let filter = EnvFilter::try_from_env("MEMWAL_LOG").unwrap_or_else(|_| "off,memwal=info".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
 }
 
 /// The usual soft limit of 1,024 files is soon reached with many shards or connections.

@@ -2,6 +2,8 @@
 
 use std::io::{ErrorKind, Write};
 
+use serde_json::Value;
+
 use crate::Failure;
 
 /// If nobody reads the output any more, as after `| head`, the command is done.
@@ -40,6 +42,29 @@ pub(crate) fn aligned(lines: &[Vec<String>]) -> String {
         format!("{}\n", cells.trim_end())
     });
     padded.collect()
+}
+
+/// A line for each member of an object that has something to say, and fits on one.
+pub(crate) fn properties(object: &Value) -> String {
+    let members = object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !value[0].is_object());
+    let lines = members.map(|(name, value)| vec![name.clone(), cell(value)]);
+    aligned(&lines.filter(|line| !line[1].is_empty()).collect::<Vec<_>>())
+}
+
+pub(crate) fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => {
+            format!("{:.3}", number.as_f64().unwrap_or_default())
+        }
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
+        other => other.to_string(),
+    }
 }
 
 /// Control characters in users' text must not reach a terminal.

@@ -13,8 +13,8 @@ use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
 use memwal_decode::{canonical_type, type_name};
 
-use crate::definition::SETTINGS_KEY;
 use crate::schema::{validate, validate_sequence};
+use crate::settings::SETTINGS_KEY;
 use crate::widen::{as_declared, satisfies, wider_column};
 use crate::{Base, Definition, Error, Result, Settings, Table, extended};
 

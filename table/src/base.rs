@@ -9,7 +9,7 @@ use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::index::DatasetIndexExt;
 use lance_table::format::IndexMetadata;
 
-use crate::definition::SETTINGS_KEY;
+use crate::settings::SETTINGS_KEY;
 use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
@@ -40,7 +40,9 @@ impl Base {
         if previous.is_some_and(|previous| {
             previous.settings.era != settings.era && previous.version() < dataset.version_id()
         }) {
-            return Err(Error::Fenced("its number of shards was changed".into()));
+            return Err(Error::Fenced(
+                "its key or its number of shards was changed".into(),
+            ));
         }
         let layout = match previous {
             Some(same) if same.dataset.schema() == dataset.schema() => same.layout.clone(),

@@ -18,6 +18,9 @@ use crate::restore::Unlisted;
 use crate::shard::{ShardRemedy, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, Storage, Table, TableName, drop};
 
+/// How often a check may begin, if the table changes under it.
+const MAX_PASSES: usize = 4;
+
 /// Something wrong with a table's files.
 #[derive(Debug)]
 pub struct Fault {
@@ -68,30 +71,44 @@ impl Table {
         name: &'a TableName,
     ) -> BoxFuture<'a, Result<Vec<Fault>>> {
         Box::pin(async move {
-            storage.forget_cached();
-            let faults = match manifest_faults(storage, name).await {
-                Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
-                faults => faults?,
-            };
-            if !faults.is_empty() {
-                return Ok(faults);
+            let dir = storage.table_dir(name);
+            let newest = async || Ok::<_, Error>(storage.manifests(&dir).await?.into_keys().max());
+            for _ in 1..MAX_PASSES {
+                let version = newest().await?;
+                match Self::check_once(storage, name).await {
+                    // A running server may have collected the version that this pass was reading.
+                    Err(_) if newest().await? != version => {}
+                    outcome => return outcome,
+                }
             }
-            let table = Self::peek(storage, name).await?.ok_or(Error::NotFound)?;
-            if let Some(fault) = table.missing_merges().await? {
-                return Ok(vec![fault]);
-            }
-            let mut faults = match table.inheritance().await {
-                Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
-                outcome => outcome.map(|_| Vec::new())?,
-            };
-            for shard in table.shards() {
-                faults.extend(shard.faults(&table).await?);
-            }
-            for fragment in table.base().dataset().get_fragments() {
-                faults.extend(table.fragment_fault(&fragment).await?);
-            }
-            Ok(faults)
+            Self::check_once(storage, name).await
         })
+    }
+
+    async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
+        storage.forget_cached();
+        let faults = match manifest_faults(storage, name).await {
+            Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+            faults => faults?,
+        };
+        if !faults.is_empty() {
+            return Ok(faults);
+        }
+        let table = Self::peek(storage, name).await?.ok_or(Error::NotFound)?;
+        if let Some(fault) = table.missing_merges().await? {
+            return Ok(vec![fault]);
+        }
+        let mut faults = match table.inheritance().await {
+            Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+            outcome => outcome.map(|_| Vec::new())?,
+        };
+        for shard in table.shards() {
+            faults.extend(shard.faults(&table).await?);
+        }
+        for fragment in table.base().dataset().get_fragments() {
+            faults.extend(table.fragment_fault(&fragment).await?);
+        }
+        Ok(faults)
     }
 
     async fn missing_merges(&self) -> Result<Option<Fault>> {

@@ -82,7 +82,7 @@ impl Table {
         if is_in_doubt() {
             let _turn = self.turn().await;
             if is_in_doubt() {
-                self.commit_nothing().await?;
+                Box::pin(self.commit_nothing()).await?;
             }
         }
         Ok(())

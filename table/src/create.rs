@@ -25,9 +25,9 @@ use prost::Message;
 use crate::alter::{declared_changes, settings_update};
 use crate::base::stored_settings;
 use crate::commit::commit_successor;
-use crate::definition::SETTINGS_KEY;
 use crate::reshard::finish_resharding;
 use crate::schema::{key_markers, validate};
+use crate::settings::SETTINGS_KEY;
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, sharding_spec, shards_on_disk};
 use crate::{Definition, Error, Result, Settings, Shard, ShardId, Storage, Table, TableName, drop};
 
@@ -97,8 +97,7 @@ impl Table {
 
 async fn create_empty(storage: &Storage, dir: &Path, definition: &Definition) -> Result<()> {
     let settings = Settings::new(definition)?;
-    let declared = definition.schema()?;
-    validate(&declared, &settings)?;
+    let declared = definition.whole_schema()?;
     let mut fields: Vec<Field> = Vec::new();
     for (field, column) in declared.fields().iter().zip(&definition.columns) {
         let mut field = field.as_ref().clone();
@@ -174,22 +173,30 @@ async fn take_on(
     let mut key_updates = HashMap::new();
     if marked.is_empty() {
         require_key_values(&mut dataset, &settings.key).await?;
-        for (index, name) in settings.key.iter().enumerate() {
-            let field = dataset
-                .schema()
-                .fields
-                .iter()
-                .find(|field| &field.name == name);
-            let update_entries = key_markers(index).map(Into::into).into();
-            let update = UpdateMap {
-                update_entries,
-                replace: false,
-            };
-            key_updates.extend(field.map(|field| (field.id, update)));
-        }
+        key_updates = marking_key(&dataset, &settings.key);
     }
     commit_successor(dataset.into(), settings_update(&settings, key_updates)?).await?;
     Ok(())
+}
+
+/// The changes to fields, by their ids, that tell Lance of the key.
+pub(crate) fn marking_key(dataset: &Dataset, key: &[String]) -> HashMap<i32, UpdateMap> {
+    let mark = |(index, name): (usize, &String)| {
+        let field = dataset
+            .schema()
+            .fields
+            .iter()
+            .find(|field| &field.name == name)?;
+        let update_entries = key_markers(index).map(Into::into).into();
+        Some((
+            field.id,
+            UpdateMap {
+                update_entries,
+                replace: false,
+            },
+        ))
+    };
+    key.iter().enumerate().filter_map(mark).collect()
 }
 
 /// Makes the key columns non-null. Lance checks the rows, and rewrites none.

@@ -11,7 +11,6 @@ use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_core::datatypes::Schema as LanceSchema;
-
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
 use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
@@ -105,9 +104,15 @@ pub async fn with_deletions(
 }
 
 pub async fn live_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
-    let mut live = RoaringBitmap::new();
-    live.insert_range(0..fragment.physical_rows().await? as u32);
-    Ok(live - deleted_rows(fragment).await?)
+    Ok(all_rows(fragment.physical_rows().await? as u32) - deleted_rows(fragment).await?)
+}
+
+/// Not stored as runs: to take scattered rows out of those takes quadratic time.
+pub fn all_rows(count: u32) -> RoaringBitmap {
+    let mut rows = RoaringBitmap::new();
+    rows.insert_range(0..count);
+    rows.remove_run_compression();
+    rows
 }
 
 pub fn file_bytes(fragment: &Fragment) -> u64 {
@@ -127,10 +132,12 @@ pub fn batch_rows(fragment: &Fragment) -> u32 {
 pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitmap>> {
     Box::pin(async move {
         let deleted = fragment.get_deletion_vector().await?;
-        Ok(deleted
+        let mut deleted = deleted
             .as_deref()
             .map(RoaringBitmap::from)
-            .unwrap_or_default())
+            .unwrap_or_default();
+        deleted.remove_run_compression();
+        Ok(deleted)
     })
 }
 

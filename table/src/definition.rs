@@ -1,29 +1,15 @@
-//! What a user asks a table to be, and the form in which the table stores that.
+//! What a user asks a table to be.
 
-use std::time::Duration;
-
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use lance_core::datatypes::Schema as LanceSchema;
 use memwal_decode::{canonical_field, canonical_type, parse_type, type_name};
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::widen::{is_inferred, marked_inferred};
-use crate::{Error, IndexDefinition, Result};
-
-/// The key of [`Settings`] in the Lance table's configuration.
-pub(crate) const SETTINGS_KEY: &str = "memwal.table";
-
-/// The version of everything that memwal stores besides what Lance specifies. A table is in the first
-/// until it has a sequence column or is resharded, which a release that knows only that would misread.
-const FIRST_FORMAT: u32 = 1;
-const FORMAT: u32 = 2;
-const DEFAULT_REMEMBER_DELETES: Duration = Duration::from_secs(7 * 24 * 3600);
-const MAX_SHARDS: u32 = 1024;
-const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+use crate::{Error, IndexDefinition, Result, Settings};
 
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Definition {
@@ -39,9 +25,11 @@ pub struct Definition {
     pub stable_row_ids: Option<bool>,
     pub freshness: Option<String>,
     pub retain: Option<String>,
+    #[serde(skip)]
+    pub(crate) awaits_key: bool,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ColumnDefinition {
@@ -55,10 +43,16 @@ pub struct ColumnDefinition {
     pub canonical: Option<String>,
     #[serde(skip)]
     pub(crate) is_inferred: bool,
+    /// Stands in for `type_name`, which cannot spell every Arrow type.
+    #[serde(skip)]
+    exact: Option<Field>,
 }
 
 impl ColumnDefinition {
     pub(crate) fn field(&self) -> Result<Field> {
+        if let Some(field) = &self.exact {
+            return Ok(field.clone());
+        }
         let invalid = |problem| Error::Invalid(format!("column `{}`: {problem}", self.name));
         let field = match &self.canonical {
             None => parse_type(&self.name, &self.type_name),
@@ -84,6 +78,7 @@ impl Definition {
             nullable: None,
             canonical: None,
             is_inferred: false,
+            exact: None,
         };
         Self {
             columns: vec![column],
@@ -99,9 +94,64 @@ impl Definition {
             nullable: Some(field.is_nullable()),
             canonical: canonical_type(field).as_ref().map(type_name),
             is_inferred: is_inferred(field),
+            exact: None,
         };
         self.columns = schema.fields().iter().map(|field| column(field)).collect();
         self
+    }
+
+    /// This definition, with the other columns of `schema` in exactly their types. Those that Lance's
+    /// metadata marks become the key.
+    pub fn with_arrow_schema(mut self, schema: &Schema) -> Result<Self> {
+        let lance_schema = LanceSchema::try_from(schema)?;
+        let marked = lance_schema.unenforced_primary_key();
+        if marked
+            .iter()
+            .any(|field| !lance_schema.fields.contains(field))
+        {
+            return Err(Error::Invalid(
+                "a nested field cannot be a part of the key".into(),
+            ));
+        }
+        let marked: Vec<_> = marked.iter().map(|field| field.name.clone()).collect();
+        let key = self.key.take().unwrap_or(marked.clone());
+        if !marked.is_empty() && marked != key {
+            return Err(Error::Conflict(format!(
+                "its key is declared as {key:?}, not {marked:?}"
+            )));
+        }
+        let schema = Schema::new(schema.fields().iter().map(to_be_stored).collect::<Vec<_>>());
+        let mut columns = Self::default().with_columns(&schema).columns;
+        for (column, field) in columns.iter_mut().zip(schema.fields()) {
+            let is_nullable = field.is_nullable() && !key.contains(field.name());
+            column.nullable = Some(is_nullable);
+            column.exact = Some(field.as_ref().clone().with_nullable(is_nullable));
+        }
+        columns.retain(|column| {
+            self.columns
+                .iter()
+                .all(|declared| declared.name != column.name)
+        });
+        self.columns.extend(columns);
+        Ok(Self {
+            key: Some(key),
+            ..self
+        })
+    }
+
+    /// If it has no key, the table will [await one](Settings::awaits_key).
+    pub fn awaiting_key(self) -> Self {
+        Self {
+            awaits_key: self.key.as_ref().is_none_or(Vec::is_empty),
+            ..self
+        }
+    }
+
+    /// Fails unless a table can be created from this alone. Returns its columns.
+    pub fn whole_schema(&self) -> Result<Schema> {
+        let schema = self.schema()?;
+        crate::schema::validate(&schema, &Settings::new(self)?)?;
+        Ok(schema)
     }
 
     /// Checks what can be checked without the table, and returns the declared columns.
@@ -112,191 +162,20 @@ impl Definition {
     }
 }
 
-/// The part of a definition that the Lance schema does not hold.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[non_exhaustive]
-pub struct Settings {
-    format: u32,
-    /// Tells this table from an earlier one of the same name.
-    pub id: Uuid,
-    pub key: Vec<String>,
-    pub shards: u32,
-    #[serde(default)]
-    pub indexes: Vec<IndexDefinition>,
-    pub evolve: bool,
-    freshness_ms: u64,
-    retain_ms: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub sequence: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    remember_deletes_ms: Option<u64>,
-    /// Names the present number of shards, once that has changed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub era: Option<Uuid>,
-    /// The id and the old name of a column that is being renamed. Lance cannot change the schema and
-    /// these settings in one commit, so they follow the schema's name for that id.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) renaming: Option<(i32, String)>,
-}
-
-impl Settings {
-    pub(crate) fn new(definition: &Definition) -> Result<Self> {
-        let defaults = Self {
-            format: FIRST_FORMAT,
-            id: Uuid::new_v4(),
-            key: definition.key.clone().unwrap_or_default(),
-            shards: definition.shards.unwrap_or(1),
-            indexes: Vec::new(),
-            evolve: true,
-            freshness_ms: 10_000,
-            retain_ms: 3_600_000,
-            sequence: None,
-            remember_deletes_ms: None,
-            era: None,
-            renaming: None,
-        };
-        defaults.updated(definition)
-    }
-
-    /// These settings with the changes that `definition` asks for.
-    pub(crate) fn updated(&self, definition: &Definition) -> Result<Self> {
-        if let (Some(stored), Some(wanted)) = (&self.sequence, &definition.sequence)
-            && stored != wanted
-        {
-            return Err(Error::Conflict(format!(
-                "`sequence` is `{stored}` and cannot change"
-            )));
-        }
-        let shards = checked_shards(definition.shards.unwrap_or(self.shards))?;
-        if shards != self.shards {
-            let stored = self.shards;
-            return Err(Error::Conflict(format!(
-                "`shards` is {stored} and cannot change"
-            )));
-        }
-        if definition.key.as_ref().is_some_and(|key| key != &self.key) {
-            return Err(Error::Conflict(format!(
-                "`key` is {:?} and cannot change",
-                self.key
-            )));
-        }
-        Ok(Self {
-            format: if definition.sequence.is_some() {
-                FORMAT
-            } else {
-                self.format
-            },
-            sequence: definition.sequence.clone().or(self.sequence.clone()),
-            remember_deletes_ms: millis("remember_deletes", &definition.remember_deletes)?
-                .or(self.remember_deletes_ms),
-            indexes: definition.indexes.as_ref().unwrap_or(&self.indexes).clone(),
-            evolve: definition.evolve.unwrap_or(self.evolve),
-            freshness_ms: millis("freshness", &definition.freshness)?.unwrap_or(self.freshness_ms),
-            retain_ms: millis("retain", &definition.retain)?.unwrap_or(self.retain_ms),
-            ..self.clone()
-        })
-    }
-
-    pub(crate) fn resharded(&self, shards: u32, era: Uuid) -> Result<Self> {
-        Ok(Self {
-            format: FORMAT,
-            shards: checked_shards(shards)?,
-            era: Some(era),
-            ..self.clone()
-        })
-    }
-
-    /// Takes in a rename that the schema has been through.
-    pub(crate) fn follow_rename(&mut self, schema: &LanceSchema) {
-        let new_name = |(id, old): &(i32, String)| {
-            Some(schema.field_by_id(*id)?.name.clone()).filter(|new| new != old)
-        };
-        if let Some(new) = self.renaming.as_ref().and_then(new_name)
-            && let Some((_, old)) = self.renaming.take()
-        {
-            self.rename(&old, &new);
-        }
-    }
-
-    pub(crate) fn rename(&mut self, old: &str, new: &str) {
-        let names = self
-            .indexes
-            .iter_mut()
-            .map(|index| &mut index.column)
-            .chain(&mut self.sequence);
-        names
-            .filter(|name| *name == old)
-            .for_each(|name| *name = new.into());
-    }
-
-    /// Labels what the shards log and remember. What has another label is not theirs to go by.
-    pub fn state_id(&self) -> Uuid {
-        self.era.unwrap_or(self.id)
-    }
-
-    /// How long a delete keeps out writes with a lower sequence.
-    pub fn remember_deletes(&self) -> Duration {
-        self.remember_deletes_ms
-            .map_or(DEFAULT_REMEMBER_DELETES, Duration::from_millis)
-    }
-
-    /// The longest time from a write's acknowledgement to the base table.
-    pub fn freshness(&self) -> Duration {
-        Duration::from_millis(self.freshness_ms)
-    }
-
-    /// How long a version of the base table stays after the next one was committed.
-    pub fn retain(&self) -> Duration {
-        Duration::from_millis(self.retain_ms)
-    }
-
-    pub(crate) fn definition(&self) -> Definition {
-        let spell = |duration| Some(humantime::format_duration(duration).to_string());
-        Definition {
-            key: Some(self.key.clone()),
-            shards: Some(self.shards),
-            sequence: self.sequence.clone(),
-            remember_deletes: self.sequence.as_ref().and(spell(self.remember_deletes())),
-            indexes: Some(self.indexes.clone()),
-            evolve: Some(self.evolve),
-            freshness: spell(self.freshness()),
-            retain: spell(self.retain()),
-            ..Definition::default()
-        }
-    }
-
-    pub(crate) fn encode(&self) -> Result<String> {
-        serde_json::to_string(self).map_err(|error| Error::Invalid(error.to_string()))
-    }
-
-    pub(crate) fn decode(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        let damaged =
-            |error| Error::Damaged(format!("config `{SETTINGS_KEY}` is damaged: {error}"));
-        let Versioned { format } = serde_json::from_str(text).map_err(damaged)?;
-        if format > FORMAT {
-            return Err(Error::Damaged(format!(
-                "it is stored in format {format}, and this memwal reads up to {FORMAT}; upgrade"
-            )));
-        }
-        serde_json::from_str(text).map_err(damaged)
-    }
-}
-
-fn checked_shards(shards: u32) -> Result<u32> {
-    let allowed = (1..=MAX_SHARDS).contains(&shards).then_some(shards);
-    allowed.ok_or_else(|| Error::Invalid(format!("`shards` must be from 1 to {MAX_SHARDS}")))
-}
-
-fn millis(setting: &str, text: &Option<String>) -> Result<Option<u64>> {
-    let Some(text) = text else { return Ok(None) };
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= MAX_DURATION => Ok(Some(duration.as_millis() as u64)),
-        _ => Err(Error::Invalid(format!(
-            "`{setting}` must be a duration of at most 100 years, such as \"10s\" or \"1h\""
-        ))),
-    }
+/// Another table's ids and key positions mean nothing here. Nor does a dictionary, since each write
+/// would bring its own.
+fn to_be_stored(field: &FieldRef) -> FieldRef {
+    use DataType::*;
+    let data_type = match field.data_type() {
+        Dictionary(_, values) => values.as_ref().clone(),
+        Struct(members) => Struct(members.iter().map(to_be_stored).collect()),
+        List(item) => List(to_be_stored(item)),
+        LargeList(item) => LargeList(to_be_stored(item)),
+        other => other.clone(),
+    };
+    let mut field = field.as_ref().clone().with_data_type(data_type);
+    field.metadata_mut().retain(|name, _| {
+        name != "lance:field_id" && !name.starts_with("lance-schema:unenforced-primary-key")
+    });
+    field.into()
 }

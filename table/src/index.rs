@@ -14,7 +14,7 @@ use crate::{Base, Error, Result};
 /// Marks the indexes that exist only because a definition lists them.
 const NAME_PREFIX: &str = "memwal_";
 
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct IndexDefinition {
@@ -26,7 +26,7 @@ pub struct IndexDefinition {
     pub metric: Option<Metric>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum IndexKind {
@@ -36,7 +36,9 @@ pub enum IndexKind {
     Vector,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Metric {
@@ -56,7 +58,7 @@ pub struct StoredIndex<'a> {
 }
 
 /// How much of the base table an index covers.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct IndexStatus {
     pub name: String,

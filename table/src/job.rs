@@ -4,13 +4,9 @@
 //! whose store claims each file before writing it, and whose commits wait for the table's turn.
 
 use std::collections::HashSet;
-use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use futures::stream::BoxStream;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use lance_io::object_store as lance_store;
@@ -20,13 +16,10 @@ use lance_table::io::commit::{
     ManifestNamingScheme, ManifestWriter,
 };
 use object_store::path::Path;
-use object_store::{
-    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
-    ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult,
-};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
+use crate::claiming::ClaimingStore;
 use crate::sweeps::Sweeps;
 use crate::{Base, Error, Layout, Result, Table, TableFile};
 
@@ -214,91 +207,5 @@ impl CommitHandler for Gate {
             Err(CommitError::OtherError(_)) => self.note(None),
         }
         outcome
-    }
-}
-
-#[derive(Debug)]
-struct ClaimingStore {
-    inner: Arc<dyn ObjectStore>,
-    table_dir: Path,
-    claimed: tokio::sync::Mutex<HashSet<TableFile>>,
-}
-
-impl ClaimingStore {
-    async fn claim(&self, path: &Path) -> object_store::Result<()> {
-        let mut claimed = self.claimed.lock().await;
-        if let Some(file) =
-            TableFile::containing(&self.table_dir, path).filter(|file| !claimed.contains(file))
-        {
-            let claim = file.claim_path(&self.table_dir);
-            claimed.insert(file);
-            self.inner.put(&claim, PutPayload::new()).await?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for ClaimingStore {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
-    }
-}
-
-#[async_trait]
-impl ObjectStore for ClaimingStore {
-    async fn put_opts(
-        &self,
-        path: &Path,
-        payload: PutPayload,
-        options: PutOptions,
-    ) -> object_store::Result<PutResult> {
-        self.claim(path).await?;
-        self.inner.put_opts(path, payload, options).await
-    }
-
-    async fn put_multipart_opts(
-        &self,
-        path: &Path,
-        options: PutMultipartOptions,
-    ) -> object_store::Result<Box<dyn MultipartUpload>> {
-        self.claim(path).await?;
-        self.inner.put_multipart_opts(path, options).await
-    }
-
-    async fn copy_opts(
-        &self,
-        from: &Path,
-        to: &Path,
-        options: CopyOptions,
-    ) -> object_store::Result<()> {
-        self.claim(to).await?;
-        self.inner.copy_opts(from, to, options).await
-    }
-
-    async fn get_opts(&self, path: &Path, options: GetOptions) -> object_store::Result<GetResult> {
-        self.inner.get_opts(path, options).await
-    }
-
-    async fn get_ranges(
-        &self,
-        path: &Path,
-        ranges: &[Range<u64>],
-    ) -> object_store::Result<Vec<Bytes>> {
-        self.inner.get_ranges(path, ranges).await
-    }
-
-    fn delete_stream(
-        &self,
-        paths: BoxStream<'static, object_store::Result<Path>>,
-    ) -> BoxStream<'static, object_store::Result<Path>> {
-        self.inner.delete_stream(paths)
-    }
-
-    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, object_store::Result<ObjectMeta>> {
-        self.inner.list(prefix)
-    }
-
-    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> object_store::Result<ListResult> {
-        self.inner.list_with_delimiter(prefix).await
     }
 }

@@ -13,6 +13,7 @@ mod alter;
 mod base;
 mod bulletin;
 mod check;
+mod claiming;
 mod columns;
 mod commit;
 mod create;
@@ -25,6 +26,7 @@ mod history;
 mod index;
 mod job;
 mod key_index;
+mod late_key;
 mod layout;
 mod name;
 mod own_files;
@@ -36,6 +38,7 @@ mod restore;
 mod rewrite;
 mod rows;
 mod schema;
+mod settings;
 mod shape;
 mod shard;
 mod storage;
@@ -49,10 +52,10 @@ pub use bulletin::Bulletin;
 pub use check::Fault;
 pub use columns::{scan_columns, take_columns};
 pub use data_file::{
-    FragmentWriter, batch_rows, deleted_rows, file_bytes, live_rows, read_keys, read_physical_rows,
-    with_deletions,
+    FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, read_keys,
+    read_physical_rows, with_deletions,
 };
-pub use definition::{ColumnDefinition, Definition, Settings};
+pub use definition::{ColumnDefinition, Definition};
 pub use error::{Error, Result};
 pub use generation::{Generation, GenerationRef, StoredGeneration};
 pub use index::{IndexDefinition, IndexKind, IndexStatus, Metric, StoredIndex, segment_covers};
@@ -65,6 +68,7 @@ pub use register::Register;
 pub use repair::SET_ASIDE_DIR;
 pub use rows::AddressedRows;
 pub use schema::{columns_for_key, extended, storable};
+pub use settings::Settings;
 pub use shape::Shape;
 pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
 pub use storage::{Medium, Storage};

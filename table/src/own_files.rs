@@ -15,7 +15,7 @@ use crate::{Result, Table};
 
 /// "memw"
 const MARK: u32 = 0x6d65_6d77;
-pub(crate) const CLAIMS_DIR: &str = "_memwal_claims";
+const CLAIMS_DIR: &str = "_memwal_claims";
 const DATA_DIR: &str = "data";
 const DELETIONS_DIR: &str = "_deletions";
 const INDICES_DIR: &str = "_indices";

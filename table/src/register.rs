@@ -29,6 +29,10 @@ impl Register {
         }
     }
 
+    pub(crate) fn is_in_bucket(&self) -> bool {
+        self.storage.is_bucket()
+    }
+
     pub(crate) async fn version(&self) -> Result<u64> {
         Ok(self.versions().await?.into_iter().max().unwrap_or(0))
     }

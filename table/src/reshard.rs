@@ -1,4 +1,4 @@
-//! Changing the number of shards of a table whose shards are empty.
+//! Beginning a new era, with another number of shards or a first key, while the shards are empty.
 //!
 //! One commit of the settings makes the switch. Opening the table then brings the MemWAL index up to
 //! date. Shards that are no longer routed to stay on disk, since a paused writer must still collide.
@@ -39,6 +39,18 @@ impl Table {
     /// Call it once every acknowledged write is in the base table, and this handle has been stopped.
     /// `inheritance` is what the new shards must know of the old ones.
     pub async fn reshard(&self, shards: u32, inheritance: Vec<u8>) -> Result<()> {
+        let switch = |base: &Base, era| {
+            settings_update(&base.settings().resharded(shards, era)?, HashMap::new())
+        };
+        self.begin_era(shards, inheritance, switch).await
+    }
+
+    pub(crate) async fn begin_era(
+        &self,
+        shards: u32,
+        inheritance: Vec<u8>,
+        switch: impl Fn(&Base, Uuid) -> Result<Operation>,
+    ) -> Result<()> {
         let era = Uuid::new_v4();
         self.first_shard()?
             .write_state(inheritance_id(era), WHOLE, inheritance)
@@ -58,9 +70,7 @@ impl Table {
         for _ in 0..MAX_ATTEMPTS {
             let base = self.refresh().await?;
             self.check_claims().await?;
-            let operation =
-                settings_update(&base.settings().resharded(shards, era)?, HashMap::new())?;
-            match commit_successor(base.dataset().clone(), operation).await {
+            match commit_successor(base.dataset().clone(), switch(&base, era)?).await {
                 Err(Error::CommitLost) => {}
                 outcome => return outcome.map(drop),
             }
@@ -75,7 +85,7 @@ impl Table {
         Ok(details.is_some_and(|details| is_behind(&details, base.settings())))
     }
 
-    /// What the last [`Self::reshard`] was given.
+    /// What the last [`Self::reshard`] or [`Self::set_key`] was given.
     pub async fn inheritance(&self) -> Result<Option<Vec<u8>>> {
         match self.base().settings().era {
             Some(era) => self
@@ -93,7 +103,8 @@ fn inheritance_id(era: Uuid) -> Uuid {
 }
 
 fn is_behind(details: &MemWalIndexDetails, settings: &Settings) -> bool {
-    settings.era.is_some() && details.num_shards != settings.shards
+    let lacks_key = details.sharding_specs.is_empty() && !settings.key.is_empty();
+    settings.era.is_some() && (details.num_shards != settings.shards || lacks_key)
 }
 
 /// Other readers find a key's shard by the specification in the MemWAL index.

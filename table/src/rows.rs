@@ -6,7 +6,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
-use roaring::RoaringBitmap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::{Base, Error, Result, Table, deleted_rows, read_physical_rows, with_deletions};
 
@@ -58,37 +58,63 @@ async fn scan_fragment(
 impl Table {
     /// Deletes rows of the base table. [`Error::CommitLost`] means that they may have moved.
     pub async fn delete_rows(&self, fragment_id: u64, offsets: RoaringBitmap) -> Result<()> {
+        let addresses = RoaringTreemap::from_bitmaps([(fragment_id as u32, offsets)]);
+        self.delete_addresses(&addresses).await.map(drop)
+    }
+
+    /// Like [`Self::delete_rows`], in one commit for all fragments. Returns how many rows were live.
+    pub async fn delete_addresses(&self, addresses: &RoaringTreemap) -> Result<u64> {
         let _turn = self.turn().await;
+        self.check_running()?;
         let base = self.refresh().await?;
-        let fragment = base
-            .dataset()
-            .get_fragment(fragment_id as usize)
-            .ok_or(Error::CommitLost)?;
-        let deleted = deleted_rows(&fragment).await? | offsets;
-        let (mut updated_fragments, mut deleted_fragment_ids) = (Vec::new(), Vec::new());
-        if deleted.len() == fragment.physical_rows().await? as u64 {
-            deleted_fragment_ids.push(fragment_id);
-        } else {
-            updated_fragments.push(
-                with_deletions(
-                    base.dataset(),
-                    self.dir(),
-                    fragment.metadata().clone(),
-                    deleted,
-                )
-                .await?,
+        let (mut updated_fragments, mut deleted_fragment_ids, mut count) =
+            (Vec::new(), Vec::new(), 0);
+        for (id, offsets) in addresses.bitmaps() {
+            let fragment = base
+                .dataset()
+                .get_fragment(id as usize)
+                .ok_or(Error::CommitLost)?;
+            let before = deleted_rows(&fragment).await?;
+            let (rows, live) = (
+                fragment.physical_rows().await? as u64,
+                offsets.difference_len(&before),
             );
+            if offsets.max().is_some_and(|last| u64::from(last) >= rows) {
+                return Err(Error::Invalid(format!(
+                    "fragment {id} has only {rows} rows"
+                )));
+            }
+            if live == 0 {
+                continue;
+            }
+            count += live;
+            let deleted = before | offsets;
+            if deleted.len() == rows {
+                deleted_fragment_ids.push(id.into());
+            } else {
+                updated_fragments.push(
+                    with_deletions(
+                        base.dataset(),
+                        self.dir(),
+                        fragment.metadata().clone(),
+                        deleted,
+                    )
+                    .await?,
+                );
+            }
         }
-        let predicate = "rows chosen by address".into();
-        self.commit(
-            &base,
-            Operation::Delete {
-                updated_fragments,
-                deleted_fragment_ids,
-                predicate,
-            },
-        )
-        .await
-        .map(drop)
+        if count > 0 {
+            let predicate = "rows chosen by address".into();
+            self.commit(
+                &base,
+                Operation::Delete {
+                    updated_fragments,
+                    deleted_fragment_ids,
+                    predicate,
+                },
+            )
+            .await?;
+        }
+        Ok(count)
     }
 }

@@ -19,7 +19,6 @@ pub struct Tenure {
     started: SystemTime,
     /// The version of the register that names us, or 0 if a later server was there first.
     held: OnceCell<u64>,
-    is_in_bucket: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -33,7 +32,6 @@ impl Tenure {
             register: Register::in_dir(storage, storage.root().clone().join(DIR)),
             started: SystemTime::now(),
             held: OnceCell::new(),
-            is_in_bucket: storage.is_bucket(),
         }
     }
 
@@ -51,7 +49,7 @@ impl Tenure {
     pub async fn glance(&self) -> Result<()> {
         match self.held.get() {
             Some(held @ 1..)
-                if self.is_in_bucket && !self.register.has_version(held + 1).await? =>
+                if self.register.is_in_bucket() && !self.register.has_version(held + 1).await? =>
             {
                 Ok(())
             }

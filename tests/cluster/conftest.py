@@ -5,6 +5,7 @@ import pytest
 
 from support.cluster import NAMESPACE, Cluster
 from support.kubernetes import ApiServer
+from support.proxy import Proxy
 from support.s3 import ISOLATION, Store
 from support.waiting import started
 
@@ -21,6 +22,7 @@ def kubernetes(tmp_path_factory):
 def kubeconfig(kubernetes):
     """It has the rights that the chart gives to a node, and no others."""
     values = ["--set", "data=s3://b/p", "--set", f"clusterSecret.value={'x' * 16}"]
+    values += ["--set", "auth.disabled=true"]
     release = ["memwal", CHART, "--namespace", NAMESPACE, *values]
     rbac = kubernetes.helm("template", *release, "--show-only", "templates/rbac.yaml")
     kubernetes.kubectl("create", "namespace", NAMESPACE)
@@ -37,6 +39,13 @@ def s3(tmp_path_factory):
             patch.setenv(name, value)
         with started(Store(tmp_path_factory.mktemp("s3"))) as store:
             yield store
+
+
+@pytest.fixture
+def proxy(s3):
+    with Proxy(s3) as proxy:
+        yield proxy
+        proxy.shutdown()
 
 
 @pytest.fixture

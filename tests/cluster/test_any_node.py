@@ -189,3 +189,34 @@ def test_a_call_between_nodes_needs_the_secret(trio, authorization):
     headers = {"authorization": authorization}
     response = requests.post(f"{trio[0].url}/internal/call", json={}, headers=headers, timeout=60)
     assert response.status_code == 401
+
+
+def test_a_node_refuses_reads_until_rows_that_it_cannot_hold_are_flushed(cluster):
+    [owner] = cluster.join()
+    cluster.config = 'memory = "32MiB"'
+    [reader] = cluster.join()
+    # The shard goes to either node, so try names until it goes to the one with room.
+    for table in (f"t{number}" for number in range(20)):
+        owner.create(table, shards=1, freshness="1h")
+        cluster.settle(table)
+        if owner.status(table)["owners"] == [owner.address]:
+            break
+    else:
+        pytest.fail("every table went to the same node")
+    keys, count = itertools.count(), f"SELECT count(*) AS n FROM {table}"
+
+    def write(mebibytes):
+        for _ in range(mebibytes):
+            owner.upsert({next(keys): "x" * (64 << 10) for _ in range(16)}, table)
+
+    # The reader has room for 8 MiB. In the second round, it needs back what it held in the first.
+    for rows in (0, 160):
+        write(6)
+        assert reader.sql(count) == [{"n": rows + 96}]
+        write(4)
+        refused = reader.call("POST", "sql", json={"sql": count})
+        assert "unflushed rows" in error(refused, 429)["message"]
+        assert "retry-after" in refused.headers
+        assert owner.sql(count) == [{"n": rows + 160}]
+        owner.sync(table)
+        assert reader.sql(count) == [{"n": rows + 160}]

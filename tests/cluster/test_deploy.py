@@ -15,8 +15,8 @@ from pathlib import Path
 
 import dockerfile
 import pytest
-import requests
 
+from support.certificates import Authority
 from support.server import BINARY, Server, ok
 from support.waiting import eventually, free_ports
 
@@ -25,17 +25,21 @@ DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/memwal"
 VERSION = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 ODD = 'a: "b" # {{ .Release.Name }} $(POD_IP) $$ é\n---\nc'
+TOKEN = '"a":#{{b}}$(POD_IP)$$'
 
-LEAST = {"data": "s3://b/p", "clusterSecret": {"value": "0123456789abcdef"}}
+LEAST = {"data": "s3://b/p", "clusterSecret": {"value": "y" * 16}, "auth": {"disabled": True}}
 EXISTING = {
     "data": "s3://b/p",
     "clusterSecret": {"existingSecret": "123"},
+    "auth": {"existingSecret": "456"},
+    "tls": {"existingSecret": "789"},
     "s3": {"existingSecret": "true"},
     "mergers": {"replicas": 0},
 }
 EVERYTHING = {
     "data": f"s3://b/{ODD}",
     "clusterSecret": {"value": ODD},
+    "auth": {"token": TOKEN},
     "s3": {"endpoint": "https://s3", "region": "no", "accessKeyId": "1", "secretAccessKey": ODD},
     "serviceAccount": {"annotations": {"role": ODD}},
     "image": {"repository": "a/b", "tag": "1.10", "pullPolicy": "Always", "pullSecrets": ["1"]},
@@ -155,6 +159,7 @@ def test_values_arrive_as_they_were_written(release):
     assert env == {
         "POD_IP": "::1",
         "MEMWAL_CLUSTER_SECRET": ODD,
+        "MEMWAL_TOKEN": TOKEN,
         "MEMWAL_LOG": "off",
         "AWS_ACCESS_KEY_ID": "1",
         "AWS_SECRET_ACCESS_KEY": ODD,
@@ -175,9 +180,11 @@ def test_existing_secrets_and_no_mergers(release):
     keys = [variable["valueFrom"]["secretKeyRef"] for variable in container(objects)["env"][1:]]
     assert {key["key"]: key["name"] for key in keys} == {
         "MEMWAL_CLUSTER_SECRET": "123",
+        "MEMWAL_TOKEN": "456",
         "AWS_ACCESS_KEY_ID": "true",
         "AWS_SECRET_ACCESS_KEY": "true",
     }
+    assert pod(objects)["spec"]["volumes"][-1]["secret"]["secretName"] == "789"
 
 
 def test_a_new_config_or_secret_replaces_the_pods(release):
@@ -187,6 +194,8 @@ def test_a_new_config_or_secret_replaces_the_pods(release):
     assert pod(release.apply(LEAST)) == pod(objects)
     for change in ({"config": "# new"}, {"clusterSecret": {"value": "x" * 16}}):
         assert pod(release.apply(LEAST | change)) != pod(objects)
+    old, new = (release.apply(LEAST | {"auth": {"token": sign * 16}}) for sign in "ab")
+    assert pod(old) != pod(new)
 
 
 def test_bad_values_are_named(release):
@@ -197,6 +206,10 @@ def test_bad_values_are_named(release):
         ({"clusterSecret": {}}, "exactly one of clusterSecret.value and"),
         ({"clusterSecret": {"value": "x" * 16, "existingSecret": "a"}}, "exactly one of"),
         ({"clusterSecret": {"value": "short"}}, "at least 16 characters"),
+        ({"auth": {}}, "one of auth.token, auth.existingSecret and.*auth.disabled=true"),
+        ({"auth": None, "tls": None}, "exactly one of auth.token"),
+        ({"auth": {"token": TOKEN, "disabled": True}}, "exactly one of auth.token"),
+        ({"auth": {"token": "short"}}, "at least 16 visible"),
         ({"s3": {"accessKeyId": "a"}}, "both s3.accessKeyId and s3.secretAccessKey"),
         ({"s3": keys | {"existingSecret": "c"}}, "not both"),
         ({"writers": {"memoryMiB": "1GiB"}}, "writers/memoryMiB.*want integer"),
@@ -227,12 +240,18 @@ def test_the_role_allows_four_verbs_on_leases_and_nothing_else(release):
 class Deployed(Server):
     """A server that gets no flags but those of a deploy file, and no variables of the user's."""
 
-    def __init__(self, home, arguments, env, config, binary=BINARY):
-        super().__init__(home / "data")
+    def __init__(self, home, arguments, env, config, binary=BINARY, tls=None):
+        super().__init__(home / "data", token=env.get("MEMWAL_TOKEN"), tls=tls)
         self.home, self.env = home, {"AWS_EC2_METADATA_DISABLED": "true"} | env
         (self.files / "memwal.toml").write_text(config)
         mounted = (each.replace("=/etc/memwal/", f"={self.files}/") for each in arguments)
         self.command_line = [binary, *mounted]
+
+    def check_config(self, listen):
+        """Holds the settings to the rules for an address that a test must not bind."""
+        binary, _, *flags = (each for each in self.command_line if "--listen=" not in str(each))
+        command = [binary, "config", "check", *flags, f"--listen={listen}"]
+        assert run(*command, env=self.env, cwd=self.home).startswith("ok")
 
     def launch(self):
         with open(self.files / "log", "w") as log:
@@ -265,10 +284,15 @@ def endpoint(s3):
     return s3.url
 
 
-def test_the_binary_runs_as_the_chart_says(release, kubernetes, deploy, endpoint):
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_the_binary_runs_as_the_chart_says(release, kubernetes, deploy, endpoint, tmp_path, scheme):
     keys = {"accessKeyId": "memwal", "secretAccessKey": "memwal-secret"}
     s3 = keys | {"endpoint": endpoint, "region": "us-east-1"}
-    values = {"data": "s3://memwal/chart", "s3": s3, "config": '[tables.t]\nkey = ["id"]'}
+    values = {"data": f"s3://memwal/{scheme}", "s3": s3, "config": '[tables.t]\nkey = ["id"]'}
+    tls = None
+    if scheme == "https":
+        values |= {"auth": {"token": TOKEN}, "tls": {"existingSecret": "tls"}}
+        tls = Authority(tmp_path, "ca").issue("tls")
     objects = release.apply(LEAST | values, dry_run="none")
     kubeconfig = {"MEMWAL_KUBECONFIG": kubernetes.kubeconfig("memwal", release.namespace)}
     nodes = {}
@@ -276,13 +300,16 @@ def test_the_binary_runs_as_the_chart_says(release, kubernetes, deploy, endpoint
         arguments, env, config = settings(objects, role)
         [port] = free_ports(1)
         local = [re.sub(r"=[\d.]+:8470$", f"=127.0.0.1:{port}", each) for each in arguments]
-        nodes[role] = deploy(local, env | kubeconfig, config)
+        local = [each.replace("=/etc/memwal-tls/", f"={tmp_path}/") for each in local]
+        nodes[role] = deploy(local, env | kubeconfig, config, tls=tls)
+        nodes[role].check_config("0.0.0.0:8470")
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            path = container(objects, role)[probe]["httpGet"]["path"]
-            assert requests.get(nodes[role].url + path, timeout=60).status_code == 200
+            get = container(objects, role)[probe]["httpGet"]
+            assert get["scheme"] == scheme.upper()
+            assert nodes[role].holding(None).request("GET", get["path"]).status_code == 200
     nodes["writer"].round_trip()
     members = ok(nodes["writer"].call("GET", "cluster"))["nodes"]
-    roles = {f"http://{member['address']}": member["role"] for member in members}
+    roles = {f"{scheme}://{member['address']}": member["role"] for member in members}
     assert roles == {node.url: role for role, node in nodes.items()}
 
 
@@ -310,6 +337,7 @@ def test_the_binary_runs_as_compose_says(compose, deploy, endpoint):
     with socket.create_server(("127.0.0.1", 0)) as broker:
         config = config.replace(source["brokers"], f"127.0.0.1:{broker.getsockname()[1]}")
         server = deploy(service["command"], env, config)
+        server.check_config("0.0.0.0:8470")
         assert server.source()["name"] == "orders"
         server.round_trip("orders")
 
@@ -341,7 +369,8 @@ def test_the_archive_runs_outside_the_checkout_as_the_unit_says(deploy, tmp_path
     run("sha256sum", "--check", f"{archive}.sha256", cwd=archive.parent)
     run("tar", "-xf", archive, cwd=tmp_path)
     files = {path.name: path for path in (tmp_path / name).iterdir()}
-    assert files.keys() == {"memwal", "memwal.service", "LICENSE", "README.md", "docs"}
+    pages = {"LICENSE", "README.md", "CONTRIBUTING.md", "docs", "examples"}
+    assert files.keys() == {"memwal", "memwal.service", *pages}
 
     arguments = re.search(r"^ExecStart=\S+ (.*)", files["memwal.service"].read_text(), re.M)[1]
     server = deploy(arguments.split(), {"MEMWAL_LISTEN": "127.0.0.1:0"}, "", binary=files["memwal"])

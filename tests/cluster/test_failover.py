@@ -81,7 +81,9 @@ def loads(cluster, broker):
     first, *_ = cluster.join(3)
     first.create(shards=6)
     first.create("log", key=[], shards=3)
-    for table in ("t", "log", "events"):
+    tables = ("t", "log", "events")
+    cluster.settle(*tables)
+    for table in tables:
         assert len(set(first.status(table)["owners"])) == 3
     eventually(lambda: broker.shares(first.source()["group"]) == [2, 2, 2])
     return Load(cluster.nodes), Stream(topic, cluster.nodes)

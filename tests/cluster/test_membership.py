@@ -18,6 +18,7 @@ ROWS = [{"id": key, "v": "a"} for key in range(60)]
 def test_shards_spread_evenly_and_move_when_a_node_joins_or_leaves(cluster):
     [first] = cluster.join()
     first.create(shards=6, freshness="1h")
+    cluster.settle("t")
     model = {}
 
     def assert_spread():
@@ -45,6 +46,7 @@ def test_maintenance_spreads_and_moves_when_a_node_leaves(cluster):
     tables = [f"t{n}" for n in range(10)]
     for table in tables:
         first.create(table, freshness="2s")
+    cluster.settle(*tables)
 
     def maintainers():
         views = [[node.status(table)["maintainer"] for table in tables] for node in cluster.nodes]
@@ -88,6 +90,7 @@ def test_writers_own_the_shards_and_mergers_maintain(cluster):
     )
     assert {node["address"]: node["role"] for node in view["nodes"]} == roles
     writers[0].create(shards=4, indexes=[{"column": "v", "type": "btree"}], freshness="1h")
+    cluster.settle("t")
     assert sorted(set(writers[1].status()["owners"])) == addresses(writers)
 
     for turn, writer in enumerate(writers):

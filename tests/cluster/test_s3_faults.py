@@ -12,13 +12,6 @@ from support.s3 import KEY, SECRET
 from support.waiting import eventually
 
 
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3) as proxy:
-        yield proxy
-        proxy.shutdown()
-
-
 def test_a_store_that_ignores_conditions_is_refused(new_server, proxy):
     def unconditional(request):
         del request.headers["if-none-match"]

@@ -14,6 +14,10 @@ def members(node):
     return sorted(member["address"] for member in ok(node.call("GET", "cluster"))["nodes"])
 
 
+def placements(node, tables):
+    return tuple((status["maintainer"], *status["owners"]) for status in map(node.status, tables))
+
+
 def addresses(nodes):
     return sorted(node.address for node in nodes)
 
@@ -26,10 +30,12 @@ class Cluster:
         self.name, self.secret = f"test-{secrets.token_hex(4)}", secrets.token_hex(16)
         self.nodes, self.config = [], None
 
-    def new_node(self, role="all", secret=None):
+    def new_node(self, role="all", secret=None, **options):
         flags = ["--cluster", self.name, "--kubeconfig", self.kubeconfig, "--role", role]
         env = {"MEMWAL_CLUSTER_SECRET": secret or self.secret}
-        return self.new_server(*flags, "--gc-grace", "5s", config=self.config, env=env)
+        if tls := options.get("tls"):
+            flags += ["--tls-ca", tls.authority]
+        return self.new_server(*flags, "--gc-grace", "5s", config=self.config, env=env, **options)
 
     def join(self, count=1, **options):
         new = [self.new_node(**options) for _ in range(count)]
@@ -47,6 +53,14 @@ class Cluster:
         """Waits until each of the nodes lists them all, and no other."""
         nodes = nodes or self.nodes
         eventually(lambda: all(members(node) == addresses(nodes) for node in nodes))
+
+    def settle(self, *tables):
+        """Waits until every node knows that the tables' creator has let go of them.
+
+        It does so after it has answered, and the others learn of it when they next list the Leases.
+        """
+        eventually(lambda: len(self.leases()) == len(self.nodes))
+        eventually(lambda: len({placements(node, tables) for node in self.nodes}) == 1)
 
     def leases(self):
         selection = ["--namespace", NAMESPACE, "--selector", f"memwal/cluster={self.name}"]

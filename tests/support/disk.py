@@ -12,9 +12,9 @@ OUTAGES = {
 }
 
 
-def compile_shim(directory):
-    library = directory / "disk.so"
-    source = Path(__file__).with_name("disk.c")
+def compile_shim(directory, name="disk"):
+    library = directory / f"{name}.so"
+    source = Path(__file__).with_name(f"{name}.c")
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source, "-ldl"], check=True
     )

@@ -19,7 +19,8 @@ def insist(nodes, method, path, timeout=90, **options):
 
     def attempt():
         try:
-            response = random.choice(nodes).call(method, path, timeout, headers=headers, **options)
+            node = random.choice(nodes)
+            response = node.call(method, path, timeout=timeout, headers=headers, **options)
         except requests.RequestException as failure:
             last[0] = failure
             return None

@@ -1,6 +1,7 @@
 """The real binary as a child process, with pylance as the independent reader of its tables."""
 
 import contextlib
+import copy
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ from support.waiting import eventually
 
 BINARY = os.environ["MEMWAL_BINARY"]
 ARROW = {"content-type": "application/vnd.apache.arrow.stream"}
+READY = re.compile(r' ready\n|"message":"ready"')
 
 
 def columns(**types):
@@ -50,21 +52,34 @@ def error(response, status):
     return ok(response, status)["error"]
 
 
-class Server:
-    """`data` is a `Path` or a `support.s3.Location`. A None in `env` unsets that variable."""
+def memwal(*arguments, env=None):
+    """Runs a command to its end."""
+    options = {"capture_output": True, "text": True, "timeout": 120}
+    return subprocess.run([BINARY, *arguments], env=os.environ | (env or {}), **options)
 
-    def __init__(self, data, *flags, config=None, env=None, scratch=None):
+
+class Server:
+    """`data` is a `Path` or a `support.s3.Location`. A None in `env` unsets that variable.
+
+    `token` has all rights, and goes with every call. `tls` is a `support.certificates.Identity`.
+    """
+
+    def __init__(self, data, *flags, config=None, env=None, scratch=None, token=None, tls=None):
         self.data, self.flags, self.config, self.env = data, flags, config, env or {}
+        self.token, self.tls = token, tls
         self.store = getattr(data, "store", None)
         self.files = Path(tempfile.mkdtemp(dir=scratch or data.parent))
         self.process, self.listen = None, "127.0.0.1:0"
 
     def environment(self):
-        env = os.environ | (self.store.env if self.store else {}) | self.env
+        env = os.environ | (self.store.env if self.store else {})
+        env |= {"MEMWAL_TOKEN": self.token} | self.env
         return {name: value for name, value in env.items() if value is not None}
 
     def launch(self):
         command = [BINARY, "serve", "--data", self.data, "--listen", self.listen, *self.flags]
+        if self.tls:
+            command += ["--tls-cert", self.tls.certificate, "--tls-key", self.tls.key]
         if self.config is not None:
             (self.files / "memwal.toml").write_text(self.config)
             command += ["--config", self.files / "memwal.toml"]
@@ -74,9 +89,9 @@ class Server:
 
     def start(self):
         self.launch()
-        eventually(lambda: " ready\n" in self.log or self.process.poll() is not None, 120)
+        eventually(lambda: READY.search(self.log) or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log
-        self.url = re.search(r"listening on (\S+)", self.log)[1]
+        self.url = re.search(r'listening on ([^\s"]+)', self.log)[1]
         return self
 
     def run(self, seconds=120):
@@ -111,10 +126,22 @@ class Server:
 
     @property
     def address(self):
-        return self.url.removeprefix("http://")
+        return self.url.partition("://")[2]
 
-    def call(self, method, path, timeout=120, **options):
-        return requests.request(method, f"{self.url}/api/v1/{path}", timeout=timeout, **options)
+    def holding(self, token):
+        """The same running server, as a client with another token, or with none, sees it."""
+        client = copy.copy(self)
+        client.token = token
+        return client
+
+    def request(self, method, path, headers=None, timeout=120, **options):
+        bearer = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        trust = {"verify": str(self.tls.authority)} if self.tls else {}
+        options = trust | options | {"headers": bearer | (headers or {})}
+        return requests.request(method, self.url + path, timeout=timeout, **options)
+
+    def call(self, method, path, **options):
+        return self.request(method, f"/api/v1/{path}", **options)
 
     def check(self, table="t"):
         """Runs `memwal check` on the data."""
@@ -124,13 +151,22 @@ class Server:
         assert result.stdout == f"{table}: sound\n", result.stdout + result.stderr
 
     def command(self, *arguments):
-        command = [BINARY, *arguments, "--url", self.url]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+        token = ["--token", self.token] if self.token else []
+        trust = ["--ca-cert", self.tls.authority] if self.tls else []
+        return memwal(*arguments, "--url", self.url, *token, *trust)
 
     def metrics(self):
-        lines = requests.get(f"{self.url}/metrics", timeout=60).text.splitlines()
+        lines = self.request("GET", "/metrics").text.splitlines()
         pairs = (line.rsplit(" ", 1) for line in lines if line and not line.startswith("#"))
         return {name: float(value) for name, value in pairs}
+
+    def errors(self):
+        return ok(self.call("GET", "errors"))["errors"]
+
+    def operations(self):
+        """What the OpenAPI document says of each method and path."""
+        paths = ok(self.request("GET", "/openapi.json"))["paths"]
+        return {(verb.upper(), path): paths[path][verb] for path in paths for verb in paths[path]}
 
     def define(self, table="t", **definition):
         return self.call("PUT", f"tables/{table}", json=definition)

@@ -11,7 +11,10 @@ use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::datatypes::Schema;
 use arrow_ipc::reader::StreamDecoder;
-use arrow_ipc::writer::StreamWriter;
+use arrow_ipc::writer::{
+    CompressionContext, DictionaryTracker, EncodedData, IpcDataGenerator, IpcWriteOptions,
+    write_message,
+};
 use bytes::Bytes;
 
 use crate::{Epoch, Result};
@@ -22,6 +25,9 @@ const CHECKSUM_KEY: &str = "memwal:checksum";
 const CLAIMANT_KEY: &str = "memwal:claimant";
 const TRAILER_MAGIC: &[u8; 4] = b"MWAL";
 const END_OF_STREAM: &[u8; 8] = b"\xff\xff\xff\xff\0\0\0\0";
+
+/// A batch's buffers of this size stay where the encoder has put them, as a chunk of their own.
+const CHUNK_BYTES: usize = 64 << 10;
 
 /// An entry as read back from the log.
 #[derive(Debug)]
@@ -35,7 +41,7 @@ pub struct Entry {
 
 /// An entry ready to be appended. It is kept as bytes so that a retry writes the same ones.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EncodedEntry(pub(crate) Bytes);
+pub struct EncodedEntry(Vec<Bytes>);
 
 impl EncodedEntry {
     /// Encodes `batches`, which all have the fields of `schema`.
@@ -49,20 +55,59 @@ impl EncodedEntry {
         metadata.insert(CHECKSUM_KEY.into(), "crc32".into());
         let schema = Schema::new_with_metadata(schema.fields().clone(), metadata);
 
-        let columns = batches.iter().flat_map(RecordBatch::columns);
-        let size_hint: usize = columns
-            .map(|column| column.to_data().get_slice_memory_size().unwrap_or(0))
-            .sum();
-        let buffer = Vec::with_capacity(size_hint + size_hint / 8 + 4096);
-        let mut writer = StreamWriter::try_new(buffer, &schema)?;
+        let (encoder, options) = (IpcDataGenerator::default(), IpcWriteOptions::default());
+        let (mut dictionaries, mut context) =
+            (DictionaryTracker::new(false), CompressionContext::default());
+        let mut messages = vec![encoder.schema_to_bytes_with_dictionary_tracker(
+            &schema,
+            &mut dictionaries,
+            &options,
+        )];
         for batch in batches {
-            writer.write(batch)?;
+            let (new_dictionaries, rows) =
+                encoder.encode(batch, &mut dictionaries, &options, &mut context)?;
+            messages.extend(new_dictionaries.into_iter().chain([rows]));
         }
-        let mut bytes = writer.into_inner()?;
-        let checksum = crc32fast::hash(&bytes);
-        bytes.extend_from_slice(&checksum.to_le_bytes());
-        bytes.extend_from_slice(TRAILER_MAGIC);
-        Ok(Self(bytes.into()))
+        let (mut chunks, mut last) = (Vec::<Bytes>::new(), Vec::new());
+        for EncodedData {
+            ipc_message,
+            mut arrow_data,
+        } in messages
+        {
+            let apart = (arrow_data.len() >= CHUNK_BYTES).then(|| std::mem::take(&mut arrow_data));
+            write_message(
+                &mut last,
+                EncodedData {
+                    ipc_message,
+                    arrow_data,
+                },
+                &options,
+            )?;
+            if let Some(buffers) = apart {
+                chunks.extend([std::mem::take(&mut last).into(), buffers.into()]);
+            }
+        }
+        last.extend_from_slice(END_OF_STREAM);
+        let mut checksum = crc32fast::Hasher::new();
+        chunks.iter().for_each(|chunk| checksum.update(chunk));
+        checksum.update(&last);
+        last.extend(
+            checksum
+                .finalize()
+                .to_le_bytes()
+                .iter()
+                .chain(TRAILER_MAGIC),
+        );
+        chunks.push(last.into());
+        Ok(Self(chunks))
+    }
+
+    pub(crate) fn payload(&self) -> object_store::PutPayload {
+        self.0.iter().cloned().collect()
+    }
+
+    pub(crate) fn to_bytes(&self) -> Bytes {
+        self.payload().into()
     }
 
     /// `claimant` makes the bytes unique, so that nobody takes another writer's fence for theirs.

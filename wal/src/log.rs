@@ -108,14 +108,14 @@ impl Log {
         let path = self.path(position);
         let create = self
             .store
-            .put_opts(&path, entry.0.clone().into(), PutMode::Create.into());
+            .put_opts(&path, entry.payload(), PutMode::Create.into());
         let refusal = match create.await {
             Ok(_) => return Ok(None),
             Err(refusal @ object_store::Error::AlreadyExists { .. }) => refusal,
             Err(error) => return Err(error.into()),
         };
         let occupant = self.get(position).await?.ok_or(refusal)?;
-        if occupant != entry.0 {
+        if occupant != entry.to_bytes() {
             return self.decode(position, &occupant).map(Some);
         }
         // An earlier attempt landed but reported failure, perhaps of its sync. Writing the same

@@ -40,7 +40,7 @@ fn names_follow_the_specification() {
 
 #[test]
 fn a_plain_arrow_reader_ignores_the_checksum() {
-    let bytes = entry(1, 7).0;
+    let bytes = entry(1, 7).to_bytes();
     let reader = StreamReader::try_new(&bytes[..], None).unwrap();
     let batches: Vec<_> = reader.map(|read| read.unwrap()).collect();
     assert_eq!(batches.len(), 1);
@@ -49,7 +49,7 @@ fn a_plain_arrow_reader_ignores_the_checksum() {
 
 #[test]
 fn every_flipped_byte_and_every_cut_is_noticed() {
-    let bytes = entry(1, 7).0;
+    let bytes = entry(1, 7).to_bytes();
     for at in 0..bytes.len() {
         let mut flipped = bytes.to_vec();
         flipped[at] ^= 0x10;
@@ -97,7 +97,7 @@ async fn an_append_that_landed_unannounced_is_not_written_twice() {
     let mut writer = take_over(&log, 1).await;
     let entry = entry(1, 1);
     let slot = log.path(Position(2));
-    store.put(&slot, entry.0.clone().into()).await.unwrap();
+    store.put(&slot, entry.payload()).await.unwrap();
 
     assert_eq!(writer.append(&entry).await.unwrap(), Position(2));
     assert!(log.try_read(Position(3)).await.unwrap().is_none());
@@ -109,4 +109,26 @@ async fn a_missing_entry_is_reported_by_name() {
     let message = log.read(Position(5)).await.unwrap_err().to_string();
     let name = numbered_name(5, "arrow");
     assert_eq!(message, format!("log entry /wal/{name} is missing"));
+}
+
+#[test]
+fn large_and_small_batches_come_back_in_order() {
+    let column =
+        |rows: i64| std::sync::Arc::new(arrow::array::Int64Array::from_iter_values(0..rows)) as _;
+    let batches = [3, 100_000, 5, 20_001]
+        .map(|rows| arrow::array::RecordBatch::try_from_iter([("id", column(rows))]).unwrap());
+    let encoded = EncodedEntry::new(
+        Epoch(1),
+        batches[0].schema_ref(),
+        &batches,
+        Default::default(),
+    )
+    .unwrap();
+    let decoded = Entry::decode(&encoded.to_bytes()).unwrap().batches;
+    assert!(
+        decoded
+            .iter()
+            .map(|batch| batch.columns())
+            .eq(batches.iter().map(|batch| batch.columns()))
+    );
 }

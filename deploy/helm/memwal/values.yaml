@@ -6,6 +6,15 @@ clusterSecret:
   value: "" # at least 16 characters
   existingSecret: "" # a Secret with the key MEMWAL_CLUSTER_SECRET
 
+# Required: what clients must send. Give one of the three. Tokens with fewer rights go in `config`.
+auth:
+  token: "" # has all rights; at least 16 visible ASCII characters
+  existingSecret: "" # a Secret with the key MEMWAL_TOKEN
+  disabled: false # if true, whoever reaches a pod may read, write and drop every table
+
+tls:
+  existingSecret: "" # a Secret with the keys tls.crt, tls.key and ca.crt, from a private authority
+
 # With no keys the standard chain is used, for example through serviceAccount.annotations.
 s3:
   endpoint: ""

@@ -90,7 +90,6 @@ impl ClientContext for Complaints {
 
 impl ConsumerContext for Complaints {}
 
-/// `rdkafka`'s own message for a bad property quotes its value.
 pub(super) fn create_consumer<C: ConsumerContext>(
     config: &ClientConfig,
     context: C,
@@ -98,12 +97,17 @@ pub(super) fn create_consumer<C: ConsumerContext>(
 ) -> std::result::Result<BaseConsumer<C>, String> {
     config
         .create_with_context(context)
-        .map_err(|error| match error {
-            KafkaError::ClientConfig(_, problem, key, _) => {
-                secrets.redact(format!("property `{key}`: {problem}"))
-            }
-            other => secrets.redact(other),
-        })
+        .map_err(|error| explain(error, secrets))
+}
+
+/// `rdkafka`'s own message for a bad property quotes its value.
+pub(super) fn explain(error: KafkaError, secrets: &Secrets) -> String {
+    match error {
+        KafkaError::ClientConfig(_, problem, key, _) => {
+            secrets.redact(format!("property `{key}`: {problem}"))
+        }
+        other => secrets.redact(other),
+    }
 }
 
 /// A client outside the consumer group, so that it works while the source is paused.

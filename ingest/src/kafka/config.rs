@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::cluster::Place;
 use super::dead_letters;
 use super::registry::Endpoint;
-use super::secrets::{Secrets, expand};
+use super::secrets::{Secrets, expand_variables};
 
 /// Exactly-once delivery rests on these.
 const FIXED_PROPERTIES: [(&str, &str); 5] = [
@@ -177,7 +177,7 @@ impl SourceConfig {
         let auth = self
             .schema_registry_auth
             .as_deref()
-            .map(expand)
+            .map(expand_variables)
             .transpose()?;
         let settings = Settings {
             name: self.name.unwrap_or(default_name),
@@ -205,7 +205,7 @@ impl SourceConfig {
                 .unwrap_or_else(|| "__debezium_unavailable_value".into()),
             registry: self
                 .schema_registry
-                .map(|url| Endpoint::new(&expand(&url)?, auth))
+                .map(|url| Endpoint::new(&expand_variables(&url)?, auth))
                 .transpose()?,
             client,
             secrets,
@@ -224,7 +224,7 @@ impl SourceConfig {
     fn client(&self, memory_bytes: usize) -> Result<(ClientConfig, Secrets), String> {
         let mut client = ClientConfig::new();
         client
-            .set("bootstrap.servers", expand(&self.brokers)?)
+            .set("bootstrap.servers", expand_variables(&self.brokers)?)
             .set("client.id", "memwal")
             .set(
                 "queued.max.messages.kbytes",
@@ -267,7 +267,9 @@ fn flatten<'a>(
     for (key, value) in properties {
         match value {
             serde_json::Value::Object(inner) => flatten(&format!("{prefix}{key}."), inner, flat)?,
-            serde_json::Value::String(text) => flat.push((format!("{prefix}{key}"), expand(text)?)),
+            serde_json::Value::String(text) => {
+                flat.push((format!("{prefix}{key}"), expand_variables(text)?))
+            }
             other => flat.push((format!("{prefix}{key}"), other.to_string())),
         }
     }

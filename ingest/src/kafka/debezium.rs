@@ -197,7 +197,7 @@ impl<'a> Reader<'a> {
 
 impl Change<'_> {
     /// Whether the upsert leaves some stored value as it is.
-    pub(super) fn keeps_cells(&self) -> bool {
+    fn keeps_cells(&self) -> bool {
         matches!(&self.upsert, Some(Value::Object(fields)) if fields.iter().any(|(_, value)| *value == Value::Unchanged))
     }
 }

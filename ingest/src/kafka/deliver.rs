@@ -1,8 +1,9 @@
 //! Gives every shard of a table its rows from a batch, with the offsets that the batch covers.
 
+use std::time::Instant;
+
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
-
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 use xxhash_rust::xxh3::xxh3_64;
@@ -24,7 +25,7 @@ impl Engine {
         rows: &RecordBatch,
         sources: &[RowSource],
     ) -> Result<()> {
-        let base = table.table().base();
+        let (base, started) = (table.table().base(), Instant::now());
         let parts = compute(batch_bytes(rows), || {
             let (mut rows, mut sources) = (rows.clone(), sources.to_vec());
             for era in &table.shared.inheritance.eras {
@@ -47,13 +48,15 @@ impl Engine {
             .log_parts(table, parts.into_iter().map(with_origin).collect(), memory)
             .await?
         {
-            metrics::counter!("memwal_stale_rows_total", "table" => table.name().to_string())
-                .increment(applied.stale as u64);
+            table.counters.stale.increment(applied.stale as u64);
             if applied.had_nothing_to_keep > 0 {
                 let count = applied.had_nothing_to_keep;
                 tracing::warn!(table = %table.name(), "{count} events left out an unchanged value of a row that the table lacks; the value is null, or if it cannot be, the row is left out");
                 metrics::counter!("memwal_source_unavailable_values_total", "table" => table.name().to_string()).increment(count as u64);
             }
+        }
+        if rows.num_rows() > 0 {
+            table.counters.acknowledged.record(started.elapsed());
         }
         Ok(())
     }

@@ -39,6 +39,7 @@ use tokio_util::task::TaskTracker;
 pub use config::SourceConfig;
 pub use plan::Reset;
 pub use replay::Replayed;
+pub use secrets::expand_variables;
 pub use status::{PartitionStatus, SourceStatus};
 
 use crate::{Engine, Error, Result};
@@ -80,14 +81,12 @@ impl Sources {
     /// Checks the configurations. Nothing is read before [`Self::start`].
     pub fn new(engine: Arc<Engine>, configs: Vec<SourceConfig>) -> Result<Self> {
         let (mut all, mut unstarted) = (Vec::<Source>::new(), Vec::new());
-        for (index, config) in configs.into_iter().enumerate() {
-            let invalid =
-                |problem| TableError::Invalid(format!("[[kafka]] number {}: {problem}", index + 1));
-            let context = Arc::new(Context::new(engine.clone(), config).map_err(invalid)?);
-            let name = &context.settings.name;
-            if all.iter().any(|other| other.name() == name) {
-                return Err(invalid(format!("`{name}` is taken; give it another `name`")).into());
-            }
+        for (index, settings) in settle_all(configs, engine.options().memory_bytes)?
+            .into_iter()
+            .enumerate()
+        {
+            let context = Context::new(engine.clone(), settings);
+            let context = Arc::new(context.map_err(|problem| misconfigured(index, problem))?);
             let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
             unstarted.push(Supervisor::new(context.clone(), inbox));
             all.push(Source { context, commands });
@@ -98,6 +97,11 @@ impl Sources {
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
+    }
+
+    /// Finds what is wrong with these sources, without connecting to anything.
+    pub fn check(configs: Vec<SourceConfig>, memory_bytes: usize) -> Result<()> {
+        settle_all(configs, memory_bytes).map(drop)
     }
 
     pub fn start(&self) {
@@ -209,9 +213,30 @@ impl Source {
     }
 }
 
+fn settle_all(configs: Vec<SourceConfig>, memory_bytes: usize) -> Result<Vec<Settings>> {
+    let mut all = Vec::<Settings>::new();
+    for (index, config) in configs.into_iter().enumerate() {
+        let invalid = |problem| misconfigured(index, problem);
+        let settings = config.settle(memory_bytes).map_err(invalid)?;
+        let properties = settings.client.create_native_config();
+        properties.map_err(|error| invalid(cluster::explain(error, &settings.secrets)))?;
+        if all.iter().any(|other| other.name == settings.name) {
+            return Err(invalid(format!(
+                "`{}` is taken; give it another `name`",
+                settings.name
+            )));
+        }
+        all.push(settings);
+    }
+    Ok(all)
+}
+
+fn misconfigured(index: usize, problem: String) -> Error {
+    TableError::Invalid(format!("[[kafka]] number {}: {problem}", index + 1)).into()
+}
+
 impl Context {
-    fn new(engine: Arc<Engine>, config: SourceConfig) -> std::result::Result<Self, String> {
-        let settings = config.settle(engine.options().memory_bytes)?;
+    fn new(engine: Arc<Engine>, settings: Settings) -> std::result::Result<Self, String> {
         Ok(Self {
             cluster: Cluster::new(&settings)?,
             registry: settings.registry.clone().map(Registry::new).transpose()?,

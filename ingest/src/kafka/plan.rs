@@ -34,7 +34,7 @@ pub(super) struct Lane {
 }
 
 /// Moves a source: all its partitions, or those named. Give `to` or `offset`.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Reset {

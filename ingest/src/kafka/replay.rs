@@ -5,7 +5,6 @@
 
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
-
 use memwal_table::{AddressedRows, Error as TableError, TableName};
 use roaring::RoaringBitmap;
 use serde::Serialize;
@@ -15,7 +14,6 @@ use super::message::Message;
 use super::{Context, dead_letters};
 use crate::barrier::Entered;
 use crate::receipts::Receipt;
-
 use crate::writer::Origin;
 use crate::{Error, LiveTable, Reservation, Result, now_ms};
 
@@ -23,7 +21,7 @@ use crate::{Error, LiveTable, Reservation, Result, now_ms};
 const LETTERS_AT_ONCE: usize = 4096;
 const MAX_SCANS: usize = 8;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct Replayed {
     pub replayed: usize,

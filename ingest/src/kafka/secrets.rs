@@ -28,7 +28,7 @@ impl Secrets {
 }
 
 /// Replaces each `${NAME}` with that environment variable.
-pub(super) fn expand(text: &str) -> Result<String, String> {
+pub fn expand_variables(text: &str) -> Result<String, String> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once("${")
         && let Some((name, after)) = after.split_once('}')

@@ -10,7 +10,7 @@ use super::cluster::Offsets;
 use super::plan::Lane;
 use super::topic_ids::Topic;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct SourceStatus {
     pub name: String,
@@ -23,7 +23,7 @@ pub struct SourceStatus {
     pub partitions: Vec<PartitionStatus>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct PartitionStatus {
     pub topic: String,

@@ -194,7 +194,7 @@ impl LiveTable {
                 >= MAX_UNMERGED_GENERATIONS
         };
         if shards.iter().any(is_behind) {
-            let merging = timeout(PATIENCE, self.shared.merger.merge_published()).await;
+            let merging = timeout(PATIENCE, Box::pin(self.shared.merger.merge_published())).await;
             if shards.iter().any(is_behind) {
                 merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
             }

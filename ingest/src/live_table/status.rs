@@ -8,7 +8,7 @@ use crate::Error;
 use crate::writer::ShardWriter;
 
 /// Where a table's rows are. Above the base table, replaced rows and deletes count too.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct Status {
     /// `running`, or `stopped` for good in this process.
@@ -19,6 +19,10 @@ pub struct Status {
     pub base_rows: usize,
     pub generations: usize,
     pub fragments: usize,
+    /// The age of the oldest write that this process acknowledged, and the base table lacks.
+    pub lag_seconds: f64,
+    /// What the MemTables and the unmerged generations hold.
+    pub backlog_bytes: u64,
     pub indexes: Vec<IndexStatus>,
     pub last_error: Option<String>,
 }
@@ -48,6 +52,16 @@ impl LiveTable {
             memtable_rows: self.writers().map(ShardWriter::unflushed_rows).sum(),
             base_rows: base.rows(),
             fragments: base.fragments(),
+            lag_seconds: self
+                .writers()
+                .map(ShardWriter::lag)
+                .max()
+                .unwrap_or_default()
+                .as_secs_f64(),
+            backlog_bytes: self
+                .writers()
+                .map(ShardWriter::unflushed_bytes)
+                .sum::<usize>() as u64,
             indexes: base.index_status(),
             ..Status::default()
         };
@@ -59,6 +73,7 @@ impl LiveTable {
             {
                 status.generations += 1;
                 status.generation_rows += unmerged.rows;
+                status.backlog_bytes += unmerged.memory_bytes;
             }
         }
         let error = stopped

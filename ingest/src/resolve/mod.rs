@@ -8,10 +8,11 @@ mod order;
 
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::concat_batches;
+use arrow::datatypes::SchemaRef;
 use memwal_decode::KEPT_COLUMN;
 use memwal_memtable::{Key, Keys};
 use memwal_query::{FoundRows, TableReader};
-use memwal_table::{Base, Layout, Result, conform, conform_column};
+use memwal_table::{Base, Result, conform, conform_column};
 
 use crate::compute;
 pub(crate) use complete::Completed;
@@ -56,12 +57,9 @@ fn tombstones(batch: &RecordBatch) -> Option<&BooleanArray> {
     batch.column_by_name(TOMBSTONE)?.as_boolean_opt()
 }
 
-pub(crate) fn keys_of(layout: &Layout, batches: &[RecordBatch]) -> Result<RecordBatch> {
-    let keys = batches.iter().map(|batch| conform(batch, layout.key()));
-    Ok(concat_batches(
-        layout.key(),
-        &keys.collect::<Result<Vec<_>>>()?,
-    )?)
+pub(crate) fn keys_of(key: &SchemaRef, batches: &[RecordBatch]) -> Result<RecordBatch> {
+    let keys = batches.iter().map(|batch| conform(batch, key));
+    Ok(concat_batches(key, &keys.collect::<Result<Vec<_>>>()?)?)
 }
 
 impl<'a> Changes<'a> {
@@ -71,7 +69,7 @@ impl<'a> Changes<'a> {
         base: &Base,
         batches: &'a [RecordBatch],
     ) -> Result<Self> {
-        let key_rows = keys_of(base.layout(), batches)?;
+        let key_rows = keys_of(base.layout().key(), batches)?;
         let (mut starts, mut is_delete) = (Vec::new(), Vec::with_capacity(key_rows.num_rows()));
         for batch in batches {
             starts.push(is_delete.len());

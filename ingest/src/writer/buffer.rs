@@ -21,7 +21,6 @@ pub(super) struct Buffer {
     shared: Arc<Shared>,
     unflushed: Arc<Unflushed>,
     ledger: Ledger,
-
     memory: Reservation,
     entries: usize,
     /// The last entry applied.
@@ -47,7 +46,6 @@ impl Buffer {
             shared,
             unflushed,
             ledger,
-
             memory: Reservation::default(),
             entries: 0,
             last: flushed,
@@ -89,7 +87,9 @@ impl Buffer {
             .memtable_resized(bytes_before, self.memory.bytes());
 
         if self.state == State::Empty {
-            self.state = State::FillingSince(Instant::now());
+            let now = Instant::now();
+            self.state = State::FillingSince(now);
+            self.unflushed.lag.lock().begin_memtable(now);
             // The merger can load its key index while we fill.
             self.shared.merger.wake();
         }

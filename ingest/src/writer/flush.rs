@@ -59,9 +59,9 @@ impl Flusher {
                 .bytes
                 .fetch_sub(frozen.memory.bytes(), Relaxed);
             self.shared.merger.wake();
-            self.flushed.send_replace(Flushed {
-                through: frozen.through,
-                error: None,
+            self.flushed.send_modify(|flushed| {
+                flushed.through = frozen.through;
+                flushed.attempts.end(None);
             });
         }
     }
@@ -74,11 +74,17 @@ impl Flusher {
         let mut written = None;
         loop {
             table.check_running()?;
+            self.flushed.send_modify(|flushed| flushed.attempts.begin());
             let started = Instant::now();
             let error = match self.flush(frozen, &mut written).await {
                 Ok(()) => {
                     metrics::histogram!("memwal_flush_duration_seconds", &labels)
                         .record(started.elapsed());
+                    let merged = table.base().merged(self.shard.id());
+                    self.unflushed
+                        .lag
+                        .lock()
+                        .flushed(written.map(|generation| generation.number), merged);
                     return Ok(());
                 }
                 Err(error) if error.is_fatal() => return Err(error),
@@ -86,7 +92,7 @@ impl Flusher {
             };
             count_failure(table, "flush", &error);
             self.flushed
-                .send_modify(|flushed| flushed.error = Some(error.of_job()));
+                .send_modify(|flushed| flushed.attempts.end(Some(error.of_job())));
             tokio::time::sleep(backoff.failed()).await;
         }
     }

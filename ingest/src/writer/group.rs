@@ -211,7 +211,7 @@ impl Contents {
     pub(super) fn decode(entry: Entry, base: &Base) -> std::result::Result<Self, String> {
         let table = entry.metadata.get(TABLE_KEY);
         if table.is_some_and(|id| *id != base.settings().state_id().to_string()) {
-            return Err("belongs to another table, or to another number of shards".into());
+            return Err("belongs to another table, or to another number of shards or key".into());
         }
         let notes = entry
             .metadata

@@ -2,20 +2,23 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use memwal_memtable::MemTables;
-use memwal_table::{Error, Result, Table};
+use memwal_merger::Attempts;
+use memwal_table::{Error, Result, ShardId, Table};
 use memwal_wal::Position;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::lag::Lag;
 use crate::Reservation;
 use crate::marks::{Marks, RowSource, Span};
 use crate::receipts::Receipt;
 
-const MAX_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// One shard's part of a request.
 #[derive(Debug)]
@@ -67,8 +70,7 @@ pub(super) enum Command {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Flushed {
     pub(super) through: Position,
-    /// The failure of the latest attempt.
-    pub(super) error: Option<Error>,
+    pub(super) attempts: Attempts,
 }
 
 /// What a shard holds in MemTables, frozen ones included.
@@ -77,11 +79,13 @@ pub(super) struct Unflushed {
     pub(super) memtables: Arc<MemTables>,
     pub(super) rows: AtomicUsize,
     pub(super) bytes: AtomicUsize,
+    pub(super) lag: Mutex<Lag>,
 }
 
 #[derive(Debug)]
 pub(crate) struct ShardWriter {
     pub(super) table: Arc<Table>,
+    pub(super) shard: ShardId,
     /// Each queued write holds a reservation, so the memory budget bounds this queue.
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) flushed: watch::Receiver<Flushed>,
@@ -112,14 +116,15 @@ impl ShardWriter {
         async { self.flushed_through(target.await?).await }
     }
 
-    /// Fails if the next attempt to flush does.
+    /// Fails if a flush that begins after this call does.
     pub(super) async fn flushed_through(&self, target: Position) -> Result<()> {
         let mut flushed = self.flushed.clone();
+        let earlier = flushed.borrow().attempts.begun();
         while flushed.borrow_and_update().through < target {
+            flushed.borrow().attempts.check_after(earlier)?;
             if flushed.changed().await.is_err() {
                 return Err(self.table.stopped().await);
             }
-            flushed.borrow().error.clone().map_or(Ok(()), Err)?;
         }
         Ok(())
     }
@@ -129,7 +134,7 @@ impl ShardWriter {
     }
 
     pub(crate) fn flush_error(&self) -> Option<Error> {
-        self.flushed.borrow().error.clone()
+        self.flushed.borrow().attempts.last_error()
     }
 
     pub(crate) fn memtables(&self) -> Arc<MemTables> {
@@ -142,6 +147,13 @@ impl ShardWriter {
 
     pub(crate) fn unflushed_bytes(&self) -> usize {
         self.unflushed.bytes.load(Relaxed)
+    }
+
+    /// The age of the oldest write that the base table lacks.
+    pub(crate) fn lag(&self) -> Duration {
+        let merged = self.table.base().merged(self.shard);
+        let oldest = self.unflushed.lag.lock().oldest_unmerged(merged);
+        oldest.map(|since| since.elapsed()).unwrap_or_default()
     }
 
     fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Command>(

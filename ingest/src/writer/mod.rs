@@ -8,6 +8,7 @@ mod buffer;
 mod flush;
 mod group;
 mod handle;
+mod lag;
 mod ledger;
 mod recovery;
 mod whole;

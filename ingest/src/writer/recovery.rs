@@ -46,7 +46,7 @@ impl ShardWriter {
         let (commands, inbox) = mpsc::unbounded_channel();
         let (progress, flushed) = watch::channel(Flushed {
             through: replay_after,
-            error: None,
+            ..Flushed::default()
         });
         let flusher = Flusher {
             shared: shared.clone(),
@@ -64,6 +64,7 @@ impl ShardWriter {
         let mut buffer = Buffer::new(shared.clone(), unflushed.clone(), ledger, replay_after);
         let handle = Self {
             table: table.clone(),
+            shard: shard.id(),
             commands,
             flushed,
             unflushed,

@@ -14,11 +14,9 @@ use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexPara
 use lance_index::vector::ivf::IvfBuildParams;
 use lance_index::vector::sq::builder::SQBuildParams;
 use lance_index::{IndexParams, IndexType};
-
 use memwal_table::{
     Base, Error, IndexDefinition, IndexKind, Job, Result, StoredIndex, Table, segment_covers,
 };
-
 use tokio::sync::Semaphore;
 
 use crate::Effort;

@@ -11,15 +11,15 @@ use lance_table::io::deletion::deletion_file_path;
 use lance_table::system_index::mem_wal::CompactedSsTable;
 use memwal_memtable::Keys;
 use memwal_table::{
-    Base, Error, FragmentWriter, Result, Table, deleted_rows, new_data_file_name, scan_columns,
-    with_deletions,
+    Base, Error, FragmentWriter, Result, Table, all_rows, deleted_rows, new_data_file_name,
+    scan_columns, with_deletions,
 };
 use object_store::path::Path;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
 use super::FILES_AT_ONCE;
-use super::plan::{self, Change, Changes, Replacement, all_rows};
+use super::plan::{self, Change, Changes, Replacement};
 use super::row_ids::{Inherited, leading_ids};
 
 pub(super) struct Attempt<'a> {

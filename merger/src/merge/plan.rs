@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use memwal_memtable::{Key, KeyMap, RowRef};
 use memwal_table::{
-    Base, GenerationRef, KeyIndex, RowAddress, Shard, ShardManifest, StoredGeneration,
+    Base, GenerationRef, KeyIndex, RowAddress, Shard, ShardManifest, StoredGeneration, all_rows,
 };
 use roaring::RoaringBitmap;
 
@@ -144,10 +144,4 @@ impl Changes {
         let change = run.index();
         Some(Replacement { old, change, row })
     }
-}
-
-pub(super) fn all_rows(count: u32) -> RoaringBitmap {
-    let mut rows = RoaringBitmap::new();
-    rows.insert_range(0..count);
-    rows
 }

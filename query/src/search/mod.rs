@@ -26,7 +26,7 @@ const MAX_K: usize = 10_000;
 /// A row that neither half ranks first can still be the best of both.
 const HYBRID_DEPTH_FACTOR: usize = 4;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Search {
@@ -44,6 +44,10 @@ pub struct Search {
     pub metric: Option<Metric>,
     /// The least number of a vector index's partitions to search.
     pub nprobes: Option<usize>,
+    /// This many times `k` of a vector index's hits are measured exactly.
+    pub refine_factor: Option<u16>,
+    /// Measures every row, and uses no vector index.
+    pub exact: bool,
 }
 
 impl TableReader {

@@ -14,13 +14,10 @@ use lance_datafusion::planner::Planner;
 use memwal_table::{RowAddress, deleted_rows};
 use roaring::RoaringTreemap;
 
-use crate::Result;
 use crate::error::invalid;
 use crate::layer::Extent;
 use crate::snapshot::{Columns, Location, Place, Snapshot};
-
-/// Lance's planner recurses over a filter, also on threads whose stacks are not ours to size.
-const MAX_FILTER_TOKENS: usize = 256;
+use crate::{Result, filter};
 
 pub(super) struct Scope<'a> {
     pub(super) snapshot: &'a Snapshot,
@@ -47,9 +44,6 @@ impl Values {
 
 impl<'a> Scope<'a> {
     pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<&'a str>) -> Result<Self> {
-        filter
-            .map(|filter| crate::sql::check_length(filter, MAX_FILTER_TOKENS))
-            .transpose()?;
         let mut scope = Self {
             snapshot,
             filter,
@@ -142,17 +136,14 @@ impl<'a> Scope<'a> {
             .boxed())
     }
 
-    /// `names` and the filter's columns, with the filter over those. Lance plans it, so that it
-    /// means here what it means in the base table.
+    /// `names` and the filter's columns, with the filter over those.
     fn prepare(&self, names: &[String]) -> Result<(Columns, Option<Arc<dyn PhysicalExpr>>)> {
         let base = &self.snapshot.base;
-        let Some(filter) = self.filter else {
+        let Some(text) = self.filter else {
             return Ok((Columns::named(base, Some(names))?, None));
         };
-        let all = Columns::all(base)?.plain;
+        let condition = filter::parse(text, &Columns::all(base)?.plain)?;
         let plan = || {
-            let planner = Planner::new(all.clone());
-            let condition = planner.optimize_expr(planner.parse_filter(filter)?)?;
             let used = condition
                 .column_refs()
                 .into_iter()
@@ -164,7 +155,7 @@ impl<'a> Scope<'a> {
             let condition = Planner::new(columns.plain.clone()).create_physical_expr(&condition)?;
             Ok((columns, Some(condition)))
         };
-        plan().map_err(|error: crate::Error| invalid(format!("`filter`: {error}")))
+        plan().map_err(filter::blame)
     }
 }
 

@@ -17,8 +17,9 @@ use crate::Result;
 use crate::error::invalid;
 
 const DEFAULT_PROBES: usize = 20;
-/// An index ranks by quantised vectors. This many times `k` of its hits are measured exactly.
-const REFINE_FACTOR: u32 = 4;
+/// An index ranks by quantised vectors, so more than `k` of its hits are measured exactly.
+const DEFAULT_REFINE_FACTOR: u16 = 4;
+const MAX_REFINE_FACTOR: u16 = 100;
 
 pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Result<Vec<Hit>> {
     let base = &scope.snapshot.base;
@@ -38,6 +39,12 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
             query.len()
         )));
     }
+    let refine_factor = search.refine_factor.unwrap_or(DEFAULT_REFINE_FACTOR);
+    if !(1..=MAX_REFINE_FACTOR).contains(&refine_factor) {
+        return Err(invalid(format!(
+            "`refine_factor` must be from 1 to {MAX_REFINE_FACTOR}"
+        )));
+    }
     let metric = match search.metric {
         Some(metric) => metric.into(),
         None => default_metric(base, &column).await?,
@@ -55,7 +62,8 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
         scanner
             .nearest(&format_field_path(&[&column]), &query, k)?
             .distance_metric(metric)
-            .refine(REFINE_FACTOR);
+            .use_index(!search.exact)
+            .refine(refine_factor.into());
         let found = scanner
             .minimum_nprobes(search.nprobes.unwrap_or(DEFAULT_PROBES).max(1))
             .try_into_batch()

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use crate::error::invalid;
 use crate::{At, Error, Result, Rows, Runner, TableReader};
-use provider::SnapshotTable;
+pub(crate) use provider::SnapshotTable;
 
 const CATALOG: &str = "memwal";
 const SCHEMA: &str = "public";
@@ -47,16 +47,9 @@ impl Runner {
         sql: String,
         at: At,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let mut config = SessionConfig::new()
+        let config = session_config()
             .with_default_catalog_and_schema(CATALOG, SCHEMA)
             .with_information_schema(true);
-        // Lance's plans and ours agree on names and types, but not on metadata.
-        config
-            .options_mut()
-            .execution
-            .skip_physical_aggregate_schema_check = true;
-        // Nothing spills, so no memory is set aside for that.
-        config.options_mut().execution.sort_spill_reservation_bytes = 0;
         let environment = self.environment.clone();
         async move {
             let context = SessionContext::new_with_config_rt(config, environment);
@@ -65,6 +58,7 @@ impl Runner {
                 catalog,
                 at,
                 opened: Mutex::default(),
+                functions: context.state().table_functions().keys().cloned().collect(),
             });
             if let Some(catalog) = context.catalog(CATALOG) {
                 catalog.register_schema(SCHEMA, tables.clone())?;
@@ -96,6 +90,16 @@ impl Runner {
             })
         }
     }
+}
+
+pub(crate) fn session_config() -> SessionConfig {
+    let mut config = SessionConfig::new();
+    let execution = &mut config.options_mut().execution;
+    // Lance's plans and ours agree on names and types, but not on metadata.
+    execution.skip_physical_aggregate_schema_check = true;
+    // Nothing spills, so no memory is set aside for that.
+    execution.sort_spill_reservation_bytes = 0;
+    config
 }
 
 pub(crate) fn check_length(sql: &str, max_tokens: usize) -> Result<()> {
@@ -173,6 +177,8 @@ struct Tables {
     catalog: Arc<dyn Catalog>,
     names: Vec<TableName>,
     at: At,
+    /// DataFusion first asks for a table function as if it were a table.
+    functions: Vec<String>,
     /// A table that the query names twice is read at one moment.
     opened: Mutex<Vec<(String, Arc<SnapshotTable>)>>,
 }
@@ -194,8 +200,11 @@ impl Tables {
         let Ok(name) = name.parse() else {
             return Ok(None);
         };
-        let Some(reader) = self.catalog.reader(&name).await? else {
-            return Ok(None);
+        let reader = match self.catalog.reader(&name).await {
+            Ok(Some(reader)) => reader,
+            Ok(None) => return Ok(None),
+            Err(Error::Forbidden) if self.functions.contains(&name.to_string()) => return Ok(None),
+            Err(error) => return Err(error),
         };
         let table = Arc::new(SnapshotTable::new(reader.snapshot(at).await?)?);
         self.opened.lock().push((reference.into(), table.clone()));

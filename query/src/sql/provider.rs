@@ -33,13 +33,13 @@ const READ_AHEAD_BYTES: u64 = 32 << 20;
 const BATCH_BYTES: u64 = 4 << 20;
 
 #[derive(Debug)]
-pub(super) struct SnapshotTable {
+pub(crate) struct SnapshotTable {
     snapshot: Arc<Snapshot>,
     schema: SchemaRef,
 }
 
 impl SnapshotTable {
-    pub(super) fn new(snapshot: Snapshot) -> Result<Self> {
+    pub(crate) fn new(snapshot: Snapshot) -> Result<Self> {
         Ok(Self {
             schema: Columns::all(&snapshot.base)?.plain,
             snapshot: snapshot.into(),

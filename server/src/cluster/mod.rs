@@ -32,10 +32,11 @@ impl Member {
         settings: &Settings,
         role: Role,
         listening: SocketAddr,
+        authority: Option<Vec<reqwest::Certificate>>,
     ) -> Result<Self, Failure> {
         let leases = Leases::new(settings, settings.address(listening)?, role).await?;
         Ok(Self {
-            peers: Peers::new(&settings.secret, leases.roster())?,
+            peers: Peers::new(&settings.secret, leases.roster(), authority)?,
             leases: leases.into(),
         })
     }

@@ -48,18 +48,31 @@ impl fmt::Debug for Secret {
 #[derive(Debug)]
 pub(crate) struct Peers {
     client: reqwest::Client,
+    scheme: &'static str,
     secret: Secret,
     roster: watch::Receiver<Arc<Roster>>,
 }
 
 impl Peers {
+    /// With an `authority`, calls use TLS.
     pub(super) fn new(
         secret: &Secret,
         roster: watch::Receiver<Arc<Roster>>,
+        authority: Option<Vec<reqwest::Certificate>>,
     ) -> reqwest::Result<Self> {
         let builder = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none());
+        let (scheme, builder) = match authority {
+            // Nodes come and go at addresses that no certificate can list. The authority vouches for them.
+            Some(authority) => (
+                "https",
+                builder
+                    .tls_certs_only(authority)
+                    .tls_danger_accept_invalid_hostnames(true),
+            ),
+            None => ("http", builder),
+        };
         let client = builder
             .connect_timeout(MAX_CONNECT_TIME)
             .timeout(MAX_CALL_TIME)
@@ -67,6 +80,7 @@ impl Peers {
             .build()?;
         Ok(Self {
             client,
+            scheme,
             secret: secret.clone(),
             roster,
         })
@@ -90,7 +104,7 @@ impl Peers {
     ) -> Result<Bytes, CallFailure> {
         let request = self
             .client
-            .post(format!("http://{}{route}", node.address))
+            .post(format!("{}://{}{route}", self.scheme, node.address))
             .bearer_auth(self.secret.token(&node.id))
             .body(body);
         let mut roster = self.roster.clone();

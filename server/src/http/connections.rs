@@ -8,8 +8,11 @@ use axum::serve::Listener;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -17,11 +20,16 @@ use tokio_util::task::TaskTracker;
 const MAX_CONNECTIONS: usize = 4096;
 /// It also limits a request's line and headers.
 const BUFFER_BYTES: usize = 64 << 10;
-/// How long a connection may be idle, or take over a request's headers.
+/// How long a connection may be idle, or take over a handshake or a request's headers.
 const MAX_HEADER_TIME: Duration = Duration::from_secs(30);
 
 /// Returns once `closing` is cancelled and the requests under way are answered.
-pub(crate) async fn serve(mut listener: TcpListener, router: Router, closing: CancellationToken) {
+pub(crate) async fn serve(
+    mut listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    closing: CancellationToken,
+) {
     let (slots, connections) = (
         Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         TaskTracker::new(),
@@ -29,7 +37,7 @@ pub(crate) async fn serve(mut listener: TcpListener, router: Router, closing: Ca
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let (socket, _) = Listener::accept(&mut listener).await;
-            let conversation = converse(socket, router.clone(), closing.clone());
+            let conversation = greet(socket, tls.clone(), router.clone(), closing.clone());
             connections.spawn(async move {
                 conversation.await;
                 drop(slot);
@@ -42,8 +50,29 @@ pub(crate) async fn serve(mut listener: TcpListener, router: Router, closing: Ca
     connections.wait().await;
 }
 
-async fn converse(socket: TcpStream, router: Router, closing: CancellationToken) {
+async fn greet(
+    socket: TcpStream,
+    tls: Option<TlsAcceptor>,
+    router: Router,
+    closing: CancellationToken,
+) {
     socket.set_nodelay(true).ok();
+    let Some(tls) = tls else {
+        return converse(socket, router, closing).await;
+    };
+    let handshake = timeout(MAX_HEADER_TIME, tls.accept(socket));
+    match Box::pin(closing.run_until_cancelled(handshake)).await {
+        Some(Ok(Ok(stream))) => Box::pin(converse(stream, router, closing)).await,
+        Some(Ok(Err(error))) => tracing::debug!(%error, "a TLS handshake failed"),
+        _ => {}
+    }
+}
+
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    router: Router,
+    closing: CancellationToken,
+) {
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())

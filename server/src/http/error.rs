@@ -2,24 +2,28 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use lance_namespace::ErrorCode;
 use memwal_decode::{Error as DecodeError, Rejection};
 use memwal_ingest::Error;
 use memwal_query::Error as QueryError;
 use memwal_table::Error as TableError;
+use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::json;
 
 pub(super) type Result<T> = std::result::Result<T, ApiError>;
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub(super) struct ApiError {
     #[serde(skip)]
-    status: StatusCode,
+    pub(super) status: StatusCode,
+    /// Its code under `/v1`, where the status does not tell.
+    #[serde(skip)]
+    pub(super) lance_code: Option<ErrorCode>,
     code: &'static str,
-    message: String,
+    pub(super) message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     row: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,6 +40,7 @@ impl ApiError {
         let code = match status.as_u16() {
             400 => "bad_request",
             401 => "unauthorized",
+            403 => "forbidden",
             404 => "not_found",
             405 => "method_not_allowed",
             408 => "timeout",
@@ -50,6 +55,7 @@ impl ApiError {
         };
         Self {
             status,
+            lance_code: None,
             code,
             message: message.to_string(),
             row: None,
@@ -67,6 +73,13 @@ impl ApiError {
     pub(super) fn about(mut self, kind: &str, name: &str) -> Self {
         self.message = format!("{kind} `{name}`: {}", self.message);
         self
+    }
+
+    pub(super) fn with_lance_code(self, code: ErrorCode) -> Self {
+        Self {
+            lance_code: Some(code),
+            ..self
+        }
     }
 
     fn with_code(self, code: &'static str) -> Self {
@@ -92,7 +105,10 @@ impl From<TableError> for ApiError {
         let with = |status| Self::new(status, &error);
         match error {
             TableError::Invalid(_) => with(StatusCode::BAD_REQUEST),
-            TableError::NotFound | TableError::NoSuchColumn(_) => with(StatusCode::NOT_FOUND),
+            TableError::NotFound => with(StatusCode::NOT_FOUND),
+            TableError::NoSuchColumn(_) => {
+                with(StatusCode::NOT_FOUND).with_lance_code(ErrorCode::TableColumnNotFound)
+            }
             TableError::Conflict(_) => with(StatusCode::CONFLICT),
             TableError::Fenced(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("moved"),
             TableError::Damaged(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("stopped"),
@@ -124,7 +140,11 @@ impl From<QueryError> for ApiError {
         let status = match error {
             QueryError::Table(error) => return error.into(),
             QueryError::InTable(name, error) => return Self::from(*error).about("table", &name),
-            QueryError::NoSuchVersion(_) => StatusCode::NOT_FOUND,
+            QueryError::NoSuchVersion(_) => {
+                return Self::new(StatusCode::NOT_FOUND, error)
+                    .with_lance_code(ErrorCode::TableVersionNotFound);
+            }
+            QueryError::Forbidden => StatusCode::FORBIDDEN,
             QueryError::Expired(_) => StatusCode::GONE,
             QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,
             QueryError::OutOfMemory => StatusCode::PAYLOAD_TOO_LARGE,
@@ -135,10 +155,26 @@ impl From<QueryError> for ApiError {
     }
 }
 
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Refusal {
+    error: ApiError,
+}
+
+impl ApiError {
+    /// The response keeps the error among its extensions, for the gate.
+    pub(super) fn respond(self, status: StatusCode, body: impl Serialize) -> Response {
+        let advice = match status {
+            StatusCode::TOO_MANY_REQUESTS => Some([(header::RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (status, advice, Extension(self), Json(body)).into_response()
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let retry =
-            (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
-        (self.status, retry, Json(json!({ "error": self }))).into_response()
+        let (status, error) = (self.status, self.clone());
+        self.respond(status, Refusal { error })
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
+use bytes::Bytes;
 use memwal_table::TableName;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -11,6 +12,8 @@ use serde::de::DeserializeOwned;
 use super::App;
 use super::body::Incoming;
 use super::error::{ApiError, Result};
+use super::gate::authenticate;
+use crate::access::Grant;
 use crate::config::with_suggestion;
 
 const MAX_DOCUMENT_BYTES: usize = 2 << 20;
@@ -106,19 +109,31 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Document<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let (parts, body) = request.into_parts();
-        let mut incoming = Incoming::new(&parts, body);
-        let bytes = incoming
-            .read(
-                MAX_DOCUMENT_BYTES.min(app.engine.options().memory_bytes / 4),
-                &app.engine,
-                None,
-            )
-            .await;
-        incoming.discard().await;
-        let parsed = serde_json::from_slice(&bytes?.0);
-        parsed.map(Self).map_err(|error| {
-            ApiError::bad_request(with_suggestion(&format!("invalid body: {error}")))
-        })
+        parse_document(&read_document(request, app).await?).map(Self)
+    }
+}
+
+pub(super) async fn read_document(request: Request, app: &App) -> Result<Bytes> {
+    let (parts, body) = request.into_parts();
+    let mut incoming = Incoming::new(&parts, body);
+    let limit_bytes = MAX_DOCUMENT_BYTES.min(app.engine.options().memory_bytes / 4);
+    let read = incoming.read(limit_bytes, &app.engine, None).await;
+    incoming.discard().await;
+    Ok(read?.0)
+}
+
+pub(super) fn parse_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| ApiError::bad_request(with_suggestion(&format!("invalid body: {error}"))))
+}
+
+/// What the request's token may do.
+pub(super) struct Caller(pub(super) Arc<Grant>);
+
+impl FromRequestParts<Arc<App>> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        authenticate(app, &parts.headers).cloned().map(Self)
     }
 }

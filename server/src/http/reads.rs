@@ -1,5 +1,7 @@
 //! The routes that read rows.
 
+use std::sync::Arc;
+
 use arrow::array::RecordBatch;
 use axum::Json;
 use axum::body::Body as ResponseBody;
@@ -13,19 +15,20 @@ use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
 use memwal_query::{At, ChangesRequest, Cost, Rows, Search};
 use memwal_table::Base;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 
 use super::error::{ApiError, Result};
-use super::extract::{Document, KeyPath, Name, parameters};
+use super::extract::{Caller, Document, KeyPath, Name, parameters};
 use super::{App, Shared};
 use crate::output::encode;
+use crate::readers::Readers;
 
-const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
+pub(super) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 
 /// When to read a table: `?version=` takes a number, and `?as_of=` a time.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct When {
     version: Option<u64>,
@@ -48,7 +51,7 @@ impl When {
 
 /// The encoding that `Accept` asks for.
 #[derive(Clone, Copy)]
-pub(super) struct Accepted(Encoding);
+pub(super) struct Accepted(pub(super) Encoding);
 
 impl<S: Send + Sync> FromRequestParts<S> for Accepted {
     type Rejection = ApiError;
@@ -77,7 +80,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Accepted {
 
 impl Accepted {
     /// A failure after the first rows aborts the response, so that it never looks complete.
-    async fn answer(
+    pub(super) async fn answer(
         self,
         app: &App,
         cost: Cost,
@@ -94,6 +97,7 @@ impl Accepted {
         let content_type = match self.0 {
             Encoding::Json => "application/json",
             Encoding::Arrow => ARROW_STREAM,
+            Encoding::ArrowFile => "application/vnd.apache.arrow.file",
             _ => "text/csv; charset=utf-8",
         };
         (
@@ -156,7 +160,7 @@ pub(super) async fn row(
     .await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Lookup {
     keys: Box<RawValue>,
@@ -226,7 +230,7 @@ pub(super) async fn search(
     .await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Sql {
     sql: String,
@@ -234,6 +238,7 @@ pub(super) struct Sql {
 
 pub(super) async fn sql(
     State(app): Shared,
+    Caller(grant): Caller,
     accepted: Accepted,
     parts: Parts,
     Document(Sql { sql }): Document<Sql>,
@@ -243,16 +248,34 @@ pub(super) async fn sql(
         .answer(
             &app,
             Cost::Scan,
-            app.runner.sql(app.readers.clone(), sql, at),
+            app.runner
+                .sql(Arc::new(Readers::new(app.engine.clone(), grant)), sql, at),
         )
         .await
 }
 
-pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Value>> {
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Versions {
+    /// Oldest first.
+    versions: Vec<Commit>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Commit {
+    version: u64,
+    timestamp: String,
+}
+
+pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Versions>> {
     name.on_table(async |table| {
         let versions = app.engine.reader(&table, None).await?.versions().await?;
-        let describe = |(version, committed)| json!({"version": version, "timestamp": humantime::format_rfc3339_nanos(committed).to_string()});
-        Ok(Json(json!({"versions": versions.into_iter().map(describe).collect::<Vec<_>>()})))
+        let describe = |(version, time)| Commit {
+            version,
+            timestamp: humantime::format_rfc3339_nanos(time).to_string(),
+        };
+        Ok(Json(Versions {
+            versions: versions.into_iter().map(describe).collect(),
+        }))
     })
     .await
 }

@@ -7,6 +7,7 @@ use axum::http::request::Parts;
 use memwal_decode::{Body, Format, OnError, ReadOptions};
 use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
 use memwal_table::{Definition, TableName};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -16,12 +17,14 @@ use super::content::Declared;
 use super::error::{ApiError, Result};
 use super::extract::{KeyPath, Name, parameters};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Parameters {
+pub(super) struct Parameters {
     op: Option<OpName>,
     on_error: Option<OnErrorName>,
+    /// Creates a missing table from the rows, with these columns, parted by commas, as its key.
     key: Option<String>,
+    /// Creates a missing table without a key.
     create: bool,
     delimiter: Option<String>,
     header_line: Option<String>,
@@ -32,7 +35,7 @@ struct Parameters {
     evidence: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum OpName {
     Upsert,
@@ -40,14 +43,14 @@ enum OpName {
     Delete,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum OnErrorName {
     Reject,
     Skip,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub(super) struct Reply {
     accepted: usize,
     stale: usize,
@@ -101,9 +104,9 @@ async fn receive(engine: &Engine, name: Name, request: Request, route_op: Op) ->
     written
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct DeleteParameters {
+pub(super) struct DeleteParameters {
     sequence: Option<String>,
 }
 

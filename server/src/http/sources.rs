@@ -6,22 +6,28 @@ use axum::http::StatusCode;
 use bytes::Bytes;
 use futures::future::join_all;
 use memwal_ingest::{CallFailure, Replayed, Reset, Source, SourceStatus};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::error::{ApiError, Result};
 use super::extract::{Document, Name};
 use super::{App, Shared};
 use crate::cluster::peers::SOURCE_ROUTE;
 
-pub(super) async fn list(State(app): Shared) -> Json<Value> {
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Sources {
+    sources: Vec<SourceStatus>,
+}
+
+pub(super) async fn list(State(app): Shared) -> Json<Sources> {
     let sources: Vec<_> = app
         .sources
         .all()
         .iter()
         .map(|source| source.status())
         .collect();
-    Json(json!({ "sources": sources }))
+    Json(Sources { sources })
 }
 
 pub(super) async fn pause(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {

@@ -7,14 +7,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use memwal_ingest::{ColumnChange, LiveTable, Node, Status};
 use memwal_table::{Definition, TableName};
+use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::error::{ApiError, Result};
-use super::extract::{ColumnPath, Document, Name};
+use super::extract::{Caller, ColumnPath, Document, Name};
 use super::{App, Shared};
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub(super) struct Description {
     name: String,
     /// Absent if the table could not be opened.
@@ -22,7 +22,7 @@ pub(super) struct Description {
     status: PlacedStatus,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct PlacedStatus {
     #[serde(flatten)]
     status: Status,
@@ -31,10 +31,25 @@ struct PlacedStatus {
 }
 
 /// In a cluster: the address of each shard's node, and of the one that maintains the table.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Placement {
     owners: Vec<Option<String>>,
     maintainer: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Listing {
+    tables: Vec<Description>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Dropped {
+    dropped: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Version {
+    version: u64,
 }
 
 type Opened = memwal_ingest::Result<Arc<LiveTable>>;
@@ -70,14 +85,15 @@ pub(super) fn status_of(table: &Opened) -> Status {
         .map_or_else(Status::unopened, |table| table.status())
 }
 
-pub(super) async fn list(State(app): Shared) -> Result<Json<Value>> {
+pub(super) async fn list(State(app): Shared, Caller(grant): Caller) -> Result<Json<Listing>> {
     app.engine.recover().await?;
     let tables = app.engine.tables();
     let tables: Vec<_> = tables
         .iter()
+        .filter(|(name, _)| grant.covers(name.as_str()))
         .map(|(name, table)| Description::new(&app, name, table))
         .collect();
-    Ok(Json(json!({ "tables": tables })))
+    Ok(Json(Listing { tables }))
 }
 
 pub(super) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
@@ -108,16 +124,25 @@ pub(super) async fn define(
     .await
 }
 
-pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Value>> {
+pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Dropped>> {
     name.on_table(async |name| {
-        if let Some(source) = app.sources.feeding(&name) {
-            let message = format!("source `{source}` feeds it; pause the source first");
-            return Err(ApiError::new(StatusCode::CONFLICT, message));
-        }
+        check_unfed(&app, &name)?;
         app.engine.drop_table(&name).await?;
-        Ok(Json(json!({ "dropped": name.as_str() })))
+        Ok(Json(Dropped {
+            dropped: name.to_string(),
+        }))
     })
     .await
+}
+
+/// A source would create a dropped table again.
+pub(super) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
+    app.sources.feeding(name).map_or(Ok(()), |source| {
+        Err(ApiError::new(
+            StatusCode::CONFLICT,
+            format!("source `{source}` feeds it; pause the source first"),
+        ))
+    })
 }
 
 pub(super) async fn change_column(
@@ -149,12 +174,12 @@ pub(super) async fn drop_column(
     .await
 }
 
-pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Value>> {
+pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.sync(&name).await?)))
         .await
 }
 
-pub(super) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Value>> {
+pub(super) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.optimize(&name).await?)))
         .await
 }
@@ -170,6 +195,6 @@ pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<Descri
     .await
 }
 
-fn version(version: u64) -> Json<Value> {
-    Json(json!({ "version": version }))
+fn version(version: u64) -> Json<Version> {
+    Json(Version { version })
 }

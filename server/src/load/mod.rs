@@ -13,8 +13,8 @@ use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined, parse_type};
 use memwal_table::{ColumnDefinition, Definition};
 
-use crate::Failure;
 use crate::cli::LoadFlags;
+use crate::{Failure, exit};
 use input::{Input, read_ahead};
 use progress::Progress;
 use sender::Sender;
@@ -104,12 +104,11 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
         }
     }
     progress.summarise(&flags.table)?;
-    sent.map_err(|failure| {
-        format!(
-            "{failure}; to go on without writing a row twice, repeat the command with --id {}",
-            sender.id()
-        )
-    })?;
+    let advice = format!(
+        "to go on without writing a row twice, repeat the command with --id {}",
+        sender.id()
+    );
+    sent.map_err(|failure| exit::with_advice(&failure, &advice))?;
     progress.verdict()
 }
 

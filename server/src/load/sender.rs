@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::progress::Progress;
-use crate::Failure;
 use crate::cli::LoadFlags;
 use crate::terminal::printable;
+use crate::{Failure, exit};
 
 const FIRST_RETRY_WAIT: Duration = Duration::from_millis(100);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(3);
@@ -47,13 +47,18 @@ pub(super) struct Refusal {
 }
 
 /// The status is `None` if no answer came.
-type Answer<T> = Result<T, (Option<StatusCode>, Box<Refusal>)>;
+type Unmet = (Option<StatusCode>, Box<Refusal>);
+type Answer<T> = Result<T, Unmet>;
+
+fn failure((status, refusal): Unmet) -> Failure {
+    exit::answered(status, refusal.message)
+}
 
 impl<'a> Sender<'a> {
     pub(super) fn new(flags: &'a LoadFlags) -> Result<Self, Failure> {
         Ok(Self {
             flags,
-            client: Client::builder().timeout(REQUEST_TIME).build()?,
+            client: flags.server.client()?.timeout(REQUEST_TIME).build()?,
             id: flags
                 .id
                 .clone()
@@ -80,7 +85,7 @@ impl<'a> Sender<'a> {
                 _ => Ok(Some(definition)),
             },
             Err((Some(StatusCode::NOT_FOUND), _)) if self.flags.op != "delete" => Ok(None),
-            Err((_, refusal)) => Err(refusal.message.into()),
+            Err(refused) => Err(failure(refused)),
         }
     }
 
@@ -95,7 +100,7 @@ impl<'a> Sender<'a> {
         let reply = self
             .repeat::<Reply>(|| self.client.post(url.clone()).body(body.clone()), None)
             .await;
-        if let Some(created) = reply.map_err(|(_, refusal)| refusal.message)?.created {
+        if let Some(created) = reply.map_err(failure)?.created {
             self.announce("created", &created);
         }
         Ok(())
@@ -120,8 +125,12 @@ impl<'a> Sender<'a> {
                     None,
                 )
                 .await;
-            added.map_err(|(_, refusal)| refusal.message)?;
-            self.announce("added to", &additions);
+            match added {
+                Ok(_) => self.announce("added to", &additions),
+                // Without the right to define the table, its first rows add the columns.
+                Err((Some(StatusCode::FORBIDDEN), _)) => {}
+                Err(refused) => return Err(failure(refused)),
+            }
         }
         Ok(())
     }
@@ -159,7 +168,7 @@ impl<'a> Sender<'a> {
                         Some(Ok(pieces)) if pieces.len() > 1 => {
                             waiting.extend(pieces.into_iter().rev())
                         }
-                        _ => return Err(progress.locate(&refusal, &part).into()),
+                        _ => return Err(exit::answered(status, progress.locate(&refusal, &part))),
                     }
                 }
             }
@@ -210,7 +219,7 @@ impl<'a> Sender<'a> {
                 }),
             )
         };
-        let silence = |_| failed(None, self.flags.server.silence());
+        let silence = |error| failed(None, self.flags.server.silence(&error));
         let response = request.send().await.map_err(silence)?;
         let (status, body) = (response.status(), response.bytes().await.map_err(silence)?);
         let foreign = |_| {

@@ -1,10 +1,8 @@
 //! Reading a generation, ours or one that Lance's writer flushed.
 
 use arrow::array::AsArray;
-
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
-
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::DataFile;
 use memwal_memtable::Keys;

@@ -3,8 +3,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::compute::{cast, concat, sort_to_indices, take};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{cast, concat, max, min, sort_to_indices, take};
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use lance::dataset::mem_wal::util::pk_index_path;
@@ -19,6 +19,7 @@ use object_store::path::Path;
 use crate::{Base, Error, Result};
 
 const PAGE_ROWS: u64 = 8192;
+const LOT_ROWS: usize = 256;
 const FALSE_POSITIVE_RATE: f64 = 0.01;
 
 pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> Result<()> {
@@ -64,11 +65,29 @@ fn sorted_keys(columns: &[ArrayRef]) -> Result<RecordBatch> {
         [single] => single.clone(),
         composite => cast(&Keys::tuples(composite)?, &DataType::Binary)?,
     };
-    let order = sort_to_indices(&keys, None, None)?;
+    let order =
+        order_of_near_integers(&keys).map_or_else(|| sort_to_indices(&keys, None, None), Ok)?;
     Ok(RecordBatch::try_from_iter([
         ("value", take(&keys, &order, None)?),
         (lance_core::ROW_ADDR, cast(&order, &DataType::UInt64)?),
     ])?)
+}
+
+/// Where the keys span less than 32 bits, a key and its row fit one word, which sorts much faster.
+fn order_of_near_integers(keys: &ArrayRef) -> Option<UInt32Array> {
+    let keys = keys.as_primitive_opt::<Int64Type>()?;
+    let lowest = min(keys)?;
+    u32::try_from(max(keys)?.checked_sub(lowest)?).ok()?;
+    let mut words: Vec<_> = keys
+        .values()
+        .iter()
+        .zip(0..)
+        .map(|(key, row)| key.abs_diff(lowest) << 32 | row)
+        .collect();
+    words.sort_unstable();
+    Some(UInt32Array::from_iter_values(
+        words.into_iter().map(|word| word as u32),
+    ))
 }
 
 /// The specification names no hash. This is the one that Lance's writer uses, in which key
@@ -77,25 +96,54 @@ fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
     let rows = columns.first().map_or(0, |column| column.len());
     let mut filter = Sbbf::with_ndv_fpp(rows.max(1) as u64, FALSE_POSITIVE_RATE)
         .map_err(|error| Error::Invalid(error.to_string()))?;
-    for row in 0..rows {
-        let mut hasher = DefaultHasher::new();
+    // Hashing a lot before inserting it lets the cache misses of the inserts overlap.
+    for first in (0..rows).step_by(LOT_ROWS) {
+        let mut hashers = vec![DefaultHasher::new(); LOT_ROWS.min(rows - first)];
         for column in columns {
-            false.hash(&mut hasher);
-            match column.data_type() {
-                DataType::Int32 => column
-                    .as_primitive::<Int32Type>()
-                    .value(row)
-                    .hash(&mut hasher),
-                DataType::Int64 => column
-                    .as_primitive::<Int64Type>()
-                    .value(row)
-                    .hash(&mut hasher),
-                DataType::Utf8 => column.as_string::<i32>().value(row).hash(&mut hasher),
-                DataType::Binary => column.as_binary::<i32>().value(row).hash(&mut hasher),
-                _ => {}
+            let lot = column.slice(first, hashers.len());
+            match lot.data_type() {
+                DataType::Int32 => feed(
+                    &mut hashers,
+                    lot.as_primitive::<Int32Type>().values().iter(),
+                ),
+                DataType::Int64 => feed(
+                    &mut hashers,
+                    lot.as_primitive::<Int64Type>().values().iter(),
+                ),
+                DataType::Utf8 => feed(&mut hashers, lot.as_string::<i32>().iter().flatten()),
+                DataType::Binary => feed(&mut hashers, lot.as_binary::<i32>().iter().flatten()),
+                _ => feed(&mut hashers, std::iter::repeat(())),
             }
         }
-        filter.insert_hash(hasher.finish());
+        let hashes: Vec<_> = hashers.iter().map(Hasher::finish).collect();
+        hashes.into_iter().for_each(|hash| filter.insert_hash(hash));
     }
     Ok(filter.to_bytes())
+}
+
+fn feed(hashers: &mut [DefaultHasher], values: impl Iterator<Item = impl Hash>) {
+    hashers
+        .iter_mut()
+        .zip(values)
+        .for_each(|(hasher, value)| (false, value).hash(hasher));
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn near_integers_are_ordered_and_far_ones_are_left_to_arrow() {
+        let order = |keys: &[i64]| {
+            order_of_near_integers(&(Arc::new(Int64Array::from(keys.to_vec())) as _))
+        };
+        assert_eq!(
+            order(&[5, -7, (1 << 32) - 8, 5]),
+            Some(vec![1, 0, 3, 2].into())
+        );
+        assert_eq!(order(&[-7, (1 << 32) - 7]), None);
+        assert_eq!(order(&[i64::MIN, i64::MAX]), None);
+    }
 }

@@ -22,10 +22,10 @@ impl Table {
         shard: &Shard,
         listed: &GenerationRef,
     ) -> Result<Option<String>> {
-        let problem = self.problem_in(&shard.generation_dir(listed)).await?;
-        // Another process may have merged and deleted it.
+        let outcome = self.problem_in(&shard.generation_dir(listed)).await;
+        // Another process may have merged and deleted it, before we read it or while we did.
         let is_listed = shard.peek_manifest().await?.oldest_generation() <= listed.number;
-        Ok(problem.filter(|_| is_listed))
+        if is_listed { outcome } else { Ok(None) }
     }
 
     async fn problem_in(&self, dir: &Path) -> Result<Option<String>> {

@@ -96,15 +96,16 @@ fn for_encoder(schema: &LanceSchema, batches: &[RecordBatch]) -> LanceSchema {
     const UNCOMPRESSED_FROM_BYTES: usize = 16 << 20;
     let mut schema = schema.clone();
     if batches.iter().map(batch_bytes).sum::<usize>() >= UNCOMPRESSED_FROM_BYTES {
-        for field in schema
-            .fields
-            .iter_mut()
-            .filter(|field| field.data_type() == DataType::Utf8)
-        {
+        for field in &mut schema.fields {
+            let (setting, value) = match field.data_type() {
+                DataType::Utf8 => ("compression", "none"),
+                // Without a threshold, Lance encodes every column's runs just to learn their size.
+                _ => ("rle-threshold", "0.1"),
+            };
             field
                 .metadata
-                .entry("lance-encoding:compression".into())
-                .or_insert_with(|| "none".into());
+                .entry(format!("lance-encoding:{setting}"))
+                .or_insert_with(|| value.into());
         }
     }
     schema

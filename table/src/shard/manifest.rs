@@ -9,7 +9,6 @@ use std::sync::Arc;
 use lance_table::format::pb;
 use lance_table::system_index::mem_wal::{self as spec, ShardStatus};
 use memwal_wal::{Epoch, Position, name_number, numbered_name};
-
 use object_store::path::Path;
 use prost::Message;
 
@@ -198,7 +197,7 @@ impl Shard {
         is_whole.then_some(ShardManifest(manifest))
     }
 
-    pub(super) fn manifest_dir(&self) -> Path {
+    fn manifest_dir(&self) -> Path {
         self.dir.clone().join("manifest")
     }
 

@@ -7,7 +7,6 @@
 use std::collections::BTreeMap;
 
 use memwal_wal::Position;
-
 use object_store::path::Path;
 use uuid::Uuid;
 

@@ -1,4 +1,4 @@
-//! What a local disk needs beyond an object store's calls.
+//! What a local disk needs beyond a store's calls.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};

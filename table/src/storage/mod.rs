@@ -3,6 +3,8 @@
 mod bucket;
 mod damage;
 mod disk;
+mod disk_store;
+mod large;
 
 pub(crate) use damage::COPY;
 
@@ -95,7 +97,7 @@ impl Storage {
         let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let inner = Inner::new(disk.clone(), root, cache_bytes);
+        let inner = Inner::new(Arc::new(disk_store::Disk(disk.clone())), root, cache_bytes);
         Ok(Self(Arc::new(Inner {
             disk: Some(disk),
             ..inner

@@ -1,6 +1,10 @@
 {{- $name := include "memwal.name" . }}
 {{- $data := required "set data to s3://bucket/prefix" .Values.data }}
 {{- $s3 := .Values.s3 }}
+{{- /* With --reuse-values, a release that has neither of these gets no defaults for them. */}}
+{{- $auth := .Values.auth | default dict }}
+{{- $tls := (.Values.tls).existingSecret }}
+{{- $scheme := empty $tls | ternary "HTTP" "HTTPS" }}
 {{- $ipv6 := eq .Values.ipFamily "IPv6" }}
 {{- $components := dict "writer" .Values.writers }}
 {{- $hasMergers := gt (int .Values.mergers.replicas) 0 }}
@@ -31,7 +35,7 @@ spec:
       annotations:
         # A node reads these only at its start, so a change must replace the pods.
         checksum/config: {{ $.Values.config | sha256sum | quote }}
-        checksum/secret: {{ list $.Values.clusterSecret $s3 | toJson | sha256sum | quote }}
+        checksum/secret: {{ list $.Values.clusterSecret $auth $s3 | toJson | sha256sum | quote }}
         {{- with $.Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -60,6 +64,14 @@ spec:
             - {{ print "--cluster=" $name | quote }}
             - --listen={{ ternary "[::]" "0.0.0.0" $ipv6 }}:8470
             - --advertise={{ ternary "[$(POD_IP)]" "$(POD_IP)" $ipv6 }}:8470
+            {{- if $auth.disabled }}
+            - --no-auth
+            {{- end }}
+            {{- if $tls }}
+            - --tls-cert=/etc/memwal-tls/tls.crt
+            - --tls-key=/etc/memwal-tls/tls.key
+            - --tls-ca=/etc/memwal-tls/ca.crt
+            {{- end }}
           env:
             - name: POD_IP
               valueFrom:
@@ -69,6 +81,13 @@ spec:
                 secretKeyRef:
                   name: {{ $.Values.clusterSecret.existingSecret | default $name | quote }}
                   key: MEMWAL_CLUSTER_SECRET
+            {{- if not $auth.disabled }}
+            - name: MEMWAL_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $auth.existingSecret | default $name | quote }}
+                  key: MEMWAL_TOKEN
+            {{- end }}
             {{- if or $s3.accessKeyId $s3.existingSecret }}
             {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
             - name: {{ . }}
@@ -95,15 +114,15 @@ spec:
             - {name: http, containerPort: 8470}
           # Only readiness waits for recovery, so that a long one is not cut short by a restart.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
@@ -116,12 +135,20 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/memwal, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if $tls }}
+            - {name: tls, mountPath: /etc/memwal-tls, readOnly: true}
+            {{- end }}
       volumes:
         - name: config
           configMap:
             name: {{ $name | quote }}
         - name: tmp
           emptyDir: {}
+        {{- with $tls }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
       {{- with $.Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}

@@ -8,4 +8,4 @@ spec:
     {{- include "memwal.selector" . | nindent 4 }}
     app.kubernetes.io/component: writer
   ports:
-    - {name: http, port: 8470, targetPort: http}
+    - {name: {{ if (.Values.tls).existingSecret }}https{{ else }}http{{ end }}, port: 8470, targetPort: http}

@@ -1,0 +1,89 @@
+//! Creating a table that has exactly the Arrow columns of its first rows.
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, FieldRef, Schema};
+use memwal_decode::UnknownFields;
+use memwal_table::{Definition, Error as TableError, TableName};
+
+use crate::condition::refuse_repeats;
+use crate::fit::target;
+use crate::resolve::keys_of;
+use crate::router::Part;
+use crate::{Engine, Error, Result, WriteRequest};
+
+impl Engine {
+    /// Creates the table from an Arrow body, and writes the rows. False if it exists and stays as it is.
+    /// With `replace`, one that exists is dropped, once only storage can keep the new one from being made.
+    pub async fn create_exact(
+        &self,
+        name: &TableName,
+        mut request: WriteRequest,
+        replace: bool,
+    ) -> Result<bool> {
+        if !replace && self.existing(name).await?.is_some() {
+            return Ok(false);
+        }
+        self.unpack(&mut request).await?;
+        let columns = request.body.arrow_schema(&self.options().limits)?;
+        let definition = match self.options().tables.get(name) {
+            Some(declared) => declared.clone().with_arrow_schema(&columns)?,
+            None => {
+                let mut definition = Definition::default().with_arrow_schema(&columns)?;
+                definition.evolve = Some(false);
+                definition.awaiting_key()
+            }
+        };
+        let key = definition.key.as_deref().unwrap_or_default();
+        let batches = self
+            .try_rows(
+                &request,
+                &definition.whole_schema()?,
+                key,
+                definition.sequence.as_ref(),
+            )
+            .await?;
+        let bytes = Part { shard: 0, batches }
+            .memory_bytes()
+            .max(request.memory.bytes());
+        self.reserve_rows(name, &mut request.memory, bytes).await?;
+        if replace {
+            match self.drop_table(name).await {
+                Ok(()) | Err(Error::Table(TableError::NotFound)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if !self.create_from_rows(name, &definition).await?.1 {
+            return Ok(false);
+        }
+        self.write(name, request).await.map(|_| true)
+    }
+
+    /// Decodes the rows for a table that is not so yet. Fails unless they fit, and no key comes twice.
+    pub(crate) async fn try_rows(
+        &self,
+        request: &WriteRequest,
+        columns: &Schema,
+        key: &[String],
+        sequence: Option<&String>,
+    ) -> Result<Vec<RecordBatch>> {
+        let with_key = |field: &FieldRef| {
+            Field::clone(field).with_nullable(field.is_nullable() && !key.contains(field.name()))
+        };
+        let columns = Schema::new(columns.fields().iter().map(with_key).collect::<Vec<_>>());
+        let mut key_columns = columns.fields().to_vec();
+        key_columns.retain(|field| key.contains(field.name()));
+        let trial = target(
+            request.op,
+            &columns.into(),
+            key,
+            sequence,
+            UnknownFields::Reject,
+            self.options().limits,
+        );
+        let batches = self.decode(request, trial).await?.batches;
+        if !key.is_empty() {
+            refuse_repeats(&keys_of(&Schema::new(key_columns).into(), &batches)?)?;
+        }
+        Ok(batches)
+    }
+}

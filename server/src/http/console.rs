@@ -1,0 +1,45 @@
+//! The console's files, which are part of the binary.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+
+use super::error::{ApiError, Result};
+use super::extract::Name;
+
+/// Should markup ever get into the page, it can run nothing and reach nobody.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+pub(super) async fn page() -> Response {
+    respond(
+        "text/html; charset=utf-8",
+        include_str!("../../console/index.html"),
+    )
+}
+
+pub(super) async fn file(Name(name): Name) -> Result<Response> {
+    let (content_type, text) = match name.as_str() {
+        "api.js" => (SCRIPT, include_str!("../../console/api.js")),
+        "charts.js" => (SCRIPT, include_str!("../../console/charts.js")),
+        "console.js" => (SCRIPT, include_str!("../../console/console.js")),
+        "metrics.js" => (SCRIPT, include_str!("../../console/metrics.js")),
+        "sql.js" => (SCRIPT, include_str!("../../console/sql.js")),
+        "tables.js" => (SCRIPT, include_str!("../../console/tables.js")),
+        "console.css" => ("text/css", include_str!("../../console/console.css")),
+        "icon.svg" => ("image/svg+xml", include_str!("../../console/icon.svg")),
+        _ => return Err(ApiError::new(StatusCode::NOT_FOUND, "no such file")),
+    };
+    Ok(respond(content_type, text))
+}
+
+fn respond(content_type: &'static str, text: &'static str) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-cache"),
+    ];
+    (headers, text).into_response()
+}

@@ -1,0 +1,237 @@
+//! What every request goes through: it is admitted, run, measured, and remembered if it fails.
+//!
+//! This is one function rather than a stack of middleware, whose boxes and clones would cost as much
+//! as a small write.
+
+use std::borrow::Cow;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use memwal_table::TableName;
+use percent_encoding::percent_decode_str;
+use tokio::runtime::Handle;
+use tokio_util::task::TaskTracker;
+
+use super::body::Incoming;
+use super::error::{ApiError, Result};
+use super::metrics::RouteMetrics;
+use super::route::{Need, Route};
+use super::{App, Shared, lance};
+use crate::access::{Grant, Right};
+
+struct Gate {
+    route: Route,
+    /// Which segment of the path names the table.
+    table_segment: Option<usize>,
+    metrics: RouteMetrics,
+}
+
+pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
+    let handler = |route: Route| {
+        let gate = Arc::new(Gate {
+            table_segment: route
+                .path
+                .split('/')
+                .position(|segment| segment == "{table}"),
+            metrics: RouteMetrics::new(&route.path),
+            route,
+        });
+        move |State(app): Shared, request: Request| gate.clone().pass(app, request)
+    };
+    let mut router = Router::new();
+    for route in routes {
+        if let Ok(method) = MethodFilter::try_from(route.method.clone()) {
+            router = router.route(&route.path.clone(), on(method, handler(route)));
+        }
+    }
+    let missing = |status, message: &'static str| {
+        let refuse = move |request: Request| async move {
+            let error = match lance::is_its_path(request.uri()) {
+                true => {
+                    lance::unsupported(format!("{} {}", request.method(), request.uri().path()))
+                }
+                false => ApiError::new(status, message),
+            };
+            refuse(request, error).await
+        };
+        handler(
+            Route::new(
+                Method::GET,
+                "unknown",
+                Need::OnSomeTable(&[]),
+                refuse,
+                message,
+            )
+            .for_mergers(),
+        )
+    };
+    router
+        .fallback(missing(StatusCode::NOT_FOUND, "no such route"))
+        .method_not_allowed_fallback(missing(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "this route takes another method",
+        ))
+}
+
+impl Gate {
+    async fn pass(self: Arc<Self>, app: Arc<App>, request: Request) -> Response {
+        let (started, uri) = (Instant::now(), request.uri().clone());
+        let mut response = match self.admit(&app, &uri, request.headers()) {
+            Ok(()) => {
+                let orphanage = (!self.route.is_read).then_some(&app.orphans);
+                Running {
+                    work: Some((self.route.handle)(request, app.clone())),
+                    orphanage,
+                }
+                .finish()
+                .await
+            }
+            Err(error) => Box::pin(refuse(request, error)).await.into_response(),
+        };
+        let error = response.extensions_mut().remove::<ApiError>();
+        if let Some(error) = error.as_ref().filter(|error| self.is_worth_keeping(error)) {
+            let table = self
+                .table_in(&uri)
+                .filter(|name| name.parse::<TableName>().is_ok());
+            app.recent.record(table.map(String::from), &error.message);
+        }
+        if lance::is_its_path(&uri) {
+            response = lance::translate(response, error);
+        }
+        self.metrics.count(response.status(), started.elapsed());
+        response
+    }
+
+    fn admit(&self, app: &App, uri: &Uri, headers: &HeaderMap) -> Result<()> {
+        let need = self.route.need;
+        if need == Need::Node {
+            let is_node = app
+                .member
+                .as_ref()
+                .is_some_and(|member| member.peers.is_from_a_node(headers));
+            let message = "only nodes of this cluster may call this; they need the same MEMWAL_CLUSTER_SECRET";
+            return is_node
+                .then_some(())
+                .ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message));
+        }
+        let from_own_page = app.access.browsers.check(headers, need == Need::Nothing);
+        from_own_page.map_err(|reason| ApiError::new(StatusCode::FORBIDDEN, reason))?;
+        match need {
+            Need::Nothing | Need::Node => {}
+            Need::OnSomeTable(rights) => {
+                require(authenticate(app, headers)?, rights, true, || {
+                    "any table".into()
+                })?
+            }
+            Need::OnTheTable(rights) => require_on(
+                authenticate(app, headers)?,
+                rights,
+                &self.table_in(uri).unwrap_or_default(),
+            )?,
+            Need::OnAllTables(rights) => {
+                let grant = authenticate(app, headers)?;
+                require(grant, rights, grant.covers_all(), || "all tables".into())?;
+            }
+        }
+        if !self.route.is_for_mergers && !app.engine.options().role.writes() {
+            return Err(ApiError::new(
+                StatusCode::CONFLICT,
+                "this server is a merger; send the request to a writer",
+            ));
+        }
+        Ok(())
+    }
+
+    fn table_in<'a>(&self, uri: &'a Uri) -> Option<Cow<'a, str>> {
+        let segment = uri.path().split('/').nth(self.table_segment?)?;
+        Some(percent_decode_str(segment).decode_utf8_lossy())
+    }
+
+    /// Strangers, probes and lookups of what is not there must not push out the errors that matter.
+    fn is_worth_keeping(&self, error: &ApiError) -> bool {
+        let is_telling = matches!(
+            error.status.as_u16(),
+            400 | 409 | 413 | 415 | 422 | 429 | 500..
+        );
+        is_telling && self.route.need != Need::Nothing
+    }
+}
+
+pub(super) fn authenticate<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a Arc<Grant>> {
+    let message =
+        "the token is missing or unknown; send one as `Authorization: Bearer` or `x-api-key`";
+    app.access
+        .grant(headers)
+        .ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message))
+}
+
+pub(super) fn require_on(grant: &Grant, rights: &[Right], table: &str) -> Result<()> {
+    require(grant, rights, grant.covers(table), || {
+        format!("table `{table}`")
+    })
+}
+
+fn require(
+    grant: &Grant,
+    rights: &[Right],
+    is_covered: bool,
+    scope: impl Fn() -> String,
+) -> Result<()> {
+    let lacking = match rights
+        .iter()
+        .find(|right| !is_covered || !grant.has(**right))
+    {
+        Some(right) => format!("lacks the right `{}`", right.name()),
+        None if is_covered => return Ok(()),
+        None => "has no right".into(),
+    };
+    Err(ApiError::new(
+        StatusCode::FORBIDDEN,
+        format!("this token {lacking} on {}", scope()),
+    ))
+}
+
+pub(super) async fn refuse(request: Request, error: ApiError) -> ApiError {
+    let (parts, body) = request.into_parts();
+    Incoming::new(&parts, body).discard().await;
+    error
+}
+
+/// A handler's work, which is dropped when its client leaves. With an `orphanage` it then goes on
+/// there, so that it never stops half-way through creating a table or handing rows to the shards.
+struct Running<'a> {
+    work: Option<BoxFuture<'static, Response>>,
+    orphanage: Option<&'a TaskTracker>,
+}
+
+impl Running<'_> {
+    async fn finish(mut self) -> Response {
+        let outcome = match &mut self.work {
+            Some(work) => AssertUnwindSafe(work).catch_unwind().await.ok(),
+            None => None,
+        };
+        self.work = None;
+        let message = "the request crashed; see the server's log";
+        outcome.unwrap_or_else(|| {
+            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, message).into_response()
+        })
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        if let Some((work, orphanage)) = self.work.take().zip(self.orphanage)
+            && let Ok(runtime) = Handle::try_current()
+        {
+            orphanage.spawn_on(work, &runtime);
+        }
+    }
+}

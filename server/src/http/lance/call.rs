@@ -1,0 +1,167 @@
+//! What a request names, and its options, wherever it has put them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::request::Parts;
+use memwal_query::At;
+use memwal_table::TableName;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::unsupported;
+use crate::access::Grant;
+use crate::http::App;
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::{parameters, parse_document, read_document};
+use crate::http::gate::authenticate;
+
+/// As an extractor, it takes a JSON body's members for options too.
+pub(super) struct Call {
+    pub(super) app: Arc<App>,
+    pub(super) grant: Arc<Grant>,
+    pub(super) is_lancedb: bool,
+    pub(super) options: Options,
+    path: HashMap<String, String>,
+    /// What parts a namespace from a name in it.
+    delimiter: String,
+}
+
+impl Call {
+    pub(super) async fn without_body(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let mut options = Options::of_query(parameters(parts)?);
+        let Path(path) = Path::from_request_parts(parts, app)
+            .await
+            .map_err(ApiError::bad_request)?;
+        Ok(Self {
+            app: app.clone(),
+            grant: authenticate(app, &parts.headers)?.clone(),
+            is_lancedb: parts.uri.path().ends_with('/'),
+            delimiter: options.take("delimiter")?.unwrap_or("$".into()),
+            options,
+            path,
+        })
+    }
+
+    pub(super) fn segment(&self, name: &str) -> &str {
+        self.path.get(name).map_or("", String::as_str)
+    }
+
+    pub(super) fn check_root(&self) -> Result<()> {
+        let namespace = self.segment("namespace");
+        (namespace.is_empty() || namespace == self.delimiter)
+            .then_some(())
+            .ok_or_else(other_namespace)
+    }
+
+    /// Runs `work` on the table that the path names, and names the table in any error.
+    pub(super) async fn on_table<T>(
+        self,
+        work: impl AsyncFnOnce(Arc<App>, TableName, Self) -> Result<T>,
+    ) -> Result<T> {
+        if self.segment("table").contains(&self.delimiter) {
+            return Err(other_namespace());
+        }
+        let name: TableName = self.segment("table").parse()?;
+        let outcome = work(self.app.clone(), name.clone(), self).await;
+        outcome.map_err(|error| error.about("table", name.as_str()))
+    }
+}
+
+fn other_namespace() -> ApiError {
+    unsupported("a namespace other than the root")
+}
+
+impl FromRequest<Arc<App>> for Call {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let call = Self::without_body(&mut parts, app).await;
+        let (body, mut call) = (
+            read_document(Request::from_parts(parts, body), app).await?,
+            call?,
+        );
+        if !body.is_empty() {
+            call.options.0.extend(parse_document::<Map<_, _>>(&body)?);
+        }
+        // The first two repeat the path, and the token is in a header.
+        call.options
+            .ignore(&["id", "index_name", "identity", "context"]);
+        Ok(call)
+    }
+}
+
+/// A handler takes out those that it honours, and then [finishes](Self::finish).
+#[derive(Default, serde::Deserialize)]
+pub(super) struct Options(Map<String, Value>);
+
+impl Options {
+    fn of_query(pairs: Vec<(String, String)>) -> Self {
+        let mut options = Map::new();
+        for (name, value) in pairs {
+            match options.get_mut(&name) {
+                Some(Value::Array(values)) => values.push(value.into()),
+                _ if name == "on" => drop(options.insert(name, vec![value].into())),
+                _ => drop(options.insert(name, value.into())),
+            }
+        }
+        Self(options)
+    }
+
+    /// In a query, a number or a flag is a text.
+    pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let value = self.0.remove(name).unwrap_or_default();
+        let parsed = serde::Deserialize::deserialize(&value).or_else(|error| match &value {
+            Value::String(text) => serde_json::from_str(text).map_err(|_| error),
+            _ => Err(error),
+        });
+        parsed.map_err(|error| ApiError::bad_request(format!("`{name}`: {error}")))
+    }
+
+    pub(super) fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        self.take(name)?
+            .ok_or_else(|| ApiError::bad_request(format!("`{name}` is missing")))
+    }
+
+    /// One of some words, which the two dialects spell in different cases: `exist_ok`, `ExistOk`.
+    pub(super) fn word(&mut self, name: &str) -> Result<Option<String>> {
+        Ok(self
+            .take::<String>(name)?
+            .map(|word| word.to_lowercase().replace('_', "")))
+    }
+
+    pub(super) fn at(&mut self) -> Result<At> {
+        Ok(self.take("version")?.map_or(At::Now, At::Version))
+    }
+
+    /// For options that make no difference to the outcome.
+    pub(super) fn ignore(&mut self, names: &[&str]) {
+        self.0.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    /// Takes out the options that ask for what memwal does anyway, which `usual` lists as an object.
+    pub(super) fn allow(&mut self, usual: &Value) {
+        let spelled = |value: &Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), String::from)
+        };
+        self.0.retain(|name, value| {
+            usual
+                .get(name)
+                .is_none_or(|usual| spelled(usual) != spelled(value))
+        });
+    }
+
+    pub(super) fn finish(&self) -> Result<()> {
+        match self.0.iter().find(|(_, value)| !value.is_null()) {
+            Some((name, value @ (Value::Bool(_) | Value::Number(_)))) => {
+                Err(unsupported(format!("`{name}` = {value}")))
+            }
+            Some((name, _)) => Err(unsupported(format!("the option `{name}`, as it is given,"))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! A table's indexes, under the names that LanceDB would give them.
+
+use axum::Json;
+use axum::http::StatusCode;
+use lance_namespace::ErrorCode;
+use memwal_table::{Base, Definition, IndexDefinition, IndexKind, IndexStatus, TableName};
+use serde_json::{Value, json};
+
+use super::call::{Call, Options};
+use super::query::metric;
+use super::unsupported;
+use crate::http::App;
+use crate::http::error::{ApiError, Result};
+
+struct Index {
+    name: String,
+    status: IndexStatus,
+    /// `None` for another program's.
+    declared: Option<IndexDefinition>,
+}
+
+impl Index {
+    /// The first index that the definition has on a column takes the column's name.
+    fn all(base: &Base) -> Vec<Self> {
+        let definitions = &base.settings().indexes;
+        let index = |status: IndexStatus| {
+            let declared = definitions
+                .iter()
+                .find(|declared| declared.name() == status.name);
+            let first = definitions
+                .iter()
+                .find(|declared| declared.column == status.column);
+            let name = match declared {
+                Some(_) if declared == first => name_for(&status.column),
+                _ => status.name.clone(),
+            };
+            Self {
+                name,
+                declared: declared.cloned(),
+                status,
+            }
+        };
+        base.index_status().into_iter().map(index).collect()
+    }
+
+    fn named(base: &Base, name: &str) -> Result<Self> {
+        Self::all(base)
+            .into_iter()
+            .find(|index| index.name == name)
+            .ok_or_else(|| {
+                ApiError::new(StatusCode::NOT_FOUND, format!("there is no index `{name}`"))
+                    .with_lance_code(ErrorCode::TableIndexNotFound)
+            })
+    }
+
+    fn describe(&self) -> Value {
+        let status = &self.status;
+        let index_type = match status.kind {
+            Some(IndexKind::Btree) => "BTREE",
+            Some(IndexKind::Bitmap) => "BITMAP",
+            Some(IndexKind::Fts) => "FTS",
+            Some(IndexKind::Vector) if self.declared.is_some() => "IVF_SQ",
+            _ => "UNKNOWN",
+        };
+        let vector = self
+            .declared
+            .as_ref()
+            .filter(|declared| declared.kind == IndexKind::Vector);
+        json!({
+            "index_name": self.name,
+            "index_uuid": status.name,
+            "columns": [lance::datatypes::format_field_path(&[&status.column])],
+            "status": if status.unindexed_rows == 0 { "done" } else { "pending" },
+            "index_type": index_type,
+            "distance_type": vector.map(|declared| declared.metric.unwrap_or_default()),
+            "num_indexed_rows": status.indexed_rows,
+            "num_unindexed_rows": status.unindexed_rows,
+            "num_indices": status.segments,
+        })
+    }
+}
+
+fn name_for(column: &str) -> String {
+    format!("{column}_idx")
+}
+
+pub(super) async fn list(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let at = options.at()?;
+        options.finish()?;
+        let base = app
+            .engine
+            .latest_table(&name)
+            .await?
+            .reader()
+            .base(at)
+            .await?;
+        Ok(Json(
+            json!({ "indexes": Index::all(&base).iter().map(Index::describe).collect::<Vec<_>>() }),
+        ))
+    })
+    .await
+}
+
+pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        let at = call.options.at()?;
+        call.options.finish()?;
+        let base = app
+            .engine
+            .latest_table(&name)
+            .await?
+            .reader()
+            .base(at)
+            .await?;
+        Ok(Json(Index::named(&base, call.segment("index"))?.describe()))
+    })
+    .await
+}
+
+/// Returns once the index covers the rows that were acknowledged before.
+pub(super) async fn create(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let may_replace = options.take("replace")?.unwrap_or(true);
+        let wanted = wanted(options)?;
+        redefine(&app, &name, |base, indexes| {
+            if let Ok(old) = Index::named(base, &name_for(&wanted.column)) {
+                if !may_replace {
+                    return Err(ApiError::bad_request(format!(
+                        "the index `{}` already exists",
+                        old.name
+                    ))
+                    .with_lance_code(ErrorCode::TableIndexAlreadyExists));
+                }
+                indexes.retain(|index| Some(index) != old.declared.as_ref());
+            }
+            indexes.retain(|index| index.column != wanted.column || index.kind != wanted.kind);
+            indexes.insert(0, wanted);
+            Ok(())
+        })
+        .await
+    })
+    .await
+}
+
+pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, call| {
+        call.options.finish()?;
+        redefine(&app, &name, |base, indexes| {
+            let declared = Index::named(base, call.segment("index"))?.declared;
+            let declared =
+                declared.ok_or_else(|| unsupported("dropping another program's index"))?;
+            indexes.retain(|index| *index != declared);
+            Ok(())
+        })
+        .await
+    })
+    .await
+}
+
+async fn redefine(
+    app: &App,
+    name: &TableName,
+    change: impl FnOnce(&Base, &mut Vec<IndexDefinition>) -> Result<()>,
+) -> Result<Json<Value>> {
+    {
+        let _turn = app.turns.alone(name).await?;
+        let base = app.engine.latest_table(name).await?.table().base();
+        let mut definition = Definition::default();
+        change(
+            &base,
+            definition.indexes.insert(base.settings().indexes.clone()),
+        )?;
+        app.engine.define(name, &definition).await?;
+    }
+    app.engine.optimize(name).await?;
+    Ok(Json(json!({})))
+}
+
+/// The client sends every option, so those at its defaults count as not asked for.
+fn wanted(mut options: Options) -> Result<IndexDefinition> {
+    let column = options
+        .require::<String>("column")?
+        .trim_matches('`')
+        .to_owned();
+    let spelling = options.require::<String>("index_type")?.to_uppercase();
+    let (kind, defaults) = match spelling.as_str() {
+        "BTREE" => (IndexKind::Btree, json!({})),
+        "BITMAP" => (IndexKind::Bitmap, json!({})),
+        "FTS" | "INVERTED" => (IndexKind::Fts, text_defaults()),
+        // The first is what the client asks for when its caller names no type.
+        "IVF_PQ" | "IVF_SQ" => (
+            IndexKind::Vector,
+            json!({ "sample_rate": 256, "max_iterations": 50, "num_bits": 8 }),
+        ),
+        other => return Err(unsupported(format!("the index type `{other}`"))),
+    };
+    let metric = metric(&mut options, "metric_type")?.or(metric(&mut options, "distance_type")?);
+    options.allow(&defaults);
+    options.allow(&json!({ "name": name_for(&column) }));
+    options.finish()?;
+    let definition = json!({ "column": column, "type": kind, "metric": metric });
+    serde_json::from_value(definition).map_err(ApiError::bad_request)
+}
+
+/// Every text index of memwal is built with Lance's defaults.
+fn text_defaults() -> Value {
+    json!({
+        "base_tokenizer": "simple", "language": "English", "max_token_length": 40, "block_size": 128,
+        "lower_case": true, "stem": true, "remove_stop_words": true, "ascii_folding": true,
+        "with_position": false, "min_ngram_length": 3, "max_ngram_length": 3, "prefix_only": false,
+        "split_identifiers": false, "split_on_numerics": false, "preserve_original": false,
+        "index_operators": false,
+    })
+}

@@ -1,0 +1,123 @@
+//! The Lance Namespace protocol, and the dialect of it that LanceDB's client speaks.
+//!
+//! The dialect ends its paths with a slash, and spells schemas, vectors and columns otherwise.
+//! Both get the same handlers. An option that no handler takes is refused, never ignored.
+
+mod call;
+mod indexes;
+mod query;
+mod tables;
+mod turns;
+mod writes;
+
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::response::Response;
+use lance_namespace::ErrorCode;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::error::ApiError;
+use super::reads::ARROW_STREAM;
+use super::route::Content::Other;
+use super::route::Need::{OnSomeTable, OnTheTable};
+use super::route::Route;
+use crate::access::Right::{Admin, Read, Write};
+pub(super) use turns::Turns;
+
+pub(super) const PREFIX: &str = "/v1/";
+
+/// From this version on the client sends a text query's options, which we must see to refuse them.
+/// From the next it would spread one `add` over several requests.
+const DIALECT_VERSION: &str = "0.3.0";
+
+pub(super) fn routes() -> impl Iterator<Item = Route> {
+    let spelled = |end: &'static str| {
+        table().into_iter().map(move |route| Route {
+            path: format!("{PREFIX}{}{end}", route.path),
+            ..route
+        })
+    };
+    spelled("").chain(spelled("/"))
+}
+
+#[rustfmt::skip]
+fn table() -> Vec<Route> {
+    const GET: Method = Method::GET;
+    const POST: Method = Method::POST;
+    let (some, any) = (OnSomeTable(&[]), OnTheTable(&[]));
+    let (read, write, admin) = (OnTheTable(&[Read]), OnTheTable(&[Write]), OnTheTable(&[Admin]));
+    let (rows, json) = (Other(ARROW_STREAM), Other("application/json"));
+    vec![
+        Route::new(GET, "namespace/{namespace}/list", some, tables::list_namespaces, "List the namespaces in the root: none"),
+        Route::new(GET, "namespace/{namespace}/table/list", some, tables::list, "List the tables"),
+        Route::new(GET, "table", some, tables::list, "List the tables"),
+        Route::new(POST, "table/{table}/create", write, writes::create, "Create a table from its first rows").takes(rows),
+        Route::new(POST, "table/{table}/describe", any, tables::describe, "Get the schema and the version").read(),
+        Route::new(POST, "table/{table}/exists", any, tables::describe, "Fail unless the table exists").read(),
+        Route::new(POST, "table/{table}/drop", admin, tables::drop, "Drop a table"),
+        Route::new(POST, "table/{table}/version/list", read, tables::versions, "List the base table's versions").read(),
+        Route::new(POST, "table/{table}/insert", write, writes::insert, "Add rows").takes(rows),
+        Route::new(POST, "table/{table}/merge_insert", write, writes::merge, "Update and insert rows by key").takes(rows),
+        // The count would tell a token that may not read what the rows hold.
+        Route::new(POST, "table/{table}/delete", OnTheTable(&[Read, Write]), writes::delete, "Delete by a filter").takes(json),
+        Route::new(POST, "table/{table}/count_rows", read, query::count, "Count rows").read(),
+        Route::new(POST, "table/{table}/query", read, query::run, "Scan or search").read().takes(json)
+            .gives(Other("application/vnd.apache.arrow.file")),
+        Route::new(POST, "table/{table}/create_index", admin, indexes::create, "Build an index").takes(json),
+        Route::new(POST, "table/{table}/create_scalar_index", admin, indexes::create, "Build an index").takes(json),
+        Route::new(POST, "table/{table}/index/list", any, indexes::list, "List the indexes").read(),
+        Route::new(POST, "table/{table}/index/{index}/stats", any, indexes::stats, "Get an index's coverage").read(),
+        Route::new(POST, "table/{table}/index/{index}/drop", admin, indexes::drop, "Drop an index"),
+    ]
+}
+
+pub(super) fn is_its_path(uri: &Uri) -> bool {
+    uri.path().starts_with(PREFIX)
+}
+
+pub(super) fn unsupported(what: impl Display) -> ApiError {
+    ApiError::bad_request(format!("{what} is not supported by memwal"))
+        .with_lance_code(ErrorCode::Unsupported)
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "NamespaceRefusal")]
+pub(super) struct Refusal {
+    error: String,
+    code: u32,
+}
+
+/// Brings a response, and the error that it may stand for, into the protocol's form.
+pub(super) fn translate(response: Response, error: Option<ApiError>) -> Response {
+    let mut response = error.map_or(response, |error| {
+        let code = error.lance_code.unwrap_or(match error.status.as_u16() {
+            401 => ErrorCode::Unauthenticated,
+            403 => ErrorCode::PermissionDenied,
+            404 => ErrorCode::TableNotFound,
+            410 => ErrorCode::TableVersionNotFound,
+            429 => ErrorCode::Throttling,
+            503 => ErrorCode::ServiceUnavailable,
+            500.. => ErrorCode::Internal,
+            _ => ErrorCode::InvalidInput,
+        });
+        // The client would repeat a conflict, and take a missing column for a missing table.
+        let is_bad_request =
+            matches!(error.status.as_u16(), 409 | 422) || code == ErrorCode::TableColumnNotFound;
+        let status = if is_bad_request {
+            StatusCode::BAD_REQUEST
+        } else {
+            error.status
+        };
+        let refusal = Refusal {
+            error: error.message.clone(),
+            code: code.as_u32(),
+        };
+        error.respond(status, refusal)
+    });
+    response
+        .headers_mut()
+        .insert("phalanx-version", HeaderValue::from_static(DIALECT_VERSION));
+    response
+}

@@ -1,0 +1,224 @@
+//! Scans, counts and searches.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::Response;
+use futures::{StreamExt, TryStreamExt};
+use memwal_decode::Encoding;
+use memwal_query::{Cost, Rows, Scan, Search};
+use memwal_table::Metric;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::call::{Call, Options};
+use super::unsupported;
+use crate::http::error::{ApiError, Result};
+use crate::http::reads::Accepted;
+
+/// What a search adds to each row.
+const MEASURES: [&str; 2] = ["_distance", "_score"];
+/// These change as a row moves down the levels.
+const ROW_PLACES: [&str; 3] = ["_rowid", "_rowaddr", "_rowoffset"];
+
+pub(super) async fn count(call: Call) -> Result<Json<usize>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let mut scan = Scan::default();
+        (scan.filter, scan.columns, scan.at) =
+            (options.take("predicate")?, Some(Vec::new()), options.at()?);
+        options.finish()?;
+        let rows = app.runner.scan(app.engine.reader(&name, None).await?, scan);
+        let count = async {
+            rows.await?
+                .batches
+                .try_fold(
+                    0,
+                    |count, batch| async move { Ok(count + batch.num_rows()) },
+                )
+                .await
+        };
+        Ok(Json(app.runner.compute(count).await?))
+    })
+    .await
+}
+
+pub(super) async fn run(call: Call) -> Result<Response> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let (at, filter, columns) = (
+            options.at()?,
+            options.take::<String>("filter")?,
+            columns(&mut options)?,
+        );
+        let (limit, offset): (usize, usize) =
+            (options.require("k")?, options.take("offset")?.unwrap_or(0));
+        let search = search(&mut options)?;
+        if options.take("prefilter")? == Some(false) && search.is_some() && filter.is_some() {
+            return Err(unsupported(
+                "filtering after the search (`prefilter` = false)",
+            ));
+        }
+        options.allow(&json!({ "fast_search": false, "use_lsm": true }));
+        options.finish()?;
+
+        let (reader, answer) = (
+            app.engine.reader(&name, None).await?,
+            Accepted(Encoding::ArrowFile),
+        );
+        let Some(mut search) = search else {
+            let mut scan = Scan::default();
+            (scan.filter, scan.columns, scan.at) = (filter, columns, at);
+            let rows = app.runner.scan(reader, scan);
+            return answer
+                .answer(&app, Cost::Scan, async move {
+                    Ok(rows.await?.page(offset, limit))
+                })
+                .await;
+        };
+        (search.filter, search.k) = (filter, Some(limit.saturating_add(offset).max(1)));
+        search.columns = columns.clone();
+        search
+            .columns
+            .iter_mut()
+            .for_each(|names| names.retain(|name| !MEASURES.contains(&name.as_str())));
+        let hits = async move {
+            in_order(
+                reader.search(search, at).await?.page(offset, limit),
+                &columns.unwrap_or_default(),
+            )
+        };
+        answer.answer(&app, Cost::Scan, hits).await
+    })
+    .await
+}
+
+fn columns(options: &mut Options) -> Result<Option<Vec<String>>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, deny_unknown_fields)]
+    enum Selection {
+        LanceDb(Vec<String>),
+        Namespace { column_names: Option<Vec<String>> },
+    }
+    let names = match options
+        .take("columns")
+        .map_err(|_| unsupported("selecting anything but columns by their names"))?
+    {
+        Some(Selection::LanceDb(names)) => Some(names),
+        Some(Selection::Namespace { column_names }) => column_names,
+        None => None,
+    };
+    if options.take("with_row_id")? == Some(true)
+        || names
+            .iter()
+            .flatten()
+            .any(|name| ROW_PLACES.contains(&name.as_str()))
+    {
+        // On these words the client joins the halves of a hybrid search by the key instead.
+        return Err(unsupported(
+            "the log does not support with_row_id, so asking for row ids or offsets",
+        ));
+    }
+    Ok(names)
+}
+
+/// `None` for a scan.
+fn search(options: &mut Options) -> Result<Option<Search>> {
+    let mut search = Search::default();
+    search.vector = vector(options)?;
+    search.column = options
+        .take::<String>("vector_column")?
+        .filter(|_| search.vector.is_some());
+    search.metric = metric(options, "distance_type")?;
+    let (least, exactly) = (options.take("minimum_nprobes")?, options.take("nprobes")?);
+    search.nprobes = least.or(exactly);
+    search.refine_factor = options.take("refine_factor")?;
+    search.exact = options.take("bypass_vector_index")?.unwrap_or(false);
+    // To search more partitions finds no worse rows, and `ef` tunes a kind of index that we never build.
+    options.ignore(&["maximum_nprobes", "ef"]);
+    if let Some(query) = options.take::<Value>("full_text_query")? {
+        if search.vector.is_some() {
+            return Err(unsupported("a vector and a text in one query"));
+        }
+        let (text, column) = text(&query)?;
+        (search.text, search.column) = (Some(text), column);
+    }
+    Ok((search.vector.is_some() || search.text.is_some()).then_some(search))
+}
+
+pub(super) fn metric(options: &mut Options, name: &str) -> Result<Option<Metric>> {
+    let parse = |word: String| {
+        Metric::deserialize(json!(word)).map_err(|_| unsupported(format!("the distance `{word}`")))
+    };
+    options.word(name)?.map(parse).transpose()
+}
+
+fn vector(options: &mut Options) -> Result<Option<Vec<f32>>> {
+    let given: Value = options.take("vector")?.unwrap_or_default();
+    if given[0].is_array() || given["multi_vector"][0].is_array() {
+        return Err(unsupported("a search for several vectors"));
+    }
+    let numbers = if given.is_object() {
+        &given["single_vector"]
+    } else {
+        &given
+    };
+    let vector = Option::<Vec<f32>>::deserialize(numbers)
+        .map_err(|error| ApiError::bad_request(format!("`vector`: {error}")))?;
+    Ok(vector.filter(|vector| !vector.is_empty()))
+}
+
+/// The words of a plain query, and the column if it names one.
+fn text(query: &Value) -> Result<(String, Option<String>)> {
+    let query = ["string_query", "structured_query"]
+        .iter()
+        .find_map(|name| query.get(name))
+        .unwrap_or(query);
+    let options = |value| {
+        Options::deserialize(value)
+            .map_err(|_| unsupported("a text query other than a plain match"))
+    };
+    if query["query"].is_string() {
+        let mut options = options(query)?;
+        let (words, mut columns): (_, Vec<String>) = (
+            options.require("query")?,
+            options.take("columns")?.unwrap_or_default(),
+        );
+        if columns.len() > 1 {
+            return Err(unsupported("a text search in several columns"));
+        }
+        return options.finish().map(|()| (words, columns.pop()));
+    }
+    let mut options = options(&query["query"]["match"])?;
+    let (words, column) = (options.require("terms")?, options.take("column")?);
+    if let Some(operator) = options
+        .word("operator")?
+        .filter(|operator| operator != "or")
+    {
+        return Err(unsupported(format!("the operator `{operator}`")));
+    }
+    // A null leaves the fuzziness to the words' lengths.
+    if query["query"]["match"].get("fuzziness") == Some(&Value::Null) {
+        return Err(unsupported("a fuzzy search"));
+    }
+    // These two bound a fuzzy search.
+    options.ignore(&["max_expansions", "prefix_length"]);
+    options.allow(&json!({ "boost": 1.0, "fuzziness": 0 }));
+    options.finish().map(|()| (words, column))
+}
+
+/// A search puts its measure last, unless `names` lists it elsewhere.
+fn in_order(rows: Rows, names: &[String]) -> memwal_query::Result<Rows> {
+    let mut indices: Vec<_> = (0..rows.schema.fields().len()).collect();
+    indices.sort_by_key(|index| {
+        names
+            .iter()
+            .position(|name| name == rows.schema.field(*index).name())
+            .unwrap_or(usize::MAX)
+    });
+    Ok(Rows {
+        schema: Arc::new(rows.schema.project(&indices)?),
+        batches: rows
+            .batches
+            .map(move |batch| Ok(batch?.project(&indices)?))
+            .boxed(),
+    })
+}

@@ -1,0 +1,86 @@
+//! Listing, describing and dropping tables.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::Json;
+use lance::arrow::json::JsonSchema;
+use lance_namespace::schema::arrow_schema_to_json;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::unsupported;
+use crate::http::error::Result;
+use crate::http::tables::check_unfed;
+
+pub(super) async fn list_namespaces(call: Call) -> Result<Json<Value>> {
+    call.check_root()
+        .map(|()| Json(json!({ "namespaces": [] })))
+}
+
+/// A page's token is its last name.
+pub(super) async fn list(mut call: Call) -> Result<Json<Value>> {
+    call.check_root()?;
+    let after: String = call.options.take("page_token")?.unwrap_or_default();
+    let limit = call.options.take("limit")?.unwrap_or(usize::MAX);
+    call.options.ignore(&["include_declared"]);
+    call.options.finish()?;
+    call.app.engine.recover().await?;
+    let names = call
+        .app
+        .engine
+        .tables()
+        .into_iter()
+        .map(|(name, _)| name.to_string());
+    let mut names = names.filter(|name| *name > after && call.grant.covers(name));
+    let page: Vec<_> = names.by_ref().take(limit).collect();
+    Ok(Json(
+        json!({ "page_token": names.next().and(page.last()), "tables": page }),
+    ))
+}
+
+/// It gives no location, since a client that went there would miss the rows in the log.
+pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        let at = call.options.at()?;
+        call.options.ignore(&["load_detailed_metadata", "check_declared"]);
+        call.options.allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
+        call.options.finish()?;
+        let base = app.engine.latest_table(&name).await?.reader().base(at).await?;
+        let columns = base.layout().plain().as_ref();
+        let schema = match call.is_lancedb {
+            true => JsonSchema::try_from(columns).map(|schema| json!(schema)),
+            false => arrow_schema_to_json(columns).map(|schema| json!(schema)),
+        };
+        let schema = schema.map_err(|_| unsupported("describing a column of its types"))?;
+        Ok(Json(json!({ "table": name.as_str(), "namespace": [], "version": base.version(), "schema": schema })))
+    })
+    .await
+}
+
+pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, call| {
+        call.options.finish()?;
+        check_unfed(&app, &name)?;
+        let _turn = app.turns.alone(&name).await?;
+        app.engine.drop_table(&name).await?;
+        Ok(Json(json!({ "id": [name.as_str()] })))
+    })
+    .await
+}
+
+pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        call.options.allow(&json!({ "descending": false }));
+        call.options.finish()?;
+        let describe = |(version, time): (u64, SystemTime)| json!({
+            "version": version,
+            "timestamp": humantime::format_rfc3339_nanos(time).to_string(),
+            "timestamp_millis": time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
+            "manifest_path": "",
+            "metadata": {},
+        });
+        let versions = app.engine.reader(&name, None).await?.versions().await?;
+        Ok(Json(json!({ "versions": versions.into_iter().map(describe).collect::<Vec<_>>() })))
+    })
+    .await
+}

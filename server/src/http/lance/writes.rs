@@ -1,0 +1,294 @@
+//! The calls that write rows.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use axum::Json;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures::TryStreamExt;
+use lance_namespace::ErrorCode;
+use memwal_decode::{Body, Encoding, Format};
+use memwal_ingest::{Condition, Op, Reservation, WriteRequest};
+use memwal_query::{Cost, Scan};
+use memwal_table::{Base, Error as TableError, TableName};
+use serde_json::{Value, json};
+
+use super::call::Call;
+use super::unsupported;
+use crate::access::Right;
+use crate::http::App;
+use crate::http::body::Incoming;
+use crate::http::error::{ApiError, Result};
+use crate::http::gate::require_on;
+use crate::http::tables::check_unfed;
+use crate::output::encode;
+
+/// Each further attempt at a delete means that a compaction has moved its rows.
+const MAX_DELETE_ATTEMPTS: usize = 8;
+
+/// A call whose body is Arrow rows.
+pub(super) struct WithRows(Call, WriteRequest);
+
+impl FromRequest<Arc<App>> for WithRows {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let mut incoming = Incoming::new(&parts, body);
+        let read = async {
+            let call = Call::without_body(&mut parts, app).await?;
+            let table = call.segment("table").parse().ok();
+            let (bytes, memory) = incoming
+                .read(
+                    app.engine.options().request_bytes,
+                    &app.engine,
+                    table.as_ref(),
+                )
+                .await?;
+            let body = Body::new(bytes, Format::Arrow);
+            if body.is_compressed() {
+                return Err(unsupported(
+                    "compressing the whole body, rather than Arrow's buffers,",
+                ));
+            }
+            Ok(Self(call, WriteRequest::new(body, memory)))
+        };
+        let outcome = read.await;
+        incoming.discard().await;
+        outcome
+    }
+}
+
+async fn base_of(app: &App, name: &TableName) -> Result<Arc<Base>> {
+    Ok(app.engine.table(name).await?.table().base())
+}
+
+fn columns_of(app: &App, rows: &WriteRequest) -> memwal_ingest::Result<Schema> {
+    Ok(rows.body.arrow_schema(&app.engine.options().limits)?)
+}
+
+/// The client repeats a call after a 503, but not after a 507. If the rows have landed, a repeat would
+/// add them twice.
+fn unrepeatable(error: memwal_ingest::Error) -> ApiError {
+    let mut error = ApiError::from(error);
+    if error.status == StatusCode::SERVICE_UNAVAILABLE {
+        error.status = StatusCode::INSUFFICIENT_STORAGE;
+        error.message += "; the rows may have been written, so look before you repeat the call";
+    }
+    error
+}
+
+pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        let (may_exist, replace) = match call.options.word("mode")?.as_deref() {
+            None | Some("create") => (false, false),
+            Some("existok") => (true, false),
+            Some("overwrite") => (false, true),
+            Some(other) => return Err(unsupported(format!("the mode `{other}`"))),
+        };
+        call.options.finish()?;
+        if replace {
+            require_on(&call.grant, &[Right::Admin], name.as_str())?;
+            check_unfed(&app, &name)?;
+        }
+        let _turn = app.turns.alone(&name).await?;
+        let given = columns_of(&app, &rows)?;
+        let is_created = app
+            .engine
+            .create_exact(&name, rows, replace)
+            .await
+            .map_err(unrepeatable)?;
+        let base = base_of(&app, &name).await?;
+        let stored = base.layout().columns().fields();
+        let is_alike = stored.len() == given.fields().len()
+            && stored
+                .iter()
+                .all(|column| given.fields().find(column.name()).is_some());
+        let problem = match may_exist {
+            _ if is_created => None,
+            true => (!is_alike).then_some("it already exists, with other columns"),
+            false => Some("it already exists"),
+        };
+        if let Some(problem) = problem {
+            return Err(
+                ApiError::bad_request(problem).with_lance_code(ErrorCode::TableAlreadyExists)
+            );
+        }
+        Ok(Json(json!({ "version": base.version() })))
+    })
+    .await
+}
+
+pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        if let Some(mode) = call.options.word("mode")?.filter(|mode| mode != "append") {
+            return Err(unsupported(format!("adding rows in the mode `{mode}`")));
+        }
+        call.options.finish()?;
+        // No table gets its key while anybody has a turn.
+        let shared = app.turns.shared(&name).await?;
+        let base = base_of(&app, &name).await?;
+        let _turn = match base.layout().is_keyed() {
+            true => {
+                drop(shared);
+                app.turns.alone(&name).await?
+            }
+            false => shared,
+        };
+        // Lance would keep both rows of a key, and memwal only the new one.
+        rows.condition = Some(Condition::MustBeAbsent);
+        let written = app.engine.write(&name, rows).await.map_err(unrepeatable)?;
+        Ok(Json(
+            json!({ "version": base.version(), "num_inserted_rows": written.accepted }),
+        ))
+    })
+    .await
+}
+
+pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let on: Vec<String> = options.require("on")?;
+        let updates = options.take("when_matched_update_all")?.unwrap_or(false);
+        let condition = match (
+            updates,
+            options
+                .take("when_not_matched_insert_all")?
+                .unwrap_or(false),
+        ) {
+            (true, true) => Condition::Always,
+            (true, false) => Condition::IfPresent,
+            (false, true) => Condition::IfAbsent,
+            (false, false) => return Err(unsupported("a merge that neither updates nor inserts")),
+        };
+        options.ignore(&["use_index", "timeout"]);
+        options.allow(&json!({ "when_not_matched_by_source_delete": false, "use_lsm": true }));
+        options.finish()?;
+        let given = columns_of(&app, &rows)?;
+        if let Some(absent) = on.iter().find(|name| given.fields().find(name).is_none()) {
+            return Err(ApiError::bad_request(format!(
+                "the rows have no column `{absent}` to merge on"
+            )));
+        }
+
+        let base = base_of(&app, &name).await?;
+        let is_partial = base
+            .layout()
+            .columns()
+            .fields()
+            .iter()
+            .any(|column| given.fields().find(column.name()).is_none());
+        rows.op = if updates && is_partial {
+            Op::Patch
+        } else {
+            Op::Upsert
+        };
+        rows.condition = Some(condition);
+        check_key(&app, &name, &on, &rows).await?;
+        let _turn = match condition {
+            Condition::Always => app.turns.shared(&name).await?,
+            _ => app.turns.alone(&name).await?,
+        };
+        let written = app.engine.write(&name, rows).await?;
+        // A row with a stale sequence is one that would have been an update.
+        let updated = if updates {
+            written.matched.saturating_sub(written.stale)
+        } else {
+            0
+        };
+        Ok(Json(json!({
+            "version": base.version(),
+            "num_updated_rows": updated,
+            "num_inserted_rows": written.accepted.saturating_sub(updated),
+            "num_deleted_rows": 0,
+            "num_attempts": 1,
+            "num_rows": written.accepted,
+        })))
+    })
+    .await
+}
+
+/// LanceDB's tables have no key, so one that its client created takes that of its first merge.
+async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteRequest) -> Result<()> {
+    if base_of(app, name).await?.settings().awaits_key {
+        let _turn = app.turns.alone(name).await?;
+        app.engine.set_key(name, on, rows).await?;
+    }
+    let base = base_of(app, name).await?;
+    let key = &base.settings().key;
+    if key.len() != on.len() || !key.iter().all(|column| on.contains(column)) {
+        return Err(unsupported(format!(
+            "its key is {key:?}, and a merge on other columns"
+        )));
+    }
+    Ok(())
+}
+
+pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        let filter: String = call.options.require("predicate")?;
+        call.options.finish()?;
+        let _turn = app.turns.alone(&name).await?;
+        let base = base_of(&app, &name).await?;
+        let key = base.settings().key.clone();
+        let deleted = match key.is_empty() {
+            true => delete_from_base(&app, &name, &filter).await?,
+            false => delete_by_key(&app, &name, filter, key).await?,
+        };
+        Ok(Json(
+            json!({ "version": base.version(), "num_deleted_rows": deleted }),
+        ))
+    })
+    .await
+}
+
+/// All keys are found first, so that a filter which fails half-way deletes nothing.
+async fn delete_by_key(
+    app: &App,
+    name: &TableName,
+    filter: String,
+    key: Vec<String>,
+) -> Result<u64> {
+    let mut scan = Scan::default();
+    (scan.filter, scan.columns) = (Some(filter), Some(key));
+    let keys = app.runner.scan(app.engine.reader(name, None).await?, scan);
+    let mut chunks = app
+        .runner
+        .run(Cost::Scan, async {
+            encode(keys.await?, Encoding::Arrow, &[])
+        })
+        .await?;
+    let (mut body, mut memory) = (Vec::new(), Reservation::default());
+    while let Some(chunk) = chunks.try_next().await? {
+        let bytes = body.len() + chunk.len();
+        if bytes > app.engine.options().request_bytes {
+            return Err(ApiError::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "the keys to delete are more than a request may hold; narrow the filter",
+            ));
+        }
+        app.engine.reserve(&mut memory, bytes).await?;
+        body.extend_from_slice(&chunk);
+    }
+    let mut request = WriteRequest::new(Body::new(body.into(), Format::Arrow), memory);
+    request.op = Op::Delete;
+    Ok(app.engine.write(name, request).await?.accepted as u64)
+}
+
+/// The log cannot name a row that has no key. So the rows go to the base table, and are deleted there.
+async fn delete_from_base(app: &App, name: &TableName, filter: &str) -> Result<u64> {
+    for _ in 0..MAX_DELETE_ATTEMPTS {
+        app.engine.sync(name).await?;
+        let (reader, filter) = (app.engine.reader(name, None).await?, filter.to_owned());
+        let table = reader.table().clone();
+        let addresses = app
+            .runner
+            .compute(async move { reader.base_addresses(&filter).await })
+            .await?;
+        match table.delete_addresses(&addresses).await {
+            Err(TableError::CommitLost | TableError::Resharded) => {}
+            outcome => return Ok(outcome?),
+        }
+    }
+    Err(TableError::CommitLost.into())
+}

@@ -1,0 +1,187 @@
+//! `/metrics`, for Prometheus.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use memwal_ingest::{SourceStatus, Status};
+use metrics::{
+    Counter, Histogram, counter, describe_counter, describe_gauge, describe_histogram, gauge,
+    histogram,
+};
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+
+use super::tables::status_of;
+use super::{App, Shared};
+
+#[rustfmt::skip]
+const COUNTERS: &[(&str, &str)] = &[
+    ("memwal_accepted_rows_total", "Rows that were written over HTTP."),
+    ("memwal_rejected_rows_total", "Bad rows that were skipped in requests over HTTP."),
+    ("memwal_stale_rows_total", "Rows that were dropped for their low sequence."),
+    ("memwal_merged_rows_total", "Rows that were merged into the base table."),
+    ("memwal_compacted_bytes_total", "Bytes that compactions have written."),
+    ("memwal_job_failures_total", "Failed attempts of background jobs."),
+    ("memwal_source_records_total", "Kafka records that were applied or set aside."),
+    ("memwal_source_dead_letters_total", "Kafka records that became dead letters."),
+    ("memwal_source_unavailable_values_total", "Events that kept a value of a row which the table lacks."),
+    ("memwal_http_requests_total", "Requests that were answered."),
+];
+
+#[rustfmt::skip]
+const HISTOGRAMS: &[(&str, &str)] = &[
+    ("memwal_ack_duration_seconds", "Time from a received body or Kafka batch until it is durable."),
+    ("memwal_flush_duration_seconds", "Time to write a MemTable as a generation."),
+    ("memwal_merge_duration_seconds", "Time to merge generations into the base table."),
+    ("memwal_job_duration_seconds", "Time that a maintenance job took."),
+    ("memwal_http_request_duration_seconds", "Time from a request's headers to those of its answer."),
+];
+
+#[rustfmt::skip]
+const GAUGES: &[(&str, &str)] = &[
+    ("memwal_memory_budget_bytes", "The setting `memory`."),
+    ("memwal_row_memory_bytes", "Memory that rows take, from the socket until they are flushed."),
+    ("memwal_key_index_bytes", "Memory that key indexes take."),
+    ("memwal_cluster_nodes", "Live nodes of the cluster."),
+    ("memwal_table_running", "1 unless the table has stopped."),
+    ("memwal_table_rows", "Rows at each level."),
+    ("memwal_table_generations", "Generations that are not merged yet."),
+    ("memwal_table_fragments", "Fragments of the base table."),
+    ("memwal_table_lag_seconds", "Age of the oldest acknowledged write that the base table lacks."),
+    ("memwal_table_freshness_seconds", "The table's `freshness`, which is the bound for its lag."),
+    ("memwal_table_backlog_bytes", "Size of the MemTables and the unmerged generations."),
+    ("memwal_index_unindexed_rows", "Rows of the base table that an index does not cover."),
+    ("memwal_source_running", "1 while the source is reading."),
+    ("memwal_source_lag_records", "Records of a partition that are not applied yet."),
+];
+
+const BUCKETS_SECONDS: &[f64] = &[
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0,
+];
+
+pub(super) fn install_recorder() -> Result<PrometheusHandle, BuildError> {
+    let handle = PrometheusBuilder::new()
+        .set_buckets(BUCKETS_SECONDS)?
+        .install_recorder()?;
+    COUNTERS
+        .iter()
+        .for_each(|(name, help)| describe_counter!(*name, *help));
+    HISTOGRAMS
+        .iter()
+        .for_each(|(name, help)| describe_histogram!(*name, *help));
+    let upkeep = handle.clone();
+    // Samples pile up until they are folded into their buckets, also when nobody scrapes.
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    Ok(handle)
+}
+
+/// To look a route's metrics up for each request would cost more than a small write.
+pub(super) struct RouteMetrics {
+    path: String,
+    successes: OnceLock<Counter>,
+    durations: OnceLock<Histogram>,
+}
+
+impl RouteMetrics {
+    pub(super) fn new(path: &str) -> Self {
+        Self {
+            path: path.into(),
+            successes: OnceLock::new(),
+            durations: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn count(&self, status: StatusCode, duration: Duration) {
+        let route = || ("route", self.path.clone());
+        let requests = || {
+            counter!(
+                "memwal_http_requests_total",
+                &[route(), ("status", status.as_str().into())]
+            )
+        };
+        match status {
+            StatusCode::OK => self.successes.get_or_init(requests).increment(1),
+            _ => requests().increment(1),
+        }
+        self.durations
+            .get_or_init(|| histogram!("memwal_http_request_duration_seconds", &[route()]))
+            .record(duration);
+    }
+}
+
+pub(super) async fn render(State(app): Shared) -> impl IntoResponse {
+    // Gauges are read afresh for each scrape, so those of a dropped table go with it.
+    let gauges = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&gauges, || read_gauges(&app));
+    let text = app.metrics.render() + &gauges.handle().render();
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+}
+
+fn read_gauges(app: &App) {
+    GAUGES
+        .iter()
+        .for_each(|(name, help)| describe_gauge!(*name, *help));
+    gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
+    gauge!("memwal_row_memory_bytes").set(app.engine.row_bytes() as f64);
+    gauge!("memwal_key_index_bytes").set(app.engine.key_index_bytes() as f64);
+    if let Some(roster) = app.engine.roster() {
+        gauge!("memwal_cluster_nodes").set(roster.nodes.len() as f64);
+    }
+    for (name, table) in app.engine.tables() {
+        table_gauges(name.as_str(), &status_of(&table));
+        if let Ok(table) = table {
+            gauge!("memwal_table_freshness_seconds", "table" => name.to_string())
+                .set(table.table().base().settings().freshness());
+        }
+    }
+    app.sources
+        .all()
+        .iter()
+        .for_each(|source| source_gauges(&source.status()));
+}
+
+fn table_gauges(name: &str, status: &Status) {
+    let table = || ("table", name.to_owned());
+    let levels = [
+        ("memtable", status.memtable_rows as f64),
+        ("generation", status.generation_rows as f64),
+        ("base", status.base_rows as f64),
+    ];
+    for (level, rows) in levels {
+        gauge!("memwal_table_rows", &[table(), ("level", level.to_owned())]).set(rows);
+    }
+    gauge!("memwal_table_running", &[table()]).set(u8::from(status.state == "running"));
+    gauge!("memwal_table_generations", &[table()]).set(status.generations as f64);
+    gauge!("memwal_table_fragments", &[table()]).set(status.fragments as f64);
+    gauge!("memwal_table_lag_seconds", &[table()]).set(status.lag_seconds);
+    gauge!("memwal_table_backlog_bytes", &[table()]).set(status.backlog_bytes as f64);
+    for index in &status.indexes {
+        gauge!(
+            "memwal_index_unindexed_rows",
+            &[table(), ("index", index.name.clone())]
+        )
+        .set(index.unindexed_rows as f64);
+    }
+}
+
+fn source_gauges(status: &SourceStatus) {
+    let source = || ("source", status.name.clone());
+    gauge!("memwal_source_running", &[source()]).set(u8::from(status.state == "running"));
+    for partition in &status.partitions {
+        let labels = [
+            source(),
+            ("topic", partition.topic.clone()),
+            ("partition", partition.partition.to_string()),
+        ];
+        if let Some(lag) = partition.lag {
+            gauge!("memwal_source_lag_records", &labels).set(lag as f64);
+        }
+    }
+}

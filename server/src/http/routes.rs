@@ -1,0 +1,127 @@
+//! Every route, with the right that it needs.
+
+use axum::http::Method;
+use memwal_ingest::{ColumnChange, Replayed, Reset, SourceStatus};
+use memwal_query::{ChangesRequest, Search};
+use memwal_table::Definition;
+use serde_json::{Map, Value};
+
+use super::route::Content::{Other, Rows};
+use super::route::Need::{Node, Nothing, OnAllTables, OnSomeTable, OnTheTable};
+use super::route::{Route, json};
+use super::tables::{Description, Version};
+use super::{console, lance, metrics, monitoring, nodes, openapi, reads, rows, sources, tables};
+use crate::access::Right::{Admin, Read, Write};
+use crate::cluster::peers::{CALL_ROUTE, SOURCE_ROUTE};
+
+const GET: Method = Method::GET;
+const PUT: Method = Method::PUT;
+const POST: Method = Method::POST;
+const PATCH: Method = Method::PATCH;
+const DELETE: Method = Method::DELETE;
+
+pub(super) fn all() -> Vec<Route> {
+    let api = [of_tables(), writes(), reads(), of_the_server()]
+        .into_iter()
+        .flatten();
+    let api = api.map(|route| Route {
+        path: format!("/api/v1{}", route.path),
+        ..route
+    });
+    api.chain(lance::routes())
+        .chain(beside_the_api().into_iter().map(Route::for_mergers))
+        .collect()
+}
+
+#[rustfmt::skip]
+fn of_tables() -> Vec<Route> {
+    let (admin, described) = (OnTheTable(&[Admin]), json::<Description>());
+    vec![
+        Route::new(GET, "/tables", OnSomeTable(&[]), tables::list, "List the tables")
+            .gives(json::<tables::Listing>()).for_mergers(),
+        Route::new(GET, "/tables/{table}", OnTheTable(&[]), tables::describe, "Get a table's definition and status")
+            .gives(described).for_mergers(),
+        Route::new(PUT, "/tables/{table}", admin, tables::define, "Create a table (201), or change it")
+            .takes(json::<Definition>()).gives(described),
+        Route::new(DELETE, "/tables/{table}", admin, tables::drop, "Drop a table")
+            .gives(json::<tables::Dropped>()),
+        Route::new(PATCH, "/tables/{table}/columns/{column}", admin, tables::change_column, "Rename or widen a column")
+            .takes(json::<ColumnChange>()).gives(described),
+        Route::new(DELETE, "/tables/{table}/columns/{column}", admin, tables::drop_column, "Drop a column")
+            .gives(described),
+        Route::new(POST, "/tables/{table}/optimize", admin, tables::optimize, "Sync, then run all maintenance")
+            .gives(json::<Version>()),
+        Route::new(POST, "/tables/{table}/resume", admin, tables::resume, "Open a stopped table again")
+            .gives(described),
+    ]
+}
+
+#[rustfmt::skip]
+fn writes() -> Vec<Route> {
+    let (write, reply) = (OnTheTable(&[Write]), json::<rows::Reply>());
+    vec![
+        Route::new(POST, "/tables/{table}/rows", write, rows::write, "Write rows, and answer once they are durable")
+            .query::<rows::Parameters>().repeatable().takes(Rows).gives(reply),
+        Route::new(DELETE, "/tables/{table}/rows/{*key}", write, rows::delete, "Delete a row; one segment per key column")
+            .query::<rows::DeleteParameters>().repeatable().gives(reply),
+        Route::new(POST, "/tables/{table}/backfill", write, rows::backfill, "Write some columns of existing rows")
+            .query::<rows::Parameters>().repeatable().takes(Rows).gives(reply),
+        Route::new(POST, "/tables/{table}/sync", write, tables::sync, "Wait until the base table has every write")
+            .gives(json::<Version>()),
+    ]
+}
+
+#[rustfmt::skip]
+fn reads() -> Vec<Route> {
+    let read = OnTheTable(&[Read]);
+    vec![
+        Route::new(GET, "/tables/{table}/rows/{*key}", read, reads::row, "Get a row; one segment per key column")
+            .query::<reads::When>().gives(json::<Map<String, Value>>()),
+        Route::new(POST, "/tables/{table}/lookup", read, reads::lookup, "Get rows by their keys")
+            .read().query::<reads::When>().takes(json::<reads::Lookup>()).gives(Rows),
+        Route::new(POST, "/tables/{table}/search", read, reads::search, "Search by vector, text or both")
+            .read().query::<reads::When>().takes(json::<Search>()).gives(Rows),
+        Route::new(GET, "/tables/{table}/versions", read, reads::versions, "List the base table's versions")
+            .gives(json::<reads::Versions>()),
+        Route::new(GET, "/tables/{table}/changes", read, reads::changes, "Get the net changes between two versions")
+            .query::<ChangesRequest>().gives(Rows),
+        Route::new(POST, "/sql", OnSomeTable(&[Read]), reads::sql, "Run a read-only query")
+            .read().query::<reads::When>().takes(json::<reads::Sql>()).gives(Rows),
+    ]
+}
+
+#[rustfmt::skip]
+fn of_the_server() -> Vec<Route> {
+    let (read, admin, status) = (OnAllTables(&[Read]), OnAllTables(&[Admin]), json::<SourceStatus>());
+    vec![
+        Route::new(GET, "/sources", read, sources::list, "List the Kafka sources")
+            .gives(json::<sources::Sources>()),
+        Route::new(POST, "/sources/{source}/pause", admin, sources::pause, "Pause a source")
+            .gives(status),
+        Route::new(POST, "/sources/{source}/resume", admin, sources::resume, "Resume a source")
+            .gives(status),
+        Route::new(POST, "/sources/{source}/reset", admin, sources::reset, "Move a source's offsets")
+            .takes(json::<Reset>()).gives(status),
+        Route::new(POST, "/sources/{source}/replay", admin, sources::replay, "Try a source's dead letters again")
+            .gives(json::<Replayed>()),
+        Route::new(GET, "/cluster", read, nodes::list, "List the nodes of the cluster")
+            .gives(json::<nodes::Nodes>()).for_mergers(),
+        Route::new(GET, "/errors", OnSomeTable(&[Read]), monitoring::errors, "List the last errors, newest first")
+            .gives(json::<monitoring::Errors>()).for_mergers(),
+    ]
+}
+
+#[rustfmt::skip]
+fn beside_the_api() -> Vec<Route> {
+    let text = Other("text/plain");
+    vec![
+        Route::new(GET, "/healthz", Nothing, monitoring::health, "Whether the process is alive").gives(text),
+        Route::new(GET, "/readyz", Nothing, monitoring::readiness, "Whether the tables are served").gives(text),
+        Route::new(GET, "/metrics", OnAllTables(&[Read]), metrics::render, "Metrics for Prometheus").gives(text),
+        Route::new(GET, "/openapi.json", Nothing, openapi::document, "This document").gives(Other("application/json")),
+        Route::new(GET, "/", Nothing, console::page, "The console").gives(Other("text/html")),
+        Route::new(GET, "/console/{file}", Nothing, console::file, "A file of the console"),
+        Route::new(POST, CALL_ROUTE, Node, nodes::call, "A call from another node"),
+        Route::new(POST, SOURCE_ROUTE, Node, sources::obey, "An order about a source, from another node"),
+    ]
+}

@@ -1,0 +1,123 @@
+//! `memwal status`.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::cli::{Report, ReportFormat, StatusFlags};
+use crate::terminal::{aligned, cell, properties};
+use crate::{Failure, exit};
+
+const TABLE_FIELDS: &[&str] = &[
+    "state",
+    "memtable_rows",
+    "generation_rows",
+    "base_rows",
+    "version",
+    "last_error",
+];
+const SOURCE_FIELDS: &[&str] = &["state", "lag", "last_error"];
+const COLUMN_FIELDS: &[&str] = &["type", "nullable"];
+const INDEX_FIELDS: &[&str] = &["column", "type", "indexed_rows", "unindexed_rows"];
+
+pub(crate) async fn run(mut flags: StatusFlags) -> Result<(), Failure> {
+    let shown = match &flags.table {
+        Some(table) => show_table(&flags.report, table.as_str()).await?,
+        None => {
+            flags.report.format.get_or_insert(ReportFormat::Table);
+            show_all(&flags.report).await?
+        }
+    };
+    let is_unwell =
+        |item: &&Value| field(item, "state") == "stopped" || !field(item, "last_error").is_null();
+    let unwell: Vec<_> = shown
+        .iter()
+        .filter(is_unwell)
+        .map(|item| cell(&item["name"]))
+        .collect();
+    if flags.check && !unwell.is_empty() {
+        return Err(exit::unhealthy(format!(
+            "stopped or failing: {}",
+            unwell.join(", ")
+        )));
+    }
+    Ok(())
+}
+
+/// Returns the tables and sources.
+async fn show_all(report: &Report) -> Result<Vec<Value>, Failure> {
+    let tables = report.server.call(Method::GET, &["tables"]).await?["tables"].take();
+    let sources = match report.server.call(Method::GET, &["sources"]).await {
+        Err(failure) if exit::is_refusal(&failure) => {
+            eprintln!("the sources are left out: {failure}");
+            json!([])
+        }
+        answer => answer?["sources"].take(),
+    };
+    report.print(&json!({ "tables": tables, "sources": sources }), || {
+        let listings = [
+            listing("table", &tables, TABLE_FIELDS),
+            listing("source", &sources, SOURCE_FIELDS),
+        ];
+        Some(paragraphs(listings))
+            .filter(|text| !text.is_empty())
+            .unwrap_or("no tables yet\n".into())
+    })?;
+    Ok([tables, sources]
+        .iter()
+        .filter_map(Value::as_array)
+        .flatten()
+        .cloned()
+        .collect())
+}
+
+async fn show_table(report: &Report, name: &str) -> Result<Vec<Value>, Failure> {
+    let table = report.server.call(Method::GET, &["tables", name]).await?;
+    report.print(&table, || {
+        let (definition, status) = (&table["definition"], &table["status"]);
+        paragraphs([
+            properties(status),
+            properties(definition),
+            listing("column", &definition["columns"], COLUMN_FIELDS),
+            listing("index", &status["indexes"], INDEX_FIELDS),
+        ])
+    })?;
+    Ok(vec![table])
+}
+
+/// A table has its status in a member of that name.
+fn field<'a>(item: &'a Value, name: &str) -> &'a Value {
+    &item.get("status").unwrap_or(item)[name]
+}
+
+/// Aligned columns with a line for each item, and nothing if there are no items.
+fn listing(kind: &str, items: &Value, fields: &[&str]) -> String {
+    let Some(items) = items.as_array().filter(|items| !items.is_empty()) else {
+        return String::new();
+    };
+    let mut lines = vec![
+        [kind]
+            .iter()
+            .chain(fields)
+            .map(|title| title.to_uppercase())
+            .collect(),
+    ];
+    for item in items {
+        let values = fields.iter().map(|name| field(item, name));
+        lines.push(
+            [&item["name"]]
+                .into_iter()
+                .chain(values)
+                .map(cell)
+                .collect(),
+        );
+    }
+    aligned(&lines)
+}
+
+fn paragraphs(texts: impl IntoIterator<Item = String>) -> String {
+    texts
+        .into_iter()
+        .filter(|text| !text.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
+}

@@ -1,0 +1,116 @@
+//! Giving a key to a table that [awaits one](crate::Settings::awaits_key).
+//!
+//! The shards then log rows differently, so the switch is that of a resharding.
+
+use futures::TryStreamExt;
+use lance::dataset::transaction::Operation;
+use lance_core::datatypes::format_field_path;
+use memwal_memtable::Keys;
+use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::alter::settings_update;
+use crate::commit::commit_successor;
+use crate::create::marking_key;
+use crate::schema::validate;
+use crate::{Base, Error, Result, Table};
+
+/// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
+const KEYS_PER_PASS: usize = 4 << 20;
+
+impl Base {
+    /// Fails unless these columns can become the key, as far as that can be told without reading rows.
+    pub fn check_key_columns(&self, key: &[String]) -> Result<()> {
+        if !self.settings().awaits_key {
+            return Err(Error::Conflict("its key cannot change".into()));
+        }
+        // With several shards, a repeated request from before the switch would be routed anew.
+        if self.settings().shards > 1 {
+            return Err(Error::Conflict(
+                "it can be given a key only while it has one shard".into(),
+            ));
+        }
+        validate(
+            self.layout().columns(),
+            &self.settings().keyed(key, Uuid::nil())?,
+        )
+    }
+
+    /// Also fails unless they have a value in every row, and tell all rows apart.
+    pub async fn check_key(&self, key: &[String]) -> Result<()> {
+        self.check_key_columns(key)?;
+        let passes = self.rows().div_ceil(KEYS_PER_PASS) as u128;
+        for pass in 0..passes {
+            let mut hashes = self.key_hashes(key, |hash| hash % passes == pass).await?;
+            hashes.sort_unstable();
+            if hashes.windows(2).any(|pair| pair[0] == pair[1]) {
+                return Err(unfit(key, "several rows have the same value"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn key_hashes(
+        &self,
+        key: &[String],
+        is_wanted: impl Fn(u128) -> bool,
+    ) -> Result<Vec<u128>> {
+        let paths: Vec<_> = key.iter().map(|name| format_field_path(&[name])).collect();
+        let mut batches = self
+            .dataset()
+            .scan()
+            .project(&paths)?
+            .try_into_stream()
+            .await?;
+        let mut hashes = Vec::new();
+        while let Some(batch) = batches.try_next().await? {
+            if batch.columns().iter().any(|column| column.null_count() > 0) {
+                return Err(unfit(key, "a row has no value"));
+            }
+            let tuples = Keys::tuples(batch.columns())?;
+            hashes.extend(
+                tuples
+                    .iter()
+                    .flatten()
+                    .map(xxh3_128)
+                    .filter(|hash| is_wanted(*hash)),
+            );
+        }
+        Ok(hashes)
+    }
+}
+
+impl Table {
+    /// Like [`Self::reshard`], for a key that has passed [`Base::check_key`].
+    pub async fn set_key(&self, key: &[String], inheritance: Vec<u8>) -> Result<()> {
+        let base = self.refresh().await?;
+        self.check_claims().await?;
+        // Lance's own way refuses a table with a log, not knowing that ours is empty. This commit stays
+        // if the switch fails.
+        let mut schema = base.dataset().schema().clone();
+        schema
+            .fields
+            .iter_mut()
+            .for_each(|field| field.nullable &= !key.contains(&field.name));
+        commit_successor(
+            base.dataset().clone(),
+            Operation::Project {
+                schema,
+                preserves_nullability: false,
+            },
+        )
+        .await?;
+        let switch = |base: &Base, era| {
+            settings_update(
+                &base.settings().keyed(key, era)?,
+                marking_key(base.dataset(), key),
+            )
+        };
+        self.begin_era(base.settings().shards, inheritance, switch)
+            .await
+    }
+}
+
+fn unfit(key: &[String], problem: &str) -> Error {
+    Error::Conflict(format!("{key:?} cannot become its key: {problem}"))
+}

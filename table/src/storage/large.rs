@@ -1,0 +1,253 @@
+//! Large files on a local disk, written a piece at a time.
+//!
+//! A sync waits for whatever the disk has been handed before it. So a data file is synced part by
+//! part, and an acknowledgement never queues behind all of one. Its writer reads a log entry again
+//! only after a crash, so that goes around the page cache, whose fresh pages cost more than the write.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use async_trait::async_trait;
+use object_store::{MultipartUpload, PutPayload, PutResult, UploadPart};
+use uuid::Uuid;
+
+/// What a write around the page cache must be aligned to, in memory and in the file.
+const BLOCK_BYTES: usize = 4096;
+const PIECE_BYTES: usize = 2 << 20;
+
+/// A file under a name that no listing shows. That name goes when this is dropped.
+#[derive(Debug)]
+struct Staged {
+    file: File,
+    name: PathBuf,
+    target: PathBuf,
+}
+
+impl Staged {
+    fn create(target: PathBuf, options: &mut std::fs::OpenOptions) -> io::Result<Self> {
+        let mut name = target.clone().into_os_string();
+        name.push(format!("#{}", Uuid::new_v4().as_fields().0));
+        let opened = options.write(true).create_new(true).open(&name);
+        if opened
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::InvalidInput)
+        {
+            // Linux creates the file before it finds that a flag is not supported.
+            std::fs::remove_file(&name).ok();
+        }
+        Ok(Self {
+            file: opened?,
+            name: name.into(),
+            target,
+        })
+    }
+
+    /// `give_name` links or renames. Returns once the file is durable under its name.
+    fn publish(&self, give_name: impl FnOnce(&Self) -> io::Result<()>) -> io::Result<()> {
+        self.file.sync_all()?;
+        give_name(self)?;
+        self.target
+            .parent()
+            .map_or(Ok(()), |dir| File::open(dir)?.sync_all())
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        // Whatever stays is collected with the other half-written files.
+        std::fs::remove_file(&self.name).ok();
+    }
+}
+
+/// Creates a file that must not exist yet. False, with nothing written, if the file system cannot do
+/// that around the page cache.
+pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Result<bool> {
+    let write = || {
+        let staged = Staged::create(target, &mut uncached()?)?;
+        write_blocks(&staged.file, payload).map(|()| staged)
+    };
+    let staged = match write() {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::NotFound
+            ) =>
+        {
+            return Ok(false);
+        }
+        staged => staged?,
+    };
+    let link = |staged: &Staged| {
+        std::fs::hard_link(&staged.name, &staged.target)
+            .and_then(|()| std::fs::remove_file(&staged.name))
+    };
+    staged.publish(link).map(|()| true)
+}
+
+#[cfg(target_os = "linux")]
+fn uncached() -> io::Result<std::fs::OpenOptions> {
+    use std::os::unix::fs::OpenOptionsExt;
+    Ok(File::options()
+        .custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32)
+        .clone())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn uncached() -> io::Result<std::fs::OpenOptions> {
+    Err(ErrorKind::Unsupported.into())
+}
+
+/// Writes whole blocks from an aligned buffer, and then cuts the padding off.
+fn write_blocks(file: &File, payload: &PutPayload) -> io::Result<()> {
+    let length = payload.content_length();
+    let piece_bytes = length.next_multiple_of(BLOCK_BYTES).min(PIECE_BYTES);
+    let mut buffer = Vec::<u8>::with_capacity(BLOCK_BYTES + piece_bytes);
+    let start = buffer.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+    buffer.resize(start, 0);
+    let mut offset = 0;
+    for chunk in payload.iter() {
+        let mut rest = chunk.as_ref();
+        while !rest.is_empty() {
+            let room = start + piece_bytes - buffer.len();
+            buffer.extend_from_slice(rest.split_off(..room.min(rest.len())).unwrap_or_default());
+            if buffer.len() == start + piece_bytes {
+                file.write_all_at(&buffer[start..], offset)?;
+                offset += piece_bytes as u64;
+                buffer.truncate(start);
+            }
+        }
+    }
+    buffer.resize(
+        start + (buffer.len() - start).next_multiple_of(BLOCK_BYTES),
+        0,
+    );
+    file.write_all_at(&buffer[start..], offset)?;
+    file.set_len(length as u64)
+}
+
+/// An upload whose parts are each synced as they come.
+#[derive(Debug)]
+pub(super) struct Upload {
+    /// `None` once it is complete or given up.
+    staged: Option<Arc<Staged>>,
+    length: u64,
+    /// A failed sync is reported only once, so the last one would succeed.
+    has_failed: Arc<AtomicBool>,
+}
+
+impl Upload {
+    pub(super) fn start(target: PathBuf) -> io::Result<Self> {
+        target
+            .parent()
+            .map(super::disk::create_synced)
+            .transpose()?;
+        let staged = Staged::create(target, &mut File::options())?;
+        Ok(Self {
+            staged: Some(staged.into()),
+            length: 0,
+            has_failed: Arc::default(),
+        })
+    }
+}
+
+#[async_trait]
+impl MultipartUpload for Upload {
+    fn put_part(&mut self, part: PutPayload) -> UploadPart {
+        let (staged, mut offset, has_failed) =
+            (self.staged.clone(), self.length, self.has_failed.clone());
+        self.length += part.content_length() as u64;
+        let write = move || {
+            let staged = staged.ok_or_else(over)?;
+            for chunk in part.iter() {
+                staged.file.write_all_at(chunk, offset)?;
+                offset += chunk.len() as u64;
+            }
+            staged.file.sync_data()
+        };
+        Box::pin(blocking(move || {
+            write().inspect_err(|_| has_failed.store(true, Ordering::Release))
+        }))
+    }
+
+    async fn complete(&mut self) -> object_store::Result<PutResult> {
+        let staged = self
+            .staged
+            .take()
+            .filter(|_| !self.has_failed.load(Ordering::Acquire));
+        blocking(move || {
+            staged
+                .ok_or_else(over)?
+                .publish(|staged| std::fs::rename(&staged.name, &staged.target))
+        })
+        .await?;
+        Ok(stored())
+    }
+
+    async fn abort(&mut self) -> object_store::Result<()> {
+        let staged = self.staged.take();
+        blocking(move || {
+            drop(staged);
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn over() -> io::Error {
+    io::Error::other("the upload has ended, or a part of it has failed")
+}
+
+pub(super) fn stored() -> PutResult {
+    PutResult {
+        e_tag: None,
+        version: None,
+        extensions: Default::default(),
+    }
+}
+
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> object_store::Result<T> {
+    let outcome = tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|crash| Err(crash.into()));
+    outcome.map_err(failure)
+}
+
+pub(super) fn failure(error: io::Error) -> object_store::Error {
+    object_store::Error::Generic {
+        store: "LocalFileSystem",
+        source: error.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_hold_exactly_the_payload() -> io::Result<()> {
+        for length in [
+            1,
+            BLOCK_BYTES,
+            BLOCK_BYTES + 1,
+            PIECE_BYTES,
+            2 * PIECE_BYTES + 7,
+        ] {
+            let bytes: Vec<_> = (0..length).map(|index| (index % 251) as u8).collect();
+            let payload = bytes
+                .chunks(700_001)
+                .map(bytes::Bytes::copy_from_slice)
+                .collect();
+            let dir = tempfile::tempdir()?;
+            let path = dir.path().join("entry");
+            write_blocks(&File::create(&path)?, &payload)?;
+            assert!(std::fs::read(path)? == bytes, "{length} bytes");
+        }
+        Ok(())
+    }
+}
