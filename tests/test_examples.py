@@ -1,0 +1,73 @@
+"""Each example, copied out of the checkout, prints what its README shows."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import requests
+
+from support.debezium import Connect, Postgres
+from support.markdown import ROOT, blocks
+from support.waiting import eventually, started
+
+TOKEN = "a-token-for-the-examples"
+
+
+class EmptyConnect(Connect):
+    """A worker with no connector, since the example registers its own."""
+
+    def start(self):
+        self.prefixes, self.url = (), f"http://127.0.0.1:{self.port}"
+        super().start()
+        eventually(self.answers, 240)
+
+    def answers(self):
+        self.check()
+        try:
+            return requests.get(f"{self.url}/health", timeout=30).ok
+        except requests.ConnectionError:
+            return False
+
+
+@pytest.fixture
+def run_example(serve, tmp_path):
+    """Runs an example against a server of its own, which asks for a token."""
+
+    def run(name, *arguments, **variables):
+        folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name)
+        variables["MEMWAL_TOKEN"] = TOKEN
+        server = serve(config=(folder / "memwal.toml").read_text(), env=variables)
+        [script] = folder.glob("*.py")
+        command = [sys.executable, script.name, "--url", server.url, *arguments]
+        options = {"capture_output": True, "text": True, "timeout": 600}
+        result = subprocess.run(command, cwd=folder, env=os.environ | variables, **options)
+        assert result.returncode == 0, result.stderr
+        [shown] = [text for language, text in blocks(folder / "README.md") if language == "text"]
+        assert result.stdout.strip() == shown.strip()
+
+    return run
+
+
+def test_a_json_topic(run_example, broker):
+    run_example("kafka", "--brokers", broker.address, KAFKA_BROKERS=broker.address)
+
+
+def test_postgres_cdc(run_example, broker, tmp_path):
+    with (
+        started(Postgres()) as postgres,
+        started(EmptyConnect(tmp_path, broker, postgres)) as connect,
+    ):
+        database = f"postgresql://{postgres.user}@127.0.0.1:{postgres.port}/{postgres.database}"
+        run_example(
+            "postgres-cdc",
+            f"--postgres={database}",
+            f"--connect={connect.url}",
+            KAFKA_BROKERS=broker.address,
+            PGPASSWORD=postgres.password,
+        )
+
+
+def test_embedding_search(run_example):
+    run_example("embedding-search")
