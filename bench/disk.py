@@ -1,6 +1,7 @@
 """What the disk allows."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from harness import timed
 from trial import Trial, scaled
 
 LIMIT, CREATE = "disk, two synced copies", "disk, synced create"
+PACED_CREATE = "disk, synced create at the client's pace"
 FILE_BYTES = 32 << 20
 SMALL_POST_BYTES = 12_000
 
@@ -37,10 +39,15 @@ def two_copies(place: Path, content: bytes) -> float:
         return timed(lambda: list(pool.map(copy, "ab")))
 
 
-def creates(trial: Trial, name: str, place: Path) -> None:
+def creates(trial: Trial, name: str, place: Path, pause_seconds: float = 0) -> None:
     content = os.urandom(SMALL_POST_BYTES)
     paths = [place / str(n) for n in range(scaled(500))]
-    trial.add(name, median(timed(partial(create, path, content)) for path in paths) * 1000, "ms")
+    times = []
+    for path in paths:
+        times.append(timed(partial(create, path, content)))
+        if pause_seconds:
+            time.sleep(max(pause_seconds - times[-1], 0))
+    trial.add(name, median(times) * 1000, "ms")
 
 
 def run(trial: Trial) -> None:

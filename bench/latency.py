@@ -68,6 +68,9 @@ def run(trial: Trial) -> None:
         {
             "memwal, one client": quiet,
             disk.CREATE: partial(disk.creates, trial),
+            disk.PACED_CREATE: partial(
+                disk.creates, trial, pause_seconds=1 / QUIET_POSTS_PER_SECOND
+            ),
             "Lance ShardWriter, default": partial(put, False, 15),
             "Lance ShardWriter, tuned": partial(put, True, 200),
             "memwal at half of peak": busy,

@@ -4,7 +4,7 @@
 
 from dataclasses import dataclass
 
-from disk import CREATE, LIMIT
+from disk import CREATE, LIMIT, PACED_CREATE
 from peers import PEERS
 from trial import SYNCED
 
@@ -108,6 +108,7 @@ SECTIONS = {
         "memwal's latencies count from the time at which a post was due.",
         [
             Measure("one client", "memwal, one client", (CREATE,), at_most=2),
+            Measure("against a paced create", "memwal, one client", (PACED_CREATE,)),
             Measure("p99 against the median", f"{BUSY}, p99", (f"{BUSY}, p50",), at_most=10),
         ],
     ),
