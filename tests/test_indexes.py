@@ -5,6 +5,7 @@ import random
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from lance.commit import CommitConflictError
@@ -186,6 +187,37 @@ def test_pylance_deletes_appends_compacts_and_indexes_during_ingest(serve, defer
     assert by_key(server.dataset().to_table()) == expected
     check_indexes(server.dataset(), expected)
     assert set(unindexed(server).values()) == {0}
+
+
+def test_optimize_outlasts_a_run_of_commits_that_spoil_its_index(serve, disk):
+    server = serve(env=disk.env)
+    server.create(columns=COLUMNS, freshness="1h")
+    write(server, {}, dict.fromkeys(range(100), 0))
+    server.sync()
+    seen = set()
+
+    def hold_next_attempt_at(directory):
+        """An attempt claims its index's name, and then writes the index."""
+
+        def new_names():
+            names = server.path().glob(f"{directory}/*")
+            return {(directory, path.name.split("#")[0]) for path in names} - seen
+
+        disk.set("stall", f"/{directory}/")
+        eventually(lambda: new_names() or optimizing.done())
+        seen.update(new_names())
+
+    with ThreadPoolExecutor() as pool, disk.during("stall", "/_memwal_claims/"):
+        ok(server.define(indexes=INDEXES[:1]))
+        optimizing = pool.submit(server.optimize)
+        for _ in range(7):
+            hold_next_attempt_at("_memwal_claims")
+            server.dataset().restore()
+            hold_next_attempt_at("_indices")
+    optimizing.result()
+    assert len([name for directory, name in seen if directory == "_indices"]) == 7
+    assert list(unindexed(server).values()) == [0]
+    assert "failed" not in server.log
 
 
 @pytest.mark.parametrize("stable_row_ids", [False, True])

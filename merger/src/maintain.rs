@@ -21,8 +21,11 @@ const MAX_REST: Duration = Duration::from_secs(10);
 const QUIET_AFTER: Duration = Duration::from_secs(60);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
 const WAITING_REQUESTS: usize = 64;
-/// Another program's commit can spoil a job. That is reported only if it does so this often.
-const ATTEMPTS_PER_JOB: usize = 5;
+/// Another program's commit can spoil a job. That is reported only if it does so this often, and for this
+/// long: one round of a second merger has more commits than that, and a short job can lose to each.
+const MIN_ATTEMPTS: usize = 5;
+const MIN_CONTEST: Duration = Duration::from_secs(30);
+const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// What the maintenance of all tables shares.
 #[derive(Clone, Debug)]
@@ -228,18 +231,26 @@ impl Shared {
     /// Returns whether fragments were rewritten.
     async fn run(&self, job: Job, effort: Effort) -> Result<bool> {
         let (name, started) = (job.name(), Instant::now());
-        let mut outcome = Err(Error::CommitLost);
-        for _ in 0..ATTEMPTS_PER_JOB {
-            outcome = Box::pin(self.attempt(job, effort))
-                .await
-                .map_err(Error::of_job);
-            if !matches!(outcome, Err(Error::CommitLost)) {
-                break;
-            }
-        }
+        let outcome = self.attempt_until_unspoiled(job, effort).await;
         metrics::histogram!("memwal_job_duration_seconds", "table" => self.table.name().to_string(), "job" => name).record(started.elapsed());
         self.record(name, outcome.as_ref().err());
         outcome
+    }
+
+    /// Only the loser of a commit pauses, so two rivals fall out of step.
+    async fn attempt_until_unspoiled(&self, job: Job, effort: Effort) -> Result<bool> {
+        let started = tokio::time::Instant::now();
+        let mut backoff = Backoff::up_to(MAX_CONTEST_PAUSE);
+        let mut attempts = 0;
+        loop {
+            let outcome = Box::pin(self.attempt(job, effort)).await;
+            attempts += 1;
+            let may_give_up = attempts >= MIN_ATTEMPTS && started.elapsed() >= MIN_CONTEST;
+            match outcome {
+                Err(Error::CommitLost) if !may_give_up => sleep(backoff.failed()).await,
+                outcome => return outcome.map_err(Error::of_job),
+            }
+        }
     }
 
     async fn attempt(&self, job: Job, effort: Effort) -> Result<bool> {
