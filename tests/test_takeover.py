@@ -95,6 +95,18 @@ def test_a_replaced_server_refuses_its_very_next_request(pair, name):
     assert_undisturbed(second)
 
 
+@pytest.mark.parametrize("action", ["sync", "optimize"])
+def test_a_replaced_server_with_nothing_to_flush_names_no_version(serve, action):
+    first = serve()
+    first.create(freshness="1h")
+    first.upsert({1: "first"})
+    first.sync()
+    second = serve()
+    second.upsert({1: "second"})
+    assert_moved(first.call("POST", f"tables/t/{action}"))
+    assert second.rows() == {1: "second"}
+
+
 def test_a_replaced_server_stops_answering_reads_by_key(pair):
     first, second = pair
     eventually(lambda: first.call("GET", "tables/t/rows/1").status_code != 200)

@@ -106,7 +106,7 @@ impl Engine {
         table
             .log_parts(nothing.collect(), Reservation::default())
             .await?;
-        table.sync().await?;
+        table.flush_and_merge().await?;
         Ok(Held {
             table,
             guard: (guard, gathered),

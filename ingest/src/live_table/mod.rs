@@ -56,7 +56,14 @@ impl LiveTable {
     }
 
     /// Returns a version of the base table that holds every write which this process has acknowledged.
+    /// Fails if another has taken the table over, whose writes that version could lack.
     pub async fn sync(&self) -> memwal_table::Result<u64> {
+        self.table().check_running()?;
+        self.table().check_owner().await?;
+        self.flush_and_merge().await
+    }
+
+    pub(crate) async fn flush_and_merge(&self) -> memwal_table::Result<u64> {
         self.flush().await?;
         self.shared.merger.merge_published().await
     }
@@ -78,7 +85,7 @@ impl LiveTable {
     /// Moves what is acknowledged as far down as this process can by itself.
     pub(crate) async fn hand_down(&self) -> memwal_table::Result<()> {
         match self.duty.maintains {
-            true => self.sync().await.map(drop),
+            true => self.flush_and_merge().await.map(drop),
             false => self.flush().await,
         }
     }
