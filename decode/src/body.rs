@@ -12,8 +12,8 @@ use crate::csv::Sheet;
 use crate::decoded::Tally;
 use crate::unpack::{self, Stream, Utf8Text};
 use crate::{
-    Decoded, Error, Inference, Limits, OnError, ReadOptions, RowsBuilder, Target, cell, ipc, json,
-    parquet,
+    Constants, Decoded, Error, Inference, Limits, OnError, ReadOptions, RowsBuilder, Target, cell,
+    ipc, json, parquet,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,11 +58,6 @@ impl Format {
             detected => detected,
         }
     }
-
-    /// The encoding of a text that starts so. `None` if it has to be guessed.
-    pub(crate) fn encoding(self, start: &[u8], options: &ReadOptions) -> Option<&'static Encoding> {
-        unpack::evident_encoding(start, options.encoding).or((self == Self::Json).then_some(UTF_8))
-    }
 }
 
 /// Rows that have not been decoded yet.
@@ -71,6 +66,7 @@ pub struct Body {
     bytes: Bytes,
     format: Option<Format>,
     options: ReadOptions,
+    constants: Constants,
     is_unpacked: bool,
 }
 
@@ -96,12 +92,21 @@ impl Body {
             bytes,
             format: None,
             options: ReadOptions::default(),
+            constants: Constants::default(),
             is_unpacked: false,
         }
     }
 
     pub fn with_options(self, options: ReadOptions) -> Self {
         Self { options, ..self }
+    }
+
+    pub fn with_constants(self, constants: Constants) -> Self {
+        Self { constants, ..self }
+    }
+
+    pub fn constants(&self) -> &Constants {
+        &self.constants
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -146,10 +151,8 @@ impl Body {
             .format
             .unwrap_or_else(|| Format::detect_with(&bytes, &self.options));
         if let Format::Json | Format::Csv = format {
-            let encoding = format.encoding(&bytes, &self.options);
-            if encoding.is_some_and(|known| known != UTF_8)
-                || Encoding::utf8_valid_up_to(&bytes) < bytes.len()
-            {
+            let encoding = unpack::encoding_of(&bytes, self.options.encoding);
+            if encoding != UTF_8 || Encoding::utf8_valid_up_to(&bytes) < bytes.len() {
                 bytes = whole(Box::new(Utf8Text::new(
                     Box::new(Cursor::new(bytes)),
                     encoding,
@@ -160,6 +163,7 @@ impl Body {
             bytes,
             format: Some(format),
             options: self.options,
+            constants: self.constants.clone(),
             is_unpacked: true,
         })
     }
@@ -177,7 +181,10 @@ impl Body {
     }
 
     pub fn decode(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
-        let target = &target.clone().with_options(&self.options);
+        let mut target = target.clone().with_options(&self.options);
+        target.constants = self.constants.clone();
+        let target = &target;
+        self.constants.check_known(target)?;
         self.read(&target.limits, |content| match content {
             Content::Json(text) => decode_json(text, target, on_error),
             Content::Csv(None) => Ok(Decoded::default()),

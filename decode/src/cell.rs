@@ -39,6 +39,7 @@ pub(crate) fn convert(
             .as_ref()
             .is_some_and(|partial| partial.absent_keeps && partial.may_keep(field))
             && batch.column_by_name(field.name()).is_none()
+            && target.constants.get(field.name()).is_none()
     };
     let given: Vec<_> = schema
         .fields()
@@ -61,6 +62,9 @@ pub(crate) fn convert(
     }
     let convert = |&(index, field): &(usize, &FieldRef)| {
         let source = batch.column_by_name(field.name()).cloned();
+        if let (None, Some(value)) = (&source, target.constants.get(field.name())) {
+            return converter.cell_by_cell(field, target.rules(index), |_| Ok(value.clone()));
+        }
         let source = source.unwrap_or_else(|| new_null_array(field.data_type(), converter.rows));
         converter.column(&source, field, target.rules(index))
     };
@@ -105,11 +109,21 @@ impl Converter<'_> {
         if needs_no_check(source, field) {
             return Ok(cast(source, field.data_type())?);
         }
+        self.cell_by_cell(field, rules, |row| {
+            read(source, row, &mut { MAX_VALUES_PER_ROW })
+        })
+    }
+
+    fn cell_by_cell<'v>(
+        &mut self,
+        field: &FieldRef,
+        rules: Rules,
+        value_at: impl Fn(usize) -> Result<Value<'v>, Refusal>,
+    ) -> Result<ArrayRef, Error> {
         let mut column = Column::new(field, rules);
         for row in 0..self.rows {
-            let mut values_left = MAX_VALUES_PER_ROW;
-            let value = read(source, row, &mut values_left);
-            if let Err(refusal) = value.and_then(|value| column.push(&value, self.context)) {
+            if let Err(refusal) = value_at(row).and_then(|value| column.push(&value, self.context))
+            {
                 column.truncate(row);
                 column.pad(1, false);
                 if !self.note(row, refusal.within(field.name()))? {

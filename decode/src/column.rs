@@ -13,7 +13,7 @@ use arrow::datatypes::{DataType, FieldRef};
 use arrow::error::ArrowError;
 
 use crate::error::Refusal;
-use crate::fixed::FixedCells;
+use crate::fixed::{FixedCells, Rounding};
 use crate::members::Members;
 use crate::options::Conventions;
 use crate::types::{is_json, type_name};
@@ -83,6 +83,25 @@ pub fn slot_bytes(data_type: &DataType) -> usize {
 pub(crate) struct Rules {
     pub(crate) conventions: Conventions,
     pub(crate) widening: Widening,
+    pub(crate) is_inferred: bool,
+}
+
+impl Rules {
+    fn rounding(self) -> Rounding {
+        match self.widening {
+            _ if self.is_inferred => Rounding::None,
+            Widening::Never => Rounding::All,
+            _ => Rounding::OnlyText,
+        }
+    }
+
+    /// A value that its format declares to be text may be a code, such as `007` or `NA`. Only a user can
+    /// say otherwise: by declaring the column, or by an option on how to read such text.
+    fn takes_text_literally(self, value: &Value<'_>) -> bool {
+        self.is_inferred
+            && matches!(value, Value::Quoted(_) | Value::Text(_))
+            && self.conventions == Conventions::default()
+    }
 }
 
 #[derive(Debug)]
@@ -141,10 +160,12 @@ impl Column {
             },
             FixedSizeList(item, length) => Cells::Vector {
                 length: *length as usize,
-                items: Self::new(item, fixed).into(),
+                items: Self::new(item, if rules.is_inferred { rules } else { fixed }).into(),
             },
             Struct(fields) => Cells::Struct(Members::new(fields, |_, _| rules)),
-            other => FixedCells::new(other, rules.widening).map_or(Cells::OnlyNulls, Cells::Fixed),
+            other => {
+                FixedCells::new(other, rules.rounding()).map_or(Cells::OnlyNulls, Cells::Fixed)
+            }
         };
         Self {
             field: field.clone(),
@@ -167,11 +188,31 @@ impl Column {
     /// After a refusal the column may hold part of the value, until it is truncated.
     #[inline]
     pub(crate) fn push(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
+        if self.rules.takes_text_literally(value) {
+            return self.push_literal_text(value, context);
+        }
         let may_be_plain = !self.respells_all_text || matches!(value, Value::Null);
         if may_be_plain && self.push_plain(value, context)? {
             return Ok(());
         }
         self.push_respelled(value, context)
+    }
+
+    /// JSON has no other way to write a date, a time, a long decimal, bytes or an infinity.
+    fn push_literal_text(
+        &mut self,
+        value: &Value<'_>,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let is_spelled_as_text = match self.field.data_type() {
+            float if float.is_floating() => value.as_text().is_some_and(spelling::is_not_finite),
+            other => !other.is_integer() && other != &DataType::Boolean,
+        };
+        if is_spelled_as_text && self.push_plain(value, context)? {
+            return Ok(());
+        }
+        let advice = "to have text read as that type, name the column in the table's definition";
+        Err(format!("{}; {advice}", mismatch(&self.field, value)).into())
     }
 
     #[cold]
@@ -254,6 +295,15 @@ impl Column {
                 ends.push(items.len() as i32);
             }
             (Cells::Vector { length, items }, Value::List(values)) => {
+                let is_vector = || values.len() == *length && !values.contains(&Value::Null);
+                if self.rules.widening == Widening::Kind && !is_vector() {
+                    let to = DataType::List(items.field.clone());
+                    return Err(Error::TooNarrow {
+                        path: Vec::new(),
+                        to,
+                    }
+                    .into());
+                }
                 if values.len() != *length {
                     let found = values.len();
                     return Err(format!("expected {length} numbers, found {found}").into());

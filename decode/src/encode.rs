@@ -13,7 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use crate::types::is_json;
 use crate::{Error, Limits, Value, cell, parse_json};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]
 pub enum Encoding {
     /// `{"rows": [...]}`

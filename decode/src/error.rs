@@ -3,6 +3,7 @@
 use std::fmt;
 
 use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
 
 /// Why a whole body was refused.
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +47,7 @@ impl From<std::io::Error> for Error {
 }
 
 /// A row that cannot be stored.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Rejection {
     /// Counted from 1.
@@ -57,7 +58,7 @@ pub struct Rejection {
 }
 
 /// What is wrong with a row.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Problem {
     /// The column, with dots for nested fields. `None` if the row as a whole is at fault.

@@ -4,7 +4,7 @@ use arrow::buffer::MutableBuffer;
 use arrow::datatypes::DataType;
 
 use crate::temporal::{self, NANOS_PER_DAY, nanos_per};
-use crate::{Value, Widening, scalar};
+use crate::{Value, scalar};
 
 /// A column's cells, and what its type asks of a value, worked out once.
 #[derive(Debug)]
@@ -16,34 +16,31 @@ pub(crate) struct FixedCells {
     highest: i128,
 }
 
+/// Which numbers a float32 column rounds, rather than refuse.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rounding {
+    All,
+    /// Not those that are declared to be float64.
+    OnlyText,
+    None,
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Rule {
-    Exact {
-        scale: i8,
-    },
-    /// A column that can widen does so rather than round a value that is declared a float64.
-    Float32 {
-        rounds_doubles: bool,
-    },
+    Exact { scale: i8 },
+    Float32(Rounding),
     Float64,
-    Instant {
-        step_nanos: i128,
-        factor: i128,
-    },
-    Time {
-        step_nanos: i128,
-    },
+    Instant { step_nanos: i128, factor: i128 },
+    Time { step_nanos: i128 },
 }
 
 impl FixedCells {
     /// `None` if no value can become a cell of this type.
-    pub(crate) fn new(data_type: &DataType, widening: Widening) -> Option<Self> {
+    pub(crate) fn new(data_type: &DataType, rounding: Rounding) -> Option<Self> {
         use DataType::*;
         let instant = |step_nanos, factor| Rule::Instant { step_nanos, factor };
         let rule = match data_type {
-            Float32 => Rule::Float32 {
-                rounds_doubles: widening == Widening::Never,
-            },
+            Float32 => Rule::Float32(rounding),
             Float64 => Rule::Float64,
             Decimal128(_, scale) => Rule::Exact { scale: *scale },
             Date32 => instant(NANOS_PER_DAY, 1),
@@ -79,14 +76,17 @@ impl FixedCells {
     pub(crate) fn bits(&self, value: &Value<'_>) -> Option<i128> {
         let bits = match self.rule {
             Rule::Exact { scale } => scalar::exact(value, scale)?,
-            Rule::Float32 { rounds_doubles } => match (scalar::float32(value)?, value) {
-                (float, Value::Float64(double))
-                    if !rounds_doubles && f64::from(float) != *double && !float.is_nan() =>
-                {
-                    return None;
-                }
-                (float, _) => float.to_bits().into(),
-            },
+            Rule::Float32(rounding) => {
+                let float = scalar::float32(value)?;
+                let may_round = match rounding {
+                    Rounding::All => true,
+                    Rounding::OnlyText => !matches!(value, Value::Float64(_)),
+                    Rounding::None => false,
+                };
+                (may_round || scalar::reads_back(value, float))
+                    .then_some(float.to_bits())?
+                    .into()
+            }
             Rule::Float64 => scalar::float64(value)?.to_bits().into(),
             Rule::Instant { step_nanos, factor } => temporal::instant(value, step_nanos)? * factor,
             Rule::Time { step_nanos } => temporal::time_of_day(value, step_nanos)?,

@@ -14,7 +14,7 @@ use crate::body::Content;
 use crate::csv::Survey;
 use crate::types::{self, json_field};
 use crate::{
-    Body, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, spelling, temporal,
+    Body, Constants, Error, Limits, OnError, Problem, ReadOptions, Value, json, scalar, temporal,
 };
 
 /// Shorter lists of floats are more often coordinates or samples than embeddings.
@@ -50,8 +50,6 @@ enum Shape {
     Null,
     /// The table has the column.
     Known,
-    /// Only strings such as `NA`, which a column of numbers or bools takes for nulls.
-    Markers,
     Settled(DataType),
     Json,
     Whole {
@@ -64,6 +62,8 @@ enum Shape {
     List {
         item: Box<Shape>,
         lengths: Option<(usize, usize)>,
+        /// Whether float32 would change some number in it.
+        needs_doubles: bool,
     },
     Struct(Members),
 }
@@ -113,6 +113,7 @@ impl Inference {
     /// Looks at every row of the body. Bad rows are left for decoding to report.
     pub fn observe_body(&mut self, body: &Body) -> Result<(), Error> {
         let limits = self.limits;
+        self.observe_constants(body.constants());
         body.read(&limits, |content| match content {
             Content::Json(text) => json::for_each_row(text, &limits, OnError::Skip, |_, row| {
                 row.map_or(Ok(()), |row| self.observe(row))
@@ -130,6 +131,10 @@ impl Inference {
                 Ok(())
             }
         })
+    }
+
+    pub fn observe_constants(&mut self, constants: &Constants) {
+        self.survey.observe_constants(constants, &self.known);
     }
 
     /// `given`, plus the spellings of numbers and dates that all CSV rows so far agree on. A part
@@ -195,9 +200,14 @@ impl Members {
     fn measure_lists(&mut self, batch: &RecordBatch) {
         for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
             if let Some(index) = self.by_name.get(field.name())
-                && let Shape::List { lengths, .. } = &mut self.shapes[*index].1
+                && let Shape::List {
+                    lengths,
+                    needs_doubles,
+                    ..
+                } = &mut self.shapes[*index].1
                 && let Some((shortest, longest)) = list_lengths(column)
             {
+                *needs_doubles |= has_doubles(column);
                 *lengths = Some(lengths.map_or((shortest, longest), |known| {
                     (known.0.min(shortest), known.1.max(longest))
                 }));
@@ -234,16 +244,23 @@ impl Members {
     }
 }
 
-/// A list with a null, or with a number whose units a float32 would lose, is no embedding.
-fn fits_vector(item: &Value<'_>) -> bool {
-    *item != Value::Null && scalar::float64(item).is_none_or(|number| !is_beyond_float32(number))
+pub(crate) fn is_double(item: &Value<'_>) -> bool {
+    !scalar::float32(item).is_some_and(|float| scalar::reads_back(item, float))
 }
 
-fn is_beyond_float32(number: f64) -> bool {
-    number.is_finite() && number.abs() > f64::from(1 << f32::MANTISSA_DIGITS)
+fn has_doubles(lists: &ArrayRef) -> bool {
+    let items = lists.as_list_opt::<i32>().map(GenericListArray::values);
+    let items = items.or_else(|| lists.as_list_opt::<i64>().map(GenericListArray::values));
+    let doubles = items.and_then(|items| items.as_primitive_opt::<Float64Type>());
+    doubles.is_some_and(|doubles| {
+        doubles
+            .iter()
+            .flatten()
+            .any(|item| is_double(&Value::Float64(item)))
+    })
 }
 
-/// The shortest and the longest list. One that cannot be a vector counts as empty.
+/// The shortest and the longest list. One with a null cannot be a vector, and counts as empty.
 fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
     fn of<Offset: OffsetSizeTrait>(lists: &GenericListArray<Offset>) -> Option<(usize, usize)> {
         let present = lists
@@ -251,10 +268,7 @@ fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
             .lengths()
             .enumerate()
             .filter(|(row, _)| lists.is_valid(*row));
-        let doubles = lists.values().as_primitive_opt::<Float64Type>();
-        let is_unfit = lists.values().null_count() > 0
-            || doubles
-                .is_some_and(|doubles| doubles.values().iter().copied().any(is_beyond_float32));
+        let is_unfit = lists.values().null_count() > 0;
         let lengths = present
             .map(|(_, length)| length)
             .chain(is_unfit.then_some(0));
@@ -281,6 +295,7 @@ impl Shape {
         let list = |item: &Field| Self::List {
             item: Self::of_field(item).into(),
             lengths: None,
+            needs_doubles: false,
         };
         Self::Settled(match data_type {
             Null => return Self::Null,
@@ -295,10 +310,12 @@ impl Shape {
             List(item) | LargeList(item) | ListView(item) | LargeListView(item) => {
                 return list(item);
             }
-            FixedSizeList(item, length) => match types::vector(*length) {
-                Some(vector) if item.data_type().is_floating() => vector,
-                _ => return list(item),
-            },
+            FixedSizeList(item, length) => {
+                match vector(*length as usize, item.data_type() == &Float64) {
+                    Some(vector) if item.data_type().is_floating() => vector,
+                    _ => return list(item),
+                }
+            }
             Float16 => Float32,
             Date32 | Date64 => Date32,
             Timestamp(..) => types::timestamp(),
@@ -318,7 +335,6 @@ impl Shape {
         Self::Settled(match value {
             Value::Null | Value::Unchanged => return Self::Null,
             Value::Number(_) | Value::Int(_) => return Self::Whole { min: 0, max: 0 },
-            Value::Quoted(text) if spelling::is_missing(text) => return Self::Markers,
             Value::Quoted(_) => return Self::Quoted(DataType::Date32),
             Value::Object(_) => return Self::Struct(Members::default()),
             Value::Map(_) => return Self::Json,
@@ -326,6 +342,7 @@ impl Shape {
                 return Self::List {
                     item: Box::default(),
                     lengths: None,
+                    needs_doubles: false,
                 };
             }
             Value::Bool(_) => DataType::Boolean,
@@ -342,14 +359,8 @@ impl Shape {
     }
 
     fn observe(&mut self, value: &Value<'_>, walk: &mut Walk) -> Option<()> {
-        match (&*self, value) {
-            (Self::Null, _) | (Self::Markers, Value::Number(_) | Value::Bool(_)) => {
-                *self = Self::first(value)
-            }
-            (Self::Markers, Value::Quoted(text)) if !spelling::is_missing(text) => {
-                *self = Self::Quoted(DataType::Utf8)
-            }
-            _ => {}
+        if matches!(self, Self::Null) {
+            *self = Self::first(value);
         }
         match (&mut *self, value) {
             (Self::Whole { .. }, Value::Number(text)) if text.contains(['.', 'e', 'E']) => {
@@ -368,14 +379,23 @@ impl Shape {
                     *narrowest = types::timestamp();
                 }
             }
-            (Self::List { item, lengths }, Value::List(items)) => {
+            (
+                Self::List {
+                    item,
+                    lengths,
+                    needs_doubles,
+                },
+                Value::List(items),
+            ) => {
                 let (shortest, longest) = lengths.unwrap_or((usize::MAX, 0));
                 if !walk.is_specimen {
-                    let length = if items.iter().all(fits_vector) {
-                        items.len()
-                    } else {
+                    let length = if items.contains(&Value::Null) {
                         0
+                    } else {
+                        items.len()
                     };
+                    *needs_doubles = *needs_doubles
+                        || (length >= MIN_VECTOR_LENGTH && items.iter().any(is_double));
                     *lengths = Some((shortest.min(length), longest.max(length)));
                 }
                 for value in items {
@@ -392,16 +412,19 @@ impl Shape {
         let data_type = match self {
             Self::Null | Self::Known => return None,
             Self::Settled(data_type) | Self::Quoted(data_type) => Some(data_type.clone()),
-            Self::Markers => Some(DataType::Utf8),
             Self::Json => None,
             Self::Whole { min, max } => Some(whole_type(*min, *max)),
-            Self::List { item, lengths } => item.field("item").map(|item| {
+            Self::List {
+                item,
+                lengths,
+                needs_doubles,
+            } => item.field("item").map(|item| {
                 let same = lengths
                     .and_then(|(shortest, longest)| (shortest == longest).then_some(longest));
                 let long = same.filter(|length| *length >= MIN_VECTOR_LENGTH);
-                let vector = long.filter(|_| item.data_type().is_floating());
-                let vector = vector.and_then(|length| types::vector(length.try_into().ok()?));
-                vector.unwrap_or_else(|| DataType::List(item.into()))
+                long.filter(|_| item.data_type().is_floating())
+                    .and_then(|length| vector(length, *needs_doubles))
+                    .unwrap_or_else(|| DataType::List(item.into()))
             }),
             Self::Struct(members) => {
                 let fields = members.fields();
@@ -411,6 +434,15 @@ impl Shape {
         // Only empty lists or objects were seen. `json` holds them, and whatever follows.
         Some(data_type.map_or_else(|| json_field(name), |known| Field::new(name, known, true)))
     }
+}
+
+fn vector(length: usize, needs_doubles: bool) -> Option<DataType> {
+    let number = if needs_doubles {
+        DataType::Float64
+    } else {
+        DataType::Float32
+    };
+    types::vector(length.try_into().ok()?, number)
 }
 
 pub(crate) fn whole_type(min: i128, max: i128) -> DataType {

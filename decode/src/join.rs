@@ -32,6 +32,9 @@ fn joined_field(first: &FieldRef, second: &FieldRef) -> FieldRef {
         // Only empty lists or objects make a `json` column of what the first file has typed.
         (nested, _) if nested.is_nested() && types::is_json(second) => return first.clone(),
         (Struct(one), Struct(other)) => Struct(joined_fields(one, other)),
+        (FixedSizeList(one, length), FixedSizeList(other, same)) if length == same => {
+            FixedSizeList(joined_field(one, other), *length)
+        }
         (List(one) | FixedSizeList(one, _), List(other) | FixedSizeList(other, _)) => {
             List(joined_field(one, other))
         }

@@ -35,6 +35,10 @@ pub(crate) fn for_each_row(
     on_error: OnError,
     mut visit: impl FnMut(usize, Result<&Value<'_>, Problem>) -> Result<(), Error>,
 ) -> Result<(), Error> {
+    if text.bytes().take(2).any(|byte| byte == 0) {
+        let advice = "invalid JSON: it has zero bytes; if it is in UTF-16, set `encoding`";
+        return Err(Error::Malformed(advice.into()));
+    }
     let mut parser = Parser::new(text, limits);
     if parser.reader.peek().is_ok_and(|first| first == Peek::Array) {
         return parser

@@ -8,6 +8,7 @@
 mod body;
 mod cell;
 mod column;
+mod constants;
 mod csv;
 mod decoded;
 mod encode;
@@ -40,6 +41,7 @@ mod word;
 
 pub use body::{Body, Format};
 pub use column::slot_bytes;
+pub use constants::Constants;
 pub use decoded::{Decoded, OnError};
 pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
@@ -51,7 +53,9 @@ pub use options::ReadOptions;
 pub use partial::KEPT_COLUMN;
 pub use parts::{Part, Parts};
 pub use rows::{RowsBuilder, Target, UnknownFields};
-pub use types::{canonical_field, canonical_type, parse_type, type_name};
+pub use types::{
+    canonical_field, canonical_type, is_inferred, parse_type, type_name, with_inferred,
+};
 pub use value::Value;
 pub use widening::Widening;
 pub use wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_header};

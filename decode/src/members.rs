@@ -11,7 +11,7 @@ use arrow::error::ArrowError;
 use crate::column::{Column, Context, Rules};
 use crate::error::Refusal;
 use crate::partial::Partial;
-use crate::{Error, Value};
+use crate::{Constants, Error, Value};
 
 #[derive(Debug)]
 pub(crate) struct Members {
@@ -19,6 +19,8 @@ pub(crate) struct Members {
     by_name: HashMap<String, usize>,
     /// Set if rows may leave cells as they are stored.
     keeping: Option<Keeping>,
+    /// The columns that have a value for the rows which do not name them.
+    constants: Vec<(usize, Value<'static>)>,
 }
 
 #[derive(Debug)]
@@ -42,7 +44,15 @@ impl Members {
                 .collect(),
             by_name: names.zip(0..).collect(),
             keeping: None,
+            constants: Vec::new(),
         }
+    }
+
+    pub(crate) fn fill_absent_with(&mut self, constants: &Constants) {
+        let columns = self.columns.iter().enumerate();
+        self.constants = columns
+            .filter_map(|(index, column)| Some((index, constants.get(column.field().name())?)))
+            .collect();
     }
 
     pub(crate) fn allow_keeping(&mut self, partial: &Partial) {
@@ -138,6 +148,12 @@ impl Members {
     }
 
     fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), Refusal> {
+        for position in 0..self.constants.len() {
+            let (index, value) = self.constants[position].clone();
+            if !self.has_row(index, row) {
+                self.give(index, row, &value, context)?;
+            }
+        }
         for index in 0..self.columns.len() {
             let is_kept = |keeping: &Keeping| keeping.absent_keeps && keeping.kept[index].is_some();
             if !self.has_row(index, row) && !self.keeping.as_ref().is_some_and(is_kept) {

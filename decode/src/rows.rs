@@ -10,7 +10,7 @@ use crate::error::Refusal;
 use crate::members::Members;
 use crate::options::Conventions;
 use crate::partial::{self, Partial};
-use crate::{Error, Limits, Problem, ReadOptions, Value, Widening};
+use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening, is_inferred};
 
 /// What to do with a value in a field that the schema lacks. A null there is always ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,7 @@ pub struct Target {
     pub(crate) limits: Limits,
     pub(crate) conventions: Conventions,
     pub(crate) partial: Option<Partial>,
+    pub(crate) constants: Constants,
     /// By column. Empty if none may widen.
     widening: Vec<Widening>,
 }
@@ -44,6 +45,7 @@ impl Target {
             limits,
             conventions: Conventions::default(),
             partial: None,
+            constants: Constants::default(),
             widening: Vec::new(),
         }
     }
@@ -77,6 +79,7 @@ impl Target {
         Rules {
             conventions: self.conventions,
             widening: self.widening.get(column).copied().unwrap_or_default(),
+            is_inferred: is_inferred(self.schema.field(column)),
         }
     }
 
@@ -117,6 +120,7 @@ impl RowsBuilder {
             .partial
             .iter()
             .for_each(|partial| members.allow_keeping(partial));
+        members.fill_absent_with(&target.constants);
         Self {
             schema: target.schema.clone(),
             members,

@@ -119,6 +119,18 @@ macro_rules! float_rule {
 float_rule!(float32, f32);
 float_rule!(float64, f64);
 
+/// Whether `float`, the float32 nearest to the number, still is that number: exactly, or for a number
+/// that came as text, in its shortest spelling.
+pub(crate) fn reads_back(value: &Value<'_>, float: f32) -> bool {
+    let Some(double) = float64(value) else {
+        return false;
+    };
+    let is_spelled_alike = || float.to_string().parse() == Ok(double);
+    f64::from(float) == double
+        || float.is_nan()
+        || (!matches!(value, Value::Float64(_)) && is_spelled_alike())
+}
+
 #[inline]
 pub(crate) fn text<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
     match value.as_text() {

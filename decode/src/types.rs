@@ -13,6 +13,8 @@ use crate::error::shorten;
 const TYPE_KEY: &str = "memwal:type";
 /// On a string field, the type of the values whose canonical spellings it stores.
 const CANONICAL_KEY: &str = "memwal:canonical";
+/// On a column whose type nobody has declared.
+const INFERRED_KEY: &str = "memwal:inferred";
 const MAX_VECTOR_LENGTH: i32 = 65_536;
 
 fn simple_types() -> [(&'static str, DataType); 16] {
@@ -41,8 +43,24 @@ pub(crate) fn timestamp() -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
 }
 
-pub(crate) fn vector(length: i32) -> Option<DataType> {
-    let item = Arc::new(Field::new_list_field(DataType::Float32, true));
+/// Notes whether the column's type is only a guess from its first values. Such a column takes no value
+/// that it would have to change, and may widen further than a declared one.
+pub fn with_inferred(mut field: Field, is_inferred: bool) -> Field {
+    match is_inferred {
+        true => field
+            .metadata_mut()
+            .insert(INFERRED_KEY.into(), "true".into()),
+        false => field.metadata_mut().remove(INFERRED_KEY),
+    };
+    field
+}
+
+pub fn is_inferred(field: &Field) -> bool {
+    field.metadata().contains_key(INFERRED_KEY)
+}
+
+pub(crate) fn vector(length: i32, number: DataType) -> Option<DataType> {
+    let item = Arc::new(Field::new_list_field(number, true));
     let allowed = (1..=MAX_VECTOR_LENGTH).contains(&length);
     allowed.then_some(DataType::FixedSizeList(item, length))
 }
@@ -81,6 +99,9 @@ pub fn type_name(field: &Field) -> String {
         DataType::FixedSizeList(item, length) if item.data_type() == &DataType::Float32 => {
             format!("vector({length})")
         }
+        DataType::FixedSizeList(item, length) if item.data_type() == &DataType::Float64 => {
+            format!("vector({length}, float64)")
+        }
         DataType::List(item) => format!("list<{}>", type_name(item)),
         DataType::Struct(fields) => {
             let spell =
@@ -110,14 +131,16 @@ fn spell_name(name: &str) -> String {
 pub fn parse_type(name: &str, spelling: &str) -> Result<Field, String> {
     let mut parser = Parser { rest: spelling };
     let field = parser.field(name, Limits::default().nesting);
-    field.filter(|_| parser.rest.trim().is_empty()).ok_or_else(|| {
-        let simple = simple_types().map(|(name, _)| name).join(", ");
-        format!(
-            "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), list<T> or \
-             struct<a: T, b: T>",
-            shorten(spelling)
-        )
-    })
+    field
+        .filter(|_| parser.rest.trim().is_empty())
+        .ok_or_else(|| {
+            let simple = simple_types().map(|(name, _)| name).join(", ");
+            format!(
+                "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), \
+             vector(n, float64), list<T> or struct<a: T, b: T>",
+                shorten(spelling)
+            )
+        })
 }
 
 struct Parser<'a> {
@@ -138,8 +161,13 @@ impl<'a> Parser<'a> {
             }
             "vector" => {
                 let length = self.after('(')?.word()?.parse().ok()?;
+                let number = match self.after(',').map_or(Some("float32"), Self::word)? {
+                    "float32" => DataType::Float32,
+                    "float64" => DataType::Float64,
+                    _ => return None,
+                };
                 self.after(')')?;
-                vector(length)?
+                vector(length, number)?
             }
             "list" => {
                 let item = self.after('<')?.field("item", depth_left)?;

@@ -1,8 +1,8 @@
 //! Undoes compression and foreign text encodings, as a stream.
 
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use flate2::read::MultiGzDecoder;
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -55,38 +55,25 @@ pub(crate) fn read_within(stream: impl Read, limit_bytes: usize) -> io::Result<O
     Ok((bytes.len() <= limit_bytes).then_some(bytes))
 }
 
-/// A byte-order mark beats what the sender declares. Without one, UTF-16 shows by its zero bytes.
-pub(crate) fn evident_encoding(
-    start: &[u8],
-    declared: Option<&'static Encoding>,
-) -> Option<&'static Encoding> {
-    let unmarked = match start {
-        [1..=0x7f, 0, 1..=0xff, 0, ..] => Some(UTF_16LE),
-        [0, 1..=0x7f, 0, 1..=0xff, ..] => Some(UTF_16BE),
-        _ => None,
-    };
-    Encoding::for_bom(start)
-        .map(|(marked, _)| marked)
-        .or(declared)
-        .or(unmarked)
+/// A byte-order mark beats what the sender declares.
+pub(crate) fn encoding_of(start: &[u8], declared: Option<&'static Encoding>) -> &'static Encoding {
+    Encoding::for_bom(start).map_or(declared.unwrap_or(UTF_8), |(marked, _)| marked)
 }
 
 /// Text of any encoding, as UTF-8 without a byte-order mark.
 pub(crate) struct Utf8Text {
-    source: BufReader<Stream>,
-    /// `None` as long as everything has been ASCII.
-    decoder: Option<Decoder>,
+    source: Stream,
+    decoder: Decoder,
     decoded: Cursor<Vec<u8>>,
     bytes_read: usize,
     is_done: bool,
 }
 
 impl Utf8Text {
-    /// With no encoding, the text is UTF-8 if most of it looks so, and otherwise Windows-1252.
-    pub(crate) fn new(source: Stream, encoding: Option<&'static Encoding>) -> Self {
+    pub(crate) fn new(source: Stream, encoding: &'static Encoding) -> Self {
         Self {
-            source: BufReader::new(source),
-            decoder: encoding.map(Encoding::new_decoder_with_bom_removal),
+            source,
+            decoder: encoding.new_decoder_with_bom_removal(),
             decoded: Cursor::default(),
             bytes_read: 0,
             is_done: false,
@@ -100,28 +87,9 @@ impl Utf8Text {
             .take(BLOCK_BYTES as u64)
             .read_to_end(&mut block)?;
         self.is_done = block.len() < BLOCK_BYTES;
-        if self.decoder.is_none() && !block.is_ascii() {
-            // The guess must not rest on half a character.
-            self.source.by_ref().take(3).read_to_end(&mut block)?;
-            // Two letters of Windows-1252 can happen to be one of UTF-8.
-            let score = |chunk: std::str::Utf8Chunk<'_>| {
-                chunk
-                    .valid()
-                    .chars()
-                    .filter(|next| !next.is_ascii())
-                    .count() as isize
-                    - chunk.invalid().len() as isize
-            };
-            let has_utf8 = block.utf8_chunks().map(score).sum::<isize>() >= 0;
-            self.decoder = Some(
-                if has_utf8 { UTF_8 } else { WINDOWS_1252 }.new_decoder_without_bom_handling(),
-            );
-        }
         let start = self.bytes_read;
         self.bytes_read += block.len();
-        let Some(decoder) = &mut self.decoder else {
-            return Ok(block);
-        };
+        let decoder = &mut self.decoder;
         let mut text = String::with_capacity(
             decoder
                 .max_utf8_buffer_length_without_replacement(block.len())

@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 
-use crate::fixed::FixedCells;
+use crate::fixed::{FixedCells, Rounding};
 use crate::{Value, scalar};
 
 /// How far a column may grow.
@@ -13,7 +13,8 @@ pub enum Widening {
     Never,
     /// From int32 to int64, and from float32 to float64.
     Width,
-    /// Also from any smaller integer to int64, and for a fraction from any integer to float64.
+    /// Also from any smaller integer to int64, for a fraction from any integer to float64, and from a
+    /// vector to a list.
     Kind,
 }
 
@@ -30,7 +31,7 @@ impl Widening {
             (_, Int32) | (Self::Kind, Int8 | Int16 | UInt8 | UInt16 | UInt32) => Int64,
             _ => return None,
         };
-        FixedCells::new(&wider, Self::Never)?
+        FixedCells::new(&wider, Rounding::All)?
             .bits(value)
             .map(|_| wider)
     }

@@ -39,7 +39,9 @@ impl Dialect {
             .take_while(|byte| !b"\r\n".contains(byte))
             .any(|byte| byte == 0)
         {
-            return Err(malformed("the data is not JSON, CSV, Arrow or Parquet"));
+            return Err(malformed(
+                "the data is not JSON, CSV, Arrow or Parquet; if it is text in UTF-16, set `encoding`",
+            ));
         }
         let mut start = text.len() - text.trim_start_matches('\u{feff}').len();
         // Excel names the delimiter in a line of its own.

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
 
 use crate::error::shorten;
+use crate::infer::is_double;
 use crate::infer::{MIN_VECTOR_LENGTH, whole_type};
 use crate::options::{Conventions, DateOrder, DecimalMark};
 use crate::spelling::{self, DATES_DOUBT, DECIMAL_DOUBT, Digits, Moment};
@@ -21,6 +22,8 @@ pub(super) struct Profile {
     is_declared: bool,
     /// False while every value could as well be a code or a word: `+4930123`, `NO`.
     is_sure: bool,
+    /// Some vector has a number that float32 would change.
+    has_doubles: bool,
     numbers: Numbers,
     evidence: Evidence,
     /// The first value of each sort that the evidence must settle.
@@ -196,7 +199,9 @@ impl Profile {
         } else if spelling::clock(text).is_some_and(|nanos| nanos % 1000 == 0) {
             Kind::Time
         } else {
-            Kind::Vector(vector_length(text)?)
+            let numbers = embedding(text)?;
+            self.has_doubles |= numbers.iter().any(is_double);
+            Kind::Vector(numbers.len())
         };
         self.is_sure |= !is(&"no");
         Some(kind)
@@ -310,7 +315,10 @@ impl Profile {
             Kind::Vector(length) => length
                 .try_into()
                 .ok()
-                .and_then(types::vector)
+                .and_then(|length| match self.has_doubles {
+                    true => types::vector(length, DataType::Float64),
+                    false => types::vector(length, DataType::Float32),
+                })
                 .unwrap_or(DataType::Utf8),
             Kind::Text => DataType::Utf8,
         })
@@ -374,8 +382,8 @@ fn survives_float(digits: &Digits<'_>) -> bool {
     })
 }
 
-/// The length of a JSON list that is long enough to be an embedding, and has fractions.
-fn vector_length(text: &str) -> Option<usize> {
+/// The numbers of a JSON list that is long enough to be an embedding, and has fractions.
+fn embedding(text: &str) -> Option<Vec<Value<'_>>> {
     let is_candidate = text.starts_with('[') && text.contains(['.', 'e', 'E']);
     let Value::List(items) = is_candidate
         .then(|| parse_json(text.as_bytes(), &Limits::default()))?
@@ -385,5 +393,5 @@ fn vector_length(text: &str) -> Option<usize> {
     };
     let is_vector = items.len() >= MIN_VECTOR_LENGTH
         && items.iter().all(|item| matches!(item, Value::Number(_)));
-    is_vector.then_some(items.len())
+    is_vector.then_some(items)
 }

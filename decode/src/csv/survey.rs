@@ -5,7 +5,7 @@ use arrow::datatypes::{Field, Fields};
 use super::Sheet;
 use super::profile::{Evidence, Profile};
 use crate::options::{Conventions, DecimalMark};
-use crate::{Error, Limits, Problem};
+use crate::{Constants, Error, Limits, Problem};
 
 #[derive(Debug, Default)]
 pub(crate) struct Survey {
@@ -25,15 +25,8 @@ impl Survey {
     ) -> Result<(), Error> {
         self.given = given;
         self.has_semicolons |= sheet.dialect.delimiter == b';';
-        let mut places = Vec::new();
-        for name in sheet.column_names(known) {
-            let place = self.columns.iter().position(|(seen, _)| *seen == name);
-            places.push(place.unwrap_or(self.columns.len()));
-            if place.is_none() {
-                let profile = known.find(&name).map(|(_, field)| Profile::declared(field));
-                self.columns.push((name, profile.unwrap_or_default()));
-            }
-        }
+        let names = sheet.column_names(known).into_iter();
+        let places: Vec<_> = names.map(|name| self.place_of(name, known)).collect();
         if self.columns.len() > limits.columns.saturating_add(1) {
             return Err(Error::too_many_columns(limits.columns));
         }
@@ -46,6 +39,22 @@ impl Survey {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn observe_constants(&mut self, constants: &Constants, known: &Fields) {
+        for (name, text) in constants.texts() {
+            let place = self.place_of(name.clone(), known);
+            self.columns[place].1.observe(text);
+        }
+    }
+
+    fn place_of(&mut self, name: String, known: &Fields) -> usize {
+        let place = self.columns.iter().position(|(seen, _)| *seen == name);
+        place.unwrap_or_else(|| {
+            let profile = known.find(&name).map(|(_, field)| Profile::declared(field));
+            self.columns.push((name, profile.unwrap_or_default()));
+            self.columns.len() - 1
+        })
     }
 
     pub(super) fn conventions(&self) -> impl Iterator<Item = (&str, &Profile, Conventions)> {

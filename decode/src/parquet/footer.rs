@@ -47,8 +47,13 @@ pub(super) fn read(
         .max_frame_size(None);
     let mut input =
         TCompactInputProtocol::with_config(&stored[..], bounds.build().map_err(damaged)?);
-    let footer = FileMetaData::read_from_in_protocol(&mut input).map_err(damaged)?;
+    let mut footer = FileMetaData::read_from_in_protocol(&mut input).map_err(damaged)?;
     check_schema(&footer.schema, limits)?;
+    // Some writers leave the total at 0, and the library reads no more rows than it says.
+    let groups = footer.row_groups.iter();
+    footer.num_rows = groups
+        .map(|group| group.num_rows)
+        .fold(0, i64::saturating_add);
     // Writing it again makes sure that the library's own parser sees what was checked.
     let mut checked = Vec::with_capacity(length);
     footer

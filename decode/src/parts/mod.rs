@@ -72,8 +72,10 @@ impl Parts {
                 Cutter::Batches(BatchParts::new(move || batches.next_batch(), part_bytes))
             }
             format => {
-                let text: Stream =
-                    Box::new(Utf8Text::new(stream, format.encoding(&start, options)));
+                let text: Stream = Box::new(Utf8Text::new(
+                    stream,
+                    unpack::encoding_of(&start, options.encoding),
+                ));
                 Cutter::Text(TextParts::new(text, format, options, part_bytes))
             }
         };

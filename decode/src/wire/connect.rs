@@ -129,15 +129,20 @@ impl<'a> ConnectRow<'a> {
     }
 }
 
-/// The placeholder takes the form of its column: text, bytes, an array of either, or a map.
+/// The placeholder takes the form of its column: text, bytes, an array of either, or a map, which
+/// may be JSON text.
 fn is_placeholder(value: &Value<'_>, placeholder: &str) -> bool {
     let is_base64 = |text: &str| {
         text.len() == placeholder.len().div_ceil(3) * 4
             && text == BASE64_STANDARD.encode(placeholder)
     };
+    let is_hstore = |text: &str| {
+        text.len() == 2 * placeholder.len() + r#"{"":""}"#.len()
+            && text == format!(r#"{{"{placeholder}":"{placeholder}"}}"#)
+    };
     match value {
-        Value::Quoted(text) => text == placeholder || is_base64(text),
-        Value::Text(text) => text == placeholder,
+        Value::Quoted(text) => text == placeholder || is_base64(text) || is_hstore(text),
+        Value::Text(text) => text == placeholder || is_hstore(text),
         Value::Bytes(bytes) => **bytes == *placeholder.as_bytes(),
         Value::List(only) if only.len() == 1 => {
             is_placeholder(&only[0], placeholder) || only[0].as_text() == Some(UNAVAILABLE_UUID)
