@@ -201,10 +201,9 @@ impl Shared {
                 match job {
                     // Lance reads every version to delete any, so that is done in batches.
                     Job::Collect => {
-                        self.table
-                            .base()
-                            .settings()
-                            .retain()
+                        let retain = self.table.base().settings().retain();
+                        retain
+                            .unwrap_or(Duration::MAX)
                             .min(Duration::from_secs(600))
                             / 10
                     }

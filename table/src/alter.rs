@@ -3,7 +3,6 @@
 //! Neither needs the writers to pause. Rows that were logged before a field existed read as null
 //! in it, wherever they are.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema};
@@ -13,10 +12,11 @@ use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
 use memwal_decode::{canonical_type, type_name};
 
+use crate::commit::Commit;
 use crate::schema::{validate, validate_sequence};
 use crate::settings::SETTINGS_KEY;
 use crate::widen::{as_declared, satisfies, wider_column};
-use crate::{Base, Definition, Error, Result, Settings, Table, extended};
+use crate::{Base, Definition, Error, Result, Settings, Table, extended, mem_wal_index};
 
 pub(crate) const MAX_ATTEMPTS: usize = 20;
 
@@ -31,11 +31,16 @@ impl Table {
                     "column `{name}` must first be widened to {wanted}"
                 )));
             }
-            match schema_update(base, &grown)? {
-                None if &settings != base.settings() => {
-                    settings_update(&settings, HashMap::new()).map(Some)
-                }
-                update => Ok(update),
+            if let Some(update) = schema_update(base, &grown)? {
+                return Ok(Some(update.into()));
+            }
+            if &settings != base.settings() {
+                return Ok(Some(settings_update(&settings)?.into()));
+            }
+            match (definition.mem_wal_index, base.has_mem_wal_index()) {
+                (Some(true), false) => mem_wal_index::publish(base).map(Some),
+                (Some(false), true) => mem_wal_index::withdraw(base).map(Some),
+                _ => Ok(None),
             }
         })
         .await
@@ -48,18 +53,18 @@ impl Table {
     }
 
     /// Commits what `plan` asks for on the latest version, until it asks for nothing.
-    async fn commit_until_done(
+    async fn commit_until_done<C: Into<Commit>>(
         &self,
-        plan: impl Fn(&Base) -> Result<Option<Operation>>,
+        plan: impl Fn(&Base) -> Result<Option<C>>,
     ) -> Result<()> {
         let _turn = self.turn().await;
         self.commit_in_turn(plan).await
     }
 
     /// Like [`Self::commit_until_done`], for a caller that holds the turn.
-    pub(crate) async fn commit_in_turn(
+    pub(crate) async fn commit_in_turn<C: Into<Commit>>(
         &self,
-        plan: impl Fn(&Base) -> Result<Option<Operation>>,
+        plan: impl Fn(&Base) -> Result<Option<C>>,
     ) -> Result<()> {
         for _ in 0..MAX_ATTEMPTS {
             let base: Arc<Base> = self.refresh().await?;
@@ -200,10 +205,7 @@ pub(crate) fn lance_schema(base: &Base, columns: &Schema) -> Result<LanceSchema>
     Ok(schema)
 }
 
-pub(crate) fn settings_update(
-    settings: &Settings,
-    field_metadata_updates: HashMap<i32, UpdateMap>,
-) -> Result<Operation> {
+pub(crate) fn settings_update(settings: &Settings) -> Result<Operation> {
     let update_entries = vec![(SETTINGS_KEY.to_owned(), settings.encode()?).into()];
     Ok(Operation::UpdateConfig {
         config_updates: Some(UpdateMap {
@@ -212,6 +214,6 @@ pub(crate) fn settings_update(
         }),
         table_metadata_updates: None,
         schema_metadata_updates: None,
-        field_metadata_updates,
+        field_metadata_updates: Default::default(),
     })
 }

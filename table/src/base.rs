@@ -1,14 +1,17 @@
 //! One version of the base table.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
+use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
+use lance_core::datatypes::Field as LanceField;
 use lance_table::format::IndexMetadata;
+use lance_table::system_index::mem_wal::MemWalIndexDetails;
 
+use crate::progress::Progress;
 use crate::settings::SETTINGS_KEY;
 use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
 
@@ -18,7 +21,8 @@ pub struct Base {
     dataset: Arc<Dataset>,
     settings: Settings,
     layout: Arc<Layout>,
-    merged: HashMap<ShardId, Generation>,
+    progress: Progress,
+    mem_wal_index: Option<MemWalIndexDetails>,
     indexes: Arc<Vec<IndexMetadata>>,
 }
 
@@ -26,51 +30,92 @@ impl Base {
     /// `previous` lends its layout if the schema is the same, which lets writers compare layouts
     /// by address.
     pub(crate) async fn new(dataset: Dataset, previous: Option<&Self>) -> Result<Self> {
-        let details = dataset.mem_wal_index_details().await?;
-        let (Some(settings), Some(details)) = (stored_settings(&dataset)?, details) else {
+        let (settings, mem_wal_index) = (
+            stored_settings(&dataset)?,
+            dataset.mem_wal_index_details().await?,
+        );
+        if previous
+            .zip(settings.as_ref())
+            .is_some_and(|(previous, now)| previous.settings.id != now.id)
+        {
+            return Err(Error::Fenced("it was dropped and created again".into()));
+        }
+        let progress = Progress::read(dataset.manifest(), mem_wal_index.as_ref())?;
+        let (Some(settings), Some(progress)) = (settings, progress) else {
             return Err(Error::Damaged(format!(
-                "version {} was overwritten, or restored to before memwal took it on; restart \
-                 the server and PUT the table's definition to go on from it",
+                "version {} was restored to before memwal took it on; restart the server and PUT \
+                 the table's definition to go on from it",
                 dataset.version_id()
             )));
         };
-        if previous.is_some_and(|previous| previous.settings.id != settings.id) {
-            return Err(Error::Fenced("it was dropped and created again".into()));
-        }
         if previous.is_some_and(|previous| {
             previous.settings.era != settings.era && previous.version() < dataset.version_id()
         }) {
             return Err(Error::Fenced(
-                "its key or its number of shards was changed".into(),
+                "it was overwritten, or its key or its number of shards was changed".into(),
             ));
         }
         let layout = match previous {
             Some(same) if same.dataset.schema() == dataset.schema() => same.layout.clone(),
             _ => Layout::new(dataset.schema(), &settings.key)?.into(),
         };
-        let progress = details.compacted_sstables.iter();
-        let merged = progress.map(|done| (ShardId(done.shard_id), Generation(done.generation)));
         Ok(Self {
             indexes: dataset.load_indices().await?,
             dataset: dataset.into(),
             settings,
             layout,
-            merged: merged.collect(),
+            progress,
+            mem_wal_index,
         })
     }
 
+    /// Rows in the log know their columns by id, and another program's overwrite numbers the columns
+    /// anew. So this fails if one since `earlier` has given an id to another name.
+    pub(crate) async fn check_not_overwritten(&self, earlier: &Self) -> Result<()> {
+        let is_renamed = |old: &LanceField| {
+            let now = self.dataset.schema().field_by_id(old.id);
+            now.is_some_and(|now| now.name != old.name)
+        };
+        if Arc::ptr_eq(&self.layout, &earlier.layout)
+            || !earlier.dataset.schema().fields_pre_order().any(is_renamed)
+        {
+            return Ok(());
+        }
+        for version in earlier.version() + 1..=self.version() {
+            let transaction = self.dataset.read_transaction_by_version(version).await?;
+            if transaction.is_some_and(|made| matches!(made.operation, Operation::Overwrite { .. }))
+            {
+                return Err(Error::Damaged(format!(
+                    "another program overwrote it with other columns in version {version}; restore \
+                     the version before that to keep the writes that were not merged, then resume it"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// An earlier version, which may be from before memwal took the table on. It borrows our settings
-    /// and our merge progress, because it is read without any generation.
+    /// and our merge progress, because it is read without any generation. One that lacks our key
+    /// columns is from before an overwrite, and is read as a table without a key.
     pub(crate) async fn earlier(&self, dataset: Dataset) -> Result<Self> {
-        let layout = Layout::new(dataset.schema(), &self.settings.key);
+        let mut settings = self.settings.clone();
+        let has_column = |name: &String| {
+            dataset
+                .schema()
+                .fields
+                .iter()
+                .any(|field| field.name == *name)
+        };
+        if !settings.key.iter().all(has_column) {
+            settings.key.clear();
+        }
         Ok(Self {
-            layout: layout
-                .map_err(|error| Error::Conflict(format!("in that version, {error}")))?
-                .into(),
+            layout: Layout::new(dataset.schema(), &settings.key)?.into(),
             indexes: dataset.load_indices().await?,
             dataset: dataset.into(),
-            settings: self.settings.clone(),
-            merged: self.merged.clone(),
+            settings,
+            progress: self.progress.clone(),
+            mem_wal_index: None,
         })
     }
 
@@ -110,7 +155,24 @@ impl Base {
 
     /// The last generation of `shard` that this version holds.
     pub fn merged(&self, shard: ShardId) -> Generation {
-        self.merged.get(&shard).copied().unwrap_or_default()
+        self.progress.merged(shard)
+    }
+
+    /// Whether a restore has removed the rows of that generation.
+    pub fn is_undone(&self, shard: ShardId, generation: Generation) -> bool {
+        self.progress.is_undone(shard, generation)
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    pub(crate) fn mem_wal_index(&self) -> Option<&MemWalIndexDetails> {
+        self.mem_wal_index.as_ref()
+    }
+
+    pub fn has_mem_wal_index(&self) -> bool {
+        self.mem_wal_index.is_some()
     }
 
     /// Every segment of every index, Lance's internal ones too.
@@ -134,6 +196,7 @@ impl Base {
     pub fn definition(&self) -> Definition {
         let mut definition = self.settings.definition();
         definition.stable_row_ids = Some(self.has_stable_row_ids());
+        definition.mem_wal_index = Some(self.has_mem_wal_index());
         definition.with_columns(self.layout.columns())
     }
 }

@@ -16,7 +16,9 @@ use crate::base::stored_settings;
 use crate::data_file::unreadable_file;
 use crate::restore::Unlisted;
 use crate::shard::{ShardRemedy, shards_on_disk};
-use crate::{Base, Error, Result, Shard, ShardId, Storage, Table, TableName, drop};
+use crate::{
+    Base, Error, GenerationRef, Result, Shard, ShardId, Storage, Table, TableName, newer_lance,
+};
 
 /// How often a check may begin, if the table changes under it.
 const MAX_PASSES: usize = 4;
@@ -32,7 +34,9 @@ pub struct Fault {
 pub(crate) enum Remedy {
     /// Sets this manifest of the base table aside.
     GoBack(Path),
-    AcceptMissingMerges,
+    ClearNewerFlag,
+    /// Lists these generations again, and gives up the other missing ones.
+    MergeAgain(Vec<(ShardId, Vec<GenerationRef>)>),
     DropFragment(Box<Fragment>),
     ShardManifest(ShardId, Arc<Base>),
     Shard(ShardId, ShardRemedy),
@@ -46,7 +50,7 @@ impl Fault {
         }
     }
 
-    fn beyond_repair(problem: String) -> Self {
+    pub(crate) fn beyond_repair(problem: String) -> Self {
         Self {
             problem,
             remedy: None,
@@ -117,18 +121,34 @@ impl Table {
             Err(Error::Damaged(_)) => self.base(),
             outcome => outcome?,
         };
-        let count: u64 = unlisted
-            .missing_from(&base)
-            .iter()
-            .map(|last| last.generation - base.merged(ShardId(last.shard_id)).0)
-            .sum();
+        let missing = unlisted.missing_from(&base);
+        if missing.is_empty() {
+            return Ok(None);
+        }
+        let (mut survivors, mut lost) = (Vec::new(), 0);
+        for shard in self.shards() {
+            if let Some((id, last)) = missing.iter().find(|(id, _)| *id == shard.id()) {
+                let found = shard
+                    .surviving_generations(self, base.merged(*id), *last)
+                    .await?;
+                lost += last.0 - base.merged(*id).0 - found.len() as u64;
+                survivors.push((*id, found));
+            }
+        }
         let problem = format!(
             "/{} lacks versions after {}, or was restored to an old one",
             base.dataset().versions_dir(),
             base.version()
         );
-        let loss = format!("the writes of {count} merged generations; later ones are kept");
-        Ok((count > 0).then(|| Fault::new(problem, loss, Remedy::AcceptMissingMerges)))
+        let loss = match lost {
+            0 => "nothing, since the generations of those merges are still there".into(),
+            _ => format!("the writes of {lost} merged generations; later ones are kept"),
+        };
+        Ok(Some(Fault::new(
+            problem,
+            loss,
+            Remedy::MergeAgain(survivors),
+        )))
     }
 
     async fn fragment_fault(&self, fragment: &FileFragment) -> Result<Option<Fault>> {
@@ -163,7 +183,7 @@ impl Table {
 
 async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
     let dir = storage.table_dir(name);
-    if drop::is_begun(storage, name).await? {
+    if Table::is_being_deleted(storage, name).await? {
         return Err(Error::NotFound);
     }
     if let Some(path) = storage.damaged_manifest(&dir).await? {
@@ -183,6 +203,9 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
     }
     let dataset = storage.open_dataset(&dir).await?.ok_or(Error::NotFound)?;
     stored_settings(&dataset)?.ok_or(Error::NotFound)?;
+    if let Some(fault) = newer_lance::fault(&dataset) {
+        return Ok(vec![fault]);
+    }
     let (base, mut faults) = (Arc::new(Base::new(dataset, None).await?), Vec::new());
     let mut ids = shards_on_disk(storage, &dir).await?;
     ids.extend((0..base.settings().shards).map(ShardId::of_bucket));

@@ -12,8 +12,9 @@ use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
+use crate::data_file::batch_rows_of;
 use crate::layout::TOMBSTONE;
-use crate::{Result, batch_rows, conform, read_physical_rows};
+use crate::{Result, conform, read_physical_rows};
 
 /// Every row in order, deleted ones too. `wanted` is a part of [`crate::Layout::nullable`].
 pub async fn scan_columns(
@@ -24,7 +25,7 @@ pub async fn scan_columns(
     if present.fields.is_empty() {
         let (rows, step) = (
             fragment.physical_rows().await?,
-            batch_rows(fragment.metadata()) as usize,
+            batch_rows_of(fragment.metadata(), &wanted) as usize,
         );
         let sizes = (0..rows)
             .step_by(step)

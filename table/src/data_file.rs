@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
+use arrow::datatypes::{DataType, Schema};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -15,6 +16,7 @@ use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
 use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
+use memwal_decode::slot_bytes;
 use memwal_memtable::Keys;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
@@ -129,6 +131,12 @@ pub fn batch_rows(fragment: &Fragment) -> u32 {
     (READ_BATCH_BYTES / row_bytes.max(1)).clamp(1, 65_536) as u32
 }
 
+/// Like [`batch_rows`], for columns whose nulls take less room in the file than in memory.
+pub(crate) fn batch_rows_of(fragment: &Fragment, columns: &Schema) -> u32 {
+    let row_bytes = slot_bytes(&DataType::Struct(columns.fields().clone())).max(1) as u64;
+    u64::from(batch_rows(fragment)).min(READ_BATCH_BYTES.div_ceil(row_bytes)) as u32
+}
+
 pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitmap>> {
     Box::pin(async move {
         let deleted = fragment.get_deletion_vector().await?;
@@ -151,7 +159,7 @@ pub fn read_physical_rows<'a>(
         let batches = fragment
             .open(columns, config)
             .await?
-            .read_all(batch_rows(fragment.metadata()))
+            .read_all(batch_rows_of(fragment.metadata(), &columns.into()))
             .await?;
         Ok(batches.buffered(2).map_err(Error::from).boxed())
     })

@@ -1,11 +1,14 @@
 //! What a user asks a table to be.
 
+use std::collections::HashMap;
+
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use lance_core::datatypes::Schema as LanceSchema;
-use memwal_decode::{canonical_field, canonical_type, parse_type, type_name};
+use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use memwal_decode::{
+    canonical_field, canonical_type, is_inferred, parse_type, type_name, with_inferred,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::widen::{is_inferred, marked_inferred};
 use crate::{Error, IndexDefinition, Result, Settings};
 
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
@@ -25,8 +28,13 @@ pub struct Definition {
     pub stable_row_ids: Option<bool>,
     pub freshness: Option<String>,
     pub retain: Option<String>,
+    /// Publishes Lance's MemWAL index, so that Lance's own LSM readers and writers see the shards.
+    pub mem_wal_index: Option<bool>,
     #[serde(skip)]
     pub(crate) awaits_key: bool,
+    /// The metadata of the Arrow schema. LanceDB keeps its embedding functions there.
+    #[serde(skip)]
+    pub(crate) schema_metadata: HashMap<String, String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
@@ -59,12 +67,7 @@ impl ColumnDefinition {
             Some(held) if self.type_name == "string" => canonical_field(&self.name, held),
             Some(_) => Err("only a string column can have `canonical`".into()),
         };
-        let field = field.map_err(invalid)?;
-        let field = if self.is_inferred {
-            marked_inferred(field)
-        } else {
-            field
-        };
+        let field = with_inferred(field.map_err(invalid)?, self.is_inferred);
         Ok(field.with_nullable(self.nullable.unwrap_or(true)))
     }
 }
@@ -120,6 +123,7 @@ impl Definition {
                 "its key is declared as {key:?}, not {marked:?}"
             )));
         }
+        self.schema_metadata = schema.metadata().clone();
         let schema = Schema::new(schema.fields().iter().map(to_be_stored).collect::<Vec<_>>());
         let mut columns = Self::default().with_columns(&schema).columns;
         for (column, field) in columns.iter_mut().zip(schema.fields()) {
@@ -154,15 +158,35 @@ impl Definition {
         Ok(schema)
     }
 
+    /// The schema of a new table, in which no key column is nullable.
+    pub(crate) fn stored_schema(&self) -> Result<Schema> {
+        let declared = self.whole_schema()?;
+        let mut fields = Vec::new();
+        for (field, column) in declared.fields().iter().zip(&self.columns) {
+            let is_key = self.key.iter().flatten().any(|name| name == field.name());
+            if is_key && column.nullable == Some(true) {
+                let name = field.name();
+                return Err(Error::Invalid(format!(
+                    "key column `{name}` cannot be nullable"
+                )));
+            }
+            fields.push(Field::clone(field).with_nullable(field.is_nullable() && !is_key));
+        }
+        Ok(Schema::new_with_metadata(fields, declared.metadata))
+    }
+
     /// Checks what can be checked without the table, and returns the declared columns.
     pub fn schema(&self) -> Result<Schema> {
         Settings::new(self)?;
         let fields: Result<Vec<_>> = self.columns.iter().map(ColumnDefinition::field).collect();
-        Ok(Schema::new(fields?))
+        Ok(Schema::new_with_metadata(
+            fields?,
+            self.schema_metadata.clone(),
+        ))
     }
 }
 
-/// Another table's ids and key positions mean nothing here. Nor does a dictionary, since each write
+/// Another table's field ids mean nothing here. Nor does a dictionary, since each write
 /// would bring its own.
 fn to_be_stored(field: &FieldRef) -> FieldRef {
     use DataType::*;
@@ -174,8 +198,6 @@ fn to_be_stored(field: &FieldRef) -> FieldRef {
         other => other.clone(),
     };
     let mut field = field.as_ref().clone().with_data_type(data_type);
-    field.metadata_mut().retain(|name, _| {
-        name != "lance:field_id" && !name.starts_with("lance-schema:unenforced-primary-key")
-    });
-    field.into()
+    field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
+    with_inferred(field, false).into()
 }

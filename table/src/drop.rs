@@ -1,62 +1,179 @@
-//! Dropping a table.
+//! Dropping a table, so that no paused process can harm the next table of its name.
 //!
-//! A marker file makes the drop atomic: once it is durable, whoever opens the table finishes the
-//! job. Each shard keeps its manifests and fences, a few small files, because a writer that is
-//! paused right now must still collide with them when it wakes.
+//! 1. A marker file makes the drop atomic: once it is durable, whoever opens the table finishes the job.
+//! 2. The shards are sealed and fenced. They keep those few files, for a paused writer to collide with.
+//! 3. The last version is recorded, and the base table is deleted. The next table goes on from that
+//!    number, so a paused merger can only commit, or collect, below its first version.
+//!
+//! A commit that lands while there is no table is known by its sealed shards, and opens as no table.
+//! The drop itself may be paused and overtaken too. So it lists what to delete, then checks that the
+//! marker is still its own, and deletes only what it listed.
 
+use std::time::SystemTime;
+
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
+use uuid::Uuid;
 
+use crate::base::stored_settings;
 use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, shards_on_disk};
-use crate::{Result, Shard, Storage, Table, TableName};
+use crate::{Error, Result, Shard, ShardId, Storage, Table, TableName, upgrade};
+
+/// Holds empty files, each named for the last version of a dropped table.
+const DROPPED_DIR: &str = "_memwal_dropped";
+
+/// A drop that has begun.
+pub(crate) struct Dropping<'a> {
+    pub(crate) storage: &'a Storage,
+    pub(crate) dir: Path,
+    marker: Path,
+    /// The marker's contents, which tell this drop from a later one.
+    token: Bytes,
+}
 
 impl Table {
     /// Deletes the table's rows for good. It need not be able to open.
     pub async fn delete(storage: &Storage, name: &TableName) -> Result<()> {
-        storage.create(&marker(storage, name), Vec::new()).await?;
+        let token = Uuid::new_v4().to_string();
+        storage.create(&marker(storage, name), token.into()).await?;
         finish_if_begun(storage, name).await
     }
 
     /// Whether a drop of this table is under way, or was cut off.
     pub async fn is_being_deleted(storage: &Storage, name: &TableName) -> Result<bool> {
-        is_begun(storage, name).await
+        Ok(storage.read(&marker(storage, name)).await?.is_some())
     }
-
-    /// The part of [`Self::delete`] that other processes notice. It leaves the base table's files.
-    pub async fn begin_delete(storage: &Storage, name: &TableName) -> Result<()> {
-        storage.create(&marker(storage, name), Vec::new()).await?;
-        retire_shards(storage, &storage.table_dir(name)).await
-    }
-}
-
-pub(crate) async fn is_begun(storage: &Storage, name: &TableName) -> Result<bool> {
-    Ok(storage.read(&marker(storage, name)).await?.is_some())
 }
 
 pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Result<()> {
-    if !is_begun(storage, name).await? {
+    let (dir, marker) = (storage.table_dir(name), marker(storage, name));
+    let Some(token) = storage.read(&marker).await? else {
         return Ok(());
+    };
+    Dropping {
+        storage,
+        dir,
+        marker,
+        token,
     }
-    let dir = storage.table_dir(name);
-    retire_shards(storage, &dir).await?;
-    for child in storage.list_dirs(&dir).await? {
-        if child != SHARDS_DIR {
-            storage.delete_dir(&dir.clone().join(child)).await?;
-        }
-    }
-    storage.forget_cached();
-    // The marker must outlast the base table, and its removal must outlast a power cut.
-    storage.sync_dir(&dir).await?;
-    storage.delete([marker(storage, name)]).await?;
-    storage.sync_dir(&dir).await
+    .finish()
+    .await
 }
 
-async fn retire_shards(storage: &Storage, dir: &Path) -> Result<()> {
-    stream::iter(shards_on_disk(storage, dir).await?)
-        .map(|id| Shard::retire(storage, dir, id))
-        .buffer_unordered(SHARDS_AT_ONCE)
-        .try_collect()
-        .await
+/// Makes way for a new table: finishes a drop, and deletes any commit that has landed after one.
+pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result<()> {
+    finish_if_begun(storage, name).await?;
+    let dir = storage.table_dir(name);
+    if let Some(dataset) = storage.open_dataset(&dir).await?
+        && stored_settings(&dataset)?.is_some()
+        && upgrade::is_created(&dataset).await?
+        && is_sealed(storage, &dir).await?
+    {
+        Table::delete(storage, name).await?;
+    }
+    Ok(())
+}
+
+/// Whether the shards are those of a dropped table. Every table has the first.
+pub(crate) async fn is_sealed(storage: &Storage, dir: &Path) -> Result<bool> {
+    let first = Shard::load(storage, dir, ShardId::of_bucket(0)).await?;
+    Ok(first.manifest().is_sealed())
+}
+
+/// The highest version that a dropped table of this name has had, or 0.
+pub(crate) async fn last_version(storage: &Storage, dir: &Path) -> Result<u64> {
+    let records = storage.list(&dir.clone().join(DROPPED_DIR)).await?;
+    let versions = records.iter().filter_map(|file| version_in(&file.location));
+    Ok(versions.max().unwrap_or(0))
+}
+
+fn version_in(record: &Path) -> Option<u64> {
+    record.filename()?.parse().ok()
+}
+
+impl Dropping<'_> {
+    /// Fails if another process has finished this drop. Whatever was read before it succeeds is the
+    /// dropped table's.
+    pub(crate) async fn check_unfinished(&self) -> Result<()> {
+        match self.storage.read(&self.marker).await?.as_ref() == Some(&self.token) {
+            true => Ok(()),
+            false => Err(Error::Storage(
+                "another process has finished the drop".into(),
+            )),
+        }
+    }
+
+    async fn finish(&self) -> Result<()> {
+        let Self { storage, dir, .. } = self;
+        let mut shards = shards_on_disk(storage, dir).await?;
+        if !shards.contains(&ShardId::of_bucket(0)) {
+            shards.push(ShardId::of_bucket(0));
+        }
+        let retiring: Vec<_> = shards
+            .into_iter()
+            .map(|id| Shard::retire(self, id))
+            .collect();
+        stream::iter(retiring)
+            .buffer_unordered(SHARDS_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        self.delete_base_table().await?;
+        storage.forget_cached();
+        // The marker must outlast the base table, and its removal must outlast a power cut.
+        storage.sync_dir(dir).await?;
+        self.check_unfinished().await?;
+        storage.delete([self.marker.clone()]).await?;
+        storage.sync_dir(dir).await
+    }
+
+    async fn delete_base_table(&self) -> Result<()> {
+        let Self { storage, dir, .. } = self;
+        let (started, mut files) = (SystemTime::now(), Vec::new());
+        let mut children = storage.list_dirs(dir).await?;
+        children.retain(|child| child != SHARDS_DIR && child != DROPPED_DIR);
+        let children: Vec<_> = children
+            .into_iter()
+            .map(|child| dir.clone().join(child))
+            .collect();
+        for child in &children {
+            files.extend(
+                storage
+                    .list(child)
+                    .await?
+                    .into_iter()
+                    .map(|file| file.location),
+            );
+        }
+        // This listing comes second, so it has every version that is about to be deleted.
+        let last = storage.manifests(dir).await?.into_keys().max();
+        self.check_unfinished().await?;
+        if let Some(last) = last {
+            self.record_last_version(last).await?;
+        }
+        storage.delete(files).await?;
+        for child in &children {
+            storage.delete_staged(child, started, |_| true).await?;
+            storage.delete_empty_dirs(child).await?;
+            storage.sync_dir(child).await?;
+        }
+        Ok(())
+    }
+
+    async fn record_last_version(&self, last: u64) -> Result<()> {
+        let (storage, records) = (self.storage, self.dir.clone().join(DROPPED_DIR));
+        storage
+            .write(&records.clone().join(last.to_string()), Vec::new())
+            .await?;
+        let mut lower: Vec<_> = storage
+            .list(&records)
+            .await?
+            .into_iter()
+            .map(|file| file.location)
+            .collect();
+        lower.retain(|record| version_in(record) < Some(last));
+        storage.delete(lower).await
+    }
 }
 
 fn marker(storage: &Storage, name: &TableName) -> Path {

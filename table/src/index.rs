@@ -164,6 +164,20 @@ impl StoredIndex<'_> {
     }
 }
 
+/// For each of other programs' indexes among `segments`, one segment that covers nothing. It keeps the
+/// index's name and parameters, from which Lance builds it anew when it is next caught up.
+pub(crate) fn emptied(segments: &[IndexMetadata]) -> Vec<IndexMetadata> {
+    let theirs = segments
+        .iter()
+        .filter(|segment| !segment.name.starts_with(NAME_PREFIX));
+    let newest: BTreeMap<_, _> = theirs.map(|segment| (&segment.name, segment)).collect();
+    let empty = |segment: &IndexMetadata| IndexMetadata {
+        fragment_bitmap: Some(Default::default()),
+        ..segment.clone()
+    };
+    newest.into_values().map(empty).collect()
+}
+
 pub fn segment_covers(segment: &IndexMetadata, fragment: &Fragment) -> bool {
     segment
         .fragment_bitmap

@@ -12,16 +12,17 @@ use lance::dataset::transaction::Operation;
 use lance_io::object_store as lance_store;
 use lance_table::format::{IndexMetadata, Manifest, Transaction};
 use lance_table::io::commit::{
-    CommitError, CommitHandler, ConditionalPutCommitHandler, ManifestLocation,
-    ManifestNamingScheme, ManifestWriter,
+    CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
 };
 use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::claiming::ClaimingStore;
+use crate::commit::put_manifest;
+use crate::settings::SETTINGS_KEY;
 use crate::sweeps::Sweeps;
-use crate::{Base, Error, Layout, Result, Table, TableFile};
+use crate::{Base, Error, Layout, Result, Settings, Table, TableFile};
 
 #[derive(Debug)]
 pub struct Job {
@@ -177,6 +178,12 @@ impl CommitHandler for Gate {
             None => table.turn().await,
         };
         self.check(&table).await.map_err(refused)?;
+        // Lance rebases on the latest version, which may be that of a new table of the same name.
+        let settings = manifest.config.get(SETTINGS_KEY);
+        let settings = settings.and_then(|text| Settings::decode(text).ok());
+        if settings.is_none_or(|settings| settings.id != table.base().settings().id) {
+            return Err(refused(Error::Fenced("it was dropped".into())));
+        }
         if table.base().layout().has_wider_column_than(&self.began_on) {
             // An index of the old type could never be joined with one of the new.
             return Err(refused(Error::Conflict(
@@ -184,17 +191,16 @@ impl CommitHandler for Gate {
             )));
         }
         let files = TableFile::of_version(manifest, indices.as_deref().unwrap_or_default());
-        let outcome = ConditionalPutCommitHandler
-            .commit(
-                manifest,
-                indices,
-                base_path,
-                store,
-                writer,
-                naming,
-                transaction,
-            )
-            .await;
+        let outcome = put_manifest(
+            manifest,
+            indices,
+            base_path,
+            store,
+            writer,
+            naming,
+            transaction,
+        )
+        .await;
         match &outcome {
             Ok(_) => self.note(Some(files)),
             Err(CommitError::CommitConflict) => {

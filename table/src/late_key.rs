@@ -11,7 +11,6 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::alter::settings_update;
 use crate::commit::commit_successor;
-use crate::create::marking_key;
 use crate::schema::validate;
 use crate::{Base, Error, Result, Table};
 
@@ -100,13 +99,8 @@ impl Table {
             },
         )
         .await?;
-        let switch = |base: &Base, era| {
-            settings_update(
-                &base.settings().keyed(key, era)?,
-                marking_key(base.dataset(), key),
-            )
-        };
-        self.begin_era(base.settings().shards, inheritance, switch)
+        let switch = |base: &Base, era| settings_update(&base.settings().keyed(key, era)?);
+        self.begin_era(base.settings().shards, inheritance, None, switch)
             .await
     }
 }

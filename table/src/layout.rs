@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, GenericListArray, OffsetSizeTrait, RecordBatch,
-    RecordBatchOptions, StructArray, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, GenericListArray, OffsetSizeTrait,
+    RecordBatch, RecordBatchOptions, StructArray, new_null_array,
 };
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::cast;
@@ -29,6 +29,7 @@ pub struct Layout {
     key: SchemaRef,
     nullable: SchemaRef,
     stored: SchemaRef,
+    key_only: SchemaRef,
     key_indices: Vec<usize>,
 }
 
@@ -41,9 +42,11 @@ impl Layout {
         });
         let key_indices = key_indices.collect::<Result<Vec<_>>>()?;
         let nullable = relax_non_pk_nullability(&columns, key);
+        let key: SchemaRef = columns.project(&key_indices)?.into();
         Ok(Self {
             plain: Schema::from(schema).into(),
-            key: columns.project(&key_indices)?.into(),
+            key_only: schema_with_tombstone(&key),
+            key,
             stored: schema_with_tombstone(&nullable),
             nullable,
             columns: columns.into(),
@@ -101,8 +104,30 @@ impl Layout {
     }
 
     /// The stored rows that delete these keys.
-    pub fn to_deletes(&self, keys: &RecordBatch) -> Result<RecordBatch> {
+    pub fn to_whole_deletes(&self, keys: &RecordBatch) -> Result<RecordBatch> {
         self.with_tombstones(keys, true)
+    }
+
+    /// Deletes that have only their key and `_tombstone`. See [`crate::Base::has_slim_deletes`].
+    pub fn to_slim_deletes(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let mut columns = conform_columns(rows, self.key.fields())?;
+        columns.push(all_true(rows.num_rows()));
+        Ok(RecordBatch::try_new(self.key_only.clone(), columns)?)
+    }
+
+    /// Like [`Self::to_stored`], but slim deletes stay as they are.
+    pub fn to_stored_or_slim(&self, batch: &RecordBatch) -> Result<RecordBatch> {
+        match self.is_slim(batch) {
+            true => self.to_slim_deletes(batch),
+            false => self.to_stored(batch),
+        }
+    }
+
+    pub(crate) fn is_slim(&self, batch: &RecordBatch) -> bool {
+        let only_deletes = |flags: &BooleanArray| flags.true_count() == flags.len();
+        self.is_keyed()
+            && batch.num_columns() == self.key_only.fields().len()
+            && tombstones(batch).is_some_and(only_deletes)
     }
 
     /// Brings stored rows, none of them a delete, to the base table's form.
@@ -122,6 +147,9 @@ impl Layout {
     }
 
     pub(crate) fn key_columns(&self, stored: &RecordBatch) -> Vec<ArrayRef> {
+        if Arc::ptr_eq(stored.schema_ref(), &self.key_only) {
+            return stored.columns()[..self.key_indices.len()].to_vec();
+        }
         let indices = self.key_indices.iter();
         indices.map(|index| stored.column(*index).clone()).collect()
     }
@@ -134,7 +162,7 @@ impl Layout {
         batches: &[RecordBatch],
     ) -> Result<()> {
         for batch in batches.iter().filter(|batch| batch.num_rows() > 0) {
-            let stored = self.to_stored(batch)?;
+            let stored = self.to_stored_or_slim(batch)?;
             let keys = self
                 .is_keyed()
                 .then(|| Keys::new(&self.key_columns(&stored)));
@@ -148,15 +176,22 @@ impl Layout {
         let mut columns = conform_columns(batch, self.nullable.fields())?;
         columns.push(match batch.column_by_name(TOMBSTONE) {
             Some(tombstones) => tombstones.clone(),
-            None if default => {
-                Arc::new(BooleanArray::from(BooleanBuffer::new_set(batch.num_rows())))
-            }
+            None if default => all_true(batch.num_rows()),
             None => Arc::new(BooleanArray::from(BooleanBuffer::new_unset(
                 batch.num_rows(),
             ))),
         });
         Ok(RecordBatch::try_new(self.stored.clone(), columns)?)
     }
+}
+
+/// Which rows are deletes, if the batch says.
+pub fn tombstones(batch: &RecordBatch) -> Option<&BooleanArray> {
+    batch.column_by_name(TOMBSTONE)?.as_boolean_opt()
+}
+
+pub(crate) fn all_true(rows: usize) -> ArrayRef {
+    Arc::new(BooleanArray::from(BooleanBuffer::new_set(rows)))
 }
 
 /// Brings rows to `wanted`. Fields are matched by id where both have one, and otherwise by name.
@@ -234,6 +269,18 @@ fn conform_array(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
         }
         (List(_), List(item)) => conform_list(array.as_list::<i32>(), item)?,
         (LargeList(_), LargeList(item)) => conform_list(array.as_list::<i64>(), item)?,
+        (FixedSizeList(_, length), FixedSizeList(item, same)) if length == same => {
+            let items = conform_array(array.as_fixed_size_list().values(), item)?;
+            Arc::new(FixedSizeListArray::try_new(
+                item.clone(),
+                *length,
+                items,
+                array.nulls().cloned(),
+            )?)
+        }
+        (FixedSizeList(own, _), List(item)) => {
+            conform_list(cast(array, &List(own.clone()))?.as_list::<i32>(), item)?
+        }
         (from, to) if from.equals_datatype(to) => cast(array, to)?,
         (from, to) if widens(from, to) => cast_wider(array, wanted)?,
         (from, to) => {

@@ -67,9 +67,7 @@ impl Base {
     /// The commit that stores `settings`, unless they are stored.
     fn store(&self, settings: &Settings) -> Result<Option<Operation>> {
         let is_stored = stored_text(self.dataset()) == Some(&settings.encode()?);
-        (!is_stored)
-            .then(|| settings_update(settings, HashMap::new()))
-            .transpose()
+        (!is_stored).then(|| settings_update(settings)).transpose()
     }
 }
 

@@ -8,7 +8,7 @@ use object_store::path::Path;
 
 use crate::check::{Fault, Remedy};
 use crate::data_file::{data_paths, deletion_paths};
-use crate::{Error, Result, Shard, Storage, Table, TableName};
+use crate::{Error, Result, Shard, Storage, Table, TableName, newer_lance};
 
 /// The directory of a table in which repairs leave the files that they replace.
 pub const SET_ASIDE_DIR: &str = "_memwal_set_aside";
@@ -21,17 +21,21 @@ pub(crate) struct Aside<'a> {
 }
 
 impl Aside<'_> {
+    /// Returns whether the file is there.
+    pub(crate) async fn copy(&self, path: &Path) -> Result<bool> {
+        let within = path.prefix_match(&self.table_dir).into_iter().flatten();
+        let target = self.dir.parts().chain(within).collect();
+        match self.storage.store().copy(path, &target).await {
+            Ok(()) => Ok(true),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// Moves the file, if it is there.
     pub(crate) async fn take(&self, path: &Path) -> Result<()> {
-        let within = path.prefix_match(&self.table_dir).into_iter().flatten();
-        match self
-            .storage
-            .store()
-            .copy(path, &self.dir.parts().chain(within).collect())
-            .await
-        {
-            Err(object_store::Error::NotFound { .. }) => return Ok(()),
-            outcome => outcome?,
+        if !self.copy(path).await? {
+            return Ok(());
         }
         self.storage.delete([path.clone()]).await?;
         self.storage
@@ -85,9 +89,13 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
                 .mend(&table, remedy, aside)
                 .await
         }
-        Remedy::AcceptMissingMerges => {
+        Remedy::ClearNewerFlag => newer_lance::clear_flag(aside).await,
+        Remedy::MergeAgain(survivors) => {
             let table = open().await?;
             for shard in table.shards() {
+                if let Some((_, found)) = survivors.iter().find(|(id, _)| *id == shard.id()) {
+                    shard.list_again(found).await?;
+                }
                 let lost =
                     table.base().merged(shard.id()).next()..shard.manifest().oldest_generation();
                 shard

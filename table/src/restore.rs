@@ -2,8 +2,8 @@
 
 use lance::dataset::transaction::Operation;
 use lance_table::io::commit::ManifestNamingScheme;
-use lance_table::system_index::mem_wal::CompactedSsTable;
 
+use crate::commit::Commit;
 use crate::{Base, Error, Generation, Result, ShardId, Table};
 
 /// For each shard, the last generation that was merged and then taken off its list.
@@ -25,14 +25,10 @@ impl Unlisted {
         )
     }
 
-    pub(crate) fn missing_from(&self, base: &Base) -> Vec<CompactedSsTable> {
-        let missing = self
-            .0
-            .iter()
-            .filter(|(shard, last)| base.merged(*shard) < *last);
+    pub(crate) fn missing_from(&self, base: &Base) -> Vec<(ShardId, Generation)> {
+        let mut missing = self.0.clone();
+        missing.retain(|(shard, last)| base.merged(*shard) < *last);
         missing
-            .map(|(shard, last)| CompactedSsTable::new(shard.0, last.0))
-            .collect()
     }
 
     pub(crate) fn check(&self, table: &Table, base: &Base) -> Result<()> {
@@ -55,11 +51,20 @@ impl Table {
     /// was just opened and is not being served.
     pub async fn accept_restore(&self) -> Result<()> {
         let base = self.base();
-        let compacted_sstables = Unlisted::of(self).missing_from(&base);
-        if !compacted_sstables.is_empty() {
-            self.commit(&base, Operation::UpdateMemWalState { compacted_sstables })
-                .await?;
+        let mut progress = base.progress().clone();
+        for (shard, last) in Unlisted::of(self).missing_from(&base) {
+            progress.skip(shard, last);
         }
-        Ok(())
+        let compacted_sstables = progress.since(base.progress());
+        if compacted_sstables.is_empty() {
+            return Ok(());
+        }
+        let commit = match base.has_mem_wal_index() {
+            true => Operation::UpdateMemWalState { compacted_sstables }.into(),
+            false => Commit::empty(),
+        };
+        self.commit(&base, commit.with_progress(progress))
+            .await
+            .map(drop)
     }
 }

@@ -20,9 +20,10 @@ use lance_table::transaction::UpdatedFragmentOffsets;
 use memwal_decode::type_name;
 
 use crate::alter::{MAX_ATTEMPTS, lance_schema};
-use crate::widen::{widened, wider_column};
+use crate::index::emptied;
+use crate::widen::wider_column;
 use crate::{
-    Base, Error, FragmentWriter, Result, RowAddress, Table, conform, deleted_rows,
+    Base, Error, FragmentWriter, Layout, Result, RowAddress, Table, conform, deleted_rows,
     new_data_file_name, scan_columns,
 };
 
@@ -43,7 +44,7 @@ impl Base {
 
 impl Table {
     /// Gives the column of that name the types in `wanted` that are wider than its own. Its indexes
-    /// are dropped, and those that the definition lists are built again.
+    /// lose their rows, and maintenance builds them again.
     pub fn widen_column<'a>(&'a self, wanted: &'a Field) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let _turn = self.turn().await;
@@ -77,10 +78,12 @@ impl Table {
         let columns = base.layout().columns();
         let position = columns.index_of(wider.name())?;
         let old = Arc::new(base.layout().nullable().project(&[position])?);
-        let new = Arc::new(Schema::new(vec![widened(old.field(0), wider)]));
         let mut fields = columns.fields().to_vec();
         fields[position] = wider.clone().into();
         let schema = lance_schema(&base, &Schema::new(fields))?;
+        // A vector that becomes a list gains a field for its items, so the ids come from `schema`.
+        let layout = Layout::new(&schema, &base.settings().key)?;
+        let new = Arc::new(layout.nullable().project(&[position])?);
 
         let (sweeps, mut fragments) = (self.sweeps().await?, Vec::new());
         for fragment in base.dataset().get_fragments() {
@@ -101,7 +104,7 @@ impl Table {
                 .commit_as_owner(
                     &base,
                     Operation::CreateIndex {
-                        new_indices: Vec::new(),
+                        new_indices: emptied(&removed_indices),
                         removed_indices,
                     },
                 )

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
-use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
 use memwal_decode::{canonical_field, type_name};
 
 use crate::layout::TOMBSTONE;
@@ -39,6 +40,53 @@ fn extended_field(known: &FieldRef, seen: &FieldRef) -> FieldRef {
     Arc::new(known.as_ref().clone().with_data_type(data_type))
 }
 
+/// `wanted`, which extends and widens `known`, without the changes that none of `rows` needs.
+pub fn needed_for(rows: &[RecordBatch], known: &Schema, wanted: &Schema) -> Schema {
+    let rows: Vec<ArrayRef> = rows
+        .iter()
+        .map(|batch| Arc::new(StructArray::from(batch.clone())) as _)
+        .collect();
+    Schema::new(needed_fields(&rows, known.fields(), wanted.fields()))
+}
+
+fn needed_fields(structs: &[ArrayRef], known: &Fields, wanted: &Fields) -> Fields {
+    let needed = |wanted: &FieldRef| {
+        let members = structs
+            .iter()
+            .filter_map(|rows| rows.as_struct().column_by_name(wanted.name()));
+        let cells: Vec<_> = members.cloned().collect();
+        match known.find(wanted.name()) {
+            Some((_, known)) => Some(needed_field(&cells, known, wanted)),
+            None if cells.iter().all(|cells| cells.null_count() == cells.len()) => None,
+            None => Some(wanted.clone()),
+        }
+    };
+    wanted.iter().filter_map(needed).collect()
+}
+
+fn needed_field(cells: &[ArrayRef], known: &FieldRef, wanted: &FieldRef) -> FieldRef {
+    use DataType::*;
+    let survives_narrowing = |cells: &ArrayRef| {
+        let back =
+            cast(cells, known.data_type()).and_then(|narrow| cast(&narrow, cells.data_type()));
+        back.is_ok_and(|back| &back == cells)
+    };
+    let data_type = match (known.data_type(), wanted.data_type()) {
+        (same, to) if same == to => return known.clone(),
+        (Struct(known), Struct(wanted)) => Struct(needed_fields(cells, known, wanted)),
+        (List(known), List(wanted)) => {
+            let items: Vec<_> = cells
+                .iter()
+                .map(|lists| lists.as_list::<i32>().values().clone())
+                .collect();
+            List(needed_field(&items, known, wanted))
+        }
+        _ if cells.iter().all(survives_narrowing) => return known.clone(),
+        (_, wider) => wider.clone(),
+    };
+    Arc::new(Field::clone(known).with_data_type(data_type))
+}
+
 /// Adjusts inferred columns to serve a key. Key columns become non-null, and one of a type that
 /// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string. A
 /// float becomes an integer, which takes `2.0` and rejects the row with `2.5`.
@@ -61,24 +109,13 @@ pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
             return canonical.with_nullable(false);
         }
         if data_type.is_floating() {
-            return Field::new(field.name(), DataType::Int64, false);
+            return field.with_data_type(DataType::Int64).with_nullable(false);
         }
         field.with_nullable(false)
     };
     Ok(Schema::new(
         inferred.fields().iter().map(adjust).collect::<Vec<_>>(),
     ))
-}
-
-/// The field metadata by which Lance knows the `index`th key column.
-pub(crate) fn key_markers(index: usize) -> [(String, String); 2] {
-    [
-        (LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into()),
-        (
-            LANCE_UNENFORCED_PRIMARY_KEY_POSITION.into(),
-            (index + 1).to_string(),
-        ),
-    ]
 }
 
 pub(crate) fn is_binary(field: &Field) -> bool {

@@ -11,10 +11,9 @@ use crate::{Definition, Error, IndexDefinition, Result};
 /// The key of [`Settings`] in the Lance table's configuration.
 pub(crate) const SETTINGS_KEY: &str = "memwal.table";
 
-/// The version of everything that memwal stores besides what Lance specifies. A table is in the first
-/// until it has a sequence column or an era, which a release that knows only that would misread.
-const FIRST_FORMAT: u32 = 1;
-const FORMAT: u32 = 2;
+/// The version of everything that memwal stores besides what Lance specifies.
+const FORMAT: u32 = 3;
+const FOREVER: &str = "forever";
 const DEFAULT_REMEMBER_DELETES: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_SHARDS: u32 = 1024;
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
@@ -32,7 +31,8 @@ pub struct Settings {
     pub indexes: Vec<IndexDefinition>,
     pub evolve: bool,
     freshness_ms: u64,
-    retain_ms: u64,
+    /// `None` keeps every version.
+    retain_ms: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sequence: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,14 +52,14 @@ pub struct Settings {
 impl Settings {
     pub(crate) fn new(definition: &Definition) -> Result<Self> {
         let defaults = Self {
-            format: FIRST_FORMAT,
+            format: FORMAT,
             id: Uuid::new_v4(),
             key: definition.key.clone().unwrap_or_default(),
             shards: definition.shards.unwrap_or(1),
             indexes: Vec::new(),
             evolve: true,
             freshness_ms: 10_000,
-            retain_ms: 3_600_000,
+            retain_ms: Some(3_600_000),
             sequence: None,
             remember_deletes_ms: None,
             era: None,
@@ -91,26 +91,54 @@ impl Settings {
                 self.key
             )));
         }
+        let retain_ms = match definition.retain.as_deref() {
+            Some(FOREVER) => None,
+            _ => millis("retain", &definition.retain)?.or(self.retain_ms),
+        };
         Ok(Self {
-            format: if definition.sequence.is_some() {
-                FORMAT
-            } else {
-                self.format
-            },
             sequence: definition.sequence.clone().or(self.sequence.clone()),
             remember_deletes_ms: millis("remember_deletes", &definition.remember_deletes)?
                 .or(self.remember_deletes_ms),
             indexes: definition.indexes.as_ref().unwrap_or(&self.indexes).clone(),
             evolve: definition.evolve.unwrap_or(self.evolve),
             freshness_ms: millis("freshness", &definition.freshness)?.unwrap_or(self.freshness_ms),
-            retain_ms: millis("retain", &definition.retain)?.unwrap_or(self.retain_ms),
+            retain_ms,
             ..self.clone()
         })
     }
 
+    /// The settings of another program's table, whose history stays unless `definition` says otherwise.
+    pub(crate) fn taking_on(definition: &Definition) -> Result<Self> {
+        let mut definition = definition.clone();
+        definition.retain.get_or_insert_with(|| FOREVER.into());
+        Self::new(&definition)
+    }
+
+    /// The settings after an overwrite. Only what concerns the table's versions carries over.
+    pub(crate) fn overwritten(&self, definition: &Definition, era: Uuid) -> Result<Self> {
+        let settings = Self {
+            id: self.id,
+            era: Some(era),
+            freshness_ms: self.freshness_ms,
+            retain_ms: self.retain_ms,
+            ..Self::new(definition)?
+        };
+        settings.updated(definition)
+    }
+
+    pub(crate) fn has_current_format(&self) -> bool {
+        self.format == FORMAT
+    }
+
+    pub(crate) fn in_current_format(&self) -> Self {
+        Self {
+            format: FORMAT,
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn resharded(&self, shards: u32, era: Uuid) -> Result<Self> {
         Ok(Self {
-            format: FORMAT,
             shards: checked_shards(shards)?,
             era: Some(era),
             ..self.clone()
@@ -164,9 +192,9 @@ impl Settings {
         Duration::from_millis(self.freshness_ms)
     }
 
-    /// How long a version of the base table stays after the next one was committed.
-    pub fn retain(&self) -> Duration {
-        Duration::from_millis(self.retain_ms)
+    /// How long a version of the base table stays after the next one was committed. `None` is for ever.
+    pub fn retain(&self) -> Option<Duration> {
+        self.retain_ms.map(Duration::from_millis)
     }
 
     pub(crate) fn definition(&self) -> Definition {
@@ -179,7 +207,7 @@ impl Settings {
             indexes: Some(self.indexes.clone()),
             evolve: Some(self.evolve),
             freshness: spell(self.freshness()),
-            retain: spell(self.retain()),
+            retain: self.retain().map_or(Some(FOREVER.into()), spell),
             ..Definition::default()
         }
     }

@@ -8,17 +8,15 @@ use std::time::SystemTime;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
-use lance::dataset::mem_wal::DatasetMemWalExt;
-use lance::dataset::transaction::Operation;
 use object_store::path::Path;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::base::stored_settings;
-use crate::commit::commit_successor;
+use crate::commit::{Commit, commit_successor};
 use crate::history::History;
 use crate::restore::Unlisted;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
-use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, create, drop};
+use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, drop, newer_lance, upgrade};
 
 /// Shared by a table's writers and its merger.
 #[derive(Debug)]
@@ -59,7 +57,7 @@ impl Table {
         name: &TableName,
         may_write: bool,
     ) -> Result<Option<Self>> {
-        if drop::is_begun(storage, name).await? {
+        if Self::is_being_deleted(storage, name).await? {
             return Ok(None);
         }
         Self::load(storage, name, may_write).await
@@ -75,18 +73,24 @@ impl Table {
             let Some(mut dataset) = storage.open_dataset(&dir).await? else {
                 return Ok(None);
             };
-            let Some(settings) = stored_settings(&dataset)? else {
+            if stored_settings(&dataset)?.is_none() {
                 return Ok(None);
-            };
+            }
+            let is_created = upgrade::is_created(&dataset).await?;
+            if (is_created && drop::is_sealed(storage, &dir).await?) || (!is_created && !may_write)
+            {
+                return Ok(None);
+            }
             if may_write {
-                dataset = create::ensure_mem_wal(storage, &dir, dataset, &settings).await?;
-            } else if dataset.mem_wal_index_details().await?.is_none() {
-                return Ok(None);
+                newer_lance::refuse_newer_layout(storage, &dir, &dataset).await?;
+                dataset = upgrade::run(storage, &dir, dataset).await?;
             }
             storage.sync_dir(&dataset.versions_dir()).await?;
             let base = Base::new(dataset, None).await?;
 
-            let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
+            let buckets: Vec<_> = (0..base.settings().shards)
+                .map(ShardId::of_bucket)
+                .collect();
             let mut others = shards_on_disk(storage, &dir).await?;
             others.retain(|id| !buckets.contains(id));
             let ids = buckets.iter().chain(&others).copied().collect::<Vec<_>>();
@@ -145,8 +149,19 @@ impl Table {
                 Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
                 Err(error) => Err(self.storage.blame_manifest(&self.dir, error.into()).await),
             };
-            self.stop_if_fatal(latest.and_then(|base| unlisted.check(self, &base).map(|()| base)))
+            self.stop_if_fatal(latest.and_then(|base| {
+                unlisted.check(self, &base)?;
+                newer_lance::check_writable(base.dataset()).map(|()| base)
+            }))
         })
+    }
+
+    /// Like [`Self::refresh`], but costs one look at storage while nobody has committed.
+    pub async fn refresh_if_stale(&self) -> Result<()> {
+        if self.base().dataset().has_successor_version().await? {
+            self.refresh().await?;
+        }
+        Ok(())
     }
 
     /// Whether the latest version in storage has the columns of [`Self::base`], which stays as it is.
@@ -210,7 +225,11 @@ impl Table {
     }
 
     /// Commits `operation` as the direct successor of `planned_on`, durably, or not at all.
-    pub async fn commit(&self, planned_on: &Base, operation: Operation) -> Result<Arc<Base>> {
+    pub async fn commit(
+        &self,
+        planned_on: &Base,
+        operation: impl Into<Commit>,
+    ) -> Result<Arc<Base>> {
         let dataset = commit_successor(planned_on.dataset().clone(), operation).await?;
         self.observe(dataset).await
     }
@@ -271,7 +290,9 @@ impl Table {
             // Its writer may have died before the sync.
             self.storage.sync_dir(&dataset.versions_dir()).await?;
         }
-        let seen = Base::new(dataset, Some(&self.base())).await?;
+        let known = self.base();
+        let seen = Base::new(dataset, Some(&known)).await?;
+        seen.check_not_overwritten(&known).await?;
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();
             if is_newer {

@@ -5,29 +5,18 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Int64Type, Schema, UInt64Type};
-use memwal_decode::{Widening, type_name};
+use memwal_decode::{Widening, is_inferred, type_name, with_inferred};
 
-use crate::{Error, Result, Settings};
+use crate::{Base, Error, IndexKind, Result};
 
-/// On a column whose integer type was only a guess from its first values.
-const INFERRED_KEY: &str = "memwal:inferred";
 /// On a column that has been widened. A definition may still name its old type.
 const WIDENED_KEY: &str = "memwal:widened";
 
-/// Notes that nobody has declared these columns, so that a fraction may widen their integers.
+/// Notes that nobody has declared these columns. To text and bytes that makes no difference.
 pub fn as_inferred(schema: &Schema) -> Schema {
-    fn has_integers(data_type: &DataType) -> bool {
-        match data_type {
-            DataType::Struct(members) => members
-                .iter()
-                .any(|member| has_integers(member.data_type())),
-            DataType::List(item) => has_integers(item.data_type()),
-            other => other.is_integer(),
-        }
-    }
-    let mark = |field: &FieldRef| match has_integers(field.data_type()) {
-        true => marked_inferred(field.as_ref().clone()).into(),
-        false => field.clone(),
+    let mark = |field: &FieldRef| {
+        let matters = !matches!(field.data_type(), DataType::Utf8 | DataType::Binary);
+        with_inferred(Field::clone(field), matters)
     };
     Schema::new(schema.fields().iter().map(mark).collect::<Vec<_>>())
 }
@@ -38,19 +27,9 @@ pub(crate) fn as_declared(schema: &Schema, name: &str) -> Schema {
         if field.name() != name {
             return field.clone();
         }
-        let mut field = field.as_ref().clone();
-        field.metadata_mut().remove(INFERRED_KEY);
-        field.into()
+        with_inferred(Field::clone(field), false).into()
     };
     Schema::new(schema.fields().iter().map(unmark).collect::<Vec<_>>())
-}
-
-pub(crate) fn marked_inferred(field: Field) -> Field {
-    marked(field, INFERRED_KEY)
-}
-
-pub(crate) fn is_inferred(field: &Field) -> bool {
-    field.metadata().contains_key(INFERRED_KEY)
 }
 
 fn marked(mut field: Field, key: &str) -> Field {
@@ -58,20 +37,33 @@ fn marked(mut field: Field, key: &str) -> Field {
     field
 }
 
-impl Settings {
+impl Base {
     /// How far rows may widen this column by themselves.
     pub fn widening(&self, column: &Field) -> Widening {
-        match is_inferred(column) {
-            _ if !self.evolve || self.key.contains(column.name()) => Widening::Never,
-            true if self.sequence.as_ref() != Some(column.name()) => Widening::Kind,
-            // Remembered deletes hold sequences, which compare only with those of their own kind.
-            _ if self.sequence.as_ref() == Some(column.name())
-                && !column.data_type().is_integer() =>
-            {
-                Widening::Never
-            }
-            _ => Widening::Width,
+        let (settings, name) = (self.settings(), column.name());
+        if !settings.evolve || settings.key.contains(name) {
+            return Widening::Never;
         }
+        // Remembered deletes hold sequences, which compare only with those of their own kind.
+        if settings.sequence.as_ref() == Some(name) {
+            return match column.data_type().is_integer() {
+                true => Widening::Width,
+                false => Widening::Never,
+            };
+        }
+        match is_inferred(column) && !self.is_indexed_vector(column) {
+            true => Widening::Kind,
+            false => Widening::Width,
+        }
+    }
+
+    /// As a list, such a column could not be searched.
+    fn is_indexed_vector(&self, column: &Field) -> bool {
+        let is_its_index = |index: &crate::IndexStatus| {
+            index.kind == Some(IndexKind::Vector) && index.column == *column.name()
+        };
+        IndexKind::Vector.works_on(column.data_type())
+            && self.index_status().iter().any(is_its_index)
     }
 }
 
@@ -105,6 +97,10 @@ pub(crate) fn widened(known: &Field, wanted: &Field) -> Field {
             Struct(members.iter().map(member).collect())
         }
         (List(item), List(other)) => List(widened(item, other).into()),
+        (FixedSizeList(item, length), FixedSizeList(other, same)) if length == same => {
+            FixedSizeList(widened(item, other).into(), *length)
+        }
+        (FixedSizeList(item, _), List(other)) => List(widened(item, other).into()),
         (from, to) if widens(from, to) => to.clone(),
         (same, _) => same.clone(),
     };
@@ -112,7 +108,7 @@ pub(crate) fn widened(known: &Field, wanted: &Field) -> Field {
 }
 
 /// The column as it is stored once widened. `None` if `wanted` is no wider.
-pub(crate) fn wider_column(known: &Field, wanted: &Field) -> Option<Field> {
+pub fn wider_column(known: &Field, wanted: &Field) -> Option<Field> {
     Some(widened(known, wanted))
         .filter(|wider| wider != known)
         .map(|wider| marked(wider, WIDENED_KEY))
@@ -128,11 +124,15 @@ pub(crate) fn satisfies(stored: &Field, declared: &Field) -> bool {
     type_name(&wanted) == type_name(stored)
 }
 
-/// `schema`, with the type `to` for the field at `path`. A list's items have their list's path.
+/// `schema`, with the type `to` for the field at `path`. The items of a list or a vector have its path, and a
+/// list for `to` means the vector itself.
 pub fn with_type_at(schema: &Schema, path: &[String], to: &DataType) -> Schema {
     fn replace(field: &FieldRef, path: &[String], to: &DataType) -> FieldRef {
         let data_type = match field.data_type() {
             DataType::List(item) => DataType::List(replace(item, path, to)),
+            DataType::FixedSizeList(item, length) if !to.is_nested() => {
+                DataType::FixedSizeList(replace(item, path, to), *length)
+            }
             DataType::Struct(members) => {
                 DataType::Struct(with_type_at(&Schema::new(members.clone()), path, to).fields)
             }
@@ -193,6 +193,9 @@ mod tests {
             ("decimal(5,2)", "decimal(9,2)", "decimal(9,2)"),
             ("decimal(5,2)", "decimal(9,3)", "decimal(5,2)"),
             ("int64", "string", "int64"),
+            ("vector(3)", "vector(3, float64)", "vector(3, float64)"),
+            ("vector(3, float64)", "list<float32>", "list<float64>"),
+            ("vector(3)", "vector(4, float64)", "vector(3)"),
             (
                 "list<struct<a: int8, b: int8>>",
                 "list<struct<b: float64>>",

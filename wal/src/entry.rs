@@ -3,6 +3,9 @@
 //! An entry is an Arrow IPC stream followed by a trailer: the stream's CRC-32, then `MWAL`. Arrow
 //! readers stop at the end-of-stream marker and never see it. The schema metadata announces the
 //! trailer, so an entry that lost its tail is not mistaken for one of Lance's, which have none.
+//!
+//! A second stream may come before the trailer, with one batch of other fields. The first stream's
+//! metadata gives its length.
 
 use std::collections::HashMap;
 use std::panic::catch_unwind;
@@ -10,10 +13,11 @@ use std::panic::catch_unwind;
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::datatypes::Schema;
+use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::{
     CompressionContext, DictionaryTracker, EncodedData, IpcDataGenerator, IpcWriteOptions,
-    write_message,
+    StreamWriter, write_message,
 };
 use bytes::Bytes;
 
@@ -23,6 +27,7 @@ const EPOCH_KEY: &str = "writer_epoch";
 const FENCE_KEY: &str = "fence_sentinel";
 const CHECKSUM_KEY: &str = "memwal:checksum";
 const CLAIMANT_KEY: &str = "memwal:claimant";
+const APPENDIX_KEY: &str = "memwal:appendix_bytes";
 const TRAILER_MAGIC: &[u8; 4] = b"MWAL";
 const END_OF_STREAM: &[u8; 8] = b"\xff\xff\xff\xff\0\0\0\0";
 
@@ -44,15 +49,23 @@ pub struct Entry {
 pub struct EncodedEntry(Vec<Bytes>);
 
 impl EncodedEntry {
-    /// Encodes `batches`, which all have the fields of `schema`.
+    /// Encodes `batches`, which all have the fields of `schema`, and then `appendix`.
     pub fn new(
         epoch: Epoch,
         schema: &Schema,
         batches: &[RecordBatch],
+        appendix: Option<&RecordBatch>,
         mut metadata: HashMap<String, String>,
     ) -> Result<Self> {
         metadata.insert(EPOCH_KEY.into(), epoch.to_string());
         metadata.insert(CHECKSUM_KEY.into(), "crc32".into());
+        let mut second_stream = Vec::new();
+        if let Some(batch) = appendix {
+            let mut writer = StreamWriter::try_new(&mut second_stream, batch.schema_ref())?;
+            writer.write(batch)?;
+            writer.finish()?;
+            metadata.insert(APPENDIX_KEY.into(), second_stream.len().to_string());
+        }
         let schema = Schema::new_with_metadata(schema.fields().clone(), metadata);
 
         let (encoder, options) = (IpcDataGenerator::default(), IpcWriteOptions::default());
@@ -88,6 +101,7 @@ impl EncodedEntry {
             }
         }
         last.extend_from_slice(END_OF_STREAM);
+        last.extend(second_stream);
         let mut checksum = crc32fast::Hasher::new();
         chunks.iter().for_each(|chunk| checksum.update(chunk));
         checksum.update(&last);
@@ -114,7 +128,7 @@ impl EncodedEntry {
     pub(crate) fn fence(epoch: Epoch, claimant: &str) -> Result<Self> {
         let metadata = [(FENCE_KEY, "true"), (CLAIMANT_KEY, claimant)];
         let metadata = metadata.map(|(key, value)| (key.into(), value.into()));
-        Self::new(epoch, &Schema::empty(), &[], metadata.into())
+        Self::new(epoch, &Schema::empty(), &[], None, metadata.into())
     }
 }
 
@@ -141,7 +155,7 @@ impl Entry {
 
         // Arrow panics on some malformed streams, and Lance's entries have no checksum to catch
         // them first.
-        let (metadata, batches) = catch_unwind(|| read_stream(stream))
+        let (metadata, batches) = catch_unwind(|| read_streams(stream))
             .unwrap_or_else(|_| Err(arrow::error::ArrowError::IpcError("malformed".into())))
             .map_err(|error| format!("is not an Arrow stream ({error})"))?;
         if trailer.is_none() && metadata.contains_key(CHECKSUM_KEY) {
@@ -156,14 +170,21 @@ impl Entry {
     }
 }
 
-fn read_stream(stream: Bytes) -> arrow::error::Result<(HashMap<String, String>, Vec<RecordBatch>)> {
-    let mut rest = Buffer::from(stream);
-    let mut decoder = StreamDecoder::new();
+fn read_streams(
+    mut bytes: Bytes,
+) -> arrow::error::Result<(HashMap<String, String>, Vec<RecordBatch>)> {
+    let metadata = try_schema_from_ipc_buffer(&bytes)?.metadata;
+    let appendix_bytes = metadata
+        .get(APPENDIX_KEY)
+        .and_then(|text| text.parse().ok());
+    let appendix = bytes.split_off(bytes.len().saturating_sub(appendix_bytes.unwrap_or(0)));
     let mut batches = Vec::new();
-    while let Some(batch) = decoder.decode(&mut rest)? {
-        batches.push(batch);
+    for stream in [bytes, appendix] {
+        let (mut rest, mut decoder) = (Buffer::from(stream), StreamDecoder::new());
+        while let Some(batch) = decoder.decode(&mut rest)? {
+            batches.push(batch);
+        }
+        decoder.finish()?;
     }
-    decoder.finish()?;
-    let metadata = decoder.schema().map(|schema| schema.metadata().clone());
-    Ok((metadata.unwrap_or_default(), batches))
+    Ok((metadata, batches))
 }

@@ -16,7 +16,7 @@ fn batch(id: i64) -> RecordBatch {
 
 fn entry(epoch: u64, id: i64) -> EncodedEntry {
     let rows = batch(id);
-    EncodedEntry::new(Epoch(epoch), &rows.schema(), &[rows], HashMap::new()).unwrap()
+    EncodedEntry::new(Epoch(epoch), &rows.schema(), &[rows], None, HashMap::new()).unwrap()
 }
 
 fn log() -> (Arc<InMemory>, Log) {
@@ -120,7 +120,8 @@ fn large_and_small_batches_come_back_in_order() {
     let encoded = EncodedEntry::new(
         Epoch(1),
         batches[0].schema_ref(),
-        &batches,
+        &batches[..3],
+        Some(&batches[3]),
         Default::default(),
     )
     .unwrap();

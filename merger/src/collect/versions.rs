@@ -11,7 +11,9 @@ use object_store::ObjectMeta;
 /// A version's time starts when the next is committed, since until then readers still open it.
 pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     let base = table.refresh().await?;
-    let keep_for = base.settings().retain().max(grace);
+    let Some(keep_for) = base.settings().retain().map(|retain| retain.max(grace)) else {
+        return Ok(());
+    };
     let versions = table.storage().manifests(table.dir()).await?;
     let is_old = |manifest: &ObjectMeta| {
         SystemTime::from(manifest.last_modified)

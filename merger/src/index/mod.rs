@@ -56,10 +56,14 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -
             });
         outcome = outcome.and(maintained);
     }
+    let base = table.refresh().await?;
+    if !base.has_mem_wal_index() {
+        return outcome;
+    }
     // A commit credits an index with the merges before the version it read, so a compaction's
     // commit takes that credit away. This gives it back, and commits only if there is some to give.
     let nothing = OptimizeOptions::append().index_names(Vec::new());
-    outcome.and(perform(table, table.refresh().await?, "", Step::CatchUp(nothing)).await)
+    outcome.and(perform(table, base, "", Step::CatchUp(nothing)).await)
 }
 
 async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Semaphore) -> Result<()> {

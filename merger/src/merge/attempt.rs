@@ -8,11 +8,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::transaction::{Operation, UpdateMode};
 use lance_table::format::{DataFile, Fragment};
 use lance_table::io::deletion::deletion_file_path;
-use lance_table::system_index::mem_wal::CompactedSsTable;
 use memwal_memtable::Keys;
 use memwal_table::{
-    Base, Error, FragmentWriter, Result, Table, all_rows, deleted_rows, new_data_file_name,
-    scan_columns, with_deletions,
+    Base, Commit, Error, FragmentWriter, Generation, Result, ShardId, Table, all_rows,
+    deleted_rows, new_data_file_name, scan_columns, with_deletions,
 };
 use object_store::path::Path;
 use parking_lot::Mutex;
@@ -45,10 +44,14 @@ impl<'a> Attempt<'a> {
         self,
         changes: &Changes,
         replacements: &[Replacement],
-        progress: Vec<CompactedSsTable>,
+        progress: &[(ShardId, Generation)],
     ) -> Result<HashMap<String, Keys>> {
-        let failure = match self.write_files(changes, replacements, progress).await {
-            Ok(operation) => match self.table.commit(self.base, operation).await {
+        let failure = match self.write_files(changes, replacements).await {
+            Ok(update) => match self
+                .table
+                .commit(self.base, Commit::of_merge(self.base, update, progress))
+                .await
+            {
                 Ok(_) => return Ok(self.adopted_keys.into_inner()),
                 Err(Error::CommitLost) => Error::CommitLost,
                 // The commit may have landed, and then these files are the table's.
@@ -67,7 +70,6 @@ impl<'a> Attempt<'a> {
         &self,
         changes: &Changes,
         replacements: &[Replacement],
-        progress: Vec<CompactedSsTable>,
     ) -> Result<Operation> {
         let (masked, added) = tokio::join!(
             self.mask_replaced(replacements),
@@ -82,7 +84,7 @@ impl<'a> Attempt<'a> {
             updated_fragments,
             new_fragments: added?,
             fields_modified: Vec::new(),
-            compacted_sstables: progress,
+            compacted_sstables: Vec::new(),
             // Any column may have changed, so no index may claim to cover the new fragments.
             fields_for_preserving_frag_bitmap: fields.into_iter().map(|id| id as u32).collect(),
             update_mode: Some(UpdateMode::RewriteRows),

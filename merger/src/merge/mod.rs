@@ -13,8 +13,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use lance_table::system_index::mem_wal::CompactedSsTable;
-
 use memwal_table::{
     Base, Error, GenerationRef, KeyIndexAt, Result, RowAddress, Shard, SharedKeyIndex,
     StoredGeneration, Table, deleted_rows, read_keys,
@@ -122,14 +120,12 @@ impl Merges {
 
         let (changes, replacements) = self.find_replacements(base, generations).await?;
 
-        let mut progress: Vec<_> = ready
+        let progress: Vec<_> = ready
             .iter()
-            .map(|(shard, listed)| CompactedSsTable::new(shard.id().0, listed.number.0))
+            .map(|(shard, listed)| (shard.id(), listed.number))
             .collect();
-        // Each shard's newest generation comes first.
-        progress.dedup_by_key(|merged| merged.shard_id);
         let adopted_keys = Attempt::new(&table, base)
-            .run(&changes, &replacements, progress)
+            .run(&changes, &replacements, &progress)
             .await?;
         self.index.expect(adopted_keys).await;
 

@@ -11,6 +11,9 @@ use lance_table::system_index::mem_wal::SsTable;
 
 pub use read::StoredGeneration;
 
+/// In a generation's table metadata: when its oldest row was acknowledged.
+const FIRST_WRITE_KEY: &str = "memwal.first_write";
+
 /// Numbers a shard's generations from 1. Higher is newer, and 0 stands for the base table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Generation(pub u64);

@@ -1,5 +1,7 @@
 //! Reading a generation, ours or one that Lance's writer flushed.
 
+use std::time::SystemTime;
+
 use arrow::array::AsArray;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
@@ -9,6 +11,7 @@ use memwal_memtable::Keys;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
+use super::FIRST_WRITE_KEY;
 use crate::data_file::read_columns;
 use crate::error::guard;
 use crate::layout::TOMBSTONE;
@@ -47,6 +50,22 @@ impl Table {
             }
             other => Error::Storage(format!("generation /{dir}: {other}")),
         })
+    }
+
+    /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.
+    pub async fn first_write_of(
+        &self,
+        shard: &Shard,
+        listed: &GenerationRef,
+    ) -> Option<SystemTime> {
+        let dataset = self
+            .storage()
+            .load_dataset(&shard.generation_dir(listed))
+            .await
+            .ok()??;
+        let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
+        let noted = noted.and_then(|time| humantime::parse_rfc3339(time).ok());
+        Some(noted.unwrap_or_else(|| dataset.manifest().timestamp().into()))
     }
 
     fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
@@ -116,7 +135,7 @@ impl StoredGeneration {
         fits.then_some((path, adopted))
     }
 
-    pub fn written_at(&self) -> std::time::SystemTime {
+    pub fn written_at(&self) -> SystemTime {
         self.fragment.dataset().manifest().timestamp().into()
     }
 }

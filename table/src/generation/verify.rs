@@ -28,7 +28,7 @@ impl Table {
         if is_listed { outcome } else { Ok(None) }
     }
 
-    async fn problem_in(&self, dir: &Path) -> Result<Option<String>> {
+    pub(crate) async fn problem_in(&self, dir: &Path) -> Result<Option<String>> {
         let storage = self.storage();
         let files: Vec<_> = storage
             .list(dir)

@@ -13,12 +13,12 @@ use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::feature_flags::apply_feature_flags;
 use lance_table::format::{Fragment, Manifest};
 use lance_table::io::commit::{ManifestNamingScheme, write_manifest_file_to_path};
-use memwal_memtable::{Snapshot, batch_bytes, coalesce};
+use memwal_memtable::{Snapshot, batch_bytes};
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 use uuid::Uuid;
 
-use super::sidecars;
+use super::{FIRST_WRITE_KEY, sidecars};
 use crate::{
     Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
 };
@@ -30,9 +30,10 @@ impl Table {
         shard: &'a Shard,
         number: Generation,
         rows: &'a Snapshot,
+        first_write: Option<SystemTime>,
     ) -> BoxFuture<'a, Result<GenerationRef>> {
         let dir_name = format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0);
-        self.write_generation_as(shard, number, dir_name, rows)
+        self.write_generation_as(shard, number, dir_name, rows, first_write)
     }
 
     pub(crate) fn write_generation_as<'a>(
@@ -41,24 +42,21 @@ impl Table {
         number: Generation,
         dir_name: String,
         rows: &'a Snapshot,
+        first_write: Option<SystemTime>,
     ) -> BoxFuture<'a, Result<GenerationRef>> {
         Box::pin(async move {
             let base = self.base();
-            let stored = rows
-                .batches
-                .iter()
-                .map(|batch| base.layout().to_stored(batch));
-            let batches = coalesce(stored.collect::<Result<_>>()?)?;
+            let (batches, superseded) = base.layout().deletes_last(rows)?;
             let generation = GenerationRef {
                 number,
                 dir_name,
                 rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
-                memory_bytes: batches.iter().map(batch_bytes).sum::<usize>() as u64,
+                memory_bytes: rows.batches.iter().map(batch_bytes).sum::<usize>() as u64,
             };
             let dir = shard.generation_dir(&generation);
             // No write is cancelled when another fails, so none can land after the clean-up below.
             let (dataset, sidecars) = tokio::join!(
-                write_dataset(&base, &dir, &batches, rows.superseded.clone()),
+                write_dataset(&base, &dir, &batches, superseded, first_write),
                 sidecars::write(&base, &dir, &batches),
             );
             if let Err(error) = dataset.and(sidecars) {
@@ -78,6 +76,7 @@ async fn write_dataset(
     dir: &Path,
     batches: &[RecordBatch],
     superseded: RoaringBitmap,
+    first_write: Option<SystemTime>,
 ) -> Result<()> {
     let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
     let name = format!("{}.lance", Uuid::new_v4().simple());
@@ -87,7 +86,7 @@ async fn write_dataset(
         writer.write(batch).await?;
     }
     let fragment = with_deletions(base.dataset(), dir, writer.finish(0).await?, superseded).await?;
-    write_manifest(base, dir, schema, fragment).await
+    write_manifest(base, dir, schema, fragment, first_write).await
 }
 
 /// A generation this large was filled under load, when compressing its strings would be the costliest
@@ -116,11 +115,16 @@ async fn write_manifest(
     dir: &Path,
     schema: LanceSchema,
     fragment: Fragment,
+    first_write: Option<SystemTime>,
 ) -> Result<()> {
     let format = base.dataset().manifest().data_storage_format.clone();
     let mut manifest = Manifest::new(schema, Arc::new(vec![fragment]), format, Default::default());
     let now = SystemTime::now().duration_since(UNIX_EPOCH);
     manifest.set_timestamp(now.unwrap_or_default().as_nanos());
+    if let Some(time) = first_write {
+        let time = humantime::format_rfc3339_millis(time).to_string();
+        manifest.table_metadata.insert(FIRST_WRITE_KEY.into(), time);
+    }
     manifest.update_max_fragment_id();
     apply_feature_flags(&mut manifest, false, false)?;
 

@@ -104,6 +104,49 @@ impl Shard {
         Ok(())
     }
 
+    /// The longest run of sound generations that ends with `last` and comes after `merged`, oldest
+    /// first. Collection deletes the oldest first, so no run with a gap is worth looking for.
+    pub(crate) async fn surviving_generations(
+        &self,
+        table: &Table,
+        merged: Generation,
+        last: Generation,
+    ) -> Result<Vec<GenerationRef>> {
+        let mut listed = Vec::new();
+        for version in self.manifest_versions().await? {
+            let manifest = self.read_manifest(version).await?;
+            listed.extend(manifest.iter().flat_map(ShardManifest::generations));
+        }
+        let mut run = Vec::new();
+        for number in (merged.next().0..=last.0).rev().map(Generation) {
+            // Only a manifest tells the generation from a replaced writer's flush of the same number.
+            let Some(generation) = listed.iter().find(|listed| listed.number == number) else {
+                break;
+            };
+            if table
+                .problem_in(&self.generation_dir(generation))
+                .await?
+                .is_some()
+            {
+                break;
+            }
+            run.insert(0, generation.clone());
+        }
+        Ok(run)
+    }
+
+    /// Puts merged generations back at the start of the list.
+    pub(crate) async fn list_again(&self, generations: &[GenerationRef]) -> Result<()> {
+        let listing = self.update(|current| {
+            let first = current.oldest_generation();
+            let unlisted = generations.iter().filter(|listed| listed.number < first);
+            let mut next = current.clone();
+            next.0.sstables.splice(0..0, unlisted.map(Into::into));
+            Ok((next.oldest_generation() < first).then_some(next))
+        });
+        listing.await.map(drop)
+    }
+
     /// These would otherwise be collected, with rows that an operator may still want.
     pub(crate) async fn set_generations_aside(
         &self,
@@ -187,7 +230,7 @@ impl Shard {
                     .push(RecordBatch::new_empty(layout.stored().clone()));
                 aside.take_dir(&self.generation_dir(listed)).await?;
                 table
-                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows)
+                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows, None)
                     .await?;
             }
             ShardRemedy::ForgetState(file) => {
@@ -207,7 +250,7 @@ impl Shard {
                 Ok(entry) => match entry
                     .batches
                     .iter()
-                    .find_map(|batch| base.layout().to_stored(batch).err())
+                    .find_map(|batch| base.layout().to_stored_or_slim(batch).err())
                 {
                     Some(error) => log
                         .damaged(

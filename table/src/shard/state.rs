@@ -150,6 +150,19 @@ impl Shard {
 
     /// The table's id keeps a dropped table's paused writer out of its successor's state.
     fn state_dir(&self, table_id: Uuid) -> Path {
-        self.dir.clone().join("state").join(table_id.to_string())
+        self.state_root().join(table_id.to_string())
+    }
+
+    /// The directories of all tables and eras that the shard has served.
+    pub(super) async fn state_dirs(&self) -> Result<Vec<Path>> {
+        let names = self.storage.list_dirs(&self.state_root()).await?;
+        Ok(names
+            .into_iter()
+            .map(|name| self.state_root().join(name))
+            .collect())
+    }
+
+    pub(super) fn state_root(&self) -> Path {
+        self.dir.clone().join("state")
     }
 }

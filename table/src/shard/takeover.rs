@@ -2,13 +2,13 @@
 
 use lance_table::system_index::mem_wal::ShardStatus;
 use memwal_wal::{Appender, Epoch, Position};
-use object_store::path::Path;
 use uuid::Uuid;
 
 use super::garbage::SPARE_MANIFESTS;
 use super::manifest::MAX_ATTEMPTS;
 use super::{Shard, ShardId, ShardManifest};
-use crate::{Error, Result, Storage};
+use crate::drop::Dropping;
+use crate::{Error, Result};
 
 /// The right to write to a shard.
 #[derive(Debug)]
@@ -27,9 +27,15 @@ impl Shard {
     /// It fails if somebody else has claimed the shard since it was loaded, so that a claimant who
     /// was paused does not take the shard from a later one.
     pub async fn claim(&self, sharded_by_spec: bool) -> Result<Claim> {
-        let epoch = self
-            .raise_epoch(ShardStatus::Active, sharded_by_spec)
-            .await?;
+        let activate = |mut next: ShardManifest| async move {
+            if next.is_sealed() {
+                return Err(Error::Fenced("it was dropped".into()));
+            }
+            next.0.shard_spec_id = next.0.shard_spec_id.max(sharded_by_spec.into());
+            next.check_owner(self.claimed.lock().unwrap_or(self.found))?;
+            Ok(next)
+        };
+        let epoch = self.raise_epoch(activate).await?;
         *self.claimed.lock() = Some(epoch);
         let appender = self.fence(epoch).await?;
         self.confirm(appender).await
@@ -53,18 +59,14 @@ impl Shard {
         }
     }
 
-    async fn raise_epoch(&self, status: ShardStatus, sharded_by_spec: bool) -> Result<Epoch> {
+    /// `prepare` gets each manifest that is about to be built on, and may change or refuse it.
+    async fn raise_epoch<Prepared: Future<Output = Result<ShardManifest>>>(
+        &self,
+        prepare: impl Fn(ShardManifest) -> Prepared,
+    ) -> Result<Epoch> {
         for _ in 0..MAX_ATTEMPTS {
-            let mut next = self.refresh().await?.as_ref().clone();
-            if next.is_sealed() && status == ShardStatus::Active {
-                return Err(Error::Fenced("it was dropped".into()));
-            }
-            if status == ShardStatus::Active {
-                next.check_owner(self.claimed.lock().unwrap_or(self.found))?;
-            }
-            next.0.status = status;
+            let mut next = prepare(self.refresh().await?.as_ref().clone()).await?;
             next.0.writer_epoch += 1;
-            next.0.shard_spec_id = next.0.shard_spec_id.max(sharded_by_spec.into());
             let (epoch, version) = (next.epoch(), next.version() + 1);
             if self.write_successor(next).await? {
                 // A slot this far back may have been emptied, and have held another's claim of this epoch.
@@ -104,14 +106,23 @@ impl Shard {
     }
 
     /// Seals and fences a dropped table's shard, and deletes all but its manifests and fences.
-    pub(crate) async fn retire(storage: &Storage, table_dir: &Path, id: ShardId) -> Result<()> {
-        let shard = Self::new(storage, table_dir, id);
+    pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
+        let (storage, shard) = (
+            dropping.storage,
+            Self::new(dropping.storage, &dropping.dir, id),
+        );
         if let Err(Error::Damaged(_)) = shard.refresh().await {
             shard.replace_damaged_manifest().await?;
         }
-        let epoch = shard.raise_epoch(ShardStatus::Sealed, false).await?;
+        let seal = |mut next: ShardManifest| async {
+            next.0.status = ShardStatus::Sealed;
+            dropping.check_unfinished().await.map(|()| next)
+        };
+        let epoch = shard.raise_epoch(seal).await?;
         let fence = shard.fence(epoch).await?.last();
         let emptying = shard.update(|current| {
+            // A later epoch may be that of a new table's writer.
+            current.check_owner(epoch)?;
             let mut next = current.flushed(fence, None);
             next.0.sstables.clear();
             next.0.shard_spec_id = 0;
@@ -119,12 +130,20 @@ impl Shard {
         });
         emptying.await?;
         shard.log().trim(fence).await?;
-        for child in storage.list_dirs(&shard.dir).await? {
-            if child != "manifest" && child != "wal" {
-                storage.delete_dir(&shard.dir.clone().join(child)).await?;
-            }
+        // No later table uses these names: they are random, or hold the table's id.
+        let mut dirs = shard.state_dirs().await?;
+        dirs.extend(
+            shard
+                .generation_dirs()
+                .await?
+                .into_iter()
+                .map(|(_, dir)| dir),
+        );
+        dropping.check_unfinished().await?;
+        for dir in dirs {
+            storage.delete_dir(&dir).await?;
         }
-        Ok(())
+        storage.delete_empty_dirs(&shard.state_root()).await
     }
 
     /// Every claim and every flush adds a version, so the version bounds the numbers that were lost.

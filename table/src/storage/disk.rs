@@ -69,6 +69,19 @@ pub(super) fn delete_staged(
     Ok(())
 }
 
+pub(super) fn delete_empty_dirs(dir: PathBuf) -> io::Result<()> {
+    for entry in std::fs::read_dir(&dir)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            delete_empty_dirs(entry.path())?;
+        }
+    }
+    match std::fs::remove_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
+        outcome => outcome,
+    }
+}
+
 fn staged_target(path: &std::path::Path) -> Option<Path> {
     let (target, attempt) = path.to_str()?.rsplit_once('#')?;
     attempt

@@ -224,6 +224,16 @@ impl Storage {
             .await
     }
 
+    /// Deletes `dir` and the directories below it, as far as they hold no file.
+    pub(crate) async fn delete_empty_dirs(&self, dir: &Path) -> Result<()> {
+        let Some(disk) = &self.0.disk else {
+            return Ok(());
+        };
+        disk::run(disk, dir, disk::delete_empty_dirs)
+            .await
+            .map_err(at(dir))
+    }
+
     /// Makes durable whatever is visible in `dir`. A process that dies in the middle of a write
     /// can leave a file that others see although its directory was never synced.
     pub async fn sync_dir(&self, dir: &Path) -> Result<()> {

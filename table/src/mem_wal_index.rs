@@ -1,0 +1,100 @@
+//! Publishing a table's shards to Lance's own LSM readers and writers.
+//!
+//! That takes the MemWAL system index, and a marker on each key column. Both change how LanceDB reads
+//! and writes a table, so a table has them only on request.
+
+use lance::dataset::transaction::Operation;
+use lance_core::datatypes::{
+    LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION, Schema as LanceSchema,
+};
+use lance_table::system_index::mem_wal::{
+    MEM_WAL_INDEX_NAME, MemWalIndexDetails, new_mem_wal_index_meta,
+};
+
+use crate::commit::Commit;
+use crate::progress::Progress;
+use crate::shard::sharding_spec;
+use crate::{Base, Result};
+
+impl Base {
+    /// The table's schema, with its key marked as Lance marks one.
+    pub fn schema_with_key_markers(&self) -> arrow::datatypes::Schema {
+        let mut schema = self.dataset().schema().clone();
+        mark_key(&mut schema, &self.settings().key);
+        (&schema).into()
+    }
+}
+
+/// Adds the index, or brings its shards and key up to date.
+pub(crate) fn publish(base: &Base) -> Result<Commit> {
+    let details = MemWalIndexDetails {
+        num_shards: base.settings().shards,
+        sharding_specs: sharding_spec(base.dataset().schema(), base.settings())
+            .into_iter()
+            .collect(),
+        compacted_sstables: base.progress().since(&Progress::default()),
+        ..base.mem_wal_index().cloned().unwrap_or_default()
+    };
+    let operation = replacing_index(base, Some(details))?;
+    let key = base.settings().key.clone();
+    Ok(Commit::from(operation).amend(move |manifest| mark_key(&mut manifest.schema, &key)))
+}
+
+pub(crate) fn withdraw(base: &Base) -> Result<Commit> {
+    let commit = Commit::from(replacing_index(base, None)?);
+    Ok(commit
+        .with_progress(base.progress().clone())
+        .amend(|manifest| unmark_key(&mut manifest.schema)))
+}
+
+/// Whether the table was resharded or given a key, and its index does not say so yet.
+pub(crate) fn is_behind(base: &Base) -> bool {
+    let settings = base.settings();
+    base.mem_wal_index().is_some_and(|index| {
+        let lacks_key = index.sharding_specs.is_empty() && !settings.key.is_empty();
+        settings.era.is_some() && (index.num_shards != settings.shards || lacks_key)
+    })
+}
+
+/// Whether the index has settings that only Lance's own writers use.
+pub(crate) fn is_another_programs(index: &MemWalIndexDetails) -> bool {
+    index.maintain_all_indexes
+        || !index.maintained_indexes.is_empty()
+        || !index.writer_config_defaults.is_empty()
+}
+
+fn replacing_index(base: &Base, details: Option<MemWalIndexDetails>) -> Result<Operation> {
+    let new = details.map(|details| new_mem_wal_index_meta(base.version(), details));
+    let old = base.index_metadata().iter();
+    Ok(Operation::CreateIndex {
+        new_indices: new.transpose()?.into_iter().collect(),
+        removed_indices: old
+            .filter(|index| index.name == MEM_WAL_INDEX_NAME)
+            .cloned()
+            .collect(),
+    })
+}
+
+fn mark_key(schema: &mut LanceSchema, key: &[String]) {
+    for field in &mut schema.fields {
+        if let Some(index) = key.iter().position(|name| *name == field.name) {
+            let position = index as u32 + 1;
+            field.unenforced_primary_key_position = Some(position);
+            field.metadata.extend([
+                (LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into()),
+                (
+                    LANCE_UNENFORCED_PRIMARY_KEY_POSITION.into(),
+                    position.to_string(),
+                ),
+            ]);
+        }
+    }
+}
+
+fn unmark_key(schema: &mut LanceSchema) {
+    for field in &mut schema.fields {
+        field.unenforced_primary_key_position = None;
+        field.metadata.remove(LANCE_UNENFORCED_PRIMARY_KEY);
+        field.metadata.remove(LANCE_UNENFORCED_PRIMARY_KEY_POSITION);
+    }
+}

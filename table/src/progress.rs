@@ -1,0 +1,103 @@
+//! How far each shard is merged. It is kept in the table's config, which no Lance reader acts on, and
+//! changes in the same commit as the rows.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use lance_table::format::Manifest;
+use lance_table::system_index::mem_wal::{CompactedSsTable, MemWalIndexDetails};
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+use crate::{Error, Generation, Result, ShardId};
+
+const MERGED_KEY: &str = "memwal.merged";
+const UNDONE_KEY: &str = "memwal.undone";
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Progress {
+    /// The last generation of each shard that the table holds.
+    merged: BTreeMap<Uuid, u64>,
+    /// Generations that count as merged, although a restore has removed their rows.
+    undone: BTreeMap<Uuid, Vec<RangeInclusive<u64>>>,
+}
+
+impl Progress {
+    /// `None` until the table's creation is complete. The MemWAL index counts too: formats 1 and 2
+    /// have only that, and Lance's own merges advance only that.
+    pub(crate) fn read(
+        manifest: &Manifest,
+        index: Option<&MemWalIndexDetails>,
+    ) -> Result<Option<Self>> {
+        let merged = parse(manifest, MERGED_KEY)?;
+        if merged.is_none() && index.is_none() {
+            return Ok(None);
+        }
+        let mut progress = Self {
+            merged: merged.unwrap_or_default(),
+            undone: parse(manifest, UNDONE_KEY)?.unwrap_or_default(),
+        };
+        for last in index.iter().flat_map(|index| &index.compacted_sstables) {
+            progress.advance(ShardId(last.shard_id), Generation(last.generation));
+        }
+        Ok(Some(progress))
+    }
+
+    pub(crate) fn is_in(manifest: &Manifest) -> bool {
+        manifest.config.contains_key(MERGED_KEY)
+    }
+
+    pub(crate) fn write(&self, manifest: &mut Manifest) {
+        let config = &mut manifest.config;
+        config.insert(
+            MERGED_KEY.into(),
+            serde_json::json!(self.merged).to_string(),
+        );
+        if !self.undone.is_empty() {
+            config.insert(
+                UNDONE_KEY.into(),
+                serde_json::json!(self.undone).to_string(),
+            );
+        }
+    }
+
+    pub(crate) fn merged(&self, shard: ShardId) -> Generation {
+        Generation(self.merged.get(&shard.0).copied().unwrap_or(0))
+    }
+
+    pub(crate) fn advance(&mut self, shard: ShardId, through: Generation) {
+        self.merged
+            .insert(shard.0, self.merged(shard).max(through).0);
+    }
+
+    /// Advances past generations whose rows the table does not hold.
+    pub(crate) fn skip(&mut self, shard: ShardId, through: Generation) {
+        let skipped = self.merged(shard).next().0..=through.0;
+        self.undone.entry(shard.0).or_default().push(skipped);
+        self.advance(shard, through);
+    }
+
+    pub(crate) fn is_undone(&self, shard: ShardId, generation: Generation) -> bool {
+        let mut ranges = self.undone.get(&shard.0).into_iter().flatten();
+        ranges.any(|range| range.contains(&generation.0))
+    }
+
+    /// The shards that are further along than in `earlier`, as the MemWAL index lists them.
+    pub(crate) fn since(&self, earlier: &Self) -> Vec<CompactedSsTable> {
+        self.merged
+            .iter()
+            .filter(|(shard, last)| earlier.merged(ShardId(**shard)).0 < **last)
+            .map(|(shard, last)| CompactedSsTable::new(*shard, *last))
+            .collect()
+    }
+}
+
+fn parse<T: DeserializeOwned>(manifest: &Manifest, key: &str) -> Result<Option<T>> {
+    let parsed = manifest
+        .config
+        .get(key)
+        .map(|text| serde_json::from_str(text));
+    parsed
+        .transpose()
+        .map_err(|error| Error::Damaged(format!("config `{key}` is damaged: {error}")))
+}

@@ -1,0 +1,69 @@
+//! The commits that a table may need when it is opened: the end of its creation, its migration from an
+//! earlier format, or the end of a resharding.
+//!
+//! Each is one commit that leaves the shards' files as they are, so a crash leaves it done or undone.
+
+use lance::Dataset;
+use lance::dataset::mem_wal::DatasetMemWalExt;
+use object_store::path::Path;
+
+use crate::alter::{MAX_ATTEMPTS, settings_update};
+use crate::base::stored_settings;
+use crate::commit::{Commit, commit_successor};
+use crate::progress::Progress;
+use crate::{Base, Error, Result, Storage, create, mem_wal_index};
+
+impl Base {
+    /// Whether [`crate::Table::open`] would commit to this version.
+    pub fn needs_upgrade(&self) -> bool {
+        !self.settings().has_current_format() || mem_wal_index::is_behind(self)
+    }
+}
+
+pub(crate) async fn run(storage: &Storage, dir: &Path, mut dataset: Dataset) -> Result<Dataset> {
+    for _ in 0..MAX_ATTEMPTS {
+        let Some(commit) = next_commit(storage, dir, &dataset).await? else {
+            return Ok(dataset);
+        };
+        dataset = match commit_successor(dataset.into(), commit).await {
+            Err(Error::CommitLost) => storage.open_dataset(dir).await?.ok_or(Error::NotFound)?,
+            outcome => outcome?,
+        };
+    }
+    Err(Error::CommitLost)
+}
+
+pub(crate) async fn is_created(dataset: &Dataset) -> Result<bool> {
+    let is_earlier_format =
+        stored_settings(dataset)?.is_some_and(|stored| !stored.has_current_format());
+    Ok(Progress::is_in(dataset.manifest())
+        || (is_earlier_format && dataset.mem_wal_index_details().await?.is_some()))
+}
+
+async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result<Option<Commit>> {
+    crate::newer_lance::check_writable(dataset)?;
+    if !is_created(dataset).await? {
+        return create::last_step(storage, dir, dataset).await.map(Some);
+    }
+    let base = Base::new(dataset.clone(), None).await?;
+    if !base.settings().has_current_format() {
+        return migration(&base).map(Some);
+    }
+    mem_wal_index::is_behind(&base)
+        .then(|| mem_wal_index::publish(&base))
+        .transpose()
+}
+
+/// Formats 1 and 2 gave every table the MemWAL index, and kept the merge progress only there.
+fn migration(base: &Base) -> Result<Commit> {
+    let settings = base.settings().in_current_format();
+    match base
+        .mem_wal_index()
+        .is_none_or(mem_wal_index::is_another_programs)
+    {
+        true => {
+            Ok(Commit::from(settings_update(&settings)?).with_progress(base.progress().clone()))
+        }
+        false => mem_wal_index::withdraw(base)?.with_settings(&settings),
+    }
+}
