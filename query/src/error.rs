@@ -26,6 +26,8 @@ pub enum Error {
     TailsTooLarge,
     #[error("the query crashed; see the log")]
     Crashed,
+    #[error("no process could be started for the query: {0}")]
+    NoWorker(String),
     #[error("this token may not read it")]
     Forbidden,
     /// A failure of one table in a query that may read several.
@@ -55,8 +57,18 @@ pub(crate) fn invalid(problem: impl Into<String>) -> Error {
 
 impl From<lance::Error> for Error {
     fn from(error: lance::Error) -> Self {
-        Self::Table(error.into())
+        // A filter's failure comes back through Lance's plan.
+        let ours = causes(&error)
+            .find_map(|cause| cause.downcast_ref::<Self>())
+            .cloned();
+        ours.unwrap_or_else(|| Self::Table(error.into()))
     }
+}
+
+fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |cause| cause.source())
 }
 
 impl From<arrow::error::ArrowError> for Error {
@@ -85,10 +97,7 @@ fn is_of_storage(error: &lance::Error) -> bool {
 /// Unless storage or memory failed, the query itself is at fault.
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| {
-            cause.source()
-        });
-        for cause in causes {
+        for cause in causes(&error) {
             if let Some(ours) = cause.downcast_ref::<Self>() {
                 return ours.clone();
             }

@@ -1,24 +1,90 @@
 //! A condition in Lance's dialect of SQL. Lance plans it, so that it means the same at every level.
+//!
+//! A worker does the planning. A plain condition comes back as [predicates](crate::predicate). For any
+//! other the worker stays, and is asked about each batch of rows.
 
-use arrow::datatypes::SchemaRef;
-use datafusion::prelude::Expr;
-use lance_datafusion::planner::Planner;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
+use datafusion::prelude::{Expr, ident, lit};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout_at};
 
 use crate::error::invalid;
+use crate::worker::{FromWorker, Lease, ToWorker, Workers, from_ipc, to_ipc};
 use crate::{Error, Result};
 
-/// Lance's planner recurses over a filter, also on threads whose stacks are not ours to size.
-const MAX_TOKENS: usize = 256;
-
-pub(crate) fn parse(filter: &str, columns: &SchemaRef) -> Result<Expr> {
-    let plan = || {
-        crate::sql::check_length(filter, MAX_TOKENS)?;
-        let planner = Planner::new(columns.clone());
-        Ok(planner.optimize_expr(planner.parse_filter(filter)?)?)
+pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef) -> Result<Expr> {
+    let mut worker = workers.lease()?;
+    let (job, schema) = (ToWorker::Filter(text.into()), to_ipc(columns, &[])?);
+    let FromWorker::Planned {
+        predicates,
+        needed_columns,
+    } = worker.ask(&job, &schema).await.map_err(blame)?.0
+    else {
+        return Err(Error::Crashed);
     };
-    plan().map_err(blame)
+    let conditions = predicates
+        .iter()
+        .map(|predicate| predicate.to_expr(&workers.session));
+    let mut conditions = conditions.collect::<Result<Vec<_>>>()?;
+    if let Some(needed) = needed_columns {
+        let deadline = Instant::now() + workers.time_limit;
+        conditions.push(evaluated_by(
+            worker,
+            columns.project(&needed)?.into(),
+            deadline,
+        ));
+    }
+    Ok(conjunction(conditions).unwrap_or(lit(true)))
+}
+
+fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
+    let fields = columns.fields().iter();
+    let (types, arguments) = fields
+        .map(|field| (field.data_type().clone(), ident(field.name())))
+        .unzip();
+    let (worker, runtime) = (Mutex::new(worker), Handle::current());
+    let evaluate = move |arguments: &[ColumnarValue]| {
+        let batch =
+            RecordBatch::try_new(columns.clone(), ColumnarValue::values_to_arrays(arguments)?)?;
+        let ask = async {
+            let rows = to_ipc(&columns, &[batch])?;
+            let (_, answer) = worker
+                .lock()
+                .await
+                .ask(&ToWorker::Evaluate, &rows)
+                .await
+                .map_err(blame)?;
+            from_ipc(answer)?.1.pop().ok_or(Error::Crashed)
+        };
+        // DataFusion's functions are not asynchronous.
+        let answer = tokio::task::block_in_place(|| {
+            runtime.block_on(async { timeout_at(deadline, ask).await })
+        });
+        Ok(ColumnarValue::Array(
+            answer.map_err(|_| Error::TimedOut)??.column(0).clone(),
+        ))
+    };
+    create_udf(
+        "passes_filter",
+        types,
+        DataType::Boolean,
+        Volatility::Volatile,
+        Arc::new(evaluate),
+    )
+    .call(arguments)
 }
 
 pub(crate) fn blame(error: Error) -> Error {
-    invalid(format!("`filter`: {error}"))
+    match error {
+        Error::Table(memwal_table::Error::Invalid(problem)) => {
+            invalid(format!("`filter`: {problem}"))
+        }
+        other => other,
+    }
 }

@@ -150,11 +150,10 @@ impl Source {
         let batches = match self.clone() {
             Self::Memory(memtable) => {
                 let batches = memtable.read().batches_before(extent.rows).to_vec();
-                stream::iter(batches)
-                    .map(move |batch| conform(&batch, &columns))
-                    .boxed()
+                stream::iter(batches).map(Ok).boxed()
             }
             Self::File(fragment) => {
+                let columns = columns.clone();
                 stream::once(async move { scan_columns(&fragment, &columns).await })
                     .try_flatten()
                     .boxed()
@@ -171,8 +170,13 @@ impl Source {
                 .range(first..next)
                 .for_each(|row| is_live.set_bit((row - first) as usize, false));
             let is_live = BooleanArray::from(is_live.finish());
+            // Slim deletes must not be given the columns that they lack.
+            let live = match is_live.true_count() {
+                0 => RecordBatch::new_empty(columns.clone()),
+                _ => filter_record_batch(&conform(&batch, &columns)?, &is_live)?,
+            };
             Ok(Chunk {
-                batch: filter_record_batch(&batch, &is_live)?,
+                batch: live,
                 first,
                 is_live,
             })

@@ -42,7 +42,10 @@ impl TableReader {
         at: At,
     ) -> Result<Rows> {
         let (snapshot, found) = match self.past(at).await? {
-            None => self.locate(keys).await?,
+            None => {
+                self.check_current().await?;
+                self.locate(keys).await?
+            }
             Some(base) => {
                 let mut found = vec![Found::Unknown; keys.num_rows()];
                 filter_base(&base, keys, &mut found).await?;

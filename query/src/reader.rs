@@ -132,6 +132,18 @@ impl TableReader {
         }
     }
 
+    /// Like [`Self::refresh`], at the least cost: two small requests to storage, side by side.
+    pub(crate) async fn check_current(&self) -> Result<()> {
+        if !self.is_live || self.follower.is_some() {
+            return Ok(());
+        }
+        let checked = tokio::try_join!(self.table.check_owner(), self.table.refresh_if_stale());
+        match self.table.check_running() {
+            Err(TableError::Resharded) => Ok(()),
+            _ => Ok(checked.map(drop)?),
+        }
+    }
+
     /// A read that began before the table was resharded, or a shard moved, ends on the rows as they
     /// were then.
     fn check_readable(&self) -> Result<()> {

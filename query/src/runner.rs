@@ -5,19 +5,22 @@ use std::time::Duration;
 
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::sql::session_config;
+use crate::worker::Workers;
 use crate::{Error, Result};
 
 const QUERIES_AT_ONCE: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// DataFusion recurses over a query's syntax, whose depth `sql` bounds. Untouched stack costs nothing.
-const STACK_BYTES: usize = 256 << 20;
+pub(crate) const STACK_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cost {
@@ -28,29 +31,47 @@ pub enum Cost {
 
 #[derive(Debug)]
 pub struct Runner {
-    runtime: Option<Runtime>,
+    scan_threads: Threads,
+    /// A scan can keep its thread for long, so reads by key have their own.
+    lookup_threads: Threads,
     scans: Arc<Semaphore>,
-    time_limit: Duration,
-    pub(crate) environment: Arc<RuntimeEnv>,
+    pub(crate) workers: Arc<Workers>,
+}
+
+#[derive(Debug)]
+struct Threads {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+/// Sorts, joins and aggregates may hold `memory_bytes` in it. They never spill to disk.
+pub(crate) fn environment(memory_bytes: usize) -> Result<Arc<RuntimeEnv>> {
+    let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
+    let environment = RuntimeEnvBuilder::new()
+        .with_memory_limit(memory_bytes, 1.0)
+        .with_disk_manager_builder(no_disk);
+    Ok(environment.build_arc()?)
 }
 
 impl Runner {
-    /// All sorts, joins and aggregates together may hold `memory_bytes`. They never spill to disk.
+    /// `memory_bytes` is for all queries together. To run a filter or [`Self::sql_in_worker`], this
+    /// program must call [`crate::run_worker`] when its argument is [`crate::WORKER_COMMAND`].
     pub fn new(memory_bytes: usize, time_limit: Duration) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .thread_name("memwal-query")
-            .thread_stack_size(STACK_BYTES)
-            .enable_all()
-            .build();
-        let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-        let environment = RuntimeEnvBuilder::new()
-            .with_memory_limit(memory_bytes, 1.0)
-            .with_disk_manager_builder(no_disk);
+        let lookup_threads = Threads::new("memwal-lookup")?;
+        let config = session_config().with_target_partitions(1);
+        let session =
+            SessionContext::new_with_config_rt(config, environment(memory_bytes)?).state();
         Ok(Self {
-            environment: environment.build_arc()?,
-            runtime: Some(runtime.map_err(memwal_table::Error::from)?),
+            workers: Workers::new(
+                session,
+                memory_bytes,
+                time_limit,
+                lookup_threads.handle.clone(),
+            )
+            .into(),
+            scan_threads: Threads::new("memwal-query")?,
+            lookup_threads,
             scans: Semaphore::new(QUERIES_AT_ONCE).into(),
-            time_limit,
         })
     }
 
@@ -68,7 +89,7 @@ impl Runner {
                 .map_err(|_| Error::Busy)?
                 .ok(),
         };
-        let deadline = Instant::now() + self.time_limit;
+        let deadline = Instant::now() + self.workers.time_limit;
         // `None` marks the end, so that a task which dies is not taken for one that finished.
         let (sender, receiver) = mpsc::channel::<Result<Option<T>>>(2);
         let produce = async move {
@@ -86,8 +107,11 @@ impl Runner {
             }
         };
         // The deadline holds on this side too, or a client that stops reading would keep its permit.
-        let runtime = self.runtime.as_ref().ok_or(Error::Crashed)?;
-        let task = AbortOnDropHandle::new(runtime.spawn(timeout_at(deadline, produce)));
+        let threads = match cost {
+            Cost::Small => &self.lookup_threads,
+            Cost::Scan => &self.scan_threads,
+        };
+        let task = AbortOnDropHandle::new(threads.handle.spawn(timeout_at(deadline, produce)));
 
         let next = move |(mut receiver, task): (mpsc::Receiver<Result<Option<T>>>, _)| async move {
             let item = match timeout_at(deadline, receiver.recv()).await {
@@ -114,7 +138,22 @@ impl Runner {
     }
 }
 
-impl Drop for Runner {
+impl Threads {
+    fn new(name: &str) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name(name)
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build();
+        let runtime = runtime.map_err(memwal_table::Error::from)?;
+        Ok(Self {
+            handle: runtime.handle().clone(),
+            runtime: Some(runtime),
+        })
+    }
+}
+
+impl Drop for Threads {
     fn drop(&mut self) {
         // Dropping a runtime blocks, which is not allowed inside another.
         if let Some(runtime) = self.runtime.take() {

@@ -11,7 +11,7 @@ use lance_core::ROW_ADDR;
 use roaring::RoaringTreemap;
 
 use crate::snapshot::Columns;
-use crate::sql::{SnapshotTable, session_config};
+use crate::sql::SnapshotTable;
 use crate::{At, Error, Result, Rows, Runner, TableReader, filter};
 
 #[derive(Clone, Debug, Default)]
@@ -32,19 +32,16 @@ impl Runner {
         reader: Arc<TableReader>,
         scan: Scan,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let environment = self.environment.clone();
+        let workers = self.workers.clone();
         async move {
             let snapshot = reader.snapshot(scan.at).await?;
             let all = Columns::all(&snapshot.base)?.plain;
             let schema = Columns::named(&snapshot.base, scan.columns.as_deref())?.plain;
             let table = Arc::new(SnapshotTable::new(snapshot)?);
-            let context = SessionContext::new_with_config_rt(
-                session_config().with_target_partitions(1),
-                environment,
-            );
+            let context = SessionContext::new_with_state(workers.session.clone());
             let mut frame = context.read_table(table.clone())?;
             if let Some(text) = &scan.filter {
-                frame = frame.filter(filter::parse(text, &all)?)?;
+                frame = frame.filter(filter::plan(&workers, text, &all).await?)?;
             }
             let frame = frame.select(schema.fields().iter().map(|field| ident(field.name())))?;
             let (plan, task) = (frame.create_physical_plan().await?, context.task_ctx());
@@ -60,23 +57,30 @@ impl Runner {
             })
         }
     }
-}
 
-impl TableReader {
     /// Where the base table has rows that pass `filter`. The levels above it are not read.
-    pub async fn base_addresses(&self, filter: &str) -> Result<RoaringTreemap> {
-        let base = self.base(At::Now).await?;
-        let mut scanner = base.dataset().scan();
-        scanner
-            .empty_project()?
-            .with_row_address()
-            .filter_expr(filter::parse(filter, &Columns::all(&base)?.plain)?);
-        let (mut batches, mut addresses) =
-            (scanner.try_into_stream().await?, RoaringTreemap::new());
-        while let Some(batch) = batches.try_next().await? {
-            addresses.extend(batch[ROW_ADDR].as_primitive::<UInt64Type>().values());
-        }
-        Ok(addresses)
+    pub async fn base_addresses(
+        &self,
+        reader: Arc<TableReader>,
+        filter: String,
+    ) -> Result<RoaringTreemap> {
+        let workers = self.workers.clone();
+        let find = async move {
+            let base = reader.base(At::Now).await?;
+            let filter = filter::plan(&workers, &filter, &Columns::all(&base)?.plain).await?;
+            let mut scanner = base.dataset().scan();
+            scanner
+                .empty_project()?
+                .with_row_address()
+                .filter_expr(filter);
+            let (mut batches, mut addresses) =
+                (scanner.try_into_stream().await?, RoaringTreemap::new());
+            while let Some(batch) = batches.try_next().await? {
+                addresses.extend(batch[ROW_ADDR].as_primitive::<UInt64Type>().values());
+            }
+            Ok(addresses)
+        };
+        self.compute(find).await
     }
 }
 

@@ -1,6 +1,7 @@
 //! A table at one moment, in which each key has at most one row that is not masked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -206,19 +207,26 @@ pub(crate) fn fetch_all(
     columns: Columns,
     locations: Vec<Location>,
 ) -> impl futures::Stream<Item = Result<(usize, RecordBatch)>> + Send + 'static {
+    let mut batches: Vec<Range<usize>> = Vec::new();
+    let mut seen = HashSet::new();
+    for (index, location) in locations.iter().enumerate() {
+        // A large row that is asked for again and again must not be copied into one batch.
+        match (batches.last_mut(), seen.insert(*location)) {
+            (Some(batch), true) if batch.len() < FETCH_ROWS => batch.end += 1,
+            _ => {
+                batches.push(index..index + 1);
+                seen = HashSet::from([*location]);
+            }
+        }
+    }
     let shared = Arc::new((snapshot, columns, locations));
-    stream::iter((0..shared.2.len()).step_by(FETCH_ROWS)).then(move |first| {
+    stream::iter(batches).then(move |batch| {
         let shared = shared.clone();
         async move {
             let (snapshot, columns, locations) = &*shared;
             Ok((
-                first,
-                snapshot
-                    .fetch(
-                        columns,
-                        &locations[first..locations.len().min(first + FETCH_ROWS)],
-                    )
-                    .await?,
+                batch.start,
+                snapshot.fetch(columns, &locations[batch]).await?,
             ))
         }
     })

@@ -18,7 +18,8 @@ use serde::Deserialize;
 
 use crate::error::invalid;
 use crate::snapshot::{Columns, fetch_all};
-use crate::{At, Result, Rows, TableReader};
+use crate::worker::Workers;
+use crate::{At, Result, Rows, Runner, TableReader, filter};
 use scope::Scope;
 
 const DEFAULT_K: usize = 10;
@@ -30,7 +31,7 @@ const HYBRID_DEPTH_FACTOR: usize = 4;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Search {
-    pub vector: Option<Vec<f32>>,
+    pub vector: Option<Vec<f64>>,
     pub text: Option<String>,
     /// The column to search, where the table has more than one that fits.
     pub column: Option<String>,
@@ -50,16 +51,35 @@ pub struct Search {
     pub exact: bool,
 }
 
+impl Runner {
+    /// Pass the future to [`Runner::run`]. The best rows come first, with `_distance` for a vector search
+    /// and `_score` for the others.
+    pub fn search(
+        &self,
+        reader: Arc<TableReader>,
+        search: Search,
+        at: At,
+    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
+        let workers = self.workers.clone();
+        async move { reader.search(&workers, search, at).await }
+    }
+}
+
 impl TableReader {
-    /// The best rows first, with `_distance` for a vector search and `_score` for the others.
-    pub async fn search(&self, search: Search, at: At) -> Result<Rows> {
+    async fn search(&self, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
         let k = search.k.unwrap_or(DEFAULT_K);
         if !(1..=MAX_K).contains(&k) {
             return Err(invalid(format!("`k` must be from 1 to {MAX_K}")));
         }
         let snapshot = self.snapshot(at).await?;
         let columns = Columns::named(&snapshot.base, search.columns.as_deref())?;
-        let scope = Scope::new(&snapshot, search.filter.as_deref()).await?;
+        let filter = match &search.filter {
+            Some(text) => {
+                Some(filter::plan(workers, text, &Columns::all(&snapshot.base)?.plain).await?)
+            }
+            None => None,
+        };
+        let scope = Scope::new(&snapshot, filter).await?;
         let (measure, mut hits) = match (&search.vector, &search.text) {
             (None, None) => return Err(invalid("give `vector`, `text` or both")),
             (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
@@ -87,6 +107,7 @@ impl TableReader {
                 )
             }
         };
+        drop(scope);
         hits.truncate(k);
 
         let mut fields = columns.plain.fields().to_vec();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
 use datafusion::physical_plan::PhysicalExpr;
+use datafusion::prelude::Expr;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::rowids::load_row_id_sequence;
@@ -21,7 +22,7 @@ use crate::{Result, filter};
 
 pub(super) struct Scope<'a> {
     pub(super) snapshot: &'a Snapshot,
-    filter: Option<&'a str>,
+    filter: Option<Expr>,
     /// The snapshot's mask, by `_rowid`.
     masked_ids: RoaringTreemap,
 }
@@ -43,7 +44,7 @@ impl Values {
 }
 
 impl<'a> Scope<'a> {
-    pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<&'a str>) -> Result<Self> {
+    pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<Expr>) -> Result<Self> {
         let mut scope = Self {
             snapshot,
             filter,
@@ -64,8 +65,6 @@ impl<'a> Scope<'a> {
                     .extend(ids.select(offsets.iter().map(|offset| offset as usize)));
             }
         }
-        // A bad filter is reported even if there is no row to apply it to.
-        scope.prepare(&[])?;
         Ok(scope)
     }
 
@@ -73,8 +72,8 @@ impl<'a> Scope<'a> {
     pub(super) fn scanner(&self) -> Result<Scanner> {
         let mut scanner = self.snapshot.base.dataset().scan();
         scanner.empty_project()?.with_row_address().prefilter(true);
-        if let Some(filter) = self.filter {
-            scanner.filter(filter)?;
+        if let Some(filter) = &self.filter {
+            scanner.filter_expr(filter.clone());
         }
         if !self.masked_ids.is_empty() {
             scanner.with_row_id_prefilter(RowAddrMask::from_block(RowAddrTreeMap::from(
@@ -139,10 +138,9 @@ impl<'a> Scope<'a> {
     /// `names` and the filter's columns, with the filter over those.
     fn prepare(&self, names: &[String]) -> Result<(Columns, Option<Arc<dyn PhysicalExpr>>)> {
         let base = &self.snapshot.base;
-        let Some(text) = self.filter else {
+        let Some(condition) = &self.filter else {
             return Ok((Columns::named(base, Some(names))?, None));
         };
-        let condition = filter::parse(text, &Columns::all(base)?.plain)?;
         let plan = || {
             let used = condition
                 .column_refs()
@@ -152,7 +150,7 @@ impl<'a> Scope<'a> {
                 base,
                 Some(&names.iter().cloned().chain(used).collect::<Vec<_>>()),
             )?;
-            let condition = Planner::new(columns.plain.clone()).create_physical_expr(&condition)?;
+            let condition = Planner::new(columns.plain.clone()).create_physical_expr(condition)?;
             Ok((columns, Some(condition)))
         };
         plan().map_err(filter::blame)

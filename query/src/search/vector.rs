@@ -1,6 +1,6 @@
 //! The nearest rows. All distances are exact, so those of different levels compare.
 
-use arrow::array::{Array, AsArray, Float32Array};
+use arrow::array::{Array, AsArray, Float64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float32Type};
 use futures::TryStreamExt;
@@ -33,7 +33,8 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
     else {
         return Err(invalid(format!("`{column}` is not a vector column")));
     };
-    if query.len() != *length as usize || !query.iter().all(|number| number.is_finite()) {
+    // Distances are float32, whatever the column.
+    if query.len() != *length as usize || !query.iter().all(|number| (*number as f32).is_finite()) {
         return Err(invalid(format!(
             "`vector` has {} numbers, but `{column}` takes {length} finite ones",
             query.len()
@@ -54,7 +55,7 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
             "a zero `vector` has no cosine distance to anything",
         ));
     }
-    let query = cast(&Float32Array::from(query), item.data_type())?;
+    let query = cast(&Float64Array::from(query), item.data_type())?;
     let mut best = Best::nearest(k);
 
     if base.rows() > 0 {

@@ -1,95 +1,119 @@
 //! Read-only SQL over all tables.
 
 mod provider;
+mod tables;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use datafusion::catalog::{SchemaProvider, TableProvider};
-use datafusion::logical_expr::TableType;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::optimizer::Analyzer;
 use datafusion::prelude::{SQLOptions, SessionConfig, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use futures::StreamExt;
-use memwal_table::TableName;
-use parking_lot::Mutex;
 
+use crate::comparisons::TypedComparisons;
 use crate::error::invalid;
-use crate::{At, Error, Result, Rows, Runner, TableReader};
+use crate::{At, Error, Result, Rows, Runner};
 pub(crate) use provider::SnapshotTable;
+pub use tables::Catalog;
+use tables::Tables;
+pub(crate) use tables::{Snapshots, TableSource};
 
 const CATALOG: &str = "memwal";
 const SCHEMA: &str = "public";
 /// A chain of operators is as deep as it is long, and DataFusion recurses over it. Lists of
 /// literals are flat, and may be as long as a request.
 const MAX_TOKENS: usize = 4096;
-/// Planning cannot be interrupted, and its time grows with the square of an expression's depth.
+/// The time that planning takes grows with the square of an expression's depth.
 const MAX_DEPTH: usize = 256;
 
-/// Where SQL finds its tables.
-#[async_trait]
-pub trait Catalog: std::fmt::Debug + Send + Sync {
-    async fn names(&self) -> Result<Vec<TableName>>;
-
-    /// `None` if there is no such table.
-    async fn reader(&self, name: &TableName) -> Result<Option<Arc<TableReader>>>;
-}
-
 impl Runner {
-    /// Plans `sql`; pass the future to [`Runner::run`]. `at` applies to the tables whose names have
-    /// no `@version` or `@time` of their own.
+    /// Plans `sql` in this process; pass the future to [`Runner::run`]. `at` applies to the tables whose
+    /// names have no `@version` or `@time` of their own.
     pub fn sql(
         &self,
         catalog: Arc<dyn Catalog>,
         sql: String,
         at: At,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let config = session_config()
-            .with_default_catalog_and_schema(CATALOG, SCHEMA)
-            .with_information_schema(true);
-        let environment = self.environment.clone();
+        let environment = self.workers.session.runtime_env().clone();
         async move {
-            let context = SessionContext::new_with_config_rt(config, environment);
-            let tables = Arc::new(Tables {
-                names: catalog.names().await?,
-                catalog,
-                at,
-                opened: Mutex::default(),
-                functions: context.state().table_functions().keys().cloned().collect(),
-            });
-            if let Some(catalog) = context.catalog(CATALOG) {
-                catalog.register_schema(SCHEMA, tables.clone())?;
-            }
-            let plan = context
-                .state()
-                .statement_to_plan(parse(&context, &sql)?)
-                .await?;
-            let read_only = SQLOptions::new()
-                .with_allow_ddl(false)
-                .with_allow_dml(false)
-                .with_allow_statements(false);
-            read_only.verify_plan(&plan).map_err(|_| not_a_query())?;
-
-            let batches = context
-                .execute_logical_plan(plan)
+            let names = catalog
+                .names()
                 .await?
-                .execute_stream()
-                .await?;
-            let schema = batches.schema();
-            let batches = batches.map(move |batch| {
-                // The snapshots keep their files for as long as the stream lives.
-                let _ = &tables;
-                batch.map_err(Error::from)
-            });
-            Ok(Rows {
-                schema,
-                batches: batches.boxed(),
-            })
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+            run(
+                Arc::new(Snapshots::new(catalog, at)),
+                names,
+                &sql,
+                environment,
+            )
+            .await
         }
     }
+}
+
+pub(crate) async fn run(
+    source: Arc<dyn TableSource>,
+    names: Vec<String>,
+    sql: &str,
+    environment: Arc<RuntimeEnv>,
+) -> Result<Rows> {
+    let config = session_config()
+        .with_default_catalog_and_schema(CATALOG, SCHEMA)
+        .with_information_schema(true);
+    let mut rules = Analyzer::new().rules;
+    rules.insert(0, Arc::new(TypedComparisons));
+    let state = SessionStateBuilder::new()
+        .with_config(config)
+        .with_runtime_env(environment)
+        .with_default_features()
+        .with_analyzer_rules(rules)
+        .build();
+    let functions = state.table_functions().keys().cloned().collect();
+    let context = SessionContext::new_with_state(state);
+    if let Some(catalog) = context.catalog(CATALOG) {
+        catalog.register_schema(
+            SCHEMA,
+            Arc::new(Tables {
+                source: source.clone(),
+                names,
+                functions,
+            }),
+        )?;
+    }
+    let plan = context
+        .state()
+        .statement_to_plan(parse(&context, sql)?)
+        .await?;
+    let read_only = SQLOptions::new()
+        .with_allow_ddl(false)
+        .with_allow_dml(false)
+        .with_allow_statements(false);
+    read_only.verify_plan(&plan).map_err(|_| not_a_query())?;
+
+    let batches = context
+        .execute_logical_plan(plan)
+        .await?
+        .execute_stream()
+        .await?;
+    let schema = batches.schema();
+    let batches = batches.map(move |batch| {
+        // The snapshots keep their files for as long as the stream lives.
+        let _ = &source;
+        batch.map_err(Error::from)
+    });
+    Ok(Rows {
+        schema,
+        batches: batches.boxed(),
+    })
 }
 
 pub(crate) fn session_config() -> SessionConfig {
@@ -169,68 +193,4 @@ impl ast::Visitor for Depth {
 
 fn not_a_query() -> Error {
     invalid("SQL is read-only: it takes one SELECT, EXPLAIN, DESCRIBE or SHOW TABLES")
-}
-
-/// The tables of one query.
-#[derive(Debug)]
-struct Tables {
-    catalog: Arc<dyn Catalog>,
-    names: Vec<TableName>,
-    at: At,
-    /// DataFusion first asks for a table function as if it were a table.
-    functions: Vec<String>,
-    /// A table that the query names twice is read at one moment.
-    opened: Mutex<Vec<(String, Arc<SnapshotTable>)>>,
-}
-
-impl Tables {
-    async fn open(&self, reference: &str) -> Result<Option<Arc<SnapshotTable>>> {
-        if let Some((_, table)) = self
-            .opened
-            .lock()
-            .iter()
-            .find(|(known, _)| known == reference)
-        {
-            return Ok(Some(table.clone()));
-        }
-        let (name, at) = match reference.split_once('@') {
-            Some((name, at)) => (name, at.parse()?),
-            None => (reference, self.at),
-        };
-        let Ok(name) = name.parse() else {
-            return Ok(None);
-        };
-        let reader = match self.catalog.reader(&name).await {
-            Ok(Some(reader)) => reader,
-            Ok(None) => return Ok(None),
-            Err(Error::Forbidden) if self.functions.contains(&name.to_string()) => return Ok(None),
-            Err(error) => return Err(error),
-        };
-        let table = Arc::new(SnapshotTable::new(reader.snapshot(at).await?)?);
-        self.opened.lock().push((reference.into(), table.clone()));
-        Ok(Some(table))
-    }
-}
-
-#[async_trait]
-impl SchemaProvider for Tables {
-    fn table_names(&self) -> Vec<String> {
-        self.names.iter().map(TableName::to_string).collect()
-    }
-
-    async fn table(&self, name: &str) -> datafusion::error::Result<Option<Arc<dyn TableProvider>>> {
-        Ok(self
-            .open(name)
-            .await
-            .map_err(|error| error.in_table(name))?
-            .map(|table| table as _))
-    }
-
-    async fn table_type(&self, name: &str) -> datafusion::error::Result<Option<TableType>> {
-        Ok(self.table_exist(name).then_some(TableType::Base))
-    }
-
-    fn table_exist(&self, name: &str) -> bool {
-        self.names.iter().any(|known| known.as_str() == name)
-    }
 }

@@ -46,6 +46,15 @@ impl SnapshotTable {
         })
     }
 
+    /// Counts replaced rows and deletes too.
+    pub(crate) fn rows(&self) -> usize {
+        let layers = self.snapshot.layers.iter();
+        self.snapshot.base.rows()
+            + layers
+                .map(|layer| layer.extent.rows as usize)
+                .sum::<usize>()
+    }
+
     async fn base_plan(
         &self,
         session: &dyn Session,

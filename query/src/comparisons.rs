@@ -1,0 +1,160 @@
+//! Makes comparisons mean what they say where DataFusion cannot know. There is no I/O here.
+//!
+//! - A key of dates, times or decimals is stored as text, and must compare as its own type.
+//! - A time without a zone is UTC, as it is on the way in. DataFusion would read it in the zone of the
+//!   column that it is compared with, even after it has converted an offset to UTC.
+
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ExprSchema, ScalarValue};
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion::optimizer::AnalyzerRule;
+use datafusion::prelude::{cast, lit, try_cast};
+use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value, canonical_type};
+
+/// It must run before DataFusion's own type coercion.
+#[derive(Debug)]
+pub(crate) struct TypedComparisons;
+
+impl AnalyzerRule for TypedComparisons {
+    fn name(&self) -> &str {
+        "typed_comparisons"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let analyze_node = |node: LogicalPlan| {
+            let (schema, names) = (merge_schema(&node.inputs()), NamePreserver::new(&node));
+            let is_sort = matches!(node, LogicalPlan::Sort(_));
+            let rewritten = node.map_expressions(|expr| {
+                let (name, mut expr) = (names.save(&expr), rewrite(expr, &schema)?);
+                if is_sort {
+                    to_own_type(&mut expr, &schema);
+                }
+                Ok(Transformed::yes(name.restore(expr)))
+            });
+            rewritten?.map_data(LogicalPlan::recompute_schema)
+        };
+        Ok(plan.transform_up_with_subqueries(analyze_node)?.data)
+    }
+}
+
+pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    use Operator::*;
+    let rewrite_node = |mut expr: Expr| {
+        match &mut expr {
+            Expr::BinaryExpr(pair) => match pair.op {
+                Eq | NotEq | IsDistinctFrom | IsNotDistinctFrom => {
+                    for_equality(vec![&mut pair.left, &mut pair.right], schema)
+                }
+                Lt | LtEq | Gt | GtEq | Plus | Minus => {
+                    for_order(vec![&mut pair.left, &mut pair.right], schema)
+                }
+                _ => {}
+            },
+            Expr::Between(range) => for_order(
+                vec![&mut range.expr, &mut range.low, &mut range.high],
+                schema,
+            ),
+            Expr::InList(test) => for_equality(
+                [&mut *test.expr]
+                    .into_iter()
+                    .chain(&mut test.list)
+                    .collect(),
+                schema,
+            ),
+            Expr::AggregateFunction(call) => {
+                if matches!(call.func.name(), "min" | "max") {
+                    for_order(call.params.args.iter_mut().collect(), schema);
+                }
+                call.params
+                    .order_by
+                    .iter_mut()
+                    .for_each(|sort| to_own_type(&mut sort.expr, schema));
+            }
+            Expr::WindowFunction(call) => {
+                call.params
+                    .order_by
+                    .iter_mut()
+                    .for_each(|sort| to_own_type(&mut sort.expr, schema));
+            }
+            _ => {}
+        }
+        Ok(Transformed::yes(expr))
+    };
+    Ok(expr.transform_up(rewrite_node)?.data)
+}
+
+/// Among texts, a key is compared with the stored spelling of each literal, which lets indexes help.
+fn for_equality(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
+    let is_text = |operand: &&mut Expr| {
+        operand
+            .get_type(schema)
+            .is_ok_and(|found| found.is_string())
+    };
+    let key = operands
+        .iter()
+        .find_map(|operand| canonical_column(operand, schema));
+    let Some(key) = key.filter(|_| operands.iter().all(is_text)) else {
+        return for_order(operands, schema);
+    };
+    for operand in &mut operands {
+        if let Some(stored) = stored_spelling(operand, key) {
+            **operand = lit(stored);
+        }
+    }
+}
+
+fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
+    operands
+        .iter_mut()
+        .for_each(|operand| to_own_type(operand, schema));
+    let zone = operands
+        .iter()
+        .find_map(|operand| match operand.get_type(schema).ok()? {
+            DataType::Timestamp(_, Some(zone)) if !matches!(&*zone, "UTC" | "+00:00") => Some(zone),
+            _ => None,
+        });
+    let Some(zone) = zone else { return };
+    for operand in operands {
+        let unit = match operand.get_type(schema) {
+            Ok(DataType::Timestamp(unit, None)) => unit,
+            Ok(text) if text.is_string() => TimeUnit::Microsecond,
+            _ => continue,
+        };
+        let instant = cast(
+            operand.clone(),
+            DataType::Timestamp(unit, Some("+00:00".into())),
+        );
+        *operand = cast(instant, DataType::Timestamp(unit, Some(zone.clone())));
+    }
+}
+
+fn to_own_type(operand: &mut Expr, schema: &DFSchema) {
+    if let Some(held) = canonical_column(operand, schema).and_then(canonical_type) {
+        *operand = try_cast(operand.clone(), held.data_type().clone());
+    }
+}
+
+fn canonical_column<'a>(operand: &Expr, schema: &'a DFSchema) -> Option<&'a Field> {
+    let field = schema.field_from_column(operand.try_as_col()?).ok()?;
+    canonical_type(field).map(|_| field.as_ref())
+}
+
+fn stored_spelling(literal: &Expr, key: &Field) -> Option<ScalarValue> {
+    let text = Value::Text(literal.as_literal()?.try_as_str()??.into());
+    let columns = Schema::new(vec![key.clone()]).into();
+    let mut rows = RowsBuilder::new(&Target::new(
+        columns,
+        UnknownFields::Reject,
+        Limits::default(),
+    ));
+    let problem = rows
+        .push(&Value::Object(vec![(key.name().into(), text)]))
+        .ok()?;
+    let stored = rows.finish().ok().filter(|_| problem.is_none())?;
+    ScalarValue::try_from_array(stored.column(0), 0).ok()
+}

@@ -1,0 +1,140 @@
+//! The server's side of an SQL query: it reads the tables for a worker, and passes the answer on.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
+use datafusion::catalog::TableProvider;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::{ExecutionPlan, displayable, execute_stream};
+use futures::stream::{BoxStream, Fuse};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use memwal_decode::Encoding;
+use memwal_memtable::batch_bytes;
+
+use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
+use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
+use crate::sql::Snapshots;
+use crate::{At, Catalog, Error, Result, Runner};
+
+struct Host {
+    workers: Arc<Workers>,
+    worker: Lease,
+    tables: Snapshots,
+    scans: HashMap<u64, (SchemaRef, Fuse<SendableRecordBatchStream>)>,
+}
+
+impl Runner {
+    /// Like [`Self::sql`], for a query that nobody vouches for. It runs, and is encoded, in a worker.
+    pub fn sql_in_worker(
+        &self,
+        catalog: Arc<dyn Catalog>,
+        sql: String,
+        at: At,
+        encoding: Encoding,
+    ) -> impl Future<Output = Result<BoxStream<'static, Result<Bytes>>>> + Send + use<> {
+        let workers = self.workers.clone();
+        async move {
+            let tables = catalog
+                .names()
+                .await?
+                .iter()
+                .map(ToString::to_string)
+                .collect();
+            let job = SqlJob {
+                sql,
+                tables,
+                encoding,
+                memory_bytes: workers.memory_bytes,
+            };
+            let mut worker = workers.lease()?;
+            worker.send(&ToWorker::Sql(job), &[]).await?;
+            let host = Host {
+                workers,
+                worker,
+                tables: Snapshots::new(catalog, at),
+                scans: HashMap::new(),
+            };
+            let next =
+                |mut host: Host| async { Ok(host.next_chunk().await?.map(|chunk| (chunk, host))) };
+            Ok(stream::try_unfold(host, next).boxed())
+        }
+    }
+}
+
+impl Host {
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            let (call, body) = self.worker.receive().await?;
+            let (answer, body) = match call {
+                FromWorker::Chunk => return Ok(Some(body.into())),
+                FromWorker::Done => return Ok(None),
+                FromWorker::Open {
+                    reference,
+                    may_be_function,
+                } => match self.tables.snapshot(&reference, may_be_function).await? {
+                    Some(table) => (
+                        ToWorker::Table(Some(table.rows())),
+                        to_ipc(&table.schema(), &[])?,
+                    ),
+                    None => (ToWorker::Table(None), Vec::new()),
+                },
+                FromWorker::Explain(scan) => {
+                    let (_, plan) = plan(&self.workers, &self.tables, &scan).await?;
+                    let text = displayable(&*plan).indent(false).to_string();
+                    (ToWorker::Explained(text), Vec::new())
+                }
+                FromWorker::Scan(id, scan) => {
+                    let (schema, plan) = plan(&self.workers, &self.tables, &scan).await?;
+                    let batches = execute_stream(plan, self.workers.session.task_ctx())?;
+                    self.scans.insert(id, (schema, batches.fuse()));
+                    continue;
+                }
+                FromWorker::Next(id) => (ToWorker::Rows, self.next_rows(id).await?),
+                FromWorker::Close(id) => {
+                    self.scans.remove(&id);
+                    continue;
+                }
+                _ => return Err(Error::Crashed),
+            };
+            self.worker.send(&answer, &body).await?;
+        }
+    }
+
+    /// Waits for one batch, and adds those that are ready too. Empty at the scan's end.
+    async fn next_rows(&mut self, id: u64) -> Result<Vec<u8>> {
+        let (schema, scan) = self.scans.get_mut(&id).ok_or(Error::Crashed)?;
+        let Some(first) = scan.try_next().await? else {
+            return Ok(Vec::new());
+        };
+        let (mut bytes, mut batches) = (batch_bytes(&first), vec![first]);
+        while bytes < CHUNK_BYTES
+            && let Some(Some(batch)) = scan.try_next().now_or_never().transpose()?
+        {
+            bytes += batch_bytes(&batch).max(1 << 10);
+            batches.push(batch);
+        }
+        to_ipc(schema, &batches)
+    }
+}
+
+async fn plan(
+    workers: &Workers,
+    tables: &Snapshots,
+    scan: &TableScan,
+) -> Result<(SchemaRef, Arc<dyn ExecutionPlan>)> {
+    let table = tables
+        .snapshot(&scan.reference, false)
+        .await?
+        .ok_or(Error::Crashed)?;
+    let filters = scan
+        .predicates
+        .iter()
+        .map(|predicate| predicate.to_expr(&workers.session));
+    let filters = filters.collect::<Result<Vec<_>>>()?;
+    let plan = table
+        .scan(&workers.session, Some(&scan.columns), &filters, None)
+        .await?;
+    Ok((table.schema().project(&scan.columns)?.into(), plan))
+}

@@ -1,0 +1,259 @@
+//! Starts workers, keeps some for the next query, and kills the largest when they take too much memory.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::execution::SessionState;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::WORKER_COMMAND;
+use super::protocol::{self, FromWorker, LENGTHS_BYTES, ToWorker};
+use crate::error::invalid;
+use crate::{Error, Result};
+
+/// A worker can fill only some tens of megabytes in this time.
+const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+/// What a worker may hold outside the budget: the program's own data, and the batches on their way.
+const ALLOWANCE_BYTES: usize = 96 << 20;
+/// Hash tables and sorts briefly take about twice what DataFusion has counted for them.
+const OVERSHOOT: usize = 2;
+const MAX_IDLE_WORKERS: usize = 4;
+/// A worker that still computes this long after its answer is killed.
+const MAX_RELEASE_TIME: Duration = Duration::from_millis(500);
+/// By the kernel or by us, and by a failed allocation or a full stack.
+const OUT_OF_MEMORY_SIGNALS: [i32; 2] = [9, 6];
+
+#[derive(Debug)]
+pub(crate) struct Workers {
+    /// For the scans and predicates that the server runs for workers.
+    pub(crate) session: SessionState,
+    pub(crate) time_limit: Duration,
+    pub(super) memory_bytes: usize,
+    idle: Mutex<Vec<Worker>>,
+    /// What each busy worker holds beyond its allowance, by process id.
+    usage: Mutex<HashMap<u32, usize>>,
+    /// Its threads are never busy for long.
+    watchers: Handle,
+}
+
+/// Dropping it kills the process.
+#[derive(Debug)]
+struct Worker {
+    id: u32,
+    process: Arc<tokio::sync::Mutex<Child>>,
+    socket: BufReader<UnixStream>,
+}
+
+/// A worker for one query. It is killed when this is dropped, unless it has answered all that it was asked.
+#[derive(Debug)]
+pub(crate) struct Lease {
+    pool: Arc<Workers>,
+    worker: Option<Worker>,
+    is_waiting: bool,
+    _watcher: AbortOnDropHandle<()>,
+}
+
+impl Workers {
+    pub(crate) fn new(
+        session: SessionState,
+        memory_bytes: usize,
+        time_limit: Duration,
+        watchers: Handle,
+    ) -> Self {
+        Self {
+            session,
+            time_limit,
+            memory_bytes,
+            idle: Mutex::default(),
+            usage: Mutex::default(),
+            watchers,
+        }
+    }
+
+    pub(crate) fn lease(self: &Arc<Self>) -> Result<Lease> {
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(Worker::is_alive);
+        let worker = idle
+            .map_or_else(Worker::start, Ok)
+            .map_err(|error| Error::NoWorker(error.to_string()))?;
+        self.usage.lock().insert(worker.id, 0);
+        let watch = self.clone().watch(worker.id, worker.process.clone());
+        Ok(Lease {
+            pool: self.clone(),
+            worker: Some(worker),
+            is_waiting: true,
+            _watcher: AbortOnDropHandle::new(self.watchers.spawn(watch)),
+        })
+    }
+
+    async fn watch(self: Arc<Self>, id: u32, process: Arc<tokio::sync::Mutex<Child>>) {
+        while !self.is_to_blame(id, excess_bytes(id)) {
+            sleep(WATCH_INTERVAL).await;
+        }
+        drop(process.lock().await.start_kill());
+        self.usage.lock().remove(&id);
+    }
+
+    /// Records a worker's memory. True if all hold too much together, and none holds more than this one.
+    fn is_to_blame(&self, id: u32, bytes: usize) -> bool {
+        let mut usage = self.usage.lock();
+        usage.entry(id).and_modify(|known| *known = bytes);
+        usage.values().sum::<usize>() > self.memory_bytes * OVERSHOOT
+            && usage.values().all(|other| *other <= bytes)
+    }
+
+    async fn take_back(self: Arc<Self>, mut worker: Worker) {
+        let release = async {
+            worker.send(&ToWorker::Release, &[]).await?;
+            worker.receive().await
+        };
+        let is_idle = matches!(
+            timeout(MAX_RELEASE_TIME, release).await,
+            Ok(Ok((FromWorker::Done, _)))
+        );
+        // Only the end of a process is sure to give back what a large query has used.
+        if is_idle && private_bytes(worker.id) < ALLOWANCE_BYTES / 3 * 2 {
+            let mut idle = self.idle.lock();
+            idle.push(worker);
+            idle.truncate(MAX_IDLE_WORKERS);
+        }
+    }
+}
+
+impl Worker {
+    fn start() -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        // This path stays valid when an upgrade replaces the file. No secret is passed on, and in its own
+        // group a worker does not get the Ctrl-C that lets the server finish its requests.
+        let process = Command::new("/proc/self/exe")
+            .arg0("memwal")
+            .arg(WORKER_COMMAND)
+            .env_clear()
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()?;
+        Ok(Self {
+            id: process.id().unwrap_or_default(),
+            process: Arc::new(process.into()),
+            socket: BufReader::new(UnixStream::from_std(ours)?),
+        })
+    }
+
+    fn is_alive(&self) -> bool {
+        let process = self.process.try_lock();
+        process.is_ok_and(|mut process| matches!(process.try_wait(), Ok(None)))
+    }
+
+    async fn send(&mut self, message: &ToWorker, body: &[u8]) -> io::Result<()> {
+        self.socket
+            .write_all(&protocol::head(message, body)?)
+            .await?;
+        self.socket.write_all(body).await
+    }
+
+    async fn receive(&mut self) -> io::Result<(FromWorker, Vec<u8>)> {
+        let mut lengths = [0; LENGTHS_BYTES];
+        self.socket.read_exact(&mut lengths).await?;
+        let [mut json, mut body] = protocol::buffers(&lengths);
+        self.socket.read_exact(&mut json).await?;
+        self.socket.read_exact(&mut body).await?;
+        Ok((serde_json::from_slice(&json)?, body))
+    }
+
+    /// Why its socket has failed.
+    async fn cause_of_death(&self) -> Error {
+        let exit = timeout(MAX_RELEASE_TIME, async {
+            self.process.lock().await.wait().await
+        })
+        .await;
+        match exit.map(|status| status.ok()?.signal()) {
+            Ok(Some(signal)) if !OUT_OF_MEMORY_SIGNALS.contains(&signal) => Error::Crashed,
+            Ok(None) => Error::Crashed,
+            // A large process takes a while to go.
+            _ => Error::OutOfMemory,
+        }
+    }
+}
+
+impl Lease {
+    pub(crate) async fn ask(
+        &mut self,
+        message: &ToWorker,
+        body: &[u8],
+    ) -> Result<(FromWorker, Vec<u8>)> {
+        self.send(message, body).await?;
+        self.receive().await
+    }
+
+    pub(super) async fn send(&mut self, message: &ToWorker, body: &[u8]) -> Result<()> {
+        let worker = self.worker.as_mut().ok_or(Error::Crashed)?;
+        self.is_waiting = false;
+        match worker.send(message, body).await {
+            Ok(()) => Ok(()),
+            Err(_) => Err(worker.cause_of_death().await),
+        }
+    }
+
+    /// A failure that the worker reports is an error here.
+    pub(super) async fn receive(&mut self) -> Result<(FromWorker, Vec<u8>)> {
+        let worker = self.worker.as_mut().ok_or(Error::Crashed)?;
+        let Ok((message, body)) = worker.receive().await else {
+            return Err(worker.cause_of_death().await);
+        };
+        self.is_waiting = message.is_last();
+        match message {
+            FromWorker::Invalid(problem) => Err(invalid(problem)),
+            FromWorker::OutOfMemory => Err(Error::OutOfMemory),
+            message => Ok((message, body)),
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(worker) = self.worker.take() {
+            self.pool.usage.lock().remove(&worker.id);
+            if self.is_waiting {
+                self.pool
+                    .watchers
+                    .spawn(self.pool.clone().take_back(worker));
+            }
+        }
+    }
+}
+
+fn excess_bytes(process_id: u32) -> usize {
+    private_bytes(process_id).saturating_sub(ALLOWANCE_BYTES)
+}
+
+/// The process's resident memory, without the program's file, which it shares with the server.
+fn private_bytes(process_id: u32) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{process_id}/status")).unwrap_or_default();
+    let kib = |name| {
+        status
+            .split_once(name)?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<usize>()
+            .ok()
+    };
+    ["RssAnon:", "VmSwap:"]
+        .into_iter()
+        .filter_map(kib)
+        .sum::<usize>()
+        << 10
+}

@@ -1,0 +1,232 @@
+//! The worker's side: it takes one job at a time from the socket that is its standard input.
+
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::ExprSchemable;
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::physical_plan::PhysicalExpr;
+use futures::TryStreamExt;
+use lance_datafusion::planner::Planner;
+use parking_lot::Mutex;
+use tokio::runtime::Runtime;
+
+use super::protocol::{self, CHUNK_BYTES, LENGTHS_BYTES, SqlJob};
+use super::remote_table::RemoteTables;
+use super::{FromWorker, ToWorker, from_ipc, to_ipc};
+use crate::error::invalid;
+use crate::predicate::Predicate;
+use crate::runner::{STACK_BYTES, environment};
+use crate::{Error, Result, comparisons, encode, sql};
+
+/// The argument with which a server starts its own program as a worker.
+pub const WORKER_COMMAND: &str = "query-worker";
+/// Each takes a thread here, and buffers in the server.
+const SCANS_AT_ONCE: usize = 32;
+const MAX_FILTER_TOKENS: usize = 256;
+const MAX_MESSAGE_CHARS: usize = 4096;
+
+pub(super) struct Server {
+    socket: BufReader<UnixStream>,
+}
+
+/// The socket while a query runs. It is taken away at the query's end, which stops its scans.
+#[derive(Clone)]
+pub(super) struct Link(Arc<Mutex<Option<Server>>>);
+
+/// What outlives the answer to a job.
+#[derive(Default)]
+struct State {
+    runtime: Option<Runtime>,
+    filter: Option<Arc<dyn PhysicalExpr>>,
+}
+
+/// Serves the process that started this one, until that ends.
+pub fn run_worker() -> io::Result<()> {
+    // A panic is reported as the query's failure.
+    std::panic::set_hook(Box::new(|_| {}));
+    // If the machine runs out of memory, the kernel takes a worker before the server.
+    drop(std::fs::write("/proc/self/oom_score_adj", "1000"));
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let server = Server {
+        socket: BufReader::new(socket),
+    };
+    let (parent, thread) = (
+        parent_id(),
+        std::thread::Builder::new().stack_size(STACK_BYTES),
+    );
+    let jobs = thread.spawn(|| {
+        drop(serve(server));
+        std::process::exit(0)
+    })?;
+    // A busy worker would not notice that the socket is closed.
+    while parent_id() == parent && !jobs.is_finished() {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    Ok(())
+}
+
+fn serve(mut server: Server) -> io::Result<()> {
+    let mut state = State::default();
+    loop {
+        let (job, body) = server.receive()?;
+        let link = Link(Arc::new(Some(server).into()));
+        let outcome = catch_unwind(AssertUnwindSafe(|| state.run(job, body, &link)));
+        let (answer, body) = match outcome.unwrap_or_else(|panic| Err(explain(&*panic))) {
+            Ok(answer) => answer,
+            Err(Error::OutOfMemory) => (FromWorker::OutOfMemory, Vec::new()),
+            Err(error) => {
+                let message = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
+                (FromWorker::Invalid(message), Vec::new())
+            }
+        };
+        server = link.0.lock().take().ok_or(io::ErrorKind::NotConnected)?;
+        server.send(&answer, &body)?;
+    }
+}
+
+fn explain(panic: &(dyn std::any::Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied());
+    invalid(format!(
+        "it cannot be computed: {}",
+        text.unwrap_or("DataFusion gave up")
+    ))
+}
+
+impl State {
+    fn run(&mut self, job: ToWorker, body: Vec<u8>, link: &Link) -> Result<(FromWorker, Vec<u8>)> {
+        match job {
+            ToWorker::Sql(job) => {
+                let runtime = tokio::runtime::Builder::new_multi_thread()
+                    .thread_stack_size(STACK_BYTES)
+                    .max_blocking_threads(SCANS_AT_ONCE)
+                    .build();
+                let runtime = runtime.map_err(|error| Error::NoWorker(error.to_string()))?;
+                self.runtime.insert(runtime).block_on(run_sql(job, link))?;
+                Ok((FromWorker::Done, Vec::new()))
+            }
+            ToWorker::Filter(text) => {
+                Ok((self.plan_filter(&text, &from_ipc(body)?.0)?, Vec::new()))
+            }
+            ToWorker::Evaluate => Ok((FromWorker::Judged, self.judge(body)?)),
+            ToWorker::Release => {
+                // This waits for the runtime's tasks.
+                *self = Self::default();
+                Ok((FromWorker::Done, Vec::new()))
+            }
+            _ => Err(Error::Crashed),
+        }
+    }
+
+    fn plan_filter(&mut self, text: &str, columns: &SchemaRef) -> Result<FromWorker> {
+        sql::check_length(text, MAX_FILTER_TOKENS)?;
+        let (planner, schema) = (
+            Planner::new(columns.clone()),
+            DFSchema::try_from(columns.clone())?,
+        );
+        let filter =
+            planner.optimize_expr(comparisons::rewrite(planner.parse_filter(text)?, &schema)?)?;
+        if filter.get_type(&schema)? != DataType::Boolean {
+            return Err(invalid("it must be a condition"));
+        }
+        let parts = split_conjunction(&filter);
+        let predicates = Predicate::of_each(parts.iter().copied());
+        if predicates.len() == parts.len() {
+            return Ok(FromWorker::Planned {
+                predicates,
+                needed_columns: None,
+            });
+        }
+        let used = filter
+            .column_refs()
+            .into_iter()
+            .map(|column| columns.index_of(&column.name));
+        let mut needed = used.collect::<std::result::Result<Vec<_>, _>>()?;
+        if needed.is_empty() {
+            // Any column tells how many rows there are.
+            needed.push(0);
+        }
+        self.filter =
+            Some(Planner::new(columns.project(&needed)?.into()).create_physical_expr(&filter)?);
+        Ok(FromWorker::Planned {
+            predicates,
+            needed_columns: Some(needed),
+        })
+    }
+
+    fn judge(&self, rows: Vec<u8>) -> Result<Vec<u8>> {
+        let (filter, rows) = self
+            .filter
+            .as_ref()
+            .zip(from_ipc(rows)?.1.pop())
+            .ok_or(Error::Crashed)?;
+        let passes = filter.evaluate(&rows)?.into_array(rows.num_rows())?;
+        passes
+            .as_boolean_opt()
+            .ok_or_else(|| invalid("it must be a condition"))?;
+        let passes = RecordBatch::try_from_iter([("passes", passes)])?;
+        to_ipc(&passes.schema(), &[passes])
+    }
+}
+
+async fn run_sql(job: SqlJob, link: &Link) -> Result<()> {
+    let tables = Arc::new(RemoteTables(link.clone()));
+    let rows = sql::run(tables, job.tables, &job.sql, environment(job.memory_bytes)?).await?;
+    let mut answer = encode(rows, job.encoding, &[])?;
+    while let Some(bytes) = answer.try_next().await? {
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            link.with(|server| server.send(&FromWorker::Chunk, chunk))?;
+        }
+    }
+    Ok(())
+}
+
+impl Server {
+    fn send(&mut self, message: &FromWorker, body: &[u8]) -> io::Result<()> {
+        let socket = self.socket.get_mut();
+        socket.write_all(&protocol::head(message, body)?)?;
+        socket.write_all(body)
+    }
+
+    fn receive(&mut self) -> io::Result<(ToWorker, Vec<u8>)> {
+        let mut lengths = [0; LENGTHS_BYTES];
+        self.socket.read_exact(&mut lengths)?;
+        let [mut json, mut body] = protocol::buffers(&lengths);
+        self.socket.read_exact(&mut json)?;
+        self.socket.read_exact(&mut body)?;
+        Ok((serde_json::from_slice(&json)?, body))
+    }
+}
+
+impl Link {
+    pub(super) fn tell(&self, message: &FromWorker) -> Result<()> {
+        self.with(|server| server.send(message, &[]))
+    }
+
+    pub(super) fn ask(&self, message: &FromWorker) -> Result<(ToWorker, Vec<u8>)> {
+        self.with(|server| server.send(message, &[]).and_then(|()| server.receive()))
+    }
+
+    fn with<T>(&self, talk: impl FnOnce(&mut Server) -> io::Result<T>) -> Result<T> {
+        // Unlocking fairly lets the end of a query overtake its busy scans.
+        let mut server = self.0.lock();
+        let outcome = server.as_mut().map(talk);
+        parking_lot::MutexGuard::unlock_fair(server);
+        outcome.and_then(io::Result::ok).ok_or(Error::Crashed)
+    }
+}
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Link")
+    }
+}
