@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema};
 use memwal_decode::{Target, Widening};
 use memwal_table::{Base, Definition, Error as TableError, TableName};
@@ -23,9 +24,10 @@ pub struct ColumnChange {
 }
 
 /// A change after which the shards log or route rows differently.
-enum Switch<'a> {
+pub(crate) enum Switch<'a> {
     Shards(u32),
     Key(&'a [String]),
+    Overwrite(&'a Definition, &'a [RecordBatch]),
 }
 
 impl LiveTable {
@@ -36,7 +38,7 @@ impl LiveTable {
             if unwidenable.contains(column.name()) {
                 Widening::Never
             } else {
-                base.settings().widening(column)
+                base.widening(column)
             }
         })
     }
@@ -60,6 +62,9 @@ impl Engine {
         shards.map(|shards| base.check_shards(shards)).transpose()?;
         let needs_pause = shards.is_some()
             || !base.columns_to_widen(&rest)?.is_empty()
+            || rest
+                .mem_wal_index
+                .is_some_and(|wanted| wanted != base.has_mem_wal_index())
             || (rest.sequence.is_some() && rest.sequence != base.settings().sequence);
         drop(base);
         if !needs_pause {
@@ -189,21 +194,23 @@ impl Engine {
     }
 
     /// Writes that wait at the barrier find the table closed, and go on to its successor.
-    async fn begin_era(&self, paused: Paused, switch: Switch<'_>) -> Result<Arc<LiveTable>> {
+    pub(crate) async fn begin_era(
+        &self,
+        paused: Paused,
+        switch: Switch<'_>,
+    ) -> Result<Arc<LiveTable>> {
         let _name = self.lock_name(paused.name()).await?;
         paused.table().check_running()?;
-        let (shared, marks) = (&paused.shared, paused.marks()?);
-        let (receipts, deletes) = (
-            shared.receipts.lock().all(),
-            shared.deletes.read().chosen(|_| true),
-        );
-        let inheritance = Inheritance::new(
-            shared.inheritance.eras.clone(),
-            marks,
-            receipts,
-            deletes,
-            now_ms(),
-        );
+        let inheritance = match switch {
+            Switch::Overwrite(..) => Inheritance::default(),
+            _ => Inheritance::new(
+                paused.shared.inheritance.eras.clone(),
+                paused.marks()?,
+                paused.shared.receipts.lock().all(),
+                paused.shared.deletes.read().chosen(|_| true),
+                now_ms(),
+            ),
+        };
         let inheritance = serde_json::to_vec(&inheritance)
             .map_err(|error| TableError::Invalid(error.to_string()))?;
 
@@ -211,6 +218,9 @@ impl Engine {
         let switched = match switch {
             Switch::Shards(shards) => paused.table().reshard(shards, inheritance).await,
             Switch::Key(key) => Box::pin(paused.table().set_key(key, inheritance)).await,
+            Switch::Overwrite(definition, rows) => {
+                Box::pin(paused.table().overwrite(definition, rows, inheritance)).await
+            }
         };
         if let Err(fatal) = switched.clone()
             && fatal.is_fatal()

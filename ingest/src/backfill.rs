@@ -12,27 +12,31 @@ use memwal_memtable::{Key, batch_bytes};
 use memwal_table::{Base, Error as TableError, conform_column};
 
 use crate::barrier::{Entered, Paused};
-use crate::receipts::{Receipt, Verdict};
+use crate::receipts::{Receipt, Remarks, Verdict};
 use crate::resolve::Changes;
 use crate::router::Part;
 use crate::writer::Origin;
-use crate::{Engine, Error, Reservation, Result, WriteRequest, Written};
+use crate::{Engine, Error, Reservation, Result, WriteRequest};
 
 const MAX_LISTED_KEYS: usize = 1000;
 const MAX_ATTEMPTS: usize = 20;
 
 impl Engine {
+    /// Returns the number of stale rows, and adds the unknown keys to `remarks`.
     pub(crate) async fn backfill(
         &self,
         table: Entered,
         mut request: WriteRequest,
+        receipt: Option<Receipt>,
         batches: Vec<RecordBatch>,
-        written: &mut Written,
-    ) -> Result<()> {
+        remarks: &mut Remarks,
+    ) -> Result<usize> {
         let decoded_for = table.table().base().layout().clone();
-        let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
-        self.reserve_rows(table.name(), &mut request.memory, bytes)
-            .await?;
+        if !request.is_admitted {
+            let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
+            self.reserve_rows(table.name(), &mut request.memory, bytes)
+                .await?;
+        }
         let table = self.pause(table.leave()).await?;
         let now = table.table().base().layout().clone();
         // While we waited, a column may have been dropped and its id given to another.
@@ -46,34 +50,35 @@ impl Engine {
             return Err(Error::Overloaded("the table's columns have just changed"));
         }
 
-        let receipt = request.receipt();
         let earlier = receipt
-            .map(|receipt| table.earlier_backfill(receipt))
-            .transpose()?
-            .flatten();
-        for attempts_left in (0..MAX_ATTEMPTS).rev() {
+            .as_ref()
+            .map(|receipt| table.earlier_backfill(receipt));
+        let earlier = earlier.transpose()?.flatten();
+        let mut attempts_left = MAX_ATTEMPTS;
+        let stale = loop {
+            attempts_left -= 1;
             match self
-                .overwrite(&table, &batches, earlier.is_none(), written)
+                .overwrite(&table, &batches, earlier.is_none(), remarks)
                 .await
             {
                 Err(Error::Table(TableError::CommitLost)) if attempts_left > 0 => {}
-                outcome => {
-                    outcome?;
-                    break;
-                }
+                outcome => break outcome?,
             }
-        }
-        written.stale = earlier.map_or(written.stale, |receipt| receipt.stale as usize);
+        };
         // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
         if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
             let home = Part::empty(receipt.home(table.table().base().settings().shards));
-            let stale = written.stale as u32;
-            let origin = Origin::Request(Receipt { stale, ..receipt });
+            let rows = batches.iter().map(RecordBatch::num_rows).sum();
+            let origin = Origin::Request(Receipt {
+                stale: stale as u32,
+                parts: 1,
+                ..receipt.with_reply(rows, remarks)
+            });
             table
                 .log_parts(vec![(home, origin)], Reservation::default())
                 .await?;
         }
-        Ok(())
+        Ok(earlier.map_or(stale, |receipt| receipt.stale as usize))
     }
 
     /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
@@ -82,8 +87,8 @@ impl Engine {
         table: &Paused,
         batches: &[RecordBatch],
         is_new: bool,
-        written: &mut Written,
-    ) -> Result<()> {
+        remarks: &mut Remarks,
+    ) -> Result<usize> {
         let _turn = table.table().turn().await;
         let base = table.table().refresh().await?;
         let changes = Changes::look_up(table.reader(), &base, batches).await?;
@@ -98,13 +103,13 @@ impl Engine {
             write_json_row(&mut key, &changes.key_rows, *row);
             key
         };
-        written.unknown_keys = unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect();
-        written.unknown_count = unknown.len();
-        written.stale = known.iter().filter(|row| order.is_stale[**row]).count();
+        remarks.unknown_keys = unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect();
+        remarks.unknown_count = unknown.len();
+        let stale = known.iter().filter(|row| order.is_stale[**row]).count();
 
         let given = given_columns(&base, batches)?;
-        if !is_new || given.is_empty() || known.len() == written.stale {
-            return Ok(());
+        if !is_new || given.is_empty() || known.len() == stale {
+            return Ok(stale);
         }
         let columns = Arc::new(base.layout().nullable().project(&given)?);
         let completed = changes
@@ -130,13 +135,13 @@ impl Engine {
             .overwrite_cells(&base, &addresses, &values)
             .await?;
         table.shared.merger.wake();
-        Ok(())
+        Ok(stale)
     }
 }
 
 impl Paused {
     /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
-    fn earlier_backfill(&self, offered: Receipt) -> Result<Option<Receipt>> {
+    fn earlier_backfill(&self, offered: &Receipt) -> Result<Option<Receipt>> {
         let home = offered.home(self.table().base().settings().shards);
         let inherited = self
             .shared
@@ -146,7 +151,7 @@ impl Paused {
             .find_map(|era| era.request(offered));
         match inherited.map_or_else(
             || self.shared.receipts.lock().judge(home as u32, offered),
-            |logged| logged.receipt.judge(offered, true),
+            |logged| logged.receipt.clone().judge(offered, true),
         ) {
             Verdict::Write(_) => Ok(None),
             Verdict::Repeat(receipt) => Ok(Some(receipt)),

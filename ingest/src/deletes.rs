@@ -11,6 +11,8 @@ use hashbrown::HashMap;
 use memwal_memtable::Key;
 use serde::{Deserialize, Serialize};
 
+use crate::receipts::is_default;
+
 /// What one takes besides its key's bytes, with its share of the hash table.
 const DELETE_BYTES: usize = 128;
 const MAX_SWEEP_INTERVAL_MS: u64 = 60_000;
@@ -21,6 +23,9 @@ pub(crate) struct Delete {
     key: StoredKey,
     sequence: i128,
     at_ms: u64,
+    /// The generation that holds the delete. A restore that removes it voids this record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) generation: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -48,6 +53,7 @@ pub(crate) struct Deletes {
 struct Remembered {
     sequence: i128,
     at_ms: u64,
+    generation: u64,
     /// `None` for one from before the table was resharded.
     shard: Option<u32>,
 }
@@ -58,6 +64,7 @@ impl Delete {
             key: key.into(),
             sequence,
             at_ms,
+            generation: 0,
         }
     }
 }
@@ -115,6 +122,7 @@ impl Deletes {
             key,
             sequence,
             at_ms,
+            generation,
         } = delete.clone();
         let bytes = key.memory_bytes();
         if self
@@ -124,6 +132,7 @@ impl Deletes {
                 Remembered {
                     sequence,
                     at_ms,
+                    generation,
                     shard,
                 },
             )
@@ -152,6 +161,7 @@ impl Deletes {
                 key: key.clone(),
                 sequence: delete.sequence,
                 at_ms: delete.at_ms,
+                generation: delete.generation,
             })
             .collect()
     }

@@ -255,7 +255,7 @@ impl Engine {
             }
             table.close(TableError::NotFound).await;
         }
-        let deleted = self.delete(name).await;
+        let deleted = Table::delete(&self.storage, name).await;
         match &deleted {
             Ok(()) => self.tables.write().remove(name),
             Err(error) => self.tables.write().insert(name.clone(), Err(error.clone())),

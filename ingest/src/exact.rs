@@ -3,17 +3,18 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, FieldRef, Schema};
 use memwal_decode::UnknownFields;
-use memwal_table::{Definition, Error as TableError, TableName};
+use memwal_table::{Definition, TableName};
 
+use crate::alter::Switch;
 use crate::condition::refuse_repeats;
 use crate::fit::target;
 use crate::resolve::keys_of;
 use crate::router::Part;
-use crate::{Engine, Error, Result, WriteRequest};
+use crate::{Engine, Result, WriteRequest};
 
 impl Engine {
     /// Creates the table from an Arrow body, and writes the rows. False if it exists and stays as it is.
-    /// With `replace`, one that exists is dropped, once only storage can keep the new one from being made.
+    /// With `replace`, one that exists gets these columns and rows in place of its own, in one commit.
     pub async fn create_exact(
         &self,
         name: &TableName,
@@ -42,16 +43,21 @@ impl Engine {
                 definition.sequence.as_ref(),
             )
             .await?;
-        let bytes = Part { shard: 0, batches }
-            .memory_bytes()
-            .max(request.memory.bytes());
+        let rows = Part { shard: 0, batches };
+        let bytes = rows.memory_bytes().max(request.memory.bytes());
         self.reserve_rows(name, &mut request.memory, bytes).await?;
-        if replace {
-            match self.drop_table(name).await {
-                Ok(()) | Err(Error::Table(TableError::NotFound)) => {}
-                Err(error) => return Err(error),
-            }
+        if replace && let Some(table) = self.existing(name).await? {
+            let paused = self.pause(table).await?;
+            // An overwrite removes every index.
+            let mut kept = Definition::default();
+            kept.mem_wal_index = Some(paused.table().base().has_mem_wal_index());
+            let switch = Switch::Overwrite(&definition, &rows.batches);
+            let overwritten = async { self.begin_era(paused, switch).await?.alter(&kept).await };
+            let outcome = overwritten.await;
+            self.announce(name).await;
+            return outcome.map(|()| true);
         }
+        drop(rows);
         if !self.create_from_rows(name, &definition).await?.1 {
             return Ok(false);
         }

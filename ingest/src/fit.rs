@@ -7,10 +7,14 @@ use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
 };
-use memwal_table::{Base, Error as TableError, TableName, as_inferred, extended, with_type_at};
+use memwal_table::{
+    Base, Error as TableError, TableName, as_inferred, extended, needed_for, wider_column,
+    with_type_at,
+};
 use tokio::sync::SemaphorePermit;
 
 use crate::barrier::Entered;
+use crate::router::Part;
 use crate::{Engine, Error, LiveTable, Op, Reservation, Result, WriteRequest, compute};
 
 /// Smaller bodies are decoded without waiting for a turn.
@@ -64,11 +68,11 @@ impl Engine {
     pub(crate) async fn table_for(
         &self,
         name: &TableName,
-        request: &WriteRequest,
+        request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let found = self.table(name).await;
         let declared = self.options().tables.contains_key(name).then(Vec::new);
-        let Some(key) = request.create_with_key.as_ref().or(declared.as_ref()) else {
+        let Some(key) = &request.create_with_key.clone().or(declared) else {
             return Ok((found?, false));
         };
         let (table, created) = match found {
@@ -92,7 +96,7 @@ impl Engine {
         &self,
         name: &TableName,
         key: &[String],
-        request: &WriteRequest,
+        request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let key = if key.is_empty() {
             self.declared_key(name)
@@ -115,55 +119,92 @@ impl Engine {
             UnknownFields::Reject,
             limits,
         );
-        self.decode(request, trial).await?;
+        let decoded = self.decode(request, trial).await?;
+        self.admit_ahead(name, request, &decoded).await?;
         self.create_from_rows(name, &definition).await
     }
 
-    /// Decodes into the table's columns, once it has those that the rows need and it may have.
+    /// Decodes into the table's columns, once it has those that the good rows need and it may have.
     pub(crate) async fn decode_for(
         &self,
         mut table: Arc<LiveTable>,
-        request: &WriteRequest,
+        request: &mut WriteRequest,
     ) -> Result<(Entered, Decoded)> {
-        let mut has_grown = false;
         loop {
             let entered = self.enter(table).await?;
             let base = entered.table().base();
             if request.op != Op::Upsert && !base.layout().is_keyed() {
                 return Err(needs_key());
             }
-            let (wanted, widened, decoded) = self
-                .try_columns(&entered, &base, request, has_grown)
+            let (stored, may_evolve) = (base.layout().columns(), request.condition.is_none());
+            let (mut wanted, trial) = self
+                .try_columns(&entered, &base, request, may_evolve)
                 .await?;
-            if Arc::ptr_eq(&wanted, base.layout().columns()) {
-                return Ok((entered, decoded));
+            if Arc::ptr_eq(&wanted, stored) || wanted.fields() == stored.fields() {
+                return Ok((entered, trial));
             }
-            let stored = base.layout().columns();
-            if widened.is_empty() || extended(stored, &wanted).fields() != stored.fields() {
-                Box::pin(entered.table().add_fields(&wanted)).await?;
-                (table, has_grown) = (entered.leave(), true);
-                continue;
+            if trial.rejected_count > 0 {
+                wanted = needed_for(&trial.batches, stored, &wanted).into();
             }
-            drop((decoded, base));
-            table = entered.leave();
-            for column in widened {
-                Box::pin(self.widen_for_rows(table.clone(), &wanted, &column)).await?;
+            if wanted.fields() == stored.fields() {
+                let (_, decoded) =
+                    Box::pin(self.try_columns(&entered, &base, request, false)).await?;
+                return Ok((entered, with_reasons_of(trial, decoded)));
+            }
+            let own: Vec<_> = (0..entered.routed_shards())
+                .filter(|shard| entered.duty.shards[*shard])
+                .collect();
+            Box::pin(entered.admit(&own)).await?;
+            Box::pin(self.admit_ahead(entered.name(), request, &trial)).await?;
+            drop(trial);
+
+            // A stored value can still rule a widening out, so no field is added before that is known.
+            let is_narrow = |column: &&FieldRef| {
+                let wanted = wanted.field_with_name(column.name());
+                wanted.is_ok_and(|wanted| wider_column(column, wanted).is_some())
+            };
+            let narrow = stored.fields().iter().find(is_narrow).cloned();
+            drop(base);
+            match narrow {
+                Some(column) => {
+                    table = entered.leave();
+                    Box::pin(self.widen_for_rows(table.clone(), &wanted, column.name())).await?;
+                }
+                None => {
+                    Box::pin(entered.table().add_fields(&wanted)).await?;
+                    table = entered.leave();
+                }
             }
         }
     }
 
-    /// Decodes into columns that grow until the rows fit. Returns them, and the names of those widened.
+    /// Sets the memory for these rows aside before the table is changed for them.
+    async fn admit_ahead(
+        &self,
+        name: &TableName,
+        request: &mut WriteRequest,
+        trial: &Decoded,
+    ) -> Result<()> {
+        let rows = Part {
+            shard: 0,
+            batches: trial.batches.clone(),
+        };
+        let bytes = rows.memory_bytes().max(request.body.bytes().len());
+        self.reserve_rows(name, &mut request.memory, bytes).await?;
+        request.is_admitted = true;
+        Ok(())
+    }
+
+    /// Decodes into columns that, with `may_evolve`, grow until the rows fit. Returns those too.
     async fn try_columns(
         &self,
         table: &LiveTable,
         base: &Base,
         request: &WriteRequest,
-        has_grown: bool,
-    ) -> Result<(SchemaRef, Vec<String>, Decoded)> {
-        let (settings, mut columns, mut widened) =
-            (base.settings(), base.layout().columns().clone(), Vec::new());
-        let may_change = request.condition.is_none();
-        let mut unknown_fields = if may_change && settings.evolve && !has_grown {
+        may_evolve: bool,
+    ) -> Result<(SchemaRef, Decoded)> {
+        let (settings, mut columns) = (base.settings(), base.layout().columns().clone());
+        let mut unknown_fields = if may_evolve && settings.evolve {
             UnknownFields::Report
         } else {
             UnknownFields::Reject
@@ -178,7 +219,7 @@ impl Engine {
                 unknown_fields,
                 self.options().limits,
             );
-            let target = if may_change {
+            let target = if may_evolve {
                 table.widening(base, plain)
             } else {
                 plain
@@ -193,11 +234,16 @@ impl Engine {
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
                     columns = with_type_at(&columns, &path, &to).into();
-                    let is_news =
-                        |name: &String| base.column(name).is_ok() && !widened.contains(name);
-                    widened.extend(path.into_iter().next().filter(is_news));
                 }
-                decoded => return Ok((columns, widened, decoded?)),
+                decoded => {
+                    let mut decoded = decoded?;
+                    if request.op == Op::Patch {
+                        let limits = &self.options().limits;
+                        Box::pin(table.check_patches(&mut decoded, request.on_error, limits))
+                            .await?;
+                    }
+                    return Ok((columns, decoded));
+                }
             }
         }
     }
@@ -249,6 +295,19 @@ impl Engine {
             false => (None, cost),
         }
     }
+}
+
+/// A bad row is told why it was bad, rather than that the table lacks the columns which it did not get.
+fn with_reasons_of(trial: Decoded, mut decoded: Decoded) -> Decoded {
+    for rejection in &mut decoded.rejected {
+        if let Ok(index) = trial
+            .rejected
+            .binary_search_by_key(&rejection.row, |first| first.row)
+        {
+            rejection.problem = trial.rejected[index].problem.clone();
+        }
+    }
+    decoded
 }
 
 fn needs_key() -> Error {

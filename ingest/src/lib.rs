@@ -26,6 +26,7 @@ mod marks;
 mod options;
 mod patch;
 mod receipts;
+mod repeats;
 mod request;
 mod resolve;
 mod resources;
@@ -47,6 +48,7 @@ pub use kafka::{
 };
 pub use live_table::{LiveTable, Status};
 pub use options::Options;
+pub use receipts::Remarks;
 pub use request::{Op, WriteRequest, Written};
 
 fn now_ms() -> u64 {

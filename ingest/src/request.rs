@@ -1,18 +1,20 @@
 //! A write request, from its body to its acknowledgement.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use memwal_decode::{Body, OnError, Rejection};
+use memwal_decode::{Body, OnError};
 use memwal_table::{Base, Definition, TableName};
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use crate::barrier::Entered;
-use crate::receipts::Receipt;
+use crate::receipts::{Receipt, Remarks};
+use crate::repeats::Earlier;
 use crate::router::Part;
 use crate::writer::Origin;
-use crate::{Condition, Engine, Reservation, Result, compute, now_ms};
+use crate::{Condition, Engine, LiveTable, Reservation, Result, compute, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -38,8 +40,10 @@ pub struct WriteRequest {
     /// Creates a missing table from the rows, with this key. An empty key makes it append-only.
     pub create_with_key: Option<Vec<String>>,
     pub idempotency_key: Option<Vec<u8>>,
-    /// With one, the table gains and widens no column. It is judged before `idempotency_key` is.
+    /// With one, the table gains and widens no column.
     pub condition: Option<Condition>,
+    /// Set once the table may be changed for its sake. From then on it is not refused for overload.
+    pub(crate) is_admitted: bool,
 }
 
 #[derive(Debug)]
@@ -48,14 +52,7 @@ pub struct Written {
     pub accepted: usize,
     /// The rows that were dropped for their low sequence. They are not among the accepted.
     pub stale: usize,
-    /// The first rows that were skipped.
-    pub rejected: Vec<Rejection>,
-    pub rejected_count: usize,
-    /// See [`memwal_decode::Decoded::left_out`].
-    pub left_out: Vec<String>,
-    /// The first keys of a backfill that have no row, each as a JSON object.
-    pub unknown_keys: Vec<String>,
-    pub unknown_count: usize,
+    pub remarks: Remarks,
     /// With a condition: the rows, written or not, whose keys had a row.
     pub matched: usize,
     /// The table's definition, if this request created it.
@@ -85,7 +82,8 @@ impl Counters {
     fn count(&self, written: &Written) {
         self.accepted.increment(written.accepted as u64);
         self.stale.increment(written.stale as u64);
-        self.rejected.increment(written.rejected_count as u64);
+        self.rejected
+            .increment(written.remarks.rejected_count as u64);
     }
 }
 
@@ -99,10 +97,11 @@ impl WriteRequest {
             create_with_key: None,
             idempotency_key: None,
             condition: None,
+            is_admitted: false,
         }
     }
 
-    pub(crate) fn receipt(&self) -> Option<Receipt> {
+    fn receipt(&self) -> Option<Receipt> {
         let key = xxh3_128(self.idempotency_key.as_ref()?);
         // Stored receipts hold this hash, so the numbers must never change.
         let op = match self.op {
@@ -112,19 +111,56 @@ impl WriteRequest {
             Op::Backfill => 6,
         };
         let meaning = op + u64::from(self.on_error == OnError::Skip);
-        let body = xxh3_64_with_seed(self.body.bytes(), meaning);
+        let mut body = xxh3_64_with_seed(self.body.bytes(), meaning);
+        let mut options = self.body.options().pairs();
+        // The bytes are in UTF-8 by now, so they show what `encoding` has done.
+        options.retain(|(name, _)| *name != "encoding");
+        if !self.body.constants().is_empty() {
+            options.push(("constants", self.body.constants().to_string()));
+        }
+        for (name, value) in options {
+            body = xxh3_64_with_seed(format!("{name}={value}").as_bytes(), body);
+        }
         Some(Receipt {
             key,
             body,
             at_ms: now_ms(),
-            stale: 0,
+            ..Receipt::default()
         })
+    }
+}
+
+impl Written {
+    /// `rows` counts the good ones, also those that were stale or had no row to backfill.
+    fn new(table: &LiveTable, rows: usize, stale: usize, remarks: Remarks) -> Self {
+        Self {
+            accepted: rows.saturating_sub(stale + remarks.unknown_count),
+            stale,
+            matched: 0,
+            created: remarks.has_created.then(|| table.definition()),
+            remarks,
+        }
+    }
+
+    fn as_before(table: &LiveTable, first: Receipt, stale: usize) -> Self {
+        Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
+    }
+}
+
+impl Receipt {
+    /// This receipt, with what it takes to give the same reply again.
+    pub(crate) fn with_reply(self, rows: usize, remarks: &Remarks) -> Self {
+        Self {
+            rows,
+            remarks: (*remarks != Remarks::default()).then(|| remarks.clone().into()),
+            ..self
+        }
     }
 }
 
 impl Engine {
     /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
-    /// means that none is written.
+    /// means that none is written, and that the table is as it was.
     // Every request moves this future several times, so its rare branches are boxed.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
         let started = Instant::now();
@@ -132,40 +168,65 @@ impl Engine {
             .budget
             .assign(&mut request.memory, Some(name));
         self.unpack(&mut request).await?;
-        let (table, created) = self.table_for(name, &request).await?;
-        let (table, mut decoded) = self.decode_for(table, &request).await?;
+        let (live, has_created) = self.table_for(name, &mut request).await?;
+        let receipt = compute(request.body.bytes().len(), || request.receipt());
+        let earlier = match &receipt {
+            Some(offered) => self.earlier_attempt(&live, offered).await?,
+            None => None,
+        };
+        if let Some(Earlier {
+            receipt,
+            stale_if_complete: Some(stale),
+        }) = earlier
+        {
+            Box::pin(self.confirm_owner(live.clone(), &receipt)).await?;
+            return Ok(Written::as_before(&live, receipt, stale));
+        }
+
+        let (table, mut decoded) = self.decode_for(live.clone(), &mut request).await?;
         let matched = match request.condition {
             Some(condition) => Box::pin(table.sift(&mut decoded.batches, condition)).await?,
             None => 0,
         };
-        if request.op == Op::Patch {
-            Box::pin(table.check_patches(&mut decoded, request.on_error, &self.options().limits))
-                .await?;
-        }
-        let mut written = Written {
-            accepted: decoded.batches.iter().map(RecordBatch::num_rows).sum(),
-            stale: 0,
+        let rows = decoded.batches.iter().map(RecordBatch::num_rows).sum();
+        let mut remarks = Remarks {
             rejected: decoded.rejected,
             rejected_count: decoded.rejected_count,
             left_out: decoded.left_out,
-            unknown_keys: Vec::new(),
-            unknown_count: 0,
-            matched,
-            created: created.then(|| table.definition()),
+            has_created,
+            ..Remarks::default()
         };
-        let counters = table.counters.clone();
-        match request.op {
+        let stale = match request.op {
             Op::Backfill => {
-                Box::pin(self.backfill(table, request, decoded.batches, &mut written)).await?
+                Box::pin(self.backfill(table, request, receipt, decoded.batches, &mut remarks))
+                    .await?
             }
-            _ => written.stale = self.log_rows(&table, request, decoded.batches).await?,
-        }
-        written.accepted = written
-            .accepted
-            .saturating_sub(written.stale + written.unknown_count);
-        counters.count(&written);
-        counters.acknowledged.record(started.elapsed());
+            _ => {
+                let receipt = receipt.map(|receipt| receipt.with_reply(rows, &remarks));
+                self.log_rows(&table, request, receipt, decoded.batches)
+                    .await?
+            }
+        };
+        let written = match earlier {
+            Some(first) => Written::as_before(&live, first.receipt, stale),
+            None => Written {
+                matched,
+                ..Written::new(&live, rows, stale, remarks)
+            },
+        };
+        live.counters.count(&written);
+        live.counters.acknowledged.record(started.elapsed());
         Ok(written)
+    }
+
+    /// An answer that writes nothing is true only while the shard that it comes from is still ours.
+    async fn confirm_owner(&self, table: Arc<LiveTable>, receipt: &Receipt) -> Result<()> {
+        let table = self.enter(table).await?;
+        let home = Part::empty(receipt.home(table.routed_shards() as u32));
+        let nothing = vec![(home, Origin::Anonymous)];
+        self.log_parts(&table, nothing, Reservation::default())
+            .await
+            .map(drop)
     }
 
     /// Returns the number of stale rows.
@@ -173,30 +234,35 @@ impl Engine {
         &self,
         table: &Entered,
         mut request: WriteRequest,
+        receipt: Option<Receipt>,
         batches: Vec<RecordBatch>,
     ) -> Result<usize> {
         let body_bytes = request.body.bytes().len();
-        let (receipt, (parts, stale_before)) = compute(body_bytes, || -> Result<_> {
-            let (base, receipt) = (table.table().base(), request.receipt());
+        let (parts, stale_before) = compute(body_bytes, || {
+            let base = table.table().base();
             let rows = batches
                 .into_iter()
                 .map(|batch| request.op.for_writer(&base, batch));
-            Ok((
-                receipt,
-                table.split(&base, rows.collect::<memwal_table::Result<_>>()?, receipt)?,
-            ))
+            table.split(
+                &base,
+                rows.collect::<memwal_table::Result<_>>()?,
+                receipt.as_ref(),
+            )
         })?;
         drop(request.body);
 
-        self.admit(table, parts.iter()).await?;
-        let bytes = parts
-            .iter()
-            .map(Part::memory_bytes)
-            .sum::<usize>()
-            .max(body_bytes);
-        self.reserve_rows(table.name(), &mut request.memory, bytes)
-            .await?;
-        let origin = receipt.map_or(Origin::Anonymous, Origin::Request);
+        if !request.is_admitted {
+            self.admit(table, parts.iter()).await?;
+            let bytes = parts.iter().map(Part::memory_bytes).sum::<usize>();
+            self.reserve_rows(table.name(), &mut request.memory, bytes.max(body_bytes))
+                .await?;
+        }
+        let origin = receipt.map_or(Origin::Anonymous, |receipt| {
+            Origin::Request(Receipt {
+                parts: parts.len() as u32,
+                ..receipt
+            })
+        });
         Ok(stale_before
             + self
                 .write_parts(table, parts, origin, request.memory)
@@ -208,7 +274,7 @@ impl Op {
     fn for_writer(self, base: &Base, decoded: RecordBatch) -> memwal_table::Result<RecordBatch> {
         match self {
             Self::Upsert => base.layout().to_stored(&decoded),
-            Self::Delete => base.layout().to_deletes(&decoded),
+            Self::Delete => base.to_deletes(&decoded),
             Self::Patch | Self::Backfill => Ok(decoded),
         }
     }

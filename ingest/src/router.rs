@@ -106,7 +106,7 @@ impl LiveTable {
         &self,
         base: &Base,
         mut batches: Vec<RecordBatch>,
-        receipt: Option<Receipt>,
+        receipt: Option<&Receipt>,
     ) -> Result<(Vec<Part>, usize)> {
         let mut stale = 0;
         for era in &self.shared.inheritance.eras {
@@ -118,17 +118,13 @@ impl LiveTable {
             if logged.receipt.body != offered.body {
                 return Err(Error::KeyReused);
             }
-            stale += logged
-                .shards
-                .iter()
-                .map(|(_, stale)| *stale as usize)
-                .sum::<usize>();
+            stale += logged.stale();
             if !base.layout().is_keyed() {
                 batches.clear();
             }
             for batch in &mut batches {
                 let is_new = not_had(&base.route_among(batch, era.shards())?, |shard, _| {
-                    logged.of_shard(shard as u32).is_some()
+                    logged.has_shard(shard as u32)
                 });
                 *batch = filter_record_batch(batch, &is_new.into())?;
             }
@@ -162,7 +158,7 @@ impl Engine {
             }
             if let Origin::Request(receipt) = &mut origin {
                 // Each shard counts its own.
-                receipt.stale = 0;
+                (receipt.stale, receipt.remarks) = (0, None);
             }
         }
         let parts = parts

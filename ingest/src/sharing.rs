@@ -17,8 +17,6 @@ use crate::{Engine, Error, LiveTable, Result};
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A table is found after this long even if its creator died before it could post.
 const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(60);
-/// Mergers notice a drop within a second. This lets a commit that is under way end, too.
-const DROP_NOTICE: Duration = Duration::from_secs(3);
 
 impl Engine {
     /// `None` outside a cluster.
@@ -114,7 +112,7 @@ impl Engine {
             table = Table::peek(&self.storage, name).await?;
         }
         match table {
-            Some(table) if table.is_half_resharded().await? => {
+            Some(table) if table.base().needs_upgrade() => {
                 Table::open_beside_others(&self.storage, name).await
             }
             table => Ok(table),
@@ -158,16 +156,6 @@ impl Engine {
         if let Err(error) = post.await {
             tracing::debug!(%error, "the others will find out at their next scan");
         }
-    }
-
-    /// Deletes a table that is closed here. A merger elsewhere could commit into what is left of it, so
-    /// it gets the time to notice.
-    pub(crate) async fn delete(&self, name: &TableName) -> memwal_table::Result<()> {
-        if self.has_company().await? {
-            Table::begin_delete(&self.storage, name).await?;
-            sleep(DROP_NOTICE).await;
-        }
-        Table::delete(&self.storage, name).await
     }
 
     /// Ends a drop that its node did not live to end. A server on its own does so when it opens the table.

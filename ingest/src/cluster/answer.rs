@@ -1,7 +1,7 @@
 //! Carries out tasks on the shards of this node, for itself or for another.
 
 use bytes::Bytes;
-use futures::future::{BoxFuture, join_all};
+use futures::future::{BoxFuture, join_all, ready};
 use futures::{FutureExt, TryFutureExt};
 use memwal_table::{Error as TableError, Shape, TableName};
 
@@ -141,6 +141,9 @@ impl LiveTable {
                 .and_then(move |()| confirm())
                 .map_ok(|()| Reply::Flushed)
                 .boxed(),
+            Task::Recall(offered) => {
+                ready(Ok(Reply::Recalled(self.receipt_of(shard, &offered)))).boxed()
+            }
             Task::Marks { must_confirm } => async move {
                 if must_confirm {
                     confirm().await?;

@@ -12,6 +12,7 @@ use memwal_table::{Error as TableError, Shape};
 use serde::{Deserialize, Serialize};
 
 use crate::marks::Marks;
+use crate::receipts::Receipt;
 use crate::router::Part;
 use crate::writer::{Origin, Outcome};
 use crate::{Error, Result};
@@ -39,6 +40,8 @@ pub(super) enum Request {
 pub(crate) enum Task {
     Write(Origin),
     Flush,
+    /// Asks for the shard's receipt with this key.
+    Recall(Receipt),
     /// Marks that are not confirmed may be those of a former owner, and so too low.
     Marks {
         must_confirm: bool,
@@ -49,6 +52,7 @@ pub(crate) enum Task {
 pub(crate) enum Reply {
     Written(Outcome),
     Flushed,
+    Recalled(Option<Receipt>),
     Marks(Marks),
 }
 

@@ -6,13 +6,13 @@
 mod complete;
 mod order;
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use memwal_decode::KEPT_COLUMN;
 use memwal_memtable::{Key, Keys};
 use memwal_query::{FoundRows, TableReader};
-use memwal_table::{Base, Result, conform, conform_column};
+use memwal_table::{Base, Result, conform, conform_column, tombstones};
 
 use crate::compute;
 pub(crate) use complete::Completed;
@@ -20,11 +20,10 @@ pub(crate) use order::{Order, Sequence};
 
 /// What ordering one row costs, in the measure of [`compute`].
 const ROW_COST_BYTES: usize = 32;
-const TOMBSTONE: &str = "_tombstone";
 
 /// Consecutive rows of one shard, with what is stored under their keys.
 pub(crate) struct Changes<'a> {
-    /// Each is in the stored form, or is [partial](is_partial).
+    /// Each is in the stored form, or holds only deletes, or is [partial](is_partial).
     batches: &'a [RecordBatch],
     /// The index, among all rows, of each batch's first.
     starts: Vec<usize>,
@@ -51,10 +50,6 @@ pub(crate) fn has_sequenced_delete(batch: &RecordBatch, sequence: &str) -> bool 
             .set_indices()
             .any(|row| sequences.is_valid(row))
     })
-}
-
-fn tombstones(batch: &RecordBatch) -> Option<&BooleanArray> {
-    batch.column_by_name(TOMBSTONE)?.as_boolean_opt()
 }
 
 pub(crate) fn keys_of(key: &SchemaRef, batches: &[RecordBatch]) -> Result<RecordBatch> {

@@ -52,10 +52,12 @@ impl Order {
             }
             state.last = Some(row);
             if is_delete[row as usize] {
-                (state.of_row, state.of_delete) = (None, sequence.or(state.of_delete));
+                // One without a sequence replaces the remembered delete by one that keeps nothing out.
+                let of_delete = sequence.or(state.of_delete.and(Some(i128::MIN)));
+                (state.of_row, state.of_delete) = (None, of_delete);
                 order
                     .deletes
-                    .extend(sequence.map(|sequence| (row, sequence)));
+                    .extend(of_delete.map(|sequence| (row, sequence)));
             } else {
                 state.of_row = sequence.or(state.of_row);
             }
@@ -171,6 +173,9 @@ mod tests {
             order(Some(5), None, &[(None, true), (Some(1), false)]).is_stale,
             [false, false]
         );
+        let after_another = order(Some(20), Some(10), &[(None, true), (Some(5), false)]);
+        assert_eq!(after_another.is_stale, [false, false]);
+        assert_eq!(after_another.deletes, [(0, i128::MIN)]);
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
 
-use memwal_table::Result;
+use memwal_table::{Generation, Result};
 use memwal_wal::Position;
 use tokio::time::Instant;
 
@@ -25,6 +26,8 @@ pub(super) struct Buffer {
     entries: usize,
     /// The last entry applied.
     last: Position,
+    /// What the MemTable will become, if it gets rows.
+    generation: Generation,
     state: State,
 }
 
@@ -41,6 +44,7 @@ impl Buffer {
         unflushed: Arc<Unflushed>,
         ledger: Ledger,
         flushed: Position,
+        generation: Generation,
     ) -> Self {
         Self {
             shared,
@@ -49,6 +53,7 @@ impl Buffer {
             memory: Reservation::default(),
             entries: 0,
             last: flushed,
+            generation,
             state: State::Empty,
         }
     }
@@ -63,6 +68,7 @@ impl Buffer {
             batches,
             notes,
             memory,
+            written_at,
         } = contents;
         let layout = self.shared.table.base().layout().clone();
         let memtable = self.unflushed.memtables.active();
@@ -72,7 +78,7 @@ impl Buffer {
         .map_err(|error| {
             memwal_table::Error::Damaged(format!("logged rows no longer fit the table: {error}"))
         })?;
-        self.ledger.apply(notes);
+        self.ledger.apply(notes, self.generation);
         self.last = position;
         self.entries += 1;
 
@@ -87,9 +93,9 @@ impl Buffer {
             .memtable_resized(bytes_before, self.memory.bytes());
 
         if self.state == State::Empty {
-            let now = Instant::now();
-            self.state = State::FillingSince(now);
-            self.unflushed.lag.lock().begin_memtable(now);
+            self.state = State::FillingSince(Instant::now());
+            let first_write = written_at.unwrap_or_else(SystemTime::now);
+            self.unflushed.lag.lock().begin_memtable(first_write);
             // The merger can load its key index while we fill.
             self.shared.merger.wake();
         }
@@ -129,8 +135,12 @@ impl Buffer {
     pub(super) fn freeze(&mut self) -> Frozen {
         self.shared.budget.memtable_resized(self.memory.bytes(), 0);
         (self.state, self.entries) = (State::Empty, 0);
+        let memtable = self.unflushed.memtables.freeze();
+        if memtable.read().rows() > 0 {
+            self.generation = self.generation.next();
+        }
         Frozen {
-            memtable: self.unflushed.memtables.freeze(),
+            memtable,
             through: self.last,
             state: self.ledger.checkpoint(self.last),
             memory: std::mem::take(&mut self.memory),

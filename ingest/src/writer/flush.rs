@@ -103,7 +103,12 @@ impl Flusher {
         if written.is_none() && frozen.memtable.read().rows() > 0 {
             let number = self.shard.manifest().next_generation();
             let rows = frozen.memtable.read().snapshot();
-            *written = Some(table.write_generation(&self.shard, number, &rows).await?);
+            let first_write = self.unflushed.lag.lock().oldest_unflushed();
+            *written = Some(
+                table
+                    .write_generation(&self.shard, number, &rows, first_write)
+                    .await?,
+            );
         }
         // The state goes first: once the manifest moves, these entries are never replayed.
         if let Some((file, notes)) = &frozen.state {

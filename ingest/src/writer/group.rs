@@ -1,10 +1,10 @@
 //! Turns the writes that are waiting into one log entry, and an entry back into its contents.
 
 use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
 
 use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
-use memwal_memtable::coalesce;
 use memwal_table::{Base, Error, Result};
 use memwal_wal::{EncodedEntry, Entry, Epoch};
 
@@ -14,9 +14,10 @@ use super::{Applied, Origin, Outcome, Shared, Write};
 use crate::marks::RowSource;
 use crate::receipts::Verdict;
 use crate::resolve::is_partial;
-use crate::{Reservation, compute};
+use crate::{Reservation, compute, now_ms};
 
 const TABLE_KEY: &str = "memwal:table";
+const TIME_KEY: &str = "memwal:time";
 const NOTES_KEY: &str = "memwal:notes";
 
 pub(super) struct Group {
@@ -37,6 +38,8 @@ pub(super) struct Contents {
     pub(super) batches: Vec<RecordBatch>,
     pub(super) notes: Notes,
     pub(super) memory: Reservation,
+    /// For an entry that is replayed, if it says.
+    pub(super) written_at: Option<SystemTime>,
 }
 
 impl Group {
@@ -134,10 +137,11 @@ fn admit(write: &Write, ledger: &Ledger, draft: &mut Draft) -> Result<(Outcome, 
     };
     Ok(match &write.origin {
         Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
-        Origin::Request(offered) => match ledger.judge(*offered, draft) {
+        Origin::Request(offered) => match ledger.judge(offered, draft) {
             Verdict::Write(receipt) => (durable(Origin::Request(receipt), 0), batches),
             Verdict::Repeat(receipt) => {
-                (durable(Origin::Request(receipt), receipt.stale), Vec::new())
+                let stale = receipt.stale;
+                (durable(Origin::Request(receipt), stale), Vec::new())
             }
             Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
         },
@@ -186,13 +190,11 @@ fn past_marks(
 
 impl Contents {
     fn encode(mut self, base: &Base, epoch: Epoch) -> Result<Logged> {
-        let stored = self
-            .batches
-            .iter()
-            .map(|batch| base.layout().to_stored(batch));
-        self.batches = coalesce(stored.collect::<Result<_>>()?)?;
-        let mut metadata =
-            HashMap::from([(TABLE_KEY.to_owned(), base.settings().state_id().to_string())]);
+        let (whole, deletes) = base.to_logged(&self.batches)?;
+        let mut metadata = HashMap::from([
+            (TABLE_KEY.to_owned(), base.settings().state_id().to_string()),
+            (TIME_KEY.to_owned(), now_ms().to_string()),
+        ]);
         if !self.notes.is_empty() {
             let notes = serde_json::to_string(&self.notes);
             metadata.insert(
@@ -200,7 +202,14 @@ impl Contents {
                 notes.map_err(|error| Error::Invalid(error.to_string()))?,
             );
         }
-        let entry = EncodedEntry::new(epoch, &base.layout().logged(), &self.batches, metadata)?;
+        let entry = EncodedEntry::new(
+            epoch,
+            &base.layout().logged(),
+            &whole,
+            deletes.as_ref(),
+            metadata,
+        )?;
+        self.batches = whole.into_iter().chain(deletes).collect();
         Ok(Logged {
             entry,
             contents: self,
@@ -223,12 +232,18 @@ impl Contents {
         let stored = entry
             .batches
             .iter()
-            .map(|batch| base.layout().to_stored(batch));
+            .map(|batch| base.layout().to_stored_or_slim(batch));
+        let time_ms = entry
+            .metadata
+            .get(TIME_KEY)
+            .and_then(|text| text.parse().ok());
         let batches = stored.collect::<Result<_>>();
         Ok(Self {
             batches: batches.map_err(|error| format!("does not fit the table ({error})"))?,
             notes: notes.unwrap_or_default(),
             memory: Reservation::default(),
+            written_at: time_ms
+                .map(|millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis)),
         })
     }
 }

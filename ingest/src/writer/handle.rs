@@ -153,7 +153,9 @@ impl ShardWriter {
     pub(crate) fn lag(&self) -> Duration {
         let merged = self.table.base().merged(self.shard);
         let oldest = self.unflushed.lag.lock().oldest_unmerged(merged);
-        oldest.map(|since| since.elapsed()).unwrap_or_default()
+        oldest
+            .and_then(|since| since.elapsed().ok())
+            .unwrap_or_default()
     }
 
     fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Command>(

@@ -1,17 +1,28 @@
 //! How long a shard's acknowledged writes have been waiting for the base table. There is no I/O here.
 
 use std::collections::VecDeque;
+use std::time::SystemTime;
 
 use memwal_table::Generation;
-use tokio::time::Instant;
 
 /// For each MemTable, oldest first: when it got its first write, and the generation that it became.
 #[derive(Debug, Default)]
-pub(super) struct Lag(VecDeque<(Instant, Option<Generation>)>);
+pub(super) struct Lag(VecDeque<(SystemTime, Option<Generation>)>);
 
 impl Lag {
-    pub(super) fn begin_memtable(&mut self, now: Instant) {
-        self.0.push_back((now, None));
+    /// Takes in a generation that an earlier writer has left unmerged.
+    pub(super) fn add_generation(&mut self, first_write: SystemTime, generation: Generation) {
+        self.0.push_back((first_write, Some(generation)));
+    }
+
+    pub(super) fn begin_memtable(&mut self, first_write: SystemTime) {
+        self.0.push_back((first_write, None));
+    }
+
+    /// The first write of the MemTable that is flushed next.
+    pub(super) fn oldest_unflushed(&self) -> Option<SystemTime> {
+        let oldest = self.0.iter().find(|(_, became)| became.is_none());
+        oldest.map(|(since, _)| *since)
     }
 
     /// The oldest MemTable is flushed. One without rows becomes no generation.
@@ -22,7 +33,7 @@ impl Lag {
         self.0.retain(|(_, became)| is_unmerged(*became, merged));
     }
 
-    pub(super) fn oldest_unmerged(&self, merged: Generation) -> Option<Instant> {
+    pub(super) fn oldest_unmerged(&self, merged: Generation) -> Option<SystemTime> {
         let oldest = self
             .0
             .iter()
@@ -43,7 +54,7 @@ mod tests {
 
     #[test]
     fn the_oldest_write_moves_on_only_with_the_merges() {
-        let (mut lag, start) = (Lag::default(), Instant::now());
+        let (mut lag, start) = (Lag::default(), SystemTime::now());
         let times = [0, 1, 2].map(|seconds| start + Duration::from_secs(seconds));
         times.iter().for_each(|time| lag.begin_memtable(*time));
         lag.flushed(Some(Generation(1)), Generation(0));

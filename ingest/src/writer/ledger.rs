@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use memwal_table::StateFile;
+use memwal_table::{Generation, StateFile};
 use memwal_wal::Position;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,14 @@ pub(super) struct Notes {
 impl Notes {
     pub(super) fn is_empty(&self) -> bool {
         self.receipts.is_empty() && self.marks.is_empty() && self.deletes.is_empty()
+    }
+
+    /// Forgets what concerns the writes of these generations. Kafka offsets are not rewound.
+    pub(super) fn forget(&mut self, is_undone: impl Fn(Generation) -> bool) {
+        self.receipts
+            .retain(|receipt| !is_undone(Generation(receipt.generation)));
+        self.deletes
+            .retain(|delete| !is_undone(Generation(delete.generation)));
     }
 }
 
@@ -76,13 +84,13 @@ impl Ledger {
         }
     }
 
-    pub(super) fn judge(&self, offered: Receipt, draft: &mut Draft) -> Verdict {
+    pub(super) fn judge(&self, offered: &Receipt, draft: &mut Draft) -> Verdict {
         let verdict = match draft.receipts.get(&offered.key) {
-            Some(pending) => pending.judge(offered, true),
+            Some(pending) => pending.clone().judge(offered, true),
             None => self.receipts.lock().judge(self.shard, offered),
         };
-        if let Verdict::Write(receipt) = verdict {
-            draft.receipts.insert(receipt.key, receipt);
+        if let Verdict::Write(receipt) = &verdict {
+            draft.receipts.insert(receipt.key, receipt.clone());
         }
         verdict
     }
@@ -95,8 +103,16 @@ impl Ledger {
         self.marks.lock().admit(spans, &mut draft.marks)
     }
 
-    /// Takes in the notes of a durable entry.
-    pub(super) fn apply(&mut self, notes: Notes) {
+    /// Takes in the notes of a durable entry, whose rows will be flushed as `generation`.
+    pub(super) fn apply(&mut self, mut notes: Notes, generation: Generation) {
+        notes
+            .receipts
+            .iter_mut()
+            .for_each(|receipt| receipt.generation = generation.0);
+        notes
+            .deletes
+            .iter_mut()
+            .for_each(|delete| delete.generation = generation.0);
         self.remember(&notes);
         self.unsaved.receipts.extend(notes.receipts);
         self.unsaved.marks.extend(notes.marks);
@@ -141,7 +157,7 @@ impl Ledger {
         }
         let mut receipts = self.receipts.lock();
         for receipt in &notes.receipts {
-            receipts.record(self.shard, *receipt);
+            receipts.record(self.shard, receipt);
         }
     }
 }

@@ -1,10 +1,12 @@
 //! Starting a shard's writer: take the shard over, load its state, replay its log.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{MemTables, batch_bytes};
-use memwal_table::{Claim, Error, Result, Shard};
+use memwal_table::{Claim, Error, Result, Shard, Table};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -13,7 +15,8 @@ use super::buffer::Buffer;
 use super::flush::{Flusher, Frozen};
 use super::group::Contents;
 use super::handle::{Flushed, Unflushed};
-use super::ledger::Ledger;
+use super::lag::Lag;
+use super::ledger::{Ledger, Notes};
 use super::{ShardWriter, Shared, Writer};
 use crate::budget::Stage;
 
@@ -38,6 +41,7 @@ impl ShardWriter {
 
         let unflushed = Arc::new(Unflushed {
             memtables,
+            lag: inherited_lag(&table, &shard).await.into(),
             ..Unflushed::default()
         });
         let (frozen, queue) = mpsc::channel(1);
@@ -61,7 +65,13 @@ impl ShardWriter {
         );
 
         let marks = ledger.marks();
-        let mut buffer = Buffer::new(shared.clone(), unflushed.clone(), ledger, replay_after);
+        let mut buffer = Buffer::new(
+            shared.clone(),
+            unflushed.clone(),
+            ledger,
+            replay_after,
+            shard.manifest().next_generation(),
+        );
         let handle = Self {
             table: table.clone(),
             shard: shard.id(),
@@ -140,14 +150,31 @@ impl ShardWriter {
     }
 }
 
+async fn inherited_lag(table: &Table, shard: &Shard) -> Lag {
+    let unmerged: Vec<_> = shard.manifest().generations().collect();
+    let times = unmerged
+        .iter()
+        .map(|listed| table.first_write_of(shard, listed));
+    let mut lag = Lag::default();
+    for (listed, time) in unmerged
+        .iter()
+        .zip(join_all(times.collect::<Vec<_>>()).await)
+    {
+        lag.add_generation(time.unwrap_or_else(SystemTime::now), listed.number);
+    }
+    lag
+}
+
 async fn load_ledger(shared: &Shared, index: usize, position: Position) -> Result<Ledger> {
     let shard = &shared.table.shards()[index];
-    let table_id = shared.table.base().settings().state_id();
+    let base = shared.table.base();
+    let table_id = base.settings().state_id();
     let mut ledger = Ledger::new(index as u32, shared);
     for file in shard.state_chain(table_id, position).await? {
         let notes = serde_json::from_slice(&shard.read_state(table_id, file).await?);
-        let notes = notes
+        let mut notes: Notes = notes
             .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
+        notes.forget(|generation| base.is_undone(shard.id(), generation));
         ledger.load(file, &notes);
     }
     Ok(ledger)
