@@ -81,7 +81,7 @@ impl Era {
         self.ahead.len() as u32
     }
 
-    pub(crate) fn request(&self, offered: Receipt) -> Option<&Logged> {
+    pub(crate) fn request(&self, offered: &Receipt) -> Option<&Logged> {
         self.receipts
             .get(&offered.key)
             .filter(|logged| logged.receipt.is_valid_at(offered.at_ms))
@@ -91,7 +91,9 @@ impl Era {
     /// shard had applied any of these.
     pub(crate) fn first_new(&self, spans: &[Span]) -> Option<Vec<Vec<i64>>> {
         let first = |marks: &Marks, span: &Span| match marks.stored(&span.partition) {
-            Some(Mark { round, next }) if round == span.start.round => next.max(span.offsets.start),
+            Some(Mark { round, next, .. }) if round == span.start.round => {
+                next.max(span.offsets.start)
+            }
             _ => span.offsets.start,
         };
         let is_ahead = |marks: &Marks| {
@@ -119,16 +121,9 @@ mod tests {
     }
 
     fn inherit(eras: Vec<Era>, nexts: &[i64]) -> Inheritance {
-        let marks = nexts.iter().map(|next| {
-            vec![(
-                partition(),
-                Mark {
-                    round: 1,
-                    next: *next,
-                },
-            )]
-            .into()
-        });
+        let marks = nexts
+            .iter()
+            .map(|next| vec![(partition(), Mark::at(1, *next))].into());
         Inheritance::new(eras, marks.collect(), HashMap::new(), Vec::new(), 0)
     }
 
@@ -142,8 +137,9 @@ mod tests {
         let span = |round| {
             [Span {
                 partition: partition(),
-                start: Mark { round, next: 0 },
+                start: Mark::at(round, 0),
                 offsets: 10..40,
+                last: None,
             }]
         };
         assert_eq!(

@@ -20,6 +20,25 @@ pub(crate) struct Mark {
     pub(crate) round: u64,
     /// The first offset that is not applied.
     pub(crate) next: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last: Option<Witness>,
+}
+
+/// The last record that was applied. If the broker has another at its offset, the log was cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
+pub(crate) struct Witness {
+    pub(crate) offset: i64,
+    pub(crate) digest: u64,
+}
+
+impl Mark {
+    pub(crate) const fn at(round: u64, next: i64) -> Self {
+        Self {
+            round,
+            next,
+            last: None,
+        }
+    }
 }
 
 /// The offsets of one partition that a batch accounts for, whether or not they hold rows.
@@ -29,6 +48,8 @@ pub(crate) struct Span {
     /// Where this round starts. It is the mark of a shard that has seen nothing of the round.
     pub(crate) start: Mark,
     pub(crate) offsets: std::ops::Range<i64>,
+    #[serde(default)]
+    pub(crate) last: Option<Witness>,
 }
 
 /// The record that a row came from.
@@ -74,25 +95,22 @@ impl Marks {
     /// For each span, the first offset that is new to the shard, or `None` if the batch is refused.
     /// `draft` holds the marks that earlier writes of the same group have moved, and gains these.
     pub(crate) fn admit(&self, spans: &[Span], draft: &mut Self) -> Option<Vec<i64>> {
-        let first_new = |span: &Span| {
+        let current = |span: &Span| {
             let mark = draft.get(&span.partition, self.get(&span.partition, span.start));
-            (mark.round == span.start.round && span.offsets.start <= mark.next).then_some(mark.next)
+            (mark.round == span.start.round && span.offsets.start <= mark.next).then_some(mark)
         };
-        let firsts = spans.iter().map(first_new).collect::<Option<Vec<_>>>()?;
-        for (span, _) in spans
-            .iter()
-            .zip(&firsts)
-            .filter(|(span, first)| span.offsets.end > **first)
-        {
-            draft.0.insert(
-                span.partition.clone(),
-                Mark {
+        let marks = spans.iter().map(current).collect::<Option<Vec<_>>>()?;
+        for (span, mark) in spans.iter().zip(&marks) {
+            if span.offsets.end > mark.next {
+                let moved = Mark {
+                    round: mark.round,
                     next: span.offsets.end,
-                    ..span.start
-                },
-            );
+                    last: span.last.or(mark.last),
+                };
+                draft.0.insert(span.partition.clone(), moved);
+            }
         }
-        Some(firsts)
+        Some(marks.iter().map(|mark| mark.next).collect())
     }
 }
 
@@ -103,6 +121,12 @@ pub(crate) fn lowest(of_shards: &[Marks], partition: &Partition, start: Mark) ->
         .map(|marks| marks.get(partition, start))
         .min()
         .unwrap_or(start)
+}
+
+/// How far the foremost shard has come in the round that began at `start`, or in a later one.
+pub(crate) fn highest(of_shards: &[Marks], partition: &Partition, start: Mark) -> Mark {
+    let marks = of_shards.iter().map(|marks| marks.get(partition, start));
+    marks.max().unwrap_or(start)
 }
 
 impl From<Vec<(Partition, Mark)>> for Marks {
@@ -128,8 +152,9 @@ mod tests {
         };
         let span = Span {
             partition,
-            start: Mark { round, next: 10 },
+            start: Mark::at(round, 10),
             offsets,
+            last: None,
         };
         let mut draft = Marks::default();
         let firsts = marks.admit(&[span], &mut draft);

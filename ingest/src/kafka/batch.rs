@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use rdkafka::message::Headers;
-
-use super::message::Message;
+use super::message::{KeyChange, Message, Seen};
 use super::plan::Lane;
 
 #[derive(Debug, Default)]
@@ -23,27 +21,22 @@ struct Record {
     timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
-    leaves_key: bool,
+    key_change: KeyChange,
 }
 
 impl Batch {
-    pub(super) fn push(
-        &mut self,
-        lane: usize,
-        message: &impl rdkafka::Message,
-        reads_headers: bool,
-    ) {
+    pub(super) fn push(&mut self, lane: usize, message: &Message<'_>) {
         let mut keep = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
         };
         self.records.push(Record {
             lane,
-            offset: message.offset(),
-            timestamp_ms: message.timestamp().to_millis(),
-            key: message.key().map(&mut keep),
-            value: message.payload().map(keep),
-            leaves_key: reads_headers && message.headers().is_some_and(has_new_key),
+            offset: message.offset,
+            timestamp_ms: message.timestamp_ms,
+            key: message.key.map(&mut keep),
+            value: message.value.map(keep),
+            key_change: message.key_change,
         });
     }
 
@@ -69,15 +62,10 @@ impl Batch {
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.clone().map(|range| &self.bytes[range]),
                 value: record.value.clone().map(|range| &self.bytes[range]),
-                leaves_key: record.leaves_key,
+                key_change: record.key_change,
+                seen: Seen::Never,
             };
             (record.lane, message)
         })
     }
-}
-
-fn has_new_key(headers: &impl Headers) -> bool {
-    headers
-        .iter()
-        .any(|header| header.key == "__debezium.newkey")
 }

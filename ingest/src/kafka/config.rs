@@ -253,6 +253,17 @@ impl SourceConfig {
             secrets.note_property(&key, &value);
             client.set(key, value);
         }
+        // The built-in OpenSSL does not know where this system keeps its authorities.
+        let is_named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
+            .map(std::env::var_os)
+            .iter()
+            .any(Option::is_some);
+        if !is_named
+            && client.get("ssl.ca.location").is_none()
+            && client.get("ssl.ca.pem").is_none()
+        {
+            client.set("ssl.ca.location", "probe");
+        }
         client.extend(FIXED_PROPERTIES.map(|(key, value)| (key.to_owned(), value.to_owned())));
         Ok((client, secrets))
     }

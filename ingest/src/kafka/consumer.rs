@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::{Message as _, Offset, TopicPartitionList};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::Context;
 use super::batch::Batch;
 use super::cluster::{Complaints, create_consumer};
+use super::debezium::key_change;
 use super::group::Member;
 use super::load::Loader;
+use super::message::Message;
 use super::plan::Lane;
 use super::status::Part;
 use crate::{Error, Result};
@@ -60,17 +62,18 @@ impl Session {
     }
 }
 
-fn crashed() -> Error {
+pub(super) fn crashed() -> Error {
     Error::Halted("the source crashed; see the log".into())
 }
 
-fn upstream(error: KafkaError) -> Error {
+pub(super) fn upstream(error: KafkaError) -> Error {
     Error::Upstream(format!("Kafka: {error}"))
 }
 
 struct Poller {
     context: Arc<Context>,
     consumer: BaseConsumer<Member>,
+    lanes: Arc<[Lane]>,
     loader: Arc<Loader>,
     ending: CancellationToken,
     batch: Batch,
@@ -80,6 +83,8 @@ struct Poller {
     mirrored_at: Instant,
     /// All that was paused. A partition stays so when it is revoked and assigned again.
     paused: Vec<TopicPartitionList>,
+    /// The lanes that are paused because they wait for others.
+    held_back: Vec<usize>,
 }
 
 impl Poller {
@@ -98,7 +103,8 @@ impl Poller {
             .subscribe(&consumer.context().topics())
             .map_err(upstream)?;
         Ok(Self {
-            loader: Loader::new(context.clone(), lanes, ending.clone()).into(),
+            loader: Loader::new(context.clone(), lanes.clone(), ending.clone()).into(),
+            lanes,
             context,
             consumer,
             ending,
@@ -107,6 +113,7 @@ impl Poller {
             loading_since: Instant::now(),
             mirrored_at: Instant::now(),
             paused: Vec::new(),
+            held_back: Vec::new(),
         })
     }
 
@@ -127,8 +134,10 @@ impl Poller {
         let patience = PATIENCE.saturating_sub(self.loading_since.elapsed());
         self.await_loader(if is_full { patience } else { Duration::ZERO })?;
         if self.loading.is_none() {
-            self.resume()?;
-            self.hand_over()?;
+            let (waiting, bytes) = self.loader.waiting();
+            let is_much = bytes >= self.context.settings.batch_bytes;
+            self.resume_all_but(if is_much { &waiting } else { &[] })?;
+            self.hand_over(!waiting.is_empty())?;
         } else if self.loading_since.elapsed() >= PATIENCE {
             self.context.report(
                 Part::Backpressure,
@@ -153,12 +162,24 @@ impl Poller {
         loop {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
-                    let lane = member.lane(record.topic(), record.partition());
-                    if let Some(lane) =
-                        lane.filter(|lane| member.advance(*lane, record.offset() + 1))
-                    {
-                        self.batch
-                            .push(lane, &record, self.context.settings.format.is_debezium());
+                    if let Some(lane) = member.lane(record.topic(), record.partition()) {
+                        if member.is_replacement(lane, &record) {
+                            let Lane {
+                                stored_as, start, ..
+                            } = &self.lanes[lane];
+                            self.context
+                                .cut
+                                .lock()
+                                .insert((stored_as.clone(), start.round));
+                            return Err(Error::OutOfStep);
+                        }
+                        if member.advance(lane, record.offset() + 1) {
+                            let mut message = Message::of(&record);
+                            if self.context.settings.format.is_debezium() {
+                                message.key_change = key_change(&record);
+                            }
+                            self.batch.push(lane, &message);
+                        }
                     }
                     wait = Duration::ZERO;
                     if self.is_full() {
@@ -213,7 +234,7 @@ impl Poller {
         outcome
     }
 
-    fn hand_over(&mut self) -> Result<()> {
+    fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
         let member = self.consumer.context();
         for position in self.consumer.position().map_err(upstream)?.elements() {
             if let (Some(lane), Offset::Offset(next)) = (
@@ -224,7 +245,7 @@ impl Poller {
                 self.batch.reached.push((lane, next));
             }
         }
-        if !self.batch.is_empty() {
+        if has_waiting || !self.batch.is_empty() {
             let (loader, batch) = (self.loader.clone(), std::mem::take(&mut self.batch));
             let (done, outcome) = mpsc::sync_channel(1);
             tokio::spawn(async move { done.send(loader.load(&batch).await).is_ok() });
@@ -240,11 +261,23 @@ impl Poller {
         Ok(())
     }
 
-    fn resume(&mut self) -> Result<()> {
-        self.paused
-            .drain(..)
-            .try_for_each(|paused| self.consumer.resume(&paused))
-            .map_err(upstream)
+    fn resume_all_but(&mut self, held_back: &[usize]) -> Result<()> {
+        if self.paused.is_empty() && self.held_back == held_back {
+            return Ok(());
+        }
+        let list_of = |lanes: &[usize]| {
+            let mut list = TopicPartitionList::new();
+            for lane in lanes.iter().map(|lane| &self.lanes[*lane]) {
+                list.add_partition(&lane.topic.name, lane.number());
+            }
+            list
+        };
+        for paused in self.paused.drain(..).chain([list_of(&self.held_back)]) {
+            self.consumer.resume(&paused).map_err(upstream)?;
+        }
+        self.consumer.pause(&list_of(held_back)).map_err(upstream)?;
+        self.held_back = held_back.into();
+        Ok(())
     }
 
     /// The group's offsets are only for lag tools, so a failure costs nothing.

@@ -1,21 +1,25 @@
 //! Turns messages into a table's rows, creating the table or changing its columns as they require.
 //! Each message stands alone: a bad one never takes another with it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Schema};
-use memwal_decode::{Error as DecodeError, Inference, UnknownFields};
-use memwal_table::{Error as TableError, TableName, as_inferred, extended, storable, with_type_at};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use futures::TryStreamExt;
+use memwal_decode::{Error as DecodeError, RowsBuilder, UnknownFields, canonical_type};
+use memwal_table::{Base, Error as TableError, TableName, conform, extended, with_type_at};
 
-use super::Context;
 use super::config::KeyFormat;
-use super::message::{Change, KeyColumn, Message, Reader};
+use super::departures::Departures;
+use super::infer::infer_from_good;
+use super::message::{Change, KeyChange, KeyColumn, Message, Reader, Seen};
 use super::registry::Schemas;
-use super::rows::Builder;
+use super::rows::{Builder, Built, problems};
+use super::{Context, doubts};
 use crate::barrier::Entered;
-use crate::{Error, LiveTable, Result, compute};
+use crate::{Error, LiveTable, Op, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].
 const TYPICAL_MESSAGE_BYTES: usize = 256;
@@ -29,20 +33,30 @@ pub(super) struct Converted {
     /// The index of each row's message.
     pub(super) good: Vec<usize>,
     pub(super) bad: Vec<(usize, String)>,
+    /// The position of the departed row that is among the rows.
+    pub(super) arrived: Option<String>,
+}
+
+/// The keys of some messages. A message has none if it cannot be read, and two if it changes the key.
+pub(super) struct KeysOf {
+    pub(super) keys: RecordBatch,
+    /// The index of each key's message.
+    pub(super) indices: Vec<usize>,
+    /// For each key, the columns that its message leaves as they are.
+    pub(super) kept: Vec<Vec<String>>,
 }
 
 impl Context {
     /// Takes fewer messages than it is given if their rows would be too large together, or if the next
-    /// one must see these applied.
+    /// one must see these applied. Takes none if the first must wait for the delete of its old key.
     pub(super) async fn convert(
         &self,
         name: &TableName,
         messages: &[Message<'_>],
     ) -> Result<Converted> {
         let existing = self.engine.existing(name).await?;
-        let is_keyed = !self.key_columns(name, existing.as_deref()).is_empty();
         let schemas = self
-            .schemas_for(messages, is_keyed || self.settings.format.is_debezium())
+            .schemas_for(name, existing.as_deref(), messages)
             .await?;
         let mut table = match existing {
             Some(table) => table,
@@ -56,17 +70,15 @@ impl Context {
             self.key_columns(name, Some(&table)),
             messages.len() * TYPICAL_MESSAGE_BYTES,
         );
-        let (mut taken, mut has_grown) = (messages.len(), false);
+        let mut taken = messages.len();
+        // Set once the table has grown: why the messages that had no say in that are bad.
+        let mut reasons = None::<HashMap<usize, String>>;
         loop {
             let entered = self.engine.enter(table).await?;
             let base = entered.table().base();
             let columns = base.layout().columns();
-            let reader = Reader {
-                columns: Some(columns),
-                sequence: base.settings().sequence.as_deref(),
-                ..self.reader(&schemas, &key)
-            };
-            let unknown_fields = if base.settings().evolve && !has_grown {
+            let reader = self.reader_for(&base, &schemas, &key);
+            let unknown_fields = if base.settings().evolve && reasons.is_none() {
                 UnknownFields::Report
             } else {
                 UnknownFields::Reject
@@ -76,20 +88,68 @@ impl Context {
                 table: &entered,
                 base: &base,
                 unknown_fields,
-                departed: &self.departed,
             };
-            builder.keep_departing_row(messages.first()).await?;
-            match compute(cost, || builder.build(&messages[..taken])) {
-                Ok((rows, converted)) => {
+            let departures = Departures::of(&self.engine, name);
+            let position = messages
+                .first()
+                .and_then(|first| reader.read(first).ok()?.position);
+            let arrival = match &position {
+                Some(position) if messages[0].key_change != KeyChange::Delete => {
+                    departures.find(position).await?
+                }
+                _ => None,
+            };
+            if position.is_some()
+                && messages[0].key_change == KeyChange::Create
+                && arrival.is_none()
+            {
+                return Ok(Converted::default());
+            }
+            match compute(cost, || builder.build(&messages[..taken], arrival.as_ref())) {
+                Ok(built) => {
+                    let mut built = without_refused(&entered, &base, built).await?;
+                    for (index, reason) in &mut built.bad {
+                        if let Some(first) =
+                            reasons.as_mut().and_then(|reasons| reasons.remove(index))
+                        {
+                            *reason = first;
+                        }
+                    }
+                    let is_first_good = built.bad.first().is_none_or(|(index, _)| *index > 0);
+                    if let Some(position) = &position
+                        && messages[0].key_change == KeyChange::Delete
+                        && messages[0].seen == Seen::Never
+                    {
+                        let delete = built
+                            .rows
+                            .slice(0, usize::from(built.good.first() == Some(&0)));
+                        departures
+                            .keep(position, &stored_row(&entered, &base, &delete).await?)
+                            .await?;
+                    }
                     return Ok(Converted {
-                        rows: Some((entered, rows)),
-                        ..converted
+                        taken: built.taken,
+                        good: built.good,
+                        bad: built.bad,
+                        arrived: position.filter(|_| arrival.is_some() && is_first_good),
+                        rows: Some((entered, built.rows)),
                     });
                 }
                 Err(Error::Decode(DecodeError::NewFields)) => {
-                    let inferred = compute(cost, || infer(&reader, &messages[..taken]));
+                    let trial = Builder {
+                        unknown_fields: UnknownFields::Reject,
+                        ..builder
+                    };
+                    let (inferred, bad) = compute(cost, || {
+                        infer_from_good(&reader, &messages[..taken], |inferred| {
+                            trial.problems_with(
+                                &extended(columns, inferred).into(),
+                                &messages[..taken],
+                            )
+                        })
+                    })?;
                     self.grow(&entered, &extended(columns, &inferred)).await?;
-                    has_grown = true;
+                    reasons = Some(bad.into_iter().collect());
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
                     table = entered.leave();
@@ -103,6 +163,49 @@ impl Context {
             }
             table = entered.leave();
         }
+    }
+
+    /// The keys that the messages write or delete in this table, and the index of each one's message.
+    pub(super) async fn keys_of(
+        &self,
+        table: &LiveTable,
+        messages: &[Message<'_>],
+    ) -> Result<KeysOf> {
+        let schemas = self
+            .schemas_for(table.name(), Some(table), messages)
+            .await?;
+        let (base, key) = (
+            table.table().base(),
+            self.key_columns(table.name(), Some(table)),
+        );
+        let reader = self.reader_for(&base, &schemas, &key);
+        let builder = Builder {
+            reader: &reader,
+            table,
+            base: &base,
+            unknown_fields: UnknownFields::Ignore,
+        };
+        let kept_by = |index: &usize| {
+            let change = self
+                .settings
+                .format
+                .is_debezium()
+                .then(|| reader.read(&messages[*index]).ok())
+                .flatten();
+            change
+                .iter()
+                .flat_map(Change::kept_cells)
+                .map(String::from)
+                .collect()
+        };
+        compute(messages.len() * TYPICAL_MESSAGE_BYTES, || {
+            let (keys, indices) = builder.keys(messages)?;
+            Ok(KeysOf {
+                kept: indices.iter().map(kept_by).collect(),
+                keys,
+                indices,
+            })
+        })
     }
 
     /// The new table, or what becomes of the messages if none can be made from them.
@@ -123,24 +226,49 @@ impl Context {
                 .into_iter()
                 .map(|name| KeyColumn {
                     name,
-                    is_binary: false,
+                    data_type: None,
                 })
                 .collect();
         }
         let declared_columns = self.engine.declared_columns(name)?;
+        for column in &mut key {
+            column.data_type = declared_columns
+                .fields()
+                .find(&column.name)
+                .map(|(_, field)| held_type(field));
+        }
         let reader = self.reader(schemas, &key);
-        let inferred = compute(cost, || infer(&reader, messages));
         let key: Vec<_> = key.iter().map(|column| column.name.clone()).collect();
-        let sequence = declared
-            .and_then(|definition| definition.sequence.as_ref())
-            .filter(|name| declared_columns.field_with_name(name).is_err());
-        if inferred.fields().is_empty()
-            || key
-                .iter()
-                .chain(sequence)
-                .any(|name| inferred.field_with_name(name).is_err())
-        {
-            return Ok(Err(compute(cost, || without_table(&reader, messages))));
+        let sequence = declared.and_then(|definition| definition.sequence.as_ref());
+        let is_enough = |inferred: &Schema| {
+            let undeclared =
+                sequence.filter(|name| declared_columns.field_with_name(name).is_err());
+            !inferred.fields().is_empty()
+                && key
+                    .iter()
+                    .chain(undeclared)
+                    .all(|name| inferred.field_with_name(name).is_ok())
+        };
+        let trial = |inferred: &Schema| {
+            if !is_enough(inferred) {
+                return Ok(Vec::new());
+            }
+            let columns: SchemaRef =
+                Arc::new(self.engine.definition_for(name, inferred, &key)?.schema()?);
+            let target = |columns: &SchemaRef| {
+                reader.target(Op::Upsert, columns, sequence, UnknownFields::Ignore)
+            };
+            let reader = Reader {
+                columns: Some(&columns),
+                ..reader
+            };
+            problems(&reader, &columns, messages, |columns| {
+                Ok(RowsBuilder::new(&target(columns)))
+            })
+        };
+        let (inferred, bad) = compute(cost, || infer_from_good(&reader, messages, trial))?;
+        if !is_enough(&inferred) {
+            return Ok(Err(compute(cost, || without_table(&reader, messages, bad))));
         }
         let definition = self.engine.definition_for(name, &inferred, &key)?;
         for column in definition
@@ -167,10 +295,17 @@ impl Context {
         }
     }
 
-    async fn schemas_for(&self, messages: &[Message<'_>], is_keyed: bool) -> Result<Schemas> {
+    async fn schemas_for(
+        &self,
+        name: &TableName,
+        table: Option<&LiveTable>,
+        messages: &[Message<'_>],
+    ) -> Result<Schemas> {
         let Some(registry) = &self.registry else {
             return Ok(Schemas::new());
         };
+        let is_keyed =
+            self.settings.format.is_debezium() || !self.key_columns(name, table).is_empty();
         let with_key = is_keyed && self.settings.key_format == KeyFormat::Auto;
         let mut ids = BTreeSet::new();
         messages
@@ -185,16 +320,29 @@ impl Context {
             return declared
                 .map(|name| KeyColumn {
                     name: name.clone(),
-                    is_binary: false,
+                    data_type: None,
                 })
                 .collect();
         };
         let key = table.table().base().layout().key().clone();
-        let column = |field: &Arc<arrow::datatypes::Field>| KeyColumn {
+        let column = |field: &Arc<Field>| KeyColumn {
             name: field.name().clone(),
-            is_binary: matches!(field.data_type(), DataType::Binary | DataType::LargeBinary),
+            data_type: Some(held_type(field)),
         };
         key.fields().iter().map(column).collect()
+    }
+
+    fn reader_for<'a>(
+        &'a self,
+        base: &'a Base,
+        schemas: &'a Schemas,
+        key: &'a [KeyColumn],
+    ) -> Reader<'a> {
+        Reader {
+            columns: Some(base.layout().columns()),
+            sequence: base.settings().sequence.as_deref(),
+            ..self.reader(schemas, key)
+        }
     }
 
     fn reader<'a>(&'a self, schemas: &'a Schemas, key: &'a [KeyColumn]) -> Reader<'a> {
@@ -209,59 +357,70 @@ impl Context {
     }
 }
 
-/// The columns of those messages that a table can hold.
-fn infer<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Schema {
-    let is_storable = |schema: &Schema| storable(schema).fields() == schema.fields();
-    if let Some(all) = observe(reader, messages).ok().filter(is_storable) {
-        return all;
-    }
-    let fits_alone = |message: &&Message<'a>| {
-        observe(reader, &[**message]).is_ok_and(|alone| is_storable(&alone))
-    };
-    let fitting: Vec<_> = messages.iter().filter(fits_alone).copied().collect();
-    let inferred = observe(reader, &fitting).or_else(|index| observe(reader, &fitting[..index]));
-    inferred.unwrap_or_else(|_| Schema::empty())
+fn held_type(column: &Field) -> DataType {
+    canonical_type(column)
+        .as_ref()
+        .unwrap_or(column)
+        .data_type()
+        .clone()
 }
 
-/// Fails with the index of the message that makes the columns too many.
-fn observe<'a>(
-    reader: &Reader<'a>,
-    messages: &[Message<'a>],
-) -> std::result::Result<Schema, usize> {
-    let mut inference = Inference::new(&reader.limits);
-    let mut expected = HashSet::new();
-    for (index, message) in messages.iter().enumerate() {
-        let Ok(Change {
-            upsert: Some(row),
-            typed,
-            ..
-        }) = reader.read(message)
-        else {
-            continue;
-        };
-        if reader.has_nested_key(&row) {
-            continue;
-        }
-        let registered = message.value.and_then(|bytes| reader.registered(bytes));
-        if let Some(typed) = typed {
-            inference.expect(&typed.specimen()).map_err(|_| index)?;
-        } else if let Some((_, schema, payload)) =
-            registered.filter(|(id, ..)| expected.insert(*id))
-        {
-            inference
-                .expect(&schema.specimen(payload))
-                .map_err(|_| index)?;
-        }
-        inference.observe(&row).map_err(|_| index)?;
+/// Turns the rows that fail their checks into bad messages.
+async fn without_refused(table: &LiveTable, base: &Base, mut built: Built) -> Result<Built> {
+    let refused = doubts::refused(table, base, &built.rows, &built.checks).await?;
+    if refused.is_empty() {
+        return Ok(built);
     }
-    Ok(as_inferred(&inference.finish()))
+    let mut is_good = vec![true; built.good.len()];
+    for (row, reason) in refused {
+        is_good[row] = false;
+        built.bad.push((built.good[row], reason));
+    }
+    built.bad.sort_by_key(|(index, _)| *index);
+    let mut flags = is_good.iter();
+    built.good.retain(|_| flags.next() == Some(&true));
+    built.rows = filter_record_batch(&built.rows, &is_good.into())?;
+    Ok(built)
+}
+
+/// The row that `delete` is about to remove, if there is either.
+async fn stored_row(table: &LiveTable, base: &Base, delete: &RecordBatch) -> Result<RecordBatch> {
+    let (keys, columns) = (
+        conform(delete, base.layout().key())?,
+        base.layout().nullable(),
+    );
+    let reading = async {
+        if keys.num_rows() == 0 {
+            return Ok(None);
+        }
+        table.reader().catch_up(Some(&keys)).await?;
+        table
+            .reader()
+            .find(&keys)
+            .await?
+            .rows(&[0], columns)
+            .try_next()
+            .await
+    };
+    let row = reading.await.map_err(TableError::from)?;
+    Ok(row.unwrap_or_else(|| RecordBatch::new_empty(columns.clone())))
 }
 
 /// A delete has nothing to remove from a table that does not exist. Everything else is bad.
-fn without_table<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Converted {
+fn without_table<'a>(
+    reader: &Reader<'a>,
+    messages: &[Message<'a>],
+    known: Vec<(usize, String)>,
+) -> Converted {
+    let mut known: HashMap<_, _> = known.into_iter().collect();
     let reason = |(index, message)| match reader.read(message) {
         Ok(Change { upsert: None, .. }) => None,
-        Ok(_) => Some((index, "no table can be created from its fields".into())),
+        Ok(_) => Some((
+            index,
+            known
+                .remove(&index)
+                .unwrap_or_else(|| "no table can be created from its fields".into()),
+        )),
         Err(reason) => Some((index, reason)),
     };
     let bad = messages.iter().enumerate().filter_map(reason).collect();

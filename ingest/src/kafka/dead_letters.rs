@@ -12,7 +12,7 @@ use arrow::datatypes::{
 use memwal_table::{Definition, Error as TableError, TableName};
 
 use super::config::Settings;
-use super::message::Message;
+use super::message::{KeyChange, Message, Seen};
 use crate::{Engine, LiveTable, Result};
 
 const SUFFIX: &str = "_dead_letters";
@@ -113,12 +113,15 @@ pub(super) fn to_rows<'a>(
     Ok(RecordBatch::try_new(COLUMNS.clone(), columns)?)
 }
 
-/// The message that a row holds, if it is a dead letter from this source's cluster.
-pub(super) fn message_at<'a>(
+/// The message of each row that is a dead letter from this source's cluster.
+pub(super) fn messages<'a>(
     settings: &Settings,
     rows: &'a RecordBatch,
-    row: usize,
-) -> Option<Message<'a>> {
+) -> impl Iterator<Item = Option<Message<'a>>> {
+    (0..rows.num_rows()).map(|row| message_at(settings, rows, row))
+}
+
+fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Option<Message<'a>> {
     let valid = |name| {
         rows.column_by_name(name)
             .filter(|column| column.is_valid(row))
@@ -128,7 +131,8 @@ pub(super) fn message_at<'a>(
         valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
     let stored_name = valid("topic")?.as_string_opt::<i32>()?.value(row);
     Some(Message {
-        leaves_key: false,
+        key_change: KeyChange::Unknown,
+        seen: Seen::Never,
         topic: stored_name
             .rsplit('/')
             .next()

@@ -1,10 +1,30 @@
 //! What one of Debezium's change events asks for. There is no I/O here.
 
+use std::borrow::Cow;
+
 use arrow::datatypes::DataType;
 use memwal_decode::{ConnectRecord, ConnectRow, Value, parse_json};
+use rdkafka::message::Headers;
 
 use super::config::OnTruncate;
-use super::message::{Change, Fields, Message, Reader};
+use super::doubts::Doubt;
+use super::message::{Change, Fields, KeyChange, Message, Reader};
+
+const NO_KEY: &str = "neither the message's key nor `before` has the table's key; the source's table needs `REPLICA IDENTITY FULL`";
+
+/// What a record's headers say. A tombstone has the header of its delete, which has done all.
+pub(super) fn key_change(record: &impl rdkafka::Message) -> KeyChange {
+    let headers = record.headers().filter(|_| record.payload().is_some());
+    let mut parts = headers
+        .iter()
+        .flat_map(|headers| headers.iter())
+        .filter_map(|header| match header.key {
+            "__debezium.newkey" => Some(KeyChange::Delete),
+            "__debezium.oldkey" => Some(KeyChange::Create),
+            _ => None,
+        });
+    parts.next().unwrap_or(KeyChange::None)
+}
 
 impl<'a> Reader<'a> {
     pub(super) fn read_debezium(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
@@ -29,6 +49,10 @@ impl<'a> Reader<'a> {
             _ => return Err("the value is not a Debezium change event: it has no `op`".into()),
         };
         let mut change = Change::default();
+        let source = event.get("source").cloned();
+        let is_postgres = matches!(&source, Some(Value::Object(fields)) if fields.iter().any(|(name, value)| {
+            name == "connector" && matches!(value, Value::Quoted(name) | Value::Text(name) if name == "postgresql")
+        }));
         match op.as_str() {
             "t" => change.is_truncate = self.settings.on_truncate == OnTruncate::Stop,
             // A logical decoding message changes no row.
@@ -41,29 +65,29 @@ impl<'a> Reader<'a> {
                     .row(&mut event, "before")?
                     .map(|before| before.fields)
                     .unwrap_or_default();
-                let key = self
+                let source_key = self
                     .key_row(message)?
-                    .and_then(|key| self.only_key(&key.fields))
-                    .or_else(|| self.only_key(&before));
-                let mut fields =
-                    key.ok_or("neither the message's key nor `before` has the table's key")?;
-                // Unless the source logs whole old rows, `before` has zeros outside the key.
-                let is_zero = |value: &Value<'_>| {
-                    matches!(
-                        value,
-                        Value::Number("0" | "0.0")
-                            | Value::Int(0)
-                            | Value::Date { days: 0 }
-                            | Value::Timestamp { nanos: 0 }
-                            | Value::Decimal { unscaled: 0, .. }
-                            | Value::Unchanged
-                    )
+                    .map(|key| key.fields)
+                    .unwrap_or_default();
+                let mut fields = match self.only_key(&source_key) {
+                    Some(key) => key,
+                    None => {
+                        change
+                            .doubts
+                            .extend(source_key.into_iter().map(Doubt::SourceKey));
+                        self.only_key(&before).ok_or(NO_KEY)?
+                    }
                 };
-                fields.extend(
-                    before
-                        .into_iter()
-                        .filter(|(name, value)| self.sequence == Some(name) && !is_zero(value)),
+                let sequence = before
+                    .into_iter()
+                    .find(|(name, value)| self.sequence == Some(name) && !is_zero(value));
+                change.doubts.extend(
+                    sequence
+                        .clone()
+                        .filter(|_| is_postgres)
+                        .map(Doubt::Sequence),
                 );
+                fields.extend(sequence);
                 self.add_metadata(&mut fields, message);
                 change.delete = Some(Value::Object(fields));
             }
@@ -72,10 +96,15 @@ impl<'a> Reader<'a> {
                     .row(&mut event, "after")?
                     .ok_or("the event has no `after`")?;
                 let mut fields = std::mem::take(&mut after.fields);
+                let before = self.row(&mut event, "before")?;
+                let had_row = op == "u" || (op == "c" && message.key_change != KeyChange::None);
+                if is_postgres && had_row && before.is_none() {
+                    change
+                        .doubts
+                        .extend(self.nested_nulls(&fields).map(Doubt::Null));
+                }
                 // An update can change the table's key where that is not the source's.
-                let old_key = self
-                    .row(&mut event, "before")?
-                    .and_then(|before| self.only_key(&before.fields));
+                let old_key = before.and_then(|before| self.only_key(&before.fields));
                 change.delete = old_key
                     .filter(|old| self.only_key(&fields).as_ref() != Some(old))
                     .map(Value::Object);
@@ -84,10 +113,23 @@ impl<'a> Reader<'a> {
             }
             _ => return Err("the event's `op` is not one that Debezium sends".into()),
         }
-        if message.leaves_key || (op == "c" && change.keeps_cells()) {
-            change.position = event.get("source").map(Value::to_string);
+        let is_half = !matches!(message.key_change, KeyChange::None | KeyChange::Unknown);
+        if is_half || (op == "c" && change.kept_cells().next().is_some()) {
+            change.position = source.map(|source| format!("{} {source}", message.topic));
         }
         Ok(change)
+    }
+
+    /// The null fields of those types that Debezium may have no placeholder for.
+    fn nested_nulls(&self, fields: &Fields<'a>) -> impl Iterator<Item = Cow<'a, str>> {
+        let is_nested = |name: &str| {
+            let column = self.columns.and_then(|columns| columns.fields().find(name));
+            column.is_some_and(|(_, column)| column.data_type().is_nested())
+        };
+        let nulls = fields
+            .iter()
+            .filter(move |(name, value)| *value == Value::Null && is_nested(name));
+        nulls.map(|(name, _)| name.clone())
     }
 
     /// The names of the fields of the first key that can be read.
@@ -196,8 +238,35 @@ impl<'a> Reader<'a> {
 }
 
 impl Change<'_> {
-    /// Whether the upsert leaves some stored value as it is.
-    fn keeps_cells(&self) -> bool {
-        matches!(&self.upsert, Some(Value::Object(fields)) if fields.iter().any(|(_, value)| *value == Value::Unchanged))
+    /// The columns whose stored values the upsert leaves as they are.
+    pub(super) fn kept_cells(&self) -> impl Iterator<Item = &str> {
+        let fields = match &self.upsert {
+            Some(Value::Object(fields)) => &fields[..],
+            _ => &[],
+        };
+        let kept = fields
+            .iter()
+            .filter(|(_, value)| *value == Value::Unchanged);
+        kept.map(|(name, _)| name.as_ref())
+    }
+}
+
+/// Unless the source logs whole old rows, `before` has these outside the primary key.
+fn is_zero(value: &Value<'_>) -> bool {
+    match value {
+        Value::Quoted(text) | Value::Text(text) => {
+            let rest = text.strip_prefix("1970-01-01");
+            rest.is_some_and(|rest| rest.chars().all(|next| "T0:.Z".contains(next)))
+        }
+        other => matches!(
+            other,
+            Value::Null
+                | Value::Number("0" | "0.0")
+                | Value::Int(0)
+                | Value::Date { days: 0 }
+                | Value::Timestamp { nanos: 0 }
+                | Value::Decimal { unscaled: 0, .. }
+                | Value::Unchanged
+        ),
     }
 }

@@ -6,14 +6,16 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
+use super::message::Message;
 use crate::barrier::Entered;
 use crate::inheritance::Era;
 use crate::marks::{RowSource, Span};
+use crate::receipts::Receipt;
 use crate::router::{Part, not_had};
 use crate::writer::Origin;
-use crate::{Engine, Reservation, Result, compute};
+use crate::{Engine, Reservation, Result, compute, now_ms};
 
 impl Engine {
     /// Returns once all shards have passed `spans`, also those that got no rows. It is safe to
@@ -60,6 +62,60 @@ impl Engine {
         }
         Ok(())
     }
+
+    /// Appends a row for each message to a table with no key, outside the marks. Each has an idempotency
+    /// key of its own, so this is safe to repeat.
+    pub(super) async fn write_once(
+        &self,
+        table: &Entered,
+        rows: &RecordBatch,
+        messages: &[Message<'_>],
+    ) -> Result<()> {
+        let (base, mut writes) = (table.table().base(), Vec::new());
+        for (row, receipt) in messages.iter().map(receipt).enumerate() {
+            let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(&receipt))?;
+            let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
+            writes.extend(with_rows.map(|part| (part, Origin::Request(receipt.clone()))));
+        }
+        drop(base);
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let mut memory = Reservation::default();
+        let bytes = writes.iter().map(|(part, _)| part.memory_bytes()).sum();
+        self.reserve_rows(table.name(), &mut memory, bytes).await?;
+        self.log_parts(table, writes, memory).await.map(drop)
+    }
+}
+
+/// The contents count too, because a topic that is created again reuses its offsets.
+fn receipt(message: &Message<'_>) -> Receipt {
+    let Message {
+        topic,
+        partition,
+        offset,
+        timestamp_ms,
+        key,
+        value,
+        ..
+    } = message;
+    let mut hash = Xxh3::new();
+    hash.update(
+        format!(
+            "dead letter {topic} {partition} {offset} {}",
+            timestamp_ms.unwrap_or(-1)
+        )
+        .as_bytes(),
+    );
+    [key, value]
+        .into_iter()
+        .flatten()
+        .for_each(|bytes| hash.update(bytes));
+    Receipt {
+        key: hash.digest128(),
+        at_ms: now_ms(),
+        ..Receipt::default()
+    }
 }
 
 /// Drops the rows that some shard had applied before the table was resharded.
@@ -85,7 +141,7 @@ fn leave_out_applied(
     Ok(())
 }
 
-fn route(
+pub(super) fn route(
     base: &Base,
     shards: u32,
     spans: &[Span],

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
 use rdkafka::error::{KafkaError, KafkaResult};
@@ -11,7 +12,9 @@ use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
 use super::cluster::Complaints;
+use super::message::Message;
 use super::plan::Lane;
+use crate::marks::Witness;
 
 /// Knows how far each lane has been polled, and starts an assigned partition there.
 pub(super) struct Member {
@@ -20,6 +23,8 @@ pub(super) struct Member {
     /// A topic's lanes are consecutive. This is where they begin.
     first_lane: HashMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
+    /// The record that each lane must have, as of its assignment.
+    expected: Mutex<Vec<Option<Witness>>>,
 }
 
 impl Member {
@@ -34,6 +39,7 @@ impl Member {
                 .map(|(index, lane)| (lane.topic.name.clone(), index))
                 .collect(),
             next_offsets: lanes.iter().map(|lane| lane.resume.into()).collect(),
+            expected: vec![None; lanes.len()].into(),
             lanes,
         }
     }
@@ -53,6 +59,25 @@ impl Member {
     /// Moves a lane on to `next`. False if it was there already.
     pub(super) fn advance(&self, lane: usize, next: i64) -> bool {
         self.next_offsets[lane].fetch_max(next, Relaxed) < next
+    }
+
+    /// Whether this record has taken the place of one that was applied.
+    pub(super) fn is_replacement(&self, lane: usize, record: &impl rdkafka::Message) -> bool {
+        let expected = self.expected.lock()[lane];
+        expected.is_some_and(|expected| {
+            expected.offset == record.offset() && expected != Message::of(record).witness()
+        })
+    }
+
+    /// Starts at the last record that was applied, to see that the log still has it.
+    fn start(&self, index: usize) -> i64 {
+        let lane = &self.lanes[index];
+        lane.put_in_doubt();
+        // What another node has applied need not be fetched again.
+        self.advance(index, lane.passed());
+        let (next, witness) = (self.next_offsets[index].load(Relaxed), lane.witness());
+        self.expected.lock()[index] = witness;
+        witness.map_or(next, |witness| next.min(witness.offset))
     }
 
     /// Those of the `chosen` partitions that have a lane, each with the offset that `offset` gives.
@@ -77,12 +102,7 @@ impl Member {
         event: RDKafkaRespErr,
         partitions: &TopicPartitionList,
     ) -> KafkaResult<()> {
-        let partitions = self.with_offsets(partitions, |lane| {
-            // What another node has applied need not be fetched again.
-            self.next_offsets[lane]
-                .load(Relaxed)
-                .max(self.lanes[lane].passed())
-        })?;
+        let partitions = self.with_offsets(partitions, |lane| self.start(lane))?;
         let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         match (is_assigned, consumer.rebalance_protocol()) {
             (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),

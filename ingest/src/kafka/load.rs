@@ -14,11 +14,15 @@ use tokio_util::sync::CancellationToken;
 use super::batch::Batch;
 use super::config::OnBadRecord;
 use super::convert::Converted;
-use super::message::Message;
+use super::departures::Departures;
+use super::message::{KeyChange, Message, Seen};
 use super::plan::Lane;
+use super::redelivery::Past;
+use super::share::{End, Ends, Share};
 use super::status::Part;
+use super::waiting::Waiting;
 use super::{Context, dead_letters};
-use crate::marks::{RowSource, Span};
+use crate::marks::{Mark, RowSource, Span};
 use crate::{Error, Result};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
@@ -28,6 +32,9 @@ pub(super) struct Loader {
     lanes: Arc<[Lane]>,
     ending: CancellationToken,
     cursors: Mutex<Vec<Cursor>>,
+    pasts: Mutex<BTreeMap<TableName, Arc<Past>>>,
+    /// Only locked for long by the one batch that is being loaded.
+    waiting: tokio::sync::Mutex<Waiting>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,18 +44,6 @@ struct Cursor {
     /// What the table's marks say. It stays behind while no record has been fit to create the table.
     marked: i64,
 }
-
-/// One table's share of a batch.
-#[derive(Default)]
-struct Share<'a> {
-    messages: Vec<Message<'a>>,
-    /// The lane of each message.
-    lanes: Vec<usize>,
-    reached: Vec<(usize, i64)>,
-}
-
-/// The lanes that some messages move, ascending, each with the offset that it moves to.
-struct Ends(Vec<(usize, i64)>);
 
 impl Loader {
     pub(super) fn new(
@@ -63,6 +58,8 @@ impl Loader {
         Self {
             context,
             cursors: Mutex::new(cursors.collect()),
+            pasts: Mutex::default(),
+            waiting: Default::default(),
             lanes,
             ending,
         }
@@ -74,26 +71,56 @@ impl Loader {
             .max(self.lanes[lane].passed())
     }
 
-    /// Tries again after every failure that may pass, until the session ends.
-    pub(super) async fn load(&self, batch: &Batch) -> Result<()> {
-        let mut shares: BTreeMap<&TableName, Share<'_>> = BTreeMap::new();
-        for (lane, message) in batch.messages(&self.lanes) {
-            let share = shares.entry(&self.lanes[lane].table).or_default();
-            share.messages.push(message);
-            share.lanes.push(lane);
-        }
-        for &(lane, offset) in &batch.reached {
-            shares
-                .entry(&self.lanes[lane].table)
-                .or_default()
-                .reached
-                .push((lane, offset));
-        }
+    /// The lanes whose records wait for another lane, and the size of those records. Between batches only.
+    pub(super) fn waiting(&self) -> (Vec<usize>, usize) {
+        let waiting = self.waiting.blocking_lock();
+        (waiting.lanes(), waiting.records.size_bytes())
+    }
 
+    /// Applies the records that have waited and then those of `batch`, and keeps those that must wait.
+    pub(super) async fn load(&self, batch: &Batch) -> Result<()> {
+        let mut waiting = self.waiting.lock().await;
+        let earlier = std::mem::take(&mut waiting.records);
+        let mut shares: BTreeMap<&TableName, Share<'_>> = BTreeMap::new();
+        for batch in [&earlier, batch] {
+            for (lane, mut message) in batch.messages(&self.lanes) {
+                if message.key_change == KeyChange::Create
+                    && message.offset < self.lanes[lane].passed()
+                {
+                    // Another node has applied it, and deleted what it would wait for.
+                    continue;
+                }
+                if waiting.is_overdue(lane, &message) {
+                    message.key_change = KeyChange::Overdue;
+                }
+                shares
+                    .entry(&self.lanes[lane].table)
+                    .or_default()
+                    .push(lane, message);
+            }
+            for &(lane, offset) in &batch.reached {
+                shares
+                    .entry(&self.lanes[lane].table)
+                    .or_default()
+                    .reached
+                    .push((lane, offset));
+            }
+        }
+        self.persevere(&mut shares).await?;
+        let mut left = Batch::default();
+        shares.values().for_each(|share| share.copy_to(&mut left));
+        waiting
+            .hold(&self.context, &self.lanes, left, |lane| self.applied(lane))
+            .await
+    }
+
+    /// Tries again after every failure that may pass, until the session ends.
+    async fn persevere(&self, shares: &mut BTreeMap<&TableName, Share<'_>>) -> Result<()> {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         loop {
-            match self.attempt(&mut shares).await {
+            match self.attempt(shares).await {
                 Err(error) if error.may_pass() => {
+                    self.pasts.lock().clear();
                     self.context.report(Part::Load, Some(error.to_string()))
                 }
                 outcome => {
@@ -135,7 +162,7 @@ impl Loader {
             .values()
             .flat_map(|share| share.ends(share.messages.len()).0);
         let expected: BTreeSet<_> = lanes
-            .map(|(lane, _)| (&self.lanes[lane].topic.name, self.lanes[lane].topic.id))
+            .map(|End { lane, .. }| (&self.lanes[lane].topic.name, self.lanes[lane].topic.id))
             .collect();
         let names = expected.iter().map(|(name, _)| (*name).clone()).collect();
         let found = self.context.cluster.describe(names).await?;
@@ -143,15 +170,51 @@ impl Loader {
         (found == expected).then_some(()).ok_or(Error::OutOfStep)
     }
 
-    /// Takes from `share` what has been applied.
+    /// Takes from `share` what has been applied, and leaves the lanes that wait.
     async fn load_share(&self, table: &TableName, share: &mut Share<'_>) -> Result<()> {
+        let past = self.past(table).await?;
+        past.annotate(&self.lanes, share);
+        loop {
+            let (mut held, count) = (Share::default(), share.messages.len());
+            let outcome = self.load_ready(table, &past, share, &mut held).await;
+            share.append(held);
+            outcome?;
+            if share.is_empty() || share.messages.len() == count {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn past(&self, table: &TableName) -> Result<Arc<Past>> {
+        let lanes = self.lanes.iter().filter(|lane| &lane.table == table);
+        let is_outdated = lanes.filter(|lane| lane.take_doubt()).count() > 0;
+        if let Some(past) = self.pasts.lock().get(table).filter(|_| !is_outdated) {
+            return Ok(past.clone());
+        }
+        let past = Arc::new(Past::read(&self.context, table, &self.lanes).await?);
+        self.pasts.lock().insert(table.clone(), past.clone());
+        Ok(past)
+    }
+
+    /// Empties `share`, into the table or into `held`.
+    async fn load_ready<'a>(
+        &self,
+        table: &TableName,
+        past: &Past,
+        share: &mut Share<'a>,
+        held: &mut Share<'a>,
+    ) -> Result<()> {
         let mut count = share.messages.len();
-        while !(share.messages.is_empty() && share.reached.is_empty()) {
+        while !share.is_empty() {
             let converted = self
                 .context
                 .convert(table, &share.messages[..count])
                 .await?;
             match converted.bad.first() {
+                _ if converted.taken == 0 && count > 0 => {
+                    share.move_lane(share.lanes[0], held);
+                    count = share.messages.len();
+                }
                 Some((0, reason)) if self.context.settings.on_error == OnBadRecord::Stop => {
                     let Message {
                         topic,
@@ -167,7 +230,7 @@ impl Loader {
                 Some((index, _)) if self.context.settings.on_error == OnBadRecord::Stop => {
                     count = *index
                 }
-                _ => match self.apply(table, share, &converted).await {
+                _ => match self.apply(table, past, share, &converted).await {
                     Err(Error::NoRoom) if converted.taken > 1 => count = converted.taken / 2,
                     outcome => {
                         outcome?;
@@ -183,40 +246,78 @@ impl Loader {
     async fn apply(
         &self,
         name: &TableName,
+        past: &Past,
         share: &Share<'_>,
         converted: &Converted,
     ) -> Result<()> {
         let (context, ends) = (&self.context, share.ends(converted.taken));
+        let spans = self.spans(share, &ends);
         let source_of = |index: usize| RowSource {
             span: ends.span_of(share.lanes[index]),
             offset: share.messages[index].offset,
         };
-        if !converted.bad.is_empty() {
-            // Only the batches with bad records reach that table, so its spans leave no gap.
-            let spans = self.spans(&ends, |lane| self.lanes[lane].start.next);
-            let letters = dead_letters::to_rows(
-                &context.settings,
-                converted
-                    .bad
-                    .iter()
-                    .map(|(index, reason)| (&share.messages[*index], reason.as_str())),
-            )?;
-            let sources: Vec<_> = converted
-                .bad
+        let mut bad: Vec<_> = converted
+            .bad
+            .iter()
+            .map(|(index, reason)| (*index, reason.as_str()))
+            .collect();
+        if let Some((table, _)) = &converted.rows
+            && bad
                 .iter()
-                .map(|(index, _)| source_of(*index))
-                .collect();
+                .any(|(index, _)| share.messages[*index].seen == Seen::Passed)
+        {
+            let (messages, sources): (Vec<_>, Vec<_>) = bad
+                .iter()
+                .map(|(index, _)| (share.messages[*index], source_of(*index)))
+                .unzip();
+            let (applied, mut positions) = (
+                past.applied(context, table, &spans, &messages, &sources)
+                    .await?,
+                0..,
+            );
+            bad.retain(|_| {
+                positions
+                    .next()
+                    .is_some_and(|position| !applied.contains(&position))
+            });
+        }
+        if !bad.is_empty() {
             let table = context
                 .engine
                 .enter(dead_letters::open(&context.engine, name).await?)
                 .await?;
+            let to_rows = |bad: &[(usize, &str)]| {
+                dead_letters::to_rows(
+                    &context.settings,
+                    bad.iter()
+                        .map(|(index, reason)| (&share.messages[*index], *reason)),
+                )
+            };
+            let is_late = |(index, _): &(usize, &str)| {
+                share.messages[*index].offset < past.letters_end(&self.lanes[share.lanes[*index]])
+            };
+            let (late, new): (Vec<_>, Vec<_>) = bad.iter().copied().partition(is_late);
+            let messages: Vec<_> = late
+                .iter()
+                .map(|(index, _)| share.messages[*index])
+                .collect();
             context
                 .engine
-                .deliver(&table, &spans, &letters, &sources)
+                .write_once(&table, &to_rows(&late)?, &messages)
+                .await?;
+            // Only the batches with bad records reach that table, so its spans leave no gap.
+            let from_start = |span: &Span| Span {
+                offsets: span.start.next..span.offsets.end,
+                ..span.clone()
+            };
+            let spans: Vec<_> = spans.iter().map(from_start).collect();
+            let sources: Vec<_> = new.iter().map(|(index, _)| source_of(*index)).collect();
+            context
+                .engine
+                .deliver(&table, &spans, &to_rows(&new)?, &sources)
                 .await?;
         }
         if let Some((table, rows)) = &converted.rows {
-            let spans = self.spans(&ends, |lane| self.cursors.lock()[lane].marked);
             let sources: Vec<_> = converted
                 .good
                 .iter()
@@ -227,67 +328,43 @@ impl Loader {
                 .deliver(table, &spans, rows, &sources)
                 .await?;
         } else {
-            for &(lane, end) in &ends.0 {
-                context.advance_start(&self.lanes[lane], end).await?;
+            for (end, span) in ends.0.iter().zip(&spans) {
+                let mark = Mark {
+                    next: end.next,
+                    last: span.last,
+                    ..span.start
+                };
+                context.advance_start(&self.lanes[end.lane], mark).await?;
             }
         }
+        if let Some(position) = &converted.arrived {
+            Departures::of(&context.engine, name).forget(position).await;
+        }
 
-        for &(lane, end) in &ends.0 {
+        for (&End { lane, next, .. }, span) in ends.0.iter().zip(&spans) {
             let cursor = &mut self.cursors.lock()[lane];
-            cursor.applied = end;
-            cursor.marked = if converted.rows.is_some() {
-                end
-            } else {
-                cursor.marked
-            };
+            cursor.applied = next;
+            if converted.rows.is_some() {
+                cursor.marked = next;
+            }
+            self.lanes[lane].raise_witness(span.last);
             context
                 .state
-                .send_modify(|state| state.raise_offset(&self.lanes[lane], end));
+                .send_modify(|state| state.raise_offset(&self.lanes[lane], next));
         }
         let labels = [("source", context.settings.name.clone())];
         metrics::counter!("memwal_source_records_total", &labels).increment(converted.taken as u64);
-        metrics::counter!("memwal_source_dead_letters_total", &labels)
-            .increment(converted.bad.len() as u64);
+        metrics::counter!("memwal_source_dead_letters_total", &labels).increment(bad.len() as u64);
         Ok(())
     }
 
-    fn spans(&self, ends: &Ends, from: impl Fn(usize) -> i64) -> Vec<Span> {
-        let span = |&(lane, end): &(usize, i64)| Span {
+    fn spans(&self, share: &Share<'_>, ends: &Ends) -> Vec<Span> {
+        let span = |&End { lane, next, last }: &End| Span {
             partition: self.lanes[lane].stored_as.clone(),
             start: self.lanes[lane].start,
-            offsets: from(lane)..end,
+            offsets: self.cursors.lock()[lane].marked..next,
+            last: last.map(|index| share.messages[index].witness()),
         };
         ends.0.iter().map(span).collect()
-    }
-}
-
-impl Share<'_> {
-    /// Where the first `count` messages leave their lanes.
-    fn ends(&self, count: usize) -> Ends {
-        let mut ends = BTreeMap::new();
-        // A lane's messages come in runs, and only the last of a run matters.
-        for index in (0..count)
-            .filter(|index| index + 1 == count || self.lanes[*index] != self.lanes[index + 1])
-        {
-            ends.insert(self.lanes[index], self.messages[index].offset + 1);
-        }
-        if count == self.messages.len() {
-            ends.extend(self.reached.iter().copied());
-        }
-        Ends(ends.into_iter().collect())
-    }
-
-    fn remove(&mut self, count: usize) {
-        self.messages.drain(..count);
-        self.lanes.drain(..count);
-        if self.messages.is_empty() {
-            self.reached.clear();
-        }
-    }
-}
-
-impl Ends {
-    fn span_of(&self, lane: usize) -> u32 {
-        self.0.partition_point(|(other, _)| *other < lane) as u32
     }
 }

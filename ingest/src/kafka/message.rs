@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{DataType, Schema};
 use memwal_decode::{ConnectRow, Limits, Value, WriterSchema, parse_json, split_wire_header};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::config::{KeyFormat, Metadata, Settings};
+use super::doubts::Doubt;
 use super::registry::Schemas;
+use crate::marks::Witness;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Message<'a> {
@@ -16,8 +19,30 @@ pub(super) struct Message<'a> {
     pub(super) timestamp_ms: Option<i64>,
     pub(super) key: Option<&'a [u8]>,
     pub(super) value: Option<&'a [u8]>,
-    /// Debezium says that this is the delete of a row whose key has changed.
-    pub(super) leaves_key: bool,
+    pub(super) key_change: KeyChange,
+    pub(super) seen: Seen,
+}
+
+/// A message's part in a change of key, which Debezium splits into a delete and a create.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum KeyChange {
+    None,
+    Delete,
+    Create,
+    /// A create whose delete has not come, and is no longer expected.
+    Overdue,
+    /// A dead letter has lost its headers.
+    Unknown,
+}
+
+/// What became of a message when it was read before.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Seen {
+    Never,
+    /// Some shard has passed it.
+    Passed,
+    /// It is a dead letter already, and must not become a row too.
+    Lettered,
 }
 
 /// A delete, then an upsert. Either may be missing.
@@ -29,15 +54,19 @@ pub(super) struct Change<'a> {
     pub(super) is_truncate: bool,
     /// Shared by the delete and the create into which Debezium splits a change of key.
     pub(super) position: Option<String>,
+    /// What only the row's earlier state can settle.
+    pub(super) doubts: Vec<Doubt<'a>>,
     /// Has the types of `upsert`, which lost its fields to that.
     pub(super) typed: Option<ConnectRow<'a>>,
 }
 
 pub(super) struct KeyColumn {
     pub(super) name: String,
-    pub(super) is_binary: bool,
+    /// `None` until there is a table.
+    pub(super) data_type: Option<DataType>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     pub(super) settings: &'a Settings,
     pub(super) schemas: &'a Schemas,
@@ -50,7 +79,34 @@ pub(super) struct Reader<'a> {
 
 pub(super) type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
-impl Message<'_> {
+impl<'a> Message<'a> {
+    /// Leaves out what the headers say.
+    pub(super) fn of(record: &'a impl rdkafka::Message) -> Self {
+        Self {
+            topic: record.topic(),
+            partition: record.partition(),
+            offset: record.offset(),
+            timestamp_ms: record.timestamp().to_millis(),
+            key: record.key(),
+            value: record.payload(),
+            key_change: KeyChange::None,
+            seen: Seen::Never,
+        }
+    }
+
+    /// Stored marks depend on this function, and it must never change.
+    pub(super) fn witness(&self) -> Witness {
+        let seed = self.timestamp_ms.unwrap_or(-1) as u64;
+        let parts = [self.key, self.value].map(Option::unwrap_or_default);
+        let digest = parts
+            .iter()
+            .fold(seed, |seed, bytes| xxh3_64_with_seed(bytes, seed));
+        Witness {
+            offset: self.offset,
+            digest,
+        }
+    }
+
     /// The registered schemas that reading this message may need.
     pub(super) fn schema_ids(&self, with_key: bool) -> impl Iterator<Item = u32> {
         let parts = [self.value, self.key.filter(|_| with_key)];
@@ -64,6 +120,9 @@ impl Message<'_> {
 impl<'a> Reader<'a> {
     /// The error is the reason for a dead letter.
     pub(super) fn read(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
+        if message.seen == Seen::Lettered {
+            return Ok(Change::default());
+        }
         if self.settings.format.is_debezium() {
             return self.read_debezium(message);
         }
@@ -145,7 +204,7 @@ impl<'a> Reader<'a> {
                 column.name
             )
         };
-        let key = self.key_value(key.ok_or_else(|| absent(first))?, first.is_binary)?;
+        let key = self.key_value(key.ok_or_else(|| absent(first))?, first)?;
         for column in &missing {
             let value = match &key {
                 Value::Object(parts) => parts
@@ -163,10 +222,19 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn key_value(&self, bytes: &'a [u8], is_binary: bool) -> Result<Value<'a>, String> {
+    fn key_value(&self, bytes: &'a [u8], column: &KeyColumn) -> Result<Value<'a>, String> {
+        use DataType::*;
+        let is_binary = matches!(column.data_type, Some(Binary | LargeBinary));
+        let is_text = is_binary || matches!(column.data_type, None | Some(Utf8 | LargeUtf8));
+        // A key is text whatever it stands for. Only its one spelling in JSON makes it a number.
+        let typed = |text: &'a str| match parse_json(text.as_bytes(), &self.limits) {
+            _ if is_text => Value::Text(text.into()),
+            Ok(scalar @ (Value::Number(_) | Value::Bool(_))) => scalar,
+            _ => Value::Quoted(text.into()),
+        };
         let text = || {
             std::str::from_utf8(bytes)
-                .map(|text| Value::Text(text.into()))
+                .map(typed)
                 .map_err(|_| "the message's key is not UTF-8; set `key_format`".to_owned())
         };
         match (self.settings.key_format, self.registered(bytes)) {
@@ -175,6 +243,7 @@ impl<'a> Reader<'a> {
                 .map_err(|why| format!("the message's key: {why}")),
             (KeyFormat::Auto, None) if is_binary => Ok(Value::Bytes(bytes.into())),
             (KeyFormat::Auto, None) => match parse_json(bytes, &self.limits) {
+                Ok(Value::Quoted(Cow::Borrowed(text))) if !is_text => Ok(typed(text)),
                 Ok(json @ (Value::Object(_) | Value::Quoted(_))) => Ok(json),
                 _ => text(),
             },

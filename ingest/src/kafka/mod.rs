@@ -12,20 +12,29 @@ mod convert;
 mod dead_letters;
 mod debezium;
 mod deliver;
+mod departures;
+mod doubts;
 mod group;
+mod history;
+mod infer;
 mod load;
 mod message;
 mod plan;
 mod records;
+mod redelivery;
 mod registry;
 mod replay;
 mod rows;
 mod secrets;
+mod share;
 mod starts;
 mod status;
+mod stored;
 mod supervisor;
 mod topic_ids;
+mod waiting;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,6 +51,7 @@ pub use replay::Replayed;
 pub use secrets::expand_variables;
 pub use status::{PartitionStatus, SourceStatus};
 
+use crate::marks::Partition;
 use crate::{Engine, Error, Result};
 use cluster::Cluster;
 use config::Settings;
@@ -73,7 +83,8 @@ struct Context {
     settings: Settings,
     cluster: Cluster,
     registry: Option<Registry>,
-    departed: rows::Departed,
+    /// The partitions, each with its round, in which the broker has replaced a record that was applied.
+    cut: Mutex<BTreeSet<(Partition, u64)>>,
     state: watch::Sender<State>,
 }
 
@@ -149,7 +160,7 @@ impl Source {
         self.context.state.borrow().status(self.name())
     }
 
-    /// Returns once the source has stopped writing. A restart of the process resumes it.
+    /// Returns once the source has stopped writing. It stays paused through restarts.
     pub async fn pause(&self) -> Result<()> {
         self.ask(Command::Pause).await
     }
@@ -189,6 +200,12 @@ impl Source {
             let status = self.status();
             if self.context.state.borrow().is_caught_up() {
                 return Ok(());
+            }
+            if status.state == "paused" {
+                return Err(Error::Halted(format!(
+                    "source `{}` is paused; resume it",
+                    status.name
+                )));
             }
             let offsets = status
                 .partitions
@@ -240,7 +257,7 @@ impl Context {
         Ok(Self {
             cluster: Cluster::new(&settings)?,
             registry: settings.registry.clone().map(Registry::new).transpose()?,
-            departed: rows::Departed::default(),
+            cut: Mutex::default(),
             state: watch::Sender::default(),
             settings,
             engine,

@@ -3,17 +3,19 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use memwal_table::{Error as TableError, TableName};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::Context;
 use super::cluster::{Offsets, Place};
 use super::config::OnLostOffsets;
+use super::departures::Departures;
 use super::starts::Starts;
 use super::topic_ids::Topic;
-use crate::marks::{self, Mark, Marks, Partition};
+use crate::marks::{self, Mark, Marks, Partition, Witness};
 use crate::{Error, Result};
 
 const ADVICE: &str =
@@ -29,8 +31,18 @@ pub(super) struct Lane {
     pub(super) start: Mark,
     /// The first offset that the table may lack.
     pub(super) resume: i64,
-    /// How far all shards are known to have come since, by the work of any node.
-    passed: Arc<AtomicI64>,
+    known: Arc<Known>,
+}
+
+/// What has been learnt about a lane since it was planned.
+#[derive(Debug)]
+struct Known {
+    /// How far all shards have come, by the work of any node.
+    passed: AtomicI64,
+    /// The last record that any shard has applied.
+    witness: Mutex<Option<Witness>>,
+    /// Somebody may have left a batch half delivered.
+    is_in_doubt: AtomicBool,
 }
 
 /// Moves a source: all its partitions, or those named. Give `to` or `offset`.
@@ -53,7 +65,25 @@ struct Bounds {
 
 impl Lane {
     pub(super) fn passed(&self) -> i64 {
-        self.passed.load(Relaxed)
+        self.known.passed.load(Relaxed)
+    }
+
+    pub(super) fn witness(&self) -> Option<Witness> {
+        *self.known.witness.lock()
+    }
+
+    pub(super) fn raise_witness(&self, to: Option<Witness>) {
+        let mut witness = self.known.witness.lock();
+        *witness = to.max(*witness);
+    }
+
+    pub(super) fn put_in_doubt(&self) {
+        self.known.is_in_doubt.store(true, Relaxed);
+    }
+
+    /// Whether the lane was put in doubt since this was last asked.
+    pub(super) fn take_doubt(&self) -> bool {
+        self.known.is_in_doubt.swap(false, Relaxed)
     }
 
     pub(super) fn number(&self) -> i32 {
@@ -112,29 +142,47 @@ impl Context {
                 };
                 let start = starts.of(partition);
                 let mut resume = marks::lowest(&marks, &stored_as, start).next;
-                if resume > *bounds.of(topic, partition).end() {
+                if marks::highest(&marks, &stored_as, start).next
+                    > *bounds.of(topic, partition).end()
+                {
                     // Another node may have read on since we asked.
                     bounds = self.bounds(&all).await?;
                 }
                 let held = bounds.of(topic, partition);
-                if let Some(loss) = loss(resume, &held).filter(|_| !is_fresh) {
+                let mut foremost = marks::highest(&marks, &stored_as, start);
+                let is_cut = self.cut.lock().contains(&(stored_as.clone(), start.round));
+                if let Some(loss) =
+                    loss(resume..=foremost.next, &held, is_cut).filter(|_| !is_fresh)
+                {
                     self.accept_loss(format!(
                         "topic `{}`, partition {partition}: {loss}",
                         topic.name
                     ))?;
                     resume = *held.start();
                     starts.reset(partition, resume);
+                    foremost = starts.of(partition);
                 }
+                let known = Known {
+                    passed: resume.into(),
+                    witness: foremost
+                        .last
+                        .filter(|last| held.contains(&last.offset))
+                        .into(),
+                    is_in_doubt: true.into(),
+                };
                 lanes.push(Lane {
                     topic: topic.clone(),
                     table: table.clone(),
                     stored_as,
                     start: starts.of(partition),
                     resume,
-                    passed: Arc::new(resume.into()),
+                    known: known.into(),
                 });
             }
             stored.replace(&starts).await?;
+            if self.settings.format.is_debezium() {
+                Departures::of(&self.engine, table).sweep().await?;
+            }
         }
         Ok(lanes)
     }
@@ -149,11 +197,12 @@ impl Context {
             table.table().check_running()?;
             let marks = self.engine.marks(&table, false).await?;
             for lane in of_table {
-                let Mark { round, next } = marks::lowest(&marks, &lane.stored_as, lane.start);
+                let Mark { round, next, last } = marks::lowest(&marks, &lane.stored_as, lane.start);
                 if round != lane.start.round {
                     return Err(Error::OutOfStep);
                 }
-                if lane.passed.fetch_max(next, Relaxed) < next {
+                if lane.known.passed.fetch_max(next, Relaxed) < next {
+                    lane.raise_witness(last);
                     self.state
                         .send_modify(|state| state.raise_offset(lane, next));
                 }
@@ -163,7 +212,7 @@ impl Context {
     }
 
     /// Those of each shard. A table that does not exist has none.
-    async fn marks(&self, table: &TableName) -> Result<Vec<Marks>> {
+    pub(super) async fn marks(&self, table: &TableName) -> Result<Vec<Marks>> {
         let marks = async {
             match self.engine.existing(table).await? {
                 Some(live) => self.engine.marks(&live, true).await,
@@ -272,15 +321,19 @@ impl Context {
     }
 }
 
-fn loss(next: i64, held: &RangeInclusive<i64>) -> Option<String> {
-    match (*held.start(), *held.end()) {
-        (first, _) if next < first => Some(format!(
-            "offsets {next}-{} were deleted before they were read",
+/// `marks` goes from the lowest of the shards' marks to the highest.
+fn loss(marks: RangeInclusive<i64>, held: &RangeInclusive<i64>, is_cut: bool) -> Option<String> {
+    let ((lowest, highest), (first, end)) = (marks.into_inner(), held.clone().into_inner());
+    if lowest < first {
+        Some(format!(
+            "offsets {lowest}-{} were deleted before they were read",
             first - 1
-        )),
-        (_, end) if next > end => Some(format!(
-            "it was read up to offset {next}, but now ends at {end}"
-        )),
-        _ => None,
+        ))
+    } else if highest > end {
+        Some(format!(
+            "it was read up to offset {highest}, but now ends at {end}"
+        ))
+    } else {
+        is_cut.then(|| format!("it was read up to offset {highest}, but the broker has since replaced records before that"))
     }
 }

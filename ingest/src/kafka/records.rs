@@ -6,7 +6,7 @@ use memwal_table::TableName;
 use crate::marks::{self, Mark, Partition, RowSource, Span};
 use crate::{Engine, Result};
 
-const START: Mark = Mark { round: 0, next: 0 };
+const START: Mark = Mark::at(0, 0);
 
 impl Engine {
     /// The offset from which [`Self::write_records`] must go on. No source may read the same topic
@@ -43,6 +43,7 @@ impl Engine {
             partition,
             start: START,
             offsets,
+            last: None,
         }];
         let table = self.enter(self.table(table).await?).await?;
         let rows = table.table().base().layout().to_stored(rows)?;

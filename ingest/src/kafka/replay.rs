@@ -1,37 +1,55 @@
-//! Tries dead letters again.
+//! Tries dead letters again. Each is deleted only after it is written, so a replay can be cut off.
 //!
-//! Each is written under an idempotency key of its own, and deleted only afterwards. So a replay
-//! that is cut off, or run twice at once, writes no row twice.
+//! In a table with no key, each letter is written under an idempotency key of its own. In one with a key,
+//! a letter is written only while no later record of its key is applied, which makes a repeat harmless.
 
-use arrow::array::RecordBatch;
+use std::sync::Arc;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use futures::TryStreamExt;
-use memwal_table::{AddressedRows, Error as TableError, TableName};
+use memwal_memtable::batch_bytes;
+use memwal_table::{AddressedRows, Base, Error as TableError, TableName};
 use roaring::RoaringBitmap;
 use serde::Serialize;
-use xxhash_rust::xxh3::Xxh3;
 
+use super::convert::Converted;
+use super::departures::Departures;
+use super::history::{History, Verdict};
 use super::message::Message;
 use super::{Context, dead_letters};
 use crate::barrier::Entered;
-use crate::receipts::Receipt;
 use crate::writer::Origin;
-use crate::{Error, LiveTable, Reservation, Result, now_ms};
+use crate::{Error, LiveTable, Reservation, Result};
 
 /// Far fewer than the idempotency keys that a table remembers.
 const LETTERS_AT_ONCE: usize = 4096;
+/// The keys of this many are held in memory. Any others wait for the next replay.
+const MAX_KEYED_LETTERS: usize = 500_000;
 const MAX_SCANS: usize = 8;
 
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
 pub struct Replayed {
     pub replayed: usize,
+    /// The letters that were removed unwritten, since a later record of their key is applied.
+    pub superseded: usize,
     /// The letters that still fail, and stay.
     pub remaining: usize,
     /// Why the first of them does.
     pub reason: Option<String>,
 }
 
-pub(super) async fn run(context: &Context) -> Result<Replayed> {
+/// One pass over the dead letters of one table.
+struct Scan<'a> {
+    context: &'a Arc<Context>,
+    table: &'a TableName,
+    letters: Arc<Base>,
+    /// Read once the table is known to have a key.
+    history: Option<History>,
+}
+
+pub(super) async fn run(context: &Arc<Context>) -> Result<Replayed> {
     context.engine.recover().await?;
     let mut total = Replayed::default();
     for (name, letters) in context.engine.tables() {
@@ -48,7 +66,7 @@ pub(super) async fn run(context: &Context) -> Result<Replayed> {
 
 /// A compaction can move the letters before they are deleted. Then they are read again.
 async fn replay_table(
-    context: &Context,
+    context: &Arc<Context>,
     table: &TableName,
     letters: &LiveTable,
     total: &mut Replayed,
@@ -57,7 +75,13 @@ async fn replay_table(
     let remaining_before = total.remaining;
     for _ in 0..MAX_SCANS {
         total.remaining = remaining_before;
-        match scan(context, table, letters, total).await {
+        let mut scan = Scan {
+            context,
+            table,
+            letters: letters.table().refresh().await?,
+            history: None,
+        };
+        match scan.run(letters, total).await {
             Err(Error::Table(TableError::CommitLost)) => {}
             outcome => return outcome,
         }
@@ -65,124 +89,164 @@ async fn replay_table(
     Err(TableError::CommitLost.into())
 }
 
-async fn scan(
-    context: &Context,
-    table: &TableName,
-    letters: &LiveTable,
-    total: &mut Replayed,
-) -> Result<()> {
-    let base = letters.table().refresh().await?;
-    let mut batches = base.scan();
-    while let Some(AddressedRows {
-        fragment,
-        offsets,
-        batch,
-        ..
-    }) = batches.try_next().await?
-    {
-        let is_ours = |message: &Message<'_>| matches!(context.settings.table_of(message.topic), Some(Ok(name)) if &name == table);
-        let letter = |(row, offset): (usize, &u32)| {
-            Some((
-                dead_letters::message_at(&context.settings, &batch, row).filter(is_ours)?,
-                *offset,
-            ))
-        };
-        let (messages, offsets): (Vec<_>, Vec<_>) =
-            offsets.iter().enumerate().filter_map(letter).unzip();
-        let mut first = 0;
-        while first < messages.len() {
-            let chunk = &messages[first..messages.len().min(first + LETTERS_AT_ONCE)];
-            let converted = context.convert(table, chunk).await?;
-            if let Some((table, rows)) = &converted.rows {
-                write_each(
-                    context,
-                    table,
-                    rows,
-                    converted.good.iter().map(|index| &chunk[*index]),
-                )
-                .await?;
+impl Scan<'_> {
+    async fn run(&mut self, letters: &LiveTable, total: &mut Replayed) -> Result<()> {
+        let base = self.letters.clone();
+        let mut batches = base.scan();
+        while let Some(rows) = batches.try_next().await? {
+            let (messages, offsets) = self.own_letters(&rows);
+            let mut first = 0;
+            while first < messages.len() {
+                let chunk = &messages[first..messages.len().min(first + LETTERS_AT_ONCE)];
+                let (verdicts, mut done) = (self.replay(chunk).await?, RoaringBitmap::new());
+                let (mut replayed, mut superseded) = (0, 0);
+                for verdict in verdicts {
+                    match verdict {
+                        Verdict::Write => replayed += usize::from(done.insert(offsets[first])),
+                        Verdict::Superseded => {
+                            superseded += usize::from(done.insert(offsets[first]))
+                        }
+                        Verdict::Keep(reason) => {
+                            total.remaining += 1;
+                            total.reason.get_or_insert(reason);
+                        }
+                    }
+                    first += 1;
+                }
+                if !done.is_empty() {
+                    letters.table().delete_rows(rows.fragment, done).await?;
+                }
+                total.replayed += replayed;
+                total.superseded += superseded;
             }
-            let mut done: RoaringBitmap = offsets[first..first + converted.taken].iter().collect();
-            for (index, reason) in converted.bad {
-                done.remove(offsets[first + index]);
-                total.remaining += 1;
-                total.reason.get_or_insert(reason);
-            }
-            if !done.is_empty() {
-                letters.table().delete_rows(fragment, done.clone()).await?;
-            }
-            total.replayed += done.len() as usize;
-            first += converted.taken;
         }
+        Ok(())
     }
-    Ok(())
+
+    /// The letters of this source and table, in the order of each partition, and their offsets in the fragment.
+    fn own_letters<'r>(&self, rows: &'r AddressedRows) -> (Vec<Message<'r>>, Vec<u32>) {
+        let settings = &self.context.settings;
+        let is_ours = |message: &Message<'_>| matches!(settings.table_of(message.topic), Some(Ok(name)) if &name == self.table);
+        let letters = dead_letters::messages(settings, &rows.batch).zip(rows.offsets.iter());
+        let mut letters: Vec<_> = letters
+            .filter_map(|(message, offset)| Some((message.filter(is_ours)?, *offset)))
+            .collect();
+        letters.sort_by_key(|(letter, _)| (letter.topic, letter.partition, letter.offset));
+        letters.into_iter().unzip()
+    }
+
+    /// What has become of the first letters. It may be of none, if this has created the table.
+    async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<Verdict>> {
+        let context = self.context;
+        let existing = context.engine.existing(self.table).await?;
+        let mut verdicts = match existing.filter(|table| table.table().base().layout().is_keyed()) {
+            Some(table) => {
+                self.history(&table)
+                    .await?
+                    .verdicts(context, &table, letters)
+                    .await?
+            }
+            None => vec![Verdict::Write; letters.len()],
+        };
+        let indices: Vec<_> = (0..letters.len())
+            .filter(|index| verdicts[*index] == Verdict::Write)
+            .collect();
+        let wanted: Vec<_> = indices.iter().map(|index| letters[*index]).collect();
+        let Converted {
+            taken,
+            rows,
+            good,
+            bad,
+            arrived,
+        } = context.convert(self.table, &wanted).await?;
+        let good_letters: Vec<_> = good.iter().map(|index| wanted[*index]).collect();
+        match (rows, &mut self.history) {
+            (Some((table, rows)), _) if !table.table().base().layout().is_keyed() => {
+                context
+                    .engine
+                    .write_once(&table, &rows, &good_letters)
+                    .await?;
+            }
+            (Some(_), None) => return Ok(Vec::new()),
+            (Some((table, rows)), Some(history)) if !good.is_empty() => {
+                let of_rows = write_in_order(context, history, table, &rows, &good_letters).await?;
+                for (index, verdict) in good.iter().zip(of_rows) {
+                    verdicts[indices[*index]] = verdict;
+                }
+            }
+            _ => {}
+        }
+        if let Some(position) = arrived {
+            Departures::of(&context.engine, self.table)
+                .forget(&position)
+                .await;
+        }
+        for (index, reason) in bad {
+            verdicts[indices[index]] = Verdict::Keep(reason);
+        }
+        verdicts.truncate(indices.get(taken).copied().unwrap_or(letters.len()));
+        Ok(verdicts)
+    }
+
+    /// As of now.
+    async fn history(&mut self, table: &LiveTable) -> Result<&History> {
+        let history = match self.history.take() {
+            Some(history) => history,
+            None => {
+                let (mut history, mut batches) = (History::default(), self.letters.scan());
+                while let Some(rows) = batches.try_next().await?
+                    && history.letters() < MAX_KEYED_LETTERS
+                {
+                    history
+                        .add_letters(self.context, table, &self.own_letters(&rows).0)
+                        .await?;
+                }
+                history
+            }
+        };
+        let history = self.history.insert(history);
+        history
+            .catch_up(self.context, table, &self.context.marks(self.table).await?)
+            .await?;
+        Ok(history)
+    }
 }
 
-/// Queues the rows in their order, and waits for all.
-async fn write_each<'a>(
-    context: &Context,
-    table: &Entered,
+/// Writes the rows that are still the latest of their keys, while no source can write a later one.
+/// `letters` has each row's message, and so has the result.
+async fn write_in_order(
+    context: &Arc<Context>,
+    history: &mut History,
+    table: Entered,
     rows: &RecordBatch,
-    messages: impl Iterator<Item = &'a Message<'a>>,
-) -> Result<()> {
-    let base = table.table().base();
-    let (mut writes, mut last) = (Vec::new(), None::<(Receipt, u128)>);
-    for (row, message) in messages.enumerate() {
-        // A change of key is two rows, and each needs a key of its own.
-        let mut receipt = receipt(message);
-        let ordinal = last
-            .filter(|(last, _)| last.key == receipt.key)
-            .map_or(0, |(_, ordinal)| ordinal + 1);
-        last = Some((receipt, ordinal));
-        receipt.key = receipt.key.wrapping_add(ordinal);
-        let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(receipt))?;
-        let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
-        writes.extend(with_rows.map(|part| (part, Origin::Request(receipt))));
-    }
-    drop(base);
-    let mut memory = Reservation::default();
+    letters: &[Message<'_>],
+) -> Result<Vec<Verdict>> {
+    let (shape, mut memory) = (table.shape_of_rows()?, Reservation::default());
+    let table = table.leave();
     context
         .engine
-        .reserve_rows(
-            table.name(),
-            &mut memory,
-            writes.iter().map(|(part, _)| part.memory_bytes()).sum(),
-        )
+        .reserve_rows(table.name(), &mut memory, batch_bytes(rows))
         .await?;
-    context
-        .engine
-        .log_parts(table, writes, memory)
-        .await
-        .map(drop)
-}
-
-/// The contents count too, because a topic that is created again reuses its offsets.
-fn receipt(message: &Message<'_>) -> Receipt {
-    let Message {
-        topic,
-        partition,
-        offset,
-        timestamp_ms,
-        key,
-        value,
-        ..
-    } = message;
-    let mut hash = Xxh3::new();
-    hash.update(
-        format!(
-            "dead letter {topic} {partition} {offset} {}",
-            timestamp_ms.unwrap_or(-1)
-        )
-        .as_bytes(),
-    );
-    [key, value]
-        .into_iter()
-        .flatten()
-        .for_each(|bytes| hash.update(bytes));
-    Receipt {
-        key: hash.digest128(),
-        body: 0,
-        at_ms: now_ms(),
-        stale: 0,
+    let table = context.engine.pause(table).await?;
+    let base = table.table().base();
+    if !base.extends(&shape) {
+        return Err(Error::changed());
     }
+    history.catch_up(context, &table, &table.marks()?).await?;
+    let first = history.verdicts(context, &table, letters).await?;
+    let is_current: BooleanArray = first
+        .iter()
+        .map(|verdict| *verdict == Verdict::Write)
+        .collect();
+    let current = letters
+        .iter()
+        .zip(is_current.values())
+        .filter_map(|(letter, is_current)| is_current.then_some(*letter));
+    history
+        .note_applied(context, &table, &current.collect::<Vec<_>>())
+        .await?;
+    let (parts, _) = table.split(&base, vec![filter_record_batch(rows, &is_current)?], None)?;
+    let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
+    table.log_parts(parts.collect(), memory).await?;
+    Ok(first)
 }

@@ -1,102 +1,74 @@
 //! Builds the rows of some messages, for a table whose columns stay as they are.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StructArray};
 use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use futures::TryStreamExt;
 use memwal_decode::{
-    Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, UnknownFields, Value,
+    Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, Target, UnknownFields, Value,
 };
-use memwal_memtable::batch_bytes;
 use memwal_table::{Base, conform, with_type_at};
-use parking_lot::Mutex;
 
-use super::convert::Converted;
-use super::message::{Change, Message, Reader};
+use super::doubts::{Check, Doubt, Test};
+use super::message::{Change, KeyChange, Message, Reader};
 use crate::resolve::is_partial;
 use crate::{Error, LiveTable, Op, Result, fit};
 
-const MAX_DEPARTED_BYTES: usize = 16 << 20;
+/// Beside upserts, a delete is a whole row of nulls.
+const MAX_NULL_BYTES: usize = 8 << 20;
+/// Each reads a stored cell, which may be large.
+const MAX_CHECKS: usize = 2048;
+const NO_DEPARTURE: &str = "the row's key has changed, and the delete that has its large values has not come; with `REPLICA IDENTITY FULL` on the source's table, none is needed";
 const UPSERTS: usize = 0;
 const DELETES: usize = 1;
-
-/// The last rows that left their keys, each with the position of its event.
-///
-/// Debezium sends a change of key as a delete and a create, and the create lacks the large values that
-/// did not change. By then only this has them.
-#[derive(Debug, Default)]
-pub(super) struct Departed(Mutex<VecDeque<(String, RecordBatch)>>);
+const ARRIVAL: usize = 2;
 
 pub(super) struct Builder<'a> {
     pub(super) reader: &'a Reader<'a>,
     pub(super) table: &'a LiveTable,
     pub(super) base: &'a Base,
     pub(super) unknown_fields: UnknownFields,
-    pub(super) departed: &'a Departed,
+}
+
+/// What the first `taken` messages become.
+pub(super) struct Built {
+    pub(super) taken: usize,
+    /// In the stored form and perhaps partial, or only deletes.
+    pub(super) rows: RecordBatch,
+    /// The index of each row's message.
+    pub(super) good: Vec<usize>,
+    pub(super) bad: Vec<(usize, String)>,
+    pub(super) checks: Vec<Check>,
 }
 
 /// The rows so far, as upserts and deletes, and the order in which they came.
 struct Rows {
     builders: [(RowsBuilder, usize); 2],
     order: Vec<(usize, usize)>,
-    /// Departed rows, each with the upsert whose key it takes. The nth is source `2 + n` in `order`.
-    arrivals: Vec<(RecordBatch, usize)>,
+    checks: Vec<Check>,
 }
 
 impl<'a> Builder<'a> {
-    /// Such a delete comes first among its messages, so all that came before it is applied.
-    pub(super) async fn keep_departing_row(&self, first: Option<&Message<'a>>) -> Result<()> {
-        let change = first
-            .filter(|message| message.leaves_key)
-            .and_then(|message| self.reader.read(message).ok());
-        let Some(Change {
-            delete: Some(key),
-            position: Some(position),
-            ..
-        }) = change
-        else {
-            return Ok(());
-        };
-        let mut keys = self.rows_builder(Op::Delete)?;
-        if !matches!(keys.push(&key), Ok(None)) {
-            return Ok(());
-        }
-        let keys = conform(&keys.finish()?, self.base.layout().key())?;
-        let reader = self.table.reader();
-        reader
-            .catch_up(Some(&keys))
-            .await
-            .map_err(memwal_table::Error::from)?;
-        let found = reader
-            .find(&keys)
-            .await
-            .map_err(memwal_table::Error::from)?;
-        let row = found
-            .rows(&[0], self.base.layout().nullable())
-            .try_next()
-            .await
-            .map_err(memwal_table::Error::from)?;
-        if let Some(row) = row.filter(|row| row.num_rows() > 0) {
-            let mut departed = self.departed.0.lock();
-            departed.truncate(63);
-            departed.push_front((position, row));
-            while departed.len() > 1
-                && departed
-                    .iter()
-                    .map(|(_, row)| batch_bytes(row))
-                    .sum::<usize>()
-                    > MAX_DEPARTED_BYTES
-            {
-                departed.pop_back();
+    /// The keys that the messages write or delete, and the index of each one's message.
+    pub(super) fn keys(&self, messages: &[Message<'a>]) -> Result<(RecordBatch, Vec<usize>)> {
+        let key = self.base.layout().key();
+        let (mut keys, mut indices) = (self.builder_of(key.clone()), Vec::new());
+        for (index, message) in messages.iter().enumerate() {
+            let Change { delete, upsert, .. } = self.reader.read(message).unwrap_or_default();
+            for row in [delete, upsert].iter().flatten() {
+                indices.extend(matches!(keys.push(row), Ok(None)).then_some(index));
             }
         }
-        Ok(())
+        Ok((conform(&keys.finish()?, key)?, indices))
     }
 
-    pub(super) fn build(&self, messages: &[Message<'a>]) -> Result<(RecordBatch, Converted)> {
+    /// `arrival` is the row that the first message brings to a new key.
+    pub(super) fn build(
+        &self,
+        messages: &[Message<'a>],
+        arrival: Option<&RecordBatch>,
+    ) -> Result<Built> {
         let builders = [
             (self.rows_builder(Op::Upsert)?, 0),
             (self.rows_builder(Op::Delete)?, 0),
@@ -104,38 +76,48 @@ impl<'a> Builder<'a> {
         let mut rows = Rows {
             builders,
             order: Vec::with_capacity(messages.len()),
-            arrivals: Vec::new(),
+            checks: Vec::new(),
         };
-        let mut converted = Converted {
+        let mut built = Built {
             taken: messages.len(),
-            ..Converted::default()
+            rows: RecordBatch::new_empty(self.base.layout().stored().clone()),
+            good: Vec::new(),
+            bad: Vec::new(),
+            checks: Vec::new(),
         };
         for (index, message) in messages.iter().enumerate() {
             let change = self.reader.read(message);
-            let is_truncate = change.as_ref().is_ok_and(|change| change.is_truncate);
-            if index > 0 && (is_truncate || (message.leaves_key && message.value.is_some())) {
-                converted.taken = index;
+            if index > 0
+                && change
+                    .as_ref()
+                    .is_ok_and(|change| self.must_come_first(&rows, change))
+            {
+                built.taken = index;
                 break;
             }
-            if is_truncate {
-                return Err(truncated(message));
-            }
+            let change = match change {
+                Ok(change) if change.is_truncate => return Err(truncated(message)),
+                Ok(change) if arrival.is_none() && needs_arrival(message, &change) => {
+                    Err(NO_DEPARTURE.into())
+                }
+                other => other,
+            };
             let problem = match change.map(|change| self.add(&mut rows, change)) {
                 Ok(Ok(problem)) => problem.map(|problem| problem.to_string()),
                 Ok(Err(DecodeError::TooLarge(reason))) if messages.len() == 1 => {
-                    converted.bad.push((index, reason));
-                    return Ok((
-                        RecordBatch::new_empty(self.base.layout().stored().clone()),
-                        converted,
-                    ));
+                    built.bad.push((index, reason));
+                    return Ok(built);
                 }
                 Ok(Err(narrow @ DecodeError::TooNarrow { .. })) => {
-                    match self.problem_once_widened(message)? {
-                        Some(problem) => Some(problem.to_string()),
+                    match self
+                        .problems_with(self.base.layout().columns(), &[*message])?
+                        .pop()
+                    {
+                        Some((_, problem)) => Some(problem),
                         None if index == 0 => return Err(narrow.into()),
                         // The rows so far have a say in whether the column can widen.
                         None => {
-                            converted.taken = index;
+                            built.taken = index;
                             break;
                         }
                     }
@@ -143,53 +125,58 @@ impl<'a> Builder<'a> {
                 Ok(Err(error)) => return Err(error.into()),
                 Err(reason) => Some(reason),
             };
-            converted.good.resize(rows.order.len(), index);
-            converted.bad.extend(problem.map(|reason| (index, reason)));
+            if index == 0
+                && arrival.is_some_and(|row| row.num_rows() > 0)
+                && rows.order.last() == Some(&(UPSERTS, 0))
+            {
+                rows.order.insert(rows.order.len() - 1, (ARRIVAL, 0));
+                rows.checks.iter_mut().for_each(|check| check.row += 1);
+            }
+            built.good.resize(rows.order.len(), index);
+            built.bad.extend(problem.map(|reason| (index, reason)));
         }
-        Ok((self.finish(rows)?, converted))
+        built.checks = std::mem::take(&mut rows.checks);
+        built.rows = self.finish(rows, arrival)?;
+        Ok(built)
     }
 
-    /// A message that is bad anyway must not change the table.
-    fn problem_once_widened(&self, message: &Message<'a>) -> Result<Option<Problem>> {
-        let mut columns = self.base.layout().columns().clone();
-        while let Ok(Change {
-            upsert: Some(row), ..
-        }) = self.reader.read(message)
-        {
-            match self.builder_for(Op::Upsert, &columns)?.push(&row) {
-                Err(DecodeError::TooNarrow { path, to }) => {
-                    columns = with_type_at(&columns, &path, &to).into()
-                }
-                pushed => return Ok(pushed?),
-            }
-        }
-        Ok(None)
+    /// Whether the change must see the rows so far applied, or would make them too large.
+    fn must_come_first(&self, rows: &Rows, change: &Change<'_>) -> bool {
+        let [(_, upserts), (_, deletes)] = rows.builders;
+        let is_mixed = upserts > 0 || change.upsert.is_some();
+        change.is_truncate
+            || change.position.is_some()
+            || rows.checks.len() >= MAX_CHECKS
+            || (is_mixed && deletes * self.base.layout().null_row_bytes() > MAX_NULL_BYTES)
+    }
+
+    /// The messages that would be bad even if the table had these columns, or wider ones.
+    pub(super) fn problems_with(
+        &self,
+        columns: &SchemaRef,
+        messages: &[Message<'a>],
+    ) -> Result<Vec<(usize, String)>> {
+        problems(self.reader, columns, messages, |columns| {
+            self.builder_for(Op::Upsert, columns)
+        })
     }
 
     fn rows_builder(&self, op: Op) -> Result<RowsBuilder> {
         self.builder_for(op, self.base.layout().columns())
     }
 
+    /// Reads only these columns of a row.
+    fn builder_of(&self, columns: SchemaRef) -> RowsBuilder {
+        let target = Target::new(columns, UnknownFields::Ignore, self.reader.limits);
+        RowsBuilder::new(&target.with_options(&self.reader.settings.spellings))
+    }
+
     fn builder_for(&self, op: Op, columns: &SchemaRef) -> Result<RowsBuilder> {
-        let (settings, source) = (self.base.settings(), self.reader.settings);
         let sequence = self.base.sequence()?.map(|column| column.name());
-        let mut target = fit::target(
-            op,
-            columns,
-            &settings.key,
-            sequence,
-            self.unknown_fields,
-            self.reader.limits,
-        );
-        if op == Op::Upsert && source.format.is_debezium() && self.base.layout().is_keyed() {
-            target = target.partial(&settings.key, false);
-        }
-        Ok(RowsBuilder::new(
-            &self
-                .table
-                .widening(self.base, target)
-                .with_options(&source.spellings),
-        ))
+        let target = self
+            .reader
+            .target(op, columns, sequence, self.unknown_fields);
+        Ok(RowsBuilder::new(&self.table.widening(self.base, target)))
     }
 
     /// Adds all the rows of a change, or none.
@@ -210,35 +197,52 @@ impl<'a> Builder<'a> {
             added[kind] = Some((kind, *count));
             *count += 1;
         }
-        rows.order.extend(added[DELETES]);
-        if let (Some((_, upsert)), Some(position)) = (added[UPSERTS], &change.position)
-            && let Some((_, row)) = self
-                .departed
-                .0
-                .lock()
-                .iter()
-                .find(|(departed, _)| departed == position)
+        rows.order
+            .extend(added[DELETES].into_iter().chain(added[UPSERTS]));
+        for doubt in change
+            .doubts
+            .into_iter()
+            .filter(|_| self.base.layout().is_keyed())
         {
-            rows.order
-                .push((rows.builders.len() + rows.arrivals.len(), 0));
-            rows.arrivals.push((row.clone(), upsert));
+            rows.checks.extend(self.check(rows.order.len() - 1, doubt));
         }
-        rows.order.extend(added[UPSERTS]);
         Ok(None)
     }
 
-    fn finish(&self, rows: Rows) -> Result<RecordBatch> {
-        let (layout, [(upserts, upsert_count), (deletes, _)]) = (self.base.layout(), rows.builders);
+    /// `None` if the table has nothing to settle the doubt with.
+    fn check(&self, row: usize, doubt: Doubt<'_>) -> Option<Check> {
+        let (Doubt::Null(name) | Doubt::SourceKey((name, _)) | Doubt::Sequence((name, _))) = &doubt;
+        let column = self.base.layout().nullable().fields().find(name)?.1.clone();
+        let cell = |field| {
+            let mut builder = self.builder_of(Schema::new([column.clone()]).into());
+            builder.push(&Value::Object(vec![field])).ok()?;
+            let cells = builder.finish().ok()?;
+            (cells.num_rows() == 1).then(|| cells.column(0).clone())
+        };
+        let test = match doubt {
+            Doubt::Null(_) => Test::IsSmall,
+            Doubt::SourceKey(field) => Test::Equals(cell(field)?),
+            Doubt::Sequence(field) => Test::AtMost(cell(field)?),
+        };
+        Some(Check { row, column, test })
+    }
+
+    fn finish(&self, rows: Rows, arrival: Option<&RecordBatch>) -> Result<RecordBatch> {
+        let (layout, [(upserts, upsert_count), (deletes, delete_count)]) =
+            (self.base.layout(), rows.builders);
+        if upsert_count == 0 && delete_count > 0 && rows.order.len() == delete_count {
+            return Ok(self.base.to_deletes(&deletes.finish()?)?);
+        }
         let upserts = upserts.finish()?;
         let mut sources = vec![
             layout.to_stored(&upserts)?,
-            layout.to_deletes(&deletes.finish()?)?,
+            layout.to_whole_deletes(&deletes.finish()?)?,
         ];
-        for (row, upsert) in &rows.arrivals {
+        if let Some(row) = arrival.filter(|_| rows.order.contains(&(ARRIVAL, 0))) {
             let mut columns = layout.to_stored(row)?.columns().to_vec();
             for name in &self.base.settings().key {
                 let position = layout.stored().index_of(name)?;
-                columns[position] = sources[UPSERTS].column(position).slice(*upsert, 1);
+                columns[position] = sources[UPSERTS].column(position).slice(0, 1);
             }
             sources.push(RecordBatch::try_new(layout.stored().clone(), columns)?);
         }
@@ -258,6 +262,64 @@ impl<'a> Builder<'a> {
             &rows.order,
         )
     }
+}
+
+impl Reader<'_> {
+    pub(super) fn target(
+        &self,
+        op: Op,
+        columns: &SchemaRef,
+        sequence: Option<&String>,
+        unknown_fields: UnknownFields,
+    ) -> Target {
+        let key: Vec<_> = self.key.iter().map(|column| column.name.clone()).collect();
+        let mut target = fit::target(op, columns, &key, sequence, unknown_fields, self.limits);
+        if op == Op::Upsert && self.settings.format.is_debezium() && !key.is_empty() {
+            target = target.partial(&key, false);
+        }
+        target.with_options(&self.settings.spellings)
+    }
+}
+
+/// The messages that these columns cannot hold, even if they widen as far as `builder` lets them.
+pub(super) fn problems<'a>(
+    reader: &Reader<'a>,
+    columns: &SchemaRef,
+    messages: &[Message<'a>],
+    builder: impl Fn(&SchemaRef) -> Result<RowsBuilder>,
+) -> Result<Vec<(usize, String)>> {
+    let (mut columns, mut problems) = (columns.clone(), Vec::new());
+    let (mut rows, mut is_empty) = (builder(&columns)?, true);
+    for (index, message) in messages.iter().enumerate() {
+        let problem = loop {
+            let pushed = match reader.read(message) {
+                Ok(change) => change.upsert.map_or(Ok(None), |row| rows.push(&row)),
+                Err(reason) => break Some(reason),
+            };
+            match pushed {
+                Err(DecodeError::TooNarrow { path, to }) => {
+                    columns = with_type_at(&columns, &path, &to).into()
+                }
+                Err(DecodeError::TooLarge(reason)) if is_empty => {
+                    rows = builder(&columns)?;
+                    break Some(reason);
+                }
+                Err(DecodeError::TooLarge(_)) => {}
+                pushed => break pushed?.map(|problem| problem.to_string()),
+            }
+            (rows, is_empty) = (builder(&columns)?, true);
+        };
+        is_empty &= problem.is_some();
+        problems.extend(problem.map(|problem| (index, problem)));
+    }
+    Ok(problems)
+}
+
+/// Whether this is the create of a change of key, and may lack a value that only the old row has.
+fn needs_arrival(message: &Message<'_>, change: &Change<'_>) -> bool {
+    let is_overdue = message.key_change == KeyChange::Overdue;
+    change.position.is_some()
+        && (change.kept_cells().next().is_some() || (is_overdue && !change.doubts.is_empty()))
 }
 
 /// Makes the rows partial if any upsert among them keeps a cell. `kept` has the upserts' flags.

@@ -3,15 +3,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use memwal_table::{Error as TableError, Register, TableName};
+use memwal_table::TableName;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::Context;
 use super::config::Subscription;
 use super::plan::Lane;
+use super::stored::{Stored, file_name};
 use super::topic_ids::Topic;
 use crate::marks::Mark;
 use crate::{Error, Result, now_ms};
@@ -33,7 +33,7 @@ impl Starts {
     ) -> Self {
         let round = before.map_or_else(now_ms, Self::next_round);
         let partitions = offsets
-            .map(|(partition, next)| (partition, Mark { round, next }))
+            .map(|(partition, next)| (partition, Mark::at(round, next)))
             .collect();
         Self {
             topic_id,
@@ -51,20 +51,15 @@ impl Starts {
     }
 
     pub(super) fn of(&self, partition: i32) -> Mark {
-        self.partitions.get(&partition).copied().unwrap_or(Mark {
-            round: self.first_round,
-            next: 0,
-        })
+        self.partitions
+            .get(&partition)
+            .copied()
+            .unwrap_or(Mark::at(self.first_round, 0))
     }
 
     pub(super) fn reset(&mut self, partition: i32, next: i64) {
-        self.partitions.insert(
-            partition,
-            Mark {
-                round: self.next_round(),
-                next,
-            },
-        );
+        self.partitions
+            .insert(partition, Mark::at(self.next_round(), next));
     }
 
     /// Moves a start forwards within its round. False if the partition is in another round.
@@ -87,46 +82,6 @@ impl Starts {
     }
 }
 
-/// A register's value as it was read.
-pub(super) struct Stored<T> {
-    register: Register,
-    version: u64,
-    pub(super) value: Option<T>,
-}
-
-impl<T: Serialize + DeserializeOwned> Stored<T> {
-    async fn read(context: &Context, table: Option<&TableName>, name: &str) -> Result<Self> {
-        let register = Register::new(&context.engine.storage, table, name);
-        let (version, bytes) = register.read().await?;
-        let value = bytes
-            .map(|bytes| serde_json::from_slice(&bytes))
-            .transpose();
-        let damaged = |error| {
-            TableError::Damaged(format!(
-                "/{}/{version}.json is damaged: {error}",
-                register.dir()
-            ))
-        };
-        Ok(Self {
-            value: value.map_err(damaged)?,
-            register,
-            version,
-        })
-    }
-
-    /// Stores `value` unless it is there. Fails if another value was stored since this was read.
-    pub(super) async fn replace(self, value: &T) -> Result<()>
-    where
-        T: PartialEq,
-    {
-        let bytes =
-            serde_json::to_vec(value).map_err(|error| TableError::Invalid(error.to_string()))?;
-        let is_stored = self.value.as_ref() == Some(value)
-            || self.register.replace(self.version, bytes).await?;
-        is_stored.then_some(()).ok_or(Error::OutOfStep)
-    }
-}
-
 impl Context {
     pub(super) async fn stored_starts(
         &self,
@@ -143,10 +98,10 @@ impl Context {
 
     /// While there is no table to hold marks, the start moves past the records that are dealt with.
     /// Read again under other settings, a dead letter could otherwise become a row as well.
-    pub(super) async fn advance_start(&self, lane: &Lane, next: i64) -> Result<()> {
+    pub(super) async fn advance_start(&self, lane: &Lane, to: Mark) -> Result<()> {
         let stored = self.stored_starts(&lane.table, &lane.topic.name).await?;
         let mut starts = stored.value.clone().ok_or(Error::OutOfStep)?;
-        if !starts.advance(lane.number(), Mark { next, ..lane.start }) {
+        if !starts.advance(lane.number(), to) {
             return Err(Error::OutOfStep);
         }
         stored.replace(&starts).await
@@ -192,9 +147,4 @@ impl Context {
             None => stored.replace(&proposed).await.map(|()| proposed),
         }
     }
-}
-
-/// A topic's name alone can be as long as a file's may be.
-fn file_name(kind: &str, name: &str) -> String {
-    format!("{kind}-{:032x}", xxh3_128(name.as_bytes()))
 }

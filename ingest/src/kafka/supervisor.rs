@@ -16,6 +16,7 @@ use super::config::Subscription;
 use super::consumer::Session;
 use super::plan::Lane;
 use super::status::{Mode, Part};
+use super::stored::{Stored, file_name};
 use super::topic_ids::Topic;
 use super::{Context, Reset};
 use crate::{Error, Result};
@@ -38,6 +39,8 @@ pub(super) struct Supervisor {
     inbox: Inbox,
     /// The running consumer, and what it was planned for.
     session: Option<(Session, Plan)>,
+    /// The id that this node had when it last read whether the source is paused.
+    pause_read_as: Option<Option<String>>,
 }
 
 struct Plan {
@@ -53,6 +56,7 @@ impl Supervisor {
             context,
             inbox,
             session: None,
+            pause_read_as: None,
         }
     }
 
@@ -80,12 +84,16 @@ impl Supervisor {
         {
             self.end_session().await;
         }
-        let topics = self.survey().await?;
         let node_id = self
             .context
             .engine
             .roster()
             .map(|roster| roster.own_id.clone());
+        if self.pause_read_as.as_ref() != Some(&node_id) {
+            self.follow_stored_pause().await?;
+            self.pause_read_as = Some(node_id.clone());
+        }
+        let topics = self.survey().await?;
         if let Some((_, plan)) = &self.session
             && plan.topics == topics
             && plan.node_id == node_id
@@ -100,7 +108,13 @@ impl Supervisor {
             }
         }
         self.end_session().await;
-        if self.context.state.borrow().mode == Mode::Running {
+        let (mode, is_planned) = {
+            let state = self.context.state.borrow();
+            (state.mode.clone(), state.group.is_some())
+        };
+        if mode == Mode::Paused && !is_planned {
+            self.show_offsets(&topics).await?;
+        } else if mode == Mode::Running {
             let (group, lanes) = self.plan(&topics).await?;
             let plan = Plan {
                 topics,
@@ -112,6 +126,22 @@ impl Supervisor {
                 plan,
             ));
         }
+        Ok(())
+    }
+
+    async fn stored_pause(&self) -> Result<Stored<bool>> {
+        let name = file_name("paused", &self.context.settings.name);
+        Stored::read(&self.context, None, &name).await
+    }
+
+    /// A node that starts, or has had to join again, may have missed a command.
+    async fn follow_stored_pause(&self) -> Result<()> {
+        let is_paused = self.stored_pause().await?.value == Some(true);
+        self.context.state.send_modify(|state| match is_paused {
+            true => state.mode = Mode::Paused,
+            false if state.mode == Mode::Paused => state.mode = Mode::Running,
+            false => {}
+        });
         Ok(())
     }
 
@@ -159,10 +189,27 @@ impl Supervisor {
         Ok((group, lanes))
     }
 
+    /// Refreshes the status. If a partition cannot go on, that shows once the source runs.
+    async fn show_offsets(&self, topics: &Topics) -> Result<()> {
+        let group = self.context.group().await?;
+        match self.plan(topics).await {
+            Err(error) if error.may_pass() => return Err(error),
+            _ => self
+                .context
+                .state
+                .send_modify(|state| state.group = Some(group)),
+        }
+        Ok(())
+    }
+
     async fn obey(&mut self, command: Command) -> Result<()> {
         let mode = match command {
-            Command::Resume => Mode::Running,
+            Command::Resume => {
+                self.stored_pause().await?.replace(&false).await?;
+                Mode::Running
+            }
             Command::Pause => {
+                self.stored_pause().await?.replace(&true).await?;
                 self.end_session().await;
                 Mode::Paused
             }
@@ -172,8 +219,7 @@ impl Supervisor {
                 if let Command::Reset(reset) = &command {
                     self.context.reset(&topics, reset).await?;
                 }
-                // This only refreshes the status. If another partition cannot go on, that shows next.
-                drop(self.plan(&topics).await);
+                drop(self.show_offsets(&topics).await);
                 let is_paused = self.context.state.borrow().mode == Mode::Paused;
                 if is_paused {
                     Mode::Paused

@@ -1,0 +1,73 @@
+//! The rows that have left their keys and not yet reached their new ones.
+//!
+//! Debezium sends a change of key as a delete and a create, in the partitions of their keys, and the
+//! create lacks the large values that did not change. So the delete first stores the row here, where the
+//! create finds it on any node and after any crash.
+
+use std::io::Cursor;
+
+use arrow::array::RecordBatch;
+use arrow_ipc::reader::StreamReader;
+use arrow_ipc::writer::StreamWriter;
+use chrono::{TimeDelta, Utc};
+use memwal_table::{Register, Storage, TableName};
+use object_store::path::Path;
+
+use super::stored::file_name;
+use crate::{Engine, Result};
+
+/// A create that became a dead letter can be replayed for this long.
+const MAX_AGE: TimeDelta = TimeDelta::days(30);
+
+/// One file for each, named for the position that both halves of the change have.
+pub(super) struct Departures<'a> {
+    storage: &'a Storage,
+    dir: Path,
+}
+
+impl<'a> Departures<'a> {
+    pub(super) fn of(engine: &'a Engine, table: &TableName) -> Self {
+        let storage = &engine.storage;
+        let dir = Register::new(storage, Some(table), "departures")
+            .dir()
+            .clone();
+        Self { storage, dir }
+    }
+
+    /// `row` is empty if the table had none. The first call counts, since a later one may find it deleted.
+    pub(super) async fn keep(&self, position: &str, row: &RecordBatch) -> Result<()> {
+        let mut writer = StreamWriter::try_new(Vec::new(), row.schema_ref())?;
+        writer.write(row)?;
+        self.storage
+            .create(&self.path(position), writer.into_inner()?)
+            .await?;
+        Ok(())
+    }
+
+    pub(super) async fn find(&self, position: &str) -> Result<Option<RecordBatch>> {
+        let Some(bytes) = self.storage.read(&self.path(position)).await? else {
+            return Ok(None);
+        };
+        Ok(StreamReader::try_new(Cursor::new(bytes), None)?
+            .next()
+            .transpose()?)
+    }
+
+    /// For a row that is durable under its new key. What fails here is left to [`Self::sweep`].
+    pub(super) async fn forget(&self, position: &str) {
+        if let Err(error) = self.storage.delete([self.path(position)]).await {
+            tracing::debug!(%error, "could not delete a departed row");
+        }
+    }
+
+    pub(super) async fn sweep(&self) -> Result<()> {
+        let mut files = self.storage.list(&self.dir).await?;
+        files.retain(|file| Utc::now() - file.last_modified > MAX_AGE);
+        let paths: Vec<_> = files.into_iter().map(|file| file.location).collect();
+        Ok(self.storage.delete(paths).await?)
+    }
+
+    fn path(&self, position: &str) -> Path {
+        self.dir.clone().join(file_name("row", position))
+    }
+}

@@ -1,0 +1,320 @@
+//! What the topics have said about the keys of a table's dead letters since.
+//!
+//! A table does not know which record wrote a row, nor that a key was ever deleted. The topics do, so a
+//! replay reads them from its oldest letter on.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memwal_memtable::{Key, Keys};
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::{Offset, TopicPartitionList};
+use tokio::sync::mpsc;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::Context;
+use super::cluster::{Complaints, Offsets, Place, create_consumer};
+use super::consumer::{crashed, upstream};
+use super::message::Message;
+use crate::marks::{Marks, Partition, Witness};
+use crate::{Error, LiveTable, Result};
+
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+const POLL_WAIT: Duration = Duration::from_millis(100);
+
+/// Where a record is. `log` tells its topic and partition from the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Position {
+    log: u128,
+    witness: Witness,
+    timestamp_ms: Option<i64>,
+}
+
+/// What should become of a letter.
+#[derive(Clone, PartialEq)]
+pub(super) enum Verdict {
+    Write,
+    /// A later record has replaced all that it says.
+    Superseded,
+    Keep(String),
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    /// The letters, and whether the topic was seen to hold each.
+    letters: HashMap<Position, bool>,
+    /// By topic and partition, the offset and the time of the first letter.
+    first: BTreeMap<(String, i32), (i64, Option<i64>)>,
+    /// For the key of each letter, the last record of each log that leaves these columns as they are.
+    latest: HashMap<u128, Vec<(Position, Vec<String>)>>,
+    /// How far each partition has been read.
+    read: Offsets,
+}
+
+impl Position {
+    fn of(message: &Message<'_>) -> Self {
+        Self {
+            log: xxh3_128(message.topic.as_bytes()).wrapping_add(message.partition as u128),
+            witness: message.witness(),
+            timestamp_ms: message.timestamp_ms,
+        }
+    }
+}
+
+impl History {
+    pub(super) fn letters(&self) -> usize {
+        self.letters.len()
+    }
+
+    /// All letters must be added before the first [`Self::catch_up`].
+    pub(super) async fn add_letters(
+        &mut self,
+        context: &Context,
+        table: &LiveTable,
+        letters: &[Message<'_>],
+    ) -> Result<()> {
+        for (key, index, _) in keys(context, table, letters).await? {
+            let Message {
+                topic,
+                partition,
+                offset,
+                timestamp_ms,
+                ..
+            } = letters[index];
+            self.latest.entry(key).or_default();
+            self.letters.insert(Position::of(&letters[index]), false);
+            let first = self
+                .first
+                .entry((topic.into(), partition))
+                .or_insert((offset, timestamp_ms));
+            *first = (offset.min(first.0), timestamp_ms.min(first.1));
+        }
+        Ok(())
+    }
+
+    /// Reads on, as far as any shard has applied each partition.
+    pub(super) async fn catch_up(
+        &mut self,
+        context: &Arc<Context>,
+        table: &LiveTable,
+        marks: &[Marks],
+    ) -> Result<()> {
+        if self.read.is_empty() {
+            self.read = self.starts(context, table).await?;
+        }
+        let mut unread = BTreeMap::new();
+        for (place @ (topic, partition), next) in &mut self.read {
+            let stored_as = Partition {
+                topic: context.settings.stored_name(topic),
+                partition: *partition,
+            };
+            let applied = marks
+                .iter()
+                .filter_map(|marks| marks.stored(&stored_as))
+                .max();
+            let after_letter = self.first.get(place).map_or(0, |(offset, _)| offset + 1);
+            let end = applied.map_or(0, |mark| mark.next).max(after_letter);
+            if *next < end {
+                unread.insert(place.clone(), *next..end);
+                *next = end;
+            }
+        }
+        if unread.is_empty() {
+            return Ok(());
+        }
+        let (sender, mut batches) = mpsc::channel(1);
+        let (reader, group) = (context.clone(), context.group().await?);
+        let reading = tokio::task::spawn_blocking(move || fetch(&reader, &group, unread, &sender));
+        while let Some(records) = batches.recv().await {
+            let messages = records.iter().map(Message::of);
+            let applied: Vec<_> = messages
+                .filter(|message| !self.finds_letter(message))
+                .collect();
+            self.note_applied(context, table, &applied).await?;
+        }
+        reading.await.unwrap_or_else(|_| Err(crashed()))
+    }
+
+    /// Where the first record that may be later than some letter is, in each partition of the table.
+    async fn starts(&self, context: &Context, table: &LiveTable) -> Result<Offsets> {
+        let Some(oldest_ms) = self
+            .first
+            .values()
+            .map(|(_, timestamp_ms)| *timestamp_ms)
+            .min()
+        else {
+            return Ok(Offsets::new());
+        };
+        let mut topics = context.cluster.topics(&context.settings).await?;
+        topics.retain(|topic| matches!(context.settings.table_of(&topic.name), Some(Ok(name)) if &name == table.name()));
+        let earliest = context.cluster.offsets(&topics, Place::Earliest).await?;
+        let mut starts = context
+            .cluster
+            .offsets(&topics, Place::Time(oldest_ms.unwrap_or(0).max(0)))
+            .await?;
+        for (place, start) in &mut starts {
+            if let (Some((letter, _)), Some(earliest)) =
+                (self.first.get(place), earliest.get(place))
+            {
+                *start = (*start).min(*letter.max(earliest));
+            }
+        }
+        Ok(starts)
+    }
+
+    fn finds_letter(&mut self, message: &Message<'_>) -> bool {
+        self.letters
+            .get_mut(&Position::of(message))
+            .map(|is_held| *is_held = true)
+            .is_some()
+    }
+
+    pub(super) async fn note_applied(
+        &mut self,
+        context: &Context,
+        table: &LiveTable,
+        messages: &[Message<'_>],
+    ) -> Result<()> {
+        for (key, index, kept) in keys(context, table, messages).await? {
+            if let Some(latest) = self.latest.get_mut(&key) {
+                let position = Position::of(&messages[index]);
+                let is_replaced = |other: &Position| {
+                    other.log == position.log && other.witness < position.witness
+                };
+                latest.retain(|(other, others_kept)| !is_replaced(other) || *others_kept != kept);
+                latest.push((position, kept));
+            }
+        }
+        Ok(())
+    }
+
+    /// One for each letter. One whose key cannot be read will not become a row, and is left to say why.
+    pub(super) async fn verdicts(
+        &self,
+        context: &Context,
+        table: &LiveTable,
+        letters: &[Message<'_>],
+    ) -> Result<Vec<Verdict>> {
+        let mut verdicts = vec![Verdict::Write; letters.len()];
+        for (key, index, kept) in keys(context, table, letters).await? {
+            if verdicts[index] == Verdict::Write {
+                verdicts[index] = self.verdict(key, Position::of(&letters[index]), &kept);
+            }
+        }
+        Ok(verdicts)
+    }
+
+    fn verdict(&self, key: u128, letter: Position, own_kept: &[String]) -> Verdict {
+        let Some(&is_held) = self.letters.get(&letter) else {
+            return Verdict::Keep(
+                "it was not among the letters that this replay began with; run it again".into(),
+            );
+        };
+        // Only within a partition that still has the letter do offsets say which record came first.
+        let is_later = |record: &Position| match record.log == letter.log && is_held {
+            true => record.witness > letter.witness,
+            false => record.timestamp_ms > letter.timestamp_ms,
+        };
+        let later = self
+            .latest
+            .get(&key)
+            .into_iter()
+            .flatten()
+            .filter(|(record, _)| is_later(record));
+        let kept = later.map(|(_, kept)| {
+            kept.iter()
+                .filter(|name| !own_kept.contains(name))
+                .collect::<HashSet<_>>()
+        });
+        match kept
+            .reduce(|all, next| &all & &next)
+            .map(|lacking| lacking.into_iter().min())
+        {
+            Some(None) => Verdict::Superseded,
+            Some(Some(column)) => Verdict::Keep(format!(
+                "a later record of its key is applied, but only the letter has `{column}`"
+            )),
+            None if is_held => Verdict::Write,
+            None => Verdict::Keep(
+                "the topic no longer has the records since, so one may have replaced it".into(),
+            ),
+        }
+    }
+}
+
+/// The hash of each key, the index of its message, and the columns that the message keeps.
+async fn keys(
+    context: &Context,
+    table: &LiveTable,
+    messages: &[Message<'_>],
+) -> Result<Vec<(u128, usize, Vec<String>)>> {
+    let of = context.keys_of(table, messages).await?;
+    let keys = Keys::new(of.keys.columns())?;
+    let hash = |row| match keys.get(row) {
+        Key::Word(word) => word.into(),
+        Key::Bytes(bytes) => xxh3_128(bytes),
+    };
+    let rows = (0..).zip(of.indices).zip(of.kept);
+    Ok(rows
+        .map(|((row, index), kept)| (hash(row), index, kept))
+        .collect())
+}
+
+/// Sends the records at these offsets in batches, from a consumer outside the group.
+fn fetch(
+    context: &Context,
+    group: &str,
+    mut unread: BTreeMap<(String, i32), std::ops::Range<i64>>,
+    batches: &mpsc::Sender<Vec<rdkafka::message::OwnedMessage>>,
+) -> Result<()> {
+    let settings = &context.settings;
+    let mut config = settings.client.clone();
+    config.set("group.id", group).remove("group.instance.id");
+    config
+        .set("enable.partition.eof", "true")
+        .set("fetch.wait.max.ms", "10");
+    let consumer = create_consumer(&config, Complaints::new(settings), &settings.secrets)
+        .map_err(Error::Halted)?;
+    // The end of a partition is reported without its topic, so they are read one at a time.
+    while let Some(((topic, partition), offsets)) = unread.pop_first() {
+        let mut assigned = TopicPartitionList::new();
+        assigned
+            .add_partition_offset(&topic, partition, Offset::Offset(offsets.start))
+            .map_err(upstream)?;
+        consumer.assign(&assigned).map_err(upstream)?;
+        let (mut records, mut bytes, mut heard, mut is_done) =
+            (Vec::new(), 0, Instant::now(), false);
+        while !is_done {
+            match consumer.poll(POLL_WAIT) {
+                Some(Ok(record)) => {
+                    let message = Message::of(&record);
+                    (heard, is_done) = (Instant::now(), message.offset + 1 >= offsets.end);
+                    bytes += size_of::<Message<'_>>()
+                        + [message.key, message.value]
+                            .iter()
+                            .flatten()
+                            .map(|part| part.len())
+                            .sum::<usize>();
+                    records.extend(offsets.contains(&message.offset).then(|| record.detach()));
+                }
+                Some(Err(KafkaError::PartitionEOF(_))) => is_done = true,
+                Some(Err(error)) => return Err(upstream(error)),
+                None if heard.elapsed() > MAX_SILENCE => {
+                    return Err(Error::Upstream(format!(
+                        "Kafka: topic `{topic}` does not answer"
+                    )));
+                }
+                None => {}
+            }
+            if is_done || bytes >= settings.batch_bytes {
+                bytes = 0;
+                batches
+                    .blocking_send(std::mem::take(&mut records))
+                    .map_err(|_| Error::OutOfStep)?;
+            }
+        }
+    }
+    Ok(())
+}
