@@ -131,7 +131,7 @@ pub(crate) struct ServeFlags {
 #[derive(Debug, Args)]
 pub(crate) struct LoadFlags {
     pub(crate) table: TableName,
-    /// The files, also gzip or zstd; `-` is standard input
+    /// The files or directories; files may be gzip or zstd, and `-` is standard input
     #[arg(required = true)]
     pub(crate) files: Vec<PathBuf>,
     /// The key of a table that does not exist yet; without one it is append-only

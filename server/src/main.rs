@@ -15,7 +15,6 @@ mod exit;
 mod http;
 mod load;
 mod logging;
-mod output;
 mod process;
 mod readers;
 mod recent;
@@ -28,6 +27,7 @@ mod tls;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use cli::{Cli, Command, ConfigCommand};
 use config::Config;
@@ -43,13 +43,29 @@ fn main() -> ExitCode {
     };
     allocator::tune();
     memwal_decode::silence_caught_panics();
-    match run(Cli::parse().command) {
+    let outcome = match std::env::args_os().nth(1) {
+        Some(first) if first == memwal_query::WORKER_COMMAND => query_worker(),
+        _ => run(Cli::parse().command),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             eprintln!("error: {}", terminal::printable(&failure.to_string()));
             exit::code_of(&failure).into()
         }
     }
+}
+
+fn query_worker() -> Result<(), Failure> {
+    // A query that exhausts its memory aborts the worker, and that needs no core file.
+    setrlimit(
+        Resource::Core,
+        Rlimit {
+            current: Some(0),
+            maximum: Some(0),
+        },
+    )?;
+    Ok(memwal_query::run_worker()?)
 }
 
 fn run(command: Command) -> Result<(), Failure> {

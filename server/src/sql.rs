@@ -8,12 +8,11 @@ use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoding, row_texts};
-use memwal_query::{At, Cost, Rows, Runner, StorageCatalog};
+use memwal_query::{At, Cost, Rows, Runner, StorageCatalog, encode};
 use reqwest::{Method, header};
 
 use crate::Failure;
 use crate::cli::{OutputFormat, Server, SqlFlags};
-use crate::output::encode;
 use crate::terminal::{aligned, print};
 
 /// Whoever runs the command can stop it.

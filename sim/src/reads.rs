@@ -53,18 +53,13 @@ impl Cluster {
                     .await
             };
             let batches = found.await.map_err(TableError::from)?;
-            // A server notices only after a while that it was replaced. Until then it answers from the past.
-            let (start, bearing) = match this.is_newest(&asked) {
-                true => (start, Bearing::Binding),
-                false => (ReadStart::default(), Bearing::Durable),
-            };
             this.check(
                 &asked.process.name,
                 "a lookup",
                 &start,
                 Some(&keys),
                 &batches,
-                bearing,
+                Bearing::Binding,
             );
             Ok(())
         };

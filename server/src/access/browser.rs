@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, header};
 
+/// LanceDB's client names its service's host, whatever address it was told to call.
+const LANCEDB_HOSTS: &str = ".api.lancedb.com";
+
 pub(crate) struct BrowserGuard {
     /// In lower case, without ports.
     allowed_hosts: Vec<String>,
@@ -40,7 +43,11 @@ impl BrowserGuard {
                 .map(|value| value.to_str().unwrap_or_default())
         };
         let host = text(header::HOST);
-        if self.checks_host && host.is_some_and(|host| !self.is_own_host(host)) {
+        let is_from_page =
+            headers.contains_key(header::ORIGIN) || headers.contains_key("sec-fetch-site");
+        let is_allowed =
+            |host: &str| self.is_own_host(host) || (host.ends_with(LANCEDB_HOSTS) && !is_from_page);
+        if self.checks_host && !host.is_none_or(is_allowed) {
             return Err(
                 "this server has no tokens, and answers only to localhost, to addresses and to the names in `allowed_hosts`",
             );

@@ -148,6 +148,7 @@ impl From<QueryError> for ApiError {
             QueryError::Expired(_) => StatusCode::GONE,
             QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,
             QueryError::OutOfMemory => StatusCode::PAYLOAD_TOO_LARGE,
+            QueryError::NoWorker(_) => StatusCode::SERVICE_UNAVAILABLE,
             QueryError::Busy | QueryError::TailsTooLarge => StatusCode::TOO_MANY_REQUESTS,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use bytes::Bytes;
 use memwal_table::TableName;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::App;
 use super::body::Incoming;
@@ -84,14 +86,30 @@ impl<S: Send + Sync> FromRequestParts<S> for KeyPath {
 }
 
 impl KeySegments {
-    /// The key as a row of strings, which every type of key column accepts.
-    pub(super) fn to_object(&self, key: &[String]) -> Result<serde_json::Value> {
-        if self.0.len() != key.len() {
+    pub(super) fn to_object(&self, key: &Schema) -> Result<Value> {
+        let columns = key.fields().iter();
+        if self.0.len() != columns.len() {
+            let names: Vec<_> = columns.map(|column| column.name()).collect();
             return Err(ApiError::bad_request(format!(
-                "its key is {key:?}, and the path needs one segment for each"
+                "its key is {names:?}, and the path needs one segment for each"
             )));
         }
-        Ok(key.iter().cloned().zip(self.0.iter().cloned()).collect())
+        let member =
+            |(column, text): (&FieldRef, &String)| (column.name().clone(), as_json(column, text));
+        Ok(columns.zip(&self.0).map(member).collect())
+    }
+}
+
+/// A URL has only text. In a column of numbers or bools, text that JSON would write for one is that.
+pub(super) fn as_json(column: &Field, text: &str) -> Value {
+    match (serde_json::from_str(text), column.data_type()) {
+        (Ok(flag @ Value::Bool(_)), DataType::Boolean) => flag,
+        (Ok(Value::Number(number)), to)
+            if to.is_floating() || (to.is_integer() && !number.is_f64()) =>
+        {
+            number.into()
+        }
+        _ => text.into(),
     }
 }
 

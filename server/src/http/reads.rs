@@ -13,7 +13,7 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
-use memwal_query::{At, ChangesRequest, Cost, Rows, Search};
+use memwal_query::{At, ChangesRequest, Cost, Rows, Search, encode};
 use memwal_table::Base;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,6 @@ use serde_json::value::RawValue;
 use super::error::{ApiError, Result};
 use super::extract::{Caller, Document, KeyPath, Name, parameters};
 use super::{App, Shared};
-use crate::output::encode;
 use crate::readers::Readers;
 
 pub(super) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
@@ -133,7 +132,7 @@ pub(super) async fn row(
         let keys = decode_keys(
             &app,
             &base,
-            segments.to_object(&base.settings().key)?.to_string().into(),
+            segments.to_object(base.layout().key())?.to_string().into(),
         )?;
         let reader = app.engine.reader(&table, Some(&keys)).await?;
         let as_json = async move {
@@ -220,11 +219,7 @@ pub(super) async fn search(
             parameters::<When>(&parts)?.at()?,
         );
         accepted
-            .answer(
-                &app,
-                Cost::Scan,
-                async move { reader.search(search, at).await },
-            )
+            .answer(&app, Cost::Scan, app.runner.search(reader, search, at))
             .await
     })
     .await
@@ -244,14 +239,9 @@ pub(super) async fn sql(
     Document(Sql { sql }): Document<Sql>,
 ) -> Result<Response> {
     let at = parameters::<When>(&parts)?.at()?;
-    accepted
-        .answer(
-            &app,
-            Cost::Scan,
-            app.runner
-                .sql(Arc::new(Readers::new(app.engine.clone(), grant)), sql, at),
-        )
-        .await
+    let tables = Arc::new(Readers::new(app.engine.clone(), grant));
+    let answer = app.runner.sql_in_worker(tables, sql, at, accepted.0);
+    Ok(accepted.respond(streamed(app.runner.run(Cost::Scan, answer).await?)))
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
-use memwal_decode::{Body, Format, OnError, ReadOptions};
+use memwal_decode::{Body, Constants, Format, OnError, ReadOptions};
 use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
 use memwal_table::{Definition, TableName};
 use schemars::JsonSchema;
@@ -15,7 +15,7 @@ use super::Shared;
 use super::body::Incoming;
 use super::content::Declared;
 use super::error::{ApiError, Result};
-use super::extract::{KeyPath, Name, parameters};
+use super::extract::{KeyPath, Name, as_json, parameters};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -33,6 +33,8 @@ pub(super) struct Parameters {
     dates: Option<String>,
     epoch: Option<String>,
     evidence: Option<String>,
+    /// A JSON object of strings: the values of columns for the rows that do not name them.
+    constants: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -83,12 +85,12 @@ pub(super) async fn backfill(
     request: Request,
 ) -> Result<Json<Reply>> {
     let mut written = receive(&app.engine, name, request, Op::Backfill).await?;
-    let keys = std::mem::take(&mut written.unknown_keys)
+    let keys = std::mem::take(&mut written.remarks.unknown_keys)
         .into_iter()
         .filter_map(|key| RawValue::from_string(key).ok());
     Ok(Json(Reply {
         unknown_keys: Some(keys.collect()),
-        unknown_count: Some(written.unknown_count),
+        unknown_count: Some(written.remarks.unknown_count),
         ..written.into()
     }))
 }
@@ -117,21 +119,15 @@ pub(super) async fn delete(
 ) -> Result<Json<Reply>> {
     name.on_table(async |table| {
         let DeleteParameters { sequence } = parameters(&parts)?;
-        let settings = app
-            .engine
-            .table(&table)
-            .await?
-            .table()
-            .base()
-            .settings()
-            .clone();
-        let mut row = segments.to_object(&settings.key)?;
-        if let Some(value) = sequence {
-            let column = settings
-                .sequence
-                .ok_or_else(|| ApiError::bad_request("it has no sequence column"))?;
-            row[column] = value.into();
+        let base = app.engine.table(&table).await?.table().base();
+        let mut row = segments.to_object(base.layout().key())?;
+        if let Some(text) = sequence {
+            let column = base.sequence()?;
+            let column =
+                column.ok_or_else(|| ApiError::bad_request("it has no sequence column"))?;
+            row[column.name()] = as_json(column, &text);
         }
+        drop(base);
         let mut request = WriteRequest::new(
             Body::new(row.to_string().into(), Format::Json),
             Reservation::default(),
@@ -144,16 +140,17 @@ pub(super) async fn delete(
 
 impl From<Written> for Reply {
     fn from(written: Written) -> Self {
+        let remarks = written.remarks;
         Self {
             accepted: written.accepted,
             stale: written.stale,
             unknown_keys: None,
             unknown_count: None,
-            rejected_count: Some(written.rejected_count)
-                .filter(|count| *count > written.rejected.len()),
-            rejected: written.rejected.into_iter().map(ApiError::from).collect(),
+            rejected_count: Some(remarks.rejected_count)
+                .filter(|count| *count > remarks.rejected.len()),
+            rejected: remarks.rejected.into_iter().map(ApiError::from).collect(),
             created: written.created,
-            left_out: written.left_out,
+            left_out: remarks.left_out,
         }
     }
 }
@@ -184,6 +181,7 @@ async fn write_body(
         dates,
         epoch,
         evidence,
+        constants,
     } = parameters(parts)?;
     if route_op == Op::Backfill && (op.is_some() || key.is_some() || create) {
         return Err(ApiError::bad_request(
@@ -201,12 +199,20 @@ async fn write_body(
         ("evidence", &evidence),
     ];
     let options = ReadOptions::from_pairs(options).map_err(ApiError::bad_request)?;
+    let constants = constants.map_or(Ok(Constants::default()), |json| json.parse());
+    let constants = constants.map_err(ApiError::bad_request)?;
     let idempotency_key = idempotency_key(&parts.headers)?;
 
     let (bytes, memory) = incoming
         .read(engine.options().request_bytes, engine, Some(table))
         .await?;
-    let mut request = WriteRequest::new(declared.body(bytes)?.with_options(options), memory);
+    let mut request = WriteRequest::new(
+        declared
+            .body(bytes)?
+            .with_options(options)
+            .with_constants(constants),
+        memory,
+    );
     request.op = op.map_or(route_op, |op| match op {
         OpName::Upsert => Op::Upsert,
         OpName::Patch => Op::Patch,

@@ -6,12 +6,14 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::mpsc;
 
-use memwal_decode::{Error, Part, Parts, ReadOptions};
+use memwal_decode::{Constants, Error, Part, Parts, ReadOptions};
 
 use crate::Failure;
 
 pub(super) struct Input {
     pub(super) name: String,
+    /// The columns that its path holds.
+    pub(super) constants: Constants,
     file: File,
     /// `None` for a pipe.
     pub(super) bytes: Option<u64>,
@@ -33,12 +35,10 @@ impl Input {
         let (metadata, file) = file
             .and_then(|file| Ok((file.metadata()?, file)))
             .map_err(|error| format!("{name}: {error}"))?;
-        if metadata.is_dir() {
-            return Err(format!("{name} is a directory; name the files in it").into());
-        }
         // A script may already have read from standard input, so it is never rewound.
         Ok(Self {
             name,
+            constants: super::paths::partition_values(path)?,
             file,
             bytes: (metadata.is_file() && !is_standard).then_some(metadata.len()),
         })

@@ -4,14 +4,13 @@
 //! contradict them. The second sends it, one request at a time, so that the last row of a key wins.
 
 mod input;
+mod paths;
 mod progress;
 mod sender;
 
-use std::path::Path;
-
 use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined, parse_type};
-use memwal_table::{ColumnDefinition, Definition};
+use memwal_table::{ColumnDefinition, Definition, extended};
 
 use crate::cli::LoadFlags;
 use crate::{Failure, exit};
@@ -29,10 +28,9 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
         ("epoch", &flags.epoch),
     ])?;
     let part_bytes = (flags.chunk_size.as_u64() as usize).max(1);
-    let mut inputs: Vec<_> = flags
-        .files
+    let mut inputs: Vec<_> = paths::expand(&flags.files)?
         .iter()
-        .map(|path| Input::open(Path::new(path)))
+        .map(|path| Input::open(path))
         .collect::<Result<_, _>>()?;
     let mut sender = Sender::new(&flags)?;
     let existing = sender.definition().await?;
@@ -78,6 +76,12 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
         found = joined(&found, &inference.finish());
     }
     drop(progress);
+    // The paths are judged together, since each has only one value of a column.
+    let mut of_paths = Inference::for_table(&known, &[], &Limits::default());
+    inputs
+        .iter()
+        .for_each(|input| of_paths.observe_constants(&input.constants));
+    let found = extended(&found, &of_paths.finish());
     match &existing {
         None if found.fields().is_empty() => {
             return Err("the input has no values to create the table from".into());
@@ -132,7 +136,7 @@ async fn send(
     progress.start(input);
     for next in read_ahead(parts?) {
         let (part, bytes_read) = next.map_err(|error| format!("{}: {error}", input.name))?;
-        sender.send(part, progress).await?;
+        sender.send(part, &input.constants, progress).await?;
         progress.reach(bytes_read);
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use arrow::datatypes::Schema;
 use arrow::ipc::writer::StreamWriter;
-use memwal_decode::{Format, Part};
+use memwal_decode::{Constants, Format, Part};
 use memwal_table::Definition;
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
 use serde::Deserialize;
@@ -139,6 +139,7 @@ impl<'a> Sender<'a> {
     pub(super) async fn send(
         &mut self,
         part: Part,
+        constants: &Constants,
         progress: &mut Progress,
     ) -> Result<(), Failure> {
         let mut waiting = vec![part];
@@ -148,6 +149,10 @@ impl<'a> Sender<'a> {
             url.query_pairs_mut()
                 .extend_pairs([("op", &self.flags.op), ("on_error", &self.flags.on_error)])
                 .extend_pairs(part.body.options().pairs());
+            if !constants.is_empty() {
+                url.query_pairs_mut()
+                    .append_pair("constants", &constants.to_string());
+            }
             let content_type = match part.body.format() {
                 Some(Format::Csv) => "text/csv",
                 Some(Format::Json) => "application/json",

@@ -1,5 +1,7 @@
 //! A table's indexes, under the names that LanceDB would give them.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
@@ -84,17 +86,21 @@ fn name_for(column: &str) -> String {
     format!("{column}_idx")
 }
 
+async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
+    let at = options.at()?;
+    options.finish()?;
+    Ok(app
+        .engine
+        .latest_table(name)
+        .await?
+        .reader()
+        .base(at)
+        .await?)
+}
+
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
-    call.on_table(async |app, name, Call { mut options, .. }| {
-        let at = options.at()?;
-        options.finish()?;
-        let base = app
-            .engine
-            .latest_table(&name)
-            .await?
-            .reader()
-            .base(at)
-            .await?;
+    call.on_table(async |app, name, Call { options, .. }| {
+        let base = version_asked(&app, &name, options).await?;
         Ok(Json(
             json!({ "indexes": Index::all(&base).iter().map(Index::describe).collect::<Vec<_>>() }),
         ))
@@ -104,15 +110,7 @@ pub(super) async fn list(call: Call) -> Result<Json<Value>> {
 
 pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
-        let at = call.options.at()?;
-        call.options.finish()?;
-        let base = app
-            .engine
-            .latest_table(&name)
-            .await?
-            .reader()
-            .base(at)
-            .await?;
+        let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
         Ok(Json(Index::named(&base, call.segment("index"))?.describe()))
     })
     .await
@@ -124,18 +122,30 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
         let may_replace = options.take("replace")?.unwrap_or(true);
         let wanted = wanted(options)?;
         redefine(&app, &name, |base, indexes| {
-            if let Ok(old) = Index::named(base, &name_for(&wanted.column)) {
-                if !may_replace {
-                    return Err(ApiError::bad_request(format!(
-                        "the index `{}` already exists",
-                        old.name
-                    ))
-                    .with_lance_code(ErrorCode::TableIndexAlreadyExists));
-                }
-                indexes.retain(|index| Some(index) != old.declared.as_ref());
+            // A column can have a text index beside another kind.
+            let is_rival = |column: &String, kind: Option<IndexKind>| {
+                *column == wanted.column
+                    && (kind == Some(IndexKind::Fts)) == (wanted.kind == IndexKind::Fts)
+            };
+            let all = Index::all(base);
+            let old = all
+                .iter()
+                .find(|old| is_rival(&old.status.column, old.status.kind));
+            if let Some(old) = old.filter(|_| !may_replace) {
+                return Err(ApiError::bad_request(format!(
+                    "the index `{}` already exists",
+                    old.name
+                ))
+                .with_lance_code(ErrorCode::TableIndexAlreadyExists));
             }
-            indexes.retain(|index| index.column != wanted.column || index.kind != wanted.kind);
-            indexes.insert(0, wanted);
+            // Its name depends on its place in the list.
+            let is_replaced = |index: &IndexDefinition| is_rival(&index.column, Some(index.kind));
+            let place = indexes
+                .iter()
+                .position(is_replaced)
+                .unwrap_or(indexes.len());
+            indexes.retain(|index| !is_replaced(index));
+            indexes.insert(place, wanted);
             Ok(())
         })
         .await

@@ -55,7 +55,7 @@ fn table() -> Vec<Route> {
         Route::new(GET, "table", some, tables::list, "List the tables"),
         Route::new(POST, "table/{table}/create", write, writes::create, "Create a table from its first rows").takes(rows),
         Route::new(POST, "table/{table}/describe", any, tables::describe, "Get the schema and the version").read(),
-        Route::new(POST, "table/{table}/exists", any, tables::describe, "Fail unless the table exists").read(),
+        Route::new(POST, "table/{table}/exists", any, tables::exists, "Fail unless the table exists").read(),
         Route::new(POST, "table/{table}/drop", admin, tables::drop, "Drop a table"),
         Route::new(POST, "table/{table}/version/list", read, tables::versions, "List the base table's versions").read(),
         Route::new(POST, "table/{table}/insert", write, writes::insert, "Add rows").takes(rows),

@@ -80,9 +80,10 @@ pub(super) async fn run(call: Call) -> Result<Response> {
             .columns
             .iter_mut()
             .for_each(|names| names.retain(|name| !MEASURES.contains(&name.as_str())));
+        let hits = app.runner.search(reader, search, at);
         let hits = async move {
             in_order(
-                reader.search(search, at).await?.page(offset, limit),
+                hits.await?.page(offset, limit),
                 &columns.unwrap_or_default(),
             )
         };
@@ -151,7 +152,7 @@ pub(super) fn metric(options: &mut Options, name: &str) -> Result<Option<Metric>
     options.word(name)?.map(parse).transpose()
 }
 
-fn vector(options: &mut Options) -> Result<Option<Vec<f32>>> {
+fn vector(options: &mut Options) -> Result<Option<Vec<f64>>> {
     let given: Value = options.take("vector")?.unwrap_or_default();
     if given[0].is_array() || given["multi_vector"][0].is_array() {
         return Err(unsupported("a search for several vectors"));
@@ -161,7 +162,7 @@ fn vector(options: &mut Options) -> Result<Option<Vec<f32>>> {
     } else {
         &given
     };
-    let vector = Option::<Vec<f32>>::deserialize(numbers)
+    let vector = Option::<Vec<f64>>::deserialize(numbers)
         .map_err(|error| ApiError::bad_request(format!("`vector`: {error}")))?;
     Ok(vector.filter(|vector| !vector.is_empty()))
 }

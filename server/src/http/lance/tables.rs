@@ -1,16 +1,22 @@
 //! Listing, describing and dropping tables.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::Json;
 use lance::arrow::json::JsonSchema;
 use lance_namespace::schema::arrow_schema_to_json;
+use memwal_query::At;
+use memwal_table::TableName;
 use serde_json::{Value, json};
 
 use super::call::Call;
 use super::unsupported;
+use crate::http::App;
 use crate::http::error::Result;
 use crate::http::tables::check_unfed;
+
+/// Opening a table is a read, and must not hang on a merger that is down.
+const MAX_SYNC_TIME: Duration = Duration::from_secs(10);
 
 pub(super) async fn list_namespaces(call: Call) -> Result<Json<Value>> {
     call.check_root()
@@ -45,16 +51,41 @@ pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
         call.options.ignore(&["load_detailed_metadata", "check_declared"]);
         call.options.allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
         call.options.finish()?;
+        let is_whole = at != At::Now || try_sync(&app, &name).await;
         let base = app.engine.latest_table(&name).await?.reader().base(at).await?;
-        let columns = base.layout().plain().as_ref();
+        // The client joins the halves of a hybrid search by the marked key.
+        let columns = &base.schema_with_key_markers();
+        // LanceDB's client needs a number, and no table has a version 0.
+        let version = is_whole.then(|| base.version()).or(call.is_lancedb.then_some(0));
         let schema = match call.is_lancedb {
             true => JsonSchema::try_from(columns).map(|schema| json!(schema)),
             false => arrow_schema_to_json(columns).map(|schema| json!(schema)),
         };
         let schema = schema.map_err(|_| unsupported("describing a column of its types"))?;
-        Ok(Json(json!({ "table": name.as_str(), "namespace": [], "version": base.version(), "schema": schema })))
+        Ok(Json(json!({ "table": name.as_str(), "namespace": [], "version": version, "schema": schema })))
     })
     .await
+}
+
+pub(super) async fn exists(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let at = options.at()?;
+        options.finish()?;
+        app.engine
+            .latest_table(&name)
+            .await?
+            .reader()
+            .base(at)
+            .await?;
+        Ok(Json(json!({})))
+    })
+    .await
+}
+
+/// Returns whether the base table now holds every acknowledged write, as a version that we name must.
+async fn try_sync(app: &App, name: &TableName) -> bool {
+    let synced = tokio::time::timeout(MAX_SYNC_TIME, app.engine.sync(name)).await;
+    matches!(synced, Ok(Ok(_)))
 }
 
 pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
@@ -79,6 +110,7 @@ pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
             "manifest_path": "",
             "metadata": {},
         });
+        try_sync(&app, &name).await;
         let versions = app.engine.reader(&name, None).await?.versions().await?;
         Ok(Json(json!({ "versions": versions.into_iter().map(describe).collect::<Vec<_>>() })))
     })

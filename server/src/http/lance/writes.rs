@@ -1,4 +1,4 @@
-//! The calls that write rows.
+//! The calls that write rows. No reply names a version, since none holds the write yet.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use lance_namespace::ErrorCode;
 use memwal_decode::{Body, Encoding, Format};
 use memwal_ingest::{Condition, Op, Reservation, WriteRequest};
-use memwal_query::{Cost, Scan};
+use memwal_query::{Cost, Scan, encode};
 use memwal_table::{Base, Error as TableError, TableName};
 use serde_json::{Value, json};
 
@@ -22,7 +22,6 @@ use crate::http::body::Incoming;
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::require_on;
 use crate::http::tables::check_unfed;
-use crate::output::encode;
 
 /// Each further attempt at a delete means that a compaction has moved its rows.
 const MAX_DELETE_ATTEMPTS: usize = 8;
@@ -115,7 +114,7 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
                 ApiError::bad_request(problem).with_lance_code(ErrorCode::TableAlreadyExists)
             );
         }
-        Ok(Json(json!({ "version": base.version() })))
+        Ok(Json(json!({})))
     })
     .await
 }
@@ -139,9 +138,7 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
         // Lance would keep both rows of a key, and memwal only the new one.
         rows.condition = Some(Condition::MustBeAbsent);
         let written = app.engine.write(&name, rows).await.map_err(unrepeatable)?;
-        Ok(Json(
-            json!({ "version": base.version(), "num_inserted_rows": written.accepted }),
-        ))
+        Ok(Json(json!({ "num_inserted_rows": written.accepted })))
     })
     .await
 }
@@ -197,7 +194,6 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
             0
         };
         Ok(Json(json!({
-            "version": base.version(),
             "num_updated_rows": updated,
             "num_inserted_rows": written.accepted.saturating_sub(updated),
             "num_deleted_rows": 0,
@@ -235,9 +231,7 @@ pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
             true => delete_from_base(&app, &name, &filter).await?,
             false => delete_by_key(&app, &name, filter, key).await?,
         };
-        Ok(Json(
-            json!({ "version": base.version(), "num_deleted_rows": deleted }),
-        ))
+        Ok(Json(json!({ "num_deleted_rows": deleted })))
     })
     .await
 }
@@ -281,10 +275,7 @@ async fn delete_from_base(app: &App, name: &TableName, filter: &str) -> Result<u
         app.engine.sync(name).await?;
         let (reader, filter) = (app.engine.reader(name, None).await?, filter.to_owned());
         let table = reader.table().clone();
-        let addresses = app
-            .runner
-            .compute(async move { reader.base_addresses(&filter).await })
-            .await?;
+        let addresses = app.runner.base_addresses(reader, filter).await?;
         match table.delete_addresses(&addresses).await {
             Err(TableError::CommitLost | TableError::Resharded) => {}
             outcome => return Ok(outcome?),
