@@ -29,6 +29,14 @@ use_python() {
     export PATH="$venv/bin:$PATH"
 }
 
+# A second Python, with the releases of LanceDB and pylance that a user would get today.
+use_newest_lance() {
+    local venv="$MEMWAL_CACHE/venv-newest"
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade lancedb pylance
+    export MEMWAL_NEWEST_PYTHON="$venv/bin/python"
+}
+
 # use_conda NAME PACKAGE...: installs programs from conda-forge, and puts them on the PATH.
 use_conda() {
     local prefix="$MEMWAL_CACHE/$1" action=create

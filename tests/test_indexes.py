@@ -53,7 +53,7 @@ def test_all_four_types_follow_upserts_deletes_and_compaction(serve, stable_row_
 
 
 def test_catch_up_is_incremental_unasked_and_recorded_and_then_the_table_rests(server):
-    server.create(columns=COLUMNS, indexes=INDEXES[:1], freshness="1s")
+    server.create(columns=COLUMNS, indexes=INDEXES[:1], freshness="1s", mem_wal_index=True)
     model = {}
     write(server, model, dict.fromkeys(range(20_000), 0))
     server.sync()

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import textwrap
 
+import lance
 import pyarrow as pa
 import pytest
 from lance.mem_wal import LsmPointLookupPlanner, LsmScanner, ShardSnapshot
 
-from support.server import by_key, shard_id
+from support.server import by_key, ok, shard_id
+from support.tables import mem_wal_traces
 
 
 def snapshot(server, bucket):
@@ -20,8 +22,28 @@ def snapshot(server, bucket):
     return shard.with_current_generation(numbered[-1][0] + 1)
 
 
+def test_the_index_and_the_key_are_published_on_request(server):
+    server.create(mem_wal_index=True)
+    server.upsert({1: "a"})
+    server.crash_and_restart()
+    server.optimize()
+    assert server.definition()["mem_wal_index"] is True
+    assert mem_wal_traces(server.dataset()) == {"index", "marker"}
+
+
+def test_a_table_that_is_taken_on_keeps_its_index(server):
+    key = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
+    rows = pa.table({"id": [1], "v": ["theirs"]}, pa.schema([key, ("v", pa.string())]))
+    lance.write_dataset(rows, server.path()).initialize_mem_wal(unsharded=True)
+    assert ok(server.define(key=["id"]), 201)["definition"]["mem_wal_index"] is True
+    server.upsert({2: "ours"})
+    server.crash_and_restart()
+    assert server.rows() == {1: "theirs", 2: "ours"}
+    assert mem_wal_traces(server.dataset()) == {"index", "marker"}
+
+
 def test_lances_scanner_reads_our_generations(server):
-    empty = server.create(shards=2)["status"]["version"]
+    empty = server.create(shards=2, mem_wal_index=True)["status"]["version"]
     server.upsert(dict.fromkeys(range(10), "first"))
     server.upsert({0: "superseded in its generation"})
     server.upsert({0: "first"})
@@ -41,7 +63,7 @@ def test_lances_scanner_reads_our_generations(server):
 
 
 def test_lances_writer_replays_our_log(server):
-    server.create(freshness="1h")
+    server.create(freshness="1h", mem_wal_index=True)
     server.upsert({1: "a", 2: "b", 3: "c"})
     server.upsert({2: "newer"})
     server.delete([3])
@@ -54,7 +76,7 @@ def test_lances_writer_replays_our_log(server):
 
 @pytest.mark.parametrize("shard", [shard_id(0), "0f0e0d0c-0b0a-4908-8706-050403020100"])
 def test_we_merge_and_replay_what_lances_writer_left(server, shard):
-    server.create()
+    server.create(mem_wal_index=True)
     server.upsert({1: "ours", 2: "ours", 3: "ours"})
     assert server.terminate() == 0
     # The first writer flushes a generation. The second dies with its rows only in the log.

@@ -15,7 +15,7 @@ from lancedb.query import MatchQuery, PhraseQuery
 from lancedb.remote.errors import HttpError
 
 from support.server import by_key, servers
-from support.tables import vector_of
+from support.tables import mem_wal_traces, vector_of
 
 KEY = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
 SCHEMA = pa.schema([KEY, ("v", pa.string()), ("vector", pa.list_(pa.float32(), 8))])
@@ -193,16 +193,14 @@ def test_an_application_that_names_no_key_works_as_it_is(shared, twins, on):
     shared.check(remote.name)
 
 
-def test_a_key_from_a_merge_survives_a_kill_and_is_known_to_lance(server):
+def test_a_key_from_a_merge_survives_a_kill_and_leaves_the_table_ordinary(server):
     table = connect(server).create_table("t", [{"id": 1, "v": "a"}, {"id": 2, "v": "a"}])
     assert server.define(freshness="1h").status_code == 200
     merge(table).execute([{"id": 2, "v": "b"}])
     server.crash_and_restart()
     server.upsert({1: "c"})
     assert server.rows() == {1: "c", 2: "b"}
-    marks = server.dataset().schema.field("id").metadata
-    assert marks[b"lance-schema:unenforced-primary-key"] == b"true"
-    assert server.dataset().mem_wal_index_details()["sharding_specs"]
+    assert mem_wal_traces(server.dataset()) == set()
 
 
 @pytest.mark.parametrize(

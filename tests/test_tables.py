@@ -24,6 +24,7 @@ def test_a_definition_is_stored_with_its_defaults(server):
         "indexes": [],
         "evolve": True,
         "stable_row_ids": False,
+        "mem_wal_index": False,
         "freshness": "10s",
         "retain": "1h",
     }

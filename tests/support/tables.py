@@ -73,3 +73,13 @@ def stray_files(dataset, path):
     for pattern in ("_versions/*.manifest*", "_transactions/*"):
         found += sorted(path.glob(pattern))[1:]
     return [str(file.relative_to(path)) for file in found if file.name not in needed]
+
+
+def mem_wal_traces(dataset):
+    """Which of the two things that make LanceDB treat a table differently it has."""
+    marks = [key for field in dataset.schema for key in field.metadata or {}]
+    found = {
+        "index": dataset.mem_wal_index_details() is not None,
+        "marker": any(key.startswith(b"lance-schema:unenforced-primary-key") for key in marks),
+    }
+    return {name for name, is_there in found.items() if is_there}

@@ -1,0 +1,120 @@
+"""Other programs open the data directory, and find Lance tables like any other."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+
+import lance
+import lancedb
+import pyarrow as pa
+import pytest
+
+from support import embedded
+from support.server import by_key, columns, ok, shard_id
+from support.tables import mem_wal_traces
+
+COLUMNS = columns(id="int64", v="int64", text="string", vector="vector(8)")
+INDEXES = {"v": "btree", "text": "fts", "vector": "vector"}
+
+
+def answers(python, directory, between_steps):
+    found = {}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, "-P", embedded.__file__, directory], **pipes) as script:
+        for number, line in enumerate(script.stdout):
+            step, answer = json.loads(line)
+            found[step] = answer
+            # Every step is followed by writes that replace rows, among them the script's own.
+            between_steps(embedded.arrow([100 + number, 2000 + number, 3000 + number], 10 + number))
+            print(file=script.stdin, flush=True)
+    assert script.returncode == 0, f"it failed after {list(found)}"
+    return found
+
+
+def answers_of_a_plain_table(python, directory, rows):
+    dataset = lance.write_dataset(rows, directory / "t.lance")
+    dataset.create_scalar_index("v", "BTREE")
+    dataset.create_scalar_index("text", "INVERTED")
+    dataset.create_index("vector", "IVF_SQ", num_partitions=1)
+
+    def upsert(rows):
+        builder = lance.dataset(directory / "t.lance").merge_insert("id")
+        builder.when_matched_update_all().when_not_matched_insert_all().execute(rows)
+
+    return answers(python, directory, upsert)
+
+
+@pytest.mark.parametrize("release", ["pinned", "newest"])
+def test_a_live_table_answers_like_one_that_pylance_wrote(server, tmp_path, release):
+    python = sys.executable if release == "pinned" else os.environ["MEMWAL_NEWEST_PYTHON"]
+    rows = embedded.arrow(range(1100), 0)
+    expected = answers_of_a_plain_table(python, tmp_path / "plain", rows)
+
+    indexes = [{"column": column, "type": kind} for column, kind in INDEXES.items()]
+    server.create(columns=COLUMNS, indexes=indexes, shards=2, freshness="200ms")
+    server.write(rows)
+    server.optimize()
+    negative = itertools.count(-1, -1)
+
+    def upsert(rows):
+        server.write(rows)
+        server.sync()
+        # This one is merged while the next step runs.
+        server.write({"id": next(negative)})
+
+    assert answers(python, server.data, upsert) == expected
+    server.optimize()
+    stored = by_key(server.dataset().to_table())
+    assert sorted(key for key in stored if key < 0) == list(range(-len(expected), 0))
+    server.dataset().validate()
+    server.check()
+
+
+@pytest.mark.parametrize("form", [list, pa.Table.from_pylist], ids=["dicts", "arrow"])
+def test_an_embedded_merge_lands_and_the_server_goes_on(server, form):
+    server.create(freshness="1h")
+    server.upsert({1: "merged", 2: "merged"})
+    server.sync()
+    server.upsert({5: "logged"})
+    theirs = [{"id": key, "v": "theirs"} for key in (2, 3, 4)]
+    assert embedded.upsert(lancedb.connect(server.data).open_table("t"), form(theirs)) == [1, 2]
+    server.upsert({4: "ours"})
+    expected = {1: "merged", 2: "theirs", 3: "theirs", 4: "ours", 5: "logged"}
+    assert server.rows() == expected
+    server.crash_and_restart()
+    assert server.rows() == expected
+
+
+def define(server):
+    server.create()
+
+
+def infer(server):
+    server.write({"id": 1, "v": "old"}, key="id")
+
+
+def take_on(server):
+    lance.write_dataset(pa.table({"id": [1], "v": ["old"]}), server.path())
+    ok(server.define(key=["id"]), 201)
+
+
+def reshard(server):
+    server.create(shards=2)
+    ok(server.define(shards=1))
+
+
+@pytest.mark.parametrize("make", [define, infer, take_on, reshard])
+def test_by_default_merge_progress_is_in_the_config_and_nothing_else_shows(server, make):
+    make(server)
+    assert server.definition()["mem_wal_index"] is False
+    progress = []
+    for value in ("first", "second"):
+        server.upsert({1: value})
+        merged = server.dataset(version=server.sync())
+        assert mem_wal_traces(merged) == set()
+        progress.append(json.loads(merged.config()["memwal.merged"])[shard_id(0)])
+        server.crash_and_restart()
+    assert 0 < progress[0] < progress[1]
+    assert server.rows() == {1: "second"}
