@@ -56,7 +56,7 @@ def is_migrated(dataset):
     return format_of(dataset) == 3 and not mem_wal_traces(dataset)
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_rows_keys_and_offsets_at_every_level_are_there(serve, topic, clock, tmp_path, number):
     then = set_back(clock, unpack(number, tmp_path))
     assert lance.dataset(tmp_path / "data/t.lance").to_table()["v"].to_pylist() == ["base"] * 3
@@ -67,6 +67,15 @@ def test_rows_keys_and_offsets_at_every_level_are_there(serve, topic, clock, tmp
     assert_whole(server, number)
     server.drained(7)
     assert server.rows("records") == {n: f"v{n}" if n < 5 else "new" for n in range(7)}
+
+
+def test_a_published_index_and_endless_retention_are_kept(serve, tmp_path):
+    unpack(3, tmp_path)
+    server = serve()
+    assert server.rows("published") == {0: "base", 1: "log"}
+    definition = server.definition("published")
+    assert (definition["mem_wal_index"], definition["retain"]) == (True, "forever")
+    assert mem_wal_traces(server.dataset("published")) == {"index", "marker"}
 
 
 @pytest.mark.parametrize("number", [1, 2])

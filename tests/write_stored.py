@@ -8,7 +8,7 @@ import tarfile
 from pathlib import Path
 
 from support.server import columns, error, ok
-from test_stored import ONCE, TOPIC
+from test_stored import ONCE, TOPIC, format_of
 
 
 def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
@@ -18,6 +18,12 @@ def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
     server = serve(config=topic.source(table="records"), env=disk.env)
     server.drained(3)
     server.sync("records")
+
+    if number >= 3:
+        server.create("published", mem_wal_index=True, retain="forever", freshness="1h")
+        server.upsert({0: "base"}, "published")
+        server.sync("published")
+        server.upsert({1: "log"}, "published")
 
     more = {"sequence": "n"} if number >= 2 else {}
     server.create(columns=columns(id="int64", v="string", n="int64"), freshness="1h", **more)
@@ -33,6 +39,7 @@ def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
     topic.send_ids(range(3, 5))
     server.drained(5)
     server.kill()
+    assert format_of(server.dataset()) == number
 
     def anonymous(member):
         return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
