@@ -12,8 +12,9 @@ import pyarrow as pa
 import pytest
 
 from support import embedded
-from support.server import by_key, columns, ok, shard_id
+from support.server import by_key, columns, error, memwal, ok, shard_id
 from support.tables import mem_wal_traces
+from support.waiting import eventually
 
 COLUMNS = columns(id="int64", v="int64", text="string", vector="vector(8)")
 INDEXES = {"v": "btree", "text": "fts", "vector": "vector"}
@@ -118,3 +119,53 @@ def test_by_default_merge_progress_is_in_the_config_and_nothing_else_shows(serve
         server.crash_and_restart()
     assert 0 < progress[0] < progress[1]
     assert server.rows() == {1: "second"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"), [("btree", "optimize"), ("bitmap", "optimize"), ("btree", "add")]
+)
+def test_a_table_that_only_a_newer_lance_can_write_stops_and_is_repaired(serve, kind, call):
+    """With stable row ids, these calls set a writer flag that Lance 14 does not know."""
+    server = serve("--gc-grace", "0s")
+    server.create(stable_row_ids=True, indexes=[{"column": "v", "type": kind}], freshness="1h")
+    model = {}
+
+    def upsert(values):
+        response = server.post([{"id": key, "v": value} for key, value in values.items()])
+        if response.ok:
+            model.update(values)
+        return response
+
+    ok(upsert(dict.fromkeys(range(100), "old")))
+    server.optimize()
+    for key in (1, 2):
+        ok(upsert({key: "merged"}))
+        server.sync()
+    ok(upsert({3: "logged"}))
+    table = lancedb.connect(server.data).open_table("t")
+    table.add([{"id": 100, "v": "theirs"}])
+    model[100] = "theirs"
+    if call == "optimize":
+        embedded.optimize(table)
+
+    keys = itertools.count(200)
+    eventually(lambda: not upsert({next(keys): "late"}).ok, 10)
+    assert error(upsert({0: "refused"}), 503)["code"] == "stopped"
+    found = memwal("check", "t", "--data", server.data)
+    assert (found.returncode, "Lance" in found.stdout) == (1, True), found.stdout
+
+    repaired = memwal("repair", "t", "--yes", "--data", server.data)
+    assert repaired.returncode == 0, repaired.stdout + repaired.stderr
+    ok(server.call("POST", "tables/t/resume"))
+    ok(upsert({4: "repaired"}))
+    assert server.rows() == model
+    # Compaction must not carry along an index that we cannot read, nor collection trip on the flag.
+    ok(server.define(retain="0s"))
+    server.crash_and_restart()
+    server.optimize()
+    assert server.dataset().versions()[0]["version"] > 1
+    table.checkout_latest()
+    for value in set(model.values()):
+        rows = table.search().where(f"v = '{value}'").to_arrow()
+        assert by_key(rows) == {key: v for key, v in model.items() if v == value}
+    server.check()
