@@ -1,5 +1,8 @@
 """Creating, changing, taking on and dropping tables."""
 
+import os
+import time
+
 import lance
 import pyarrow as pa
 import pytest
@@ -144,6 +147,42 @@ def test_an_existing_table_is_taken_on_and_its_duplicates_are_replaced(server):
     server.upsert({1: "new"})
     server.delete([2])
     assert server.rows() == {1: "new"}
+
+
+@pytest.mark.parametrize("way", ["put", "declaration"])
+def test_a_table_that_is_taken_on_keeps_its_history_until_retain_is_set(new_server, way):
+    config = '[tables.t]\nkey = ["id"]' if way == "declaration" else None
+    server = new_server("--gc-grace", "0s", config=config)
+    for key in range(5):
+        lance.write_dataset(pa.table({"id": [key], "v": ["old"]}), server.path(), mode="append")
+    two_days_ago = time.time() - 2 * 24 * 3600
+    for path in server.path().rglob("*"):
+        os.utime(path, (two_days_ago, two_days_ago))
+    server.start()
+    if way == "put":
+        ok(server.define(key=["id"]), 201)
+    for _ in range(2):
+        server.upsert({0: "new"})
+        server.optimize()
+        server.crash_and_restart()
+    for version in range(1, 6):
+        old = server.dataset(version=version).to_table()
+        assert by_key(old) == dict.fromkeys(range(version), "old")
+    assert server.definition()["retain"] == "forever"
+
+    ok(server.define(retain="1h"))
+    server.optimize()
+    assert server.dataset().versions()[0]["version"] == 5
+
+
+def test_retain_can_be_forever_on_any_table(serve):
+    server = serve("--gc-grace", "0s")
+    definition = server.create(retain="forever")["definition"]
+    assert ok(server.define(**definition))["definition"]["retain"] == "forever"
+    server.upsert({1: "a"})
+    server.crash_and_restart()
+    latest = server.optimize()
+    assert [each["version"] for each in server.dataset().versions()] == list(range(1, latest + 1))
 
 
 def test_a_table_with_null_keys_is_not_taken_on(server):
