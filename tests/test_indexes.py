@@ -112,6 +112,32 @@ def test_a_put_adds_and_drops_indexes_but_leaves_other_programs_alone(server):
         assert advice in error(server.define(indexes=[bad]), 400)["message"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "way"), [("BTREE", "row"), ("BITMAP", "row and kill"), ("ZONEMAP", "call")]
+)
+def test_another_programs_index_is_built_again_when_its_column_widens(server, kind, way):
+    server.write([{"id": key, "n": key} for key in range(10)], key="id")
+    server.sync()
+    server.dataset().create_scalar_index("n", kind, name="theirs")
+
+    def indexes():
+        found = server.dataset().describe_indices()
+        return [(i.name, i.index_type) for i in found if i.field_names == ["n"]]
+
+    before = indexes()
+    if way == "call":
+        ok(server.column("PATCH", "n", type="float64"))
+    server.write({"id": 10, "n": 5.7})
+    if way == "row and kill":
+        server.crash_and_restart()
+    server.optimize()
+    assert indexes() == before != []
+    assert unindexed(server) == {"n": 0}
+    scanner = server.dataset().scanner(filter="n > 5.5 AND n < 6.5")
+    assert "@theirs" in scanner.explain_plan()
+    assert by_key(scanner.to_table(), value="n") == {6: 6.0, 10: 5.7}
+
+
 def test_odd_columns_can_be_indexed(server):
     odd = [
         {"name": "id", "type": "int64"},
