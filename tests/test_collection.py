@@ -1,13 +1,18 @@
 """Nothing unneeded stays, and nothing needed is deleted."""
 
+import contextlib
+import os
+import random
 import signal
 import threading
+import time
 
 import lance
 import pyarrow as pa
 import pytest
 import requests
 
+from support.pausing import frozen
 from support.server import by_key, error, ok
 from support.tables import stray_files
 from support.waiting import eventually
@@ -140,6 +145,69 @@ def test_paused_work_whose_files_were_collected_never_lands(serve, disk, work):
     thread.join()
     assert new.rows() == expected
     new.dataset().validate()
+
+
+def create_again(writer):
+    ok(writer.call("DELETE", "tables/t"))
+    writer.create()
+    writer.upsert({1: "new"})
+
+
+def add_versions(server, count):
+    dataset = server.dataset()
+    for number in range(count):
+        dataset.update_config({"number": str(number)})
+
+
+def versions_of(server):
+    return {each["version"] for each in server.dataset().versions()}
+
+
+def assert_new_table_is_whole(writer, versions):
+    """The merger answers `optimize` only after the work that it was paused in."""
+    writer.optimize()
+    writer.crash_and_restart()
+    writer.upsert({2: "new"})
+    assert writer.rows() == {1: "new", 2: "new"}
+    assert versions <= versions_of(writer)
+    writer.dataset().validate()
+    writer.check()
+
+
+def test_a_merge_that_was_paused_over_a_drop_leaves_the_new_table_alone(serve, disk):
+    writer, merger = serve("--role", "writer"), serve("--role", "merger", env=disk.env)
+    writer.create(freshness="200ms")
+    churn(writer, 3)
+    writer.optimize()
+    files = set(writer.path().glob("data/*.lance"))
+    with contextlib.ExitStack() as pause:
+        with disk.during("stall", "t.lance/data"):
+            # A file this large is linked into place, so the merge stalls with only its commit left.
+            writer.upsert({9: random.Random(0).randbytes(400_000).hex()})
+            eventually(lambda: set(writer.path().glob("data/*.lance")) - files)
+            pause.enter_context(frozen(merger))
+        create_again(writer)
+        versions = versions_of(writer)
+    assert_new_table_is_whole(writer, versions)
+
+
+def test_a_collection_that_was_paused_over_a_drop_leaves_the_new_table_alone(serve, new_server):
+    writer = serve("--role", "writer")
+    writer.create(retain="0s")
+    add_versions(writer, 200)
+    manifests = writer.path() / "_versions"
+    count = len(os.listdir(manifests))
+    merger = new_server("--role", "merger", *NO_GRACE).launch()
+    # Deleting them all takes only milliseconds, so this does not sleep between its looks.
+    deadline = time.monotonic() + 60
+    while len(os.listdir(manifests)) >= count:
+        assert time.monotonic() < deadline
+    with frozen(merger):
+        create_again(writer)
+        # Whichever manifests the merger deletes next, the new table may have them.
+        add_versions(writer, 200)
+        versions = versions_of(writer)
+    assert_new_table_is_whole(writer, versions)
 
 
 @pytest.mark.parametrize("restart", [False, True])
