@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from support.pausing import frozen
-from support.server import columns, error
+from support.server import columns, error, ok
 from support.waiting import eventually
 from support.workload import Workload
 
@@ -107,12 +107,29 @@ def test_a_replaced_server_with_nothing_to_flush_names_no_version(serve, action)
     assert second.rows() == {1: "second"}
 
 
-def test_a_replaced_server_stops_answering_reads_by_key(pair):
-    first, second = pair
-    eventually(lambda: first.call("GET", "tables/t/rows/1").status_code != 200)
-    assert_moved(first.call("GET", "tables/t/rows/1"))
-    assert_moved(first.call("POST", "tables/t/lookup", json={"keys": [{"id": 1}]}))
-    assert_undisturbed(second)
+READS = {
+    "get": ("GET", "/api/v1/tables/t/rows/1", None),
+    "lookup": ("POST", "/api/v1/tables/t/lookup", {"keys": [{"id": 1}]}),
+    "sql": ("POST", "/api/v1/sql", {"sql": "SELECT v FROM t WHERE id = 1"}),
+    "lancedb": ("POST", "/v1/table/t/count_rows", {"predicate": "id = 1 AND v = 'old'"}),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_replaced_server_never_answers_from_before_an_acknowledged_write(serve, name):
+    method, path, body = READS[name]
+    first = serve()
+    first.create(freshness="1h")
+    # A server that looked for its successor only now and then could be lucky in one round.
+    for _ in range(3):
+        first.upsert({1: "old"})
+        ok(first.request(method, path, json=body))
+        second = serve()
+        second.upsert({1: "new"})
+        ok(first.request(method, path, json=body), 503)
+        assert second.lookup([1]) == [{"id": 1, "v": "new"}]
+        first.kill()
+        first = second
 
 
 def test_a_replaced_server_stops_being_ready(pair):
