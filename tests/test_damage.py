@@ -33,7 +33,7 @@ LOST = {
     "generation": None,
     "shard manifest": None,
     "state": None,
-    "base manifest": "last merge",
+    "base manifest": None,
     "base data": "first merge",
 }
 STOPPING = [
@@ -121,7 +121,7 @@ def data(crashed, tmp_path):
 
 def find(table, part):
     [shard] = table.glob("_mem_wal/*/")
-    [generation] = shard.glob("*_gen_3")
+    generation = next(shard.glob("*_gen_3"), None)
     match part:
         case "entry":
             [path] = entries_with(table, "middle entry")
@@ -248,7 +248,7 @@ def test_check_names_the_file_and_repair_keeps_all_other_rows(data, serve, part,
     assert "[y/N]" in told
     if LOST[part]:
         assert losses(told) - {"nothing"}
-    elif part == "state":
+    elif part in ("state", "base manifest"):
         assert losses(told)
     else:
         assert losses(told) == {"nothing"}
@@ -285,13 +285,40 @@ def test_a_generation_whose_entries_are_trimmed_loses_only_its_rows(
     assert_serves(serve(), rows_without("first generation"))
 
 
-def test_a_missing_newest_base_manifest_is_named_and_loses_only_its_merge(data, serve):
+def test_a_missing_newest_base_manifest_is_named_and_its_merge_is_made_again(data, serve):
     damage = Damage(data, "base manifest", "missing")
     server = serve(*KEEP_THE_LOG)
     assert damage.name in error(server.post([{"id": 1}]), 503)["message"]
     output(memwal(data, "repair", "t", "--yes"), 0)
     ok(server.call("POST", "tables/t/resume"))
-    assert_serves(server, rows_without("last merge"))
+    assert_serves(server, rows_without())
+
+
+@pytest.mark.parametrize("left", ["entry and generation", "generation", "nothing"])
+@pytest.mark.parametrize("way", ["emptied", "missing"])
+def test_a_lost_merge_is_made_again_from_what_its_shard_still_has(server, way, left):
+    server.create(freshness="1h")
+    for name in ("first merge", "last merge"):
+        server.write([{"id": key, "v": name} for key in [0, *WRITES[name]]])
+        server.sync()
+    eventually(lambda: server.status()["generations"] == 0)
+    server.kill()
+    # As collection would, once the grace period is over.
+    if "entry" not in left:
+        for entry in entries_with(server.path(), "t merge"):
+            entry.unlink()
+    if "generation" not in left:
+        for generation in list(server.path().glob("_mem_wal/*/*_gen_*")):
+            shutil.rmtree(generation)
+    Damage(server.data, "base manifest", way)
+
+    told = output(memwal(server.data, "repair", "t", "--yes"), 0)
+    expected = dict.fromkeys([0, 1, 2], "first merge")
+    if left == "nothing":
+        assert losses(told) - {"nothing"}
+    else:
+        expected |= dict.fromkeys([0, 3, 4], "last merge")
+    assert_serves(server.start(), expected)
 
 
 def test_a_missing_newest_shard_manifest_loses_nothing(data, serve):
