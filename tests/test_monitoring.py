@@ -5,6 +5,8 @@ import re
 import time
 from datetime import UTC, datetime
 
+import pytest
+
 from support.server import error, ok
 from support.waiting import eventually
 
@@ -69,6 +71,29 @@ def test_flushed_rows_count_until_a_merger_takes_them(serve):
     assert min(lags + backlogs) > 0
     serve("--role", "merger")
     eventually(lambda: behind(writer) == ([0, 0], [0, 0]))
+
+
+@pytest.mark.parametrize("level", ["log", "generation"])
+def test_lag_goes_on_from_a_rows_age_after_a_restart(serve, disk, level):
+    server = serve(env=disk.env)
+    server.create(freshness="1h")
+    with disk.during("fail", "t.lance/data"):
+        sent = time.monotonic()
+        server.upsert({1: "a"})
+        acknowledged = time.monotonic()
+        eventually(lambda: server.status()["lag_seconds"] > 2)
+        server.upsert({2: "younger"})
+        if level == "generation":
+            error(server.call("POST", "tables/t/sync"), 503)
+        for _ in range(2):
+            server.crash_and_restart()
+            least = time.monotonic() - acknowledged
+            lags, backlogs = behind(server)
+            # A stored time may be rounded to a second.
+            assert all(least - 1 < lag < time.monotonic() - sent + 1 for lag in lags), lags
+            assert min(backlogs) > 0
+    assert server.rows() == {1: "a", 2: "younger"}
+    eventually(lambda: behind(server) == ([0, 0], [0, 0]))
 
 
 def test_kafka_batches_are_timed_too(serve, broker):
