@@ -10,11 +10,13 @@ import lancedb
 import numpy as np
 import pyarrow as pa
 import pytest
+from lancedb.embeddings import TextEmbeddingFunction, register
 from lancedb.index import FTS, Bitmap, BTree, IvfPq
+from lancedb.pydantic import LanceModel, Vector
 from lancedb.query import MatchQuery, PhraseQuery
 from lancedb.remote.errors import HttpError
 
-from support.server import by_key, servers
+from support.server import by_key, ok, servers
 from support.tables import mem_wal_traces, vector_of
 
 KEY = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
@@ -123,6 +125,62 @@ def test_arrow_types_are_kept_as_sent(twins):
         table.add([{"id": 3}])
     assert remote.schema == local.schema
     assert_same(*(table.search().to_arrow().sort_by("id") for table in pair))
+
+
+@register("letters")
+class Letters(TextEmbeddingFunction):
+    def ndims(self):
+        return 3
+
+    def generate_embeddings(self, texts):
+        return [[float(text.count(letter)) for letter in "abc"] for text in texts]
+
+
+def test_a_models_embedding_function_fills_vectors_and_answers_searches(server, tmp_path):
+    letters = Letters.create()
+
+    class Document(LanceModel):
+        text: str = letters.SourceField()
+        vector: Vector(3) = letters.VectorField()
+
+    def nearest(db):
+        db.open_table("t").add([{"text": "ccc"}])
+        return db.open_table("t").search("cab").to_list()
+
+    local = lancedb.connect(tmp_path / "local")
+    for db in (connect(server), local):
+        db.create_table("t", schema=Document).add([{"text": "abc"}, {"text": "aab"}])
+    server.crash_and_restart()
+    expected = nearest(local)
+    assert [row["text"] for row in expected] == ["abc", "aab", "ccc"]
+    assert nearest(connect(server)) == expected
+    server.sync()
+    assert lancedb.connect(server.data).open_table("t").search("cab").to_list() == expected
+
+
+@pytest.mark.parametrize("origin", ["created", "taken on"])
+def test_metadata_is_kept_through_changes_of_the_table(server, origin):
+    fields = [("id", pa.int64()), pa.field("n", pa.int32(), metadata={"unit": "kg"})]
+    data = pa.table({"id": [1], "n": [1]}, pa.schema(fields, {"owner": "sales"}))
+    if origin == "created":
+        connect(server).create_table("t", data)
+    else:
+        lancedb.connect(server.data).create_table("t", data)
+        ok(server.define(key=["id"]), 201)
+
+    def assert_kept():
+        for schema in (connect(server).open_table("t").schema, server.synced().schema):
+            assert schema.metadata == {b"owner": b"sales"}
+            assert schema.field(1).metadata[b"unit"] == b"kg"
+
+    assert_kept()
+    merge(connect(server).open_table("t")).execute([{"id": 2, "n": 2}])
+    ok(server.define(columns=[{"name": "more", "type": "string"}]))
+    ok(server.column("PATCH", "n", type="int64"))
+    ok(server.column("PATCH", "n", name="weight"))
+    server.optimize()
+    server.crash_and_restart()
+    assert_kept()
 
 
 def test_add_never_duplicates_a_key(twins):
