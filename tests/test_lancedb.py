@@ -333,6 +333,47 @@ def test_scans_and_counts_are_fresh(layered, where):
     assert_same(*((s.where(where) if where else s).to_arrow().sort_by("id") for s in scans))
 
 
+@pytest.mark.parametrize("level", ["log", "base", "index"])
+@pytest.mark.parametrize(("unit", "zone"), [("ms", "America/Denver"), ("us", "+05:30")])
+def test_times_are_compared_as_instants_whatever_the_columns_zone(shared, twins, unit, zone, level):
+    times = [datetime.fromisoformat(f"2025-07-01T{hour}:00:00Z") for hour in (18, 20)]
+    seen = pa.array(times, pa.timestamp(unit, zone))
+    data = rows([18, 20]).append_column("seen", seen)
+    table, local = twins(data.schema.empty_table())
+    ok(shared.define(table.name, freshness="1h"))
+    for each in (table, local):
+        each.add(data)
+    if level == "base":
+        shared.sync(table.name)
+    if level == "index":
+        table.create_index("seen", config=BTree())
+
+    between = "timestamp '2025-07-01T19:00:00Z'"
+    filters = {
+        f"seen < {between}": [18],
+        f"{between} <= seen": [20],
+        "seen < timestamp '2025-07-01T21:00:00+02:00'": [18],
+        "seen = timestamp '2025-07-01T20:00:00Z'": [20],
+        "seen IN (timestamp '2025-07-01T18:00:00Z')": [18],
+        f"seen BETWEEN {between} AND timestamp '2025-07-01T21:00:00Z'": [20],
+    }
+    for where, expected in filters.items():
+        for each in (local, table):
+            for query in (each.search(), each.search(NEAR)):
+                assert query.where(where).to_arrow()["id"].to_pylist() == expected, where
+            assert each.count_rows(where) == 1, where
+        assert shared.sql(f"SELECT id FROM {table.name} WHERE {where}") == [{"id": expected[0]}]
+    assert table.delete(f"seen < {between}").num_deleted_rows == 1
+    assert [row["id"] for row in contents(table)] == [20]
+
+
+def test_a_delete_without_a_key_compares_times_as_instants(twins):
+    times = [datetime.fromisoformat(f"2025-07-01T{hour}:00:00Z") for hour in (18, 20)]
+    table, _ = twins(pa.table({"seen": pa.array(times, pa.timestamp("ms", "America/Denver"))}))
+    table.delete("seen < timestamp '2025-07-01T19:00:00Z'")
+    assert table.search().to_list() == [{"seen": times[1]}]
+
+
 def test_limit_and_offset_page_through_a_scan(layered):
     remote, local = layered
     pages = [remote.search().limit(20).offset(start).to_arrow() for start in (0, 20, 40, 60)]
