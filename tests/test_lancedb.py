@@ -428,6 +428,32 @@ def test_a_checked_out_version_stays_as_it_was(shared, twins):
     assert contents(table) == rows([1, 2]).to_pylist()
 
 
+WRITES = {
+    "add": lambda table: table.add(rows([3])),
+    "merge": lambda table: merge(table).execute(rows([1, 3], "newer")),
+    "delete": lambda table: table.delete("id = 1"),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_version_that_is_reported_holds_every_acknowledged_write(shared, twins, write):
+    table, local = twins(rows([1, 2]))
+
+    def at(version):
+        other = connect(shared).open_table(table.name)
+        other.checkout(version)
+        return contents(other)
+
+    assert at(table.version) == contents(local)
+    ok(shared.define(table.name, freshness="1h"))
+    reported = WRITES[write](table).version
+    WRITES[write](local)
+    # The client gives 0 for a reply without a version.
+    assert reported == 0 or at(reported) == contents(local)
+    assert contents(table) == contents(local)
+    assert at(table.version) == contents(local)
+
+
 def test_indexes_are_built_and_listed(shared, twins):
     data = rows(range(1100)).append_column("color", pa.array(["red", "blue"] * 550))
     remote, local = twins(data)

@@ -72,6 +72,19 @@ def test_writes_are_read_at_once(server, namespace):
     assert by_key(query(namespace)) == server.rows() == {2: "a", 3: "c", 4: "c"}
 
 
+def test_a_reply_names_no_version_that_lacks_its_write(server, namespace):
+    def assert_holds(version, expected):
+        assert version is None or by_key(server.dataset(version=version).to_table()) == expected
+
+    created = namespace.create_table(models.CreateTableRequest(id=["t"]), body({1: "a"}))
+    assert_holds(created.version, {1: "a"})
+    deletion = models.DeleteFromTableRequest(id=["t"], predicate="id = 1")
+    assert_holds(namespace.delete_from_table(deletion).version, {})
+    namespace.insert_into_table(models.InsertIntoTableRequest(id=["t"]), body({2: "b"}))
+    request = models.DescribeTableRequest(id=["t"], load_detailed_metadata=True)
+    assert_holds(namespace.describe_table(request).version, {2: "b"})
+
+
 def test_indexes_and_searches(namespace):
     create(namespace, {1: "red shoes", 2: "blue hat", 4: "red hat"})
     index = models.CreateTableIndexRequest
