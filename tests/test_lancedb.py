@@ -1,6 +1,8 @@
 """The stock LanceDB client. The same calls on a local LanceDB table say what is right."""
 
 import asyncio
+import glob
+import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -16,8 +18,9 @@ from lancedb.pydantic import LanceModel, Vector
 from lancedb.query import MatchQuery, PhraseQuery
 from lancedb.remote.errors import HttpError
 
-from support.server import by_key, ok, servers
+from support.server import arrow_bytes, by_key, ok, servers
 from support.tables import mem_wal_traces, vector_of
+from support.waiting import eventually
 
 KEY = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
 SCHEMA = pa.schema([KEY, ("v", pa.string()), ("vector", pa.list_(pa.float32(), 8))])
@@ -315,6 +318,49 @@ def test_a_table_that_was_defined_to_append_stays_so(shared):
     assert_fails(lambda: merge(table).execute([{"id": 1}]), "not supported")
     table.add([{"id": 1}])
     assert contents(table) == [{"id": 1}] * 2
+
+
+@pytest.mark.parametrize(
+    "new", [rows([2, 7], "newer"), pa.table({"id": ["x"]})], ids=["alike", "other"]
+)
+def test_an_overwrite_is_one_commit_and_old_versions_stay(server, new):
+    db = connect(server)
+    table = db.create_table("t", rows([1, 2]))
+    ok(server.define(freshness="1h"))
+    old = server.sync()
+    table.add(rows([3]))
+    assert contents(db.create_table("t", new, mode="overwrite")) == new.to_pylist()
+    server.crash_and_restart()
+
+    latest = server.sync()
+    assert latest > old
+    versions = [server.dataset(version=number) for number in range(old, latest + 1)]
+    history = [dataset.to_table().sort_by("id").to_pylist() for dataset in versions]
+    states = [state for state, _ in itertools.groupby(history)]
+    assert (states[0], states[-1]) == (rows([1, 2]).to_pylist(), new.to_pylist())
+    assert states[1:-1] in ([], [rows([1, 2, 3]).to_pylist()])
+    table = connect(server).open_table("t")
+    table.checkout(old)
+    assert contents(table) == rows([1, 2]).to_pylist()
+    server.check()
+
+
+def test_a_kill_before_an_overwrite_commits_leaves_the_old_table(serve, disk):
+    server = serve(env=disk.env)
+    table = connect(server).create_table("t", rows([1]))
+    ok(server.define(freshness="1h"))
+    server.sync()
+    table.add(rows([2]))
+    # Not through the client, which would go on repeating the call.
+    path, body = "/v1/table/t/create?mode=overwrite", arrow_bytes(rows([7]))
+    with ThreadPoolExecutor() as pool, disk.during("stall", "t.lance/_versions/"):
+        pool.submit(server.request, "POST", path, data=body)
+        eventually(lambda: glob.glob("t.lance/_versions/*.manifest#*", root_dir=server.data))
+        server.kill()
+    table = connect(server.start()).open_table("t")
+    table.add(rows([3]))
+    assert contents(table) == rows([1, 2, 3]).to_pylist()
+    server.check()
 
 
 def test_an_overwrite_that_cannot_work_keeps_the_old_table(shared, twins):
