@@ -523,6 +523,27 @@ def test_indexes_are_built_and_listed(shared, twins):
     assert sorted(i.name for i in remote.list_indices()) == ["id_idx", "v_idx", "vector_idx"]
 
 
+@pytest.mark.parametrize("configs", [(FTS(), BTree()), (Bitmap(), FTS())], ids=["text", "scalar"])
+def test_a_text_index_and_a_scalar_index_share_a_column(twins, configs):
+    remote, local = pair = twins(rows(range(10)))
+
+    def described(table):
+        return sorted((i.index_type, i.columns) for i in table.list_indices())
+
+    # The last call replaces only the index of its own type.
+    for config in (*configs, configs[0]):
+        for table in pair:
+            table.create_index("v", config=config)
+        assert described(remote) == described(local)
+    assert len(described(remote)) == 2
+    assert sorted(row["id"] for row in remote.search("word1").to_list()) == [1, 6]
+    assert remote.count_rows("v = 'old word1'") == 2
+    for table in pair:
+        [name] = [i.name for i in table.list_indices() if i.index_type == "FTS"]
+        table.drop_index(name)
+    assert described(remote) == described(local)
+
+
 REFUSED = {
     "overwrite": lambda t: t.add(rows([99]), mode="overwrite"),
     "merge on another column": lambda t: merge(t, "v").execute(rows([1])),
