@@ -597,6 +597,20 @@ def test_writes_to_a_native_table_go_through_the_log_and_survive_a_kill(server):
     assert server.rows() == expected
 
 
+def test_the_region_local_works_and_lets_no_other_site_in(server):
+    db = lancedb.connect("db://memwal", api_key="unused", region="local", host_override=server.url)
+    assert contents(db.create_table("t", [{"id": 1}])) == [{"id": 1}]
+    # The client sends this name, although it connects to the address that it was given.
+    host = "memwal.local.api.lancedb.com"
+    for headers in (
+        {"host": f"{host}.a.example"},
+        {"host": host, "origin": "https://a.example"},
+        {"host": host, "sec-fetch-site": "cross-site"},
+    ):
+        assert server.request("POST", "/v1/table/t/drop", headers).status_code == 403
+    assert db.table_names() == ["t"]
+
+
 def test_the_api_key_is_a_token(serve):
     tokens = {right: f"{right}-0123456789abcdef" for right in ("read", "write", "admin")}
     entry = '[[tokens]]\nname = "{0}"\ntoken = "{1}"\nrights = ["{0}"]\ntables = ["t"]\n'
