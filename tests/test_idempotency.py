@@ -1,0 +1,55 @@
+"""An idempotency key names one request, and a repeat of it gets the first reply."""
+
+import pytest
+
+from support.server import columns, error
+
+ONCE = {"idempotency-key": "k"}
+
+
+def contents(server):
+    return server.types(), server.sql("SELECT * FROM t ORDER BY id")
+
+
+def post_text(server, body, content_type="text/csv", **parameters):
+    headers = ONCE | {"content-type": content_type}
+    return server.post(body, headers=headers, on_error="skip", **parameters)
+
+
+READINGS = {
+    "dates": (b"id,d\n1,2025-01-01\n2,03/04/2025\n", {}, {"dates": "dmy"}),
+    "other_dates": (b"id,d\n1,03/04/2025\n", {"dates": "mdy"}, {"dates": "dmy"}),
+    "decimal": (b'id,x\n1,"1,234"\n', {"decimal": "point"}, {"decimal": "comma"}),
+    "epoch": (b"id,at\n1,86400\n", {"epoch": "s"}, {"epoch": "ms"}),
+    "evidence": (b"id,d,at\n1,25/12/2025,03/04/2025\n2,,\n", {"evidence": "column"}, {}),
+    "delimiter": (b"id,v\n1,a\n", {"delimiter": ","}, {"delimiter": ";"}),
+    "header_line": (b"id,v\n1,a\nv,id\n2,3\n", {"header_line": 1}, {"header_line": 3}),
+    "encoding": (b"id,v\n1,\xc4\n", {"encoding": "windows-1251"}, {"encoding": "windows-1252"}),
+    "charset": (
+        b"id,v\n1,\xc4\n",
+        {"content_type": "text/csv; charset=windows-1251"},
+        {"content_type": "text/csv; charset=windows-1252"},
+    ),
+    "content_type": (b"id,v\n1,a\n", {}, {"content_type": "text/tab-separated-values"}),
+    "op": (b"id,v\n1,a\n", {}, {"op": "delete"}),
+}
+
+
+@pytest.mark.parametrize("reading", READINGS)
+def test_the_same_bytes_read_in_another_way_are_another_request(server, reading):
+    body, first, second = READINGS[reading]
+    server.create(columns=columns(id="int64", v="string", d="date", x="float64", at="timestamp"))
+    reply = post_text(server, body, **first).json()
+    assert reply["accepted"] > 0
+    written = contents(server)
+    assert error(post_text(server, body, **second), 422)["code"] == "idempotency_key_reused"
+    assert post_text(server, body, **first).json() == reply
+    assert contents(server) == written
+
+
+def test_the_order_of_the_parameters_makes_no_other_request(server):
+    server.create(columns=columns(id="int64", d="date"), key=[])
+    body = b"id,d\n1,03/04/2025\n"
+    reply = server.write(body, headers=ONCE, dates="dmy", delimiter=",")
+    assert server.write(body, headers=ONCE, delimiter=",", dates="dmy") == reply
+    assert server.sql("SELECT * FROM t") == [{"id": 1, "d": "2025-04-03"}]
