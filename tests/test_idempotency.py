@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.server import columns, error
+from support.server import columns, error, ok
 
 ONCE = {"idempotency-key": "k"}
 
@@ -53,3 +53,61 @@ def test_the_order_of_the_parameters_makes_no_other_request(server):
     reply = server.write(body, headers=ONCE, dates="dmy", delimiter=",")
     assert server.write(body, headers=ONCE, delimiter=",", dates="dmy") == reply
     assert server.sql("SELECT * FROM t") == [{"id": 1, "d": "2025-04-03"}]
+
+
+CHANGES = {
+    "widen": lambda server: server.column("PATCH", "n", type="int64"),
+    "rename": lambda server: server.column("PATCH", "v", name="w"),
+    "drop": lambda server: server.column("DELETE", "v"),
+}
+WRITES = {"upsert": {}, "patch": {"op": "patch"}, "backfill": {"route": "backfill"}}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_repeat_after_a_change_of_columns_gets_the_first_reply(server, change, write):
+    kinds = columns(id="int64", step="int64", n="int8", v="string")
+    server.create(columns=kinds, sequence="step", shards=2)
+    server.write([{"id": key, "step": 5} for key in (1, 2, 3)])
+    rows = [
+        {"id": 1, "step": 6, "n": 1, "v": "accepted"},
+        {"id": 2, "step": 6, "n": 300, "v": "rejected"},
+        {"id": 3, "step": 4, "n": 3, "v": "stale"},
+    ]
+
+    def send():
+        return server.write(rows, headers=ONCE, on_error="skip", **WRITES[write])
+
+    reply = send()
+    assert (reply["accepted"], reply["stale"], len(reply["rejected"])) == (1, 1, 1)
+    ok(CHANGES[change](server))
+    changed = contents(server)
+    for step in (server.status, server.crash_and_restart):
+        step()
+        assert send() == reply
+        assert contents(server) == changed
+
+
+def test_a_repeat_is_not_refused_for_rows_that_no_longer_fit(server):
+    server.create(evolve=False)
+    reply = server.write({"id": 1, "v": "a"}, headers=ONCE)
+    ok(server.column("PATCH", "v", name="w"))
+    assert server.write({"id": 1, "v": "a"}, headers=ONCE) == reply
+    assert server.sql("SELECT * FROM t") == [{"id": 1, "w": "a"}]
+
+
+def test_a_repeat_of_a_request_that_stored_no_row_stores_none(server):
+    server.create(columns=columns(id="int64", v="int8"))
+    reply = server.write({"id": 1, "v": 300}, headers=ONCE, on_error="skip")
+    assert reply["accepted"] == 0
+    ok(server.column("PATCH", "v", type="int64"))
+    assert server.write({"id": 1, "v": 300}, headers=ONCE, on_error="skip") == reply
+    assert server.rows() == {}
+
+
+def test_a_refused_request_leaves_its_key_free(server):
+    server.create(columns=columns(id="int64", v="int8"))
+    assert error(server.post({"id": 1, "v": 300}, headers=ONCE), 422)["code"] == "bad_row"
+    ok(server.column("PATCH", "v", type="int64"))
+    assert server.write({"id": 1, "v": 300}, headers=ONCE)["accepted"] == 1
+    assert server.rows() == {1: 300}
