@@ -111,3 +111,59 @@ def test_a_refused_request_leaves_its_key_free(server):
     ok(server.column("PATCH", "v", type="int64"))
     assert server.write({"id": 1, "v": 300}, headers=ONCE)["accepted"] == 1
     assert server.rows() == {1: 300}
+
+
+def restore(server, *versions):
+    """Restores the versions in turn as another program, and resumes the table."""
+    first, *others = versions
+    server.dataset(version=first).restore()
+    error(server.call("POST", "tables/t/sync"), 503)
+    for version in others:
+        server.dataset(version=version).restore()
+    ok(server.call("POST", "tables/t/resume"))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("key", [[], ["id"]])
+def test_a_restore_frees_the_keys_of_the_writes_that_it_undoes(server, key, restart):
+    server.create(key=key, shards=2)
+
+    def send(name, ids):
+        rows = [{"id": n, "v": name} for n in ids]
+        assert server.write(rows, headers={"idempotency-key": name})["accepted"] == len(ids)
+
+    send("kept", range(8))
+    early = server.sync()
+    send("undone", range(8, 16))
+    server.sync()
+    restore(server, early)
+    if restart:
+        server.crash_and_restart()
+    kept = dict.fromkeys(range(8), "kept")
+    assert server.rows() == kept
+    for step in (server.status, server.crash_and_restart):
+        step()
+        send("kept", range(8))
+        send("undone", range(8, 16))
+        assert server.rows() == kept | dict.fromkeys(range(8, 16), "undone")
+
+
+def test_a_restore_frees_the_key_of_a_backfill_that_it_undoes(server):
+    server.create()
+    server.upsert({1: "early"})
+    early = server.sync()
+    ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))
+    server.upsert({2: "late"})
+    server.sync()
+    restore(server, early)
+    assert ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))["accepted"] == 1
+    assert server.rows() == {1: "filled"}
+
+
+def test_a_restore_that_is_itself_undone_frees_no_key(server):
+    server.create(key=[])
+    early = server.sync()
+    server.write({"id": 1, "v": "once"}, headers=ONCE)
+    restore(server, early, server.sync())
+    server.write({"id": 1, "v": "once"}, headers=ONCE)
+    assert server.rows() == {1: "once"}
