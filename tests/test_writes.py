@@ -2,6 +2,7 @@
 
 import datetime
 import http.client
+import itertools
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,6 +91,47 @@ def test_skip_keeps_the_good_rows_and_lists_the_bad(server):
     assert reply["accepted"] == 2
     assert [(bad["row"], bad["column"]) for bad in reply["rejected"]] == [(2, "id")]
     assert server.rows() == {1: "a", 3: "c"}
+
+
+NARROW = columns(id="int64", v="string", n="int32", s="struct<a: int64>")
+GROWTH = {"column": {"new": 1}, "member": {"s": {"new": 1}}, "wider": {"n": 2**40}}
+
+
+@pytest.mark.parametrize("growth", GROWTH)
+@pytest.mark.parametrize("cause", ["bad_row", "reused_key", "incomplete_patch", "skipped_row"])
+def test_rows_that_are_refused_change_no_column(server, cause, growth):
+    server.create(columns=[*NARROW, {"name": "needed", "type": "int64", "nullable": False}])
+    good, once = {"id": 1, "v": "a", "needed": 1}, {"idempotency-key": "k"}
+    server.write(good, headers=once)
+    types, row = server.types(), {"id": 2, "needed": 1} | GROWTH[growth]
+    if cause == "bad_row":
+        error(server.post([row, {"id": "x"}]), 422)
+    elif cause == "reused_key":
+        error(server.post(row, headers=once), 422)
+    elif cause == "incomplete_patch":
+        error(server.post({"id": 2} | GROWTH[growth], op="patch"), 422)
+    else:
+        assert server.write([good, row | {"id": "x"}], on_error="skip")["accepted"] == 1
+    assert server.types() == types
+    assert server.rows() == {1: "a"}
+
+
+def test_rows_that_get_429_change_no_column(serve, disk):
+    server = serve("--memory", "16MiB", env=disk.env)
+    server.create(columns=NARROW, freshness="1h")
+    types, keys = server.types(), itertools.count()
+
+    def post(count, **fields):
+        # The body is small, so it is the decoded rows that find no room.
+        rows = [{"id": next(keys), "v": "x" * 5000} | fields for _ in range(count)]
+        table = pa.Table.from_pylist(rows)
+        return server.post(table.set_column(1, "v", table["v"].dictionary_encode()))
+
+    with disk.during("stall", "_gen_"):
+        eventually(lambda: post(100).status_code == 429)
+        for growth in ("column", "member"):
+            error(post(300, **GROWTH[growth]), 429)
+            assert server.types() == types
 
 
 def test_a_client_that_leaves_half_way_writes_nothing(server):
