@@ -27,7 +27,7 @@ class Model:
             return "stale"
         if op == "delete":
             self.rows.pop(key, None)
-            self.deleted |= {} if sequence is None else {key: sequence}
+            self.deleted[key] = sequence
         else:
             self.rows[key] = (stored if stored and op != "upsert" else {}) | row
         return "accepted"

@@ -52,6 +52,24 @@ def test_a_delete_without_a_sequence_always_wins(server):
     assert server.rows() == {}
 
 
+@pytest.mark.parametrize("move", ["nothing", "sync", "crash_and_restart", "reshard"])
+def test_a_delete_without_a_sequence_forgets_the_deletes_before_it(server, move):
+    server.create(shards=2, **SEQUENCED)
+    put(server, (1, 10), (2, 10), (3, 10), op="delete")
+    put(server, (1, 20, "a"))
+    server.sync()
+    server.delete([1, 2])
+    if move == "reshard":
+        ok(server.define(shards=3))
+    elif move == "sync":
+        server.sync()
+        server.crash_and_restart()
+    elif move == "crash_and_restart":
+        server.crash_and_restart()
+    assert put(server, (1, 5, "b"), (2, 5, "b"), (3, 5, "late")) == (2, 1)
+    assert server.rows() == {1: "b", 2: "b"}
+
+
 def test_a_delete_is_forgotten_after_its_time(server):
     server.create(remember_deletes="2s", **SEQUENCED)
     started = time.monotonic()
