@@ -3,6 +3,7 @@
 import threading
 
 import lance
+import numpy as np
 import pyarrow as pa
 import pytest
 import requests
@@ -86,6 +87,54 @@ def test_a_new_member_may_widen_and_a_declared_column_stops_widening(server):
     assert server.types()["s"] == "struct<a: int64, x: float64>"
     ok(server.define(columns=columns(n="int64")))
     error(server.post({"id": 2, "n": 5.7}), 422)
+
+
+SINGLES, DOUBLES = [0.5] * 48, [51.507351, 51.507352] * 24
+
+
+@pytest.mark.parametrize("is_arrow", [False, True])
+@pytest.mark.parametrize(
+    ("first", "later", "spelling"),
+    [
+        (SINGLES, DOUBLES, "vector(48, float64)"),
+        (DOUBLES, SINGLES, "vector(48, float64)"),
+        (SINGLES, SINGLES[:40], "list<float32>"),
+        (SINGLES, DOUBLES[:40], "list<float64>"),
+        (DOUBLES, SINGLES[:40], "list<float64>"),
+        (DOUBLES, [], "list<float64>"),
+    ],
+)
+def test_an_inferred_vector_widens(server, first, later, spelling, is_arrow):
+    server.write([{"id": 1, "v": first}, {"id": 2}], key="id")
+    server.sync()
+    server.write({"id": 3, "v": first})
+    rows = pa.table({"id": [4], "v": pa.array([later], pa.list_(pa.float64()))})
+    server.write(rows if is_arrow else rows.to_pylist())
+    server.crash_and_restart()
+    assert server.types()["v"] == spelling
+    assert server.rows() == {1: first, 2: None, 3: first, 4: later}
+
+
+def test_a_vector_that_has_widened_gets_its_index_again(server):
+    vectors = np.random.default_rng(0).random((1100, 48), dtype=np.float32).tolist()
+    server.write(pa.table({"id": range(1100), "v": vectors}), key="id")
+    ok(server.define(indexes=[{"column": "v", "type": "vector"}]))
+    server.optimize()
+    server.write({"id": -1, "v": DOUBLES})
+    server.optimize()
+    assert server.status()["indexes"][0]["unindexed_rows"] == 0
+    for key, vector in ((7, vectors[7]), (-1, DOUBLES)):
+        [found] = server.search(vector=vector, k=1)
+        assert (found["id"], found["v"]) == (key, vector)
+
+
+def test_a_declared_vector_rounds_and_keeps_its_length(server):
+    server.create(columns=columns(id="int64", v="vector(48)"))
+    server.write({"id": 1, "v": DOUBLES})
+    server.write(pa.table({"id": [2], "v": [DOUBLES]}))
+    assert error(server.post({"id": 3, "v": SINGLES[:40]}), 422)["column"] == "v"
+    assert server.types()["v"] == "vector(48)"
+    assert server.rows() == dict.fromkeys((1, 2), np.float32(DOUBLES).tolist())
 
 
 def test_a_large_list_of_another_program_keeps_its_type(server):

@@ -119,6 +119,34 @@ def test_long_lists_of_one_length_become_vectors(server):
         assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | {"same": "vector(32)"}
 
 
+@pytest.mark.parametrize("name", ["ndjson", "arrow", "parquet"])
+def test_a_new_vector_that_float32_would_round_is_kept_exactly_and_searched(server, name):
+    values = {1: [51.507351] * 48, 2: [51.507352] * 48, 3: [0.5] * 47 + [1 / 3]}
+    rows = pa.table({"id": list(values), "v": list(values.values())})
+    assert types_of(server.write(FORMATS[name](rows), key="id"))["v"] == "vector(48, float64)"
+    for step in (server.status, server.crash_and_restart, server.sync):
+        step()
+        assert server.lookup(values) == rows.to_pylist()
+        assert server.sql("SELECT * FROM t ORDER BY id") == rows.to_pylist()
+        [nearest] = server.search(vector=[0.5] * 48, k=1)
+        assert (nearest["v"], nearest["_distance"]) == (values[3], pytest.approx(1 / 36, rel=1e-4))
+    assert server.rows() == values
+
+
+def test_a_new_vector_whose_numbers_float32_keeps_is_float32(server):
+    single = pa.array([0.1, 0.123456789] * 16, pa.float32())
+    bodies = {
+        "short": as_ndjson(pa.table({"v": [[0.1, -0.0123] * 16]})),
+        # As `tolist()` spells the float32 numbers of an embedding.
+        "long": as_ndjson(pa.table({"v": [single.to_pylist()]})),
+        "doubles": pa.table({"v": [single.to_pylist()]}),
+        "singles": pa.table({"v": pa.array([single.to_pylist()], pa.list_(pa.float32()))}),
+    }
+    for name, body in bodies.items():
+        assert types_of(server.write(body, name, create="true")) == {"v": "vector(32)"}, name
+    assert server.sql("SELECT v FROM short") == [{"v": [0.1, -0.0123] * 16}]
+
+
 def test_headers_and_parameters_say_how_to_read_the_body(server):
     server.create(columns=columns(id="int64", v="string", day="date", at="timestamp"))
     body = "ID,V,Day,at\n1,Да,03/04/2025,86400\n".encode("cp1251")
