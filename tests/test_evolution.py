@@ -83,7 +83,7 @@ def test_other_changes_of_type_are_rejected_by_name(server):
 
 def test_a_new_member_may_widen_and_a_declared_column_stops_widening(server):
     server.write({"id": 1, "n": 1, "s": {"a": 1}}, key="id")
-    server.write([{"id": 2, "s": {"x": 1}}, {"id": 3, "s": {"x": "1.5"}}])
+    server.write([{"id": 2, "s": {"x": 1}}, {"id": 3, "s": {"x": 1.5}}])
     assert server.types()["s"] == "struct<a: int64, x: float64>"
     ok(server.define(columns=columns(n="int64")))
     error(server.post({"id": 2, "n": 5.7}), 422)

@@ -92,6 +92,76 @@ def test_a_value_is_stored_as_meant_or_rejected_in_every_format(server, spelling
         server.delete([2])
 
 
+FIRST = {"id": 7, "n": 1, "x": 0.5, "ok": True, "day": "2025-03-14", "list": [1]}
+LENIENT = [
+    ("id", "007", 7),
+    ("n", "01234", 1234),
+    ("n", "42", 42),
+    ("n", "NA", None),
+    ("n", "", None),
+    ("x", "1.10", 1.1),
+    ("x", "N/A", None),
+    ("ok", "NO", False),
+    ("day", "None", None),
+    ("list", "[2]", [2]),
+]
+
+
+@pytest.mark.parametrize("name", ["ndjson", "arrow", "parquet"])
+def test_an_inferred_column_takes_no_string_for_another_type(server, name):
+    server.write(FIRST, key="id")
+    types, taken = server.types(), []
+    for step in (server.status, server.crash_and_restart):
+        step()
+        for column, text, _ in LENIENT:
+            body = FORMATS[name](pa.table({"id": [8]} | {column: [text]}))
+            rejected = server.write(body, on_error="skip")["rejected"]
+            if [bad["column"] for bad in rejected] != [column]:
+                taken.append((column, text))
+    assert taken == []
+    assert (server.types(), server.sql("SELECT * FROM t")) == (types, [FIRST])
+
+
+def test_a_string_names_no_row_of_an_inferred_integer_key(server):
+    rows = [{"id": 7, "v": "number"}, {"id": "007", "v": "string"}]
+    assert server.write(rows, key="id", on_error="skip")["accepted"] == 1
+    for options in ({}, {"op": "patch"}, {"op": "delete"}, {"route": "backfill"}):
+        assert error(server.post(rows[1], **options), 422)["column"] == "id"
+    assert server.rows() == {7: "number"}
+    # A path has only text.
+    assert ok(server.call("GET", "tables/t/rows/7")) == rows[0]
+    ok(server.call("DELETE", "tables/t/rows/7"))
+    assert server.rows() == {}
+
+
+@pytest.mark.parametrize("name", ["csv", "ndjson", "arrow"])
+def test_csv_and_declared_columns_read_text_leniently(server, name):
+    server.write(FIRST, key="id")
+    if name != "csv":
+        ok(server.define(columns=columns(**server.types())))
+    for column, text, stored in LENIENT:
+        server.write(FORMATS[name](pa.table({"id": [7]} | {column: [text]})))
+        assert server.lookup([7]) == [dict.fromkeys(FIRST) | {"id": 7, column: stored}]
+
+
+def test_an_answer_can_be_posted_back_to_inferred_columns(server):
+    rows = pa.table(
+        {
+            "id": [1, 2],
+            "x": [float("nan"), float("-inf")],
+            "price": [Decimal("-12.30"), None],
+            "blob": [b"\0\xff", None],
+            "hour": [dt.time(1, 2, 3), None],
+            "at": [dt.datetime(2025, 3, 4, tzinfo=dt.UTC), None],
+        }
+    )
+    server.write(rows, key="id")
+    answer = server.lookup([1, 2])
+    server.delete([1, 2])
+    server.write(answer)
+    assert server.lookup([1, 2]) == answer
+
+
 def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
     kinds = {"id": "int8", "a": "string", "b": "string", "at": "timestamp", "e": "vector(2)"}
     server.create(columns=columns(**kinds))

@@ -143,6 +143,13 @@ def test_new_columns_are_judged_by_the_whole_file(server, tmp_path):
     assert set(by_key(server.synced(), value="code").values()) == {"5", "5a"}
 
 
+def test_a_column_that_a_load_inferred_takes_no_string_for_a_number(server):
+    load(server, "-", "--key", "id", piped=b'{"id": 7, "v": "number"}')
+    summary, _ = load(server, "-", piped=b'{"id": "007", "v": "string"}', status=1)
+    assert summary == "t: 0 rows written, 1 rejected\n"
+    assert server.rows() == {7: "number"}
+
+
 def test_chunks_shrink_to_what_the_server_takes(serve):
     server = serve(config='[limits]\nrequest_size = "4KiB"')
     load(server, "-", piped=("id,v\n" + "".join(f"{n},a\n" for n in range(5000))).encode())
