@@ -238,6 +238,37 @@ def test_headers_and_parameters_say_how_to_read_the_body(server):
     assert "--data-binary" in error(server.post(b"id,v1,a2,b"), 400)["message"]
 
 
+FOREIGN = [
+    ("windows-1251", "Привет"),
+    ("shift_jis", "東京"),
+    ("windows-1252", "Zoë"),
+    ("utf-16le", "Zoë"),
+    ("utf-16be", "Zoë"),
+]
+
+
+@pytest.mark.parametrize(("encoding", "word"), FOREIGN)
+def test_text_that_is_not_utf8_is_read_only_if_its_encoding_is_named(server, encoding, word):
+    server.create()
+    body = f"id,v\n1,plain\n2,{word}\n".encode(encoding)
+    for options in ({}, {"on_error": "skip"}, {"headers": {"content-type": "text/csv"}}):
+        assert "`encoding`" in error(server.post(body, **options), 400)["message"]
+    assert server.rows() == {}
+    charset = {"content-type": f"text/csv; charset={encoding}"}
+    for options in ({"encoding": encoding}, {"headers": charset}):
+        server.write(body, **options)
+        assert server.rows() == {1: "plain", 2: word}
+        server.delete([1, 2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16le", "utf-16be"])
+def test_a_byte_order_mark_names_the_encoding(server, encoding):
+    server.create()
+    for text in ("id,v\n1,Да東\n", '{"id": 2, "v": "Да東"}'):
+        server.write(f"\ufeff{text}".encode(encoding))
+    assert server.rows() == {1: "Да東", 2: "Да東"}
+
+
 def test_a_column_waits_for_its_first_value(server):
     assert server.write(b"ID,speed\n1,NA\n", key="id")["left_out"] == ["speed"]
     server.write(b"Id,speed\n2,90\n")

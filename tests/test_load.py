@@ -57,7 +57,8 @@ def test_the_last_rows_decide_types_and_spellings_too(server, tmp_path, is_piped
     lines = ["id;zip;price;late;day;count;name", *lines, "1000;01234;0,5;7;25/12/2025;2;Zoë"]
     body = gzip.compress("\r\n".join(lines).encode("cp1252"))
     (tmp_path / "rows.gz").write_bytes(body)
-    load(server, "-" if is_piped else tmp_path / "rows.gz", "--key=id", *SMALL_CHUNKS, piped=body)
+    flags = ("--key=id", "--encoding=windows-1252", *SMALL_CHUNKS)
+    load(server, "-" if is_piped else tmp_path / "rows.gz", *flags, piped=body)
     assert [list(row.values()) for row in server.lookup([0, 1000])] == [
         [0, "10000", 1.0, None, "2025-04-03", 1000, "a"],
         [1000, "01234", 0.5, 7, "2025-12-25", 2, "Zoë"],
@@ -134,6 +135,17 @@ def test_a_file_that_cannot_be_read_whole_writes_nothing(server, tmp_path):
         assert cause in load(server, tmp_path / "f", *SMALL_CHUNKS, status=1)[1]
     assert "No such file" in load(server, tmp_path / "absent", status=1)[1]
     assert server.call("GET", "tables/t").status_code == 404
+
+
+def test_a_file_whose_last_row_is_not_utf8_needs_its_encoding(server, tmp_path):
+    server.create()
+    values = dict.fromkeys(range(1000), "a") | {1000: "Привет"}
+    text = "id,v\n" + "".join(f"{key},{value}\n" for key, value in values.items())
+    (tmp_path / "f").write_text(text, encoding="windows-1251")
+    assert "`encoding`" in load(server, tmp_path / "f", *SMALL_CHUNKS, status=1)[1]
+    assert server.rows() == {}
+    load(server, tmp_path / "f", "--encoding=windows-1251", *SMALL_CHUNKS)
+    assert server.rows() == values
 
 
 def test_new_columns_are_judged_by_the_whole_file(server, tmp_path):
