@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from support.server import BINARY, error, ok
+from support.server import BINARY, columns, error, ok
 from support.waiting import eventually
 
 ENDLESS = "SELECT count(*) FROM generate_series(1, 1000000000000000) WHERE value % 7 = 9"
@@ -67,6 +67,88 @@ def test_filters_reach_lances_indexes_and_prune_shards(server):
         "StreamingTable" in plan(f"SELECT v FROM t WHERE id = {key}") for key in range(16)
     ]
     assert reads_memtable[1] and sum(reads_memtable) <= 6
+
+
+# For each type: keys in ascending order, and conditions with the places of the keys that match.
+TYPED_KEYS = {
+    "timestamp": (
+        ["2025-03-01T00:00:00Z", "2025-03-01T00:00:00.5Z", "2025-03-01T01:00:00Z"],
+        {
+            "k >= '2025-03-01 00:30:00'": [2],
+            "'2025-03-01 00:30:00' > k": [0, 1],
+            "k > '2025-03-01T00:00:00Z'": [1, 2],
+            "k = '2025-03-01T02:00:00+01:00'": [2],
+            "k = '2025-03-01T01:00:00Z'": [2],
+            "k <> '2025-03-01 01:00:00'": [0, 1],
+            "k IN ('2025-03-01', '2025-03-01 01:00:00')": [0, 2],
+            "k BETWEEN '2025-03-01 00:00:00' AND '2025-03-01 00:59:00'": [0, 1],
+            "k < TIMESTAMP '2025-03-01 00:30:00'": [0, 1],
+        },
+    ),
+    "date": (
+        ["2025-03-01", "2025-03-09", "2025-10-01"],
+        {"k > '2025-3-5'": [1, 2], "k = '2025-3-9'": [1], "k <= DATE '2025-03-09'": [0, 1]},
+    ),
+    "time": (
+        ["09:00:00", "09:00:00.5", "17:06:00"],
+        {"k > '9:30:00'": [2], "k = '17:06'": [2], "k < TIME '10:00:00'": [0, 1]},
+    ),
+    "decimal(10,2)": (
+        ["-2.00", "-1.00", "9.50", "10.00"],
+        {
+            "k > 9.6": [3],
+            "k < '9.6'": [0, 1, 2],
+            "k = 9.5": [2],
+            "k = '10'": [3],
+            "k IN (-1, 10)": [1, 3],
+            "k BETWEEN -1.5 AND 9.75": [1, 2],
+        },
+    ),
+}
+
+
+def create_with_typed_key(server, spelling):
+    key = {"name": "k", "type": "string", "canonical": spelling}
+    server.create(columns=[key, *columns(n="int64")], key=["k"], shards=4, freshness="1h")
+    server.write([{"k": k, "n": n} for n, k in enumerate(TYPED_KEYS[spelling][0])])
+
+
+def places(server, clauses):
+    return [row["n"] for row in server.sql(f"SELECT n FROM t {clauses}")]
+
+
+@pytest.mark.parametrize("spelling", TYPED_KEYS)
+def test_a_key_with_a_canonical_spelling_compares_as_its_type(server, spelling):
+    create_with_typed_key(server, spelling)
+    expected = TYPED_KEYS[spelling][1]
+
+    def matches():
+        return {each: places(server, f"WHERE {each} ORDER BY n") for each in expected}
+
+    assert matches() == expected
+    ok(server.define(indexes=[{"column": "k", "type": "btree"}]))
+    server.optimize()
+    assert matches() == expected
+
+
+@pytest.mark.parametrize("spelling", ["timestamp", "decimal(10,2)"])
+def test_a_key_with_a_canonical_spelling_sorts_as_its_type(server, spelling):
+    create_with_typed_key(server, spelling)
+    ascending = list(range(len(TYPED_KEYS[spelling][0])))
+    assert places(server, "ORDER BY k") == ascending
+    assert places(server, "WHERE k = (SELECT min(k) FROM t)") == [0]
+    assert places(server, "WHERE k = (SELECT max(k) FROM t)") == ascending[-1:]
+
+
+def test_a_filter_compares_an_inferred_timestamp_key_as_a_timestamp(server):
+    rows = [{"ts": f"2025-03-01T0{hour}:00:00Z", "v": "word"} for hour in (0, 1)]
+    server.write(rows, key="ts")
+    late = "ts >= '2025-03-01 00:30:00'"
+    assert server.sql(f"SELECT * FROM t WHERE {late}") == rows[1:]
+    found = server.search(text="word", text_column="v", filter=late)
+    assert [row["ts"] for row in found] == [rows[1]["ts"]]
+    ok(server.request("POST", "/v1/table/t/delete", json={"predicate": late}))
+    assert server.synced().to_pylist() == rows[:1]
 
 
 def test_nothing_but_queries_runs_and_no_file_is_touched(server, tmp_path):
