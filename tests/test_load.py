@@ -10,6 +10,7 @@ import subprocess
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
@@ -91,6 +92,54 @@ def test_each_file_keeps_its_own_spellings_and_all_share_their_types(server, tmp
         "Price": [1.234, 0.5, None],
         "n": [1, 1000, 0.5],
     }
+
+
+SALES = [
+    {"id": 1, "region": "eu", "year": 2024},
+    {"id": 2, "region": "eu", "year": 2025},
+    {"id": 3, "region": "são paulo/sul", "year": 2025},
+    {"id": 4, "region": None, "year": 2025},
+]
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv"])
+@pytest.mark.parametrize("is_directory", [False, True])
+def test_the_partitions_in_a_files_path_are_columns(server, tmp_path, format, is_directory):
+    sales = tmp_path / "sales"
+    partitions = {"partitioning": ["region", "year"], "partitioning_flavor": "hive"}
+    pa.dataset.write_dataset(pa.Table.from_pylist(SALES), sales, format=format, **partitions)
+    paths = [sales] if is_directory else sorted(sales.glob("region=*/*/*"))
+    assert load(server, *paths, "--key", "id")[0] == "t: 4 rows written, 0 rejected\n"
+    assert server.types() == {"id": "int64", "region": "string", "year": "int64"}
+    assert server.synced().sort_by("id").to_pylist() == SALES
+
+
+def write_files(directory, texts):
+    for name, text in texts.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return directory
+
+
+def test_a_partition_can_be_part_of_the_key_and_is_typed_by_all_paths(server, tmp_path):
+    files = {f"zip={code}/part.json": '{"id": 1}' for code in ("12345", "01234")}
+    load(server, write_files(tmp_path / "in", files), "--key", "zip,id")
+    assert server.sql("SELECT * FROM t ORDER BY zip") == [
+        {"id": 1, "zip": "01234"},
+        {"id": 1, "zip": "12345"},
+    ]
+
+
+def test_a_partition_that_the_file_has_too_is_one_column(server, tmp_path):
+    load(server, write_files(tmp_path / "in", {"v=a/part.csv": "id,v\n1,a\n"}))
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
+
+
+def test_a_directory_loads_in_the_order_of_its_names_without_its_markers(server, tmp_path):
+    files = {f"part-{n}.csv": f"id,v\n0,from {n}\n{n},a\n" for n in (2, 3, 1)}
+    files |= {"_SUCCESS": "", ".part-1.csv.crc": "crc\0", "_temporary/part.csv": "id,v\n9,a\n"}
+    load(server, write_files(tmp_path / "in", files), "--key", "id")
+    assert server.rows() == {0: "from 3", 1: "a", 2: "a", 3: "a"}
 
 
 def test_a_chunk_never_reads_one_column_by_the_spelling_of_another(server, tmp_path):
