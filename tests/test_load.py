@@ -149,6 +149,30 @@ def test_a_chunk_never_reads_one_column_by_the_spelling_of_another(server, tmp_p
     assert {str(day) for day in server.synced()["b"]} == {"2025-12-25", "2025-03-04"}
 
 
+@pytest.mark.parametrize("way", ["new_table", "existing_table", "pipe", "post"])
+@pytest.mark.parametrize("total", [0, 4])
+def test_parquet_has_the_rows_of_its_row_groups_whatever_its_total_says(
+    server, tmp_path, total, way
+):
+    values, path = {n: f"v{n}" for n in range(6)}, tmp_path / "f"
+    rows = pa.table({"id": list(values), "v": list(values.values())})
+    pa.parquet.write_table(rows, path, row_group_size=3)
+    # In Thrift's compact form: an i64 field, its number doubled, and the list of row groups.
+    right, wrong = (bytes([0x16, count * 2, 0x19]) for count in (6, total))
+    body = path.read_bytes().replace(right, wrong)
+    path.write_bytes(body)
+    assert pa.parquet.read_metadata(path).num_rows == total
+
+    if way != "new_table":
+        server.create()
+    if way == "post":
+        assert server.write(body)["accepted"] == 6
+    else:
+        summary, _ = load(server, "-" if way == "pipe" else path, piped=body)
+        assert summary == "t: 6 rows written, 0 rejected\n"
+    assert server.rows() == values
+
+
 def test_a_pipe_that_created_its_table_can_be_repeated(server):
     for _ in range(2):
         load(server, "-", "--id", "same", piped=b"id,v\n1,0.5\n")
