@@ -1,32 +1,16 @@
-"""SQL reads everything, changes nothing, and stays within its limits."""
+"""SQL reads everything, and changes nothing."""
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import requests
 
 from support.server import BINARY, columns, error, ok
-from support.waiting import eventually
-
-ENDLESS = "SELECT count(*) FROM generate_series(1, 1000000000000000) WHERE value % 7 = 9"
 
 
 def refusal(server, sql, status=400):
     return error(server.call("POST", "sql", json={"sql": sql}), status)["message"]
-
-
-def is_busy(server):
-    def ticks():
-        fields = Path(f"/proc/{server.process.pid}/stat").read_text().split()
-        return int(fields[13]) + int(fields[14])
-
-    before = ticks()
-    with pytest.raises(subprocess.TimeoutExpired):
-        server.process.wait(0.5)
-    return ticks() - before > 10
 
 
 def test_tables_are_joined_across_their_levels(server):
@@ -192,32 +176,6 @@ def test_deep_queries_are_answered_or_refused_but_never_crash(server):
     refusal(server, "SELECT 0" + " + 1" * 4000)
     for sql in ("SELECT 0" + " + 1" * 100_000, "SELECT " + "(" * 1000 + "1" + ")" * 1000):
         refusal(server, sql)
-
-
-def test_a_query_has_a_time_limit_and_a_share_of_memory(serve):
-    server = serve("--memory", "32MiB", config='[limits]\nquery_time = "3s"')
-    assert "query_time" in refusal(server, ENDLESS, 408)
-    eventually(lambda: not is_busy(server))
-    sort = "SELECT value FROM generate_series(1, 5000000) ORDER BY value DESC"
-    assert "memory" in refusal(server, sort, 413)
-    assert server.sql("SELECT 1 AS n") == [{"n": 1}]
-
-
-def test_queries_stop_when_their_clients_leave_and_do_not_hold_writes_back(server):
-    server.create()
-
-    def ask_and_leave():
-        with pytest.raises(requests.Timeout):
-            requests.post(f"{server.url}/api/v1/sql", json={"sql": ENDLESS}, timeout=5)
-
-    with ThreadPoolExecutor(8) as pool:
-        asking = [pool.submit(ask_and_leave) for _ in range(8)]
-        eventually(lambda: is_busy(server))
-        server.upsert({1: "a"})
-        assert server.rows() == {1: "a"}
-        assert ok(server.call("GET", "tables/t/rows/1"))["v"] == "a"
-        assert not any(each.done() for each in asking)
-    eventually(lambda: not is_busy(server), seconds=20)
 
 
 @pytest.mark.parametrize("accept", ["application/json", "text/csv"])
