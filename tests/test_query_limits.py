@@ -182,3 +182,46 @@ def test_no_query_outlives_a_server_that_is_killed(serve):
         family = ticks_by_process(server).keys()
         server.kill()
         eventually(lambda: not family & running_processes().keys(), seconds=10)
+
+
+FILTERED = {
+    "search": lambda text: ("/api/v1/tables/t/search", {"text": "word", "filter": text}),
+    "query": lambda text: ("/v1/table/t/query", {"k": 10, "vector": {}, "filter": text}),
+    "count": lambda text: ("/v1/table/t/count_rows", {"predicate": text}),
+    "delete": lambda text: ("/v1/table/t/delete", {"predicate": text}),
+}
+TOO_LARGE_FILTERS = {
+    "constant_text": "repeat('x', 10000000000) = v",
+    "constant_list": "cardinality(array_repeat(1, 100000000000)) = id",
+    "text_of_each_row": "repeat(v, 100000) = v",
+    "list_of_each_row": "cardinality(range(id, 100000000)) = 0",
+}
+TOO_SLOW_FILTERS = {
+    "padding": "lpad(v, 100000000) = v",
+    "constant": "levenshtein(repeat('a', 500000), repeat('b', 500000)) = id",
+    "each_row": "levenshtein(repeat(v, 20), repeat(upper(v), 20)) = 0",
+}
+
+
+def ask_with_filter(server, route, text, **options):
+    path, body = FILTERED[route](text)
+    return server.request("POST", path, json=body, **options)
+
+
+@pytest.mark.parametrize("text", TOO_LARGE_FILTERS)
+@pytest.mark.parametrize("route", FILTERED)
+def test_a_filter_that_needs_too_much_memory_is_refused(serve, route, text):
+    server = filled(serve)
+    assert ask_with_filter(server, route, "id < -5").status_code == 200
+    response = ask_with_filter(server, route, TOO_LARGE_FILTERS[text])
+    assert response.status_code in (400, 413), response.text[:500]
+    assert_is_unharmed(server)
+
+
+@pytest.mark.parametrize("text", TOO_SLOW_FILTERS)
+@pytest.mark.parametrize("route", FILTERED)
+def test_the_work_of_a_filter_ends_when_it_is_refused_or_runs_out_of_time(serve, route, text):
+    server = filled(serve, query_time="3s")
+    response = ask_with_filter(server, route, TOO_SLOW_FILTERS[text], timeout=30)
+    assert response.status_code in (400, 408, 413), response.text[:500]
+    assert_is_unharmed(server)
