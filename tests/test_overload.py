@@ -13,6 +13,7 @@ from urllib.parse import urlparse
 import pyarrow as pa
 import pytest
 
+from support.server import columns
 from support.waiting import eventually
 
 MIB = 1 << 20
@@ -211,3 +212,25 @@ def test_a_flood_of_a_table_whose_log_hangs_leaves_room_for_another(server, disk
         writer.result()
     found = server.rows()
     assert [key for key in found | flood if found.get(key) != flood.get(key)] == []
+
+
+WIDE = {
+    "vector": ({"type": "vector(1536)"}, [0.5] * 1536),
+    "required": ({"type": "vector(1536)", "nullable": False}, [0.5] * 1536),
+    "nested": ({"type": "struct<e: vector(1536)>"}, {"e": [0.5] * 1536}),
+}
+
+
+@pytest.mark.parametrize("kind", WIDE)
+def test_a_delete_costs_about_its_key_however_wide_the_rows(server, kind):
+    (column, value), deletes = WIDE[kind], 50_000
+    server.create(columns=[*columns(id="int64"), {"name": "v"} | column], freshness="1h")
+    server.write([{"id": key, "v": value} for key in (-1, 0)])
+    assert server.delete(range(deletes))["accepted"] == deletes
+    server.write({"id": 1, "v": value})
+    expected = [{"id": key, "v": value} for key in (-1, 1)]
+    # The log and the generation stay for the grace period, so the last sum has all three levels.
+    for step in (server.status, server.crash_and_restart, server.sync):
+        step()
+        assert server.sql("SELECT * FROM t ORDER BY id") == expected
+        assert sum(path.stat().st_size for path in server.path().rglob("*")) < 100 * deletes
