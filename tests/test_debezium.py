@@ -25,7 +25,8 @@ def struct(**fields):
 
 
 def event(op, after=None, before=None, types=None, lsn=0):
-    payload = {"before": before, "after": after, "source": {"lsn": lsn}, "op": op}
+    source = {"connector": "postgresql", "lsn": lsn}
+    payload = {"before": before, "after": after, "source": source, "op": op}
     if types is None:
         return payload
     row = struct(**types)

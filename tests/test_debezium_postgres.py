@@ -4,12 +4,13 @@ import datetime
 import decimal
 import json
 import struct
+import uuid
 
 import pyarrow as pa
 import pytest
 
 from support.debezium import UNAVAILABLE, Connect, Postgres
-from support.waiting import eventually
+from support.waiting import started
 
 BEFORE_THE_SNAPSHOT = r"""
     CREATE TABLE items (
@@ -164,32 +165,47 @@ ITEM_TYPES = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def postgres():
-    postgres = Postgres()
-    try:
-        postgres.start()
+    with started(Postgres()) as postgres:
         postgres.execute(BEFORE_THE_SNAPSHOT)
         yield postgres
-    finally:
-        postgres.stop()
+
+
+@pytest.fixture(scope="module")
+def connect(tmp_path_factory, broker, postgres):
+    with started(Connect(tmp_path_factory.mktemp("connect"), broker, postgres)) as connect:
+        yield connect
 
 
 @pytest.fixture
-def connect(tmp_path_factory, broker, postgres):
-    connect = Connect(tmp_path_factory.mktemp("connect"), broker, postgres)
-    try:
-        connect.start()
-        yield connect
-    finally:
-        connect.stop()
+def table():
+    """A name that no other test has used in the database."""
+    return f"table_{uuid.uuid4().hex[:8]}"
 
 
-def config(broker, prefix):
-    return f"""[[kafka]]
-        brokers = "{broker.address}"
-        topic_pattern = '^{prefix}\\.public\\.(.*)'
-        table = "$1"
+@pytest.fixture
+def mirror(serve, connect, tmp_path):
+    """Starts a server for each connector, and waits until they have read the tables."""
+
+    def start(*tables, into="t", settings=""):
+        connect.flush()
+        servers = [
+            serve(config=settings + source(connect, prefix, tables, into), data=tmp_path / prefix)
+            for prefix in connect.prefixes
+        ]
+        catch_up(connect, servers, *tables)
+        return servers
+
+    return start
+
+
+def source(connect, prefix, tables, into):
+    return f"""
+        [[kafka]]
+        brokers = "{connect.broker.address}"
+        topic_pattern = '^{prefix}\\.public\\.({"|".join(tables)})$'
+        table = "{into}"
         format = "debezium-json"
         [kafka.properties]
         "session.timeout.ms" = 2000
@@ -197,25 +213,10 @@ def config(broker, prefix):
     """
 
 
-def published(connect, number):
-    """Waits until Kafka has every change so far. Returns how many records each prefix has.
-
-    A topic has one partition, so a row that is written now comes after all the others.
-    """
-    marker = f"marker {number}"
-    connect.postgres.execute(f"""
-        INSERT INTO items (id, name) VALUES ({1000 + number}, '{marker}');
-        INSERT INTO visits VALUES ('{marker}', '2024-01-01', 0);
-    """)
-
-    def count(prefix, table):
-        def with_the_marker():
-            values = [message.value() or b"" for message in connect.messages(prefix, table)]
-            return any(marker.encode() in value for value in values) and len(values)
-
-        return eventually(with_the_marker)
-
-    return {prefix: sum(count(prefix, table) for table in TYPED) for prefix in connect.prefixes}
+def catch_up(connect, servers, *tables):
+    connect.flush()
+    for prefix, server in zip(connect.prefixes, servers, strict=True):
+        server.drained(sum(len(connect.messages(prefix, table)) for table in tables))
 
 
 def in_order(rows):
@@ -231,36 +232,26 @@ def expected(postgres, table, parsers):
 
 
 def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
-    serve, broker, postgres, connect, tmp_path
+    postgres, connect, mirror
 ):
-    def catch_up(records):
-        for prefix, server in servers.items():
-            server.drained(records[prefix])
-
-    snapshot = published(connect, 1)
-    servers = {
-        prefix: serve(config=config(broker, prefix), data=tmp_path / prefix)
-        for prefix in connect.prefixes
-    }
-    catch_up(snapshot)
+    typed, bare = servers = mirror(*TYPED, into="$1")
     # From here on, an unchanged body is in the Lance table for some rows and in memory for others.
-    for server in servers.values():
+    for server in servers:
         server.sync("items")
 
     postgres.execute(FIRST_CHANGES)
-    catch_up(published(connect, 2))
+    catch_up(connect, servers, *TYPED)
     postgres.execute(CHANGES_DURING_THE_CRASH)
-    for server in servers.values():
+    for server in servers:
         server.crash_and_restart()
     postgres.execute(LAST_CHANGES)
-    catch_up(published(connect, 3))
+    catch_up(connect, servers, *TYPED)
 
-    for prefix, server in servers.items():
+    for prefix, server in zip(connect.prefixes, servers, strict=True):
         values = (message.value() or b"" for message in connect.messages(prefix, "items"))
         assert any(UNAVAILABLE.encode() in value for value in values), "no body was TOASTed"
         assert {path.stem for path in server.data.glob("*.lance")} == {"items", "visits"}
 
-    typed, bare = servers[connect.with_schemas], servers[connect.without_schemas]
     for table, parsers in TYPED.items():
         assert in_order(typed.synced(table).to_pylist()) == expected(postgres, table, parsers)
     for table, parsers in SELF_DESCRIBING.items():

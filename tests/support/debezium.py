@@ -186,14 +186,35 @@ class Connect:
     def check(self):
         """Fails if the worker has ended, or a connector has failed."""
         assert self.process.poll() is None, (self.directory / "output").read_text()
+        try:
+            statuses = self.get("connectors?expand=status", timeout=5).text
+        except (requests.ConnectionError, requests.Timeout):
+            return
+        assert '"FAILED"' not in statuses, statuses
+
+    def get(self, path, timeout=60):
         with requests.Session() as http:
             http.trust_env = False
-            try:
-                url = f"http://127.0.0.1:{self.port}/connectors?expand=status"
-                statuses = http.get(url, timeout=5).text
-            except (requests.ConnectionError, requests.Timeout):
-                return
-        assert '"FAILED"' not in statuses, statuses
+            return http.get(f"http://127.0.0.1:{self.port}/{path}", timeout=timeout)
+
+    def flush(self):
+        """Waits until Kafka has every change so far, in whatever partition.
+
+        Connect stores a position only once Kafka has acknowledged all the records before it.
+        """
+        lsn = int(self.postgres.execute("SELECT pg_current_wal_insert_lsn() - '0/0'"))
+        self.postgres.execute("""
+            CREATE SCHEMA IF NOT EXISTS progress;
+            CREATE TABLE IF NOT EXISTS progress.markers (id serial PRIMARY KEY);
+            INSERT INTO progress.markers DEFAULT VALUES;
+        """)
+
+        def has_passed(prefix):
+            self.check()
+            stored = self.get(f"connectors/{prefix}/offsets").json()["offsets"]
+            return any(each["offset"]["lsn"] >= lsn for each in stored)
+
+        eventually(lambda: all(map(has_passed, self.prefixes)))
 
     def stop(self):
         if self.process:
