@@ -124,23 +124,89 @@ def test_an_unchanged_value_is_kept(serve, broker, between):
     assert server.synced().to_pylist() == [{"id": 1, "body": "big", "n": 2}]
 
 
-@pytest.mark.parametrize("is_split", [False, True])
-def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, is_split):
+def test_an_unchanged_value_of_a_row_that_the_table_lacks_is_counted(serve, broker):
     topic = broker.topic()
-    config = f"[tables.t]\nshards = 3\n{topic.source(JSON)}"
-    send(topic, (1, event("c", {"id": 1, "v": "big"})))
-    leaving = {"headers": {"__debezium.newkey": '{"id":2}'}}
-    send(topic, (1, event("d", before={"id": 1}, lsn=7)), (1, None), **leaving)
-    if is_split:
-        server = serve(config=config)
-        server.drained(3)
-    arrivals = [(key, event("c", {"id": key, "v": UNCHANGED}, lsn=5 + key)) for key in (2, 3)]
-    send(topic, *arrivals)
-    if not is_split:
-        server = serve(config=config)
-    server.drained(5)
-    assert server.rows() == {2: "big", 3: None}
+    send(topic, (1, event("c", {"id": 1, "v": "big"})), (2, event("u", {"id": 2, "v": UNCHANGED})))
+    server = serve(config=topic.source(JSON))
+    server.drained(2)
+    assert server.rows() == {1: "big", 2: None}
     assert server.metrics()['memwal_source_unavailable_values_total{table="t"}'] == 1
+
+
+class History:
+    """Changes to a source table, as the records of two partitions: even keys and odd keys."""
+
+    def __init__(self):
+        self.rows, self.partitions, self.lsn = {}, ([], []), 0
+
+    def add(self, key, value, **headers):
+        headers = {f"__debezium.{name}": json.dumps({"id": n}) for name, n in headers.items()}
+        self.partitions[key % 2].append((key, value, headers))
+
+    def write(self, key, text):
+        self.lsn += 1
+        op = "u" if key in self.rows else "c"
+        self.add(key, event(op, {"id": key, "v": text}, lsn=self.lsn))
+        self.rows[key] = text
+
+    def move(self, old, new):
+        self.lsn += 1
+        self.add(old, event("d", before={"id": old, "v": None}, lsn=self.lsn), newkey=new)
+        self.add(old, None, newkey=new)
+        self.add(new, event("c", {"id": new, "v": UNCHANGED}, lsn=self.lsn), oldkey=old)
+        self.rows[new] = self.rows.pop(old)
+
+    def publish(self, topic, partition):
+        """Returns how many records that was."""
+        producer, records = topic.producer(**{"linger.ms": 0}), self.partitions[partition]
+        for key, value, headers in records:
+            send(topic, (key, value), producer=producer, partition=partition, headers=headers)
+        count = len(records)
+        records.clear()
+        return count
+
+
+def move_many(history):
+    for key in range(0, 140, 2):
+        history.write(key, f"text {key}")
+    for key in range(0, 140, 2):
+        history.move(key, key + 1001)
+
+
+def move_after_an_update_and_reuse_the_key(history):
+    history.write(0, "replaced before the move")
+    history.write(0, "moved")
+    history.move(0, 1)
+    history.write(0, "written after the move")
+
+
+def swap_keys(history):
+    history.write(0, "first")
+    history.write(1, "second")
+    for old, new in [(0, 3), (1, 0), (3, 1)]:
+        history.move(old, new)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("first", [0, 1], ids=["delete first", "create first"])
+@pytest.mark.parametrize("change", [move_many, move_after_an_update_and_reuse_the_key, swap_keys])
+def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, change, first, crashes):
+    topic, history = broker.topic(partitions=3), History()
+    change(history)
+    send(topic, (-1, event("c", {"id": -1, "v": "start"})), partition=2)
+    server = serve(config=f"[tables.t]\nshards = 3\n{topic.source(JSON)}")
+    server.drained(1)
+
+    records = history.publish(topic, first)
+    # Half a change may have to wait for the other. A later record shows that it has been fetched.
+    send(topic, (-1, event("u", {"id": -1, "v": "fetched"})), partition=2)
+    eventually(lambda: server.lookup([-1]) == [{"id": -1, "v": "fetched"}])
+    if crashes:
+        server.crash_and_restart()
+    records += history.publish(topic, 1 - first)
+    server.drained(records + 2)
+    assert server.rows() == history.rows | {-1: "fetched"}
+    assert tables(server) == ["t"]
 
 
 def test_an_update_of_a_key_that_is_not_the_sources_moves_the_row(serve, broker):

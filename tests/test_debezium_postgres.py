@@ -1,5 +1,6 @@
 """Changes in a real PostgreSQL reach Lance through a real Debezium, with and without schemas."""
 
+import base64
 import datetime
 import decimal
 import json
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from support.debezium import UNAVAILABLE, Connect, Postgres
-from support.waiting import started
+from support.waiting import eventually, started
 
 BEFORE_THE_SNAPSHOT = r"""
     CREATE TABLE items (
@@ -66,7 +67,6 @@ FIRST_CHANGES = r"""
     DELETE FROM visits WHERE name = 'home' AND day = '2024-02-28';
 """
 
-# No key changes here: one that the crash cut in two would lose its body, as docs/changes.md says.
 CHANGES_DURING_THE_CRASH = """
     BEGIN;
     CALL add_items(20, 22);
@@ -74,6 +74,7 @@ CHANGES_DURING_THE_CRASH = """
     DELETE FROM items WHERE id = 22;
     COMMIT;
     CALL add_items(3, 3);
+    UPDATE items SET id = id + 200 WHERE id IN (3, 15, 21);
 
     ALTER TABLE items ADD COLUMN note text;
     UPDATE items SET note = 'added' WHERE id IN (2, 5);
@@ -110,6 +111,15 @@ def utc(text):
     return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
 
 
+def since_1970(**unit):
+    return lambda text: (utc(text) - utc("1970-01-01")) // datetime.timedelta(**unit)
+
+
+def trimmed(number):
+    """With schemas, Debezium drops the trailing zeros of a numeric without a scale."""
+    return number.rstrip("0").removesuffix(".") if "." in number else number
+
+
 def boolean(text):
     return text == "true"
 
@@ -135,7 +145,7 @@ TYPED = {
     | {
         "weight": float32,
         "price": decimal.Decimal,
-        "amount": str,
+        "amount": trimmed,
         "day": datetime.date.fromisoformat,
         "clock": datetime.time.fromisoformat,
         "seen": utc,
@@ -148,8 +158,25 @@ TYPED = {
     },
     "visits": SELF_DESCRIBING["visits"] | {"day": str},
 }
-# Debezium drops the trailing zeros of a numeric without a scale.
-SELECTED_AS = {"amount": "trim_scale(amount)", "details": "details::text"}
+# Without schemas, dates and times are counts since 1970 or since midnight, and bytes are base64.
+BARE = {
+    "items": SELF_DESCRIBING["items"]
+    | {
+        "price": str,
+        "amount": str,
+        "day": since_1970(days=1),
+        "clock": lambda text: since_1970(microseconds=1)(f"1970-01-01T{text}"),
+        "seen": since_1970(microseconds=1),
+        "seen_ms": since_1970(milliseconds=1),
+        "seen_zoned": utc,
+        "token": str,
+        "details": str,
+        "raw": lambda text: base64.b64encode(TYPED["items"]["raw"](text)).decode(),
+        "counts": json.loads,
+    },
+    "visits": SELF_DESCRIBING["visits"] | {"day": since_1970(days=1)},
+}
+SELECTED_AS = {"details": "details::text"}
 ITEM_TYPES = {
     "stock": pa.int64(),
     "price": pa.decimal128(38, 2),
@@ -254,10 +281,41 @@ def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
 
     for table, parsers in TYPED.items():
         assert in_order(typed.synced(table).to_pylist()) == expected(postgres, table, parsers)
-    for table, parsers in SELF_DESCRIBING.items():
-        rows = bare.synced(table).select(list(parsers)).to_pylist()
-        assert in_order(rows) == expected(postgres, table, parsers)
+    for table, parsers in BARE.items():
+        assert in_order(bare.synced(table).to_pylist()) == expected(postgres, table, parsers)
 
     schema = typed.dataset("items").schema
     assert {name: schema.field(name).type for name in ITEM_TYPES} == ITEM_TYPES
     assert pa.types.is_list(schema.field("counts").type)
+
+
+def kill_once_past(server, records):
+    eventually(lambda: sum(each["offset"] or 0 for each in server.source()["partitions"]) > records)
+    server.kill()
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_large_values_follow_their_rows_to_keys_in_other_partitions(
+    postgres, connect, mirror, table, crashes
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, v text);
+        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
+        INSERT INTO {table} SELECT n, long_text(n) FROM generate_series(1, 40) n;
+    """)
+    servers = mirror(table, settings="[tables.t]\nshards = 3\n")
+    with servers[0].suspended(), servers[1].suspended():
+        postgres.execute(f"UPDATE {table} SET id = id + 1000")
+        connect.flush()
+        if crashes:
+            for server in servers:
+                server.wake()
+                kill_once_past(server, 40)
+            for server in servers:
+                server.start()
+    catch_up(connect, servers, table)
+
+    wanted = {int(row["id"]): row["v"] for row in postgres.rows(f"SELECT * FROM {table}")}
+    for server in servers:
+        assert server.rows() == wanted
+        assert not server.path("t_dead_letters").exists()

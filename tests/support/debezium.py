@@ -154,7 +154,7 @@ class Connect:
             "publication.name": prefix,
             "topic.prefix": prefix,
             # The broker creates no topics by itself, so Connect has to ask for them.
-            "topic.creation.default.partitions": 1,
+            "topic.creation.default.partitions": 6,
             "topic.creation.default.replication.factor": 1,
             "poll.interval.ms": 50,
             "decimal.handling.mode": "precise" if has_schemas else "string",
