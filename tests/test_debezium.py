@@ -227,6 +227,34 @@ def test_a_delete_takes_its_sequence_from_a_whole_old_row(serve, broker):
     assert server.rows() == {}
 
 
+@pytest.mark.parametrize("change", ["update", "update in the same batch", "change of key"])
+def test_a_pgvector_that_a_change_leaves_out_is_not_erased(serve, broker, change):
+    vector = {"type": "array", "items": {"type": "double"}, "optional": True}
+    types = {"id": "int32", "v": vector | {"name": "io.debezium.data.DoubleVector"}}
+    topic, embedding = broker.topic(), [n / 8 for n in range(1536)]
+    send(topic, (1, event("c", {"id": 1, "v": embedding}, types=types)))
+    if change != "update in the same batch":
+        server = serve(config=topic.source(JSON))
+        server.drained(1)
+    if change == "change of key":
+        delete = event("d", before={"id": 1, "v": None}, types=types, lsn=1)
+        create = event("c", {"id": 2, "v": None}, types=types, lsn=1)
+        send(topic, (1, delete), (1, None), headers={"__debezium.newkey": '{"id":2}'})
+        send(topic, (2, create), headers={"__debezium.oldkey": '{"id":1}'})
+    else:
+        send(topic, (1, event("u", {"id": 1, "v": None}, types=types, lsn=1)))
+    if change == "update in the same batch":
+        server = serve(config=topic.source(JSON))
+    server.drained(4 if change == "change of key" else 2)
+    # The old key is certainly gone, so its row may be too.
+    allowed = (
+        [{}, {1: embedding}, {2: embedding}] if change == "change of key" else [{1: embedding}]
+    )
+    assert server.rows() in allowed
+    [letter] = letters(server)
+    assert "REPLICA IDENTITY FULL" in letter["reason"]
+
+
 def test_a_truncate_stops_the_source_unless_it_is_to_be_ignored(serve, broker):
     topic = broker.topic()
     creates = [(key, event("c", {"id": key, "v": "a"})) for key in (1, 2)]

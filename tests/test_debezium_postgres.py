@@ -258,6 +258,34 @@ def expected(postgres, table, parsers):
     )
 
 
+EMBEDDING = "ARRAY(SELECT n / 8.0 FROM generate_series(1, 1536) n)"
+
+
+@pytest.mark.parametrize("kind", ["real[]", "double precision[]"])
+def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table, kind):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, embedding {kind});
+        ALTER TABLE {table} ALTER COLUMN embedding SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, {EMBEDDING}), (2, 0, NULL), (3, 0, {EMBEDDING});
+    """)
+    servers = mirror(table)
+    # Debezium sends null for all three. Only of the first is it unknown what that means.
+    postgres.execute(f"""
+        UPDATE {table} SET n = 1 WHERE id IN (1, 2);
+        ALTER TABLE {table} REPLICA IDENTITY FULL;
+        UPDATE {table} SET n = 1, embedding = NULL WHERE id = 3;
+    """)
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.synced().sort_by("id").to_pylist() == [
+            {"id": 1, "n": 0, "embedding": [n / 8 for n in range(1, 1537)]},
+            {"id": 2, "n": 1, "embedding": None},
+            {"id": 3, "n": 1, "embedding": None},
+        ]
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
+
+
 def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
     postgres, connect, mirror
 ):
