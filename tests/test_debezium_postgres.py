@@ -246,6 +246,21 @@ def catch_up(connect, servers, *tables):
         server.drained(sum(len(connect.messages(prefix, table)) for table in tables))
 
 
+def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
+    postgres.execute(f"""
+        CREATE EXTENSION IF NOT EXISTS hstore;
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, v hstore);
+        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, hstore('text', long_text(1)));
+    """)
+    servers = mirror(table)
+    postgres.execute(f"UPDATE {table} SET n = 1")
+    catch_up(connect, servers, table)
+    text = postgres.execute("SELECT long_text(1)").strip()
+    for server in servers:
+        assert server.synced().to_pylist() == [{"id": 1, "n": 1, "v": f'{{"text":"{text}"}}'}]
+
+
 def in_order(rows):
     return sorted(rows, key=lambda row: repr([row.get(c) for c in ("id", "name", "day", "hits")]))
 
