@@ -265,6 +265,33 @@ def in_order(rows):
     return sorted(rows, key=lambda row: repr([row.get(c) for c in ("id", "name", "day", "hits")]))
 
 
+@pytest.mark.parametrize(
+    ("kind", "filler", "other"),
+    [("integer", 0, 5), ("text", "", "five"), ("integer DEFAULT 7", 7, 5)],
+)
+def test_a_delete_that_lacks_the_tables_key_removes_no_other_row(
+    postgres, connect, mirror, table, kind, filler, other
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, code {kind} NOT NULL, v text);
+        INSERT INTO {table} VALUES (1, '{filler}', 'bystander'), (2, '{other}', 'deleted');
+    """)
+    servers = mirror(table, settings='[tables.t]\nkey = ["code"]\n')
+    # Outside the primary key, `before` has each column's default or its type's zero.
+    postgres.execute(f"DELETE FROM {table} WHERE id = 2")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {1: "bystander", 2: "deleted"}
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`code`" in reason and "REPLICA IDENTITY FULL" in reason
+
+    postgres.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL; DELETE FROM {table}")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {2: "deleted"}
+        assert server.synced("t_dead_letters").num_rows == 1
+
+
 def expected(postgres, table, parsers):
     columns = ", ".join(f"{SELECTED_AS.get(name, name)} AS {name}" for name in parsers)
     return in_order(
