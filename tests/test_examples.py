@@ -46,6 +46,7 @@ def run_example(serve, tmp_path):
         assert result.returncode == 0, result.stderr
         [shown] = [text for language, text in blocks(folder / "README.md") if language == "text"]
         assert result.stdout.strip() == shown.strip()
+        return server
 
     return run
 
@@ -60,13 +61,16 @@ def test_postgres_cdc(run_example, broker, tmp_path):
         started(EmptyConnect(tmp_path, broker, postgres)) as connect,
     ):
         database = f"postgresql://{postgres.user}@127.0.0.1:{postgres.port}/{postgres.database}"
-        run_example(
+        server = run_example(
             "postgres-cdc",
             f"--postgres={database}",
             f"--connect={connect.url}",
             KAFKA_BROKERS=broker.address,
             PGPASSWORD=postgres.password,
-        )
+        ).holding(TOKEN)
+        postgres.execute("TRUNCATE memwal_example.customers")
+        eventually(lambda: server.source()["state"] == "stopped")
+        assert "on_truncate" in server.source()["last_error"]
 
 
 def test_embedding_search(run_example):

@@ -16,7 +16,8 @@ START = """
     CREATE SCHEMA IF NOT EXISTS memwal_example;
     SET search_path = memwal_example;
     CREATE TABLE IF NOT EXISTS customers (
-        id integer PRIMARY KEY, name text NOT NULL, balance numeric(10, 2), joined date
+        id integer PRIMARY KEY, name text NOT NULL, balance numeric(10, 2), joined date,
+        status text DEFAULT 'new'
     );
     -- Debezium then sends whole rows, also with large values that an update did not change.
     ALTER TABLE customers REPLICA IDENTITY FULL;
@@ -24,11 +25,11 @@ START = """
     INSERT INTO customers VALUES (1, 'Ada', 10.50, '2025-01-15'), (2, 'Bo', 0, '2025-02-01');
 """
 CHANGES = """
-    UPDATE customers SET balance = balance + 5 WHERE id = 1;
+    UPDATE customers SET balance = balance + 5, status = NULL WHERE id = 1;
     DELETE FROM customers WHERE id = 2;
     INSERT INTO customers VALUES (3, 'Cleo', 99.99, '2025-03-09');
 """
-QUERY = "SELECT id, name, balance, joined FROM customers ORDER BY id"
+QUERY = "SELECT id, name, balance, joined, status FROM customers ORDER BY id"
 
 
 def register_connector(connect_url: str, database: psycopg.ConnectionInfo) -> None:
