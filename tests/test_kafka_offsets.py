@@ -125,6 +125,41 @@ def test_records_lost_to_retention_stop_the_source_and_are_named(serve, broker):
     assert ids(server) == [*range(10), *range(20, 30)]
 
 
+@pytest.mark.parametrize("meanwhile", ["running", "crashed", "shut down"])
+def test_a_log_that_was_cut_and_has_grown_again_stops_the_source(serve, broker, meanwhile):
+    topic = broker.topic()
+    topic.send_ids(range(900))
+    replicated = topic.segment().stat().st_size
+    topic.send_ids(range(900, 1000))
+    server = serve(config=KEYED + topic.source())
+    server.drained(1000)
+
+    # The server must not see the log while it is shorter, which is easy to notice.
+    if meanwhile == "running":
+        server.process.send_signal(signal.SIGSTOP)
+    elif meanwhile == "crashed":
+        server.kill()
+    else:
+        assert server.terminate() == 0
+    topic.cut(replicated)
+    topic.send_ids(range(2000, 2150))
+    if meanwhile == "running":
+        server.wake()
+    else:
+        server.start()
+
+    for _ in range(2):
+        eventually(lambda: server.source()["state"] == "stopped" or position(server) > 1000)
+        assert ids(server) == list(range(1000))
+        assert 'on_lost_offsets = "earliest"' in server.source()["last_error"]
+        server.crash_and_restart()
+
+    server.config = KEYED + topic.source('on_lost_offsets = "earliest"')
+    server.crash_and_restart()
+    server.drained(1050)
+    assert ids(server) == [*range(1000), *range(2000, 2150)]
+
+
 def test_aborted_transactions_leave_no_rows_and_no_lag(serve, broker):
     topic = broker.topic()
     producer = topic.producer(**{"transactional.id": topic.name})

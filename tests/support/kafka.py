@@ -1,6 +1,7 @@
 """A real Kafka broker, started by the project's own script."""
 
 import json
+import os
 import subprocess
 import uuid
 from pathlib import Path
@@ -112,6 +113,23 @@ class Topic:
         self.broker.admin.delete_topics([self.name])[self.name].result()
         self.await_partitions(0)
         self.create()
+
+    def segment(self):
+        """The file that holds the records of the first partition."""
+        [only] = (self.broker.directory / "log" / f"{self.name}-0").glob("*.log")
+        return only
+
+    def cut(self, size):
+        """What an unclean election does: a leader with a higher epoch has only `size` bytes."""
+        self.broker.stop()
+        try:
+            os.truncate(self.segment(), size)
+            # The broker builds these again from the records that are left.
+            for path in list(self.segment().parent.iterdir()):
+                if path.suffix in (".index", ".timeindex", ".snapshot"):
+                    path.unlink()
+        finally:
+            self.broker.start()
 
     def await_partitions(self, count):
         def partitions():
