@@ -287,6 +287,28 @@ def test_pause_reset_and_resume(serve, broker):
     assert ids(server) == [1, 2, 2, 2, 3, 3, 3, 4, 4]
 
 
+@pytest.mark.parametrize("records", [0, 2], ids=["before its table exists", "with a table"])
+def test_a_pause_and_a_resume_both_outlast_a_restart(serve, broker, records):
+    topic = broker.topic()
+    topic.send_ids(range(records))
+    server = serve(config=topic.source())
+    in_state(server, "running")
+    server.drained(records)
+    ok(server.control("pause"))
+    topic.send_ids([records])
+    for stop in (server.kill, server.terminate):
+        stop()
+        server.start()
+        eventually(lambda: server.source()["state"] != "starting")
+        assert server.source()["state"] == "paused"
+        eventually(lambda: server.source()["lag"] == 1)
+
+    ok(server.control("resume"))
+    server.crash_and_restart()
+    server.drained(records + 1)
+    assert ids(server) == list(range(records + 1))
+
+
 def test_offsets_are_mirrored_to_the_group(serve, broker):
     topic = broker.topic()
     topic.send_ids(range(7))

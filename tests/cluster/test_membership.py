@@ -162,6 +162,26 @@ def test_partitions_spread_and_the_controls_of_a_source_reach_every_node(cluster
     assert sorted(a.synced()["id"].to_pylist()) == sorted([*range(60), *range(120)])
 
 
+def test_a_node_that_joins_leaves_a_paused_source_paused(cluster, broker):
+    topic = broker.topic(partitions=2)
+    topic.send_ids(range(10))
+    cluster.config = topic.source()
+    [first] = cluster.join()
+    first.drained(10)
+    ok(first.control("pause"))
+    topic.send_ids(range(10, 20))
+
+    [second] = cluster.join()
+    eventually(lambda: second.source()["state"] != "starting")
+    assert [node.source()["state"] for node in cluster.nodes] == ["paused", "paused"]
+    eventually(lambda: second.source()["lag"] == 10)
+
+    ok(second.control("resume"))
+    eventually(lambda: broker.shares(first.source()["group"]) == [1, 1])
+    first.drained(20)
+    assert sorted(first.synced()["id"].to_pylist()) == list(range(20))
+
+
 BAD_SETTINGS = {
     "no_secret": ({"MEMWAL_CLUSTER_SECRET": None}, None, "MEMWAL_CLUSTER_SECRET"),
     "short_secret": ({"MEMWAL_CLUSTER_SECRET": "short"}, None, "16"),
