@@ -107,6 +107,43 @@ def test_a_kill_around_a_dead_letter_neither_loses_nor_doubles_it(serve, broker,
     assert server.rows() == {1: "a", 2: "b"}
 
 
+@pytest.mark.parametrize("with_a_good_one", [False, True])
+def test_a_dead_letter_adds_no_column(serve, broker, with_a_good_one):
+    topic = broker.topic()
+    topic.send([{"id": 1, "n": 1, "place": {"city": "A"}}])
+    server = serve(config=KEYED + topic.source())
+    server.drained(1)
+    bad = [
+        {"id": 2, "extra": 1, "n": "not a number"},
+        {"keyless": 1},
+        {"id": 3, "place": {"zip": "007"}, "n": []},
+    ]
+    good = [{"id": 1, "n": 1, "place": {"city": "A"}, "wanted": 1}] if with_a_good_one else []
+    topic.send(bad + good, producer=topic.producer(**{"linger.ms": 1000}))
+    server.drained(4 + len(good))
+    assert server.synced().to_pylist() == (good or [{"id": 1, "n": 1, "place": {"city": "A"}}])
+    assert [letter["offset"] for letter in letters(server)] == [1, 2, 3]
+
+
+def test_a_dead_letter_in_the_first_batch_adds_no_column(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "v": "a"}, {"id": "not a number", "extra": 1}])
+    declared = 'columns = [{name = "id", type = "int64"}]\n'
+    server = serve(config=KEYED + declared + topic.source())
+    server.drained(2)
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
+
+
+def test_a_record_that_stops_the_source_adds_no_column(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "v": "a"}])
+    server = serve(config=KEYED + topic.source('on_error = "stop"'))
+    server.drained(1)
+    topic.send([{"id": "not a number", "extra": 1}, {"id": 2, "never_read": 1}])
+    eventually(lambda: server.source()["state"] == "stopped")
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
+
+
 def test_replay_moves_the_letters_that_now_fit(serve, broker):
     topic = broker.topic()
     topic.send([{"id": 1}, {"id": 2, "v": "late"}, b"hopeless", {"id": 3, "v": "late"}])
