@@ -61,6 +61,26 @@ def test_the_message_key_names_the_row_and_a_null_value_deletes_it(
     assert not server.path("t_dead_letters").exists()
 
 
+@pytest.mark.parametrize("rows", [0, 10], ids=["alone", "among rows"])
+def test_a_tombstone_costs_about_its_key_however_wide_the_table(serve, broker, rows):
+    topic, count, embedding = broker.topic(), 20_000, [0.5] * 1536
+    kept = [n * 2000 for n in range(rows)]
+    values = ({"v": embedding} if n in kept else None for n in range(count))
+    topic.send(values, keys=[str(n) for n in range(count)])
+    wide = 'columns = [{name = "id", type = "int64"}, {name = "v", type = "vector(1536)"}]\n'
+    server = serve(config=f'{KEYED}{wide}freshness = "1h"\n{topic.source()}')
+
+    def bytes_per_record():
+        with server.suspended():
+            return sum(path.stat().st_size for path in server.path().rglob("*")) / count
+
+    server.drained(count)
+    # A vector has 6,144 bytes.
+    assert bytes_per_record() < 100
+    assert server.rows() == dict.fromkeys(kept, embedding)
+    assert bytes_per_record() < 100
+
+
 def test_bad_records_become_dead_letters_once_and_take_no_others_with_them(serve, broker, disk):
     topic = broker.topic()
     topic.send([b"before there is a table"])
