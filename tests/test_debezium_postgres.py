@@ -246,50 +246,8 @@ def catch_up(connect, servers, *tables):
         server.drained(sum(len(connect.messages(prefix, table)) for table in tables))
 
 
-def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
-    postgres.execute(f"""
-        CREATE EXTENSION IF NOT EXISTS hstore;
-        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, v hstore);
-        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
-        INSERT INTO {table} VALUES (1, 0, hstore('text', long_text(1)));
-    """)
-    servers = mirror(table)
-    postgres.execute(f"UPDATE {table} SET n = 1")
-    catch_up(connect, servers, table)
-    text = postgres.execute("SELECT long_text(1)").strip()
-    for server in servers:
-        assert server.synced().to_pylist() == [{"id": 1, "n": 1, "v": f'{{"text":"{text}"}}'}]
-
-
 def in_order(rows):
     return sorted(rows, key=lambda row: repr([row.get(c) for c in ("id", "name", "day", "hits")]))
-
-
-@pytest.mark.parametrize(
-    ("kind", "filler", "other"),
-    [("integer", 0, 5), ("text", "", "five"), ("integer DEFAULT 7", 7, 5)],
-)
-def test_a_delete_that_lacks_the_tables_key_removes_no_other_row(
-    postgres, connect, mirror, table, kind, filler, other
-):
-    postgres.execute(f"""
-        CREATE TABLE {table} (id integer PRIMARY KEY, code {kind} NOT NULL, v text);
-        INSERT INTO {table} VALUES (1, '{filler}', 'bystander'), (2, '{other}', 'deleted');
-    """)
-    servers = mirror(table, settings='[tables.t]\nkey = ["code"]\n')
-    # Outside the primary key, `before` has each column's default or its type's zero.
-    postgres.execute(f"DELETE FROM {table} WHERE id = 2")
-    catch_up(connect, servers, table)
-    for server in servers:
-        assert server.rows() == {1: "bystander", 2: "deleted"}
-        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
-        assert "`code`" in reason and "REPLICA IDENTITY FULL" in reason
-
-    postgres.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL; DELETE FROM {table}")
-    catch_up(connect, servers, table)
-    for server in servers:
-        assert server.rows() == {2: "deleted"}
-        assert server.synced("t_dead_letters").num_rows == 1
 
 
 def expected(postgres, table, parsers):
@@ -298,34 +256,6 @@ def expected(postgres, table, parsers):
         {name: None if text is None else parsers[name](text) for name, text in row.items()}
         for row in postgres.rows(f"SELECT {columns} FROM {table}")
     )
-
-
-EMBEDDING = "ARRAY(SELECT n / 8.0 FROM generate_series(1, 1536) n)"
-
-
-@pytest.mark.parametrize("kind", ["real[]", "double precision[]"])
-def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table, kind):
-    postgres.execute(f"""
-        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, embedding {kind});
-        ALTER TABLE {table} ALTER COLUMN embedding SET STORAGE EXTERNAL;
-        INSERT INTO {table} VALUES (1, 0, {EMBEDDING}), (2, 0, NULL), (3, 0, {EMBEDDING});
-    """)
-    servers = mirror(table)
-    # Debezium sends null for all three. Only of the first is it unknown what that means.
-    postgres.execute(f"""
-        UPDATE {table} SET n = 1 WHERE id IN (1, 2);
-        ALTER TABLE {table} REPLICA IDENTITY FULL;
-        UPDATE {table} SET n = 1, embedding = NULL WHERE id = 3;
-    """)
-    catch_up(connect, servers, table)
-    for server in servers:
-        assert server.synced().sort_by("id").to_pylist() == [
-            {"id": 1, "n": 0, "embedding": [n / 8 for n in range(1, 1537)]},
-            {"id": 2, "n": 1, "embedding": None},
-            {"id": 3, "n": 1, "embedding": None},
-        ]
-        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
-        assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
 
 
 def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
@@ -389,3 +319,73 @@ def test_large_values_follow_their_rows_to_keys_in_other_partitions(
     for server in servers:
         assert server.rows() == wanted
         assert not server.path("t_dead_letters").exists()
+
+
+EMBEDDING = "ARRAY(SELECT n / 8.0 FROM generate_series(1, 1536) n)"
+
+
+@pytest.mark.parametrize("kind", ["real[]", "double precision[]"])
+def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table, kind):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, embedding {kind});
+        ALTER TABLE {table} ALTER COLUMN embedding SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, {EMBEDDING}), (2, 0, NULL), (3, 0, {EMBEDDING});
+    """)
+    servers = mirror(table)
+    # Debezium sends null for all three. Only of the first is it unknown what that means.
+    postgres.execute(f"""
+        UPDATE {table} SET n = 1 WHERE id IN (1, 2);
+        ALTER TABLE {table} REPLICA IDENTITY FULL;
+        UPDATE {table} SET n = 1, embedding = NULL WHERE id = 3;
+    """)
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.synced().sort_by("id").to_pylist() == [
+            {"id": 1, "n": 0, "embedding": [n / 8 for n in range(1, 1537)]},
+            {"id": 2, "n": 1, "embedding": None},
+            {"id": 3, "n": 1, "embedding": None},
+        ]
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
+
+
+def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
+    postgres.execute(f"""
+        CREATE EXTENSION IF NOT EXISTS hstore;
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, v hstore);
+        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, hstore('text', long_text(1)));
+    """)
+    servers = mirror(table)
+    postgres.execute(f"UPDATE {table} SET n = 1")
+    catch_up(connect, servers, table)
+    text = postgres.execute("SELECT long_text(1)").strip()
+    for server in servers:
+        assert server.synced().to_pylist() == [{"id": 1, "n": 1, "v": f'{{"text":"{text}"}}'}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "filler", "other"),
+    [("integer", 0, 5), ("text", "", "five"), ("integer DEFAULT 7", 7, 5)],
+)
+def test_a_delete_that_lacks_the_tables_key_removes_no_other_row(
+    postgres, connect, mirror, table, kind, filler, other
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, code {kind} NOT NULL, v text);
+        INSERT INTO {table} VALUES (1, '{filler}', 'bystander'), (2, '{other}', 'deleted');
+    """)
+    servers = mirror(table, settings='[tables.t]\nkey = ["code"]\n')
+    # Outside the primary key, `before` has each column's default or its type's zero.
+    postgres.execute(f"DELETE FROM {table} WHERE id = 2")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {1: "bystander", 2: "deleted"}
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`code`" in reason and "REPLICA IDENTITY FULL" in reason
+
+    postgres.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL; DELETE FROM {table}")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {2: "deleted"}
+        assert server.synced("t_dead_letters").num_rows == 1
