@@ -25,6 +25,7 @@ import small
 import soak
 import topic
 import tuning
+import workers
 from trial import STORED, Trial
 
 # `peers` stands for all of these.
@@ -54,6 +55,8 @@ BENCHMARKS = {
     "tuning": tuning.run,
     "soak": soak.run,
 }
+# These need more than this checkout, so they run only by name.
+COMPARISONS = {"workers": workers.run}
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
@@ -73,8 +76,8 @@ def run_part(name: str, data: Path) -> None:
 def main(names: list[str]) -> None:
     known = [*PARTS, *BENCHMARKS]
     names = [each for name in names for each in (PARTS if name == "peers" else [name])]
-    if unknown := set(names) - {*known, "page"}:
-        sys.exit(f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known]}")
+    if unknown := set(names) - {*known, *COMPARISONS, "page"}:
+        sys.exit(f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *COMPARISONS]}")
     print(f"{os.cpu_count()} cores, pylance {lance.__version__}")
     with scratch() as data:
         for name in names or known:
@@ -86,7 +89,7 @@ def main(names: list[str]) -> None:
                 run_part(name, Path(data))
             else:
                 with scratch() as directory:
-                    BENCHMARKS[name](Path(directory))
+                    (BENCHMARKS | COMPARISONS)[name](Path(directory))
             print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
 
 

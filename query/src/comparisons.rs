@@ -112,6 +112,7 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
     operands
         .iter_mut()
         .for_each(|operand| to_own_type(operand, schema));
+    to_one_time_unit(&mut operands, schema);
     let zone = operands
         .iter()
         .find_map(|operand| match operand.get_type(schema).ok()? {
@@ -130,6 +131,17 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
             DataType::Timestamp(unit, Some("+00:00".into())),
         );
         *operand = cast(instant, DataType::Timestamp(unit, Some(zone.clone())));
+    }
+}
+
+/// A `TIME` literal is in nanoseconds, and DataFusion compares no two units of time.
+fn to_one_time_unit(operands: &mut [&mut Expr], schema: &DFSchema) {
+    const FINEST: DataType = DataType::Time64(TimeUnit::Nanosecond);
+    let types: Vec<_> = operands.iter().map(|operand| operand.get_type(schema).ok()).collect();
+    for (operand, found) in operands.iter_mut().zip(&types) {
+        if matches!(found, Some(DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond))) && types.contains(&Some(FINEST)) {
+            **operand = cast(operand.clone(), FINEST);
+        }
     }
 }
 
