@@ -285,8 +285,8 @@ impl Shared {
             .clamp(MIN_REST, MAX_REST)
     }
 
-    /// Notices other programs' commits, and a takeover, however long a job runs. Reads by key rely on
-    /// that. If storage is down, the jobs say so.
+    /// Notices other programs' commits, and a takeover, however long a job runs. If storage is down,
+    /// the jobs say so.
     async fn watch(&self) {
         loop {
             self.options.rest(self.rest_length()).await;

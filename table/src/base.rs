@@ -7,7 +7,6 @@ use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
-use lance_core::datatypes::Field as LanceField;
 use lance_table::format::IndexMetadata;
 use lance_table::system_index::mem_wal::MemWalIndexDetails;
 
@@ -51,9 +50,16 @@ impl Base {
         if previous.is_some_and(|previous| {
             previous.settings.era != settings.era && previous.version() < dataset.version_id()
         }) {
-            return Err(Error::Fenced(
-                "it was overwritten, or its key or its number of shards was changed".into(),
-            ));
+            let made = dataset.read_transaction().await?.map(|made| made.operation);
+            return Err(match made {
+                Some(Operation::Restore { version }) => Error::Damaged(format!(
+                    "it was restored to version {version}, from before an overwrite or a change of \
+                     its key or shards; resume it to go on from there"
+                )),
+                _ => Error::Fenced(
+                    "it was overwritten, or its key or its number of shards was changed".into(),
+                ),
+            });
         }
         let layout = match previous {
             Some(same) if same.dataset.schema() == dataset.schema() => same.layout.clone(),
@@ -67,31 +73,6 @@ impl Base {
             progress,
             mem_wal_index,
         })
-    }
-
-    /// Rows in the log know their columns by id, and another program's overwrite numbers the columns
-    /// anew. So this fails if one since `earlier` has given an id to another name.
-    pub(crate) async fn check_not_overwritten(&self, earlier: &Self) -> Result<()> {
-        let is_renamed = |old: &LanceField| {
-            let now = self.dataset.schema().field_by_id(old.id);
-            now.is_some_and(|now| now.name != old.name)
-        };
-        if Arc::ptr_eq(&self.layout, &earlier.layout)
-            || !earlier.dataset.schema().fields_pre_order().any(is_renamed)
-        {
-            return Ok(());
-        }
-        for version in earlier.version() + 1..=self.version() {
-            let transaction = self.dataset.read_transaction_by_version(version).await?;
-            if transaction.is_some_and(|made| matches!(made.operation, Operation::Overwrite { .. }))
-            {
-                return Err(Error::Damaged(format!(
-                    "another program overwrote it with other columns in version {version}; restore \
-                     the version before that to keep the writes that were not merged, then resume it"
-                )));
-            }
-        }
-        Ok(())
     }
 
     /// An earlier version, which may be from before memwal took the table on. It borrows our settings

@@ -141,7 +141,7 @@ impl Table {
             base.version()
         );
         let loss = match lost {
-            0 => "nothing, since the generations of those merges are still there".into(),
+            0 => "nothing that was merged, since its generations are still there, but any backfill or new column of those versions".into(),
             _ => format!("the writes of {lost} merged generations; later ones are kept"),
         };
         Ok(Some(Fault::new(
@@ -173,7 +173,7 @@ impl Table {
         Ok(Some(Fault::new(
             format!("base table file {} is {state}", either(&paths)),
             format!(
-                "the {} rows of its fragment",
+                "the {} rows of its fragment, which must be sent again under new idempotency keys",
                 stored.num_rows().unwrap_or(0)
             ),
             Remedy::DropFragment(stored.clone().into()),

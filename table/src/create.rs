@@ -197,7 +197,7 @@ pub(crate) async fn last_step(storage: &Storage, dir: &Path, dataset: &Dataset) 
     let mut resumed = stream::iter(resuming).buffered(SHARDS_AT_ONCE);
     let mut progress = Progress::default();
     while let Some((id, merged)) = resumed.try_next().await? {
-        progress.advance(id, merged);
+        progress.skip(id, merged);
     }
     Ok(Commit::from(settings_update(&settings.in_current_format())?).with_progress(progress))
 }

@@ -27,7 +27,7 @@ use crate::own_files::new_deletion_file_id;
 use crate::{Error, Layout, Result};
 
 /// Bounds what the encoder holds back, over all columns, before it writes pages.
-const ENCODER_BUFFER_BYTES: u64 = 32 << 20;
+pub(crate) const ENCODER_BUFFER_BYTES: u64 = 32 << 20;
 const READ_BATCH_BYTES: u64 = 8 << 20;
 
 /// Writes one data file, in the base table's file format and with the field ids it is given.
@@ -45,11 +45,22 @@ impl FragmentWriter {
         name: String,
         schema: LanceSchema,
     ) -> Result<Self> {
+        Self::with_buffer(base, dir, name, schema, ENCODER_BUFFER_BYTES).await
+    }
+
+    /// With no buffer, each batch becomes a page.
+    pub(crate) async fn with_buffer(
+        base: &Dataset,
+        dir: &Path,
+        name: String,
+        schema: LanceSchema,
+        buffer_bytes: u64,
+    ) -> Result<Self> {
         let format = base.manifest().data_storage_format.version;
         let path = dir.clone().join("data").join(name.as_str());
         let file = base.object_store(None).await?.create(&path).await?;
         let options = FileWriterOptions {
-            data_cache_bytes: Some(ENCODER_BUFFER_BYTES),
+            data_cache_bytes: Some(buffer_bytes),
             keep_original_array: Some(true),
             ..FileWriterOptions::default()
         };

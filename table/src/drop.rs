@@ -27,9 +27,15 @@ const DROPPED_DIR: &str = "_memwal_dropped";
 pub(crate) struct Dropping<'a> {
     pub(crate) storage: &'a Storage,
     pub(crate) dir: Path,
-    marker: Path,
-    /// The marker's contents, which tell this drop from a later one.
-    token: Bytes,
+    warrant: Warrant,
+}
+
+/// What shows that the files are still those to be deleted.
+enum Warrant {
+    /// The marker and its contents, which tell this drop from a later one.
+    Marker(Path, Bytes),
+    /// This version, which landed after a drop, is the latest.
+    LateCommit(u64),
 }
 
 impl Table {
@@ -51,14 +57,18 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
     let Some(token) = storage.read(&marker).await? else {
         return Ok(());
     };
-    Dropping {
+    let warrant = Warrant::Marker(marker.clone(), token);
+    let dropping = Dropping {
         storage,
         dir,
-        marker,
-        token,
-    }
-    .finish()
-    .await
+        warrant,
+    };
+    dropping.retire_shards().await?;
+    dropping.delete_base_table().await?;
+    // The marker must outlast the base table, and its removal must outlast a power cut.
+    dropping.check_unfinished().await?;
+    storage.delete([marker]).await?;
+    storage.sync_dir(&dropping.dir).await
 }
 
 /// Makes way for a new table: finishes a drop, and deletes any commit that has landed after one.
@@ -70,7 +80,14 @@ pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result
         && upgrade::is_created(&dataset).await?
         && is_sealed(storage, &dir).await?
     {
-        Table::delete(storage, name).await?;
+        let warrant = Warrant::LateCommit(dataset.version_id());
+        Dropping {
+            storage,
+            dir,
+            warrant,
+        }
+        .delete_base_table()
+        .await?;
     }
     Ok(())
 }
@@ -96,7 +113,14 @@ impl Dropping<'_> {
     /// Fails if another process has finished this drop. Whatever was read before it succeeds is the
     /// dropped table's.
     pub(crate) async fn check_unfinished(&self) -> Result<()> {
-        match self.storage.read(&self.marker).await?.as_ref() == Some(&self.token) {
+        let holds = match &self.warrant {
+            Warrant::Marker(path, token) => self.storage.read(path).await?.as_ref() == Some(token),
+            Warrant::LateCommit(version) => {
+                self.storage.manifests(&self.dir).await?.into_keys().max() == Some(*version)
+                    && is_sealed(self.storage, &self.dir).await?
+            }
+        };
+        match holds {
             true => Ok(()),
             false => Err(Error::Storage(
                 "another process has finished the drop".into(),
@@ -104,7 +128,7 @@ impl Dropping<'_> {
         }
     }
 
-    async fn finish(&self) -> Result<()> {
+    async fn retire_shards(&self) -> Result<()> {
         let Self { storage, dir, .. } = self;
         let mut shards = shards_on_disk(storage, dir).await?;
         if !shards.contains(&ShardId::of_bucket(0)) {
@@ -116,15 +140,8 @@ impl Dropping<'_> {
             .collect();
         stream::iter(retiring)
             .buffer_unordered(SHARDS_AT_ONCE)
-            .try_collect::<()>()
-            .await?;
-        self.delete_base_table().await?;
-        storage.forget_cached();
-        // The marker must outlast the base table, and its removal must outlast a power cut.
-        storage.sync_dir(dir).await?;
-        self.check_unfinished().await?;
-        storage.delete([self.marker.clone()]).await?;
-        storage.sync_dir(dir).await
+            .try_collect()
+            .await
     }
 
     async fn delete_base_table(&self) -> Result<()> {
@@ -157,7 +174,8 @@ impl Dropping<'_> {
             storage.delete_empty_dirs(child).await?;
             storage.sync_dir(child).await?;
         }
-        Ok(())
+        storage.forget_cached();
+        storage.sync_dir(dir).await
     }
 
     async fn record_last_version(&self, last: u64) -> Result<()> {

@@ -126,6 +126,7 @@ impl Layout {
     pub(crate) fn is_slim(&self, batch: &RecordBatch) -> bool {
         let only_deletes = |flags: &BooleanArray| flags.true_count() == flags.len();
         self.is_keyed()
+            && batch.num_rows() > 0
             && batch.num_columns() == self.key_only.fields().len()
             && tombstones(batch).is_some_and(only_deletes)
     }

@@ -1,11 +1,16 @@
 //! Replacing a table's columns, key and rows in one commit. Its earlier versions stay.
+//! Another program may do the same, and unmerged rows must not land in its columns.
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::{FieldRef, Schema};
+use lance::Dataset;
 use lance::dataset::transaction::Operation;
-use lance_core::datatypes::Schema as LanceSchema;
+use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
+use crate::base::stored_settings;
+use crate::layout::TOMBSTONE;
 use crate::settings::SETTINGS_KEY;
-use crate::{Base, Definition, FragmentWriter, Layout, Result, Table, new_data_file_name};
+use crate::{Base, Definition, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
 
 impl Table {
     /// Like [`Self::reshard`]. `rows` have the columns of `definition`, and no key twice.
@@ -40,5 +45,56 @@ impl Table {
         let shards = definition.shards.unwrap_or(1);
         self.begin_era(shards, inheritance, Some(sweeps), switch)
             .await
+    }
+}
+
+impl Base {
+    /// Unmerged rows know their columns by id, and an overwrite numbers the columns anew, as does a
+    /// restore across one. So this fails if that is why an id of `written_for` now has another name.
+    pub async fn check_not_overwritten(&self, written_for: &Schema) -> Result<()> {
+        let Ok(old) = LanceSchema::try_from(written_for) else {
+            return Ok(());
+        };
+        let has_ids = |field: &FieldRef| field.metadata().contains_key(LANCE_FIELD_ID_KEY);
+        let is_renamed_in = |dataset: &Dataset| {
+            let mut fields = old
+                .fields_pre_order()
+                .filter(|field| field.name != TOMBSTONE);
+            fields.any(|old| {
+                dataset
+                    .schema()
+                    .field_by_id(old.id)
+                    .is_some_and(|now| now.name != old.name)
+            })
+        };
+        let mut dataset = self.dataset().as_ref().clone();
+        while written_for.fields().iter().any(has_ids) && is_renamed_in(&dataset) {
+            let version = dataset.version_id();
+            let made = dataset.read_transaction().await?.map(|made| made.operation);
+            let before = dataset.checkout_version(version - 1).await.ok();
+            let era_before = before
+                .as_ref()
+                .map(stored_settings)
+                .transpose()?
+                .flatten()
+                .map(|settings| settings.era);
+            let is_renumbered = match made {
+                Some(Operation::Overwrite { .. }) => true,
+                Some(Operation::Restore { .. }) => {
+                    era_before.is_some_and(|era| era != self.settings().era)
+                }
+                _ => false,
+            };
+            if is_renumbered {
+                return Err(Error::Damaged(format!(
+                    "another program gave it other columns in version {version}; to keep the writes \
+                     that were not merged, restore the version before that and resume it; to go on \
+                     without them, resume it, and run `memwal repair` if the log holds some"
+                )));
+            }
+            let Some(before) = before else { break };
+            dataset = before;
+        }
+        Ok(())
     }
 }

@@ -18,7 +18,7 @@ const UNDONE_KEY: &str = "memwal.undone";
 pub(crate) struct Progress {
     /// The last generation of each shard that the table holds.
     merged: BTreeMap<Uuid, u64>,
-    /// Generations that count as merged, although a restore has removed their rows.
+    /// Generations that count as merged, although a restore or a repair has removed their rows.
     undone: BTreeMap<Uuid, Vec<RangeInclusive<u64>>>,
 }
 
@@ -72,9 +72,16 @@ impl Progress {
 
     /// Advances past generations whose rows the table does not hold.
     pub(crate) fn skip(&mut self, shard: ShardId, through: Generation) {
-        let skipped = self.merged(shard).next().0..=through.0;
-        self.undone.entry(shard.0).or_default().push(skipped);
-        self.advance(shard, through);
+        if self.merged(shard) < through {
+            self.undo(shard, self.merged(shard).next()..=through);
+            self.advance(shard, through);
+        }
+    }
+
+    /// Records that the rows of these generations are gone, so that their writes may be repeated.
+    pub(crate) fn undo(&mut self, shard: ShardId, generations: RangeInclusive<Generation>) {
+        let numbers = generations.start().0..=generations.end().0;
+        self.undone.entry(shard.0).or_default().push(numbers);
     }
 
     pub(crate) fn is_undone(&self, shard: ShardId, generation: Generation) -> bool {

@@ -48,6 +48,7 @@ impl Table {
         self.first_shard()?
             .write_state(inheritance_id(era), WHOLE, inheritance)
             .await?;
+        self.check_claims().await?;
         // A dropped table of this name may have had more shards, and left them sealed.
         let buckets: Vec<_> = (0..shards).map(ShardId::of_bucket).collect();
         for id in shards_on_disk(self.storage(), self.dir())

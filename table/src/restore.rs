@@ -47,13 +47,29 @@ impl Unlisted {
 }
 
 impl Table {
-    /// Records that the writes which a restore removed are meant to be gone. Call it on a table that
+    /// Records that the writes which a restore or an overwrite removed are meant to be gone. Call it on a table that
     /// was just opened and is not being served.
     pub async fn accept_restore(&self) -> Result<()> {
         let base = self.base();
         let mut progress = base.progress().clone();
         for (shard, last) in Unlisted::of(self).missing_from(&base) {
             progress.skip(shard, last);
+        }
+        for shard in self.shards() {
+            let unmerged: Vec<_> = shard.manifest().generations().collect();
+            for listed in unmerged
+                .iter()
+                .filter(|listed| listed.number > base.merged(shard.id()))
+            {
+                if let Ok(Some(generation)) = self
+                    .storage()
+                    .load_dataset(&shard.generation_dir(listed))
+                    .await
+                    && let Err(Error::Damaged(_)) = self.check_columns_of(&generation).await
+                {
+                    progress.skip(shard.id(), listed.number);
+                }
+            }
         }
         let compacted_sstables = progress.since(base.progress());
         if compacted_sstables.is_empty() {

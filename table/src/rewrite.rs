@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::{interleave_record_batch, nullif};
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::{Operation, UpdateMode};
-use lance_core::datatypes::Schema as LanceSchema;
+use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 use lance_table::format::Fragment;
 use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
 use lance_table::transaction::UpdatedFragmentOffsets;
@@ -79,20 +79,30 @@ impl Table {
         let position = columns.index_of(wider.name())?;
         let old = Arc::new(base.layout().nullable().project(&[position])?);
         let mut fields = columns.fields().to_vec();
-        fields[position] = wider.clone().into();
+        // Lance lets no field become a list under its id, so such a column is replaced by a new one.
+        let is_replaced = field_count(wider) != field_count(&fields[position]);
+        let unnumbered: SchemaRef =
+            Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
+        fields[position] = if is_replaced {
+            without_ids(wider)
+        } else {
+            wider.clone()
+        }
+        .into();
         let schema = lance_schema(&base, &Schema::new(fields))?;
-        // A vector that becomes a list gains a field for its items, so the ids come from `schema`.
         let layout = Layout::new(&schema, &base.settings().key)?;
         let new = Arc::new(layout.nullable().project(&[position])?);
 
         let (sweeps, mut fragments) = (self.sweeps().await?, Vec::new());
         for fragment in base.dataset().get_fragments() {
             fragments.push(
-                self.rewrite(&fragment, &old, &new, |_, rows| conform(&rows, &new))
-                    .await?,
+                self.rewrite(&fragment, &old, &new, |_, rows| {
+                    conform(&conform(&rows, &unnumbered)?, &new)
+                })
+                .await?,
             );
         }
-        let ids = LanceSchema::try_from(new.as_ref())?.field_ids();
+        let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
         let removed_indices: Vec<_> = base
             .index_segments()
             .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
@@ -104,7 +114,11 @@ impl Table {
                 .commit_as_owner(
                     &base,
                     Operation::CreateIndex {
-                        new_indices: emptied(&removed_indices),
+                        new_indices: if is_replaced {
+                            Vec::new()
+                        } else {
+                            emptied(&removed_indices)
+                        },
                         removed_indices,
                     },
                 )
@@ -189,7 +203,10 @@ impl Table {
         change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
     ) -> Result<Fragment> {
         let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
-        let ids: HashSet<_> = schema.field_ids().into_iter().collect();
+        let ids: HashSet<_> = LanceSchema::try_from(old.as_ref())?
+            .field_ids()
+            .into_iter()
+            .collect();
         let mut writer =
             FragmentWriter::create(fragment.dataset(), self.dir(), new_data_file_name(), schema)
                 .await?;
@@ -249,4 +266,27 @@ impl Table {
         updated.files.extend(writer.finish(updated.id).await?.files);
         Ok(updated)
     }
+}
+
+/// How many fields Lance has for this one. The items of a vector are none.
+fn field_count(field: &Field) -> usize {
+    1 + match field.data_type() {
+        DataType::Struct(members) => members.iter().map(|member| field_count(member)).sum(),
+        DataType::List(item) | DataType::LargeList(item) => field_count(item),
+        _ => 0,
+    }
+}
+
+fn without_ids(field: &Field) -> Field {
+    let data_type = match field.data_type() {
+        DataType::Struct(members) => {
+            DataType::Struct(members.iter().map(|member| without_ids(member)).collect())
+        }
+        DataType::List(item) => DataType::List(without_ids(item).into()),
+        DataType::LargeList(item) => DataType::LargeList(without_ids(item).into()),
+        other => other.clone(),
+    };
+    let mut field = field.clone().with_data_type(data_type);
+    field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
+    field
 }

@@ -19,7 +19,7 @@ use crate::{Base, Layout, Result, conform, tombstones};
 
 /// A narrower row of nulls costs less than setting it apart.
 const MIN_WIDE_ROW_BYTES: usize = 256;
-const WIDENED_BATCH_BYTES: usize = 1 << 20;
+const WIDENED_BATCH_BYTES: usize = 4 << 20;
 
 impl Layout {
     /// What a row takes in memory even if it is all nulls.

@@ -11,6 +11,7 @@ use crate::alter::{MAX_ATTEMPTS, settings_update};
 use crate::base::stored_settings;
 use crate::commit::{Commit, commit_successor};
 use crate::progress::Progress;
+use crate::shard::shards_on_disk;
 use crate::{Base, Error, Result, Storage, create, mem_wal_index};
 
 impl Base {
@@ -47,7 +48,11 @@ async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result
     }
     let base = Base::new(dataset.clone(), None).await?;
     if !base.settings().has_current_format() {
-        return migration(&base).map(Some);
+        let has_foreign_shard = shards_on_disk(storage, dir)
+            .await?
+            .iter()
+            .any(|id| !id.is_bucket());
+        return migration(&base, has_foreign_shard).map(Some);
     }
     mem_wal_index::is_behind(&base)
         .then(|| mem_wal_index::publish(&base))
@@ -55,11 +60,11 @@ async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result
 }
 
 /// Formats 1 and 2 gave every table the MemWAL index, and kept the merge progress only there.
-fn migration(base: &Base) -> Result<Commit> {
+fn migration(base: &Base, has_foreign_shard: bool) -> Result<Commit> {
     let settings = base.settings().in_current_format();
     match base
         .mem_wal_index()
-        .is_none_or(mem_wal_index::is_another_programs)
+        .is_none_or(|index| has_foreign_shard || mem_wal_index::is_another_programs(index))
     {
         true => {
             Ok(Commit::from(settings_update(&settings)?).with_progress(base.progress().clone()))

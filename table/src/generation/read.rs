@@ -16,6 +16,8 @@ use crate::data_file::read_columns;
 use crate::error::guard;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
+use lance::Dataset;
+use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]
@@ -40,7 +42,10 @@ impl Table {
     ) -> Result<StoredGeneration> {
         let dir = shard.generation_dir(listed);
         let failure = match guard(self.read_generation(&dir)).await {
-            Ok(generation) => return Ok(generation),
+            Ok(generation) => {
+                self.stop_if_fatal(self.check_columns_of(generation.fragment.dataset()).await)?;
+                return Ok(generation);
+            }
             Err(failure) => failure,
         };
         self.verify_generation(shard, listed).await?;
@@ -50,6 +55,12 @@ impl Table {
             }
             other => Error::Storage(format!("generation /{dir}: {other}")),
         })
+    }
+
+    /// Fails if the generation was written for columns that an overwrite has replaced.
+    pub(crate) async fn check_columns_of(&self, generation: &Dataset) -> Result<()> {
+        let columns = arrow_schema_with_field_ids(generation.schema());
+        Box::pin(self.base().check_not_overwritten(&columns)).await
     }
 
     /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.

@@ -19,6 +19,7 @@ use roaring::RoaringBitmap;
 use uuid::Uuid;
 
 use super::{FIRST_WRITE_KEY, sidecars};
+use crate::data_file::ENCODER_BUFFER_BYTES;
 use crate::{
     Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
 };
@@ -54,9 +55,18 @@ impl Table {
                 memory_bytes: rows.batches.iter().map(batch_bytes).sum::<usize>() as u64,
             };
             let dir = shard.generation_dir(&generation);
+            // Nulls cost nothing only in a page that has no other value.
+            let buffer_bytes = match rows
+                .batches
+                .iter()
+                .any(|batch| base.layout().is_slim(batch))
+            {
+                true => 0,
+                false => ENCODER_BUFFER_BYTES,
+            };
             // No write is cancelled when another fails, so none can land after the clean-up below.
             let (dataset, sidecars) = tokio::join!(
-                write_dataset(&base, &dir, &batches, superseded, first_write),
+                write_dataset(&base, &dir, &batches, superseded, first_write, buffer_bytes),
                 sidecars::write(&base, &dir, &batches),
             );
             if let Err(error) = dataset.and(sidecars) {
@@ -77,11 +87,18 @@ async fn write_dataset(
     batches: &[RecordBatch],
     superseded: RoaringBitmap,
     first_write: Option<SystemTime>,
+    buffer_bytes: u64,
 ) -> Result<()> {
     let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
     let name = format!("{}.lance", Uuid::new_v4().simple());
-    let mut writer =
-        FragmentWriter::create(base.dataset(), dir, name, for_encoder(&schema, batches)).await?;
+    let mut writer = FragmentWriter::with_buffer(
+        base.dataset(),
+        dir,
+        name,
+        for_encoder(&schema, batches),
+        buffer_bytes,
+    )
+    .await?;
     for batch in batches {
         writer.write(batch).await?;
     }

@@ -10,6 +10,7 @@ use object_store::path::Path;
 
 use super::{Shard, ShardId, ShardManifest, StateFile};
 use crate::check::{Fault, Remedy};
+use crate::commit::Commit;
 use crate::repair::Aside;
 use crate::{Base, Error, Generation, GenerationRef, Result, Storage, Table};
 
@@ -232,6 +233,13 @@ impl Shard {
                 table
                     .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows, None)
                     .await?;
+                if entries.is_none() {
+                    let (base, mut progress) = (table.base(), table.base().progress().clone());
+                    progress.undo(self.id, listed.number..=listed.number);
+                    table
+                        .commit(&base, Commit::empty().with_progress(progress))
+                        .await?;
+                }
             }
             ShardRemedy::ForgetState(file) => {
                 let id = table.base().settings().state_id();
@@ -247,11 +255,7 @@ impl Shard {
         let mut runs: Vec<(String, RangeInclusive<u64>)> = Vec::new();
         for position in self.manifest().replay_after().next().0..=log.last().await?.0 {
             let problem = match log.read(Position(position)).await.map_err(Error::from) {
-                Ok(entry) => match entry
-                    .batches
-                    .iter()
-                    .find_map(|batch| base.layout().to_stored_or_slim(batch).err())
-                {
+                Ok(entry) => match base.misfit(&entry.batches).await? {
                     Some(error) => log
                         .damaged(
                             Position(position),
@@ -357,5 +361,20 @@ impl Shard {
 
     fn fault(&self, problem: String, loss: impl Into<String>, remedy: ShardRemedy) -> Fault {
         Fault::new(problem, loss, Remedy::Shard(self.id, remedy))
+    }
+}
+
+impl Base {
+    /// Why an entry's rows cannot go into this version.
+    async fn misfit(&self, batches: &[RecordBatch]) -> Result<Option<Error>> {
+        for batch in batches {
+            match self.check_not_overwritten(batch.schema_ref()).await {
+                Err(overwritten @ Error::Damaged(_)) => return Ok(Some(overwritten)),
+                outcome => outcome?,
+            }
+        }
+        Ok(batches
+            .iter()
+            .find_map(|batch| self.layout().to_stored_or_slim(batch).err()))
     }
 }

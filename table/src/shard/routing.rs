@@ -15,6 +15,11 @@ const BUCKET: &str = "bucket";
 const BUCKET_COUNT: &str = "num_buckets";
 
 impl ShardId {
+    /// Lance's own writers name their shards at random.
+    pub(crate) fn is_bucket(self) -> bool {
+        self.0.get_version() == Some(uuid::Version::Sha1)
+    }
+
     /// LanceDB's name for a bucket's shard.
     pub fn of_bucket(bucket: u32) -> Self {
         const NAMESPACE: Uuid = uuid!("4c534d57-5249-5445-5f53-484152443031");
