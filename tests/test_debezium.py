@@ -2,13 +2,14 @@
 
 import datetime as dt
 import json
+import time
 from decimal import Decimal
 
 import pytest
 from confluent_kafka.serialization import MessageField
 
 from support.records import avro, letters, record, registered
-from support.server import by_key, columns
+from support.server import by_key, columns, ok
 from support.waiting import eventually
 
 JSON = 'format = "debezium-json"'
@@ -124,13 +125,35 @@ def test_an_unchanged_value_is_kept(serve, broker, between):
     assert server.synced().to_pylist() == [{"id": 1, "body": "big", "n": 2}]
 
 
-def test_an_unchanged_value_of_a_row_that_the_table_lacks_is_counted(serve, broker):
-    topic = broker.topic()
-    send(topic, (1, event("c", {"id": 1, "v": "big"})), (2, event("u", {"id": 2, "v": UNCHANGED})))
+def test_an_update_that_needs_a_row_which_the_table_lacks_waits_for_it_as_a_letter(serve, broker):
+    topic, first = broker.topic(), {"id": 2, "v": "big", "extra": 1}
+    send(topic, (2, event("c", first)), (2, event("u", {"id": 2, "v": UNCHANGED})))
+    strict = 'columns = [{name = "id", type = "int64"}, {name = "v", type = "string"}]'
+    server = serve(
+        config=f'[tables.t]\nkey = ["id"]\nevolve = false\n{strict}\n{topic.source(JSON)}'
+    )
+    server.drained(2)
+    assert "the table lacks the row" in letters(server)[1]["reason"]
+    ok(server.define(columns=columns(extra="int64")))
+    assert ok(server.control("replay"))["replayed"] == 2
+    assert server.synced().to_pylist() == [first | {"extra": None}]
+
+
+def test_a_create_whose_delete_is_overdue_is_a_letter_until_that_comes(serve, broker):
+    topic, history = broker.topic(partitions=2), History()
+    history.write(0, "big")
+    history.publish(topic, 0)
+    history.move(0, 1)
+    [(key, create, headers)] = history.partitions[1]
+    send(topic, (key, create), partition=1, headers=headers, timestamp=int(time.time() - 60) * 1000)
     server = serve(config=topic.source(JSON))
     server.drained(2)
-    assert server.rows() == {1: "big", 2: None}
-    assert server.metrics()['memwal_source_unavailable_values_total{table="t"}'] == 1
+    assert "has not come" in ok(server.control("replay"))["reason"]
+    history.publish(topic, 0)
+    server.drained(4)
+    assert ok(server.control("replay"))["replayed"] == 1
+    assert server.rows() == {1: "big"}
+    assert not list(server.path().glob("_memwal_sources/departures/*"))
 
 
 class History:
@@ -225,6 +248,23 @@ def test_a_delete_takes_its_sequence_from_a_whole_old_row(serve, broker):
     server = serve(config=f'[tables.t]\nsequence = "n"\n{topic.source(JSON)}')
     server.drained(5)
     assert server.rows() == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "filler", "left"),
+    [("timestamp", "2025-01-01T00:00:00Z", "1970-01-01T00:00:00Z", 0), ("int64", 5, 1, 1)],
+    ids=["a zero is no sequence", "a default is a letter"],
+)
+def test_a_filler_never_makes_a_delete_stale(serve, broker, kind, stored, filler, left):
+    topic = broker.topic()
+    create, delete = {"id": 1, "v": "a", "n": stored}, {"id": 1, "v": None, "n": filler}
+    send(topic, (1, event("c", create)), (1, event("d", before=delete)))
+    declared = f'[{{name = "id", type = "int64"}}, {{name = "n", type = "{kind}"}}]'
+    table = f'[tables.t]\nkey = ["id"]\nsequence = "n"\ncolumns = {declared}\n'
+    server = serve(config=table + topic.source(JSON))
+    server.drained(2)
+    assert len(server.rows()) == left
+    assert tables(server) == ["t", "t_dead_letters"][: 1 + left]
 
 
 @pytest.mark.parametrize("change", ["update", "update in the same batch", "change of key"])

@@ -70,3 +70,13 @@ def test_a_letter_never_overrides_a_later_one_that_was_replayed_first(serve, bro
     ok(server.define(columns=columns(other="string")))
     assert ok(server.control("replay"))["replayed"] == 1
     assert replay_twice(server) == {1: "second"}
+
+
+def test_a_later_record_with_a_lower_sequence_supersedes_no_letter(serve, broker):
+    topic = broker.topic()
+    topic.send([bad(1, "newest") | {"n": 10}, good(1, "late") | {"n": 5}])
+    topic.send([bad(2, "older") | {"n": 5}, good(2, "newer") | {"n": 10}])
+    sequenced = STRICT.replace('"string"}]', '"string"}, {name = "n", type = "int64"}]')
+    server = serve(config=f'{sequenced}sequence = "n"\n{topic.source()}')
+    server.drained(4)
+    assert replay_twice(server) == {1: "newest", 2: "newer"}

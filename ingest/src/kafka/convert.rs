@@ -22,7 +22,7 @@ use crate::barrier::Entered;
 use crate::{Error, LiveTable, Op, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].
-const TYPICAL_MESSAGE_BYTES: usize = 256;
+pub(super) const TYPICAL_MESSAGE_BYTES: usize = 256;
 
 /// The first `taken` messages, as rows and as reasons for dead letters.
 #[derive(Default)]
@@ -35,15 +35,6 @@ pub(super) struct Converted {
     pub(super) bad: Vec<(usize, String)>,
     /// The position of the departed row that is among the rows.
     pub(super) arrived: Option<String>,
-}
-
-/// The keys of some messages. A message has none if it cannot be read, and two if it changes the key.
-pub(super) struct KeysOf {
-    pub(super) keys: RecordBatch,
-    /// The index of each key's message.
-    pub(super) indices: Vec<usize>,
-    /// For each key, the columns that its message leaves as they are.
-    pub(super) kept: Vec<Vec<String>>,
 }
 
 impl Context {
@@ -165,49 +156,6 @@ impl Context {
         }
     }
 
-    /// The keys that the messages write or delete in this table, and the index of each one's message.
-    pub(super) async fn keys_of(
-        &self,
-        table: &LiveTable,
-        messages: &[Message<'_>],
-    ) -> Result<KeysOf> {
-        let schemas = self
-            .schemas_for(table.name(), Some(table), messages)
-            .await?;
-        let (base, key) = (
-            table.table().base(),
-            self.key_columns(table.name(), Some(table)),
-        );
-        let reader = self.reader_for(&base, &schemas, &key);
-        let builder = Builder {
-            reader: &reader,
-            table,
-            base: &base,
-            unknown_fields: UnknownFields::Ignore,
-        };
-        let kept_by = |index: &usize| {
-            let change = self
-                .settings
-                .format
-                .is_debezium()
-                .then(|| reader.read(&messages[*index]).ok())
-                .flatten();
-            change
-                .iter()
-                .flat_map(Change::kept_cells)
-                .map(String::from)
-                .collect()
-        };
-        compute(messages.len() * TYPICAL_MESSAGE_BYTES, || {
-            let (keys, indices) = builder.keys(messages)?;
-            Ok(KeysOf {
-                kept: indices.iter().map(kept_by).collect(),
-                keys,
-                indices,
-            })
-        })
-    }
-
     /// The new table, or what becomes of the messages if none can be made from them.
     async fn create<'a>(
         &'a self,
@@ -295,7 +243,7 @@ impl Context {
         }
     }
 
-    async fn schemas_for(
+    pub(super) async fn schemas_for(
         &self,
         name: &TableName,
         table: Option<&LiveTable>,
@@ -314,7 +262,11 @@ impl Context {
         registry.schemas(ids).await
     }
 
-    fn key_columns(&self, name: &TableName, table: Option<&LiveTable>) -> Vec<KeyColumn> {
+    pub(super) fn key_columns(
+        &self,
+        name: &TableName,
+        table: Option<&LiveTable>,
+    ) -> Vec<KeyColumn> {
         let Some(table) = table else {
             let declared = self.engine.declared_key(name).iter();
             return declared
@@ -332,7 +284,7 @@ impl Context {
         key.fields().iter().map(column).collect()
     }
 
-    fn reader_for<'a>(
+    pub(super) fn reader_for<'a>(
         &'a self,
         base: &'a Base,
         schemas: &'a Schemas,

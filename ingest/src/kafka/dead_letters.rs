@@ -13,6 +13,7 @@ use memwal_table::{Definition, Error as TableError, TableName};
 
 use super::config::Settings;
 use super::message::{KeyChange, Message, Seen};
+use super::rows::NO_DEPARTURE;
 use crate::{Engine, LiveTable, Result};
 
 const SUFFIX: &str = "_dead_letters";
@@ -130,8 +131,12 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
     let timestamp =
         valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
     let stored_name = valid("topic")?.as_string_opt::<i32>()?.value(row);
+    let reason = valid("reason").and_then(|column| Some(column.as_string_opt::<i32>()?.value(row)));
     Some(Message {
-        key_change: KeyChange::Unknown,
+        key_change: match reason {
+            Some(NO_DEPARTURE) => KeyChange::Overdue,
+            _ => KeyChange::Unknown,
+        },
         seen: Seen::Never,
         topic: stored_name
             .rsplit('/')

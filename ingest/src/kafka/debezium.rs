@@ -97,11 +97,22 @@ impl<'a> Reader<'a> {
                     .ok_or("the event has no `after`")?;
                 let mut fields = std::mem::take(&mut after.fields);
                 let before = self.row(&mut event, "before")?;
+                let had_value = |name: &str| {
+                    let mut cells = before.iter().flat_map(|before| &before.fields);
+                    cells.any(|(field, value)| field == name && *value != Value::Null)
+                };
                 let had_row = op == "u" || (op == "c" && message.key_change != KeyChange::None);
-                if is_postgres && had_row && before.is_none() {
-                    change
-                        .doubts
-                        .extend(self.nested_nulls(&fields).map(Doubt::Null));
+                if is_postgres
+                    && had_row
+                    && !before
+                        .as_ref()
+                        .is_some_and(|before| self.is_whole(&before.fields, &fields))
+                {
+                    change.doubts.extend(
+                        self.nested_nulls(&fields)
+                            .filter(|name| !had_value(name))
+                            .map(Doubt::Null),
+                    );
                 }
                 // An update can change the table's key where that is not the source's.
                 let old_key = before.and_then(|before| self.only_key(&before.fields));
@@ -110,6 +121,8 @@ impl<'a> Reader<'a> {
                     .map(Value::Object);
                 self.add_metadata(&mut fields, message);
                 (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
+                let kept = change.kept_cells().next().map(String::from);
+                change.doubts.extend(kept.map(Doubt::Kept));
             }
             _ => return Err("the event's `op` is not one that Debezium sends".into()),
         }
@@ -118,6 +131,16 @@ impl<'a> Reader<'a> {
             change.position = source.map(|source| format!("{} {source}", message.topic));
         }
         Ok(change)
+    }
+
+    /// An update that changes the replica identity has a `before` of fillers. A whole one shares with
+    /// `after` what has not changed.
+    fn is_whole(&self, before: &Fields<'a>, after: &Fields<'a>) -> bool {
+        let is_key = |name: &str| self.key.iter().any(|column| column.name == name);
+        before
+            .iter()
+            .zip(after)
+            .any(|(old, new)| old == new && !is_zero(&old.1) && !is_key(&old.0))
     }
 
     /// The null fields of those types that Debezium may have no placeholder for.
@@ -240,14 +263,16 @@ impl<'a> Reader<'a> {
 impl Change<'_> {
     /// The columns whose stored values the upsert leaves as they are.
     pub(super) fn kept_cells(&self) -> impl Iterator<Item = &str> {
+        self.cells_with(Value::Unchanged)
+    }
+
+    pub(super) fn cells_with(&self, wanted: Value<'static>) -> impl Iterator<Item = &str> {
         let fields = match &self.upsert {
             Some(Value::Object(fields)) => &fields[..],
             _ => &[],
         };
-        let kept = fields
-            .iter()
-            .filter(|(_, value)| *value == Value::Unchanged);
-        kept.map(|(name, _)| name.as_ref())
+        let found = fields.iter().filter(move |(_, value)| *value == wanted);
+        found.map(|(name, _)| name.as_ref())
     }
 }
 
@@ -256,11 +281,13 @@ fn is_zero(value: &Value<'_>) -> bool {
     match value {
         Value::Quoted(text) | Value::Text(text) => {
             let rest = text.strip_prefix("1970-01-01");
-            rest.is_some_and(|rest| rest.chars().all(|next| "T0:.Z".contains(next)))
+            text.is_empty()
+                || rest.is_some_and(|rest| rest.chars().all(|next| "T0:.Z".contains(next)))
         }
         other => matches!(
             other,
             Value::Null
+                | Value::Bool(false)
                 | Value::Number("0" | "0.0")
                 | Value::Int(0)
                 | Value::Date { days: 0 }

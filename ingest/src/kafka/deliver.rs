@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::message::Message;
 use crate::barrier::Entered;
 use crate::inheritance::Era;
-use crate::marks::{RowSource, Span};
+use crate::marks::{Partition, RowSource, Span};
 use crate::receipts::Receipt;
 use crate::router::{Part, not_had};
 use crate::writer::Origin;
@@ -141,7 +141,7 @@ fn leave_out_applied(
     Ok(())
 }
 
-pub(super) fn route(
+fn route(
     base: &Base,
     shards: u32,
     spans: &[Span],
@@ -150,7 +150,12 @@ pub(super) fn route(
 ) -> Result<Vec<UInt32Array>> {
     Ok(match base.layout().is_keyed() {
         true => base.route_among(rows, shards)?,
-        false => route_by_partition(spans, sources, shards),
+        false => route_by_partition(
+            sources
+                .iter()
+                .map(|source| &spans[source.span as usize].partition),
+            shards,
+        ),
     })
 }
 
@@ -194,16 +199,14 @@ fn split(
 
 /// A record that is read again must reach the shard that knows whether it has it. So stored marks
 /// depend on this function, and it must never change.
-fn route_by_partition(spans: &[Span], sources: &[RowSource], shards: u32) -> Vec<UInt32Array> {
-    let shard_of = |span: &Span| {
-        let hash =
-            xxh3_64(span.partition.topic.as_bytes()).wrapping_add(span.partition.partition as u64);
-        (hash % u64::from(shards)) as usize
-    };
-    let shard_of_span: Vec<_> = spans.iter().map(shard_of).collect();
+pub(super) fn route_by_partition<'a>(
+    of_rows: impl Iterator<Item = &'a Partition>,
+    shards: u32,
+) -> Vec<UInt32Array> {
     let mut indices = vec![Vec::new(); shards as usize];
-    for (source, row) in sources.iter().zip(0..) {
-        indices[shard_of_span[source.span as usize]].push(row);
+    for (Partition { topic, partition }, row) in of_rows.zip(0..) {
+        let hash = xxh3_64(topic.as_bytes()).wrapping_add(*partition as u64);
+        indices[(hash % u64::from(shards)) as usize].push(row);
     }
     indices.into_iter().map(UInt32Array::from).collect()
 }

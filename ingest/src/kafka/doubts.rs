@@ -22,6 +22,8 @@ const LARGE_ROW_BYTES: usize = 1000;
 const ADVICE: &str = "the source's table needs `REPLICA IDENTITY FULL`";
 
 pub(super) enum Doubt<'a> {
+    /// This column's value has not changed, so there must be a row that has it.
+    Kept(String),
     /// This column's null may stand for a value that has not changed.
     Null(Cow<'a, str>),
     /// A delete names the table's key only in `before`. The row there must have this of the source's key.
@@ -39,6 +41,8 @@ pub(super) struct Check {
 
 /// What the earlier cell must be for the row to go in.
 pub(super) enum Test {
+    /// It is a key's cell, and this names the column that needs the row.
+    Exists(String),
     IsSmall,
     Equals(ArrayRef),
     AtMost(ArrayRef),
@@ -107,6 +111,9 @@ impl Check {
             earlier.as_ref().map(order).transpose()
         };
         Ok(match &self.test {
+            Test::Exists(kept) => earlier.is_none().then(|| {
+                format!("column `{kept}` is left out since it has not changed, but the table lacks the row")
+            }),
             Test::IsSmall => {
                 let columns = base.layout().columns().fields().len();
                 let is_large = earlier.as_ref().map(|cell| may_be_left_out(cell, columns)).transpose()?;

@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::Context;
 use super::cluster::{Complaints, Offsets, Place, create_consumer};
 use super::consumer::{crashed, upstream};
+use super::keys::Mention;
 use super::message::Message;
 use crate::marks::{Marks, Partition, Witness};
 use crate::{Error, LiveTable, Result};
@@ -47,8 +48,8 @@ pub(super) struct History {
     letters: HashMap<Position, bool>,
     /// By topic and partition, the offset and the time of the first letter.
     first: BTreeMap<(String, i32), (i64, Option<i64>)>,
-    /// For the key of each letter, the last record of each log that leaves these columns as they are.
-    latest: HashMap<u128, Vec<(Position, Vec<String>)>>,
+    /// For the key of each letter, the records that no later one of their log makes needless.
+    latest: HashMap<u128, Vec<(Position, Mention)>>,
     /// How far each partition has been read.
     read: Offsets,
 }
@@ -75,7 +76,7 @@ impl History {
         table: &LiveTable,
         letters: &[Message<'_>],
     ) -> Result<()> {
-        for (key, index, _) in keys(context, table, letters).await? {
+        for (key, Mention { index, .. }) in keys(context, table, letters).await? {
             let Message {
                 topic,
                 partition,
@@ -177,14 +178,17 @@ impl History {
         table: &LiveTable,
         messages: &[Message<'_>],
     ) -> Result<()> {
-        for (key, index, kept) in keys(context, table, messages).await? {
+        for (key, new) in keys(context, table, messages).await? {
             if let Some(latest) = self.latest.get_mut(&key) {
-                let position = Position::of(&messages[index]);
-                let is_replaced = |other: &Position| {
-                    other.log == position.log && other.witness < position.witness
-                };
-                latest.retain(|(other, others_kept)| !is_replaced(other) || *others_kept != kept);
-                latest.push((position, kept));
+                let position = Position::of(&messages[new.index]);
+                latest.retain(|(earlier, old)| {
+                    let is_earlier =
+                        earlier.log == position.log && earlier.witness < position.witness;
+                    let is_outranked = new.sequence.is_none()
+                        || (old.sequence.is_some() && old.sequence <= new.sequence);
+                    !(is_earlier && is_outranked && old.kept == new.kept)
+                });
+                latest.push((position, new));
             }
         }
         Ok(())
@@ -198,15 +202,25 @@ impl History {
         letters: &[Message<'_>],
     ) -> Result<Vec<Verdict>> {
         let mut verdicts = vec![Verdict::Write; letters.len()];
-        for (key, index, kept) in keys(context, table, letters).await? {
-            if verdicts[index] == Verdict::Write {
-                verdicts[index] = self.verdict(key, Position::of(&letters[index]), &kept);
-            }
+        let mut previous = None;
+        for (key, mention) in keys(context, table, letters).await? {
+            let (index, verdict) = (
+                mention.index,
+                self.verdict(key, Position::of(&letters[mention.index]), &mention),
+            );
+            verdicts[index] = match previous.replace(index) == Some(index)
+                && verdicts[index] != verdict
+            {
+                true => Verdict::Keep(
+                    "it changes a key, and a later record has replaced only a part of that".into(),
+                ),
+                false => verdict,
+            };
         }
         Ok(verdicts)
     }
 
-    fn verdict(&self, key: u128, letter: Position, own_kept: &[String]) -> Verdict {
+    fn verdict(&self, key: u128, letter: Position, own: &Mention) -> Verdict {
         let Some(&is_held) = self.letters.get(&letter) else {
             return Verdict::Keep(
                 "it was not among the letters that this replay began with; run it again".into(),
@@ -222,10 +236,14 @@ impl History {
             .get(&key)
             .into_iter()
             .flatten()
-            .filter(|(record, _)| is_later(record));
-        let kept = later.map(|(_, kept)| {
-            kept.iter()
-                .filter(|name| !own_kept.contains(name))
+            .filter(|(record, other)| {
+                is_later(record) && (other.sequence.is_none() || other.sequence >= own.sequence)
+            });
+        let kept = later.map(|(_, other)| {
+            other
+                .kept
+                .iter()
+                .filter(|name| !own.kept.contains(name) && !own.nulls.contains(name))
                 .collect::<HashSet<_>>()
         });
         match kept
@@ -244,22 +262,19 @@ impl History {
     }
 }
 
-/// The hash of each key, the index of its message, and the columns that the message keeps.
+/// The hash of each key that the messages name.
 async fn keys(
     context: &Context,
     table: &LiveTable,
     messages: &[Message<'_>],
-) -> Result<Vec<(u128, usize, Vec<String>)>> {
-    let of = context.keys_of(table, messages).await?;
-    let keys = Keys::new(of.keys.columns())?;
+) -> Result<Vec<(u128, Mention)>> {
+    let (keys, mentions) = context.keys_of(table, messages).await?;
+    let keys = Keys::new(keys.columns())?;
     let hash = |row| match keys.get(row) {
         Key::Word(word) => word.into(),
         Key::Bytes(bytes) => xxh3_128(bytes),
     };
-    let rows = (0..).zip(of.indices).zip(of.kept);
-    Ok(rows
-        .map(|((row, index), kept)| (hash(row), index, kept))
-        .collect())
+    Ok((0..keys.rows()).map(hash).zip(mentions).collect())
 }
 
 /// Sends the records at these offsets in batches, from a consumer outside the group.

@@ -15,7 +15,7 @@ use super::batch::Batch;
 use super::config::OnBadRecord;
 use super::convert::Converted;
 use super::departures::Departures;
-use super::message::{KeyChange, Message, Seen};
+use super::message::{KeyChange, Message};
 use super::plan::Lane;
 use super::redelivery::Past;
 use super::share::{End, Ends, Share};
@@ -90,7 +90,7 @@ impl Loader {
                     // Another node has applied it, and deleted what it would wait for.
                     continue;
                 }
-                if waiting.is_overdue(lane, &message) {
+                if message.key_change == KeyChange::Create && waiting.is_overdue(lane, &message) {
                     message.key_change = KeyChange::Overdue;
                 }
                 shares
@@ -206,9 +206,11 @@ impl Loader {
     ) -> Result<()> {
         let mut count = share.messages.len();
         while !share.is_empty() {
-            let converted = self
+            let mut converted = self
                 .context
                 .convert(table, &share.messages[..count])
+                .await?;
+            past.pardon(&self.context, &self.lanes, share, &mut converted)
                 .await?;
             match converted.bad.first() {
                 _ if converted.taken == 0 && count > 0 => {
@@ -256,31 +258,11 @@ impl Loader {
             span: ends.span_of(share.lanes[index]),
             offset: share.messages[index].offset,
         };
-        let mut bad: Vec<_> = converted
+        let bad: Vec<_> = converted
             .bad
             .iter()
             .map(|(index, reason)| (*index, reason.as_str()))
             .collect();
-        if let Some((table, _)) = &converted.rows
-            && bad
-                .iter()
-                .any(|(index, _)| share.messages[*index].seen == Seen::Passed)
-        {
-            let (messages, sources): (Vec<_>, Vec<_>) = bad
-                .iter()
-                .map(|(index, _)| (share.messages[*index], source_of(*index)))
-                .unzip();
-            let (applied, mut positions) = (
-                past.applied(context, table, &spans, &messages, &sources)
-                    .await?,
-                0..,
-            );
-            bad.retain(|_| {
-                positions
-                    .next()
-                    .is_some_and(|position| !applied.contains(&position))
-            });
-        }
         if !bad.is_empty() {
             let table = context
                 .engine

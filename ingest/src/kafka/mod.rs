@@ -17,6 +17,7 @@ mod doubts;
 mod group;
 mod history;
 mod infer;
+mod keys;
 mod load;
 mod message;
 mod plan;

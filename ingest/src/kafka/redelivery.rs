@@ -6,17 +6,17 @@
 
 use std::collections::HashSet;
 
-use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use memwal_table::TableName;
 
-use super::deliver::route;
-use super::message::{Message, Seen};
+use super::convert::Converted;
+use super::deliver::route_by_partition;
+use super::message::Seen;
 use super::plan::Lane;
 use super::share::Share;
 use super::{Context, dead_letters};
-use crate::marks::{self, Marks, RowSource, Span};
-use crate::{LiveTable, Result};
+use crate::Result;
+use crate::marks::{self, Marks};
 
 /// The marks of a table and of its dead letters, before any record was read again.
 pub(super) struct Past {
@@ -91,39 +91,56 @@ impl Past {
         }
     }
 
-    /// The indices of those messages whose rows their shards have. `sources` names each one's span.
-    pub(super) async fn applied(
+    /// Takes out of the bad messages those whose rows their shards have.
+    pub(super) async fn pardon(
         &self,
         context: &Context,
-        table: &LiveTable,
-        spans: &[Span],
-        messages: &[Message<'_>],
-        sources: &[RowSource],
-    ) -> Result<HashSet<usize>> {
-        let base = table.table().base();
-        let (keys, indices) = match base.layout().is_keyed() {
-            true => context
-                .keys_of(table, messages)
-                .await
-                .map(|of| (of.keys, of.indices))?,
-            false => (
-                RecordBatch::new_empty(base.layout().key().clone()),
-                (0..messages.len()).collect(),
-            ),
+        lanes: &[Lane],
+        share: &Share<'_>,
+        converted: &mut Converted,
+    ) -> Result<()> {
+        let bad = converted.bad.iter().map(|(index, _)| *index);
+        let suspects: Vec<_> = bad
+            .filter(|index| share.messages[*index].seen == Seen::Passed)
+            .collect();
+        let Some((table, _)) = converted.rows.as_ref().filter(|_| !suspects.is_empty()) else {
+            return Ok(());
         };
-        let sources: Vec<_> = indices.iter().map(|index| sources[*index]).collect();
-        let by_shard = route(&base, base.settings().shards, spans, &keys, &sources)?;
+        let base = table.table().base();
+        let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
+            let messages: Vec<_> = suspects
+                .iter()
+                .map(|index| share.messages[*index])
+                .collect();
+            let (keys, mentions) = context.keys_of(table, &messages).await?;
+            (
+                mentions
+                    .iter()
+                    .map(|mention| suspects[mention.index])
+                    .collect(),
+                base.route_among(&keys, base.settings().shards)?,
+            )
+        } else {
+            let partitions = suspects
+                .iter()
+                .map(|index| &lanes[share.lanes[*index]].stored_as);
+            let by_shard = route_by_partition(partitions, base.settings().shards);
+            (suspects, by_shard)
+        };
         let mut applied = HashSet::new();
         for (marks, rows) in self.rows.iter().zip(by_shard) {
-            let has = |row: &usize| {
-                let Span {
-                    partition, start, ..
-                } = &spans[sources[*row].span as usize];
-                sources[*row].offset < marks.get(partition, *start).next
+            let has = |index: &usize| {
+                let lane = &lanes[share.lanes[*index]];
+                share.messages[*index].offset < marks.get(&lane.stored_as, lane.start).next
             };
-            let rows = rows.values().iter().map(|row| *row as usize);
-            applied.extend(rows.filter(has).map(|row| indices[row]));
+            applied.extend(
+                rows.values()
+                    .iter()
+                    .map(|row| indices[*row as usize])
+                    .filter(has),
+            );
         }
-        Ok(applied)
+        converted.bad.retain(|(index, _)| !applied.contains(index));
+        Ok(())
     }
 }

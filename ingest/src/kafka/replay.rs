@@ -4,6 +4,7 @@
 //! a letter is written only while no later record of its key is applied, which makes a repeat harmless.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -12,6 +13,7 @@ use memwal_memtable::batch_bytes;
 use memwal_table::{AddressedRows, Base, Error as TableError, TableName};
 use roaring::RoaringBitmap;
 use serde::Serialize;
+use tokio::time::timeout;
 
 use super::convert::Converted;
 use super::departures::Departures;
@@ -27,6 +29,7 @@ const LETTERS_AT_ONCE: usize = 4096;
 /// The keys of this many are held in memory. Any others wait for the next replay.
 const MAX_KEYED_LETTERS: usize = 500_000;
 const MAX_SCANS: usize = 8;
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 #[non_exhaustive]
@@ -232,21 +235,28 @@ async fn write_in_order(
     if !base.extends(&shape) {
         return Err(Error::changed());
     }
-    history.catch_up(context, &table, &table.marks()?).await?;
-    let first = history.verdicts(context, &table, letters).await?;
-    let is_current: BooleanArray = first
+    let judging = async {
+        history.catch_up(context, &table, &table.marks()?).await?;
+        let verdicts = history.verdicts(context, &table, letters).await?;
+        let current = letters
+            .iter()
+            .zip(&verdicts)
+            .filter(|(_, verdict)| **verdict == Verdict::Write);
+        let current: Vec<_> = current.map(|(letter, _)| *letter).collect();
+        history
+            .note_applied(context, &table, &current)
+            .await
+            .map(|()| verdicts)
+    };
+    let verdicts = timeout(MAX_PAUSE, judging).await.map_err(|_| {
+        Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
+    })??;
+    let is_current: BooleanArray = verdicts
         .iter()
         .map(|verdict| *verdict == Verdict::Write)
         .collect();
-    let current = letters
-        .iter()
-        .zip(is_current.values())
-        .filter_map(|(letter, is_current)| is_current.then_some(*letter));
-    history
-        .note_applied(context, &table, &current.collect::<Vec<_>>())
-        .await?;
     let (parts, _) = table.split(&base, vec![filter_record_batch(rows, &is_current)?], None)?;
     let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
     table.log_parts(parts.collect(), memory).await?;
-    Ok(first)
+    Ok(verdicts)
 }

@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, Target, UnknownFields, Value,
 };
-use memwal_table::{Base, conform, with_type_at};
+use memwal_table::{Base, with_type_at};
 
 use super::doubts::{Check, Doubt, Test};
 use super::message::{Change, KeyChange, Message, Reader};
@@ -19,7 +19,7 @@ use crate::{Error, LiveTable, Op, Result, fit};
 const MAX_NULL_BYTES: usize = 8 << 20;
 /// Each reads a stored cell, which may be large.
 const MAX_CHECKS: usize = 2048;
-const NO_DEPARTURE: &str = "the row's key has changed, and the delete that has its large values has not come; with `REPLICA IDENTITY FULL` on the source's table, none is needed";
+pub(super) const NO_DEPARTURE: &str = "the row's key has changed, and the delete that has its large values has not come; with `REPLICA IDENTITY FULL` on the source's table, none is needed";
 const UPSERTS: usize = 0;
 const DELETES: usize = 1;
 const ARRIVAL: usize = 2;
@@ -50,19 +50,6 @@ struct Rows {
 }
 
 impl<'a> Builder<'a> {
-    /// The keys that the messages write or delete, and the index of each one's message.
-    pub(super) fn keys(&self, messages: &[Message<'a>]) -> Result<(RecordBatch, Vec<usize>)> {
-        let key = self.base.layout().key();
-        let (mut keys, mut indices) = (self.builder_of(key.clone()), Vec::new());
-        for (index, message) in messages.iter().enumerate() {
-            let Change { delete, upsert, .. } = self.reader.read(message).unwrap_or_default();
-            for row in [delete, upsert].iter().flatten() {
-                indices.extend(matches!(keys.push(row), Ok(None)).then_some(index));
-            }
-        }
-        Ok((conform(&keys.finish()?, key)?, indices))
-    }
-
     /// `arrival` is the row that the first message brings to a new key.
     pub(super) fn build(
         &self,
@@ -211,7 +198,10 @@ impl<'a> Builder<'a> {
 
     /// `None` if the table has nothing to settle the doubt with.
     fn check(&self, row: usize, doubt: Doubt<'_>) -> Option<Check> {
-        let (Doubt::Null(name) | Doubt::SourceKey((name, _)) | Doubt::Sequence((name, _))) = &doubt;
+        let name = match &doubt {
+            Doubt::Kept(_) => self.base.settings().key.first()?.as_str(),
+            Doubt::Null(name) | Doubt::SourceKey((name, _)) | Doubt::Sequence((name, _)) => name,
+        };
         let column = self.base.layout().nullable().fields().find(name)?.1.clone();
         let cell = |field| {
             let mut builder = self.builder_of(Schema::new([column.clone()]).into());
@@ -220,6 +210,7 @@ impl<'a> Builder<'a> {
             (cells.num_rows() == 1).then(|| cells.column(0).clone())
         };
         let test = match doubt {
+            Doubt::Kept(name) => Test::Exists(name),
             Doubt::Null(_) => Test::IsSmall,
             Doubt::SourceKey(field) => Test::Equals(cell(field)?),
             Doubt::Sequence(field) => Test::AtMost(cell(field)?),

@@ -27,6 +27,8 @@ pub(super) struct Waiting {
     heads: BTreeMap<usize, (Option<i64>, i64)>,
     /// The oldest of the heads, which is the first to give up.
     oldest: Option<Wait>,
+    /// The ends as of the last wait that took the longest allowed. No create before them waits again.
+    given_up: Offsets,
 }
 
 struct Wait {
@@ -46,10 +48,13 @@ impl Waiting {
     }
 
     pub(super) fn is_overdue(&self, lane: usize, message: &Message<'_>) -> bool {
-        self.oldest.as_ref().is_some_and(|wait| {
-            (wait.lane, wait.offset) == (lane, message.offset)
-                && (wait.stuck_rounds > 1 || wait.since.elapsed() > MAX_WAIT)
-        })
+        let is_stuck = |wait: &Wait| {
+            (wait.lane, wait.offset) == (lane, message.offset) && wait.stuck_rounds > 1
+        };
+        let end = self
+            .given_up
+            .get(&(message.topic.into(), message.partition));
+        self.oldest.as_ref().is_some_and(is_stuck) || end.is_some_and(|end| message.offset < *end)
     }
 
     /// Takes what a round of loading has left. `applied` says how far a lane has come.
@@ -95,6 +100,9 @@ impl Waiting {
                     .offsets(std::slice::from_ref(topic), Place::Latest)
                     .await?,
             );
+        }
+        if wait.since.elapsed() > MAX_WAIT {
+            self.given_up.extend(wait.ends.clone().unwrap_or_default());
         }
         let is_stuck = wait.ends.as_ref().is_some_and(|ends| {
             lanes.iter().enumerate().all(|(index, other)| {

@@ -16,7 +16,7 @@ use memwal_table::{Base, Result, conform, conform_column, tombstones};
 
 use crate::compute;
 pub(crate) use complete::Completed;
-pub(crate) use order::{Order, Sequence};
+pub(crate) use order::{Order, Sequence, sequences};
 
 /// What ordering one row costs, in the measure of [`compute`].
 const ROW_COST_BYTES: usize = 32;

@@ -83,7 +83,7 @@ impl Order {
 }
 
 /// Remembered deletes store these numbers, so they must never change.
-pub(super) fn sequences(cells: &ArrayRef) -> Result<Vec<Sequence>, ArrowError> {
+pub(crate) fn sequences(cells: &ArrayRef) -> Result<Vec<Sequence>, ArrowError> {
     let of_float = |float: f64| {
         let size = i128::from(float.abs().to_bits());
         if float.is_nan() {
