@@ -76,6 +76,9 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
                     .for_each(|sort| to_own_type(&mut sort.expr, schema));
             }
             Expr::WindowFunction(call) => {
+                if matches!(call.fun.name(), "min" | "max") {
+                    for_order(call.params.args.iter_mut().collect(), schema);
+                }
                 call.params
                     .order_by
                     .iter_mut()
@@ -113,17 +116,21 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
         .iter_mut()
         .for_each(|operand| to_own_type(operand, schema));
     to_one_time_unit(&mut operands, schema);
-    let zone = operands
+    let zoned = operands
         .iter()
         .find_map(|operand| match operand.get_type(schema).ok()? {
-            DataType::Timestamp(_, Some(zone)) if !matches!(&*zone, "UTC" | "+00:00") => Some(zone),
+            DataType::Timestamp(unit, Some(zone)) if !matches!(&*zone, "UTC" | "+00:00") => {
+                Some((unit, zone))
+            }
             _ => None,
         });
-    let Some(zone) = zone else { return };
+    let Some((zoned_unit, zone)) = zoned else {
+        return;
+    };
     for operand in operands {
         let unit = match operand.get_type(schema) {
             Ok(DataType::Timestamp(unit, None)) => unit,
-            Ok(text) if text.is_string() => TimeUnit::Microsecond,
+            Ok(text) if text.is_string() => zoned_unit.max(TimeUnit::Microsecond),
             _ => continue,
         };
         let instant = cast(
@@ -137,9 +144,16 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
 /// A `TIME` literal is in nanoseconds, and DataFusion compares no two units of time.
 fn to_one_time_unit(operands: &mut [&mut Expr], schema: &DFSchema) {
     const FINEST: DataType = DataType::Time64(TimeUnit::Nanosecond);
-    let types: Vec<_> = operands.iter().map(|operand| operand.get_type(schema).ok()).collect();
+    let types: Vec<_> = operands
+        .iter()
+        .map(|operand| operand.get_type(schema).ok())
+        .collect();
     for (operand, found) in operands.iter_mut().zip(&types) {
-        if matches!(found, Some(DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond))) && types.contains(&Some(FINEST)) {
+        if matches!(
+            found,
+            Some(DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond))
+        ) && types.contains(&Some(FINEST))
+        {
             **operand = cast(operand.clone(), FINEST);
         }
     }
@@ -153,7 +167,10 @@ fn to_own_type(operand: &mut Expr, schema: &DFSchema) {
 
 fn canonical_column<'a>(operand: &Expr, schema: &'a DFSchema) -> Option<&'a Field> {
     let field = schema.field_from_column(operand.try_as_col()?).ok()?;
-    canonical_type(field).map(|_| field.as_ref())
+    // A cast keeps the field's metadata.
+    canonical_type(field)
+        .filter(|_| field.data_type().is_string())
+        .map(|_| field.as_ref())
 }
 
 fn stored_spelling(literal: &Expr, key: &Field) -> Option<ScalarValue> {

@@ -15,6 +15,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::invalid;
+use crate::runner::ABANDONED;
 use crate::worker::{FromWorker, Lease, ToWorker, Workers, from_ipc, to_ipc};
 use crate::{Error, Result};
 
@@ -49,6 +50,7 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
         .map(|field| (field.data_type().clone(), ident(field.name())))
         .unzip();
     let (worker, runtime) = (Mutex::new(worker), Handle::current());
+    let abandoned = ABANDONED.try_with(Clone::clone).unwrap_or_default();
     let evaluate = move |arguments: &[ColumnarValue]| {
         let batch =
             RecordBatch::try_new(columns.clone(), ColumnarValue::values_to_arrays(arguments)?)?;
@@ -64,10 +66,18 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
         };
         // DataFusion's functions are not asynchronous.
         let answer = tokio::task::block_in_place(|| {
-            runtime.block_on(async { timeout_at(deadline, ask).await })
+            runtime.block_on(async {
+                abandoned
+                    .run_until_cancelled(timeout_at(deadline, ask))
+                    .await
+            })
         });
         Ok(ColumnarValue::Array(
-            answer.map_err(|_| Error::TimedOut)??.column(0).clone(),
+            answer
+                .and_then(|answer| answer.ok())
+                .ok_or(Error::TimedOut)??
+                .column(0)
+                .clone(),
         ))
     };
     create_udf(

@@ -11,6 +11,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::sql::session_config;
@@ -21,6 +22,11 @@ const QUERIES_AT_ONCE: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// DataFusion recurses over a query's syntax, whose depth `sql` bounds. Untouched stack costs nothing.
 pub(crate) const STACK_BYTES: usize = 256 << 20;
+
+tokio::task_local! {
+    /// Cancelled once nobody waits for the running work. A call that blocks cannot be aborted otherwise.
+    pub(crate) static ABANDONED: CancellationToken;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cost {
@@ -111,7 +117,12 @@ impl Runner {
             Cost::Small => &self.lookup_threads,
             Cost::Scan => &self.scan_threads,
         };
-        let task = AbortOnDropHandle::new(threads.handle.spawn(timeout_at(deadline, produce)));
+        let abandoned = CancellationToken::new();
+        let produce = ABANDONED.scope(abandoned.clone(), timeout_at(deadline, produce));
+        let task = (
+            AbortOnDropHandle::new(threads.handle.spawn(produce)),
+            abandoned.drop_guard(),
+        );
 
         let next = move |(mut receiver, task): (mpsc::Receiver<Result<Option<T>>>, _)| async move {
             let item = match timeout_at(deadline, receiver.recv()).await {

@@ -43,12 +43,7 @@ impl Runner {
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
         let environment = self.workers.session.runtime_env().clone();
         async move {
-            let names = catalog
-                .names()
-                .await?
-                .iter()
-                .map(ToString::to_string)
-                .collect();
+            let names = table_names(&*catalog).await?;
             run(
                 Arc::new(Snapshots::new(catalog, at)),
                 names,
@@ -193,4 +188,13 @@ impl ast::Visitor for Depth {
 
 fn not_a_query() -> Error {
     invalid("SQL is read-only: it takes one SELECT, EXPLAIN, DESCRIBE or SHOW TABLES")
+}
+
+pub(crate) async fn table_names(catalog: &dyn Catalog) -> Result<Vec<String>> {
+    Ok(catalog
+        .names()
+        .await?
+        .iter()
+        .map(ToString::to_string)
+        .collect())
 }

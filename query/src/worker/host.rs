@@ -12,17 +12,23 @@ use futures::stream::{BoxStream, Fuse};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use memwal_decode::Encoding;
 use memwal_memtable::batch_bytes;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
 use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
-use crate::sql::Snapshots;
+use crate::sql::{Snapshots, table_names};
 use crate::{At, Catalog, Error, Result, Runner};
+
+/// Each open scan reads ahead, in the server's memory. A query takes any others from a common stock.
+const OWN_SCANS: usize = 2;
 
 struct Host {
     workers: Arc<Workers>,
     worker: Lease,
     tables: Snapshots,
     scans: HashMap<u64, (SchemaRef, Fuse<SendableRecordBatchStream>)>,
+    /// One for each scan beyond [`OWN_SCANS`] that has been open at once.
+    extra_scans: Vec<OwnedSemaphorePermit>,
 }
 
 impl Runner {
@@ -36,12 +42,7 @@ impl Runner {
     ) -> impl Future<Output = Result<BoxStream<'static, Result<Bytes>>>> + Send + use<> {
         let workers = self.workers.clone();
         async move {
-            let tables = catalog
-                .names()
-                .await?
-                .iter()
-                .map(ToString::to_string)
-                .collect();
+            let tables = table_names(&*catalog).await?;
             let job = SqlJob {
                 sql,
                 tables,
@@ -55,6 +56,7 @@ impl Runner {
                 worker,
                 tables: Snapshots::new(catalog, at),
                 scans: HashMap::new(),
+                extra_scans: Vec::new(),
             };
             let next =
                 |mut host: Host| async { Ok(host.next_chunk().await?.map(|chunk| (chunk, host))) };
@@ -86,6 +88,10 @@ impl Host {
                     (ToWorker::Explained(text), Vec::new())
                 }
                 FromWorker::Scan(id, scan) => {
+                    if self.scans.len() >= OWN_SCANS + self.extra_scans.len() {
+                        let permit = self.workers.extra_scans.clone().try_acquire_owned();
+                        self.extra_scans.push(permit.map_err(|_| Error::Busy)?);
+                    }
                     let (schema, plan) = plan(&self.workers, &self.tables, &scan).await?;
                     let batches = execute_stream(plan, self.workers.session.task_ctx())?;
                     self.scans.insert(id, (schema, batches.fuse()));

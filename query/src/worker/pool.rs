@@ -14,6 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -26,6 +27,9 @@ use crate::{Error, Result};
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 /// What a worker may hold outside the budget: the program's own data, and the batches on their way.
 const ALLOWANCE_BYTES: usize = 96 << 20;
+/// What each busy worker but the first adds to that. Few need all of it at once.
+const FURTHER_ALLOWANCE_BYTES: usize = 48 << 20;
+const EXTRA_SCANS: usize = 32;
 /// Hash tables and sorts briefly take about twice what DataFusion has counted for them.
 const OVERSHOOT: usize = 2;
 const MAX_IDLE_WORKERS: usize = 4;
@@ -40,8 +44,9 @@ pub(crate) struct Workers {
     pub(crate) session: SessionState,
     pub(crate) time_limit: Duration,
     pub(super) memory_bytes: usize,
+    pub(super) extra_scans: Arc<Semaphore>,
     idle: Mutex<Vec<Worker>>,
-    /// What each busy worker holds beyond its allowance, by process id.
+    /// What each busy worker holds, by process id.
     usage: Mutex<HashMap<u32, usize>>,
     /// Its threads are never busy for long.
     watchers: Handle,
@@ -75,6 +80,7 @@ impl Workers {
             session,
             time_limit,
             memory_bytes,
+            extra_scans: Semaphore::new(EXTRA_SCANS).into(),
             idle: Mutex::default(),
             usage: Mutex::default(),
             watchers,
@@ -97,7 +103,7 @@ impl Workers {
     }
 
     async fn watch(self: Arc<Self>, id: u32, process: Arc<tokio::sync::Mutex<Child>>) {
-        while !self.is_to_blame(id, excess_bytes(id)) {
+        while !self.is_to_blame(id, private_bytes(id)) {
             sleep(WATCH_INTERVAL).await;
         }
         drop(process.lock().await.start_kill());
@@ -108,7 +114,8 @@ impl Workers {
     fn is_to_blame(&self, id: u32, bytes: usize) -> bool {
         let mut usage = self.usage.lock();
         usage.entry(id).and_modify(|known| *known = bytes);
-        usage.values().sum::<usize>() > self.memory_bytes * OVERSHOOT
+        let allowance = ALLOWANCE_BYTES + usage.len().saturating_sub(1) * FURTHER_ALLOWANCE_BYTES;
+        usage.values().sum::<usize>() > self.memory_bytes * OVERSHOOT + allowance
             && usage.values().all(|other| *other <= bytes)
     }
 
@@ -233,10 +240,6 @@ impl Drop for Lease {
             }
         }
     }
-}
-
-fn excess_bytes(process_id: u32) -> usize {
-    private_bytes(process_id).saturating_sub(ALLOWANCE_BYTES)
 }
 
 /// The process's resident memory, without the program's file, which it shares with the server.
