@@ -18,10 +18,17 @@ from support.waiting import eventually
 TOPIC, ONCE = "stored", {"idempotency-key": "first"}
 
 
+def send_last_stored(topic):
+    """A source checks that the topic still has the last record that it applied."""
+    topic.send_ids([4], timestamp=1_700_000_000_000)
+
+
 @pytest.fixture(scope="module")
 def topic(broker):
     topic = broker.topic(name=TOPIC)
-    topic.send({"id": n, "v": "new"} for n in range(7))
+    topic.send({"id": n, "v": "new"} for n in range(4))
+    send_last_stored(topic)
+    topic.send({"id": n, "v": "new"} for n in range(5, 7))
     return topic
 
 
@@ -92,7 +99,7 @@ def test_an_old_table_becomes_an_ordinary_one_when_it_is_opened(serve, tmp_path,
     ok(server.define(indexes=[{"column": "v", "type": "fts"}]))
     server.optimize()
     table = lancedb.connect(server.data).open_table("t")
-    assert table.search("generation").to_arrow()["id"].to_pylist() == [1]
+    assert table.search("generation", query_type="fts").to_arrow()["id"].to_pylist() == [1]
     table.merge_insert("id").when_matched_update_all().execute([{"id": 0, "v": "theirs", "n": 3}])
     server.write({"id": 1, "v": "ours", "n": 3})
     assert server.rows() == {0: "theirs", 1: "ours", 2: "log"}

@@ -8,7 +8,7 @@ import tarfile
 from pathlib import Path
 
 from support.server import columns, error, ok
-from test_stored import ONCE, TOPIC, format_of
+from test_stored import ONCE, TOPIC, format_of, send_last_stored
 
 
 def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
@@ -36,7 +36,8 @@ def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
     server.write({"id": 1, "v": "generation", "n": 2})
     error(server.call("POST", "tables/t/sync"), 503)
     server.write({"id": 2, "v": "log", "n": 2})
-    topic.send_ids(range(3, 5))
+    topic.send_ids([3])
+    send_last_stored(topic)
     server.drained(5)
     server.kill()
     assert format_of(server.dataset()) == number
