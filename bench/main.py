@@ -77,7 +77,9 @@ def main(names: list[str]) -> None:
     known = [*PARTS, *BENCHMARKS]
     names = [each for name in names for each in (PARTS if name == "peers" else [name])]
     if unknown := set(names) - {*known, *COMPARISONS, "page"}:
-        sys.exit(f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *COMPARISONS]}")
+        sys.exit(
+            f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *COMPARISONS]}"
+        )
     print(f"{os.cpu_count()} cores, pylance {lance.__version__}")
     with scratch() as data:
         for name in names or known:

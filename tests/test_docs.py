@@ -9,7 +9,7 @@ from support.markdown import ROOT, prose
 from support.server import BINARY
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 PAGES += sorted(ROOT.glob("examples/**/*.md"))
 
 

@@ -67,8 +67,9 @@ def test_a_live_table_answers_like_one_that_pylance_wrote(server, tmp_path, rele
 
     assert answers(python, server.data, upsert) == expected
     server.optimize()
-    stored = by_key(server.dataset().to_table())
-    assert sorted(key for key in stored if key < 0) == list(range(-len(expected), 0))
+    # The script's `add` repeats two keys, as it does in the plain table.
+    stored = by_key(server.dataset().to_table(filter="id < 0"))
+    assert sorted(stored) == list(range(-len(expected), 0))
     server.dataset().validate()
     server.check()
 

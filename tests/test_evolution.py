@@ -285,7 +285,7 @@ def test_changes_fail_no_write_and_no_read(server):
 
 
 def test_lances_sharding_follows_a_resharding(server):
-    server.create(shards=2)
+    server.create(shards=2, mem_wal_index=True)
     ok(server.define(shards=5))
     details = server.dataset().mem_wal_index_details()
     assert details["num_shards"] == 5

@@ -122,6 +122,12 @@ def test_an_inferred_column_takes_no_string_for_another_type(server, name):
     assert (server.types(), server.sql("SELECT * FROM t")) == (types, [FIRST])
 
 
+@pytest.mark.parametrize("option", [{"epoch": "ms"}, {"dates": "dmy"}, {"decimal": "comma"}])
+def test_an_option_for_other_types_makes_no_string_an_integer(server, option):
+    server.write({"id": 7, "v": "number"}, key="id")
+    assert error(server.post({"id": "007", "v": "string"}, **option), 422)["column"] == "id"
+
+
 def test_a_string_names_no_row_of_an_inferred_integer_key(server):
     rows = [{"id": 7, "v": "number"}, {"id": "007", "v": "string"}]
     assert server.write(rows, key="id", on_error="skip")["accepted"] == 1
@@ -182,11 +188,12 @@ def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
 
 
 def test_long_lists_of_one_length_become_vectors(server):
-    lists = {"same": [0.5] * 32, "other": [0.5] * 33, "large": [1e9] * 32, "gaps": [None] * 32}
+    lists = {"same": [0.5] * 32, "other": [0.5] * 33, "large": [1e9 + 1] * 32, "gaps": [None] * 32}
     rows = pa.table({name: [[0.5] * 32, second] for name, second in lists.items()})
     for name in ("ndjson", "arrow", "parquet"):
         reply = server.write(FORMATS[name](rows), name, create="true")
-        assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | {"same": "vector(32)"}
+        vectors = {"same": "vector(32)", "large": "vector(32, float64)"}
+        assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | vectors
 
 
 @pytest.mark.parametrize("name", ["ndjson", "arrow", "parquet"])

@@ -148,6 +148,15 @@ def test_a_restore_frees_the_keys_of_the_writes_that_it_undoes(server, key, rest
         assert server.rows() == kept | dict.fromkeys(range(8, 16), "undone")
 
 
+def test_a_restore_to_the_first_version_frees_every_key(server):
+    server.create()
+    server.write({"id": 1, "v": "again"}, headers=ONCE)
+    server.sync()
+    restore(server, 1)
+    server.write({"id": 1, "v": "again"}, headers=ONCE)
+    assert server.rows() == {1: "again"}
+
+
 def test_a_restore_frees_the_key_of_a_backfill_that_it_undoes(server):
     server.create()
     server.upsert({1: "early"})

@@ -122,6 +122,15 @@ def test_a_key_with_a_canonical_spelling_sorts_as_its_type(server, spelling):
     assert places(server, "ORDER BY k") == ascending
     assert places(server, "WHERE k = (SELECT min(k) FROM t)") == [0]
     assert places(server, "WHERE k = (SELECT max(k) FROM t)") == ascending[-1:]
+    is_last = server.sql("SELECT n, k = max(k) OVER () AS is_last FROM t")
+    assert [row["n"] for row in is_last if row["is_last"]] == ascending[-1:]
+
+
+def test_a_key_that_is_cast_keeps_the_type_that_it_was_given(server):
+    create_with_typed_key(server, "date")
+    moments = "SELECT k::timestamp AS moment FROM t WHERE n = 0"
+    later = f"SELECT date_part('hour', moment + INTERVAL '1 hour') AS hour FROM ({moments})"
+    assert server.sql(later) == [{"hour": 1}]
 
 
 def test_a_filter_compares_an_inferred_timestamp_key_as_a_timestamp(server):

@@ -9,9 +9,10 @@ use arrow::array::{
     ArrayData, ArrayRef, BooleanBufferBuilder, NullBufferBuilder, make_array, new_null_array,
 };
 use arrow::buffer::Buffer;
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
 
+use crate::canonical_type;
 use crate::error::Refusal;
 use crate::fixed::{FixedCells, Rounding};
 use crate::members::Members;
@@ -96,11 +97,19 @@ impl Rules {
     }
 
     /// A value that its format declares to be text may be a code, such as `007` or `NA`. Only a user can
-    /// say otherwise: by declaring the column, or by an option on how to read such text.
-    fn takes_text_literally(self, value: &Value<'_>) -> bool {
-        self.is_inferred
-            && matches!(value, Value::Quoted(_) | Value::Text(_))
-            && self.conventions == Conventions::default()
+    /// say otherwise: by declaring the column, or by an option on how to read values of its type.
+    fn takes_text_literally(self, field: &Field) -> bool {
+        let Conventions {
+            decimal,
+            dates,
+            epoch,
+            ..
+        } = self.conventions;
+        let has_option = match canonical_type(field).as_ref().unwrap_or(field).data_type() {
+            temporal if temporal.is_temporal() => dates.is_some() || epoch.is_some(),
+            number => decimal.is_some() && number.is_numeric() && !number.is_integer(),
+        };
+        self.is_inferred && !has_option
     }
 }
 
@@ -110,6 +119,7 @@ pub(crate) struct Column {
     slot_bytes: usize,
     rules: Rules,
     respells_all_text: bool,
+    takes_text_literally: bool,
     valid: NullBufferBuilder,
     cells: Cells,
 }
@@ -172,6 +182,7 @@ impl Column {
             slot_bytes: slot_bytes(field.data_type()),
             rules,
             respells_all_text: spelling::is_always_needed(field, rules.conventions),
+            takes_text_literally: rules.takes_text_literally(field),
             valid: NullBufferBuilder::new(0),
             cells,
         }
@@ -188,7 +199,7 @@ impl Column {
     /// After a refusal the column may hold part of the value, until it is truncated.
     #[inline]
     pub(crate) fn push(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
-        if self.rules.takes_text_literally(value) {
+        if self.takes_text_literally && matches!(value, Value::Quoted(_) | Value::Text(_)) {
             return self.push_literal_text(value, context);
         }
         let may_be_plain = !self.respells_all_text || matches!(value, Value::Null);

@@ -201,16 +201,20 @@ impl Engine {
     ) -> Result<Arc<LiveTable>> {
         let _name = self.lock_name(paused.name()).await?;
         paused.table().check_running()?;
-        let inheritance = match switch {
-            Switch::Overwrite(..) => Inheritance::default(),
-            _ => Inheritance::new(
-                paused.shared.inheritance.eras.clone(),
-                paused.marks()?,
-                paused.shared.receipts.lock().all(),
-                paused.shared.deletes.read().chosen(|_| true),
-                now_ms(),
-            ),
-        };
+        let mut inheritance = Inheritance::new(
+            paused.shared.inheritance.eras.clone(),
+            paused.marks()?,
+            paused.shared.receipts.lock().all(),
+            paused.shared.deletes.read().chosen(|_| true),
+            now_ms(),
+        );
+        if let Switch::Overwrite(..) = switch {
+            // The rows that keys and deletes stood for are gone, but sources go on where they were.
+            inheritance = Inheritance {
+                marks: inheritance.marks,
+                ..Inheritance::default()
+            };
+        }
         let inheritance = serde_json::to_vec(&inheritance)
             .map_err(|error| TableError::Invalid(error.to_string()))?;
 

@@ -30,10 +30,11 @@ pub(crate) fn target(
     limits: Limits,
 ) -> Target {
     let is_sequence = |field: &FieldRef| sequence == Some(field.name());
-    // Only a delete may have a null for its sequence.
-    let adjust = |field: &FieldRef| match is_sequence(field) {
-        true => Arc::new(Field::clone(field).with_nullable(op == Op::Delete)),
-        false => field.clone(),
+    // Only a delete may have a null for its sequence. Another program may have made the key nullable.
+    let adjust = |field: &FieldRef| match (key.contains(field.name()), is_sequence(field)) {
+        (true, _) => Arc::new(Field::clone(field).with_nullable(false)),
+        (_, true) => Arc::new(Field::clone(field).with_nullable(op == Op::Delete)),
+        _ => field.clone(),
     };
     let fields = columns.fields().iter().map(adjust);
     if op == Op::Delete {

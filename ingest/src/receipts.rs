@@ -58,6 +58,10 @@ impl Remarks {
     fn listed(&self) -> usize {
         self.rejected.len() + self.left_out.len() + self.unknown_keys.len()
     }
+
+    fn keep_only_counts(&mut self) {
+        (self.rejected, self.left_out, self.unknown_keys) = Default::default();
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -122,6 +126,15 @@ impl Receipt {
     /// The shard that settles whether a request is this key's.
     pub(crate) fn home(&self, shards: u32) -> usize {
         (self.key % u128::from(shards)) as usize
+    }
+
+    /// Adds the length of its lists to `listed`, or gives them up if those are many already.
+    pub(crate) fn bound_lists(&mut self, listed: &mut usize) {
+        match &mut self.remarks {
+            Some(remarks) if *listed > MAX_LISTED => remarks.keep_only_counts(),
+            Some(remarks) => *listed += remarks.listed(),
+            None => {}
+        }
     }
 
     pub(crate) fn is_valid_at(&self, now_ms: u64) -> bool {
@@ -197,7 +210,7 @@ impl Receipts {
                 .get_mut(&key)
                 .and_then(|old| old.receipt.remarks.as_mut())
             {
-                (remarks.rejected, remarks.left_out, remarks.unknown_keys) = Default::default();
+                remarks.keep_only_counts();
             }
         }
     }

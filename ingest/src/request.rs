@@ -40,6 +40,8 @@ pub struct WriteRequest {
     /// Creates a missing table from the rows, with this key. An empty key makes it append-only.
     pub create_with_key: Option<Vec<String>>,
     pub idempotency_key: Option<Vec<u8>>,
+    /// The read options that the client has worked out rather than been told. A repeat may differ in them.
+    pub inferred_options: Vec<String>,
     /// With one, the table gains and widens no column.
     pub condition: Option<Condition>,
     /// Set once the table may be changed for its sake. From then on it is not refused for overload.
@@ -96,6 +98,7 @@ impl WriteRequest {
             on_error: OnError::default(),
             create_with_key: None,
             idempotency_key: None,
+            inferred_options: Vec::new(),
             condition: None,
             is_admitted: false,
         }
@@ -114,7 +117,13 @@ impl WriteRequest {
         let mut body = xxh3_64_with_seed(self.body.bytes(), meaning);
         let mut options = self.body.options().pairs();
         // The bytes are in UTF-8 by now, so they show what `encoding` has done.
-        options.retain(|(name, _)| *name != "encoding");
+        options.retain(|(name, _)| {
+            *name != "encoding"
+                && !self
+                    .inferred_options
+                    .iter()
+                    .any(|inferred| inferred == name)
+        });
         if !self.body.constants().is_empty() {
             options.push(("constants", self.body.constants().to_string()));
         }

@@ -136,8 +136,8 @@ async fn catch_up(app: &App) -> Result<(), Failure> {
     Ok(())
 }
 
-/// The usual soft limit of 1,024 files is soon reached with many shards or connections.
-fn raise_open_files_limit() {
+/// The usual soft limit of 1,024 files is soon reached with many shards, connections or files to load.
+pub(crate) fn raise_open_files_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(
         Resource::Nofile,

@@ -369,7 +369,7 @@ def test_the_archive_runs_outside_the_checkout_as_the_unit_says(deploy, tmp_path
     run("sha256sum", "--check", f"{archive}.sha256", cwd=archive.parent)
     run("tar", "-xf", archive, cwd=tmp_path)
     files = {path.name: path for path in (tmp_path / name).iterdir()}
-    pages = {"LICENSE", "README.md", "CONTRIBUTING.md", "docs", "examples"}
+    pages = {"LICENSE", "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs", "examples"}
     assert files.keys() == {"memwal", "memwal.service", *pages}
 
     arguments = re.search(r"^ExecStart=\S+ (.*)", files["memwal.service"].read_text(), re.M)[1]

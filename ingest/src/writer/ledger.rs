@@ -68,6 +68,8 @@ pub(super) struct Ledger {
     /// Only the writer changes them. Sources read them, also while the writer waits on storage.
     marks: Arc<Mutex<Marks>>,
     unsaved: Notes,
+    /// The length of the lists in its receipts.
+    unsaved_listed: usize,
     /// The state files that hold the rest, oldest first.
     chain: Vec<StateFile>,
 }
@@ -80,6 +82,7 @@ impl Ledger {
             deletes: shared.deletes.clone(),
             marks: Mutex::new(shared.inheritance.marks.clone()).into(),
             unsaved: Notes::default(),
+            unsaved_listed: 0,
             chain: Vec::new(),
         }
     }
@@ -114,6 +117,9 @@ impl Ledger {
             .iter_mut()
             .for_each(|delete| delete.generation = generation.0);
         self.remember(&notes);
+        for receipt in &mut notes.receipts {
+            receipt.bound_lists(&mut self.unsaved_listed);
+        }
         self.unsaved.receipts.extend(notes.receipts);
         self.unsaved.marks.extend(notes.marks);
         self.unsaved.deletes.extend(notes.deletes);
@@ -131,6 +137,7 @@ impl Ledger {
             return None;
         }
         let mut notes = std::mem::take(&mut self.unsaved);
+        self.unsaved_listed = 0;
         if self.chain.len() >= MAX_CHAIN_LENGTH {
             self.chain.clear();
             notes.receipts = self.receipts.lock().of_shard(self.shard);

@@ -120,7 +120,13 @@ impl ShardWriter {
                 .drain(..)
                 .for_each(|frozen| drop(flusher.send(frozen)))
         };
+        let mut checked = None;
         while let Some((position, entry)) = entries.try_next().await? {
+            if let Some(columns) = entry.batches.first().map(|batch| batch.schema())
+                && checked.as_ref() != Some(&columns)
+            {
+                Box::pin(base.check_not_overwritten(checked.insert(columns))).await?;
+            }
             let mut contents =
                 Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
             if contents.batches.is_empty() && contents.notes.is_empty() {

@@ -33,6 +33,9 @@ pub(super) struct Parameters {
     dates: Option<String>,
     epoch: Option<String>,
     evidence: Option<String>,
+    /// The read options, parted by commas, that the client has worked out from the data. A repeat under
+    /// the same idempotency key may differ in them.
+    inferred: Option<String>,
     /// A JSON object of strings: the values of columns for the rows that do not name them.
     constants: Option<String>,
 }
@@ -181,6 +184,7 @@ async fn write_body(
         dates,
         epoch,
         evidence,
+        inferred,
         constants,
     } = parameters(parts)?;
     if route_op == Op::Backfill && (op.is_some() || key.is_some() || create) {
@@ -224,5 +228,10 @@ async fn write_body(
     let key = key.map(|names| names.split(',').map(String::from).collect());
     request.create_with_key = key.or(create.then(Vec::new));
     request.idempotency_key = idempotency_key;
+    request.inferred_options = inferred
+        .iter()
+        .flat_map(|names| names.split(','))
+        .map(String::from)
+        .collect();
     Ok(engine.write(table, request).await?)
 }

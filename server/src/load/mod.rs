@@ -19,15 +19,9 @@ use progress::Progress;
 use sender::Sender;
 
 pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
-    let options = ReadOptions::from_pairs([
-        ("delimiter", &flags.delimiter),
-        ("header_line", &flags.header_line),
-        ("encoding", &flags.encoding),
-        ("decimal", &flags.decimal),
-        ("dates", &flags.dates),
-        ("epoch", &flags.epoch),
-    ])?;
+    let options = ReadOptions::from_pairs(flags.read_options())?;
     let part_bytes = (flags.chunk_size.as_u64() as usize).max(1);
+    crate::serve::raise_open_files_limit();
     let mut inputs: Vec<_> = paths::expand(&flags.files)?
         .iter()
         .map(|path| Input::open(path))
@@ -150,4 +144,17 @@ fn known_columns(definition: &Definition) -> Schema {
             .unwrap_or_else(|_| Field::new(&column.name, DataType::Utf8, true))
     };
     Schema::new(definition.columns.iter().map(field).collect::<Vec<_>>())
+}
+
+impl LoadFlags {
+    fn read_options(&self) -> [(&'static str, &Option<String>); 6] {
+        [
+            ("delimiter", &self.delimiter),
+            ("header_line", &self.header_line),
+            ("encoding", &self.encoding),
+            ("decimal", &self.decimal),
+            ("dates", &self.dates),
+            ("epoch", &self.epoch),
+        ]
+    }
 }

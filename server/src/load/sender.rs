@@ -149,6 +149,25 @@ impl<'a> Sender<'a> {
             url.query_pairs_mut()
                 .extend_pairs([("op", &self.flags.op), ("on_error", &self.flags.on_error)])
                 .extend_pairs(part.body.options().pairs());
+            // What the rows suggest depends on the table too, which a repeat finds changed.
+            let mut inferred: Vec<_> = part
+                .body
+                .options()
+                .pairs()
+                .into_iter()
+                .map(|(name, _)| name)
+                .collect();
+            inferred.retain(|name| {
+                !self
+                    .flags
+                    .read_options()
+                    .iter()
+                    .any(|(given, value)| given == name && value.is_some())
+            });
+            if !inferred.is_empty() {
+                url.query_pairs_mut()
+                    .append_pair("inferred", &inferred.join(","));
+            }
             if !constants.is_empty() {
                 url.query_pairs_mut()
                     .append_pair("constants", &constants.to_string());
