@@ -5,21 +5,20 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::compute::filter_record_batch;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use futures::TryStreamExt;
-use memwal_decode::{Error as DecodeError, RowsBuilder, UnknownFields, canonical_type};
-use memwal_table::{Base, Error as TableError, TableName, conform, extended, with_type_at};
+use arrow::datatypes::{DataType, Field, Schema};
+use memwal_decode::{Error as DecodeError, UnknownFields, canonical_type};
+use memwal_table::{Base, Error as TableError, TableName, extended, with_type_at};
 
+use super::Context;
 use super::config::KeyFormat;
-use super::departures::Departures;
+use super::departures::{Departures, stored_row};
+use super::doubts::without_refused;
 use super::infer::infer_from_good;
-use super::message::{Change, KeyChange, KeyColumn, Message, Reader, Seen};
+use super::message::{KeyChange, KeyColumn, Message, Reader, Seen};
 use super::registry::Schemas;
-use super::rows::{Builder, Built, problems};
-use super::{Context, doubts};
+use super::rows::Builder;
 use crate::barrier::Entered;
-use crate::{Error, LiveTable, Op, Result, compute};
+use crate::{Error, LiveTable, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].
 pub(super) const TYPICAL_MESSAGE_BYTES: usize = 256;
@@ -156,79 +155,6 @@ impl Context {
         }
     }
 
-    /// The new table, or what becomes of the messages if none can be made from them.
-    async fn create<'a>(
-        &'a self,
-        name: &TableName,
-        schemas: &'a Schemas,
-        messages: &[Message<'a>],
-    ) -> Result<std::result::Result<Arc<LiveTable>, Converted>> {
-        let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
-        let mut key = self.key_columns(name, None);
-        let declared = self.engine.options().tables.get(name);
-        if self.settings.format.is_debezium()
-            && declared.is_none_or(|definition| definition.key.is_none())
-        {
-            let names = self.reader(schemas, &[]).debezium_key(messages);
-            key = names
-                .into_iter()
-                .map(|name| KeyColumn {
-                    name,
-                    data_type: None,
-                })
-                .collect();
-        }
-        let declared_columns = self.engine.declared_columns(name)?;
-        for column in &mut key {
-            column.data_type = declared_columns
-                .fields()
-                .find(&column.name)
-                .map(|(_, field)| held_type(field));
-        }
-        let reader = self.reader(schemas, &key);
-        let key: Vec<_> = key.iter().map(|column| column.name.clone()).collect();
-        let sequence = declared.and_then(|definition| definition.sequence.as_ref());
-        let is_enough = |inferred: &Schema| {
-            let undeclared =
-                sequence.filter(|name| declared_columns.field_with_name(name).is_err());
-            !inferred.fields().is_empty()
-                && key
-                    .iter()
-                    .chain(undeclared)
-                    .all(|name| inferred.field_with_name(name).is_ok())
-        };
-        let trial = |inferred: &Schema| {
-            if !is_enough(inferred) {
-                return Ok(Vec::new());
-            }
-            let columns: SchemaRef =
-                Arc::new(self.engine.definition_for(name, inferred, &key)?.schema()?);
-            let target = |columns: &SchemaRef| {
-                reader.target(Op::Upsert, columns, sequence, UnknownFields::Ignore)
-            };
-            let reader = Reader {
-                columns: Some(&columns),
-                ..reader
-            };
-            problems(&reader, &columns, messages, |columns| {
-                Ok(RowsBuilder::new(&target(columns)))
-            })
-        };
-        let (inferred, bad) = compute(cost, || infer_from_good(&reader, messages, trial))?;
-        if !is_enough(&inferred) {
-            return Ok(Err(compute(cost, || without_table(&reader, messages, bad))));
-        }
-        let definition = self.engine.definition_for(name, &inferred, &key)?;
-        for column in definition
-            .columns
-            .iter()
-            .filter(|column| column.canonical.is_some())
-        {
-            tracing::info!(table = %name, "key column `{}` stores each value as a string, in one spelling", column.name);
-        }
-        Ok(Ok(self.engine.create_from_rows(name, &definition).await?.0))
-    }
-
     /// Columns that cannot be added are left out, and the records that have them become dead letters.
     async fn grow(&self, table: &LiveTable, grown: &Schema) -> Result<()> {
         if grown.fields().len() > self.engine.options().limits.columns {
@@ -297,7 +223,7 @@ impl Context {
         }
     }
 
-    fn reader<'a>(&'a self, schemas: &'a Schemas, key: &'a [KeyColumn]) -> Reader<'a> {
+    pub(super) fn reader<'a>(&'a self, schemas: &'a Schemas, key: &'a [KeyColumn]) -> Reader<'a> {
         Reader {
             settings: &self.settings,
             schemas,
@@ -309,76 +235,10 @@ impl Context {
     }
 }
 
-fn held_type(column: &Field) -> DataType {
+pub(super) fn held_type(column: &Field) -> DataType {
     canonical_type(column)
         .as_ref()
         .unwrap_or(column)
         .data_type()
         .clone()
-}
-
-/// Turns the rows that fail their checks into bad messages.
-async fn without_refused(table: &LiveTable, base: &Base, mut built: Built) -> Result<Built> {
-    let refused = doubts::refused(table, base, &built.rows, &built.checks).await?;
-    if refused.is_empty() {
-        return Ok(built);
-    }
-    let mut is_good = vec![true; built.good.len()];
-    for (row, reason) in refused {
-        is_good[row] = false;
-        built.bad.push((built.good[row], reason));
-    }
-    built.bad.sort_by_key(|(index, _)| *index);
-    let mut flags = is_good.iter();
-    built.good.retain(|_| flags.next() == Some(&true));
-    built.rows = filter_record_batch(&built.rows, &is_good.into())?;
-    Ok(built)
-}
-
-/// The row that `delete` is about to remove, if there is either.
-async fn stored_row(table: &LiveTable, base: &Base, delete: &RecordBatch) -> Result<RecordBatch> {
-    let (keys, columns) = (
-        conform(delete, base.layout().key())?,
-        base.layout().nullable(),
-    );
-    let reading = async {
-        if keys.num_rows() == 0 {
-            return Ok(None);
-        }
-        table.reader().catch_up(Some(&keys)).await?;
-        table
-            .reader()
-            .find(&keys)
-            .await?
-            .rows(&[0], columns)
-            .try_next()
-            .await
-    };
-    let row = reading.await.map_err(TableError::from)?;
-    Ok(row.unwrap_or_else(|| RecordBatch::new_empty(columns.clone())))
-}
-
-/// A delete has nothing to remove from a table that does not exist. Everything else is bad.
-fn without_table<'a>(
-    reader: &Reader<'a>,
-    messages: &[Message<'a>],
-    known: Vec<(usize, String)>,
-) -> Converted {
-    let mut known: HashMap<_, _> = known.into_iter().collect();
-    let reason = |(index, message)| match reader.read(message) {
-        Ok(Change { upsert: None, .. }) => None,
-        Ok(_) => Some((
-            index,
-            known
-                .remove(&index)
-                .unwrap_or_else(|| "no table can be created from its fields".into()),
-        )),
-        Err(reason) => Some((index, reason)),
-    };
-    let bad = messages.iter().enumerate().filter_map(reason).collect();
-    Converted {
-        taken: messages.len(),
-        bad,
-        ..Converted::default()
-    }
 }

@@ -10,11 +10,12 @@ use arrow::array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use chrono::{TimeDelta, Utc};
-use memwal_table::{Register, Storage, TableName};
+use futures::TryStreamExt;
+use memwal_table::{Base, Error as TableError, Register, Storage, TableName, conform};
 use object_store::path::Path;
 
 use super::stored::file_name;
-use crate::{Engine, Result};
+use crate::{Engine, LiveTable, Result};
 
 /// A create that became a dead letter can be replayed for this long.
 const MAX_AGE: TimeDelta = TimeDelta::days(30);
@@ -70,4 +71,31 @@ impl<'a> Departures<'a> {
     fn path(&self, position: &str) -> Path {
         self.dir.clone().join(file_name("row", position))
     }
+}
+
+/// The row that `delete` is about to remove, if there is either.
+pub(super) async fn stored_row(
+    table: &LiveTable,
+    base: &Base,
+    delete: &RecordBatch,
+) -> Result<RecordBatch> {
+    let (keys, columns) = (
+        conform(delete, base.layout().key())?,
+        base.layout().nullable(),
+    );
+    let reading = async {
+        if keys.num_rows() == 0 {
+            return Ok(None);
+        }
+        table.reader().catch_up(Some(&keys)).await?;
+        table
+            .reader()
+            .find(&keys)
+            .await?
+            .rows(&[0], columns)
+            .try_next()
+            .await
+    };
+    let row = reading.await.map_err(TableError::from)?;
+    Ok(row.unwrap_or_else(|| RecordBatch::new_empty(columns.clone())))
 }

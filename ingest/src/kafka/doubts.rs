@@ -8,12 +8,13 @@ use std::cmp::Ordering;
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, make_comparator};
-use arrow::compute::{SortOptions, take, take_record_batch};
+use arrow::compute::{SortOptions, filter_record_batch, take, take_record_batch};
 use arrow::datatypes::{DataType, FieldRef};
 use memwal_decode::{KEPT_COLUMN, Value};
 use memwal_memtable::Keys;
 use memwal_table::{Base, Error as TableError, conform, conform_column, tombstones};
 
+use super::rows::Built;
 use crate::{LiveTable, Result};
 
 /// PostgreSQL moves values out of a row that exceeds about 2 kB, the largest first. This is half of
@@ -48,9 +49,31 @@ pub(super) enum Test {
     AtMost(ArrayRef),
 }
 
+/// Turns the rows that fail their checks into bad messages.
+pub(super) async fn without_refused(
+    table: &LiveTable,
+    base: &Base,
+    mut built: Built,
+) -> Result<Built> {
+    let refused = refused(table, base, &built.rows, &built.checks).await?;
+    if refused.is_empty() {
+        return Ok(built);
+    }
+    let mut is_good = vec![true; built.good.len()];
+    for (row, reason) in refused {
+        is_good[row] = false;
+        built.bad.push((built.good[row], reason));
+    }
+    built.bad.sort_by_key(|(index, _)| *index);
+    let mut flags = is_good.iter();
+    built.good.retain(|_| flags.next() == Some(&true));
+    built.rows = filter_record_batch(&built.rows, &is_good.into())?;
+    Ok(built)
+}
+
 /// The rows that fail their checks, ascending, each with the reason. A row that fails has no effect on
 /// the checks after it.
-pub(super) async fn refused(
+async fn refused(
     table: &LiveTable,
     base: &Base,
     rows: &RecordBatch,

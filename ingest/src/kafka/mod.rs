@@ -9,6 +9,7 @@ mod cluster;
 mod config;
 mod consumer;
 mod convert;
+mod create;
 mod dead_letters;
 mod debezium;
 mod deliver;
