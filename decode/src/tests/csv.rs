@@ -51,8 +51,6 @@ fn ordinary_files_give_the_rows_of_the_clean_one() {
     let encoded = [
         utf16(&format!("\u{feff}{CLEAN}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
-        encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
     ];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
         let shown = String::from_utf8_lossy(&bytes).into_owned();
@@ -213,14 +211,12 @@ fn a_file_that_cannot_be_read_says_why() {
     assert!(refusal("a,b\n1,x\n2,\"y\n3,z\n").contains("at line 3"));
     assert!(refusal("PK\x03\x04\x14\0\0\0").contains("not JSON, CSV"));
     let german = encoding_rs::WINDOWS_1252.encode("a\n„Spaß“ für\n").0;
-    assert_eq!(created(&csv(german)).unwrap()[1], "„Spaß“ für");
-    let mixed = csv([b"a\n".as_slice(), "é".as_bytes(), b"\n\xe9\n"].concat());
-    assert!(
-        created(&mixed)
-            .unwrap_err()
-            .to_string()
-            .contains("set `encoding`")
-    );
+    let mixed = [b"a\n".as_slice(), "é".as_bytes(), b"\n\xe9\n"].concat();
+    let unmarked = CLEAN.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [german.into_owned(), mixed, unmarked] {
+        let error = created(&csv(bytes)).unwrap_err().to_string();
+        assert!(error.contains("`encoding`"), "{error}");
+    }
     assert_eq!(
         table("a\tb\n\"x\t5\" disk\n\"open\ty\n")[1..],
         ["\"x|5\" disk", "\"open|y"]

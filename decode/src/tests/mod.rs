@@ -293,12 +293,11 @@ fn inference_looks_at_every_row() {
 }
 
 #[test]
-fn a_marker_before_the_first_number_is_a_null() {
-    let body = json(r#"{"n": "n/a", "code": "NA"} {"n": 5, "code": "NA"}"#);
-    assert_eq!(
-        created(&body).unwrap(),
-        ["n int64|code string", "~|NA", "5|NA"]
-    );
+fn a_string_that_looks_like_a_null_is_a_string() {
+    let body = json(r#"{"n": "n/a", "code": "NA"}"#);
+    assert_eq!(created(&body).unwrap(), ["n string|code string", "n/a|NA"]);
+    let error = created(&json(r#"{"n": "n/a"} {"n": 5}"#)).unwrap_err();
+    assert!(error.to_string().contains("expected string, found 5"));
 }
 
 #[test]
