@@ -36,6 +36,9 @@ def run(directory: Path) -> None:
     def ask(server: Server, sql: str) -> None:
         session.post(f"{server.url}/api/v1/sql", json={"sql": sql}, timeout=60).raise_for_status()
 
+    def get(server: Server) -> None:
+        session.get(f"{server.table_url}/rows/4711", timeout=60).raise_for_status()
+
     log = directory / "baseline.log"
     with (
         serve(directory / "workers") as ours,
@@ -48,6 +51,8 @@ def run(directory: Path) -> None:
         for name, sql in QUERIES.items():
             works = (partial(timed, partial(ask, server, sql)) for server in (ours, theirs))
             report(name, *alternate(15, *works))
+        reads = (partial(timed, partial(get, server)) for server in (ours, theirs))
+        report("a read by key, which uses no worker", *alternate(301, *reads))
 
 
 def report(name: str, ours: float, theirs: float) -> None:
