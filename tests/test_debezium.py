@@ -2,13 +2,14 @@
 
 import datetime as dt
 import json
+import time
 from decimal import Decimal
 
 import pytest
 from confluent_kafka.serialization import MessageField
 
 from support.records import avro, letters, record, registered
-from support.server import by_key, columns
+from support.server import by_key, columns, ok
 from support.waiting import eventually
 
 JSON = 'format = "debezium-json"'
@@ -25,7 +26,8 @@ def struct(**fields):
 
 
 def event(op, after=None, before=None, types=None, lsn=0):
-    payload = {"before": before, "after": after, "source": {"lsn": lsn}, "op": op}
+    source = {"connector": "postgresql", "lsn": lsn}
+    payload = {"before": before, "after": after, "source": source, "op": op}
     if types is None:
         return payload
     row = struct(**types)
@@ -123,23 +125,111 @@ def test_an_unchanged_value_is_kept(serve, broker, between):
     assert server.synced().to_pylist() == [{"id": 1, "body": "big", "n": 2}]
 
 
-@pytest.mark.parametrize("is_split", [False, True])
-def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, is_split):
-    topic = broker.topic()
-    config = f"[tables.t]\nshards = 3\n{topic.source(JSON)}"
-    send(topic, (1, event("c", {"id": 1, "v": "big"})))
-    leaving = {"headers": {"__debezium.newkey": '{"id":2}'}}
-    send(topic, (1, event("d", before={"id": 1}, lsn=7)), (1, None), **leaving)
-    if is_split:
-        server = serve(config=config)
-        server.drained(3)
-    arrivals = [(key, event("c", {"id": key, "v": UNCHANGED}, lsn=5 + key)) for key in (2, 3)]
-    send(topic, *arrivals)
-    if not is_split:
-        server = serve(config=config)
-    server.drained(5)
-    assert server.rows() == {2: "big", 3: None}
-    assert server.metrics()['memwal_source_unavailable_values_total{table="t"}'] == 1
+def test_an_update_that_needs_a_row_which_the_table_lacks_waits_for_it_as_a_letter(serve, broker):
+    topic, first = broker.topic(), {"id": 2, "v": "big", "extra": 1}
+    send(topic, (2, event("c", first)), (2, event("u", {"id": 2, "v": UNCHANGED})))
+    strict = 'columns = [{name = "id", type = "int64"}, {name = "v", type = "string"}]'
+    server = serve(
+        config=f'[tables.t]\nkey = ["id"]\nevolve = false\n{strict}\n{topic.source(JSON)}'
+    )
+    server.drained(2)
+    assert "the table lacks the row" in letters(server)[1]["reason"]
+    ok(server.define(columns=columns(extra="int64")))
+    assert ok(server.control("replay"))["replayed"] == 2
+    assert server.synced().to_pylist() == [first | {"extra": None}]
+
+
+def test_a_create_whose_delete_is_overdue_is_a_letter_until_that_comes(serve, broker):
+    topic, history = broker.topic(partitions=2), History()
+    history.write(0, "big")
+    history.publish(topic, 0)
+    history.move(0, 1)
+    [(key, create, headers)] = history.partitions[1]
+    send(topic, (key, create), partition=1, headers=headers, timestamp=int(time.time() - 60) * 1000)
+    server = serve(config=topic.source(JSON))
+    server.drained(2)
+    assert "has not come" in ok(server.control("replay"))["reason"]
+    history.publish(topic, 0)
+    server.drained(4)
+    assert ok(server.control("replay"))["replayed"] == 1
+    assert server.rows() == {1: "big"}
+    assert not list(server.path().glob("_memwal_sources/departures/*"))
+
+
+class History:
+    """Changes to a source table, as the records of two partitions: even keys and odd keys."""
+
+    def __init__(self):
+        self.rows, self.partitions, self.lsn = {}, ([], []), 0
+
+    def add(self, key, value, **headers):
+        headers = {f"__debezium.{name}": json.dumps({"id": n}) for name, n in headers.items()}
+        self.partitions[key % 2].append((key, value, headers))
+
+    def write(self, key, text):
+        self.lsn += 1
+        op = "u" if key in self.rows else "c"
+        self.add(key, event(op, {"id": key, "v": text}, lsn=self.lsn))
+        self.rows[key] = text
+
+    def move(self, old, new):
+        self.lsn += 1
+        self.add(old, event("d", before={"id": old, "v": None}, lsn=self.lsn), newkey=new)
+        self.add(old, None, newkey=new)
+        self.add(new, event("c", {"id": new, "v": UNCHANGED}, lsn=self.lsn), oldkey=old)
+        self.rows[new] = self.rows.pop(old)
+
+    def publish(self, topic, partition):
+        """Returns how many records that was."""
+        producer, records = topic.producer(**{"linger.ms": 0}), self.partitions[partition]
+        for key, value, headers in records:
+            send(topic, (key, value), producer=producer, partition=partition, headers=headers)
+        count = len(records)
+        records.clear()
+        return count
+
+
+def move_many(history):
+    for key in range(0, 140, 2):
+        history.write(key, f"text {key}")
+    for key in range(0, 140, 2):
+        history.move(key, key + 1001)
+
+
+def move_after_an_update_and_reuse_the_key(history):
+    history.write(0, "replaced before the move")
+    history.write(0, "moved")
+    history.move(0, 1)
+    history.write(0, "written after the move")
+
+
+def swap_keys(history):
+    history.write(0, "first")
+    history.write(1, "second")
+    for old, new in [(0, 3), (1, 0), (3, 1)]:
+        history.move(old, new)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+@pytest.mark.parametrize("first", [0, 1], ids=["delete first", "create first"])
+@pytest.mark.parametrize("change", [move_many, move_after_an_update_and_reuse_the_key, swap_keys])
+def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, change, first, crashes):
+    topic, history = broker.topic(partitions=3), History()
+    change(history)
+    send(topic, (-1, event("c", {"id": -1, "v": "start"})), partition=2)
+    server = serve(config=f"[tables.t]\nshards = 3\n{topic.source(JSON)}")
+    server.drained(1)
+
+    records = history.publish(topic, first)
+    # Half a change may have to wait for the other. A later record shows that it has been fetched.
+    send(topic, (-1, event("u", {"id": -1, "v": "fetched"})), partition=2)
+    eventually(lambda: server.lookup([-1]) == [{"id": -1, "v": "fetched"}])
+    if crashes:
+        server.crash_and_restart()
+    records += history.publish(topic, 1 - first)
+    server.drained(records + 2)
+    assert server.rows() == history.rows | {-1: "fetched"}
+    assert tables(server) == ["t"]
 
 
 def test_an_update_of_a_key_that_is_not_the_sources_moves_the_row(serve, broker):
@@ -158,6 +248,51 @@ def test_a_delete_takes_its_sequence_from_a_whole_old_row(serve, broker):
     server = serve(config=f'[tables.t]\nsequence = "n"\n{topic.source(JSON)}')
     server.drained(5)
     assert server.rows() == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "filler", "left"),
+    [("timestamp", "2025-01-01T00:00:00Z", "1970-01-01T00:00:00Z", 0), ("int64", 5, 1, 1)],
+    ids=["a zero is no sequence", "a default is a letter"],
+)
+def test_a_filler_never_makes_a_delete_stale(serve, broker, kind, stored, filler, left):
+    topic = broker.topic()
+    create, delete = {"id": 1, "v": "a", "n": stored}, {"id": 1, "v": None, "n": filler}
+    send(topic, (1, event("c", create)), (1, event("d", before=delete)))
+    declared = f'[{{name = "id", type = "int64"}}, {{name = "n", type = "{kind}"}}]'
+    table = f'[tables.t]\nkey = ["id"]\nsequence = "n"\ncolumns = {declared}\n'
+    server = serve(config=table + topic.source(JSON))
+    server.drained(2)
+    assert len(server.rows()) == left
+    assert tables(server) == ["t", "t_dead_letters"][: 1 + left]
+
+
+@pytest.mark.parametrize("change", ["update", "update in the same batch", "change of key"])
+def test_a_pgvector_that_a_change_leaves_out_is_not_erased(serve, broker, change):
+    vector = {"type": "array", "items": {"type": "double"}, "optional": True}
+    types = {"id": "int32", "v": vector | {"name": "io.debezium.data.DoubleVector"}}
+    topic, embedding = broker.topic(), [n / 8 for n in range(1536)]
+    send(topic, (1, event("c", {"id": 1, "v": embedding}, types=types)))
+    if change != "update in the same batch":
+        server = serve(config=topic.source(JSON))
+        server.drained(1)
+    if change == "change of key":
+        delete = event("d", before={"id": 1, "v": None}, types=types, lsn=1)
+        create = event("c", {"id": 2, "v": None}, types=types, lsn=1)
+        send(topic, (1, delete), (1, None), headers={"__debezium.newkey": '{"id":2}'})
+        send(topic, (2, create), headers={"__debezium.oldkey": '{"id":1}'})
+    else:
+        send(topic, (1, event("u", {"id": 1, "v": None}, types=types, lsn=1)))
+    if change == "update in the same batch":
+        server = serve(config=topic.source(JSON))
+    server.drained(4 if change == "change of key" else 2)
+    # The old key is certainly gone, so its row may be too.
+    allowed = (
+        [{}, {1: embedding}, {2: embedding}] if change == "change of key" else [{1: embedding}]
+    )
+    assert server.rows() in allowed
+    [letter] = letters(server)
+    assert "REPLICA IDENTITY FULL" in letter["reason"]
 
 
 def test_a_truncate_stops_the_source_unless_it_is_to_be_ignored(serve, broker):

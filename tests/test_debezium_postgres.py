@@ -1,15 +1,17 @@
 """Changes in a real PostgreSQL reach Lance through a real Debezium, with and without schemas."""
 
+import base64
 import datetime
 import decimal
 import json
 import struct
+import uuid
 
 import pyarrow as pa
 import pytest
 
 from support.debezium import UNAVAILABLE, Connect, Postgres
-from support.waiting import eventually
+from support.waiting import eventually, started
 
 BEFORE_THE_SNAPSHOT = r"""
     CREATE TABLE items (
@@ -65,7 +67,6 @@ FIRST_CHANGES = r"""
     DELETE FROM visits WHERE name = 'home' AND day = '2024-02-28';
 """
 
-# No key changes here: one that the crash cut in two would lose its body, as docs/changes.md says.
 CHANGES_DURING_THE_CRASH = """
     BEGIN;
     CALL add_items(20, 22);
@@ -73,6 +74,7 @@ CHANGES_DURING_THE_CRASH = """
     DELETE FROM items WHERE id = 22;
     COMMIT;
     CALL add_items(3, 3);
+    UPDATE items SET id = id + 200 WHERE id IN (3, 15, 21);
 
     ALTER TABLE items ADD COLUMN note text;
     UPDATE items SET note = 'added' WHERE id IN (2, 5);
@@ -109,6 +111,15 @@ def utc(text):
     return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
 
 
+def since_1970(**unit):
+    return lambda text: (utc(text) - utc("1970-01-01")) // datetime.timedelta(**unit)
+
+
+def trimmed(number):
+    """With schemas, Debezium drops the trailing zeros of a numeric without a scale."""
+    return number.rstrip("0").removesuffix(".") if "." in number else number
+
+
 def boolean(text):
     return text == "true"
 
@@ -134,7 +145,7 @@ TYPED = {
     | {
         "weight": float32,
         "price": decimal.Decimal,
-        "amount": str,
+        "amount": trimmed,
         "day": datetime.date.fromisoformat,
         "clock": datetime.time.fromisoformat,
         "seen": utc,
@@ -147,8 +158,25 @@ TYPED = {
     },
     "visits": SELF_DESCRIBING["visits"] | {"day": str},
 }
-# Debezium drops the trailing zeros of a numeric without a scale.
-SELECTED_AS = {"amount": "trim_scale(amount)", "details": "details::text"}
+# Without schemas, dates and times are counts since 1970 or since midnight, and bytes are base64.
+BARE = {
+    "items": SELF_DESCRIBING["items"]
+    | {
+        "price": str,
+        "amount": str,
+        "day": since_1970(days=1),
+        "clock": lambda text: since_1970(microseconds=1)(f"1970-01-01T{text}"),
+        "seen": since_1970(microseconds=1),
+        "seen_ms": since_1970(milliseconds=1),
+        "seen_zoned": utc,
+        "token": str,
+        "details": str,
+        "raw": lambda text: base64.b64encode(TYPED["items"]["raw"](text)).decode(),
+        "counts": json.loads,
+    },
+    "visits": SELF_DESCRIBING["visits"] | {"day": since_1970(days=1)},
+}
+SELECTED_AS = {"details": "details::text"}
 ITEM_TYPES = {
     "stock": pa.int64(),
     "price": pa.decimal128(38, 2),
@@ -164,32 +192,47 @@ ITEM_TYPES = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def postgres():
-    postgres = Postgres()
-    try:
-        postgres.start()
+    with started(Postgres()) as postgres:
         postgres.execute(BEFORE_THE_SNAPSHOT)
         yield postgres
-    finally:
-        postgres.stop()
+
+
+@pytest.fixture(scope="module")
+def connect(tmp_path_factory, broker, postgres):
+    with started(Connect(tmp_path_factory.mktemp("connect"), broker, postgres)) as connect:
+        yield connect
 
 
 @pytest.fixture
-def connect(tmp_path_factory, broker, postgres):
-    connect = Connect(tmp_path_factory.mktemp("connect"), broker, postgres)
-    try:
-        connect.start()
-        yield connect
-    finally:
-        connect.stop()
+def table():
+    """A name that no other test has used in the database."""
+    return f"table_{uuid.uuid4().hex[:8]}"
 
 
-def config(broker, prefix):
-    return f"""[[kafka]]
-        brokers = "{broker.address}"
-        topic_pattern = '^{prefix}\\.public\\.(.*)'
-        table = "$1"
+@pytest.fixture
+def mirror(serve, connect, tmp_path):
+    """Starts a server for each connector, and waits until they have read the tables."""
+
+    def start(*tables, into="t", settings=""):
+        connect.flush()
+        servers = [
+            serve(config=settings + source(connect, prefix, tables, into), data=tmp_path / prefix)
+            for prefix in connect.prefixes
+        ]
+        catch_up(connect, servers, *tables)
+        return servers
+
+    return start
+
+
+def source(connect, prefix, tables, into):
+    return f"""
+        [[kafka]]
+        brokers = "{connect.broker.address}"
+        topic_pattern = '^{prefix}\\.public\\.({"|".join(tables)})$'
+        table = "{into}"
         format = "debezium-json"
         [kafka.properties]
         "session.timeout.ms" = 2000
@@ -197,25 +240,10 @@ def config(broker, prefix):
     """
 
 
-def published(connect, number):
-    """Waits until Kafka has every change so far. Returns how many records each prefix has.
-
-    A topic has one partition, so a row that is written now comes after all the others.
-    """
-    marker = f"marker {number}"
-    connect.postgres.execute(f"""
-        INSERT INTO items (id, name) VALUES ({1000 + number}, '{marker}');
-        INSERT INTO visits VALUES ('{marker}', '2024-01-01', 0);
-    """)
-
-    def count(prefix, table):
-        def with_the_marker():
-            values = [message.value() or b"" for message in connect.messages(prefix, table)]
-            return any(marker.encode() in value for value in values) and len(values)
-
-        return eventually(with_the_marker)
-
-    return {prefix: sum(count(prefix, table) for table in TYPED) for prefix in connect.prefixes}
+def catch_up(connect, servers, *tables):
+    connect.flush()
+    for prefix, server in zip(connect.prefixes, servers, strict=True):
+        server.drained(sum(len(connect.messages(prefix, table)) for table in tables))
 
 
 def in_order(rows):
@@ -231,42 +259,133 @@ def expected(postgres, table, parsers):
 
 
 def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
-    serve, broker, postgres, connect, tmp_path
+    postgres, connect, mirror
 ):
-    def catch_up(records):
-        for prefix, server in servers.items():
-            server.drained(records[prefix])
-
-    snapshot = published(connect, 1)
-    servers = {
-        prefix: serve(config=config(broker, prefix), data=tmp_path / prefix)
-        for prefix in connect.prefixes
-    }
-    catch_up(snapshot)
+    typed, bare = servers = mirror(*TYPED, into="$1")
     # From here on, an unchanged body is in the Lance table for some rows and in memory for others.
-    for server in servers.values():
+    for server in servers:
         server.sync("items")
 
     postgres.execute(FIRST_CHANGES)
-    catch_up(published(connect, 2))
+    catch_up(connect, servers, *TYPED)
     postgres.execute(CHANGES_DURING_THE_CRASH)
-    for server in servers.values():
+    for server in servers:
         server.crash_and_restart()
     postgres.execute(LAST_CHANGES)
-    catch_up(published(connect, 3))
+    catch_up(connect, servers, *TYPED)
 
-    for prefix, server in servers.items():
+    for prefix, server in zip(connect.prefixes, servers, strict=True):
         values = (message.value() or b"" for message in connect.messages(prefix, "items"))
         assert any(UNAVAILABLE.encode() in value for value in values), "no body was TOASTed"
         assert {path.stem for path in server.data.glob("*.lance")} == {"items", "visits"}
 
-    typed, bare = servers[connect.with_schemas], servers[connect.without_schemas]
     for table, parsers in TYPED.items():
         assert in_order(typed.synced(table).to_pylist()) == expected(postgres, table, parsers)
-    for table, parsers in SELF_DESCRIBING.items():
-        rows = bare.synced(table).select(list(parsers)).to_pylist()
-        assert in_order(rows) == expected(postgres, table, parsers)
+    for table, parsers in BARE.items():
+        assert in_order(bare.synced(table).to_pylist()) == expected(postgres, table, parsers)
 
     schema = typed.dataset("items").schema
     assert {name: schema.field(name).type for name in ITEM_TYPES} == ITEM_TYPES
     assert pa.types.is_list(schema.field("counts").type)
+
+
+def kill_once_past(server, records):
+    eventually(lambda: sum(each["offset"] or 0 for each in server.source()["partitions"]) > records)
+    server.kill()
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_large_values_follow_their_rows_to_keys_in_other_partitions(
+    postgres, connect, mirror, table, crashes
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, v text);
+        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
+        INSERT INTO {table} SELECT n, long_text(n) FROM generate_series(1, 40) n;
+    """)
+    servers = mirror(table, settings="[tables.t]\nshards = 3\n")
+    with servers[0].suspended(), servers[1].suspended():
+        postgres.execute(f"UPDATE {table} SET id = id + 1000")
+        connect.flush()
+        if crashes:
+            for server in servers:
+                server.wake()
+                kill_once_past(server, 40)
+            for server in servers:
+                server.start()
+    catch_up(connect, servers, table)
+
+    wanted = {int(row["id"]): row["v"] for row in postgres.rows(f"SELECT * FROM {table}")}
+    for server in servers:
+        assert server.rows() == wanted
+        assert not server.path("t_dead_letters").exists()
+
+
+EMBEDDING = "ARRAY(SELECT n / 8.0 FROM generate_series(1, 1536) n)"
+
+
+@pytest.mark.parametrize("kind", ["real[]", "double precision[]"])
+def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table, kind):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, embedding {kind});
+        ALTER TABLE {table} ALTER COLUMN embedding SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, {EMBEDDING}), (2, 0, NULL), (3, 0, {EMBEDDING});
+    """)
+    servers = mirror(table)
+    # Debezium sends null for all three. Only of the first is it unknown what that means.
+    postgres.execute(f"""
+        UPDATE {table} SET n = 1 WHERE id IN (1, 2);
+        ALTER TABLE {table} REPLICA IDENTITY FULL;
+        UPDATE {table} SET n = 1, embedding = NULL WHERE id = 3;
+    """)
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.synced().sort_by("id").to_pylist() == [
+            {"id": 1, "n": 0, "embedding": [n / 8 for n in range(1, 1537)]},
+            {"id": 2, "n": 1, "embedding": None},
+            {"id": 3, "n": 1, "embedding": None},
+        ]
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
+
+
+def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
+    postgres.execute(f"""
+        CREATE EXTENSION IF NOT EXISTS hstore;
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, v hstore);
+        ALTER TABLE {table} ALTER COLUMN v SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, hstore('text', long_text(1)));
+    """)
+    servers = mirror(table)
+    postgres.execute(f"UPDATE {table} SET n = 1")
+    catch_up(connect, servers, table)
+    text = postgres.execute("SELECT long_text(1)").strip()
+    for server in servers:
+        assert server.synced().to_pylist() == [{"id": 1, "n": 1, "v": f'{{"text":"{text}"}}'}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "filler", "other"),
+    [("integer", 0, 5), ("text", "", "five"), ("integer DEFAULT 7", 7, 5)],
+)
+def test_a_delete_that_lacks_the_tables_key_removes_no_other_row(
+    postgres, connect, mirror, table, kind, filler, other
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, code {kind} NOT NULL, v text);
+        INSERT INTO {table} VALUES (1, '{filler}', 'bystander'), (2, '{other}', 'deleted');
+    """)
+    servers = mirror(table, settings='[tables.t]\nkey = ["code"]\n')
+    # Outside the primary key, `before` has each column's default or its type's zero.
+    postgres.execute(f"DELETE FROM {table} WHERE id = 2")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {1: "bystander", 2: "deleted"}
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`code`" in reason and "REPLICA IDENTITY FULL" in reason
+
+    postgres.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL; DELETE FROM {table}")
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.rows() == {2: "deleted"}
+        assert server.synced("t_dead_letters").num_rows == 1

@@ -92,6 +92,82 @@ def test_a_value_is_stored_as_meant_or_rejected_in_every_format(server, spelling
         server.delete([2])
 
 
+FIRST = {"id": 7, "n": 1, "x": 0.5, "ok": True, "day": "2025-03-14", "list": [1]}
+LENIENT = [
+    ("id", "007", 7),
+    ("n", "01234", 1234),
+    ("n", "42", 42),
+    ("n", "NA", None),
+    ("n", "", None),
+    ("x", "1.10", 1.1),
+    ("x", "N/A", None),
+    ("ok", "NO", False),
+    ("day", "None", None),
+    ("list", "[2]", [2]),
+]
+
+
+@pytest.mark.parametrize("name", ["ndjson", "arrow", "parquet"])
+def test_an_inferred_column_takes_no_string_for_another_type(server, name):
+    server.write(FIRST, key="id")
+    types, taken = server.types(), []
+    for step in (server.status, server.crash_and_restart):
+        step()
+        for column, text, _ in LENIENT:
+            body = FORMATS[name](pa.table({"id": [8]} | {column: [text]}))
+            rejected = server.write(body, on_error="skip")["rejected"]
+            if [bad["column"] for bad in rejected] != [column]:
+                taken.append((column, text))
+    assert taken == []
+    assert (server.types(), server.sql("SELECT * FROM t")) == (types, [FIRST])
+
+
+@pytest.mark.parametrize("option", [{"epoch": "ms"}, {"dates": "dmy"}, {"decimal": "comma"}])
+def test_an_option_for_other_types_makes_no_string_an_integer(server, option):
+    server.write({"id": 7, "v": "number"}, key="id")
+    assert error(server.post({"id": "007", "v": "string"}, **option), 422)["column"] == "id"
+
+
+def test_a_string_names_no_row_of_an_inferred_integer_key(server):
+    rows = [{"id": 7, "v": "number"}, {"id": "007", "v": "string"}]
+    assert server.write(rows, key="id", on_error="skip")["accepted"] == 1
+    for options in ({}, {"op": "patch"}, {"op": "delete"}, {"route": "backfill"}):
+        assert error(server.post(rows[1], **options), 422)["column"] == "id"
+    assert server.rows() == {7: "number"}
+    # A path has only text.
+    assert ok(server.call("GET", "tables/t/rows/7")) == rows[0]
+    ok(server.call("DELETE", "tables/t/rows/7"))
+    assert server.rows() == {}
+
+
+@pytest.mark.parametrize("name", ["csv", "ndjson", "arrow"])
+def test_csv_and_declared_columns_read_text_leniently(server, name):
+    server.write(FIRST, key="id")
+    if name != "csv":
+        ok(server.define(columns=columns(**server.types())))
+    for column, text, stored in LENIENT:
+        server.write(FORMATS[name](pa.table({"id": [7]} | {column: [text]})))
+        assert server.lookup([7]) == [dict.fromkeys(FIRST) | {"id": 7, column: stored}]
+
+
+def test_an_answer_can_be_posted_back_to_inferred_columns(server):
+    rows = pa.table(
+        {
+            "id": [1, 2],
+            "x": [float("nan"), float("-inf")],
+            "price": [Decimal("-12.30"), None],
+            "blob": [b"\0\xff", None],
+            "hour": [dt.time(1, 2, 3), None],
+            "at": [dt.datetime(2025, 3, 4, tzinfo=dt.UTC), None],
+        }
+    )
+    server.write(rows, key="id")
+    answer = server.lookup([1, 2])
+    server.delete([1, 2])
+    server.write(answer)
+    assert server.lookup([1, 2]) == answer
+
+
 def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
     kinds = {"id": "int8", "a": "string", "b": "string", "at": "timestamp", "e": "vector(2)"}
     server.create(columns=columns(**kinds))
@@ -112,11 +188,40 @@ def test_arrow_and_parquet_columns_may_have_any_compatible_type(server):
 
 
 def test_long_lists_of_one_length_become_vectors(server):
-    lists = {"same": [0.5] * 32, "other": [0.5] * 33, "large": [1e9] * 32, "gaps": [None] * 32}
+    lists = {"same": [0.5] * 32, "other": [0.5] * 33, "large": [1e9 + 1] * 32, "gaps": [None] * 32}
     rows = pa.table({name: [[0.5] * 32, second] for name, second in lists.items()})
     for name in ("ndjson", "arrow", "parquet"):
         reply = server.write(FORMATS[name](rows), name, create="true")
-        assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | {"same": "vector(32)"}
+        vectors = {"same": "vector(32)", "large": "vector(32, float64)"}
+        assert types_of(reply) == dict.fromkeys(lists, "list<float64>") | vectors
+
+
+@pytest.mark.parametrize("name", ["ndjson", "arrow", "parquet"])
+def test_a_new_vector_that_float32_would_round_is_kept_exactly_and_searched(server, name):
+    values = {1: [51.507351] * 48, 2: [51.507352] * 48, 3: [0.5] * 47 + [1 / 3]}
+    rows = pa.table({"id": list(values), "v": list(values.values())})
+    assert types_of(server.write(FORMATS[name](rows), key="id"))["v"] == "vector(48, float64)"
+    for step in (server.status, server.crash_and_restart, server.sync):
+        step()
+        assert server.lookup(values) == rows.to_pylist()
+        assert server.sql("SELECT * FROM t ORDER BY id") == rows.to_pylist()
+        [nearest] = server.search(vector=[0.5] * 48, k=1)
+        assert (nearest["v"], nearest["_distance"]) == (values[3], pytest.approx(1 / 36, rel=1e-4))
+    assert server.rows() == values
+
+
+def test_a_new_vector_whose_numbers_float32_keeps_is_float32(server):
+    single = pa.array([0.1, 0.123456789] * 16, pa.float32())
+    bodies = {
+        "short": as_ndjson(pa.table({"v": [[0.1, -0.0123] * 16]})),
+        # As `tolist()` spells the float32 numbers of an embedding.
+        "long": as_ndjson(pa.table({"v": [single.to_pylist()]})),
+        "doubles": pa.table({"v": [single.to_pylist()]}),
+        "singles": pa.table({"v": pa.array([single.to_pylist()], pa.list_(pa.float32()))}),
+    }
+    for name, body in bodies.items():
+        assert types_of(server.write(body, name, create="true")) == {"v": "vector(32)"}, name
+    assert server.sql("SELECT v FROM short") == [{"v": [0.1, -0.0123] * 16}]
 
 
 def test_headers_and_parameters_say_how_to_read_the_body(server):
@@ -138,6 +243,37 @@ def test_headers_and_parameters_say_how_to_read_the_body(server):
     error(server.post(body, headers=headers), 400)
     error(server.post(body, headers={"content-encoding": "br"}), 415)
     assert "--data-binary" in error(server.post(b"id,v1,a2,b"), 400)["message"]
+
+
+FOREIGN = [
+    ("windows-1251", "Привет"),
+    ("shift_jis", "東京"),
+    ("windows-1252", "Zoë"),
+    ("utf-16le", "Zoë"),
+    ("utf-16be", "Zoë"),
+]
+
+
+@pytest.mark.parametrize(("encoding", "word"), FOREIGN)
+def test_text_that_is_not_utf8_is_read_only_if_its_encoding_is_named(server, encoding, word):
+    server.create()
+    body = f"id,v\n1,plain\n2,{word}\n".encode(encoding)
+    for options in ({}, {"on_error": "skip"}, {"headers": {"content-type": "text/csv"}}):
+        assert "`encoding`" in error(server.post(body, **options), 400)["message"]
+    assert server.rows() == {}
+    charset = {"content-type": f"text/csv; charset={encoding}"}
+    for options in ({"encoding": encoding}, {"headers": charset}):
+        server.write(body, **options)
+        assert server.rows() == {1: "plain", 2: word}
+        server.delete([1, 2])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16le", "utf-16be"])
+def test_a_byte_order_mark_names_the_encoding(server, encoding):
+    server.create()
+    for text in ("id,v\n1,Да東\n", '{"id": 2, "v": "Да東"}'):
+        server.write(f"\ufeff{text}".encode(encoding))
+    assert server.rows() == {1: "Да東", 2: "Да東"}
 
 
 def test_a_column_waits_for_its_first_value(server):

@@ -61,6 +61,26 @@ def test_the_message_key_names_the_row_and_a_null_value_deletes_it(
     assert not server.path("t_dead_letters").exists()
 
 
+@pytest.mark.parametrize("rows", [0, 10], ids=["alone", "among rows"])
+def test_a_tombstone_costs_about_its_key_however_wide_the_table(serve, broker, rows):
+    topic, count, embedding = broker.topic(), 20_000, [0.5] * 1536
+    kept = [n * 2000 for n in range(rows)]
+    values = ({"v": embedding} if n in kept else None for n in range(count))
+    topic.send(values, keys=[str(n) for n in range(count)])
+    wide = 'columns = [{name = "id", type = "int64"}, {name = "v", type = "vector(1536)"}]\n'
+    server = serve(config=f'{KEYED}{wide}freshness = "1h"\n{topic.source()}')
+
+    def bytes_per_record():
+        with server.suspended():
+            return sum(path.stat().st_size for path in server.path().rglob("*")) / count
+
+    server.drained(count)
+    # A vector has 6,144 bytes.
+    assert bytes_per_record() < 100
+    assert server.rows() == dict.fromkeys(kept, embedding)
+    assert bytes_per_record() < 100
+
+
 def test_bad_records_become_dead_letters_once_and_take_no_others_with_them(serve, broker, disk):
     topic = broker.topic()
     topic.send([b"before there is a table"])
@@ -105,6 +125,43 @@ def test_a_kill_around_a_dead_letter_neither_loses_nor_doubles_it(serve, broker,
     server.start().drained(4)
     assert [letter["value"] for letter in letters(server)] == [b"first", b"second"]
     assert server.rows() == {1: "a", 2: "b"}
+
+
+@pytest.mark.parametrize("with_a_good_one", [False, True])
+def test_a_dead_letter_adds_no_column(serve, broker, with_a_good_one):
+    topic = broker.topic()
+    topic.send([{"id": 1, "n": 1, "place": {"city": "A"}}])
+    server = serve(config=KEYED + topic.source())
+    server.drained(1)
+    bad = [
+        {"id": 2, "extra": 1, "n": "not a number"},
+        {"keyless": 1},
+        {"id": 3, "place": {"zip": "007"}, "n": []},
+    ]
+    good = [{"id": 1, "n": 1, "place": {"city": "A"}, "wanted": 1}] if with_a_good_one else []
+    topic.send(bad + good, producer=topic.producer(**{"linger.ms": 1000}))
+    server.drained(4 + len(good))
+    assert server.synced().to_pylist() == (good or [{"id": 1, "n": 1, "place": {"city": "A"}}])
+    assert [letter["offset"] for letter in letters(server)] == [1, 2, 3]
+
+
+def test_a_dead_letter_in_the_first_batch_adds_no_column(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "v": "a"}, {"id": "not a number", "extra": 1}])
+    declared = 'columns = [{name = "id", type = "int64"}]\n'
+    server = serve(config=KEYED + declared + topic.source())
+    server.drained(2)
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
+
+
+def test_a_record_that_stops_the_source_adds_no_column(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "v": "a"}])
+    server = serve(config=KEYED + topic.source('on_error = "stop"'))
+    server.drained(1)
+    topic.send([{"id": "not a number", "extra": 1}, {"id": 2, "never_read": 1}])
+    eventually(lambda: server.source()["state"] == "stopped")
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
 
 
 def test_replay_moves_the_letters_that_now_fit(serve, broker):

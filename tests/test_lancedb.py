@@ -1,6 +1,8 @@
 """The stock LanceDB client. The same calls on a local LanceDB table say what is right."""
 
 import asyncio
+import glob
+import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -10,12 +12,15 @@ import lancedb
 import numpy as np
 import pyarrow as pa
 import pytest
+from lancedb.embeddings import TextEmbeddingFunction, register
 from lancedb.index import FTS, Bitmap, BTree, IvfPq
+from lancedb.pydantic import LanceModel, Vector
 from lancedb.query import MatchQuery, PhraseQuery
 from lancedb.remote.errors import HttpError
 
-from support.server import by_key, servers
-from support.tables import vector_of
+from support.server import arrow_bytes, by_key, ok, servers
+from support.tables import mem_wal_traces, vector_of
+from support.waiting import eventually
 
 KEY = pa.field("id", pa.int64(), False, {"lance-schema:unenforced-primary-key": "true"})
 SCHEMA = pa.schema([KEY, ("v", pa.string()), ("vector", pa.list_(pa.float32(), 8))])
@@ -125,6 +130,62 @@ def test_arrow_types_are_kept_as_sent(twins):
     assert_same(*(table.search().to_arrow().sort_by("id") for table in pair))
 
 
+@register("letters")
+class Letters(TextEmbeddingFunction):
+    def ndims(self):
+        return 3
+
+    def generate_embeddings(self, texts):
+        return [[float(text.count(letter)) for letter in "abc"] for text in texts]
+
+
+def test_a_models_embedding_function_fills_vectors_and_answers_searches(server, tmp_path):
+    letters = Letters.create()
+
+    class Document(LanceModel):
+        text: str = letters.SourceField()
+        vector: Vector(3) = letters.VectorField()
+
+    def nearest(db):
+        db.open_table("t").add([{"text": "ccc"}])
+        return db.open_table("t").search("cab").to_list()
+
+    local = lancedb.connect(tmp_path / "local")
+    for db in (connect(server), local):
+        db.create_table("t", schema=Document).add([{"text": "abc"}, {"text": "aab"}])
+    server.crash_and_restart()
+    expected = nearest(local)
+    assert [row["text"] for row in expected] == ["abc", "aab", "ccc"]
+    assert nearest(connect(server)) == expected
+    server.sync()
+    assert lancedb.connect(server.data).open_table("t").search("cab").to_list() == expected
+
+
+@pytest.mark.parametrize("origin", ["created", "taken on"])
+def test_metadata_is_kept_through_changes_of_the_table(server, origin):
+    fields = [("id", pa.int64()), pa.field("n", pa.int32(), metadata={"unit": "kg"})]
+    data = pa.table({"id": [1], "n": [1]}, pa.schema(fields, {"owner": "sales"}))
+    if origin == "created":
+        connect(server).create_table("t", data)
+    else:
+        lancedb.connect(server.data).create_table("t", data)
+        ok(server.define(key=["id"]), 201)
+
+    def assert_kept():
+        for schema in (connect(server).open_table("t").schema, server.synced().schema):
+            assert schema.metadata == {b"owner": b"sales"}
+            assert schema.field(1).metadata[b"unit"] == b"kg"
+
+    assert_kept()
+    merge(connect(server).open_table("t")).execute([{"id": 2, "n": 2}])
+    ok(server.define(columns=[{"name": "more", "type": "string"}]))
+    ok(server.column("PATCH", "n", type="int64"))
+    ok(server.column("PATCH", "n", name="weight"))
+    server.optimize()
+    server.crash_and_restart()
+    assert_kept()
+
+
 def test_add_never_duplicates_a_key(twins):
     table, _ = twins(rows([1]))
     table.add(rows([2]))
@@ -193,16 +254,14 @@ def test_an_application_that_names_no_key_works_as_it_is(shared, twins, on):
     shared.check(remote.name)
 
 
-def test_a_key_from_a_merge_survives_a_kill_and_is_known_to_lance(server):
+def test_a_key_from_a_merge_survives_a_kill_and_leaves_the_table_ordinary(server):
     table = connect(server).create_table("t", [{"id": 1, "v": "a"}, {"id": 2, "v": "a"}])
     assert server.define(freshness="1h").status_code == 200
     merge(table).execute([{"id": 2, "v": "b"}])
     server.crash_and_restart()
     server.upsert({1: "c"})
     assert server.rows() == {1: "c", 2: "b"}
-    marks = server.dataset().schema.field("id").metadata
-    assert marks[b"lance-schema:unenforced-primary-key"] == b"true"
-    assert server.dataset().mem_wal_index_details()["sharding_specs"]
+    assert mem_wal_traces(server.dataset()) == set()
 
 
 @pytest.mark.parametrize(
@@ -261,6 +320,49 @@ def test_a_table_that_was_defined_to_append_stays_so(shared):
     assert contents(table) == [{"id": 1}] * 2
 
 
+@pytest.mark.parametrize(
+    "new", [rows([2, 7], "newer"), pa.table({"id": ["x"]})], ids=["alike", "other"]
+)
+def test_an_overwrite_is_one_commit_and_old_versions_stay(server, new):
+    db = connect(server)
+    table = db.create_table("t", rows([1, 2]))
+    ok(server.define(freshness="1h"))
+    old = server.sync()
+    table.add(rows([3]))
+    assert contents(db.create_table("t", new, mode="overwrite")) == new.to_pylist()
+    server.crash_and_restart()
+
+    latest = server.sync()
+    assert latest > old
+    versions = [server.dataset(version=number) for number in range(old, latest + 1)]
+    history = [dataset.to_table().sort_by("id").to_pylist() for dataset in versions]
+    states = [state for state, _ in itertools.groupby(history)]
+    assert (states[0], states[-1]) == (rows([1, 2]).to_pylist(), new.to_pylist())
+    assert states[1:-1] in ([], [rows([1, 2, 3]).to_pylist()])
+    table = connect(server).open_table("t")
+    table.checkout(old)
+    assert contents(table) == rows([1, 2]).to_pylist()
+    server.check()
+
+
+def test_a_kill_before_an_overwrite_commits_leaves_the_old_table(serve, disk):
+    server = serve(env=disk.env)
+    table = connect(server).create_table("t", rows([1]))
+    ok(server.define(freshness="1h"))
+    server.sync()
+    table.add(rows([2]))
+    # Not through the client, which would go on repeating the call.
+    path, body = "/v1/table/t/create?mode=overwrite", arrow_bytes(rows([7]))
+    with ThreadPoolExecutor() as pool, disk.during("stall", "t.lance/_versions/"):
+        pool.submit(server.request, "POST", path, data=body)
+        eventually(lambda: glob.glob("t.lance/_versions/*.manifest#*", root_dir=server.data))
+        server.kill()
+    table = connect(server.start()).open_table("t")
+    table.add(rows([3]))
+    assert contents(table) == rows([1, 2, 3]).to_pylist()
+    server.check()
+
+
 def test_an_overwrite_that_cannot_work_keeps_the_old_table(shared, twins):
     table, _ = twins(rows([1]))
     for data in (rows([2, 2]), pa.table({"a.b": [1]})):
@@ -275,6 +377,47 @@ def test_scans_and_counts_are_fresh(layered, where):
     assert remote.count_rows(where) == local.count_rows(where)
     scans = [table.search().select(["v", "id"]) for table in layered]
     assert_same(*((s.where(where) if where else s).to_arrow().sort_by("id") for s in scans))
+
+
+@pytest.mark.parametrize("level", ["log", "base", "index"])
+@pytest.mark.parametrize(("unit", "zone"), [("ms", "America/Denver"), ("us", "+05:30")])
+def test_times_are_compared_as_instants_whatever_the_columns_zone(shared, twins, unit, zone, level):
+    times = [datetime.fromisoformat(f"2025-07-01T{hour}:00:00Z") for hour in (18, 20)]
+    seen = pa.array(times, pa.timestamp(unit, zone))
+    data = rows([18, 20]).append_column("seen", seen)
+    table, local = twins(data.schema.empty_table())
+    ok(shared.define(table.name, freshness="1h"))
+    for each in (table, local):
+        each.add(data)
+    if level == "base":
+        shared.sync(table.name)
+    if level == "index":
+        table.create_index("seen", config=BTree())
+
+    between = "timestamp '2025-07-01T19:00:00Z'"
+    filters = {
+        f"seen < {between}": [18],
+        f"{between} <= seen": [20],
+        "seen < timestamp '2025-07-01T21:00:00+02:00'": [18],
+        "seen = timestamp '2025-07-01T20:00:00Z'": [20],
+        "seen IN (timestamp '2025-07-01T18:00:00Z')": [18],
+        f"seen BETWEEN {between} AND timestamp '2025-07-01T21:00:00Z'": [20],
+    }
+    for where, expected in filters.items():
+        for each in (local, table):
+            for query in (each.search(), each.search(NEAR)):
+                assert query.where(where).to_arrow()["id"].to_pylist() == expected, where
+            assert each.count_rows(where) == 1, where
+        assert shared.sql(f"SELECT id FROM {table.name} WHERE {where}") == [{"id": expected[0]}]
+    assert table.delete(f"seen < {between}").num_deleted_rows == 1
+    assert [row["id"] for row in contents(table)] == [20]
+
+
+def test_a_delete_without_a_key_compares_times_as_instants(twins):
+    times = [datetime.fromisoformat(f"2025-07-01T{hour}:00:00Z") for hour in (18, 20)]
+    table, _ = twins(pa.table({"seen": pa.array(times, pa.timestamp("ms", "America/Denver"))}))
+    table.delete("seen < timestamp '2025-07-01T19:00:00Z'")
+    assert table.search().to_list() == [{"seen": times[1]}]
 
 
 def test_limit_and_offset_page_through_a_scan(layered):
@@ -331,6 +474,32 @@ def test_a_checked_out_version_stays_as_it_was(shared, twins):
     assert contents(table) == rows([1, 2]).to_pylist()
 
 
+WRITES = {
+    "add": lambda table: table.add(rows([3])),
+    "merge": lambda table: merge(table).execute(rows([1, 3], "newer")),
+    "delete": lambda table: table.delete("id = 1"),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_version_that_is_reported_holds_every_acknowledged_write(shared, twins, write):
+    table, local = twins(rows([1, 2]))
+
+    def at(version):
+        other = connect(shared).open_table(table.name)
+        other.checkout(version)
+        return contents(other)
+
+    assert at(table.version) == contents(local)
+    ok(shared.define(table.name, freshness="1h"))
+    reported = WRITES[write](table).version
+    WRITES[write](local)
+    # The client gives 0 for a reply without a version.
+    assert reported == 0 or at(reported) == contents(local)
+    assert contents(table) == contents(local)
+    assert at(table.version) == contents(local)
+
+
 def test_indexes_are_built_and_listed(shared, twins):
     data = rows(range(1100)).append_column("color", pa.array(["red", "blue"] * 550))
     remote, local = twins(data)
@@ -352,6 +521,27 @@ def test_indexes_are_built_and_listed(shared, twins):
     assert_same(*(t.search(NEAR).distance_type("cosine").to_arrow() for t in (remote, local)))
     remote.drop_index("color_idx")
     assert sorted(i.name for i in remote.list_indices()) == ["id_idx", "v_idx", "vector_idx"]
+
+
+@pytest.mark.parametrize("configs", [(FTS(), BTree()), (Bitmap(), FTS())], ids=["text", "scalar"])
+def test_a_text_index_and_a_scalar_index_share_a_column(twins, configs):
+    remote, local = pair = twins(rows(range(10)))
+
+    def described(table):
+        return sorted((i.index_type, i.columns) for i in table.list_indices())
+
+    # The last call replaces only the index of its own type.
+    for config in (*configs, configs[0]):
+        for table in pair:
+            table.create_index("v", config=config)
+        assert described(remote) == described(local)
+    assert len(described(remote)) == 2
+    assert sorted(row["id"] for row in remote.search("word1").to_list()) == [1, 6]
+    assert remote.count_rows("v = 'old word1'") == 2
+    for table in pair:
+        [name] = [i.name for i in table.list_indices() if i.index_type == "FTS"]
+        table.drop_index(name)
+    assert described(remote) == described(local)
 
 
 REFUSED = {
@@ -405,6 +595,20 @@ def test_writes_to_a_native_table_go_through_the_log_and_survive_a_kill(server):
     expected = {1: "a", 2: "b", 3: "b"}
     assert by_key(connect(server).open_table("t").search().to_arrow()) == expected
     assert server.rows() == expected
+
+
+def test_the_region_local_works_and_lets_no_other_site_in(server):
+    db = lancedb.connect("db://memwal", api_key="unused", region="local", host_override=server.url)
+    assert contents(db.create_table("t", [{"id": 1}])) == [{"id": 1}]
+    # The client sends this name, although it connects to the address that it was given.
+    host = "memwal.local.api.lancedb.com"
+    for headers in (
+        {"host": f"{host}.a.example"},
+        {"host": host, "origin": "https://a.example"},
+        {"host": host, "sec-fetch-site": "cross-site"},
+    ):
+        assert server.request("POST", "/v1/table/t/drop", headers).status_code == 403
+    assert db.table_names() == ["t"]
 
 
 def test_the_api_key_is_a_token(serve):

@@ -10,6 +10,7 @@ import subprocess
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
@@ -57,7 +58,8 @@ def test_the_last_rows_decide_types_and_spellings_too(server, tmp_path, is_piped
     lines = ["id;zip;price;late;day;count;name", *lines, "1000;01234;0,5;7;25/12/2025;2;Zoë"]
     body = gzip.compress("\r\n".join(lines).encode("cp1252"))
     (tmp_path / "rows.gz").write_bytes(body)
-    load(server, "-" if is_piped else tmp_path / "rows.gz", "--key=id", *SMALL_CHUNKS, piped=body)
+    flags = ("--key=id", "--encoding=windows-1252", *SMALL_CHUNKS)
+    load(server, "-" if is_piped else tmp_path / "rows.gz", *flags, piped=body)
     assert [list(row.values()) for row in server.lookup([0, 1000])] == [
         [0, "10000", 1.0, None, "2025-04-03", 1000, "a"],
         [1000, "01234", 0.5, 7, "2025-12-25", 2, "Zoë"],
@@ -92,11 +94,83 @@ def test_each_file_keeps_its_own_spellings_and_all_share_their_types(server, tmp
     }
 
 
+SALES = [
+    {"id": 1, "region": "eu", "year": 2024},
+    {"id": 2, "region": "eu", "year": 2025},
+    {"id": 3, "region": "são paulo/sul", "year": 2025},
+    {"id": 4, "region": None, "year": 2025},
+]
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv"])
+@pytest.mark.parametrize("is_directory", [False, True])
+def test_the_partitions_in_a_files_path_are_columns(server, tmp_path, format, is_directory):
+    sales = tmp_path / "sales"
+    partitions = {"partitioning": ["region", "year"], "partitioning_flavor": "hive"}
+    pa.dataset.write_dataset(pa.Table.from_pylist(SALES), sales, format=format, **partitions)
+    paths = [sales] if is_directory else sorted(sales.glob("region=*/*/*"))
+    assert load(server, *paths, "--key", "id")[0] == "t: 4 rows written, 0 rejected\n"
+    assert server.types() == {"id": "int64", "region": "string", "year": "int64"}
+    assert server.synced().sort_by("id").to_pylist() == SALES
+
+
+def write_files(directory, texts):
+    for name, text in texts.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return directory
+
+
+def test_a_partition_can_be_part_of_the_key_and_is_typed_by_all_paths(server, tmp_path):
+    files = {f"zip={code}/part.json": '{"id": 1}' for code in ("12345", "01234")}
+    load(server, write_files(tmp_path / "in", files), "--key", "zip,id")
+    assert server.sql("SELECT * FROM t ORDER BY zip") == [
+        {"id": 1, "zip": "01234"},
+        {"id": 1, "zip": "12345"},
+    ]
+
+
+def test_a_partition_that_the_file_has_too_is_one_column(server, tmp_path):
+    load(server, write_files(tmp_path / "in", {"v=a/part.csv": "id,v\n1,a\n"}))
+    assert server.synced().to_pylist() == [{"id": 1, "v": "a"}]
+
+
+def test_a_directory_loads_in_the_order_of_its_names_without_its_markers(server, tmp_path):
+    files = {f"part-{n}.csv": f"id,v\n0,from {n}\n{n},a\n" for n in (2, 3, 1)}
+    files |= {"_SUCCESS": "", ".part-1.csv.crc": "crc\0", "_temporary/part.csv": "id,v\n9,a\n"}
+    load(server, write_files(tmp_path / "in", files), "--key", "id")
+    assert server.rows() == {0: "from 3", 1: "a", 2: "a", 3: "a"}
+
+
 def test_a_chunk_never_reads_one_column_by_the_spelling_of_another(server, tmp_path):
     (tmp_path / "f").write_text("a,b\n25/12/2025,12/25/2025\n25/12/2025,03/04/2025\n")
     assert "set `dates`" in load(server, tmp_path / "f", "--chunk-size=24", status=1)[1]
     load(server, tmp_path / "f")
     assert {str(day) for day in server.synced()["b"]} == {"2025-12-25", "2025-03-04"}
+
+
+@pytest.mark.parametrize("way", ["new_table", "existing_table", "pipe", "post"])
+@pytest.mark.parametrize("total", [0, 4])
+def test_parquet_has_the_rows_of_its_row_groups_whatever_its_total_says(
+    server, tmp_path, total, way
+):
+    values, path = {n: f"v{n}" for n in range(6)}, tmp_path / "f"
+    rows = pa.table({"id": list(values), "v": list(values.values())})
+    pa.parquet.write_table(rows, path, row_group_size=3)
+    # In Thrift's compact form: an i64 field, its number doubled, and the list of row groups.
+    right, wrong = (bytes([0x16, count * 2, 0x19]) for count in (6, total))
+    body = path.read_bytes().replace(right, wrong)
+    path.write_bytes(body)
+    assert pa.parquet.read_metadata(path).num_rows == total
+
+    if way != "new_table":
+        server.create()
+    if way == "post":
+        assert server.write(body)["accepted"] == 6
+    else:
+        summary, _ = load(server, "-" if way == "pipe" else path, piped=body)
+        assert summary == "t: 6 rows written, 0 rejected\n"
+    assert server.rows() == values
 
 
 def test_a_pipe_that_created_its_table_can_be_repeated(server):
@@ -136,11 +210,29 @@ def test_a_file_that_cannot_be_read_whole_writes_nothing(server, tmp_path):
     assert server.call("GET", "tables/t").status_code == 404
 
 
+def test_a_file_whose_last_row_is_not_utf8_needs_its_encoding(server, tmp_path):
+    server.create()
+    values = dict.fromkeys(range(1000), "a") | {1000: "Привет"}
+    text = "id,v\n" + "".join(f"{key},{value}\n" for key, value in values.items())
+    (tmp_path / "f").write_text(text, encoding="windows-1251")
+    assert "`encoding`" in load(server, tmp_path / "f", *SMALL_CHUNKS, status=1)[1]
+    assert server.rows() == {}
+    load(server, tmp_path / "f", "--encoding=windows-1251", *SMALL_CHUNKS)
+    assert server.rows() == values
+
+
 def test_new_columns_are_judged_by_the_whole_file(server, tmp_path):
     server.create()
     (tmp_path / "f").write_text("ID,code\n" + "".join(f"{n},5\n" for n in range(999)) + "999,5a")
     load(server, tmp_path / "f", *SMALL_CHUNKS)
     assert set(by_key(server.synced(), value="code").values()) == {"5", "5a"}
+
+
+def test_a_column_that_a_load_inferred_takes_no_string_for_a_number(server):
+    load(server, "-", "--key", "id", piped=b'{"id": 7, "v": "number"}')
+    summary, _ = load(server, "-", piped=b'{"id": "007", "v": "string"}', status=1)
+    assert summary == "t: 0 rows written, 1 rejected\n"
+    assert server.rows() == {7: "number"}
 
 
 def test_chunks_shrink_to_what_the_server_takes(serve):

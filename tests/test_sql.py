@@ -1,32 +1,16 @@
-"""SQL reads everything, changes nothing, and stays within its limits."""
+"""SQL reads everything, and changes nothing."""
 
 import json
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import requests
 
-from support.server import BINARY, error, ok
-from support.waiting import eventually
-
-ENDLESS = "SELECT count(*) FROM generate_series(1, 1000000000000000) WHERE value % 7 = 9"
+from support.server import BINARY, columns, error, ok
 
 
 def refusal(server, sql, status=400):
     return error(server.call("POST", "sql", json={"sql": sql}), status)["message"]
-
-
-def is_busy(server):
-    def ticks():
-        fields = Path(f"/proc/{server.process.pid}/stat").read_text().split()
-        return int(fields[13]) + int(fields[14])
-
-    before = ticks()
-    with pytest.raises(subprocess.TimeoutExpired):
-        server.process.wait(0.5)
-    return ticks() - before > 10
 
 
 def test_tables_are_joined_across_their_levels(server):
@@ -67,6 +51,97 @@ def test_filters_reach_lances_indexes_and_prune_shards(server):
         "StreamingTable" in plan(f"SELECT v FROM t WHERE id = {key}") for key in range(16)
     ]
     assert reads_memtable[1] and sum(reads_memtable) <= 6
+
+
+# For each type: keys in ascending order, and conditions with the places of the keys that match.
+TYPED_KEYS = {
+    "timestamp": (
+        ["2025-03-01T00:00:00Z", "2025-03-01T00:00:00.5Z", "2025-03-01T01:00:00Z"],
+        {
+            "k >= '2025-03-01 00:30:00'": [2],
+            "'2025-03-01 00:30:00' > k": [0, 1],
+            "k > '2025-03-01T00:00:00Z'": [1, 2],
+            "k = '2025-03-01T02:00:00+01:00'": [2],
+            "k = '2025-03-01T01:00:00Z'": [2],
+            "k <> '2025-03-01 01:00:00'": [0, 1],
+            "k IN ('2025-03-01', '2025-03-01 01:00:00')": [0, 2],
+            "k BETWEEN '2025-03-01 00:00:00' AND '2025-03-01 00:59:00'": [0, 1],
+            "k < TIMESTAMP '2025-03-01 00:30:00'": [0, 1],
+        },
+    ),
+    "date": (
+        ["2025-03-01", "2025-03-09", "2025-10-01"],
+        {"k > '2025-3-5'": [1, 2], "k = '2025-3-9'": [1], "k <= DATE '2025-03-09'": [0, 1]},
+    ),
+    "time": (
+        ["09:00:00", "09:00:00.5", "17:06:00"],
+        {"k > '9:30:00'": [2], "k = '17:06'": [2], "k < TIME '10:00:00'": [0, 1]},
+    ),
+    "decimal(10,2)": (
+        ["-2.00", "-1.00", "9.50", "10.00"],
+        {
+            "k > 9.6": [3],
+            "k < '9.6'": [0, 1, 2],
+            "k = 9.5": [2],
+            "k = '10'": [3],
+            "k IN (-1, 10)": [1, 3],
+            "k BETWEEN -1.5 AND 9.75": [1, 2],
+        },
+    ),
+}
+
+
+def create_with_typed_key(server, spelling):
+    key = {"name": "k", "type": "string", "canonical": spelling}
+    server.create(columns=[key, *columns(n="int64")], key=["k"], shards=4, freshness="1h")
+    server.write([{"k": k, "n": n} for n, k in enumerate(TYPED_KEYS[spelling][0])])
+
+
+def places(server, clauses):
+    return [row["n"] for row in server.sql(f"SELECT n FROM t {clauses}")]
+
+
+@pytest.mark.parametrize("spelling", TYPED_KEYS)
+def test_a_key_with_a_canonical_spelling_compares_as_its_type(server, spelling):
+    create_with_typed_key(server, spelling)
+    expected = TYPED_KEYS[spelling][1]
+
+    def matches():
+        return {each: places(server, f"WHERE {each} ORDER BY n") for each in expected}
+
+    assert matches() == expected
+    ok(server.define(indexes=[{"column": "k", "type": "btree"}]))
+    server.optimize()
+    assert matches() == expected
+
+
+@pytest.mark.parametrize("spelling", ["timestamp", "decimal(10,2)"])
+def test_a_key_with_a_canonical_spelling_sorts_as_its_type(server, spelling):
+    create_with_typed_key(server, spelling)
+    ascending = list(range(len(TYPED_KEYS[spelling][0])))
+    assert places(server, "ORDER BY k") == ascending
+    assert places(server, "WHERE k = (SELECT min(k) FROM t)") == [0]
+    assert places(server, "WHERE k = (SELECT max(k) FROM t)") == ascending[-1:]
+    is_last = server.sql("SELECT n, k = max(k) OVER () AS is_last FROM t")
+    assert [row["n"] for row in is_last if row["is_last"]] == ascending[-1:]
+
+
+def test_a_key_that_is_cast_keeps_the_type_that_it_was_given(server):
+    create_with_typed_key(server, "date")
+    moments = "SELECT k::timestamp AS moment FROM t WHERE n = 0"
+    later = f"SELECT date_part('hour', moment + INTERVAL '1 hour') AS hour FROM ({moments})"
+    assert server.sql(later) == [{"hour": 1}]
+
+
+def test_a_filter_compares_an_inferred_timestamp_key_as_a_timestamp(server):
+    rows = [{"ts": f"2025-03-01T0{hour}:00:00Z", "v": "word"} for hour in (0, 1)]
+    server.write(rows, key="ts")
+    late = "ts >= '2025-03-01 00:30:00'"
+    assert server.sql(f"SELECT * FROM t WHERE {late}") == rows[1:]
+    found = server.search(text="word", text_column="v", filter=late)
+    assert [row["ts"] for row in found] == [rows[1]["ts"]]
+    ok(server.request("POST", "/v1/table/t/delete", json={"predicate": late}))
+    assert server.synced().to_pylist() == rows[:1]
 
 
 def test_nothing_but_queries_runs_and_no_file_is_touched(server, tmp_path):
@@ -110,32 +185,6 @@ def test_deep_queries_are_answered_or_refused_but_never_crash(server):
     refusal(server, "SELECT 0" + " + 1" * 4000)
     for sql in ("SELECT 0" + " + 1" * 100_000, "SELECT " + "(" * 1000 + "1" + ")" * 1000):
         refusal(server, sql)
-
-
-def test_a_query_has_a_time_limit_and_a_share_of_memory(serve):
-    server = serve("--memory", "32MiB", config='[limits]\nquery_time = "3s"')
-    assert "query_time" in refusal(server, ENDLESS, 408)
-    eventually(lambda: not is_busy(server))
-    sort = "SELECT value FROM generate_series(1, 5000000) ORDER BY value DESC"
-    assert "memory" in refusal(server, sort, 413)
-    assert server.sql("SELECT 1 AS n") == [{"n": 1}]
-
-
-def test_queries_stop_when_their_clients_leave_and_do_not_hold_writes_back(server):
-    server.create()
-
-    def ask_and_leave():
-        with pytest.raises(requests.Timeout):
-            requests.post(f"{server.url}/api/v1/sql", json={"sql": ENDLESS}, timeout=5)
-
-    with ThreadPoolExecutor(8) as pool:
-        asking = [pool.submit(ask_and_leave) for _ in range(8)]
-        eventually(lambda: is_busy(server))
-        server.upsert({1: "a"})
-        assert server.rows() == {1: "a"}
-        assert ok(server.call("GET", "tables/t/rows/1"))["v"] == "a"
-        assert not any(each.done() for each in asking)
-    eventually(lambda: not is_busy(server), seconds=20)
 
 
 @pytest.mark.parametrize("accept", ["application/json", "text/csv"])

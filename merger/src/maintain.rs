@@ -201,10 +201,9 @@ impl Shared {
                 match job {
                     // Lance reads every version to delete any, so that is done in batches.
                     Job::Collect => {
-                        self.table
-                            .base()
-                            .settings()
-                            .retain()
+                        let retain = self.table.base().settings().retain();
+                        retain
+                            .unwrap_or(Duration::MAX)
                             .min(Duration::from_secs(600))
                             / 10
                     }
@@ -286,8 +285,8 @@ impl Shared {
             .clamp(MIN_REST, MAX_REST)
     }
 
-    /// Notices other programs' commits, and a takeover, however long a job runs. Reads by key rely on
-    /// that. If storage is down, the jobs say so.
+    /// Notices other programs' commits, and a takeover, however long a job runs. If storage is down,
+    /// the jobs say so.
     async fn watch(&self) {
         loop {
             self.options.rest(self.rest_length()).await;

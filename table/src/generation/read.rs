@@ -1,5 +1,7 @@
 //! Reading a generation, ours or one that Lance's writer flushed.
 
+use std::time::SystemTime;
+
 use arrow::array::AsArray;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
@@ -9,10 +11,13 @@ use memwal_memtable::Keys;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
+use super::FIRST_WRITE_KEY;
 use crate::data_file::read_columns;
 use crate::error::guard;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
+use lance::Dataset;
+use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]
@@ -37,7 +42,10 @@ impl Table {
     ) -> Result<StoredGeneration> {
         let dir = shard.generation_dir(listed);
         let failure = match guard(self.read_generation(&dir)).await {
-            Ok(generation) => return Ok(generation),
+            Ok(generation) => {
+                self.stop_if_fatal(self.check_columns_of(generation.fragment.dataset()).await)?;
+                return Ok(generation);
+            }
             Err(failure) => failure,
         };
         self.verify_generation(shard, listed).await?;
@@ -47,6 +55,28 @@ impl Table {
             }
             other => Error::Storage(format!("generation /{dir}: {other}")),
         })
+    }
+
+    /// Fails if the generation was written for columns that an overwrite has replaced.
+    pub(crate) async fn check_columns_of(&self, generation: &Dataset) -> Result<()> {
+        let columns = arrow_schema_with_field_ids(generation.schema());
+        Box::pin(self.base().check_not_overwritten(&columns)).await
+    }
+
+    /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.
+    pub async fn first_write_of(
+        &self,
+        shard: &Shard,
+        listed: &GenerationRef,
+    ) -> Option<SystemTime> {
+        let dataset = self
+            .storage()
+            .load_dataset(&shard.generation_dir(listed))
+            .await
+            .ok()??;
+        let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
+        let noted = noted.and_then(|time| humantime::parse_rfc3339(time).ok());
+        Some(noted.unwrap_or_else(|| dataset.manifest().timestamp().into()))
     }
 
     fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
@@ -116,7 +146,7 @@ impl StoredGeneration {
         fits.then_some((path, adopted))
     }
 
-    pub fn written_at(&self) -> std::time::SystemTime {
+    pub fn written_at(&self) -> SystemTime {
         self.fragment.dataset().manifest().timestamp().into()
     }
 }

@@ -10,6 +10,7 @@ use object_store::path::Path;
 
 use super::{Shard, ShardId, ShardManifest, StateFile};
 use crate::check::{Fault, Remedy};
+use crate::commit::Commit;
 use crate::repair::Aside;
 use crate::{Base, Error, Generation, GenerationRef, Result, Storage, Table};
 
@@ -104,6 +105,49 @@ impl Shard {
         Ok(())
     }
 
+    /// The longest run of sound generations that ends with `last` and comes after `merged`, oldest
+    /// first. Collection deletes the oldest first, so no run with a gap is worth looking for.
+    pub(crate) async fn surviving_generations(
+        &self,
+        table: &Table,
+        merged: Generation,
+        last: Generation,
+    ) -> Result<Vec<GenerationRef>> {
+        let mut listed = Vec::new();
+        for version in self.manifest_versions().await? {
+            let manifest = self.read_manifest(version).await?;
+            listed.extend(manifest.iter().flat_map(ShardManifest::generations));
+        }
+        let mut run = Vec::new();
+        for number in (merged.next().0..=last.0).rev().map(Generation) {
+            // Only a manifest tells the generation from a replaced writer's flush of the same number.
+            let Some(generation) = listed.iter().find(|listed| listed.number == number) else {
+                break;
+            };
+            if table
+                .problem_in(&self.generation_dir(generation))
+                .await?
+                .is_some()
+            {
+                break;
+            }
+            run.insert(0, generation.clone());
+        }
+        Ok(run)
+    }
+
+    /// Puts merged generations back at the start of the list.
+    pub(crate) async fn list_again(&self, generations: &[GenerationRef]) -> Result<()> {
+        let listing = self.update(|current| {
+            let first = current.oldest_generation();
+            let unlisted = generations.iter().filter(|listed| listed.number < first);
+            let mut next = current.clone();
+            next.0.sstables.splice(0..0, unlisted.map(Into::into));
+            Ok((next.oldest_generation() < first).then_some(next))
+        });
+        listing.await.map(drop)
+    }
+
     /// These would otherwise be collected, with rows that an operator may still want.
     pub(crate) async fn set_generations_aside(
         &self,
@@ -187,8 +231,15 @@ impl Shard {
                     .push(RecordBatch::new_empty(layout.stored().clone()));
                 aside.take_dir(&self.generation_dir(listed)).await?;
                 table
-                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows)
+                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows, None)
                     .await?;
+                if entries.is_none() {
+                    let (base, mut progress) = (table.base(), table.base().progress().clone());
+                    progress.undo(self.id, listed.number..=listed.number);
+                    table
+                        .commit(&base, Commit::empty().with_progress(progress))
+                        .await?;
+                }
             }
             ShardRemedy::ForgetState(file) => {
                 let id = table.base().settings().state_id();
@@ -204,11 +255,7 @@ impl Shard {
         let mut runs: Vec<(String, RangeInclusive<u64>)> = Vec::new();
         for position in self.manifest().replay_after().next().0..=log.last().await?.0 {
             let problem = match log.read(Position(position)).await.map_err(Error::from) {
-                Ok(entry) => match entry
-                    .batches
-                    .iter()
-                    .find_map(|batch| base.layout().to_stored(batch).err())
-                {
+                Ok(entry) => match base.misfit(&entry.batches).await? {
                     Some(error) => log
                         .damaged(
                             Position(position),
@@ -314,5 +361,20 @@ impl Shard {
 
     fn fault(&self, problem: String, loss: impl Into<String>, remedy: ShardRemedy) -> Fault {
         Fault::new(problem, loss, Remedy::Shard(self.id, remedy))
+    }
+}
+
+impl Base {
+    /// Why an entry's rows cannot go into this version.
+    async fn misfit(&self, batches: &[RecordBatch]) -> Result<Option<Error>> {
+        for batch in batches {
+            match self.check_not_overwritten(batch.schema_ref()).await {
+                Err(overwritten @ Error::Damaged(_)) => return Ok(Some(overwritten)),
+                outcome => outcome?,
+            }
+        }
+        Ok(batches
+            .iter()
+            .find_map(|batch| self.layout().to_stored_or_slim(batch).err()))
     }
 }

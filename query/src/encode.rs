@@ -4,10 +4,11 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoder, Encoding};
-use memwal_query::{Error, Result, Rows};
+
+use crate::{Error, Result, Rows};
 
 /// The first item comes only with the first rows, so a read that fails before then has sent nothing.
-pub(crate) fn encode(
+pub fn encode(
     rows: Rows,
     encoding: Encoding,
     numbers: &[(&str, u64)],

@@ -1,0 +1,146 @@
+//! What became of the records of a batch that was cut off, and is read again.
+//!
+//! Such a batch may have reached the dead letters and some shards. The second reading may judge a record
+//! otherwise, since the settings or the table may have changed. Where the first verdict had its effect,
+//! that one stands.
+
+use std::collections::HashSet;
+
+use futures::TryStreamExt;
+use memwal_table::TableName;
+
+use super::convert::Converted;
+use super::deliver::route_by_partition;
+use super::message::Seen;
+use super::plan::Lane;
+use super::share::Share;
+use super::{Context, dead_letters};
+use crate::Result;
+use crate::marks::{self, Marks};
+
+/// The marks of a table and of its dead letters, before any record was read again.
+pub(super) struct Past {
+    rows: Vec<Marks>,
+    letters: Vec<Marks>,
+    /// The lanes and offsets of the letters that the table's marks have not all passed.
+    lettered: HashSet<(usize, i64)>,
+}
+
+impl Past {
+    pub(super) async fn read(context: &Context, table: &TableName, lanes: &[Lane]) -> Result<Self> {
+        let name = dead_letters::table_name(table)?;
+        let (rows, letters) = (context.marks(table).await?, context.marks(&name).await?);
+        let mut past = Self {
+            rows,
+            letters,
+            lettered: HashSet::new(),
+        };
+        let resume = |lane: &Lane| {
+            marks::lowest(&past.rows, &lane.stored_as, lane.start)
+                .next
+                .max(lane.passed())
+        };
+        let behind = lanes
+            .iter()
+            .enumerate()
+            .filter(|(_, lane)| &lane.table == table);
+        let behind: Vec<_> = behind
+            .map(|(index, lane)| (index, lane, resume(lane)..past.letters_end(lane)))
+            .filter(|(.., offsets)| !offsets.is_empty())
+            .collect();
+        if behind.is_empty() {
+            return Ok(past);
+        }
+        context.engine.sync(&name).await?;
+        let base = context.engine.table(&name).await?.table().refresh().await?;
+        let mut scan = base.scan();
+        while let Some(rows) = scan.try_next().await? {
+            for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
+                let lane = behind.iter().find(|(_, lane, offsets)| {
+                    lane.number() == letter.partition
+                        && lane.topic.name == letter.topic
+                        && offsets.contains(&letter.offset)
+                });
+                past.lettered
+                    .extend(lane.map(|(index, ..)| (*index, letter.offset)));
+            }
+        }
+        Ok(past)
+    }
+
+    /// The dead letters take no record before this offset as a record of its partition.
+    pub(super) fn letters_end(&self, lane: &Lane) -> i64 {
+        marks::highest(&self.letters, &lane.stored_as, lane.start).next
+    }
+
+    pub(super) fn annotate(&self, lanes: &[Lane], share: &mut Share<'_>) {
+        let end = |lane: &Lane| {
+            marks::highest(&self.rows, &lane.stored_as, lane.start)
+                .next
+                .max(self.letters_end(lane))
+        };
+        let mut current = None;
+        for (&lane, message) in share.lanes.iter().zip(&mut share.messages) {
+            current.take_if(|(known, _)| *known != lane);
+            if message.offset < current.get_or_insert_with(|| (lane, end(&lanes[lane]))).1 {
+                message.seen = match self.lettered.contains(&(lane, message.offset)) {
+                    true => Seen::Lettered,
+                    false => Seen::Passed,
+                };
+            }
+        }
+    }
+
+    /// Takes out of the bad messages those whose rows their shards have.
+    pub(super) async fn pardon(
+        &self,
+        context: &Context,
+        lanes: &[Lane],
+        share: &Share<'_>,
+        converted: &mut Converted,
+    ) -> Result<()> {
+        let bad = converted.bad.iter().map(|(index, _)| *index);
+        let suspects: Vec<_> = bad
+            .filter(|index| share.messages[*index].seen == Seen::Passed)
+            .collect();
+        let Some((table, _)) = converted.rows.as_ref().filter(|_| !suspects.is_empty()) else {
+            return Ok(());
+        };
+        let base = table.table().base();
+        let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
+            let messages: Vec<_> = suspects
+                .iter()
+                .map(|index| share.messages[*index])
+                .collect();
+            let (keys, mentions) = context.keys_of(table, &messages).await?;
+            (
+                mentions
+                    .iter()
+                    .map(|mention| suspects[mention.index])
+                    .collect(),
+                base.route_among(&keys, base.settings().shards)?,
+            )
+        } else {
+            let partitions = suspects
+                .iter()
+                .map(|index| &lanes[share.lanes[*index]].stored_as);
+            let by_shard = route_by_partition(partitions, base.settings().shards);
+            (suspects, by_shard)
+        };
+        let mut applied = HashSet::new();
+        for (marks, rows) in self.rows.iter().zip(by_shard) {
+            let has = |index: &usize| {
+                let lane = &lanes[share.lanes[*index]];
+                share.messages[*index].offset < marks.get(&lane.stored_as, lane.start).next
+            };
+            applied.extend(
+                rows.values()
+                    .iter()
+                    .map(|row| indices[*row as usize])
+                    .filter(has),
+            );
+        }
+        converted.bad.retain(|(index, _)| !applied.contains(index));
+        Ok(())
+    }
+}
