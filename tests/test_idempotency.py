@@ -157,6 +157,37 @@ def test_a_restore_to_the_first_version_frees_every_key(server):
     assert server.rows() == {1: "again"}
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_restore_of_only_a_backfill_frees_its_key_once(server, restart):
+    server.create(shards=2)
+    server.upsert({1: "early", 2: "early"})
+    early = server.sync()
+    ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))
+    server.dataset(version=early).restore()
+    if restart:
+        server.crash_and_restart()
+    ok(server.backfill({"id": 2, "v": "other"}))
+    assert server.rows() == {1: "early", 2: "other"}
+    assert ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))["accepted"] == 1
+    assert server.rows() == {1: "filled", 2: "other"}
+    server.upsert({1: "late"})
+    ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))
+    assert server.rows() == {1: "late", 2: "other"}
+
+
+def test_a_restore_to_just_after_a_backfill_keeps_its_key(server):
+    server.create()
+    server.upsert({1: "early"})
+    ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))
+    filled = server.sync()
+    server.upsert({1: "undone"})
+    server.sync()
+    restore(server, filled)
+    server.upsert({1: "late"})
+    ok(server.backfill({"id": 1, "v": "filled"}, headers=ONCE))
+    assert server.rows() == {1: "late"}
+
+
 def test_a_restore_frees_the_key_of_a_backfill_that_it_undoes(server):
     server.create()
     server.upsert({1: "early"})

@@ -12,6 +12,7 @@ use memwal_memtable::{Key, batch_bytes};
 use memwal_table::{Base, Error as TableError, conform_column};
 
 use crate::barrier::{Entered, Paused};
+use crate::inheritance::Era;
 use crate::receipts::{Receipt, Remarks, Verdict};
 use crate::resolve::Changes;
 use crate::router::Part;
@@ -55,7 +56,7 @@ impl Engine {
             .map(|receipt| table.earlier_backfill(receipt));
         let earlier = earlier.transpose()?.flatten();
         let mut attempts_left = MAX_ATTEMPTS;
-        let stale = loop {
+        let (stale, number) = loop {
             attempts_left -= 1;
             match self
                 .overwrite(&table, &batches, earlier.is_none(), remarks)
@@ -72,6 +73,7 @@ impl Engine {
             let origin = Origin::Request(Receipt {
                 stale: stale as u32,
                 parts: 1,
+                backfill: number,
                 ..receipt.with_reply(rows, remarks)
             });
             table
@@ -81,14 +83,15 @@ impl Engine {
         Ok(earlier.map_or(stale, |receipt| receipt.stale as usize))
     }
 
-    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
+    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others. Also returns the
+    /// number of the backfill, or 0 if it has committed nothing.
     async fn overwrite(
         &self,
         table: &Paused,
         batches: &[RecordBatch],
         is_new: bool,
         remarks: &mut Remarks,
-    ) -> Result<usize> {
+    ) -> Result<(usize, u64)> {
         let _turn = table.table().turn().await;
         let base = table.table().refresh().await?;
         let changes = Changes::look_up(table.reader(), &base, batches).await?;
@@ -109,7 +112,7 @@ impl Engine {
 
         let given = given_columns(&base, batches)?;
         if !is_new || given.is_empty() || known.len() == stale {
-            return Ok(stale);
+            return Ok((stale, 0));
         }
         let columns = Arc::new(base.layout().nullable().project(&given)?);
         let completed = changes
@@ -130,16 +133,24 @@ impl Engine {
             &addresses.iter().map(Option::is_some).collect(),
         )?;
         let addresses: Vec<_> = addresses.into_iter().flatten().collect();
+        let number = table.next_backfill(&base);
         table
             .table()
-            .overwrite_cells(&base, &addresses, &values)
+            .overwrite_cells(&base, &addresses, &values, number)
             .await?;
         table.shared.merger.wake();
-        Ok(stale)
+        Ok((stale, number))
     }
 }
 
 impl Paused {
+    /// A number that no receipt has, not even that of a backfill which a restore has undone.
+    fn next_backfill(&self, base: &Base) -> u64 {
+        let inherited = self.shared.inheritance.eras.iter().map(Era::last_backfill);
+        let present = self.shared.receipts.lock().last_backfill();
+        inherited.fold(present.max(base.last_backfill()), u64::max) + 1
+    }
+
     /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
     fn earlier_backfill(&self, offered: &Receipt) -> Result<Option<Receipt>> {
         let home = offered.home(self.table().base().settings().shards);

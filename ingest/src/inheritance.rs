@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::deletes::Delete;
 use crate::marks::{Mark, Marks, Partition, Span};
-use crate::receipts::{Logged, Receipt};
+use crate::receipts::{Logged, Receipt, last_backfill};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Inheritance {
@@ -79,6 +79,10 @@ impl Inheritance {
 impl Era {
     pub(crate) fn shards(&self) -> u32 {
         self.ahead.len() as u32
+    }
+
+    pub(crate) fn last_backfill(&self) -> u64 {
+        last_backfill(&self.receipts)
     }
 
     pub(crate) fn request(&self, offered: &Receipt) -> Option<&Logged> {

@@ -29,6 +29,9 @@ pub(crate) struct Receipt {
     /// The generation that holds this shard's part. A restore that removes it voids the receipt.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) generation: u64,
+    /// The number that a backfill was committed under. A restore that removes it voids the receipt.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) backfill: u64,
     /// How many shards the request went to. 0 if the receipt does not record the reply.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) parts: u32,
@@ -228,9 +231,18 @@ impl Receipts {
             .collect()
     }
 
+    pub(crate) fn last_backfill(&self) -> u64 {
+        last_backfill(&self.by_key)
+    }
+
     pub(crate) fn all(&self) -> HashMap<u128, Logged> {
         self.by_key.clone()
     }
+}
+
+pub(crate) fn last_backfill(requests: &HashMap<u128, Logged>) -> u64 {
+    let numbers = requests.values().map(|logged| logged.receipt.backfill);
+    numbers.max().unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! Recognises a repeated request before it is decoded. The table may have changed since the first
 //! attempt, so decoding it again could judge its rows differently, or change the table back.
 
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
 use crate::cluster::{Reply, Task};
 use crate::receipts::Receipt;
 use crate::router::Part;
@@ -15,7 +17,34 @@ pub(crate) struct Earlier {
 
 impl Engine {
     /// Fails if the key was used for another request.
+    ///
+    /// The receipt of a backfill that a restore has undone stays in the log. So `offered` then gets a
+    /// new key, which every repeat derives in the same way.
     pub(crate) async fn earlier_attempt(
+        &self,
+        table: &LiveTable,
+        offered: &mut Receipt,
+    ) -> Result<Option<Earlier>> {
+        while let Some(earlier) = self.attempt_with_key(table, offered).await? {
+            let Receipt {
+                backfill,
+                body,
+                parts,
+                ..
+            } = earlier.receipt;
+            if backfill > 0 && !table.table().refresh().await?.has_backfill(backfill) {
+                offered.key = xxh3_128_with_seed(&offered.key.to_le_bytes(), backfill);
+                continue;
+            }
+            if body != offered.body {
+                return Err(Error::KeyReused);
+            }
+            return Ok((parts > 0).then_some(earlier));
+        }
+        Ok(None)
+    }
+
+    async fn attempt_with_key(
         &self,
         table: &LiveTable,
         offered: &Receipt,
@@ -39,13 +68,10 @@ impl Engine {
         let Some((receipt, ..)) = attempts.first() else {
             return Ok(None);
         };
-        if receipt.body != offered.body {
-            return Err(Error::KeyReused);
-        }
         let is_complete = attempts
             .iter()
             .any(|(receipt, logged, _)| (1..=*logged).contains(&(receipt.parts as usize)));
-        Ok((receipt.parts > 0).then(|| Earlier {
+        Ok(Some(Earlier {
             receipt: receipt.clone(),
             stale_if_complete: is_complete.then(|| attempts.iter().map(|(.., stale)| stale).sum()),
         }))

@@ -178,8 +178,8 @@ impl Engine {
             .assign(&mut request.memory, Some(name));
         self.unpack(&mut request).await?;
         let (live, has_created) = self.table_for(name, &mut request).await?;
-        let receipt = compute(request.body.bytes().len(), || request.receipt());
-        let earlier = match &receipt {
+        let mut receipt = compute(request.body.bytes().len(), || request.receipt());
+        let earlier = match &mut receipt {
             Some(offered) => self.earlier_attempt(&live, offered).await?,
             None => None,
         };

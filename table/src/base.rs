@@ -144,6 +144,16 @@ impl Base {
         self.progress.is_undone(shard, generation)
     }
 
+    /// The highest number of a backfill that this version holds, or 0.
+    pub fn last_backfill(&self) -> u64 {
+        self.progress.last_backfill()
+    }
+
+    /// False if a restore has undone the backfill with this number.
+    pub fn has_backfill(&self, number: u64) -> bool {
+        self.progress.has_backfill(number)
+    }
+
     pub(crate) fn progress(&self) -> &Progress {
         &self.progress
     }

@@ -13,6 +13,7 @@ use crate::{Error, Generation, Result, ShardId};
 
 const MERGED_KEY: &str = "memwal.merged";
 const UNDONE_KEY: &str = "memwal.undone";
+const BACKFILLS_KEY: &str = "memwal.backfills";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Progress {
@@ -20,6 +21,8 @@ pub(crate) struct Progress {
     merged: BTreeMap<Uuid, u64>,
     /// Generations that count as merged, although a restore or a repair has removed their rows.
     undone: BTreeMap<Uuid, Vec<RangeInclusive<u64>>>,
+    /// The numbers of the backfills that the table holds, ascending. Only a restore leaves a gap.
+    backfills: Vec<RangeInclusive<u64>>,
 }
 
 impl Progress {
@@ -36,6 +39,7 @@ impl Progress {
         let mut progress = Self {
             merged: merged.unwrap_or_default(),
             undone: parse(manifest, UNDONE_KEY)?.unwrap_or_default(),
+            backfills: parse(manifest, BACKFILLS_KEY)?.unwrap_or_default(),
         };
         for last in index.iter().flat_map(|index| &index.compacted_sstables) {
             progress.advance(ShardId(last.shard_id), Generation(last.generation));
@@ -58,6 +62,10 @@ impl Progress {
                 UNDONE_KEY.into(),
                 serde_json::json!(self.undone).to_string(),
             );
+        }
+        if !self.backfills.is_empty() {
+            let backfills = serde_json::json!(self.backfills).to_string();
+            config.insert(BACKFILLS_KEY.into(), backfills);
         }
     }
 
@@ -87,6 +95,21 @@ impl Progress {
     pub(crate) fn is_undone(&self, shard: ShardId, generation: Generation) -> bool {
         let mut ranges = self.undone.get(&shard.0).into_iter().flatten();
         ranges.any(|range| range.contains(&generation.0))
+    }
+
+    pub(crate) fn last_backfill(&self) -> u64 {
+        self.backfills.last().map_or(0, |range| *range.end())
+    }
+
+    pub(crate) fn has_backfill(&self, number: u64) -> bool {
+        self.backfills.iter().any(|range| range.contains(&number))
+    }
+
+    pub(crate) fn add_backfill(&mut self, number: u64) {
+        match self.backfills.last_mut() {
+            Some(last) if last.end() + 1 == number => *last = *last.start()..=number,
+            _ => self.backfills.push(number..=number),
+        }
     }
 
     /// The shards that are further along than in `earlier`, as the MemWAL index lists them.

@@ -23,7 +23,7 @@ use crate::alter::{MAX_ATTEMPTS, lance_schema};
 use crate::index::emptied;
 use crate::widen::wider_column;
 use crate::{
-    Base, Error, FragmentWriter, Layout, Result, RowAddress, Table, conform, deleted_rows,
+    Base, Commit, Error, FragmentWriter, Layout, Result, RowAddress, Table, conform, deleted_rows,
     new_data_file_name, scan_columns,
 };
 
@@ -141,12 +141,14 @@ impl Table {
     }
 
     /// Puts row n of `values`, which is a part of [`crate::Layout::nullable`], at `addresses[n]`. The
-    /// caller holds the turn, and has found the addresses in `base`.
+    /// caller holds the turn, and has found the addresses in `base`. The commit records `number`, which
+    /// must be above [`Base::last_backfill`].
     pub fn overwrite_cells<'a>(
         &'a self,
         base: &'a Base,
         addresses: &'a [RowAddress],
         values: &'a RecordBatch,
+        number: u64,
     ) -> BoxFuture<'a, Result<()>> {
         let overwrite = async move {
             let mut by_fragment: BTreeMap<u64, BTreeMap<u32, usize>> = BTreeMap::new();
@@ -189,7 +191,10 @@ impl Table {
                 inserted_rows_filter: None,
                 updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
             };
-            self.commit_as_owner(base, operation).await.map(drop)
+            let mut progress = base.progress().clone();
+            progress.add_backfill(number);
+            let commit = Commit::from(operation).with_progress(progress);
+            self.commit_as_owner(base, commit).await.map(drop)
         };
         Box::pin(async { overwrite.await.inspect_err(|_| self.suspect_leftovers()) })
     }

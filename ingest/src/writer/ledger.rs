@@ -36,7 +36,7 @@ impl Notes {
     /// Forgets what concerns the writes of these generations. Kafka offsets are not rewound.
     pub(super) fn forget(&mut self, is_undone: impl Fn(Generation) -> bool) {
         self.receipts
-            .retain(|receipt| !is_undone(Generation(receipt.generation)));
+            .retain(|receipt| receipt.backfill > 0 || !is_undone(Generation(receipt.generation)));
         self.deletes
             .retain(|delete| !is_undone(Generation(delete.generation)));
     }
