@@ -349,6 +349,27 @@ def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mir
         assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
 
 
+def test_a_bit_string_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, bits bit varying);
+        ALTER TABLE {table} ALTER COLUMN bits SET STORAGE EXTERNAL;
+        INSERT INTO {table} VALUES (1, 0, repeat('1', 40000)::bit varying), (2, 0, B'11111111');
+    """)
+    servers = mirror(table, settings='[tables.t]\ncolumns = [{name = "bits", type = "binary"}]\n')
+    postgres.execute(f"""
+        UPDATE {table} SET n = 1 WHERE id = 1;
+        UPDATE {table} SET n = 1, bits = NULL WHERE id = 2;
+    """)
+    catch_up(connect, servers, table)
+    for server in servers:
+        assert server.synced().sort_by("id").to_pylist() == [
+            {"id": 1, "n": 0, "bits": b"\xff" * 5000},
+            {"id": 2, "n": 1, "bits": None},
+        ]
+        [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
+        assert "`bits`" in reason and "REPLICA IDENTITY FULL" in reason
+
+
 def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
     postgres.execute(f"""
         CREATE EXTENSION IF NOT EXISTS hstore;

@@ -123,6 +123,11 @@ impl<'a> ConnectRow<'a> {
         matches!(*self.row_type, Type::Struct(_))
     }
 
+    /// Whether this field is a bit string, or no schema says what it is.
+    pub fn may_be_bits(&self, name: &str) -> bool {
+        matches!(self.row_type.member(name, 0), Some(Type::Bits) | None)
+    }
+
     /// A row of this type with a value in every field, for [`crate::Inference::expect`].
     pub fn specimen(&self) -> Value<'_> {
         self.row_type.specimen()

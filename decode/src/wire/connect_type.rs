@@ -27,6 +27,8 @@ pub(super) enum Type {
     Float64,
     Text,
     Bytes,
+    /// Bytes too, but Debezium has no placeholder for them.
+    Bits,
     Json,
     Date,
     Time {
@@ -74,6 +76,7 @@ impl Type {
                 scale: scale.and_then(|scale| scale.parse().ok()),
             },
             ("data.VariableScaleDecimal", _) => Self::VariableDecimal,
+            ("data.Bits", _) => Self::Bits,
             ("data.Json", _) => Self::Json,
             (_, "boolean") => Self::Bool,
             (_, "int8" | "int16" | "int32" | "int64" | "int" | "long") => Self::Int,
@@ -220,7 +223,7 @@ impl Type {
             }),
             (Self::Float32, _) => scalar::float32(&value).map(Value::Float32),
             (Self::Float64, _) => scalar::float64(&value).map(Value::Float64),
-            (Self::Bytes, Value::Quoted(_)) => {
+            (Self::Bytes | Self::Bits, Value::Quoted(_)) => {
                 Some(Value::Bytes(bytes_of(&value)?.into_owned().into()))
             }
             (Self::Decimal { scale }, Value::Quoted(_) | Value::Bytes(_)) => {
@@ -261,7 +264,7 @@ impl Type {
             Self::Float32 => Value::Float32(0.0),
             Self::Float64 => Value::Float64(0.0),
             Self::Text | Self::VariableDecimal => Value::Text("".into()),
-            Self::Bytes => Value::Bytes(Cow::default()),
+            Self::Bytes | Self::Bits => Value::Bytes(Cow::default()),
             Self::Json | Self::Map => ANYTHING,
             Self::Date => Value::Date { days: 0 },
             Self::Time { .. } => Value::Time { nanos: 0 },

@@ -109,7 +109,7 @@ impl<'a> Reader<'a> {
                         .is_some_and(|before| self.is_whole(&before.fields, &fields))
                 {
                     change.doubts.extend(
-                        self.nested_nulls(&fields)
+                        self.ambiguous_nulls(&fields, &after)
                             .filter(|name| !had_value(name))
                             .map(Doubt::Null),
                     );
@@ -144,14 +144,21 @@ impl<'a> Reader<'a> {
     }
 
     /// The null fields of those types that Debezium may have no placeholder for.
-    fn nested_nulls(&self, fields: &Fields<'a>) -> impl Iterator<Item = Cow<'a, str>> {
-        let is_nested = |name: &str| {
+    fn ambiguous_nulls(
+        &self,
+        fields: &Fields<'a>,
+        typed: &ConnectRow<'a>,
+    ) -> impl Iterator<Item = Cow<'a, str>> {
+        let may_lack_placeholder = move |name: &str| {
             let column = self.columns.and_then(|columns| columns.fields().find(name));
-            column.is_some_and(|(_, column)| column.data_type().is_nested())
+            column.is_some_and(|(_, column)| match column.data_type() {
+                DataType::Binary | DataType::LargeBinary => typed.may_be_bits(name),
+                other => other.is_nested(),
+            })
         };
         let nulls = fields
             .iter()
-            .filter(move |(name, value)| *value == Value::Null && is_nested(name));
+            .filter(move |(name, value)| *value == Value::Null && may_lack_placeholder(name));
         nulls.map(|(name, _)| name.clone())
     }
 
