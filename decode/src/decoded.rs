@@ -3,7 +3,7 @@
 use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch};
 use arrow::compute::filter_record_batch;
 
-use crate::lines::Lines;
+use crate::format::lines::Lines;
 use crate::{Error, Problem, Rejection};
 
 /// A reply lists this many bad rows. The rest are only counted.

@@ -11,7 +11,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
 use crate::types::is_json;
-use crate::{Error, Limits, Value, cell, parse_json};
+use crate::value::cell;
+use crate::{Error, Limits, Value, parse_json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 #[non_exhaustive]

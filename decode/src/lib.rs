@@ -5,60 +5,37 @@
 //! value into a column's cell: it is stored as meant, or rejected with its row and column. Arrow
 //! columns that already have the table's type skip that and are shared, not copied.
 
-mod body;
-mod cell;
-mod column;
-mod constants;
-mod csv;
 mod decoded;
 mod encode;
 mod error;
-mod fixed;
-mod flat;
+mod format;
 mod guard;
 mod infer;
-mod ipc;
-mod join;
-mod json;
-mod lines;
-mod members;
-mod options;
-mod parquet;
-mod partial;
-mod parts;
-mod rows;
-mod scalar;
-mod spelling;
-mod temporal;
 #[cfg(test)]
 mod tests;
 mod types;
-mod unpack;
 mod value;
-mod widening;
-mod wire;
-mod word;
 
-pub use body::{Body, Format};
-pub use column::slot_bytes;
-pub use constants::Constants;
 pub use decoded::{Decoded, OnError};
 pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
+pub use format::body::{Body, Format};
+pub use format::constants::Constants;
+pub use format::json::parse_json;
+pub use format::options::ReadOptions;
+pub use format::parts::{Part, Parts};
+pub use format::wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_header};
 pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;
-pub use join::joined;
-pub use json::parse_json;
-pub use options::ReadOptions;
-pub use partial::KEPT_COLUMN;
-pub use parts::{Part, Parts};
-pub use rows::{RowsBuilder, Target, UnknownFields};
+pub use infer::join::joined;
 pub use types::{
     canonical_field, canonical_type, is_inferred, parse_type, type_name, with_inferred,
 };
 pub use value::Value;
-pub use widening::Widening;
-pub use wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_header};
+pub use value::column::slot_bytes;
+pub use value::partial::KEPT_COLUMN;
+pub use value::rows::{RowsBuilder, Target, UnknownFields};
+pub use value::widening::Widening;
 
 /// Bounds on what one body may hold.
 #[derive(Clone, Copy, Debug)]

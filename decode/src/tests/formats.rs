@@ -1,13 +1,15 @@
 //! Seeded properties: the format does not matter, cutting does not matter, and damage never panics.
 
 use ::parquet::basic::Compression;
-use ::parquet::file::properties::{WriterProperties, WriterVersion};
+use parquet::file::properties::{WriterProperties, WriterVersion};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
 
 use super::*;
+use crate::format::ipc;
+use crate::value::{spelling, temporal};
 
 const COLUMNS: [(&str, &str); 14] = [
     ("id", "int64"),

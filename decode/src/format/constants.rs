@@ -1,0 +1,95 @@
+//! Values that all rows of a body share, and that stand outside it, as in the path `region=EU/1.parquet`.
+
+use std::str::FromStr;
+
+use crate::error::shorten;
+use crate::value::column::Context;
+use crate::{Error, Rejection, Target, Value};
+
+/// Each column's value, for the rows that do not name the column. It is read like a field of a CSV file.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Constants(Vec<(String, Option<String>)>);
+
+impl Constants {
+    /// `None` stands for a null. Of two values for one column, the later counts.
+    pub fn set(&mut self, column: &str, text: Option<String>) {
+        self.0.retain(|(name, _)| name != column);
+        self.0.push((column.into(), text));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn texts(&self) -> impl Iterator<Item = (&String, &str)> {
+        self.0
+            .iter()
+            .filter_map(|(name, text)| Some((name, text.as_deref()?)))
+    }
+
+    pub(crate) fn get(&self, column: &str) -> Option<Value<'static>> {
+        let (_, text) = self.0.iter().find(|(name, _)| name == column)?;
+        Some(
+            text.clone()
+                .map_or(Value::Null, |text| Value::Cell(text.into())),
+        )
+    }
+
+    /// Treats a column that the target lacks like such a field of the first row.
+    pub(crate) fn check_known(&self, target: &Target) -> Result<(), Error> {
+        let context = Context::new(target);
+        for (name, _) in self.texts() {
+            if target.schema.fields().find(name).is_none()
+                && let Err(refusal) = context.unknown_field(name)
+            {
+                let problem = refusal.into_problem()?;
+                return Err(Error::Row(Rejection {
+                    row: 1,
+                    line: None,
+                    problem,
+                }));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As a JSON object of strings and nulls.
+impl std::fmt::Display for Constants {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let member = |(name, text): &(String, Option<String>)| {
+            (
+                name.clone().into(),
+                text.clone()
+                    .map_or(Value::Null, |text| Value::Text(text.into())),
+            )
+        };
+        Value::Object(self.0.iter().map(member).collect()).fmt(f)
+    }
+}
+
+impl FromStr for Constants {
+    type Err = String;
+
+    fn from_str(json: &str) -> Result<Self, String> {
+        let wrong = || {
+            format!(
+                "`constants` must be a JSON object of strings, not `{}`",
+                shorten(json)
+            )
+        };
+        let Ok(Value::Object(members)) = crate::parse_json(json.as_bytes(), &Default::default())
+        else {
+            return Err(wrong());
+        };
+        let mut constants = Self::default();
+        for (name, value) in members {
+            match value {
+                Value::Null => constants.set(&name, None),
+                Value::Quoted(text) => constants.set(&name, Some(text.into())),
+                _ => return Err(wrong()),
+            }
+        }
+        Ok(constants)
+    }
+}

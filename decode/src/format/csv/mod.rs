@@ -1,0 +1,267 @@
+//! Reads CSV and TSV.
+//!
+//! `dialect` finds the delimiter and the header, and `records` splits the rest. Plain rows are
+//! decoded in one pass. At the first number or date in a local spelling, `survey` looks at all
+//! rows for how such values are meant, and decoding starts again.
+
+mod dialect;
+mod profile;
+mod records;
+mod survey;
+
+use std::collections::{BTreeSet, HashMap};
+
+use arrow::datatypes::Fields;
+
+use super::lines::Lines;
+use crate::decoded::Tally;
+use crate::value::spelling;
+use crate::{
+    Decoded, Error, Limits, OnError, Problem, ReadOptions, RowsBuilder, Target, UnknownFields,
+    Value,
+};
+use dialect::malformed;
+use records::{Flaw, Records};
+
+pub(crate) use dialect::Dialect;
+pub(crate) use records::Record;
+pub(crate) use survey::Survey;
+
+/// A text whose header has been found.
+pub(crate) struct Sheet<'a> {
+    text: &'a str,
+    dialect: Dialect,
+}
+
+struct Rows<'s, 'a> {
+    sheet: &'s Sheet<'a>,
+    records: Records<'a>,
+    record: Record<'a>,
+}
+
+struct Row<'r, 'a> {
+    start: usize,
+    cells: Result<&'r [Value<'a>], Problem>,
+}
+
+impl<'a> Sheet<'a> {
+    /// `None` if the text is blank.
+    pub(crate) fn new(
+        text: &'a str,
+        options: &ReadOptions,
+        limits: &Limits,
+    ) -> Result<Option<Self>, Error> {
+        let dialect = Dialect::detect(text, options, limits)?;
+        if dialect.is_some() && !text.contains(['\n', '\r']) {
+            return Err(malformed(
+                "the body is one line, so it has no rows; `curl -d` removes line ends, use --data-binary",
+            ));
+        }
+        Ok(dialect.map(|dialect| Self { text, dialect }))
+    }
+
+    pub(crate) fn decode(&self, target: &Target, on_error: OnError) -> Result<Decoded, Error> {
+        if self.dialect.delimiter != b';'
+            && let Some(decoded) =
+                self.decode_with(RowsBuilder::new(target), target, on_error, true)?
+        {
+            return Ok(decoded);
+        }
+        let mut survey = Survey::default();
+        survey.observe(
+            self,
+            target.schema.fields(),
+            target.conventions,
+            &target.limits,
+        )?;
+        let found: HashMap<_, _> = survey
+            .conventions()
+            .map(|(name, _, conventions)| (name, conventions))
+            .collect();
+        let builder = RowsBuilder::with_conventions(target, |name| {
+            found.get(name).copied().unwrap_or_default()
+        });
+        Ok(self
+            .decode_with(builder, target, on_error, false)?
+            .unwrap_or_default())
+    }
+
+    /// With `only_plain`, gives up with `None` at the first value in another spelling.
+    fn decode_with(
+        &self,
+        mut builder: RowsBuilder,
+        target: &Target,
+        on_error: OnError,
+        only_plain: bool,
+    ) -> Result<Option<Decoded>, Error> {
+        let names = self.column_names(target.schema.fields());
+        let places: Vec<_> = names
+            .iter()
+            .map(|name| target.schema.fields().find(name).map(|(place, _)| place))
+            .collect();
+        let is_wanted = |field: &usize| {
+            places[*field].is_none() && target.unknown_fields != UnknownFields::Ignore
+        };
+        let unknown: Vec<_> = (0..names.len()).filter(is_wanted).collect();
+        let (mut tally, mut left_out, mut rows) = (
+            Tally::of_text(self.text, on_error),
+            BTreeSet::new(),
+            self.rows(),
+        );
+        let mut fields = Vec::new();
+        loop {
+            // Most lines need none of what follows.
+            while unknown.is_empty()
+                && let Some(start) = rows.next_plain_row(&mut fields)
+            {
+                let cell = |field: &Option<&'a str>| {
+                    field.map_or(Value::Null, |text| Value::Cell(text.into()))
+                };
+                let cells = places
+                    .iter()
+                    .zip(&fields)
+                    .filter_map(|(place, field)| Some(((*place)?, cell(field))));
+                let problem = builder.push_placed(cells)?;
+                if only_plain && builder.context.has_respelled {
+                    return Ok(None);
+                }
+                tally.count(start, problem)?;
+            }
+            let Some(Row { start, cells }) = rows.next_row()? else {
+                break;
+            };
+            let mut push = |cells: &[Value<'_>]| {
+                for field in &unknown {
+                    match cells.get(*field).and_then(Value::as_text).map(str::trim) {
+                        None | Some("") => {}
+                        Some(marker) if spelling::is_missing(marker) => left_out.extend([*field]),
+                        Some(_) => {
+                            return builder
+                                .context
+                                .unknown_field(&names[*field])
+                                .err()
+                                .map(|refusal| refusal.into_problem())
+                                .transpose();
+                        }
+                    }
+                }
+                builder.push_placed(
+                    places
+                        .iter()
+                        .zip(cells)
+                        .filter_map(|(place, cell)| Some(((*place)?, cell))),
+                )
+            };
+            let problem = match cells {
+                Ok(cells) => push(cells)?,
+                Err(problem) => Some(problem),
+            };
+            if only_plain && builder.context.has_respelled {
+                return Ok(None);
+            }
+            tally.count(start, problem)?;
+        }
+        let mut decoded = tally.finish(vec![builder.finish()?]);
+        decoded.left_out = left_out
+            .into_iter()
+            .map(|field| names[field].clone())
+            .collect();
+        Ok(Some(decoded))
+    }
+
+    /// The header's names. One that differs from a single known column only in case takes its name.
+    fn column_names(&self, known: &Fields) -> Vec<String> {
+        let names = &self.dialect.names;
+        let mut by_case: HashMap<String, (Vec<&String>, usize)> = HashMap::new();
+        for field in known {
+            by_case
+                .entry(field.name().to_lowercase())
+                .or_default()
+                .0
+                .push(field.name());
+        }
+        for name in names {
+            by_case.entry(name.to_lowercase()).or_default().1 += 1;
+        }
+        let column = |name: &String| match by_case.get(&name.to_lowercase()) {
+            Some((columns, 1)) if columns.len() == 1 => columns[0].clone(),
+            _ => name.clone(),
+        };
+        names.iter().map(column).collect()
+    }
+
+    /// Files that were joined with `cat` do.
+    #[inline]
+    fn repeats_header(&self, line: std::ops::Range<usize>) -> bool {
+        let (bytes, dialect) = (self.text.as_bytes(), &self.dialect);
+        let line = bytes[line.clone()]
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&bytes[line]);
+        dialect.width > 1 && *line == bytes[dialect.header.clone()]
+    }
+
+    fn rows(&self) -> Rows<'_, 'a> {
+        Rows {
+            sheet: self,
+            records: self.dialect.records(self.text, self.dialect.header.end),
+            record: Record::default(),
+        }
+    }
+}
+
+impl<'a> Rows<'_, 'a> {
+    /// Returns where the row starts. `None` if the next line needs [`Self::next_row`].
+    #[inline]
+    fn next_plain_row(&mut self, fields: &mut Vec<Option<&'a str>>) -> Option<usize> {
+        let (mut ahead, width) = (self.records.clone(), self.sheet.dialect.names.len());
+        let start = ahead.position();
+        ahead.read_plain(fields, width)?;
+        let is_row = fields.len() == width
+            && fields.iter().any(Option::is_some)
+            && !self.sheet.repeats_header(start..ahead.position());
+        is_row.then(|| self.records = ahead).map(|()| start)
+    }
+
+    #[inline]
+    fn next_row(&mut self) -> Result<Option<Row<'_, 'a>>, Error> {
+        let Sheet { text, dialect } = self.sheet;
+        loop {
+            if !self.records.read(&mut self.record) {
+                return Ok(None);
+            }
+            if !self
+                .sheet
+                .repeats_header(self.record.start..self.records.position())
+            {
+                break;
+            }
+        }
+        let Record {
+            cells, start, flaw, ..
+        } = &self.record;
+        let problem = match flaw {
+            Some(Flaw::UnclosedQuote) => {
+                let line = Lines::new(text).at(*start);
+                return Err(Error::Malformed(format!(
+                    "invalid CSV: a quote is never closed, in the row at line {line}"
+                )));
+            }
+            Some(Flaw::TextAfterQuote) => "a quoted field does not end at its closing quote".into(),
+            None if cells.len() >= dialect.width && self.record.width() <= dialect.names.len() => {
+                return Ok(Some(Row {
+                    start: *start,
+                    cells: Ok(cells),
+                }));
+            }
+            _ => format!(
+                "expected {} fields as in the header, found {}; if the header or the delimiter was mistaken, set `header_line` or `delimiter`",
+                dialect.width,
+                cells.len()
+            ),
+        };
+        Ok(Some(Row {
+            start: *start,
+            cells: Err(Problem::new(problem)),
+        }))
+    }
+}

@@ -1,0 +1,287 @@
+//! Reads an Arrow IPC stream or file that nobody vouches for.
+//!
+//! Arrow's reader allocates what a header claims, and panics on some malformed input. So the
+//! headers are checked first, and the reader runs where a panic becomes an error.
+
+use std::collections::HashSet;
+use std::io::{self, BufRead, BufReader, Read};
+
+use arrow::array::RecordBatch;
+use arrow::buffer::Buffer;
+use arrow::datatypes::{Schema, SchemaRef};
+use arrow_ipc::CompressionType;
+use arrow_ipc::convert::try_schema_from_ipc_buffer;
+use arrow_ipc::reader::StreamDecoder;
+use bytes::Bytes;
+use lz4_flex::frame::FrameDecoder;
+
+use super::unpack::{Stream, read_within};
+use crate::error::shorten;
+use crate::guard::guarded;
+use crate::{Error, Limits};
+
+pub(crate) const FILE_MAGIC: &[u8] = b"ARROW1";
+pub(crate) const CONTINUATION: &[u8] = &[0xff; 4];
+const MAX_FOOTER_BYTES: usize = 64 << 20;
+const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
+
+pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
+    let stream = body.slice_ref(checked_stream(body, limits)?);
+    guarded(|| decode(stream)).ok_or_else(mismatched)?
+}
+
+/// Reads no batch.
+pub(crate) fn schema(body: &[u8], limits: &Limits) -> Result<Schema, Error> {
+    let stream = checked_stream(body, limits)?;
+    let schema = guarded(|| try_schema_from_ipc_buffer(stream)).ok_or_else(mismatched)??;
+    check_names(&schema, limits).map(|()| schema)
+}
+
+pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error> {
+    if schema.fields().len() > limits.columns {
+        return Err(Error::too_many_columns(limits.columns));
+    }
+    let mut names = HashSet::new();
+    if let Some(twice) = schema
+        .fields()
+        .iter()
+        .find(|field| !names.insert(field.name()))
+    {
+        return Err(Error::Malformed(format!(
+            "column `{}` appears twice",
+            shorten(twice.name())
+        )));
+    }
+    Ok(())
+}
+
+/// The batches of a stream or file of any length, one message at a time.
+pub(crate) struct Batches {
+    source: BufReader<Stream>,
+    decoder: StreamDecoder,
+    is_file: bool,
+}
+
+impl Batches {
+    /// Beyond this, a header is more likely damaged than true.
+    const MAX_MESSAGE_BYTES: u64 = 8 << 30;
+
+    pub(crate) fn new(source: Stream) -> Result<Self, Error> {
+        let mut source = BufReader::new(source);
+        let is_file = source.fill_buf()?.starts_with(FILE_MAGIC);
+        if let Some(padded) = source.fill_buf()?.strip_prefix(FILE_MAGIC) {
+            let padding = padded.iter().take_while(|byte| **byte == 0).count();
+            source.consume(FILE_MAGIC.len() + padding);
+        }
+        Ok(Self {
+            source,
+            decoder: StreamDecoder::new(),
+            is_file,
+        })
+    }
+
+    pub(crate) fn next_batch(&mut self) -> Result<Option<RecordBatch>, Error> {
+        loop {
+            let (message, is_last) = match self.next_message()? {
+                Some(message) => (Buffer::from_vec(message), false),
+                None => (
+                    self.check_end().map(|()| Buffer::from(END_OF_STREAM))?,
+                    true,
+                ),
+            };
+            let batch =
+                guarded(|| self.decoder.decode(&mut { message })).ok_or_else(mismatched)??;
+            if is_last || batch.is_some() {
+                return Ok(batch.filter(|_| !is_last));
+            }
+        }
+    }
+
+    fn check_end(&mut self) -> Result<(), Error> {
+        let rest = read_within(
+            &mut self.source,
+            if self.is_file { MAX_FOOTER_BYTES } else { 0 },
+        )?;
+        let is_complete = rest.is_some_and(|rest| !self.is_file || rest.ends_with(FILE_MAGIC));
+        is_complete.then_some(()).ok_or_else(incomplete)
+    }
+
+    fn next_message(&mut self) -> Result<Option<Vec<u8>>, Error> {
+        if self.source.fill_buf()?.is_empty() {
+            return Ok(None);
+        }
+        let mut bytes = Vec::new();
+        let mut append = |bytes: &mut Vec<u8>, length: u64| match self
+            .source
+            .by_ref()
+            .take(length)
+            .read_to_end(bytes)?
+            as u64
+        {
+            read if read == length => Ok(()),
+            _ => Err(cut_short()),
+        };
+        append(&mut bytes, END_OF_STREAM.len() as u64)?;
+        if bytes == END_OF_STREAM {
+            return Ok(None);
+        }
+        let (length, _) = header_length(&bytes)?;
+        append(&mut bytes, length as u64)?;
+        let header = bytes[END_OF_STREAM.len()..].to_vec();
+        let message = parse_header(&header)?;
+        append(&mut bytes, message.bodyLength() as u64)?;
+        let buffers = &bytes[END_OF_STREAM.len() + length..];
+        match claimed_bytes(&message, buffers) {
+            Some(..=Self::MAX_MESSAGE_BYTES) if check_lz4(&message, buffers).is_some() => {
+                Ok(Some(bytes))
+            }
+            _ => Err(mismatched()),
+        }
+    }
+}
+
+fn decode(stream: Bytes) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
+    let mut decoder = StreamDecoder::new();
+    let mut batches = Vec::new();
+    // The decoder emits a message with an empty body only once it sees what follows it.
+    for mut part in [Buffer::from(stream), Buffer::from(END_OF_STREAM)] {
+        while let Some(batch) = decoder.decode(&mut part)? {
+            batches.push(batch);
+        }
+    }
+    let schema = decoder
+        .schema()
+        .ok_or_else(|| malformed("it has no schema"))?;
+    Ok((schema, batches))
+}
+
+/// The messages of the body, without the end marker, once their claimed sizes are known to fit.
+fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error> {
+    // A file is a stream between a padded magic number and a footer.
+    let file = body.strip_prefix(FILE_MAGIC).map(|padded| {
+        let padding = padded.iter().take_while(|byte| **byte == 0).count();
+        &padded[padding..]
+    });
+    let stream = file.unwrap_or(body);
+
+    let mut rest = stream;
+    let mut inflated: u64 = 0;
+    while !rest.is_empty() && !rest.starts_with(END_OF_STREAM) {
+        let (length, framed) = header_length(rest)?;
+        let (header, framed) = framed.split_at_checked(length).ok_or_else(cut_short)?;
+        let message = parse_header(header)?;
+        let length = usize::try_from(message.bodyLength()).map_err(|_| cut_short())?;
+        let buffers;
+        (buffers, rest) = framed.split_at_checked(length).ok_or_else(cut_short)?;
+
+        inflated = inflated.saturating_add(claimed_bytes(&message, buffers).ok_or_else(cut_short)?);
+        if inflated > limits.decoded_bytes as u64 {
+            let limit = limits.decoded_bytes;
+            return Err(Error::TooLarge(format!(
+                "the Arrow data is over {limit} bytes once decompressed; send fewer rows at a time"
+            )));
+        }
+        check_lz4(&message, buffers).ok_or_else(mismatched)?;
+    }
+    let complete = match file {
+        Some(_) => body.ends_with(FILE_MAGIC),
+        None => rest.len() <= END_OF_STREAM.len(),
+    };
+    if !complete {
+        return Err(incomplete());
+    }
+    Ok(&stream[..stream.len() - rest.len()])
+}
+
+/// The memory that the message's buffers will take, with a byte for every eight values so that
+/// arrays without buffers count too.
+fn claimed_bytes(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<u64> {
+    let Some(batch) = batch_of(message) else {
+        return Some(0);
+    };
+    let mut total = u64::try_from(batch.length()).ok()? / 8;
+    for node in batch.nodes()? {
+        total = total.saturating_add(u64::try_from(node.length()).ok()? / 8);
+    }
+    for (stored, full) in stored_buffers(&batch, buffers)? {
+        total = total.saturating_add(full.unwrap_or(stored.len() as u64));
+    }
+    Some(total)
+}
+
+/// Arrow's reader inflates an LZ4 buffer to its end, however little that claims to hold.
+fn check_lz4(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<()> {
+    let is_lz4 = |batch: &arrow_ipc::RecordBatch<'_>| {
+        batch
+            .compression()
+            .is_some_and(|used| used.codec() == CompressionType::LZ4_FRAME)
+    };
+    let Some(batch) = batch_of(message).filter(is_lz4) else {
+        return Some(());
+    };
+    for (stored, full) in stored_buffers(&batch, buffers)? {
+        if let Some(full @ 1..) = full {
+            let mut inflated = FrameDecoder::new(&stored[size_of::<i64>()..]).take(full + 1);
+            (io::copy(&mut inflated, &mut io::sink()).ok()? == full).then_some(())?;
+        }
+    }
+    Some(())
+}
+
+fn batch_of<'a>(message: &arrow_ipc::Message<'a>) -> Option<arrow_ipc::RecordBatch<'a>> {
+    let dictionary = message
+        .header_as_dictionary_batch()
+        .and_then(|batch| batch.data());
+    message.header_as_record_batch().or(dictionary)
+}
+
+/// Each buffer, with the length that it claims to have if it is compressed.
+fn stored_buffers<'a>(
+    batch: &arrow_ipc::RecordBatch<'_>,
+    buffers: &'a [u8],
+) -> Option<Vec<(&'a [u8], Option<u64>)>> {
+    let stored = |buffer: &arrow_ipc::Buffer| {
+        let start = usize::try_from(buffer.offset()).ok()?;
+        let stored = buffers
+            .get(start..)?
+            .get(..usize::try_from(buffer.length()).ok()?)?;
+        // A compressed buffer starts with its full length, or with -1 if it was left as it is.
+        let prefix = stored
+            .first_chunk()
+            .filter(|_| batch.compression().is_some());
+        Some((
+            stored,
+            prefix.and_then(|prefix| u64::try_from(i64::from_le_bytes(*prefix)).ok()),
+        ))
+    };
+    batch.buffers()?.iter().map(stored).collect()
+}
+
+/// The length of the header of the message that `bytes` starts with, and the bytes from it on.
+fn header_length(bytes: &[u8]) -> Result<(usize, &[u8]), Error> {
+    let framed = bytes
+        .strip_prefix(CONTINUATION)
+        .ok_or_else(|| malformed("a message has no start marker"))?;
+    let (length, framed) = framed.split_first_chunk().ok_or_else(cut_short)?;
+    Ok((u32::from_le_bytes(*length) as usize, framed))
+}
+
+fn parse_header(header: &[u8]) -> Result<arrow_ipc::Message<'_>, Error> {
+    arrow_ipc::root_as_message(header).map_err(|_| malformed("a message header is damaged"))
+}
+
+fn incomplete() -> Error {
+    malformed("its end is missing, or other data follows it")
+}
+
+fn cut_short() -> Error {
+    malformed("it is cut short")
+}
+
+fn mismatched() -> Error {
+    malformed("its headers do not match its buffers")
+}
+
+fn malformed(problem: &str) -> Error {
+    Error::Malformed(format!("invalid Arrow IPC data: {problem}"))
+}

@@ -1,0 +1,107 @@
+//! Regroups Arrow batches into streams of about one size.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow_ipc::writer::StreamWriter;
+
+use super::Part;
+use crate::{Body, Error, Format};
+
+type Source = Box<dyn FnMut() -> Result<Option<RecordBatch>, Error> + Send>;
+
+pub(super) struct BatchParts {
+    source: Option<Source>,
+    /// What is left of a batch, and the size of one of its rows.
+    rest: Option<(RecordBatch, usize)>,
+    part_bytes: usize,
+}
+
+impl BatchParts {
+    pub(super) fn new(
+        source: impl FnMut() -> Result<Option<RecordBatch>, Error> + Send + 'static,
+        part_bytes: usize,
+    ) -> Self {
+        Self {
+            source: Some(Box::new(source)),
+            rest: None,
+            part_bytes,
+        }
+    }
+
+    pub(super) fn next_part(&mut self) -> Result<Option<Part>, Error> {
+        let (mut writer, mut bytes) = (None, 0);
+        while bytes < self.part_bytes
+            && let Some((batch, row_bytes)) = self.next_rows()?
+        {
+            let rows = ((self.part_bytes - bytes).div_ceil(row_bytes)).min(batch.num_rows());
+            let writer = match &mut writer {
+                Some(writer) => writer,
+                None => writer.insert(StreamWriter::try_new(Vec::new(), batch.schema_ref())?),
+            };
+            let columns = batch
+                .slice(0, rows)
+                .columns()
+                .iter()
+                .map(without_other_rows)
+                .collect();
+            writer.write(&RecordBatch::try_new(batch.schema(), columns)?)?;
+            bytes += rows * row_bytes;
+            self.rest = (rows < batch.num_rows())
+                .then(|| (batch.slice(rows, batch.num_rows() - rows), row_bytes));
+        }
+        let stream = writer.map(StreamWriter::into_inner).transpose()?;
+        Ok(stream.map(|stream| Part {
+            body: Body::new(stream.into(), Format::Arrow),
+            line_shift: 0,
+        }))
+    }
+
+    fn next_rows(&mut self) -> Result<Option<(RecordBatch, usize)>, Error> {
+        while self.rest.is_none()
+            && let Some(source) = &mut self.source
+        {
+            match source()? {
+                None => self.source = None,
+                Some(batch) if batch.num_rows() == 0 => {}
+                Some(batch) => {
+                    let bytes: usize = batch.columns().iter().map(used_bytes).sum();
+                    let row_bytes = (bytes / batch.num_rows()).max(1);
+                    self.rest = Some((batch, row_bytes));
+                }
+            }
+        }
+        Ok(self.rest.take())
+    }
+}
+
+/// The columns of a stream share one allocation, which must not count for each of them.
+fn used_bytes(column: &ArrayRef) -> usize {
+    fn of(data: &arrow::array::ArrayData) -> usize {
+        data.buffers()
+            .iter()
+            .map(|buffer| buffer.len())
+            .chain(data.child_data().iter().map(of))
+            .sum()
+    }
+    // Views can stand for far more than they share.
+    let views = column
+        .as_string_view_opt()
+        .map(|strings| strings.total_buffer_bytes_used());
+    match views.or(column
+        .as_binary_view_opt()
+        .map(|bytes| bytes.total_buffer_bytes_used()))
+    {
+        Some(bytes) => bytes + column.len() * size_of::<u128>(),
+        None => of(&column.to_data()),
+    }
+}
+
+/// A slice of views would be written with the text of its whole batch.
+fn without_other_rows(column: &ArrayRef) -> ArrayRef {
+    match (column.as_string_view_opt(), column.as_binary_view_opt()) {
+        (Some(strings), _) => Arc::new(strings.gc()),
+        (_, Some(bytes)) => Arc::new(bytes.gc()),
+        _ => column.clone(),
+    }
+}

@@ -1,0 +1,226 @@
+//! Builds the columns of a row or of a struct.
+
+use std::borrow::{Borrow, Cow};
+use std::collections::HashMap;
+
+use arrow::array::{ArrayRef, BooleanBufferBuilder};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{Field, Fields};
+use arrow::error::ArrowError;
+
+use super::column::{Column, Context, Rules};
+use super::partial::Partial;
+use crate::error::Refusal;
+use crate::{Constants, Error, Value};
+
+#[derive(Debug)]
+pub(crate) struct Members {
+    columns: Vec<Column>,
+    by_name: HashMap<String, usize>,
+    /// Set if rows may leave cells as they are stored.
+    keeping: Option<Keeping>,
+    /// The columns that have a value for the rows which do not name them.
+    constants: Vec<(usize, Value<'static>)>,
+}
+
+#[derive(Debug)]
+struct Keeping {
+    absent_keeps: bool,
+    /// For each column but those of the key, the rows that keep it. Such a column is padded only
+    /// when a value comes, so one that no row gives takes no memory.
+    kept: Vec<Option<BooleanBufferBuilder>>,
+    /// For each column, one more than the last row that named it.
+    named_in: Vec<usize>,
+}
+
+impl Members {
+    pub(crate) fn new(fields: &Fields, rules_of: impl Fn(usize, &Field) -> Rules) -> Self {
+        let names = fields.iter().map(|field| field.name().clone());
+        Self {
+            columns: fields
+                .iter()
+                .enumerate()
+                .map(|(index, field)| Column::new(field, rules_of(index, field)))
+                .collect(),
+            by_name: names.zip(0..).collect(),
+            keeping: None,
+            constants: Vec::new(),
+        }
+    }
+
+    pub(crate) fn fill_absent_with(&mut self, constants: &Constants) {
+        let columns = self.columns.iter().enumerate();
+        self.constants = columns
+            .filter_map(|(index, column)| Some((index, constants.get(column.field().name())?)))
+            .collect();
+    }
+
+    pub(crate) fn allow_keeping(&mut self, partial: &Partial) {
+        let kept = |column: &Column| {
+            partial
+                .may_keep(column.field())
+                .then(|| BooleanBufferBuilder::new(0))
+        };
+        self.keeping = Some(Keeping {
+            absent_keeps: partial.absent_keeps,
+            kept: self.columns.iter().map(kept).collect(),
+            named_in: vec![0; self.columns.len()],
+        });
+    }
+
+    /// Fills row `row` of every column.
+    pub(crate) fn push(
+        &mut self,
+        fields: &[(Cow<'_, str>, Value<'_>)],
+        row: usize,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let mut expected = 0;
+        for (name, value) in fields {
+            // Fields nearly always come in the table's order, which spares the hash lookup.
+            let index = match self.columns.get(expected) {
+                Some(column) if column.field().name() == name => Some(expected),
+                _ => self.by_name.get(name.as_ref()).copied(),
+            };
+            let Some(index) = index else {
+                if !matches!(value, Value::Null | Value::Unchanged) {
+                    context.unknown_field(name)?;
+                }
+                continue;
+            };
+            if self.has_row(index, row) {
+                return Err(Refusal::from("appears twice".to_owned()).within(name));
+            }
+            self.give(index, row, value, context)?;
+            expected = index + 1;
+        }
+        self.fill_absent(row, context)
+    }
+
+    /// Like [`Self::push`], for values whose columns are known by index.
+    #[inline]
+    pub(crate) fn push_placed<'a>(
+        &mut self,
+        values: impl Iterator<Item = (usize, impl Borrow<Value<'a>>)>,
+        row: usize,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let mut filled = 0;
+        for (index, value) in values {
+            self.give(index, row, value.borrow(), context)?;
+            filled += 1;
+        }
+        if filled == self.columns.len() {
+            return Ok(());
+        }
+        self.fill_absent(row, context)
+    }
+
+    #[inline]
+    fn has_row(&self, index: usize, row: usize) -> bool {
+        match &self.keeping {
+            Some(keeping) => keeping.named_in[index] > row,
+            None => self.columns[index].len() > row,
+        }
+    }
+
+    #[inline(always)]
+    fn give(
+        &mut self,
+        index: usize,
+        row: usize,
+        value: &Value<'_>,
+        context: &mut Context,
+    ) -> Result<(), Refusal> {
+        let column = &mut self.columns[index];
+        if let Some(keeping) = &mut self.keeping {
+            keeping.named_in[index] = row + 1;
+            if let Some(kept) = &mut keeping.kept[index] {
+                if matches!(value, Value::Unchanged) {
+                    return Ok(());
+                }
+                keep_until(row, column, kept, context)?;
+                kept.append(false);
+            }
+        }
+        let pushed = column.push(value, context);
+        pushed.map_err(|refusal| refusal.within(column.field().name()))
+    }
+
+    fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), Refusal> {
+        for position in 0..self.constants.len() {
+            let (index, value) = self.constants[position].clone();
+            if !self.has_row(index, row) {
+                self.give(index, row, &value, context)?;
+            }
+        }
+        for index in 0..self.columns.len() {
+            let is_kept = |keeping: &Keeping| keeping.absent_keeps && keeping.kept[index].is_some();
+            if !self.has_row(index, row) && !self.keeping.as_ref().is_some_and(is_kept) {
+                self.give(index, row, &Value::Null, context)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Appends the members of null structs.
+    pub(crate) fn pad(&mut self, rows: usize) {
+        let columns = self.columns.iter_mut();
+        columns.for_each(|column| column.pad(rows, !column.field().is_nullable()));
+    }
+
+    pub(crate) fn truncate(&mut self, rows: usize) {
+        let reached = self
+            .columns
+            .iter_mut()
+            .filter(|column| column.len() >= rows);
+        reached.for_each(|column| column.truncate(rows));
+        if let Some(keeping) = &mut self.keeping {
+            keeping
+                .kept
+                .iter_mut()
+                .flatten()
+                .for_each(|kept| kept.truncate(rows));
+            keeping.named_in.fill(0);
+        }
+    }
+
+    pub(crate) fn finish(self) -> Result<Vec<ArrayRef>, ArrowError> {
+        self.columns.into_iter().map(Column::finish).collect()
+    }
+
+    /// Each column with the rows that keep it, or `None` if all do.
+    pub(crate) fn finish_partial(
+        self,
+        rows: usize,
+        context: &mut Context,
+    ) -> Result<Vec<Option<(ArrayRef, BooleanBuffer)>>, Error> {
+        let kept = self.keeping.into_iter().flat_map(|keeping| keeping.kept);
+        let finish = |(mut column, kept): (Column, Option<BooleanBufferBuilder>)| {
+            let Some(mut kept) = kept else {
+                return Ok(Some((column.finish()?, BooleanBuffer::new_unset(rows))));
+            };
+            if kept.is_empty() {
+                return Ok(None);
+            }
+            keep_until(rows, &mut column, &mut kept, context)?;
+            Ok(Some((column.finish()?, kept.finish())))
+        };
+        self.columns.into_iter().zip(kept).map(finish).collect()
+    }
+}
+
+fn keep_until(
+    row: usize,
+    column: &mut Column,
+    kept: &mut BooleanBufferBuilder,
+    context: &mut Context,
+) -> Result<(), Error> {
+    let skipped = row - kept.len();
+    if skipped > 0 {
+        context.spend(skipped.saturating_mul(crate::slot_bytes(column.field().data_type())))?;
+        column.pad(skipped, false);
+        kept.append_n(skipped, true);
+    }
+    Ok(())
+}
