@@ -10,7 +10,7 @@ use lance::index::DatasetIndexExt;
 use lance_table::format::IndexMetadata;
 use lance_table::system_index::mem_wal::MemWalIndexDetails;
 
-use crate::progress::Progress;
+use crate::commit::progress::Progress;
 use crate::settings::SETTINGS_KEY;
 use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
 

@@ -9,74 +9,58 @@
 //!     _mem_wal/<shard>/state/       what the writer remembers besides rows
 //! ```
 
-mod alter;
 mod base;
 mod bulletin;
-mod check;
-mod claiming;
-mod columns;
 mod commit;
-mod create;
-mod data_file;
+mod ddl;
 mod definition;
-mod drop;
 mod error;
+mod fingerprint;
+mod fragment;
+mod fsck;
+mod gc;
 mod generation;
 mod history;
 mod index;
-mod job;
 mod key_index;
-mod late_key;
 mod layout;
 mod mem_wal_index;
 mod name;
 mod newer_lance;
-mod overwrite;
-mod own_files;
-mod progress;
 mod register;
-mod rename;
-mod repair;
-mod reshard;
-mod restore;
-mod rewrite;
-mod rows;
 mod schema;
 mod settings;
-mod shape;
 mod shard;
 mod slim_deletes;
 mod storage;
-mod sweeps;
 mod table;
 mod tenure;
-mod upgrade;
 mod widen;
 
 pub use base::Base;
 pub use bulletin::Bulletin;
-pub use check::Fault;
-pub use columns::{scan_columns, take_columns};
 pub use commit::Commit;
-pub use data_file::{
+pub use commit::job::Job;
+pub use definition::{ColumnDefinition, Definition};
+pub use error::{Error, Result};
+pub use fingerprint::Shape;
+pub use fragment::columns::{scan_columns, take_columns};
+pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, read_keys,
     read_physical_rows, with_deletions,
 };
-pub use definition::{ColumnDefinition, Definition};
-pub use error::{Error, Result};
+pub use fragment::rows::AddressedRows;
+pub use fsck::check::Fault;
+pub use fsck::repair::SET_ASIDE_DIR;
+pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{Generation, GenerationRef, StoredGeneration};
 pub use index::{IndexDefinition, IndexKind, IndexStatus, Metric, StoredIndex, segment_covers};
-pub use job::Job;
 pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use name::TableName;
-pub use own_files::{TableFile, new_data_file_name};
 pub use register::Register;
-pub use repair::SET_ASIDE_DIR;
-pub use rows::AddressedRows;
 pub use schema::{columns_for_key, extended, needed_for, storable};
 pub use settings::Settings;
-pub use shape::Shape;
 pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
 pub use storage::{Medium, Storage};
 pub use table::Table;

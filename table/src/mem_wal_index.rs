@@ -12,7 +12,7 @@ use lance_table::system_index::mem_wal::{
 };
 
 use crate::commit::Commit;
-use crate::progress::Progress;
+use crate::commit::progress::Progress;
 use crate::shard::sharding_spec;
 use crate::{Base, Result};
 

@@ -10,8 +10,8 @@ use lance_table::system_index::mem_wal::MEM_WAL_INDEX_NAME;
 use object_store::path::Path;
 use prost::Message;
 
-use crate::check::{Fault, Remedy};
-use crate::repair::Aside;
+use crate::fsck::check::{Fault, Remedy};
+use crate::fsck::repair::Aside;
 use crate::{Error, Result, Storage};
 
 /// The writer flag that Lance 15 sets on a table with stable row ids, while an index holds row addresses.

@@ -13,10 +13,11 @@ use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::base::stored_settings;
 use crate::commit::{Commit, commit_successor};
+use crate::ddl::restore::Unlisted;
+use crate::ddl::{drop, upgrade};
 use crate::history::History;
-use crate::restore::Unlisted;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
-use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, drop, newer_lance, upgrade};
+use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, newer_lance};
 
 /// Shared by a table's writers and its merger.
 #[derive(Debug)]

@@ -4,7 +4,9 @@ use std::time::SystemTime;
 
 use arrow::array::AsArray;
 use futures::future::BoxFuture;
+use lance::Dataset;
 use lance::dataset::fragment::FileFragment;
+use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::DataFile;
 use memwal_memtable::Keys;
@@ -12,12 +14,10 @@ use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use super::FIRST_WRITE_KEY;
-use crate::data_file::read_columns;
 use crate::error::guard;
+use crate::fragment::file::read_columns;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
-use lance::Dataset;
-use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]

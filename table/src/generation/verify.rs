@@ -2,7 +2,7 @@
 
 use object_store::path::Path;
 
-use crate::data_file::unreadable_file;
+use crate::fragment::file::unreadable_file;
 use crate::storage::COPY;
 use crate::{Error, GenerationRef, Result, Shard, Table};
 
@@ -56,7 +56,7 @@ impl Table {
                 };
                 return Ok(Some(format!(
                     "generation file {} is {state}",
-                    crate::check::either(&paths)
+                    crate::fsck::check::either(&paths)
                 )));
             }
         }

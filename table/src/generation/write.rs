@@ -19,7 +19,7 @@ use roaring::RoaringBitmap;
 use uuid::Uuid;
 
 use super::{FIRST_WRITE_KEY, sidecars};
-use crate::data_file::ENCODER_BUFFER_BYTES;
+use crate::fragment::file::ENCODER_BUFFER_BYTES;
 use crate::{
     Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
 };

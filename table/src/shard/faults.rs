@@ -9,9 +9,9 @@ use memwal_wal::Position;
 use object_store::path::Path;
 
 use super::{Shard, ShardId, ShardManifest, StateFile};
-use crate::check::{Fault, Remedy};
 use crate::commit::Commit;
-use crate::repair::Aside;
+use crate::fsck::check::{Fault, Remedy};
+use crate::fsck::repair::Aside;
 use crate::{Base, Error, Generation, GenerationRef, Result, Storage, Table};
 
 #[derive(Debug)]

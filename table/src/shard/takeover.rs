@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::garbage::SPARE_MANIFESTS;
 use super::manifest::MAX_ATTEMPTS;
 use super::{Shard, ShardId, ShardManifest};
-use crate::drop::Dropping;
+use crate::ddl::drop::Dropping;
 use crate::{Error, Result};
 
 /// The right to write to a shard.

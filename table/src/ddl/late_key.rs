@@ -9,7 +9,7 @@ use memwal_memtable::Keys;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::alter::settings_update;
+use super::alter::settings_update;
 use crate::commit::commit_successor;
 use crate::schema::validate;
 use crate::{Base, Error, Result, Table};

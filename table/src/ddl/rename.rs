@@ -6,7 +6,7 @@ use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::transaction::Operation;
 use lance_table::format::IndexMetadata;
 
-use crate::alter::{lance_schema, settings_update};
+use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
 use crate::schema::validate;
 use crate::{Base, Error, IndexDefinition, Result, Settings, Table};

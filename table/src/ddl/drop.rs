@@ -16,9 +16,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use uuid::Uuid;
 
+use super::upgrade;
 use crate::base::stored_settings;
 use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, shards_on_disk};
-use crate::{Error, Result, Shard, ShardId, Storage, Table, TableName, upgrade};
+use crate::{Error, Result, Shard, ShardId, Storage, Table, TableName};
 
 /// Holds empty files, each named for the last version of a dropped table.
 const DROPPED_DIR: &str = "_memwal_dropped";

@@ -13,17 +13,17 @@ use lance::dataset::{ColumnAlteration, CommitBuilder};
 use lance_file::version::ConcreteFileVersion;
 use object_store::path::Path;
 
-use crate::alter::{declared_changes, settings_update};
+use super::alter::{declared_changes, settings_update};
+use super::drop;
 use crate::base::stored_settings;
+use crate::commit::progress::Progress;
 use crate::commit::{Commit, commit_successor};
 use crate::newer_lance::{check_writable, refuse_newer_layout};
-use crate::progress::Progress;
 use crate::schema::validate;
 use crate::settings::SETTINGS_KEY;
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
 use crate::{
     Definition, Error, Generation, Result, Settings, Shard, ShardId, Storage, Table, TableName,
-    drop,
 };
 
 impl Table {

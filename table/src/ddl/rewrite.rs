@@ -19,7 +19,7 @@ use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
 use lance_table::transaction::UpdatedFragmentOffsets;
 use memwal_decode::type_name;
 
-use crate::alter::{MAX_ATTEMPTS, lance_schema};
+use super::alter::{MAX_ATTEMPTS, lance_schema};
 use crate::index::emptied;
 use crate::widen::wider_column;
 use crate::{

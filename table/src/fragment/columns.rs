@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Schema, SchemaRef};
+use futures::StreamExt;
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::stream::{self, BoxStream};
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
-use crate::data_file::batch_rows_of;
+use super::file::batch_rows_of;
 use crate::layout::TOMBSTONE;
 use crate::{Result, conform, read_physical_rows};
 

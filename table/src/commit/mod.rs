@@ -4,6 +4,10 @@
 //! merge would keep both rows of a key, so ours land only as the direct successor of the version
 //! they were planned on.
 
+pub(crate) mod job;
+pub(crate) mod progress;
+mod write_intents;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -21,10 +25,10 @@ use lance_table::io::commit::{
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode};
 
-use crate::own_files::new_transaction_id;
-use crate::progress::Progress;
+use crate::gc::own_files::new_transaction_id;
 use crate::settings::SETTINGS_KEY;
 use crate::{Base, Error, Generation, Result, Settings, ShardId, Table};
+use progress::Progress;
 
 type Amendment = Box<dyn Fn(&mut Manifest) + Send + Sync>;
 

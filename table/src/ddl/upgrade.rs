@@ -7,12 +7,13 @@ use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
 use object_store::path::Path;
 
-use crate::alter::{MAX_ATTEMPTS, settings_update};
+use super::alter::{MAX_ATTEMPTS, settings_update};
+use super::create;
 use crate::base::stored_settings;
+use crate::commit::progress::Progress;
 use crate::commit::{Commit, commit_successor};
-use crate::progress::Progress;
 use crate::shard::shards_on_disk;
-use crate::{Base, Error, Result, Storage, create, mem_wal_index};
+use crate::{Base, Error, Result, Storage, mem_wal_index};
 
 impl Base {
     /// Whether [`crate::Table::open`] would commit to this version.

@@ -6,8 +6,8 @@ use lance::dataset::transaction::Operation;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
-use crate::check::{Fault, Remedy};
-use crate::data_file::{data_paths, deletion_paths};
+use super::check::{Fault, Remedy};
+use crate::fragment::file::{data_paths, deletion_paths};
 use crate::{Error, Result, Shard, Storage, Table, TableName, newer_lance};
 
 /// The directory of a table in which repairs leave the files that they replace.

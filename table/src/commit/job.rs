@@ -18,10 +18,10 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::claiming::ClaimingStore;
-use crate::commit::put_manifest;
+use super::put_manifest;
+use super::write_intents::ClaimingStore;
+use crate::gc::sweeps::Sweeps;
 use crate::settings::SETTINGS_KEY;
-use crate::sweeps::Sweeps;
 use crate::{Base, Error, Layout, Result, Settings, Table, TableFile};
 
 #[derive(Debug)]

@@ -23,7 +23,7 @@ use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use crate::error::guard;
-use crate::own_files::new_deletion_file_id;
+use crate::gc::own_files::new_deletion_file_id;
 use crate::{Error, Layout, Result};
 
 /// Bounds what the encoder holds back, over all columns, before it writes pages.

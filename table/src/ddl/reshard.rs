@@ -6,11 +6,11 @@
 use lance::dataset::transaction::Operation;
 use uuid::Uuid;
 
-use crate::alter::{MAX_ATTEMPTS, settings_update};
+use super::alter::{MAX_ATTEMPTS, settings_update};
 use crate::commit::commit_successor;
+use crate::gc::sweeps::Sweeps;
 use crate::schema::validate;
 use crate::shard::shards_on_disk;
-use crate::sweeps::Sweeps;
 use crate::{Base, Error, Result, Shard, ShardId, StateFile, Table};
 
 const WHOLE: StateFile = StateFile {

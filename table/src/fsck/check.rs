@@ -13,8 +13,8 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use crate::base::stored_settings;
-use crate::data_file::unreadable_file;
-use crate::restore::Unlisted;
+use crate::ddl::restore::Unlisted;
+use crate::fragment::file::unreadable_file;
 use crate::shard::{ShardRemedy, shards_on_disk};
 use crate::{
     Base, Error, GenerationRef, Result, Shard, ShardId, Storage, Table, TableName, newer_lance,

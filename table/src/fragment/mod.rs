@@ -1,0 +1,5 @@
+//! Reading and writing single fragments, of the base table and of generations alike.
+
+pub(crate) mod columns;
+pub(crate) mod file;
+pub(crate) mod rows;
