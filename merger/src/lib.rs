@@ -9,18 +9,18 @@
 
 mod attempts;
 mod backoff;
-mod collect;
 mod compact;
-mod elsewhere;
+mod gc;
 mod index;
 mod maintain;
 mod merge;
+mod remote;
 mod schedule;
 
 pub use attempts::{AttemptCount, Attempts};
 pub use backoff::Backoff;
-pub use elsewhere::optimize_elsewhere;
 pub use maintain::{Maintainer, MaintenanceOptions};
+pub use remote::optimize_elsewhere;
 pub use schedule::Merger;
 
 /// How far a round of maintenance goes.

@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
-use crate::collect::{self, ShardCollector};
+use crate::gc::{self, ShardCollector};
 use crate::{Backoff, Effort, Merger, compact, count_failure, index};
 
 /// Between rounds a table rests for its `freshness`, within these bounds.
@@ -267,11 +267,11 @@ impl Shared {
             Job::Index => index::run(table, effort, &self.options.slots).await?,
             Job::Collect => {
                 if table.take_suspicion_of_leftovers() {
-                    collect::leftovers::run(table)
+                    gc::orphans::run(table)
                         .await
                         .inspect_err(|_| table.suspect_leftovers())?;
                 }
-                collect::versions::run(table, self.options.grace).await?;
+                gc::versions::run(table, self.options.grace).await?;
             }
         }
         Ok(false)

@@ -10,8 +10,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use crate::elsewhere::Patience;
 use crate::merge::{Merges, Round};
+use crate::remote::Patience;
 use crate::{Attempts, Backoff, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);

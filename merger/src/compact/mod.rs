@@ -4,8 +4,8 @@
 //! starve it. Here Lance rewrites the rows and remaps the indexes while merges go on. Only then is
 //! the turn taken, to carry the deletions made since onto the new fragments and to commit.
 
-mod moves;
 mod plan;
+mod remap;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -26,8 +26,8 @@ use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::Effort;
-use moves::Moves;
 use plan::Candidate;
+use remap::Moves;
 
 /// Groups of one commit share one remap of each index, but all wait for the slowest.
 const GROUPS_PER_COMMIT: usize = 4;

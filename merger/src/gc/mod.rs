@@ -1,6 +1,6 @@
 //! Garbage collection. Each part says why nobody can still need what it deletes.
 
-pub(crate) mod leftovers;
+pub(crate) mod orphans;
 mod shards;
 pub(crate) mod versions;
 
