@@ -11,7 +11,6 @@
 #![recursion_limit = "256"]
 
 mod changes;
-mod comparisons;
 mod encode;
 mod error;
 mod filter;

@@ -1,5 +1,6 @@
 //! Read-only SQL over all tables.
 
+pub(crate) mod comparisons;
 mod provider;
 mod tables;
 
@@ -16,12 +17,13 @@ use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use futures::StreamExt;
 
-use crate::comparisons::TypedComparisons;
 use crate::error::invalid;
 use crate::{At, Error, Result, Rows, Runner};
+use comparisons::TypedComparisons;
+use tables::Tables;
+
 pub(crate) use provider::SnapshotTable;
 pub use tables::Catalog;
-use tables::Tables;
 pub(crate) use tables::{Snapshots, TableSource};
 
 const CATALOG: &str = "memwal";

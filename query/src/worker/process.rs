@@ -25,7 +25,8 @@ use super::{FromWorker, ToWorker, from_ipc, to_ipc};
 use crate::error::invalid;
 use crate::predicate::Predicate;
 use crate::runner::{STACK_BYTES, environment};
-use crate::{Error, Result, comparisons, encode, sql};
+use crate::sql::{self, comparisons};
+use crate::{Error, Result, encode};
 
 /// The argument with which a server starts its own program as a worker.
 pub const WORKER_COMMAND: &str = "query-worker";
