@@ -11,9 +11,9 @@ use futures::{FutureExt, StreamExt, stream};
 use memwal_table::{Definition, Error as TableError, Storage, Table, TableName, Tenure};
 use parking_lot::RwLock;
 
-use crate::budget::Stage;
-use crate::catalog::{Catalog, NameGuard};
-use crate::live_table::Company;
+use crate::catalog::live_table::Company;
+use crate::catalog::locks::{Catalog, NameGuard};
+use crate::memory::budget::Stage;
 use crate::resources::Resources;
 use crate::{Cluster, LiveTable, Options, Reservation, Result};
 

@@ -6,50 +6,32 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
-mod alter;
-mod backfill;
-mod barrier;
-mod budget;
 mod catalog;
-mod cluster;
-mod condition;
-mod declared;
-mod deletes;
+mod ddl;
+mod dedup;
 mod engine;
 mod error;
-mod exact;
-mod fit;
-mod inheritance;
 mod kafka;
-mod live_table;
-mod marks;
+mod memory;
 mod options;
-mod patch;
-mod receipts;
-mod repeats;
-mod request;
-mod resolve;
+mod placement;
 mod resources;
-mod router;
-mod shards;
-mod sharing;
-mod tend;
-mod watch;
-mod writer;
+mod shard_writer;
+mod write;
 
-pub use alter::ColumnChange;
-pub use budget::Reservation;
-pub use cluster::{CallFailure, Cluster, Gathered, Node, Role, Roster};
-pub use condition::Condition;
+pub use catalog::live_table::{LiveTable, Status};
+pub use ddl::alter::ColumnChange;
+pub use dedup::idempotency::Remarks;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use kafka::{
     PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources, expand_variables,
 };
-pub use live_table::{LiveTable, Status};
+pub use memory::budget::Reservation;
 pub use options::Options;
-pub use receipts::Remarks;
-pub use request::{Op, WriteRequest, Written};
+pub use placement::cluster::{CallFailure, Cluster, Gathered, Node, Role, Roster};
+pub use write::condition::Condition;
+pub use write::request::{Op, WriteRequest, Written};
 
 fn now_ms() -> u64 {
     let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();

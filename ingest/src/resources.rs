@@ -9,8 +9,8 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::sync::Semaphore;
 
 use crate::Options;
-use crate::budget::Budget;
-use crate::deletes::DeletesMemory;
+use crate::dedup::deletes::DeletesMemory;
+use crate::memory::budget::Budget;
 
 /// With two, one table's long job does not keep all others waiting.
 const MAX_JOBS_AT_ONCE: usize = 2;

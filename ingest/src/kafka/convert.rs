@@ -17,7 +17,7 @@ use super::infer::infer_from_good;
 use super::message::{KeyChange, KeyColumn, Message, Reader, Seen};
 use super::registry::Schemas;
 use super::rows::Builder;
-use crate::barrier::Entered;
+use crate::catalog::barrier::Entered;
 use crate::{Error, LiveTable, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].

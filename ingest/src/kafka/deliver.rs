@@ -9,12 +9,12 @@ use memwal_table::Base;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::message::Message;
-use crate::barrier::Entered;
-use crate::inheritance::Era;
-use crate::marks::{Partition, RowSource, Span};
-use crate::receipts::Receipt;
-use crate::router::{Part, not_had};
-use crate::writer::Origin;
+use crate::catalog::barrier::Entered;
+use crate::dedup::carried_over::Era;
+use crate::dedup::idempotency::Receipt;
+use crate::dedup::offsets::{Partition, RowSource, Span};
+use crate::shard_writer::Origin;
+use crate::write::route::{Part, not_had};
 use crate::{Engine, Reservation, Result, compute, now_ms};
 
 impl Engine {

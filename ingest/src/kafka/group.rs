@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -14,7 +15,7 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use super::cluster::Complaints;
 use super::message::Message;
 use super::plan::Lane;
-use crate::marks::Witness;
+use crate::dedup::offsets::Witness;
 
 /// Knows how far each lane has been polled, and starts an assigned partition there.
 pub(super) struct Member {

@@ -19,7 +19,7 @@ use super::cluster::{Complaints, Offsets, Place, create_consumer};
 use super::consumer::{crashed, upstream};
 use super::keys::Mention;
 use super::message::Message;
-use crate::marks::{Marks, Partition, Witness};
+use crate::dedup::offsets::{Marks, Partition, Witness};
 use crate::{Error, LiveTable, Result};
 
 const MAX_SILENCE: Duration = Duration::from_secs(30);

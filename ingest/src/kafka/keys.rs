@@ -8,7 +8,7 @@ use super::Context;
 use super::convert::TYPICAL_MESSAGE_BYTES;
 use super::doubts::Doubt;
 use super::message::{Change, Message};
-use crate::resolve::{Sequence, sequences};
+use crate::shard_writer::resolve::{Sequence, sequences};
 use crate::{LiveTable, Op, Result, compute};
 
 /// What a message says about one key. It names none if it cannot be read, and two if it changes the key.

@@ -22,7 +22,7 @@ use super::share::{End, Ends, Share};
 use super::status::Part;
 use super::waiting::Waiting;
 use super::{Context, dead_letters};
-use crate::marks::{Mark, RowSource, Span};
+use crate::dedup::offsets::{Mark, RowSource, Span};
 use crate::{Error, Result};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);

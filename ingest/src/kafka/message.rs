@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::config::{KeyFormat, Metadata, Settings};
 use super::doubts::Doubt;
 use super::registry::Schemas;
-use crate::marks::Witness;
+use crate::dedup::offsets::Witness;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Message<'a> {

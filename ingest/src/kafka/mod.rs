@@ -47,19 +47,19 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use config::SourceConfig;
-pub use plan::Reset;
-pub use replay::Replayed;
-pub use secrets::expand_variables;
-pub use status::{PartitionStatus, SourceStatus};
-
-use crate::marks::Partition;
+use crate::dedup::offsets::Partition;
 use crate::{Engine, Error, Result};
 use cluster::Cluster;
 use config::Settings;
 use registry::Registry;
 use status::{Mode, State};
 use supervisor::{Command, Supervisor};
+
+pub use config::SourceConfig;
+pub use plan::Reset;
+pub use replay::Replayed;
+pub use secrets::expand_variables;
+pub use status::{PartitionStatus, SourceStatus};
 
 const QUEUED_COMMANDS: usize = 8;
 /// [`Sources::caught_up`] gives up on a source that has been failing for this long.

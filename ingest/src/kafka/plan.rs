@@ -3,7 +3,8 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use memwal_table::{Error as TableError, TableName};
 use parking_lot::Mutex;
@@ -15,7 +16,7 @@ use super::config::OnLostOffsets;
 use super::departures::Departures;
 use super::starts::Starts;
 use super::topic_ids::Topic;
-use crate::marks::{self, Mark, Marks, Partition, Witness};
+use crate::dedup::offsets::{self, Mark, Marks, Partition, Witness};
 use crate::{Error, Result};
 
 const ADVICE: &str =
@@ -141,15 +142,15 @@ impl Context {
                     partition,
                 };
                 let start = starts.of(partition);
-                let mut resume = marks::lowest(&marks, &stored_as, start).next;
-                if marks::highest(&marks, &stored_as, start).next
+                let mut resume = offsets::lowest(&marks, &stored_as, start).next;
+                if offsets::highest(&marks, &stored_as, start).next
                     > *bounds.of(topic, partition).end()
                 {
                     // Another node may have read on since we asked.
                     bounds = self.bounds(&all).await?;
                 }
                 let held = bounds.of(topic, partition);
-                let mut foremost = marks::highest(&marks, &stored_as, start);
+                let mut foremost = offsets::highest(&marks, &stored_as, start);
                 let is_cut = self.cut.lock().contains(&(stored_as.clone(), start.round));
                 if let Some(loss) =
                     loss(resume..=foremost.next, &held, is_cut).filter(|_| !is_fresh)
@@ -197,7 +198,8 @@ impl Context {
             table.table().check_running()?;
             let marks = self.engine.marks(&table, false).await?;
             for lane in of_table {
-                let Mark { round, next, last } = marks::lowest(&marks, &lane.stored_as, lane.start);
+                let Mark { round, next, last } =
+                    offsets::lowest(&marks, &lane.stored_as, lane.start);
                 if round != lane.start.round {
                     return Err(Error::OutOfStep);
                 }

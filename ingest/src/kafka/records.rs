@@ -3,7 +3,7 @@
 use arrow::array::RecordBatch;
 use memwal_table::TableName;
 
-use crate::marks::{self, Mark, Partition, RowSource, Span};
+use crate::dedup::offsets::{self, Mark, Partition, RowSource, Span};
 use crate::{Engine, Result};
 
 const START: Mark = Mark::at(0, 0);
@@ -17,7 +17,7 @@ impl Engine {
             partition,
         };
         let marks = self.marks(&*self.table(table).await?, true).await?;
-        Ok(marks::lowest(&marks, &partition, START).next)
+        Ok(offsets::lowest(&marks, &partition, START).next)
     }
 
     /// Upserts rows of the table's columns as the records from `first_offset` on, and returns once

@@ -16,7 +16,7 @@ use super::plan::Lane;
 use super::share::Share;
 use super::{Context, dead_letters};
 use crate::Result;
-use crate::marks::{self, Marks};
+use crate::dedup::offsets::{self, Marks};
 
 /// The marks of a table and of its dead letters, before any record was read again.
 pub(super) struct Past {
@@ -36,7 +36,7 @@ impl Past {
             lettered: HashSet::new(),
         };
         let resume = |lane: &Lane| {
-            marks::lowest(&past.rows, &lane.stored_as, lane.start)
+            offsets::lowest(&past.rows, &lane.stored_as, lane.start)
                 .next
                 .max(lane.passed())
         };
@@ -70,12 +70,12 @@ impl Past {
 
     /// The dead letters take no record before this offset as a record of its partition.
     pub(super) fn letters_end(&self, lane: &Lane) -> i64 {
-        marks::highest(&self.letters, &lane.stored_as, lane.start).next
+        offsets::highest(&self.letters, &lane.stored_as, lane.start).next
     }
 
     pub(super) fn annotate(&self, lanes: &[Lane], share: &mut Share<'_>) {
         let end = |lane: &Lane| {
-            marks::highest(&self.rows, &lane.stored_as, lane.start)
+            offsets::highest(&self.rows, &lane.stored_as, lane.start)
                 .next
                 .max(self.letters_end(lane))
         };

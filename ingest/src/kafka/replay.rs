@@ -20,8 +20,8 @@ use super::departures::Departures;
 use super::history::{History, Verdict};
 use super::message::Message;
 use super::{Context, dead_letters};
-use crate::barrier::Entered;
-use crate::writer::Origin;
+use crate::catalog::barrier::Entered;
+use crate::shard_writer::Origin;
 use crate::{Error, LiveTable, Reservation, Result};
 
 /// Far fewer than the idempotency keys that a table remembers.

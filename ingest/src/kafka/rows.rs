@@ -12,8 +12,9 @@ use memwal_table::{Base, with_type_at};
 
 use super::doubts::{Check, Doubt, Test};
 use super::message::{Change, KeyChange, Message, Reader};
-use crate::resolve::is_partial;
-use crate::{Error, LiveTable, Op, Result, fit};
+use crate::shard_writer::resolve::is_partial;
+use crate::write::evolve;
+use crate::{Error, LiveTable, Op, Result};
 
 /// Beside upserts, a delete is a whole row of nulls.
 const MAX_NULL_BYTES: usize = 8 << 20;
@@ -264,7 +265,7 @@ impl Reader<'_> {
         unknown_fields: UnknownFields,
     ) -> Target {
         let key: Vec<_> = self.key.iter().map(|column| column.name.clone()).collect();
-        let mut target = fit::target(op, columns, &key, sequence, unknown_fields, self.limits);
+        let mut target = evolve::target(op, columns, &key, sequence, unknown_fields, self.limits);
         if op == Op::Upsert && self.settings.format.is_debezium() && !key.is_empty() {
             target = target.partial(&key, false);
         }

@@ -13,7 +13,7 @@ use super::config::Subscription;
 use super::plan::Lane;
 use super::stored::{Stored, file_name};
 use super::topic_ids::Topic;
-use crate::marks::Mark;
+use crate::dedup::offsets::Mark;
 use crate::{Error, Result, now_ms};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

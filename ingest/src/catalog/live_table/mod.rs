@@ -1,0 +1,227 @@
+//! A table that this process serves: the writers of its shards, and its merger if that is here.
+
+mod open;
+mod status;
+mod watch;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::future::try_join_all;
+use memwal_memtable::MemTables;
+use memwal_merger::{Maintainer, optimize_elsewhere};
+use memwal_query::TableReader;
+use memwal_table::{Definition, SharedKeyIndex, Table, TableName};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::barrier::Barrier;
+use crate::dedup::offsets::Marks;
+use crate::memory::budget::PATIENCE;
+use crate::placement::cluster::Duty;
+use crate::shard_writer::{ShardWriter, Shared};
+use crate::write::request::Counters;
+use crate::{Error, Result, now_ms};
+
+pub(crate) use open::Company;
+pub use status::Status;
+
+/// A shard with this many unmerged generations takes no writes until the merger catches up.
+const MAX_UNMERGED_GENERATIONS: usize = 64;
+
+#[derive(Debug)]
+pub struct LiveTable {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) duty: Duty,
+    /// For each shard, if it is ours.
+    writers: Vec<Option<ShardWriter>>,
+    pub(crate) barrier: Barrier,
+    pub(crate) counters: Arc<Counters>,
+    /// The columns that hold an integer which float64 would round.
+    pub(crate) unwidenable: Mutex<HashSet<String>>,
+    maintainer: Option<Arc<Maintainer>>,
+    news: Arc<Notify>,
+    key_index: Arc<SharedKeyIndex>,
+    next_shard: AtomicUsize,
+}
+
+impl LiveTable {
+    pub fn name(&self) -> &TableName {
+        self.table().name()
+    }
+
+    pub fn definition(&self) -> Definition {
+        self.table().base().definition()
+    }
+
+    /// Returns a version of the base table that holds every write which this process has acknowledged.
+    /// Fails if another has taken the table over, whose writes that version could lack.
+    pub async fn sync(&self) -> memwal_table::Result<u64> {
+        self.table().check_running()?;
+        self.table().check_owner().await?;
+        self.flush_and_merge().await
+    }
+
+    pub(crate) async fn flush_and_merge(&self) -> memwal_table::Result<u64> {
+        self.flush().await?;
+        self.shared.merger.merge_published().await
+    }
+
+    /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
+    pub async fn optimize(&self) -> memwal_table::Result<u64> {
+        self.sync().await?;
+        self.maintain().await
+    }
+
+    pub(crate) async fn maintain(&self) -> memwal_table::Result<u64> {
+        match &self.maintainer {
+            Some(maintainer) => maintainer.optimize().await?,
+            None => optimize_elsewhere(self.table()).await?,
+        }
+        Ok(self.table().base().version())
+    }
+
+    /// Moves what is acknowledged as far down as this process can by itself.
+    pub(crate) async fn hand_down(&self) -> memwal_table::Result<()> {
+        match self.duty.maintains {
+            true => self.flush_and_merge().await.map(drop),
+            false => self.flush().await,
+        }
+    }
+
+    async fn flush(&self) -> memwal_table::Result<()> {
+        self.table().check_running()?;
+        try_join_all(self.writers().map(ShardWriter::flush).collect::<Vec<_>>())
+            .await
+            .map(drop)
+    }
+
+    pub(crate) fn look_for_requests(&self) {
+        self.news.notify_one();
+    }
+
+    /// Each shard's MemTables, in the table's order. Their rows are all durable. Those of another
+    /// process's shard are empty.
+    pub fn memtables(&self) -> Vec<Arc<MemTables>> {
+        self.writers
+            .iter()
+            .map(|writer| {
+                writer
+                    .as_ref()
+                    .map(ShardWriter::memtables)
+                    .unwrap_or_default()
+            })
+            .collect()
+    }
+
+    pub fn key_index(&self) -> Arc<SharedKeyIndex> {
+        self.key_index.clone()
+    }
+
+    /// Reads every write that has been acknowledged; in a cluster, once it has caught up.
+    pub fn reader(&self) -> &Arc<TableReader> {
+        &self.shared.reader
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.shared.table
+    }
+
+    /// Fails if the shard is not ours.
+    pub(crate) fn writer(&self, shard: usize) -> Result<&ShardWriter> {
+        self.writers
+            .get(shard)
+            .and_then(Option::as_ref)
+            .ok_or_else(Error::moving)
+    }
+
+    pub(crate) fn writers(&self) -> impl Iterator<Item = &ShardWriter> {
+        self.writers.iter().flatten()
+    }
+
+    /// The number of shards that rows are routed to.
+    pub(crate) fn routed_shards(&self) -> usize {
+        self.table().base().settings().shards as usize
+    }
+
+    /// The marks of those shards, if all are ours.
+    pub(crate) fn marks(&self) -> Result<Vec<Marks>> {
+        (0..self.routed_shards())
+            .map(|shard| Ok(self.writer(shard)?.marks()))
+            .collect()
+    }
+
+    /// Spreads rows without a key over the shards: over our own, if we have any.
+    pub(crate) fn any_shard(&self) -> usize {
+        let (shards, turn) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
+        let mut from_here = (0..shards).map(|step| (turn % shards + step) % shards);
+        from_here
+            .find(|shard| self.duty.shards[*shard])
+            .unwrap_or(turn % shards)
+    }
+
+    pub(crate) async fn alter(&self, definition: &Definition) -> Result<()> {
+        self.alter_by(self.table().alter(definition)).await
+    }
+
+    /// Runs something that may change the table's settings, and has the writers follow.
+    pub(crate) async fn alter_by<T>(
+        &self,
+        change: impl Future<Output = memwal_table::Result<T>>,
+    ) -> Result<()> {
+        self.table().check_running()?;
+        let freshness = self.table().base().settings().freshness();
+        change.await?;
+        if self.table().base().settings().freshness() < freshness {
+            // The writers are waiting for the old deadline.
+            self.writers().for_each(|writer| drop(writer.flush()));
+        }
+        Ok(())
+    }
+
+    /// Holds writes to these shards back while the levels below cannot keep up, so that one
+    /// table's trouble takes neither all memory nor unbounded work from the others.
+    pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
+        self.table().check_running()?;
+        if let Some(error) = shards
+            .iter()
+            .find_map(|shard| self.writers[*shard].as_ref()?.flush_error())
+        {
+            let held_bytes: usize = self.writers().map(ShardWriter::unflushed_bytes).sum();
+            if held_bytes > self.shared.budget.total_bytes() / 4 {
+                return Err(error.into());
+            }
+        }
+        let is_behind = |shard: &usize| {
+            self.table().shards()[*shard]
+                .manifest()
+                .generations()
+                .count()
+                >= MAX_UNMERGED_GENERATIONS
+        };
+        if shards.iter().any(is_behind) {
+            let merging = timeout(PATIENCE, Box::pin(self.shared.merger.merge_published())).await;
+            if shards.iter().any(is_behind) {
+                merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn forget_old_deletes(&self) {
+        let lifetime = self.table().base().settings().remember_deletes();
+        self.shared.deletes.write().sweep(now_ms(), lifetime);
+    }
+
+    /// Stops the table, and returns once none of its tasks can touch storage.
+    pub(crate) async fn close(&self, reason: memwal_table::Error) {
+        self.shared.close(reason).await;
+    }
+
+    fn flush_error(&self) -> Option<memwal_table::Error> {
+        self.writers().find_map(ShardWriter::flush_error)
+    }
+}

@@ -1,0 +1,221 @@
+//! Starting to serve a table: claim the shards, replay them, start the tasks.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memtable::MemTables;
+use memwal_merger::{Maintainer, Merger};
+use memwal_query::TableReader;
+use memwal_table::{SharedKeyIndex, Table};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
+
+use super::LiveTable;
+use super::watch::Watcher;
+use crate::catalog::barrier::Barrier;
+use crate::dedup::carried_over::Inheritance;
+use crate::dedup::deletes::Deletes;
+use crate::placement::cluster::Duty;
+use crate::resources::Resources;
+use crate::shard_writer::{ShardWriter, Shared};
+use crate::write::request::Counters;
+
+const CLAIMS_AT_ONCE: usize = 32;
+/// Each holds a few entries that the memory budget has not counted yet.
+const REPLAYS_AT_ONCE: usize = 4;
+
+/// How a process shares a table with others.
+pub(crate) struct Company {
+    pub(crate) duty: Duty,
+    pub(crate) is_shared: bool,
+    pub(crate) is_in_cluster: bool,
+}
+
+/// Ends the tasks of a table whose opener has gone away.
+struct StopOnDrop(Option<Arc<Table>>);
+
+impl StopOnDrop {
+    fn disarm(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        if let Some(table) = &self.0 {
+            table.stop(memwal_table::Error::Closed);
+        }
+    }
+}
+
+impl LiveTable {
+    /// Takes over the shards of its duty, and returns once their acknowledged writes are recovered.
+    pub(crate) async fn start(
+        table: Table,
+        company: Company,
+        resources: &Resources,
+    ) -> memwal_table::Result<Self> {
+        let Company {
+            duty,
+            is_shared,
+            is_in_cluster,
+        } = company;
+        let table = Arc::new(table);
+        let tasks = TaskTracker::new();
+        let background = resources.background();
+        let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
+        let memtables: Vec<Option<Arc<MemTables>>> = duty
+            .shards
+            .iter()
+            .map(|is_ours| is_ours.then(Arc::default))
+            .collect();
+        let reader = match is_in_cluster || duty.shards.contains(&false) {
+            true => TableReader::following(
+                table.clone(),
+                memtables.clone(),
+                key_index.clone(),
+                resources.tail_memory.clone(),
+            ),
+            false => TableReader::new(
+                table.clone(),
+                memtables.iter().flatten().cloned().collect(),
+                key_index.clone(),
+            ),
+        };
+        let mut inheritance: Inheritance = match table.inheritance().await? {
+            Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
+                memwal_table::Error::Damaged(format!(
+                    "the state from before its resharding: {error}"
+                ))
+            })?,
+            None => Inheritance::default(),
+        };
+        let mut deletes = Deletes::new(resources.deletes_memory.clone());
+        std::mem::take(&mut inheritance.deletes)
+            .iter()
+            .for_each(|delete| deletes.record(None, delete));
+        let shared = Arc::new(Shared {
+            reader: reader.into(),
+            deletes: RwLock::new(deletes).into(),
+            inheritance,
+            completed_bytes: resources.options.limits.decoded_bytes,
+            merger: match duty.maintains {
+                true => Merger::start(table.clone(), key_index.clone(), &tasks, &background),
+                false => Merger::elsewhere(table.clone()),
+            },
+            table,
+            budget: resources.budget.clone(),
+            receipts: Arc::default(),
+            memtable_bytes: resources.options.memtable_bytes,
+            write_interval: resources.options.write_interval,
+            tasks,
+            background,
+        });
+        let unfinished = StopOnDrop(Some(shared.table.clone()));
+        let writers = match Self::recover(&shared, &memtables).await {
+            Ok(writers) => writers,
+            Err(error) => {
+                shared.close(memwal_table::Error::Closed).await;
+                // If we were overtaken, what looks like damage is the new owner's doing.
+                let claims = shared.table.refresh_shards(0..memtables.len()).await;
+                return Err(match claims {
+                    Err(lost @ memwal_table::Error::Fenced(_)) => lost,
+                    _ => error,
+                });
+            }
+        };
+        unfinished.disarm();
+        let Shared {
+            table,
+            merger,
+            tasks,
+            background,
+            ..
+        } = &*shared;
+        let maintain = || {
+            Maintainer::start(
+                table.clone(),
+                merger.clone(),
+                resources.maintenance.clone(),
+                tasks,
+                background,
+            )
+            .into()
+        };
+        let (maintainer, news) = (duty.maintains.then(maintain), Arc::<Notify>::default());
+        if is_shared {
+            let watcher = Watcher {
+                shared: shared.clone(),
+                duty: duty.clone(),
+                maintainer: maintainer.clone(),
+                news: news.clone(),
+                gc_grace: resources.options.gc_grace,
+            };
+            tasks.spawn_on(table.clone().supervise(watcher.run()), background);
+        }
+        Ok(Self {
+            counters: Counters::new(table.name()).into(),
+            shared,
+            duty,
+            news,
+            writers,
+            barrier: Barrier::default(),
+            unwidenable: Mutex::default(),
+            maintainer,
+            key_index,
+            next_shard: AtomicUsize::new(0),
+        })
+    }
+
+    async fn recover(
+        shared: &Arc<Shared>,
+        memtables: &[Option<Arc<MemTables>>],
+    ) -> memwal_table::Result<Vec<Option<ShardWriter>>> {
+        let table = &shared.table;
+        let is_keyed = table.base().layout().is_keyed();
+        let own: Vec<_> = memtables
+            .iter()
+            .enumerate()
+            .filter_map(|(index, memtables)| Some((index, memtables.clone()?)))
+            .collect();
+        let claiming: Vec<_> = own
+            .iter()
+            .map(|(index, _)| table.shards()[*index].claim(is_keyed))
+            .collect();
+        let claims: Vec<_> = stream::iter(claiming)
+            .buffered(CLAIMS_AT_ONCE)
+            .try_collect()
+            .await?;
+        // The shards we now own could be those of a newer table of the same name.
+        table.fence_former_owner().await?;
+        let routed = table.base().settings().shards as usize;
+
+        let start = |((index, memtables), claim)| {
+            ShardWriter::start(shared.clone(), index, claim, memtables)
+        };
+        let starting: Vec<_> = own.into_iter().zip(claims).map(start).collect();
+        let writers: Vec<_> = stream::iter(starting)
+            .buffered(REPLAYS_AT_ONCE)
+            .try_collect()
+            .await?;
+        if memtables.len() > routed {
+            // Another program's shards can hold any key, so they are merged before we take writes.
+            try_join_all(writers.iter().map(ShardWriter::flush)).await?;
+            if !writers.is_empty()
+                && table.shards()[routed..]
+                    .iter()
+                    .any(|shard| shard.manifest().generations().next().is_some())
+            {
+                shared.merger.merge_published().await?;
+            }
+        }
+        let mut writers = writers.into_iter();
+        Ok(memtables
+            .iter()
+            .map(|own| own.as_ref().and_then(|_| writers.next()))
+            .collect())
+    }
+}

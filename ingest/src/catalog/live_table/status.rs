@@ -1,0 +1,87 @@
+//! What a table says of itself.
+
+use memwal_table::IndexStatus;
+use serde::Serialize;
+
+use super::LiveTable;
+use crate::Error;
+use crate::shard_writer::ShardWriter;
+
+/// Where a table's rows are. Above the base table, replaced rows and deletes count too.
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
+#[non_exhaustive]
+pub struct Status {
+    /// `running`, or `stopped` for good in this process.
+    pub state: &'static str,
+    pub version: u64,
+    pub memtable_rows: usize,
+    pub generation_rows: u64,
+    pub base_rows: usize,
+    pub generations: usize,
+    pub fragments: usize,
+    /// The age of the oldest write that this process acknowledged, and the base table lacks.
+    pub lag_seconds: f64,
+    /// What the MemTables and the unmerged generations hold.
+    pub backlog_bytes: u64,
+    pub indexes: Vec<IndexStatus>,
+    pub last_error: Option<String>,
+}
+
+impl Status {
+    /// The status of a table that could not be opened.
+    pub fn unopened(error: &Error) -> Self {
+        Self {
+            state: "stopped",
+            last_error: Some(error.to_string()),
+            ..Self::default()
+        }
+    }
+}
+
+impl LiveTable {
+    pub fn status(&self) -> Status {
+        let (table, base) = (self.table(), self.table().base());
+        let stopped = table.check_running().err();
+        let mut status = Status {
+            state: if stopped.is_some() {
+                "stopped"
+            } else {
+                "running"
+            },
+            version: base.version(),
+            memtable_rows: self.writers().map(ShardWriter::unflushed_rows).sum(),
+            base_rows: base.rows(),
+            fragments: base.fragments(),
+            lag_seconds: self
+                .writers()
+                .map(ShardWriter::lag)
+                .max()
+                .unwrap_or_default()
+                .as_secs_f64(),
+            backlog_bytes: self
+                .writers()
+                .map(ShardWriter::unflushed_bytes)
+                .sum::<usize>() as u64,
+            indexes: base.index_status(),
+            ..Status::default()
+        };
+        for shard in table.shards() {
+            let manifest = shard.manifest();
+            for unmerged in manifest
+                .generations()
+                .filter(|listed| listed.number > base.merged(shard.id()))
+            {
+                status.generations += 1;
+                status.generation_rows += unmerged.rows;
+                status.backlog_bytes += unmerged.memory_bytes;
+            }
+        }
+        let error = stopped
+            .or_else(|| self.flush_error())
+            .or_else(|| self.shared.merger.last_error());
+        status.last_error = error
+            .map(|error| error.to_string())
+            .or_else(|| self.maintainer.as_ref()?.last_error());
+        status
+    }
+}

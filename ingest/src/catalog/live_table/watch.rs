@@ -1,0 +1,105 @@
+//! Keeps a table in step with what other processes do to it in storage.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use memwal_merger::{Maintainer, count_failure};
+use memwal_table::Result;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::placement::cluster::Duty;
+use crate::shard_writer::Shared;
+
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+const MAX_GLANCE_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_LOOK_INTERVAL: Duration = Duration::from_secs(10);
+/// A request is found after this long even if nobody has said that there is one.
+const MAX_REQUEST_WAIT: Duration = Duration::from_secs(50);
+
+pub(crate) struct Watcher {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) duty: Duty,
+    pub(crate) maintainer: Option<Arc<Maintainer>>,
+    /// Says that another process may have asked to optimize.
+    pub(crate) news: Arc<Notify>,
+    pub(crate) gc_grace: Duration,
+}
+
+impl Watcher {
+    pub(crate) async fn run(self) {
+        tokio::select! {
+            () = self.follow() => {}
+            () = self.answer_requests() => {}
+            _ = self.shared.table.stopped() => {}
+        }
+    }
+
+    /// A glance reads the hints of the shards that we merge for others. A look lists, which costs more
+    /// in a bucket, and comes often enough that no file we know of is collected before it.
+    async fn follow(&self) {
+        let look_interval = (self.gc_grace / 4).clamp(MIN_INTERVAL, MAX_LOOK_INTERVAL);
+        let mut looked_at = Instant::now();
+        loop {
+            let freshness = self.shared.table.base().settings().freshness();
+            sleep(
+                (freshness / 10)
+                    .clamp(MIN_INTERVAL, MAX_GLANCE_INTERVAL)
+                    .min(look_interval),
+            )
+            .await;
+            let is_look = looked_at.elapsed() >= look_interval;
+            if is_look {
+                looked_at = Instant::now();
+            }
+            if let Err(error) = self.step(is_look).await {
+                tracing::debug!(%error, "could not follow the table");
+            }
+        }
+    }
+
+    async fn step(&self, is_look: bool) -> Result<()> {
+        let Shared {
+            table,
+            reader,
+            merger,
+            ..
+        } = &*self.shared;
+        let (shards, followed) = (table.shards(), reader.release_flushed());
+        let has_generations =
+            |index: usize| shards[index].manifest().generations().next().is_some();
+        let is_due =
+            async |index: usize| match (is_look, self.duty.maintains, self.duty.shards[index]) {
+                (true, false, false) => has_generations(index) || followed.contains(&index),
+                (true, ..) => true,
+                (false, true, false) => shards[index].has_news().await.unwrap_or(false),
+                (false, ..) => followed.contains(&index),
+            };
+        let due = join_all((0..shards.len()).map(is_due).collect::<Vec<_>>()).await;
+        table
+            .refresh_shards((0..shards.len()).filter(|index| due[*index]))
+            .await?;
+        if (0..shards.len()).any(|index| due[index] && has_generations(index)) {
+            merger.wake();
+        }
+        if is_look {
+            table.refresh().await?;
+        }
+        Ok(())
+    }
+
+    async fn answer_requests(&self) {
+        let Some(maintainer) = &self.maintainer else {
+            return std::future::pending().await;
+        };
+        loop {
+            if let Err(error) = maintainer.answer_requests().await
+                && self.shared.table.check_running().is_ok()
+            {
+                count_failure(&self.shared.table, "request", &error);
+            }
+            timeout(MAX_REQUEST_WAIT, self.news.notified()).await.ok();
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Changes to a table's columns, settings and shards, while it takes writes.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema};
+use memwal_decode::{Target, Widening};
+use memwal_table::{Base, Definition, Error as TableError, TableName};
+use serde::Deserialize;
+
+use crate::catalog::barrier::Paused;
+use crate::dedup::carried_over::Inheritance;
+use crate::{Engine, LiveTable, Result, WriteRequest, now_ms};
+
+/// A new name for a column, a wider type, or both.
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ColumnChange {
+    #[serde(alias = "rename")]
+    pub name: Option<String>,
+    #[serde(rename = "type")]
+    pub type_name: Option<String>,
+}
+
+/// A change after which the shards log or route rows differently.
+pub(crate) enum Switch<'a> {
+    Shards(u32),
+    Key(&'a [String]),
+    Overwrite(&'a Definition, &'a [RecordBatch]),
+}
+
+impl LiveTable {
+    /// `target`, stopping at a value that needs a wider column if the table would give it one.
+    pub(crate) fn widening(&self, base: &Base, target: Target) -> Target {
+        let unwidenable = self.unwidenable.lock();
+        target.widening(|column| {
+            if unwidenable.contains(column.name()) {
+                Widening::Never
+            } else {
+                base.widening(column)
+            }
+        })
+    }
+}
+
+impl Engine {
+    /// Applies a definition to a table that exists. If any part of it is not allowed, nothing changes.
+    pub(crate) async fn alter(
+        &self,
+        table: Arc<LiveTable>,
+        definition: &Definition,
+    ) -> Result<Arc<LiveTable>> {
+        if self.is_one_of_many() {
+            table.table().refresh().await?;
+        }
+        let (base, mut rest) = (table.table().base(), definition.clone());
+        let shards = rest
+            .shards
+            .take()
+            .filter(|shards| *shards != base.settings().shards);
+        shards.map(|shards| base.check_shards(shards)).transpose()?;
+        let needs_pause = shards.is_some()
+            || !base.columns_to_widen(&rest)?.is_empty()
+            || rest
+                .mem_wal_index
+                .is_some_and(|wanted| wanted != base.has_mem_wal_index())
+            || (rest.sequence.is_some() && rest.sequence != base.settings().sequence);
+        drop(base);
+        if !needs_pause {
+            table.alter(&rest).await?;
+            return Ok(table);
+        }
+        let paused = self.pause(table).await?;
+        for column in paused.table().base().columns_to_widen(&rest)? {
+            paused.table().widen_column(&column).await?;
+        }
+        paused.alter(&rest).await?;
+        match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
+            Some(shards) => self.begin_era(paused, Switch::Shards(shards)).await,
+            None => Ok(paused.table),
+        }
+    }
+
+    /// Widens a column, then renames it. Both are checked before either is done.
+    pub async fn change_column(
+        &self,
+        table: &TableName,
+        column: &str,
+        change: &ColumnChange,
+    ) -> Result<Arc<LiveTable>> {
+        if change.name.is_none() && change.type_name.is_none() {
+            return Err(TableError::Invalid(
+                "give the column's new `name`, its new `type`, or both".into(),
+            )
+            .into());
+        }
+        let new_name = change.name.as_deref().filter(|name| *name != column);
+        let plan = |base: &Base| {
+            base.column(column)?;
+            new_name
+                .map(|name| base.check_rename(column, name))
+                .transpose()?;
+            let definition = change
+                .type_name
+                .as_ref()
+                .map(|type_name| Definition::of_column(column, type_name));
+            definition.map_or(Ok(Vec::new()), |definition| {
+                base.columns_to_widen(&definition)
+            })
+        };
+        let table = self.table(table).await?;
+        plan(&table.table().base())?;
+        let paused = self.pause(table).await?;
+        for wider in plan(&paused.table().base())? {
+            paused.table().widen_column(&wider).await?;
+        }
+        if let Some(name) = new_name {
+            paused.table().rename_column(column, name).await?;
+        }
+        Ok(self.unpause(paused).await)
+    }
+
+    pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
+        let table = self.table(table).await?;
+        table.table().base().column(column)?;
+        let paused = self.pause(table).await?;
+        paused.table().drop_column(column).await?;
+        Ok(self.unpause(paused).await)
+    }
+
+    /// Ends a pause in which the columns have changed.
+    async fn unpause(&self, paused: Paused) -> Arc<LiveTable> {
+        let table = paused.table.clone();
+        table.unwidenable.lock().clear();
+        drop(paused);
+        self.announce(table.name()).await;
+        table
+    }
+
+    /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
+    /// rows are rejected from now on. The caller must have left the table.
+    pub(crate) async fn widen_for_rows(
+        &self,
+        table: Arc<LiveTable>,
+        wanted: &Schema,
+        name: &str,
+    ) -> Result<()> {
+        let (column, table_name): (&Field, _) =
+            (wanted.field_with_name(name)?, table.name().clone());
+        let paused = self.pause(table).await?;
+        match paused.table().widen_column(column).await {
+            Err(error @ TableError::Conflict(_)) => {
+                tracing::warn!(table = %paused.name(), "{error}");
+                paused.unwidenable.lock().insert(name.into());
+            }
+            Err(TableError::NoSuchColumn(_)) => {}
+            outcome => {
+                outcome?;
+                drop(paused);
+                self.announce(&table_name).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a key to a table that [awaits one](memwal_table::Settings::awaits_key), for the sake of
+    /// `rows`. It writes none of them, but changes nothing unless they could be written with that key.
+    pub async fn set_key(
+        &self,
+        name: &TableName,
+        key: &[String],
+        rows: &WriteRequest,
+    ) -> Result<Arc<LiveTable>> {
+        let table = self.table(name).await?;
+        let base = table.table().base();
+        if base.settings().key == key {
+            return Ok(table);
+        }
+        base.check_key_columns(key)?;
+        self.try_rows(rows, base.layout().columns(), key, None)
+            .await?;
+        drop(base);
+        let paused = self.pause(table).await?;
+        let base = paused.table().base();
+        if base.settings().key == key {
+            return Ok(paused.table);
+        }
+        Box::pin(base.check_key(key)).await?;
+        drop(base);
+        let keyed = self.begin_era(paused, Switch::Key(key)).await;
+        self.announce(name).await;
+        keyed
+    }
+
+    /// Writes that wait at the barrier find the table closed, and go on to its successor.
+    pub(crate) async fn begin_era(
+        &self,
+        paused: Paused,
+        switch: Switch<'_>,
+    ) -> Result<Arc<LiveTable>> {
+        let _name = self.lock_name(paused.name()).await?;
+        paused.table().check_running()?;
+        let mut inheritance = Inheritance::new(
+            paused.shared.inheritance.eras.clone(),
+            paused.marks()?,
+            paused.shared.receipts.lock().all(),
+            paused.shared.deletes.read().chosen(|_| true),
+            now_ms(),
+        );
+        if let Switch::Overwrite(..) = switch {
+            // The rows that keys and deletes stood for are gone, but sources go on where they were.
+            inheritance = Inheritance {
+                marks: inheritance.marks,
+                ..Inheritance::default()
+            };
+        }
+        let inheritance = serde_json::to_vec(&inheritance)
+            .map_err(|error| TableError::Invalid(error.to_string()))?;
+
+        paused.close(TableError::Resharded).await;
+        let switched = match switch {
+            Switch::Shards(shards) => paused.table().reshard(shards, inheritance).await,
+            Switch::Key(key) => Box::pin(paused.table().set_key(key, inheritance)).await,
+            Switch::Overwrite(definition, rows) => {
+                Box::pin(paused.table().overwrite(definition, rows, inheritance)).await
+            }
+        };
+        if let Err(fatal) = switched.clone()
+            && fatal.is_fatal()
+        {
+            self.set_slot(paused.name(), Err(fatal.clone()));
+            return Err(fatal.into());
+        }
+        // After any other failure the switch may have landed or not, and storage knows which.
+        let reopened = self.open(paused.name()).await;
+        Ok(switched.and(reopened)?)
+    }
+}

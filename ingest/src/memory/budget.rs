@@ -1,0 +1,358 @@
+//! The memory for rows. A reservation follows its rows from the socket to the flush, so this one
+//! budget bounds every queue on the way.
+//!
+//! Nobody may take all of it. Arriving bodies leave room for the rows that are decoded from them, or
+//! they would all wait for one another, and each table leaves room for the others.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use memwal_table::TableName;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+
+use crate::{Error, Result};
+
+/// How long a request waits for room before it is refused.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
+const NUDGE_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stage {
+    /// A body, or a source's batch, that is asking to come in.
+    Arriving,
+    /// Rows that are in, or are too few to matter.
+    Decoded,
+    /// Rows from the log. They may borrow from the key indexes and queries, which have not begun.
+    Replayed,
+    /// Rows from another node. They may borrow too, or two nodes that are full of rows for each other
+    /// would both wait.
+    Forwarded,
+}
+
+impl Stage {
+    /// How many eighths of the budget may be in use after a reservation: in all, and by its table.
+    fn eighths(self) -> (usize, usize) {
+        match self {
+            Self::Arriving => (6, 5),
+            Self::Decoded => (8, 7),
+            Self::Replayed | Self::Forwarded => (10, 10),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Budget {
+    pool: Arc<Pool>,
+    total_bytes: usize,
+    shares: Mutex<HashMap<Option<TableName>, Weak<Share>>>,
+    /// The MemTables that take writes: how many have rows, and their size together.
+    memtables: AtomicUsize,
+    memtable_bytes: AtomicUsize,
+    pressure: watch::Sender<()>,
+}
+
+#[derive(Debug, Default)]
+struct Pool {
+    used_bytes: Mutex<usize>,
+    released: Notify,
+    queue: Queue,
+}
+
+/// New reservations wait in order: first for room in their table's share, and then in the pool.
+#[derive(Debug, Default)]
+struct Queue {
+    turn: tokio::sync::Mutex<()>,
+    /// Each that finds no room holds a clone.
+    waiting: Arc<()>,
+}
+
+/// What one table has taken from the pool.
+#[derive(Debug)]
+pub(crate) struct Share {
+    pool: Arc<Pool>,
+    used_bytes: AtomicUsize,
+    queue: Queue,
+}
+
+/// Memory that is set aside until this is dropped.
+#[derive(Debug, Default)]
+pub struct Reservation {
+    share: Option<Arc<Share>>,
+    bytes: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(total_bytes: usize) -> Self {
+        Self {
+            pool: Arc::default(),
+            total_bytes,
+            shares: Mutex::default(),
+            memtables: AtomicUsize::new(0),
+            memtable_bytes: AtomicUsize::new(0),
+            pressure: watch::Sender::new(()),
+        }
+    }
+
+    pub(crate) fn total_bytes(&self) -> usize {
+        self.total_bytes
+    }
+
+    pub(crate) fn used_bytes(&self) -> usize {
+        *self.pool.used_bytes.lock()
+    }
+
+    /// Says whose share a reservation counts against, unless that is settled.
+    pub(crate) fn assign(
+        &self,
+        reservation: &mut Reservation,
+        table: Option<&TableName>,
+    ) -> Arc<Share> {
+        let find = || {
+            let mut shares = self.shares.lock();
+            shares
+                .get(&table.cloned())
+                .and_then(Weak::upgrade)
+                .unwrap_or_else(|| {
+                    let share = Arc::new(Share {
+                        pool: self.pool.clone(),
+                        used_bytes: 0.into(),
+                        queue: Default::default(),
+                    });
+                    shares.retain(|_, share| share.strong_count() > 0);
+                    shares.insert(table.cloned(), Arc::downgrade(&share));
+                    share
+                })
+        };
+        reservation.share.get_or_insert_with(find).clone()
+    }
+
+    /// Grows or shrinks a reservation. Growing waits briefly.
+    pub(crate) async fn resize(
+        &self,
+        reservation: &mut Reservation,
+        bytes: usize,
+        stage: Stage,
+    ) -> Result<()> {
+        let held = reservation.bytes;
+        if bytes <= held {
+            drop(reservation.split(held - bytes));
+            return Ok(());
+        }
+        let (share, more) = (self.assign(reservation, None), bytes - held);
+        let is_new = held == 0 && stage == Stage::Arriving;
+        if !is_new && self.take(&share, more, stage) {
+            reservation.bytes = bytes;
+            return Ok(());
+        }
+        let wait = async {
+            let _in_share = self
+                .wait_in(&share.queue, is_new, || {
+                    self.has_room(share.used_bytes.load(Relaxed), more, stage.eighths().1)
+                })
+                .await;
+            self.wait_in(&self.pool.queue, is_new, || self.take(&share, more, stage))
+                .await;
+        };
+        timeout(PATIENCE, wait)
+            .await
+            .map_err(|_| Error::Overloaded("the memory budget is used up"))?;
+        reservation.bytes = bytes;
+        Ok(())
+    }
+
+    pub(crate) fn try_reserve(
+        &self,
+        table: &TableName,
+        bytes: usize,
+        stage: Stage,
+    ) -> Option<Reservation> {
+        let mut reservation = Reservation::default();
+        let share = self.assign(&mut reservation, Some(table));
+        if !self.take(&share, bytes, stage) {
+            self.pressure.send_replace(());
+            return None;
+        }
+        reservation.bytes = bytes;
+        Some(reservation)
+    }
+
+    /// Fires when memory is short. A writer then asks [`Self::is_large`] whether to flush.
+    pub(crate) fn pressure(&self) -> watch::Receiver<()> {
+        self.pressure.subscribe()
+    }
+
+    /// Whether a MemTable is worth flushing early. The largest always is.
+    pub(crate) fn is_large(&self, bytes: usize) -> bool {
+        bytes > 0 && bytes * self.memtables.load(Relaxed) >= self.memtable_bytes.load(Relaxed)
+    }
+
+    pub(crate) fn memtable_resized(&self, from_bytes: usize, to_bytes: usize) {
+        // Wrapping arithmetic lets one addition also subtract.
+        let [was_counted, is_counted] = [from_bytes, to_bytes].map(|bytes| usize::from(bytes > 0));
+        self.memtables
+            .fetch_add(is_counted.wrapping_sub(was_counted), Relaxed);
+        let total = self
+            .memtable_bytes
+            .fetch_add(to_bytes.wrapping_sub(from_bytes), Relaxed);
+        if to_bytes > from_bytes && total > self.total_bytes / 2 {
+            self.pressure.send_replace(());
+        }
+    }
+
+    /// Returns with the turn, if it takes one.
+    async fn wait_in<'a>(
+        &self,
+        queue: &'a Queue,
+        takes_turn: bool,
+        is_done: impl Fn() -> bool,
+    ) -> Option<tokio::sync::MutexGuard<'a, ()>> {
+        let turn = match takes_turn {
+            true => Some(queue.turn.lock().await),
+            false => None,
+        };
+        let (mut waiting, mut nudged_at) = (None, None);
+        loop {
+            let released = self.pool.released.notified();
+            if is_done() {
+                return turn;
+            }
+            waiting.get_or_insert_with(|| queue.waiting.clone());
+            if nudged_at.is_none_or(|at: Instant| at.elapsed() >= NUDGE_INTERVAL) {
+                self.pressure.send_replace(());
+                nudged_at = Some(Instant::now());
+            }
+            timeout(NUDGE_INTERVAL, released).await.ok();
+        }
+    }
+
+    fn has_room(&self, used_bytes: usize, more_bytes: usize, eighths: usize) -> bool {
+        used_bytes.saturating_add(more_bytes) <= self.total_bytes / 8 * eighths
+    }
+
+    fn take(&self, share: &Share, bytes: usize, stage: Stage) -> bool {
+        let (mut used, (of_all, of_table)) = (self.pool.used_bytes.lock(), stage.eighths());
+        let has_room = self.has_room(*used, bytes, of_all)
+            && self.has_room(share.used_bytes.load(Relaxed), bytes, of_table);
+        if has_room {
+            *used += bytes;
+            share.used_bytes.fetch_add(bytes, Relaxed);
+        }
+        has_room
+    }
+}
+
+impl Reservation {
+    /// A body this small needs no reservation until it is decoded. Connections are limited instead.
+    pub const FREE_BYTES: usize = 16 << 10;
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Whether somebody is waiting for memory that this holds.
+    pub fn is_in_the_way(&self) -> bool {
+        let queues = self
+            .share
+            .iter()
+            .flat_map(|share| [&share.queue, &share.pool.queue]);
+        self.bytes > 0
+            && queues
+                .into_iter()
+                .any(|queue| Arc::strong_count(&queue.waiting) > 1)
+    }
+
+    /// Moves up to `bytes` into a reservation of their own.
+    pub(crate) fn split(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self {
+            share: self.share.clone(),
+            bytes,
+        }
+    }
+
+    pub(crate) fn absorb(&mut self, mut other: Self) {
+        let Some(theirs) = other.share.take() else {
+            return;
+        };
+        let ours = self.share.get_or_insert_with(|| theirs.clone());
+        if !Arc::ptr_eq(ours, &theirs) {
+            theirs.used_bytes.fetch_sub(other.bytes, Relaxed);
+            ours.used_bytes.fetch_add(other.bytes, Relaxed);
+        }
+        self.bytes += other.bytes;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if let Some(share) = self.share.as_ref().filter(|_| self.bytes > 0) {
+            share.used_bytes.fetch_sub(self.bytes, Relaxed);
+            *share.pool.used_bytes.lock() -= self.bytes;
+            share.pool.released.notify_waiters();
+        }
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::unwrap_used)]
+mod tests {
+    use super::*;
+
+    async fn reserve(
+        budget: &Budget,
+        table: &str,
+        bytes: usize,
+        stage: Stage,
+    ) -> Result<Reservation> {
+        let mut reservation = Reservation::default();
+        budget.assign(&mut reservation, Some(&table.parse().unwrap()));
+        budget
+            .resize(&mut reservation, bytes, stage)
+            .await
+            .map(|()| reservation)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_table_leaves_room_for_its_decoded_rows_and_for_other_tables() {
+        let budget = Budget::new(800);
+        let mut body = reserve(&budget, "a", 500, Stage::Arriving).await.unwrap();
+        assert!(reserve(&budget, "a", 1, Stage::Arriving).await.is_err());
+        let other = reserve(&budget, "b", 100, Stage::Arriving).await.unwrap();
+        budget.resize(&mut body, 700, Stage::Decoded).await.unwrap();
+        body.absorb(other);
+        let part = body.split(300);
+        drop(body);
+        assert_eq!((part.bytes(), budget.used_bytes()), (300, 300));
+        drop(part);
+        assert_eq!(
+            reserve(&budget, "a", 500, Stage::Arriving)
+                .await
+                .unwrap()
+                .bytes(),
+            500
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_large_body_is_not_overtaken_by_smaller_ones() {
+        let budget = Budget::new(800);
+        let held = reserve(&budget, "a", 300, Stage::Arriving).await.unwrap();
+        let stream = async {
+            tokio::time::sleep(NUDGE_INTERVAL).await;
+            assert!(held.is_in_the_way());
+            let release = async {
+                tokio::time::sleep(NUDGE_INTERVAL).await;
+                drop(held);
+            };
+            tokio::join!(reserve(&budget, "c", 300, Stage::Arriving), release).0
+        };
+        let (large, small) = tokio::join!(reserve(&budget, "b", 400, Stage::Arriving), stream);
+        assert_eq!((large.is_ok(), small.is_ok()), (true, false));
+    }
+}

@@ -1,0 +1,3 @@
+//! How memory is accounted for.
+
+pub(crate) mod budget;

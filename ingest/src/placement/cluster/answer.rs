@@ -1,0 +1,176 @@
+//! Carries out tasks on the shards of this node, for itself or for another.
+
+use bytes::Bytes;
+use futures::future::{BoxFuture, join_all, ready};
+use futures::{FutureExt, TryFutureExt};
+use memwal_table::{Error as TableError, Shape, TableName};
+
+use super::Cluster;
+use super::wire::{Answers, Call, Refusal, Reply, Request, Task, malformed};
+use crate::memory::budget::Stage;
+use crate::write::route::Part;
+use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
+
+impl Engine {
+    /// Sets memory aside for a call that is arriving. If there is none, waits briefly and then refuses.
+    pub async fn reserve_call(&self, bytes: usize) -> Result<Reservation> {
+        let mut memory = Reservation::default();
+        self.resources
+            .budget
+            .resize(&mut memory, bytes, Stage::Forwarded)
+            .await?;
+        Ok(memory)
+    }
+
+    /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
+    pub async fn answer(&self, call: Bytes, memory: Reservation) -> Result<Vec<u8>> {
+        let cluster = self
+            .cluster
+            .as_deref()
+            .ok_or_else(|| malformed("this server is in no cluster"))?;
+        let Call { to, table, request } = compute(call.len(), move || Call::decode(&call))?;
+        drop(memory);
+        let table = table.parse()?;
+        let answers = match request {
+            Request::Reload => self.reload(&table).await.map(|()| Answers::new())?,
+            Request::Shards { shape, tasks } => {
+                self.carry_out(cluster, &to, &table, shape, tasks, Reservation::default())
+                    .await
+            }
+        };
+        serde_json::to_vec(&answers).map_err(malformed)
+    }
+
+    pub(super) async fn carry_out(
+        &self,
+        cluster: &dyn Cluster,
+        to: &str,
+        table: &TableName,
+        shape: Shape,
+        tasks: Vec<(Part, Task)>,
+        mut memory: Reservation,
+    ) -> Answers {
+        let count = tasks.len();
+        let answers = async {
+            let mut table = self.table(table).await?;
+            let shards: Vec<_> = tasks.iter().map(|(part, _)| part.shard).collect();
+            let has_shards =
+                |table: &LiveTable| shards.iter().all(|shard| table.writer(*shard).is_ok());
+            if !has_shards(&table) {
+                // The sender may know of a move before we do.
+                cluster.refresh().await?;
+                table = self.table_as_assigned(table.name()).await?;
+            }
+            let is_write = tasks.iter().any(|(_, task)| matches!(task, Task::Write(_)));
+            let entered = match is_write {
+                true => Some(self.enter_shards(table.clone()).await?),
+                false => None,
+            };
+            let table: &LiveTable = entered.as_deref().unwrap_or(&table);
+            if !table.suits(&shape, is_write).await? {
+                return Ok(vec![Err(Refusal::Outdated); count]);
+            }
+            // A call that waited while this node slept is one that its sender has given up on.
+            if !has_shards(table) || cluster.roster().borrow().own_id != to {
+                return Err(Error::moving());
+            }
+            if is_write {
+                self.admit(table, tasks.iter().map(|(part, _)| part))
+                    .await?;
+                let budget = &self.resources.budget;
+                let bytes: usize = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
+                budget.assign(&mut memory, Some(table.name()));
+
+                budget
+                    .resize(
+                        &mut memory,
+                        bytes.min(budget.total_bytes() / 2),
+                        Stage::Forwarded,
+                    )
+                    .await?;
+            }
+            let mut started = Vec::new();
+            for (part, task) in tasks {
+                started.push(table.begin(part, task, &mut memory)?);
+            }
+            Ok::<Answers, _>(
+                join_all(started)
+                    .await
+                    .into_iter()
+                    .map(|reply| reply.map_err(refusal_of_started))
+                    .collect(),
+            )
+        };
+        answers
+            .await
+            .unwrap_or_else(|error| vec![Err(refusal_of_unstarted(error)); count])
+    }
+}
+
+impl LiveTable {
+    /// Whether tasks that were made for `shape` are right for this table.
+    async fn suits(&self, shape: &Shape, has_rows: bool) -> Result<bool> {
+        let suits = |base: &memwal_table::Base| {
+            if has_rows {
+                base.extends(shape)
+            } else {
+                base.has_shards_of(shape)
+            }
+        };
+        // We may be the one who is behind, and would then drop a column that the sender has added.
+        Ok(suits(&self.table().base()) || suits(&*self.table().refresh().await?))
+    }
+
+    /// Queues the task at once.
+    fn begin(
+        &self,
+        part: Part,
+        task: Task,
+        memory: &mut Reservation,
+    ) -> Result<BoxFuture<'_, memwal_table::Result<Reply>>> {
+        let (shard, writer) = (part.shard, self.writer(part.shard)?);
+        // An answer that appends nothing is true only while the shard is ours.
+        let confirm = move || self.table().refresh_shards([shard]);
+        Ok(match task {
+            Task::Write(origin) => writer
+                .write(part.into_write(origin, memory))
+                .map_ok(Reply::Written)
+                .boxed(),
+            Task::Flush => writer
+                .flush()
+                .and_then(move |()| confirm())
+                .map_ok(|()| Reply::Flushed)
+                .boxed(),
+            Task::Recall(offered) => {
+                ready(Ok(Reply::Recalled(self.receipt_of(shard, &offered)))).boxed()
+            }
+            Task::Marks { must_confirm } => async move {
+                if must_confirm {
+                    confirm().await?;
+                }
+                Ok(Reply::Marks(writer.marks()))
+            }
+            .boxed(),
+        })
+    }
+}
+
+fn refusal_of_unstarted(error: Error) -> Refusal {
+    match error {
+        Error::Table(TableError::NotFound) => Refusal::Outdated,
+        Error::Table(TableError::Damaged(reason)) => Refusal::Failed(reason),
+        passing => Refusal::NotNow(passing.to_string()),
+    }
+}
+
+/// A writer that is fenced or closed answers every write that it has begun to append, so one that
+/// hears only why it stopped is not in the log.
+fn refusal_of_started(error: TableError) -> Refusal {
+    match error {
+        TableError::Fenced(_)
+        | TableError::Resharded
+        | TableError::Closed
+        | TableError::NotFound => refusal_of_unstarted(error.into()),
+        in_doubt => Refusal::Failed(in_doubt.to_string()),
+    }
+}

@@ -1,0 +1,170 @@
+//! Takes tasks to their shards' owners, and follows a shard that moves.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use memwal_merger::Backoff;
+use memwal_table::{Shape, TableName};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::wire::{Answers, Call, Refusal, Reply, Request, Task};
+use super::{CallFailure, Cluster, Node};
+use crate::write::route::Part;
+use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
+
+/// Long enough for a dead node's lease to run out, and for its shards to be replayed.
+const MAX_MOVE_TIME: Duration = Duration::from_secs(20);
+const MAX_RETRY_WAIT: Duration = Duration::from_millis(400);
+const MAX_ANNOUNCEMENT_TIME: Duration = Duration::from_secs(5);
+
+type Tasks = Vec<(Part, Task)>;
+
+impl Engine {
+    /// Returns the replies in any order. Tasks of one shard are queued in theirs. Some may have been
+    /// done when this fails, so its errors never blame the request.
+    pub(crate) async fn route(
+        &self,
+        cluster: &dyn Cluster,
+        table: &LiveTable,
+        shape: Shape,
+        mut tasks: Tasks,
+        mut memory: Reservation,
+    ) -> Result<Vec<Reply>> {
+        let (deadline, mut backoff) = (
+            Instant::now() + MAX_MOVE_TIME,
+            Backoff::up_to(MAX_RETRY_WAIT),
+        );
+        let mut replies = Vec::new();
+        loop {
+            let roster = cluster.roster().borrow().clone();
+            let mut by_owner: BTreeMap<Option<&str>, (Option<&Node>, Tasks)> = BTreeMap::new();
+            for task in std::mem::take(&mut tasks) {
+                let owner = roster.owner(table.name(), task.0.shard);
+                by_owner
+                    .entry(owner.map(|node| node.id.as_str()))
+                    .or_insert((owner, Vec::new()))
+                    .1
+                    .push(task);
+            }
+            let mut deliveries = Vec::new();
+            for (owner, tasks) in by_owner.values() {
+                let is_local = owner.is_some_and(|node| node.id == roster.own_id);
+                let memory = is_local
+                    .then(|| memory.split(tasks.iter().map(|(part, _)| part.memory_bytes()).sum()));
+                deliveries.push(self.deliver_to(
+                    cluster,
+                    *owner,
+                    table.name(),
+                    shape,
+                    tasks,
+                    memory,
+                ));
+            }
+            let answers = join_all(deliveries).await.into_iter().flatten();
+
+            let mut obstacle = None;
+            for (task, answer) in by_owner
+                .into_values()
+                .flat_map(|(_, tasks)| tasks)
+                .zip(answers.collect::<Vec<_>>())
+            {
+                match answer {
+                    Ok(reply) => replies.push(reply),
+                    Err(Refusal::NotNow(reason)) => {
+                        obstacle = Some(format!(
+                            "shard {} cannot be reached: {reason}",
+                            task.0.shard
+                        ));
+                        tasks.push(task);
+                    }
+                    Err(Refusal::Outdated) => {
+                        drop(table.table().refresh().await);
+                        return Err(Error::changed());
+                    }
+                    Err(Refusal::Failed(reason)) => return Err(Error::Upstream(reason)),
+                }
+            }
+            match obstacle {
+                None => return Ok(replies),
+                Some(obstacle) if Instant::now() > deadline => {
+                    return Err(Error::Upstream(obstacle));
+                }
+                Some(_) => sleep(backoff.failed()).await,
+            }
+            drop(timeout(MAX_RETRY_WAIT, cluster.refresh()).await);
+        }
+    }
+
+    /// `local_memory` is given if the owner is this node.
+    async fn deliver_to(
+        &self,
+        cluster: &dyn Cluster,
+        owner: Option<&Node>,
+        table: &TableName,
+        shape: Shape,
+        tasks: &Tasks,
+        local_memory: Option<Reservation>,
+    ) -> Answers {
+        let Some(node) = owner else {
+            return vec![Err(Refusal::NotNow("no writer is alive".into())); tasks.len()];
+        };
+        if let Some(memory) = local_memory {
+            return self
+                .carry_out(cluster, &node.id, table, shape, tasks.clone(), memory)
+                .await;
+        }
+        let call = Call {
+            to: node.id.clone(),
+            table: table.to_string(),
+            request: Request::Shards {
+                shape,
+                tasks: tasks.clone(),
+            },
+        };
+        let outcome = async {
+            let bytes = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
+            let call = compute(bytes, || call.encode())
+                .map_err(|error| CallFailure::Undelivered(error.to_string()))?;
+            let answers = serde_json::from_slice::<Answers>(&cluster.call(node, call).await?).ok();
+            answers
+                .filter(|answers| answers.len() == tasks.len())
+                .ok_or(CallFailure::Unanswered("its answer is malformed".into()))
+        };
+        outcome.await.unwrap_or_else(|failure| {
+            let refusal = |(_, task): &(Part, Task)| match &failure {
+                CallFailure::Unanswered(reason) if !task.is_repeatable() => {
+                    Refusal::Failed(format!("node {} did not answer: {reason}", node.address))
+                }
+                CallFailure::Unanswered(reason) | CallFailure::Undelivered(reason) => {
+                    Refusal::NotNow(format!("node {}: {reason}", node.address))
+                }
+            };
+            tasks.iter().map(refusal).map(Err).collect()
+        })
+    }
+
+    /// Has the other writers look at a table anew, so that the next request finds the change wherever
+    /// it arrives. One that misses this finds out by itself, and its rows are refused until then.
+    pub(crate) async fn announce(&self, table: &TableName) {
+        let Some(cluster) = &self.cluster else {
+            return;
+        };
+        let roster = cluster.roster().borrow().clone();
+        let tell = async |node: &Node| {
+            let call = Call {
+                to: node.id.clone(),
+                table: table.to_string(),
+                request: Request::Reload,
+            };
+            if let Ok(call) = call.encode() {
+                drop(timeout(MAX_ANNOUNCEMENT_TIME, cluster.call(node, call)).await);
+            }
+        };
+        let mut telling = Vec::new();
+        for node in roster.other_writers() {
+            telling.push(tell(node));
+        }
+        join_all(telling).await;
+    }
+}

@@ -1,0 +1,51 @@
+//! Several nodes on one data directory.
+//!
+//! A [`Cluster`] says which nodes are alive. From that, `roster` works out on each node alike who has
+//! which shard, and the engine opens its tables accordingly. A node decodes the requests that it gets;
+//! `route` takes each shard's part to the owner, in the form of `wire`, and `answer` carries it out.
+//!
+//! Nodes may disagree for a moment, and one may have slept. No promise rests on them: a claim fences
+//! whoever had the shard.
+
+mod answer;
+mod forward;
+mod membership;
+mod wire;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use memwal_table::TableName;
+use tokio::sync::watch;
+
+use crate::Result;
+
+pub(crate) use membership::Duty;
+pub use membership::{Node, Role, Roster};
+pub(crate) use wire::{Reply, Task};
+
+/// What an engine needs from the world to be a node.
+#[async_trait]
+pub trait Cluster: std::fmt::Debug + Send + Sync {
+    fn roster(&self) -> watch::Receiver<Arc<Roster>>;
+
+    /// Returns once the roster is no older than this call.
+    async fn refresh(&self) -> Result<()>;
+
+    /// Returns once the roster gives this node the whole table. That lasts until the value is dropped.
+    async fn gather(&self, table: &TableName) -> Result<Gathered>;
+
+    /// Gives `call` to [`crate::Engine::answer`] on another node, and returns the answer.
+    async fn call(&self, node: &Node, call: Bytes) -> std::result::Result<Bytes, CallFailure>;
+}
+
+pub type Gathered = Box<dyn Send + Sync>;
+
+#[derive(Debug)]
+pub enum CallFailure {
+    /// The node has done nothing.
+    Undelivered(String),
+    /// The node may have carried the call out, or may still.
+    Unanswered(String),
+}

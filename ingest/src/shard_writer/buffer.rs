@@ -1,0 +1,155 @@
+//! What a shard has logged but not yet handed to its flusher, and when to hand it over.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::SystemTime;
+
+use memwal_table::{Generation, Result};
+use memwal_wal::Position;
+use tokio::time::Instant;
+
+use super::Shared;
+use super::flush::Frozen;
+use super::group::Contents;
+use super::handle::Unflushed;
+use super::state::Ledger;
+use crate::Reservation;
+
+/// Entries without rows take no memory, but a restart still has to read each of them.
+const MAX_ENTRIES: usize = 10_000;
+
+pub(super) struct Buffer {
+    shared: Arc<Shared>,
+    unflushed: Arc<Unflushed>,
+    ledger: Ledger,
+    memory: Reservation,
+    entries: usize,
+    /// The last entry applied.
+    last: Position,
+    /// What the MemTable will become, if it gets rows.
+    generation: Generation,
+    state: State,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Empty,
+    FillingSince(Instant),
+    Due,
+}
+
+impl Buffer {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        unflushed: Arc<Unflushed>,
+        ledger: Ledger,
+        flushed: Position,
+        generation: Generation,
+    ) -> Self {
+        Self {
+            shared,
+            unflushed,
+            ledger,
+            memory: Reservation::default(),
+            entries: 0,
+            last: flushed,
+            generation,
+            state: State::Empty,
+        }
+    }
+
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// Takes in a durable entry.
+    pub(super) fn apply(&mut self, position: Position, contents: Contents) -> Result<()> {
+        let Contents {
+            batches,
+            notes,
+            memory,
+            written_at,
+        } = contents;
+        let layout = self.shared.table.base().layout().clone();
+        let memtable = self.unflushed.memtables.active();
+        crate::compute(memory.bytes(), || {
+            layout.insert(&mut memtable.write(), position, &batches)
+        })
+        .map_err(|error| {
+            memwal_table::Error::Damaged(format!("logged rows no longer fit the table: {error}"))
+        })?;
+        self.ledger.apply(notes, self.generation);
+        self.last = position;
+        self.entries += 1;
+
+        self.unflushed
+            .rows
+            .fetch_add(batches.iter().map(|batch| batch.num_rows()).sum(), Relaxed);
+        self.unflushed.bytes.fetch_add(memory.bytes(), Relaxed);
+        let bytes_before = self.memory.bytes();
+        self.memory.absorb(memory);
+        self.shared
+            .budget
+            .memtable_resized(bytes_before, self.memory.bytes());
+
+        if self.state == State::Empty {
+            self.state = State::FillingSince(Instant::now());
+            let first_write = written_at.unwrap_or_else(SystemTime::now);
+            self.unflushed.lag.lock().begin_memtable(first_write);
+            // The merger can load its key index while we fill.
+            self.shared.merger.wake();
+        }
+        if self.memory.bytes() >= self.shared.memtable_bytes || self.entries >= MAX_ENTRIES {
+            self.state = State::Due;
+        }
+        Ok(())
+    }
+
+    /// When the oldest row must be flushed. That leaves half of `freshness` for the flush itself
+    /// and the merge.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let State::FillingSince(first) = self.state else {
+            return None;
+        };
+        Some(first + self.shared.table.base().settings().freshness() / 2)
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        self.state == State::Due
+    }
+
+    /// Returns the position that flushes will then reach.
+    pub(super) fn make_due(&mut self) -> Position {
+        if self.state != State::Empty {
+            self.state = State::Due;
+        }
+        self.last
+    }
+
+    pub(super) fn relieve_pressure(&mut self) {
+        if self.shared.budget.is_large(self.memory.bytes()) {
+            self.make_due();
+        }
+    }
+
+    pub(super) fn freeze(&mut self) -> Frozen {
+        self.shared.budget.memtable_resized(self.memory.bytes(), 0);
+        (self.state, self.entries) = (State::Empty, 0);
+        let memtable = self.unflushed.memtables.freeze();
+        if memtable.read().rows() > 0 {
+            self.generation = self.generation.next();
+        }
+        Frozen {
+            memtable,
+            through: self.last,
+            state: self.ledger.checkpoint(self.last),
+            memory: std::mem::take(&mut self.memory),
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.shared.budget.memtable_resized(self.memory.bytes(), 0);
+    }
+}

@@ -1,0 +1,249 @@
+//! Turns the writes that are waiting into one log entry, and an entry back into its contents.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use memwal_table::{Base, Error, Result};
+use memwal_wal::{EncodedEntry, Entry, Epoch};
+
+use super::materialize::{self, Fate};
+use super::resolve::is_partial;
+use super::state::{Draft, Ledger, Notes};
+use super::{Applied, Origin, Outcome, Shared, Write};
+use crate::dedup::idempotency::Verdict;
+use crate::dedup::offsets::RowSource;
+use crate::{Reservation, compute, now_ms};
+
+const TABLE_KEY: &str = "memwal:table";
+const TIME_KEY: &str = "memwal:time";
+const NOTES_KEY: &str = "memwal:notes";
+
+pub(super) struct Group {
+    /// One for each write, in order.
+    pub(super) outcomes: Vec<Outcome>,
+    /// `None` if the writes change nothing.
+    pub(super) logged: Option<Logged>,
+}
+
+pub(super) struct Logged {
+    pub(super) entry: EncodedEntry,
+    pub(super) contents: Contents,
+}
+
+/// What one entry adds to its shard. Rows and notes share an entry, so both survive or neither.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub(super) batches: Vec<RecordBatch>,
+    pub(super) notes: Notes,
+    pub(super) memory: Reservation,
+    /// For an entry that is replayed, if it says.
+    pub(super) written_at: Option<SystemTime>,
+}
+
+impl Group {
+    /// Every earlier entry must have been applied, since these writes build on what is readable.
+    pub(super) async fn resolve(
+        writes: Vec<Write>,
+        shared: &Shared,
+        ledger: &Ledger,
+        epoch: Epoch,
+    ) -> Result<Self> {
+        let base = shared.table.base();
+        let mut admitted = Admitted::new(&writes, ledger, |_| true)?;
+        if !admitted.make_whole(shared, &base).await? {
+            // The other writes have their memory, and must not fail with these.
+            admitted = Admitted::new(&writes, ledger, |write| {
+                !write.batches.iter().any(is_partial)
+            })?;
+            admitted.make_whole(shared, &base).await?;
+        }
+        let Admitted {
+            mut contents,
+            draft,
+            outcomes,
+            row_counts,
+            ..
+        } = admitted;
+        for (write, rows) in writes.into_iter().zip(row_counts) {
+            if rows > 0 {
+                contents.memory.absorb(write.memory);
+            }
+        }
+        contents.notes = draft.into_notes();
+        let is_empty = contents.batches.is_empty() && contents.notes.is_empty();
+        let logged = (!is_empty)
+            .then(|| compute(contents.memory.bytes(), || contents.encode(&base, epoch)))
+            .transpose()?;
+        Ok(Self { outcomes, logged })
+    }
+}
+
+/// The writes of a group, after the ledger has had its say.
+#[derive(Default)]
+struct Admitted {
+    contents: Contents,
+    draft: Draft,
+    /// For each write, its answer and the number of its rows in `contents`.
+    outcomes: Vec<Outcome>,
+    row_counts: Vec<usize>,
+    held_bytes: usize,
+}
+
+impl Admitted {
+    fn new(writes: &[Write], ledger: &Ledger, has_room: impl Fn(&Write) -> bool) -> Result<Self> {
+        let mut all = Self::default();
+        for write in writes {
+            let (outcome, batches) = match has_room(write) {
+                true => admit(write, ledger, &mut all.draft)?,
+                false => (Outcome::NoRoom, Vec::new()),
+            };
+            all.outcomes.push(outcome);
+            all.row_counts
+                .push(batches.iter().map(RecordBatch::num_rows).sum());
+            all.contents.batches.extend(batches);
+            all.held_bytes += write.memory.bytes();
+        }
+        Ok(all)
+    }
+
+    /// Drops stale rows and completes partial ones. False if there is no memory for those.
+    async fn make_whole(&mut self, shared: &Shared, base: &Base) -> Result<bool> {
+        let Self {
+            contents, draft, ..
+        } = self;
+        if materialize::is_needed(base, &contents.batches) {
+            let Some(fates) =
+                materialize::resolve(shared, base, contents, self.held_bytes, draft).await?
+            else {
+                return Ok(false);
+            };
+            count(&mut self.outcomes, &self.row_counts, &fates, draft);
+        }
+        Ok(true)
+    }
+}
+
+/// The answer to a write, and those of its rows that are not in the log yet.
+fn admit(write: &Write, ledger: &Ledger, draft: &mut Draft) -> Result<(Outcome, Vec<RecordBatch>)> {
+    let batches = write.batches.clone();
+    let durable = |origin, stale: u32| {
+        Outcome::Durable(Applied {
+            origin,
+            stale: stale as usize,
+            had_nothing_to_keep: 0,
+        })
+    };
+    Ok(match &write.origin {
+        Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
+        Origin::Request(offered) => match ledger.judge(offered, draft) {
+            Verdict::Write(receipt) => (durable(Origin::Request(receipt), 0), batches),
+            Verdict::Repeat(receipt) => {
+                let stale = receipt.stale;
+                (durable(Origin::Request(receipt), stale), Vec::new())
+            }
+            Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
+        },
+        Origin::Records(spans, sources) => match ledger.admit(spans, draft) {
+            Some(firsts) => (
+                durable(Origin::Anonymous, 0),
+                past_marks(batches, sources, &firsts)?,
+            ),
+            None => (Outcome::OutOfStep, Vec::new()),
+        },
+    })
+}
+
+/// Tells each write what became of its rows. A repeat comes after its original, and hears the same.
+fn count(outcomes: &mut [Outcome], row_counts: &[usize], mut fates: &[Fate], draft: &mut Draft) {
+    for (outcome, rows) in outcomes.iter_mut().zip(row_counts) {
+        let own = fates.split_off(..*rows).unwrap_or_default();
+        let with = |fate| own.iter().filter(|own| **own == fate).count();
+        if let Outcome::Durable(applied) = outcome {
+            applied.stale += with(Fate::Stale) + with(Fate::LackedRequired);
+            applied.had_nothing_to_keep = with(Fate::HadNothingToKeep) + with(Fate::LackedRequired);
+            if let Origin::Request(receipt) = &applied.origin
+                && let Some(pending) = draft.receipts.get_mut(&receipt.key)
+            {
+                pending.stale += applied.stale as u32;
+                applied.stale = pending.stale as usize;
+            }
+        }
+    }
+}
+
+fn past_marks(
+    mut batches: Vec<RecordBatch>,
+    sources: &[RowSource],
+    firsts: &[i64],
+) -> Result<Vec<RecordBatch>> {
+    let is_new = |source: &RowSource| source.offset >= firsts[source.span as usize];
+    if let [batch] = batches.as_mut_slice()
+        && !sources.iter().all(is_new)
+    {
+        *batch = filter_record_batch(batch, &sources.iter().map(is_new).collect())?;
+    }
+    batches.retain(|batch| batch.num_rows() > 0);
+    Ok(batches)
+}
+
+impl Contents {
+    fn encode(mut self, base: &Base, epoch: Epoch) -> Result<Logged> {
+        let (whole, deletes) = base.to_logged(&self.batches)?;
+        let mut metadata = HashMap::from([
+            (TABLE_KEY.to_owned(), base.settings().state_id().to_string()),
+            (TIME_KEY.to_owned(), now_ms().to_string()),
+        ]);
+        if !self.notes.is_empty() {
+            let notes = serde_json::to_string(&self.notes);
+            metadata.insert(
+                NOTES_KEY.into(),
+                notes.map_err(|error| Error::Invalid(error.to_string()))?,
+            );
+        }
+        let entry = EncodedEntry::new(
+            epoch,
+            &base.layout().logged(),
+            &whole,
+            deletes.as_ref(),
+            metadata,
+        )?;
+        self.batches = whole.into_iter().chain(deletes).collect();
+        Ok(Logged {
+            entry,
+            contents: self,
+        })
+    }
+
+    /// The error completes the sentence "the entry ...".
+    pub(super) fn decode(entry: Entry, base: &Base) -> std::result::Result<Self, String> {
+        let table = entry.metadata.get(TABLE_KEY);
+        if table.is_some_and(|id| *id != base.settings().state_id().to_string()) {
+            return Err("belongs to another table, or to another number of shards or key".into());
+        }
+        let notes = entry
+            .metadata
+            .get(NOTES_KEY)
+            .map(|notes| serde_json::from_str(notes));
+        let notes = notes
+            .transpose()
+            .map_err(|error| format!("has damaged notes ({error})"))?;
+        let stored = entry
+            .batches
+            .iter()
+            .map(|batch| base.layout().to_stored_or_slim(batch));
+        let time_ms = entry
+            .metadata
+            .get(TIME_KEY)
+            .and_then(|text| text.parse().ok());
+        let batches = stored.collect::<Result<_>>();
+        Ok(Self {
+            batches: batches.map_err(|error| format!("does not fit the table ({error})"))?,
+            notes: notes.unwrap_or_default(),
+            memory: Reservation::default(),
+            written_at: time_ms
+                .map(|millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis)),
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! The step of a group that drops stale rows and completes partial ones.
+
+use arrow::array::{Array, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use memwal_memtable::{Key, batch_bytes};
+use memwal_table::{Base, Result};
+
+use super::Shared;
+use super::group::Contents;
+use super::resolve::{Changes, Completed, is_partial};
+use super::state::Draft;
+use crate::dedup::deletes::Delete;
+use crate::memory::budget::Stage;
+use crate::now_ms;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fate {
+    Applied,
+    Stale,
+    HadNothingToKeep,
+    LackedRequired,
+}
+
+pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
+    !batches.is_empty() && (base.settings().sequence.is_some() || batches.iter().any(is_partial))
+}
+
+/// Leaves only whole rows in `contents`, and returns what became of each that it had. `None` if there
+/// is no memory for them, beyond the `held_bytes` that the writes came with.
+pub(super) async fn resolve(
+    shared: &Shared,
+    base: &Base,
+    contents: &mut Contents,
+    held_bytes: usize,
+    draft: &mut Draft,
+) -> Result<Option<Vec<Fate>>> {
+    let batches = std::mem::take(&mut contents.batches);
+    let changes = Changes::look_up(&shared.reader, base, &batches).await?;
+    let now_ms = now_ms();
+    let since_ms = now_ms.saturating_sub(base.settings().remember_deletes().as_millis() as u64);
+    let remembered = || {
+        let deletes = shared.deletes.read();
+        move |key: Key<'_>| deletes.get(key, since_ms)
+    };
+    let order = changes.order(base, remembered).await?;
+    draft.deletes.extend(
+        order
+            .deletes
+            .iter()
+            .map(|(row, sequence)| Delete::new(changes.keys.get(*row), *sequence, now_ms)),
+    );
+    let mut fates: Vec<_> = order
+        .is_stale
+        .iter()
+        .map(|is_stale| {
+            if *is_stale {
+                Fate::Stale
+            } else {
+                Fate::Applied
+            }
+        })
+        .collect();
+
+    if batches.iter().any(is_partial) {
+        let Some(completed) = changes
+            .complete(&order, base.layout().nullable(), shared.completed_bytes)
+            .await?
+        else {
+            return Ok(None);
+        };
+        let lacking = completed
+            .rows
+            .iter()
+            .zip(&completed.had_nothing_to_keep)
+            .filter(|(_, is_lacking)| **is_lacking);
+        lacking.for_each(|(row, _)| fates[*row] = Fate::HadNothingToKeep);
+        let whole = to_stored(base, completed, &mut fates)?;
+        let Some(more) = shared.budget.try_reserve(
+            shared.table.name(),
+            batch_bytes(&whole).saturating_sub(held_bytes),
+            Stage::Decoded,
+        ) else {
+            return Ok(None);
+        };
+        contents.memory.absorb(more);
+        contents.batches.push(whole);
+    } else {
+        let mut is_fresh = order.is_stale.iter().map(|is_stale| !is_stale);
+        for batch in &batches {
+            contents.batches.push(filter_record_batch(
+                batch,
+                &is_fresh.by_ref().take(batch.num_rows()).collect(),
+            )?);
+        }
+    }
+    contents.batches.retain(|batch| batch.num_rows() > 0);
+    Ok(Some(fates))
+}
+
+/// A row that lacks a required cell cannot be inserted. A request is checked for that, so there its
+/// key has been deleted since, and the row is as stale as if it had come before that delete.
+fn to_stored(base: &Base, completed: Completed, fates: &mut [Fate]) -> Result<RecordBatch> {
+    let Completed {
+        cells,
+        rows,
+        mut is_delete,
+        ..
+    } = completed;
+    let columns = base.layout().columns().fields().iter().zip(cells.columns());
+    for (_, column) in
+        columns.filter(|(field, column)| !field.is_nullable() && column.null_count() > 0)
+    {
+        for index in (0..rows.len()).filter(|index| column.is_null(*index)) {
+            if !std::mem::replace(&mut is_delete[index], true) {
+                fates[rows[index]] = Fate::LackedRequired;
+            }
+        }
+    }
+    let mut columns = cells.columns().to_vec();
+    columns.push(std::sync::Arc::new(BooleanArray::from(is_delete)));
+    Ok(RecordBatch::try_new(
+        base.layout().stored().clone(),
+        columns,
+    )?)
+}

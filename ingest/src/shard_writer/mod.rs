@@ -1,0 +1,203 @@
+//! A shard's writer: the one task that appends to its log and fills its MemTable.
+//!
+//! Group commit has no timer. An idle writer logs a write at once, and whatever arrives meanwhile
+//! forms the next entry, unless `write_interval` holds that back. Nothing is acknowledged, and
+//! nothing enters the MemTable, until its entry is durable.
+
+mod buffer;
+mod flush;
+mod group;
+mod handle;
+mod lag;
+mod materialize;
+mod recovery;
+pub(crate) mod resolve;
+mod state;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use memwal_merger::{Backoff, Merger};
+use memwal_query::TableReader;
+use memwal_table::{Error, Result, Table};
+use memwal_wal::Appender;
+use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::task::TaskTracker;
+
+use crate::dedup::carried_over::Inheritance;
+use crate::dedup::deletes::Deletes;
+use crate::dedup::idempotency::Receipts;
+use crate::memory::budget::Budget;
+use buffer::Buffer;
+use flush::Frozen;
+use group::{Group, Logged};
+use handle::Command;
+
+pub(crate) use handle::{Applied, Origin, Outcome, ShardWriter, Write};
+
+/// An entry takes no further writes once it is this large.
+const MAX_GROUP_BYTES: usize = 16 << 20;
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
+
+/// What the writers of one table share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) table: Arc<Table>,
+    pub(crate) merger: Arc<Merger>,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) receipts: Arc<Mutex<Receipts>>,
+    pub(crate) deletes: Arc<RwLock<Deletes>>,
+    pub(crate) inheritance: Inheritance,
+    pub(crate) reader: Arc<TableReader>,
+    pub(crate) memtable_bytes: usize,
+    pub(crate) write_interval: Duration,
+    /// The most that one group's partial rows may take once they are whole.
+    pub(crate) completed_bytes: usize,
+    pub(crate) tasks: TaskTracker,
+    /// Where flushes run, apart from the threads that acknowledge.
+    pub(crate) background: Handle,
+}
+
+impl Shared {
+    pub(crate) async fn close(&self, reason: Error) {
+        self.table.stop(reason);
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+struct Writer {
+    shared: Arc<Shared>,
+    appender: Appender,
+    buffer: Buffer,
+    /// An entry whose append failed. It may have landed, or land later, so its slot can take no
+    /// other bytes: it is repeated until it is durable, and then applied like any other.
+    in_doubt: Option<Logged>,
+    retry_at: Instant,
+    backoff: Backoff,
+    /// When the next group may form.
+    next_group_at: Instant,
+}
+
+impl Writer {
+    fn new(shared: Arc<Shared>, appender: Appender, buffer: Buffer) -> Self {
+        Self {
+            shared,
+            appender,
+            buffer,
+            in_doubt: None,
+            retry_at: Instant::now(),
+            next_group_at: Instant::now(),
+            backoff: Backoff::up_to(MAX_RETRY_WAIT),
+        }
+    }
+
+    async fn run(
+        mut self,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+        flusher: mpsc::Sender<Frozen>,
+    ) {
+        let table = self.shared.table.clone();
+        let mut pressure = self.shared.budget.pressure();
+        let mut stopped = std::pin::pin!(table.stopped());
+        loop {
+            let deadline = self.buffer.deadline();
+            tokio::select! {
+                biased;
+                _ = &mut stopped => return,
+                // While the flusher is behind, the MemTable just keeps growing within the budget.
+                Ok(slot) = flusher.reserve(), if self.buffer.is_due() => slot.send(self.buffer.freeze()),
+                () = sleep_until(deadline.unwrap_or(self.retry_at)), if deadline.is_some() => {
+                    self.buffer.make_due();
+                }
+                Ok(()) = pressure.changed(), if deadline.is_some() => self.buffer.relieve_pressure(),
+                Some(first) = commands.recv() => self.handle(first, &mut commands).await,
+                () = sleep_until(self.retry_at), if self.in_doubt.is_some() => {
+                    let settled = self.settle().await;
+                    self.stop_if_fatal(&settled);
+                }
+            }
+        }
+    }
+
+    async fn handle(&mut self, first: Command, commands: &mut mpsc::UnboundedReceiver<Command>) {
+        if !self.shared.write_interval.is_zero() {
+            sleep_until(self.next_group_at).await;
+            self.next_group_at = Instant::now() + self.shared.write_interval;
+        }
+        let mut writes = Vec::new();
+        let mut bytes = 0;
+        let mut next = Some(first);
+        while let Some(command) = next {
+            match command {
+                Command::Write(write, reply) => {
+                    bytes += write.memory.bytes();
+                    writes.push((write, reply));
+                }
+                // A caller that has gone away needs no answer.
+                Command::Flush(reply) => drop(reply.send(self.buffer.make_due())),
+            }
+            next = (bytes < MAX_GROUP_BYTES)
+                .then(|| commands.try_recv().ok())
+                .flatten();
+        }
+        if writes.is_empty() {
+            return;
+        }
+        let (writes, replies): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
+        let outcomes = self.commit(writes).await;
+        self.stop_if_fatal(&outcomes);
+        for (index, reply) in replies.into_iter().enumerate() {
+            let outcome = outcomes.as_ref().map(|outcomes| outcomes[index].clone());
+            drop(reply.send(outcome.map_err(Error::clone)));
+        }
+    }
+
+    /// All outcomes of a group stand or fall together, since later ones can rest on earlier ones.
+    async fn commit(&mut self, writes: Vec<Write>) -> Result<Vec<Outcome>> {
+        self.settle().await?;
+        let (epoch, ledger) = (self.appender.epoch(), self.buffer.ledger());
+        let Group { outcomes, logged } =
+            Group::resolve(writes, &self.shared, ledger, epoch).await?;
+        match logged {
+            Some(logged) => {
+                self.in_doubt = Some(logged);
+                self.settle().await?;
+            }
+            // An answer that writes nothing is true only while we own the shard.
+            None => self.appender.confirm().await?,
+        }
+        Ok(outcomes)
+    }
+
+    /// Makes the entry in doubt durable, if there is one.
+    async fn settle(&mut self) -> Result<()> {
+        let Some(logged) = self.in_doubt.take() else {
+            return Ok(());
+        };
+        match self.appender.append(&logged.entry).await {
+            Ok(position) => {
+                self.backoff.reset();
+                self.buffer.apply(position, logged.contents)
+            }
+            Err(error) => {
+                self.in_doubt = Some(logged);
+                self.retry_at = Instant::now() + self.backoff.failed();
+                Err(error.into())
+            }
+        }
+    }
+
+    fn stop_if_fatal<T>(&self, result: &Result<T>) {
+        match result {
+            Err(error) if error.is_fatal() => self.shared.table.stop(error.clone()),
+            Err(error) => {
+                tracing::warn!(table = %self.shared.table.name(), "append failed: {error}")
+            }
+            Ok(_) => {}
+        }
+    }
+}

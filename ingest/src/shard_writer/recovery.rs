@@ -1,0 +1,187 @@
+//! Starting a shard's writer: take the shard over, load its state, replay its log.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memtable::{MemTables, batch_bytes};
+use memwal_table::{Claim, Error, Result, Shard, Table};
+use memwal_wal::Position;
+use tokio::sync::{mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::buffer::Buffer;
+use super::flush::{Flusher, Frozen};
+use super::group::Contents;
+use super::handle::{Flushed, Unflushed};
+use super::lag::Lag;
+use super::state::{Ledger, Notes};
+use super::{ShardWriter, Shared, Writer};
+use crate::memory::budget::Stage;
+
+const ENTRIES_READ_AHEAD: usize = 4;
+
+impl ShardWriter {
+    /// Returns once every write that any earlier writer acknowledged is in this one's hands.
+    pub(crate) async fn start(
+        shared: Arc<Shared>,
+        index: usize,
+        claim: Claim,
+        memtables: Arc<MemTables>,
+    ) -> Result<Self> {
+        let table = shared.table.clone();
+        let shard = table.shards()[index].clone();
+        let Claim {
+            appender,
+            replay_after,
+            ..
+        } = claim;
+        let ledger = load_ledger(&shared, index, replay_after).await?;
+
+        let unflushed = Arc::new(Unflushed {
+            memtables,
+            lag: inherited_lag(&table, &shard).await.into(),
+            ..Unflushed::default()
+        });
+        let (frozen, queue) = mpsc::channel(1);
+        // Each MemTable in it holds a reservation, so the memory budget bounds this queue.
+        let (replayed, backlog) = mpsc::unbounded_channel();
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let (progress, flushed) = watch::channel(Flushed {
+            through: replay_after,
+            ..Flushed::default()
+        });
+        let flusher = Flusher {
+            shared: shared.clone(),
+            shard: shard.clone(),
+            epoch: appender.epoch(),
+            flushed: progress,
+            unflushed: unflushed.clone(),
+        };
+        shared.tasks.spawn_on(
+            table.clone().supervise(flusher.run(backlog, queue)),
+            &shared.background,
+        );
+
+        let marks = ledger.marks();
+        let mut buffer = Buffer::new(
+            shared.clone(),
+            unflushed.clone(),
+            ledger,
+            replay_after,
+            shard.manifest().next_generation(),
+        );
+        let handle = Self {
+            table: table.clone(),
+            shard: shard.id(),
+            commands,
+            flushed,
+            unflushed,
+            marks,
+        };
+        let entries = replay_after.next().0..appender.last().0;
+        handle
+            .replay(&shared, &shard, entries, &mut buffer, replayed)
+            .await?;
+
+        let writer = Writer::new(shared.clone(), appender, buffer);
+        shared
+            .tasks
+            .spawn(table.supervise(writer.run(inbox, frozen)));
+        Ok(handle)
+    }
+
+    /// Every slot up to our fence was filled once, so a missing entry is an error, not the end.
+    async fn replay(
+        &self,
+        shared: &Shared,
+        shard: &Shard,
+        positions: std::ops::Range<u64>,
+        buffer: &mut Buffer,
+        flusher: mpsc::UnboundedSender<Frozen>,
+    ) -> Result<()> {
+        let (log, base) = (&shard.log(), shared.table.base());
+        // In tasks of their own, entries are read and verified while earlier ones are applied.
+        let read = |position| {
+            let log = log.clone();
+            let reading =
+                AbortOnDropHandle::new(tokio::spawn(async move { log.read(position).await }));
+            async move { Ok::<_, Error>((position, reading.await.map_err(std::io::Error::from)??)) }
+        };
+        let mut entries = stream::iter(positions)
+            .map(Position)
+            .map(read)
+            .buffered(ENTRIES_READ_AHEAD);
+        // Flushes wait for the end, so that the table is served sooner.
+        let mut backlog = Vec::new();
+        let hand_over = |backlog: &mut Vec<Frozen>| {
+            backlog
+                .drain(..)
+                .for_each(|frozen| drop(flusher.send(frozen)))
+        };
+        let mut checked = None;
+        while let Some((position, entry)) = entries.try_next().await? {
+            if let Some(columns) = entry.batches.first().map(|batch| batch.schema())
+                && checked.as_ref() != Some(&columns)
+            {
+                Box::pin(base.check_not_overwritten(checked.insert(columns))).await?;
+            }
+            let mut contents =
+                Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
+            if contents.batches.is_empty() && contents.notes.is_empty() {
+                continue;
+            }
+            // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
+            let memory = shared.budget.try_reserve(
+                shared.table.name(),
+                contents.batches.iter().map(batch_bytes).sum(),
+                Stage::Replayed,
+            );
+            let must_flush = memory.is_none();
+            contents.memory = memory.unwrap_or_default();
+            buffer.apply(position, contents)?;
+            if must_flush || buffer.is_due() {
+                backlog.push(buffer.freeze());
+            }
+            if must_flush {
+                hand_over(&mut backlog);
+                self.flushed_through(position).await?;
+            }
+        }
+        hand_over(&mut backlog);
+        // These rows have been waiting since before the restart.
+        buffer.make_due();
+        Ok(())
+    }
+}
+
+async fn inherited_lag(table: &Table, shard: &Shard) -> Lag {
+    let unmerged: Vec<_> = shard.manifest().generations().collect();
+    let times = unmerged
+        .iter()
+        .map(|listed| table.first_write_of(shard, listed));
+    let mut lag = Lag::default();
+    for (listed, time) in unmerged
+        .iter()
+        .zip(join_all(times.collect::<Vec<_>>()).await)
+    {
+        lag.add_generation(time.unwrap_or_else(SystemTime::now), listed.number);
+    }
+    lag
+}
+
+async fn load_ledger(shared: &Shared, index: usize, position: Position) -> Result<Ledger> {
+    let shard = &shared.table.shards()[index];
+    let base = shared.table.base();
+    let table_id = base.settings().state_id();
+    let mut ledger = Ledger::new(index as u32, shared);
+    for file in shard.state_chain(table_id, position).await? {
+        let notes = serde_json::from_slice(&shard.read_state(table_id, file).await?);
+        let mut notes: Notes = notes
+            .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
+        notes.forget(|generation| base.is_undone(shard.id(), generation));
+        ledger.load(file, &notes);
+    }
+    Ok(ledger)
+}

@@ -1,0 +1,187 @@
+//! Writes some columns of existing rows straight into the base table.
+//!
+//! The table is paused meanwhile. So a backfill comes after every write that was acknowledged before
+//! it, and before every write that is acknowledged after.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use memwal_decode::{Error as DecodeError, write_json_row};
+use memwal_memtable::{Key, batch_bytes};
+use memwal_table::{Base, Error as TableError, conform_column};
+
+use super::route::Part;
+use crate::catalog::barrier::{Entered, Paused};
+use crate::dedup::carried_over::Era;
+use crate::dedup::idempotency::{Receipt, Remarks, Verdict};
+use crate::shard_writer::Origin;
+use crate::shard_writer::resolve::Changes;
+use crate::{Engine, Error, Reservation, Result, WriteRequest};
+
+const MAX_LISTED_KEYS: usize = 1000;
+const MAX_ATTEMPTS: usize = 20;
+
+impl Engine {
+    /// Returns the number of stale rows, and adds the unknown keys to `remarks`.
+    pub(crate) async fn backfill(
+        &self,
+        table: Entered,
+        mut request: WriteRequest,
+        receipt: Option<Receipt>,
+        batches: Vec<RecordBatch>,
+        remarks: &mut Remarks,
+    ) -> Result<usize> {
+        let decoded_for = table.table().base().layout().clone();
+        if !request.is_admitted {
+            let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
+            self.reserve_rows(table.name(), &mut request.memory, bytes)
+                .await?;
+        }
+        let table = self.pause(table.leave()).await?;
+        let now = table.table().base().layout().clone();
+        // While we waited, a column may have been dropped and its id given to another.
+        let is_same = |old: &arrow::datatypes::FieldRef| {
+            now.columns()
+                .fields()
+                .find(old.name())
+                .is_some_and(|(_, new)| new.metadata() == old.metadata())
+        };
+        if !decoded_for.columns().fields().iter().all(is_same) {
+            return Err(Error::Overloaded("the table's columns have just changed"));
+        }
+
+        let earlier = receipt
+            .as_ref()
+            .map(|receipt| table.earlier_backfill(receipt));
+        let earlier = earlier.transpose()?.flatten();
+        let mut attempts_left = MAX_ATTEMPTS;
+        let (stale, number) = loop {
+            attempts_left -= 1;
+            match self
+                .overwrite(&table, &batches, earlier.is_none(), remarks)
+                .await
+            {
+                Err(Error::Table(TableError::CommitLost)) if attempts_left > 0 => {}
+                outcome => break outcome?,
+            }
+        };
+        // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
+        if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
+            let home = Part::empty(receipt.home(table.table().base().settings().shards));
+            let rows = batches.iter().map(RecordBatch::num_rows).sum();
+            let origin = Origin::Request(Receipt {
+                stale: stale as u32,
+                parts: 1,
+                backfill: number,
+                ..receipt.with_reply(rows, remarks)
+            });
+            table
+                .log_parts(vec![(home, origin)], Reservation::default())
+                .await?;
+        }
+        Ok(earlier.map_or(stale, |receipt| receipt.stale as usize))
+    }
+
+    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others. Also returns the
+    /// number of the backfill, or 0 if it has committed nothing.
+    async fn overwrite(
+        &self,
+        table: &Paused,
+        batches: &[RecordBatch],
+        is_new: bool,
+        remarks: &mut Remarks,
+    ) -> Result<(usize, u64)> {
+        let _turn = table.table().turn().await;
+        let base = table.table().refresh().await?;
+        let changes = Changes::look_up(table.reader(), &base, batches).await?;
+        if changes.found.base().version() != base.version() {
+            return Err(TableError::CommitLost.into());
+        }
+        let order = changes.order(&base, || |_: Key<'_>| None).await?;
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            (0..order.is_stale.len()).partition(|row| changes.found.has_row(*row));
+        let as_json = |row: &usize| {
+            let mut key = String::new();
+            write_json_row(&mut key, &changes.key_rows, *row);
+            key
+        };
+        remarks.unknown_keys = unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect();
+        remarks.unknown_count = unknown.len();
+        let stale = known.iter().filter(|row| order.is_stale[**row]).count();
+
+        let given = given_columns(&base, batches)?;
+        if !is_new || given.is_empty() || known.len() == stale {
+            return Ok((stale, 0));
+        }
+        let columns = Arc::new(base.layout().nullable().project(&given)?);
+        let completed = changes
+            .complete(&order, &columns, self.options().limits.decoded_bytes)
+            .await?;
+        let completed = completed.ok_or_else(|| {
+            DecodeError::TooLarge(
+                "these columns would not fit in memory; send fewer rows at a time".into(),
+            )
+        })?;
+        let addresses: Vec<_> = completed
+            .rows
+            .iter()
+            .map(|row| changes.found.address(*row))
+            .collect();
+        let values = filter_record_batch(
+            &completed.cells,
+            &addresses.iter().map(Option::is_some).collect(),
+        )?;
+        let addresses: Vec<_> = addresses.into_iter().flatten().collect();
+        let number = table.next_backfill(&base);
+        table
+            .table()
+            .overwrite_cells(&base, &addresses, &values, number)
+            .await?;
+        table.shared.merger.wake();
+        Ok((stale, number))
+    }
+}
+
+impl Paused {
+    /// A number that no receipt has, not even that of a backfill which a restore has undone.
+    fn next_backfill(&self, base: &Base) -> u64 {
+        let inherited = self.shared.inheritance.eras.iter().map(Era::last_backfill);
+        let present = self.shared.receipts.lock().last_backfill();
+        inherited.fold(present.max(base.last_backfill()), u64::max) + 1
+    }
+
+    /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
+    fn earlier_backfill(&self, offered: &Receipt) -> Result<Option<Receipt>> {
+        let home = offered.home(self.table().base().settings().shards);
+        let inherited = self
+            .shared
+            .inheritance
+            .eras
+            .iter()
+            .find_map(|era| era.request(offered));
+        match inherited.map_or_else(
+            || self.shared.receipts.lock().judge(home as u32, offered),
+            |logged| logged.receipt.clone().judge(offered, true),
+        ) {
+            Verdict::Write(_) => Ok(None),
+            Verdict::Repeat(receipt) => Ok(Some(receipt)),
+            Verdict::OtherBody => Err(Error::KeyReused),
+        }
+    }
+}
+
+/// The positions of the columns, outside the key, that some row gives.
+fn given_columns(base: &Base, batches: &[RecordBatch]) -> Result<Vec<usize>> {
+    let mut given = Vec::new();
+    for (position, column) in base.layout().nullable().fields().iter().enumerate() {
+        let mut is_given = false;
+        for batch in batches {
+            is_given |= conform_column(batch, column)?.is_some();
+        }
+        if is_given && !base.settings().key.contains(column.name()) {
+            given.push(position);
+        }
+    }
+    Ok(given)
+}

@@ -1,0 +1,290 @@
+//! A write request, from its body to its acknowledgement.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow::array::RecordBatch;
+use memwal_decode::{Body, OnError};
+use memwal_table::{Base, Definition, TableName};
+use metrics::{Counter, Histogram, counter, histogram};
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
+
+use super::route::Part;
+use crate::catalog::barrier::Entered;
+use crate::dedup::idempotency::{Receipt, Remarks};
+use crate::dedup::repeats::Earlier;
+use crate::shard_writer::Origin;
+use crate::{Condition, Engine, LiveTable, Reservation, Result, compute, now_ms};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Op {
+    /// Replaces the row of each key, or appends if the table has no key.
+    #[default]
+    Upsert,
+    Delete,
+    /// Sets the columns that each row gives, and inserts the row if its key has none.
+    Patch,
+    /// Like a patch, but rewrites only those columns' files, and inserts nothing.
+    Backfill,
+}
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WriteRequest {
+    pub body: Body,
+    /// Covers the body. It stays with the rows until they are flushed.
+    pub memory: Reservation,
+    pub op: Op,
+    pub on_error: OnError,
+    /// Creates a missing table from the rows, with this key. An empty key makes it append-only.
+    pub create_with_key: Option<Vec<String>>,
+    pub idempotency_key: Option<Vec<u8>>,
+    /// The read options that the client has worked out rather than been told. A repeat may differ in them.
+    pub inferred_options: Vec<String>,
+    /// With one, the table gains and widens no column.
+    pub condition: Option<Condition>,
+    /// Set once the table may be changed for its sake. From then on it is not refused for overload.
+    pub(crate) is_admitted: bool,
+}
+
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Written {
+    pub accepted: usize,
+    /// The rows that were dropped for their low sequence. They are not among the accepted.
+    pub stale: usize,
+    pub remarks: Remarks,
+    /// With a condition: the rows, written or not, whose keys had a row.
+    pub matched: usize,
+    /// The table's definition, if this request created it.
+    pub created: Option<Definition>,
+}
+
+/// A table's metrics about requests. To look them up for each would cost more than a small write.
+#[derive(Debug)]
+pub(crate) struct Counters {
+    accepted: Counter,
+    pub(crate) stale: Counter,
+    rejected: Counter,
+    pub(crate) acknowledged: Histogram,
+}
+
+impl Counters {
+    pub(crate) fn new(table: &TableName) -> Self {
+        let labels = [("table", table.to_string())];
+        Self {
+            accepted: counter!("memwal_accepted_rows_total", &labels),
+            stale: counter!("memwal_stale_rows_total", &labels),
+            rejected: counter!("memwal_rejected_rows_total", &labels),
+            acknowledged: histogram!("memwal_ack_duration_seconds", &labels),
+        }
+    }
+
+    fn count(&self, written: &Written) {
+        self.accepted.increment(written.accepted as u64);
+        self.stale.increment(written.stale as u64);
+        self.rejected
+            .increment(written.remarks.rejected_count as u64);
+    }
+}
+
+impl WriteRequest {
+    pub fn new(body: Body, memory: Reservation) -> Self {
+        Self {
+            body,
+            memory,
+            op: Op::default(),
+            on_error: OnError::default(),
+            create_with_key: None,
+            idempotency_key: None,
+            inferred_options: Vec::new(),
+            condition: None,
+            is_admitted: false,
+        }
+    }
+
+    fn receipt(&self) -> Option<Receipt> {
+        let key = xxh3_128(self.idempotency_key.as_ref()?);
+        // Stored receipts hold this hash, so the numbers must never change.
+        let op = match self.op {
+            Op::Upsert => 0,
+            Op::Delete => 2,
+            Op::Patch => 4,
+            Op::Backfill => 6,
+        };
+        let meaning = op + u64::from(self.on_error == OnError::Skip);
+        let mut body = xxh3_64_with_seed(self.body.bytes(), meaning);
+        let mut options = self.body.options().pairs();
+        // The bytes are in UTF-8 by now, so they show what `encoding` has done.
+        options.retain(|(name, _)| {
+            *name != "encoding"
+                && !self
+                    .inferred_options
+                    .iter()
+                    .any(|inferred| inferred == name)
+        });
+        if !self.body.constants().is_empty() {
+            options.push(("constants", self.body.constants().to_string()));
+        }
+        for (name, value) in options {
+            body = xxh3_64_with_seed(format!("{name}={value}").as_bytes(), body);
+        }
+        Some(Receipt {
+            key,
+            body,
+            at_ms: now_ms(),
+            ..Receipt::default()
+        })
+    }
+}
+
+impl Written {
+    /// `rows` counts the good ones, also those that were stale or had no row to backfill.
+    fn new(table: &LiveTable, rows: usize, stale: usize, remarks: Remarks) -> Self {
+        Self {
+            accepted: rows.saturating_sub(stale + remarks.unknown_count),
+            stale,
+            matched: 0,
+            created: remarks.has_created.then(|| table.definition()),
+            remarks,
+        }
+    }
+
+    fn as_before(table: &LiveTable, first: Receipt, stale: usize) -> Self {
+        Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
+    }
+}
+
+impl Receipt {
+    /// This receipt, with what it takes to give the same reply again.
+    pub(crate) fn with_reply(self, rows: usize, remarks: &Remarks) -> Self {
+        Self {
+            rows,
+            remarks: (*remarks != Remarks::default()).then(|| remarks.clone().into()),
+            ..self
+        }
+    }
+}
+
+impl Engine {
+    /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
+    /// means that none is written, and that the table is as it was.
+    // Every request moves this future several times, so its rare branches are boxed.
+    pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
+        let started = Instant::now();
+        self.resources
+            .budget
+            .assign(&mut request.memory, Some(name));
+        self.unpack(&mut request).await?;
+        let (live, has_created) = self.table_for(name, &mut request).await?;
+        let mut receipt = compute(request.body.bytes().len(), || request.receipt());
+        let earlier = match &mut receipt {
+            Some(offered) => self.earlier_attempt(&live, offered).await?,
+            None => None,
+        };
+        if let Some(Earlier {
+            receipt,
+            stale_if_complete: Some(stale),
+        }) = earlier
+        {
+            Box::pin(self.confirm_owner(live.clone(), &receipt)).await?;
+            return Ok(Written::as_before(&live, receipt, stale));
+        }
+
+        let (table, mut decoded) = self.decode_for(live.clone(), &mut request).await?;
+        let matched = match request.condition {
+            Some(condition) => Box::pin(table.sift(&mut decoded.batches, condition)).await?,
+            None => 0,
+        };
+        let rows = decoded.batches.iter().map(RecordBatch::num_rows).sum();
+        let mut remarks = Remarks {
+            rejected: decoded.rejected,
+            rejected_count: decoded.rejected_count,
+            left_out: decoded.left_out,
+            has_created,
+            ..Remarks::default()
+        };
+        let stale = match request.op {
+            Op::Backfill => {
+                Box::pin(self.backfill(table, request, receipt, decoded.batches, &mut remarks))
+                    .await?
+            }
+            _ => {
+                let receipt = receipt.map(|receipt| receipt.with_reply(rows, &remarks));
+                self.log_rows(&table, request, receipt, decoded.batches)
+                    .await?
+            }
+        };
+        let written = match earlier {
+            Some(first) => Written::as_before(&live, first.receipt, stale),
+            None => Written {
+                matched,
+                ..Written::new(&live, rows, stale, remarks)
+            },
+        };
+        live.counters.count(&written);
+        live.counters.acknowledged.record(started.elapsed());
+        Ok(written)
+    }
+
+    /// An answer that writes nothing is true only while the shard that it comes from is still ours.
+    async fn confirm_owner(&self, table: Arc<LiveTable>, receipt: &Receipt) -> Result<()> {
+        let table = self.enter(table).await?;
+        let home = Part::empty(receipt.home(table.routed_shards() as u32));
+        let nothing = vec![(home, Origin::Anonymous)];
+        self.log_parts(&table, nothing, Reservation::default())
+            .await
+            .map(drop)
+    }
+
+    /// Returns the number of stale rows.
+    async fn log_rows(
+        &self,
+        table: &Entered,
+        mut request: WriteRequest,
+        receipt: Option<Receipt>,
+        batches: Vec<RecordBatch>,
+    ) -> Result<usize> {
+        let body_bytes = request.body.bytes().len();
+        let (parts, stale_before) = compute(body_bytes, || {
+            let base = table.table().base();
+            let rows = batches
+                .into_iter()
+                .map(|batch| request.op.for_writer(&base, batch));
+            table.split(
+                &base,
+                rows.collect::<memwal_table::Result<_>>()?,
+                receipt.as_ref(),
+            )
+        })?;
+        drop(request.body);
+
+        if !request.is_admitted {
+            self.admit(table, parts.iter()).await?;
+            let bytes = parts.iter().map(Part::memory_bytes).sum::<usize>();
+            self.reserve_rows(table.name(), &mut request.memory, bytes.max(body_bytes))
+                .await?;
+        }
+        let origin = receipt.map_or(Origin::Anonymous, |receipt| {
+            Origin::Request(Receipt {
+                parts: parts.len() as u32,
+                ..receipt
+            })
+        });
+        Ok(stale_before
+            + self
+                .write_parts(table, parts, origin, request.memory)
+                .await?)
+    }
+}
+
+impl Op {
+    fn for_writer(self, base: &Base, decoded: RecordBatch) -> memwal_table::Result<RecordBatch> {
+        match self {
+            Self::Upsert => base.layout().to_stored(&decoded),
+            Self::Delete => base.to_deletes(&decoded),
+            Self::Patch | Self::Backfill => Ok(decoded),
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Splits a request's rows among the shards, and waits until all parts are durable.
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::{filter_record_batch, take_record_batch};
+use memwal_memtable::batch_bytes;
+use memwal_table::Base;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::barrier::Entered;
+use crate::dedup::idempotency::Receipt;
+use crate::shard_writer::resolve::has_sequenced_delete;
+use crate::shard_writer::{Applied, Origin, Write};
+use crate::{Engine, Error, LiveTable, Reservation, Result};
+
+/// What a row takes in its MemTable's hash table, and a batch's column besides its values.
+const BYTES_PER_ROW: usize = 16;
+const BYTES_PER_COLUMN: usize = 128;
+
+/// One shard's rows, in the stored form or partial.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Part {
+    pub(crate) shard: usize,
+    /// Between nodes, these travel in frames of their own.
+    #[serde(skip)]
+    pub(crate) batches: Vec<RecordBatch>,
+}
+
+impl Part {
+    pub(crate) fn empty(shard: usize) -> Self {
+        Self {
+            shard,
+            batches: Vec::new(),
+        }
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let size = |batch: &RecordBatch| {
+            batch_bytes(batch)
+                + batch.num_rows() * BYTES_PER_ROW
+                + batch.num_columns() * BYTES_PER_COLUMN
+        };
+        self.batches
+            .iter()
+            .map(size)
+            .sum::<usize>()
+            .max(BYTES_PER_COLUMN)
+    }
+
+    pub(crate) fn into_write(self, origin: Origin, memory: &mut Reservation) -> Write {
+        let memory = memory.split(self.memory_bytes());
+        Write {
+            batches: self.batches,
+            origin,
+            memory,
+        }
+    }
+}
+
+/// The parts that have rows, and first the part of shard `home`, even if it has none. Rows
+/// without a key all go there.
+fn split(
+    base: &Base,
+    batches: Vec<RecordBatch>,
+    home: Option<usize>,
+    fallback: usize,
+) -> Result<Vec<Part>> {
+    let shards = base.settings().shards as usize;
+    if shards == 1 || !base.layout().is_keyed() {
+        return Ok(vec![Part {
+            shard: home.unwrap_or(fallback),
+            batches,
+        }]);
+    }
+    let mut parts: Vec<_> = (0..shards).map(Part::empty).collect();
+    for batch in &batches {
+        for (part, rows) in parts.iter_mut().zip(base.route(batch)?) {
+            if !rows.is_empty() {
+                part.batches.push(take_record_batch(batch, &rows)?);
+            }
+        }
+    }
+    parts.swap(0, home.unwrap_or(0));
+    parts.retain(|part| !part.batches.is_empty() || Some(part.shard) == home);
+    Ok(parts)
+}
+
+/// The rows that no earlier shard has. `had` is asked about each, with the shard that it went to then.
+pub(crate) fn not_had(
+    indices_by_shard: &[UInt32Array],
+    had: impl Fn(usize, usize) -> bool,
+) -> Vec<bool> {
+    let mut is_new = vec![true; indices_by_shard.iter().map(UInt32Array::len).sum()];
+    for (shard, indices) in indices_by_shard.iter().enumerate() {
+        indices
+            .values()
+            .iter()
+            .for_each(|row| is_new[*row as usize] = !had(shard, *row as usize));
+    }
+    is_new
+}
+
+impl LiveTable {
+    /// A request's parts. If it is a repeat from before a resharding, the rows that were written then
+    /// are left out, and the number of those that were stale is returned too.
+    pub(crate) fn split(
+        &self,
+        base: &Base,
+        mut batches: Vec<RecordBatch>,
+        receipt: Option<&Receipt>,
+    ) -> Result<(Vec<Part>, usize)> {
+        let mut stale = 0;
+        for era in &self.shared.inheritance.eras {
+            let Some((offered, logged)) =
+                receipt.and_then(|offered| Some((offered, era.request(offered)?)))
+            else {
+                continue;
+            };
+            if logged.receipt.body != offered.body {
+                return Err(Error::KeyReused);
+            }
+            stale += logged.stale();
+            if !base.layout().is_keyed() {
+                batches.clear();
+            }
+            for batch in &mut batches {
+                let is_new = not_had(&base.route_among(batch, era.shards())?, |shard, _| {
+                    logged.has_shard(shard as u32)
+                });
+                *batch = filter_record_batch(batch, &is_new.into())?;
+            }
+            batches.retain(|batch| batch.num_rows() > 0);
+        }
+        let home = receipt.map(|receipt| receipt.home(base.settings().shards));
+        Ok((split(base, batches, home, self.any_shard())?, stale))
+    }
+}
+
+impl Engine {
+    /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first
+    /// part is that of the key's home shard: it settles whether this is the key's request, before any
+    /// other is written.
+    pub(crate) async fn write_parts(
+        &self,
+        table: &Entered,
+        mut parts: Vec<Part>,
+        mut origin: Origin,
+        mut memory: Reservation,
+    ) -> Result<usize> {
+        let mut stale = 0;
+        if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
+            let home = parts.remove(0);
+            let of_home = memory.split(home.memory_bytes());
+            for applied in self
+                .log_parts(table, vec![(home, origin.clone())], of_home)
+                .await?
+            {
+                Applied { origin, stale, .. } = applied;
+            }
+            if let Origin::Request(receipt) = &mut origin {
+                // Each shard counts its own.
+                (receipt.stale, receipt.remarks) = (0, None);
+            }
+        }
+        let parts = parts
+            .into_iter()
+            .map(|part| (part, origin.clone()))
+            .collect();
+        let applied = self.log_parts(table, parts, memory).await?;
+        Ok(stale + applied.iter().map(|applied| applied.stale).sum::<usize>())
+    }
+
+    /// Refuses parts that the table cannot take now. To forget a delete early would let a late write
+    /// bring its row back, so it is the new deletes that give way.
+    pub(crate) async fn admit<'a>(
+        &self,
+        table: &LiveTable,
+        parts: impl Iterator<Item = &'a Part> + Clone,
+    ) -> Result<()> {
+        let parts = parts.filter(|part| table.writer(part.shard).is_ok());
+        let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
+        if self.cluster.is_some() && self.is_outdated(table) {
+            // The parts will find their shards again, and be admitted there.
+            return Ok(());
+        }
+        if let Some(sequence) = table.table().base().sequence()? {
+            table.forget_old_deletes();
+            let is_full = || self.resources.deletes_memory.is_full();
+            if is_full()
+                && parts
+                    .flat_map(|part| &part.batches)
+                    .any(|batch| has_sequenced_delete(batch, sequence.name()))
+            {
+                self.tables()
+                    .into_iter()
+                    .filter_map(|(_, table)| table.ok())
+                    .for_each(|table| table.forget_old_deletes());
+                if is_full() {
+                    return Err(Error::Overloaded(
+                        "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
+                    ));
+                }
+            }
+        }
+        table.admit(&shards).await
+    }
+}
