@@ -9,11 +9,11 @@ use memwal_ingest::{Options, Role, SourceConfig, Sources};
 use memwal_table::Definition;
 use serde::Deserialize;
 
-use crate::access::{self, Access, TokenConfig};
+use crate::auth::{self, Access, TokenConfig};
 use crate::cli::ServeFlags;
-use crate::logging::LogFormat;
+use crate::process::logging::LogFormat;
 use crate::tls::{self, Tls};
-use crate::{Failure, cluster};
+use crate::{Failure, kubernetes};
 
 const DEFAULT_QUERY_TIME: Duration = Duration::from_secs(60);
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
@@ -30,7 +30,7 @@ pub(crate) struct Config {
     pub(crate) log_format: LogFormat,
     pub(crate) sources: Vec<SourceConfig>,
     pub(crate) until_caught_up: bool,
-    pub(crate) cluster: Option<cluster::Settings>,
+    pub(crate) cluster: Option<kubernetes::Settings>,
     pub(crate) query_time: Duration,
 }
 
@@ -49,7 +49,7 @@ struct File {
     allowed_hosts: Vec<String>,
     tokens: Vec<TokenConfig>,
     tls: tls::Given,
-    cluster: cluster::Given,
+    cluster: kubernetes::Given,
     limits: FileLimits,
     tables: BTreeMap<String, Definition>,
     kafka: Vec<SourceConfig>,
@@ -89,12 +89,12 @@ impl Config {
         if flags.until_caught_up && !options.role.writes() {
             return Err("a merger reads no source, so it takes no --until-caught-up".into());
         }
-        let cluster = cluster::Settings::new(flags.cluster, file.cluster)?;
+        let cluster = kubernetes::Settings::new(flags.cluster, file.cluster)?;
         let listen = flags
             .listen
             .or(file.listen)
             .unwrap_or_else(|| "127.0.0.1:8470".into());
-        let access = access::Given {
+        let access = auth::Given {
             root_token: flags.token,
             tokens: file.tokens,
             no_auth: flags.no_auth.unwrap_or(file.no_auth),

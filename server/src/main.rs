@@ -3,25 +3,14 @@
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
-mod access;
-mod allocator;
-mod check;
+mod auth;
 mod cli;
-mod client;
-mod cluster;
 mod config;
 mod data;
-mod exit;
 mod http;
-mod load;
-mod logging;
+mod kubernetes;
 mod process;
 mod readers;
-mod recent;
-mod serve;
-mod sql;
-mod status;
-mod terminal;
 mod tls;
 
 use std::process::ExitCode;
@@ -29,8 +18,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use cli::{Cli, Command, ConfigCommand};
+use cli::{Cli, Command, ConfigCommand, check, load, serve, sql, status, terminal};
 use config::Config;
+use process::{allocator, environment, exit};
 
 /// Why a command failed, in words for its user.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -39,7 +29,7 @@ fn main() -> ExitCode {
     // SAFETY: this is the first thing that the only thread does.
     #[allow(unsafe_code)]
     unsafe {
-        process::configure()
+        environment::configure()
     };
     allocator::tune();
     memwal_decode::silence_caught_panics();

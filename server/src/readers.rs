@@ -7,7 +7,7 @@ use memwal_ingest::Engine;
 use memwal_query::{Catalog, TableReader};
 use memwal_table::{Error as TableError, TableName};
 
-use crate::access::Grant;
+use crate::auth::Grant;
 
 #[derive(Debug)]
 pub(crate) struct Readers {

@@ -15,7 +15,7 @@ use super::App;
 use super::body::Incoming;
 use super::error::{ApiError, Result};
 use super::gate::authenticate;
-use crate::access::Grant;
+use crate::auth::Grant;
 use crate::config::with_suggestion;
 
 const MAX_DOCUMENT_BYTES: usize = 2 << 20;

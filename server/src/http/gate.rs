@@ -24,8 +24,8 @@ use super::body::Incoming;
 use super::error::{ApiError, Result};
 use super::metrics::RouteMetrics;
 use super::route::{Need, Route};
-use super::{App, Shared, lance};
-use crate::access::{Grant, Right};
+use super::{App, Shared, lancedb};
+use crate::auth::{Grant, Right};
 
 struct Gate {
     route: Route,
@@ -54,9 +54,9 @@ pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
     }
     let missing = |status, message: &'static str| {
         let refuse = move |request: Request| async move {
-            let error = match lance::is_its_path(request.uri()) {
+            let error = match lancedb::is_its_path(request.uri()) {
                 true => {
-                    lance::unsupported(format!("{} {}", request.method(), request.uri().path()))
+                    lancedb::unsupported(format!("{} {}", request.method(), request.uri().path()))
                 }
                 false => ApiError::new(status, message),
             };
@@ -103,8 +103,8 @@ impl Gate {
                 .filter(|name| name.parse::<TableName>().is_ok());
             app.recent.record(table.map(String::from), &error.message);
         }
-        if lance::is_its_path(&uri) {
-            response = lance::translate(response, error);
+        if lancedb::is_its_path(&uri) {
+            response = lancedb::translate(response, error);
         }
         self.metrics.count(response.status(), started.elapsed());
         response

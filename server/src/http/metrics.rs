@@ -13,7 +13,7 @@ use metrics::{
 };
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
-use super::tables::status_of;
+use super::api::tables::status_of;
 use super::{App, Shared};
 
 #[rustfmt::skip]

@@ -2,6 +2,7 @@
 //!
 //! `routes` lists them all. A request passes the `gate`, which admits, runs and measures it.
 
+mod api;
 mod body;
 pub(crate) mod connections;
 mod console;
@@ -9,17 +10,11 @@ mod content;
 mod error;
 mod extract;
 mod gate;
-mod lance;
+mod lancedb;
 mod metrics;
-mod monitoring;
-mod nodes;
 mod openapi;
-mod reads;
 mod route;
 mod routes;
-mod rows;
-mod sources;
-mod tables;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,9 +28,9 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
 use crate::Failure;
-use crate::access::Access;
-use crate::cluster::Member;
-use crate::recent::RecentErrors;
+use crate::auth::Access;
+use crate::kubernetes::Member;
+use crate::process::recent::RecentErrors;
 
 /// What the routes share.
 pub(crate) struct App {
@@ -45,7 +40,7 @@ pub(crate) struct App {
     access: Access,
     recent: RecentErrors,
     runner: Runner,
-    turns: lance::Turns,
+    turns: lancedb::Turns,
     metrics: PrometheusHandle,
     /// The requests whose clients have left.
     orphans: TaskTracker,
@@ -70,7 +65,7 @@ impl App {
             member,
             access,
             recent,
-            turns: lance::Turns::default(),
+            turns: lancedb::Turns::default(),
             metrics: metrics::install_recorder()?,
             orphans: TaskTracker::new(),
             is_ready: AtomicBool::new(false),

@@ -6,10 +6,10 @@ use axum::Json;
 use schemars::r#gen::{SchemaGenerator, SchemaSettings};
 use serde_json::{Map, Value, json};
 
+use super::api::reads::ARROW_STREAM;
 use super::error::Refusal;
-use super::reads::ARROW_STREAM;
 use super::route::{Content, Describe, Need, Route};
-use super::{lance, routes};
+use super::{lancedb, routes};
 
 static DOCUMENT: LazyLock<Value> = LazyLock::new(|| describe(&routes::all()));
 
@@ -63,8 +63,8 @@ fn operation(route: &Route, schemas: &mut Schemas) -> Value {
     if let Some(given) = route.gives {
         operation["responses"]["200"]["content"] = content(given, false, schemas);
     }
-    let error = match route.path.starts_with(lance::PREFIX) {
-        true => super::route::json::<lance::Refusal>(),
+    let error = match route.path.starts_with(lancedb::PREFIX) {
+        true => super::route::json::<lancedb::Refusal>(),
         false => super::route::json::<Refusal>(),
     };
     operation["responses"]["default"]["content"] = content(error, false, schemas);

@@ -12,7 +12,7 @@ use schemars::r#gen::SchemaGenerator;
 use schemars::schema::Schema;
 
 use super::App;
-use crate::access::Right;
+use crate::auth::Right;
 
 /// Whom a route admits. A token needs all the rights that are listed.
 #[derive(Clone, Copy, PartialEq)]

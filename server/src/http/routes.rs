@@ -6,13 +6,14 @@ use memwal_query::{ChangesRequest, Search};
 use memwal_table::Definition;
 use serde_json::{Map, Value};
 
+use super::api::tables::{self, Description, Version};
+use super::api::{monitoring, nodes, reads, rows, sources};
 use super::route::Content::{Other, Rows};
 use super::route::Need::{Node, Nothing, OnAllTables, OnSomeTable, OnTheTable};
 use super::route::{Route, json};
-use super::tables::{Description, Version};
-use super::{console, lance, metrics, monitoring, nodes, openapi, reads, rows, sources, tables};
-use crate::access::Right::{Admin, Read, Write};
-use crate::cluster::peers::{CALL_ROUTE, SOURCE_ROUTE};
+use super::{console, lancedb, metrics, openapi};
+use crate::auth::Right::{Admin, Read, Write};
+use crate::kubernetes::peers::{CALL_ROUTE, SOURCE_ROUTE};
 
 const GET: Method = Method::GET;
 const PUT: Method = Method::PUT;
@@ -28,7 +29,7 @@ pub(super) fn all() -> Vec<Route> {
         path: format!("/api/v1{}", route.path),
         ..route
     });
-    api.chain(lance::routes())
+    api.chain(lancedb::routes())
         .chain(beside_the_api().into_iter().map(Route::for_mergers))
         .collect()
 }

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use super::call::Call;
 use super::unsupported;
 use crate::http::App;
+use crate::http::api::tables::check_unfed;
 use crate::http::error::Result;
-use crate::http::tables::check_unfed;
 
 /// Opening a table is a read, and must not hang on a merger that is down.
 const MAX_SYNC_TIME: Duration = Duration::from_secs(10);

@@ -11,9 +11,9 @@ use memwal_decode::{Encoding, row_texts};
 use memwal_query::{At, Cost, Rows, Runner, StorageCatalog, encode};
 use reqwest::{Method, header};
 
+use super::terminal::{aligned, print};
+use super::{OutputFormat, Server, SqlFlags};
 use crate::Failure;
-use crate::cli::{OutputFormat, Server, SqlFlags};
-use crate::terminal::{aligned, print};
 
 /// Whoever runs the command can stop it.
 const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -8,16 +8,16 @@ use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::Shared;
-use super::error::{ApiError, Result};
-use super::extract::Caller;
-use crate::recent::RecentError;
+use crate::http::Shared;
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::Caller;
+use crate::process::recent::RecentError;
 
-pub(super) async fn health() -> &'static str {
+pub(in crate::http) async fn health() -> &'static str {
     "ok\n"
 }
 
-pub(super) async fn readiness(State(app): Shared) -> Result<&'static str> {
+pub(in crate::http) async fn readiness(State(app): Shared) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
         true if app.engine.is_replaced() => Err(memwal_table::Tenure::lost().into()),
         true => Ok("ready\n"),
@@ -29,11 +29,11 @@ pub(super) async fn readiness(State(app): Shared) -> Result<&'static str> {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Errors {
+pub(in crate::http) struct Errors {
     errors: Vec<RecentError>,
 }
 
-pub(super) async fn errors(State(app): Shared, Caller(grant): Caller) -> Json<Errors> {
+pub(in crate::http) async fn errors(State(app): Shared, Caller(grant): Caller) -> Json<Errors> {
     let mut errors = app.recent.newest_first();
     errors.retain(|error| {
         error

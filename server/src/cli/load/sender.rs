@@ -11,9 +11,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::progress::Progress;
+use crate::Failure;
 use crate::cli::LoadFlags;
-use crate::terminal::printable;
-use crate::{Failure, exit};
+use crate::cli::terminal::printable;
+use crate::process::exit;
 
 const FIRST_RETRY_WAIT: Duration = Duration::from_millis(100);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(3);

@@ -7,9 +7,10 @@ use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response};
 use serde_json::Value;
 
-use crate::cli::{Report, ReportFormat, Server};
-use crate::terminal::{cell, print, properties};
-use crate::{Failure, exit, tls};
+use super::terminal::{cell, print, properties};
+use super::{Report, ReportFormat, Server};
+use crate::process::exit;
+use crate::{Failure, tls};
 
 impl Report {
     pub(crate) async fn post(&self, segments: &[&str]) -> Result<(), Failure> {

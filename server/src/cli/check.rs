@@ -2,8 +2,8 @@
 
 use memwal_table::{Error, Fault, SET_ASIDE_DIR, Storage, Table, TableName};
 
+use super::terminal::{print, printable};
 use crate::Failure;
-use crate::terminal::{print, printable};
 
 /// Each round uncovers what lay behind the last. More than this means that repairs do not hold.
 const MAX_ROUNDS: usize = 100;

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::Failure;
 use leases::Leases;
 use peers::Peers;
+
 pub(crate) use settings::{Given, Settings};
 
 #[derive(Debug)]

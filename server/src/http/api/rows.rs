@@ -11,15 +11,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::Shared;
-use super::body::Incoming;
-use super::content::Declared;
-use super::error::{ApiError, Result};
-use super::extract::{KeyPath, Name, as_json, parameters};
+use crate::http::Shared;
+use crate::http::body::Incoming;
+use crate::http::content::Declared;
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::{KeyPath, Name, as_json, parameters};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Parameters {
+pub(in crate::http) struct Parameters {
     op: Option<OpName>,
     on_error: Option<OnErrorName>,
     /// Creates a missing table from the rows, with these columns, parted by commas, as its key.
@@ -56,7 +56,7 @@ enum OnErrorName {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Reply {
+pub(in crate::http) struct Reply {
     accepted: usize,
     stale: usize,
     rejected: Vec<ApiError>,
@@ -74,7 +74,11 @@ pub(super) struct Reply {
     unknown_count: Option<usize>,
 }
 
-pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> Result<Json<Reply>> {
+pub(in crate::http) async fn write(
+    State(app): Shared,
+    name: Name,
+    request: Request,
+) -> Result<Json<Reply>> {
     Ok(Json(
         receive(&app.engine, name, request, Op::Upsert)
             .await?
@@ -82,7 +86,7 @@ pub(super) async fn write(State(app): Shared, name: Name, request: Request) -> R
     ))
 }
 
-pub(super) async fn backfill(
+pub(in crate::http) async fn backfill(
     State(app): Shared,
     name: Name,
     request: Request,
@@ -111,11 +115,11 @@ async fn receive(engine: &Engine, name: Name, request: Request, route_op: Op) ->
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct DeleteParameters {
+pub(in crate::http) struct DeleteParameters {
     sequence: Option<String>,
 }
 
-pub(super) async fn delete(
+pub(in crate::http) async fn delete(
     State(app): Shared,
     KeyPath(name, segments): KeyPath,
     parts: Parts,

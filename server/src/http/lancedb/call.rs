@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::unsupported;
-use crate::access::Grant;
+use crate::auth::Grant;
 use crate::http::App;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{parameters, parse_document, read_document};

@@ -10,17 +10,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::error::{ApiError, Result};
-use super::extract::{Document, Name};
-use super::{App, Shared};
-use crate::cluster::peers::SOURCE_ROUTE;
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::{Document, Name};
+use crate::http::{App, Shared};
+use crate::kubernetes::peers::SOURCE_ROUTE;
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Sources {
+pub(in crate::http) struct Sources {
     sources: Vec<SourceStatus>,
 }
 
-pub(super) async fn list(State(app): Shared) -> Json<Sources> {
+pub(in crate::http) async fn list(State(app): Shared) -> Json<Sources> {
     let sources: Vec<_> = app
         .sources
         .all()
@@ -30,17 +30,17 @@ pub(super) async fn list(State(app): Shared) -> Json<Sources> {
     Json(Sources { sources })
 }
 
-pub(super) async fn pause(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
+pub(in crate::http) async fn pause(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.pause().await)?;
     pass_on(&app, &name, Action::Pause).await
 }
 
-pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
+pub(in crate::http) async fn resume(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.resume().await)?;
     pass_on(&app, &name, Action::Resume).await
 }
 
-pub(super) async fn reset(
+pub(in crate::http) async fn reset(
     State(app): Shared,
     name: Name,
     Document(reset): Document<Reset>,
@@ -51,7 +51,7 @@ pub(super) async fn reset(
 
 /// What the node that got a command tells the others.
 #[derive(Deserialize, Serialize)]
-pub(super) struct Order {
+pub(in crate::http) struct Order {
     source: String,
     action: Action,
 }
@@ -90,7 +90,10 @@ async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceSt
     Ok(Json(find(app, name)?.status()))
 }
 
-pub(super) async fn obey(State(app): Shared, Document(order): Document<Order>) -> Result<()> {
+pub(in crate::http) async fn obey(
+    State(app): Shared,
+    Document(order): Document<Order>,
+) -> Result<()> {
     let name = Name(order.source);
     let source = find(&app, &name)?;
     answer(
@@ -103,7 +106,7 @@ pub(super) async fn obey(State(app): Shared, Document(order): Document<Order>) -
     )
 }
 
-pub(super) async fn replay(State(app): Shared, name: Name) -> Result<Json<Replayed>> {
+pub(in crate::http) async fn replay(State(app): Shared, name: Name) -> Result<Json<Replayed>> {
     answer(&name, find(&app, &name)?.replay().await).map(Json)
 }
 

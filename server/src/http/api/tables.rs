@@ -10,12 +10,12 @@ use memwal_table::{Definition, TableName};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::error::{ApiError, Result};
-use super::extract::{Caller, ColumnPath, Document, Name};
-use super::{App, Shared};
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::{Caller, ColumnPath, Document, Name};
+use crate::http::{App, Shared};
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Description {
+pub(in crate::http) struct Description {
     name: String,
     /// Absent if the table could not be opened.
     definition: Option<Definition>,
@@ -38,17 +38,17 @@ struct Placement {
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Listing {
+pub(in crate::http) struct Listing {
     tables: Vec<Description>,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Dropped {
+pub(in crate::http) struct Dropped {
     dropped: String,
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Version {
+pub(in crate::http) struct Version {
     version: u64,
 }
 
@@ -79,13 +79,16 @@ impl Description {
     }
 }
 
-pub(super) fn status_of(table: &Opened) -> Status {
+pub(in crate::http) fn status_of(table: &Opened) -> Status {
     table
         .as_ref()
         .map_or_else(Status::unopened, |table| table.status())
 }
 
-pub(super) async fn list(State(app): Shared, Caller(grant): Caller) -> Result<Json<Listing>> {
+pub(in crate::http) async fn list(
+    State(app): Shared,
+    Caller(grant): Caller,
+) -> Result<Json<Listing>> {
     app.engine.recover().await?;
     let tables = app.engine.tables();
     let tables: Vec<_> = tables
@@ -96,7 +99,7 @@ pub(super) async fn list(State(app): Shared, Caller(grant): Caller) -> Result<Js
     Ok(Json(Listing { tables }))
 }
 
-pub(super) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
+pub(in crate::http) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
             &app,
@@ -107,7 +110,7 @@ pub(super) async fn describe(State(app): Shared, name: Name) -> Result<Json<Desc
     .await
 }
 
-pub(super) async fn define(
+pub(in crate::http) async fn define(
     State(app): Shared,
     name: Name,
     Document(definition): Document<Definition>,
@@ -124,7 +127,7 @@ pub(super) async fn define(
     .await
 }
 
-pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Dropped>> {
+pub(in crate::http) async fn drop(State(app): Shared, name: Name) -> Result<Json<Dropped>> {
     name.on_table(async |name| {
         check_unfed(&app, &name)?;
         app.engine.drop_table(&name).await?;
@@ -136,7 +139,7 @@ pub(super) async fn drop(State(app): Shared, name: Name) -> Result<Json<Dropped>
 }
 
 /// A source would create a dropped table again.
-pub(super) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
+pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     app.sources.feeding(name).map_or(Ok(()), |source| {
         Err(ApiError::new(
             StatusCode::CONFLICT,
@@ -145,7 +148,7 @@ pub(super) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     })
 }
 
-pub(super) async fn change_column(
+pub(in crate::http) async fn change_column(
     State(app): Shared,
     ColumnPath(name, column): ColumnPath,
     Document(change): Document<ColumnChange>,
@@ -160,7 +163,7 @@ pub(super) async fn change_column(
     .await
 }
 
-pub(super) async fn drop_column(
+pub(in crate::http) async fn drop_column(
     State(app): Shared,
     ColumnPath(name, column): ColumnPath,
 ) -> Result<Json<Description>> {
@@ -174,17 +177,17 @@ pub(super) async fn drop_column(
     .await
 }
 
-pub(super) async fn sync(State(app): Shared, name: Name) -> Result<Json<Version>> {
+pub(in crate::http) async fn sync(State(app): Shared, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.sync(&name).await?)))
         .await
 }
 
-pub(super) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Version>> {
+pub(in crate::http) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.optimize(&name).await?)))
         .await
 }
 
-pub(super) async fn resume(State(app): Shared, name: Name) -> Result<Json<Description>> {
+pub(in crate::http) async fn resume(State(app): Shared, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
             &app,

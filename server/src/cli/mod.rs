@@ -1,5 +1,13 @@
 //! The command line.
 
+pub(crate) mod check;
+mod client;
+pub(crate) mod load;
+pub(crate) mod serve;
+pub(crate) mod sql;
+pub(crate) mod status;
+pub(crate) mod terminal;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +17,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use memwal_ingest::Role;
 use memwal_table::TableName;
 
-use crate::logging::LogFormat;
+use crate::process::logging::LogFormat;
 
 /// Streams Kafka topics and HTTP posts into Lance tables.
 #[derive(Debug, Parser)]
@@ -125,7 +133,7 @@ pub(crate) struct ServeFlags {
     #[command(flatten)]
     pub(crate) tls: crate::tls::Given,
     #[command(flatten)]
-    pub(crate) cluster: crate::cluster::Given,
+    pub(crate) cluster: crate::kubernetes::Given,
 }
 
 #[derive(Debug, Args)]

@@ -10,20 +10,20 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::Shared;
-use super::error::{ApiError, Result};
-use super::gate::refuse;
+use crate::http::Shared;
+use crate::http::error::{ApiError, Result};
+use crate::http::gate::refuse;
 
 const MAX_RECEIVE_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Nodes {
+pub(in crate::http) struct Nodes {
     /// The address of the one that answers.
     node: Option<String>,
     nodes: Vec<Node>,
 }
 
-pub(super) async fn list(State(app): Shared) -> Json<Nodes> {
+pub(in crate::http) async fn list(State(app): Shared) -> Json<Nodes> {
     Json(Nodes {
         node: app
             .member
@@ -33,7 +33,7 @@ pub(super) async fn list(State(app): Shared) -> Json<Nodes> {
     })
 }
 
-pub(super) async fn call(State(app): Shared, request: Request) -> Result<Vec<u8>> {
+pub(in crate::http) async fn call(State(app): Shared, request: Request) -> Result<Vec<u8>> {
     let length = request
         .body()
         .size_hint()

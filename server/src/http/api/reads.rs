@@ -19,17 +19,17 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::error::{ApiError, Result};
-use super::extract::{Caller, Document, KeyPath, Name, parameters};
-use super::{App, Shared};
+use crate::http::error::{ApiError, Result};
+use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
+use crate::http::{App, Shared};
 use crate::readers::Readers;
 
-pub(super) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
+pub(in crate::http) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 
 /// When to read a table: `?version=` takes a number, and `?as_of=` a time.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct When {
+pub(in crate::http) struct When {
     version: Option<u64>,
     as_of: Option<String>,
 }
@@ -50,7 +50,7 @@ impl When {
 
 /// The encoding that `Accept` asks for.
 #[derive(Clone, Copy)]
-pub(super) struct Accepted(pub(super) Encoding);
+pub(in crate::http) struct Accepted(pub(in crate::http) Encoding);
 
 impl<S: Send + Sync> FromRequestParts<S> for Accepted {
     type Rejection = ApiError;
@@ -79,7 +79,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Accepted {
 
 impl Accepted {
     /// A failure after the first rows aborts the response, so that it never looks complete.
-    pub(super) async fn answer(
+    pub(in crate::http) async fn answer(
         self,
         app: &App,
         cost: Cost,
@@ -114,12 +114,12 @@ fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> Response
     ResponseBody::from_stream(chunks.inspect_err(|error| {
         tracing::warn!(
             "a read failed half-way: {}",
-            crate::terminal::printable(&error.to_string())
+            crate::cli::terminal::printable(&error.to_string())
         )
     }))
 }
 
-pub(super) async fn row(
+pub(in crate::http) async fn row(
     State(app): Shared,
     KeyPath(name, segments): KeyPath,
     parts: Parts,
@@ -161,12 +161,12 @@ pub(super) async fn row(
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Lookup {
+pub(in crate::http) struct Lookup {
     keys: Box<RawValue>,
     columns: Option<Vec<String>>,
 }
 
-pub(super) async fn lookup(
+pub(in crate::http) async fn lookup(
     State(app): Shared,
     name: Name,
     accepted: Accepted,
@@ -206,7 +206,7 @@ fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
     Ok(keys.unwrap_or_else(|| RecordBatch::new_empty(layout.key().clone())))
 }
 
-pub(super) async fn search(
+pub(in crate::http) async fn search(
     State(app): Shared,
     name: Name,
     accepted: Accepted,
@@ -227,11 +227,11 @@ pub(super) async fn search(
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Sql {
+pub(in crate::http) struct Sql {
     sql: String,
 }
 
-pub(super) async fn sql(
+pub(in crate::http) async fn sql(
     State(app): Shared,
     Caller(grant): Caller,
     accepted: Accepted,
@@ -245,7 +245,7 @@ pub(super) async fn sql(
 }
 
 #[derive(Serialize, JsonSchema)]
-pub(super) struct Versions {
+pub(in crate::http) struct Versions {
     /// Oldest first.
     versions: Vec<Commit>,
 }
@@ -256,7 +256,7 @@ struct Commit {
     timestamp: String,
 }
 
-pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Versions>> {
+pub(in crate::http) async fn versions(State(app): Shared, name: Name) -> Result<Json<Versions>> {
     name.on_table(async |table| {
         let versions = app.engine.reader(&table, None).await?.versions().await?;
         let describe = |(version, time)| Commit {
@@ -270,7 +270,7 @@ pub(super) async fn versions(State(app): Shared, name: Name) -> Result<Json<Vers
     .await
 }
 
-pub(super) async fn changes(
+pub(in crate::http) async fn changes(
     State(app): Shared,
     name: Name,
     accepted: Accepted,

@@ -10,10 +10,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::cluster::Member;
 use crate::config::Config;
 use crate::http::{App, connections};
-use crate::{Failure, data, logging};
+use crate::kubernetes::Member;
+use crate::process::logging;
+use crate::{Failure, data};
 
 /// Together these stay under the 30 seconds that Kubernetes allows by default.
 const LEAVE: Duration = Duration::from_secs(2);
@@ -27,7 +28,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         .tls
         .map_or((None, None), |tls| (Some(tls.acceptor), tls.authority));
     raise_open_files_limit();
-    crate::allocator::keep_within(config.options.memory_bytes)?;
+    crate::process::allocator::keep_within(config.options.memory_bytes)?;
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,

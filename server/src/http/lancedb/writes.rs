@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 
 use super::call::Call;
 use super::unsupported;
-use crate::access::Right;
+use crate::auth::Right;
 use crate::http::App;
+use crate::http::api::tables::check_unfed;
 use crate::http::body::Incoming;
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::require_on;
-use crate::http::tables::check_unfed;
 
 /// Each further attempt at a delete means that a compaction has moved its rows.
 const MAX_DELETE_ATTEMPTS: usize = 8;

@@ -13,6 +13,8 @@ use std::time::Duration;
 
 use mimalloc::MiMalloc;
 
+pub(crate) use c_library::tune;
+
 const LARGE_BYTES: usize = 8 << 10;
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
 /// The watcher sleeps for as long as the process would need to reach its budget at this pace.
@@ -77,8 +79,6 @@ unsafe impl GlobalAlloc for BySize {
         }
     }
 }
-
-pub(crate) use c_library::tune;
 
 /// From now on, free memory goes back to the system whenever the process holds more than this.
 pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 
 use super::call::{Call, Options};
 use super::unsupported;
+use crate::http::api::reads::Accepted;
 use crate::http::error::{ApiError, Result};
-use crate::http::reads::Accepted;
 
 /// What a search adds to each row.
 const MEASURES: [&str; 2] = ["_distance", "_score"];

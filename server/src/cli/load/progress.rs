@@ -9,7 +9,7 @@ use memwal_table::TableName;
 use super::input::Input;
 use super::sender::{Refusal, Reply};
 use crate::Failure;
-use crate::terminal::{print, printable};
+use crate::cli::terminal::{print, printable};
 
 /// Further rejected rows are only counted.
 const MAX_LISTED: usize = 1000;

@@ -3,9 +3,10 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::cli::{Report, ReportFormat, StatusFlags};
-use crate::terminal::{aligned, cell, properties};
-use crate::{Failure, exit};
+use super::terminal::{aligned, cell, properties};
+use super::{Report, ReportFormat, StatusFlags};
+use crate::Failure;
+use crate::process::exit;
 
 const TABLE_FIELDS: &[&str] = &[
     "state",

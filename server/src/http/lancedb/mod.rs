@@ -5,9 +5,9 @@
 
 mod call;
 mod indexes;
+mod locks;
 mod query;
 mod tables;
-mod turns;
 mod writes;
 
 use std::fmt::Display;
@@ -18,13 +18,14 @@ use lance_namespace::ErrorCode;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::api::reads::ARROW_STREAM;
 use super::error::ApiError;
-use super::reads::ARROW_STREAM;
 use super::route::Content::Other;
 use super::route::Need::{OnSomeTable, OnTheTable};
 use super::route::Route;
-use crate::access::Right::{Admin, Read, Write};
-pub(super) use turns::Turns;
+use crate::auth::Right::{Admin, Read, Write};
+
+pub(super) use locks::Turns;
 
 pub(super) const PREFIX: &str = "/v1/";
 

@@ -12,8 +12,9 @@ use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined, parse_type};
 use memwal_table::{ColumnDefinition, Definition, extended};
 
-use crate::cli::LoadFlags;
-use crate::{Failure, exit};
+use super::LoadFlags;
+use crate::Failure;
+use crate::process::exit;
 use input::{Input, read_ahead};
 use progress::Progress;
 use sender::Sender;
@@ -21,7 +22,7 @@ use sender::Sender;
 pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     let options = ReadOptions::from_pairs(flags.read_options())?;
     let part_bytes = (flags.chunk_size.as_u64() as usize).max(1);
-    crate::serve::raise_open_files_limit();
+    super::serve::raise_open_files_limit();
     let mut inputs: Vec<_> = paths::expand(&flags.files)?
         .iter()
         .map(|path| Input::open(path))

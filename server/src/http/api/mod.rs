@@ -1,0 +1,8 @@
+//! The handlers of `/api/v1`.
+
+pub(crate) mod monitoring;
+pub(crate) mod nodes;
+pub(crate) mod reads;
+pub(crate) mod rows;
+pub(crate) mod sources;
+pub(crate) mod tables;
