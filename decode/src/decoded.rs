@@ -11,7 +11,6 @@ const MAX_LISTED_REJECTIONS: usize = 1000;
 
 /// What one bad row does to the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum OnError {
     #[default]
     Reject,
@@ -20,7 +19,6 @@ pub enum OnError {
 
 /// The good rows of a body, and the bad ones that were skipped.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Decoded {
     pub batches: Vec<RecordBatch>,
     /// The first bad rows.

@@ -15,7 +15,6 @@ use crate::value::cell;
 use crate::{Error, Limits, Value, parse_json};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
-#[non_exhaustive]
 pub enum Encoding {
     /// `{"rows": [...]}`
     Json,

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 /// Why a whole body was refused.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error("{0}")]
     Malformed(String),
@@ -48,7 +47,6 @@ impl From<std::io::Error> for Error {
 
 /// A row that cannot be stored.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Rejection {
     /// Counted from 1.
     pub row: usize,
@@ -59,7 +57,6 @@ pub struct Rejection {
 
 /// What is wrong with a row.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Problem {
     /// The column, with dots for nested fields. `None` if the row as a whole is at fault.
     pub column: Option<String>,

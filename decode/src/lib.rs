@@ -39,7 +39,6 @@ pub use value::widening::Widening;
 
 /// Bounds on what one body may hold.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Limits {
     /// The size of the rows in memory. Decompression, dictionaries and absent fields can all make
     /// that far larger than the body.

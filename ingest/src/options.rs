@@ -9,7 +9,6 @@ use memwal_table::{Definition, TableName};
 use crate::Role;
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Options {
     /// The one budget that all buffers and caches come out of.
     pub memory_bytes: usize,

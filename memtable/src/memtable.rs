@@ -29,7 +29,6 @@ pub struct MemTable {
 
 /// What a MemTable held at one moment. It shares the batches' buffers.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Snapshot {
     pub batches: Vec<RecordBatch>,
     /// Rows that a later row replaces, as offsets from the start of the first batch.

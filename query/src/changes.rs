@@ -23,7 +23,6 @@ const CHANGE_COLUMN: &str = "_change";
 
 #[derive(Clone, Debug, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct ChangesRequest {
     /// 0 stands for the empty table.
     pub from: u64,
@@ -35,7 +34,6 @@ pub struct ChangesRequest {
     pub limit: Option<u64>,
 }
 
-#[non_exhaustive]
 pub struct Changes {
     pub to: u64,
     /// The number of changes between the two versions, whatever the offset and the limit.

@@ -6,7 +6,6 @@ use memwal_table::Error as TableError;
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Table(#[from] TableError),

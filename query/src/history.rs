@@ -11,7 +11,6 @@ use crate::{Error, Result, TableReader};
 
 /// When to read a table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum At {
     /// With every acknowledged write.
     #[default]

@@ -15,7 +15,6 @@ use crate::sql::SnapshotTable;
 use crate::{At, Error, Result, Rows, Runner, TableReader, filter};
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Scan {
     /// As in a [search](crate::Search::filter).
     pub filter: Option<String>,

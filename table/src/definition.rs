@@ -14,7 +14,6 @@ use crate::{Error, IndexDefinition, Result, Settings};
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Definition {
     #[serde(default)]
     pub columns: Vec<ColumnDefinition>,
@@ -39,7 +38,6 @@ pub struct Definition {
 
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct ColumnDefinition {
     pub name: String,
     #[serde(rename = "type")]

@@ -4,7 +4,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// It is `Clone` because one failure is the answer to everyone who waits on it.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// Correct the request.
     #[error("{0}")]

@@ -16,7 +16,6 @@ const NAME_PREFIX: &str = "memwal_";
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct IndexDefinition {
     pub column: String,
     #[serde(rename = "type")]
@@ -28,7 +27,6 @@ pub struct IndexDefinition {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum IndexKind {
     Btree,
     Bitmap,
@@ -40,7 +38,6 @@ pub enum IndexKind {
     Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Metric {
     #[default]
     L2,
@@ -50,7 +47,6 @@ pub enum Metric {
 
 /// An index of the base table. Lance stores it as segments that each cover some fragments.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct StoredIndex<'a> {
     pub name: &'a str,
     /// Oldest first.
@@ -59,7 +55,6 @@ pub struct StoredIndex<'a> {
 
 /// How much of the base table an index covers.
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct IndexStatus {
     pub name: String,
     pub column: String,

@@ -20,7 +20,6 @@ const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 
 /// The part of a definition that the Lance schema does not hold.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Settings {
     format: u32,
     /// Tells this table from an earlier one of the same name.

@@ -36,7 +36,6 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 /// An entry as read back from the log.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Entry {
     pub epoch: Epoch,
     /// The stream's schema metadata, which includes whatever the writer attached.

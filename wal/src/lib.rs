@@ -39,7 +39,6 @@ impl fmt::Display for Epoch {
 
 /// Failures of the log, grouped by what the caller should do.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// Stop writing for good.
     #[error("another writer took the shard over, with epoch {0}")]

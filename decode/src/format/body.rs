@@ -18,7 +18,6 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Format {
     /// One object, an array of objects, or objects one after another (NDJSON).
     Json,

@@ -21,7 +21,6 @@ use crate::error::shorten;
 
 /// One value as its source gave it, before any conversion.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Value<'a> {
     Null,
     Bool(bool),

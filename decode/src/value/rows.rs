@@ -14,7 +14,6 @@ use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening, is_
 
 /// What to do with a value in a field that the schema lacks. A null there is always ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum UnknownFields {
     /// The row is bad.
     Reject,

@@ -8,7 +8,6 @@ use crate::Value;
 
 /// How far a column may grow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Widening {
     #[default]
     Never,

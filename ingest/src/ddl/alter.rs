@@ -15,7 +15,6 @@ use crate::{Engine, LiveTable, Result, WriteRequest, now_ms};
 /// A new name for a column, a wider type, or both.
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct ColumnChange {
     #[serde(alias = "rename")]
     pub name: Option<String>,

@@ -49,7 +49,6 @@ struct Known {
 /// Moves a source: all its partitions, or those named. Give `to` or `offset`.
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Reset {
     /// `earliest`, `latest` or an RFC 3339 time.
     pub to: Option<String>,

@@ -32,7 +32,6 @@ const MAX_SCANS: usize = 8;
 const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct Replayed {
     pub replayed: usize,
     /// The letters that were removed unwritten, since a later record of their key is applied.

@@ -11,7 +11,6 @@ use super::plan::Lane;
 use super::topic_ids::Topic;
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct SourceStatus {
     pub name: String,
     /// `starting`, `running`, `stalled` (it will go on by itself), `paused` or `stopped`.
@@ -24,7 +23,6 @@ pub struct SourceStatus {
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct PartitionStatus {
     pub topic: String,
     pub partition: i32,

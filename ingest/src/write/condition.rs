@@ -19,7 +19,6 @@ const KEY_COST_BYTES: usize = 32;
 /// A table without a key takes all rows. Otherwise the keys are looked up before the rows are
 /// logged. To keep other writes from coming in between is up to the caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Condition {
     Always,
     IfPresent,

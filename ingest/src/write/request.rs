@@ -17,7 +17,6 @@ use crate::shard_writer::Origin;
 use crate::{Condition, Engine, LiveTable, Reservation, Result, compute, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Op {
     /// Replaces the row of each key, or appends if the table has no key.
     #[default]
@@ -30,7 +29,6 @@ pub enum Op {
 }
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct WriteRequest {
     pub body: Body,
     /// Covers the body. It stays with the rows until they are flushed.
@@ -49,7 +47,6 @@ pub struct WriteRequest {
 }
 
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Written {
     pub accepted: usize,
     /// The rows that were dropped for their low sequence. They are not among the accepted.

@@ -29,7 +29,6 @@ const HYBRID_DEPTH_FACTOR: usize = 4;
 
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Search {
     pub vector: Option<Vec<f64>>,
     pub text: Option<String>,

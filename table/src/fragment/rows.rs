@@ -12,7 +12,6 @@ use crate::{Base, Error, Result, Table, deleted_rows, read_physical_rows, with_d
 
 /// Live rows of one fragment.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct AddressedRows {
     pub fragment: u64,
     pub offsets: Vec<u32>,

@@ -32,7 +32,6 @@ impl fmt::Display for Generation {
 
 /// A generation as the shard manifest lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct GenerationRef {
     pub number: Generation,
     /// The name of its directory within the shard's.

@@ -21,7 +21,6 @@ use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct StoredGeneration {
     dir: Path,
     fragment: FileFragment,

@@ -12,7 +12,6 @@ use crate::{Error, Result};
 
 /// The right to write to a shard.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Claim {
     /// Its last position is our fence.
     pub appender: Appender,

@@ -20,7 +20,6 @@ const START_BYTES: usize = 4096;
 
 /// Some whole rows of a file.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Part {
     /// In UTF-8 and uncompressed, with a header if its format has one.
     pub body: Body,

@@ -30,7 +30,6 @@ enum Schema<'a> {
 
 /// A row of a [`ConnectRecord`], with its values as they are meant.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct ConnectRow<'a> {
     pub fields: Fields<'a>,
     row_type: Cow<'a, Type>,

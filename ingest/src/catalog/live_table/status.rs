@@ -9,7 +9,6 @@ use crate::shard_writer::ShardWriter;
 
 /// Where a table's rows are. Above the base table, replaced rows and deletes count too.
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct Status {
     /// `running`, or `stopped` for good in this process.
     pub state: &'static str,

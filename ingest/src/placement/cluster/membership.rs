@@ -11,7 +11,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
     Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Role {
     #[default]
     All,
@@ -22,7 +21,6 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
-#[non_exhaustive]
 pub struct Node {
     /// New each time that the node joins.
     #[serde(skip)]
@@ -33,7 +31,6 @@ pub struct Node {
 
 /// The live nodes, as one of them has last seen them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Roster {
     /// It is not among the nodes before this one has joined, or after it has left.
     pub own_id: String,
