@@ -8,12 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt, stream};
-use memwal_table::{Definition, Error as TableError, Storage, Table, TableName, Tenure};
+use memwal_storage::{Storage, TableName};
+use memwal_table::{Definition, Error as TableError, Table};
 use parking_lot::RwLock;
 
 use crate::catalog::live_table::Company;
 use crate::catalog::locks::{Catalog, NameGuard};
 use crate::memory::budget::Stage;
+use crate::placement::directory_owner::Tenure;
 use crate::resources::Resources;
 use crate::{Cluster, LiveTable, Options, Reservation, Result};
 

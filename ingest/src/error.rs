@@ -45,7 +45,7 @@ impl Error {
     pub fn into_table_error(self) -> TableError {
         match self {
             Self::Table(error) => error,
-            other => TableError::Storage(other.to_string()),
+            other => TableError::Storage(memwal_storage::Cause::new(other)),
         }
     }
 
@@ -62,7 +62,7 @@ impl Error {
     }
 
     /// Names the table, for a caller that works on several.
-    pub(crate) fn in_table(self, table: &memwal_table::TableName) -> Self {
+    pub(crate) fn in_table(self, table: &memwal_storage::TableName) -> Self {
         let message = format!("table `{table}`: {self}");
         match self {
             Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
@@ -76,5 +76,11 @@ impl Error {
 impl From<arrow::error::ArrowError> for Error {
     fn from(error: arrow::error::ArrowError) -> Self {
         Self::Table(error.into())
+    }
+}
+
+impl From<memwal_storage::Error> for Error {
+    fn from(error: memwal_storage::Error) -> Self {
+        TableError::from(error).into()
     }
 }

@@ -30,6 +30,7 @@ pub use kafka::{
 pub use memory::budget::Reservation;
 pub use options::Options;
 pub use placement::cluster::{CallFailure, Cluster, Gathered, Node, Role, Roster};
+pub use placement::directory_owner::Tenure;
 pub use write::condition::Condition;
 pub use write::request::{Op, WriteRequest, Written};
 

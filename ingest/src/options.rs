@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use memwal_decode::Limits;
-use memwal_table::{Definition, TableName};
+use memwal_storage::TableName;
+use memwal_table::Definition;
 
 use crate::Role;
 
@@ -66,7 +67,7 @@ impl Options {
         self.memory_bytes / 4
     }
 
-    /// For [`memwal_table::Storage`].
+    /// For [`memwal_storage::Storage`].
     pub fn cache_bytes(&self) -> usize {
         self.memory_bytes / 16
     }

@@ -8,7 +8,6 @@
 #![recursion_limit = "256"]
 
 mod attempts;
-mod backoff;
 mod compact;
 mod gc;
 mod index;
@@ -18,7 +17,6 @@ mod remote;
 mod schedule;
 
 pub use attempts::{AttemptCount, Attempts};
-pub use backoff::Backoff;
 pub use maintain::{Maintainer, MaintenanceOptions};
 pub use remote::optimize_elsewhere;
 pub use schedule::Merger;

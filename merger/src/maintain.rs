@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memwal_storage::Backoff;
 use memwal_table::{Error, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -12,7 +13,7 @@ use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
 use crate::gc::{self, ShardCollector};
-use crate::{Backoff, Effort, Merger, compact, count_failure, index};
+use crate::{Effort, Merger, compact, count_failure, index};
 
 /// Between rounds a table rests for its `freshness`, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);

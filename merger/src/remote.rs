@@ -7,7 +7,8 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use futures::future::try_join_all;
-use memwal_table::{Bulletin, Error, Result, Table};
+use memwal_storage::Bulletin;
+use memwal_table::{Error, Result, Table};
 use object_store::ObjectMeta;
 use object_store::path::Path;
 use tokio::time::{Instant, sleep};
@@ -40,7 +41,7 @@ impl<Sign: PartialEq> Patience<Sign> {
                     return Err(Error::Storage(format!(
                         "no merger has worked on it for {} seconds; see that one is running, and read its log",
                         MAX_SILENCE.as_secs()
-                    )));
+                    ).into()));
                 }
             }
             _ => self.last = Some((sign, Instant::now())),
@@ -62,7 +63,7 @@ pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
             match storage.read(&done).await? {
                 Some(failure) if failure.is_empty() => return table.refresh().await.map(drop),
                 Some(failure) => {
-                    return Err(Error::Storage(String::from_utf8_lossy(&failure).into()));
+                    return Err(Error::Storage((&*String::from_utf8_lossy(&failure)).into()));
                 }
                 None => patience.wait(table, storage.read(&busy).await?).await?,
             }
@@ -124,14 +125,14 @@ impl Maintainer {
         };
         // If the table has moved, its next merger answers.
         table.check_running()?;
-        tell(
+        Ok(tell(
             "done",
             outcome
                 .err()
                 .map(|error| format!("the merger says: {error}"))
                 .unwrap_or_default(),
         )
-        .await
+        .await?)
     }
 }
 

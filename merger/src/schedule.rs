@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memwal_storage::Backoff;
 use memwal_table::{Error, Result, SharedKeyIndex, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -12,7 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::merge::{Merges, Round};
 use crate::remote::Patience;
-use crate::{Attempts, Backoff, count_failure};
+use crate::{Attempts, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);

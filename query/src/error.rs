@@ -45,7 +45,7 @@ impl From<Error> for TableError {
     fn from(error: Error) -> Self {
         match error {
             Error::Table(error) => error.of_job(),
-            other => Self::Storage(other.to_string()),
+            other => Self::Storage(memwal_storage::Cause::new(other)),
         }
     }
 }
@@ -76,6 +76,12 @@ impl From<arrow::error::ArrowError> for Error {
     }
 }
 
+impl From<memwal_storage::Error> for Error {
+    fn from(error: memwal_storage::Error) -> Self {
+        TableError::from(error).into()
+    }
+}
+
 impl From<Error> for DataFusionError {
     fn from(error: Error) -> Self {
         Self::External(error.into())
@@ -101,7 +107,7 @@ impl From<DataFusionError> for Error {
                 return ours.clone();
             }
             if cause.downcast_ref().is_some_and(is_of_storage) {
-                return TableError::Storage(cause.to_string()).into();
+                return TableError::Storage(cause.to_string().into()).into();
             }
         }
         match error.find_root() {

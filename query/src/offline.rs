@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use memwal_memtable::MemTables;
-use memwal_table::{
-    Error as TableError, KeyIndexMemory, Shard, SharedKeyIndex, Storage, Table, TableName,
-};
+use memwal_storage::{Storage, TableName};
+use memwal_table::{Error as TableError, KeyIndexMemory, Shard, SharedKeyIndex, Table};
 use memwal_wal::Position;
 
 use crate::reader::{MAX_ATTEMPTS, keeps_changing};

@@ -147,9 +147,9 @@ impl Snapshot {
                 Ok(Source::File(
                     fragment
                         .ok_or_else(|| {
-                            TableError::Storage(format!(
-                                "an index names fragment {id}, which is gone"
-                            ))
+                            TableError::Storage(
+                                format!("an index names fragment {id}, which is gone").into(),
+                            )
                         })?
                         .into(),
                 ))

@@ -75,7 +75,7 @@ impl Config {
         let mut options = file.options(&flags)?;
         let data = flags.data.or(file.data).unwrap_or_else(|| "./data".into());
         let table = |(name, definition): (String, Definition)| {
-            let checked = definition.schema().and_then(|_| name.parse());
+            let checked = definition.schema().and_then(|_| Ok(name.parse()?));
             Ok((
                 checked.map_err(|error| format!("[tables.{name}]: {error}"))?,
                 definition,

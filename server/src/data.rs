@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use memwal_table::Storage;
+use memwal_storage::Storage;
 
 use crate::Failure;
 

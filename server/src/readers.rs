@@ -5,7 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use memwal_ingest::Engine;
 use memwal_query::{Catalog, TableReader};
-use memwal_table::{Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::Error as TableError;
 
 use crate::auth::Grant;
 

@@ -1,15 +1,15 @@
 //! The servers and spare mergers of a run, all on one table.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use memwal_ingest::{Engine, Error, LiveTable, Options};
 use memwal_merger::Merger;
 use memwal_query::Runner;
-use memwal_table::{
-    Definition, Error as TableError, KeyIndexMemory, SharedKeyIndex, Table, TableName,
-};
+use memwal_storage::TableName;
+use memwal_table::{Definition, Error as TableError, KeyIndexMemory, SharedKeyIndex, Table};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::sleep;
@@ -110,8 +110,10 @@ impl Cluster {
     /// The server has touched nothing yet when this returns, so that traps can be set.
     pub(crate) fn launch(self: &Arc<Self>) -> Outcome<Server> {
         let process = Process::start(&self.world, "server");
-        let mut options = Options::default();
-        options.gc_grace = self.shape.gc_grace;
+        let options = Options {
+            gc_grace: self.shape.gc_grace,
+            ..Options::default()
+        };
         let engine = Arc::new(Engine::on(process.storage(), options)?);
         let mut servers = self.servers.lock();
         let server = Server {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use memwal_table::Storage;
+use memwal_storage::Storage;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};

@@ -9,7 +9,8 @@ use arrow::datatypes::Int64Type;
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use memwal_query::{At, Catalog, StorageCatalog, TableReader};
-use memwal_table::{Error as TableError, Storage, Table, TableName, live_rows, scan_columns};
+use memwal_storage::{Storage, TableName};
+use memwal_table::{Error as TableError, Table, live_rows, scan_columns};
 
 use crate::Outcome;
 use crate::cluster::{Cluster, Server};

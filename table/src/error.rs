@@ -1,5 +1,7 @@
 //! Failures, grouped by what the caller should do about them.
 
+use memwal_storage::Cause;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// It is `Clone` because one failure is the answer to everyone who waits on it.
@@ -32,14 +34,14 @@ pub enum Error {
     Damaged(String),
     /// Try again later. A write that fails this way may have landed.
     #[error("storage failed: {0}")]
-    Storage(String),
+    Storage(#[source] Cause),
 }
 
 impl Error {
     /// A background job's failure is not the fault of the request that waits for it.
     pub fn of_job(self) -> Self {
         match self {
-            Self::Invalid(cause) => Self::Storage(cause),
+            Self::Invalid(cause) => Self::Storage(cause.into()),
             other => other,
         }
     }
@@ -47,6 +49,24 @@ impl Error {
     /// Whether the table must stop rather than try again.
     pub fn is_fatal(&self) -> bool {
         matches!(self, Self::Fenced(_) | Self::Damaged(_))
+    }
+}
+
+/// One of Lance's errors, with a message that is fit for a user.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct LanceError {
+    message: String,
+    #[source]
+    error: lance::Error,
+}
+
+impl From<memwal_storage::Error> for Error {
+    fn from(error: memwal_storage::Error) -> Self {
+        match error {
+            memwal_storage::Error::Invalid(problem) => Self::Invalid(problem),
+            memwal_storage::Error::Failed(cause) => Self::Storage(cause),
+        }
     }
 }
 
@@ -62,13 +82,13 @@ impl From<memwal_wal::Error> for Error {
 
 impl From<object_store::Error> for Error {
     fn from(error: object_store::Error) -> Self {
-        Self::Storage(error.to_string())
+        Self::Storage(Cause::new(error))
     }
 }
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::Storage(error.to_string())
+        Self::Storage(Cause::new(error))
     }
 }
 
@@ -88,7 +108,7 @@ impl From<lance::Error> for Error {
             | IncompatibleTransaction { .. } => Self::CommitLost,
             InvalidInput { .. } | Schema { .. } | NotSupported { .. } => Self::Invalid(message),
             CorruptFile { .. } => Self::Damaged(message),
-            _ => Self::Storage(message),
+            _ => Self::Storage(Cause::new(LanceError { message, error })),
         }
     }
 }

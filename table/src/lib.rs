@@ -10,8 +10,8 @@
 //! ```
 
 mod base;
-mod bulletin;
 mod commit;
+mod dataset;
 mod ddl;
 mod definition;
 mod error;
@@ -25,22 +25,18 @@ mod index;
 mod key_index;
 mod layout;
 mod mem_wal_index;
-mod name;
 mod newer_lance;
-mod register;
 mod schema;
 mod settings;
 mod shard;
 mod slim_deletes;
-mod storage;
 mod table;
-mod tenure;
 mod widen;
 
 pub use base::Base;
-pub use bulletin::Bulletin;
 pub use commit::Commit;
 pub use commit::job::Job;
+pub use dataset::manifests;
 pub use definition::{ColumnDefinition, Definition};
 pub use error::{Error, Result};
 pub use fingerprint::Shape;
@@ -57,12 +53,8 @@ pub use generation::{Generation, GenerationRef, StoredGeneration};
 pub use index::{IndexDefinition, IndexKind, IndexStatus, Metric, StoredIndex, segment_covers};
 pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex};
 pub use layout::{Layout, conform, conform_column, tombstones};
-pub use name::TableName;
-pub use register::Register;
 pub use schema::{columns_for_key, extended, needed_for, storable};
 pub use settings::Settings;
 pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
-pub use storage::{Medium, Storage};
 pub use table::Table;
-pub use tenure::Tenure;
 pub use widen::{as_inferred, wider_column, with_type_at};

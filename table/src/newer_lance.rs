@@ -7,12 +7,14 @@ use lance_table::feature_flags::can_write_dataset;
 use lance_table::format::pb;
 use lance_table::io::commit::write_manifest_file_to_path;
 use lance_table::system_index::mem_wal::MEM_WAL_INDEX_NAME;
+use memwal_storage::Storage;
 use object_store::path::Path;
 use prost::Message;
 
+use crate::dataset::{manifests, open_dataset};
 use crate::fsck::check::{Fault, Remedy};
 use crate::fsck::repair::Aside;
-use crate::{Error, Result, Storage};
+use crate::{Error, Result};
 
 /// The writer flag that Lance 15 sets on a table with stable row ids, while an index holds row addresses.
 const INDEX_ADDRESSES_FLAG: u64 = 1 << 18;
@@ -69,8 +71,8 @@ pub(crate) fn fault(dataset: &Dataset) -> Option<Fault> {
 /// The newest comes last, so that a repair which is cut off is found again.
 pub(crate) async fn clear_flag(aside: &Aside<'_>) -> Result<()> {
     let (storage, dir) = (aside.storage, &aside.table_dir);
-    let latest = storage.open_dataset(dir).await?.ok_or(Error::NotFound)?;
-    for (version, file) in storage.manifests(dir).await? {
+    let latest = open_dataset(storage, dir).await?.ok_or(Error::NotFound)?;
+    for (version, file) in manifests(storage, dir).await? {
         let dataset = latest.checkout_version(version).await?;
         let mut manifest = dataset.manifest().clone();
         if manifest.writer_feature_flags & INDEX_ADDRESSES_FLAG == 0 {

@@ -8,16 +8,18 @@ use std::time::SystemTime;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
+use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 
 use crate::base::stored_settings;
 use crate::commit::{Commit, commit_successor};
+use crate::dataset::{blame_manifest, open_dataset};
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{drop, upgrade};
 use crate::history::History;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
-use crate::{Base, Error, Result, Shard, ShardId, Storage, TableName, newer_lance};
+use crate::{Base, Error, Result, Shard, ShardId, newer_lance};
 
 /// Shared by a table's writers and its merger.
 #[derive(Debug)]
@@ -71,7 +73,7 @@ impl Table {
     ) -> BoxFuture<'a, Result<Option<Self>>> {
         Box::pin(async move {
             let dir = storage.table_dir(name);
-            let Some(mut dataset) = storage.open_dataset(&dir).await? else {
+            let Some(mut dataset) = open_dataset(storage, &dir).await? else {
                 return Ok(None);
             };
             if stored_settings(&dataset)?.is_none() {
@@ -148,7 +150,7 @@ impl Table {
             let latest = match crate::error::guard(dataset.checkout_latest()).await {
                 Ok(()) => self.observe(dataset).await,
                 Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
-                Err(error) => Err(self.storage.blame_manifest(&self.dir, error.into()).await),
+                Err(error) => Err(blame_manifest(&self.storage, &self.dir, error.into()).await),
             };
             self.stop_if_fatal(latest.and_then(|base| {
                 unlisted.check(self, &base)?;
@@ -167,7 +169,7 @@ impl Table {
 
     /// Whether the latest version in storage has the columns of [`Self::base`], which stays as it is.
     pub async fn has_latest_columns(&self) -> Result<bool> {
-        let latest = self.storage.open_dataset(&self.dir).await?;
+        let latest = open_dataset(&self.storage, &self.dir).await?;
         Ok(latest.is_some_and(|latest| latest.schema() == self.base().dataset().schema()))
     }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema};
 use memwal_decode::{Target, Widening};
-use memwal_table::{Base, Definition, Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Base, Definition, Error as TableError};
 use serde::Deserialize;
 
 use crate::catalog::barrier::Paused;

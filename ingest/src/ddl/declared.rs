@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use memwal_table::{Definition, Error as TableError, Table, TableName, columns_for_key, extended};
+use memwal_storage::TableName;
+use memwal_table::{Definition, Error as TableError, Table, columns_for_key, extended};
 
 use crate::{Engine, Error, LiveTable, Result};
 

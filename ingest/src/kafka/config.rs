@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use memwal_decode::ReadOptions;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use rdkafka::ClientConfig;
 use regex::Regex;
 use serde::Deserialize;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Error as DecodeError, UnknownFields, canonical_type};
-use memwal_table::{Base, Error as TableError, TableName, extended, with_type_at};
+use memwal_storage::TableName;
+use memwal_table::{Base, Error as TableError, extended, with_type_at};
 
 use super::Context;
 use super::config::KeyFormat;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use memwal_decode::{RowsBuilder, UnknownFields};
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use super::Context;
 use super::convert::{Converted, TYPICAL_MESSAGE_BYTES, held_type};

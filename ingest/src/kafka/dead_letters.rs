@@ -9,7 +9,8 @@ use arrow::array::{
 use arrow::datatypes::{
     DataType, Field, Int32Type, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType,
 };
-use memwal_table::{Definition, Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Definition, Error as TableError};
 
 use super::config::Settings;
 use super::message::{KeyChange, Message, Seen};
@@ -39,7 +40,7 @@ static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
     .into()
 });
 
-pub(super) fn table_name(table: &TableName) -> memwal_table::Result<TableName> {
+pub(super) fn table_name(table: &TableName) -> memwal_storage::Result<TableName> {
     format!("{table}{SUFFIX}").parse()
 }
 

@@ -11,10 +11,11 @@ use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use chrono::{TimeDelta, Utc};
 use futures::TryStreamExt;
-use memwal_table::{Base, Error as TableError, Register, Storage, TableName, conform};
+use memwal_storage::{Storage, TableName};
+use memwal_table::{Base, Error as TableError, conform};
 use object_store::path::Path;
 
-use super::stored::file_name;
+use super::stored::{file_name, source_dir};
 use crate::{Engine, LiveTable, Result};
 
 /// A create that became a dead letter can be replayed for this long.
@@ -29,9 +30,7 @@ pub(super) struct Departures<'a> {
 impl<'a> Departures<'a> {
     pub(super) fn of(engine: &'a Engine, table: &TableName) -> Self {
         let storage = &engine.storage;
-        let dir = Register::new(storage, Some(table), "departures")
-            .dir()
-            .clone();
+        let dir = source_dir(storage, Some(table), "departures");
         Self { storage, dir }
     }
 

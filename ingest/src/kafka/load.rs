@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use memwal_merger::Backoff;
-use memwal_table::TableName;
+use memwal_storage::{Backoff, TableName};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 

@@ -40,7 +40,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_table::{Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
-use memwal_table::{Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use serde::Deserialize;
 

@@ -1,7 +1,7 @@
 //! Exactly-once delivery for a caller that reads the partition itself.
 
 use arrow::array::RecordBatch;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use crate::dedup::offsets::{self, Mark, Partition, RowSource, Span};
 use crate::{Engine, Result};

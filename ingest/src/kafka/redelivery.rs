@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use futures::TryStreamExt;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use super::convert::Converted;
 use super::deliver::route_by_partition;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use serde::Serialize;
 
 use super::Context;

@@ -1,6 +1,8 @@
 //! The small values that a source keeps in storage, as JSON in registers.
 
-use memwal_table::{Error as TableError, Register, TableName};
+use memwal_storage::{Register, Storage, TableName};
+use memwal_table::Error as TableError;
+use object_store::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
@@ -21,7 +23,8 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         table: Option<&TableName>,
         name: &str,
     ) -> Result<Self> {
-        let register = Register::new(&context.engine.storage, table, name);
+        let storage = &context.engine.storage;
+        let register = Register::new(storage, source_dir(storage, table, name));
         let (version, bytes) = register.read().await?;
         let value = bytes
             .map(|bytes| serde_json::from_slice(&bytes))
@@ -47,6 +50,13 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
             || self.register.replace(self.version, bytes).await?;
         is_stored.then_some(()).ok_or(Error::OutOfStep)
     }
+}
+
+/// Where sources keep `name`. What is under a table goes when that is dropped, and can be written
+/// before it exists.
+pub(super) fn source_dir(storage: &Storage, table: Option<&TableName>, name: &str) -> Path {
+    let owner = table.map_or_else(|| storage.root().clone(), |table| storage.table_dir(table));
+    owner.join("_memwal_sources").join(name)
 }
 
 /// A topic's name alone can be as long as a file's may be.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use futures::future::join_all;
 use memwal_query::TableReader;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use super::cluster::{Cluster, Reply, Task};
 use crate::catalog::barrier::Entered;

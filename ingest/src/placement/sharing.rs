@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use memwal_table::{Bulletin, Error as TableError, Table, TableName};
+use memwal_storage::{Bulletin, TableName};
+use memwal_table::{Error as TableError, Table};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::cluster::{Duty, Gathered, Role, Roster};
@@ -148,10 +149,9 @@ impl Engine {
         let bulletin = Bulletin::new(&self.storage);
         let post = async {
             if self.has_company().await? {
-                bulletin.post().await
-            } else {
-                Ok(())
+                bulletin.post().await?;
             }
+            Ok::<_, TableError>(())
         };
         if let Err(error) = post.await {
             tracing::debug!(%error, "the others will find out at their next scan");

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use memwal_merger::Backoff;
+use memwal_storage::Backoff;
 use memwal_table::Error as TableError;
 use tokio::time::sleep;
 

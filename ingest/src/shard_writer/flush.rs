@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use memwal_memtable::SharedMemTable;
-use memwal_merger::{Backoff, count_failure};
+use memwal_merger::count_failure;
+use memwal_storage::Backoff;
 use memwal_table::{Error, GenerationRef, Result, Shard, StateFile};
 use memwal_wal::{Epoch, Position};
 use tokio::sync::{mpsc, watch};

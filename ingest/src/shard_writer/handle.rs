@@ -100,10 +100,9 @@ impl ShardWriter {
         let answer = self.ask(|reply| Command::Write(write, reply));
         async {
             let silent = |_| {
-                Error::Storage(format!(
-                    "it did not answer in {} seconds",
-                    MAX_WAIT.as_secs()
-                ))
+                Error::Storage(
+                    format!("it did not answer in {} seconds", MAX_WAIT.as_secs()).into(),
+                )
             };
             tokio::time::timeout(MAX_WAIT, answer)
                 .await

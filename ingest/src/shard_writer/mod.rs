@@ -17,8 +17,9 @@ mod state;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_merger::{Backoff, Merger};
+use memwal_merger::Merger;
 use memwal_query::TableReader;
+use memwal_storage::Backoff;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Appender;
 use parking_lot::{Mutex, RwLock};

@@ -7,9 +7,9 @@ use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
 };
+use memwal_storage::TableName;
 use memwal_table::{
-    Base, Error as TableError, TableName, as_inferred, extended, needed_for, wider_column,
-    with_type_at,
+    Base, Error as TableError, as_inferred, extended, needed_for, wider_column, with_type_at,
 };
 use tokio::sync::SemaphorePermit;
 

@@ -3,7 +3,8 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, FieldRef, Schema};
 use memwal_decode::UnknownFields;
-use memwal_table::{Definition, TableName};
+use memwal_storage::TableName;
+use memwal_table::Definition;
 
 use super::condition::refuse_repeats;
 use super::evolve::target;

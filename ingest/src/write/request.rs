@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError};
-use memwal_table::{Base, Definition, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Base, Definition};
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 

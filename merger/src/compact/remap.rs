@@ -24,9 +24,9 @@ impl Moves {
             .map(|fragment| u64::from(rows_of(fragment)))
             .sum();
         if read != written {
-            return Err(Error::Storage(format!(
-                "a compaction read {read} rows but wrote {written}"
-            )));
+            return Err(Error::Storage(
+                format!("a compaction read {read} rows but wrote {written}").into(),
+            ));
         }
         Ok(Self { old, new })
     }

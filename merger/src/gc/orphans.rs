@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 
 use lance_table::io::manifest::read_manifest_indexes;
-use memwal_table::{Result, Table, TableFile};
+use memwal_table::{Result, Table, TableFile, manifests};
 
 /// Must not run beside a job of this process.
 pub(crate) async fn run(table: &Table) -> Result<()> {
@@ -34,7 +34,7 @@ pub(crate) async fn run(table: &Table) -> Result<()> {
 async fn acquit(table: &Table, suspects: &mut HashSet<TableFile>, after: u64) -> Result<u64> {
     let base = table.refresh().await?;
     let store = base.dataset().object_store(None).await?;
-    let versions = table.storage().manifests(table.dir()).await?;
+    let versions = manifests(table.storage(), table.dir()).await?;
     for version in versions
         .into_keys()
         .rev()

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use lance::dataset::cleanup::CleanupPolicy;
-use memwal_table::{Error, Result, Table};
+use memwal_table::{Error, Result, Table, manifests};
 use object_store::ObjectMeta;
 
 /// A version's time starts when the next is committed, since until then readers still open it.
@@ -14,7 +14,7 @@ pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     let Some(keep_for) = base.settings().retain().map(|retain| retain.max(grace)) else {
         return Ok(());
     };
-    let versions = table.storage().manifests(table.dir()).await?;
+    let versions = manifests(table.storage(), table.dir()).await?;
     let is_old = |manifest: &ObjectMeta| {
         SystemTime::from(manifest.last_modified)
             .elapsed()

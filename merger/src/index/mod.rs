@@ -48,10 +48,8 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -
     for name in names {
         let maintained = maintain(table, &name, effort, slots)
             .await
-            .map_err(|error| match error {
-                Error::Invalid(cause) | Error::Storage(cause) => {
-                    Error::Storage(format!("index `{name}`: {cause}"))
-                }
+            .map_err(|error| match error.of_job() {
+                Error::Storage(cause) => Error::Storage(cause.context(format!("index `{name}`"))),
                 other => other,
             });
         outcome = outcome.and(maintained);

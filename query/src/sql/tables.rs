@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, TableProvider};
 use datafusion::logical_expr::TableType;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use parking_lot::Mutex;
 
 use super::SnapshotTable;

@@ -1,6 +1,6 @@
 //! What one token may do.
 
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

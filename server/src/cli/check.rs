@@ -1,6 +1,7 @@
 //! `memwal check` and `memwal repair`.
 
-use memwal_table::{Error, Fault, SET_ASIDE_DIR, Storage, Table, TableName};
+use memwal_storage::{Storage, TableName};
+use memwal_table::{Error, Fault, SET_ASIDE_DIR, Table};
 
 use super::terminal::{print, printable};
 use crate::Failure;

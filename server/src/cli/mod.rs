@@ -15,7 +15,7 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use memwal_ingest::Role;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use crate::process::logging::LogFormat;
 

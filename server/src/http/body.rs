@@ -9,7 +9,7 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use futures::StreamExt;
 use memwal_ingest::{Engine, Error, Reservation};
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::error::{ApiError, Result};

@@ -117,6 +117,12 @@ impl From<TableError> for ApiError {
     }
 }
 
+impl From<memwal_storage::Error> for ApiError {
+    fn from(error: memwal_storage::Error) -> Self {
+        TableError::from(error).into()
+    }
+}
+
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error {

@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use percent_encoding::percent_decode_str;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use memwal_ingest::{Error, Gathered, Node, Result, Role, Roster};
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};

@@ -11,6 +11,7 @@ use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::dataset::{ColumnAlteration, CommitBuilder};
 use lance_file::version::ConcreteFileVersion;
+use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
 use super::alter::{declared_changes, settings_update};
@@ -18,13 +19,12 @@ use super::drop;
 use crate::base::stored_settings;
 use crate::commit::progress::Progress;
 use crate::commit::{Commit, commit_successor};
+use crate::dataset::open_dataset;
 use crate::newer_lance::{check_writable, refuse_newer_layout};
 use crate::schema::validate;
 use crate::settings::SETTINGS_KEY;
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
-use crate::{
-    Definition, Error, Generation, Result, Settings, Shard, ShardId, Storage, Table, TableName,
-};
+use crate::{Definition, Error, Generation, Result, Settings, Shard, ShardId, Table};
 
 impl Table {
     /// Creates the table, or takes on the Lance table of that name without rewriting it.
@@ -36,7 +36,7 @@ impl Table {
         Box::pin(async move {
             drop::clear_remains(storage, name).await?;
             let dir = storage.table_dir(name);
-            match storage.open_dataset(&dir).await? {
+            match open_dataset(storage, &dir).await? {
                 Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
                 None => create_empty(storage, &dir, definition).await?,
             }
@@ -64,7 +64,7 @@ impl Table {
             .flatten()
             .filter(|index| !is_declared(&index.column))
         {
-            let dataset = storage.open_dataset(&storage.table_dir(name)).await?;
+            let dataset = open_dataset(storage, &storage.table_dir(name)).await?;
             if !dataset.is_some_and(|dataset| {
                 dataset
                     .schema()
@@ -83,7 +83,7 @@ impl Table {
 
     /// Whether there is a Lance table of this name that memwal has not taken on.
     pub async fn is_unmanaged(storage: &Storage, name: &TableName) -> Result<bool> {
-        match storage.open_dataset(&storage.table_dir(name)).await? {
+        match open_dataset(storage, &storage.table_dir(name)).await? {
             Some(dataset) => Ok(stored_settings(&dataset)?.is_none()),
             None => Ok(false),
         }

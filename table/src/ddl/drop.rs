@@ -13,13 +13,15 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 use uuid::Uuid;
 
 use super::upgrade;
 use crate::base::stored_settings;
+use crate::dataset::{manifests, open_dataset};
 use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, shards_on_disk};
-use crate::{Error, Result, Shard, ShardId, Storage, Table, TableName};
+use crate::{Error, Result, Shard, ShardId, Table};
 
 /// Holds empty files, each named for the last version of a dropped table.
 const DROPPED_DIR: &str = "_memwal_dropped";
@@ -69,14 +71,14 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
     // The marker must outlast the base table, and its removal must outlast a power cut.
     dropping.check_unfinished().await?;
     storage.delete([marker]).await?;
-    storage.sync_dir(&dropping.dir).await
+    Ok(storage.sync_dir(&dropping.dir).await?)
 }
 
 /// Makes way for a new table: finishes a drop, and deletes any commit that has landed after one.
 pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result<()> {
     finish_if_begun(storage, name).await?;
     let dir = storage.table_dir(name);
-    if let Some(dataset) = storage.open_dataset(&dir).await?
+    if let Some(dataset) = open_dataset(storage, &dir).await?
         && stored_settings(&dataset)?.is_some()
         && upgrade::is_created(&dataset).await?
         && is_sealed(storage, &dir).await?
@@ -117,7 +119,7 @@ impl Dropping<'_> {
         let holds = match &self.warrant {
             Warrant::Marker(path, token) => self.storage.read(path).await?.as_ref() == Some(token),
             Warrant::LateCommit(version) => {
-                self.storage.manifests(&self.dir).await?.into_keys().max() == Some(*version)
+                manifests(self.storage, &self.dir).await?.into_keys().max() == Some(*version)
                     && is_sealed(self.storage, &self.dir).await?
             }
         };
@@ -164,7 +166,7 @@ impl Dropping<'_> {
             );
         }
         // This listing comes second, so it has every version that is about to be deleted.
-        let last = storage.manifests(dir).await?.into_keys().max();
+        let last = manifests(storage, dir).await?.into_keys().max();
         self.check_unfinished().await?;
         if let Some(last) = last {
             self.record_last_version(last).await?;
@@ -176,7 +178,7 @@ impl Dropping<'_> {
             storage.sync_dir(child).await?;
         }
         storage.forget_cached();
-        storage.sync_dir(dir).await
+        Ok(storage.sync_dir(dir).await?)
     }
 
     async fn record_last_version(&self, last: u64) -> Result<()> {
@@ -191,7 +193,7 @@ impl Dropping<'_> {
             .map(|file| file.location)
             .collect();
         lower.retain(|record| version_in(record) < Some(last));
-        storage.delete(lower).await
+        Ok(storage.delete(lower).await?)
     }
 }
 

@@ -4,6 +4,7 @@ use lance::dataset::transaction::Operation;
 use lance_table::io::commit::ManifestNamingScheme;
 
 use crate::commit::Commit;
+use crate::dataset::load_dataset;
 use crate::{Base, Error, Generation, Result, ShardId, Table};
 
 /// For each shard, the last generation that was merged and then taken off its list.
@@ -61,10 +62,8 @@ impl Table {
                 .iter()
                 .filter(|listed| listed.number > base.merged(shard.id()))
             {
-                if let Ok(Some(generation)) = self
-                    .storage()
-                    .load_dataset(&shard.generation_dir(listed))
-                    .await
+                if let Ok(Some(generation)) =
+                    load_dataset(self.storage(), &shard.generation_dir(listed)).await
                     && let Err(Error::Damaged(_)) = self.check_columns_of(&generation).await
                 {
                     progress.skip(shard.id(), listed.number);

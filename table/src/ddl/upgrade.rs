@@ -5,6 +5,7 @@
 
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
+use memwal_storage::Storage;
 use object_store::path::Path;
 
 use super::alter::{MAX_ATTEMPTS, settings_update};
@@ -12,8 +13,9 @@ use super::create;
 use crate::base::stored_settings;
 use crate::commit::progress::Progress;
 use crate::commit::{Commit, commit_successor};
+use crate::dataset::open_dataset;
 use crate::shard::shards_on_disk;
-use crate::{Base, Error, Result, Storage, mem_wal_index};
+use crate::{Base, Error, Result, mem_wal_index};
 
 impl Base {
     /// Whether [`crate::Table::open`] would commit to this version.
@@ -28,7 +30,7 @@ pub(crate) async fn run(storage: &Storage, dir: &Path, mut dataset: Dataset) -> 
             return Ok(dataset);
         };
         dataset = match commit_successor(dataset.into(), commit).await {
-            Err(Error::CommitLost) => storage.open_dataset(dir).await?.ok_or(Error::NotFound)?,
+            Err(Error::CommitLost) => open_dataset(storage, dir).await?.ok_or(Error::NotFound)?,
             outcome => outcome?,
         };
     }

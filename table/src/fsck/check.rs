@@ -9,16 +9,16 @@ use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
 use lance_table::format::Fragment;
+use memwal_storage::{Storage, TableName};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use crate::base::stored_settings;
+use crate::dataset::{damaged_manifest, manifests, open_dataset};
 use crate::ddl::restore::Unlisted;
 use crate::fragment::file::unreadable_file;
 use crate::shard::{ShardRemedy, shards_on_disk};
-use crate::{
-    Base, Error, GenerationRef, Result, Shard, ShardId, Storage, Table, TableName, newer_lance,
-};
+use crate::{Base, Error, GenerationRef, Result, Shard, ShardId, Table, newer_lance};
 
 /// How often a check may begin, if the table changes under it.
 const MAX_PASSES: usize = 4;
@@ -76,7 +76,7 @@ impl Table {
     ) -> BoxFuture<'a, Result<Vec<Fault>>> {
         Box::pin(async move {
             let dir = storage.table_dir(name);
-            let newest = async || Ok::<_, Error>(storage.manifests(&dir).await?.into_keys().max());
+            let newest = async || Ok::<_, Error>(manifests(storage, &dir).await?.into_keys().max());
             for _ in 1..MAX_PASSES {
                 let version = newest().await?;
                 match Self::check_once(storage, name).await {
@@ -186,10 +186,10 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
     if Table::is_being_deleted(storage, name).await? {
         return Err(Error::NotFound);
     }
-    if let Some(path) = storage.damaged_manifest(&dir).await? {
+    if let Some(path) = damaged_manifest(storage, &dir).await? {
         let problem = format!("manifest /{path} is damaged");
         return Ok(vec![
-            match storage.manifests(&dir).await?.iter().nth_back(1) {
+            match manifests(storage, &dir).await?.iter().nth_back(1) {
                 Some((version, _)) => Fault::new(
                     problem,
                     format!(
@@ -201,7 +201,7 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
             },
         ]);
     }
-    let dataset = storage.open_dataset(&dir).await?.ok_or(Error::NotFound)?;
+    let dataset = open_dataset(storage, &dir).await?.ok_or(Error::NotFound)?;
     stored_settings(&dataset)?.ok_or(Error::NotFound)?;
     if let Some(fault) = newer_lance::fault(&dataset) {
         return Ok(vec![fault]);

@@ -3,12 +3,13 @@
 use std::time::SystemTime;
 
 use lance::dataset::transaction::Operation;
+use memwal_storage::{Storage, TableName};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use super::check::{Fault, Remedy};
 use crate::fragment::file::{data_paths, deletion_paths};
-use crate::{Error, Result, Shard, Storage, Table, TableName, newer_lance};
+use crate::{Error, Result, Shard, Table, newer_lance};
 
 /// The directory of a table in which repairs leave the files that they replace.
 pub const SET_ASIDE_DIR: &str = "_memwal_set_aside";
@@ -38,9 +39,10 @@ impl Aside<'_> {
             return Ok(());
         }
         self.storage.delete([path.clone()]).await?;
-        self.storage
+        Ok(self
+            .storage
             .sync_dir(&path.parent().unwrap_or_default())
-            .await
+            .await?)
     }
 
     pub(crate) async fn take_dir(&self, dir: &Path) -> Result<()> {

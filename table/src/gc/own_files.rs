@@ -152,14 +152,15 @@ impl Table {
                 _ => self.storage().delete([path]).await?,
             }
         }
-        self.storage()
+        Ok(self
+            .storage()
             .delete(
                 claimed
                     .iter()
                     .map(|file| file.claim_path(self.dir()))
                     .collect::<Vec<_>>(),
             )
-            .await
+            .await?)
     }
 
     /// Deletes what writes of earlier processes left half-written. Should such a process wake, its
@@ -170,8 +171,9 @@ impl Table {
             Some(file) => file.is_marked() || claimed.contains(&file),
             None => true,
         };
-        self.storage()
+        Ok(self
+            .storage()
             .delete_staged(self.dir(), self.opened_at(), is_ours)
-            .await
+            .await?)
     }
 }

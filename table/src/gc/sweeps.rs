@@ -4,7 +4,9 @@
 //! notes the number of sweeps before it writes a file, and checks it between choosing a version and
 //! committing. A sweep lists its suspects, raises the number, and takes the next version itself.
 
-use crate::{Error, Register, Result, Table};
+use memwal_storage::Register;
+
+use crate::{Error, Result, Table};
 
 const DIR: &str = "_memwal_sweeps";
 
@@ -14,7 +16,7 @@ pub(crate) struct Sweeps(u64);
 
 impl Table {
     pub(crate) async fn sweeps(&self) -> Result<Sweeps> {
-        self.sweep_register().version().await.map(Sweeps)
+        Ok(self.sweep_register().version().await.map(Sweeps)?)
     }
 
     /// Fails with [`Error::CommitLost`] if files written since `noted` may be gone.
@@ -33,6 +35,6 @@ impl Table {
     }
 
     fn sweep_register(&self) -> Register {
-        Register::in_dir(self.storage(), self.dir().clone().join(DIR))
+        Register::new(self.storage(), self.dir().clone().join(DIR))
     }
 }

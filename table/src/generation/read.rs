@@ -10,10 +10,12 @@ use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::DataFile;
 use memwal_memtable::Keys;
+use memwal_storage::Cause;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use super::FIRST_WRITE_KEY;
+use crate::dataset::load_dataset;
 use crate::error::guard;
 use crate::fragment::file::read_columns;
 use crate::layout::TOMBSTONE;
@@ -52,7 +54,7 @@ impl Table {
             Error::Conflict(problem) => {
                 Error::Damaged(format!("generation /{dir} cannot be read: {problem}"))
             }
-            other => Error::Storage(format!("generation /{dir}: {other}")),
+            other => Error::Storage(Cause::new(other).context(format!("generation /{dir}"))),
         })
     }
 
@@ -68,9 +70,7 @@ impl Table {
         shard: &Shard,
         listed: &GenerationRef,
     ) -> Option<SystemTime> {
-        let dataset = self
-            .storage()
-            .load_dataset(&shard.generation_dir(listed))
+        let dataset = load_dataset(self.storage(), &shard.generation_dir(listed))
             .await
             .ok()??;
         let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
@@ -80,7 +80,7 @@ impl Table {
 
     fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
         Box::pin(async move {
-            let dataset = self.storage().load_dataset(dir).await?;
+            let dataset = load_dataset(self.storage(), dir).await?;
             let dataset = dataset.ok_or_else(|| Error::Storage("it is gone".into()))?;
             let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
                 return Err(Error::Conflict("it must have exactly one fragment".into()));

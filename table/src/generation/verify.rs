@@ -2,15 +2,15 @@
 
 use object_store::path::Path;
 
+use crate::dataset::{COPY, copy_to_memory, damaged_manifest, load_dataset};
 use crate::fragment::file::unreadable_file;
-use crate::storage::COPY;
 use crate::{Error, GenerationRef, Result, Shard, Table};
 
 impl Table {
     /// Reads the whole generation, unless another is being verified. If a file of it is damaged or
     /// missing, the table stops with its name.
     pub async fn verify_generation(&self, shard: &Shard, listed: &GenerationRef) -> Result<()> {
-        let Some(_turn) = self.storage().try_search_turn() else {
+        let Some(_turn) = self.storage().try_lock_verification() else {
             return Ok(());
         };
         let problem = self.generation_problem(shard, listed).await?;
@@ -39,11 +39,11 @@ impl Table {
         if files.is_empty() {
             return Ok(Some(format!("generation /{dir} is missing")));
         }
-        if let Some(path) = storage.damaged_manifest(dir).await? {
+        if let Some(path) = damaged_manifest(storage, dir).await? {
             return Ok(Some(format!("generation manifest /{path} is damaged")));
         }
-        let copy = storage.copy_to_memory(dir, files.clone()).await?;
-        let Some(dataset) = copy.load_dataset(&COPY.into()).await? else {
+        let copy = copy_to_memory(storage, dir, files.clone()).await?;
+        let Some(dataset) = load_dataset(&copy, &COPY.into()).await? else {
             let path = lance_table::io::commit::ManifestNamingScheme::V2.manifest_path(dir, 1);
             return Ok(Some(format!("generation manifest /{path} is missing")));
         };

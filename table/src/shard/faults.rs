@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use memwal_memtable::MemTable;
+use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
 
@@ -12,7 +13,7 @@ use super::{Shard, ShardId, ShardManifest, StateFile};
 use crate::commit::Commit;
 use crate::fsck::check::{Fault, Remedy};
 use crate::fsck::repair::Aside;
-use crate::{Base, Error, Generation, GenerationRef, Result, Storage, Table};
+use crate::{Base, Error, Generation, GenerationRef, Result, Table};
 
 #[derive(Debug)]
 pub(crate) enum ShardRemedy {

@@ -50,13 +50,14 @@ impl Shard {
         // A paused process can write into an emptied slot, but believes only the highest version.
         let mut versions = self.manifest_versions().await?;
         versions.retain(|version| version + SPARE_MANIFESTS < manifest.version());
-        self.storage
+        Ok(self
+            .storage
             .delete(
                 versions
                     .into_iter()
                     .map(|version| self.manifest_path(version))
                     .collect::<Vec<_>>(),
             )
-            .await
+            .await?)
     }
 }

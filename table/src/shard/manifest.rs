@@ -185,7 +185,7 @@ impl Shard {
     }
 
     pub(super) fn contended(&self) -> Error {
-        Error::Storage(format!("the manifest of shard {} keeps changing", self.id))
+        Error::Storage(format!("the manifest of shard {} keeps changing", self.id).into())
     }
 
     fn decode(&self, bytes: &[u8], version: u64) -> Option<ShardManifest> {

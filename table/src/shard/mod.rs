@@ -10,18 +10,19 @@ mod takeover;
 use std::fmt;
 use std::sync::Arc;
 
+use memwal_storage::Storage;
 use memwal_wal::{Epoch, Log, Position};
 use object_store::path::Path;
 use parking_lot::Mutex;
 use uuid::Uuid;
+
+use crate::{Error, Generation, GenerationRef, Result};
 
 pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
 pub use takeover::Claim;
-
-use crate::{Error, Generation, GenerationRef, Result, Storage};
 
 pub(crate) const SHARDS_DIR: &str = "_mem_wal";
 const LOG_DIR: &str = "wal";
@@ -115,7 +116,10 @@ impl Shard {
 
     /// Makes durable the entries that another process has appended.
     pub async fn sync_log(&self) -> Result<()> {
-        self.storage.sync_dir(&self.dir.clone().join(LOG_DIR)).await
+        Ok(self
+            .storage
+            .sync_dir(&self.dir.clone().join(LOG_DIR))
+            .await?)
     }
 
     /// The end of a log that another process writes.

@@ -49,7 +49,7 @@ impl Shard {
     ) -> Result<()> {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         let path = self.state_path(table_id, file);
-        self.storage.write(&path, bytes).await
+        Ok(self.storage.write(&path, bytes).await?)
     }
 
     pub async fn read_state(&self, table_id: Uuid, file: StateFile) -> Result<Vec<u8>> {
@@ -115,14 +115,15 @@ impl Shard {
         };
         let mut files = self.state_files(table_id).await?;
         files.retain(|file| file.through < whole.through);
-        self.storage
+        Ok(self
+            .storage
             .delete(
                 files
                     .iter()
                     .map(|file| self.state_path(table_id, *file))
                     .collect::<Vec<_>>(),
             )
-            .await
+            .await?)
     }
 
     pub(super) async fn state_after(

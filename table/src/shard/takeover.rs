@@ -142,7 +142,7 @@ impl Shard {
         for dir in dirs {
             storage.delete_dir(&dir).await?;
         }
-        storage.delete_empty_dirs(&shard.state_root()).await
+        Ok(storage.delete_empty_dirs(&shard.state_root()).await?)
     }
 
     /// Every claim and every flush adds a version, so the version bounds the numbers that were lost.

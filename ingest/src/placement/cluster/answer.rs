@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use futures::future::{BoxFuture, join_all, ready};
 use futures::{FutureExt, TryFutureExt};
-use memwal_table::{Error as TableError, Shape, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Error as TableError, Shape};
 
 use super::Cluster;
 use super::wire::{Answers, Call, Refusal, Reply, Request, Task, malformed};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-use memwal_merger::Backoff;
-use memwal_table::{Shape, TableName};
+use memwal_storage::{Backoff, TableName};
+use memwal_table::Shape;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::wire::{Answers, Call, Refusal, Reply, Request, Task};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use tokio::sync::watch;
 
 use crate::Result;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memwal_decode::Part;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 
 use super::input::Input;
 use super::sender::{Refusal, Reply};

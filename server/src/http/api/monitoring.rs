@@ -19,7 +19,7 @@ pub(in crate::http) async fn health() -> &'static str {
 
 pub(in crate::http) async fn readiness(State(app): Shared) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
-        true if app.engine.is_replaced() => Err(memwal_table::Tenure::lost().into()),
+        true if app.engine.is_replaced() => Err(memwal_ingest::Tenure::lost().into()),
         true => Ok("ready\n"),
         false => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,

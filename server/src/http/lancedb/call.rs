@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
 use memwal_query::At;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
-use memwal_table::{Base, Definition, IndexDefinition, IndexKind, IndexStatus, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Base, Definition, IndexDefinition, IndexKind, IndexStatus};
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};

@@ -6,7 +6,7 @@ use axum::Json;
 use lance::arrow::json::JsonSchema;
 use lance_namespace::schema::arrow_schema_to_json;
 use memwal_query::At;
-use memwal_table::TableName;
+use memwal_storage::TableName;
 use serde_json::{Value, json};
 
 use super::call::Call;

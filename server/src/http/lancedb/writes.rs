@@ -11,7 +11,8 @@ use lance_namespace::ErrorCode;
 use memwal_decode::{Body, Encoding, Format};
 use memwal_ingest::{Condition, Op, Reservation, WriteRequest};
 use memwal_query::{Cost, Scan, encode};
-use memwal_table::{Base, Error as TableError, TableName};
+use memwal_storage::TableName;
+use memwal_table::{Base, Error as TableError};
 use serde_json::{Value, json};
 
 use super::call::Call;

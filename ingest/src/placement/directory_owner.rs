@@ -5,10 +5,10 @@
 
 use std::time::SystemTime;
 
+use memwal_storage::{Register, Storage};
+use memwal_table::{Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
-
-use crate::{Error, Register, Result, Storage};
 
 const DIR: &str = "_memwal_server";
 
@@ -16,6 +16,7 @@ const DIR: &str = "_memwal_server";
 #[derive(Debug)]
 pub struct Tenure {
     register: Register,
+    is_in_bucket: bool,
     started: SystemTime,
     /// The version of the register that names us, or 0 if a later server was there first.
     held: OnceCell<u64>,
@@ -29,7 +30,8 @@ struct Holder {
 impl Tenure {
     pub fn new(storage: &Storage) -> Self {
         Self {
-            register: Register::in_dir(storage, storage.root().clone().join(DIR)),
+            register: Register::new(storage, storage.root().clone().join(DIR)),
+            is_in_bucket: storage.is_bucket(),
             started: SystemTime::now(),
             held: OnceCell::new(),
         }
@@ -49,7 +51,7 @@ impl Tenure {
     pub async fn glance(&self) -> Result<()> {
         match self.held.get() {
             Some(held @ 1..)
-                if self.register.is_in_bucket() && !self.register.has_version(held + 1).await? =>
+                if self.is_in_bucket && !self.register.has_version(held + 1).await? =>
             {
                 Ok(())
             }

@@ -19,8 +19,8 @@ use object_store::{
 };
 use uuid::Uuid;
 
-use super::{Medium, Storage};
-use crate::{Error, Result};
+use crate::storage::{Medium, Storage};
+use crate::{Cause, Error, Result};
 
 const PROBE_DIR: &str = "_memwal_probe";
 const PROBE_RIVALS: u8 = 3;
@@ -28,11 +28,11 @@ const PROBE_RIVALS: u8 = 3;
 const CONFLICT_WAITS_MS: [u64; 6] = [20, 50, 100, 200, 400, 800];
 
 #[derive(Debug)]
-pub(super) struct Bucket(PrefixStore<Arc<dyn ObjectStore>>);
+pub(crate) struct Bucket(PrefixStore<Arc<dyn ObjectStore>>);
 
 impl Bucket {
     /// Also returns the habits that Lance would have with this store.
-    pub(super) async fn connect(url: &str) -> Result<(Self, ObjectStoreParams)> {
+    pub(crate) async fn connect(url: &str) -> Result<(Self, ObjectStoreParams)> {
         let invalid = || Error::Invalid(format!("`{url}` is not of the form s3://bucket/prefix"));
         let rest = url.strip_prefix("s3://").ok_or_else(invalid)?;
         let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
@@ -48,7 +48,8 @@ impl Bucket {
             .ok_or_else(invalid)?;
         let store = provider
             .new_store(root, &ObjectStoreParams::default())
-            .await?;
+            .await
+            .map_err(unusable)?;
         let habits = ObjectStoreParams {
             block_size: Some(store.block_size()),
             list_is_lexically_ordered: Some(store.list_is_lexically_ordered),
@@ -92,6 +93,13 @@ impl Storage {
             return Err(Error::Invalid("this store does not honour conditional writes (If-None-Match), or does not list a file at once; two writers could overwrite each other in it".into()));
         }
         self.delete([path]).await
+    }
+}
+
+fn unusable(error: lance::Error) -> Error {
+    match error {
+        lance::Error::InvalidInput { source, .. } => Error::Invalid(source.to_string()),
+        other => Error::Failed(Cause::new(other)),
     }
 }
 

@@ -1,5 +1,8 @@
 //! What a local disk needs beyond a store's calls.
 
+mod large;
+mod store;
+
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -9,8 +12,10 @@ use async_trait::async_trait;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 
-use super::Medium;
+use crate::storage::Medium;
 use crate::{Error, Result};
+
+pub(crate) use store::Disk;
 
 #[async_trait]
 impl Medium for LocalFileSystem {
@@ -25,14 +30,14 @@ impl Medium for LocalFileSystem {
 
 /// Lance never syncs, and on `file://` most of its writes bypass a store wrapper. Under this scheme
 /// it uses the store that it is given, which syncs each file and its directory.
-pub(super) fn uri(disk: &LocalFileSystem, dir: &Path) -> Result<String> {
+pub(crate) fn uri(disk: &LocalFileSystem, dir: &Path) -> Result<String> {
     let unusable = |()| Error::Invalid(format!("/{dir} cannot be written as a URL"));
     let url = url::Url::from_file_path(disk.path_to_filesystem(dir)?).map_err(unusable)?;
     Ok(format!("file-object-store://{}", url.path()))
 }
 
 /// Does blocking work on `path`. If there is nothing there, there is nothing to do.
-pub(super) async fn run(
+pub(crate) async fn run(
     disk: &LocalFileSystem,
     path: &Path,
     work: impl FnOnce(PathBuf) -> io::Result<()> + Send + 'static,
@@ -45,7 +50,7 @@ pub(super) async fn run(
 }
 
 /// The store writes `x` as `x#1` and then renames it, and no listing shows such files.
-pub(super) fn delete_staged(
+pub(crate) fn delete_staged(
     root: PathBuf,
     before: SystemTime,
     is_chosen: impl Fn(&Path) -> bool,
@@ -69,7 +74,7 @@ pub(super) fn delete_staged(
     Ok(())
 }
 
-pub(super) fn delete_empty_dirs(dir: PathBuf) -> io::Result<()> {
+pub(crate) fn delete_empty_dirs(dir: PathBuf) -> io::Result<()> {
     for entry in std::fs::read_dir(&dir)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
@@ -90,7 +95,7 @@ fn staged_target(path: &std::path::Path) -> Option<Path> {
         .and_then(|_| Path::from_absolute_path(target).ok())
 }
 
-pub(super) fn create_synced(dir: &std::path::Path) -> io::Result<PathBuf> {
+pub(crate) fn create_synced(dir: &std::path::Path) -> io::Result<PathBuf> {
     let absolute = std::path::absolute(dir)?;
     let missing = absolute.ancestors().take_while(|dir| !dir.exists()).count();
     std::fs::create_dir_all(&absolute)?;

@@ -141,10 +141,7 @@ pub(super) struct Upload {
 
 impl Upload {
     pub(super) fn start(target: PathBuf) -> io::Result<Self> {
-        target
-            .parent()
-            .map(super::disk::create_synced)
-            .transpose()?;
+        target.parent().map(super::create_synced).transpose()?;
         let staged = Staged::create(target, &mut File::options())?;
         Ok(Self {
             staged: Some(staged.into()),

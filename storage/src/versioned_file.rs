@@ -3,9 +3,7 @@
 use bytes::Bytes;
 use object_store::path::Path;
 
-use crate::{Result, Storage, TableName};
-
-const DIR: &str = "_memwal_sources";
+use crate::{Result, Storage};
 
 /// Each version is a file that is created only if absent. The highest is the truth.
 #[derive(Debug)]
@@ -15,29 +13,18 @@ pub struct Register {
 }
 
 impl Register {
-    /// A register of `table` goes when the table is dropped, and can be written before it exists.
-    /// Without a table, it belongs to the data directory.
-    pub fn new(storage: &Storage, table: Option<&TableName>, name: &str) -> Self {
-        let owner = table.map_or_else(|| storage.root().clone(), |table| storage.table_dir(table));
-        Self::in_dir(storage, owner.join(DIR).join(name))
-    }
-
-    pub(crate) fn in_dir(storage: &Storage, dir: Path) -> Self {
+    pub fn new(storage: &Storage, dir: Path) -> Self {
         Self {
             storage: storage.clone(),
             dir,
         }
     }
 
-    pub(crate) fn is_in_bucket(&self) -> bool {
-        self.storage.is_bucket()
-    }
-
-    pub(crate) async fn version(&self) -> Result<u64> {
+    pub async fn version(&self) -> Result<u64> {
         Ok(self.versions().await?.into_iter().max().unwrap_or(0))
     }
 
-    pub(crate) async fn has_version(&self, version: u64) -> Result<bool> {
+    pub async fn has_version(&self, version: u64) -> Result<bool> {
         Ok(self.storage.read(&self.path(version)).await?.is_some())
     }
 

@@ -1,21 +1,11 @@
 //! The data directory, and the one store through which everything in it is written.
 
-mod bucket;
-mod damage;
-mod disk;
-mod disk_store;
-mod large;
-
-pub(crate) use damage::COPY;
-
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
-use lance::Dataset;
 use lance::dataset::builder::DatasetBuilder;
 use lance::session::Session;
 use lance_io::object_store::{ObjectStoreParams, WrappingObjectStore};
@@ -26,7 +16,8 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
 
-use crate::{Error, Result, TableName};
+use crate::error::at;
+use crate::{Cause, Error, Result, TableName, bucket, disk};
 
 const TABLE_SUFFIX: &str = ".lance";
 
@@ -55,7 +46,7 @@ struct Inner {
     params: ObjectStoreParams,
     cache_bytes: usize,
     session: Mutex<Arc<Session>>,
-    search: tokio::sync::Mutex<()>,
+    verification: tokio::sync::Mutex<()>,
 }
 
 #[derive(Debug)]
@@ -85,7 +76,7 @@ impl Inner {
             is_bucket: false,
             cache_bytes,
             session: Mutex::new(new_session(cache_bytes)),
-            search: Default::default(),
+            verification: Default::default(),
         }
     }
 }
@@ -93,11 +84,11 @@ impl Inner {
 impl Storage {
     /// Opens a local directory, creating it if need be. Lance's caches may use `cache_bytes`.
     pub fn local(dir: &std::path::Path, cache_bytes: usize) -> Result<Self> {
-        let in_dir = |error| Error::Storage(format!("{}: {error}", dir.display()));
+        let in_dir = |error| Error::Failed(Cause::new(error).context(dir.display()));
         let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let inner = Inner::new(Arc::new(disk_store::Disk(disk.clone())), root, cache_bytes);
+        let inner = Inner::new(Arc::new(disk::Disk(disk.clone())), root, cache_bytes);
         Ok(Self(Arc::new(Inner {
             disk: Some(disk),
             ..inner
@@ -119,7 +110,7 @@ impl Storage {
     }
 
     /// Whether each call is a request that is paid for.
-    pub(crate) fn is_bucket(&self) -> bool {
+    pub fn is_bucket(&self) -> bool {
         self.0.is_bucket
     }
 
@@ -225,7 +216,7 @@ impl Storage {
     }
 
     /// Deletes `dir` and the directories below it, as far as they hold no file.
-    pub(crate) async fn delete_empty_dirs(&self, dir: &Path) -> Result<()> {
+    pub async fn delete_empty_dirs(&self, dir: &Path) -> Result<()> {
         let Some(disk) = &self.0.disk else {
             return Ok(());
         };
@@ -242,7 +233,7 @@ impl Storage {
 
     /// Deletes the half-written files below `dir` that were last written before `before`, if the
     /// name that they were to get is chosen.
-    pub(crate) async fn delete_staged(
+    pub async fn delete_staged(
         &self,
         dir: &Path,
         before: SystemTime,
@@ -255,33 +246,14 @@ impl Storage {
         disk::run(disk, dir, delete).await.map_err(at(dir))
     }
 
-    /// The latest version of the Lance dataset in `dir`, if there is one.
-    pub(crate) async fn open_dataset(&self, dir: &Path) -> Result<Option<Dataset>> {
-        match self.load_dataset(dir).await {
-            Err(error) => Err(self.blame_manifest(dir, error).await),
-            found => found,
-        }
+    /// A damaged file is told from a failing store by reading a copy in memory. That copy is outside
+    /// the memory budget, so a server makes one at a time. `None` while another is being made.
+    pub fn try_lock_verification(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        self.0.verification.try_lock().ok()
     }
 
-    /// Like [`Self::open_dataset`], but does not look for the cause of a failure.
-    pub(crate) fn load_dataset<'a>(
-        &'a self,
-        dir: &'a Path,
-    ) -> BoxFuture<'a, Result<Option<Dataset>>> {
-        Box::pin(async move {
-            let builder = DatasetBuilder::from_uri(self.uri(dir)?)
-                .with_store_params(self.params())
-                .with_session(self.session());
-            match crate::error::guard(builder.load()).await {
-                Ok(dataset) => Ok(Some(dataset)),
-                Err(lance::Error::DatasetNotFound { .. }) => Ok(None),
-                Err(error) => Err(error.into()),
-            }
-        })
-    }
-
-    /// Opens the dataset in `dir` on a store that wraps ours.
-    pub(crate) fn dataset_builder(
+    /// Opens the Lance dataset in `dir` on `store`, which is [`Self::store`] or wraps it.
+    pub fn dataset_builder(
         &self,
         dir: &Path,
         store: Arc<dyn ObjectStore>,
@@ -293,18 +265,18 @@ impl Storage {
     }
 
     /// Lance takes only its habits from the scheme. The store is always ours.
-    pub(crate) fn uri(&self, dir: &Path) -> Result<String> {
+    pub fn uri(&self, dir: &Path) -> Result<String> {
         match &self.0.disk {
             Some(disk) => disk::uri(disk, dir),
             None => Ok(format!("memory:///{dir}")),
         }
     }
 
-    pub(crate) fn params(&self) -> ObjectStoreParams {
+    pub fn params(&self) -> ObjectStoreParams {
         self.0.params.clone()
     }
 
-    pub(crate) fn session(&self) -> Arc<Session> {
+    pub fn session(&self) -> Arc<Session> {
         self.0.session.lock().clone()
     }
 
@@ -327,8 +299,4 @@ fn new_session(cache_bytes: usize) -> Arc<Session> {
         cache_bytes / 2,
         Arc::default(),
     ))
-}
-
-fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
-    move |error| Error::Storage(format!("/{path}: {error}"))
 }

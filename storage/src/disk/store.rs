@@ -15,14 +15,15 @@ use object_store::{
     PutMode, PutMultipartOptions, PutOptions, PutPayload, PutResult, RenameOptions,
 };
 
-use super::{Medium, large};
+use super::large;
+use crate::storage::Medium;
 
 /// A smaller log entry gains nothing by going around the page cache.
 const UNCACHED_FROM_BYTES: usize = 256 << 10;
 
 /// The library's store, but for large files.
 #[derive(Debug)]
-pub(super) struct Disk(pub(super) Arc<LocalFileSystem>);
+pub(crate) struct Disk(pub(crate) Arc<LocalFileSystem>);
 
 impl fmt::Display for Disk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

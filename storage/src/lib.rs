@@ -1,0 +1,17 @@
+//! The data directory, on a local disk or in a bucket. A write that returns `Ok` is durable.
+
+mod backoff;
+mod bucket;
+mod disk;
+mod error;
+mod name;
+mod notifications;
+mod storage;
+mod versioned_file;
+
+pub use backoff::Backoff;
+pub use error::{Cause, Error, Result};
+pub use name::TableName;
+pub use notifications::Bulletin;
+pub use storage::{Medium, Storage};
+pub use versioned_file::Register;

@@ -1,0 +1,111 @@
+//! Opening a Lance dataset, and telling a damaged file from storage that fails. Lance reports both alike, so the files are read
+//! again from a copy in memory, where nothing but their bytes can be at fault.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use lance::Dataset;
+use lance_table::io::commit::ManifestNamingScheme;
+use lance_table::io::manifest::read_manifest_indexes;
+use memwal_storage::Storage;
+use object_store::ObjectMeta;
+use object_store::memory::InMemory;
+use object_store::path::Path;
+
+use crate::error::guard;
+use crate::{Error, Result};
+
+/// Where a copy has its dataset.
+pub(crate) const COPY: &str = "copy";
+
+/// The latest version of the Lance dataset in `dir`, if there is one.
+pub(crate) async fn open_dataset(storage: &Storage, dir: &Path) -> Result<Option<Dataset>> {
+    match load_dataset(storage, dir).await {
+        Err(error) => Err(blame_manifest(storage, dir, error).await),
+        found => found,
+    }
+}
+
+/// Like [`open_dataset`], but does not look for the cause of a failure.
+pub(crate) fn load_dataset<'a>(
+    storage: &'a Storage,
+    dir: &'a Path,
+) -> BoxFuture<'a, Result<Option<Dataset>>> {
+    Box::pin(async move {
+        let builder = storage.dataset_builder(dir, storage.store())?;
+        match guard(builder.load()).await {
+            Ok(dataset) => Ok(Some(dataset)),
+            Err(lance::Error::DatasetNotFound { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    })
+}
+
+/// The manifests of the dataset in `dir`, by version.
+pub async fn manifests(storage: &Storage, dir: &Path) -> Result<BTreeMap<u64, ObjectMeta>> {
+    let files = storage.list(&dir.clone().join("_versions")).await?;
+    let manifests = files.into_iter().filter_map(|file| {
+        let name = file
+            .location
+            .filename()
+            .filter(|name| name.ends_with(".manifest"))?;
+        Some((
+            ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?,
+            file,
+        ))
+    });
+    Ok(manifests.collect())
+}
+
+/// Storage in memory that has `files`, from the dataset in `dir`, in [`COPY`].
+pub(crate) async fn copy_to_memory(
+    storage: &Storage,
+    dir: &Path,
+    files: Vec<Path>,
+) -> Result<Storage> {
+    let copy = Storage::on(Arc::new(InMemory::new()), 0);
+    for file in files {
+        let gone = || Error::Storage(format!("/{file} was deleted while it was being read").into());
+        let bytes = storage.read(&file).await?.ok_or_else(gone)?;
+        let target = Path::from(COPY)
+            .parts()
+            .chain(file.prefix_match(dir).into_iter().flatten())
+            .collect();
+        copy.create(&target, bytes.into()).await?;
+    }
+    Ok(copy)
+}
+
+/// The newest manifest of the dataset in `dir`, if it is damaged.
+pub(crate) async fn damaged_manifest(storage: &Storage, dir: &Path) -> Result<Option<Path>> {
+    let Some((_, ObjectMeta { location: path, .. })) = manifests(storage, dir).await?.pop_last()
+    else {
+        return Ok(None);
+    };
+    let copy = copy_to_memory(storage, dir, vec![path.clone()]).await?;
+    let read = async {
+        let dataset = load_dataset(&copy, &COPY.into())
+            .await?
+            .ok_or(Error::NotFound)?;
+        // Unlike `load_indices`, this needs no other file.
+        let store = dataset.object_store(None).await?;
+        guard(read_manifest_indexes(
+            &store,
+            dataset.manifest_location(),
+            dataset.manifest(),
+        ))
+        .await?;
+        Ok(())
+    };
+    // A manifest that asks for a newer Lance is whole.
+    Ok((!matches!(read.await, Ok(()) | Err(Error::Invalid(_)))).then_some(path))
+}
+
+/// `failure` was met in opening the dataset in `dir`. Returns it, or the damage behind it.
+pub(crate) async fn blame_manifest(storage: &Storage, dir: &Path, failure: Error) -> Error {
+    match damaged_manifest(storage, dir).await {
+        Ok(Some(path)) => Error::Damaged(format!("manifest /{path} is damaged")),
+        _ => failure,
+    }
+}
