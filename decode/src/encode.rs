@@ -9,8 +9,8 @@ use arrow::util::display::array_value_to_string;
 use arrow_ipc::writer::{FileWriter, StreamWriter};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use memwal_schema::is_json;
 
-use crate::types::is_json;
 use crate::value::cell;
 use crate::{Error, Limits, Value, parse_json};
 

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use arrow::datatypes::DataType;
+use memwal_schema::shorten;
 use serde::{Deserialize, Serialize};
 
 /// Why a whole body was refused.
@@ -141,14 +142,5 @@ impl From<Error> for Refusal {
 impl From<arrow::error::ArrowError> for Error {
     fn from(error: arrow::error::ArrowError) -> Self {
         Self::Malformed(format!("invalid Arrow data: {error}"))
-    }
-}
-
-/// Cuts a user's text to a length fit for a message.
-pub(crate) fn shorten(text: &str) -> String {
-    const MAX_CHARS: usize = 64;
-    match text.char_indices().nth(MAX_CHARS) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.to_owned(),
     }
 }

@@ -13,7 +13,6 @@ mod guard;
 mod infer;
 #[cfg(test)]
 mod tests;
-mod types;
 mod value;
 
 pub use decoded::{Decoded, OnError};
@@ -28,9 +27,6 @@ pub use format::wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_heade
 pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;
 pub use infer::join::joined;
-pub use types::{
-    canonical_field, canonical_type, is_inferred, parse_type, type_name, with_inferred,
-};
 pub use value::Value;
 pub use value::column::slot_bytes;
 pub use value::partial::KEPT_COLUMN;

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt, stream};
+use memwal_schema::Definition;
 use memwal_storage::{Storage, TableName};
-use memwal_table::{Definition, Error as TableError, Table};
+use memwal_table::{Error as TableError, Table};
 use parking_lot::RwLock;
 
 use crate::catalog::live_table::Company;

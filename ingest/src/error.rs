@@ -84,3 +84,9 @@ impl From<memwal_storage::Error> for Error {
         TableError::from(error).into()
     }
 }
+
+impl From<memwal_schema::Error> for Error {
+    fn from(error: memwal_schema::Error) -> Self {
+        TableError::from(error).into()
+    }
+}

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use memwal_decode::Limits;
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::Definition;
 
 use crate::Role;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use memwal_ingest::{Options, Role, SourceConfig, Sources};
-use memwal_table::Definition;
+use memwal_schema::Definition;
 use serde::Deserialize;
 
 use crate::auth::{self, Access, TokenConfig};
@@ -75,11 +75,9 @@ impl Config {
         let mut options = file.options(&flags)?;
         let data = flags.data.or(file.data).unwrap_or_else(|| "./data".into());
         let table = |(name, definition): (String, Definition)| {
-            let checked = definition.schema().and_then(|_| Ok(name.parse()?));
-            Ok((
-                checked.map_err(|error| format!("[tables.{name}]: {error}"))?,
-                definition,
-            ))
+            let invalid = |error: &dyn std::error::Error| format!("[tables.{name}]: {error}");
+            definition.schema().map_err(|error| invalid(&error))?;
+            Ok((name.parse().map_err(|error| invalid(&error))?, definition))
         };
         options.tables = file
             .tables

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use memwal_table::Definition;
+use memwal_schema::Definition;
 
 use crate::Outcome;
 use crate::cluster::{Cluster, Server, Shape};

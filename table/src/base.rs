@@ -9,10 +9,10 @@ use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
 use lance_table::format::IndexMetadata;
 use lance_table::system_index::mem_wal::MemWalIndexDetails;
+use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 
 use crate::commit::progress::Progress;
-use crate::settings::SETTINGS_KEY;
-use crate::{Definition, Error, Generation, Layout, Result, Settings, ShardId};
+use crate::{Error, Generation, Layout, Result, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
 #[derive(Debug)]
@@ -197,9 +197,9 @@ pub(crate) fn stored_settings(dataset: &Dataset) -> Result<Option<Settings>> {
     let mut settings = stored_text(dataset)
         .map(|text| Settings::decode(text))
         .transpose()?;
-    settings
-        .iter_mut()
-        .for_each(|settings| settings.follow_rename(dataset.schema()));
+    if let Some(settings) = &mut settings {
+        settings.follow_rename(|id| Some(dataset.schema().field_by_id(id)?.name.clone()));
+    }
     Ok(settings)
 }
 

@@ -61,6 +61,16 @@ struct LanceError {
     error: lance::Error,
 }
 
+impl From<memwal_schema::Error> for Error {
+    fn from(error: memwal_schema::Error) -> Self {
+        match error {
+            memwal_schema::Error::Invalid(problem) => Self::Invalid(problem),
+            memwal_schema::Error::Conflict(problem) => Self::Conflict(problem),
+            memwal_schema::Error::Damaged(problem) => Self::Damaged(problem),
+        }
+    }
+}
+
 impl From<memwal_storage::Error> for Error {
     fn from(error: memwal_storage::Error) -> Self {
         match error {

@@ -1,49 +1,14 @@
-//! A table's indexes: those that its definition asks for, and those that the base table has.
+//! The indexes that the base table has, and how much of it each covers.
 
 use std::collections::BTreeMap;
 
-use arrow::datatypes::{DataType, Schema};
 use lance_linalg::distance::DistanceType;
 use lance_table::format::{Fragment, IndexMetadata};
 use lance_table::system_index::is_system_index;
-use memwal_decode::type_name;
-use serde::{Deserialize, Serialize};
+use memwal_schema::{INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric};
+use serde::Serialize;
 
-use crate::{Base, Error, Result};
-
-/// Marks the indexes that exist only because a definition lists them.
-const NAME_PREFIX: &str = "memwal_";
-
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct IndexDefinition {
-    pub column: String,
-    #[serde(rename = "type")]
-    pub kind: IndexKind,
-    /// Only for a vector index. The default is `l2`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub metric: Option<Metric>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum IndexKind {
-    Btree,
-    Bitmap,
-    Fts,
-    Vector,
-}
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema,
-)]
-#[serde(rename_all = "lowercase")]
-pub enum Metric {
-    #[default]
-    L2,
-    Cosine,
-    Dot,
-}
+use crate::Base;
 
 /// An index of the base table. Lance stores it as segments that each cover some fragments.
 #[derive(Debug)]
@@ -66,79 +31,17 @@ pub struct IndexStatus {
     pub segments: usize,
 }
 
-impl From<Metric> for DistanceType {
-    fn from(metric: Metric) -> Self {
-        match metric {
-            Metric::L2 => Self::L2,
-            Metric::Cosine => Self::Cosine,
-            Metric::Dot => Self::Dot,
-        }
+pub fn distance_type(metric: Metric) -> DistanceType {
+    match metric {
+        Metric::L2 => DistanceType::L2,
+        Metric::Cosine => DistanceType::Cosine,
+        Metric::Dot => DistanceType::Dot,
     }
-}
-
-impl IndexKind {
-    pub fn works_on(self, data_type: &DataType) -> bool {
-        match self {
-            Self::Btree | Self::Bitmap => !data_type.is_nested(),
-            Self::Fts => matches!(data_type, DataType::Utf8 | DataType::LargeUtf8),
-            Self::Vector => {
-                matches!(data_type, DataType::FixedSizeList(item, _) if item.data_type().is_floating())
-            }
-        }
-    }
-
-    fn spelling(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-}
-
-impl IndexDefinition {
-    /// The name has all of the definition in it, so a changed definition is another index.
-    pub fn name(&self) -> String {
-        let metric = match self.kind {
-            IndexKind::Vector => format!("{:?}_", self.metric.unwrap_or_default()).to_lowercase(),
-            _ => String::new(),
-        };
-        format!(
-            "{NAME_PREFIX}{}_{metric}{}",
-            self.kind.spelling(),
-            self.column
-        )
-    }
-
-    fn problem(&self, schema: &Schema) -> Option<String> {
-        if self.metric.is_some() && self.kind != IndexKind::Vector {
-            return Some("takes no `metric`".into());
-        }
-        let field = schema.field_with_name(&self.column).ok()?;
-        let fits = self.kind.works_on(field.data_type());
-        (!fits).then(|| format!("does not work on {}", type_name(field)))
-    }
-}
-
-/// An index may wait for a column that the table does not have yet.
-pub(crate) fn validate(indexes: &[IndexDefinition], schema: &Schema) -> Result<()> {
-    for (position, index) in indexes.iter().enumerate() {
-        let is_same =
-            |other: &IndexDefinition| other.column == index.column && other.kind == index.kind;
-        let repeated = indexes[..position]
-            .iter()
-            .any(is_same)
-            .then(|| "is listed twice".into());
-        if let Some(problem) = repeated.or_else(|| index.problem(schema)) {
-            return Err(Error::Invalid(format!(
-                "the {} index on `{}` {problem}",
-                index.kind.spelling(),
-                index.column
-            )));
-        }
-    }
-    Ok(())
 }
 
 impl StoredIndex<'_> {
     pub fn is_ours(&self) -> bool {
-        self.name.starts_with(NAME_PREFIX)
+        self.name.starts_with(INDEX_NAME_PREFIX)
     }
 
     pub fn kind(&self) -> Option<IndexKind> {
@@ -164,7 +67,7 @@ impl StoredIndex<'_> {
 pub(crate) fn emptied(segments: &[IndexMetadata]) -> Vec<IndexMetadata> {
     let theirs = segments
         .iter()
-        .filter(|segment| !segment.name.starts_with(NAME_PREFIX));
+        .filter(|segment| !segment.name.starts_with(INDEX_NAME_PREFIX));
     let newest: BTreeMap<_, _> = theirs.map(|segment| (&segment.name, segment)).collect();
     let empty = |segment: &IndexMetadata| IndexMetadata {
         fragment_bitmap: Some(Default::default()),

@@ -8,18 +8,20 @@ use arrow::array::{
 };
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use arrow::datatypes::{
+    DataType, Field, FieldRef, Fields, Int64Type, Schema, SchemaRef, UInt64Type,
+};
 use lance::dataset::mem_wal::{
     arrow_schema_with_field_ids, relax_non_pk_nullability, schema_with_tombstone,
 };
 use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 use memwal_memtable::{Keys, MemTable};
+use memwal_schema::{widens, wider_column};
 use memwal_wal::Position;
 
-pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
-
-use crate::widen::{cast_wider, widens, wider_column};
 use crate::{Error, Result};
+
+pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
 
 /// The Arrow schemas of one version of a table. All but the plain one carry Lance's field ids.
 #[derive(Debug)]
@@ -305,4 +307,44 @@ fn conform_list<O: OffsetSizeTrait>(
         items,
         nulls,
     )?))
+}
+
+/// Fails rather than round an integer.
+fn cast_wider(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
+    let is_rounded = |number: &i128| *number as f64 as i128 != *number;
+    let rounded = match (array.data_type(), wanted.data_type()) {
+        (DataType::Int64, DataType::Float64) => array
+            .as_primitive::<Int64Type>()
+            .iter()
+            .flatten()
+            .map(i128::from)
+            .find(is_rounded),
+        (DataType::UInt64, DataType::Float64) => array
+            .as_primitive::<UInt64Type>()
+            .iter()
+            .flatten()
+            .map(i128::from)
+            .find(is_rounded),
+        _ => None,
+    };
+    match rounded {
+        Some(number) => Err(Error::Conflict(format!(
+            "`{}` holds {number}, which float64 would round",
+            wanted.name()
+        ))),
+        None => Ok(cast(array, wanted.data_type())?),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_schema_crate_knows_the_names_that_lance_uses() {
+        assert_eq!(memwal_schema::FIELD_ID_KEY, LANCE_FIELD_ID_KEY);
+        for name in memwal_schema::RESERVED_NAMES {
+            assert!(name == TOMBSTONE || lance_core::is_system_column(name));
+        }
+    }
 }

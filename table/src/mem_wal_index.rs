@@ -14,7 +14,7 @@ use lance_table::system_index::mem_wal::{
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
 use crate::shard::sharding_spec;
-use crate::{Base, Result};
+use crate::{Base, Error, Result};
 
 impl Base {
     /// The table's schema, with its key marked as Lance marks one.
@@ -23,6 +23,18 @@ impl Base {
         mark_key(&mut schema, &self.settings().key);
         (&schema).into()
     }
+}
+
+/// The columns that Lance's metadata marks as the key.
+pub fn marked_key(schema: &arrow::datatypes::Schema) -> Result<Vec<String>> {
+    let schema = LanceSchema::try_from(schema)?;
+    let marked = schema.unenforced_primary_key();
+    if marked.iter().any(|field| !schema.fields.contains(field)) {
+        return Err(Error::Invalid(
+            "a nested field cannot be a part of the key".into(),
+        ));
+    }
+    Ok(marked.iter().map(|field| field.name.clone()).collect())
 }
 
 /// Adds the index, or brings its shards and key up to date.

@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use crate::error::shorten;
+use memwal_schema::shorten;
+
 use crate::value::column::Context;
 use crate::{Error, Rejection, Target, Value};
 

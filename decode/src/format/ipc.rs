@@ -14,9 +14,9 @@ use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_ipc::reader::StreamDecoder;
 use bytes::Bytes;
 use lz4_flex::frame::FrameDecoder;
+use memwal_schema::shorten;
 
 use super::unpack::{Stream, read_within};
-use crate::error::shorten;
 use crate::guard::guarded;
 use crate::{Error, Limits};
 

@@ -2,8 +2,7 @@
 
 use arrow::datatypes::TimeUnit;
 use encoding_rs::Encoding;
-
-use crate::error::shorten;
+use memwal_schema::shorten;
 
 const DELIMITERS: [(&str, u8); 5] = [
     (",", b','),

@@ -1,8 +1,7 @@
 //! The columns that hold the rows of several files.
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, FieldRef, Fields, Schema};
-
-use crate::types;
+use memwal_schema::{is_json, timestamp_type};
 
 /// Where no type holds both, text wins, and otherwise the first.
 pub fn joined(first: &Schema, second: &Schema) -> Schema {
@@ -28,9 +27,9 @@ fn joined_fields(first: &Fields, second: &Fields) -> Fields {
 fn joined_field(first: &FieldRef, second: &FieldRef) -> FieldRef {
     use DataType::*;
     let data_type = match (first.data_type(), second.data_type()) {
-        (one, other) if one == other || types::is_json(first) => return first.clone(),
+        (one, other) if one == other || is_json(first) => return first.clone(),
         // Only empty lists or objects make a `json` column of what the first file has typed.
-        (nested, _) if nested.is_nested() && types::is_json(second) => return first.clone(),
+        (nested, _) if nested.is_nested() && is_json(second) => return first.clone(),
         (Struct(one), Struct(other)) => Struct(joined_fields(one, other)),
         (FixedSizeList(one, length), FixedSizeList(other, same)) if length == same => {
             FixedSizeList(joined_field(one, other), *length)
@@ -38,7 +37,7 @@ fn joined_field(first: &FieldRef, second: &FieldRef) -> FieldRef {
         (List(one) | FixedSizeList(one, _), List(other) | FixedSizeList(other, _)) => {
             List(joined_field(one, other))
         }
-        (Date32, Timestamp(..)) => types::timestamp(),
+        (Date32, Timestamp(..)) => timestamp_type(),
         (_, Utf8) => return second.clone(),
         (Decimal128(_, one), Decimal128(_, other)) => {
             Decimal128(DECIMAL128_MAX_PRECISION, *one.max(other))

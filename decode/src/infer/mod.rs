@@ -11,11 +11,11 @@ use arrow::array::{Array, ArrayRef, AsArray, GenericListArray, OffsetSizeTrait, 
 use arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DataType, Field, Fields, Float64Type, Schema, TimeUnit,
 };
+use memwal_schema::{is_json, json_field, timestamp_type, vector_type};
 
 use crate::format::body::Content;
 use crate::format::csv::Survey;
 use crate::format::json;
-use crate::types::{self, json_field};
 use crate::value::{scalar, temporal};
 use crate::{Body, Constants, Error, Limits, OnError, Problem, ReadOptions, Value};
 
@@ -286,7 +286,7 @@ fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
 
 impl Shape {
     fn of_field(field: &Field) -> Self {
-        if types::is_json(field) || field.extension_type_name() == Some("arrow.json") {
+        if is_json(field) || field.extension_type_name() == Some("arrow.json") {
             return Self::Json;
         }
         Self::declared(field.data_type())
@@ -320,7 +320,7 @@ impl Shape {
             }
             Float16 => Float32,
             Date32 | Date64 => Date32,
-            Timestamp(..) => types::timestamp(),
+            Timestamp(..) => timestamp_type(),
             Time32(_) | Time64(_) => Time64(TimeUnit::Microsecond),
             Decimal32(precision, scale)
             | Decimal64(precision, scale)
@@ -356,7 +356,7 @@ impl Shape {
             Value::Decimal { scale, .. } => decimal(DECIMAL128_MAX_PRECISION, *scale),
             Value::Date { .. } => DataType::Date32,
             Value::Time { .. } => DataType::Time64(TimeUnit::Microsecond),
-            Value::Timestamp { .. } => types::timestamp(),
+            Value::Timestamp { .. } => timestamp_type(),
         })
     }
 
@@ -378,7 +378,7 @@ impl Shape {
                 if temporal::instant(value, step_nanos).is_none() {
                     *narrowest = DataType::Utf8;
                 } else if text.len() > "2025-03-04".len() {
-                    *narrowest = types::timestamp();
+                    *narrowest = timestamp_type();
                 }
             }
             (
@@ -444,7 +444,7 @@ fn vector(length: usize, needs_doubles: bool) -> Option<DataType> {
     } else {
         DataType::Float32
     };
-    types::vector(length.try_into().ok()?, number)
+    vector_type(length.try_into().ok()?, number)
 }
 
 pub(crate) fn whole_type(min: i128, max: i128) -> DataType {

@@ -6,12 +6,12 @@ use arrow::array::*;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{cast, filter};
 use arrow::datatypes::*;
+use memwal_schema::{canonical_type, is_json};
 
 use super::column::{Column, Context, Rules, slot_bytes};
 use super::partial;
 use super::temporal::nanos_per;
 use crate::error::Refusal;
-use crate::types::{canonical_type, is_json};
 use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value};
 
 /// The first problem of each bad row, by the row's index in its batch.

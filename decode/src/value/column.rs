@@ -11,14 +11,14 @@ use arrow::array::{
 use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
+use memwal_schema::{canonical_type, is_json, type_name};
 
 use super::fixed::{FixedCells, Rounding};
 use super::members::Members;
 use super::{scalar, spelling};
 use crate::error::Refusal;
 use crate::format::options::Conventions;
-use crate::types::{is_json, type_name};
-use crate::{Error, Limits, Target, UnknownFields, Value, Widening, canonical_type};
+use crate::{Error, Limits, Target, UnknownFields, Value, Widening};
 
 /// What all the columns of one body share.
 #[derive(Debug)]

@@ -16,8 +16,7 @@ use std::fmt::{self, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-
-use crate::error::shorten;
+use memwal_schema::shorten;
 
 /// One value as its source gave it, before any conversion.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,13 +4,14 @@ use std::borrow::Borrow;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, SchemaRef};
+use memwal_schema::is_inferred;
 
 use super::column::{Context, Rules};
 use super::members::Members;
 use super::partial::{self, Partial};
 use crate::error::Refusal;
 use crate::format::options::Conventions;
-use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening, is_inferred};
+use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening};
 
 /// What to do with a value in a field that the schema lacks. A null there is always ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema};
 use memwal_decode::{Target, Widening};
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Base, Definition, Error as TableError};
+use memwal_table::{Base, Error as TableError};
 use serde::Deserialize;
 
 use crate::catalog::barrier::Paused;

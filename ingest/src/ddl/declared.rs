@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
+use memwal_schema::{Definition, columns_for_key, extended};
 use memwal_storage::TableName;
-use memwal_table::{Definition, Error as TableError, Table, columns_for_key, extended};
+use memwal_table::{Error as TableError, Table};
 
 use crate::{Engine, Error, LiveTable, Result};
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
-use memwal_decode::{Error as DecodeError, UnknownFields, canonical_type};
+use memwal_decode::{Error as DecodeError, UnknownFields};
+use memwal_schema::{canonical_type, extended, with_type_at};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError, extended, with_type_at};
+use memwal_table::{Base, Error as TableError};
 
 use super::Context;
 use super::config::KeyFormat;

@@ -9,8 +9,9 @@ use arrow::array::{
 use arrow::datatypes::{
     DataType, Field, Int32Type, Int64Type, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType,
 };
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Definition, Error as TableError};
+use memwal_table::Error as TableError;
 
 use super::config::Settings;
 use super::message::{KeyChange, Message, Seen};

@@ -223,7 +223,7 @@ impl<'a> Reader<'a> {
                 continue;
             };
             match (
-                memwal_decode::canonical_type(column)
+                memwal_schema::canonical_type(column)
                     .as_ref()
                     .unwrap_or(column)
                     .data_type(),

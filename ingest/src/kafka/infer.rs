@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use arrow::datatypes::Schema;
 use memwal_decode::Inference;
-use memwal_table::{as_inferred, storable};
+use memwal_schema::{as_inferred, storable};
 
 use super::config::OnBadRecord;
 use super::message::{Change, Message, Reader};

@@ -8,7 +8,8 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, Target, UnknownFields, Value,
 };
-use memwal_table::{Base, with_type_at};
+use memwal_schema::with_type_at;
+use memwal_table::Base;
 
 use super::doubts::{Check, Doubt, Test};
 use super::message::{Change, KeyChange, Message, Reader};

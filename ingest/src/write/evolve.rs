@@ -7,10 +7,9 @@ use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
 };
+use memwal_schema::{as_inferred, extended, needed_for, wider_column, with_type_at};
 use memwal_storage::TableName;
-use memwal_table::{
-    Base, Error as TableError, as_inferred, extended, needed_for, wider_column, with_type_at,
-};
+use memwal_table::{Base, Error as TableError};
 use tokio::sync::SemaphorePermit;
 
 use super::route::Part;

@@ -3,8 +3,9 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, FieldRef, Schema};
 use memwal_decode::UnknownFields;
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::Definition;
+use memwal_table::marked_key;
 
 use super::condition::refuse_repeats;
 use super::evolve::target;
@@ -27,10 +28,11 @@ impl Engine {
         }
         self.unpack(&mut request).await?;
         let columns = request.body.arrow_schema(&self.options().limits)?;
+        let marked = marked_key(&columns)?;
         let definition = match self.options().tables.get(name) {
-            Some(declared) => declared.clone().with_arrow_schema(&columns)?,
+            Some(declared) => declared.clone().with_arrow_schema(&columns, marked)?,
             None => {
-                let mut definition = Definition::default().with_arrow_schema(&columns)?;
+                let mut definition = Definition::default().with_arrow_schema(&columns, marked)?;
                 definition.evolve = Some(false);
                 definition.awaiting_key()
             }
@@ -50,8 +52,10 @@ impl Engine {
         if replace && let Some(table) = self.existing(name).await? {
             let paused = self.pause(table).await?;
             // An overwrite removes every index.
-            let mut kept = Definition::default();
-            kept.mem_wal_index = Some(paused.table().base().has_mem_wal_index());
+            let kept = Definition {
+                mem_wal_index: Some(paused.table().base().has_mem_wal_index()),
+                ..Definition::default()
+            };
             let switch = Switch::Overwrite(&definition, &rows.batches);
             let overwritten = async { self.begin_era(paused, switch).await?.alter(&kept).await };
             let outcome = overwritten.await;

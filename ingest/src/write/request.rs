@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError};
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Base, Definition};
+use memwal_table::Base;
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 

@@ -14,9 +14,8 @@ use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexPara
 use lance_index::vector::ivf::IvfBuildParams;
 use lance_index::vector::sq::builder::SQBuildParams;
 use lance_index::{IndexParams, IndexType};
-use memwal_table::{
-    Base, Error, IndexDefinition, IndexKind, Job, Result, StoredIndex, Table, segment_covers,
-};
+use memwal_schema::{IndexDefinition, IndexKind};
+use memwal_table::{Base, Error, Job, Result, StoredIndex, Table, distance_type, segment_covers};
 use tokio::sync::Semaphore;
 
 use crate::Effort;
@@ -196,7 +195,7 @@ async fn build(
             Box::new(InvertedIndexParams::default().memory_limit_mb(TEXT_BUILD_MEMORY_MIB)),
         ),
         IndexKind::Vector => {
-            let distance = wanted.metric.unwrap_or_default().into();
+            let distance = distance_type(wanted.metric.unwrap_or_default());
             // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
             let partitions = IvfBuildParams::new(partitions);
             (
@@ -208,7 +207,7 @@ async fn build(
                 )),
             )
         }
-        _ => (
+        IndexKind::Btree => (
             IndexType::BTree,
             Box::new(ScalarIndexParams::for_builtin(BuiltinIndexType::BTree)),
         ),

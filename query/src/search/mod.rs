@@ -13,7 +13,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Float32Array, RecordBatch};
 use arrow::datatypes::{DataType, Field, Schema};
 use futures::StreamExt;
-use memwal_table::{Base, IndexKind, Metric};
+use memwal_schema::{IndexKind, Metric};
+use memwal_table::Base;
 use serde::Deserialize;
 
 use crate::error::invalid;

@@ -16,7 +16,8 @@ use lance_index::scalar::inverted::document_tokenizer::LanceTokenizer;
 use lance_index::scalar::inverted::query::collect_query_tokens;
 use lance_index::scalar::inverted::{InvertedIndex, MemBM25Scorer, Scorer};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
-use memwal_table::{IndexKind, segment_covers};
+use memwal_schema::IndexKind;
+use memwal_table::segment_covers;
 use roaring::RoaringBitmap;
 
 use super::ranking::{Best, Hit};

@@ -8,7 +8,8 @@ use lance::index::DatasetIndexInternalExt;
 use lance_core::datatypes::format_field_path;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_linalg::distance::DistanceType;
-use memwal_table::{Base, IndexKind};
+use memwal_schema::IndexKind;
+use memwal_table::{Base, distance_type};
 
 use super::Search;
 use super::ranking::{Best, Hit};
@@ -47,7 +48,7 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
         )));
     }
     let metric = match search.metric {
-        Some(metric) => metric.into(),
+        Some(metric) => distance_type(metric),
         None => default_metric(base, &column).await?,
     };
     if metric == DistanceType::Cosine && query.iter().all(|number| *number == 0.0) {
@@ -94,7 +95,7 @@ async fn default_metric(base: &Base, column: &str) -> Result<DistanceType> {
     if let Some(index) =
         declared.find(|index| index.kind == IndexKind::Vector && index.column == column)
     {
-        return Ok(index.metric.unwrap_or_default().into());
+        return Ok(distance_type(index.metric.unwrap_or_default()));
     }
     let Some(segment) = base
         .live_segments(column, IndexKind::Vector)

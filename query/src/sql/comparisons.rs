@@ -14,7 +14,8 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::{cast, lit, try_cast};
-use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value, canonical_type};
+use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value};
+use memwal_schema::canonical_type;
 
 /// It must run before DataFusion's own type coercion.
 #[derive(Debug)]

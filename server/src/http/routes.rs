@@ -3,7 +3,7 @@
 use axum::http::Method;
 use memwal_ingest::{ColumnChange, Replayed, Reset, SourceStatus};
 use memwal_query::{ChangesRequest, Search};
-use memwal_table::Definition;
+use memwal_schema::Definition;
 use serde_json::{Map, Value};
 
 use super::api::tables::{self, Description, Version};

@@ -270,13 +270,14 @@ impl Leases {
                 holder(lease).into(),
             ))
         };
-        let mut roster = Roster::default();
-        roster.own_id = own_id.into();
-        roster.nodes = leases.iter().filter_map(node).collect();
+        let mut roster = Roster {
+            own_id: own_id.into(),
+            nodes: leases.iter().filter_map(node).collect(),
+            gathered: leases.iter().filter_map(gathered).collect(),
+        };
         roster
             .nodes
             .sort_by(|one, other| one.address.cmp(&other.address));
-        roster.gathered = leases.iter().filter_map(gathered).collect();
 
         let (known, roster) = (self.roster.borrow().clone(), Arc::new(roster));
         if known.nodes != roster.nodes {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memwal_table::Definition;
+use memwal_schema::Definition;
 
 use super::{KEYS, expect, start};
 use crate::Outcome;

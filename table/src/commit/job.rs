@@ -14,6 +14,7 @@ use lance_table::format::{IndexMetadata, Manifest, Transaction};
 use lance_table::io::commit::{
     CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
 };
+use memwal_schema::{SETTINGS_KEY, Settings};
 use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
@@ -21,8 +22,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::put_manifest;
 use super::write_intents::ClaimingStore;
 use crate::gc::sweeps::Sweeps;
-use crate::settings::SETTINGS_KEY;
-use crate::{Base, Error, Layout, Result, Settings, Table, TableFile};
+use crate::{Base, Error, Layout, Result, Table, TableFile};
 
 #[derive(Debug)]
 pub struct Job {

@@ -22,12 +22,12 @@ use lance_table::io::commit::{
     CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
     uses_version_hint, write_version_hint,
 };
+use memwal_schema::{SETTINGS_KEY, Settings};
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode};
 
 use crate::gc::own_files::new_transaction_id;
-use crate::settings::SETTINGS_KEY;
-use crate::{Base, Error, Generation, Result, Settings, ShardId, Table};
+use crate::{Base, Error, Generation, Result, ShardId, Table};
 use progress::Progress;
 
 type Amendment = Box<dyn Fn(&mut Manifest) + Send + Sync>;

@@ -10,13 +10,13 @@ use lance::Dataset;
 use lance::dataset::transaction::{Operation, UpdateMap};
 use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
-use memwal_decode::{canonical_type, type_name};
+use memwal_schema::{
+    Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, extended, satisfies,
+    type_name, validate, validate_indexes, validate_sequence, wider_column,
+};
 
 use crate::commit::Commit;
-use crate::schema::{validate, validate_sequence};
-use crate::settings::SETTINGS_KEY;
-use crate::widen::{as_declared, satisfies, wider_column};
-use crate::{Base, Definition, Error, Result, Settings, Table, extended, mem_wal_index};
+use crate::{Base, Error, Result, Table, mem_wal_index};
 
 pub(crate) const MAX_ATTEMPTS: usize = 20;
 
@@ -89,7 +89,7 @@ impl Base {
     fn planned(&self, definition: &Definition) -> Result<(Settings, Schema, Vec<Field>)> {
         let settings = self.settings().updated(definition)?;
         let (grown, wider) = declared_changes(self.dataset(), self.layout().columns(), definition)?;
-        crate::index::validate(&settings.indexes, &grown)?;
+        validate_indexes(&settings.indexes, &grown)?;
         validate_sequence(&grown, &settings)?;
         wider
             .iter()

@@ -11,6 +11,7 @@ use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::dataset::{ColumnAlteration, CommitBuilder};
 use lance_file::version::ConcreteFileVersion;
+use memwal_schema::{Definition, SETTINGS_KEY, Settings, validate};
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
@@ -21,10 +22,8 @@ use crate::commit::progress::Progress;
 use crate::commit::{Commit, commit_successor};
 use crate::dataset::open_dataset;
 use crate::newer_lance::{check_writable, refuse_newer_layout};
-use crate::schema::validate;
-use crate::settings::SETTINGS_KEY;
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
-use crate::{Definition, Error, Generation, Result, Settings, Shard, ShardId, Table};
+use crate::{Error, Generation, Result, Shard, ShardId, Table};
 
 impl Table {
     /// Creates the table, or takes on the Lance table of that name without rewriting it.

@@ -6,12 +6,12 @@ use futures::TryStreamExt;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::format_field_path;
 use memwal_memtable::Keys;
+use memwal_schema::validate;
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
 use crate::commit::commit_successor;
-use crate::schema::validate;
 use crate::{Base, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
@@ -29,10 +29,10 @@ impl Base {
                 "it can be given a key only while it has one shard".into(),
             ));
         }
-        validate(
+        Ok(validate(
             self.layout().columns(),
             &self.settings().keyed(key, Uuid::nil())?,
-        )
+        )?)
     }
 
     /// Also fails unless they have a value in every row, and tell all rows apart.

@@ -6,11 +6,11 @@ use arrow::datatypes::{FieldRef, Schema};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use memwal_schema::{Definition, SETTINGS_KEY};
 
 use crate::base::stored_settings;
 use crate::layout::TOMBSTONE;
-use crate::settings::SETTINGS_KEY;
-use crate::{Base, Definition, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
+use crate::{Base, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
 
 impl Table {
     /// Like [`Self::reshard`]. `rows` have the columns of `definition`, and no key twice.

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::transaction::Operation;
 use lance_table::format::IndexMetadata;
+use memwal_schema::{IndexDefinition, Settings, validate};
 
 use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
-use crate::schema::validate;
-use crate::{Base, Error, IndexDefinition, Result, Settings, Table};
+use crate::{Base, Error, Result, Table};
 
 impl Base {
     pub fn column(&self, name: &str) -> Result<&Field> {
@@ -27,7 +27,7 @@ impl Base {
         }
         let mut settings = self.settings().clone();
         settings.rename(old, new);
-        validate(&self.renamed(old, new), &settings)
+        Ok(validate(&self.renamed(old, new), &settings)?)
     }
 
     pub(crate) fn check_not_key(&self, name: &str) -> Result<()> {

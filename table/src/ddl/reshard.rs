@@ -4,12 +4,12 @@
 //! up to date. Shards that are no longer routed to stay on disk, since a paused writer must still collide.
 
 use lance::dataset::transaction::Operation;
+use memwal_schema::validate;
 use uuid::Uuid;
 
 use super::alter::{MAX_ATTEMPTS, settings_update};
 use crate::commit::commit_successor;
 use crate::gc::sweeps::Sweeps;
-use crate::schema::validate;
 use crate::shard::shards_on_disk;
 use crate::{Base, Error, Result, Shard, ShardId, StateFile, Table};
 
@@ -21,10 +21,10 @@ const WHOLE: StateFile = StateFile {
 impl Base {
     /// Fails if the table cannot have this many shards.
     pub fn check_shards(&self, shards: u32) -> Result<()> {
-        validate(
+        Ok(validate(
             self.layout().columns(),
             &self.settings().resharded(shards, Uuid::nil())?,
-        )
+        )?)
     }
 }
 

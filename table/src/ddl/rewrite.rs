@@ -17,17 +17,45 @@ use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 use lance_table::format::Fragment;
 use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
 use lance_table::transaction::UpdatedFragmentOffsets;
-use memwal_decode::type_name;
+use memwal_decode::Widening;
+use memwal_schema::{IndexKind, is_inferred, type_name, wider_column};
 
 use super::alter::{MAX_ATTEMPTS, lance_schema};
 use crate::index::emptied;
-use crate::widen::wider_column;
 use crate::{
     Base, Commit, Error, FragmentWriter, Layout, Result, RowAddress, Table, conform, deleted_rows,
     new_data_file_name, scan_columns,
 };
 
 impl Base {
+    /// How far rows may widen this column by themselves.
+    pub fn widening(&self, column: &Field) -> Widening {
+        let (settings, name) = (self.settings(), column.name());
+        if !settings.evolve || settings.key.contains(name) {
+            return Widening::Never;
+        }
+        // Remembered deletes hold sequences, which compare only with those of their own kind.
+        if settings.sequence.as_ref() == Some(name) {
+            return match column.data_type().is_integer() {
+                true => Widening::Width,
+                false => Widening::Never,
+            };
+        }
+        match is_inferred(column) && !self.is_indexed_vector(column) {
+            true => Widening::Kind,
+            false => Widening::Width,
+        }
+    }
+
+    /// As a list, such a column could not be searched.
+    fn is_indexed_vector(&self, column: &Field) -> bool {
+        let is_its_index = |index: &crate::IndexStatus| {
+            index.kind == Some(IndexKind::Vector) && index.column == *column.name()
+        };
+        IndexKind::Vector.works_on(column.data_type())
+            && self.index_status().iter().any(is_its_index)
+    }
+
     /// Fails if the column of that name cannot become `wanted`.
     pub fn check_widening(&self, wanted: &Field) -> Result<()> {
         let (name, stored) = (wanted.name(), self.column(wanted.name())?);

@@ -5,11 +5,11 @@ use arrow::datatypes::Int32Type;
 use lance::dataset::mem_wal::evaluate_sharding_spec_with_embedded_columns;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::system_index::mem_wal::{MemWalIndexDetails, ShardingField, ShardingSpec};
+use memwal_schema::{Settings, is_binary};
 use uuid::{Uuid, uuid};
 
 use super::ShardId;
-use crate::schema::is_binary;
-use crate::{Base, Result, Settings};
+use crate::{Base, Result};
 
 const BUCKET: &str = "bucket";
 const BUCKET_COUNT: &str = "num_buckets";

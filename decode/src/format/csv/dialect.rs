@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
+use memwal_schema::shorten;
+
 use super::profile::is_typed;
 use super::records::{Flaw, Record, Records};
-use crate::error::shorten;
 use crate::format::lines::start_of_line;
 use crate::value::spelling::is_missing;
 use crate::{Error, Limits, ReadOptions, Value};

@@ -3,12 +3,12 @@
 use std::net::Ipv4Addr;
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
+use memwal_schema::{canonical_type, shorten, timestamp_type, vector_type};
 
-use crate::error::shorten;
 use crate::format::options::{Conventions, DateOrder, DecimalMark};
 use crate::infer::{MIN_VECTOR_LENGTH, is_double, whole_type};
 use crate::value::spelling::{self, DATES_DOUBT, DECIMAL_DOUBT, Digits, Moment};
-use crate::{Limits, Value, parse_json, types};
+use crate::{Limits, Value, parse_json};
 
 /// A float64 gives back every number of this many digits.
 const FLOAT_DIGITS: usize = 15;
@@ -96,7 +96,7 @@ pub(super) fn is_typed(cell: &Value<'_>) -> bool {
 
 impl Profile {
     pub(super) fn declared(field: &Field) -> Self {
-        let held = types::canonical_type(field);
+        let held = canonical_type(field);
         let kind = match held.as_ref().unwrap_or(field).data_type() {
             DataType::Null => return Self::default(),
             DataType::Date32 | DataType::Date64 | DataType::Timestamp(..) => Kind::Timestamp,
@@ -309,14 +309,14 @@ impl Profile {
             Kind::Bool => DataType::Boolean,
             Kind::Number => self.numbers.data_type(has_doubtful_fraction),
             Kind::Date => DataType::Date32,
-            Kind::Timestamp => types::timestamp(),
+            Kind::Timestamp => timestamp_type(),
             Kind::Time => DataType::Time64(TimeUnit::Microsecond),
             Kind::Vector(length) => length
                 .try_into()
                 .ok()
                 .and_then(|length| match self.has_doubles {
-                    true => types::vector(length, DataType::Float64),
-                    false => types::vector(length, DataType::Float32),
+                    true => vector_type(length, DataType::Float64),
+                    false => vector_type(length, DataType::Float32),
                 })
                 .unwrap_or(DataType::Utf8),
             Kind::Text => DataType::Utf8,

@@ -1,8 +1,9 @@
+use memwal_schema::type_name;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::{Inference, type_name};
+use crate::Inference;
 
 const AVRO: &str = r#"{"type": "record", "name": "Node", "namespace": "shop", "fields": [
     {"name": "price", "type": {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}},

@@ -9,11 +9,11 @@ mod number;
 use std::borrow::Cow;
 
 use arrow::datatypes::{DataType, Field};
+use memwal_schema::{canonical_type, is_json};
 
 use super::scalar;
 use super::temporal::{self, NANOS_PER_DAY, nanos_per};
 use crate::format::options::{Conventions, DecimalMark};
-use crate::types::{canonical_type, is_json};
 use crate::{Limits, Value, parse_json};
 
 pub(crate) use moment::{Moment, clock};

@@ -9,8 +9,8 @@ mod progress;
 mod sender;
 
 use arrow::datatypes::{DataType, Field, Schema};
-use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined, parse_type};
-use memwal_table::{ColumnDefinition, Definition, extended};
+use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined};
+use memwal_schema::{ColumnDefinition, Definition, extended, parse_type};
 
 use super::LoadFlags;
 use crate::Failure;

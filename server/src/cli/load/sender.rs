@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::Schema;
 use arrow::ipc::writer::StreamWriter;
 use memwal_decode::{Constants, Format, Part};
-use memwal_table::Definition;
+use memwal_schema::Definition;
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

@@ -6,8 +6,8 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use memwal_ingest::{ColumnChange, LiveTable, Node, Status};
+use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::Definition;
 use schemars::JsonSchema;
 use serde::Serialize;
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
+use memwal_schema::{Definition, IndexDefinition, IndexKind};
 use memwal_storage::TableName;
-use memwal_table::{Base, Definition, IndexDefinition, IndexKind, IndexStatus};
+use memwal_table::{Base, IndexStatus};
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};

@@ -7,7 +7,7 @@ use axum::response::Response;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::Encoding;
 use memwal_query::{Cost, Rows, Scan, Search};
-use memwal_table::Metric;
+use memwal_schema::Metric;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

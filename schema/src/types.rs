@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
 
-use crate::Limits;
-use crate::error::shorten;
+use crate::shorten;
 
 /// Marks a string field as `json`. The text is stored as it is: a binary JSON encoding would
 /// round its long numbers.
@@ -15,6 +14,7 @@ const TYPE_KEY: &str = "memwal:type";
 const CANONICAL_KEY: &str = "memwal:canonical";
 /// On a column whose type nobody has declared.
 const INFERRED_KEY: &str = "memwal:inferred";
+const MAX_NESTING: usize = 64;
 const MAX_VECTOR_LENGTH: i32 = 65_536;
 
 fn simple_types() -> [(&'static str, DataType); 16] {
@@ -35,11 +35,11 @@ fn simple_types() -> [(&'static str, DataType); 16] {
         ("binary", Binary),
         ("date", Date32),
         ("time", Time64(TimeUnit::Microsecond)),
-        ("timestamp", timestamp()),
+        ("timestamp", timestamp_type()),
     ]
 }
 
-pub(crate) fn timestamp() -> DataType {
+pub fn timestamp_type() -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
 }
 
@@ -59,18 +59,18 @@ pub fn is_inferred(field: &Field) -> bool {
     field.metadata().contains_key(INFERRED_KEY)
 }
 
-pub(crate) fn vector(length: i32, number: DataType) -> Option<DataType> {
+pub fn vector_type(length: i32, number: DataType) -> Option<DataType> {
     let item = Arc::new(Field::new_list_field(number, true));
     let allowed = (1..=MAX_VECTOR_LENGTH).contains(&length);
     allowed.then_some(DataType::FixedSizeList(item, length))
 }
 
-pub(crate) fn json_field(name: &str) -> Field {
+pub fn json_field(name: &str) -> Field {
     let marker = [(TYPE_KEY.to_owned(), "json".to_owned())];
     Field::new(name, DataType::Utf8, true).with_metadata(marker.into())
 }
 
-pub(crate) fn is_json(field: &Field) -> bool {
+pub fn is_json(field: &Field) -> bool {
     let marker = field.metadata().get(TYPE_KEY);
     marker.is_some_and(|marker| marker == "json")
 }
@@ -130,14 +130,14 @@ fn spell_name(name: &str) -> String {
 /// Makes a nullable field from a type's name.
 pub fn parse_type(name: &str, spelling: &str) -> Result<Field, String> {
     let mut parser = Parser { rest: spelling };
-    let field = parser.field(name, Limits::default().nesting);
+    let field = parser.field(name, MAX_NESTING);
     field
         .filter(|_| parser.rest.trim().is_empty())
         .ok_or_else(|| {
             let simple = simple_types().map(|(name, _)| name).join(", ");
             format!(
                 "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), \
-             vector(n, float64), list<T> or struct<a: T, b: T>",
+             vector_type(n, float64), list<T> or struct<a: T, b: T>",
                 shorten(spelling)
             )
         })
@@ -167,7 +167,7 @@ impl<'a> Parser<'a> {
                     _ => return None,
                 };
                 self.after(')')?;
-                vector(length, number)?
+                vector_type(length, number)?
             }
             "list" => {
                 let item = self.after('<')?.field("item", depth_left)?;

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use lance_core::datatypes::Schema as LanceSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{Definition, Error, IndexDefinition, Result};
 
 /// The key of [`Settings`] in the Lance table's configuration.
-pub(crate) const SETTINGS_KEY: &str = "memwal.table";
+pub const SETTINGS_KEY: &str = "memwal.table";
 
 /// The version of everything that memwal stores besides what Lance specifies.
 const FORMAT: u32 = 3;
@@ -39,17 +38,17 @@ pub struct Settings {
     /// Names the present number of shards and key, once either has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub era: Option<Uuid>,
-    /// It has no key, and whoever created it could not be asked for one. See [`crate::Table::set_key`].
+    /// It has no key, and whoever created it could not be asked for one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_key: bool,
     /// The id and the old name of a column that is being renamed. Lance cannot change the schema and
     /// these settings in one commit, so they follow the schema's name for that id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) renaming: Option<(i32, String)>,
+    pub renaming: Option<(i32, String)>,
 }
 
 impl Settings {
-    pub(crate) fn new(definition: &Definition) -> Result<Self> {
+    pub fn new(definition: &Definition) -> Result<Self> {
         let defaults = Self {
             format: FORMAT,
             id: Uuid::new_v4(),
@@ -69,7 +68,7 @@ impl Settings {
     }
 
     /// These settings with the changes that `definition` asks for.
-    pub(crate) fn updated(&self, definition: &Definition) -> Result<Self> {
+    pub fn updated(&self, definition: &Definition) -> Result<Self> {
         if let (Some(stored), Some(wanted)) = (&self.sequence, &definition.sequence)
             && stored != wanted
         {
@@ -107,14 +106,14 @@ impl Settings {
     }
 
     /// The settings of another program's table, whose history stays unless `definition` says otherwise.
-    pub(crate) fn taking_on(definition: &Definition) -> Result<Self> {
+    pub fn taking_on(definition: &Definition) -> Result<Self> {
         let mut definition = definition.clone();
         definition.retain.get_or_insert_with(|| FOREVER.into());
         Self::new(&definition)
     }
 
     /// The settings after an overwrite. Only what concerns the table's versions carries over.
-    pub(crate) fn overwritten(&self, definition: &Definition, era: Uuid) -> Result<Self> {
+    pub fn overwritten(&self, definition: &Definition, era: Uuid) -> Result<Self> {
         let settings = Self {
             id: self.id,
             era: Some(era),
@@ -125,18 +124,18 @@ impl Settings {
         settings.updated(definition)
     }
 
-    pub(crate) fn has_current_format(&self) -> bool {
+    pub fn has_current_format(&self) -> bool {
         self.format == FORMAT
     }
 
-    pub(crate) fn in_current_format(&self) -> Self {
+    pub fn in_current_format(&self) -> Self {
         Self {
             format: FORMAT,
             ..self.clone()
         }
     }
 
-    pub(crate) fn resharded(&self, shards: u32, era: Uuid) -> Result<Self> {
+    pub fn resharded(&self, shards: u32, era: Uuid) -> Result<Self> {
         Ok(Self {
             shards: checked_shards(shards)?,
             era: Some(era),
@@ -144,7 +143,7 @@ impl Settings {
         })
     }
 
-    pub(crate) fn keyed(&self, key: &[String], era: Uuid) -> Result<Self> {
+    pub fn keyed(&self, key: &[String], era: Uuid) -> Result<Self> {
         Ok(Self {
             key: key.to_vec(),
             awaits_key: false,
@@ -152,11 +151,9 @@ impl Settings {
         })
     }
 
-    /// Takes in a rename that the schema has been through.
-    pub(crate) fn follow_rename(&mut self, schema: &LanceSchema) {
-        let new_name = |(id, old): &(i32, String)| {
-            Some(schema.field_by_id(*id)?.name.clone()).filter(|new| new != old)
-        };
+    /// Catches up with a rename that the schema has been through. `name_of` looks up a field by its id.
+    pub fn follow_rename(&mut self, name_of: impl Fn(i32) -> Option<String>) {
+        let new_name = |(id, old): &(i32, String)| name_of(*id).filter(|new| new != old);
         if let Some(new) = self.renaming.as_ref().and_then(new_name)
             && let Some((_, old)) = self.renaming.take()
         {
@@ -164,7 +161,7 @@ impl Settings {
         }
     }
 
-    pub(crate) fn rename(&mut self, old: &str, new: &str) {
+    pub fn rename(&mut self, old: &str, new: &str) {
         let names = self
             .indexes
             .iter_mut()
@@ -196,7 +193,7 @@ impl Settings {
         self.retain_ms.map(Duration::from_millis)
     }
 
-    pub(crate) fn definition(&self) -> Definition {
+    pub fn definition(&self) -> Definition {
         let spell = |duration| Some(humantime::format_duration(duration).to_string());
         Definition {
             key: Some(self.key.clone()),
@@ -211,11 +208,11 @@ impl Settings {
         }
     }
 
-    pub(crate) fn encode(&self) -> Result<String> {
+    pub fn encode(&self) -> Result<String> {
         serde_json::to_string(self).map_err(|error| Error::Invalid(error.to_string()))
     }
 
-    pub(crate) fn decode(text: &str) -> Result<Self> {
+    pub fn decode(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u32,

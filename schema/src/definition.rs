@@ -3,13 +3,15 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
-use memwal_decode::{
-    canonical_field, canonical_type, is_inferred, parse_type, type_name, with_inferred,
-};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, IndexDefinition, Result, Settings};
+use crate::{
+    Error, IndexDefinition, Result, Settings, canonical_field, canonical_type, is_inferred,
+    parse_type, type_name, validate, with_inferred,
+};
+
+/// The field metadata in which Lance keeps a field's id.
+pub const FIELD_ID_KEY: &str = "lance:field_id";
 
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
@@ -30,10 +32,10 @@ pub struct Definition {
     /// Publishes Lance's MemWAL index, so that Lance's own LSM readers and writers see the shards.
     pub mem_wal_index: Option<bool>,
     #[serde(skip)]
-    pub(crate) awaits_key: bool,
+    pub awaits_key: bool,
     /// The metadata of the Arrow schema. LanceDB keeps its embedding functions there.
     #[serde(skip)]
-    pub(crate) schema_metadata: HashMap<String, String>,
+    pub schema_metadata: HashMap<String, String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
@@ -48,14 +50,14 @@ pub struct ColumnDefinition {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub canonical: Option<String>,
     #[serde(skip)]
-    pub(crate) is_inferred: bool,
+    pub is_inferred: bool,
     /// Stands in for `type_name`, which cannot spell every Arrow type.
     #[serde(skip)]
     exact: Option<Field>,
 }
 
 impl ColumnDefinition {
-    pub(crate) fn field(&self) -> Result<Field> {
+    pub fn field(&self) -> Result<Field> {
         if let Some(field) = &self.exact {
             return Ok(field.clone());
         }
@@ -101,20 +103,9 @@ impl Definition {
         self
     }
 
-    /// This definition, with the other columns of `schema` in exactly their types. Those that Lance's
-    /// metadata marks become the key.
-    pub fn with_arrow_schema(mut self, schema: &Schema) -> Result<Self> {
-        let lance_schema = LanceSchema::try_from(schema)?;
-        let marked = lance_schema.unenforced_primary_key();
-        if marked
-            .iter()
-            .any(|field| !lance_schema.fields.contains(field))
-        {
-            return Err(Error::Invalid(
-                "a nested field cannot be a part of the key".into(),
-            ));
-        }
-        let marked: Vec<_> = marked.iter().map(|field| field.name.clone()).collect();
+    /// This definition, with the other columns of `schema` in exactly their types. `marked` are the
+    /// columns that its metadata marks as the key.
+    pub fn with_arrow_schema(mut self, schema: &Schema, marked: Vec<String>) -> Result<Self> {
         let key = self.key.take().unwrap_or(marked.clone());
         if !marked.is_empty() && marked != key {
             return Err(Error::Conflict(format!(
@@ -152,12 +143,12 @@ impl Definition {
     /// Fails unless a table can be created from this alone. Returns its columns.
     pub fn whole_schema(&self) -> Result<Schema> {
         let schema = self.schema()?;
-        crate::schema::validate(&schema, &Settings::new(self)?)?;
+        validate(&schema, &Settings::new(self)?)?;
         Ok(schema)
     }
 
     /// The schema of a new table, in which no key column is nullable.
-    pub(crate) fn stored_schema(&self) -> Result<Schema> {
+    pub fn stored_schema(&self) -> Result<Schema> {
         let declared = self.whole_schema()?;
         let mut fields = Vec::new();
         for (field, column) in declared.fields().iter().zip(&self.columns) {
@@ -196,6 +187,6 @@ fn to_be_stored(field: &FieldRef) -> FieldRef {
         other => other.clone(),
     };
     let mut field = field.as_ref().clone().with_data_type(data_type);
-    field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
+    field.metadata_mut().remove(FIELD_ID_KEY);
     with_inferred(field, false).into()
 }

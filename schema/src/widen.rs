@@ -1,13 +1,10 @@
-//! Which types widen into which, and casting between them. There is no I/O here.
+//! Which types widen into which.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Int64Type, Schema, UInt64Type};
-use memwal_decode::{Widening, is_inferred, type_name, with_inferred};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 
-use crate::{Base, Error, IndexKind, Result};
+use crate::{type_name, with_inferred};
 
 /// On a column that has been widened. A definition may still name its old type.
 const WIDENED_KEY: &str = "memwal:widened";
@@ -22,7 +19,7 @@ pub fn as_inferred(schema: &Schema) -> Schema {
 }
 
 /// `schema`, after a definition has named this column's type.
-pub(crate) fn as_declared(schema: &Schema, name: &str) -> Schema {
+pub fn as_declared(schema: &Schema, name: &str) -> Schema {
     let unmark = |field: &FieldRef| {
         if field.name() != name {
             return field.clone();
@@ -37,37 +34,7 @@ fn marked(mut field: Field, key: &str) -> Field {
     field
 }
 
-impl Base {
-    /// How far rows may widen this column by themselves.
-    pub fn widening(&self, column: &Field) -> Widening {
-        let (settings, name) = (self.settings(), column.name());
-        if !settings.evolve || settings.key.contains(name) {
-            return Widening::Never;
-        }
-        // Remembered deletes hold sequences, which compare only with those of their own kind.
-        if settings.sequence.as_ref() == Some(name) {
-            return match column.data_type().is_integer() {
-                true => Widening::Width,
-                false => Widening::Never,
-            };
-        }
-        match is_inferred(column) && !self.is_indexed_vector(column) {
-            true => Widening::Kind,
-            false => Widening::Width,
-        }
-    }
-
-    /// As a list, such a column could not be searched.
-    fn is_indexed_vector(&self, column: &Field) -> bool {
-        let is_its_index = |index: &crate::IndexStatus| {
-            index.kind == Some(IndexKind::Vector) && index.column == *column.name()
-        };
-        IndexKind::Vector.works_on(column.data_type())
-            && self.index_status().iter().any(is_its_index)
-    }
-}
-
-pub(crate) fn widens(from: &DataType, to: &DataType) -> bool {
+pub fn widens(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     match (from, to) {
         (Float32, Float64) => true,
@@ -85,7 +52,7 @@ pub(crate) fn widens(from: &DataType, to: &DataType) -> bool {
 }
 
 /// `known`, with every type in it that widens into its counterpart in `wanted` replaced by that.
-pub(crate) fn widened(known: &Field, wanted: &Field) -> Field {
+fn widened(known: &Field, wanted: &Field) -> Field {
     use DataType::*;
     let data_type = match (known.data_type(), wanted.data_type()) {
         (Struct(members), Struct(others)) => {
@@ -115,7 +82,7 @@ pub fn wider_column(known: &Field, wanted: &Field) -> Option<Field> {
 }
 
 /// Whether `declared` is the column's type, or one that it had before it was widened.
-pub(crate) fn satisfies(stored: &Field, declared: &Field) -> bool {
+pub fn satisfies(stored: &Field, declared: &Field) -> bool {
     let wanted = if stored.metadata().contains_key(WIDENED_KEY) {
         widened(declared, stored)
     } else {
@@ -147,36 +114,9 @@ pub fn with_type_at(schema: &Schema, path: &[String], to: &DataType) -> Schema {
     Schema::new(schema.fields().iter().map(at_path).collect::<Vec<_>>())
 }
 
-/// Fails rather than round an integer.
-pub(crate) fn cast_wider(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
-    let is_rounded = |number: &i128| *number as f64 as i128 != *number;
-    let rounded = match (array.data_type(), wanted.data_type()) {
-        (DataType::Int64, DataType::Float64) => array
-            .as_primitive::<Int64Type>()
-            .iter()
-            .flatten()
-            .map(i128::from)
-            .find(is_rounded),
-        (DataType::UInt64, DataType::Float64) => array
-            .as_primitive::<UInt64Type>()
-            .iter()
-            .flatten()
-            .map(i128::from)
-            .find(is_rounded),
-        _ => None,
-    };
-    match rounded {
-        Some(number) => Err(Error::Conflict(format!(
-            "`{}` holds {number}, which float64 would round",
-            wanted.name()
-        ))),
-        None => Ok(cast(array, wanted.data_type())?),
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use memwal_decode::parse_type;
+    use crate::parse_type;
 
     use super::*;
 
