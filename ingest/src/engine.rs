@@ -10,7 +10,7 @@ use futures::future::join_all;
 use futures::{FutureExt, StreamExt, stream};
 use memwal_schema::Definition;
 use memwal_storage::{Storage, TableName};
-use memwal_table::{Error as TableError, Table};
+use memwal_table::{Error as TableError, Table, ddl};
 use parking_lot::RwLock;
 
 use crate::catalog::live_table::Company;
@@ -179,7 +179,7 @@ impl Engine {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
-        Table::check_index_columns(&self.storage, name, definition).await?;
+        ddl::check_index_columns(&self.storage, name, definition).await?;
         self.apply(name, definition).await
     }
 
@@ -241,7 +241,7 @@ impl Engine {
         }
         self.storage.forget_cached();
         if let Some(table) = Table::open(&self.storage, name).await? {
-            table.accept_restore().await?;
+            ddl::accept_restore(&table).await?;
         }
         Ok(self.open(name).await?)
     }
@@ -249,7 +249,7 @@ impl Engine {
     async fn remove(&self, name: &TableName) -> Result<()> {
         self.check_tenure().await?;
         let slot = self.slot(name);
-        if slot.is_none() && !Table::is_being_deleted(&self.storage, name).await? {
+        if slot.is_none() && !ddl::is_being_dropped(&self.storage, name).await? {
             return Err(TableError::NotFound.into());
         }
         if let Some(Ok(table)) = slot {
@@ -258,7 +258,7 @@ impl Engine {
             }
             table.close(TableError::NotFound).await;
         }
-        let deleted = Table::delete(&self.storage, name).await;
+        let deleted = ddl::drop_table(&self.storage, name).await;
         match &deleted {
             Ok(()) => self.tables.write().remove(name),
             Err(error) => self.tables.write().insert(name.clone(), Err(error.clone())),
@@ -287,7 +287,7 @@ impl Engine {
                 Err(TableError::NotFound) => {}
                 found => return Ok((found?, false)),
             }
-            let table = Table::create(&self.storage, name, definition).await?;
+            let table = ddl::create(&self.storage, name, definition).await?;
             self.note_table_id(name, Some(table.base().settings().id));
             Ok((self.serve(name, Ok(table)).await?, true))
         };

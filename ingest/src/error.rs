@@ -90,3 +90,9 @@ impl From<memwal_schema::Error> for Error {
         TableError::from(error).into()
     }
 }
+
+impl memwal_table::MayConflict for Error {
+    fn is_commit_lost(&self) -> bool {
+        matches!(self, Self::Table(TableError::CommitLost))
+    }
+}

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use memwal_memtable::MemTables;
-use memwal_table::{Base, Error as TableError, GenerationRef, SharedKeyIndex, Table};
+use memwal_table::{
+    Base, Error as TableError, GenerationRef, SharedKeyIndex, Table, open_generation,
+};
 use parking_lot::Mutex;
 
 use crate::Result;
@@ -214,9 +216,7 @@ impl TableReader {
             let generation = match cached {
                 Some(generation) => generation,
                 None => OpenGeneration::new(
-                    self.table
-                        .open_generation(&self.table.shards()[shard], listed)
-                        .await?,
+                    open_generation(&self.table, &self.table.shards()[shard], listed).await?,
                 )
                 .into(),
             };

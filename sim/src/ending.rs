@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_table::{Generation, Table, TableFile};
+use memwal_table::{CommitLock, Generation, Table, TableFile, fsck, gc};
 use tokio::time::sleep;
 
 use crate::Outcome;
@@ -46,7 +46,7 @@ impl Cluster {
             return Err("the table does not work after the last restart".into());
         }
         self.check_garbage(&server).await?;
-        match Table::check(&self.observer(), &self.table).await?.first() {
+        match fsck::check(&self.observer(), &self.table).await?.first() {
             Some(fault) => Err(format!("a check finds that {}", fault.problem()).into()),
             None => Ok(()),
         }
@@ -92,12 +92,12 @@ impl Cluster {
             .ok_or("the table is gone")?;
         let base = table.base();
         let needed = TableFile::of_version(base.dataset().manifest(), base.index_metadata());
-        if let Some(file) = table.marked_files().await?.difference(&needed).next() {
+        if let Some(file) = gc::marked_files(&table).await?.difference(&needed).next() {
             return Err(format!("{file:?} is never collected").into());
         }
         // A job that wrote a file after its claim was settled leaves it to Lance's own rule.
         crate::host::skip(LANCE_GRACE);
-        live.table().outdate_plans().await?;
+        CommitLock::acquire(live.table()).await.fence().await?;
         sleep(self.shape.gc_grace).await;
         live.optimize().await?;
         let data: HashSet<_> = base

@@ -226,8 +226,10 @@ async fn administrator(cluster: &Arc<Cluster>) -> Outcome {
         let (this, server) = (cluster.clone(), choose_server(cluster));
         match world.pick(0..6) {
             0 => {
-                let mut definition = Definition::default();
-                definition.shards = Some(world.one_of(&[1, 2, MAX_SHARDS]));
+                let definition = Definition {
+                    shards: Some(world.one_of(&[1, 2, MAX_SHARDS])),
+                    ..Definition::default()
+                };
                 world.note(
                     &server.process.name,
                     format_args!("is asked for {:?} shards", definition.shards),

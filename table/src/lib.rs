@@ -12,12 +12,12 @@
 mod base;
 mod commit;
 mod dataset;
-mod ddl;
+pub mod ddl;
 mod error;
 mod fingerprint;
 mod fragment;
-mod fsck;
-mod gc;
+pub mod fsck;
+pub mod gc;
 mod generation;
 mod history;
 mod index;
@@ -30,8 +30,9 @@ mod slim_deletes;
 mod table;
 
 pub use base::Base;
-pub use commit::Commit;
 pub use commit::job::Job;
+pub use commit::lock::{fence_former_owner, resolve_indeterminate_commit};
+pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
 pub use dataset::manifests;
 pub use error::{Error, Result};
 pub use fingerprint::Shape;
@@ -40,11 +41,12 @@ pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, read_keys,
     read_physical_rows, with_deletions,
 };
-pub use fragment::rows::AddressedRows;
-pub use fsck::check::Fault;
-pub use fsck::repair::SET_ASIDE_DIR;
+pub use fragment::rows::{AddressedRows, delete_addresses};
 pub use gc::own_files::{TableFile, new_data_file_name};
-pub use generation::{Generation, GenerationRef, StoredGeneration};
+pub use generation::{
+    Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,
+    verify_generation, write_generation,
+};
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
 pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex};
 pub use layout::{Layout, conform, conform_column, tombstones};

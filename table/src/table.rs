@@ -10,13 +10,13 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use lance::Dataset;
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
-use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::sync::watch;
 
 use crate::base::stored_settings;
-use crate::commit::{Commit, commit_successor};
+use crate::commit::lock::Commits;
 use crate::dataset::{blame_manifest, open_dataset};
 use crate::ddl::restore::Unlisted;
-use crate::ddl::{drop, upgrade};
+use crate::ddl::{drop, is_being_dropped, upgrade};
 use crate::history::History;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, newer_lance};
@@ -30,11 +30,9 @@ pub struct Table {
     shards: Vec<Arc<Shard>>,
     base: watch::Sender<Arc<Base>>,
     pub(crate) history: History,
-    turn: Arc<Mutex<()>>,
+    commits: Commits,
     opened_at: SystemTime,
     may_have_leftovers: AtomicBool,
-    /// A commit that writes must not straddle may still land.
-    pub(crate) is_in_doubt: AtomicBool,
     stopped: watch::Sender<Option<Error>>,
 }
 
@@ -60,7 +58,7 @@ impl Table {
         name: &TableName,
         may_write: bool,
     ) -> Result<Option<Self>> {
-        if Self::is_being_deleted(storage, name).await? {
+        if is_being_dropped(storage, name).await? {
             return Ok(None);
         }
         Self::load(storage, name, may_write).await
@@ -111,10 +109,10 @@ impl Table {
                 shards: shards.into_iter().map(Arc::new).collect(),
                 base: watch::Sender::new(base.into()),
                 history: History::default(),
-                turn: Arc::default(),
+                commits: Commits::default(),
                 opened_at: SystemTime::now(),
                 may_have_leftovers: AtomicBool::new(true),
-                is_in_doubt: AtomicBool::new(false),
+
                 stopped: watch::Sender::new(None),
             }))
         })
@@ -209,11 +207,6 @@ impl Table {
         self.shards.first().ok_or(Error::NotFound)
     }
 
-    /// Orders this process's commits, so that they do not defeat one another.
-    pub async fn turn(&self) -> OwnedMutexGuard<()> {
-        self.turn.clone().lock_owned().await
-    }
-
     /// Says that failed work may have left files behind. A table that was just opened may have too.
     pub fn suspect_leftovers(&self) {
         self.may_have_leftovers.store(true, Ordering::Relaxed);
@@ -223,18 +216,12 @@ impl Table {
         self.may_have_leftovers.swap(false, Ordering::Relaxed)
     }
 
-    pub(crate) fn opened_at(&self) -> SystemTime {
-        self.opened_at
+    pub(crate) fn commits(&self) -> &Commits {
+        &self.commits
     }
 
-    /// Commits `operation` as the direct successor of `planned_on`, durably, or not at all.
-    pub async fn commit(
-        &self,
-        planned_on: &Base,
-        operation: impl Into<Commit>,
-    ) -> Result<Arc<Base>> {
-        let dataset = commit_successor(planned_on.dataset().clone(), operation).await?;
-        self.observe(dataset).await
+    pub(crate) fn opened_at(&self) -> SystemTime {
+        self.opened_at
     }
 
     /// Stops the table for good in this process. The first reason stays.
@@ -288,7 +275,7 @@ impl Table {
     }
 
     /// Records a version once it is durable, and returns the latest one seen.
-    async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
+    pub(crate) async fn observe(&self, dataset: Dataset) -> Result<Arc<Base>> {
         if dataset.version_id() > self.base().version() {
             // Its writer may have died before the sync.
             self.storage.sync_dir(&dataset.versions_dir()).await?;

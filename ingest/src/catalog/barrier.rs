@@ -11,7 +11,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use memwal_table::Shape;
+use memwal_table::{Shape, resolve_indeterminate_commit};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
 use crate::placement::cluster::Gathered;
@@ -122,7 +122,7 @@ impl Engine {
             let guard = wait(table.barrier.0.clone()).await;
             if !self.is_outdated(&table) {
                 table.table().check_running()?;
-                table.table().settle_doubt().await?;
+                resolve_indeterminate_commit(table.table()).await?;
                 return Ok(Held { table, guard });
             }
             drop(guard);

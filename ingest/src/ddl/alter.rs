@@ -7,7 +7,7 @@ use arrow::datatypes::{Field, Schema};
 use memwal_decode::{Target, Widening};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError};
+use memwal_table::{Base, Error as TableError, ddl};
 use serde::Deserialize;
 
 use crate::catalog::barrier::Paused;
@@ -74,7 +74,7 @@ impl Engine {
         }
         let paused = self.pause(table).await?;
         for column in paused.table().base().columns_to_widen(&rest)? {
-            paused.table().widen_column(&column).await?;
+            ddl::widen_column(paused.table(), &column).await?;
         }
         paused.alter(&rest).await?;
         match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
@@ -114,10 +114,10 @@ impl Engine {
         plan(&table.table().base())?;
         let paused = self.pause(table).await?;
         for wider in plan(&paused.table().base())? {
-            paused.table().widen_column(&wider).await?;
+            ddl::widen_column(paused.table(), &wider).await?;
         }
         if let Some(name) = new_name {
-            paused.table().rename_column(column, name).await?;
+            ddl::rename_column(paused.table(), column, name).await?;
         }
         Ok(self.unpause(paused).await)
     }
@@ -126,7 +126,7 @@ impl Engine {
         let table = self.table(table).await?;
         table.table().base().column(column)?;
         let paused = self.pause(table).await?;
-        paused.table().drop_column(column).await?;
+        ddl::drop_column(paused.table(), column).await?;
         Ok(self.unpause(paused).await)
     }
 
@@ -150,7 +150,7 @@ impl Engine {
         let (column, table_name): (&Field, _) =
             (wanted.field_with_name(name)?, table.name().clone());
         let paused = self.pause(table).await?;
-        match paused.table().widen_column(column).await {
+        match ddl::widen_column(paused.table(), column).await {
             Err(error @ TableError::Conflict(_)) => {
                 tracing::warn!(table = %paused.name(), "{error}");
                 paused.unwidenable.lock().insert(name.into());
@@ -221,10 +221,16 @@ impl Engine {
 
         paused.close(TableError::Resharded).await;
         let switched = match switch {
-            Switch::Shards(shards) => paused.table().reshard(shards, inheritance).await,
-            Switch::Key(key) => Box::pin(paused.table().set_key(key, inheritance)).await,
+            Switch::Shards(shards) => ddl::reshard(paused.table(), shards, inheritance).await,
+            Switch::Key(key) => Box::pin(ddl::set_key(paused.table(), key, inheritance)).await,
             Switch::Overwrite(definition, rows) => {
-                Box::pin(paused.table().overwrite(definition, rows, inheritance)).await
+                Box::pin(ddl::overwrite(
+                    paused.table(),
+                    definition,
+                    rows,
+                    inheritance,
+                ))
+                .await
             }
         };
         if let Err(fatal) = switched.clone()

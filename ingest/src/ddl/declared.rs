@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::Schema;
 use memwal_schema::{Definition, columns_for_key, extended};
 use memwal_storage::TableName;
-use memwal_table::{Error as TableError, Table};
+use memwal_table::{Error as TableError, ddl};
 
 use crate::{Engine, Error, LiveTable, Result};
 
@@ -64,7 +64,7 @@ impl Engine {
                 .all(has_column);
         if is_whole
             || self.existing(name).await?.is_some()
-            || Table::is_unmanaged(&self.storage, name).await?
+            || ddl::is_unmanaged(&self.storage, name).await?
         {
             self.apply(name, definition).await?;
         }
@@ -115,7 +115,7 @@ impl Engine {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
-        if Table::is_unmanaged(&self.storage, name).await? {
+        if ddl::is_unmanaged(&self.storage, name).await? {
             let advice =
                 "a Lance table of this name exists; PUT a definition with its key to take it on";
             return Err(TableError::Conflict(advice.into()).into());

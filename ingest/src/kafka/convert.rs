@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Error as DecodeError, UnknownFields};
 use memwal_schema::{canonical_type, extended, with_type_at};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError};
+use memwal_table::{Base, Error as TableError, ddl};
 
 use super::Context;
 use super::config::KeyFormat;
@@ -162,7 +162,7 @@ impl Context {
         if grown.fields().len() > self.engine.options().limits.columns {
             return Ok(());
         }
-        match table.table().add_fields(grown).await {
+        match ddl::add_fields(table.table(), grown).await {
             Err(error @ (TableError::Invalid(_) | TableError::Conflict(_))) => {
                 tracing::warn!(table = %table.name(), "cannot add columns: {error}");
                 Ok(())

@@ -11,8 +11,8 @@ use arrow::compute::filter_record_batch;
 use futures::TryStreamExt;
 use memwal_memtable::batch_bytes;
 use memwal_storage::TableName;
-use memwal_table::{AddressedRows, Base, Error as TableError};
-use roaring::RoaringBitmap;
+use memwal_table::{AddressedRows, Base, delete_addresses, retry_on_conflict};
+use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::Serialize;
 use tokio::time::timeout;
 
@@ -76,7 +76,9 @@ async fn replay_table(
 ) -> Result<()> {
     context.engine.sync(letters.name()).await?;
     let remaining_before = total.remaining;
-    for _ in 0..MAX_SCANS {
+    let total = tokio::sync::Mutex::new(total);
+    retry_on_conflict(MAX_SCANS, || async {
+        let mut total = total.lock().await;
         total.remaining = remaining_before;
         let mut scan = Scan {
             context,
@@ -84,12 +86,9 @@ async fn replay_table(
             letters: letters.table().refresh().await?,
             history: None,
         };
-        match scan.run(letters, total).await {
-            Err(Error::Table(TableError::CommitLost)) => {}
-            outcome => return outcome,
-        }
-    }
-    Err(TableError::CommitLost.into())
+        scan.run(letters, &mut total).await.map(Some)
+    })
+    .await
 }
 
 impl Scan<'_> {
@@ -117,7 +116,8 @@ impl Scan<'_> {
                     first += 1;
                 }
                 if !done.is_empty() {
-                    letters.table().delete_rows(rows.fragment, done).await?;
+                    let addresses = RoaringTreemap::from_bitmaps([(rows.fragment as u32, done)]);
+                    delete_addresses(letters.table(), &addresses).await?;
                 }
                 total.replayed += replayed;
                 total.superseded += superseded;

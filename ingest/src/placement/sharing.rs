@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use memwal_storage::{Bulletin, TableName};
-use memwal_table::{Error as TableError, Table};
+use memwal_table::{Error as TableError, Table, ddl};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::cluster::{Duty, Gathered, Role, Roster};
@@ -162,7 +162,7 @@ impl Engine {
     pub(crate) async fn finish_drop(&self, name: &TableName) -> Result<()> {
         if self.cluster.is_some()
             && self.options().role.writes()
-            && Table::is_being_deleted(&self.storage, name).await?
+            && ddl::is_being_dropped(&self.storage, name).await?
         {
             self.change_catalog(name, async {
                 Ok(Table::open(&self.storage, name).await.map(drop)?)

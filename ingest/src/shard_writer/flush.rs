@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use memwal_memtable::SharedMemTable;
 use memwal_merger::count_failure;
 use memwal_storage::Backoff;
-use memwal_table::{Error, GenerationRef, Result, Shard, StateFile};
+use memwal_table::{Error, GenerationRef, Result, Shard, StateFile, write_generation};
 use memwal_wal::{Epoch, Position};
 use tokio::sync::{mpsc, watch};
 
@@ -105,11 +105,8 @@ impl Flusher {
             let number = self.shard.manifest().next_generation();
             let rows = frozen.memtable.read().snapshot();
             let first_write = self.unflushed.lag.lock().oldest_unflushed();
-            *written = Some(
-                table
-                    .write_generation(&self.shard, number, &rows, first_write)
-                    .await?,
-            );
+            *written =
+                Some(write_generation(table, &self.shard, number, &rows, first_write).await?);
         }
         // The state goes first: once the manifest moves, these entries are never replayed.
         if let Some((file, notes)) = &frozen.state {

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{MemTables, batch_bytes};
-use memwal_table::{Claim, Error, Result, Shard, Table};
+use memwal_table::{Claim, Error, Result, Shard, Table, first_write_of};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -160,7 +160,7 @@ async fn inherited_lag(table: &Table, shard: &Shard) -> Lag {
     let unmerged: Vec<_> = shard.manifest().generations().collect();
     let times = unmerged
         .iter()
-        .map(|listed| table.first_write_of(shard, listed));
+        .map(|listed| first_write_of(table, shard, listed));
     let mut lag = Lag::default();
     for (listed, time) in unmerged
         .iter()

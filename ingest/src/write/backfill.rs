@@ -9,7 +9,10 @@ use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
 use memwal_decode::{Error as DecodeError, write_json_row};
 use memwal_memtable::{Key, batch_bytes};
-use memwal_table::{Base, Error as TableError, conform_column};
+use memwal_table::{
+    Base, CommitLock, Error as TableError, MAX_COMMIT_ATTEMPTS, conform_column, ddl,
+    retry_on_conflict,
+};
 
 use super::route::Part;
 use crate::catalog::barrier::{Entered, Paused};
@@ -20,7 +23,14 @@ use crate::shard_writer::resolve::Changes;
 use crate::{Engine, Error, Reservation, Result, WriteRequest};
 
 const MAX_LISTED_KEYS: usize = 1000;
-const MAX_ATTEMPTS: usize = 20;
+
+struct Backfilled {
+    stale: usize,
+    unknown_keys: Vec<String>,
+    unknown_count: usize,
+    /// The number that it was committed under, or 0 if it had nothing to commit.
+    number: u64,
+}
 
 impl Engine {
     /// Returns the number of stale rows, and adds the unknown keys to `remarks`.
@@ -55,17 +65,18 @@ impl Engine {
             .as_ref()
             .map(|receipt| table.earlier_backfill(receipt));
         let earlier = earlier.transpose()?.flatten();
-        let mut attempts_left = MAX_ATTEMPTS;
-        let (stale, number) = loop {
-            attempts_left -= 1;
-            match self
-                .overwrite(&table, &batches, earlier.is_none(), remarks)
+        let attempt = || async {
+            self.overwrite(&table, &batches, earlier.is_none())
                 .await
-            {
-                Err(Error::Table(TableError::CommitLost)) if attempts_left > 0 => {}
-                outcome => break outcome?,
-            }
+                .map(Some)
         };
+        let Backfilled {
+            stale,
+            unknown_keys,
+            unknown_count,
+            number,
+        } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
+        (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
         // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
         if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
             let home = Part::empty(receipt.home(table.table().base().settings().shards));
@@ -83,16 +94,14 @@ impl Engine {
         Ok(earlier.map_or(stale, |receipt| receipt.stale as usize))
     }
 
-    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others. Also returns the
-    /// number of the backfill, or 0 if it has committed nothing.
+    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
     async fn overwrite(
         &self,
         table: &Paused,
         batches: &[RecordBatch],
         is_new: bool,
-        remarks: &mut Remarks,
-    ) -> Result<(usize, u64)> {
-        let _turn = table.table().turn().await;
+    ) -> Result<Backfilled> {
+        let lock = CommitLock::acquire(table.table()).await;
         let base = table.table().refresh().await?;
         let changes = Changes::look_up(table.reader(), &base, batches).await?;
         if changes.found.base().version() != base.version() {
@@ -106,13 +115,16 @@ impl Engine {
             write_json_row(&mut key, &changes.key_rows, *row);
             key
         };
-        remarks.unknown_keys = unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect();
-        remarks.unknown_count = unknown.len();
-        let stale = known.iter().filter(|row| order.is_stale[**row]).count();
+        let counts = Backfilled {
+            stale: known.iter().filter(|row| order.is_stale[**row]).count(),
+            unknown_keys: unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect(),
+            unknown_count: unknown.len(),
+            number: 0,
+        };
 
         let given = given_columns(&base, batches)?;
-        if !is_new || given.is_empty() || known.len() == stale {
-            return Ok((stale, 0));
+        if !is_new || given.is_empty() || known.len() == counts.stale {
+            return Ok(counts);
         }
         let columns = Arc::new(base.layout().nullable().project(&given)?);
         let completed = changes
@@ -134,12 +146,9 @@ impl Engine {
         )?;
         let addresses: Vec<_> = addresses.into_iter().flatten().collect();
         let number = table.next_backfill(&base);
-        table
-            .table()
-            .overwrite_cells(&base, &addresses, &values, number)
-            .await?;
+        ddl::overwrite_cells(&lock, &base, &addresses, &values, number).await?;
         table.shared.merger.wake();
-        Ok((stale, number))
+        Ok(Backfilled { number, ..counts })
     }
 }
 

@@ -9,7 +9,7 @@ use memwal_decode::{
 };
 use memwal_schema::{as_inferred, extended, needed_for, wider_column, with_type_at};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError};
+use memwal_table::{Base, Error as TableError, ddl};
 use tokio::sync::SemaphorePermit;
 
 use super::route::Part;
@@ -171,7 +171,7 @@ impl Engine {
                     Box::pin(self.widen_for_rows(table.clone(), &wanted, column.name())).await?;
                 }
                 None => {
-                    Box::pin(entered.table().add_fields(&wanted)).await?;
+                    Box::pin(ddl::add_fields(entered.table(), &wanted)).await?;
                     table = entered.leave();
                 }
             }

@@ -18,11 +18,11 @@ use lance_table::format::Fragment;
 use lance_table::system_index::frag_reuse::FRAG_REUSE_INDEX_NAME;
 use lance_table::system_index::frag_reuse::metadata::is_tagged;
 use memwal_table::{
-    Base, Error, Job, Result, Table, batch_rows, file_bytes, live_rows, segment_covers,
-    with_deletions,
+    Base, CommitLock, Error, Job, Result, Table, batch_rows, file_bytes, live_rows,
+    retry_on_conflict, segment_covers, with_deletions,
 };
 use roaring::RoaringBitmap;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 use uuid::Uuid;
 
 use crate::Effort;
@@ -102,23 +102,43 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
     }
     reserve_ids(table, &mut all).await?;
 
-    let mut remapped = Remapped::default();
-    for _ in 0..MAX_COMMIT_ATTEMPTS {
-        let turn = table.turn().await;
+    let rewritten = Mutex::new(Rewritten {
+        job,
+        all,
+        remapped: Remapped::default(),
+    });
+    retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
+        rewritten.lock().await.try_commit(table).await
+    })
+    .await
+}
+
+/// A compaction whose files are written.
+struct Rewritten<'a> {
+    job: &'a mut Job,
+    all: Vec<Moves>,
+    remapped: Remapped,
+}
+
+impl Rewritten<'_> {
+    /// `None` if the indexes had to be remapped first, which is done without the commit lock.
+    async fn try_commit(&mut self, table: &Table) -> Result<Option<()>> {
+        let Self { job, all, remapped } = self;
+        let lock = CommitLock::acquire(table).await;
         let head = table.refresh().await?;
-        if drop_vanished(&mut all, &head) {
-            remapped = Remapped::default();
+        if drop_vanished(all, &head) {
+            *remapped = Remapped::default();
         }
         if all.is_empty() {
-            return Ok(());
+            return Ok(Some(()));
         }
-        if !remapped.is_current(&head, &all) {
-            drop(turn);
-            remapped = Remapped::new(job, &head, &all).await?;
-            continue;
+        if !remapped.is_current(&head, all) {
+            drop(lock);
+            *remapped = Remapped::new(job, &head, all).await?;
+            return Ok(None);
         }
         let mut groups = Vec::new();
-        for moves in &all {
+        for moves in all.iter() {
             groups.push(carry_deletions(table, job, &head, moves).await?);
         }
         let operation = Operation::Rewrite {
@@ -126,12 +146,10 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
             rewritten_indices: remapped.indexes.clone(),
             frag_reuse_index: None,
         };
-        match job.commit(&head, operation).await {
-            Err(Error::CommitLost) => {}
-            outcome => return outcome.map(|()| count(table, &all)),
-        }
+        job.commit(&lock, &head, operation).await?;
+        count(table, all);
+        Ok(Some(()))
     }
-    Err(Error::CommitLost)
 }
 
 /// Gives up the groups whose rows have all been replaced meanwhile. Returns whether there were any.
@@ -177,28 +195,18 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
 /// A remapped index holds the new fragments' ids, so they are fixed long before the commit.
 async fn reserve_ids(table: &Table, all: &mut [Moves]) -> Result<()> {
     let num_fragments = all.iter().map(|moves| moves.new.len() as u32).sum();
-    let _turn = table.turn().await;
-    for _ in 0..MAX_COMMIT_ATTEMPTS {
+    let lock = CommitLock::acquire(table).await;
+    let highest = retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
         let head = table.refresh().await?;
-        match table
-            .commit(&head, Operation::ReserveFragments { num_fragments })
-            .await
-        {
-            Err(Error::CommitLost) => continue,
-            outcome => outcome?,
-        };
-        let first = head
-            .dataset()
-            .manifest()
-            .max_fragment_id()
-            .map_or(0, |id| id + 1);
-        all.iter_mut()
-            .flat_map(|moves| &mut moves.new)
-            .zip(first..)
-            .for_each(|(fragment, id)| fragment.id = id);
-        return Ok(());
+        let reservation = Operation::ReserveFragments { num_fragments };
+        lock.commit(&head, reservation).await?;
+        Ok::<_, Error>(Some(head.dataset().manifest().max_fragment_id()))
+    });
+    let first = highest.await?.map_or(0, |id| id + 1);
+    for (fragment, id) in all.iter_mut().flat_map(|moves| &mut moves.new).zip(first..) {
+        fragment.id = id;
     }
-    Err(Error::CommitLost)
+    Ok(())
 }
 
 /// The indexes with their row addresses moved.

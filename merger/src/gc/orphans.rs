@@ -7,27 +7,30 @@
 use std::collections::HashSet;
 
 use lance_table::io::manifest::read_manifest_indexes;
-use memwal_table::{Result, Table, TableFile, manifests};
+use memwal_table::{CommitLock, Result, Table, TableFile, gc, manifests};
 
 /// Must not run beside a job of this process.
 pub(crate) async fn run(table: &Table) -> Result<()> {
-    let turn = table.turn().await;
-    let (claimed, mut suspects) = (table.claimed_files().await?, table.marked_files().await?);
-    drop(turn);
+    let lock = CommitLock::acquire(table).await;
+    let (claimed, mut suspects) = (
+        gc::claimed_files(table).await?,
+        gc::marked_files(table).await?,
+    );
+    drop(lock);
     table.check_owner().await?;
-    table.delete_half_written(&claimed).await?;
+    gc::delete_half_written(table, &claimed).await?;
     if !table.base().dataset().list_branches().await?.is_empty() {
         // A branch can need files of versions that are gone. Lance's own rule knows which.
-        return table.settle_files([].iter(), &claimed).await;
+        return gc::settle_files(table, [].iter(), &claimed).await;
     }
 
     suspects.extend(claimed.iter().cloned());
     let checked = acquit(table, &mut suspects, 0).await?;
     if !suspects.is_empty() {
-        table.begin_sweep().await?;
+        gc::begin_sweep(table).await?;
         acquit(table, &mut suspects, checked).await?;
     }
-    table.settle_files(suspects.iter(), &claimed).await
+    gc::settle_files(table, suspects.iter(), &claimed).await
 }
 
 /// Removes from `suspects` the files of every version after `after`. Returns the latest.

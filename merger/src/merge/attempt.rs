@@ -10,7 +10,7 @@ use lance_table::format::{DataFile, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_memtable::Keys;
 use memwal_table::{
-    Base, Commit, Error, FragmentWriter, Generation, Result, ShardId, Table, all_rows,
+    Base, Commit, CommitLock, Error, FragmentWriter, Generation, Result, ShardId, Table, all_rows,
     deleted_rows, new_data_file_name, scan_columns, with_deletions,
 };
 use object_store::path::Path;
@@ -42,13 +42,13 @@ impl<'a> Attempt<'a> {
     /// Commits the merge, and returns the keys of the adopted files by file name.
     pub(super) async fn run(
         self,
+        lock: &CommitLock<'_>,
         changes: &Changes,
         replacements: &[Replacement],
         progress: &[(ShardId, Generation)],
     ) -> Result<HashMap<String, Keys>> {
         let failure = match self.write_files(changes, replacements).await {
-            Ok(update) => match self
-                .table
+            Ok(update) => match lock
                 .commit(self.base, Commit::of_merge(self.base, update, progress))
                 .await
             {

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::{
-    Base, Error, GenerationRef, KeyIndexAt, Result, RowAddress, Shard, SharedKeyIndex,
-    StoredGeneration, Table, deleted_rows, read_keys,
+    Base, CommitLock, Error, GenerationRef, KeyIndexAt, Result, RowAddress, Shard, SharedKeyIndex,
+    StoredGeneration, Table, deleted_rows, open_generation, read_keys, verify_generation,
 };
 
 use attempt::Attempt;
@@ -48,7 +48,7 @@ impl Merges {
 
     pub(crate) async fn merge_ready(&self) -> Result<Round> {
         let table = self.table.clone();
-        let turn = table.turn().await;
+        let lock = CommitLock::acquire(&table).await;
         // Manifests first: a generation that they no longer list is then sure to be in `base`.
         let manifests: Vec<_> = table
             .shards()
@@ -62,7 +62,7 @@ impl Merges {
             has_more: ready.has_more,
         };
         if round.has_merged {
-            let merged = self.merge(&base, &ready.generations).await;
+            let merged = self.merge(&lock, &base, &ready.generations).await;
             if matches!(
                 merged,
                 Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_))
@@ -71,7 +71,7 @@ impl Merges {
             }
             merged?;
         }
-        drop(turn);
+        drop(lock);
         self.unlist_merged().await?;
         Ok(round)
     }
@@ -98,7 +98,7 @@ impl Merges {
         *self.looked_at.lock() = Some(Instant::now());
         for (shard, listed) in ready {
             if let Err(damage @ Error::Damaged(_)) =
-                self.table.verify_generation(shard, listed).await
+                verify_generation(&self.table, shard, listed).await
             {
                 return Err(damage);
             }
@@ -106,12 +106,17 @@ impl Merges {
         Ok(())
     }
 
-    async fn merge(&self, base: &Base, ready: &[(Arc<Shard>, GenerationRef)]) -> Result<()> {
+    async fn merge(
+        &self,
+        lock: &CommitLock<'_>,
+        base: &Base,
+        ready: &[(Arc<Shard>, GenerationRef)],
+    ) -> Result<()> {
         let started = Instant::now();
         let table = self.table.clone();
         let opening: Vec<_> = ready
             .iter()
-            .map(|(shard, listed)| table.open_generation(shard, listed))
+            .map(|(shard, listed)| open_generation(&table, shard, listed))
             .collect();
         let generations = stream::iter(opening)
             .buffered(FILES_AT_ONCE)
@@ -125,7 +130,7 @@ impl Merges {
             .map(|(shard, listed)| (shard.id(), listed.number))
             .collect();
         let adopted_keys = Attempt::new(&table, base)
-            .run(&changes, &replacements, &progress)
+            .run(lock, &changes, &replacements, &progress)
             .await?;
         self.index.expect(adopted_keys).await;
 

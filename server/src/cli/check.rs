@@ -1,7 +1,8 @@
 //! `memwal check` and `memwal repair`.
 
 use memwal_storage::{Storage, TableName};
-use memwal_table::{Error, Fault, SET_ASIDE_DIR, Table};
+use memwal_table::Error;
+use memwal_table::fsck::{self, Fault, SET_ASIDE_DIR};
 
 use super::terminal::{print, printable};
 use crate::Failure;
@@ -16,7 +17,7 @@ pub(crate) async fn check(storage: &Storage, only: Option<TableName>) -> Result<
     };
     let mut unsound = 0;
     for name in &names {
-        let problems = match Table::check(storage, name).await {
+        let problems = match fsck::check(storage, name).await {
             Ok(faults) => faults
                 .iter()
                 .map(|fault| fault.problem().to_owned())
@@ -46,7 +47,7 @@ pub(crate) async fn repair(
     is_agreed: bool,
 ) -> Result<(), Failure> {
     for round in 0..MAX_ROUNDS {
-        let faults = Table::check(storage, name)
+        let faults = fsck::check(storage, name)
             .await
             .map_err(|error| about(name, error))?;
         if faults.is_empty() {
@@ -78,7 +79,7 @@ pub(crate) async fn repair(
         if !is_agreed && !ask("Set the damaged files aside, and lose that? [y/N] ")? {
             return Err(about(name, "not repaired"));
         }
-        Table::repair(storage, name, &faults)
+        fsck::repair(storage, name, &faults)
             .await
             .map_err(|error| about(name, error))?;
     }

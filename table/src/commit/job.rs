@@ -19,9 +19,11 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use super::put_manifest;
+use super::handler::put_manifest;
 use super::write_intents::ClaimingStore;
-use crate::gc::sweeps::Sweeps;
+use super::{Commit, CommitLock};
+use crate::gc::own_files::settle_files;
+use crate::gc::sweeps::{Sweeps, check_unswept, count_sweeps};
 use crate::{Base, Error, Layout, Result, Table, TableFile};
 
 #[derive(Debug)]
@@ -44,7 +46,7 @@ impl Job {
         let gate = Arc::new(Gate {
             table: Arc::downgrade(table),
             began_on: base.layout().clone(),
-            sweeps: table.sweeps().await?,
+            sweeps: count_sweeps(table).await?,
             turn: Mutex::default(),
             commits: Mutex::default(),
         });
@@ -74,11 +76,17 @@ impl Job {
         &mut self.dataset
     }
 
-    /// Like [`Table::commit`], for an operation that adds this job's files.
-    pub async fn commit(&self, planned_on: &Base, operation: Operation) -> Result<()> {
-        self.gate.check(&self.table).await?;
-        let committed =
-            crate::commit::commit_successor(planned_on.dataset().clone(), operation).await;
+    /// Like [`CommitLock::commit`], for an operation that adds this job's files.
+    pub async fn commit(
+        &self,
+        lock: &CommitLock<'_>,
+        planned_on: &Base,
+        operation: Operation,
+    ) -> Result<()> {
+        self.gate.check(lock.table()).await?;
+        let committed = Commit::from(operation)
+            .apply(planned_on.dataset().clone())
+            .await;
         match &committed {
             Ok(dataset) => {
                 let indexes = lance::index::DatasetIndexExt::load_indices(dataset).await;
@@ -101,12 +109,12 @@ impl Job {
         let claimed = self.store.claimed.lock().await.clone();
         // No version names the other files, and as the job is over, none ever will.
         let garbage = claimed.difference(&commits.files);
-        if commits.is_in_doubt || self.table.settle_files(garbage, &claimed).await.is_err() {
+        if commits.is_in_doubt || settle_files(&self.table, garbage, &claimed).await.is_err() {
             self.table.suspect_leftovers();
         }
         self.table.check_running()?;
         if outcome.is_err() {
-            self.table.check_unswept(self.gate.sweeps).await?;
+            check_unswept(&self.table, self.gate.sweeps).await?;
         }
         self.table.refresh().await.and(outcome)
     }
@@ -125,11 +133,11 @@ struct Gate {
     sweeps: Sweeps,
     /// Kept after a lost attempt, so that steady merges cannot win the next one too.
     turn: Mutex<Option<OwnedMutexGuard<()>>>,
-    commits: Mutex<Commits>,
+    commits: Mutex<JobCommits>,
 }
 
 #[derive(Debug, Default)]
-struct Commits {
+struct JobCommits {
     files: HashSet<TableFile>,
     is_in_doubt: bool,
 }
@@ -138,7 +146,7 @@ impl Gate {
     /// Whether the job may commit on a version that it has chosen.
     async fn check(&self, table: &Table) -> Result<()> {
         table.check_owner().await?;
-        match table.check_unswept(self.sweeps).await {
+        match check_unswept(table, self.sweeps).await {
             // No later version would do either. `finish` has the whole job tried again.
             Err(Error::CommitLost) => Err(Error::Conflict("its files were swept away".into())),
             outcome => outcome,
@@ -175,7 +183,7 @@ impl CommitHandler for Gate {
         let held = self.turn.lock().take();
         let turn = match held {
             Some(turn) => turn,
-            None => table.turn().await,
+            None => table.commits().lock().await,
         };
         self.check(&table).await.map_err(refused)?;
         // Lance rebases on the latest version, which may be that of a new table of the same name.

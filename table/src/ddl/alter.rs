@@ -3,8 +3,6 @@
 //! Neither needs the writers to pause. Rows that were logged before a field existed read as null
 //! in it, wherever they are.
 
-use std::sync::Arc;
-
 use arrow::datatypes::{Field, Schema};
 use lance::Dataset;
 use lance::dataset::transaction::{Operation, UpdateMap};
@@ -15,15 +13,13 @@ use memwal_schema::{
     type_name, validate, validate_indexes, validate_sequence, wider_column,
 };
 
-use crate::commit::Commit;
-use crate::{Base, Error, Result, Table, mem_wal_index};
+use crate::{Base, CommitLock, Error, Result, Table, mem_wal_index};
 
-pub(crate) const MAX_ATTEMPTS: usize = 20;
-
-impl Table {
-    /// Applies `definition`. If any part of it is not allowed, nothing changes.
-    pub async fn alter(&self, definition: &Definition) -> Result<()> {
-        self.commit_until_done(|base| {
+/// Applies `definition`. If any part of it is not allowed, nothing changes.
+pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
+    CommitLock::acquire(table)
+        .await
+        .commit_plan(|base| {
             let (settings, grown, wider) = base.planned(definition)?;
             if let Some(field) = wider.first() {
                 let (name, wanted) = (field.name(), type_name(field));
@@ -44,40 +40,12 @@ impl Table {
             }
         })
         .await
-    }
+}
 
-    /// Adds the fields that only `seen` has.
-    pub async fn add_fields(&self, seen: &Schema) -> Result<()> {
-        let plan = |base: &Base| schema_update(base, &extended(base.layout().columns(), seen));
-        self.commit_until_done(plan).await
-    }
-
-    /// Commits what `plan` asks for on the latest version, until it asks for nothing.
-    async fn commit_until_done<C: Into<Commit>>(
-        &self,
-        plan: impl Fn(&Base) -> Result<Option<C>>,
-    ) -> Result<()> {
-        let _turn = self.turn().await;
-        self.commit_in_turn(plan).await
-    }
-
-    /// Like [`Self::commit_until_done`], for a caller that holds the turn.
-    pub(crate) async fn commit_in_turn<C: Into<Commit>>(
-        &self,
-        plan: impl Fn(&Base) -> Result<Option<C>>,
-    ) -> Result<()> {
-        for _ in 0..MAX_ATTEMPTS {
-            let base: Arc<Base> = self.refresh().await?;
-            let Some(operation) = plan(&base)? else {
-                return Ok(());
-            };
-            match self.commit_as_owner(&base, operation).await {
-                Ok(_) | Err(Error::CommitLost) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Err(Error::CommitLost)
-    }
+/// Adds the fields that only `seen` has.
+pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
+    let plan = |base: &Base| schema_update(base, &extended(base.layout().columns(), seen));
+    CommitLock::acquire(table).await.commit_plan(plan).await
 }
 
 impl Base {

@@ -15,77 +15,75 @@ use memwal_schema::{Definition, SETTINGS_KEY, Settings, validate};
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
-use super::alter::{declared_changes, settings_update};
+use super::alter::{alter, declared_changes, settings_update};
 use super::drop;
 use crate::base::stored_settings;
+use crate::commit::Commit;
 use crate::commit::progress::Progress;
-use crate::commit::{Commit, commit_successor};
 use crate::dataset::open_dataset;
 use crate::newer_lance::{check_writable, refuse_newer_layout};
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
 use crate::{Error, Generation, Result, Shard, ShardId, Table};
 
-impl Table {
-    /// Creates the table, or takes on the Lance table of that name without rewriting it.
-    pub fn create<'a>(
-        storage: &'a Storage,
-        name: &'a TableName,
-        definition: &'a Definition,
-    ) -> BoxFuture<'a, Result<Self>> {
-        Box::pin(async move {
-            drop::clear_remains(storage, name).await?;
-            let dir = storage.table_dir(name);
-            match open_dataset(storage, &dir).await? {
-                Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
-                None => create_empty(storage, &dir, definition).await?,
-            }
-            let table = Self::open(storage, name).await?.ok_or(Error::NotFound)?;
-            table.alter(definition).await?;
-            Ok(table)
-        })
-    }
+/// Creates the table, or takes on the Lance table of that name without rewriting it.
+pub fn create<'a>(
+    storage: &'a Storage,
+    name: &'a TableName,
+    definition: &'a Definition,
+) -> BoxFuture<'a, Result<Table>> {
+    Box::pin(async move {
+        drop::clear_remains(storage, name).await?;
+        let dir = storage.table_dir(name);
+        match open_dataset(storage, &dir).await? {
+            Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
+            None => create_empty(storage, &dir, definition).await?,
+        }
+        let table = Table::open(storage, name).await?.ok_or(Error::NotFound)?;
+        alter(&table, definition).await?;
+        Ok(table)
+    })
+}
 
-    /// Fails if `definition` asks for an index on a column that neither it nor the table has.
-    pub async fn check_index_columns(
-        storage: &Storage,
-        name: &TableName,
-        definition: &Definition,
-    ) -> Result<()> {
-        let is_declared = |column: &String| {
-            definition
-                .columns
-                .iter()
-                .any(|declared| &declared.name == column)
-        };
-        for index in definition
-            .indexes
+/// Fails if `definition` asks for an index on a column that neither it nor the table has.
+pub async fn check_index_columns(
+    storage: &Storage,
+    name: &TableName,
+    definition: &Definition,
+) -> Result<()> {
+    let is_declared = |column: &String| {
+        definition
+            .columns
             .iter()
-            .flatten()
-            .filter(|index| !is_declared(&index.column))
-        {
-            let dataset = open_dataset(storage, &storage.table_dir(name)).await?;
-            if !dataset.is_some_and(|dataset| {
-                dataset
-                    .schema()
-                    .fields
-                    .iter()
-                    .any(|field| field.name == index.column)
-            }) {
-                return Err(Error::Invalid(format!(
-                    "there is no column `{}` to index",
-                    index.column
-                )));
-            }
+            .any(|declared| &declared.name == column)
+    };
+    for index in definition
+        .indexes
+        .iter()
+        .flatten()
+        .filter(|index| !is_declared(&index.column))
+    {
+        let dataset = open_dataset(storage, &storage.table_dir(name)).await?;
+        if !dataset.is_some_and(|dataset| {
+            dataset
+                .schema()
+                .fields
+                .iter()
+                .any(|field| field.name == index.column)
+        }) {
+            return Err(Error::Invalid(format!(
+                "there is no column `{}` to index",
+                index.column
+            )));
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Whether there is a Lance table of this name that memwal has not taken on.
-    pub async fn is_unmanaged(storage: &Storage, name: &TableName) -> Result<bool> {
-        match open_dataset(storage, &storage.table_dir(name)).await? {
-            Some(dataset) => Ok(stored_settings(&dataset)?.is_none()),
-            None => Ok(false),
-        }
+/// Whether there is a Lance table of this name that memwal has not taken on.
+pub async fn is_unmanaged(storage: &Storage, name: &TableName) -> Result<bool> {
+    match open_dataset(storage, &storage.table_dir(name)).await? {
+        Some(dataset) => Ok(stored_settings(&dataset)?.is_none()),
+        None => Ok(false),
     }
 }
 
@@ -156,7 +154,9 @@ async fn take_on(
     }
 
     require_key_values(&mut dataset, &settings.key).await?;
-    commit_successor(dataset.into(), settings_update(&settings)?).await?;
+    Commit::from(settings_update(&settings)?)
+        .apply(dataset.into())
+        .await?;
     Ok(())
 }
 

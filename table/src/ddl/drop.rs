@@ -21,7 +21,7 @@ use super::upgrade;
 use crate::base::stored_settings;
 use crate::dataset::{manifests, open_dataset};
 use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, shards_on_disk};
-use crate::{Error, Result, Shard, ShardId, Table};
+use crate::{Error, Result, Shard, ShardId};
 
 /// Holds empty files, each named for the last version of a dropped table.
 const DROPPED_DIR: &str = "_memwal_dropped";
@@ -41,18 +41,16 @@ enum Warrant {
     LateCommit(u64),
 }
 
-impl Table {
-    /// Deletes the table's rows for good. It need not be able to open.
-    pub async fn delete(storage: &Storage, name: &TableName) -> Result<()> {
-        let token = Uuid::new_v4().to_string();
-        storage.create(&marker(storage, name), token.into()).await?;
-        finish_if_begun(storage, name).await
-    }
+/// Deletes the table's rows for good. It need not be able to open.
+pub async fn drop_table(storage: &Storage, name: &TableName) -> Result<()> {
+    let token = Uuid::new_v4().to_string();
+    storage.create(&marker(storage, name), token.into()).await?;
+    finish_if_begun(storage, name).await
+}
 
-    /// Whether a drop of this table is under way, or was cut off.
-    pub async fn is_being_deleted(storage: &Storage, name: &TableName) -> Result<bool> {
-        Ok(storage.read(&marker(storage, name)).await?.is_some())
-    }
+/// Whether a drop of this table is under way, or was cut off.
+pub async fn is_being_dropped(storage: &Storage, name: &TableName) -> Result<bool> {
+    Ok(storage.read(&marker(storage, name)).await?.is_some())
 }
 
 pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Result<()> {

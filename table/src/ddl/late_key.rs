@@ -11,8 +11,8 @@ use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
-use crate::commit::commit_successor;
-use crate::{Base, Error, Result, Table};
+use super::reshard::begin_era;
+use crate::{Base, Commit, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
 const KEYS_PER_PASS: usize = 4 << 20;
@@ -79,30 +79,25 @@ impl Base {
     }
 }
 
-impl Table {
-    /// Like [`Self::reshard`], for a key that has passed [`Base::check_key`].
-    pub async fn set_key(&self, key: &[String], inheritance: Vec<u8>) -> Result<()> {
-        let base = self.refresh().await?;
-        self.check_claims().await?;
-        // Lance's own way refuses a table with a log, not knowing that ours is empty. This commit stays
-        // if the switch fails.
-        let mut schema = base.dataset().schema().clone();
-        schema
-            .fields
-            .iter_mut()
-            .for_each(|field| field.nullable &= !key.contains(&field.name));
-        commit_successor(
-            base.dataset().clone(),
-            Operation::Project {
-                schema,
-                preserves_nullability: false,
-            },
-        )
-        .await?;
-        let switch = |base: &Base, era| settings_update(&base.settings().keyed(key, era)?);
-        self.begin_era(base.settings().shards, inheritance, None, switch)
-            .await
-    }
+/// Like [`super::reshard()`], for a key that has passed [`Base::check_key`].
+pub async fn set_key(table: &Table, key: &[String], inheritance: Vec<u8>) -> Result<()> {
+    let base = table.refresh().await?;
+    table.check_claims().await?;
+    // Lance's own way refuses a table with a log, not knowing that ours is empty. This commit stays
+    // if the switch fails.
+    let mut schema = base.dataset().schema().clone();
+    schema
+        .fields
+        .iter_mut()
+        .for_each(|field| field.nullable &= !key.contains(&field.name));
+    Commit::from(Operation::Project {
+        schema,
+        preserves_nullability: false,
+    })
+    .apply(base.dataset().clone())
+    .await?;
+    let switch = |base: &Base, era| settings_update(&base.settings().keyed(key, era)?);
+    begin_era(table, base.settings().shards, inheritance, None, switch).await
 }
 
 fn unfit(key: &[String], problem: &str) -> Error {

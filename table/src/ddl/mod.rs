@@ -10,3 +10,13 @@ mod reshard;
 pub(crate) mod restore;
 mod rewrite;
 pub(crate) mod upgrade;
+
+pub use alter::{add_fields, alter};
+pub use create::{check_index_columns, create, is_unmanaged};
+pub use drop::{drop_table, is_being_dropped};
+pub use late_key::set_key;
+pub use overwrite::overwrite;
+pub use rename::{drop_column, rename_column};
+pub use reshard::{inheritance, reshard};
+pub use restore::accept_restore;
+pub use rewrite::{overwrite_cells, widen_column};

@@ -8,44 +8,43 @@ use lance::dataset::transaction::Operation;
 use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 use memwal_schema::{Definition, SETTINGS_KEY};
 
+use super::reshard::begin_era;
 use crate::base::stored_settings;
+use crate::gc::sweeps::count_sweeps;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
 
-impl Table {
-    /// Like [`Self::reshard`]. `rows` have the columns of `definition`, and no key twice.
-    pub async fn overwrite(
-        &self,
-        definition: &Definition,
-        rows: &[RecordBatch],
-        inheritance: Vec<u8>,
-    ) -> Result<()> {
-        let (base, sweeps) = (self.refresh().await?, self.sweeps().await?);
-        let schema = LanceSchema::try_from(&definition.stored_schema()?)?;
-        let mut fragments = Vec::new();
-        if !rows.is_empty() {
-            let layout = Layout::new(&schema, &[])?;
-            let name = new_data_file_name();
-            let mut writer =
-                FragmentWriter::create(base.dataset(), self.dir(), name, schema.clone()).await?;
-            for batch in rows {
-                writer.write(&layout.to_base(batch)?).await?;
-            }
-            fragments.push(writer.finish(0).await?);
+/// Like [`super::reshard()`]. `rows` have the columns of `definition`, and no key twice.
+pub async fn overwrite(
+    table: &Table,
+    definition: &Definition,
+    rows: &[RecordBatch],
+    inheritance: Vec<u8>,
+) -> Result<()> {
+    let (base, sweeps) = (table.refresh().await?, count_sweeps(table).await?);
+    let schema = LanceSchema::try_from(&definition.stored_schema()?)?;
+    let mut fragments = Vec::new();
+    if !rows.is_empty() {
+        let layout = Layout::new(&schema, &[])?;
+        let name = new_data_file_name();
+        let mut writer =
+            FragmentWriter::create(base.dataset(), table.dir(), name, schema.clone()).await?;
+        for batch in rows {
+            writer.write(&layout.to_base(batch)?).await?;
         }
-        let switch = |base: &Base, era| {
-            let settings = base.settings().overwritten(definition, era)?;
-            Ok(Operation::Overwrite {
-                fragments: fragments.clone(),
-                schema: schema.clone(),
-                config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
-                initial_bases: None,
-            })
-        };
-        let shards = definition.shards.unwrap_or(1);
-        self.begin_era(shards, inheritance, Some(sweeps), switch)
-            .await
+        fragments.push(writer.finish(0).await?);
     }
+    let switch = |base: &Base, era| {
+        let settings = base.settings().overwritten(definition, era)?;
+        Ok(Operation::Overwrite {
+            fragments: fragments.clone(),
+            schema: schema.clone(),
+            config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
+            initial_bases: None,
+        })
+    };
+    let shards = definition.shards.unwrap_or(1);
+    begin_era(table, shards, inheritance, Some(sweeps), switch).await
 }
 
 impl Base {

@@ -9,7 +9,7 @@ use memwal_schema::{IndexDefinition, Settings, validate};
 
 use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
-use crate::{Base, Error, Result, Table};
+use crate::{Base, CommitLock, Error, Result, Table};
 
 impl Base {
     pub fn column(&self, name: &str) -> Result<&Field> {
@@ -71,91 +71,88 @@ impl Base {
     }
 }
 
-impl Table {
-    /// The column keeps its id, so rows that are not merged yet follow it. So do its indexes.
-    pub async fn rename_column(&self, old: &str, new: &str) -> Result<()> {
-        let _turn = self.turn().await;
-        let before = self.refresh().await?;
-        before.check_rename(old, new)?;
-        let id = before.field_id(old);
-        let rename = |base: &Base| {
-            if base.field_id(new) == id {
-                return base.store(base.settings());
-            }
-            base.check_rename(old, new)?;
-            let mut settings = base.settings().clone();
-            settings.renaming = id.zip(Some(old.into()));
-            let schema = lance_schema(base, &base.renamed(old, new))?;
-            Ok(base.store(&settings)?.or(Some(Operation::Project {
-                schema,
-                preserves_nullability: true,
-            })))
-        };
-        self.commit_in_turn(rename).await?;
-        // Without this, an index of ours would be dropped and built again under its new name.
-        let declared = before
-            .settings()
-            .indexes
-            .iter()
-            .filter(|index| index.column == old);
-        let names: HashMap<_, _> = declared
-            .map(|index| {
-                (
-                    index.name(),
-                    IndexDefinition {
-                        column: new.into(),
-                        ..index.clone()
-                    }
-                    .name(),
-                )
-            })
-            .collect();
-        self.commit_in_turn(|base| {
-            let removed_indices: Vec<_> = base
-                .index_segments()
-                .filter(|segment| names.contains_key(&segment.name))
-                .cloned()
-                .collect();
-            let new_indices = removed_indices
-                .iter()
-                .map(|segment| IndexMetadata {
-                    name: names[&segment.name].clone(),
-                    ..segment.clone()
-                })
-                .collect();
-            Ok(
-                (!removed_indices.is_empty()).then_some(Operation::CreateIndex {
-                    new_indices,
-                    removed_indices,
-                }),
+/// The column keeps its id, so rows that are not merged yet follow it. So do its indexes.
+pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
+    let lock = CommitLock::acquire(table).await;
+    let before = table.refresh().await?;
+    before.check_rename(old, new)?;
+    let id = before.field_id(old);
+    let rename = |base: &Base| {
+        if base.field_id(new) == id {
+            return base.store(base.settings());
+        }
+        base.check_rename(old, new)?;
+        let mut settings = base.settings().clone();
+        settings.renaming = id.zip(Some(old.into()));
+        let schema = lance_schema(base, &base.renamed(old, new))?;
+        Ok(base.store(&settings)?.or(Some(Operation::Project {
+            schema,
+            preserves_nullability: true,
+        })))
+    };
+    lock.commit_plan(rename).await?;
+    // Without this, an index of ours would be dropped and built again under its new name.
+    let declared = before
+        .settings()
+        .indexes
+        .iter()
+        .filter(|index| index.column == old);
+    let names: HashMap<_, _> = declared
+        .map(|index| {
+            (
+                index.name(),
+                IndexDefinition {
+                    column: new.into(),
+                    ..index.clone()
+                }
+                .name(),
             )
         })
-        .await
-    }
+        .collect();
+    lock.commit_plan(|base| {
+        let removed_indices: Vec<_> = base
+            .index_segments()
+            .filter(|segment| names.contains_key(&segment.name))
+            .cloned()
+            .collect();
+        let new_indices = removed_indices
+            .iter()
+            .map(|segment| IndexMetadata {
+                name: names[&segment.name].clone(),
+                ..segment.clone()
+            })
+            .collect();
+        Ok(
+            (!removed_indices.is_empty()).then_some(Operation::CreateIndex {
+                new_indices,
+                removed_indices,
+            }),
+        )
+    })
+    .await
+}
 
-    /// Call it while no row is above the base table: the column's id may later be given to another.
-    pub async fn drop_column(&self, name: &str) -> Result<()> {
-        let _turn = self.turn().await;
-        self.refresh().await?.check_not_key(name)?;
-        self.commit_in_turn(|base| {
-            let Some(id) = base.field_id(name) else {
-                return Ok(None);
-            };
-            let (mut settings, mut schema) =
-                (base.settings().clone(), base.dataset().schema().clone());
-            settings.indexes.retain(|index| index.column != name);
-            settings.renaming = None;
-            schema.fields.retain(|field| field.id != id);
-            if settings.sequence.as_deref() == Some(name) || schema.fields.is_empty() {
-                return Err(Error::Conflict(format!(
-                    "column `{name}` is the table's sequence or its only column"
-                )));
-            }
-            Ok(base.store(&settings)?.or(Some(Operation::Project {
-                schema,
-                preserves_nullability: true,
-            })))
-        })
-        .await
-    }
+/// Call it while no row is above the base table: the column's id may later be given to another.
+pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
+    let lock = CommitLock::acquire(table).await;
+    table.refresh().await?.check_not_key(name)?;
+    lock.commit_plan(|base| {
+        let Some(id) = base.field_id(name) else {
+            return Ok(None);
+        };
+        let (mut settings, mut schema) = (base.settings().clone(), base.dataset().schema().clone());
+        settings.indexes.retain(|index| index.column != name);
+        settings.renaming = None;
+        schema.fields.retain(|field| field.id != id);
+        if settings.sequence.as_deref() == Some(name) || schema.fields.is_empty() {
+            return Err(Error::Conflict(format!(
+                "column `{name}` is the table's sequence or its only column"
+            )));
+        }
+        Ok(base.store(&settings)?.or(Some(Operation::Project {
+            schema,
+            preserves_nullability: true,
+        })))
+    })
+    .await
 }

@@ -7,11 +7,12 @@ use lance::dataset::transaction::Operation;
 use memwal_schema::validate;
 use uuid::Uuid;
 
-use super::alter::{MAX_ATTEMPTS, settings_update};
-use crate::commit::commit_successor;
-use crate::gc::sweeps::Sweeps;
+use super::alter::settings_update;
+use crate::gc::sweeps::{Sweeps, check_unswept};
 use crate::shard::shards_on_disk;
-use crate::{Base, Error, Result, Shard, ShardId, StateFile, Table};
+use crate::{
+    Base, Commit, MAX_COMMIT_ATTEMPTS, Result, Shard, ShardId, StateFile, Table, retry_on_conflict,
+};
 
 const WHOLE: StateFile = StateFile {
     through: memwal_wal::Position(1),
@@ -28,63 +29,61 @@ impl Base {
     }
 }
 
-impl Table {
-    /// Call it once every acknowledged write is in the base table, and this handle has been stopped.
-    /// `inheritance` is what the new shards must know of the old ones.
-    pub async fn reshard(&self, shards: u32, inheritance: Vec<u8>) -> Result<()> {
-        let switch = |base: &Base, era| settings_update(&base.settings().resharded(shards, era)?);
-        self.begin_era(shards, inheritance, None, switch).await
-    }
+/// Call it once every acknowledged write is in the base table, and this handle has been stopped.
+/// `inheritance` is what the new shards must know of the old ones.
+pub async fn reshard(table: &Table, shards: u32, inheritance: Vec<u8>) -> Result<()> {
+    let switch = |base: &Base, era| settings_update(&base.settings().resharded(shards, era)?);
+    begin_era(table, shards, inheritance, None, switch).await
+}
 
-    /// `sweeps` was noted before the files were written that `switch` adds, if it adds any.
-    pub(crate) async fn begin_era(
-        &self,
-        shards: u32,
-        inheritance: Vec<u8>,
-        sweeps: Option<Sweeps>,
-        switch: impl Fn(&Base, Uuid) -> Result<Operation>,
-    ) -> Result<()> {
-        let era = Uuid::new_v4();
-        self.first_shard()?
-            .write_state(inheritance_id(era), WHOLE, inheritance)
-            .await?;
-        self.check_claims().await?;
-        // A dropped table of this name may have had more shards, and left them sealed.
-        let buckets: Vec<_> = (0..shards).map(ShardId::of_bucket).collect();
-        for id in shards_on_disk(self.storage(), self.dir())
+/// `sweeps` was noted before the files were written that `switch` adds, if it adds any.
+pub(crate) async fn begin_era(
+    table: &Table,
+    shards: u32,
+    inheritance: Vec<u8>,
+    sweeps: Option<Sweeps>,
+    switch: impl Fn(&Base, Uuid) -> Result<Operation>,
+) -> Result<()> {
+    let era = Uuid::new_v4();
+    table
+        .first_shard()?
+        .write_state(inheritance_id(era), WHOLE, inheritance)
+        .await?;
+    table.check_claims().await?;
+    // A dropped table of this name may have had more shards, and left them sealed.
+    let buckets: Vec<_> = (0..shards).map(ShardId::of_bucket).collect();
+    for id in shards_on_disk(table.storage(), table.dir())
+        .await?
+        .into_iter()
+        .filter(|id| buckets.contains(id))
+    {
+        Shard::load(table.storage(), table.dir(), id)
             .await?
-            .into_iter()
-            .filter(|id| buckets.contains(id))
-        {
-            Shard::load(self.storage(), self.dir(), id)
-                .await?
-                .unseal()
-                .await?;
-        }
-        for _ in 0..MAX_ATTEMPTS {
-            let base = self.refresh().await?;
-            self.check_claims().await?;
-            if let Some(noted) = sweeps {
-                self.check_unswept(noted).await?;
-            }
-            match commit_successor(base.dataset().clone(), switch(&base, era)?).await {
-                Err(Error::CommitLost) => {}
-                outcome => return outcome.map(drop),
-            }
-        }
-        Err(Error::CommitLost)
+            .unseal()
+            .await?;
     }
-
-    /// What the last [`Self::reshard`] or [`Self::set_key`] was given.
-    pub async fn inheritance(&self) -> Result<Option<Vec<u8>>> {
-        match self.base().settings().era {
-            Some(era) => self
-                .first_shard()?
-                .read_state(inheritance_id(era), WHOLE)
-                .await
-                .map(Some),
-            None => Ok(None),
+    // The table's handle is closed, and cannot follow a commit that begins an epoch. So it takes no lock.
+    retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
+        let base = table.refresh().await?;
+        table.check_claims().await?;
+        if let Some(noted) = sweeps {
+            check_unswept(table, noted).await?;
         }
+        let commit = Commit::from(switch(&base, era)?);
+        commit.apply(base.dataset().clone()).await.map(|_| Some(()))
+    })
+    .await
+}
+
+/// What the last [`reshard`] or [`super::set_key`] was given.
+pub async fn inheritance(table: &Table) -> Result<Option<Vec<u8>>> {
+    match table.base().settings().era {
+        Some(era) => table
+            .first_shard()?
+            .read_state(inheritance_id(era), WHOLE)
+            .await
+            .map(Some),
+        None => Ok(None),
     }
 }
 

@@ -5,7 +5,8 @@ use lance_table::io::commit::ManifestNamingScheme;
 
 use crate::commit::Commit;
 use crate::dataset::load_dataset;
-use crate::{Base, Error, Generation, Result, ShardId, Table};
+use crate::generation::read::check_columns_of;
+use crate::{Base, CommitLock, Error, Generation, Result, ShardId, Table};
 
 /// For each shard, the last generation that was merged and then taken off its list.
 pub(crate) struct Unlisted(Vec<(ShardId, Generation)>);
@@ -47,39 +48,39 @@ impl Unlisted {
     }
 }
 
-impl Table {
-    /// Records that the writes which a restore or an overwrite removed are meant to be gone. Call it on a table that
-    /// was just opened and is not being served.
-    pub async fn accept_restore(&self) -> Result<()> {
-        let base = self.base();
-        let mut progress = base.progress().clone();
-        for (shard, last) in Unlisted::of(self).missing_from(&base) {
-            progress.skip(shard, last);
-        }
-        for shard in self.shards() {
-            let unmerged: Vec<_> = shard.manifest().generations().collect();
-            for listed in unmerged
-                .iter()
-                .filter(|listed| listed.number > base.merged(shard.id()))
+/// Records that the writes which a restore or an overwrite removed are meant to be gone. Call it on a table that
+/// was just opened and is not being served.
+pub async fn accept_restore(table: &Table) -> Result<()> {
+    let base = table.base();
+    let mut progress = base.progress().clone();
+    for (shard, last) in Unlisted::of(table).missing_from(&base) {
+        progress.skip(shard, last);
+    }
+    for shard in table.shards() {
+        let unmerged: Vec<_> = shard.manifest().generations().collect();
+        for listed in unmerged
+            .iter()
+            .filter(|listed| listed.number > base.merged(shard.id()))
+        {
+            if let Ok(Some(generation)) =
+                load_dataset(table.storage(), &shard.generation_dir(listed)).await
+                && let Err(Error::Damaged(_)) = check_columns_of(table, &generation).await
             {
-                if let Ok(Some(generation)) =
-                    load_dataset(self.storage(), &shard.generation_dir(listed)).await
-                    && let Err(Error::Damaged(_)) = self.check_columns_of(&generation).await
-                {
-                    progress.skip(shard.id(), listed.number);
-                }
+                progress.skip(shard.id(), listed.number);
             }
         }
-        let compacted_sstables = progress.since(base.progress());
-        if compacted_sstables.is_empty() {
-            return Ok(());
-        }
-        let commit = match base.has_mem_wal_index() {
-            true => Operation::UpdateMemWalState { compacted_sstables }.into(),
-            false => Commit::empty(),
-        };
-        self.commit(&base, commit.with_progress(progress))
-            .await
-            .map(drop)
     }
+    let compacted_sstables = progress.since(base.progress());
+    if compacted_sstables.is_empty() {
+        return Ok(());
+    }
+    let commit = match base.has_mem_wal_index() {
+        true => Operation::UpdateMemWalState { compacted_sstables }.into(),
+        false => Commit::empty(),
+    };
+    CommitLock::acquire(table)
+        .await
+        .commit(&base, commit.with_progress(progress))
+        .await
+        .map(drop)
 }

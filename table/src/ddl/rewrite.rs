@@ -20,11 +20,13 @@ use lance_table::transaction::UpdatedFragmentOffsets;
 use memwal_decode::Widening;
 use memwal_schema::{IndexKind, is_inferred, type_name, wider_column};
 
-use super::alter::{MAX_ATTEMPTS, lance_schema};
+use super::alter::lance_schema;
+use crate::commit::Precondition;
+use crate::gc::sweeps::count_sweeps;
 use crate::index::emptied;
 use crate::{
-    Base, Commit, Error, FragmentWriter, Layout, Result, RowAddress, Table, conform, deleted_rows,
-    new_data_file_name, scan_columns,
+    Base, Commit, CommitLock, Error, FragmentWriter, Layout, MAX_COMMIT_ATTEMPTS, Result,
+    RowAddress, Table, conform, deleted_rows, new_data_file_name, retry_on_conflict, scan_columns,
 };
 
 impl Base {
@@ -70,235 +72,227 @@ impl Base {
     }
 }
 
-impl Table {
-    /// Gives the column of that name the types in `wanted` that are wider than its own. Its indexes
-    /// lose their rows, and maintenance builds them again.
-    pub fn widen_column<'a>(&'a self, wanted: &'a Field) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            let _turn = self.turn().await;
-            for _ in 0..MAX_ATTEMPTS {
-                let base = self.refresh().await?;
-                let Some(wider) = wider_column(base.column(wanted.name())?, wanted) else {
-                    return Ok(());
-                };
-                base.check_widening(&wider)?;
-                match self
-                    .try_widening(base, &wider)
-                    .await
-                    .inspect_err(|_| self.suspect_leftovers())
-                {
-                    Err(Error::CommitLost) => {}
-                    Err(Error::Conflict(why)) => {
-                        return Err(Error::Conflict(format!(
-                            "column `{}` cannot become {}: {why}",
-                            wider.name(),
-                            type_name(&wider)
-                        )));
-                    }
-                    outcome => return outcome,
-                }
+/// Gives the column of that name the types in `wanted` that are wider than its own. Its indexes
+/// lose their rows, and maintenance builds them again.
+pub fn widen_column<'a>(table: &'a Table, wanted: &'a Field) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        let lock = CommitLock::acquire(table).await;
+        retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
+            let base = table.refresh().await?;
+            let Some(wider) = wider_column(base.column(wanted.name())?, wanted) else {
+                return Ok(Some(()));
+            };
+            base.check_widening(&wider)?;
+            let outcome = try_widening(&lock, base, &wider).await;
+            match outcome.inspect_err(|_| table.suspect_leftovers()) {
+                Err(Error::Conflict(why)) => Err(Error::Conflict(format!(
+                    "column `{}` cannot become {}: {why}",
+                    wider.name(),
+                    type_name(&wider)
+                ))),
+                outcome => outcome.map(Some),
             }
-            Err(Error::CommitLost)
         })
-    }
-
-    async fn try_widening(&self, mut base: Arc<Base>, wider: &Field) -> Result<()> {
-        let columns = base.layout().columns();
-        let position = columns.index_of(wider.name())?;
-        let old = Arc::new(base.layout().nullable().project(&[position])?);
-        let mut fields = columns.fields().to_vec();
-        // Lance lets no field become a list under its id, so such a column is replaced by a new one.
-        let is_replaced = field_count(wider) != field_count(&fields[position]);
-        let unnumbered: SchemaRef =
-            Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
-        fields[position] = if is_replaced {
-            without_ids(wider)
-        } else {
-            wider.clone()
-        }
-        .into();
-        let schema = lance_schema(&base, &Schema::new(fields))?;
-        let layout = Layout::new(&schema, &base.settings().key)?;
-        let new = Arc::new(layout.nullable().project(&[position])?);
-
-        let (sweeps, mut fragments) = (self.sweeps().await?, Vec::new());
-        for fragment in base.dataset().get_fragments() {
-            fragments.push(
-                self.rewrite(&fragment, &old, &new, |_, rows| {
-                    conform(&conform(&rows, &unnumbered)?, &new)
-                })
-                .await?,
-            );
-        }
-        let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
-        let removed_indices: Vec<_> = base
-            .index_segments()
-            .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
-            .cloned()
-            .collect();
-        if !removed_indices.is_empty() {
-            let version = base.version();
-            base = self
-                .commit_as_owner(
-                    &base,
-                    Operation::CreateIndex {
-                        new_indices: if is_replaced {
-                            Vec::new()
-                        } else {
-                            emptied(&removed_indices)
-                        },
-                        removed_indices,
-                    },
-                )
-                .await?;
-            if base.version() != version + 1 {
-                return Err(Error::CommitLost);
-            }
-            self.check_unswept(sweeps).await?;
-        }
-        self.commit_as_owner(
-            &base,
-            Operation::Merge {
-                fragments,
-                schema,
-                preserves_nullability: true,
-            },
-        )
         .await
-        .map(drop)
-    }
+    })
+}
 
-    /// Puts row n of `values`, which is a part of [`crate::Layout::nullable`], at `addresses[n]`. The
-    /// caller holds the turn, and has found the addresses in `base`. The commit records `number`, which
-    /// must be above [`Base::last_backfill`].
-    pub fn overwrite_cells<'a>(
-        &'a self,
-        base: &'a Base,
-        addresses: &'a [RowAddress],
-        values: &'a RecordBatch,
-        number: u64,
-    ) -> BoxFuture<'a, Result<()>> {
-        let overwrite = async move {
-            let mut by_fragment: BTreeMap<u64, BTreeMap<u32, usize>> = BTreeMap::new();
-            for (row, address) in addresses.iter().enumerate() {
-                by_fragment
-                    .entry(address.fragment)
-                    .or_default()
-                    .insert(address.offset, row);
-            }
-            let (columns, mut updated_fragments, mut offsets) =
-                (values.schema(), Vec::new(), HashMap::new());
-            for (id, rows) in by_fragment {
-                let replace = |first: u32, old: RecordBatch| {
-                    let mut picks: Vec<_> = (0..old.num_rows()).map(|row| (0, row)).collect();
-                    for (offset, row) in rows.range(first..first + old.num_rows() as u32) {
-                        picks[(offset - first) as usize] = (1, *row);
-                    }
-                    Ok(interleave_record_batch(&[&old, values], &picks)?)
-                };
-                let fragment = base
-                    .dataset()
-                    .get_fragment(id as usize)
-                    .ok_or(Error::CommitLost)?;
-                updated_fragments.push(self.rewrite(&fragment, &columns, &columns, replace).await?);
-                offsets.insert(id, rows.into_keys().collect());
-            }
-            let operation = Operation::Update {
-                removed_fragment_ids: Vec::new(),
-                updated_fragments,
-                new_fragments: Vec::new(),
-                // Indexes on these lose the rewritten fragments, and all others keep them.
-                fields_modified: LanceSchema::try_from(columns.as_ref())?
-                    .field_ids()
-                    .into_iter()
-                    .map(|id| id as u32)
-                    .collect(),
-                compacted_sstables: Vec::new(),
-                fields_for_preserving_frag_bitmap: Vec::new(),
-                update_mode: Some(UpdateMode::RewriteColumns),
-                inserted_rows_filter: None,
-                updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
-            };
-            let mut progress = base.progress().clone();
-            progress.add_backfill(number);
-            let commit = Commit::from(operation).with_progress(progress);
-            self.commit_as_owner(base, commit).await.map(drop)
+async fn try_widening(lock: &CommitLock<'_>, mut base: Arc<Base>, wider: &Field) -> Result<()> {
+    let table = lock.table();
+    let columns = base.layout().columns();
+    let position = columns.index_of(wider.name())?;
+    let old = Arc::new(base.layout().nullable().project(&[position])?);
+    let mut fields = columns.fields().to_vec();
+    // Lance lets no field become a list under its id, so such a column is replaced by a new one.
+    let is_replaced = field_count(wider) != field_count(&fields[position]);
+    let unnumbered: SchemaRef = Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
+    fields[position] = if is_replaced {
+        without_ids(wider)
+    } else {
+        wider.clone()
+    }
+    .into();
+    let schema = lance_schema(&base, &Schema::new(fields))?;
+    let layout = Layout::new(&schema, &base.settings().key)?;
+    let new = Arc::new(layout.nullable().project(&[position])?);
+
+    let (sweeps, mut fragments) = (count_sweeps(table).await?, Vec::new());
+    for fragment in base.dataset().get_fragments() {
+        fragments.push(
+            rewrite(table, &fragment, &old, &new, |_, rows| {
+                conform(&conform(&rows, &unnumbered)?, &new)
+            })
+            .await?,
+        );
+    }
+    let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
+    let removed_indices: Vec<_> = base
+        .index_segments()
+        .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
+        .cloned()
+        .collect();
+    let as_owner = |operation| Commit::from(operation).requiring(Precondition::OwnsShards);
+    if !removed_indices.is_empty() {
+        let version = base.version();
+        let new_indices = match is_replaced {
+            true => Vec::new(),
+            false => emptied(&removed_indices),
         };
-        Box::pin(async { overwrite.await.inspect_err(|_| self.suspect_leftovers()) })
-    }
-
-    /// `change` gets the columns `old` a batch at a time, with the offset of the first row.
-    async fn rewrite(
-        &self,
-        fragment: &FileFragment,
-        old: &SchemaRef,
-        new: &Schema,
-        change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
-    ) -> Result<Fragment> {
-        let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
-        let ids: HashSet<_> = LanceSchema::try_from(old.as_ref())?
-            .field_ids()
-            .into_iter()
-            .collect();
-        let mut writer =
-            FragmentWriter::create(fragment.dataset(), self.dir(), new_data_file_name(), schema)
-                .await?;
-        let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
-        while let Some(batch) = batches.try_next().await? {
-            let end = first + batch.num_rows() as u32;
-            // What a deleted row held need not be written again, nor fit a new type.
-            let is_deleted: BooleanArray = (first..end)
-                .map(|offset| deleted.contains(offset))
-                .collect();
-            let is_required = |field: &Field| {
-                fragment
-                    .schema()
-                    .fields
-                    .iter()
-                    .any(|stored| stored.name == *field.name() && !stored.nullable)
-            };
-            let columns = old
-                .fields()
-                .iter()
-                .zip(batch.columns())
-                .map(|(field, column)| {
-                    if is_required(field) {
-                        Ok(column.clone())
-                    } else {
-                        nullif(column, &is_deleted)
-                    }
-                });
-            writer
-                .write(&change(
-                    first,
-                    RecordBatch::try_new(
-                        batch.schema(),
-                        columns.collect::<std::result::Result<_, _>>()?,
-                    )?,
-                )?)
-                .await?;
-            first = end;
+        let removal = as_owner(Operation::CreateIndex {
+            new_indices,
+            removed_indices,
+        });
+        base = lock.commit(&base, removal).await?;
+        if base.version() != version + 1 {
+            return Err(Error::CommitLost);
         }
-        let mut updated = fragment.metadata().clone();
-        for file in &mut updated.files {
-            file.fields = file
+    }
+    let widening = as_owner(Operation::Merge {
+        fragments,
+        schema,
+        preserves_nullability: true,
+    });
+    let commit = widening.requiring(Precondition::NoSweepSince(sweeps));
+    lock.commit(&base, commit).await.map(drop)
+}
+
+/// Puts row n of `values`, which is a part of [`crate::Layout::nullable`], at `addresses[n]`. The
+/// caller has found the addresses in `base`. The commit records `number`, which
+/// must be above [`Base::last_backfill`].
+pub fn overwrite_cells<'a>(
+    lock: &'a CommitLock<'a>,
+    base: &'a Base,
+    addresses: &'a [RowAddress],
+    values: &'a RecordBatch,
+    number: u64,
+) -> BoxFuture<'a, Result<()>> {
+    let table = lock.table();
+    let overwrite = async move {
+        let mut by_fragment: BTreeMap<u64, BTreeMap<u32, usize>> = BTreeMap::new();
+        for (row, address) in addresses.iter().enumerate() {
+            by_fragment
+                .entry(address.fragment)
+                .or_default()
+                .insert(address.offset, row);
+        }
+        let (columns, mut updated_fragments, mut offsets) =
+            (values.schema(), Vec::new(), HashMap::new());
+        for (id, rows) in by_fragment {
+            let replace = |first: u32, old: RecordBatch| {
+                let mut picks: Vec<_> = (0..old.num_rows()).map(|row| (0, row)).collect();
+                for (offset, row) in rows.range(first..first + old.num_rows() as u32) {
+                    picks[(offset - first) as usize] = (1, *row);
+                }
+                Ok(interleave_record_batch(&[&old, values], &picks)?)
+            };
+            let fragment = base
+                .dataset()
+                .get_fragment(id as usize)
+                .ok_or(Error::CommitLost)?;
+            updated_fragments.push(rewrite(table, &fragment, &columns, &columns, replace).await?);
+            offsets.insert(id, rows.into_keys().collect());
+        }
+        let operation = Operation::Update {
+            removed_fragment_ids: Vec::new(),
+            updated_fragments,
+            new_fragments: Vec::new(),
+            // Indexes on these lose the rewritten fragments, and all others keep them.
+            fields_modified: LanceSchema::try_from(columns.as_ref())?
+                .field_ids()
+                .into_iter()
+                .map(|id| id as u32)
+                .collect(),
+            compacted_sstables: Vec::new(),
+            fields_for_preserving_frag_bitmap: Vec::new(),
+            update_mode: Some(UpdateMode::RewriteColumns),
+            inserted_rows_filter: None,
+            updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
+        };
+        let mut progress = base.progress().clone();
+        progress.add_backfill(number);
+        let commit = Commit::from(operation).with_progress(progress);
+        lock.commit(base, commit.requiring(Precondition::OwnsShards))
+            .await
+            .map(drop)
+    };
+    Box::pin(async { overwrite.await.inspect_err(|_| table.suspect_leftovers()) })
+}
+
+/// `change` gets the columns `old` a batch at a time, with the offset of the first row.
+async fn rewrite(
+    table: &Table,
+    fragment: &FileFragment,
+    old: &SchemaRef,
+    new: &Schema,
+    change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
+) -> Result<Fragment> {
+    let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
+    let ids: HashSet<_> = LanceSchema::try_from(old.as_ref())?
+        .field_ids()
+        .into_iter()
+        .collect();
+    let mut writer = FragmentWriter::create(
+        fragment.dataset(),
+        table.dir(),
+        new_data_file_name(),
+        schema,
+    )
+    .await?;
+    let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
+    while let Some(batch) = batches.try_next().await? {
+        let end = first + batch.num_rows() as u32;
+        // What a deleted row held need not be written again, nor fit a new type.
+        let is_deleted: BooleanArray = (first..end)
+            .map(|offset| deleted.contains(offset))
+            .collect();
+        let is_required = |field: &Field| {
+            fragment
+                .schema()
                 .fields
                 .iter()
-                .map(|id| {
-                    if ids.contains(id) {
-                        TOMBSTONE_FIELD_ID
-                    } else {
-                        *id
-                    }
-                })
-                .collect();
-        }
-        updated
-            .files
-            .retain(|file| file.fields.iter().any(|id| *id != TOMBSTONE_FIELD_ID));
-        updated.files.extend(writer.finish(updated.id).await?.files);
-        Ok(updated)
+                .any(|stored| stored.name == *field.name() && !stored.nullable)
+        };
+        let columns = old
+            .fields()
+            .iter()
+            .zip(batch.columns())
+            .map(|(field, column)| {
+                if is_required(field) {
+                    Ok(column.clone())
+                } else {
+                    nullif(column, &is_deleted)
+                }
+            });
+        writer
+            .write(&change(
+                first,
+                RecordBatch::try_new(
+                    batch.schema(),
+                    columns.collect::<std::result::Result<_, _>>()?,
+                )?,
+            )?)
+            .await?;
+        first = end;
     }
+    let mut updated = fragment.metadata().clone();
+    for file in &mut updated.files {
+        file.fields = file
+            .fields
+            .iter()
+            .map(|id| {
+                if ids.contains(id) {
+                    TOMBSTONE_FIELD_ID
+                } else {
+                    *id
+                }
+            })
+            .collect();
+    }
+    updated
+        .files
+        .retain(|file| file.fields.iter().any(|id| *id != TOMBSTONE_FIELD_ID));
+    updated.files.extend(writer.finish(updated.id).await?.files);
+    Ok(updated)
 }
 
 /// How many fields Lance has for this one. The items of a vector are none.

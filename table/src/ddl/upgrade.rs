@@ -7,15 +7,16 @@ use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
 use memwal_storage::Storage;
 use object_store::path::Path;
+use parking_lot::Mutex;
 
-use super::alter::{MAX_ATTEMPTS, settings_update};
+use super::alter::settings_update;
 use super::create;
 use crate::base::stored_settings;
+use crate::commit::Commit;
 use crate::commit::progress::Progress;
-use crate::commit::{Commit, commit_successor};
 use crate::dataset::open_dataset;
 use crate::shard::shards_on_disk;
-use crate::{Base, Error, Result, mem_wal_index};
+use crate::{Base, Error, MAX_COMMIT_ATTEMPTS, Result, mem_wal_index, retry_on_conflict};
 
 impl Base {
     /// Whether [`crate::Table::open`] would commit to this version.
@@ -24,17 +25,23 @@ impl Base {
     }
 }
 
-pub(crate) async fn run(storage: &Storage, dir: &Path, mut dataset: Dataset) -> Result<Dataset> {
-    for _ in 0..MAX_ATTEMPTS {
+pub(crate) async fn run(storage: &Storage, dir: &Path, dataset: Dataset) -> Result<Dataset> {
+    // `None` after a lost commit.
+    let latest = Mutex::new(Some(dataset));
+    retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
+        let known = latest.lock().take();
+        let dataset = match known {
+            Some(dataset) => dataset,
+            None => open_dataset(storage, dir).await?.ok_or(Error::NotFound)?,
+        };
         let Some(commit) = next_commit(storage, dir, &dataset).await? else {
-            return Ok(dataset);
+            return Ok(Some(dataset));
         };
-        dataset = match commit_successor(dataset.into(), commit).await {
-            Err(Error::CommitLost) => open_dataset(storage, dir).await?.ok_or(Error::NotFound)?,
-            outcome => outcome?,
-        };
-    }
-    Err(Error::CommitLost)
+        let committed = commit.apply(dataset.into()).await?;
+        *latest.lock() = Some(committed);
+        Ok(None)
+    })
+    .await
 }
 
 pub(crate) async fn is_created(dataset: &Dataset) -> Result<bool> {

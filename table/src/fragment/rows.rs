@@ -6,9 +6,11 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
-use roaring::{RoaringBitmap, RoaringTreemap};
+use roaring::RoaringTreemap;
 
-use crate::{Base, Error, Result, Table, deleted_rows, read_physical_rows, with_deletions};
+use crate::{
+    Base, CommitLock, Error, Result, Table, deleted_rows, read_physical_rows, with_deletions,
+};
 
 /// Live rows of one fragment.
 #[derive(Debug)]
@@ -54,66 +56,58 @@ async fn scan_fragment(
         .boxed())
 }
 
-impl Table {
-    /// Deletes rows of the base table. [`Error::CommitLost`] means that they may have moved.
-    pub async fn delete_rows(&self, fragment_id: u64, offsets: RoaringBitmap) -> Result<()> {
-        let addresses = RoaringTreemap::from_bitmaps([(fragment_id as u32, offsets)]);
-        self.delete_addresses(&addresses).await.map(drop)
-    }
-
-    /// Like [`Self::delete_rows`], in one commit for all fragments. Returns how many rows were live.
-    pub async fn delete_addresses(&self, addresses: &RoaringTreemap) -> Result<u64> {
-        let _turn = self.turn().await;
-        self.check_running()?;
-        let base = self.refresh().await?;
-        let (mut updated_fragments, mut deleted_fragment_ids, mut count) =
-            (Vec::new(), Vec::new(), 0);
-        for (id, offsets) in addresses.bitmaps() {
-            let fragment = base
-                .dataset()
-                .get_fragment(id as usize)
-                .ok_or(Error::CommitLost)?;
-            let before = deleted_rows(&fragment).await?;
-            let (rows, live) = (
-                fragment.physical_rows().await? as u64,
-                offsets.difference_len(&before),
+/// Deletes rows of the base table in one commit, and returns how many were live. [`Error::CommitLost`]
+/// means that they may have moved.
+pub async fn delete_addresses(table: &Table, addresses: &RoaringTreemap) -> Result<u64> {
+    let lock = CommitLock::acquire(table).await;
+    table.check_running()?;
+    let base = table.refresh().await?;
+    let (mut updated_fragments, mut deleted_fragment_ids, mut count) = (Vec::new(), Vec::new(), 0);
+    for (id, offsets) in addresses.bitmaps() {
+        let fragment = base
+            .dataset()
+            .get_fragment(id as usize)
+            .ok_or(Error::CommitLost)?;
+        let before = deleted_rows(&fragment).await?;
+        let (rows, live) = (
+            fragment.physical_rows().await? as u64,
+            offsets.difference_len(&before),
+        );
+        if offsets.max().is_some_and(|last| u64::from(last) >= rows) {
+            return Err(Error::Invalid(format!(
+                "fragment {id} has only {rows} rows"
+            )));
+        }
+        if live == 0 {
+            continue;
+        }
+        count += live;
+        let deleted = before | offsets;
+        if deleted.len() == rows {
+            deleted_fragment_ids.push(id.into());
+        } else {
+            updated_fragments.push(
+                with_deletions(
+                    base.dataset(),
+                    table.dir(),
+                    fragment.metadata().clone(),
+                    deleted,
+                )
+                .await?,
             );
-            if offsets.max().is_some_and(|last| u64::from(last) >= rows) {
-                return Err(Error::Invalid(format!(
-                    "fragment {id} has only {rows} rows"
-                )));
-            }
-            if live == 0 {
-                continue;
-            }
-            count += live;
-            let deleted = before | offsets;
-            if deleted.len() == rows {
-                deleted_fragment_ids.push(id.into());
-            } else {
-                updated_fragments.push(
-                    with_deletions(
-                        base.dataset(),
-                        self.dir(),
-                        fragment.metadata().clone(),
-                        deleted,
-                    )
-                    .await?,
-                );
-            }
         }
-        if count > 0 {
-            let predicate = "rows chosen by address".into();
-            self.commit(
-                &base,
-                Operation::Delete {
-                    updated_fragments,
-                    deleted_fragment_ids,
-                    predicate,
-                },
-            )
-            .await?;
-        }
-        Ok(count)
     }
+    if count > 0 {
+        let predicate = "rows chosen by address".into();
+        lock.commit(
+            &base,
+            Operation::Delete {
+                updated_fragments,
+                deleted_fragment_ids,
+                predicate,
+            },
+        )
+        .await?;
+    }
+    Ok(count)
 }

@@ -16,6 +16,7 @@ use object_store::path::Path;
 use crate::base::stored_settings;
 use crate::dataset::{damaged_manifest, manifests, open_dataset};
 use crate::ddl::restore::Unlisted;
+use crate::ddl::{self, inheritance};
 use crate::fragment::file::unreadable_file;
 use crate::shard::{ShardRemedy, shards_on_disk};
 use crate::{Base, Error, GenerationRef, Result, Shard, ShardId, Table, newer_lance};
@@ -68,122 +69,122 @@ impl Fault {
     }
 }
 
-impl Table {
-    /// Reads every row that the table has now. Fails if storage does, or if memwal has no such table.
-    pub fn check<'a>(
-        storage: &'a Storage,
-        name: &'a TableName,
-    ) -> BoxFuture<'a, Result<Vec<Fault>>> {
-        Box::pin(async move {
-            let dir = storage.table_dir(name);
-            let newest = async || Ok::<_, Error>(manifests(storage, &dir).await?.into_keys().max());
-            for _ in 1..MAX_PASSES {
-                let version = newest().await?;
-                match Self::check_once(storage, name).await {
-                    // A running server may have collected the version that this pass was reading.
-                    Err(_) if newest().await? != version => {}
-                    outcome => return outcome,
-                }
-            }
-            Self::check_once(storage, name).await
-        })
-    }
-
-    async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
-        storage.forget_cached();
-        let faults = match manifest_faults(storage, name).await {
-            Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
-            faults => faults?,
-        };
-        if !faults.is_empty() {
-            return Ok(faults);
-        }
-        let table = Self::peek(storage, name).await?.ok_or(Error::NotFound)?;
-        if let Some(fault) = table.missing_merges().await? {
-            return Ok(vec![fault]);
-        }
-        let mut faults = match table.inheritance().await {
-            Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
-            outcome => outcome.map(|_| Vec::new())?,
-        };
-        for shard in table.shards() {
-            faults.extend(shard.faults(&table).await?);
-        }
-        for fragment in table.base().dataset().get_fragments() {
-            faults.extend(table.fragment_fault(&fragment).await?);
-        }
-        Ok(faults)
-    }
-
-    async fn missing_merges(&self) -> Result<Option<Fault>> {
-        let unlisted = Unlisted::of(self);
-        let base = match self.refresh().await {
-            Err(Error::Damaged(_)) => self.base(),
-            outcome => outcome?,
-        };
-        let missing = unlisted.missing_from(&base);
-        if missing.is_empty() {
-            return Ok(None);
-        }
-        let (mut survivors, mut lost) = (Vec::new(), 0);
-        for shard in self.shards() {
-            if let Some((id, last)) = missing.iter().find(|(id, _)| *id == shard.id()) {
-                let found = shard
-                    .surviving_generations(self, base.merged(*id), *last)
-                    .await?;
-                lost += last.0 - base.merged(*id).0 - found.len() as u64;
-                survivors.push((*id, found));
+/// Reads every row that the table has now. Fails if storage does, or if memwal has no such table.
+pub fn check<'a>(storage: &'a Storage, name: &'a TableName) -> BoxFuture<'a, Result<Vec<Fault>>> {
+    Box::pin(async move {
+        let dir = storage.table_dir(name);
+        let newest = async || Ok::<_, Error>(manifests(storage, &dir).await?.into_keys().max());
+        for _ in 1..MAX_PASSES {
+            let version = newest().await?;
+            match check_once(storage, name).await {
+                // A running server may have collected the version that this pass was reading.
+                Err(_) if newest().await? != version => {}
+                outcome => return outcome,
             }
         }
-        let problem = format!(
-            "/{} lacks versions after {}, or was restored to an old one",
-            base.dataset().versions_dir(),
-            base.version()
-        );
-        let loss = match lost {
-            0 => "nothing that was merged, since its generations are still there, but any backfill or new column of those versions".into(),
-            _ => format!("the writes of {lost} merged generations; later ones are kept"),
-        };
-        Ok(Some(Fault::new(
-            problem,
-            loss,
-            Remedy::MergeAgain(survivors),
-        )))
-    }
+        check_once(storage, name).await
+    })
+}
 
-    async fn fragment_fault(&self, fragment: &FileFragment) -> Result<Option<Fault>> {
-        let Some(paths) = unreadable_file(fragment, self.dir()).await else {
-            return Ok(None);
-        };
-        let mut state = "damaged";
-        for path in &paths {
-            // A file whose bytes storage will not give is not to be given up.
-            match self.storage().store().get(path).await {
-                Err(object_store::Error::NotFound { .. }) => state = "missing",
-                found => found?.into_stream().try_for_each(async |_| Ok(())).await?,
-            }
-        }
-        // A running server may have replaced and collected it while we looked.
-        let stored = fragment.metadata();
-        if !self.refresh().await?.dataset().fragments().contains(stored)
-            || unreadable_file(fragment, self.dir()).await.is_none()
-        {
-            return Ok(None);
-        }
-        Ok(Some(Fault::new(
-            format!("base table file {} is {state}", either(&paths)),
-            format!(
-                "the {} rows of its fragment, which must be sent again under new idempotency keys",
-                stored.num_rows().unwrap_or(0)
-            ),
-            Remedy::DropFragment(stored.clone().into()),
-        )))
+async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
+    storage.forget_cached();
+    let faults = match manifest_faults(storage, name).await {
+        Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+        faults => faults?,
+    };
+    if !faults.is_empty() {
+        return Ok(faults);
     }
+    let table = Table::peek(storage, name).await?.ok_or(Error::NotFound)?;
+    if let Some(fault) = missing_merges(&table).await? {
+        return Ok(vec![fault]);
+    }
+    let mut faults = match inheritance(&table).await {
+        Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
+        outcome => outcome.map(|_| Vec::new())?,
+    };
+    for shard in table.shards() {
+        faults.extend(shard.faults(&table).await?);
+    }
+    for fragment in table.base().dataset().get_fragments() {
+        faults.extend(fragment_fault(&table, &fragment).await?);
+    }
+    Ok(faults)
+}
+
+async fn missing_merges(table: &Table) -> Result<Option<Fault>> {
+    let unlisted = Unlisted::of(table);
+    let base = match table.refresh().await {
+        Err(Error::Damaged(_)) => table.base(),
+        outcome => outcome?,
+    };
+    let missing = unlisted.missing_from(&base);
+    if missing.is_empty() {
+        return Ok(None);
+    }
+    let (mut survivors, mut lost) = (Vec::new(), 0);
+    for shard in table.shards() {
+        if let Some((id, last)) = missing.iter().find(|(id, _)| *id == shard.id()) {
+            let found = shard
+                .surviving_generations(table, base.merged(*id), *last)
+                .await?;
+            lost += last.0 - base.merged(*id).0 - found.len() as u64;
+            survivors.push((*id, found));
+        }
+    }
+    let problem = format!(
+        "/{} lacks versions after {}, or was restored to an old one",
+        base.dataset().versions_dir(),
+        base.version()
+    );
+    let loss = match lost {
+        0 => "nothing that was merged, since its generations are still there, but any backfill or new column of those versions".into(),
+        _ => format!("the writes of {lost} merged generations; later ones are kept"),
+    };
+    Ok(Some(Fault::new(
+        problem,
+        loss,
+        Remedy::MergeAgain(survivors),
+    )))
+}
+
+async fn fragment_fault(table: &Table, fragment: &FileFragment) -> Result<Option<Fault>> {
+    let Some(paths) = unreadable_file(fragment, table.dir()).await else {
+        return Ok(None);
+    };
+    let mut state = "damaged";
+    for path in &paths {
+        // A file whose bytes storage will not give is not to be given up.
+        match table.storage().store().get(path).await {
+            Err(object_store::Error::NotFound { .. }) => state = "missing",
+            found => found?.into_stream().try_for_each(async |_| Ok(())).await?,
+        }
+    }
+    // A running server may have replaced and collected it while we looked.
+    let stored = fragment.metadata();
+    if !table
+        .refresh()
+        .await?
+        .dataset()
+        .fragments()
+        .contains(stored)
+        || unreadable_file(fragment, table.dir()).await.is_none()
+    {
+        return Ok(None);
+    }
+    Ok(Some(Fault::new(
+        format!("base table file {} is {state}", either(&paths)),
+        format!(
+            "the {} rows of its fragment, which must be sent again under new idempotency keys",
+            stored.num_rows().unwrap_or(0)
+        ),
+        Remedy::DropFragment(stored.clone().into()),
+    )))
 }
 
 async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
     let dir = storage.table_dir(name);
-    if Table::is_being_deleted(storage, name).await? {
+    if ddl::is_being_dropped(storage, name).await? {
         return Err(Error::NotFound);
     }
     if let Some(path) = damaged_manifest(storage, &dir).await? {

@@ -8,8 +8,9 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use super::check::{Fault, Remedy};
+use crate::ddl::accept_restore;
 use crate::fragment::file::{data_paths, deletion_paths};
-use crate::{Error, Result, Shard, Table, newer_lance};
+use crate::{CommitLock, Error, Result, Shard, Table, newer_lance};
 
 /// The directory of a table in which repairs leave the files that they replace.
 pub const SET_ASIDE_DIR: &str = "_memwal_set_aside";
@@ -53,25 +54,23 @@ impl Aside<'_> {
     }
 }
 
-impl Table {
-    /// Mends those of `faults` that can be. No server may be running the table. A repair that is
-    /// cut off leaves faults for the next check, and loses no more than it would have.
-    pub async fn repair(storage: &Storage, name: &TableName, faults: &[Fault]) -> Result<()> {
-        let table_dir = storage.table_dir(name);
-        let time = humantime::format_rfc3339_millis(SystemTime::now())
-            .to_string()
-            .replace(':', "");
-        let aside = Aside {
-            storage,
-            dir: table_dir.clone().join(SET_ASIDE_DIR).join(time),
-            table_dir,
-        };
-        for (_, remedy) in faults.iter().filter_map(|fault| fault.remedy.as_ref()) {
-            storage.forget_cached();
-            Box::pin(apply(remedy, name, &aside)).await?;
-        }
-        Ok(())
+/// Mends those of `faults` that can be. No server may be running the table. A repair that is
+/// cut off leaves faults for the next check, and loses no more than it would have.
+pub async fn repair(storage: &Storage, name: &TableName, faults: &[Fault]) -> Result<()> {
+    let table_dir = storage.table_dir(name);
+    let time = humantime::format_rfc3339_millis(SystemTime::now())
+        .to_string()
+        .replace(':', "");
+    let aside = Aside {
+        storage,
+        dir: table_dir.clone().join(SET_ASIDE_DIR).join(time),
+        table_dir,
+    };
+    for (_, remedy) in faults.iter().filter_map(|fault| fault.remedy.as_ref()) {
+        storage.forget_cached();
+        Box::pin(apply(remedy, name, &aside)).await?;
     }
+    Ok(())
 }
 
 async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<()> {
@@ -104,7 +103,7 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
                     .set_generations_aside(aside, |number| lost.contains(&number))
                     .await?;
             }
-            table.accept_restore().await
+            accept_restore(&table).await
         }
         Remedy::DropFragment(fragment) => {
             let table = open().await?;
@@ -124,7 +123,11 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
                 deleted_fragment_ids: vec![fragment.id],
                 predicate: "a damaged fragment".into(),
             };
-            table.commit(&base, operation).await.map(drop)
+            CommitLock::acquire(&table)
+                .await
+                .commit(&base, operation)
+                .await
+                .map(drop)
         }
     }
 }

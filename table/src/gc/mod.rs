@@ -2,3 +2,6 @@
 
 pub(crate) mod own_files;
 pub(crate) mod sweeps;
+
+pub use own_files::{claimed_files, delete_half_written, marked_files, settle_files};
+pub use sweeps::begin_sweep;

@@ -112,68 +112,66 @@ impl TableFile {
     }
 }
 
-impl Table {
-    /// The files that claims name.
-    pub async fn claimed_files(&self) -> Result<HashSet<TableFile>> {
-        let claims = self
-            .storage()
-            .list(&self.dir().clone().join(CLAIMS_DIR))
-            .await?;
-        let claimed = claims.iter().filter_map(|claim| {
-            let (dir, name) = claim.location.filename()?.split_once('+')?;
-            TableFile::new(dir, name)
-        });
-        Ok(claimed.collect())
-    }
+/// The files that claims name.
+pub async fn claimed_files(table: &Table) -> Result<HashSet<TableFile>> {
+    let claims = table
+        .storage()
+        .list(&table.dir().clone().join(CLAIMS_DIR))
+        .await?;
+    let claimed = claims.iter().filter_map(|claim| {
+        let (dir, name) = claim.location.filename()?.split_once('+')?;
+        TableFile::new(dir, name)
+    });
+    Ok(claimed.collect())
+}
 
-    /// The files whose names carry our mark.
-    pub async fn marked_files(&self) -> Result<HashSet<TableFile>> {
-        let mut marked = HashSet::new();
-        for dir in [DATA_DIR, DELETIONS_DIR, TRANSACTIONS_DIR] {
-            let listed = self.storage().list(&self.dir().clone().join(dir)).await?;
-            let files = listed
+/// The files whose names carry our mark.
+pub async fn marked_files(table: &Table) -> Result<HashSet<TableFile>> {
+    let mut marked = HashSet::new();
+    for dir in [DATA_DIR, DELETIONS_DIR, TRANSACTIONS_DIR] {
+        let listed = table.storage().list(&table.dir().clone().join(dir)).await?;
+        let files = listed
+            .iter()
+            .filter_map(|file| TableFile::containing(table.dir(), &file.location));
+        marked.extend(files.filter(TableFile::is_marked));
+    }
+    Ok(marked)
+}
+
+/// Deletes `garbage`, and only then the claims on `claimed`.
+pub async fn settle_files(
+    table: &Table,
+    garbage: impl Iterator<Item = &TableFile>,
+    claimed: &HashSet<TableFile>,
+) -> Result<()> {
+    for file in garbage.collect::<Vec<_>>() {
+        let path = table.dir().clone().join(file.dir).join(file.name.as_str());
+        match file.dir {
+            INDICES_DIR => table.storage().delete_dir(&path).await?,
+            _ => table.storage().delete([path]).await?,
+        }
+    }
+    Ok(table
+        .storage()
+        .delete(
+            claimed
                 .iter()
-                .filter_map(|file| TableFile::containing(self.dir(), &file.location));
-            marked.extend(files.filter(TableFile::is_marked));
-        }
-        Ok(marked)
-    }
+                .map(|file| file.claim_path(table.dir()))
+                .collect::<Vec<_>>(),
+        )
+        .await?)
+}
 
-    /// Deletes `garbage`, and only then the claims on `claimed`.
-    pub async fn settle_files(
-        &self,
-        garbage: impl Iterator<Item = &TableFile>,
-        claimed: &HashSet<TableFile>,
-    ) -> Result<()> {
-        for file in garbage.collect::<Vec<_>>() {
-            let path = self.dir().clone().join(file.dir).join(file.name.as_str());
-            match file.dir {
-                INDICES_DIR => self.storage().delete_dir(&path).await?,
-                _ => self.storage().delete([path]).await?,
-            }
-        }
-        Ok(self
-            .storage()
-            .delete(
-                claimed
-                    .iter()
-                    .map(|file| file.claim_path(self.dir()))
-                    .collect::<Vec<_>>(),
-            )
-            .await?)
-    }
-
-    /// Deletes what writes of earlier processes left half-written. Should such a process wake, its
-    /// write fails.
-    pub async fn delete_half_written(&self, claimed: &HashSet<TableFile>) -> Result<()> {
-        let (dir, claimed) = (self.dir().clone(), claimed.clone());
-        let is_ours = move |target: &Path| match TableFile::containing(&dir, target) {
-            Some(file) => file.is_marked() || claimed.contains(&file),
-            None => true,
-        };
-        Ok(self
-            .storage()
-            .delete_staged(self.dir(), self.opened_at(), is_ours)
-            .await?)
-    }
+/// Deletes what writes of earlier processes left half-written. Should such a process wake, its
+/// write fails.
+pub async fn delete_half_written(table: &Table, claimed: &HashSet<TableFile>) -> Result<()> {
+    let (dir, claimed) = (table.dir().clone(), claimed.clone());
+    let is_ours = move |target: &Path| match TableFile::containing(&dir, target) {
+        Some(file) => file.is_marked() || claimed.contains(&file),
+        None => true,
+    };
+    Ok(table
+        .storage()
+        .delete_staged(table.dir(), table.opened_at(), is_ours)
+        .await?)
 }

@@ -6,7 +6,7 @@
 
 use memwal_storage::Register;
 
-use crate::{Error, Result, Table};
+use crate::{CommitLock, Error, Result, Table};
 
 const DIR: &str = "_memwal_sweeps";
 
@@ -14,27 +14,25 @@ const DIR: &str = "_memwal_sweeps";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Sweeps(u64);
 
-impl Table {
-    pub(crate) async fn sweeps(&self) -> Result<Sweeps> {
-        Ok(self.sweep_register().version().await.map(Sweeps)?)
-    }
+pub(crate) async fn count_sweeps(table: &Table) -> Result<Sweeps> {
+    Ok(sweep_register(table).version().await.map(Sweeps)?)
+}
 
-    /// Fails with [`Error::CommitLost`] if files written since `noted` may be gone.
-    pub(crate) async fn check_unswept(&self, noted: Sweeps) -> Result<()> {
-        (self.sweeps().await? == noted)
-            .then_some(())
-            .ok_or(Error::CommitLost)
-    }
+/// Fails with [`Error::CommitLost`] if files written since `noted` may be gone.
+pub(crate) async fn check_unswept(table: &Table, noted: Sweeps) -> Result<()> {
+    (count_sweeps(table).await? == noted)
+        .then_some(())
+        .ok_or(Error::CommitLost)
+}
 
-    /// Once this returns, no file of ours that was there before can enter a new version.
-    pub async fn begin_sweep(&self) -> Result<()> {
-        let Sweeps(number) = self.sweeps().await?;
-        // If another sweep comes first, the number has risen all the same.
-        self.sweep_register().replace(number, b"{}".into()).await?;
-        self.outdate_plans().await
-    }
+/// Once this returns, no file of ours that was there before can enter a new version.
+pub async fn begin_sweep(table: &Table) -> Result<()> {
+    let Sweeps(number) = count_sweeps(table).await?;
+    // If another sweep comes first, the number has risen all the same.
+    sweep_register(table).replace(number, b"{}".into()).await?;
+    CommitLock::acquire(table).await.fence().await
+}
 
-    fn sweep_register(&self) -> Register {
-        Register::new(self.storage(), self.dir().clone().join(DIR))
-    }
+fn sweep_register(table: &Table) -> Register {
+    Register::new(table.storage(), table.dir().clone().join(DIR))
 }

@@ -1,15 +1,17 @@
 //! Generations: flushed MemTables, each a Lance dataset of one fragment.
 
-mod read;
+pub(crate) mod read;
 mod sidecars;
-mod verify;
-mod write;
+pub(crate) mod verify;
+pub(crate) mod write;
 
 use std::fmt;
 
 use lance_table::system_index::mem_wal::SsTable;
 
-pub use read::StoredGeneration;
+pub use read::{StoredGeneration, first_write_of, open_generation};
+pub use verify::verify_generation;
+pub use write::write_generation;
 
 /// In a generation's table metadata: when its oldest row was acknowledged.
 const FIRST_WRITE_KEY: &str = "memwal.first_write";

@@ -15,6 +15,7 @@ use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use super::FIRST_WRITE_KEY;
+use super::verify::verify_generation;
 use crate::dataset::load_dataset;
 use crate::error::guard;
 use crate::fragment::file::read_columns;
@@ -35,78 +36,76 @@ pub struct StoredGeneration {
     pub tombstones: RoaringBitmap,
 }
 
-impl Table {
-    pub async fn open_generation(
-        &self,
-        shard: &Shard,
-        listed: &GenerationRef,
-    ) -> Result<StoredGeneration> {
-        let dir = shard.generation_dir(listed);
-        let failure = match guard(self.read_generation(&dir)).await {
-            Ok(generation) => {
-                self.stop_if_fatal(self.check_columns_of(generation.fragment.dataset()).await)?;
-                return Ok(generation);
-            }
-            Err(failure) => failure,
+pub async fn open_generation(
+    table: &Table,
+    shard: &Shard,
+    listed: &GenerationRef,
+) -> Result<StoredGeneration> {
+    let dir = shard.generation_dir(listed);
+    let failure = match guard(read_generation(table, &dir)).await {
+        Ok(generation) => {
+            table.stop_if_fatal(check_columns_of(table, generation.fragment.dataset()).await)?;
+            return Ok(generation);
+        }
+        Err(failure) => failure,
+    };
+    verify_generation(table, shard, listed).await?;
+    Err(match failure {
+        Error::Conflict(problem) => {
+            Error::Damaged(format!("generation /{dir} cannot be read: {problem}"))
+        }
+        other => Error::Storage(Cause::new(other).context(format!("generation /{dir}"))),
+    })
+}
+
+/// Fails if the generation was written for columns that an overwrite has replaced.
+pub(crate) async fn check_columns_of(table: &Table, generation: &Dataset) -> Result<()> {
+    let columns = arrow_schema_with_field_ids(generation.schema());
+    Box::pin(table.base().check_not_overwritten(&columns)).await
+}
+
+/// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.
+pub async fn first_write_of(
+    table: &Table,
+    shard: &Shard,
+    listed: &GenerationRef,
+) -> Option<SystemTime> {
+    let dataset = load_dataset(table.storage(), &shard.generation_dir(listed))
+        .await
+        .ok()??;
+    let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
+    let noted = noted.and_then(|time| humantime::parse_rfc3339(time).ok());
+    Some(noted.unwrap_or_else(|| dataset.manifest().timestamp().into()))
+}
+
+fn read_generation<'a>(table: &'a Table, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
+    Box::pin(async move {
+        let dataset = load_dataset(table.storage(), dir).await?;
+        let dataset = dataset.ok_or_else(|| Error::Storage("it is gone".into()))?;
+        let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
+            return Err(Error::Conflict("it must have exactly one fragment".into()));
         };
-        self.verify_generation(shard, listed).await?;
-        Err(match failure {
-            Error::Conflict(problem) => {
-                Error::Damaged(format!("generation /{dir} cannot be read: {problem}"))
-            }
-            other => Error::Storage(Cause::new(other).context(format!("generation /{dir}"))),
-        })
-    }
-
-    /// Fails if the generation was written for columns that an overwrite has replaced.
-    pub(crate) async fn check_columns_of(&self, generation: &Dataset) -> Result<()> {
-        let columns = arrow_schema_with_field_ids(generation.schema());
-        Box::pin(self.base().check_not_overwritten(&columns)).await
-    }
-
-    /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.
-    pub async fn first_write_of(
-        &self,
-        shard: &Shard,
-        listed: &GenerationRef,
-    ) -> Option<SystemTime> {
-        let dataset = load_dataset(self.storage(), &shard.generation_dir(listed))
-            .await
-            .ok()??;
-        let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
-        let noted = noted.and_then(|time| humantime::parse_rfc3339(time).ok());
-        Some(noted.unwrap_or_else(|| dataset.manifest().timestamp().into()))
-    }
-
-    fn read_generation<'a>(&'a self, dir: &'a Path) -> BoxFuture<'a, Result<StoredGeneration>> {
-        Box::pin(async move {
-            let dataset = load_dataset(self.storage(), dir).await?;
-            let dataset = dataset.ok_or_else(|| Error::Storage("it is gone".into()))?;
-            let Ok([fragment]) = <[FileFragment; 1]>::try_from(dataset.get_fragments()) else {
-                return Err(Error::Conflict("it must have exactly one fragment".into()));
-            };
-            let layout = self.base().layout().clone();
-            let mut generation = StoredGeneration {
-                dir: dir.clone(),
-                rows: fragment.physical_rows().await? as u32,
-                keys: None,
-                superseded: deleted_rows(&fragment).await?,
-                tombstones: RoaringBitmap::new(),
-                fragment,
-            };
-            if layout.is_keyed() {
-                generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
-            }
-            if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
-                let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
-                let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
-                generation.tombstones = flags
-                    .flat_map(|flags| flags.values().set_indices_u32())
-                    .collect();
-            }
-            Ok(generation)
-        })
-    }
+        let layout = table.base().layout().clone();
+        let mut generation = StoredGeneration {
+            dir: dir.clone(),
+            rows: fragment.physical_rows().await? as u32,
+            keys: None,
+            superseded: deleted_rows(&fragment).await?,
+            tombstones: RoaringBitmap::new(),
+            fragment,
+        };
+        if layout.is_keyed() {
+            generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
+        }
+        if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
+            let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
+            let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
+            generation.tombstones = flags
+                .flat_map(|flags| flags.values().set_indices_u32())
+                .collect();
+        }
+        Ok(generation)
+    })
 }
 
 impl StoredGeneration {

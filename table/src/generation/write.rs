@@ -24,61 +24,59 @@ use crate::{
     Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
 };
 
-impl Table {
-    /// Returns once all files are durable. Nobody sees them until [`Shard::publish`] lists them.
-    pub fn write_generation<'a>(
-        &'a self,
-        shard: &'a Shard,
-        number: Generation,
-        rows: &'a Snapshot,
-        first_write: Option<SystemTime>,
-    ) -> BoxFuture<'a, Result<GenerationRef>> {
-        let dir_name = format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0);
-        self.write_generation_as(shard, number, dir_name, rows, first_write)
-    }
+/// Returns once all files are durable. Nobody sees them until [`Shard::publish`] lists them.
+pub fn write_generation<'a>(
+    table: &'a Table,
+    shard: &'a Shard,
+    number: Generation,
+    rows: &'a Snapshot,
+    first_write: Option<SystemTime>,
+) -> BoxFuture<'a, Result<GenerationRef>> {
+    let dir_name = format!("{:08x}_gen_{number}", Uuid::new_v4().as_fields().0);
+    write_generation_as(table, shard, number, dir_name, rows, first_write)
+}
 
-    pub(crate) fn write_generation_as<'a>(
-        &'a self,
-        shard: &'a Shard,
-        number: Generation,
-        dir_name: String,
-        rows: &'a Snapshot,
-        first_write: Option<SystemTime>,
-    ) -> BoxFuture<'a, Result<GenerationRef>> {
-        Box::pin(async move {
-            let base = self.base();
-            let (batches, superseded) = base.layout().deletes_last(rows)?;
-            let generation = GenerationRef {
-                number,
-                dir_name,
-                rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
-                memory_bytes: rows.batches.iter().map(batch_bytes).sum::<usize>() as u64,
-            };
-            let dir = shard.generation_dir(&generation);
-            // Nulls cost nothing only in a page that has no other value.
-            let buffer_bytes = match rows
-                .batches
-                .iter()
-                .any(|batch| base.layout().is_slim(batch))
-            {
-                true => 0,
-                false => ENCODER_BUFFER_BYTES,
-            };
-            // No write is cancelled when another fails, so none can land after the clean-up below.
-            let (dataset, sidecars) = tokio::join!(
-                write_dataset(&base, &dir, &batches, superseded, first_write, buffer_bytes),
-                sidecars::write(&base, &dir, &batches),
-            );
-            if let Err(error) = dataset.and(sidecars) {
-                // The name is this attempt's own and was never published.
-                if let Err(error) = self.storage().delete_dir(&dir).await {
-                    tracing::debug!(%error, "could not remove a failed flush's files");
-                }
-                return Err(error);
+pub(crate) fn write_generation_as<'a>(
+    table: &'a Table,
+    shard: &'a Shard,
+    number: Generation,
+    dir_name: String,
+    rows: &'a Snapshot,
+    first_write: Option<SystemTime>,
+) -> BoxFuture<'a, Result<GenerationRef>> {
+    Box::pin(async move {
+        let base = table.base();
+        let (batches, superseded) = base.layout().deletes_last(rows)?;
+        let generation = GenerationRef {
+            number,
+            dir_name,
+            rows: batches.iter().map(RecordBatch::num_rows).sum::<usize>() as u64,
+            memory_bytes: rows.batches.iter().map(batch_bytes).sum::<usize>() as u64,
+        };
+        let dir = shard.generation_dir(&generation);
+        // Nulls cost nothing only in a page that has no other value.
+        let buffer_bytes = match rows
+            .batches
+            .iter()
+            .any(|batch| base.layout().is_slim(batch))
+        {
+            true => 0,
+            false => ENCODER_BUFFER_BYTES,
+        };
+        // No write is cancelled when another fails, so none can land after the clean-up below.
+        let (dataset, sidecars) = tokio::join!(
+            write_dataset(&base, &dir, &batches, superseded, first_write, buffer_bytes),
+            sidecars::write(&base, &dir, &batches),
+        );
+        if let Err(error) = dataset.and(sidecars) {
+            // The name is this attempt's own and was never published.
+            if let Err(error) = table.storage().delete_dir(&dir).await {
+                tracing::debug!(%error, "could not remove a failed flush's files");
             }
-            Ok(generation)
-        })
-    }
+            return Err(error);
+        }
+        Ok(generation)
+    })
 }
 
 async fn write_dataset(

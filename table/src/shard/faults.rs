@@ -13,7 +13,9 @@ use super::{Shard, ShardId, ShardManifest, StateFile};
 use crate::commit::Commit;
 use crate::fsck::check::{Fault, Remedy};
 use crate::fsck::repair::Aside;
-use crate::{Base, Error, Generation, GenerationRef, Result, Table};
+use crate::generation::verify::{generation_problem, problem_in};
+use crate::generation::write::write_generation_as;
+use crate::{Base, CommitLock, Error, Generation, GenerationRef, Result, Table};
 
 #[derive(Debug)]
 pub(crate) enum ShardRemedy {
@@ -125,8 +127,7 @@ impl Shard {
             let Some(generation) = listed.iter().find(|listed| listed.number == number) else {
                 break;
             };
-            if table
-                .problem_in(&self.generation_dir(generation))
+            if problem_in(table, &self.generation_dir(generation))
                 .await?
                 .is_some()
             {
@@ -170,7 +171,7 @@ impl Shard {
             .generations()
             .filter(|listed| listed.number > table.base().merged(self.id))
         {
-            if let Some(problem) = table.generation_problem(self, &listed).await? {
+            if let Some(problem) = generation_problem(table, self, &listed).await? {
                 let entries = self.entries_of(listed.number).await?;
                 let loss = match entries {
                     Some(_) => "nothing, since the log still has its rows".into(),
@@ -231,13 +232,20 @@ impl Shard {
                 rows.batches
                     .push(RecordBatch::new_empty(layout.stored().clone()));
                 aside.take_dir(&self.generation_dir(listed)).await?;
-                table
-                    .write_generation_as(self, listed.number, listed.dir_name.clone(), &rows, None)
-                    .await?;
+                write_generation_as(
+                    table,
+                    self,
+                    listed.number,
+                    listed.dir_name.clone(),
+                    &rows,
+                    None,
+                )
+                .await?;
                 if entries.is_none() {
                     let (base, mut progress) = (table.base(), table.base().progress().clone());
                     progress.undo(self.id, listed.number..=listed.number);
-                    table
+                    CommitLock::acquire(table)
+                        .await
                         .commit(&base, Commit::empty().with_progress(progress))
                         .await?;
                 }

@@ -15,7 +15,7 @@ use memwal_merger::{Maintainer, optimize_elsewhere};
 use memwal_query::TableReader;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{SharedKeyIndex, Table};
+use memwal_table::{SharedKeyIndex, Table, ddl};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -166,7 +166,7 @@ impl LiveTable {
     }
 
     pub(crate) async fn alter(&self, definition: &Definition) -> Result<()> {
-        self.alter_by(self.table().alter(definition)).await
+        self.alter_by(ddl::alter(self.table(), definition)).await
     }
 
     /// Runs something that may change the table's settings, and has the writers follow.

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
 use memwal_query::TableReader;
-use memwal_table::{SharedKeyIndex, Table};
+use memwal_table::{SharedKeyIndex, Table, ddl, fence_former_owner};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
@@ -85,7 +85,7 @@ impl LiveTable {
                 key_index.clone(),
             ),
         };
-        let mut inheritance: Inheritance = match table.inheritance().await? {
+        let mut inheritance: Inheritance = match ddl::inheritance(&table).await? {
             Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
                 memwal_table::Error::Damaged(format!(
                     "the state from before its resharding: {error}"
@@ -190,7 +190,7 @@ impl LiveTable {
             .try_collect()
             .await?;
         // The shards we now own could be those of a newer table of the same name.
-        table.fence_former_owner().await?;
+        fence_former_owner(table).await?;
         let routed = table.base().settings().shards as usize;
 
         let start = |((index, memtables), claim)| {

@@ -12,7 +12,7 @@ use memwal_decode::{Body, Encoding, Format};
 use memwal_ingest::{Condition, Op, Reservation, WriteRequest};
 use memwal_query::{Cost, Scan, encode};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError};
+use memwal_table::{Base, Error as TableError, delete_addresses};
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -277,7 +277,7 @@ async fn delete_from_base(app: &App, name: &TableName, filter: &str) -> Result<u
         let (reader, filter) = (app.engine.reader(name, None).await?, filter.to_owned());
         let table = reader.table().clone();
         let addresses = app.runner.base_addresses(reader, filter).await?;
-        match table.delete_addresses(&addresses).await {
+        match delete_addresses(&table, &addresses).await {
             Err(TableError::CommitLost | TableError::Resharded) => {}
             outcome => return Ok(outcome?),
         }
