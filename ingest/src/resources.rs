@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use memwal_merger::MaintenanceOptions;
-use memwal_query::TailMemory;
 use memwal_table::KeyIndexMemory;
+use memwal_table::snapshot::TailMemory;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::Semaphore;
 

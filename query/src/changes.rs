@@ -11,13 +11,13 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::{ROW_ADDR, ROW_ID, ROW_LAST_UPDATED_AT_VERSION};
+use memwal_table::snapshot::{Columns, FETCH_ROWS, Location, Snapshot, TableReader};
 use memwal_table::{Base, Error as TableError, RowAddress, live_rows};
 use roaring::RoaringTreemap;
 use serde::Deserialize;
 
 use crate::error::invalid;
-use crate::snapshot::{Columns, FETCH_ROWS, Location, Snapshot};
-use crate::{Result, Rows, TableReader};
+use crate::{Result, Rows};
 
 const CHANGE_COLUMN: &str = "_change";
 
@@ -42,80 +42,78 @@ pub struct Changes {
     pub rows: Rows,
 }
 
-impl TableReader {
-    pub async fn changes(&self, request: ChangesRequest) -> Result<Changes> {
-        let new = self
-            .version(request.to.unwrap_or(self.refresh().await?.version()))
-            .await?;
-        if !new.has_stable_row_ids() {
-            return Err(TableError::Conflict(
-                "only a table with `stable_row_ids` has a change feed".into(),
-            )
-            .into());
-        }
-        if request.from > new.version() {
-            return Err(invalid(format!(
-                "`from` is after version {}",
-                new.version()
-            )));
-        }
-        let old = match request.from {
-            0 => None,
-            from => Some(self.version(from).await?),
-        };
-        let [deletes, updates, inserts] = classify(old.as_deref(), &new).await?;
-        let total = deletes.len() + updates.len() + inserts.len();
-
-        let columns = Columns::all(&new)?;
-        let mut fields = columns.plain.fields().to_vec();
-        fields.insert(0, Field::new(CHANGE_COLUMN, DataType::Utf8, false).into());
-        let schema = Arc::new(Schema::new(fields));
-        let to = new.version();
-        let (before, after) = (
-            Arc::new(Snapshot::of_base(old.unwrap_or(new.clone()))),
-            Arc::new(Snapshot::of_base(new)),
-        );
-        let kinds = [
-            ("delete", before, deletes),
-            ("update", after.clone(), updates),
-            ("insert", after, inserts),
-        ];
-
-        let (mut to_skip, mut to_take, mut parts) = (
-            request.offset,
-            request.limit.unwrap_or(u64::MAX),
-            Vec::new(),
-        );
-        for (kind, snapshot, addresses) in kinds {
-            let skipped = to_skip.min(addresses.len());
-            let taken = to_take.min(addresses.len() - skipped);
-            (to_skip, to_take) = (to_skip - skipped, to_take - taken);
-            let chosen = stream::iter(
-                addresses
-                    .into_iter()
-                    .skip(skipped as usize)
-                    .take(taken as usize),
-            );
-            let (columns, schema) = (columns.clone(), schema.clone());
-            parts.push(chosen.chunks(FETCH_ROWS).then(move |addresses| {
-                fetch(
-                    kind,
-                    snapshot.clone(),
-                    columns.clone(),
-                    schema.clone(),
-                    addresses,
-                )
-            }));
-        }
-        Ok(Changes {
-            to,
-            total,
-            rows: Rows {
-                schema,
-                batches: stream::iter(parts).flatten().boxed(),
-            },
-        })
+pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Changes> {
+    let new = reader
+        .version(request.to.unwrap_or(reader.refresh().await?.version()))
+        .await?;
+    if !new.has_stable_row_ids() {
+        return Err(TableError::Conflict(
+            "only a table with `stable_row_ids` has a change feed".into(),
+        )
+        .into());
     }
+    if request.from > new.version() {
+        return Err(invalid(format!(
+            "`from` is after version {}",
+            new.version()
+        )));
+    }
+    let old = match request.from {
+        0 => None,
+        from => Some(reader.version(from).await?),
+    };
+    let [deletes, updates, inserts] = classify(old.as_deref(), &new).await?;
+    let total = deletes.len() + updates.len() + inserts.len();
+
+    let columns = Columns::all(&new)?;
+    let mut fields = columns.plain.fields().to_vec();
+    fields.insert(0, Field::new(CHANGE_COLUMN, DataType::Utf8, false).into());
+    let schema = Arc::new(Schema::new(fields));
+    let to = new.version();
+    let (before, after) = (
+        Arc::new(Snapshot::of_base(old.unwrap_or(new.clone()))),
+        Arc::new(Snapshot::of_base(new)),
+    );
+    let kinds = [
+        ("delete", before, deletes),
+        ("update", after.clone(), updates),
+        ("insert", after, inserts),
+    ];
+
+    let (mut to_skip, mut to_take, mut parts) = (
+        request.offset,
+        request.limit.unwrap_or(u64::MAX),
+        Vec::new(),
+    );
+    for (kind, snapshot, addresses) in kinds {
+        let skipped = to_skip.min(addresses.len());
+        let taken = to_take.min(addresses.len() - skipped);
+        (to_skip, to_take) = (to_skip - skipped, to_take - taken);
+        let chosen = stream::iter(
+            addresses
+                .into_iter()
+                .skip(skipped as usize)
+                .take(taken as usize),
+        );
+        let (columns, schema) = (columns.clone(), schema.clone());
+        parts.push(chosen.chunks(FETCH_ROWS).then(move |addresses| {
+            fetch(
+                kind,
+                snapshot.clone(),
+                columns.clone(),
+                schema.clone(),
+                addresses,
+            )
+        }));
+    }
+    Ok(Changes {
+        to,
+        total,
+        rows: Rows {
+            schema,
+            batches: stream::iter(parts).flatten().boxed(),
+        },
+    })
 }
 
 async fn fetch(

@@ -2,6 +2,7 @@
 
 use datafusion::error::DataFusionError;
 use memwal_table::Error as TableError;
+use memwal_table::snapshot::Error as ReadError;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -9,20 +10,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Table(#[from] TableError),
-    #[error("{0}")]
-    NoSuchVersion(String),
-    #[error("{0} has expired; the table's `retain` says how long versions stay")]
-    Expired(String),
+    /// Any but [`ReadError::Table`].
+    #[error(transparent)]
+    Read(ReadError),
     #[error("the query took longer than `limits.query_time` allows")]
     TimedOut,
     #[error("the query needs more than its share of the memory budget")]
     OutOfMemory,
     #[error("overloaded: too many queries are running; try again shortly")]
     Busy,
-    #[error(
-        "overloaded: other nodes have more unflushed rows than this one can hold; try again shortly, or lower `memtable_size`"
-    )]
-    TailsTooLarge,
     #[error("the query crashed; see the log")]
     Crashed,
     #[error("no process could be started for the query: {0}")]
@@ -40,12 +36,11 @@ impl Error {
     }
 }
 
-/// For a read that a write depends on.
-impl From<Error> for TableError {
-    fn from(error: Error) -> Self {
+impl From<ReadError> for Error {
+    fn from(error: ReadError) -> Self {
         match error {
-            Error::Table(error) => error.of_job(),
-            other => Self::Storage(memwal_storage::Cause::new(other)),
+            ReadError::Table(error) => Self::Table(error),
+            other => Self::Read(other),
         }
     }
 }

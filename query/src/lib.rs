@@ -1,9 +1,4 @@
-//! Reads that see every acknowledged write, wherever it is: in a MemTable, in a generation or in
-//! the base table.
-//!
-//! `reader` gathers those levels so that no row is missed or seen twice. A read by key (`lookup`)
-//! tries them from the newest down. Every other read takes a `snapshot`, in which `masks` has hidden
-//! each row that a newer one replaces, before any filter or top-k can see it.
+//! Queries over a table's snapshot: by key, SQL, vector and text search, and the change feed.
 //!
 //! What a user writes, SQL or a filter, is planned and evaluated in a `worker` process.
 
@@ -14,19 +9,12 @@ mod changes;
 mod encode;
 mod error;
 mod filter;
-mod follow;
-mod found;
-mod history;
-mod layer;
 mod lookup;
-mod masks;
 mod offline;
 mod predicate;
-mod reader;
 mod runner;
 mod scan;
 mod search;
-mod snapshot;
 mod sql;
 mod worker;
 
@@ -34,14 +22,11 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
 
-pub use changes::{Changes, ChangesRequest};
+pub use changes::{Changes, ChangesRequest, changes};
 pub use encode::encode;
 pub use error::{Error, Result};
-pub use follow::TailMemory;
-pub use found::FoundRows;
-pub use history::At;
+pub use lookup::lookup;
 pub use offline::StorageCatalog;
-pub use reader::TableReader;
 pub use runner::{Cost, Runner};
 pub use scan::Scan;
 pub use search::Search;

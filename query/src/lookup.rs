@@ -1,183 +1,59 @@
-//! Reads by key, from the newest level down, with no query plan.
+//! Reads by key, which need no query plan.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
-use datafusion::common::ScalarValue;
-use datafusion::prelude::{ident, lit};
-use futures::{StreamExt, TryStreamExt};
-use lance_core::ROW_ADDR;
-use memwal_memtable::{Key, Keys};
-use memwal_table::{Base, KeyIndex, KeyIndexAt, RowAddress};
+use arrow::array::RecordBatch;
+use futures::{StreamExt, TryStreamExt, stream};
+use memwal_table::snapshot::{At, Columns, FETCH_ROWS, Location, Snapshot, TableReader};
 
-use crate::layer::{Extent, Layer};
-use crate::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
-use crate::snapshot::{Columns, Location, MaskedLayer, Place, Snapshot, fetch_all, scanner_of};
-use crate::{At, FoundRows, Result, Rows, TableReader};
+use crate::{Result, Rows};
 
-/// What is known of a key so far.
-#[derive(Clone, Copy, PartialEq)]
-enum Found {
-    Unknown,
-    Deleted,
-    At(Location),
+/// The rows of those `keys` that have one, in their order. The batch has the key's columns.
+pub async fn lookup(
+    reader: &TableReader,
+    keys: &RecordBatch,
+    columns: Option<&[String]>,
+    at: At,
+) -> Result<Rows> {
+    let (snapshot, locations) = reader.locate_at(keys, at).await?;
+    let columns = Columns::named(&snapshot.base, columns)?;
+    Ok(Rows {
+        schema: columns.plain.clone(),
+        batches: fetch_all(snapshot, columns, locations)
+            .map_ok(|(_, batch)| batch)
+            .boxed(),
+    })
 }
 
-impl Found {
-    fn location(self) -> Option<Location> {
-        match self {
-            Self::At(location) => Some(location),
-            _ => None,
+/// The rows at `locations`, a batch at a time, each with the index of its first row.
+pub(crate) fn fetch_all(
+    snapshot: Snapshot,
+    columns: Columns,
+    locations: Vec<Location>,
+) -> impl futures::Stream<Item = Result<(usize, RecordBatch)>> + Send + 'static {
+    let mut batches: Vec<Range<usize>> = Vec::new();
+    let mut seen = HashSet::new();
+    for (index, location) in locations.iter().enumerate() {
+        // A large row that is asked for again and again must not be copied into one batch.
+        match (batches.last_mut(), seen.insert(*location)) {
+            (Some(batch), true) if batch.len() < FETCH_ROWS => batch.end += 1,
+            _ => {
+                batches.push(index..index + 1);
+                seen = HashSet::from([*location]);
+            }
         }
     }
-}
-
-impl TableReader {
-    /// The rows of those `keys` that have one, in their order. The batch has the key's columns.
-    pub async fn lookup(
-        &self,
-        keys: &RecordBatch,
-        columns: Option<&[String]>,
-        at: At,
-    ) -> Result<Rows> {
-        let (snapshot, found) = match self.past(at).await? {
-            None => {
-                self.check_current().await?;
-                self.locate(keys).await?
-            }
-            Some(base) => {
-                let mut found = vec![Found::Unknown; keys.num_rows()];
-                filter_base(&base, keys, &mut found).await?;
-                (Snapshot::of_base(base), found)
-            }
-        };
-        let locations = found.into_iter().filter_map(Found::location);
-        let columns = Columns::named(&snapshot.base, columns)?;
-        let schema = columns.plain.clone();
-        Ok(Rows {
-            schema,
-            batches: fetch_all(snapshot, columns, locations.collect())
-                .map_ok(|(_, batch)| batch)
-                .boxed(),
-        })
-    }
-
-    /// Finds the newest acknowledged row of each key. The batch has the key's columns.
-    pub async fn find(&self, keys: &RecordBatch) -> Result<FoundRows<'_>> {
-        let (snapshot, found) = self.locate(keys).await?;
-        Ok(FoundRows {
-            reader: self,
-            snapshot,
-            locations: found.into_iter().map(Found::location).collect(),
-        })
-    }
-
-    /// The snapshot is good only for fetching: it has no masks.
-    async fn locate(&self, batch: &RecordBatch) -> Result<(Snapshot, Vec<Found>)> {
-        let keys = Keys::new(batch.columns())?;
-        let routed = self.table.base().shards_of(batch)?;
-        let shards: Vec<_> = routed.iter().map(|(shard, _)| *shard).collect();
-        for _ in 0..MAX_ATTEMPTS {
-            let Some(Levels { base, layers }) = self.levels(&shards).await? else {
-                continue;
-            };
-            let mut snapshot = Snapshot::of_base(base);
-            let mut found = vec![Found::Unknown; batch.num_rows()];
-            for ((shard, rows), layers) in routed.iter().zip(layers) {
-                let first = snapshot.layers.len();
-                for row in rows.values() {
-                    found[*row as usize] = search_layers(&layers, first, keys.get(*row));
-                }
-                snapshot
-                    .layers
-                    .extend(layers.iter().map(|layer| MaskedLayer {
-                        shard: *shard,
-                        source: layer.source(),
-                        extent: Extent::default(),
-                    }));
-            }
-            if found.contains(&Found::Unknown) {
-                match self.key_index.at(&snapshot.base).await? {
-                    KeyIndexAt::Later => continue,
-                    KeyIndexAt::TooLarge => filter_base(&snapshot.base, batch, &mut found).await?,
-                    KeyIndexAt::Ready(index) => {
-                        look_up_base(&index, &keys, &mut found);
-                    }
-                }
-            }
-            return Ok((snapshot, found));
+    let shared = Arc::new((snapshot, columns, locations));
+    stream::iter(batches).then(move |batch| {
+        let shared = shared.clone();
+        async move {
+            let (snapshot, columns, locations) = &*shared;
+            Ok((
+                batch.start,
+                snapshot.fetch(columns, &locations[batch]).await?,
+            ))
         }
-        Err(keeps_changing())
-    }
-}
-
-/// `first` is the index that the oldest of `layers` has in the snapshot.
-fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
-    let newest = layers
-        .iter()
-        .enumerate()
-        .rev()
-        .find_map(|(index, layer)| Some((index, layer.find(key)?)));
-    match newest {
-        None => Found::Unknown,
-        Some((_, (_, true))) => Found::Deleted,
-        Some((index, (offset, false))) => Found::At(Location(Place::Layer(first + index), offset)),
-    }
-}
-
-/// Of several rows with one key, the last counts.
-fn look_up_base(index: &KeyIndex, keys: &Keys, found: &mut [Found]) {
-    let unknown: Vec<_> = (0..keys.rows())
-        .filter(|row| found[*row as usize] == Found::Unknown)
-        .collect();
-    index.find_all(keys, unknown.into_iter(), |row, address| {
-        let (found, location) = (&mut found[row as usize], Location::from(address));
-        *found = Found::At(
-            found
-                .location()
-                .map_or(location, |other| other.max(location)),
-        );
-    });
-}
-
-/// Without the key index, Lance filters on the first key column, through a `btree` if it has one.
-async fn filter_base(base: &Base, batch: &RecordBatch, found: &mut [Found]) -> Result<()> {
-    if batch.num_rows() == 0 {
-        return Ok(());
-    }
-    let first_values =
-        (0..batch.num_rows()).map(|row| ScalarValue::try_from_array(batch.column(0), row).map(lit));
-    let names = &base.settings().key;
-    let mut scanner = scanner_of(base, names)?;
-    scanner.with_row_address();
-    scanner.filter_expr(
-        ident(&names[0]).in_list(first_values.collect::<std::result::Result<_, _>>()?, false),
-    );
-
-    let keys = Keys::new(batch.columns())?;
-    let mut newest = vec![None; batch.num_rows()];
-    let mut matches = scanner.try_into_stream().await?;
-    while let Some(rows) = matches.try_next().await? {
-        let candidates = Keys::new(&rows.columns()[..names.len()])?;
-        let addresses = rows[ROW_ADDR].as_primitive::<UInt64Type>().values();
-        let by_key: HashMap<_, _> = addresses
-            .iter()
-            .zip(0..)
-            .map(|(address, row)| (candidates.get(row), *address))
-            .collect();
-        for (newest, row) in newest.iter_mut().zip(0..) {
-            *newest = by_key.get(&keys.get(row)).copied().max(*newest);
-        }
-    }
-    for (found, address) in found
-        .iter_mut()
-        .zip(newest)
-        .filter(|(found, _)| **found == Found::Unknown)
-    {
-        *found = address.map_or(Found::Unknown, |address| {
-            Found::At(RowAddress::from(address).into())
-        });
-    }
-    Ok(())
+    })
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
 use datafusion::prelude::{SessionContext, ident};
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use lance_core::ROW_ADDR;
+use memwal_table::snapshot::{At, Columns, TableReader};
 use roaring::RoaringTreemap;
 
-use crate::snapshot::Columns;
 use crate::sql::SnapshotTable;
-use crate::{At, Error, Result, Rows, Runner, TableReader, filter};
+use crate::{Error, Result, Rows, Runner, filter};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scan {

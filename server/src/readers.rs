@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use memwal_ingest::Engine;
-use memwal_query::{Catalog, TableReader};
+use memwal_query::Catalog;
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
+use memwal_table::snapshot::{Error as ReadError, TableReader};
 
 use crate::auth::Grant;
 
@@ -43,8 +44,8 @@ impl Catalog for Readers {
             return Err(memwal_query::Error::Forbidden);
         }
         match self.engine.reader(name, None).await {
-            Err(memwal_query::Error::Table(TableError::NotFound)) => Ok(None),
-            found => found.map(Some),
+            Err(ReadError::Table(TableError::NotFound)) => Ok(None),
+            found => Ok(found.map(Some)?),
         }
     }
 }

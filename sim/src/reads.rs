@@ -8,8 +8,9 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use async_trait::async_trait;
 use futures::TryStreamExt;
-use memwal_query::{At, Catalog, StorageCatalog, TableReader};
-use memwal_storage::{Storage, TableName};
+use memwal_query::{Catalog, StorageCatalog};
+use memwal_storage::{Cause, Storage, TableName};
+use memwal_table::snapshot::{At, TableReader};
 use memwal_table::{Error as TableError, Table, live_rows, scan_columns};
 
 use crate::Outcome;
@@ -45,15 +46,13 @@ impl Cluster {
             let keys = this.model.lock().keys();
             let table = this.open(&asked).await?;
             let found = async {
-                table
-                    .reader()
-                    .lookup(&key_batch(&keys)?, None, At::Now)
+                memwal_query::lookup(table.reader(), &key_batch(&keys)?, None, At::Now)
                     .await?
                     .batches
                     .try_collect::<Vec<_>>()
                     .await
             };
-            let batches = found.await.map_err(TableError::from)?;
+            let batches = found.await.map_err(as_failure)?;
             this.check(
                 &asked.process.name,
                 "a lookup",
@@ -204,9 +203,9 @@ impl Cluster {
                 .await
         };
         rows.await.map_err(|error| match error {
-            memwal_query::Error::InTable(_, cause) => (*cause).into(),
+            memwal_query::Error::InTable(_, cause) => as_failure(*cause),
             memwal_query::Error::Table(cause) => cause,
-            other => other.into(),
+            other => as_failure(other),
         })
     }
 
@@ -260,4 +259,12 @@ fn by_key(batches: &[RecordBatch]) -> Outcome<Rows> {
         }
     }
     Ok(rows)
+}
+
+/// The simulation's reads are valid, so whatever else goes wrong with one counts as a failure of storage.
+fn as_failure(error: memwal_query::Error) -> TableError {
+    match error {
+        memwal_query::Error::Table(error) => error.of_job(),
+        other => TableError::Storage(Cause::new(other)),
+    }
 }

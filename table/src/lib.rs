@@ -9,6 +9,9 @@
 //!     _mem_wal/<shard>/state/       what the writer remembers besides rows
 //! ```
 
+// The futures of Lance's scanner nest deeper than the default allows.
+#![recursion_limit = "256"]
+
 mod base;
 mod commit;
 mod dataset;
@@ -27,6 +30,7 @@ mod mem_wal_index;
 mod newer_lance;
 mod shard;
 mod slim_deletes;
+pub mod snapshot;
 mod table;
 
 pub use base::Base;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use futures::future::join_all;
-use memwal_query::TableReader;
 use memwal_storage::TableName;
+use memwal_table::snapshot::{Error as ReadError, TableReader};
 
 use super::cluster::{Cluster, Reply, Task};
 use crate::catalog::barrier::Entered;
@@ -83,7 +83,7 @@ impl Engine {
         &self,
         name: &TableName,
         keys: Option<&RecordBatch>,
-    ) -> memwal_query::Result<Arc<TableReader>> {
+    ) -> std::result::Result<Arc<TableReader>, ReadError> {
         let mut attempts_left = MAX_ATTEMPTS;
         loop {
             attempts_left -= 1;

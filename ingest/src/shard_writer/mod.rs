@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_merger::Merger;
-use memwal_query::TableReader;
 use memwal_storage::Backoff;
+use memwal_table::snapshot::TableReader;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Appender;
 use parking_lot::{Mutex, RwLock};

@@ -15,12 +15,13 @@ use arrow::datatypes::{DataType, Field, Schema};
 use futures::StreamExt;
 use memwal_schema::{IndexKind, Metric};
 use memwal_table::Base;
+use memwal_table::snapshot::{At, Columns, TableReader};
 use serde::Deserialize;
 
 use crate::error::invalid;
-use crate::snapshot::{Columns, fetch_all};
+use crate::lookup::fetch_all;
 use crate::worker::Workers;
-use crate::{At, Result, Rows, Runner, TableReader, filter};
+use crate::{Result, Rows, Runner, filter};
 use scope::Scope;
 
 const DEFAULT_K: usize = 10;
@@ -61,78 +62,76 @@ impl Runner {
         at: At,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
         let workers = self.workers.clone();
-        async move { reader.search(&workers, search, at).await }
+        async move { run(&reader, &workers, search, at).await }
     }
 }
 
-impl TableReader {
-    async fn search(&self, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
-        let k = search.k.unwrap_or(DEFAULT_K);
-        if !(1..=MAX_K).contains(&k) {
-            return Err(invalid(format!("`k` must be from 1 to {MAX_K}")));
-        }
-        let snapshot = self.snapshot(at).await?;
-        let columns = Columns::named(&snapshot.base, search.columns.as_deref())?;
-        let filter = match &search.filter {
-            Some(text) => {
-                Some(filter::plan(workers, text, &Columns::all(&snapshot.base)?.plain).await?)
-            }
-            None => None,
-        };
-        let scope = Scope::new(&snapshot, filter).await?;
-        let (measure, mut hits) = match (&search.vector, &search.text) {
-            (None, None) => return Err(invalid("give `vector`, `text` or both")),
-            (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
-            (None, Some(text)) => (
-                "_score",
-                text::search(
-                    &scope,
-                    &search.column_for(&snapshot.base, IndexKind::Fts)?,
-                    text,
-                    k,
-                )
-                .await?,
-            ),
-            (Some(_), Some(text)) => {
-                let (depth, column) = (
-                    k * HYBRID_DEPTH_FACTOR,
-                    search.column_for(&snapshot.base, IndexKind::Fts)?,
-                );
-                (
-                    "_score",
-                    ranking::fuse(&[
-                        vector::search(&scope, &search, depth).await?,
-                        text::search(&scope, &column, text, depth).await?,
-                    ]),
-                )
-            }
-        };
-        drop(scope);
-        hits.truncate(k);
-
-        let mut fields = columns.plain.fields().to_vec();
-        fields.push(Field::new(measure, DataType::Float32, false).into());
-        let schema = Arc::new(Schema::new(fields));
-        let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
-        let with_measure = schema.clone();
-        let batches = fetch_all(
-            snapshot,
-            columns,
-            hits.iter().map(|hit| hit.location).collect(),
-        )
-        .map(move |fetched| {
-            let (first, rows) = fetched?;
-            let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
-            Ok(RecordBatch::try_new(
-                with_measure.clone(),
-                [rows.columns(), &[measures]].concat(),
-            )?)
-        });
-        Ok(Rows {
-            schema,
-            batches: batches.boxed(),
-        })
+async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
+    let k = search.k.unwrap_or(DEFAULT_K);
+    if !(1..=MAX_K).contains(&k) {
+        return Err(invalid(format!("`k` must be from 1 to {MAX_K}")));
     }
+    let snapshot = reader.snapshot(at).await?;
+    let columns = Columns::named(&snapshot.base, search.columns.as_deref())?;
+    let filter = match &search.filter {
+        Some(text) => {
+            Some(filter::plan(workers, text, &Columns::all(&snapshot.base)?.plain).await?)
+        }
+        None => None,
+    };
+    let scope = Scope::new(&snapshot, filter).await?;
+    let (measure, mut hits) = match (&search.vector, &search.text) {
+        (None, None) => return Err(invalid("give `vector`, `text` or both")),
+        (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
+        (None, Some(text)) => (
+            "_score",
+            text::search(
+                &scope,
+                &search.column_for(&snapshot.base, IndexKind::Fts)?,
+                text,
+                k,
+            )
+            .await?,
+        ),
+        (Some(_), Some(text)) => {
+            let (depth, column) = (
+                k * HYBRID_DEPTH_FACTOR,
+                search.column_for(&snapshot.base, IndexKind::Fts)?,
+            );
+            (
+                "_score",
+                ranking::fuse(&[
+                    vector::search(&scope, &search, depth).await?,
+                    text::search(&scope, &column, text, depth).await?,
+                ]),
+            )
+        }
+    };
+    drop(scope);
+    hits.truncate(k);
+
+    let mut fields = columns.plain.fields().to_vec();
+    fields.push(Field::new(measure, DataType::Float32, false).into());
+    let schema = Arc::new(Schema::new(fields));
+    let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
+    let with_measure = schema.clone();
+    let batches = fetch_all(
+        snapshot,
+        columns,
+        hits.iter().map(|hit| hit.location).collect(),
+    )
+    .map(move |fetched| {
+        let (first, rows) = fetched?;
+        let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
+        Ok(RecordBatch::try_new(
+            with_measure.clone(),
+            [rows.columns(), &[measures]].concat(),
+        )?)
+    });
+    Ok(Rows {
+        schema,
+        batches: batches.boxed(),
+    })
 }
 
 impl Search {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::snapshot::Location;
+use memwal_table::snapshot::Location;
 
 /// The constant of reciprocal rank fusion. It keeps a first place from outweighing all else.
 const FUSION_OFFSET: f32 = 60.0;

@@ -12,12 +12,11 @@ use lance::dataset::rowids::load_row_id_sequence;
 use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::ROW_ADDR;
 use lance_datafusion::planner::Planner;
+use memwal_table::snapshot::{Columns, Extent, Location, Place, Snapshot};
 use memwal_table::{RowAddress, deleted_rows};
 use roaring::RoaringTreemap;
 
 use crate::error::invalid;
-use crate::layer::Extent;
-use crate::snapshot::{Columns, Location, Place, Snapshot};
 use crate::{Result, filter};
 
 pub(super) struct Scope<'a> {

@@ -18,12 +18,12 @@ use lance_index::scalar::inverted::{InvertedIndex, MemBM25Scorer, Scorer};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 use memwal_schema::IndexKind;
 use memwal_table::segment_covers;
+use memwal_table::snapshot::{Columns, FETCH_ROWS, Place};
 use roaring::RoaringBitmap;
 
 use super::ranking::{Best, Hit};
 use super::scope::{Scope, locations};
 use crate::Result;
-use crate::snapshot::{Columns, FETCH_ROWS, Place};
 
 /// The index ranks by its own statistics, which order close scores a little differently.
 const CANDIDATE_FACTOR: usize = 2;

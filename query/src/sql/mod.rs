@@ -16,9 +16,10 @@ use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use futures::StreamExt;
+use memwal_table::snapshot::At;
 
 use crate::error::invalid;
-use crate::{At, Error, Result, Rows, Runner};
+use crate::{Error, Result, Rows, Runner};
 use comparisons::TypedComparisons;
 use tables::Tables;
 

@@ -21,13 +21,13 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::prelude::ident;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::ROW_ADDR;
+use memwal_table::snapshot::{Columns, MaskedLayer, Snapshot, scanner_of};
 use memwal_table::{Base, RowAddress};
 use roaring::RoaringTreemap;
 
-use crate::Result;
-use crate::snapshot::{Columns, MaskedLayer, Snapshot, scanner_of};
+use crate::{Error, Result};
 
 const READ_AHEAD_BYTES: u64 = 32 << 20;
 const BATCH_BYTES: u64 = 4 << 20;
@@ -201,7 +201,7 @@ impl TableProvider for SnapshotTable {
                 .is_none_or(|shards| shards.contains(&layer.shard))
         });
         if !layers.is_empty() {
-            let columns = Columns::named(&self.snapshot.base, Some(&names))?;
+            let columns = Columns::named(&self.snapshot.base, Some(&names)).map_err(Error::from)?;
             let per_partition = layers.len().div_ceil(session.config().target_partitions());
             let partitions = layers.chunks(per_partition).map(|layers| {
                 Arc::new(Layers {
@@ -275,7 +275,9 @@ impl PartitionStream for Layers {
         let (columns, stored) = (self.columns.clone(), self.columns.stored.clone());
         let chunks = stream::iter(self.layers.clone())
             .flat_map(move |layer| layer.source.scan(stored.clone(), layer.extent));
-        let batches = chunks.map(move |chunk| Ok(columns.to_plain(&chunk?.batch)?));
+        let batches = chunks
+            .map(move |chunk| columns.to_plain(&chunk?.batch))
+            .map_err(|error| Error::from(error).into());
         Box::pin(RecordBatchStreamAdapter::new(
             self.columns.plain.clone(),
             batches,

@@ -6,10 +6,11 @@ use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, TableProvider};
 use datafusion::logical_expr::TableType;
 use memwal_storage::TableName;
+use memwal_table::snapshot::{At, TableReader};
 use parking_lot::Mutex;
 
 use super::SnapshotTable;
-use crate::{At, Error, Result, TableReader};
+use crate::{Error, Result};
 
 /// The tables that a query may read.
 #[async_trait]

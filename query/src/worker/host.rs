@@ -8,16 +8,17 @@ use bytes::Bytes;
 use datafusion::catalog::TableProvider;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::{ExecutionPlan, displayable, execute_stream};
-use futures::stream::{BoxStream, Fuse};
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::stream::{self, BoxStream, Fuse};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use memwal_decode::Encoding;
 use memwal_memtable::batch_bytes;
+use memwal_table::snapshot::At;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
 use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
 use crate::sql::{Snapshots, table_names};
-use crate::{At, Catalog, Error, Result, Runner};
+use crate::{Catalog, Error, Result, Runner};
 
 /// Each open scan reads ahead, in the server's memory. A query takes any others from a common stock.
 const OWN_SCANS: usize = 2;

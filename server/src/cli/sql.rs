@@ -8,7 +8,8 @@ use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoding, row_texts};
-use memwal_query::{At, Cost, Rows, Runner, StorageCatalog, encode};
+use memwal_query::{Cost, Rows, Runner, StorageCatalog, encode};
+use memwal_table::snapshot::At;
 use reqwest::{Method, header};
 
 use super::terminal::{aligned, print};

@@ -10,6 +10,7 @@ use memwal_decode::{Error as DecodeError, Rejection};
 use memwal_ingest::Error;
 use memwal_query::Error as QueryError;
 use memwal_table::Error as TableError;
+use memwal_table::snapshot::Error as ReadError;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -141,21 +142,29 @@ impl From<Error> for ApiError {
     }
 }
 
+impl From<ReadError> for ApiError {
+    fn from(error: ReadError) -> Self {
+        QueryError::from(error).into()
+    }
+}
+
 impl From<QueryError> for ApiError {
     fn from(error: QueryError) -> Self {
         let status = match error {
             QueryError::Table(error) => return error.into(),
             QueryError::InTable(name, error) => return Self::from(*error).about("table", &name),
-            QueryError::NoSuchVersion(_) => {
+            QueryError::Read(ReadError::NoSuchVersion(_)) => {
                 return Self::new(StatusCode::NOT_FOUND, error)
                     .with_lance_code(ErrorCode::TableVersionNotFound);
             }
             QueryError::Forbidden => StatusCode::FORBIDDEN,
-            QueryError::Expired(_) => StatusCode::GONE,
+            QueryError::Read(ReadError::Expired(_)) => StatusCode::GONE,
             QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,
             QueryError::OutOfMemory => StatusCode::PAYLOAD_TOO_LARGE,
             QueryError::NoWorker(_) => StatusCode::SERVICE_UNAVAILABLE,
-            QueryError::Busy | QueryError::TailsTooLarge => StatusCode::TOO_MANY_REQUESTS,
+            QueryError::Busy | QueryError::Read(ReadError::TailsTooLarge) => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
-use memwal_query::TableReader;
+use memwal_table::snapshot::TableReader;
 use memwal_table::{SharedKeyIndex, Table, ddl, fence_former_owner};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;

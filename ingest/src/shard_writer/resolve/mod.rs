@@ -11,7 +11,7 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use memwal_decode::KEPT_COLUMN;
 use memwal_memtable::{Key, Keys};
-use memwal_query::{FoundRows, TableReader};
+use memwal_table::snapshot::{FoundRows, TableReader};
 use memwal_table::{Base, Result, conform, conform_column, tombstones};
 
 use crate::compute;

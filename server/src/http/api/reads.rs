@@ -13,8 +13,9 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
-use memwal_query::{At, ChangesRequest, Cost, Rows, Search, encode};
+use memwal_query::{ChangesRequest, Cost, Rows, Search, encode};
 use memwal_table::Base;
+use memwal_table::snapshot::At;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -136,8 +137,7 @@ pub(in crate::http) async fn row(
         )?;
         let reader = app.engine.reader(&table, Some(&keys)).await?;
         let as_json = async move {
-            let rows = reader
-                .lookup(&keys, None, at)
+            let rows = memwal_query::lookup(&reader, &keys, None, at)
                 .await?
                 .batches
                 .map_ok(|batch| {
@@ -183,7 +183,7 @@ pub(in crate::http) async fn lookup(
         let reader = app.engine.reader(&table, Some(&keys)).await?;
         accepted
             .answer(&app, Cost::Small, async move {
-                reader.lookup(&keys, lookup.columns.as_deref(), at).await
+                memwal_query::lookup(&reader, &keys, lookup.columns.as_deref(), at).await
             })
             .await
     })
@@ -283,7 +283,7 @@ pub(in crate::http) async fn changes(
         );
         let (tell, told) = tokio::sync::oneshot::channel();
         let read = async move {
-            let (from, changes) = (request.from, reader.changes(request).await?);
+            let (from, changes) = (request.from, memwal_query::changes(&reader, request).await?);
             let numbers = [("from", from), ("to", changes.to), ("total", changes.total)];
             tell.send(numbers).ok();
             encode(changes.rows, accepted.0, &numbers)

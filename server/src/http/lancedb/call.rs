@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
-use memwal_query::At;
 use memwal_storage::TableName;
+use memwal_table::snapshot::At;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 

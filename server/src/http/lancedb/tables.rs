@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::Json;
 use lance::arrow::json::JsonSchema;
 use lance_namespace::schema::arrow_schema_to_json;
-use memwal_query::At;
 use memwal_storage::TableName;
+use memwal_table::snapshot::At;
 use serde_json::{Value, json};
 
 use super::call::Call;

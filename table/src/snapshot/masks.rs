@@ -8,12 +8,13 @@ use std::collections::HashMap;
 use std::sync::Weak;
 
 use memwal_memtable::{Key, KeyMap, Keys};
-use memwal_table::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, read_keys};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
-use crate::Result;
-use crate::layer::{Extent, Layer};
-use crate::reader::Levels;
+use super::Extent;
+use super::error::Result;
+use super::layer::Layer;
+use super::reader::Levels;
+use crate::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, read_keys};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShardMasks {

@@ -1,7 +1,20 @@
-//! A table at one moment, in which each key has at most one row that is not masked.
+//! Reads that see every acknowledged write, whether it is in a MemTable, a generation or the base table.
+//!
+//! `reader` gathers those levels so that no row is missed or seen twice. A read by key (`lookup`) tries
+//! them from the newest down. Every other read takes a [`Snapshot`], in which `masks` has hidden each
+//! row that a newer one replaces, before any filter or top-k can see it.
 
-use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
+mod error;
+mod follow;
+mod found;
+mod layer;
+mod lookup;
+mod masks;
+mod offline;
+mod reader;
+mod versions;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,42 +22,47 @@ use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::scanner::Scanner;
-use memwal_table::{Base, Error as TableError, RowAddress, conform};
 use roaring::RoaringTreemap;
 
-use crate::error::invalid;
-use crate::layer::{Extent, Source};
-use crate::reader::{MAX_ATTEMPTS, keeps_changing};
-use crate::{At, Result, TableReader, masks};
+use crate::{Base, Error as TableError, RowAddress, conform};
+use error::{Result, invalid};
+use reader::{MAX_ATTEMPTS, keeps_changing};
+
+pub use error::Error;
+pub use follow::TailMemory;
+pub use found::FoundRows;
+pub use layer::{Chunk, Extent, Source};
+pub use reader::TableReader;
+pub use versions::At;
 
 /// Rows are fetched this many at a time, however many a read asks for.
-pub(crate) const FETCH_ROWS: usize = 1024;
+pub const FETCH_ROWS: usize = 1024;
 const FILES_AT_ONCE: usize = 8;
 
 #[derive(Debug)]
-pub(crate) struct Snapshot {
-    pub(crate) base: Arc<Base>,
+pub struct Snapshot {
+    pub base: Arc<Base>,
     /// The addresses of the base table's rows that a layer replaces or deletes.
-    pub(crate) masked: RoaringTreemap,
-    pub(crate) layers: Vec<MaskedLayer>,
+    pub masked: RoaringTreemap,
+    pub layers: Vec<MaskedLayer>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct MaskedLayer {
-    pub(crate) shard: usize,
-    pub(crate) source: Source,
-    pub(crate) extent: Extent,
+pub struct MaskedLayer {
+    pub shard: usize,
+    pub source: Source,
+    pub extent: Extent,
 }
 
 /// A layer by its index in the snapshot, or a fragment of the base table by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Place {
+pub enum Place {
     Fragment(u64),
     Layer(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Location(pub(crate) Place, pub(crate) u32);
+pub struct Location(pub Place, pub u32);
 
 impl From<RowAddress> for Location {
     fn from(address: RowAddress) -> Self {
@@ -54,19 +72,19 @@ impl From<RowAddress> for Location {
 
 /// Some of a table's columns, in two forms.
 #[derive(Clone, Debug)]
-pub(crate) struct Columns {
+pub struct Columns {
     /// As the levels have them: nullable, and known by their field ids.
-    pub(crate) stored: SchemaRef,
+    pub stored: SchemaRef,
     /// As a user sees them.
-    pub(crate) plain: SchemaRef,
+    pub plain: SchemaRef,
 }
 
 impl Columns {
-    pub(crate) fn all(base: &Base) -> Result<Self> {
+    pub fn all(base: &Base) -> Result<Self> {
         Self::named(base, None)
     }
 
-    pub(crate) fn named(base: &Base, names: Option<&[String]>) -> Result<Self> {
+    pub fn named(base: &Base, names: Option<&[String]>) -> Result<Self> {
         let all = base.layout().columns();
         let index_of = |name: &String| {
             all.index_of(name)
@@ -88,13 +106,13 @@ impl Columns {
     }
 
     /// Takes live rows in the stored form.
-    pub(crate) fn to_plain(&self, stored: &RecordBatch) -> Result<RecordBatch> {
+    pub fn to_plain(&self, stored: &RecordBatch) -> Result<RecordBatch> {
         Ok(conform(stored, &self.plain)?)
     }
 }
 
 impl TableReader {
-    pub(crate) async fn snapshot(&self, at: At) -> Result<Snapshot> {
+    pub async fn snapshot(&self, at: At) -> Result<Snapshot> {
         if let Some(base) = self.past(at).await? {
             return Ok(Snapshot::of_base(base));
         }
@@ -131,7 +149,7 @@ impl TableReader {
 }
 
 impl Snapshot {
-    pub(crate) fn of_base(base: Arc<Base>) -> Self {
+    pub fn of_base(base: Arc<Base>) -> Self {
         Self {
             base,
             masked: RoaringTreemap::new(),
@@ -139,7 +157,7 @@ impl Snapshot {
         }
     }
 
-    pub(crate) fn source(&self, place: Place) -> Result<Source> {
+    pub fn source(&self, place: Place) -> Result<Source> {
         match place {
             Place::Layer(index) => Ok(self.layers[index].source.clone()),
             Place::Fragment(id) => {
@@ -158,11 +176,7 @@ impl Snapshot {
     }
 
     /// The rows at `locations`, in that order.
-    pub(crate) async fn fetch(
-        &self,
-        columns: &Columns,
-        locations: &[Location],
-    ) -> Result<RecordBatch> {
+    pub async fn fetch(&self, columns: &Columns, locations: &[Location]) -> Result<RecordBatch> {
         if locations.is_empty() || columns.plain.fields().is_empty() {
             let options =
                 arrow::array::RecordBatchOptions::new().with_row_count(Some(locations.len()));
@@ -201,39 +215,8 @@ impl Snapshot {
     }
 }
 
-/// The rows at `locations`, a batch at a time, each with the index of its first row.
-pub(crate) fn fetch_all(
-    snapshot: Snapshot,
-    columns: Columns,
-    locations: Vec<Location>,
-) -> impl futures::Stream<Item = Result<(usize, RecordBatch)>> + Send + 'static {
-    let mut batches: Vec<Range<usize>> = Vec::new();
-    let mut seen = HashSet::new();
-    for (index, location) in locations.iter().enumerate() {
-        // A large row that is asked for again and again must not be copied into one batch.
-        match (batches.last_mut(), seen.insert(*location)) {
-            (Some(batch), true) if batch.len() < FETCH_ROWS => batch.end += 1,
-            _ => {
-                batches.push(index..index + 1);
-                seen = HashSet::from([*location]);
-            }
-        }
-    }
-    let shared = Arc::new((snapshot, columns, locations));
-    stream::iter(batches).then(move |batch| {
-        let shared = shared.clone();
-        async move {
-            let (snapshot, columns, locations) = &*shared;
-            Ok((
-                batch.start,
-                snapshot.fetch(columns, &locations[batch]).await?,
-            ))
-        }
-    })
-}
-
 /// A scanner of these columns of the base table. Lance would read a bare name as an expression.
-pub(crate) fn scanner_of(base: &Base, names: &[String]) -> Result<Scanner> {
+pub fn scanner_of(base: &Base, names: &[String]) -> Result<Scanner> {
     let columns: Vec<_> = names
         .iter()
         .map(|name| (name, format!("`{name}`")))

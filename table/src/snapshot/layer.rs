@@ -6,58 +6,58 @@ use std::sync::{Arc, Weak};
 use arrow::array::{BooleanArray, BooleanBufferBuilder, RecordBatch};
 use arrow::compute::{filter_record_batch, interleave_record_batch};
 use arrow::datatypes::SchemaRef;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use memwal_memtable::{Key, KeyMap, Keys, SharedMemTable};
-use memwal_table::{StoredGeneration, conform, scan_columns, take_columns};
 use roaring::RoaringBitmap;
 
-use crate::{Error, Result};
+use super::error::{Error, Result};
+use crate::{StoredGeneration, conform, scan_columns, take_columns};
 
 /// A generation, with its keys ready to be looked up.
 #[derive(Debug)]
-pub(crate) struct OpenGeneration {
+pub(super) struct OpenGeneration {
     stored: StoredGeneration,
     newest: KeyMap,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Layer {
+pub(super) enum Layer {
     Memory(SharedMemTable),
     Generation(Arc<OpenGeneration>),
 }
 
 /// What a layer held at one moment. A MemTable grows, but never changes a row.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Extent {
-    pub(crate) rows: u32,
+pub struct Extent {
+    pub rows: u32,
     /// Deletes, and rows that a later one replaces.
-    pub(crate) dead: RoaringBitmap,
+    pub dead: RoaringBitmap,
 }
 
 /// Where rows are read from.
 #[derive(Clone, Debug)]
-pub(crate) enum Source {
+pub enum Source {
     Memory(SharedMemTable),
     File(Box<FileFragment>),
 }
 
 /// The live rows among some consecutive ones.
-pub(crate) struct Chunk {
-    pub(crate) batch: RecordBatch,
+pub struct Chunk {
+    pub batch: RecordBatch,
     first: u32,
     is_live: BooleanArray,
 }
 
 impl OpenGeneration {
-    pub(crate) fn new(stored: StoredGeneration) -> Self {
+    pub(super) fn new(stored: StoredGeneration) -> Self {
         let mut newest = KeyMap::default();
         if let Some(keys) = &stored.keys {
             let run = newest.add_run(keys.clone());
             newest.insert_all(
                 run,
-                (memwal_table::all_rows(stored.rows) - &stored.superseded).iter(),
+                (crate::all_rows(stored.rows) - &stored.superseded).iter(),
             );
         }
         Self { stored, newest }
@@ -66,7 +66,7 @@ impl OpenGeneration {
 
 impl Layer {
     /// The offset of the key's newest row here, and whether that row is a delete.
-    pub(crate) fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
+    pub(super) fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
         match self {
             Self::Memory(memtable) => memtable.read().find(key),
             Self::Generation(generation) => {
@@ -77,7 +77,7 @@ impl Layer {
     }
 
     /// The layer as it is now, and the keys of its rows after the `known` ones.
-    pub(crate) fn extent(&self, known: u32) -> (Extent, Vec<Keys>) {
+    pub(super) fn extent(&self, known: u32) -> (Extent, Vec<Keys>) {
         match self {
             Self::Memory(memtable) => {
                 let memtable = memtable.read();
@@ -104,14 +104,14 @@ impl Layer {
     }
 
     /// Tells this layer from all others without keeping its rows in memory.
-    pub(crate) fn identity(&self) -> Weak<dyn Any + Send + Sync> {
+    pub(super) fn identity(&self) -> Weak<dyn Any + Send + Sync> {
         match self {
             Self::Memory(memtable) => Arc::downgrade(memtable) as _,
             Self::Generation(generation) => Arc::downgrade(generation) as _,
         }
     }
 
-    pub(crate) fn source(&self) -> Source {
+    pub(super) fn source(&self) -> Source {
         match self {
             Self::Memory(memtable) => Source::Memory(memtable.clone()),
             Self::Generation(generation) => {
@@ -123,7 +123,7 @@ impl Layer {
 
 impl Source {
     /// `columns` is a part of the stored form, and `offsets` ascend.
-    pub(crate) async fn take(&self, columns: &SchemaRef, offsets: &[u32]) -> Result<RecordBatch> {
+    pub async fn take(&self, columns: &SchemaRef, offsets: &[u32]) -> Result<RecordBatch> {
         let memtable = match self {
             Self::File(fragment) => return Ok(take_columns(fragment, columns, offsets).await?),
             Self::Memory(memtable) => memtable.read(),
@@ -142,11 +142,7 @@ impl Source {
         )?)
     }
 
-    pub(crate) fn scan(
-        &self,
-        columns: SchemaRef,
-        extent: Extent,
-    ) -> BoxStream<'static, Result<Chunk>> {
+    pub fn scan(&self, columns: SchemaRef, extent: Extent) -> BoxStream<'static, Result<Chunk>> {
         let batches = match self.clone() {
             Self::Memory(memtable) => {
                 let batches = memtable.read().batches_before(extent.rows).to_vec();
@@ -192,7 +188,7 @@ impl Source {
 
 impl Chunk {
     /// The offset of each row of the batch.
-    pub(crate) fn offsets(&self) -> impl Iterator<Item = u32> + '_ {
+    pub fn offsets(&self) -> impl Iterator<Item = u32> + '_ {
         self.is_live
             .values()
             .set_indices_u32()

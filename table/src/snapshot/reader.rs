@@ -4,16 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use memwal_memtable::MemTables;
-use memwal_table::{
-    Base, Error as TableError, GenerationRef, SharedKeyIndex, Table, open_generation,
-};
 use parking_lot::Mutex;
 
-use crate::Result;
-use crate::follow::{Follower, Tail, TailMemory};
-use crate::found::ColumnCache;
-use crate::layer::{Layer, OpenGeneration};
-use crate::masks::ShardMasks;
+use super::error::{Error, Result};
+use super::follow::{Follower, Tail, TailMemory};
+use super::found::ColumnCache;
+use super::layer::{Layer, OpenGeneration};
+use super::masks::ShardMasks;
+use crate::{Base, Error as TableError, GenerationRef, SharedKeyIndex, Table, open_generation};
 
 /// Each further attempt at a read means that a merge has landed during the last one.
 pub(crate) const MAX_ATTEMPTS: usize = 64;
@@ -48,7 +46,7 @@ pub(crate) enum Unflushed {
 pub(crate) struct Levels {
     pub(crate) base: Arc<Base>,
     /// For each shard that was asked for, its layers, oldest first.
-    pub(crate) layers: Vec<Vec<Layer>>,
+    pub(super) layers: Vec<Vec<Layer>>,
 }
 
 impl TableReader {
@@ -119,7 +117,7 @@ impl TableReader {
     }
 
     /// Catches up with other programs' commits, and fails if another server has taken the table.
-    pub(crate) async fn refresh(&self) -> Result<Arc<Base>> {
+    pub async fn refresh(&self) -> Result<Arc<Base>> {
         if !self.is_live || self.follower.is_some() {
             return Ok(self.table.base());
         }
@@ -229,6 +227,6 @@ impl TableReader {
     }
 }
 
-pub(crate) fn keeps_changing() -> crate::Error {
-    memwal_table::Error::Storage("the table changes faster than it can be read".into()).into()
+pub(crate) fn keeps_changing() -> Error {
+    crate::Error::Storage("the table changes faster than it can be read".into()).into()
 }

@@ -8,12 +8,11 @@ use arrow::compute::{concat_batches, interleave};
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
-use memwal_table::{Base, Loan, RowAddress, scan_columns};
 use parking_lot::Mutex;
 
-use crate::layer::Source;
-use crate::snapshot::{Columns, FETCH_ROWS, Location, Place, Snapshot};
-use crate::{Result, TableReader};
+use super::error::Result;
+use super::{Columns, FETCH_ROWS, Location, Place, Snapshot, Source, TableReader};
+use crate::{Base, Loan, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
 #[derive(Debug)]

@@ -4,10 +4,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use memwal_table::Base;
-
-use crate::error::invalid;
-use crate::{Error, Result, TableReader};
+use super::TableReader;
+use super::error::{Error, Result, invalid};
+use crate::Base;
 
 /// When to read a table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,7 +62,7 @@ impl TableReader {
         }
     }
 
-    pub(crate) async fn version(&self, version: u64) -> Result<Arc<Base>> {
+    pub async fn version(&self, version: u64) -> Result<Arc<Base>> {
         let latest = self.refresh().await?.version();
         if !(1..=latest).contains(&version) {
             return Err(Error::NoSuchVersion(format!(

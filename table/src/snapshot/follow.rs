@@ -6,19 +6,21 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use arrow::array::RecordBatch;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{SharedMemTable, batch_bytes};
-use memwal_table::{Error as TableError, Shard, ShardManifest, Table};
 use memwal_wal::Position;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
-use crate::{Error, Result, TableReader};
+use super::TableReader;
+use super::error::{Error, Result};
+use super::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
+use crate::{Error as TableError, Shard, ShardManifest, Table};
 
 const SHARDS_AT_ONCE: usize = 16;
 /// A log has usually not grown, so reading starts with one slot and doubles up to this.
