@@ -95,12 +95,12 @@ impl fmt::Display for Rejection {
 
 /// Why a value was not added: its own fault, or a reason to stop altogether.
 #[derive(Debug)]
-pub(crate) enum Refusal {
+pub(crate) enum ValueError {
     Value(Box<Problem>),
     Body(Box<Error>),
 }
 
-impl Refusal {
+impl ValueError {
     /// Records that the value was found inside the field `name`.
     pub(crate) fn within(mut self, name: &str) -> Self {
         if let Self::Body(error) = &mut self
@@ -127,13 +127,13 @@ impl Refusal {
     }
 }
 
-impl From<String> for Refusal {
+impl From<String> for ValueError {
     fn from(reason: String) -> Self {
         Self::Value(Box::new(Problem::new(reason)))
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ValueError {
     fn from(error: Error) -> Self {
         Self::Body(Box::new(error))
     }

@@ -1,7 +1,7 @@
 //! Turns bytes into Arrow batches of a table's schema.
 //!
 //! Every format is read into [`Value`]s, and one set of rules (`scalar`, `temporal`, and
-//! `spelling` for text that is not plain) turns a
+//! `text_format` for text that is not plain) turns a
 //! value into a column's cell: it is stored as meant, or rejected with its row and column. Arrow
 //! columns that already have the table's type skip that and are shared, not copied.
 

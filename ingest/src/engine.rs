@@ -16,7 +16,7 @@ use parking_lot::RwLock;
 use crate::catalog::live_table::Company;
 use crate::catalog::locks::{Catalog, NameGuard};
 use crate::memory::budget::Stage;
-use crate::placement::directory_owner::Tenure;
+use crate::placement::directory_owner::DirectoryOwner;
 use crate::resources::Resources;
 use crate::{Cluster, LiveTable, Options, Reservation, Result};
 
@@ -36,7 +36,7 @@ pub struct Engine {
     pub(crate) table_ids: parking_lot::Mutex<BTreeMap<TableName, uuid::Uuid>>,
     catalog: Catalog,
     is_recovered: AtomicBool,
-    pub(crate) tenure: Tenure,
+    pub(crate) directory_owner: DirectoryOwner,
     pub(crate) is_replaced: AtomicBool,
     /// The declared tables whose definitions storage has kept from being applied.
     pub(crate) undeclared: parking_lot::Mutex<Vec<TableName>>,
@@ -51,7 +51,7 @@ impl Engine {
     /// Like [`Self::new`], on any storage.
     pub fn on(storage: Storage, options: Options) -> Result<Self> {
         Ok(Self {
-            tenure: Tenure::new(&storage),
+            directory_owner: DirectoryOwner::new(&storage),
             is_replaced: AtomicBool::new(false),
             undeclared: Default::default(),
             storage,
@@ -81,10 +81,10 @@ impl Engine {
         let _catalog = self.catalog.lock_all().await;
         if !self.is_recovered() {
             // If this fails, so does each table, and all are tried again.
-            drop(self.check_tenure().await);
+            drop(self.check_directory().await);
             if self.cluster.is_some() && self.options().role.writes() {
                 // A server that had the directory alone gives way to a cluster as to a successor.
-                drop(self.tenure.check().await);
+                drop(self.directory_owner.check().await);
             }
             let names = self.storage.table_names().await?;
             let opening: Vec<_> = names.iter().map(|name| self.open(name)).collect();
@@ -214,7 +214,7 @@ impl Engine {
         change: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let outcome = {
-            let _gathered = self.gather(name).await?;
+            let _lease = self.lease_table(name).await?;
             let _name = self.lock_name(name).await?;
             if self.is_one_of_many() {
                 drop(self.find(name).await);
@@ -227,7 +227,7 @@ impl Engine {
     }
 
     async fn resume(&self, name: &TableName) -> Result<Arc<LiveTable>> {
-        self.check_tenure().await?;
+        self.check_directory().await?;
         if let Ok(table) = self.slot(name).ok_or(TableError::NotFound)? {
             match table
                 .table()
@@ -247,7 +247,7 @@ impl Engine {
     }
 
     async fn remove(&self, name: &TableName) -> Result<()> {
-        self.check_tenure().await?;
+        self.check_directory().await?;
         let slot = self.slot(name);
         if slot.is_none() && !ddl::is_being_dropped(&self.storage, name).await? {
             return Err(TableError::NotFound.into());
@@ -304,7 +304,7 @@ impl Engine {
         match self.slot(name) {
             None if self.is_one_of_many() => self.open(name).await,
             // It may be a table of the server that has replaced us.
-            None => self.check_tenure().await.and(Err(TableError::NotFound)),
+            None => self.check_directory().await.and(Err(TableError::NotFound)),
             Some(Ok(table)) if self.must_reopen(&table) => self.reopen(name).await,
             Some(Err(error)) if !error.is_fatal() => self.open(name).await,
             Some(slot) => slot,
@@ -317,7 +317,7 @@ impl Engine {
 
     pub(crate) async fn open(&self, name: &TableName) -> Slot {
         let opened = async {
-            self.check_tenure().await?;
+            self.check_directory().await?;
             self.load(name).await
         };
         let crashed = |_| {
@@ -342,10 +342,10 @@ impl Engine {
             let table = opened?;
             // A claim builds only on the epochs that were just read. Those are from before any later
             // server and any later roster, so we can take nothing from a rightful owner.
-            self.check_tenure().await?;
-            self.freshen_roster().await;
+            self.check_directory().await?;
+            self.freshen_membership().await;
             let company = Company {
-                duty: self.duty(&table),
+                assignment: self.assignment(&table),
                 is_shared: self.is_shared(),
                 is_in_cluster: self.cluster.is_some(),
             };
@@ -355,7 +355,7 @@ impl Engine {
         };
         let slot = match start.await {
             // A later server deletes what we were to replay, and an earlier one can get in our way once.
-            Err(error) if error.is_fatal() => self.check_tenure().await.and(Err(match error {
+            Err(error) if error.is_fatal() => self.check_directory().await.and(Err(match error {
                 TableError::Fenced(_) => TableError::Storage(
                     "another process changed it while it was being opened".into(),
                 ),
@@ -377,7 +377,7 @@ impl Engine {
 
 async fn finish(table: Arc<LiveTable>) {
     let has_moved = matches!(table.table().check_running(), Err(TableError::Resharded));
-    if !has_moved && let Err(error) = table.hand_down().await {
+    if !has_moved && let Err(error) = table.drain().await {
         tracing::warn!(table = %table.name(), "rows stay in the log until the next start: {error}");
     }
     table.close(TableError::Closed).await;

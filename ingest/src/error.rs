@@ -50,7 +50,7 @@ impl Error {
     }
 
     /// Whether the same call may succeed later, with nobody's help.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         use TableError::{CommitLost, Resharded, Storage};
         matches!(
             self,
@@ -67,7 +67,7 @@ impl Error {
         match self {
             Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
             Self::Table(TableError::NotFound) => Self::OutOfStep,
-            _ if self.may_pass() => Self::Upstream(message),
+            _ if self.is_transient() => Self::Upstream(message),
             _ => Self::Halted(message),
         }
     }

@@ -29,8 +29,8 @@ pub use kafka::{
 };
 pub use memory::budget::Reservation;
 pub use options::Options;
-pub use placement::cluster::{CallFailure, Cluster, Gathered, Node, Role, Roster};
-pub use placement::directory_owner::Tenure;
+pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
+pub use placement::directory_owner::DirectoryOwner;
 pub use write::condition::Condition;
 pub use write::request::{Op, WriteRequest, Written};
 

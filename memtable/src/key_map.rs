@@ -11,7 +11,7 @@ use crate::slots::Slots;
 use crate::{Key, Keys};
 
 /// How many rows have their cache misses together.
-const LOT_ROWS: usize = 64;
+const CHUNK_ROWS: usize = 64;
 
 /// Names a run within one [`KeyMap`]. Ids count up from 0, and a removed run's id is reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -102,11 +102,12 @@ impl KeyMap {
     #[cold]
     fn grow(&mut self, more: usize) {
         let (mut larger, runs) = (self.rows.larger(more), &self.runs);
-        in_lots(
+        in_chunks(
             self.rows.rows(),
             |at| runs.hash_of(at),
-            |lot, hashes| {
-                lot.iter()
+            |chunk, hashes| {
+                chunk
+                    .iter()
                     .zip(hashes)
                     .for_each(|(at, hash)| larger.insert(*hash, *at));
             },
@@ -192,12 +193,12 @@ impl KeyMap {
         mut found: impl FnMut(u32, RowRef),
     ) {
         let (mut candidates, mut is_same) = (Vec::new(), Vec::new());
-        in_lots(
+        in_chunks(
             rows,
             |row| self.runs.hash(Some(keys.get(row))),
-            |lot, hashes| {
+            |chunk, hashes| {
                 self.rows.fetch(hashes);
-                for (row, hash) in lot.iter().zip(hashes) {
+                for (row, hash) in chunk.iter().zip(hashes) {
                     candidates.extend(self.rows.candidates(*hash).map(|(_, at)| (*row, at)));
                 }
                 // Each comparison is another cache miss, so these too come together.
@@ -230,12 +231,13 @@ impl KeyMap {
             self.runs.keys[run.index()].clone(),
             self.runs.hasher.clone(),
         );
-        in_lots(
+        in_chunks(
             rows,
             |row| hash(&hasher, keys.as_ref().map(|keys| keys.get(row))),
-            |lot, hashes| {
+            |chunk, hashes| {
                 self.rows.fetch(hashes);
-                lot.iter()
+                chunk
+                    .iter()
                     .zip(hashes)
                     .for_each(|(row, hash)| change(self, *hash, RowRef { run, row: *row }));
             },
@@ -253,20 +255,20 @@ fn hash(hasher: &DefaultHashBuilder, key: Option<Key<'_>>) -> u64 {
 }
 
 #[inline]
-fn in_lots<T: Copy>(
+fn in_chunks<T: Copy>(
     mut items: impl Iterator<Item = T>,
     hash: impl Fn(T) -> u64,
     mut work: impl FnMut(&[T], &[u64]),
 ) {
     while let Some(first) = items.next() {
-        let (mut lot, mut hashes, mut count) = ([first; LOT_ROWS], [0; LOT_ROWS], 1);
-        for (place, item) in lot[1..].iter_mut().zip(&mut items) {
+        let (mut chunk, mut hashes, mut count) = ([first; CHUNK_ROWS], [0; CHUNK_ROWS], 1);
+        for (place, item) in chunk[1..].iter_mut().zip(&mut items) {
             (*place, count) = (item, count + 1);
         }
         hashes
             .iter_mut()
-            .zip(&lot[..count])
+            .zip(&chunk[..count])
             .for_each(|(place, item)| *place = hash(*item));
-        work(&lot[..count], &hashes[..count]);
+        work(&chunk[..count], &hashes[..count]);
     }
 }

@@ -66,7 +66,7 @@ pub struct Maintainer {
 /// The failure of each job's latest attempt.
 type Failures = Mutex<BTreeMap<&'static str, Error>>;
 
-struct Shared {
+struct Maintenance {
     table: Arc<Table>,
     merger: Arc<Merger>,
     options: MaintenanceOptions,
@@ -111,7 +111,7 @@ impl Maintainer {
         let (requests, inbox) = mpsc::channel(WAITING_REQUESTS);
         let failures = Arc::<Failures>::default();
         let shards = ShardCollector::new(&table, options.grace).into();
-        let shared = Shared {
+        let shared = Maintenance {
             table: table.clone(),
             merger,
             options,
@@ -153,7 +153,7 @@ impl Maintainer {
     }
 }
 
-impl Shared {
+impl Maintenance {
     async fn run_jobs(&self, mut inbox: mpsc::Receiver<oneshot::Sender<Result<()>>>) {
         let schedule = |job| {
             (
@@ -267,10 +267,10 @@ impl Shared {
             }
             Job::Index => index::run(table, effort, &self.options.slots).await?,
             Job::Collect => {
-                if table.take_suspicion_of_leftovers() {
+                if table.take_suspicion_of_orphans() {
                     gc::orphans::run(table)
                         .await
-                        .inspect_err(|_| table.suspect_leftovers())?;
+                        .inspect_err(|_| table.suspect_orphans())?;
                 }
                 gc::versions::run(table, self.options.grace).await?;
             }

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
 use futures::future::try_join_all;
-use memwal_storage::Bulletin;
+use memwal_storage::ChangeNotifications;
 use memwal_table::{Error, Result, Table};
 use object_store::ObjectMeta;
 use object_store::path::Path;
@@ -25,11 +25,11 @@ const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
 /// Waits between two looks at storage, and gives up when nothing has happened for too long.
-pub(crate) struct Patience<Sign> {
+pub(crate) struct ProgressTimeout<Sign> {
     last: Option<(Sign, Instant)>,
 }
 
-impl<Sign: PartialEq> Patience<Sign> {
+impl<Sign: PartialEq> ProgressTimeout<Sign> {
     pub(crate) fn new() -> Self {
         Self { last: None }
     }
@@ -57,15 +57,15 @@ pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
     let [ask, busy, done] = ["ask", "busy", "done"].map(|kind| file(table, &id, kind));
     let answer = async {
         storage.write(&ask, Vec::new()).await?;
-        Bulletin::new(storage).post().await?;
-        let mut patience = Patience::new();
+        ChangeNotifications::new(storage).post().await?;
+        let mut timeout = ProgressTimeout::new();
         loop {
             match storage.read(&done).await? {
                 Some(failure) if failure.is_empty() => return table.refresh().await.map(drop),
                 Some(failure) => {
                     return Err(Error::Storage((&*String::from_utf8_lossy(&failure)).into()));
                 }
-                None => patience.wait(table, storage.read(&busy).await?).await?,
+                None => timeout.wait(table, storage.read(&busy).await?).await?,
             }
         }
     };

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use crate::merge::{Merges, Round};
-use crate::remote::Patience;
+use crate::remote::ProgressTimeout;
 use crate::{Attempts, count_failure};
 
 const MAX_GATHER: Duration = Duration::from_millis(200);
@@ -88,14 +88,14 @@ impl Merger {
                 .filter(|index| shards[*index].manifest().oldest_generation() < targets[*index])
                 .collect()
         };
-        let mut patience = Patience::new();
+        let mut timeout = ProgressTimeout::new();
         while !behind().is_empty() {
             if self.is_elsewhere {
                 let progress: u64 = shards
                     .iter()
                     .map(|shard| shard.manifest().oldest_generation().0)
                     .sum();
-                patience.wait(&self.table, progress).await?;
+                timeout.wait(&self.table, progress).await?;
                 self.table.refresh_shards(behind()).await?;
                 continue;
             }
@@ -168,7 +168,7 @@ impl Merger {
                 Err(Error::CommitLost) if losses < LOSSES_BEFORE_REPORT => losses += 1,
                 Err(error) => {
                     count_failure(&self.table, "merge", &error);
-                    self.table.suspect_leftovers();
+                    self.table.suspect_orphans();
                     self.attempts
                         .send_modify(|attempts| attempts.end(Some(error.of_job())));
                     self.pause(backoff.failed()).await;

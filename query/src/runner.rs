@@ -19,7 +19,7 @@ use crate::worker::Workers;
 use crate::{Error, Result};
 
 const QUERIES_AT_ONCE: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 /// DataFusion recurses over a query's syntax, whose depth `sql` bounds. Untouched stack costs nothing.
 pub(crate) const STACK_BYTES: usize = 256 << 20;
 
@@ -90,7 +90,7 @@ impl Runner {
     ) -> Result<BoxStream<'static, Result<T>>> {
         let permit = match cost {
             Cost::Small => None,
-            Cost::Scan => timeout(PATIENCE, self.scans.clone().acquire_owned())
+            Cost::Scan => timeout(MAX_WAIT, self.scans.clone().acquire_owned())
                 .await
                 .map_err(|_| Error::Busy)?
                 .ok(),

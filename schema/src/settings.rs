@@ -37,7 +37,8 @@ pub struct Settings {
     remember_deletes_ms: Option<u64>,
     /// Names the present number of shards and key, once either has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub era: Option<Uuid>,
+    #[serde(rename = "era")]
+    pub sharding_epoch: Option<Uuid>,
     /// It has no key, and whoever created it could not be asked for one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_key: bool,
@@ -60,7 +61,7 @@ impl Settings {
             retain_ms: Some(3_600_000),
             sequence: None,
             remember_deletes_ms: None,
-            era: None,
+            sharding_epoch: None,
             awaits_key: definition.awaits_key,
             renaming: None,
         };
@@ -113,10 +114,10 @@ impl Settings {
     }
 
     /// The settings after an overwrite. Only what concerns the table's versions carries over.
-    pub fn overwritten(&self, definition: &Definition, era: Uuid) -> Result<Self> {
+    pub fn overwritten(&self, definition: &Definition, sharding_epoch: Uuid) -> Result<Self> {
         let settings = Self {
             id: self.id,
-            era: Some(era),
+            sharding_epoch: Some(sharding_epoch),
             freshness_ms: self.freshness_ms,
             retain_ms: self.retain_ms,
             ..Self::new(definition)?
@@ -135,19 +136,19 @@ impl Settings {
         }
     }
 
-    pub fn resharded(&self, shards: u32, era: Uuid) -> Result<Self> {
+    pub fn resharded(&self, shards: u32, sharding_epoch: Uuid) -> Result<Self> {
         Ok(Self {
             shards: checked_shards(shards)?,
-            era: Some(era),
+            sharding_epoch: Some(sharding_epoch),
             ..self.clone()
         })
     }
 
-    pub fn keyed(&self, key: &[String], era: Uuid) -> Result<Self> {
+    pub fn keyed(&self, key: &[String], sharding_epoch: Uuid) -> Result<Self> {
         Ok(Self {
             key: key.to_vec(),
             awaits_key: false,
-            ..self.resharded(self.shards, era)?
+            ..self.resharded(self.shards, sharding_epoch)?
         })
     }
 
@@ -174,7 +175,7 @@ impl Settings {
 
     /// Labels what the shards log and remember. What has another label is not theirs to go by.
     pub fn state_id(&self) -> Uuid {
-        self.era.unwrap_or(self.id)
+        self.sharding_epoch.unwrap_or(self.id)
     }
 
     /// How long a delete keeps out writes with a lower sequence.

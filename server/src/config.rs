@@ -48,8 +48,8 @@ struct File {
     no_auth: bool,
     allowed_hosts: Vec<String>,
     tokens: Vec<TokenConfig>,
-    tls: tls::Given,
-    cluster: kubernetes::Given,
+    tls: tls::TlsFlags,
+    cluster: kubernetes::ClusterFlags,
     limits: FileLimits,
     tables: BTreeMap<String, Definition>,
     kafka: Vec<SourceConfig>,
@@ -92,7 +92,7 @@ impl Config {
             .listen
             .or(file.listen)
             .unwrap_or_else(|| "127.0.0.1:8470".into());
-        let access = auth::Given {
+        let access = auth::AuthFlags {
             root_token: flags.token,
             tokens: file.tokens,
             no_auth: flags.no_auth.unwrap_or(file.no_auth),

@@ -15,7 +15,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 #[derive(Debug, Default, Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[group(id = "tls")]
-pub(crate) struct Given {
+pub(crate) struct TlsFlags {
     /// Serve HTTPS with this PEM certificate, followed by any intermediate ones
     #[arg(long = "tls-cert", env = "MEMWAL_TLS_CERT", value_name = "FILE")]
     cert: Option<PathBuf>,
@@ -35,8 +35,8 @@ pub(crate) struct Tls {
 impl Tls {
     /// `None` for plain HTTP.
     pub(crate) fn new(
-        flags: Given,
-        file: Given,
+        flags: TlsFlags,
+        file: TlsFlags,
         is_in_cluster: bool,
     ) -> Result<Option<Self>, String> {
         let authority = flags.ca.or(file.ca);

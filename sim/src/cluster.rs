@@ -76,7 +76,7 @@ impl Shape {
     }
 }
 
-pub(crate) struct Cluster {
+pub(crate) struct Deployment {
     pub(crate) world: Arc<World>,
     pub(crate) shape: Shape,
     pub(crate) table: TableName,
@@ -94,7 +94,7 @@ pub(crate) struct Server {
     rank: usize,
 }
 
-impl Cluster {
+impl Deployment {
     pub(crate) fn new(world: &Arc<World>, shape: Shape) -> Outcome<Arc<Self>> {
         world.note("table", format_args!("{shape:?}"));
         Ok(Arc::new(Self {

@@ -8,7 +8,7 @@ use memwal_table::{CommitLock, Generation, Table, TableFile, fsck, gc};
 use tokio::time::sleep;
 
 use crate::Outcome;
-use crate::cluster::{Cluster, Server};
+use crate::cluster::{Deployment, Server};
 use crate::faults::Odds;
 use crate::model::Kind;
 use crate::process::Life;
@@ -21,7 +21,7 @@ const LANCE_GRACE: Duration = Duration::from_secs(8 * 24 * 3600);
 const SPARE_KEY: i64 = 999_999;
 const MAX_FENCE_BYTES: u64 = 512;
 
-impl Cluster {
+impl Deployment {
     pub(crate) async fn finish(self: &Arc<Self>) -> Outcome {
         if self
             .world

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use memwal_schema::Definition;
 
 use crate::Outcome;
-use crate::cluster::{Cluster, Server, Shape};
+use crate::cluster::{Deployment, Server, Shape};
 use crate::faults::Odds;
 use crate::model::{Key, Kind, ReadStart, Write};
 use crate::process::{Life, Process};
@@ -35,7 +35,7 @@ pub(crate) async fn run(world: Arc<World>) -> Outcome {
         freshness: world.one_of(&["1s", "3s", "8s"]),
         gc_grace: Duration::from_millis(world.one_of(&[0, 0, 500, 3000])),
     };
-    let cluster = Cluster::new(&world, shape)?;
+    let cluster = Deployment::new(&world, shape)?;
     let odds = Odds::draw(&mut *world.random.lock());
     world.note(
         "faults",
@@ -64,7 +64,7 @@ pub(crate) async fn run(world: Arc<World>) -> Outcome {
 }
 
 /// Usually the newest server. Some clients have not heard of it yet.
-fn choose_server(cluster: &Cluster) -> Server {
+fn choose_server(cluster: &Deployment) -> Server {
     let any = cluster.world.one_of(&cluster.servers());
     if cluster.world.chance(0.3) && any.process.life() != Life::Dead {
         any
@@ -73,7 +73,7 @@ fn choose_server(cluster: &Cluster) -> Server {
     }
 }
 
-async fn create(cluster: &Arc<Cluster>) -> Outcome {
+async fn create(cluster: &Arc<Deployment>) -> Outcome {
     loop {
         let (server, definition) = (cluster.newest(), cluster.shape.definition()?);
         if define(cluster, &server, definition).await {
@@ -83,7 +83,7 @@ async fn create(cluster: &Arc<Cluster>) -> Outcome {
     }
 }
 
-async fn define(cluster: &Arc<Cluster>, server: &Server, definition: Definition) -> bool {
+async fn define(cluster: &Arc<Deployment>, server: &Server, definition: Definition) -> bool {
     let (engine, name) = (server.engine.clone(), cluster.table.clone());
     cluster
         .ask(server, async move {
@@ -94,7 +94,7 @@ async fn define(cluster: &Arc<Cluster>, server: &Server, definition: Definition)
 }
 
 /// In a table without a key, every write has keys of its own, so that a doubled row shows.
-fn choose_keys(cluster: &Cluster, client: i64, turn: i64) -> Vec<Key> {
+fn choose_keys(cluster: &Deployment, client: i64, turn: i64) -> Vec<Key> {
     let first = client * KEYS_PER_CLIENT
         + if cluster.shape.is_keyed {
             0
@@ -109,7 +109,7 @@ fn choose_keys(cluster: &Cluster, client: i64, turn: i64) -> Vec<Key> {
     keys
 }
 
-async fn client(cluster: &Arc<Cluster>, number: i64) -> Outcome {
+async fn client(cluster: &Arc<Deployment>, number: i64) -> Outcome {
     let (world, shape, mut repeatable) = (&cluster.world, &cluster.shape, Vec::<Write>::new());
     for turn in 0..WRITES_PER_CLIENT {
         world.wait(0..1500).await;
@@ -146,7 +146,7 @@ async fn client(cluster: &Arc<Cluster>, number: i64) -> Outcome {
 }
 
 /// Stands for a Kafka consumer, and for a stale one that sends old records again.
-async fn source(cluster: &Arc<Cluster>) -> Outcome {
+async fn source(cluster: &Arc<Deployment>) -> Outcome {
     let (world, mut partition) = (&cluster.world, Vec::new());
     for turn in 0..WRITES_PER_CLIENT {
         world.wait(0..1500).await;
@@ -192,7 +192,7 @@ async fn source(cluster: &Arc<Cluster>) -> Outcome {
     Ok(())
 }
 
-async fn reader(cluster: &Arc<Cluster>) -> Outcome {
+async fn reader(cluster: &Arc<Deployment>) -> Outcome {
     loop {
         cluster.world.wait(0..2000).await;
         match cluster.world.pick(0..4) {
@@ -203,7 +203,7 @@ async fn reader(cluster: &Arc<Cluster>) -> Outcome {
     }
 }
 
-async fn offline_reader(cluster: &Arc<Cluster>) -> Outcome {
+async fn offline_reader(cluster: &Arc<Deployment>) -> Outcome {
     loop {
         let process = Process::start(&cluster.world, "reader");
         while process.life() != Life::Dead {
@@ -216,7 +216,7 @@ async fn offline_reader(cluster: &Arc<Cluster>) -> Outcome {
     }
 }
 
-async fn administrator(cluster: &Arc<Cluster>) -> Outcome {
+async fn administrator(cluster: &Arc<Deployment>) -> Outcome {
     let world = &cluster.world;
     if world.chance(0.3) {
         cluster.launch_merger();
@@ -250,7 +250,7 @@ async fn administrator(cluster: &Arc<Cluster>) -> Outcome {
 }
 
 /// Replaces servers that have stopped, and now and then one that has not. Wakes whatever is paused.
-async fn operator(cluster: &Arc<Cluster>) -> Outcome {
+async fn operator(cluster: &Arc<Deployment>) -> Outcome {
     let world = &cluster.world;
     loop {
         world.wait(100..600).await;

@@ -14,7 +14,7 @@ use memwal_table::snapshot::{At, TableReader};
 use memwal_table::{Error as TableError, Table, live_rows, scan_columns};
 
 use crate::Outcome;
-use crate::cluster::{Cluster, Server};
+use crate::cluster::{Deployment, Server};
 use crate::model::{Bearing, Key, ReadStart, Row, Rows};
 use crate::process::Process;
 use crate::store::Store;
@@ -37,7 +37,7 @@ impl Catalog for OneTable {
     }
 }
 
-impl Cluster {
+impl Deployment {
     /// Returns whether there was an answer.
     pub(crate) async fn look_up(self: &Arc<Self>, server: &Server) -> bool {
         let (this, asked) = (self.clone(), server.clone());
@@ -161,7 +161,7 @@ impl Cluster {
         );
         let (model, rows) = (self.model.lock(), by_key(&batches)?);
         // After a resharding, only keys that share a shard however many there are can be compared.
-        let counts = if base.settings().era.is_some() {
+        let counts = if base.settings().sharding_epoch.is_some() {
             1..=MAX_SHARDS
         } else {
             base.settings().shards..=base.settings().shards
@@ -182,8 +182,8 @@ impl Cluster {
             .zip(keys)
             .for_each(|(place, key)| groups.entry(place).or_default().push(key));
         // Without a key, a row may be in any shard.
-        let is_comparable =
-            self.shape.is_keyed || base.settings().shards == 1 && base.settings().era.is_none();
+        let is_comparable = self.shape.is_keyed
+            || base.settings().shards == 1 && base.settings().sharding_epoch.is_none();
         groups
             .values()
             .filter(|_| is_comparable)

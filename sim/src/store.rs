@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use memwal_storage::Medium;
+use memwal_storage::Backend;
 use object_store::path::Path;
 use object_store::{
     CopyMode, CopyOptions, Error, GetOptions, GetResult, GetResultPayload, ListResult,
@@ -49,7 +49,7 @@ impl Store {
 }
 
 #[async_trait]
-impl Medium for Store {
+impl Backend for Store {
     async fn sync_dir(&self, dir: &Path) -> std::io::Result<()> {
         let Self::Faulty(process) = self else {
             return Ok(());

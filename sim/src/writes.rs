@@ -9,7 +9,7 @@ use memwal_ingest::{Op, Reservation, WriteRequest};
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-use crate::cluster::{Cluster, Server};
+use crate::cluster::{Deployment, Server};
 use crate::model::{Key, Kind, Write};
 
 pub(crate) const TOPIC: &str = "topic";
@@ -22,7 +22,7 @@ pub(crate) enum Identity {
     IdempotencyKey,
 }
 
-impl Cluster {
+impl Deployment {
     pub(crate) fn begin(&self, kind: Kind, keys: &[Key]) -> Write {
         let sequence = self
             .shape

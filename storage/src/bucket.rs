@@ -19,7 +19,7 @@ use object_store::{
 };
 use uuid::Uuid;
 
-use crate::storage::{Medium, Storage};
+use crate::storage::{Backend, Storage};
 use crate::{Cause, Error, Result};
 
 const PROBE_DIR: &str = "_memwal_probe";
@@ -109,7 +109,7 @@ fn is_unsettled(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::AlreadyExists { source, .. } if !source.is::<object_store::Error>())
 }
 
-impl Medium for Bucket {}
+impl Backend for Bucket {}
 
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -11,12 +11,12 @@ const FILE: &str = "_memwal_bulletin";
 /// One file, whose bytes change whenever there is news. It is cheap to poll, but only a hint: a
 /// process can die between doing something and posting.
 #[derive(Debug)]
-pub struct Bulletin {
+pub struct ChangeNotifications {
     storage: Storage,
     path: Path,
 }
 
-impl Bulletin {
+impl ChangeNotifications {
     pub fn new(storage: &Storage) -> Self {
         Self {
             storage: storage.clone(),

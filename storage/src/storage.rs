@@ -23,14 +23,14 @@ const TABLE_SUFFIX: &str = ".lance";
 
 /// What holds the files. A `put` or a `copy` that succeeds is durable.
 #[async_trait]
-pub trait Medium: ObjectStore {
+pub trait Backend: ObjectStore {
     /// Makes durable whatever is visible in `dir`, and whatever was deleted from it.
     async fn sync_dir(&self, _dir: &Path) -> std::io::Result<()> {
         Ok(())
     }
 }
 
-impl Medium for InMemory {}
+impl Backend for InMemory {}
 
 /// A handle on the data directory. Clones share it.
 #[derive(Clone, Debug)]
@@ -39,7 +39,7 @@ pub struct Storage(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     root: Path,
-    medium: Arc<dyn Medium>,
+    backend: Arc<dyn Backend>,
     /// The medium again, if it has directories and half-written files besides its objects.
     disk: Option<Arc<LocalFileSystem>>,
     is_bucket: bool,
@@ -67,11 +67,11 @@ impl WrappingObjectStore for UseStore {
 }
 
 impl Inner {
-    fn new(medium: Arc<dyn Medium>, root: Path, cache_bytes: usize) -> Self {
+    fn new(backend: Arc<dyn Backend>, root: Path, cache_bytes: usize) -> Self {
         Self {
             root,
-            params: with_store(ObjectStoreParams::default(), medium.clone()),
-            medium,
+            params: with_store(ObjectStoreParams::default(), backend.clone()),
+            backend,
             disk: None,
             is_bucket: false,
             cache_bytes,
@@ -99,14 +99,14 @@ impl Storage {
     pub async fn s3(url: &str, cache_bytes: usize) -> Result<Self> {
         let (bucket, habits) = bucket::Bucket::connect(url).await?;
         let mut inner = Inner::new(Arc::new(bucket), Path::default(), cache_bytes);
-        inner.params = with_store(habits, inner.medium.clone());
+        inner.params = with_store(habits, inner.backend.clone());
         inner.is_bucket = true;
         Ok(Self(inner.into()))
     }
 
     /// A data directory at the root of any medium.
-    pub fn on(medium: Arc<dyn Medium>, cache_bytes: usize) -> Self {
-        Self(Inner::new(medium, Path::default(), cache_bytes).into())
+    pub fn on(backend: Arc<dyn Backend>, cache_bytes: usize) -> Self {
+        Self(Inner::new(backend, Path::default(), cache_bytes).into())
     }
 
     /// Whether each call is a request that is paid for.
@@ -130,12 +130,12 @@ impl Storage {
     }
 
     pub fn store(&self) -> Arc<dyn ObjectStore> {
-        self.0.medium.clone()
+        self.0.backend.clone()
     }
 
     /// The file's bytes, or `None` if there is no such file.
     pub async fn read(&self, path: &Path) -> Result<Option<Bytes>> {
-        match self.0.medium.get(path).await {
+        match self.0.backend.get(path).await {
             Ok(found) => Ok(Some(found.bytes().await?)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             Err(error) => Err(error.into()),
@@ -146,7 +146,7 @@ impl Storage {
     pub async fn create(&self, path: &Path, bytes: Vec<u8>) -> Result<bool> {
         let put = self
             .0
-            .medium
+            .backend
             .put_opts(path, bytes.into(), PutMode::Create.into());
         match put.await {
             Ok(_) => Ok(true),
@@ -157,7 +157,7 @@ impl Storage {
 
     /// Writes the file durably, over any that is there.
     pub async fn write(&self, path: &Path, bytes: Vec<u8>) -> Result<()> {
-        self.0.medium.put(path, bytes.into()).await?;
+        self.0.backend.put(path, bytes.into()).await?;
         Ok(())
     }
 
@@ -165,21 +165,21 @@ impl Storage {
     pub async fn link(&self, from: &Path, to: &Path) -> Result<()> {
         Ok(match self.is_bucket() {
             // S3 would take three requests for a copy with a condition.
-            true => self.0.medium.copy(from, to).await,
-            false => self.0.medium.copy_if_not_exists(from, to).await,
+            true => self.0.backend.copy(from, to).await,
+            false => self.0.backend.copy_if_not_exists(from, to).await,
         }?)
     }
 
     /// All files below `dir`, at any depth.
     pub async fn list(&self, dir: &Path) -> Result<Vec<ObjectMeta>> {
-        Ok(self.0.medium.list(Some(dir)).try_collect().await?)
+        Ok(self.0.backend.list(Some(dir)).try_collect().await?)
     }
 
     /// The names of the directories directly in `dir`.
     pub async fn list_dirs(&self, dir: &Path) -> Result<Vec<String>> {
         let dirs = self
             .0
-            .medium
+            .backend
             .list_with_delimiter(Some(dir))
             .await?
             .common_prefixes;
@@ -193,7 +193,7 @@ impl Storage {
     /// Deletes files. One that is gone already is no error.
     pub async fn delete(&self, paths: impl IntoIterator<Item = Path>) -> Result<()> {
         let paths: Vec<_> = paths.into_iter().map(Ok).collect();
-        let mut deletions = self.0.medium.delete_stream(stream::iter(paths).boxed());
+        let mut deletions = self.0.backend.delete_stream(stream::iter(paths).boxed());
         while let Some(deletion) = deletions.next().await {
             match deletion {
                 Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
@@ -228,7 +228,7 @@ impl Storage {
     /// Makes durable whatever is visible in `dir`. A process that dies in the middle of a write
     /// can leave a file that others see although its directory was never synced.
     pub async fn sync_dir(&self, dir: &Path) -> Result<()> {
-        self.0.medium.sync_dir(dir).await.map_err(at(dir))
+        self.0.backend.sync_dir(dir).await.map_err(at(dir))
     }
 
     /// Deletes the half-written files below `dir` that were last written before `before`, if the

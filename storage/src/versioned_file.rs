@@ -7,12 +7,12 @@ use crate::{Result, Storage};
 
 /// Each version is a file that is created only if absent. The highest is the truth.
 #[derive(Debug)]
-pub struct Register {
+pub struct VersionedFile {
     storage: Storage,
     dir: Path,
 }
 
-impl Register {
+impl VersionedFile {
     pub fn new(storage: &Storage, dir: Path) -> Self {
         Self {
             storage: storage.clone(),

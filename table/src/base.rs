@@ -48,7 +48,8 @@ impl Base {
             )));
         };
         if previous.is_some_and(|previous| {
-            previous.settings.era != settings.era && previous.version() < dataset.version_id()
+            previous.settings.sharding_epoch != settings.sharding_epoch
+                && previous.version() < dataset.version_id()
         }) {
             let made = dataset.read_transaction().await?.map(|made| made.operation);
             return Err(match made {

@@ -8,16 +8,16 @@ use crate::Base;
 
 /// A table's shards, fields and sequence column, in a few bytes.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Shape {
+pub struct Fingerprint {
     state_id: Uuid,
     last_field_id: i32,
     hash: u64,
 }
 
 impl Base {
-    pub fn shape(&self) -> Shape {
+    pub fn fingerprint(&self) -> Fingerprint {
         let last_field_id = self.dataset().schema().max_field_id().unwrap_or(0);
-        Shape {
+        Fingerprint {
             state_id: self.settings().state_id(),
             last_field_id,
             hash: self.hash_through(last_field_id),
@@ -25,13 +25,14 @@ impl Base {
     }
 
     /// Whether this is the same table, with the same shards.
-    pub fn has_shards_of(&self, shape: &Shape) -> bool {
-        self.settings().state_id() == shape.state_id
+    pub fn has_shards_of(&self, fingerprint: &Fingerprint) -> bool {
+        self.settings().state_id() == fingerprint.state_id
     }
 
     /// Whether this differs from `shape` at most by fields that were added since.
-    pub fn extends(&self, shape: &Shape) -> bool {
-        self.has_shards_of(shape) && self.hash_through(shape.last_field_id) == shape.hash
+    pub fn extends(&self, fingerprint: &Fingerprint) -> bool {
+        self.has_shards_of(fingerprint)
+            && self.hash_through(fingerprint.last_field_id) == fingerprint.hash
     }
 
     fn hash_through(&self, last_field_id: i32) -> u64 {

@@ -39,7 +39,7 @@ pub use commit::lock::{fence_former_owner, resolve_indeterminate_commit};
 pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
 pub use dataset::manifests;
 pub use error::{Error, Result};
-pub use fingerprint::Shape;
+pub use fingerprint::Fingerprint;
 pub use fragment::columns::{scan_columns, take_columns};
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, read_keys,
@@ -55,5 +55,5 @@ pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
 pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::marked_key;
-pub use shard::{Claim, Shard, ShardId, ShardManifest, StateFile};
+pub use shard::{Ownership, Shard, ShardId, ShardManifest, StateFile};
 pub use table::Table;

@@ -64,7 +64,7 @@ pub(crate) fn is_behind(base: &Base) -> bool {
     let settings = base.settings();
     base.mem_wal_index().is_some_and(|index| {
         let lacks_key = index.sharding_specs.is_empty() && !settings.key.is_empty();
-        settings.era.is_some() && (index.num_shards != settings.shards || lacks_key)
+        settings.sharding_epoch.is_some() && (index.num_shards != settings.shards || lacks_key)
     })
 }
 

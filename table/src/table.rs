@@ -32,7 +32,7 @@ pub struct Table {
     pub(crate) history: History,
     commits: Commits,
     opened_at: SystemTime,
-    may_have_leftovers: AtomicBool,
+    may_have_orphans: AtomicBool,
     stopped: watch::Sender<Option<Error>>,
 }
 
@@ -111,7 +111,7 @@ impl Table {
                 history: History::default(),
                 commits: Commits::default(),
                 opened_at: SystemTime::now(),
-                may_have_leftovers: AtomicBool::new(true),
+                may_have_orphans: AtomicBool::new(true),
 
                 stopped: watch::Sender::new(None),
             }))
@@ -208,12 +208,12 @@ impl Table {
     }
 
     /// Says that failed work may have left files behind. A table that was just opened may have too.
-    pub fn suspect_leftovers(&self) {
-        self.may_have_leftovers.store(true, Ordering::Relaxed);
+    pub fn suspect_orphans(&self) {
+        self.may_have_orphans.store(true, Ordering::Relaxed);
     }
 
-    pub fn take_suspicion_of_leftovers(&self) -> bool {
-        self.may_have_leftovers.swap(false, Ordering::Relaxed)
+    pub fn take_suspicion_of_orphans(&self) -> bool {
+        self.may_have_orphans.swap(false, Ordering::Relaxed)
     }
 
     pub(crate) fn commits(&self) -> &Commits {

@@ -36,7 +36,7 @@ pub struct Inference {
 struct Walk {
     fields_left: usize,
     /// A specimen's lists say nothing about the lengths of real ones.
-    is_specimen: bool,
+    is_sample: bool,
 }
 
 #[derive(Debug, Default)]
@@ -76,7 +76,7 @@ impl Inference {
             root: Members::default(),
             walk: Walk {
                 fields_left: limits.columns,
-                is_specimen: false,
+                is_sample: false,
             },
             survey: Survey::default(),
             known: Fields::empty(),
@@ -157,11 +157,11 @@ impl Inference {
         observed.ok_or_else(|| Error::too_many_columns(self.limits.columns))
     }
 
-    /// Takes the types of a [`crate::WriterSchema::specimen`], before the rows of that schema.
-    pub fn expect(&mut self, specimen: &Value<'_>) -> Result<(), Error> {
-        self.walk.is_specimen = true;
-        let observed = self.observe(specimen);
-        self.walk.is_specimen = false;
+    /// Takes the types of a [`crate::WriterSchema::sample`], before the rows of that schema.
+    pub fn expect(&mut self, sample: &Value<'_>) -> Result<(), Error> {
+        self.walk.is_sample = true;
+        let observed = self.observe(sample);
+        self.walk.is_sample = false;
         observed
     }
 
@@ -390,7 +390,7 @@ impl Shape {
                 Value::List(items),
             ) => {
                 let (shortest, longest) = lengths.unwrap_or((usize::MAX, 0));
-                if !walk.is_specimen {
+                if !walk.is_sample {
                     let length = if items.contains(&Value::Null) {
                         0
                     } else {

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::*;
 use crate::format::ipc;
-use crate::value::{spelling, temporal};
+use crate::value::{temporal, text_format};
 
 const COLUMNS: [(&str, &str); 14] = [
     ("id", "int64"),
@@ -271,10 +271,11 @@ fn no_text_makes_a_spelling_panic() {
             .map(|_| *pieces.choose(&mut random).unwrap())
             .collect();
         readable += usize::from(
-            spelling::Moment::parse(&text).is_some_and(|moment| moment.nanos(None).is_ok()),
+            text_format::DateTime::parse(&text)
+                .is_some_and(|datetime| datetime.nanos(None).is_ok()),
         );
-        readable += usize::from(spelling::clock(&text).is_some());
-        readable += spelling::Digits::readings(&text)
+        readable += usize::from(text_format::clock(&text).is_some());
+        readable += text_format::Digits::readings(&text)
             .iter()
             .flatten()
             .filter(|digits| digits.plain().parse::<f64>().is_ok())

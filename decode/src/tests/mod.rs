@@ -1,7 +1,7 @@
 mod csv;
 mod formats;
 mod limits;
-mod spellings;
+mod text_formats;
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use super::*;
 fn target(columns: &[(&str, &str)]) -> Target {
     let fields = columns
         .iter()
-        .map(|(name, spelling)| parse_type(name, spelling).unwrap());
+        .map(|(name, text_format)| parse_type(name, text_format).unwrap());
     let schema = Schema::new(fields.collect::<Vec<_>>());
     Target::new(schema.into(), UnknownFields::Reject, Limits::default())
 }
@@ -100,9 +100,9 @@ fn arrow(column: impl Array + 'static) -> Body {
 }
 
 /// The stored cells of column `v`, and the numbers of the rejected rows.
-fn outcome(body: &Body, spelling: &str) -> (Vec<String>, Vec<usize>) {
+fn outcome(body: &Body, text_format: &str) -> (Vec<String>, Vec<usize>) {
     let decoded = body
-        .decode(&target(&[("v", spelling)]), OnError::Skip)
+        .decode(&target(&[("v", text_format)]), OnError::Skip)
         .unwrap();
     let cells = decoded.batches.iter().flat_map(|batch| {
         (0..batch.num_rows()).map(|row| array_value_to_string(batch.column(0), row).unwrap())
@@ -180,12 +180,12 @@ fn a_json_value_is_stored_as_meant_or_rejected() {
         ("struct<a: int8>", r#"{"a": 1, "a": 2}"#, None),
         ("struct<a: int8>", r#"{"a": 1, "z": 2}"#, None),
     ];
-    for (spelling, value, stored) in cases {
-        let (cells, _) = outcome(&json(&format!(r#"{{"v": {value}}}"#)), spelling);
+    for (text_format, value, stored) in cases {
+        let (cells, _) = outcome(&json(&format!(r#"{{"v": {value}}}"#)), text_format);
         assert_eq!(
             cells.first().map(String::as_str),
             stored,
-            "{value} as {spelling}"
+            "{value} as {text_format}"
         );
     }
 }
@@ -302,12 +302,15 @@ fn a_string_that_looks_like_a_null_is_a_string() {
 
 #[test]
 fn type_names_read_back() {
-    for spelling in [
+    for text_format in [
         "decimal(10,2)",
         "list<json>",
         "struct<a: vector(3), `b c`: time>",
     ] {
-        assert_eq!(type_name(&parse_type("v", spelling).unwrap()), spelling);
+        assert_eq!(
+            type_name(&parse_type("v", text_format).unwrap()),
+            text_format
+        );
     }
     let deep = "list<".repeat(100_000);
     for wrong in [

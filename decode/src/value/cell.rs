@@ -11,7 +11,7 @@ use memwal_schema::{canonical_type, is_json};
 use super::column::{Column, Context, Rules, slot_bytes};
 use super::partial;
 use super::temporal::nanos_per;
-use crate::error::Refusal;
+use crate::error::ValueError;
 use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value};
 
 /// The first problem of each bad row, by the row's index in its batch.
@@ -119,7 +119,7 @@ impl Converter<'_> {
         &mut self,
         field: &FieldRef,
         rules: Rules,
-        value_at: impl Fn(usize) -> Result<Value<'v>, Refusal>,
+        value_at: impl Fn(usize) -> Result<Value<'v>, ValueError>,
     ) -> Result<ArrayRef, Error> {
         let mut column = Column::new(field, rules);
         for row in 0..self.rows {
@@ -150,7 +150,7 @@ impl Converter<'_> {
     }
 
     /// Returns whether to go on with the column.
-    fn note(&mut self, row: usize, refusal: Refusal) -> Result<bool, Error> {
+    fn note(&mut self, row: usize, refusal: ValueError) -> Result<bool, Error> {
         let problem = refusal.into_problem()?;
         if !self.problems.contains_key(&row) {
             self.context.spend(PROBLEM_BYTES)?;
@@ -202,7 +202,7 @@ pub(crate) fn read<'a>(
     array: &'a ArrayRef,
     row: usize,
     values_left: &mut usize,
-) -> Result<Value<'a>, Refusal> {
+) -> Result<Value<'a>, ValueError> {
     use DataType::*;
     *values_left = values_left
         .checked_sub(1)
@@ -319,7 +319,7 @@ pub(crate) fn read<'a>(
                     read(member, row, values_left)?,
                 ))
             });
-            Value::Object(members.collect::<Result<_, Refusal>>()?)
+            Value::Object(members.collect::<Result<_, ValueError>>()?)
         }
         Map(..) => {
             let maps = array.as_map();
@@ -331,7 +331,7 @@ pub(crate) fn read<'a>(
                 };
                 Ok((name, read(maps.values(), entry, values_left)?))
             });
-            Value::Map(entries.collect::<Result<_, Refusal>>()?)
+            Value::Map(entries.collect::<Result<_, ValueError>>()?)
         }
         Dictionary(..) => {
             let array = array.as_ref();

@@ -15,8 +15,8 @@ use memwal_schema::{canonical_type, is_json, type_name};
 
 use super::fixed::{FixedCells, Rounding};
 use super::members::Members;
-use super::{scalar, spelling};
-use crate::error::Refusal;
+use super::{scalar, text_format};
+use crate::error::ValueError;
 use crate::format::options::Conventions;
 use crate::{Error, Limits, Target, UnknownFields, Value, Widening};
 
@@ -54,13 +54,13 @@ impl Context {
     }
 
     /// Decides on a value, other than null, in a field that the table lacks.
-    pub(crate) fn unknown_field(&self, name: &str) -> Result<(), Refusal> {
+    pub(crate) fn unknown_field(&self, name: &str) -> Result<(), ValueError> {
         match self.unknown_fields {
             UnknownFields::Ignore => Ok(()),
             UnknownFields::Report => Err(Error::NewFields.into()),
             UnknownFields::Reject => {
                 let reason = "the table has no such column".to_owned();
-                Err(Refusal::from(reason).within(name))
+                Err(ValueError::from(reason).within(name))
             }
         }
     }
@@ -181,7 +181,7 @@ impl Column {
             field: field.clone(),
             slot_bytes: slot_bytes(field.data_type()),
             rules,
-            respells_all_text: spelling::is_always_needed(field, rules.conventions),
+            respells_all_text: text_format::is_always_needed(field, rules.conventions),
             takes_text_literally: rules.takes_text_literally(field),
             valid: NullBufferBuilder::new(0),
             cells,
@@ -198,7 +198,11 @@ impl Column {
 
     /// After a refusal the column may hold part of the value, until it is truncated.
     #[inline]
-    pub(crate) fn push(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
+    pub(crate) fn push(
+        &mut self,
+        value: &Value<'_>,
+        context: &mut Context,
+    ) -> Result<(), ValueError> {
         if self.takes_text_literally && matches!(value, Value::Quoted(_) | Value::Text(_)) {
             return self.push_literal_text(value, context);
         }
@@ -214,9 +218,9 @@ impl Column {
         &mut self,
         value: &Value<'_>,
         context: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ValueError> {
         let is_spelled_as_text = match self.field.data_type() {
-            float if float.is_floating() => value.as_text().is_some_and(spelling::is_not_finite),
+            float if float.is_floating() => value.as_text().is_some_and(text_format::is_not_finite),
             other => !other.is_integer() && other != &DataType::Boolean,
         };
         if is_spelled_as_text && self.push_plain(value, context)? {
@@ -227,8 +231,13 @@ impl Column {
     }
 
     #[cold]
-    fn push_respelled(&mut self, value: &Value<'_>, context: &mut Context) -> Result<(), Refusal> {
-        let plain = spelling::respell(value, &self.field, self.rules.conventions, &context.limits);
+    fn push_respelled(
+        &mut self,
+        value: &Value<'_>,
+        context: &mut Context,
+    ) -> Result<(), ValueError> {
+        let plain =
+            text_format::respell(value, &self.field, self.rules.conventions, &context.limits);
         context.has_respelled |= !matches!(plain, Ok(Some(Value::Null)));
         let plain = plain.map_err(|doubt| format!("{} {doubt}", value.shown()))?;
         // A value that is not text has no other spelling, and may not have been tried yet.
@@ -254,7 +263,7 @@ impl Column {
 
     /// Returns false, and adds nothing, if the value is not of the column's kind.
     #[inline(always)]
-    fn push_plain(&mut self, value: &Value<'_>, context: &mut Context) -> Result<bool, Refusal> {
+    fn push_plain(&mut self, value: &Value<'_>, context: &mut Context) -> Result<bool, ValueError> {
         match (&mut self.cells, value) {
             (_, Value::Null) => return self.push_null(context).map(|()| true),
             (Cells::Bits(bits), _) => {
@@ -285,7 +294,7 @@ impl Column {
         Ok(true)
     }
 
-    fn push_null(&mut self, context: &mut Context) -> Result<(), Refusal> {
+    fn push_null(&mut self, context: &mut Context) -> Result<(), ValueError> {
         if !self.field.is_nullable() {
             return Err("is missing or null, but must have a value"
                 .to_owned()
@@ -296,7 +305,11 @@ impl Column {
         Ok(())
     }
 
-    fn push_nested(&mut self, value: &Value<'_>, context: &mut Context) -> Result<bool, Refusal> {
+    fn push_nested(
+        &mut self,
+        value: &Value<'_>,
+        context: &mut Context,
+    ) -> Result<bool, ValueError> {
         match (&mut self.cells, value) {
             (Cells::List { ends, items }, Value::List(values)) => {
                 context.spend(self.slot_bytes)?;

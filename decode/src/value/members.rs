@@ -10,7 +10,7 @@ use arrow::error::ArrowError;
 
 use super::column::{Column, Context, Rules};
 use super::partial::Partial;
-use crate::error::Refusal;
+use crate::error::ValueError;
 use crate::{Constants, Error, Value};
 
 #[derive(Debug)]
@@ -74,7 +74,7 @@ impl Members {
         fields: &[(Cow<'_, str>, Value<'_>)],
         row: usize,
         context: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ValueError> {
         let mut expected = 0;
         for (name, value) in fields {
             // Fields nearly always come in the table's order, which spares the hash lookup.
@@ -89,7 +89,7 @@ impl Members {
                 continue;
             };
             if self.has_row(index, row) {
-                return Err(Refusal::from("appears twice".to_owned()).within(name));
+                return Err(ValueError::from("appears twice".to_owned()).within(name));
             }
             self.give(index, row, value, context)?;
             expected = index + 1;
@@ -104,7 +104,7 @@ impl Members {
         values: impl Iterator<Item = (usize, impl Borrow<Value<'a>>)>,
         row: usize,
         context: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ValueError> {
         let mut filled = 0;
         for (index, value) in values {
             self.give(index, row, value.borrow(), context)?;
@@ -131,7 +131,7 @@ impl Members {
         row: usize,
         value: &Value<'_>,
         context: &mut Context,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ValueError> {
         let column = &mut self.columns[index];
         if let Some(keeping) = &mut self.keeping {
             keeping.named_in[index] = row + 1;
@@ -147,7 +147,7 @@ impl Members {
         pushed.map_err(|refusal| refusal.within(column.field().name()))
     }
 
-    fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), Refusal> {
+    fn fill_absent(&mut self, row: usize, context: &mut Context) -> Result<(), ValueError> {
         for position in 0..self.constants.len() {
             let (index, value) = self.constants[position].clone();
             if !self.has_row(index, row) {

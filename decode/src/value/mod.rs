@@ -7,8 +7,8 @@ mod members;
 pub(crate) mod partial;
 pub(crate) mod rows;
 pub(crate) mod scalar;
-pub(crate) mod spelling;
 pub(crate) mod temporal;
+pub(crate) mod text_format;
 pub(crate) mod widening;
 
 use std::borrow::Cow;

@@ -9,7 +9,7 @@ use memwal_schema::is_inferred;
 use super::column::{Context, Rules};
 use super::members::Members;
 use super::partial::{self, Partial};
-use crate::error::Refusal;
+use crate::error::ValueError;
 use crate::format::options::Conventions;
 use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening};
 
@@ -153,7 +153,7 @@ impl RowsBuilder {
     }
 
     #[inline]
-    fn settle(&mut self, pushed: Result<(), Refusal>) -> Result<Option<Problem>, Error> {
+    fn settle(&mut self, pushed: Result<(), ValueError>) -> Result<Option<Problem>, Error> {
         if let Err(refusal) = pushed {
             self.members.truncate(self.rows);
             return refusal.into_problem().map(Some);

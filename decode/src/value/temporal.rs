@@ -4,7 +4,7 @@ use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::TimeUnit;
 use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat, Utc};
 
-use super::spelling;
+use super::text_format;
 use crate::Value;
 
 pub(crate) const NANOS_PER_SECOND: i128 = 1_000_000_000;
@@ -33,7 +33,7 @@ pub(crate) fn instant(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
 pub(crate) fn time_of_day(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
     let nanos = match value {
         Value::Time { nanos } => *nanos,
-        other => spelling::clock(other.as_text()?)?,
+        other => text_format::clock(other.as_text()?)?,
     };
     let within_day = (0..NANOS_PER_DAY).contains(&nanos.into());
     whole_steps(nanos.into(), step_nanos).filter(|_| within_day)

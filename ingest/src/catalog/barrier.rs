@@ -11,12 +11,12 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use memwal_table::{Shape, resolve_indeterminate_commit};
+use memwal_table::{Fingerprint, resolve_indeterminate_commit};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
-use crate::placement::cluster::Gathered;
+use crate::placement::cluster::TableLease;
 use crate::shard_writer::Origin;
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Engine, Error, LiveTable, Reservation, Result};
 
 /// First come, first served. So a task that has entered a table must never enter it again.
@@ -28,16 +28,16 @@ pub(crate) struct Held<Guard> {
     guard: Guard,
 }
 
-pub(crate) enum Entry {
+pub(crate) enum WriteGuard {
     Here {
-        _turn: OwnedRwLockReadGuard<()>,
+        _guard: OwnedRwLockReadGuard<()>,
     },
     /// The table's shape before the rows were decoded.
-    OnTheOwners(Shape),
+    OnTheOwners(Fingerprint),
 }
 
-pub(crate) type Entered = Held<Entry>;
-pub(crate) type Paused = Held<(OwnedRwLockWriteGuard<()>, Option<Gathered>)>;
+pub(crate) type Entered = Held<WriteGuard>;
+pub(crate) type Paused = Held<(OwnedRwLockWriteGuard<()>, Option<TableLease>)>;
 
 impl<Guard> Deref for Held<Guard> {
     type Target = LiveTable;
@@ -53,11 +53,11 @@ impl Entered {
     }
 
     /// A shape that covers whatever was decoded since the table was entered.
-    pub(crate) fn shape_of_rows(&self) -> Result<Shape> {
+    pub(crate) fn fingerprint_of_rows(&self) -> Result<Fingerprint> {
         let base = self.table().base();
         match &self.guard {
-            Entry::OnTheOwners(entered) if !base.extends(entered) => Err(Error::changed()),
-            _ => Ok(base.shape()),
+            WriteGuard::OnTheOwners(entered) if !base.extends(entered) => Err(Error::changed()),
+            _ => Ok(base.fingerprint()),
         }
     }
 }
@@ -71,7 +71,7 @@ impl Engine {
             table = self.table(table.name()).await?;
         }
         Ok(Held {
-            guard: Entry::OnTheOwners(table.table().base().shape()),
+            guard: WriteGuard::OnTheOwners(table.table().base().fingerprint()),
             table,
         })
     }
@@ -81,19 +81,19 @@ impl Engine {
         let Held { table, guard } = self.hold(table, RwLock::read_owned).await?;
         Ok(Held {
             table,
-            guard: Entry::Here { _turn: guard },
+            guard: WriteGuard::Here { _guard: guard },
         })
     }
 
     /// Returns once every write that may ever be acknowledged is in the base table.
     pub(crate) async fn pause(&self, mut table: Arc<LiveTable>) -> Result<Paused> {
-        let gathered = self.gather(table.name()).await?;
-        if gathered.is_some() {
+        let leased = self.lease_table(table.name()).await?;
+        if leased.is_some() {
             // If another node had it a moment ago, we may not have heard of that yet.
             drop(
                 table
                     .table()
-                    .refresh_shards(0..table.duty.shards.len())
+                    .refresh_shards(0..table.assignment.shards.len())
                     .await,
             );
             table = self.table_as_assigned(table.name()).await?;
@@ -101,23 +101,23 @@ impl Engine {
         let Held { table, guard } = self.hold(table, RwLock::write_owned).await?;
         // A write whose sender gave up may still be queued, or be in doubt. This one follows it, and
         // fails unless every shard is ours.
-        let nothing =
-            (0..table.duty.shards.len()).map(|shard| (Part::empty(shard), Origin::Anonymous));
+        let nothing = (0..table.assignment.shards.len())
+            .map(|shard| (ShardBatch::empty(shard), Origin::Anonymous));
         table
             .log_parts(nothing.collect(), Reservation::default())
             .await?;
         table.flush_and_merge().await?;
         Ok(Held {
             table,
-            guard: (guard, gathered),
+            guard: (guard, leased),
         })
     }
 
-    async fn hold<Turn: Future>(
+    async fn hold<Locking: Future>(
         &self,
         mut table: Arc<LiveTable>,
-        wait: impl Fn(Arc<RwLock<()>>) -> Turn,
-    ) -> Result<Held<Turn::Output>> {
+        wait: impl Fn(Arc<RwLock<()>>) -> Locking,
+    ) -> Result<Held<Locking::Output>> {
         loop {
             let guard = wait(table.barrier.0.clone()).await;
             if !self.is_outdated(&table) {

@@ -11,7 +11,7 @@ use memwal_table::{Base, Error as TableError, ddl};
 use serde::Deserialize;
 
 use crate::catalog::barrier::Paused;
-use crate::dedup::carried_over::Inheritance;
+use crate::dedup::carried_over::CarriedOver;
 use crate::{Engine, LiveTable, Result, WriteRequest, now_ms};
 
 /// A new name for a column, a wider type, or both.
@@ -78,7 +78,10 @@ impl Engine {
         }
         paused.alter(&rest).await?;
         match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
-            Some(shards) => self.begin_era(paused, Switch::Shards(shards)).await,
+            Some(shards) => {
+                self.begin_sharding_epoch(paused, Switch::Shards(shards))
+                    .await
+            }
             None => Ok(paused.table),
         }
     }
@@ -189,46 +192,46 @@ impl Engine {
         }
         Box::pin(base.check_key(key)).await?;
         drop(base);
-        let keyed = self.begin_era(paused, Switch::Key(key)).await;
+        let keyed = self.begin_sharding_epoch(paused, Switch::Key(key)).await;
         self.announce(name).await;
         keyed
     }
 
     /// Writes that wait at the barrier find the table closed, and go on to its successor.
-    pub(crate) async fn begin_era(
+    pub(crate) async fn begin_sharding_epoch(
         &self,
         paused: Paused,
         switch: Switch<'_>,
     ) -> Result<Arc<LiveTable>> {
         let _name = self.lock_name(paused.name()).await?;
         paused.table().check_running()?;
-        let mut inheritance = Inheritance::new(
-            paused.shared.inheritance.eras.clone(),
-            paused.marks()?,
-            paused.shared.receipts.lock().all(),
+        let mut carried_over = CarriedOver::new(
+            paused.shared.carried_over.sharding_epochs.clone(),
+            paused.applied_offsets()?,
+            paused.shared.records.lock().all(),
             paused.shared.deletes.read().chosen(|_| true),
             now_ms(),
         );
         if let Switch::Overwrite(..) = switch {
             // The rows that keys and deletes stood for are gone, but sources go on where they were.
-            inheritance = Inheritance {
-                marks: inheritance.marks,
-                ..Inheritance::default()
+            carried_over = CarriedOver {
+                applied_offsets: carried_over.applied_offsets,
+                ..CarriedOver::default()
             };
         }
-        let inheritance = serde_json::to_vec(&inheritance)
+        let carried_over = serde_json::to_vec(&carried_over)
             .map_err(|error| TableError::Invalid(error.to_string()))?;
 
         paused.close(TableError::Resharded).await;
         let switched = match switch {
-            Switch::Shards(shards) => ddl::reshard(paused.table(), shards, inheritance).await,
-            Switch::Key(key) => Box::pin(ddl::set_key(paused.table(), key, inheritance)).await,
+            Switch::Shards(shards) => ddl::reshard(paused.table(), shards, carried_over).await,
+            Switch::Key(key) => Box::pin(ddl::set_key(paused.table(), key, carried_over)).await,
             Switch::Overwrite(definition, rows) => {
                 Box::pin(ddl::overwrite(
                     paused.table(),
                     definition,
                     rows,
-                    inheritance,
+                    carried_over,
                 ))
                 .await
             }

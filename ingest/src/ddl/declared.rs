@@ -36,7 +36,7 @@ impl Engine {
             match self
                 .apply_declared(name, definition)
                 .await
-                .map_err(|error| self.excuse(error))
+                .map_err(|error| self.map_to_retryable(error))
             {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
                     return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
@@ -45,7 +45,7 @@ impl Engine {
                     tracing::error!(table = %name, "cannot apply its definition: {error}");
                     self.undeclared
                         .lock()
-                        .extend(error.may_pass().then(|| name.clone()));
+                        .extend(error.is_transient().then(|| name.clone()));
                 }
                 Ok(()) => {}
             }

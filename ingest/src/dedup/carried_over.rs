@@ -9,103 +9,124 @@ use std::collections::{BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::deletes::Delete;
-use super::idempotency::{Logged, Receipt, last_backfill};
-use super::offsets::{Mark, Marks, Partition, Span};
+use super::idempotency::{IdempotencyRecord, LoggedRequest, last_backfill};
+use super::offsets::{AppliedOffset, AppliedOffsets, OffsetRange, TopicPartition};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Inheritance {
+pub(crate) struct CarriedOver {
     /// What every old shard had applied. The new ones start from here.
-    pub(crate) marks: Marks,
+    #[serde(rename = "marks")]
+    pub(crate) applied_offsets: AppliedOffsets,
     pub(crate) deletes: Vec<Delete>,
-    pub(crate) eras: Vec<Era>,
+    #[serde(rename = "eras")]
+    pub(crate) sharding_epochs: Vec<ShardingEpoch>,
 }
 
 /// The shards as they were before one switch.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Era {
+pub(crate) struct ShardingEpoch {
     /// By shard, the marks that were ahead of some other shard's.
-    ahead: Vec<Marks>,
-    receipts: HashMap<u128, Logged>,
+    ahead: Vec<AppliedOffsets>,
+    #[serde(rename = "receipts")]
+    records: HashMap<u128, LoggedRequest>,
 }
 
-impl Inheritance {
+impl CarriedOver {
     /// `marks` has those of each present shard.
     pub(crate) fn new(
-        mut eras: Vec<Era>,
-        marks: Vec<Marks>,
-        receipts: HashMap<u128, Logged>,
+        mut sharding_epochs: Vec<ShardingEpoch>,
+        applied_offsets: Vec<AppliedOffsets>,
+        records: HashMap<u128, LoggedRequest>,
         deletes: Vec<Delete>,
         now_ms: u64,
     ) -> Self {
-        let partitions: BTreeSet<_> = marks
+        let partitions: BTreeSet<_> = applied_offsets
             .iter()
-            .flat_map(Marks::iter)
+            .flat_map(AppliedOffsets::iter)
             .map(|(partition, _)| partition)
             .collect();
-        let lowest = |partition: &Partition| {
+        let lowest = |partition: &TopicPartition| {
             Some((
                 partition.clone(),
-                marks.iter().map(|marks| marks.stored(partition)).min()??,
+                applied_offsets
+                    .iter()
+                    .map(|applied_offsets| applied_offsets.stored(partition))
+                    .min()??,
             ))
         };
-        let common = Marks::from(
+        let common = AppliedOffsets::from(
             partitions
                 .into_iter()
                 .filter_map(lowest)
                 .collect::<Vec<_>>(),
         );
-        eras.push(Era {
-            ahead: marks,
-            receipts,
+        sharding_epochs.push(ShardingEpoch {
+            ahead: applied_offsets,
+            records,
         });
-        for era in &mut eras {
-            era.receipts
-                .retain(|_, logged| logged.receipt.is_valid_at(now_ms));
-            era.ahead.iter_mut().for_each(|marks| {
-                marks.retain(|partition, mark| Some(mark) > common.stored(partition))
+        for sharding_epoch in &mut sharding_epochs {
+            sharding_epoch
+                .records
+                .retain(|_, logged| logged.record.is_valid_at(now_ms));
+            sharding_epoch.ahead.iter_mut().for_each(|applied_offsets| {
+                applied_offsets.retain(|partition, applied_offset| {
+                    Some(applied_offset) > common.stored(partition)
+                })
             });
         }
-        eras.retain(|era| {
-            !era.receipts.is_empty() || era.ahead.iter().any(|marks| !marks.is_empty())
+        sharding_epochs.retain(|sharding_epoch| {
+            !sharding_epoch.records.is_empty()
+                || sharding_epoch
+                    .ahead
+                    .iter()
+                    .any(|applied_offsets| !applied_offsets.is_empty())
         });
         Self {
-            marks: common,
+            applied_offsets: common,
             deletes,
-            eras,
+            sharding_epochs,
         }
     }
 }
 
-impl Era {
+impl ShardingEpoch {
     pub(crate) fn shards(&self) -> u32 {
         self.ahead.len() as u32
     }
 
     pub(crate) fn last_backfill(&self) -> u64 {
-        last_backfill(&self.receipts)
+        last_backfill(&self.records)
     }
 
-    pub(crate) fn request(&self, offered: &Receipt) -> Option<&Logged> {
-        self.receipts
+    pub(crate) fn request(&self, offered: &IdempotencyRecord) -> Option<&LoggedRequest> {
+        self.records
             .get(&offered.key)
-            .filter(|logged| logged.receipt.is_valid_at(offered.at_ms))
+            .filter(|logged| logged.record.is_valid_at(offered.at_ms))
     }
 
     /// For each shard, and in it for each span, the first offset that it had not applied. `None` if no
     /// shard had applied any of these.
-    pub(crate) fn first_new(&self, spans: &[Span]) -> Option<Vec<Vec<i64>>> {
-        let first = |marks: &Marks, span: &Span| match marks.stored(&span.partition) {
-            Some(Mark { round, next, .. }) if round == span.start.round => {
-                next.max(span.offsets.start)
-            }
-            _ => span.offsets.start,
+    pub(crate) fn first_new(&self, offset_ranges: &[OffsetRange]) -> Option<Vec<Vec<i64>>> {
+        let first =
+            |applied_offsets: &AppliedOffsets, offset_range: &OffsetRange| match applied_offsets
+                .stored(&offset_range.partition)
+            {
+                Some(AppliedOffset { round, next, .. }) if round == offset_range.start.round => {
+                    next.max(offset_range.offsets.start)
+                }
+                _ => offset_range.offsets.start,
+            };
+        let is_ahead = |applied_offsets: &AppliedOffsets| {
+            offset_ranges.iter().any(|offset_range| {
+                first(applied_offsets, offset_range) > offset_range.offsets.start
+            })
         };
-        let is_ahead = |marks: &Marks| {
-            spans
+        let of_shard = |applied_offsets: &AppliedOffsets| {
+            offset_ranges
                 .iter()
-                .any(|span| first(marks, span) > span.offsets.start)
+                .map(|offset_range| first(applied_offsets, offset_range))
+                .collect()
         };
-        let of_shard = |marks: &Marks| spans.iter().map(|span| first(marks, span)).collect();
         self.ahead
             .iter()
             .any(is_ahead)
@@ -117,43 +138,63 @@ impl Era {
 mod tests {
     use super::*;
 
-    fn partition() -> Partition {
-        Partition {
+    fn partition() -> TopicPartition {
+        TopicPartition {
             topic: "t".into(),
             partition: 0,
         }
     }
 
-    fn inherit(eras: Vec<Era>, nexts: &[i64]) -> Inheritance {
-        let marks = nexts
+    fn inherit(sharding_epochs: Vec<ShardingEpoch>, nexts: &[i64]) -> CarriedOver {
+        let applied_offsets = nexts
             .iter()
-            .map(|next| vec![(partition(), Mark::at(1, *next))].into());
-        Inheritance::new(eras, marks.collect(), HashMap::new(), Vec::new(), 0)
+            .map(|next| vec![(partition(), AppliedOffset::at(1, *next))].into());
+        CarriedOver::new(
+            sharding_epochs,
+            applied_offsets.collect(),
+            HashMap::new(),
+            Vec::new(),
+            0,
+        )
     }
 
     #[test]
     fn a_shard_that_was_ahead_is_remembered_until_all_have_passed_it() {
         let first = inherit(Vec::new(), &[10, 30]);
         assert_eq!(
-            first.marks.stored(&partition()).map(|mark| mark.next),
+            first
+                .applied_offsets
+                .stored(&partition())
+                .map(|applied_offset| applied_offset.next),
             Some(10)
         );
-        let span = |round| {
-            [Span {
+        let offset_range = |round| {
+            [OffsetRange {
                 partition: partition(),
-                start: Mark::at(round, 0),
+                start: AppliedOffset::at(round, 0),
                 offsets: 10..40,
                 last: None,
             }]
         };
         assert_eq!(
-            first.eras[0].first_new(&span(1)),
+            first.sharding_epochs[0].first_new(&offset_range(1)),
             Some(vec![vec![10], vec![30]])
         );
-        assert_eq!(first.eras[0].first_new(&span(2)), None);
+        assert_eq!(first.sharding_epochs[0].first_new(&offset_range(2)), None);
 
-        let second = inherit(first.eras, &[20, 20, 20]);
-        assert_eq!(second.eras.iter().map(Era::shards).collect::<Vec<_>>(), [2]);
-        assert!(inherit(second.eras, &[30]).eras.is_empty());
+        let second = inherit(first.sharding_epochs, &[20, 20, 20]);
+        assert_eq!(
+            second
+                .sharding_epochs
+                .iter()
+                .map(ShardingEpoch::shards)
+                .collect::<Vec<_>>(),
+            [2]
+        );
+        assert!(
+            inherit(second.sharding_epochs, &[30])
+                .sharding_epochs
+                .is_empty()
+        );
     }
 }

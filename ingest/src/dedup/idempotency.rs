@@ -16,7 +16,7 @@ const MAX_LISTED: usize = 20_000;
 
 /// Proof that a shard has logged its part of a request.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub(crate) struct Receipt {
+pub(crate) struct IdempotencyRecord {
     /// The hash of the idempotency key.
     pub(crate) key: u128,
     /// The hash of the body and of the parameters that change its meaning.
@@ -73,8 +73,9 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// A request, and the shards that have logged their part, ascending.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Logged {
-    pub(crate) receipt: Receipt,
+pub(crate) struct LoggedRequest {
+    #[serde(rename = "receipt")]
+    pub(crate) record: IdempotencyRecord,
     pub(crate) shards: Vec<LoggedPart>,
 }
 
@@ -82,7 +83,7 @@ pub(crate) struct Logged {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct LoggedPart(u32, u32, #[serde(default)] u64);
 
-impl Logged {
+impl LoggedRequest {
     pub(crate) fn stale(&self) -> usize {
         self.shards
             .iter()
@@ -98,34 +99,34 @@ impl Logged {
         self.shards.binary_search_by_key(&shard, |part| part.0)
     }
 
-    pub(crate) fn of_shard(&self, shard: u32) -> Option<Receipt> {
+    pub(crate) fn of_shard(&self, shard: u32) -> Option<IdempotencyRecord> {
         let LoggedPart(_, stale, generation) = self.shards[self.position_of(shard).ok()?];
-        Some(Receipt {
+        Some(IdempotencyRecord {
             stale,
             generation,
-            ..self.receipt.clone()
+            ..self.record.clone()
         })
     }
 }
 
 /// What a shard should do with a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
-    Write(Receipt),
-    Repeat(Receipt),
+pub(crate) enum DuplicateCheck {
+    Write(IdempotencyRecord),
+    Repeat(IdempotencyRecord),
     OtherBody,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Receipts {
-    by_key: HashMap<u128, Logged>,
+pub(crate) struct IdempotencyRecords {
+    by_key: HashMap<u128, LoggedRequest>,
     by_age: BTreeSet<(u64, u128)>,
     /// The lengths of the lists in the remarks, by age and key, and their sum.
     lists: BTreeMap<(u64, u128), usize>,
     listed: usize,
 }
 
-impl Receipt {
+impl IdempotencyRecord {
     /// The shard that settles whether a request is this key's.
     pub(crate) fn home(&self, shards: u32) -> usize {
         (self.key % u128::from(shards)) as usize
@@ -145,55 +146,58 @@ impl Receipt {
     }
 
     /// The verdict on `offered`, given this earlier receipt of the same key.
-    pub(crate) fn judge(self, offered: &Self, is_logged: bool) -> Verdict {
+    pub(crate) fn check_duplicate(self, offered: &Self, is_logged: bool) -> DuplicateCheck {
         match (self.body == offered.body, is_logged) {
-            (false, _) => Verdict::OtherBody,
-            (true, true) => Verdict::Repeat(self),
-            (true, false) => Verdict::Write(Self { stale: 0, ..self }),
+            (false, _) => DuplicateCheck::OtherBody,
+            (true, true) => DuplicateCheck::Repeat(self),
+            (true, false) => DuplicateCheck::Write(Self { stale: 0, ..self }),
         }
     }
 }
 
-impl Receipts {
-    pub(crate) fn judge(&self, shard: u32, offered: &Receipt) -> Verdict {
+impl IdempotencyRecords {
+    pub(crate) fn check_duplicate(
+        &self,
+        shard: u32,
+        offered: &IdempotencyRecord,
+    ) -> DuplicateCheck {
         let Some(logged) = self.find(offered) else {
-            return Verdict::Write(offered.clone());
+            return DuplicateCheck::Write(offered.clone());
         };
         match logged.of_shard(shard) {
-            Some(own) => own.judge(offered, true),
-            None => logged.receipt.clone().judge(offered, false),
+            Some(own) => own.check_duplicate(offered, true),
+            None => logged.record.clone().check_duplicate(offered, false),
         }
     }
 
     /// The earlier request with this key, whatever its body.
-    pub(crate) fn find(&self, offered: &Receipt) -> Option<&Logged> {
+    pub(crate) fn find(&self, offered: &IdempotencyRecord) -> Option<&LoggedRequest> {
         let logged = self.by_key.get(&offered.key);
-        logged.filter(|logged| logged.receipt.is_valid_at(offered.at_ms))
+        logged.filter(|logged| logged.record.is_valid_at(offered.at_ms))
     }
 
     /// Shards recover side by side, so receipts arrive in any order of time.
-    pub(crate) fn record(&mut self, shard: u32, receipt: &Receipt) {
-        let (key, now_ms) = (receipt.key, receipt.at_ms);
-        match self.by_key.get(&key).map(|known| known.receipt.at_ms) {
+    pub(crate) fn record(&mut self, shard: u32, record: &IdempotencyRecord) {
+        let (key, now_ms) = (record.key, record.at_ms);
+        match self.by_key.get(&key).map(|known| known.record.at_ms) {
             Some(at_ms) if at_ms > now_ms => return,
             Some(at_ms) if at_ms < now_ms => self.forget(at_ms, key),
             _ => {}
         }
-        let logged = self.by_key.entry(key).or_insert_with(|| Logged {
-            receipt: Receipt {
+        let logged = self.by_key.entry(key).or_insert_with(|| LoggedRequest {
+            record: IdempotencyRecord {
                 remarks: None,
-                ..receipt.clone()
+                ..record.clone()
             },
             shards: Vec::new(),
         });
         if let Err(position) = logged.position_of(shard) {
-            logged.shards.insert(
-                position,
-                LoggedPart(shard, receipt.stale, receipt.generation),
-            );
+            logged
+                .shards
+                .insert(position, LoggedPart(shard, record.stale, record.generation));
         }
-        if let (None, Some(remarks)) = (&logged.receipt.remarks, &receipt.remarks) {
-            logged.receipt.remarks = Some(remarks.clone());
+        if let (None, Some(remarks)) = (&logged.record.remarks, &record.remarks) {
+            logged.record.remarks = Some(remarks.clone());
             self.lists.insert((now_ms, key), remarks.listed());
             self.listed += remarks.listed();
         }
@@ -211,7 +215,7 @@ impl Receipts {
             if let Some(remarks) = self
                 .by_key
                 .get_mut(&key)
-                .and_then(|old| old.receipt.remarks.as_mut())
+                .and_then(|old| old.record.remarks.as_mut())
             {
                 remarks.keep_only_counts();
             }
@@ -224,7 +228,7 @@ impl Receipts {
         self.listed -= self.lists.remove(&(at_ms, key)).unwrap_or(0);
     }
 
-    pub(crate) fn of_shard(&self, shard: u32) -> Vec<Receipt> {
+    pub(crate) fn of_shard(&self, shard: u32) -> Vec<IdempotencyRecord> {
         self.by_key
             .values()
             .filter_map(|logged| logged.of_shard(shard))
@@ -235,13 +239,13 @@ impl Receipts {
         last_backfill(&self.by_key)
     }
 
-    pub(crate) fn all(&self) -> HashMap<u128, Logged> {
+    pub(crate) fn all(&self) -> HashMap<u128, LoggedRequest> {
         self.by_key.clone()
     }
 }
 
-pub(crate) fn last_backfill(requests: &HashMap<u128, Logged>) -> u64 {
-    let numbers = requests.values().map(|logged| logged.receipt.backfill);
+pub(crate) fn last_backfill(requests: &HashMap<u128, LoggedRequest>) -> u64 {
+    let numbers = requests.values().map(|logged| logged.record.backfill);
     numbers.max().unwrap_or(0)
 }
 
@@ -249,62 +253,68 @@ pub(crate) fn last_backfill(requests: &HashMap<u128, Logged>) -> u64 {
 mod tests {
     use super::*;
 
-    fn receipt(key: u128, body: u64, at_ms: u64) -> Receipt {
-        Receipt {
+    fn record(key: u128, body: u64, at_ms: u64) -> IdempotencyRecord {
+        IdempotencyRecord {
             key,
             body,
             at_ms,
-            ..Receipt::default()
+            ..IdempotencyRecord::default()
         }
     }
 
     #[test]
     fn a_repeat_is_written_only_where_it_is_missing() {
-        let mut receipts = Receipts::default();
-        let first = receipt(1, 7, 100);
-        receipts.record(0, &first);
+        let mut records = IdempotencyRecords::default();
+        let first = record(1, 7, 100);
+        records.record(0, &first);
         assert_eq!(
-            receipts.judge(0, &receipt(1, 7, 200)),
-            Verdict::Repeat(first.clone())
+            records.check_duplicate(0, &record(1, 7, 200)),
+            DuplicateCheck::Repeat(first.clone())
         );
         assert_eq!(
-            receipts.judge(1, &receipt(1, 7, 200)),
-            Verdict::Write(first)
+            records.check_duplicate(1, &record(1, 7, 200)),
+            DuplicateCheck::Write(first)
         );
-        assert_eq!(receipts.judge(0, &receipt(1, 8, 200)), Verdict::OtherBody);
+        assert_eq!(
+            records.check_duplicate(0, &record(1, 8, 200)),
+            DuplicateCheck::OtherBody
+        );
     }
 
     #[test]
     fn a_key_is_free_again_after_a_day_whatever_the_order_of_recovery() {
-        let (old, new) = (receipt(1, 7, 0), receipt(1, 8, MAX_AGE_MS + 1));
-        let mut receipts = Receipts::default();
-        receipts.record(1, &old);
-        assert_eq!(receipts.judge(0, &new), Verdict::Write(new.clone()));
-        receipts.record(0, &new);
-        receipts.record(2, &old);
+        let (old, new) = (record(1, 7, 0), record(1, 8, MAX_AGE_MS + 1));
+        let mut records = IdempotencyRecords::default();
+        records.record(1, &old);
         assert_eq!(
-            [0, 1, 2].map(|shard| receipts.of_shard(shard).len()),
+            records.check_duplicate(0, &new),
+            DuplicateCheck::Write(new.clone())
+        );
+        records.record(0, &new);
+        records.record(2, &old);
+        assert_eq!(
+            [0, 1, 2].map(|shard| records.of_shard(shard).len()),
             [1, 0, 0]
         );
     }
 
     #[test]
     fn the_oldest_replies_give_up_their_lists_and_keep_their_counts() {
-        let mut receipts = Receipts::default();
+        let mut records = IdempotencyRecords::default();
         let remarks = Remarks {
             unknown_keys: vec![String::new(); MAX_LISTED],
             unknown_count: MAX_LISTED,
             ..Remarks::default()
         };
-        let offered = [1, 2].map(|n| Receipt {
+        let offered = [1, 2].map(|n| IdempotencyRecord {
             remarks: Some(remarks.clone().into()),
-            ..receipt(n.into(), 0, n)
+            ..record(n.into(), 0, n)
         });
         offered
             .iter()
-            .for_each(|offered| receipts.record(0, offered));
+            .for_each(|offered| records.record(0, offered));
         let kept = offered.map(|offered| {
-            let remarks = receipts.find(&offered)?.receipt.remarks.as_ref()?;
+            let remarks = records.find(&offered)?.record.remarks.as_ref()?;
             Some((remarks.unknown_keys.len(), remarks.unknown_count))
         });
         assert_eq!(
@@ -315,15 +325,15 @@ mod tests {
 
     #[test]
     fn only_the_latest_keys_are_kept() {
-        let mut receipts = Receipts::default();
-        (0..=MAX_KEYS as u64).for_each(|n| receipts.record(0, &receipt(n.into(), 0, n)));
+        let mut records = IdempotencyRecords::default();
+        (0..=MAX_KEYS as u64).for_each(|n| records.record(0, &record(n.into(), 0, n)));
         assert!(matches!(
-            receipts.judge(0, &receipt(0, 0, 0)),
-            Verdict::Write(_)
+            records.check_duplicate(0, &record(0, 0, 0)),
+            DuplicateCheck::Write(_)
         ));
         assert!(matches!(
-            receipts.judge(0, &receipt(1, 0, 0)),
-            Verdict::Repeat(_)
+            records.check_duplicate(0, &record(1, 0, 0)),
+            DuplicateCheck::Repeat(_)
         ));
     }
 }

@@ -9,13 +9,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub(crate) struct Partition {
+pub(crate) struct TopicPartition {
     pub(crate) topic: String,
     pub(crate) partition: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub(crate) struct Mark {
+pub(crate) struct AppliedOffset {
     /// Rises with every reset. Offsets of different rounds have nothing to do with each other.
     pub(crate) round: u64,
     /// The first offset that is not applied.
@@ -31,7 +31,7 @@ pub(crate) struct Witness {
     pub(crate) digest: u64,
 }
 
-impl Mark {
+impl AppliedOffset {
     pub(crate) const fn at(round: u64, next: i64) -> Self {
         Self {
             round,
@@ -43,10 +43,10 @@ impl Mark {
 
 /// The offsets of one partition that a batch accounts for, whether or not they hold rows.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct Span {
-    pub(crate) partition: Partition,
+pub(crate) struct OffsetRange {
+    pub(crate) partition: TopicPartition,
     /// Where this round starts. It is the mark of a shard that has seen nothing of the round.
-    pub(crate) start: Mark,
+    pub(crate) start: AppliedOffset,
     pub(crate) offsets: std::ops::Range<i64>,
     #[serde(default)]
     pub(crate) last: Option<Witness>,
@@ -56,15 +56,19 @@ pub(crate) struct Span {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct RowSource {
     /// An index into the batch's spans.
-    pub(crate) span: u32,
+    #[serde(rename = "span")]
+    pub(crate) offset_range: u32,
     pub(crate) offset: i64,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(from = "Vec<(Partition, Mark)>", into = "Vec<(Partition, Mark)>")]
-pub(crate) struct Marks(BTreeMap<Partition, Mark>);
+#[serde(
+    from = "Vec<(TopicPartition, AppliedOffset)>",
+    into = "Vec<(TopicPartition, AppliedOffset)>"
+)]
+pub(crate) struct AppliedOffsets(BTreeMap<TopicPartition, AppliedOffset>);
 
-impl Marks {
+impl AppliedOffsets {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -73,20 +77,21 @@ impl Marks {
         self.0.extend(newer.0);
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Partition, &Mark)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AppliedOffset)> {
         self.0.iter()
     }
 
-    pub(crate) fn retain(&mut self, is_wanted: impl Fn(&Partition, Mark) -> bool) {
-        self.0.retain(|partition, mark| is_wanted(partition, *mark));
+    pub(crate) fn retain(&mut self, is_wanted: impl Fn(&TopicPartition, AppliedOffset) -> bool) {
+        self.0
+            .retain(|partition, applied_offset| is_wanted(partition, *applied_offset));
     }
 
-    pub(crate) fn stored(&self, partition: &Partition) -> Option<Mark> {
+    pub(crate) fn stored(&self, partition: &TopicPartition) -> Option<AppliedOffset> {
         self.0.get(partition).copied()
     }
 
     /// The mark that counts for a sender whose round began at `start`.
-    pub(crate) fn get(&self, partition: &Partition, start: Mark) -> Mark {
+    pub(crate) fn get(&self, partition: &TopicPartition, start: AppliedOffset) -> AppliedOffset {
         self.0
             .get(partition)
             .map_or(start, |stored| start.max(*stored))
@@ -94,50 +99,79 @@ impl Marks {
 
     /// For each span, the first offset that is new to the shard, or `None` if the batch is refused.
     /// `draft` holds the marks that earlier writes of the same group have moved, and gains these.
-    pub(crate) fn admit(&self, spans: &[Span], draft: &mut Self) -> Option<Vec<i64>> {
-        let current = |span: &Span| {
-            let mark = draft.get(&span.partition, self.get(&span.partition, span.start));
-            (mark.round == span.start.round && span.offsets.start <= mark.next).then_some(mark)
+    pub(crate) fn admit(
+        &self,
+        offset_ranges: &[OffsetRange],
+        pending_delta: &mut Self,
+    ) -> Option<Vec<i64>> {
+        let current = |offset_range: &OffsetRange| {
+            let applied_offset = pending_delta.get(
+                &offset_range.partition,
+                self.get(&offset_range.partition, offset_range.start),
+            );
+            (applied_offset.round == offset_range.start.round
+                && offset_range.offsets.start <= applied_offset.next)
+                .then_some(applied_offset)
         };
-        let marks = spans.iter().map(current).collect::<Option<Vec<_>>>()?;
-        for (span, mark) in spans.iter().zip(&marks) {
-            if span.offsets.end > mark.next {
-                let moved = Mark {
-                    round: mark.round,
-                    next: span.offsets.end,
-                    last: span.last.or(mark.last),
+        let applied_offsets = offset_ranges
+            .iter()
+            .map(current)
+            .collect::<Option<Vec<_>>>()?;
+        for (offset_range, applied_offset) in offset_ranges.iter().zip(&applied_offsets) {
+            if offset_range.offsets.end > applied_offset.next {
+                let moved = AppliedOffset {
+                    round: applied_offset.round,
+                    next: offset_range.offsets.end,
+                    last: offset_range.last.or(applied_offset.last),
                 };
-                draft.0.insert(span.partition.clone(), moved);
+                pending_delta
+                    .0
+                    .insert(offset_range.partition.clone(), moved);
             }
         }
-        Some(marks.iter().map(|mark| mark.next).collect())
+        Some(
+            applied_offsets
+                .iter()
+                .map(|applied_offset| applied_offset.next)
+                .collect(),
+        )
     }
 }
 
 /// Where reading must resume, in the round that began at `start`, for no shard to miss a record.
-pub(crate) fn lowest(of_shards: &[Marks], partition: &Partition, start: Mark) -> Mark {
+pub(crate) fn lowest(
+    of_shards: &[AppliedOffsets],
+    partition: &TopicPartition,
+    start: AppliedOffset,
+) -> AppliedOffset {
     of_shards
         .iter()
-        .map(|marks| marks.get(partition, start))
+        .map(|applied_offsets| applied_offsets.get(partition, start))
         .min()
         .unwrap_or(start)
 }
 
 /// How far the foremost shard has come in the round that began at `start`, or in a later one.
-pub(crate) fn highest(of_shards: &[Marks], partition: &Partition, start: Mark) -> Mark {
-    let marks = of_shards.iter().map(|marks| marks.get(partition, start));
-    marks.max().unwrap_or(start)
+pub(crate) fn highest(
+    of_shards: &[AppliedOffsets],
+    partition: &TopicPartition,
+    start: AppliedOffset,
+) -> AppliedOffset {
+    let applied_offsets = of_shards
+        .iter()
+        .map(|applied_offsets| applied_offsets.get(partition, start));
+    applied_offsets.max().unwrap_or(start)
 }
 
-impl From<Vec<(Partition, Mark)>> for Marks {
-    fn from(marks: Vec<(Partition, Mark)>) -> Self {
-        Self(marks.into_iter().collect())
+impl From<Vec<(TopicPartition, AppliedOffset)>> for AppliedOffsets {
+    fn from(applied_offsets: Vec<(TopicPartition, AppliedOffset)>) -> Self {
+        Self(applied_offsets.into_iter().collect())
     }
 }
 
-impl From<Marks> for Vec<(Partition, Mark)> {
-    fn from(marks: Marks) -> Self {
-        marks.0.into_iter().collect()
+impl From<AppliedOffsets> for Vec<(TopicPartition, AppliedOffset)> {
+    fn from(applied_offsets: AppliedOffsets) -> Self {
+        applied_offsets.0.into_iter().collect()
     }
 }
 
@@ -145,44 +179,48 @@ impl From<Marks> for Vec<(Partition, Mark)> {
 mod tests {
     use super::*;
 
-    fn offer(marks: &mut Marks, round: u64, offsets: std::ops::Range<i64>) -> Option<i64> {
-        let partition = Partition {
+    fn offer(
+        applied_offsets: &mut AppliedOffsets,
+        round: u64,
+        offsets: std::ops::Range<i64>,
+    ) -> Option<i64> {
+        let partition = TopicPartition {
             topic: "t".into(),
             partition: 0,
         };
-        let span = Span {
+        let offset_range = OffsetRange {
             partition,
-            start: Mark::at(round, 10),
+            start: AppliedOffset::at(round, 10),
             offsets,
             last: None,
         };
-        let mut draft = Marks::default();
-        let firsts = marks.admit(&[span], &mut draft);
-        marks.extend(draft);
+        let mut pending_delta = AppliedOffsets::default();
+        let firsts = applied_offsets.admit(&[offset_range], &mut pending_delta);
+        applied_offsets.extend(pending_delta);
         firsts.map(|firsts| firsts[0])
     }
 
     #[test]
-    fn a_repeat_adds_only_what_is_past_the_mark() {
-        let mut marks = Marks::default();
-        assert_eq!(offer(&mut marks, 1, 10..20), Some(10));
-        assert_eq!(offer(&mut marks, 1, 10..15), Some(20));
-        assert_eq!(offer(&mut marks, 1, 15..30), Some(20));
-        assert_eq!(offer(&mut marks, 1, 30..31), Some(30));
+    fn a_repeat_adds_only_what_is_past_the_applied_offset() {
+        let mut applied_offsets = AppliedOffsets::default();
+        assert_eq!(offer(&mut applied_offsets, 1, 10..20), Some(10));
+        assert_eq!(offer(&mut applied_offsets, 1, 10..15), Some(20));
+        assert_eq!(offer(&mut applied_offsets, 1, 15..30), Some(20));
+        assert_eq!(offer(&mut applied_offsets, 1, 30..31), Some(30));
     }
 
     #[test]
     fn a_gap_is_refused_and_moves_nothing() {
-        let mut marks = Marks::default();
-        assert_eq!(offer(&mut marks, 1, 11..20), None);
-        assert!(marks.is_empty());
+        let mut applied_offsets = AppliedOffsets::default();
+        assert_eq!(offer(&mut applied_offsets, 1, 11..20), None);
+        assert!(applied_offsets.is_empty());
     }
 
     #[test]
     fn a_reset_starts_over_and_shuts_out_the_old_round() {
-        let mut marks = Marks::default();
-        offer(&mut marks, 1, 10..50);
-        assert_eq!(offer(&mut marks, 2, 10..12), Some(10));
-        assert_eq!(offer(&mut marks, 1, 10..60), None);
+        let mut applied_offsets = AppliedOffsets::default();
+        offer(&mut applied_offsets, 1, 10..50);
+        assert_eq!(offer(&mut applied_offsets, 2, 10..12), Some(10));
+        assert_eq!(offer(&mut applied_offsets, 1, 10..60), None);
     }
 }

@@ -3,14 +3,14 @@
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::idempotency::Receipt;
+use super::idempotency::IdempotencyRecord;
 use crate::placement::cluster::{Reply, Task};
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Engine, Error, LiveTable, Result};
 
 /// What the shards have of an earlier attempt.
 pub(crate) struct Earlier {
-    pub(crate) receipt: Receipt,
+    pub(crate) record: IdempotencyRecord,
     /// The stale rows of all parts, if every shard has logged its part.
     pub(crate) stale_if_complete: Option<usize>,
 }
@@ -23,15 +23,15 @@ impl Engine {
     pub(crate) async fn earlier_attempt(
         &self,
         table: &LiveTable,
-        offered: &mut Receipt,
+        offered: &mut IdempotencyRecord,
     ) -> Result<Option<Earlier>> {
         while let Some(earlier) = self.attempt_with_key(table, offered).await? {
-            let Receipt {
+            let IdempotencyRecord {
                 backfill,
                 body,
                 parts,
                 ..
-            } = earlier.receipt;
+            } = earlier.record;
             if backfill > 0 && !table.table().refresh().await?.has_backfill(backfill) {
                 offered.key = xxh3_128_with_seed(&offered.key.to_le_bytes(), backfill);
                 continue;
@@ -47,77 +47,77 @@ impl Engine {
     async fn attempt_with_key(
         &self,
         table: &LiveTable,
-        offered: &Receipt,
+        offered: &IdempotencyRecord,
     ) -> Result<Option<Earlier>> {
         // For each number of shards that the table has had: the receipt, and the parts and stale rows logged.
-        let eras = table.shared.inheritance.eras.iter();
-        let mut attempts: Vec<_> = eras
-            .filter_map(|era| era.request(offered))
-            .map(|logged| (logged.receipt.clone(), logged.shards.len(), logged.stale()))
+        let sharding_epochs = table.shared.carried_over.sharding_epochs.iter();
+        let mut attempts: Vec<_> = sharding_epochs
+            .filter_map(|sharding_epoch| sharding_epoch.request(offered))
+            .map(|logged| (logged.record.clone(), logged.shards.len(), logged.stale()))
             .collect();
-        let present = self.receipts_of_shards(table, offered).await?;
-        let stale = present.iter().map(|receipt| receipt.stale as usize).sum();
+        let present = self.records_of_shards(table, offered).await?;
+        let stale = present.iter().map(|record| record.stale as usize).sum();
         let parts = present.len();
         attempts.extend(
             present
                 .into_iter()
                 .next()
-                .map(|receipt| (receipt, parts, stale)),
+                .map(|record| (record, parts, stale)),
         );
 
-        let Some((receipt, ..)) = attempts.first() else {
+        let Some((record, ..)) = attempts.first() else {
             return Ok(None);
         };
         let is_complete = attempts
             .iter()
-            .any(|(receipt, logged, _)| (1..=*logged).contains(&(receipt.parts as usize)));
+            .any(|(record, logged, _)| (1..=*logged).contains(&(record.parts as usize)));
         Ok(Some(Earlier {
-            receipt: receipt.clone(),
+            record: record.clone(),
             stale_if_complete: is_complete.then(|| attempts.iter().map(|(.., stale)| stale).sum()),
         }))
     }
 
     /// The receipts with this key, that of its home shard first. If that has none, neither have the others.
-    async fn receipts_of_shards(
+    async fn records_of_shards(
         &self,
         table: &LiveTable,
-        offered: &Receipt,
-    ) -> Result<Vec<Receipt>> {
+        offered: &IdempotencyRecord,
+    ) -> Result<Vec<IdempotencyRecord>> {
         let home = offered.home(table.routed_shards() as u32);
-        let mut receipts = self.recall(table, vec![home], offered).await?;
-        if receipts.iter().any(|receipt| receipt.parts != 1) {
+        let mut records = self.recall(table, vec![home], offered).await?;
+        if records.iter().any(|record| record.parts != 1) {
             let others = (0..table.routed_shards()).filter(|shard| *shard != home);
-            receipts.extend(self.recall(table, others.collect(), offered).await?);
+            records.extend(self.recall(table, others.collect(), offered).await?);
         }
-        Ok(receipts)
+        Ok(records)
     }
 
     async fn recall(
         &self,
         table: &LiveTable,
         shards: Vec<usize>,
-        offered: &Receipt,
-    ) -> Result<Vec<Receipt>> {
+        offered: &IdempotencyRecord,
+    ) -> Result<Vec<IdempotencyRecord>> {
         let Some(cluster) = &self.cluster else {
             return Ok(shards
                 .into_iter()
-                .filter_map(|shard| table.receipt_of(shard, offered))
+                .filter_map(|shard| table.record_of(shard, offered))
                 .collect());
         };
         let tasks = shards
             .into_iter()
-            .map(|shard| (Part::empty(shard), Task::Recall(offered.clone())));
-        let shape = table.table().base().shape();
+            .map(|shard| (ShardBatch::empty(shard), Task::Recall(offered.clone())));
+        let fingerprint = table.table().base().fingerprint();
         let replies = Box::pin(self.route(
             &**cluster,
             table,
-            shape,
+            fingerprint,
             tasks.collect(),
             Default::default(),
         ))
         .await?;
         let found = replies.into_iter().filter_map(|reply| match reply {
-            Reply::Recalled(receipt) => receipt,
+            Reply::Recalled(record) => record,
             _ => None,
         });
         Ok(found.collect())
@@ -125,9 +125,13 @@ impl Engine {
 }
 
 impl LiveTable {
-    pub(crate) fn receipt_of(&self, shard: usize, offered: &Receipt) -> Option<Receipt> {
+    pub(crate) fn record_of(
+        &self,
+        shard: usize,
+        offered: &IdempotencyRecord,
+    ) -> Option<IdempotencyRecord> {
         self.shared
-            .receipts
+            .records
             .lock()
             .find(offered)?
             .of_shard(shard as u32)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::message::{KeyChange, Message, Seen};
-use super::plan::Lane;
+use super::plan::SourcePartition;
 
 #[derive(Debug, Default)]
 pub(super) struct Batch {
@@ -16,7 +16,7 @@ pub(super) struct Batch {
 
 #[derive(Debug)]
 struct Record {
-    lane: usize,
+    source_partition: usize,
     offset: i64,
     timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
@@ -25,13 +25,13 @@ struct Record {
 }
 
 impl Batch {
-    pub(super) fn push(&mut self, lane: usize, message: &Message<'_>) {
+    pub(super) fn push(&mut self, source_partition: usize, message: &Message<'_>) {
         let mut keep = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
         };
         self.records.push(Record {
-            lane,
+            source_partition,
             offset: message.offset,
             timestamp_ms: message.timestamp_ms,
             key: message.key.map(&mut keep),
@@ -51,13 +51,13 @@ impl Batch {
     /// The records in the order of their arrival, each with its lane.
     pub(super) fn messages<'a>(
         &'a self,
-        lanes: &'a [Lane],
+        source_partitions: &'a [SourcePartition],
     ) -> impl Iterator<Item = (usize, Message<'a>)> {
         self.records.iter().map(|record| {
-            let lane = &lanes[record.lane];
+            let source_partition = &source_partitions[record.source_partition];
             let message = Message {
-                topic: &lane.topic.name,
-                partition: lane.number(),
+                topic: &source_partition.topic.name,
+                partition: source_partition.number(),
                 offset: record.offset,
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.clone().map(|range| &self.bytes[range]),
@@ -65,7 +65,7 @@ impl Batch {
                 key_change: record.key_change,
                 seen: Seen::Never,
             };
-            (record.lane, message)
+            (record.source_partition, message)
         })
     }
 }

@@ -9,7 +9,7 @@ use rdkafka::ClientConfig;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::cluster::Place;
+use super::brokers::OffsetSpec;
 use super::dead_letters;
 use super::registry::Endpoint;
 use super::secrets::{Secrets, expand_variables};
@@ -134,8 +134,8 @@ pub(super) struct Settings {
     pub(super) format: Format,
     pub(super) key_format: KeyFormat,
     pub(super) metadata: Vec<Metadata>,
-    pub(super) spellings: ReadOptions,
-    pub(super) start: Place,
+    pub(super) text_formats: ReadOptions,
+    pub(super) start: OffsetSpec,
     pub(super) on_error: OnBadRecord,
     pub(super) on_lost_offsets: OnLostOffsets,
     pub(super) on_truncate: OnTruncate,
@@ -185,7 +185,7 @@ impl SourceConfig {
             format: self.format,
             key_format: self.key_format,
             metadata: self.metadata,
-            spellings: ReadOptions::from_pairs([
+            text_formats: ReadOptions::from_pairs([
                 ("decimal", &self.decimal),
                 ("dates", &self.dates),
                 ("epoch", &self.epoch),

@@ -14,19 +14,19 @@ use tokio_util::sync::CancellationToken;
 
 use super::Context;
 use super::batch::Batch;
-use super::cluster::{Complaints, create_consumer};
+use super::brokers::{ClientErrors, create_consumer};
 use super::debezium::key_change;
 use super::group::Member;
 use super::load::Loader;
 use super::message::Message;
-use super::plan::Lane;
-use super::status::Part;
+use super::plan::SourcePartition;
+use super::status::Component;
 use crate::{Error, Result};
 
 /// How long a batch that is not full gathers records. Every batch costs each shard an entry.
 const LINGER: Duration = Duration::from_millis(50);
 /// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_WAIT_BEFORE_PAUSE: Duration = Duration::from_secs(2);
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A consumer, from joining its group to leaving it.
@@ -36,10 +36,14 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn start(context: Arc<Context>, group: String, lanes: Arc<[Lane]>) -> Self {
+    pub(super) fn start(
+        context: Arc<Context>,
+        group: String,
+        source_partitions: Arc<[SourcePartition]>,
+    ) -> Self {
         let ending = CancellationToken::new();
-        let (has_work, token) = (!lanes.is_empty(), ending.clone());
-        let poll = move || Poller::new(context, &group, lanes, token)?.run();
+        let (has_work, token) = (!source_partitions.is_empty(), ending.clone());
+        let poll = move || Poller::new(context, &group, source_partitions, token)?.run();
         Self {
             thread: has_work.then(|| tokio::task::spawn_blocking(poll)),
             ending,
@@ -73,7 +77,7 @@ pub(super) fn upstream(error: KafkaError) -> Error {
 struct Poller {
     context: Arc<Context>,
     consumer: BaseConsumer<Member>,
-    lanes: Arc<[Lane]>,
+    source_partitions: Arc<[SourcePartition]>,
     loader: Arc<Loader>,
     ending: CancellationToken,
     batch: Batch,
@@ -91,11 +95,11 @@ impl Poller {
     fn new(
         context: Arc<Context>,
         group: &str,
-        lanes: Arc<[Lane]>,
+        source_partitions: Arc<[SourcePartition]>,
         ending: CancellationToken,
     ) -> Result<Self> {
         let settings = &context.settings;
-        let member = Member::new(Complaints::new(settings), lanes.clone());
+        let member = Member::new(ClientErrors::new(settings), source_partitions.clone());
         let mut config = settings.client.clone();
         let consumer = create_consumer(config.set("group.id", group), member, &settings.secrets)
             .map_err(Error::Halted)?;
@@ -103,8 +107,8 @@ impl Poller {
             .subscribe(&consumer.context().topics())
             .map_err(upstream)?;
         Ok(Self {
-            loader: Loader::new(context.clone(), lanes.clone(), ending.clone()).into(),
-            lanes,
+            loader: Loader::new(context.clone(), source_partitions.clone(), ending.clone()).into(),
+            source_partitions,
             context,
             consumer,
             ending,
@@ -131,16 +135,16 @@ impl Poller {
     fn step(&mut self) -> Result<()> {
         let got_records = self.fill()?;
         let is_full = self.is_full();
-        let patience = PATIENCE.saturating_sub(self.loading_since.elapsed());
-        self.await_loader(if is_full { patience } else { Duration::ZERO })?;
+        let timeout = MAX_WAIT_BEFORE_PAUSE.saturating_sub(self.loading_since.elapsed());
+        self.await_loader(if is_full { timeout } else { Duration::ZERO })?;
         if self.loading.is_none() {
             let (waiting, bytes) = self.loader.waiting();
             let is_much = bytes >= self.context.settings.batch_bytes;
             self.resume_all_but(if is_much { &waiting } else { &[] })?;
             self.hand_over(!waiting.is_empty())?;
-        } else if self.loading_since.elapsed() >= PATIENCE {
+        } else if self.loading_since.elapsed() >= MAX_WAIT_BEFORE_PAUSE {
             self.context.report(
-                Part::Backpressure,
+                Component::Backpressure,
                 Some("a batch is waiting for storage or memory".into()),
             );
             if is_full && got_records {
@@ -162,23 +166,25 @@ impl Poller {
         loop {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
-                    if let Some(lane) = member.lane(record.topic(), record.partition()) {
-                        if member.is_replacement(lane, &record) {
-                            let Lane {
+                    if let Some(source_partition) =
+                        member.source_partition(record.topic(), record.partition())
+                    {
+                        if member.is_replacement(source_partition, &record) {
+                            let SourcePartition {
                                 stored_as, start, ..
-                            } = &self.lanes[lane];
+                            } = &self.source_partitions[source_partition];
                             self.context
                                 .cut
                                 .lock()
                                 .insert((stored_as.clone(), start.round));
                             return Err(Error::OutOfStep);
                         }
-                        if member.advance(lane, record.offset() + 1) {
+                        if member.advance(source_partition, record.offset() + 1) {
                             let mut message = Message::of(&record);
                             if self.context.settings.format.is_debezium() {
                                 message.key_change = key_change(&record);
                             }
-                            self.batch.push(lane, &message);
+                            self.batch.push(source_partition, &message);
                         }
                     }
                     wait = Duration::ZERO;
@@ -187,7 +193,7 @@ impl Poller {
                     }
                     continue;
                 }
-                Some(Err(error)) => self.judge(error)?,
+                Some(Err(error)) => self.check_error(error)?,
                 None => {}
             }
             wait = deadline.saturating_duration_since(Instant::now());
@@ -200,7 +206,7 @@ impl Poller {
 
     /// librdkafka reconnects and rejoins by itself. Any other error may have made it skip records,
     /// such as those of a batch that it could not decompress, so the consumer ends.
-    fn judge(&self, error: KafkaError) -> Result<()> {
+    fn check_error(&self, error: KafkaError) -> Result<()> {
         use RDKafkaErrorCode::*;
         match error {
             KafkaError::MessageConsumption(AutoOffsetReset) => Err(Error::OutOfStep),
@@ -219,30 +225,30 @@ impl Poller {
         self.batch.size_bytes() >= self.context.settings.batch_bytes
     }
 
-    fn await_loader(&mut self, patience: Duration) -> Result<()> {
+    fn await_loader(&mut self, timeout: Duration) -> Result<()> {
         let outcome = match self
             .loading
             .as_ref()
-            .map(|loading| loading.recv_timeout(patience))
+            .map(|loading| loading.recv_timeout(timeout))
         {
             None | Some(Err(RecvTimeoutError::Timeout)) => return Ok(()),
             Some(Err(RecvTimeoutError::Disconnected)) => Err(crashed()),
             Some(Ok(outcome)) => outcome,
         };
         self.loading = None;
-        self.context.report(Part::Backpressure, None);
+        self.context.report(Component::Backpressure, None);
         outcome
     }
 
     fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
         let member = self.consumer.context();
         for position in self.consumer.position().map_err(upstream)?.elements() {
-            if let (Some(lane), Offset::Offset(next)) = (
-                member.lane(position.topic(), position.partition()),
+            if let (Some(source_partition), Offset::Offset(next)) = (
+                member.source_partition(position.topic(), position.partition()),
                 position.offset(),
-            ) && member.advance(lane, next)
+            ) && member.advance(source_partition, next)
             {
-                self.batch.reached.push((lane, next));
+                self.batch.reached.push((source_partition, next));
             }
         }
         if has_waiting || !self.batch.is_empty() {
@@ -265,10 +271,13 @@ impl Poller {
         if self.paused.is_empty() && self.held_back == held_back {
             return Ok(());
         }
-        let list_of = |lanes: &[usize]| {
+        let list_of = |source_partitions: &[usize]| {
             let mut list = TopicPartitionList::new();
-            for lane in lanes.iter().map(|lane| &self.lanes[*lane]) {
-                list.add_partition(&lane.topic.name, lane.number());
+            for source_partition in source_partitions
+                .iter()
+                .map(|source_partition| &self.source_partitions[*source_partition])
+            {
+                list.add_partition(&source_partition.topic.name, source_partition.number());
             }
             list
         };
@@ -284,15 +293,16 @@ impl Poller {
     fn mirror_offsets(&mut self) {
         self.mirrored_at = Instant::now();
         let member = self.consumer.context();
-        let applied = self
-            .consumer
-            .assignment()
-            .and_then(|assigned| member.with_offsets(&assigned, |lane| self.loader.applied(lane)));
+        let applied = self.consumer.assignment().and_then(|assigned| {
+            member.with_offsets(&assigned, |source_partition| {
+                self.loader.applied(source_partition)
+            })
+        });
         let committed = applied.and_then(|applied| {
             if applied.count() == 0 {
                 return Ok(());
             }
-            self.context.report(Part::Consumer, None);
+            self.context.report(Component::Consumer, None);
             self.consumer.commit(&applied, CommitMode::Async)
         });
         if let Err(error) = committed {

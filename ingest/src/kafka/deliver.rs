@@ -10,11 +10,11 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::message::Message;
 use crate::catalog::barrier::Entered;
-use crate::dedup::carried_over::Era;
-use crate::dedup::idempotency::Receipt;
-use crate::dedup::offsets::{Partition, RowSource, Span};
+use crate::dedup::carried_over::ShardingEpoch;
+use crate::dedup::idempotency::IdempotencyRecord;
+use crate::dedup::offsets::{OffsetRange, RowSource, TopicPartition};
 use crate::shard_writer::Origin;
-use crate::write::route::{Part, not_had};
+use crate::write::route::{ShardBatch, not_had};
 use crate::{Engine, Reservation, Result, compute, now_ms};
 
 impl Engine {
@@ -23,17 +23,23 @@ impl Engine {
     pub(super) async fn deliver(
         &self,
         table: &Entered,
-        spans: &[Span],
+        offset_ranges: &[OffsetRange],
         rows: &RecordBatch,
         sources: &[RowSource],
     ) -> Result<()> {
         let (base, started) = (table.table().base(), Instant::now());
         let parts = compute(batch_bytes(rows), || {
             let (mut rows, mut sources) = (rows.clone(), sources.to_vec());
-            for era in &table.shared.inheritance.eras {
-                leave_out_applied(era, &base, spans, &mut rows, &mut sources)?;
+            for sharding_epoch in &table.shared.carried_over.sharding_epochs {
+                leave_out_applied(
+                    sharding_epoch,
+                    &base,
+                    offset_ranges,
+                    &mut rows,
+                    &mut sources,
+                )?;
             }
-            split(&base, spans, rows, sources)
+            split(&base, offset_ranges, rows, sources)
         })?;
         self.admit(table, parts.iter().map(|(part, _)| part))
             .await?;
@@ -45,7 +51,8 @@ impl Engine {
         )
         .await?;
 
-        let with_origin = |(part, sources)| (part, Origin::Records(spans.to_vec(), sources));
+        let with_origin =
+            |(part, sources)| (part, Origin::Records(offset_ranges.to_vec(), sources));
         for applied in self
             .log_parts(table, parts.into_iter().map(with_origin).collect(), memory)
             .await?
@@ -72,10 +79,10 @@ impl Engine {
         messages: &[Message<'_>],
     ) -> Result<()> {
         let (base, mut writes) = (table.table().base(), Vec::new());
-        for (row, receipt) in messages.iter().map(receipt).enumerate() {
-            let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(&receipt))?;
+        for (row, record) in messages.iter().map(record).enumerate() {
+            let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(&record))?;
             let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
-            writes.extend(with_rows.map(|part| (part, Origin::Request(receipt.clone()))));
+            writes.extend(with_rows.map(|part| (part, Origin::Request(record.clone()))));
         }
         drop(base);
         if writes.is_empty() {
@@ -89,7 +96,7 @@ impl Engine {
 }
 
 /// The contents count too, because a topic that is created again reuses its offsets.
-fn receipt(message: &Message<'_>) -> Receipt {
+fn record(message: &Message<'_>) -> IdempotencyRecord {
     let Message {
         topic,
         partition,
@@ -111,26 +118,29 @@ fn receipt(message: &Message<'_>) -> Receipt {
         .into_iter()
         .flatten()
         .for_each(|bytes| hash.update(bytes));
-    Receipt {
+    IdempotencyRecord {
         key: hash.digest128(),
         at_ms: now_ms(),
-        ..Receipt::default()
+        ..IdempotencyRecord::default()
     }
 }
 
 /// Drops the rows that some shard had applied before the table was resharded.
 fn leave_out_applied(
-    era: &Era,
+    sharding_epoch: &ShardingEpoch,
     base: &Base,
-    spans: &[Span],
+    offset_ranges: &[OffsetRange],
     rows: &mut RecordBatch,
     sources: &mut Vec<RowSource>,
 ) -> Result<()> {
-    if let Some(firsts) = era.first_new(spans) {
+    if let Some(firsts) = sharding_epoch.first_new(offset_ranges) {
         let had = |shard: usize, row: usize| {
-            sources[row].offset < firsts[shard][sources[row].span as usize]
+            sources[row].offset < firsts[shard][sources[row].offset_range as usize]
         };
-        let is_new = not_had(&route(base, era.shards(), spans, rows, sources)?, had);
+        let is_new = not_had(
+            &route(base, sharding_epoch.shards(), offset_ranges, rows, sources)?,
+            had,
+        );
         *sources = sources
             .iter()
             .zip(&is_new)
@@ -144,7 +154,7 @@ fn leave_out_applied(
 fn route(
     base: &Base,
     shards: u32,
-    spans: &[Span],
+    offset_ranges: &[OffsetRange],
     rows: &RecordBatch,
     sources: &[RowSource],
 ) -> Result<Vec<UInt32Array>> {
@@ -153,7 +163,7 @@ fn route(
         false => route_by_partition(
             sources
                 .iter()
-                .map(|source| &spans[source.span as usize].partition),
+                .map(|source| &offset_ranges[source.offset_range as usize].partition),
             shards,
         ),
     })
@@ -161,21 +171,21 @@ fn route(
 
 fn split(
     base: &Base,
-    spans: &[Span],
+    offset_ranges: &[OffsetRange],
     rows: RecordBatch,
     sources: Vec<RowSource>,
-) -> Result<Vec<(Part, Vec<RowSource>)>> {
+) -> Result<Vec<(ShardBatch, Vec<RowSource>)>> {
     let indices_by_shard = match base.settings().shards {
         1 => {
             return Ok(vec![(
-                Part {
+                ShardBatch {
                     shard: 0,
                     batches: vec![rows],
                 },
                 sources,
             )]);
         }
-        shards => route(base, shards, spans, &rows, &sources)?,
+        shards => route(base, shards, offset_ranges, &rows, &sources)?,
     };
     let part = |(shard, indices): (usize, UInt32Array)| {
         let batches = (!indices.is_empty())
@@ -187,7 +197,7 @@ fn split(
             .map(|row| sources[*row as usize])
             .collect();
         Ok((
-            Part {
+            ShardBatch {
                 shard,
                 batches: batches.into_iter().collect(),
             },
@@ -200,11 +210,11 @@ fn split(
 /// A record that is read again must reach the shard that knows whether it has it. So stored marks
 /// depend on this function, and it must never change.
 pub(super) fn route_by_partition<'a>(
-    of_rows: impl Iterator<Item = &'a Partition>,
+    of_rows: impl Iterator<Item = &'a TopicPartition>,
     shards: u32,
 ) -> Vec<UInt32Array> {
     let mut indices = vec![Vec::new(); shards as usize];
-    for (Partition { topic, partition }, row) in of_rows.zip(0..) {
+    for (TopicPartition { topic, partition }, row) in of_rows.zip(0..) {
         let hash = xxh3_64(topic.as_bytes()).wrapping_add(*partition as u64);
         indices[(hash % u64::from(shards)) as usize].push(row);
     }

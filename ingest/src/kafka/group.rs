@@ -12,59 +12,72 @@ use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::cluster::Complaints;
+use super::brokers::ClientErrors;
 use super::message::Message;
-use super::plan::Lane;
+use super::plan::SourcePartition;
 use crate::dedup::offsets::Witness;
 
 /// Knows how far each lane has been polled, and starts an assigned partition there.
 pub(super) struct Member {
-    complaints: Complaints,
-    lanes: Arc<[Lane]>,
+    client_errors: ClientErrors,
+    source_partitions: Arc<[SourcePartition]>,
     /// A topic's lanes are consecutive. This is where they begin.
-    first_lane: HashMap<String, usize>,
+    first_source_partition: HashMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
     /// The record that each lane must have, as of its assignment.
     expected: Mutex<Vec<Option<Witness>>>,
 }
 
 impl Member {
-    pub(super) fn new(complaints: Complaints, lanes: Arc<[Lane]>) -> Self {
-        let firsts = lanes
+    pub(super) fn new(
+        client_errors: ClientErrors,
+        source_partitions: Arc<[SourcePartition]>,
+    ) -> Self {
+        let firsts = source_partitions
             .iter()
             .enumerate()
-            .filter(|(_, lane)| lane.number() == 0);
+            .filter(|(_, source_partition)| source_partition.number() == 0);
         Self {
-            complaints,
-            first_lane: firsts
-                .map(|(index, lane)| (lane.topic.name.clone(), index))
+            client_errors,
+            first_source_partition: firsts
+                .map(|(index, source_partition)| (source_partition.topic.name.clone(), index))
                 .collect(),
-            next_offsets: lanes.iter().map(|lane| lane.resume.into()).collect(),
-            expected: vec![None; lanes.len()].into(),
-            lanes,
+            next_offsets: source_partitions
+                .iter()
+                .map(|source_partition| source_partition.resume.into())
+                .collect(),
+            expected: vec![None; source_partitions.len()].into(),
+            source_partitions,
         }
     }
 
     pub(super) fn topics(&self) -> Vec<&str> {
-        self.first_lane.keys().map(String::as_str).collect()
+        self.first_source_partition
+            .keys()
+            .map(String::as_str)
+            .collect()
     }
 
     /// `None` for a partition that was added after the plan was made. The next plan will have it.
-    pub(super) fn lane(&self, topic: &str, partition: i32) -> Option<usize> {
-        let first = *self.first_lane.get(topic)?;
-        (0..self.lanes[first].topic.partitions)
+    pub(super) fn source_partition(&self, topic: &str, partition: i32) -> Option<usize> {
+        let first = *self.first_source_partition.get(topic)?;
+        (0..self.source_partitions[first].topic.partitions)
             .contains(&partition)
             .then(|| first + partition as usize)
     }
 
     /// Moves a lane on to `next`. False if it was there already.
-    pub(super) fn advance(&self, lane: usize, next: i64) -> bool {
-        self.next_offsets[lane].fetch_max(next, Relaxed) < next
+    pub(super) fn advance(&self, source_partition: usize, next: i64) -> bool {
+        self.next_offsets[source_partition].fetch_max(next, Relaxed) < next
     }
 
     /// Whether this record has taken the place of one that was applied.
-    pub(super) fn is_replacement(&self, lane: usize, record: &impl rdkafka::Message) -> bool {
-        let expected = self.expected.lock()[lane];
+    pub(super) fn is_replacement(
+        &self,
+        source_partition: usize,
+        record: &impl rdkafka::Message,
+    ) -> bool {
+        let expected = self.expected.lock()[source_partition];
         expected.is_some_and(|expected| {
             expected.offset == record.offset() && expected != Message::of(record).witness()
         })
@@ -72,11 +85,14 @@ impl Member {
 
     /// Starts at the last record that was applied, to see that the log still has it.
     fn start(&self, index: usize) -> i64 {
-        let lane = &self.lanes[index];
-        lane.put_in_doubt();
+        let source_partition = &self.source_partitions[index];
+        source_partition.put_in_doubt();
         // What another node has applied need not be fetched again.
-        self.advance(index, lane.passed());
-        let (next, witness) = (self.next_offsets[index].load(Relaxed), lane.witness());
+        self.advance(index, source_partition.passed());
+        let (next, witness) = (
+            self.next_offsets[index].load(Relaxed),
+            source_partition.witness(),
+        );
         self.expected.lock()[index] = witness;
         witness.map_or(next, |witness| next.min(witness.offset))
     }
@@ -89,9 +105,11 @@ impl Member {
     ) -> KafkaResult<TopicPartitionList> {
         let mut list = TopicPartitionList::new();
         for element in chosen.elements() {
-            if let Some(lane) = self.lane(element.topic(), element.partition()) {
+            if let Some(source_partition) =
+                self.source_partition(element.topic(), element.partition())
+            {
                 list.add_partition(element.topic(), element.partition())
-                    .set_offset(Offset::Offset(offset(lane)))?;
+                    .set_offset(Offset::Offset(offset(source_partition)))?;
             }
         }
         Ok(list)
@@ -103,7 +121,8 @@ impl Member {
         event: RDKafkaRespErr,
         partitions: &TopicPartitionList,
     ) -> KafkaResult<()> {
-        let partitions = self.with_offsets(partitions, |lane| self.start(lane))?;
+        let partitions =
+            self.with_offsets(partitions, |source_partition| self.start(source_partition))?;
         let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         match (is_assigned, consumer.rebalance_protocol()) {
             (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),
@@ -116,11 +135,11 @@ impl Member {
 
 impl ClientContext for Member {
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.complaints.log(level, facility, message);
+        self.client_errors.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.complaints.error(error, reason);
+        self.client_errors.error(error, reason);
     }
 }
 

@@ -15,11 +15,11 @@ use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::Context;
-use super::cluster::{Complaints, Offsets, Place, create_consumer};
+use super::brokers::{ClientErrors, OffsetSpec, Offsets, create_consumer};
 use super::consumer::{crashed, upstream};
 use super::keys::Mention;
 use super::message::Message;
-use crate::dedup::offsets::{Marks, Partition, Witness};
+use crate::dedup::offsets::{AppliedOffsets, TopicPartition, Witness};
 use crate::{Error, LiveTable, Result};
 
 const MAX_SILENCE: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ struct Position {
 
 /// What should become of a letter.
 #[derive(Clone, PartialEq)]
-pub(super) enum Verdict {
+pub(super) enum ReplayDecision {
     Write,
     /// A later record has replaced all that it says.
     Superseded,
@@ -100,23 +100,25 @@ impl History {
         &mut self,
         context: &Arc<Context>,
         table: &LiveTable,
-        marks: &[Marks],
+        applied_offsets: &[AppliedOffsets],
     ) -> Result<()> {
         if self.read.is_empty() {
             self.read = self.starts(context, table).await?;
         }
         let mut unread = BTreeMap::new();
         for (place @ (topic, partition), next) in &mut self.read {
-            let stored_as = Partition {
+            let stored_as = TopicPartition {
                 topic: context.settings.stored_name(topic),
                 partition: *partition,
             };
-            let applied = marks
+            let applied = applied_offsets
                 .iter()
-                .filter_map(|marks| marks.stored(&stored_as))
+                .filter_map(|applied_offsets| applied_offsets.stored(&stored_as))
                 .max();
             let after_letter = self.first.get(place).map_or(0, |(offset, _)| offset + 1);
-            let end = applied.map_or(0, |mark| mark.next).max(after_letter);
+            let end = applied
+                .map_or(0, |applied_offset| applied_offset.next)
+                .max(after_letter);
             if *next < end {
                 unread.insert(place.clone(), *next..end);
                 *next = end;
@@ -148,12 +150,15 @@ impl History {
         else {
             return Ok(Offsets::new());
         };
-        let mut topics = context.cluster.topics(&context.settings).await?;
+        let mut topics = context.brokers.topics(&context.settings).await?;
         topics.retain(|topic| matches!(context.settings.table_of(&topic.name), Some(Ok(name)) if &name == table.name()));
-        let earliest = context.cluster.offsets(&topics, Place::Earliest).await?;
+        let earliest = context
+            .brokers
+            .offsets(&topics, OffsetSpec::Earliest)
+            .await?;
         let mut starts = context
-            .cluster
-            .offsets(&topics, Place::Time(oldest_ms.unwrap_or(0).max(0)))
+            .brokers
+            .offsets(&topics, OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0)))
             .await?;
         for (place, start) in &mut starts {
             if let (Some((letter, _)), Some(earliest)) =
@@ -195,34 +200,34 @@ impl History {
     }
 
     /// One for each letter. One whose key cannot be read will not become a row, and is left to say why.
-    pub(super) async fn verdicts(
+    pub(super) async fn decisions(
         &self,
         context: &Context,
         table: &LiveTable,
         letters: &[Message<'_>],
-    ) -> Result<Vec<Verdict>> {
-        let mut verdicts = vec![Verdict::Write; letters.len()];
+    ) -> Result<Vec<ReplayDecision>> {
+        let mut decisions = vec![ReplayDecision::Write; letters.len()];
         let mut previous = None;
         for (key, mention) in keys(context, table, letters).await? {
-            let (index, verdict) = (
+            let (index, decision) = (
                 mention.index,
-                self.verdict(key, Position::of(&letters[mention.index]), &mention),
+                self.decision(key, Position::of(&letters[mention.index]), &mention),
             );
-            verdicts[index] = match previous.replace(index) == Some(index)
-                && verdicts[index] != verdict
+            decisions[index] = match previous.replace(index) == Some(index)
+                && decisions[index] != decision
             {
-                true => Verdict::Keep(
+                true => ReplayDecision::Keep(
                     "it changes a key, and a later record has replaced only a part of that".into(),
                 ),
-                false => verdict,
+                false => decision,
             };
         }
-        Ok(verdicts)
+        Ok(decisions)
     }
 
-    fn verdict(&self, key: u128, letter: Position, own: &Mention) -> Verdict {
+    fn decision(&self, key: u128, letter: Position, own: &Mention) -> ReplayDecision {
         let Some(&is_held) = self.letters.get(&letter) else {
-            return Verdict::Keep(
+            return ReplayDecision::Keep(
                 "it was not among the letters that this replay began with; run it again".into(),
             );
         };
@@ -250,12 +255,12 @@ impl History {
             .reduce(|all, next| &all & &next)
             .map(|lacking| lacking.into_iter().min())
         {
-            Some(None) => Verdict::Superseded,
-            Some(Some(column)) => Verdict::Keep(format!(
+            Some(None) => ReplayDecision::Superseded,
+            Some(Some(column)) => ReplayDecision::Keep(format!(
                 "a later record of its key is applied, but only the letter has `{column}`"
             )),
-            None if is_held => Verdict::Write,
-            None => Verdict::Keep(
+            None if is_held => ReplayDecision::Write,
+            None => ReplayDecision::Keep(
                 "the topic no longer has the records since, so one may have replaced it".into(),
             ),
         }
@@ -290,7 +295,7 @@ fn fetch(
     config
         .set("enable.partition.eof", "true")
         .set("fetch.wait.max.ms", "10");
-    let consumer = create_consumer(&config, Complaints::new(settings), &settings.secrets)
+    let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)
         .map_err(Error::Halted)?;
     // The end of a partition is reported without its topic, so they are read one at a time.
     while let Some(((topic, partition), offsets)) = unread.pop_first() {

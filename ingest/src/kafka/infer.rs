@@ -65,12 +65,12 @@ fn observe<'a>(
         }
         let registered = message.value.and_then(|bytes| reader.registered(bytes));
         if let Some(typed) = typed {
-            inference.expect(&typed.specimen()).map_err(|_| index)?;
+            inference.expect(&typed.sample()).map_err(|_| index)?;
         } else if let Some((_, schema, payload)) =
             registered.filter(|(id, ..)| expected.insert(*id))
         {
             inference
-                .expect(&schema.specimen(payload))
+                .expect(&schema.sample(payload))
                 .map_err(|_| index)?;
         }
         inference.observe(&row).map_err(|_| index)?;

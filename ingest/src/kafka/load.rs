@@ -15,20 +15,20 @@ use super::config::OnBadRecord;
 use super::convert::Converted;
 use super::departures::Departures;
 use super::message::{KeyChange, Message};
-use super::plan::Lane;
+use super::plan::SourcePartition;
 use super::redelivery::Past;
 use super::share::{End, Ends, Share};
-use super::status::Part;
+use super::status::Component;
 use super::waiting::Waiting;
 use super::{Context, dead_letters};
-use crate::dedup::offsets::{Mark, RowSource, Span};
+use crate::dedup::offsets::{AppliedOffset, OffsetRange, RowSource};
 use crate::{Error, Result};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Loader {
     context: Arc<Context>,
-    lanes: Arc<[Lane]>,
+    source_partitions: Arc<[SourcePartition]>,
     ending: CancellationToken,
     cursors: Mutex<Vec<Cursor>>,
     pasts: Mutex<BTreeMap<TableName, Arc<Past>>>,
@@ -47,33 +47,33 @@ struct Cursor {
 impl Loader {
     pub(super) fn new(
         context: Arc<Context>,
-        lanes: Arc<[Lane]>,
+        source_partitions: Arc<[SourcePartition]>,
         ending: CancellationToken,
     ) -> Self {
-        let cursors = lanes.iter().map(|lane| Cursor {
-            applied: lane.resume,
-            marked: lane.resume,
+        let cursors = source_partitions.iter().map(|source_partition| Cursor {
+            applied: source_partition.resume,
+            marked: source_partition.resume,
         });
         Self {
             context,
             cursors: Mutex::new(cursors.collect()),
             pasts: Mutex::default(),
             waiting: Default::default(),
-            lanes,
+            source_partitions,
             ending,
         }
     }
 
-    pub(super) fn applied(&self, lane: usize) -> i64 {
-        self.cursors.lock()[lane]
+    pub(super) fn applied(&self, source_partition: usize) -> i64 {
+        self.cursors.lock()[source_partition]
             .applied
-            .max(self.lanes[lane].passed())
+            .max(self.source_partitions[source_partition].passed())
     }
 
     /// The lanes whose records wait for another lane, and the size of those records. Between batches only.
     pub(super) fn waiting(&self) -> (Vec<usize>, usize) {
         let waiting = self.waiting.blocking_lock();
-        (waiting.lanes(), waiting.records.size_bytes())
+        (waiting.source_partitions(), waiting.records.size_bytes())
     }
 
     /// Applies the records that have waited and then those of `batch`, and keeps those that must wait.
@@ -82,34 +82,41 @@ impl Loader {
         let earlier = std::mem::take(&mut waiting.records);
         let mut shares: BTreeMap<&TableName, Share<'_>> = BTreeMap::new();
         for batch in [&earlier, batch] {
-            for (lane, mut message) in batch.messages(&self.lanes) {
+            for (source_partition, mut message) in batch.messages(&self.source_partitions) {
                 if message.key_change == KeyChange::Create
-                    && message.offset < self.lanes[lane].passed()
+                    && message.offset < self.source_partitions[source_partition].passed()
                 {
                     // Another node has applied it, and deleted what it would wait for.
                     continue;
                 }
-                if message.key_change == KeyChange::Create && waiting.is_overdue(lane, &message) {
+                if message.key_change == KeyChange::Create
+                    && waiting.is_overdue(source_partition, &message)
+                {
                     message.key_change = KeyChange::Overdue;
                 }
                 shares
-                    .entry(&self.lanes[lane].table)
+                    .entry(&self.source_partitions[source_partition].table)
                     .or_default()
-                    .push(lane, message);
+                    .push(source_partition, message);
             }
-            for &(lane, offset) in &batch.reached {
+            for &(source_partition, offset) in &batch.reached {
                 shares
-                    .entry(&self.lanes[lane].table)
+                    .entry(&self.source_partitions[source_partition].table)
                     .or_default()
                     .reached
-                    .push((lane, offset));
+                    .push((source_partition, offset));
             }
         }
         self.persevere(&mut shares).await?;
         let mut left = Batch::default();
         shares.values().for_each(|share| share.copy_to(&mut left));
         waiting
-            .hold(&self.context, &self.lanes, left, |lane| self.applied(lane))
+            .hold(
+                &self.context,
+                &self.source_partitions,
+                left,
+                |source_partition| self.applied(source_partition),
+            )
             .await
     }
 
@@ -118,12 +125,13 @@ impl Loader {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         loop {
             match self.attempt(shares).await {
-                Err(error) if error.may_pass() => {
+                Err(error) if error.is_transient() => {
                     self.pasts.lock().clear();
-                    self.context.report(Part::Load, Some(error.to_string()))
+                    self.context
+                        .report(Component::Load, Some(error.to_string()))
                 }
                 outcome => {
-                    self.context.report(Part::Load, None);
+                    self.context.report(Component::Load, None);
 
                     return outcome;
                 }
@@ -150,21 +158,30 @@ impl Loader {
             .into_iter()
             .zip(shares.keys())
             .try_for_each(|(outcome, table)| {
-                outcome.map_err(|error| self.context.engine.excuse(error).in_table(table))
+                outcome.map_err(|error| self.context.engine.map_to_retryable(error).in_table(table))
             })
     }
 
     /// If a topic still has its id after the records were fetched, they are that topic's, and not
     /// those of a successor that happens to have the same offsets.
     async fn confirm_topics(&self, shares: &BTreeMap<&TableName, Share<'_>>) -> Result<()> {
-        let lanes = shares
+        let source_partitions = shares
             .values()
             .flat_map(|share| share.ends(share.messages.len()).0);
-        let expected: BTreeSet<_> = lanes
-            .map(|End { lane, .. }| (&self.lanes[lane].topic.name, self.lanes[lane].topic.id))
+        let expected: BTreeSet<_> = source_partitions
+            .map(
+                |End {
+                     source_partition, ..
+                 }| {
+                    (
+                        &self.source_partitions[source_partition].topic.name,
+                        self.source_partitions[source_partition].topic.id,
+                    )
+                },
+            )
             .collect();
         let names = expected.iter().map(|(name, _)| (*name).clone()).collect();
-        let found = self.context.cluster.describe(names).await?;
+        let found = self.context.brokers.describe(names).await?;
         let found: BTreeSet<_> = found.iter().map(|topic| (&topic.name, topic.id)).collect();
         (found == expected).then_some(()).ok_or(Error::OutOfStep)
     }
@@ -172,7 +189,7 @@ impl Loader {
     /// Takes from `share` what has been applied, and leaves the lanes that wait.
     async fn load_share(&self, table: &TableName, share: &mut Share<'_>) -> Result<()> {
         let past = self.past(table).await?;
-        past.annotate(&self.lanes, share);
+        past.annotate(&self.source_partitions, share);
         loop {
             let (mut held, count) = (Share::default(), share.messages.len());
             let outcome = self.load_ready(table, &past, share, &mut held).await;
@@ -185,12 +202,18 @@ impl Loader {
     }
 
     async fn past(&self, table: &TableName) -> Result<Arc<Past>> {
-        let lanes = self.lanes.iter().filter(|lane| &lane.table == table);
-        let is_outdated = lanes.filter(|lane| lane.take_doubt()).count() > 0;
+        let source_partitions = self
+            .source_partitions
+            .iter()
+            .filter(|source_partition| &source_partition.table == table);
+        let is_outdated = source_partitions
+            .filter(|source_partition| source_partition.take_doubt())
+            .count()
+            > 0;
         if let Some(past) = self.pasts.lock().get(table).filter(|_| !is_outdated) {
             return Ok(past.clone());
         }
-        let past = Arc::new(Past::read(&self.context, table, &self.lanes).await?);
+        let past = Arc::new(Past::read(&self.context, table, &self.source_partitions).await?);
         self.pasts.lock().insert(table.clone(), past.clone());
         Ok(past)
     }
@@ -209,11 +232,16 @@ impl Loader {
                 .context
                 .convert(table, &share.messages[..count])
                 .await?;
-            past.pardon(&self.context, &self.lanes, share, &mut converted)
-                .await?;
+            past.pardon(
+                &self.context,
+                &self.source_partitions,
+                share,
+                &mut converted,
+            )
+            .await?;
             match converted.bad.first() {
                 _ if converted.taken == 0 && count > 0 => {
-                    share.move_lane(share.lanes[0], held);
+                    share.move_source_partition(share.source_partitions[0], held);
                     count = share.messages.len();
                 }
                 Some((0, reason)) if self.context.settings.on_error == OnBadRecord::Stop => {
@@ -252,9 +280,9 @@ impl Loader {
         converted: &Converted,
     ) -> Result<()> {
         let (context, ends) = (&self.context, share.ends(converted.taken));
-        let spans = self.spans(share, &ends);
+        let offset_ranges = self.offset_ranges(share, &ends);
         let source_of = |index: usize| RowSource {
-            span: ends.span_of(share.lanes[index]),
+            offset_range: ends.offset_range_of(share.source_partitions[index]),
             offset: share.messages[index].offset,
         };
         let bad: Vec<_> = converted
@@ -275,7 +303,8 @@ impl Loader {
                 )
             };
             let is_late = |(index, _): &(usize, &str)| {
-                share.messages[*index].offset < past.letters_end(&self.lanes[share.lanes[*index]])
+                share.messages[*index].offset
+                    < past.letters_end(&self.source_partitions[share.source_partitions[*index]])
             };
             let (late, new): (Vec<_>, Vec<_>) = bad.iter().copied().partition(is_late);
             let messages: Vec<_> = late
@@ -287,15 +316,15 @@ impl Loader {
                 .write_once(&table, &to_rows(&late)?, &messages)
                 .await?;
             // Only the batches with bad records reach that table, so its spans leave no gap.
-            let from_start = |span: &Span| Span {
-                offsets: span.start.next..span.offsets.end,
-                ..span.clone()
+            let from_start = |offset_range: &OffsetRange| OffsetRange {
+                offsets: offset_range.start.next..offset_range.offsets.end,
+                ..offset_range.clone()
             };
-            let spans: Vec<_> = spans.iter().map(from_start).collect();
+            let offset_ranges: Vec<_> = offset_ranges.iter().map(from_start).collect();
             let sources: Vec<_> = new.iter().map(|(index, _)| source_of(*index)).collect();
             context
                 .engine
-                .deliver(&table, &spans, &to_rows(&new)?, &sources)
+                .deliver(&table, &offset_ranges, &to_rows(&new)?, &sources)
                 .await?;
         }
         if let Some((table, rows)) = &converted.rows {
@@ -306,32 +335,45 @@ impl Loader {
                 .collect();
             context
                 .engine
-                .deliver(table, &spans, rows, &sources)
+                .deliver(table, &offset_ranges, rows, &sources)
                 .await?;
         } else {
-            for (end, span) in ends.0.iter().zip(&spans) {
-                let mark = Mark {
+            for (end, offset_range) in ends.0.iter().zip(&offset_ranges) {
+                let applied_offset = AppliedOffset {
                     next: end.next,
-                    last: span.last,
-                    ..span.start
+                    last: offset_range.last,
+                    ..offset_range.start
                 };
-                context.advance_start(&self.lanes[end.lane], mark).await?;
+                context
+                    .advance_start(
+                        &self.source_partitions[end.source_partition],
+                        applied_offset,
+                    )
+                    .await?;
             }
         }
         if let Some(position) = &converted.arrived {
             Departures::of(&context.engine, name).forget(position).await;
         }
 
-        for (&End { lane, next, .. }, span) in ends.0.iter().zip(&spans) {
-            let cursor = &mut self.cursors.lock()[lane];
+        for (
+            &End {
+                source_partition,
+                next,
+                ..
+            },
+            offset_range,
+        ) in ends.0.iter().zip(&offset_ranges)
+        {
+            let cursor = &mut self.cursors.lock()[source_partition];
             cursor.applied = next;
             if converted.rows.is_some() {
                 cursor.marked = next;
             }
-            self.lanes[lane].raise_witness(span.last);
-            context
-                .state
-                .send_modify(|state| state.raise_offset(&self.lanes[lane], next));
+            self.source_partitions[source_partition].raise_witness(offset_range.last);
+            context.state.send_modify(|state| {
+                state.raise_offset(&self.source_partitions[source_partition], next)
+            });
         }
         let labels = [("source", context.settings.name.clone())];
         metrics::counter!("memwal_source_records_total", &labels).increment(converted.taken as u64);
@@ -339,13 +381,17 @@ impl Loader {
         Ok(())
     }
 
-    fn spans(&self, share: &Share<'_>, ends: &Ends) -> Vec<Span> {
-        let span = |&End { lane, next, last }: &End| Span {
-            partition: self.lanes[lane].stored_as.clone(),
-            start: self.lanes[lane].start,
-            offsets: self.cursors.lock()[lane].marked..next,
+    fn offset_ranges(&self, share: &Share<'_>, ends: &Ends) -> Vec<OffsetRange> {
+        let offset_range = |&End {
+                                source_partition,
+                                next,
+                                last,
+                            }: &End| OffsetRange {
+            partition: self.source_partitions[source_partition].stored_as.clone(),
+            start: self.source_partitions[source_partition].start,
+            offsets: self.cursors.lock()[source_partition].marked..next,
             last: last.map(|index| share.messages[index].witness()),
         };
-        ends.0.iter().map(span).collect()
+        ends.0.iter().map(offset_range).collect()
     }
 }

@@ -5,7 +5,7 @@
 //! account for. `supervisor` runs a consumer for as long as the `plan` that it was given holds.
 
 mod batch;
-mod cluster;
+mod brokers;
 mod config;
 mod consumer;
 mod convert;
@@ -48,9 +48,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::dedup::offsets::Partition;
+use crate::dedup::offsets::TopicPartition;
 use crate::{Engine, Error, Result};
-use cluster::Cluster;
+use brokers::Brokers;
 use config::Settings;
 use registry::Registry;
 use status::{Mode, State};
@@ -84,10 +84,10 @@ pub struct Source {
 struct Context {
     engine: Arc<Engine>,
     settings: Settings,
-    cluster: Cluster,
+    brokers: Brokers,
     registry: Option<Registry>,
     /// The partitions, each with its round, in which the broker has replaced a record that was applied.
-    cut: Mutex<BTreeSet<(Partition, u64)>>,
+    cut: Mutex<BTreeSet<(TopicPartition, u64)>>,
     state: watch::Sender<State>,
 }
 
@@ -239,7 +239,7 @@ fn settle_all(configs: Vec<SourceConfig>, memory_bytes: usize) -> Result<Vec<Set
         let invalid = |problem| misconfigured(index, problem);
         let settings = config.settle(memory_bytes).map_err(invalid)?;
         let properties = settings.client.create_native_config();
-        properties.map_err(|error| invalid(cluster::explain(error, &settings.secrets)))?;
+        properties.map_err(|error| invalid(brokers::explain(error, &settings.secrets)))?;
         if all.iter().any(|other| other.name == settings.name) {
             return Err(invalid(format!(
                 "`{}` is taken; give it another `name`",
@@ -258,7 +258,7 @@ fn misconfigured(index: usize, problem: String) -> Error {
 impl Context {
     fn new(engine: Arc<Engine>, settings: Settings) -> std::result::Result<Self, String> {
         Ok(Self {
-            cluster: Cluster::new(&settings)?,
+            brokers: Brokers::new(&settings)?,
             registry: settings.registry.clone().map(Registry::new).transpose()?,
             cut: Mutex::default(),
             state: watch::Sender::default(),

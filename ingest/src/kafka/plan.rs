@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::Context;
-use super::cluster::{Offsets, Place};
+use super::brokers::{OffsetSpec, Offsets};
 use super::config::OnLostOffsets;
 use super::departures::Departures;
-use super::starts::Starts;
+use super::starts::StartOffsets;
 use super::topic_ids::Topic;
-use crate::dedup::offsets::{self, Mark, Marks, Partition, Witness};
+use crate::dedup::offsets::{self, AppliedOffset, AppliedOffsets, TopicPartition, Witness};
 use crate::{Error, Result};
 
 const ADVICE: &str =
@@ -25,12 +25,12 @@ const ADVICE: &str =
 
 /// One partition to read.
 #[derive(Clone, Debug)]
-pub(super) struct Lane {
+pub(super) struct SourcePartition {
     pub(super) topic: Topic,
     pub(super) table: TableName,
     /// The partition, under the name that the table's marks have.
-    pub(super) stored_as: Partition,
-    pub(super) start: Mark,
+    pub(super) stored_as: TopicPartition,
+    pub(super) start: AppliedOffset,
     /// The first offset that the table may lack.
     pub(super) resume: i64,
     known: Arc<Known>,
@@ -64,7 +64,7 @@ struct Bounds {
     latest: Offsets,
 }
 
-impl Lane {
+impl SourcePartition {
     pub(super) fn passed(&self) -> i64 {
         self.known.passed.load(Relaxed)
     }
@@ -106,11 +106,11 @@ impl Bounds {
 
 impl Context {
     /// Stores the starts of topics that have none. Fails if records were lost.
-    pub(super) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<Lane>> {
+    pub(super) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<SourcePartition>> {
         let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
         let first_topics = self.first_topics(&all).await?;
         let mut bounds = self.bounds(&all).await?;
-        let mut lanes = Vec::new();
+        let mut source_partitions = Vec::new();
         for (topic, table) in topics {
             // The end of a drop deletes the starts.
             self.engine.finish_drop(table).await?;
@@ -128,29 +128,30 @@ impl Context {
                         "topic `{}` was deleted and created again",
                         topic.name
                     ))?;
-                    self.starts_at(Place::Earliest, topic, Some(before)).await?
+                    self.starts_at(OffsetSpec::Earliest, topic, Some(before))
+                        .await?
                 }
                 _ if first_topics.contains(&topic.name) => {
                     self.starts_at(self.settings.start, topic, None).await?
                 }
-                _ => self.starts_at(Place::Earliest, topic, None).await?,
+                _ => self.starts_at(OffsetSpec::Earliest, topic, None).await?,
             };
-            let marks = self.marks(table).await?;
+            let applied_offsets = self.applied_offsets(table).await?;
             for partition in 0..topic.partitions {
-                let stored_as = Partition {
+                let stored_as = TopicPartition {
                     topic: self.settings.stored_name(&topic.name),
                     partition,
                 };
                 let start = starts.of(partition);
-                let mut resume = offsets::lowest(&marks, &stored_as, start).next;
-                if offsets::highest(&marks, &stored_as, start).next
+                let mut resume = offsets::lowest(&applied_offsets, &stored_as, start).next;
+                if offsets::highest(&applied_offsets, &stored_as, start).next
                     > *bounds.of(topic, partition).end()
                 {
                     // Another node may have read on since we asked.
                     bounds = self.bounds(&all).await?;
                 }
                 let held = bounds.of(topic, partition);
-                let mut foremost = offsets::highest(&marks, &stored_as, start);
+                let mut foremost = offsets::highest(&applied_offsets, &stored_as, start);
                 let is_cut = self.cut.lock().contains(&(stored_as.clone(), start.round));
                 if let Some(loss) =
                     loss(resume..=foremost.next, &held, is_cut).filter(|_| !is_fresh)
@@ -171,7 +172,7 @@ impl Context {
                         .into(),
                     is_in_doubt: true.into(),
                 };
-                lanes.push(Lane {
+                source_partitions.push(SourcePartition {
                     topic: topic.clone(),
                     table: table.clone(),
                     stored_as,
@@ -185,28 +186,31 @@ impl Context {
                 Departures::of(&self.engine, table).sweep().await?;
             }
         }
-        Ok(lanes)
+        Ok(source_partitions)
     }
 
     /// Finds out how far other nodes have read the lanes. Fails if one of them has been reset.
-    pub(super) async fn follow(&self, lanes: &[Lane]) -> Result<()> {
-        for of_table in lanes.chunk_by(|one, other| one.table == other.table) {
+    pub(super) async fn follow(&self, source_partitions: &[SourcePartition]) -> Result<()> {
+        for of_table in source_partitions.chunk_by(|one, other| one.table == other.table) {
             // To open the table could take longer than the caller waits.
             let Some(Ok(table)) = self.engine.slot(&of_table[0].table) else {
                 continue;
             };
             table.table().check_running()?;
-            let marks = self.engine.marks(&table, false).await?;
-            for lane in of_table {
-                let Mark { round, next, last } =
-                    offsets::lowest(&marks, &lane.stored_as, lane.start);
-                if round != lane.start.round {
+            let applied_offsets = self.engine.applied_offsets(&table, false).await?;
+            for source_partition in of_table {
+                let AppliedOffset { round, next, last } = offsets::lowest(
+                    &applied_offsets,
+                    &source_partition.stored_as,
+                    source_partition.start,
+                );
+                if round != source_partition.start.round {
                     return Err(Error::OutOfStep);
                 }
-                if lane.known.passed.fetch_max(next, Relaxed) < next {
-                    lane.raise_witness(last);
+                if source_partition.known.passed.fetch_max(next, Relaxed) < next {
+                    source_partition.raise_witness(last);
                     self.state
-                        .send_modify(|state| state.raise_offset(lane, next));
+                        .send_modify(|state| state.raise_offset(source_partition, next));
                 }
             }
         }
@@ -214,16 +218,16 @@ impl Context {
     }
 
     /// Those of each shard. A table that does not exist has none.
-    pub(super) async fn marks(&self, table: &TableName) -> Result<Vec<Marks>> {
-        let marks = async {
+    pub(super) async fn applied_offsets(&self, table: &TableName) -> Result<Vec<AppliedOffsets>> {
+        let applied_offsets = async {
             match self.engine.existing(table).await? {
-                Some(live) => self.engine.marks(&live, true).await,
+                Some(live) => self.engine.applied_offsets(&live, true).await,
                 None => Ok(Vec::new()),
             }
         };
-        marks
+        applied_offsets
             .await
-            .map_err(|error| self.engine.excuse(error).in_table(table))
+            .map_err(|error| self.engine.map_to_retryable(error).in_table(table))
     }
 
     /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.
@@ -237,7 +241,7 @@ impl Context {
             let only = std::slice::from_ref(topic);
             let found = match (&reset.to, reset.offset) {
                 (Some(to), None) => {
-                    self.cluster
+                    self.brokers
                         .offsets(
                             only,
                             to.parse()
@@ -259,7 +263,7 @@ impl Context {
             {
                 Some(starts) => starts,
                 None => {
-                    self.starts_at(Place::Earliest, topic, stored.value.as_ref())
+                    self.starts_at(OffsetSpec::Earliest, topic, stored.value.as_ref())
                         .await?
                 }
             };
@@ -290,15 +294,15 @@ impl Context {
 
     async fn starts_at(
         &self,
-        place: Place,
+        place: OffsetSpec,
         topic: &Topic,
-        before: Option<&Starts>,
-    ) -> Result<Starts> {
+        before: Option<&StartOffsets>,
+    ) -> Result<StartOffsets> {
         let offsets = self
-            .cluster
+            .brokers
             .offsets(std::slice::from_ref(topic), place)
             .await?;
-        Ok(Starts::new(
+        Ok(StartOffsets::new(
             topic.id,
             before,
             offsets
@@ -309,8 +313,8 @@ impl Context {
 
     async fn bounds(&self, topics: &[Topic]) -> Result<Bounds> {
         Ok(Bounds {
-            earliest: self.cluster.offsets(topics, Place::Earliest).await?,
-            latest: self.cluster.offsets(topics, Place::Latest).await?,
+            earliest: self.brokers.offsets(topics, OffsetSpec::Earliest).await?,
+            latest: self.brokers.offsets(topics, OffsetSpec::Latest).await?,
         })
     }
 
@@ -324,8 +328,13 @@ impl Context {
 }
 
 /// `marks` goes from the lowest of the shards' marks to the highest.
-fn loss(marks: RangeInclusive<i64>, held: &RangeInclusive<i64>, is_cut: bool) -> Option<String> {
-    let ((lowest, highest), (first, end)) = (marks.into_inner(), held.clone().into_inner());
+fn loss(
+    applied_offsets: RangeInclusive<i64>,
+    held: &RangeInclusive<i64>,
+    is_cut: bool,
+) -> Option<String> {
+    let ((lowest, highest), (first, end)) =
+        (applied_offsets.into_inner(), held.clone().into_inner());
     if lowest < first {
         Some(format!(
             "offsets {lowest}-{} were deleted before they were read",

@@ -3,21 +3,23 @@
 use arrow::array::RecordBatch;
 use memwal_storage::TableName;
 
-use crate::dedup::offsets::{self, Mark, Partition, RowSource, Span};
+use crate::dedup::offsets::{self, AppliedOffset, OffsetRange, RowSource, TopicPartition};
 use crate::{Engine, Result};
 
-const START: Mark = Mark::at(0, 0);
+const START: AppliedOffset = AppliedOffset::at(0, 0);
 
 impl Engine {
     /// The offset from which [`Self::write_records`] must go on. No source may read the same topic
     /// into this table.
     pub async fn next_offset(&self, table: &TableName, topic: &str, partition: i32) -> Result<i64> {
-        let partition = Partition {
+        let partition = TopicPartition {
             topic: topic.into(),
             partition,
         };
-        let marks = self.marks(&*self.table(table).await?, true).await?;
-        Ok(offsets::lowest(&marks, &partition, START).next)
+        let applied_offsets = self
+            .applied_offsets(&*self.table(table).await?, true)
+            .await?;
+        Ok(offsets::lowest(&applied_offsets, &partition, START).next)
     }
 
     /// Upserts rows of the table's columns as the records from `first_offset` on, and returns once
@@ -33,13 +35,16 @@ impl Engine {
         let offsets = first_offset..first_offset.saturating_add(rows.num_rows() as i64);
         let sources: Vec<_> = offsets
             .clone()
-            .map(|offset| RowSource { span: 0, offset })
+            .map(|offset| RowSource {
+                offset_range: 0,
+                offset,
+            })
             .collect();
-        let partition = Partition {
+        let partition = TopicPartition {
             topic: topic.into(),
             partition,
         };
-        let spans = [Span {
+        let offset_ranges = [OffsetRange {
             partition,
             start: START,
             offsets,
@@ -47,6 +52,6 @@ impl Engine {
         }];
         let table = self.enter(self.table(table).await?).await?;
         let rows = table.table().base().layout().to_stored(rows)?;
-        self.deliver(&table, &spans, &rows, &sources).await
+        self.deliver(&table, &offset_ranges, &rows, &sources).await
     }
 }

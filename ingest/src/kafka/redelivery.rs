@@ -12,40 +12,57 @@ use memwal_storage::TableName;
 use super::convert::Converted;
 use super::deliver::route_by_partition;
 use super::message::Seen;
-use super::plan::Lane;
+use super::plan::SourcePartition;
 use super::share::Share;
 use super::{Context, dead_letters};
 use crate::Result;
-use crate::dedup::offsets::{self, Marks};
+use crate::dedup::offsets::{self, AppliedOffsets};
 
 /// The marks of a table and of its dead letters, before any record was read again.
 pub(super) struct Past {
-    rows: Vec<Marks>,
-    letters: Vec<Marks>,
+    rows: Vec<AppliedOffsets>,
+    letters: Vec<AppliedOffsets>,
     /// The lanes and offsets of the letters that the table's marks have not all passed.
     lettered: HashSet<(usize, i64)>,
 }
 
 impl Past {
-    pub(super) async fn read(context: &Context, table: &TableName, lanes: &[Lane]) -> Result<Self> {
+    pub(super) async fn read(
+        context: &Context,
+        table: &TableName,
+        source_partitions: &[SourcePartition],
+    ) -> Result<Self> {
         let name = dead_letters::table_name(table)?;
-        let (rows, letters) = (context.marks(table).await?, context.marks(&name).await?);
+        let (rows, letters) = (
+            context.applied_offsets(table).await?,
+            context.applied_offsets(&name).await?,
+        );
         let mut past = Self {
             rows,
             letters,
             lettered: HashSet::new(),
         };
-        let resume = |lane: &Lane| {
-            offsets::lowest(&past.rows, &lane.stored_as, lane.start)
-                .next
-                .max(lane.passed())
+        let resume = |source_partition: &SourcePartition| {
+            offsets::lowest(
+                &past.rows,
+                &source_partition.stored_as,
+                source_partition.start,
+            )
+            .next
+            .max(source_partition.passed())
         };
-        let behind = lanes
+        let behind = source_partitions
             .iter()
             .enumerate()
-            .filter(|(_, lane)| &lane.table == table);
+            .filter(|(_, source_partition)| &source_partition.table == table);
         let behind: Vec<_> = behind
-            .map(|(index, lane)| (index, lane, resume(lane)..past.letters_end(lane)))
+            .map(|(index, source_partition)| {
+                (
+                    index,
+                    source_partition,
+                    resume(source_partition)..past.letters_end(source_partition),
+                )
+            })
             .filter(|(.., offsets)| !offsets.is_empty())
             .collect();
         if behind.is_empty() {
@@ -56,34 +73,50 @@ impl Past {
         let mut scan = base.scan();
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
-                let lane = behind.iter().find(|(_, lane, offsets)| {
-                    lane.number() == letter.partition
-                        && lane.topic.name == letter.topic
+                let source_partition = behind.iter().find(|(_, source_partition, offsets)| {
+                    source_partition.number() == letter.partition
+                        && source_partition.topic.name == letter.topic
                         && offsets.contains(&letter.offset)
                 });
                 past.lettered
-                    .extend(lane.map(|(index, ..)| (*index, letter.offset)));
+                    .extend(source_partition.map(|(index, ..)| (*index, letter.offset)));
             }
         }
         Ok(past)
     }
 
     /// The dead letters take no record before this offset as a record of its partition.
-    pub(super) fn letters_end(&self, lane: &Lane) -> i64 {
-        offsets::highest(&self.letters, &lane.stored_as, lane.start).next
+    pub(super) fn letters_end(&self, source_partition: &SourcePartition) -> i64 {
+        offsets::highest(
+            &self.letters,
+            &source_partition.stored_as,
+            source_partition.start,
+        )
+        .next
     }
 
-    pub(super) fn annotate(&self, lanes: &[Lane], share: &mut Share<'_>) {
-        let end = |lane: &Lane| {
-            offsets::highest(&self.rows, &lane.stored_as, lane.start)
-                .next
-                .max(self.letters_end(lane))
+    pub(super) fn annotate(&self, source_partitions: &[SourcePartition], share: &mut Share<'_>) {
+        let end = |source_partition: &SourcePartition| {
+            offsets::highest(
+                &self.rows,
+                &source_partition.stored_as,
+                source_partition.start,
+            )
+            .next
+            .max(self.letters_end(source_partition))
         };
         let mut current = None;
-        for (&lane, message) in share.lanes.iter().zip(&mut share.messages) {
-            current.take_if(|(known, _)| *known != lane);
-            if message.offset < current.get_or_insert_with(|| (lane, end(&lanes[lane]))).1 {
-                message.seen = match self.lettered.contains(&(lane, message.offset)) {
+        for (&source_partition, message) in share.source_partitions.iter().zip(&mut share.messages)
+        {
+            current.take_if(|(known, _)| *known != source_partition);
+            if message.offset
+                < current
+                    .get_or_insert_with(|| {
+                        (source_partition, end(&source_partitions[source_partition]))
+                    })
+                    .1
+            {
+                message.seen = match self.lettered.contains(&(source_partition, message.offset)) {
                     true => Seen::Lettered,
                     false => Seen::Passed,
                 };
@@ -95,7 +128,7 @@ impl Past {
     pub(super) async fn pardon(
         &self,
         context: &Context,
-        lanes: &[Lane],
+        source_partitions: &[SourcePartition],
         share: &Share<'_>,
         converted: &mut Converted,
     ) -> Result<()> {
@@ -123,15 +156,18 @@ impl Past {
         } else {
             let partitions = suspects
                 .iter()
-                .map(|index| &lanes[share.lanes[*index]].stored_as);
+                .map(|index| &source_partitions[share.source_partitions[*index]].stored_as);
             let by_shard = route_by_partition(partitions, base.settings().shards);
             (suspects, by_shard)
         };
         let mut applied = HashSet::new();
-        for (marks, rows) in self.rows.iter().zip(by_shard) {
+        for (applied_offsets, rows) in self.rows.iter().zip(by_shard) {
             let has = |index: &usize| {
-                let lane = &lanes[share.lanes[*index]];
-                share.messages[*index].offset < marks.get(&lane.stored_as, lane.start).next
+                let source_partition = &source_partitions[share.source_partitions[*index]];
+                share.messages[*index].offset
+                    < applied_offsets
+                        .get(&source_partition.stored_as, source_partition.start)
+                        .next
             };
             applied.extend(
                 rows.values()

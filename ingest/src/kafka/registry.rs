@@ -65,7 +65,7 @@ struct Reference {
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ErrorBody {
     error_code: u32,
 }
 
@@ -158,7 +158,7 @@ impl Registry {
         }
         let is_unknown = || {
             serde_json::from_slice(&body)
-                .is_ok_and(|refusal: Refusal| refusal.error_code == SCHEMA_NOT_FOUND)
+                .is_ok_and(|refusal: ErrorBody| refusal.error_code == SCHEMA_NOT_FOUND)
         };
         match response.status() {
             StatusCode::OK => serde_json::from_slice(&body)

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use super::convert::Converted;
 use super::departures::Departures;
-use super::history::{History, Verdict};
+use super::history::{History, ReplayDecision};
 use super::message::Message;
 use super::{Context, dead_letters};
 use crate::catalog::barrier::Entered;
@@ -100,15 +100,17 @@ impl Scan<'_> {
             let mut first = 0;
             while first < messages.len() {
                 let chunk = &messages[first..messages.len().min(first + LETTERS_AT_ONCE)];
-                let (verdicts, mut done) = (self.replay(chunk).await?, RoaringBitmap::new());
+                let (decisions, mut done) = (self.replay(chunk).await?, RoaringBitmap::new());
                 let (mut replayed, mut superseded) = (0, 0);
-                for verdict in verdicts {
-                    match verdict {
-                        Verdict::Write => replayed += usize::from(done.insert(offsets[first])),
-                        Verdict::Superseded => {
+                for decision in decisions {
+                    match decision {
+                        ReplayDecision::Write => {
+                            replayed += usize::from(done.insert(offsets[first]))
+                        }
+                        ReplayDecision::Superseded => {
                             superseded += usize::from(done.insert(offsets[first]))
                         }
-                        Verdict::Keep(reason) => {
+                        ReplayDecision::Keep(reason) => {
                             total.remaining += 1;
                             total.reason.get_or_insert(reason);
                         }
@@ -139,20 +141,21 @@ impl Scan<'_> {
     }
 
     /// What has become of the first letters. It may be of none, if this has created the table.
-    async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<Verdict>> {
+    async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<ReplayDecision>> {
         let context = self.context;
         let existing = context.engine.existing(self.table).await?;
-        let mut verdicts = match existing.filter(|table| table.table().base().layout().is_keyed()) {
+        let mut decisions = match existing.filter(|table| table.table().base().layout().is_keyed())
+        {
             Some(table) => {
                 self.history(&table)
                     .await?
-                    .verdicts(context, &table, letters)
+                    .decisions(context, &table, letters)
                     .await?
             }
-            None => vec![Verdict::Write; letters.len()],
+            None => vec![ReplayDecision::Write; letters.len()],
         };
         let indices: Vec<_> = (0..letters.len())
-            .filter(|index| verdicts[*index] == Verdict::Write)
+            .filter(|index| decisions[*index] == ReplayDecision::Write)
             .collect();
         let wanted: Vec<_> = indices.iter().map(|index| letters[*index]).collect();
         let Converted {
@@ -173,8 +176,8 @@ impl Scan<'_> {
             (Some(_), None) => return Ok(Vec::new()),
             (Some((table, rows)), Some(history)) if !good.is_empty() => {
                 let of_rows = write_in_order(context, history, table, &rows, &good_letters).await?;
-                for (index, verdict) in good.iter().zip(of_rows) {
-                    verdicts[indices[*index]] = verdict;
+                for (index, decision) in good.iter().zip(of_rows) {
+                    decisions[indices[*index]] = decision;
                 }
             }
             _ => {}
@@ -185,10 +188,10 @@ impl Scan<'_> {
                 .await;
         }
         for (index, reason) in bad {
-            verdicts[indices[index]] = Verdict::Keep(reason);
+            decisions[indices[index]] = ReplayDecision::Keep(reason);
         }
-        verdicts.truncate(indices.get(taken).copied().unwrap_or(letters.len()));
-        Ok(verdicts)
+        decisions.truncate(indices.get(taken).copied().unwrap_or(letters.len()));
+        Ok(decisions)
     }
 
     /// As of now.
@@ -209,7 +212,11 @@ impl Scan<'_> {
         };
         let history = self.history.insert(history);
         history
-            .catch_up(self.context, table, &self.context.marks(self.table).await?)
+            .catch_up(
+                self.context,
+                table,
+                &self.context.applied_offsets(self.table).await?,
+            )
             .await?;
         Ok(history)
     }
@@ -223,8 +230,8 @@ async fn write_in_order(
     table: Entered,
     rows: &RecordBatch,
     letters: &[Message<'_>],
-) -> Result<Vec<Verdict>> {
-    let (shape, mut memory) = (table.shape_of_rows()?, Reservation::default());
+) -> Result<Vec<ReplayDecision>> {
+    let (fingerprint, mut memory) = (table.fingerprint_of_rows()?, Reservation::default());
     let table = table.leave();
     context
         .engine
@@ -232,31 +239,33 @@ async fn write_in_order(
         .await?;
     let table = context.engine.pause(table).await?;
     let base = table.table().base();
-    if !base.extends(&shape) {
+    if !base.extends(&fingerprint) {
         return Err(Error::changed());
     }
     let judging = async {
-        history.catch_up(context, &table, &table.marks()?).await?;
-        let verdicts = history.verdicts(context, &table, letters).await?;
+        history
+            .catch_up(context, &table, &table.applied_offsets()?)
+            .await?;
+        let decisions = history.decisions(context, &table, letters).await?;
         let current = letters
             .iter()
-            .zip(&verdicts)
-            .filter(|(_, verdict)| **verdict == Verdict::Write);
+            .zip(&decisions)
+            .filter(|(_, decision)| **decision == ReplayDecision::Write);
         let current: Vec<_> = current.map(|(letter, _)| *letter).collect();
         history
             .note_applied(context, &table, &current)
             .await
-            .map(|()| verdicts)
+            .map(|()| decisions)
     };
-    let verdicts = timeout(MAX_PAUSE, judging).await.map_err(|_| {
+    let decisions = timeout(MAX_PAUSE, judging).await.map_err(|_| {
         Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
     })??;
-    let is_current: BooleanArray = verdicts
+    let is_current: BooleanArray = decisions
         .iter()
-        .map(|verdict| *verdict == Verdict::Write)
+        .map(|decision| *decision == ReplayDecision::Write)
         .collect();
     let (parts, _) = table.split(&base, vec![filter_record_batch(rows, &is_current)?], None)?;
     let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
     table.log_parts(parts.collect(), memory).await?;
-    Ok(verdicts)
+    Ok(decisions)
 }

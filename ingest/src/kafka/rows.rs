@@ -157,7 +157,7 @@ impl<'a> Builder<'a> {
     /// Reads only these columns of a row.
     fn builder_of(&self, columns: SchemaRef) -> RowsBuilder {
         let target = Target::new(columns, UnknownFields::Ignore, self.reader.limits);
-        RowsBuilder::new(&target.with_options(&self.reader.settings.spellings))
+        RowsBuilder::new(&target.with_options(&self.reader.settings.text_formats))
     }
 
     fn builder_for(&self, op: Op, columns: &SchemaRef) -> Result<RowsBuilder> {
@@ -270,7 +270,7 @@ impl Reader<'_> {
         if op == Op::Upsert && self.settings.format.is_debezium() && !key.is_empty() {
             target = target.partial(&key, false);
         }
-        target.with_options(&self.settings.spellings)
+        target.with_options(&self.settings.text_formats)
     }
 }
 

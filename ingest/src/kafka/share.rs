@@ -9,7 +9,7 @@ use super::message::Message;
 pub(super) struct Share<'a> {
     pub(super) messages: Vec<Message<'a>>,
     /// The lane of each message.
-    pub(super) lanes: Vec<usize>,
+    pub(super) source_partitions: Vec<usize>,
     pub(super) reached: Vec<(usize, i64)>,
 }
 
@@ -17,16 +17,16 @@ pub(super) struct Share<'a> {
 pub(super) struct Ends(pub(super) Vec<End>);
 
 pub(super) struct End {
-    pub(super) lane: usize,
+    pub(super) source_partition: usize,
     pub(super) next: i64,
     /// The index of the lane's last message.
     pub(super) last: Option<usize>,
 }
 
 impl<'a> Share<'a> {
-    pub(super) fn push(&mut self, lane: usize, message: Message<'a>) {
+    pub(super) fn push(&mut self, source_partition: usize, message: Message<'a>) {
         self.messages.push(message);
-        self.lanes.push(lane);
+        self.source_partitions.push(source_partition);
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -37,43 +37,50 @@ impl<'a> Share<'a> {
     pub(super) fn ends(&self, count: usize) -> Ends {
         let mut ends = BTreeMap::new();
         // A lane's messages come in runs, and only the last of a run matters.
-        for index in (0..count)
-            .filter(|index| index + 1 == count || self.lanes[*index] != self.lanes[index + 1])
-        {
+        for index in (0..count).filter(|index| {
+            index + 1 == count
+                || self.source_partitions[*index] != self.source_partitions[index + 1]
+        }) {
             ends.insert(
-                self.lanes[index],
+                self.source_partitions[index],
                 (self.messages[index].offset + 1, Some(index)),
             );
         }
-        for (lane, reached) in self.reached.iter().filter(|_| count == self.messages.len()) {
-            let (next, _) = ends.entry(*lane).or_default();
+        for (source_partition, reached) in
+            self.reached.iter().filter(|_| count == self.messages.len())
+        {
+            let (next, _) = ends.entry(*source_partition).or_default();
             *next = *reached.max(next);
         }
         Ends(
             ends.into_iter()
-                .map(|(lane, (next, last))| End { lane, next, last })
+                .map(|(source_partition, (next, last))| End {
+                    source_partition,
+                    next,
+                    last,
+                })
                 .collect(),
         )
     }
 
     pub(super) fn remove(&mut self, count: usize) {
         self.messages.drain(..count);
-        self.lanes.drain(..count);
+        self.source_partitions.drain(..count);
         if self.messages.is_empty() {
             self.reached.clear();
         }
     }
 
     /// Moves all that this has of a lane to the end of `other`.
-    pub(super) fn move_lane(&mut self, moved: usize, other: &mut Self) {
+    pub(super) fn move_source_partition(&mut self, moved: usize, other: &mut Self) {
         let all = std::mem::take(self);
-        for (lane, message) in all.lanes.into_iter().zip(all.messages) {
-            if lane == moved {
+        for (source_partition, message) in all.source_partitions.into_iter().zip(all.messages) {
+            if source_partition == moved {
                 &mut *other
             } else {
                 &mut *self
             }
-            .push(lane, message);
+            .push(source_partition, message);
         }
         for reached in all.reached {
             if reached.0 == moved {
@@ -88,20 +95,21 @@ impl<'a> Share<'a> {
 
     pub(super) fn append(&mut self, mut other: Self) {
         self.messages.append(&mut other.messages);
-        self.lanes.append(&mut other.lanes);
+        self.source_partitions.append(&mut other.source_partitions);
         self.reached.append(&mut other.reached);
     }
 
     pub(super) fn copy_to(&self, batch: &mut Batch) {
-        for (lane, message) in self.lanes.iter().zip(&self.messages) {
-            batch.push(*lane, message);
+        for (source_partition, message) in self.source_partitions.iter().zip(&self.messages) {
+            batch.push(*source_partition, message);
         }
         batch.reached.extend(&self.reached);
     }
 }
 
 impl Ends {
-    pub(super) fn span_of(&self, lane: usize) -> u32 {
-        self.0.partition_point(|end| end.lane < lane) as u32
+    pub(super) fn offset_range_of(&self, source_partition: usize) -> u32 {
+        self.0
+            .partition_point(|end| end.source_partition < source_partition) as u32
     }
 }

@@ -10,21 +10,21 @@ use uuid::Uuid;
 
 use super::Context;
 use super::config::Subscription;
-use super::plan::Lane;
+use super::plan::SourcePartition;
 use super::stored::{Stored, file_name};
 use super::topic_ids::Topic;
-use crate::dedup::offsets::Mark;
+use crate::dedup::offsets::AppliedOffset;
 use crate::{Error, Result, now_ms};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-pub(super) struct Starts {
+pub(super) struct StartOffsets {
     topic_id: Uuid,
     /// The round of the partitions that are added later. They are read from offset 0.
     first_round: u64,
-    partitions: BTreeMap<i32, Mark>,
+    partitions: BTreeMap<i32, AppliedOffset>,
 }
 
-impl Starts {
+impl StartOffsets {
     /// Starts over on a topic that is new, or new under its name.
     pub(super) fn new(
         topic_id: Uuid,
@@ -33,7 +33,7 @@ impl Starts {
     ) -> Self {
         let round = before.map_or_else(now_ms, Self::next_round);
         let partitions = offsets
-            .map(|(partition, next)| (partition, Mark::at(round, next)))
+            .map(|(partition, next)| (partition, AppliedOffset::at(round, next)))
             .collect();
         Self {
             topic_id,
@@ -50,20 +50,20 @@ impl Starts {
         })
     }
 
-    pub(super) fn of(&self, partition: i32) -> Mark {
+    pub(super) fn of(&self, partition: i32) -> AppliedOffset {
         self.partitions
             .get(&partition)
             .copied()
-            .unwrap_or(Mark::at(self.first_round, 0))
+            .unwrap_or(AppliedOffset::at(self.first_round, 0))
     }
 
     pub(super) fn reset(&mut self, partition: i32, next: i64) {
         self.partitions
-            .insert(partition, Mark::at(self.next_round(), next));
+            .insert(partition, AppliedOffset::at(self.next_round(), next));
     }
 
     /// Moves a start forwards within its round. False if the partition is in another round.
-    fn advance(&mut self, partition: i32, to: Mark) -> bool {
+    fn advance(&mut self, partition: i32, to: AppliedOffset) -> bool {
         let now = self.of(partition);
         if now.round == to.round {
             self.partitions.insert(partition, now.max(to));
@@ -76,7 +76,7 @@ impl Starts {
         let highest = self
             .partitions
             .values()
-            .map(|mark| mark.round)
+            .map(|applied_offset| applied_offset.round)
             .fold(self.first_round, u64::max);
         now_ms().max(highest + 1)
     }
@@ -87,7 +87,7 @@ impl Context {
         &self,
         table: &TableName,
         topic: &str,
-    ) -> Result<Stored<Starts>> {
+    ) -> Result<Stored<StartOffsets>> {
         Stored::read(
             self,
             Some(table),
@@ -98,10 +98,16 @@ impl Context {
 
     /// While there is no table to hold marks, the start moves past the records that are dealt with.
     /// Read again under other settings, a dead letter could otherwise become a row as well.
-    pub(super) async fn advance_start(&self, lane: &Lane, to: Mark) -> Result<()> {
-        let stored = self.stored_starts(&lane.table, &lane.topic.name).await?;
+    pub(super) async fn advance_start(
+        &self,
+        source_partition: &SourcePartition,
+        to: AppliedOffset,
+    ) -> Result<()> {
+        let stored = self
+            .stored_starts(&source_partition.table, &source_partition.topic.name)
+            .await?;
         let mut starts = stored.value.clone().ok_or(Error::OutOfStep)?;
-        if !starts.advance(lane.number(), to) {
+        if !starts.advance(source_partition.number(), to) {
             return Err(Error::OutOfStep);
         }
         stored.replace(&starts).await

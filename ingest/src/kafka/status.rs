@@ -6,8 +6,8 @@ use memwal_storage::TableName;
 use serde::Serialize;
 
 use super::Context;
-use super::cluster::Offsets;
-use super::plan::Lane;
+use super::brokers::Offsets;
+use super::plan::SourcePartition;
 use super::topic_ids::Topic;
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -43,8 +43,8 @@ pub(super) enum Mode {
 
 /// The parts of a source that can fail and recover apart from each other, most telling first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Part {
-    Cluster,
+pub(super) enum Component {
+    Brokers,
     Load,
     Backpressure,
     Consumer,
@@ -57,7 +57,7 @@ pub(super) struct State {
     pub(super) mode: Mode,
     /// Set once the first plan is made.
     pub(super) group: Option<String>,
-    troubles: BTreeMap<Part, String>,
+    troubles: BTreeMap<Component, String>,
     partitions: BTreeMap<(String, i32), Progress>,
 }
 
@@ -87,7 +87,7 @@ impl State {
         let (state, reason) = match &self.mode {
             Mode::Stopped(reason) => ("stopped", Some(reason)),
             Mode::Paused => ("paused", None),
-            Mode::Running if trouble.is_some_and(|(part, _)| *part != Part::Topics) => {
+            Mode::Running if trouble.is_some_and(|(part, _)| *part != Component::Topics) => {
                 ("stalled", None)
             }
             Mode::Running if self.group.is_none() => ("starting", None),
@@ -117,7 +117,7 @@ impl State {
             |progress: &Progress| progress.offset >= Some(progress.first_end.min(progress.end));
         let is_planned = self.mode == Mode::Running && self.group.is_some();
         is_planned
-            && !self.troubles.contains_key(&Part::Topics)
+            && !self.troubles.contains_key(&Component::Topics)
             && self.partitions.values().all(has_reached)
     }
 
@@ -139,19 +139,21 @@ impl State {
         }
     }
 
-    pub(super) fn raise_offset(&mut self, lane: &Lane, offset: i64) {
-        if let Some(progress) = self.progress(lane) {
+    pub(super) fn raise_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.progress(source_partition) {
             progress.offset = progress.offset.max(Some(offset));
         }
     }
 
-    fn progress(&mut self, lane: &Lane) -> Option<&mut Progress> {
-        self.partitions
-            .get_mut(&(lane.topic.name.clone(), lane.number()))
+    fn progress(&mut self, source_partition: &SourcePartition) -> Option<&mut Progress> {
+        self.partitions.get_mut(&(
+            source_partition.topic.name.clone(),
+            source_partition.number(),
+        ))
     }
 
-    pub(super) fn set_offset(&mut self, lane: &Lane, offset: i64) {
-        if let Some(progress) = self.progress(lane) {
+    pub(super) fn set_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.progress(source_partition) {
             progress.offset = Some(offset);
         }
     }
@@ -159,7 +161,7 @@ impl State {
 
 impl Context {
     /// Records that a part is failing, or with `None` that it works. Each new failure is logged once.
-    pub(super) fn report(&self, part: Part, trouble: Option<String>) {
+    pub(super) fn report(&self, part: Component, trouble: Option<String>) {
         self.state.send_if_modified(|state| {
             let Some(message) = trouble else {
                 return state.troubles.remove(&part).is_some();

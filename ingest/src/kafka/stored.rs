@@ -1,6 +1,6 @@
 //! The small values that a source keeps in storage, as JSON in registers.
 
-use memwal_storage::{Register, Storage, TableName};
+use memwal_storage::{Storage, TableName, VersionedFile};
 use memwal_table::Error as TableError;
 use object_store::path::Path;
 use serde::Serialize;
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// A register's value as it was read.
 pub(super) struct Stored<T> {
-    register: Register,
+    file: VersionedFile,
     version: u64,
     pub(super) value: Option<T>,
 }
@@ -24,20 +24,20 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         name: &str,
     ) -> Result<Self> {
         let storage = &context.engine.storage;
-        let register = Register::new(storage, source_dir(storage, table, name));
-        let (version, bytes) = register.read().await?;
+        let file = VersionedFile::new(storage, source_dir(storage, table, name));
+        let (version, bytes) = file.read().await?;
         let value = bytes
             .map(|bytes| serde_json::from_slice(&bytes))
             .transpose();
         let damaged = |error| {
             TableError::Damaged(format!(
                 "/{}/{version}.json is damaged: {error}",
-                register.dir()
+                file.dir()
             ))
         };
         Ok(Self {
             value: value.map_err(damaged)?,
-            register,
+            file,
             version,
         })
     }
@@ -46,8 +46,8 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
     pub(super) async fn replace(self, value: &T) -> Result<()> {
         let bytes =
             serde_json::to_vec(value).map_err(|error| TableError::Invalid(error.to_string()))?;
-        let is_stored = self.value.as_ref() == Some(value)
-            || self.register.replace(self.version, bytes).await?;
+        let is_stored =
+            self.value.as_ref() == Some(value) || self.file.replace(self.version, bytes).await?;
         is_stored.then_some(()).ok_or(Error::OutOfStep)
     }
 }

@@ -11,11 +11,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::cluster::Place;
+use super::brokers::OffsetSpec;
 use super::config::Subscription;
 use super::consumer::Session;
-use super::plan::Lane;
-use super::status::{Mode, Part};
+use super::plan::SourcePartition;
+use super::status::{Component, Mode};
 use super::stored::{Stored, file_name};
 use super::topic_ids::Topic;
 use super::{Context, Reset};
@@ -45,7 +45,7 @@ pub(super) struct Supervisor {
 
 struct Plan {
     topics: Topics,
-    lanes: Arc<[Lane]>,
+    source_partitions: Arc<[SourcePartition]>,
     /// A node that has had to join again may have missed a reset.
     node_id: Option<String>,
 }
@@ -68,7 +68,7 @@ impl Supervisor {
     async fn supervise(&mut self) {
         loop {
             let outcome = self.reconcile().await;
-            self.note(Part::Cluster, outcome);
+            self.note(Component::Brokers, outcome);
             tokio::select! {
                 () = sleep(SURVEY_INTERVAL) => {}
                 Some((command, reply)) = self.inbox.recv() => drop(reply.send(self.obey(command).await)),
@@ -87,8 +87,8 @@ impl Supervisor {
         let node_id = self
             .context
             .engine
-            .roster()
-            .map(|roster| roster.own_id.clone());
+            .membership()
+            .map(|membership| membership.own_id.clone());
         if self.pause_read_as.as_ref() != Some(&node_id) {
             self.follow_stored_pause().await?;
             self.pause_read_as = Some(node_id.clone());
@@ -100,7 +100,11 @@ impl Supervisor {
         {
             let is_reset = node_id.is_some()
                 && matches!(
-                    timeout(SURVEY_INTERVAL, self.context.follow(&plan.lanes)).await,
+                    timeout(
+                        SURVEY_INTERVAL,
+                        self.context.follow(&plan.source_partitions)
+                    )
+                    .await,
                     Ok(Err(Error::OutOfStep))
                 );
             if !is_reset {
@@ -115,14 +119,14 @@ impl Supervisor {
         if mode == Mode::Paused && !is_planned {
             self.show_offsets(&topics).await?;
         } else if mode == Mode::Running {
-            let (group, lanes) = self.plan(&topics).await?;
+            let (group, source_partitions) = self.plan(&topics).await?;
             let plan = Plan {
                 topics,
-                lanes: lanes.into(),
+                source_partitions: source_partitions.into(),
                 node_id,
             };
             self.session = Some((
-                Session::start(self.context.clone(), group, plan.lanes.clone()),
+                Session::start(self.context.clone(), group, plan.source_partitions.clone()),
                 plan,
             ));
         }
@@ -148,12 +152,12 @@ impl Supervisor {
     /// Finds the topics and their ends.
     async fn survey(&self) -> Result<Topics> {
         let Context {
-            cluster,
+            brokers,
             settings,
             state,
             ..
         } = &*self.context;
-        let found = cluster.topics(settings).await?;
+        let found = brokers.topics(settings).await?;
         let mut problem = None;
         if let Subscription::Topics(names) = &settings.subscription {
             let missing = names
@@ -168,32 +172,32 @@ impl Supervisor {
                 Err(unusable) => problem = Some(unusable),
             }
         }
-        let ends = cluster.offsets(&found, Place::Latest).await?;
-        self.context.report(Part::Topics, problem);
+        let ends = brokers.offsets(&found, OffsetSpec::Latest).await?;
+        self.context.report(Component::Topics, problem);
         state.send_modify(|state| state.set_ends(&topics, &ends));
         Ok(topics)
     }
 
     /// Returns the consumer group and its lanes.
-    async fn plan(&self, topics: &Topics) -> Result<(String, Vec<Lane>)> {
-        let (lanes, group) = (
+    async fn plan(&self, topics: &Topics) -> Result<(String, Vec<SourcePartition>)> {
+        let (source_partitions, group) = (
             self.context.plan(topics).await?,
             self.context.group().await?,
         );
         self.context.state.send_modify(|state| {
-            lanes
-                .iter()
-                .for_each(|lane| state.set_offset(lane, lane.resume));
+            source_partitions.iter().for_each(|source_partition| {
+                state.set_offset(source_partition, source_partition.resume)
+            });
             state.group = Some(group.clone());
         });
-        Ok((group, lanes))
+        Ok((group, source_partitions))
     }
 
     /// Refreshes the status. If a partition cannot go on, that shows once the source runs.
     async fn show_offsets(&self, topics: &Topics) -> Result<()> {
         let group = self.context.group().await?;
         match self.plan(topics).await {
-            Err(error) if error.may_pass() => return Err(error),
+            Err(error) if error.is_transient() => return Err(error),
             _ => self
                 .context
                 .state
@@ -236,16 +240,18 @@ impl Supervisor {
         if let Some((session, _)) = &mut self.session {
             let outcome = session.end().await;
             self.session = None;
-            self.context.report(Part::Load, None);
-            self.context.report(Part::Backpressure, None);
-            self.note(Part::Consumer, outcome);
+            self.context.report(Component::Load, None);
+            self.context.report(Component::Backpressure, None);
+            self.note(Component::Consumer, outcome);
         }
     }
 
-    fn note(&self, part: Part, outcome: Result<()>) {
+    fn note(&self, part: Component, outcome: Result<()>) {
         match outcome {
             Ok(()) | Err(Error::OutOfStep) => self.context.report(part, None),
-            Err(error) if error.may_pass() => self.context.report(part, Some(error.to_string())),
+            Err(error) if error.is_transient() => {
+                self.context.report(part, Some(error.to_string()))
+            }
             Err(error) => {
                 tracing::error!(
                     source = self.context.settings.name,

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::Context;
 use super::batch::Batch;
-use super::cluster::{Offsets, Place};
+use super::brokers::{OffsetSpec, Offsets};
 use super::message::Message;
-use super::plan::Lane;
+use super::plan::SourcePartition;
 use crate::{Result, now_ms};
 
 /// How much later than its create a delete may reach its broker.
@@ -32,7 +32,7 @@ pub(super) struct Waiting {
 }
 
 struct Wait {
-    lane: usize,
+    source_partition: usize,
     offset: i64,
     since: Instant,
     /// Those of its topic, once the grace was over.
@@ -43,13 +43,14 @@ struct Wait {
 }
 
 impl Waiting {
-    pub(super) fn lanes(&self) -> Vec<usize> {
+    pub(super) fn source_partitions(&self) -> Vec<usize> {
         self.heads.keys().copied().collect()
     }
 
-    pub(super) fn is_overdue(&self, lane: usize, message: &Message<'_>) -> bool {
+    pub(super) fn is_overdue(&self, source_partition: usize, message: &Message<'_>) -> bool {
         let is_stuck = |wait: &Wait| {
-            (wait.lane, wait.offset) == (lane, message.offset) && wait.stuck_rounds > 1
+            (wait.source_partition, wait.offset) == (source_partition, message.offset)
+                && wait.stuck_rounds > 1
         };
         let end = self
             .given_up
@@ -61,34 +62,37 @@ impl Waiting {
     pub(super) async fn hold(
         &mut self,
         context: &Context,
-        lanes: &[Lane],
+        source_partitions: &[SourcePartition],
         records: Batch,
         applied: impl Fn(usize) -> i64,
     ) -> Result<()> {
         let mut heads = BTreeMap::new();
-        for (lane, message) in records.messages(lanes) {
+        for (source_partition, message) in records.messages(source_partitions) {
             heads
-                .entry(lane)
+                .entry(source_partition)
                 .or_insert((message.timestamp_ms, message.offset));
         }
         let has_moved = heads != self.heads;
         (self.records, self.heads) = (records, heads);
-        let Some((&lane, &(timestamp_ms, offset))) =
+        let Some((&source_partition, &(timestamp_ms, offset))) =
             self.heads.iter().min_by_key(|(_, head)| **head)
         else {
             self.oldest = None;
             return Ok(());
         };
         self.oldest
-            .take_if(|wait| (wait.lane, wait.offset) != (lane, offset));
+            .take_if(|wait| (wait.source_partition, wait.offset) != (source_partition, offset));
         let new = || Wait {
-            lane,
+            source_partition,
             offset,
             since: Instant::now(),
             ends: None,
             stuck_rounds: 0,
         };
-        let (wait, topic) = (self.oldest.get_or_insert_with(new), &lanes[lane].topic);
+        let (wait, topic) = (
+            self.oldest.get_or_insert_with(new),
+            &source_partitions[source_partition].topic,
+        );
 
         let age_ms = timestamp_ms.map_or(0, |written| {
             now_ms().saturating_add_signed(written.saturating_neg())
@@ -96,8 +100,8 @@ impl Waiting {
         if wait.ends.is_none() && wait.since.elapsed().max(Duration::from_millis(age_ms)) > GRACE {
             wait.ends = Some(
                 context
-                    .cluster
-                    .offsets(std::slice::from_ref(topic), Place::Latest)
+                    .brokers
+                    .offsets(std::slice::from_ref(topic), OffsetSpec::Latest)
                     .await?,
             );
         }
@@ -105,7 +109,7 @@ impl Waiting {
             self.given_up.extend(wait.ends.clone().unwrap_or_default());
         }
         let is_stuck = wait.ends.as_ref().is_some_and(|ends| {
-            lanes.iter().enumerate().all(|(index, other)| {
+            source_partitions.iter().enumerate().all(|(index, other)| {
                 let end = ends.get(&(other.topic.name.clone(), other.number()));
                 self.heads.contains_key(&index) || end.is_none_or(|end| applied(index) >= *end)
             })

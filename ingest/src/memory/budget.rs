@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 use crate::{Error, Result};
 
 /// How long a request waits for room before it is refused.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
+pub(crate) const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(2);
 const NUDGE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,7 +66,7 @@ struct Pool {
 /// New reservations wait in order: first for room in their table's share, and then in the pool.
 #[derive(Debug, Default)]
 struct Queue {
-    turn: tokio::sync::Mutex<()>,
+    lock: tokio::sync::Mutex<()>,
     /// Each that finds no room holds a clone.
     waiting: Arc<()>,
 }
@@ -158,7 +158,7 @@ impl Budget {
             self.wait_in(&self.pool.queue, is_new, || self.take(&share, more, stage))
                 .await;
         };
-        timeout(PATIENCE, wait)
+        timeout(MAX_WAIT_FOR_ROOM, wait)
             .await
             .map_err(|_| Error::Overloaded("the memory budget is used up"))?;
         reservation.bytes = bytes;
@@ -208,18 +208,18 @@ impl Budget {
     async fn wait_in<'a>(
         &self,
         queue: &'a Queue,
-        takes_turn: bool,
+        takes_lock: bool,
         is_done: impl Fn() -> bool,
     ) -> Option<tokio::sync::MutexGuard<'a, ()>> {
-        let turn = match takes_turn {
-            true => Some(queue.turn.lock().await),
+        let lock = match takes_lock {
+            true => Some(queue.lock.lock().await),
             false => None,
         };
         let (mut waiting, mut nudged_at) = (None, None);
         loop {
             let released = self.pool.released.notified();
             if is_done() {
-                return turn;
+                return lock;
             }
             waiting.get_or_insert_with(|| queue.waiting.clone());
             if nudged_at.is_none_or(|at: Instant| at.elapsed() >= NUDGE_INTERVAL) {

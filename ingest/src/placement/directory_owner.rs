@@ -5,7 +5,7 @@
 
 use std::time::SystemTime;
 
-use memwal_storage::{Register, Storage};
+use memwal_storage::{Storage, VersionedFile};
 use memwal_table::{Error, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -14,8 +14,8 @@ const DIR: &str = "_memwal_server";
 
 /// A server's hold on its data directory.
 #[derive(Debug)]
-pub struct Tenure {
-    register: Register,
+pub struct DirectoryOwner {
+    file: VersionedFile,
     is_in_bucket: bool,
     started: SystemTime,
     /// The version of the register that names us, or 0 if a later server was there first.
@@ -27,10 +27,10 @@ struct Holder {
     started: SystemTime,
 }
 
-impl Tenure {
+impl DirectoryOwner {
     pub fn new(storage: &Storage) -> Self {
         Self {
-            register: Register::new(storage, storage.root().clone().join(DIR)),
+            file: VersionedFile::new(storage, storage.root().clone().join(DIR)),
             is_in_bucket: storage.is_bucket(),
             started: SystemTime::now(),
             held: OnceCell::new(),
@@ -41,18 +41,16 @@ impl Tenure {
     /// server has it.
     pub async fn check(&self) -> Result<()> {
         let held = *self.held.get_or_try_init(|| self.take()).await?;
-        match held > 0 && self.register.version().await? <= held {
+        match held > 0 && self.file.version().await? <= held {
             true => Ok(()),
             false => Err(Self::lost()),
         }
     }
 
     /// Like [`Self::check`], but cheaper in a bucket, where it misses two takeovers in a row.
-    pub async fn glance(&self) -> Result<()> {
+    pub async fn poll(&self) -> Result<()> {
         match self.held.get() {
-            Some(held @ 1..)
-                if self.is_in_bucket && !self.register.has_version(held + 1).await? =>
-            {
+            Some(held @ 1..) if self.is_in_bucket && !self.file.has_version(held + 1).await? => {
                 Ok(())
             }
             _ => self.check().await,
@@ -70,7 +68,7 @@ impl Tenure {
         });
         let ours = ours.map_err(|error| Error::Invalid(error.to_string()))?;
         loop {
-            let (version, holder) = self.register.read().await?;
+            let (version, holder) = self.file.read().await?;
             let holder = holder.and_then(|bytes| serde_json::from_slice::<Holder>(&bytes).ok());
             // A start in the future is no later start: the clock has been set back since.
             if holder.is_some_and(|holder| {
@@ -78,7 +76,7 @@ impl Tenure {
             }) {
                 return Ok(0);
             }
-            if self.register.replace(version, ours.clone()).await? {
+            if self.file.replace(version, ours.clone()).await? {
                 return Ok(version + 1);
             }
         }

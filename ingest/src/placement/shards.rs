@@ -9,9 +9,9 @@ use memwal_table::snapshot::{Error as ReadError, TableReader};
 
 use super::cluster::{Cluster, Reply, Task};
 use crate::catalog::barrier::Entered;
-use crate::dedup::offsets::Marks;
+use crate::dedup::offsets::AppliedOffsets;
 use crate::shard_writer::{Applied, Origin, Outcome};
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Engine, Error, LiveTable, Reservation, Result};
 
 /// Each further attempt means that shards have moved during the last one.
@@ -22,7 +22,7 @@ impl Engine {
     pub(crate) async fn log_parts(
         &self,
         table: &Entered,
-        parts: Vec<(Part, Origin)>,
+        parts: Vec<(ShardBatch, Origin)>,
         memory: Reservation,
     ) -> Result<Vec<Applied>> {
         let Some(cluster) = &self.cluster else {
@@ -32,8 +32,14 @@ impl Engine {
             .into_iter()
             .map(|(part, origin)| (part, Task::Write(origin)))
             .collect();
-        let replies =
-            Box::pin(self.route(&**cluster, table, table.shape_of_rows()?, tasks, memory)).await?;
+        let replies = Box::pin(self.route(
+            &**cluster,
+            table,
+            table.fingerprint_of_rows()?,
+            tasks,
+            memory,
+        ))
+        .await?;
         let written = replies.into_iter().filter_map(|reply| match reply {
             Reply::Written(outcome) => Some(settled(outcome)),
             _ => None,
@@ -41,24 +47,28 @@ impl Engine {
         written.collect()
     }
 
-    /// The marks of each shard that rows are routed to. See [`Task::Marks`] for `must_confirm`.
-    pub(crate) async fn marks(&self, table: &LiveTable, must_confirm: bool) -> Result<Vec<Marks>> {
+    /// The marks of each shard that rows are routed to. See [`Task::AppliedOffsets`] for `must_confirm`.
+    pub(crate) async fn applied_offsets(
+        &self,
+        table: &LiveTable,
+        must_confirm: bool,
+    ) -> Result<Vec<AppliedOffsets>> {
         let Some(cluster) = &self.cluster else {
-            return table.marks();
+            return table.applied_offsets();
         };
         let replies = self
-            .ask_all(&**cluster, table, Task::Marks { must_confirm })
+            .ask_all(&**cluster, table, Task::AppliedOffsets { must_confirm })
             .await?;
-        let marks = replies.into_iter().filter_map(|reply| match reply {
-            Reply::Marks(marks) => Some(marks),
+        let applied_offsets = replies.into_iter().filter_map(|reply| match reply {
+            Reply::AppliedOffsets(applied_offsets) => Some(applied_offsets),
             _ => None,
         });
-        Ok(marks.collect())
+        Ok(applied_offsets.collect())
     }
 
     /// Returns a version of the base table that holds every write acknowledged so far, by any node.
     pub async fn sync(&self, name: &TableName) -> Result<u64> {
-        self.despite_moves(name, |table| async move {
+        self.retry_on_rebalance(name, |table| async move {
             if let Some(cluster) = &self.cluster {
                 self.ask_all(&**cluster, &table, Task::Flush).await?;
                 table
@@ -74,7 +84,7 @@ impl Engine {
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
-        self.despite_moves(name, |table| async move { Ok(table.maintain().await?) })
+        self.retry_on_rebalance(name, |table| async move { Ok(table.maintain().await?) })
             .await
     }
 
@@ -113,14 +123,14 @@ impl Engine {
         task: Task,
     ) -> Result<Vec<Reply>> {
         let tasks = (0..table.routed_shards())
-            .map(|shard| (Part::empty(shard), task.clone()))
+            .map(|shard| (ShardBatch::empty(shard), task.clone()))
             .collect();
-        let shape = table.table().base().shape();
-        self.route(cluster, table, shape, tasks, Reservation::default())
+        let fingerprint = table.table().base().fingerprint();
+        self.route(cluster, table, fingerprint, tasks, Reservation::default())
             .await
     }
 
-    async fn despite_moves<Work: Future<Output = Result<u64>>>(
+    async fn retry_on_rebalance<Work: Future<Output = Result<u64>>>(
         &self,
         name: &TableName,
         work: impl Fn(Arc<LiveTable>) -> Work,
@@ -140,7 +150,7 @@ impl LiveTable {
     /// Like [`Engine::log_parts`], for shards of this process. The parts are queued in their order.
     pub(crate) async fn log_parts(
         &self,
-        parts: Vec<(Part, Origin)>,
+        parts: Vec<(ShardBatch, Origin)>,
         mut memory: Reservation,
     ) -> Result<Vec<Applied>> {
         let (is_whole, mut answers) = (parts.len() == 1, Vec::new());

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use memwal_storage::{Bulletin, TableName};
+use memwal_storage::{ChangeNotifications, TableName};
 use memwal_table::{Error as TableError, Table, ddl};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::cluster::{Duty, Gathered, Role, Roster};
+use super::cluster::{Assignment, Membership, Role, TableLease};
 use crate::engine::{Slot, TABLES_AT_ONCE};
 use crate::{Engine, Error, LiveTable, Result};
 
@@ -21,10 +21,10 @@ const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Engine {
     /// `None` outside a cluster.
-    pub fn roster(&self) -> Option<Arc<Roster>> {
+    pub fn membership(&self) -> Option<Arc<Membership>> {
         self.cluster
             .as_ref()
-            .map(|cluster| cluster.roster().borrow().clone())
+            .map(|cluster| cluster.membership().borrow().clone())
     }
 
     /// Whether the engine counts on other processes.
@@ -46,25 +46,27 @@ impl Engine {
         }
     }
 
-    pub(crate) fn duty(&self, table: &Table) -> Duty {
+    pub(crate) fn assignment(&self, table: &Table) -> Assignment {
         let shards = table.shards().len();
-        match self.roster() {
-            Some(roster) => roster.duty(table.name(), shards),
-            None => Duty::of_role(self.options().role, shards),
+        match self.membership() {
+            Some(membership) => membership.assignment(table.name(), shards),
+            None => Assignment::of_role(self.options().role, shards),
         }
     }
 
     /// While the API server is down, the last roster will do.
-    pub(crate) async fn freshen_roster(&self) {
+    pub(crate) async fn freshen_membership(&self) {
         if let Some(cluster) = &self.cluster {
             drop(timeout(INTERVAL, cluster.refresh()).await);
         }
     }
 
     pub(crate) fn must_reopen(&self, table: &LiveTable) -> bool {
-        let has_other_duty =
-            || table.table().check_running().is_ok() && table.duty != self.duty(table.table());
-        self.is_one_of_many() && (self.is_outdated(table) || has_other_duty())
+        let has_other_assignment = || {
+            table.table().check_running().is_ok()
+                && table.assignment != self.assignment(table.table())
+        };
+        self.is_one_of_many() && (self.is_outdated(table) || has_other_assignment())
     }
 
     /// Like [`Self::table`], but with the duty that the roster gives now.
@@ -75,14 +77,14 @@ impl Engine {
 
     /// Keeps other nodes from the table, for a change that needs all of it. Call it before its
     /// name is locked.
-    pub(crate) async fn gather(&self, name: &TableName) -> Result<Option<Gathered>> {
+    pub(crate) async fn lease_table(&self, name: &TableName) -> Result<Option<TableLease>> {
         if !self.options().role.writes() {
             return Err(
                 TableError::Conflict("a merger changes no table; ask a writer".into()).into(),
             );
         }
         match &self.cluster {
-            Some(cluster) => cluster.gather(name).await.map(Some),
+            Some(cluster) => cluster.lease_table(name).await.map(Some),
             None => Ok(None),
         }
     }
@@ -146,10 +148,10 @@ impl Engine {
 
     /// Says that a table was created, mended or dropped.
     pub(crate) async fn post_news(&self) {
-        let bulletin = Bulletin::new(&self.storage);
+        let notifications = ChangeNotifications::new(&self.storage);
         let post = async {
             if self.has_company().await? {
-                bulletin.post().await?;
+                notifications.post().await?;
             }
             Ok::<_, TableError>(())
         };
@@ -173,7 +175,7 @@ impl Engine {
     }
 
     /// Among many nodes, to be fenced is routine, and no reason to give up.
-    pub(crate) fn excuse(&self, error: Error) -> Error {
+    pub(crate) fn map_to_retryable(&self, error: Error) -> Error {
         match error {
             Error::Table(TableError::Fenced(_)) if self.is_one_of_many() => Error::moving(),
             other => other,
@@ -182,21 +184,25 @@ impl Engine {
 
     /// A server that does everything itself may still have a merger beside it.
     async fn has_company(&self) -> memwal_table::Result<bool> {
-        Ok(self.is_shared() || Bulletin::new(&self.storage).read().await?.is_some())
+        Ok(self.is_shared()
+            || ChangeNotifications::new(&self.storage)
+                .read()
+                .await?
+                .is_some())
     }
 
     /// Runs for as long as the engine serves.
     pub(crate) async fn follow_the_others(&self) {
-        let bulletin = Bulletin::new(&self.storage);
-        let mut roster = self.cluster.as_ref().map(|cluster| cluster.roster());
+        let notifications = ChangeNotifications::new(&self.storage);
+        let mut membership = self.cluster.as_ref().map(|cluster| cluster.membership());
         let (mut known, mut scan_at) = (None, Instant::now());
         loop {
             let mut tables = self.tables();
             tables.retain(|(_, slot)| slot.as_ref().is_ok_and(|table| self.must_reopen(table)));
             self.reopen_each(&tables.into_iter().map(|(name, _)| name).collect::<Vec<_>>())
                 .await;
-            match bulletin.read().await {
-                Ok(None) => drop(bulletin.post().await),
+            match notifications.read().await {
+                Ok(None) => drop(notifications.post().await),
                 Ok(news) => {
                     let is_due = news != known || Instant::now() >= scan_at;
                     if is_due && self.scan(news != known).await.is_ok() {
@@ -205,10 +211,10 @@ impl Engine {
                 }
                 Err(error) => tracing::debug!(%error, "could not read the bulletin"),
             }
-            match &mut roster {
-                Some(roster) if roster.has_changed().is_ok() => {
+            match &mut membership {
+                Some(membership) if membership.has_changed().is_ok() => {
                     // A node may have died before it could post.
-                    if timeout(INTERVAL, roster.changed()).await.is_ok() {
+                    if timeout(INTERVAL, membership.changed()).await.is_ok() {
                         scan_at = Instant::now();
                     }
                 }
@@ -222,10 +228,10 @@ impl Engine {
         let mut names = self.storage.table_names().await?;
         names.retain(|name| self.slot(name).is_none());
         self.reopen_each(&names).await;
-        let gathered = self.roster().unwrap_or_default().gathered.clone();
+        let leased = self.membership().unwrap_or_default().leased.clone();
         for name in names
             .iter()
-            .filter(|name| self.slot(name).is_none() && !gathered.contains_key(name))
+            .filter(|name| self.slot(name).is_none() && !leased.contains_key(name))
         {
             self.finish_drop(name).await?;
         }

@@ -35,8 +35,13 @@ impl Engine {
             .take_while(|_| !self.is_replaced())
         {
             sleep(INTERVAL).await;
-            if glances == 0 || matches!(self.tenure.glance().await, Err(TableError::Fenced(_))) {
-                drop(self.check_tenure().await);
+            if glances == 0
+                || matches!(
+                    self.directory_owner.poll().await,
+                    Err(TableError::Fenced(_))
+                )
+            {
+                drop(self.check_directory().await);
             }
         }
     }
@@ -47,11 +52,11 @@ impl Engine {
     }
 
     /// Succeeds while the data directory is ours. Once it is not, all tables stop.
-    pub(crate) async fn check_tenure(&self) -> memwal_table::Result<()> {
+    pub(crate) async fn check_directory(&self) -> memwal_table::Result<()> {
         if self.is_one_of_many() {
             return Ok(());
         }
-        let outcome = self.tenure.check().await;
+        let outcome = self.directory_owner.check().await;
         if let Err(reason @ TableError::Fenced(_)) = &outcome {
             self.is_replaced.store(true, Relaxed);
             let tables = self
@@ -69,7 +74,7 @@ impl Engine {
             sleep(INTERVAL).await;
             let mut is_well = true;
             for (name, table) in self.tables() {
-                if table.is_err_and(|error| error.may_pass()) {
+                if table.is_err_and(|error| error.is_transient()) {
                     is_well &= self.table(&name).await.is_ok();
                 }
             }

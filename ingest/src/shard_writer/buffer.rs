@@ -8,20 +8,20 @@ use memwal_table::{Generation, Result};
 use memwal_wal::Position;
 use tokio::time::Instant;
 
-use super::Shared;
+use super::WriterContext;
 use super::flush::Frozen;
 use super::group::Contents;
 use super::handle::Unflushed;
-use super::state::Ledger;
+use super::state::ShardState;
 use crate::Reservation;
 
 /// Entries without rows take no memory, but a restart still has to read each of them.
 const MAX_ENTRIES: usize = 10_000;
 
 pub(super) struct Buffer {
-    shared: Arc<Shared>,
+    shared: Arc<WriterContext>,
     unflushed: Arc<Unflushed>,
-    ledger: Ledger,
+    shard_state: ShardState,
     memory: Reservation,
     entries: usize,
     /// The last entry applied.
@@ -40,16 +40,16 @@ enum State {
 
 impl Buffer {
     pub(super) fn new(
-        shared: Arc<Shared>,
+        shared: Arc<WriterContext>,
         unflushed: Arc<Unflushed>,
-        ledger: Ledger,
+        shard_state: ShardState,
         flushed: Position,
         generation: Generation,
     ) -> Self {
         Self {
             shared,
             unflushed,
-            ledger,
+            shard_state,
             memory: Reservation::default(),
             entries: 0,
             last: flushed,
@@ -58,15 +58,15 @@ impl Buffer {
         }
     }
 
-    pub(super) fn ledger(&self) -> &Ledger {
-        &self.ledger
+    pub(super) fn shard_state(&self) -> &ShardState {
+        &self.shard_state
     }
 
     /// Takes in a durable entry.
     pub(super) fn apply(&mut self, position: Position, contents: Contents) -> Result<()> {
         let Contents {
             batches,
-            notes,
+            delta,
             memory,
             written_at,
         } = contents;
@@ -78,7 +78,7 @@ impl Buffer {
         .map_err(|error| {
             memwal_table::Error::Damaged(format!("logged rows no longer fit the table: {error}"))
         })?;
-        self.ledger.apply(notes, self.generation);
+        self.shard_state.apply(delta, self.generation);
         self.last = position;
         self.entries += 1;
 
@@ -142,7 +142,7 @@ impl Buffer {
         Frozen {
             memtable,
             through: self.last,
-            state: self.ledger.checkpoint(self.last),
+            state: self.shard_state.checkpoint(self.last),
             memory: std::mem::take(&mut self.memory),
         }
     }

@@ -14,9 +14,9 @@ use memwal_table::{Error, GenerationRef, Result, Shard, StateFile, write_generat
 use memwal_wal::{Epoch, Position};
 use tokio::sync::{mpsc, watch};
 
-use super::Shared;
+use super::WriterContext;
 use super::handle::{Flushed, Unflushed};
-use super::state::Notes;
+use super::state::StateDelta;
 use crate::Reservation;
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
@@ -25,12 +25,12 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 pub(super) struct Frozen {
     pub(super) memtable: SharedMemTable,
     pub(super) through: Position,
-    pub(super) state: Option<(StateFile, Notes)>,
+    pub(super) state: Option<(StateFile, StateDelta)>,
     pub(super) memory: Reservation,
 }
 
 pub(super) struct Flusher {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<WriterContext>,
     pub(super) shard: Arc<Shard>,
     pub(super) epoch: Epoch,
     pub(super) flushed: watch::Sender<Flushed>,
@@ -109,9 +109,9 @@ impl Flusher {
                 Some(write_generation(table, &self.shard, number, &rows, first_write).await?);
         }
         // The state goes first: once the manifest moves, these entries are never replayed.
-        if let Some((file, notes)) = &frozen.state {
+        if let Some((file, delta)) = &frozen.state {
             let bytes =
-                serde_json::to_vec(notes).map_err(|error| Error::Invalid(error.to_string()))?;
+                serde_json::to_vec(delta).map_err(|error| Error::Invalid(error.to_string()))?;
             self.shard
                 .write_state(table.base().settings().state_id(), *file, bytes)
                 .await?;

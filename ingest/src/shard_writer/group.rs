@@ -10,24 +10,24 @@ use memwal_wal::{EncodedEntry, Entry, Epoch};
 
 use super::materialize::{self, Fate};
 use super::resolve::is_partial;
-use super::state::{Draft, Ledger, Notes};
-use super::{Applied, Origin, Outcome, Shared, Write};
-use crate::dedup::idempotency::Verdict;
+use super::state::{PendingDelta, ShardState, StateDelta};
+use super::{Applied, Origin, Outcome, Write, WriterContext};
+use crate::dedup::idempotency::DuplicateCheck;
 use crate::dedup::offsets::RowSource;
 use crate::{Reservation, compute, now_ms};
 
 const TABLE_KEY: &str = "memwal:table";
 const TIME_KEY: &str = "memwal:time";
-const NOTES_KEY: &str = "memwal:notes";
+const DELTA_KEY: &str = "memwal:notes";
 
 pub(super) struct Group {
     /// One for each write, in order.
     pub(super) outcomes: Vec<Outcome>,
     /// `None` if the writes change nothing.
-    pub(super) logged: Option<Logged>,
+    pub(super) logged: Option<PendingEntry>,
 }
 
-pub(super) struct Logged {
+pub(super) struct PendingEntry {
     pub(super) entry: EncodedEntry,
     pub(super) contents: Contents,
 }
@@ -36,7 +36,7 @@ pub(super) struct Logged {
 #[derive(Default)]
 pub(super) struct Contents {
     pub(super) batches: Vec<RecordBatch>,
-    pub(super) notes: Notes,
+    pub(super) delta: StateDelta,
     pub(super) memory: Reservation,
     /// For an entry that is replayed, if it says.
     pub(super) written_at: Option<SystemTime>,
@@ -46,22 +46,22 @@ impl Group {
     /// Every earlier entry must have been applied, since these writes build on what is readable.
     pub(super) async fn resolve(
         writes: Vec<Write>,
-        shared: &Shared,
-        ledger: &Ledger,
+        shared: &WriterContext,
+        shard_state: &ShardState,
         epoch: Epoch,
     ) -> Result<Self> {
         let base = shared.table.base();
-        let mut admitted = Admitted::new(&writes, ledger, |_| true)?;
-        if !admitted.make_whole(shared, &base).await? {
+        let mut admitted = Admitted::new(&writes, shard_state, |_| true)?;
+        if !admitted.materialize(shared, &base).await? {
             // The other writes have their memory, and must not fail with these.
-            admitted = Admitted::new(&writes, ledger, |write| {
+            admitted = Admitted::new(&writes, shard_state, |write| {
                 !write.batches.iter().any(is_partial)
             })?;
-            admitted.make_whole(shared, &base).await?;
+            admitted.materialize(shared, &base).await?;
         }
         let Admitted {
             mut contents,
-            draft,
+            pending_delta,
             outcomes,
             row_counts,
             ..
@@ -71,8 +71,8 @@ impl Group {
                 contents.memory.absorb(write.memory);
             }
         }
-        contents.notes = draft.into_notes();
-        let is_empty = contents.batches.is_empty() && contents.notes.is_empty();
+        contents.delta = pending_delta.into_delta();
+        let is_empty = contents.batches.is_empty() && contents.delta.is_empty();
         let logged = (!is_empty)
             .then(|| compute(contents.memory.bytes(), || contents.encode(&base, epoch)))
             .transpose()?;
@@ -84,7 +84,7 @@ impl Group {
 #[derive(Default)]
 struct Admitted {
     contents: Contents,
-    draft: Draft,
+    pending_delta: PendingDelta,
     /// For each write, its answer and the number of its rows in `contents`.
     outcomes: Vec<Outcome>,
     row_counts: Vec<usize>,
@@ -92,11 +92,15 @@ struct Admitted {
 }
 
 impl Admitted {
-    fn new(writes: &[Write], ledger: &Ledger, has_room: impl Fn(&Write) -> bool) -> Result<Self> {
+    fn new(
+        writes: &[Write],
+        shard_state: &ShardState,
+        has_room: impl Fn(&Write) -> bool,
+    ) -> Result<Self> {
         let mut all = Self::default();
         for write in writes {
             let (outcome, batches) = match has_room(write) {
-                true => admit(write, ledger, &mut all.draft)?,
+                true => admit(write, shard_state, &mut all.pending_delta)?,
                 false => (Outcome::NoRoom, Vec::new()),
             };
             all.outcomes.push(outcome);
@@ -109,24 +113,31 @@ impl Admitted {
     }
 
     /// Drops stale rows and completes partial ones. False if there is no memory for those.
-    async fn make_whole(&mut self, shared: &Shared, base: &Base) -> Result<bool> {
+    async fn materialize(&mut self, shared: &WriterContext, base: &Base) -> Result<bool> {
         let Self {
-            contents, draft, ..
+            contents,
+            pending_delta,
+            ..
         } = self;
         if materialize::is_needed(base, &contents.batches) {
             let Some(fates) =
-                materialize::resolve(shared, base, contents, self.held_bytes, draft).await?
+                materialize::resolve(shared, base, contents, self.held_bytes, pending_delta)
+                    .await?
             else {
                 return Ok(false);
             };
-            count(&mut self.outcomes, &self.row_counts, &fates, draft);
+            count(&mut self.outcomes, &self.row_counts, &fates, pending_delta);
         }
         Ok(true)
     }
 }
 
 /// The answer to a write, and those of its rows that are not in the log yet.
-fn admit(write: &Write, ledger: &Ledger, draft: &mut Draft) -> Result<(Outcome, Vec<RecordBatch>)> {
+fn admit(
+    write: &Write,
+    shard_state: &ShardState,
+    pending_delta: &mut PendingDelta,
+) -> Result<(Outcome, Vec<RecordBatch>)> {
     let batches = write.batches.clone();
     let durable = |origin, stale: u32| {
         Outcome::Durable(Applied {
@@ -137,34 +148,41 @@ fn admit(write: &Write, ledger: &Ledger, draft: &mut Draft) -> Result<(Outcome, 
     };
     Ok(match &write.origin {
         Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
-        Origin::Request(offered) => match ledger.judge(offered, draft) {
-            Verdict::Write(receipt) => (durable(Origin::Request(receipt), 0), batches),
-            Verdict::Repeat(receipt) => {
-                let stale = receipt.stale;
-                (durable(Origin::Request(receipt), stale), Vec::new())
+        Origin::Request(offered) => match shard_state.check_duplicate(offered, pending_delta) {
+            DuplicateCheck::Write(record) => (durable(Origin::Request(record), 0), batches),
+            DuplicateCheck::Repeat(record) => {
+                let stale = record.stale;
+                (durable(Origin::Request(record), stale), Vec::new())
             }
-            Verdict::OtherBody => (Outcome::KeyReused, Vec::new()),
+            DuplicateCheck::OtherBody => (Outcome::KeyReused, Vec::new()),
         },
-        Origin::Records(spans, sources) => match ledger.admit(spans, draft) {
-            Some(firsts) => (
-                durable(Origin::Anonymous, 0),
-                past_marks(batches, sources, &firsts)?,
-            ),
-            None => (Outcome::OutOfStep, Vec::new()),
-        },
+        Origin::Records(offset_ranges, sources) => {
+            match shard_state.admit(offset_ranges, pending_delta) {
+                Some(firsts) => (
+                    durable(Origin::Anonymous, 0),
+                    past_applied_offsets(batches, sources, &firsts)?,
+                ),
+                None => (Outcome::OutOfStep, Vec::new()),
+            }
+        }
     })
 }
 
 /// Tells each write what became of its rows. A repeat comes after its original, and hears the same.
-fn count(outcomes: &mut [Outcome], row_counts: &[usize], mut fates: &[Fate], draft: &mut Draft) {
+fn count(
+    outcomes: &mut [Outcome],
+    row_counts: &[usize],
+    mut fates: &[Fate],
+    pending_delta: &mut PendingDelta,
+) {
     for (outcome, rows) in outcomes.iter_mut().zip(row_counts) {
         let own = fates.split_off(..*rows).unwrap_or_default();
         let with = |fate| own.iter().filter(|own| **own == fate).count();
         if let Outcome::Durable(applied) = outcome {
             applied.stale += with(Fate::Stale) + with(Fate::LackedRequired);
             applied.had_nothing_to_keep = with(Fate::HadNothingToKeep) + with(Fate::LackedRequired);
-            if let Origin::Request(receipt) = &applied.origin
-                && let Some(pending) = draft.receipts.get_mut(&receipt.key)
+            if let Origin::Request(record) = &applied.origin
+                && let Some(pending) = pending_delta.records.get_mut(&record.key)
             {
                 pending.stale += applied.stale as u32;
                 applied.stale = pending.stale as usize;
@@ -173,12 +191,12 @@ fn count(outcomes: &mut [Outcome], row_counts: &[usize], mut fates: &[Fate], dra
     }
 }
 
-fn past_marks(
+fn past_applied_offsets(
     mut batches: Vec<RecordBatch>,
     sources: &[RowSource],
     firsts: &[i64],
 ) -> Result<Vec<RecordBatch>> {
-    let is_new = |source: &RowSource| source.offset >= firsts[source.span as usize];
+    let is_new = |source: &RowSource| source.offset >= firsts[source.offset_range as usize];
     if let [batch] = batches.as_mut_slice()
         && !sources.iter().all(is_new)
     {
@@ -189,17 +207,17 @@ fn past_marks(
 }
 
 impl Contents {
-    fn encode(mut self, base: &Base, epoch: Epoch) -> Result<Logged> {
+    fn encode(mut self, base: &Base, epoch: Epoch) -> Result<PendingEntry> {
         let (whole, deletes) = base.to_logged(&self.batches)?;
         let mut metadata = HashMap::from([
             (TABLE_KEY.to_owned(), base.settings().state_id().to_string()),
             (TIME_KEY.to_owned(), now_ms().to_string()),
         ]);
-        if !self.notes.is_empty() {
-            let notes = serde_json::to_string(&self.notes);
+        if !self.delta.is_empty() {
+            let delta = serde_json::to_string(&self.delta);
             metadata.insert(
-                NOTES_KEY.into(),
-                notes.map_err(|error| Error::Invalid(error.to_string()))?,
+                DELTA_KEY.into(),
+                delta.map_err(|error| Error::Invalid(error.to_string()))?,
             );
         }
         let entry = EncodedEntry::new(
@@ -210,7 +228,7 @@ impl Contents {
             metadata,
         )?;
         self.batches = whole.into_iter().chain(deletes).collect();
-        Ok(Logged {
+        Ok(PendingEntry {
             entry,
             contents: self,
         })
@@ -222,11 +240,11 @@ impl Contents {
         if table.is_some_and(|id| *id != base.settings().state_id().to_string()) {
             return Err("belongs to another table, or to another number of shards or key".into());
         }
-        let notes = entry
+        let delta = entry
             .metadata
-            .get(NOTES_KEY)
-            .map(|notes| serde_json::from_str(notes));
-        let notes = notes
+            .get(DELTA_KEY)
+            .map(|delta| serde_json::from_str(delta));
+        let delta = delta
             .transpose()
             .map_err(|error| format!("has damaged notes ({error})"))?;
         let stored = entry
@@ -240,7 +258,7 @@ impl Contents {
         let batches = stored.collect::<Result<_>>();
         Ok(Self {
             batches: batches.map_err(|error| format!("does not fit the table ({error})"))?,
-            notes: notes.unwrap_or_default(),
+            delta: delta.unwrap_or_default(),
             memory: Reservation::default(),
             written_at: time_ms
                 .map(|millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis)),

@@ -16,8 +16,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::lag::Lag;
 use crate::Reservation;
-use crate::dedup::idempotency::Receipt;
-use crate::dedup::offsets::{Marks, RowSource, Span};
+use crate::dedup::idempotency::IdempotencyRecord;
+use crate::dedup::offsets::{AppliedOffsets, OffsetRange, RowSource};
 
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
@@ -35,9 +35,9 @@ pub(crate) struct Write {
 pub(crate) enum Origin {
     /// A request with no idempotency key. A repeat is a new write.
     Anonymous,
-    Request(Receipt),
+    Request(IdempotencyRecord),
     /// Kafka records, with the source of each row of the write's one batch.
-    Records(Vec<Span>, Vec<RowSource>),
+    Records(Vec<OffsetRange>, Vec<RowSource>),
 }
 
 /// A writer's answer, given only once whatever it rests on is durable.
@@ -91,7 +91,7 @@ pub(crate) struct ShardWriter {
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) flushed: watch::Receiver<Flushed>,
     pub(super) unflushed: Arc<Unflushed>,
-    pub(super) marks: Arc<Mutex<Marks>>,
+    pub(super) applied_offsets: Arc<Mutex<AppliedOffsets>>,
 }
 
 impl ShardWriter {
@@ -129,8 +129,8 @@ impl ShardWriter {
         Ok(())
     }
 
-    pub(crate) fn marks(&self) -> Marks {
-        self.marks.lock().clone()
+    pub(crate) fn applied_offsets(&self) -> AppliedOffsets {
+        self.applied_offsets.lock().clone()
     }
 
     pub(crate) fn flush_error(&self) -> Option<Error> {

@@ -5,10 +5,10 @@ use arrow::compute::filter_record_batch;
 use memwal_memtable::{Key, batch_bytes};
 use memwal_table::{Base, Result};
 
-use super::Shared;
+use super::WriterContext;
 use super::group::Contents;
 use super::resolve::{Changes, Completed, is_partial};
-use super::state::Draft;
+use super::state::PendingDelta;
 use crate::dedup::deletes::Delete;
 use crate::memory::budget::Stage;
 use crate::now_ms;
@@ -28,11 +28,11 @@ pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
 /// Leaves only whole rows in `contents`, and returns what became of each that it had. `None` if there
 /// is no memory for them, beyond the `held_bytes` that the writes came with.
 pub(super) async fn resolve(
-    shared: &Shared,
+    shared: &WriterContext,
     base: &Base,
     contents: &mut Contents,
     held_bytes: usize,
-    draft: &mut Draft,
+    pending_delta: &mut PendingDelta,
 ) -> Result<Option<Vec<Fate>>> {
     let batches = std::mem::take(&mut contents.batches);
     let changes = Changes::look_up(&shared.reader, base, &batches).await?;
@@ -43,7 +43,7 @@ pub(super) async fn resolve(
         move |key: Key<'_>| deletes.get(key, since_ms)
     };
     let order = changes.order(base, remembered).await?;
-    draft.deletes.extend(
+    pending_delta.deletes.extend(
         order
             .deletes
             .iter()

@@ -28,13 +28,13 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::TaskTracker;
 
-use crate::dedup::carried_over::Inheritance;
+use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::deletes::Deletes;
-use crate::dedup::idempotency::Receipts;
+use crate::dedup::idempotency::IdempotencyRecords;
 use crate::memory::budget::Budget;
 use buffer::Buffer;
 use flush::Frozen;
-use group::{Group, Logged};
+use group::{Group, PendingEntry};
 use handle::Command;
 
 pub(crate) use handle::{Applied, Origin, Outcome, ShardWriter, Write};
@@ -45,13 +45,13 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
 /// What the writers of one table share.
 #[derive(Debug)]
-pub(crate) struct Shared {
+pub(crate) struct WriterContext {
     pub(crate) table: Arc<Table>,
     pub(crate) merger: Arc<Merger>,
     pub(crate) budget: Arc<Budget>,
-    pub(crate) receipts: Arc<Mutex<Receipts>>,
+    pub(crate) records: Arc<Mutex<IdempotencyRecords>>,
     pub(crate) deletes: Arc<RwLock<Deletes>>,
-    pub(crate) inheritance: Inheritance,
+    pub(crate) carried_over: CarriedOver,
     pub(crate) reader: Arc<TableReader>,
     pub(crate) memtable_bytes: usize,
     pub(crate) write_interval: Duration,
@@ -62,7 +62,7 @@ pub(crate) struct Shared {
     pub(crate) background: Handle,
 }
 
-impl Shared {
+impl WriterContext {
     pub(crate) async fn close(&self, reason: Error) {
         self.table.stop(reason);
         self.tasks.close();
@@ -71,12 +71,12 @@ impl Shared {
 }
 
 struct Writer {
-    shared: Arc<Shared>,
+    shared: Arc<WriterContext>,
     appender: Appender,
     buffer: Buffer,
     /// An entry whose append failed. It may have landed, or land later, so its slot can take no
     /// other bytes: it is repeated until it is durable, and then applied like any other.
-    in_doubt: Option<Logged>,
+    indeterminate: Option<PendingEntry>,
     retry_at: Instant,
     backoff: Backoff,
     /// When the next group may form.
@@ -84,12 +84,12 @@ struct Writer {
 }
 
 impl Writer {
-    fn new(shared: Arc<Shared>, appender: Appender, buffer: Buffer) -> Self {
+    fn new(shared: Arc<WriterContext>, appender: Appender, buffer: Buffer) -> Self {
         Self {
             shared,
             appender,
             buffer,
-            in_doubt: None,
+            indeterminate: None,
             retry_at: Instant::now(),
             next_group_at: Instant::now(),
             backoff: Backoff::up_to(MAX_RETRY_WAIT),
@@ -116,7 +116,7 @@ impl Writer {
                 }
                 Ok(()) = pressure.changed(), if deadline.is_some() => self.buffer.relieve_pressure(),
                 Some(first) = commands.recv() => self.handle(first, &mut commands).await,
-                () = sleep_until(self.retry_at), if self.in_doubt.is_some() => {
+                () = sleep_until(self.retry_at), if self.indeterminate.is_some() => {
                     let settled = self.settle().await;
                     self.stop_if_fatal(&settled);
                 }
@@ -160,12 +160,12 @@ impl Writer {
     /// All outcomes of a group stand or fall together, since later ones can rest on earlier ones.
     async fn commit(&mut self, writes: Vec<Write>) -> Result<Vec<Outcome>> {
         self.settle().await?;
-        let (epoch, ledger) = (self.appender.epoch(), self.buffer.ledger());
+        let (epoch, shard_state) = (self.appender.epoch(), self.buffer.shard_state());
         let Group { outcomes, logged } =
-            Group::resolve(writes, &self.shared, ledger, epoch).await?;
+            Group::resolve(writes, &self.shared, shard_state, epoch).await?;
         match logged {
             Some(logged) => {
-                self.in_doubt = Some(logged);
+                self.indeterminate = Some(logged);
                 self.settle().await?;
             }
             // An answer that writes nothing is true only while we own the shard.
@@ -176,7 +176,7 @@ impl Writer {
 
     /// Makes the entry in doubt durable, if there is one.
     async fn settle(&mut self) -> Result<()> {
-        let Some(logged) = self.in_doubt.take() else {
+        let Some(logged) = self.indeterminate.take() else {
             return Ok(());
         };
         match self.appender.append(&logged.entry).await {
@@ -185,7 +185,7 @@ impl Writer {
                 self.buffer.apply(position, logged.contents)
             }
             Err(error) => {
-                self.in_doubt = Some(logged);
+                self.indeterminate = Some(logged);
                 self.retry_at = Instant::now() + self.backoff.failed();
                 Err(error.into())
             }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{MemTables, batch_bytes};
-use memwal_table::{Claim, Error, Result, Shard, Table, first_write_of};
+use memwal_table::{Error, Ownership, Result, Shard, Table, first_write_of};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -16,8 +16,8 @@ use super::flush::{Flusher, Frozen};
 use super::group::Contents;
 use super::handle::{Flushed, Unflushed};
 use super::lag::Lag;
-use super::state::{Ledger, Notes};
-use super::{ShardWriter, Shared, Writer};
+use super::state::{ShardState, StateDelta};
+use super::{ShardWriter, Writer, WriterContext};
 use crate::memory::budget::Stage;
 
 const ENTRIES_READ_AHEAD: usize = 4;
@@ -25,19 +25,19 @@ const ENTRIES_READ_AHEAD: usize = 4;
 impl ShardWriter {
     /// Returns once every write that any earlier writer acknowledged is in this one's hands.
     pub(crate) async fn start(
-        shared: Arc<Shared>,
+        shared: Arc<WriterContext>,
         index: usize,
-        claim: Claim,
+        claim: Ownership,
         memtables: Arc<MemTables>,
     ) -> Result<Self> {
         let table = shared.table.clone();
         let shard = table.shards()[index].clone();
-        let Claim {
+        let Ownership {
             appender,
             replay_after,
             ..
         } = claim;
-        let ledger = load_ledger(&shared, index, replay_after).await?;
+        let shard_state = load_shard_state(&shared, index, replay_after).await?;
 
         let unflushed = Arc::new(Unflushed {
             memtables,
@@ -64,11 +64,11 @@ impl ShardWriter {
             &shared.background,
         );
 
-        let marks = ledger.marks();
+        let applied_offsets = shard_state.applied_offsets();
         let mut buffer = Buffer::new(
             shared.clone(),
             unflushed.clone(),
-            ledger,
+            shard_state,
             replay_after,
             shard.manifest().next_generation(),
         );
@@ -78,7 +78,7 @@ impl ShardWriter {
             commands,
             flushed,
             unflushed,
-            marks,
+            applied_offsets,
         };
         let entries = replay_after.next().0..appender.last().0;
         handle
@@ -95,7 +95,7 @@ impl ShardWriter {
     /// Every slot up to our fence was filled once, so a missing entry is an error, not the end.
     async fn replay(
         &self,
-        shared: &Shared,
+        shared: &WriterContext,
         shard: &Shard,
         positions: std::ops::Range<u64>,
         buffer: &mut Buffer,
@@ -129,7 +129,7 @@ impl ShardWriter {
             }
             let mut contents =
                 Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
-            if contents.batches.is_empty() && contents.notes.is_empty() {
+            if contents.batches.is_empty() && contents.delta.is_empty() {
                 continue;
             }
             // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
@@ -171,17 +171,21 @@ async fn inherited_lag(table: &Table, shard: &Shard) -> Lag {
     lag
 }
 
-async fn load_ledger(shared: &Shared, index: usize, position: Position) -> Result<Ledger> {
+async fn load_shard_state(
+    shared: &WriterContext,
+    index: usize,
+    position: Position,
+) -> Result<ShardState> {
     let shard = &shared.table.shards()[index];
     let base = shared.table.base();
     let table_id = base.settings().state_id();
-    let mut ledger = Ledger::new(index as u32, shared);
+    let mut shard_state = ShardState::new(index as u32, shared);
     for file in shard.state_chain(table_id, position).await? {
-        let notes = serde_json::from_slice(&shard.read_state(table_id, file).await?);
-        let mut notes: Notes = notes
+        let delta = serde_json::from_slice(&shard.read_state(table_id, file).await?);
+        let mut delta: StateDelta = delta
             .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
-        notes.forget(|generation| base.is_undone(shard.id(), generation));
-        ledger.load(file, &notes);
+        delta.forget(|generation| base.is_undone(shard.id(), generation));
+        shard_state.load(file, &delta);
     }
-    Ok(ledger)
+    Ok(shard_state)
 }

@@ -9,34 +9,36 @@ use memwal_wal::Position;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::Shared;
+use super::WriterContext;
 use crate::dedup::deletes::{Delete, Deletes};
-use crate::dedup::idempotency::{Receipt, Receipts, Verdict};
-use crate::dedup::offsets::{Marks, Span};
+use crate::dedup::idempotency::{DuplicateCheck, IdempotencyRecord, IdempotencyRecords};
+use crate::dedup::offsets::{AppliedOffsets, OffsetRange};
 
 /// Recovery reads at most this many state files; the next one holds the whole state.
 const MAX_CHAIN_LENGTH: usize = 64;
 
 /// Additions to a ledger. An entry's metadata and a state file both hold this, as JSON.
 #[derive(Debug, Default, Deserialize, Serialize)]
-pub(super) struct Notes {
+pub(super) struct StateDelta {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) receipts: Vec<Receipt>,
-    #[serde(default, skip_serializing_if = "Marks::is_empty")]
-    pub(super) marks: Marks,
+    #[serde(rename = "receipts")]
+    pub(super) records: Vec<IdempotencyRecord>,
+    #[serde(default, skip_serializing_if = "AppliedOffsets::is_empty")]
+    #[serde(rename = "marks")]
+    pub(super) applied_offsets: AppliedOffsets,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) deletes: Vec<Delete>,
 }
 
-impl Notes {
+impl StateDelta {
     pub(super) fn is_empty(&self) -> bool {
-        self.receipts.is_empty() && self.marks.is_empty() && self.deletes.is_empty()
+        self.records.is_empty() && self.applied_offsets.is_empty() && self.deletes.is_empty()
     }
 
     /// Forgets what concerns the writes of these generations. Kafka offsets are not rewound.
     pub(super) fn forget(&mut self, is_undone: impl Fn(Generation) -> bool) {
-        self.receipts
-            .retain(|receipt| receipt.backfill > 0 || !is_undone(Generation(receipt.generation)));
+        self.records
+            .retain(|record| record.backfill > 0 || !is_undone(Generation(record.generation)));
         self.deletes
             .retain(|delete| !is_undone(Generation(delete.generation)));
     }
@@ -44,105 +46,115 @@ impl Notes {
 
 /// The notes of a group that is not logged yet. Later writes of the group must see them.
 #[derive(Debug, Default)]
-pub(super) struct Draft {
-    pub(super) receipts: HashMap<u128, Receipt>,
-    marks: Marks,
+pub(super) struct PendingDelta {
+    pub(super) records: HashMap<u128, IdempotencyRecord>,
+    applied_offsets: AppliedOffsets,
     pub(super) deletes: Vec<Delete>,
 }
 
-impl Draft {
-    pub(super) fn into_notes(self) -> Notes {
-        Notes {
-            receipts: self.receipts.into_values().collect(),
-            marks: self.marks,
+impl PendingDelta {
+    pub(super) fn into_delta(self) -> StateDelta {
+        StateDelta {
+            records: self.records.into_values().collect(),
+            applied_offsets: self.applied_offsets,
             deletes: self.deletes,
         }
     }
 }
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct ShardState {
     shard: u32,
-    receipts: Arc<Mutex<Receipts>>,
+    records: Arc<Mutex<IdempotencyRecords>>,
     deletes: Arc<RwLock<Deletes>>,
     /// Only the writer changes them. Sources read them, also while the writer waits on storage.
-    marks: Arc<Mutex<Marks>>,
-    unsaved: Notes,
+    applied_offsets: Arc<Mutex<AppliedOffsets>>,
+    unsaved: StateDelta,
     /// The length of the lists in its receipts.
     unsaved_listed: usize,
     /// The state files that hold the rest, oldest first.
     chain: Vec<StateFile>,
 }
 
-impl Ledger {
-    pub(super) fn new(shard: u32, shared: &Shared) -> Self {
+impl ShardState {
+    pub(super) fn new(shard: u32, shared: &WriterContext) -> Self {
         Self {
             shard,
-            receipts: shared.receipts.clone(),
+            records: shared.records.clone(),
             deletes: shared.deletes.clone(),
-            marks: Mutex::new(shared.inheritance.marks.clone()).into(),
-            unsaved: Notes::default(),
+            applied_offsets: Mutex::new(shared.carried_over.applied_offsets.clone()).into(),
+            unsaved: StateDelta::default(),
             unsaved_listed: 0,
             chain: Vec::new(),
         }
     }
 
-    pub(super) fn judge(&self, offered: &Receipt, draft: &mut Draft) -> Verdict {
-        let verdict = match draft.receipts.get(&offered.key) {
-            Some(pending) => pending.clone().judge(offered, true),
-            None => self.receipts.lock().judge(self.shard, offered),
+    pub(super) fn check_duplicate(
+        &self,
+        offered: &IdempotencyRecord,
+        pending_delta: &mut PendingDelta,
+    ) -> DuplicateCheck {
+        let check = match pending_delta.records.get(&offered.key) {
+            Some(pending) => pending.clone().check_duplicate(offered, true),
+            None => self.records.lock().check_duplicate(self.shard, offered),
         };
-        if let Verdict::Write(receipt) = &verdict {
-            draft.receipts.insert(receipt.key, receipt.clone());
+        if let DuplicateCheck::Write(record) = &check {
+            pending_delta.records.insert(record.key, record.clone());
         }
-        verdict
+        check
     }
 
-    pub(super) fn marks(&self) -> Arc<Mutex<Marks>> {
-        self.marks.clone()
+    pub(super) fn applied_offsets(&self) -> Arc<Mutex<AppliedOffsets>> {
+        self.applied_offsets.clone()
     }
 
-    pub(super) fn admit(&self, spans: &[Span], draft: &mut Draft) -> Option<Vec<i64>> {
-        self.marks.lock().admit(spans, &mut draft.marks)
+    pub(super) fn admit(
+        &self,
+        offset_ranges: &[OffsetRange],
+        pending_delta: &mut PendingDelta,
+    ) -> Option<Vec<i64>> {
+        self.applied_offsets
+            .lock()
+            .admit(offset_ranges, &mut pending_delta.applied_offsets)
     }
 
     /// Takes in the notes of a durable entry, whose rows will be flushed as `generation`.
-    pub(super) fn apply(&mut self, mut notes: Notes, generation: Generation) {
-        notes
-            .receipts
+    pub(super) fn apply(&mut self, mut delta: StateDelta, generation: Generation) {
+        delta
+            .records
             .iter_mut()
-            .for_each(|receipt| receipt.generation = generation.0);
-        notes
+            .for_each(|record| record.generation = generation.0);
+        delta
             .deletes
             .iter_mut()
             .for_each(|delete| delete.generation = generation.0);
-        self.remember(&notes);
-        for receipt in &mut notes.receipts {
-            receipt.bound_lists(&mut self.unsaved_listed);
+        self.remember(&delta);
+        for record in &mut delta.records {
+            record.bound_lists(&mut self.unsaved_listed);
         }
-        self.unsaved.receipts.extend(notes.receipts);
-        self.unsaved.marks.extend(notes.marks);
-        self.unsaved.deletes.extend(notes.deletes);
+        self.unsaved.records.extend(delta.records);
+        self.unsaved.applied_offsets.extend(delta.applied_offsets);
+        self.unsaved.deletes.extend(delta.deletes);
     }
 
     /// Takes in the next file of the chain.
-    pub(super) fn load(&mut self, file: StateFile, notes: &Notes) {
-        self.remember(notes);
+    pub(super) fn load(&mut self, file: StateFile, delta: &StateDelta) {
+        self.remember(delta);
         self.chain.push(file);
     }
 
     /// The state file that a flush up to `through` must write, if anything has changed.
-    pub(super) fn checkpoint(&mut self, through: Position) -> Option<(StateFile, Notes)> {
+    pub(super) fn checkpoint(&mut self, through: Position) -> Option<(StateFile, StateDelta)> {
         if self.unsaved.is_empty() {
             return None;
         }
-        let mut notes = std::mem::take(&mut self.unsaved);
+        let mut delta = std::mem::take(&mut self.unsaved);
         self.unsaved_listed = 0;
         if self.chain.len() >= MAX_CHAIN_LENGTH {
             self.chain.clear();
-            notes.receipts = self.receipts.lock().of_shard(self.shard);
-            notes.marks = self.marks.lock().clone();
-            notes.deletes = self
+            delta.records = self.records.lock().of_shard(self.shard);
+            delta.applied_offsets = self.applied_offsets.lock().clone();
+            delta.deletes = self
                 .deletes
                 .read()
                 .chosen(|shard| shard == Some(self.shard));
@@ -150,21 +162,23 @@ impl Ledger {
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };
         self.chain.push(file);
-        Some((file, notes))
+        Some((file, delta))
     }
 
-    fn remember(&mut self, notes: &Notes) {
-        self.marks.lock().extend(notes.marks.clone());
-        if !notes.deletes.is_empty() {
+    fn remember(&mut self, delta: &StateDelta) {
+        self.applied_offsets
+            .lock()
+            .extend(delta.applied_offsets.clone());
+        if !delta.deletes.is_empty() {
             let mut deletes = self.deletes.write();
-            notes
+            delta
                 .deletes
                 .iter()
                 .for_each(|delete| deletes.record(Some(self.shard), delete));
         }
-        let mut receipts = self.receipts.lock();
-        for receipt in &notes.receipts {
-            receipts.record(self.shard, receipt);
+        let mut records = self.records.lock();
+        for record in &delta.records {
+            records.record(self.shard, record);
         }
     }
 }

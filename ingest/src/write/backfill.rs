@@ -14,10 +14,10 @@ use memwal_table::{
     retry_on_conflict,
 };
 
-use super::route::Part;
+use super::route::ShardBatch;
 use crate::catalog::barrier::{Entered, Paused};
-use crate::dedup::carried_over::Era;
-use crate::dedup::idempotency::{Receipt, Remarks, Verdict};
+use crate::dedup::carried_over::ShardingEpoch;
+use crate::dedup::idempotency::{DuplicateCheck, IdempotencyRecord, Remarks};
 use crate::shard_writer::Origin;
 use crate::shard_writer::resolve::Changes;
 use crate::{Engine, Error, Reservation, Result, WriteRequest};
@@ -38,7 +38,7 @@ impl Engine {
         &self,
         table: Entered,
         mut request: WriteRequest,
-        receipt: Option<Receipt>,
+        record: Option<IdempotencyRecord>,
         batches: Vec<RecordBatch>,
         remarks: &mut Remarks,
     ) -> Result<usize> {
@@ -61,9 +61,7 @@ impl Engine {
             return Err(Error::Overloaded("the table's columns have just changed"));
         }
 
-        let earlier = receipt
-            .as_ref()
-            .map(|receipt| table.earlier_backfill(receipt));
+        let earlier = record.as_ref().map(|record| table.earlier_backfill(record));
         let earlier = earlier.transpose()?.flatten();
         let attempt = || async {
             self.overwrite(&table, &batches, earlier.is_none())
@@ -78,20 +76,20 @@ impl Engine {
         } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
         (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
         // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
-        if let Some(receipt) = receipt.filter(|_| earlier.is_none()) {
-            let home = Part::empty(receipt.home(table.table().base().settings().shards));
+        if let Some(record) = record.filter(|_| earlier.is_none()) {
+            let home = ShardBatch::empty(record.home(table.table().base().settings().shards));
             let rows = batches.iter().map(RecordBatch::num_rows).sum();
-            let origin = Origin::Request(Receipt {
+            let origin = Origin::Request(IdempotencyRecord {
                 stale: stale as u32,
                 parts: 1,
                 backfill: number,
-                ..receipt.with_reply(rows, remarks)
+                ..record.with_reply(rows, remarks)
             });
             table
                 .log_parts(vec![(home, origin)], Reservation::default())
                 .await?;
         }
-        Ok(earlier.map_or(stale, |receipt| receipt.stale as usize))
+        Ok(earlier.map_or(stale, |record| record.stale as usize))
     }
 
     /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
@@ -155,27 +153,37 @@ impl Engine {
 impl Paused {
     /// A number that no receipt has, not even that of a backfill which a restore has undone.
     fn next_backfill(&self, base: &Base) -> u64 {
-        let inherited = self.shared.inheritance.eras.iter().map(Era::last_backfill);
-        let present = self.shared.receipts.lock().last_backfill();
+        let inherited = self
+            .shared
+            .carried_over
+            .sharding_epochs
+            .iter()
+            .map(ShardingEpoch::last_backfill);
+        let present = self.shared.records.lock().last_backfill();
         inherited.fold(present.max(base.last_backfill()), u64::max) + 1
     }
 
     /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
-    fn earlier_backfill(&self, offered: &Receipt) -> Result<Option<Receipt>> {
+    fn earlier_backfill(&self, offered: &IdempotencyRecord) -> Result<Option<IdempotencyRecord>> {
         let home = offered.home(self.table().base().settings().shards);
         let inherited = self
             .shared
-            .inheritance
-            .eras
+            .carried_over
+            .sharding_epochs
             .iter()
-            .find_map(|era| era.request(offered));
+            .find_map(|sharding_epoch| sharding_epoch.request(offered));
         match inherited.map_or_else(
-            || self.shared.receipts.lock().judge(home as u32, offered),
-            |logged| logged.receipt.clone().judge(offered, true),
+            || {
+                self.shared
+                    .records
+                    .lock()
+                    .check_duplicate(home as u32, offered)
+            },
+            |logged| logged.record.clone().check_duplicate(offered, true),
         ) {
-            Verdict::Write(_) => Ok(None),
-            Verdict::Repeat(receipt) => Ok(Some(receipt)),
-            Verdict::OtherBody => Err(Error::KeyReused),
+            DuplicateCheck::Write(_) => Ok(None),
+            DuplicateCheck::Repeat(record) => Ok(Some(record)),
+            DuplicateCheck::OtherBody => Err(Error::KeyReused),
         }
     }
 }

@@ -29,7 +29,7 @@ pub enum Condition {
 
 impl LiveTable {
     /// Takes out the rows that are not to be written. Returns how many of all had a row.
-    pub(crate) async fn sift(
+    pub(crate) async fn apply_condition(
         &self,
         batches: &mut Vec<RecordBatch>,
         condition: Condition,

@@ -12,7 +12,7 @@ use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
 use tokio::sync::SemaphorePermit;
 
-use super::route::Part;
+use super::route::ShardBatch;
 use crate::catalog::barrier::Entered;
 use crate::{Engine, Error, LiveTable, Op, Reservation, Result, WriteRequest, compute};
 
@@ -56,7 +56,7 @@ pub(crate) fn target(
 impl Engine {
     /// The turn is held until the budget covers the result, which may be far larger than the body.
     pub(crate) async fn unpack(&self, request: &mut WriteRequest) -> Result<()> {
-        let (_turn, cost) = self.turn_for(&request.body).await;
+        let (_permit, cost) = self.permit_for(&request.body).await;
         request.body = compute(cost, || request.body.unpacked(self.options().request_bytes))?;
         let bytes = request.body.bytes().len();
         if bytes > request.memory.bytes().max(Reservation::FREE_BYTES) {
@@ -152,7 +152,7 @@ impl Engine {
                 return Ok((entered, with_reasons_of(trial, decoded)));
             }
             let own: Vec<_> = (0..entered.routed_shards())
-                .filter(|shard| entered.duty.shards[*shard])
+                .filter(|shard| entered.assignment.shards[*shard])
                 .collect();
             Box::pin(entered.admit(&own)).await?;
             Box::pin(self.admit_ahead(entered.name(), request, &trial)).await?;
@@ -185,7 +185,7 @@ impl Engine {
         request: &mut WriteRequest,
         trial: &Decoded,
     ) -> Result<()> {
-        let rows = Part {
+        let rows = ShardBatch {
             shard: 0,
             batches: trial.batches.clone(),
         };
@@ -278,12 +278,12 @@ impl Engine {
         request: &WriteRequest,
         read: impl FnOnce(&Body) -> std::result::Result<T, memwal_decode::Error>,
     ) -> Result<T> {
-        let (_turn, cost) = self.turn_for(&request.body).await;
+        let (_permit, cost) = self.permit_for(&request.body).await;
         Ok(compute(cost, || read(&request.body))?)
     }
 
     /// Waits for a turn if reading the body may be much work, and says how much.
-    async fn turn_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
+    async fn permit_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
         let may_inflate = body.is_compressed() || body.format() == Some(Format::Parquet);
         let cost = if may_inflate {
             usize::MAX

@@ -9,7 +9,7 @@ use memwal_table::marked_key;
 
 use super::condition::refuse_repeats;
 use super::evolve::target;
-use super::route::Part;
+use super::route::ShardBatch;
 use crate::ddl::alter::Switch;
 use crate::shard_writer::resolve::keys_of;
 use crate::{Engine, Result, WriteRequest};
@@ -46,7 +46,7 @@ impl Engine {
                 definition.sequence.as_ref(),
             )
             .await?;
-        let rows = Part { shard: 0, batches };
+        let rows = ShardBatch { shard: 0, batches };
         let bytes = rows.memory_bytes().max(request.memory.bytes());
         self.reserve_rows(name, &mut request.memory, bytes).await?;
         if replace && let Some(table) = self.existing(name).await? {
@@ -57,7 +57,12 @@ impl Engine {
                 ..Definition::default()
             };
             let switch = Switch::Overwrite(&definition, &rows.batches);
-            let overwritten = async { self.begin_era(paused, switch).await?.alter(&kept).await };
+            let overwritten = async {
+                self.begin_sharding_epoch(paused, switch)
+                    .await?
+                    .alter(&kept)
+                    .await
+            };
             let outcome = overwritten.await;
             self.announce(name).await;
             return outcome.map(|()| true);

@@ -11,9 +11,9 @@ use memwal_table::Base;
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use super::route::Part;
+use super::route::ShardBatch;
 use crate::catalog::barrier::Entered;
-use crate::dedup::idempotency::{Receipt, Remarks};
+use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
 use crate::dedup::repeats::Earlier;
 use crate::shard_writer::Origin;
 use crate::{Condition, Engine, LiveTable, Reservation, Result, compute, now_ms};
@@ -103,7 +103,7 @@ impl WriteRequest {
         }
     }
 
-    fn receipt(&self) -> Option<Receipt> {
+    fn record(&self) -> Option<IdempotencyRecord> {
         let key = xxh3_128(self.idempotency_key.as_ref()?);
         // Stored receipts hold this hash, so the numbers must never change.
         let op = match self.op {
@@ -129,11 +129,11 @@ impl WriteRequest {
         for (name, value) in options {
             body = xxh3_64_with_seed(format!("{name}={value}").as_bytes(), body);
         }
-        Some(Receipt {
+        Some(IdempotencyRecord {
             key,
             body,
             at_ms: now_ms(),
-            ..Receipt::default()
+            ..IdempotencyRecord::default()
         })
     }
 }
@@ -150,12 +150,12 @@ impl Written {
         }
     }
 
-    fn as_before(table: &LiveTable, first: Receipt, stale: usize) -> Self {
+    fn as_before(table: &LiveTable, first: IdempotencyRecord, stale: usize) -> Self {
         Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
     }
 }
 
-impl Receipt {
+impl IdempotencyRecord {
     /// This receipt, with what it takes to give the same reply again.
     pub(crate) fn with_reply(self, rows: usize, remarks: &Remarks) -> Self {
         Self {
@@ -177,23 +177,25 @@ impl Engine {
             .assign(&mut request.memory, Some(name));
         self.unpack(&mut request).await?;
         let (live, has_created) = self.table_for(name, &mut request).await?;
-        let mut receipt = compute(request.body.bytes().len(), || request.receipt());
-        let earlier = match &mut receipt {
+        let mut record = compute(request.body.bytes().len(), || request.record());
+        let earlier = match &mut record {
             Some(offered) => self.earlier_attempt(&live, offered).await?,
             None => None,
         };
         if let Some(Earlier {
-            receipt,
+            record,
             stale_if_complete: Some(stale),
         }) = earlier
         {
-            Box::pin(self.confirm_owner(live.clone(), &receipt)).await?;
-            return Ok(Written::as_before(&live, receipt, stale));
+            Box::pin(self.confirm_owner(live.clone(), &record)).await?;
+            return Ok(Written::as_before(&live, record, stale));
         }
 
         let (table, mut decoded) = self.decode_for(live.clone(), &mut request).await?;
         let matched = match request.condition {
-            Some(condition) => Box::pin(table.sift(&mut decoded.batches, condition)).await?,
+            Some(condition) => {
+                Box::pin(table.apply_condition(&mut decoded.batches, condition)).await?
+            }
             None => 0,
         };
         let rows = decoded.batches.iter().map(RecordBatch::num_rows).sum();
@@ -206,17 +208,17 @@ impl Engine {
         };
         let stale = match request.op {
             Op::Backfill => {
-                Box::pin(self.backfill(table, request, receipt, decoded.batches, &mut remarks))
+                Box::pin(self.backfill(table, request, record, decoded.batches, &mut remarks))
                     .await?
             }
             _ => {
-                let receipt = receipt.map(|receipt| receipt.with_reply(rows, &remarks));
-                self.log_rows(&table, request, receipt, decoded.batches)
+                let record = record.map(|record| record.with_reply(rows, &remarks));
+                self.log_rows(&table, request, record, decoded.batches)
                     .await?
             }
         };
         let written = match earlier {
-            Some(first) => Written::as_before(&live, first.receipt, stale),
+            Some(first) => Written::as_before(&live, first.record, stale),
             None => Written {
                 matched,
                 ..Written::new(&live, rows, stale, remarks)
@@ -228,9 +230,9 @@ impl Engine {
     }
 
     /// An answer that writes nothing is true only while the shard that it comes from is still ours.
-    async fn confirm_owner(&self, table: Arc<LiveTable>, receipt: &Receipt) -> Result<()> {
+    async fn confirm_owner(&self, table: Arc<LiveTable>, record: &IdempotencyRecord) -> Result<()> {
         let table = self.enter(table).await?;
-        let home = Part::empty(receipt.home(table.routed_shards() as u32));
+        let home = ShardBatch::empty(record.home(table.routed_shards() as u32));
         let nothing = vec![(home, Origin::Anonymous)];
         self.log_parts(&table, nothing, Reservation::default())
             .await
@@ -242,7 +244,7 @@ impl Engine {
         &self,
         table: &Entered,
         mut request: WriteRequest,
-        receipt: Option<Receipt>,
+        record: Option<IdempotencyRecord>,
         batches: Vec<RecordBatch>,
     ) -> Result<usize> {
         let body_bytes = request.body.bytes().len();
@@ -254,21 +256,21 @@ impl Engine {
             table.split(
                 &base,
                 rows.collect::<memwal_table::Result<_>>()?,
-                receipt.as_ref(),
+                record.as_ref(),
             )
         })?;
         drop(request.body);
 
         if !request.is_admitted {
             self.admit(table, parts.iter()).await?;
-            let bytes = parts.iter().map(Part::memory_bytes).sum::<usize>();
+            let bytes = parts.iter().map(ShardBatch::memory_bytes).sum::<usize>();
             self.reserve_rows(table.name(), &mut request.memory, bytes.max(body_bytes))
                 .await?;
         }
-        let origin = receipt.map_or(Origin::Anonymous, |receipt| {
-            Origin::Request(Receipt {
+        let origin = record.map_or(Origin::Anonymous, |record| {
+            Origin::Request(IdempotencyRecord {
                 parts: parts.len() as u32,
-                ..receipt
+                ..record
             })
         });
         Ok(stale_before

@@ -7,7 +7,7 @@ use memwal_table::Base;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::barrier::Entered;
-use crate::dedup::idempotency::Receipt;
+use crate::dedup::idempotency::IdempotencyRecord;
 use crate::shard_writer::resolve::has_sequenced_delete;
 use crate::shard_writer::{Applied, Origin, Write};
 use crate::{Engine, Error, LiveTable, Reservation, Result};
@@ -18,14 +18,14 @@ const BYTES_PER_COLUMN: usize = 128;
 
 /// One shard's rows, in the stored form or partial.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Part {
+pub(crate) struct ShardBatch {
     pub(crate) shard: usize,
     /// Between nodes, these travel in frames of their own.
     #[serde(skip)]
     pub(crate) batches: Vec<RecordBatch>,
 }
 
-impl Part {
+impl ShardBatch {
     pub(crate) fn empty(shard: usize) -> Self {
         Self {
             shard,
@@ -63,15 +63,15 @@ fn split(
     batches: Vec<RecordBatch>,
     home: Option<usize>,
     fallback: usize,
-) -> Result<Vec<Part>> {
+) -> Result<Vec<ShardBatch>> {
     let shards = base.settings().shards as usize;
     if shards == 1 || !base.layout().is_keyed() {
-        return Ok(vec![Part {
+        return Ok(vec![ShardBatch {
             shard: home.unwrap_or(fallback),
             batches,
         }]);
     }
-    let mut parts: Vec<_> = (0..shards).map(Part::empty).collect();
+    let mut parts: Vec<_> = (0..shards).map(ShardBatch::empty).collect();
     for batch in &batches {
         for (part, rows) in parts.iter_mut().zip(base.route(batch)?) {
             if !rows.is_empty() {
@@ -106,16 +106,16 @@ impl LiveTable {
         &self,
         base: &Base,
         mut batches: Vec<RecordBatch>,
-        receipt: Option<&Receipt>,
-    ) -> Result<(Vec<Part>, usize)> {
+        record: Option<&IdempotencyRecord>,
+    ) -> Result<(Vec<ShardBatch>, usize)> {
         let mut stale = 0;
-        for era in &self.shared.inheritance.eras {
+        for sharding_epoch in &self.shared.carried_over.sharding_epochs {
             let Some((offered, logged)) =
-                receipt.and_then(|offered| Some((offered, era.request(offered)?)))
+                record.and_then(|offered| Some((offered, sharding_epoch.request(offered)?)))
             else {
                 continue;
             };
-            if logged.receipt.body != offered.body {
+            if logged.record.body != offered.body {
                 return Err(Error::KeyReused);
             }
             stale += logged.stale();
@@ -123,14 +123,15 @@ impl LiveTable {
                 batches.clear();
             }
             for batch in &mut batches {
-                let is_new = not_had(&base.route_among(batch, era.shards())?, |shard, _| {
-                    logged.has_shard(shard as u32)
-                });
+                let is_new = not_had(
+                    &base.route_among(batch, sharding_epoch.shards())?,
+                    |shard, _| logged.has_shard(shard as u32),
+                );
                 *batch = filter_record_batch(batch, &is_new.into())?;
             }
             batches.retain(|batch| batch.num_rows() > 0);
         }
-        let home = receipt.map(|receipt| receipt.home(base.settings().shards));
+        let home = record.map(|record| record.home(base.settings().shards));
         Ok((split(base, batches, home, self.any_shard())?, stale))
     }
 }
@@ -142,7 +143,7 @@ impl Engine {
     pub(crate) async fn write_parts(
         &self,
         table: &Entered,
-        mut parts: Vec<Part>,
+        mut parts: Vec<ShardBatch>,
         mut origin: Origin,
         mut memory: Reservation,
     ) -> Result<usize> {
@@ -156,9 +157,9 @@ impl Engine {
             {
                 Applied { origin, stale, .. } = applied;
             }
-            if let Origin::Request(receipt) = &mut origin {
+            if let Origin::Request(record) = &mut origin {
                 // Each shard counts its own.
-                (receipt.stale, receipt.remarks) = (0, None);
+                (record.stale, record.remarks) = (0, None);
             }
         }
         let parts = parts
@@ -174,7 +175,7 @@ impl Engine {
     pub(crate) async fn admit<'a>(
         &self,
         table: &LiveTable,
-        parts: impl Iterator<Item = &'a Part> + Clone,
+        parts: impl Iterator<Item = &'a ShardBatch> + Clone,
     ) -> Result<()> {
         let parts = parts.filter(|part| table.writer(part.shard).is_ok());
         let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();

@@ -27,7 +27,7 @@ use uuid::Uuid;
 
 use crate::Effort;
 use plan::Candidate;
-use remap::Moves;
+use remap::RowRemap;
 
 /// Groups of one commit share one remap of each index, but all wait for the slowest.
 const GROUPS_PER_COMMIT: usize = 4;
@@ -116,7 +116,7 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
 /// A compaction whose files are written.
 struct Rewritten<'a> {
     job: &'a mut Job,
-    all: Vec<Moves>,
+    all: Vec<RowRemap>,
     remapped: Remapped,
 }
 
@@ -138,8 +138,8 @@ impl Rewritten<'_> {
             return Ok(None);
         }
         let mut groups = Vec::new();
-        for moves in all.iter() {
-            groups.push(carry_deletions(table, job, &head, moves).await?);
+        for row_remap in all.iter() {
+            groups.push(carry_deletions(table, job, &head, row_remap).await?);
         }
         let operation = Operation::Rewrite {
             groups,
@@ -153,15 +153,15 @@ impl Rewritten<'_> {
 }
 
 /// Gives up the groups whose rows have all been replaced meanwhile. Returns whether there were any.
-fn drop_vanished(all: &mut Vec<Moves>, head: &Base) -> bool {
+fn drop_vanished(all: &mut Vec<RowRemap>, head: &Base) -> bool {
     let is_gone = |(old, _): &(Fragment, _)| head.dataset().get_fragment(old.id as usize).is_none();
-    all.extract_if(.., |moves| moves.old.iter().all(is_gone))
+    all.extract_if(.., |row_remap| row_remap.old.iter().all(is_gone))
         .count()
         > 0
 }
 
 /// `None` if the fragments have all gone since they were chosen.
-async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
+async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<RowRemap>> {
     let base = job.base().clone();
     let mut old = Vec::new();
     for fragment in ids
@@ -185,7 +185,7 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
         read_version: base.version(),
         options,
     };
-    Moves::new(
+    RowRemap::new(
         old,
         Box::pin(task.execute(job.dataset())).await?.new_fragments,
     )
@@ -193,8 +193,8 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<Moves>> {
 }
 
 /// A remapped index holds the new fragments' ids, so they are fixed long before the commit.
-async fn reserve_ids(table: &Table, all: &mut [Moves]) -> Result<()> {
-    let num_fragments = all.iter().map(|moves| moves.new.len() as u32).sum();
+async fn reserve_ids(table: &Table, all: &mut [RowRemap]) -> Result<()> {
+    let num_fragments = all.iter().map(|row_remap| row_remap.new.len() as u32).sum();
     let lock = CommitLock::acquire(table).await;
     let highest = retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
         let head = table.refresh().await?;
@@ -203,7 +203,11 @@ async fn reserve_ids(table: &Table, all: &mut [Moves]) -> Result<()> {
         Ok::<_, Error>(Some(head.dataset().manifest().max_fragment_id()))
     });
     let first = highest.await?.map_or(0, |id| id + 1);
-    for (fragment, id) in all.iter_mut().flat_map(|moves| &mut moves.new).zip(first..) {
+    for (fragment, id) in all
+        .iter_mut()
+        .flat_map(|row_remap| &mut row_remap.new)
+        .zip(first..)
+    {
         fragment.id = id;
     }
     Ok(())
@@ -218,7 +222,7 @@ struct Remapped {
 }
 
 impl Remapped {
-    async fn new(job: &mut Job, head: &Base, all: &[Moves]) -> Result<Self> {
+    async fn new(job: &mut Job, head: &Base, all: &[RowRemap]) -> Result<Self> {
         let dataset = job.dataset().checkout_version(head.version()).await?;
         let mut indexes = Vec::new();
         if let Some(remapper) = DatasetIndexRemapperOptions::default()
@@ -227,11 +231,11 @@ impl Remapped {
         {
             let old_ids: Vec<_> = all
                 .iter()
-                .flat_map(|moves| &moves.old)
+                .flat_map(|row_remap| &row_remap.old)
                 .map(|(old, _)| old.id)
                 .collect();
             let remap =
-                RowAddrRemap::compact(all.iter().map(Moves::for_indexes).collect::<Vec<_>>())?;
+                RowAddrRemap::compact(all.iter().map(RowRemap::for_indexes).collect::<Vec<_>>())?;
             indexes.extend(
                 remapper
                     .remap_indices(remap, &old_ids)
@@ -253,13 +257,13 @@ impl Remapped {
     }
 
     /// False if another program has since built an index over the old fragments.
-    fn is_current(&self, head: &Base, all: &[Moves]) -> bool {
+    fn is_current(&self, head: &Base, all: &[RowRemap]) -> bool {
         let mut unseen = head
             .index_segments()
             .filter(|segment| !self.seen.contains(&segment.uuid));
         !unseen.any(|segment| {
             all.iter()
-                .flat_map(|moves| &moves.old)
+                .flat_map(|row_remap| &row_remap.old)
                 .any(|(old, _)| segment_covers(segment, old))
         })
     }
@@ -270,10 +274,10 @@ async fn carry_deletions(
     table: &Table,
     job: &mut Job,
     head: &Base,
-    moves: &Moves,
+    row_remap: &RowRemap,
 ) -> Result<RewriteGroup> {
     let (mut old_fragments, mut live_now) = (Vec::new(), Vec::new());
-    for (old, moved) in &moves.old {
+    for (old, moved) in &row_remap.old {
         // If it is gone, its rows were deleted or moved elsewhere. Either way our copies are dead.
         let Some(now) = head.dataset().get_fragment(old.id as usize) else {
             live_now.push(RoaringBitmap::new());
@@ -297,7 +301,7 @@ async fn carry_deletions(
         return Err(Error::CommitLost);
     }
     let mut new_fragments = Vec::new();
-    for (fragment, dead) in moves.new.iter().zip(moves.carry(&live_now)) {
+    for (fragment, dead) in row_remap.new.iter().zip(row_remap.carry(&live_now)) {
         new_fragments
             .push(with_deletions(job.dataset(), table.dir(), fragment.clone(), dead).await?);
     }
@@ -307,10 +311,10 @@ async fn carry_deletions(
     })
 }
 
-fn count(table: &Table, all: &[Moves]) {
+fn count(table: &Table, all: &[RowRemap]) {
     let bytes = all
         .iter()
-        .flat_map(|moves| &moves.new)
+        .flat_map(|row_remap| &row_remap.new)
         .map(file_bytes)
         .sum();
     metrics::counter!("memwal_compacted_bytes_total", "table" => table.name().to_string())

@@ -6,7 +6,7 @@ use memwal_table::{Error, Result};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 /// One group's rewrite. The new fragments hold the old ones' live rows, in order.
-pub(super) struct Moves {
+pub(super) struct RowRemap {
     /// Each old fragment, with the rows that were live when it was read.
     pub(super) old: Vec<(Fragment, RoaringBitmap)>,
     pub(super) new: Vec<Fragment>,
@@ -16,7 +16,7 @@ fn rows_of(fragment: &Fragment) -> u32 {
     fragment.physical_rows.unwrap_or(0) as u32
 }
 
-impl Moves {
+impl RowRemap {
     pub(super) fn new(old: Vec<(Fragment, RoaringBitmap)>, new: Vec<Fragment>) -> Result<Self> {
         let read: u64 = old.iter().map(|(_, live)| live.len()).sum();
         let written: u64 = new
@@ -84,9 +84,9 @@ mod tests {
             (fragment(1, 5), [0, 2, 4].into()),
             (fragment(2, 4), [1, 3].into()),
         ];
-        let moves = Moves::new(old, vec![fragment(8, 2), fragment(9, 3)]).unwrap();
+        let row_remap = RowRemap::new(old, vec![fragment(8, 2), fragment(9, 3)]).unwrap();
         assert_eq!(
-            moves.carry(&[[0].into(), [1].into()]),
+            row_remap.carry(&[[0].into(), [1].into()]),
             [[1].into(), [0, 2].into()]
         );
     }

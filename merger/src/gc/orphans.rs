@@ -12,29 +12,33 @@ use memwal_table::{CommitLock, Result, Table, TableFile, gc, manifests};
 /// Must not run beside a job of this process.
 pub(crate) async fn run(table: &Table) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
-    let (claimed, mut suspects) = (
-        gc::claimed_files(table).await?,
+    let (intended, mut candidates) = (
+        gc::intended_files(table).await?,
         gc::marked_files(table).await?,
     );
     drop(lock);
     table.check_owner().await?;
-    gc::delete_half_written(table, &claimed).await?;
+    gc::delete_half_written(table, &intended).await?;
     if !table.base().dataset().list_branches().await?.is_empty() {
         // A branch can need files of versions that are gone. Lance's own rule knows which.
-        return gc::settle_files(table, [].iter(), &claimed).await;
+        return gc::settle_files(table, [].iter(), &intended).await;
     }
 
-    suspects.extend(claimed.iter().cloned());
-    let checked = acquit(table, &mut suspects, 0).await?;
-    if !suspects.is_empty() {
+    candidates.extend(intended.iter().cloned());
+    let checked = mark_reachable(table, &mut candidates, 0).await?;
+    if !candidates.is_empty() {
         gc::begin_sweep(table).await?;
-        acquit(table, &mut suspects, checked).await?;
+        mark_reachable(table, &mut candidates, checked).await?;
     }
-    gc::settle_files(table, suspects.iter(), &claimed).await
+    gc::settle_files(table, candidates.iter(), &intended).await
 }
 
-/// Removes from `suspects` the files of every version after `after`. Returns the latest.
-async fn acquit(table: &Table, suspects: &mut HashSet<TableFile>, after: u64) -> Result<u64> {
+/// Removes from `candidates` the files of every version after `after`. Returns the latest.
+async fn mark_reachable(
+    table: &Table,
+    candidates: &mut HashSet<TableFile>,
+    after: u64,
+) -> Result<u64> {
     let base = table.refresh().await?;
     let store = base.dataset().object_store(None).await?;
     let versions = manifests(table.storage(), table.dir()).await?;
@@ -43,7 +47,7 @@ async fn acquit(table: &Table, suspects: &mut HashSet<TableFile>, after: u64) ->
         .rev()
         .take_while(|version| *version > after)
     {
-        if suspects.is_empty() {
+        if candidates.is_empty() {
             break;
         }
         let dataset = base.dataset().checkout_version(version).await?;
@@ -51,7 +55,7 @@ async fn acquit(table: &Table, suspects: &mut HashSet<TableFile>, after: u64) ->
         let indexes =
             read_manifest_indexes(&store, dataset.manifest_location(), dataset.manifest()).await?;
         let needed = TableFile::of_version(dataset.manifest(), &indexes);
-        suspects.retain(|file| !needed.contains(file));
+        candidates.retain(|file| !needed.contains(file));
     }
     Ok(base.version())
 }

@@ -55,7 +55,7 @@ impl<'a> Attempt<'a> {
                 Ok(_) => return Ok(self.adopted_keys.into_inner()),
                 Err(Error::CommitLost) => Error::CommitLost,
                 // The commit may have landed, and then these files are the table's.
-                Err(in_doubt) => return Err(in_doubt),
+                Err(indeterminate) => return Err(indeterminate),
             },
             Err(error) => error,
         };
@@ -214,14 +214,14 @@ impl<'a> Attempt<'a> {
         replacements: &[Replacement],
     ) -> Result<Vec<Fragment>> {
         let inherited = Inherited::load(self.base, replacements).await?;
-        let (mut ids, mut parts, mut newcomers) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut ids, mut parts, mut inserted_rows) = (Vec::new(), Vec::new(), Vec::new());
         for (index, change) in changes.all.iter().enumerate().rev() {
             let live = change.live();
-            let heirs = inherited.heirs(index, &live, &mut ids);
-            newcomers.push((change, live - &heirs));
-            parts.push((change, heirs));
+            let updated_rows = inherited.updated_rows(index, &live, &mut ids);
+            inserted_rows.push((change, live - &updated_rows));
+            parts.push((change, updated_rows));
         }
-        parts.extend(newcomers);
+        parts.extend(inserted_rows);
         parts.retain(|(_, rows)| !rows.is_empty());
         if parts.is_empty() {
             return Ok(Vec::new());

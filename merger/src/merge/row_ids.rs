@@ -43,19 +43,19 @@ impl Inherited {
     }
 
     /// Those of a change's `live` rows that inherit an id. Their ids are added to `ids`, in order.
-    pub(super) fn heirs(
+    pub(super) fn updated_rows(
         &self,
         change: usize,
         live: &RoaringBitmap,
         ids: &mut Vec<u64>,
     ) -> RoaringBitmap {
-        let heirs = self
+        let updated_rows = self
             .0
             .get(&change)
             .into_iter()
             .flatten()
             .filter(|(row, _)| live.contains(**row));
-        heirs
+        updated_rows
             .inspect(|(_, id)| ids.push(**id))
             .map(|(row, _)| *row)
             .collect()

@@ -12,7 +12,7 @@ use lance::dataset::rowids::load_row_id_sequence;
 use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::ROW_ADDR;
 use lance_datafusion::planner::Planner;
-use memwal_table::snapshot::{Columns, Extent, Location, Place, Snapshot};
+use memwal_table::snapshot::{Columns, Extent, Level, Location, Snapshot};
 use memwal_table::{RowAddress, deleted_rows};
 use roaring::RoaringTreemap;
 
@@ -82,18 +82,18 @@ impl<'a> Scope<'a> {
         Ok(scanner)
     }
 
-    pub(super) fn layers(&self) -> impl Iterator<Item = Place> + use<> {
-        (0..self.snapshot.layers.len()).map(Place::Layer)
+    pub(super) fn layers(&self) -> impl Iterator<Item = Level> + use<> {
+        (0..self.snapshot.layers.len()).map(Level::Layer)
     }
 
     pub(super) async fn scan(
         &self,
-        place: Place,
+        place: Level,
         column: &str,
     ) -> Result<BoxStream<'static, Result<Values>>> {
         let extent = match place {
-            Place::Layer(index) => self.snapshot.layers[index].extent.clone(),
-            Place::Fragment(id) => {
+            Level::Layer(index) => self.snapshot.layers[index].extent.clone(),
+            Level::Fragment(id) => {
                 let masked = self
                     .snapshot
                     .masked

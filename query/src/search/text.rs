@@ -18,7 +18,7 @@ use lance_index::scalar::inverted::{InvertedIndex, MemBM25Scorer, Scorer};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 use memwal_schema::IndexKind;
 use memwal_table::segment_covers;
-use memwal_table::snapshot::{Columns, FETCH_ROWS, Place};
+use memwal_table::snapshot::{Columns, FETCH_ROWS, Level};
 use roaring::RoaringBitmap;
 
 use super::ranking::{Best, Hit};
@@ -86,7 +86,7 @@ pub(super) async fn search(
             .any(|segment| segment_covers(segment, fragment))
     });
     let places: Vec<_> = unindexed
-        .map(|fragment| Place::Fragment(fragment.id))
+        .map(|fragment| Level::Fragment(fragment.id))
         .chain(scope.layers())
         .collect();
     let mut matches = Vec::new();
@@ -136,7 +136,7 @@ pub(super) async fn search(
 /// Adds the rows of `place` to the statistics. Returns those that have a term and pass the filter.
 async fn count_place(
     scope: &Scope<'_>,
-    place: Place,
+    place: Level,
     column: &str,
     corpus: &mut Corpus,
 ) -> Result<RoaringBitmap> {

@@ -27,7 +27,7 @@ pub(crate) struct TokenConfig {
 }
 
 /// What the flags and the file say.
-pub(crate) struct Given {
+pub(crate) struct AuthFlags {
     pub(crate) root_token: Option<String>,
     pub(crate) tokens: Vec<TokenConfig>,
     pub(crate) no_auth: bool,
@@ -43,7 +43,7 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(given: Given, listen: &str) -> Result<Self, String> {
+    pub(crate) fn new(given: AuthFlags, listen: &str) -> Result<Self, String> {
         let mut grants = HashMap::new();
         if let Some(token) = given.root_token.filter(|token| !token.is_empty()) {
             add(&mut grants, &token, Grant::all())

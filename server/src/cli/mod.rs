@@ -131,9 +131,9 @@ pub(crate) struct ServeFlags {
     #[arg(long, env = "MEMWAL_LOG_FORMAT", value_enum, value_name = "FORMAT")]
     pub(crate) log_format: Option<LogFormat>,
     #[command(flatten)]
-    pub(crate) tls: crate::tls::Given,
+    pub(crate) tls: crate::tls::TlsFlags,
     #[command(flatten)]
-    pub(crate) cluster: crate::kubernetes::Given,
+    pub(crate) cluster: crate::kubernetes::ClusterFlags,
 }
 
 #[derive(Debug, Args)]

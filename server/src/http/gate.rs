@@ -24,7 +24,7 @@ use super::body::Incoming;
 use super::error::{ApiError, Result};
 use super::metrics::RouteMetrics;
 use super::route::{Need, Route};
-use super::{App, Shared, lancedb};
+use super::{App, AppState, lancedb};
 use crate::auth::{Grant, Right};
 
 struct Gate {
@@ -44,7 +44,7 @@ pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
             metrics: RouteMetrics::new(&route.path),
             route,
         });
-        move |State(app): Shared, request: Request| gate.clone().pass(app, request)
+        move |State(app): AppState, request: Request| gate.clone().pass(app, request)
     };
     let mut router = Router::new();
     for route in routes {
@@ -86,10 +86,10 @@ impl Gate {
         let (started, uri) = (Instant::now(), request.uri().clone());
         let mut response = match self.admit(&app, &uri, request.headers()) {
             Ok(()) => {
-                let orphanage = (!self.route.is_read).then_some(&app.orphans);
+                let detached_tasks = (!self.route.is_read).then_some(&app.orphans);
                 Running {
                     work: Some((self.route.handle)(request, app.clone())),
-                    orphanage,
+                    detached_tasks,
                 }
                 .finish()
                 .await
@@ -205,11 +205,11 @@ pub(super) async fn refuse(request: Request, error: ApiError) -> ApiError {
     error
 }
 
-/// A handler's work, which is dropped when its client leaves. With an `orphanage` it then goes on
+/// A handler's work, which is dropped when its client leaves. With an `detached_tasks` it then goes on
 /// there, so that it never stops half-way through creating a table or handing rows to the shards.
 struct Running<'a> {
     work: Option<BoxFuture<'static, Response>>,
-    orphanage: Option<&'a TaskTracker>,
+    detached_tasks: Option<&'a TaskTracker>,
 }
 
 impl Running<'_> {
@@ -228,10 +228,10 @@ impl Running<'_> {
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        if let Some((work, orphanage)) = self.work.take().zip(self.orphanage)
+        if let Some((work, detached_tasks)) = self.work.take().zip(self.detached_tasks)
             && let Ok(runtime) = Handle::try_current()
         {
-            orphanage.spawn_on(work, &runtime);
+            detached_tasks.spawn_on(work, &runtime);
         }
     }
 }

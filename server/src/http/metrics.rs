@@ -14,7 +14,7 @@ use metrics::{
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 
 use super::api::tables::status_of;
-use super::{App, Shared};
+use super::{App, AppState};
 
 #[rustfmt::skip]
 const COUNTERS: &[(&str, &str)] = &[
@@ -116,7 +116,7 @@ impl RouteMetrics {
     }
 }
 
-pub(super) async fn render(State(app): Shared) -> impl IntoResponse {
+pub(super) async fn render(State(app): AppState) -> impl IntoResponse {
     // Gauges are read afresh for each scrape, so those of a dropped table go with it.
     let gauges = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&gauges, || read_gauges(&app));
@@ -131,8 +131,8 @@ fn read_gauges(app: &App) {
     gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
     gauge!("memwal_row_memory_bytes").set(app.engine.row_bytes() as f64);
     gauge!("memwal_key_index_bytes").set(app.engine.key_index_bytes() as f64);
-    if let Some(roster) = app.engine.roster() {
-        gauge!("memwal_cluster_nodes").set(roster.nodes.len() as f64);
+    if let Some(membership) = app.engine.membership() {
+        gauge!("memwal_cluster_nodes").set(membership.nodes.len() as f64);
     }
     for (name, table) in app.engine.tables() {
         table_gauges(name.as_str(), &status_of(&table));

@@ -40,14 +40,14 @@ pub(crate) struct App {
     access: Access,
     recent: RecentErrors,
     runner: Runner,
-    turns: lancedb::Turns,
+    table_locks: lancedb::TableLocks,
     metrics: PrometheusHandle,
     /// The requests whose clients have left.
     orphans: TaskTracker,
     is_ready: AtomicBool,
 }
 
-type Shared = State<Arc<App>>;
+type AppState = State<Arc<App>>;
 
 impl App {
     pub(crate) fn new(
@@ -65,7 +65,7 @@ impl App {
             member,
             access,
             recent,
-            turns: lancedb::Turns::default(),
+            table_locks: lancedb::TableLocks::default(),
             metrics: metrics::install_recorder()?,
             orphans: TaskTracker::new(),
             is_ready: AtomicBool::new(false),

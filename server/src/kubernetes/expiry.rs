@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 const MAX_STEP: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Default)]
-pub(super) struct Silences {
+pub(super) struct LeaseExpiry {
     /// For how long each resource version has been seen. A renewal makes a new one.
     by_version: HashMap<String, Duration>,
     listed_at: Option<Instant>,
 }
 
-impl Silences {
+impl LeaseExpiry {
     pub(super) fn observe(&mut self, versions: impl Iterator<Item = String>, now: Instant) {
         let step = self
             .listed_at
@@ -43,14 +43,14 @@ mod tests {
 
     #[test]
     fn only_silence_that_was_watched_counts() {
-        let (mut silences, start) = (Silences::default(), Instant::now());
+        let (mut expiry, start) = (LeaseExpiry::default(), Instant::now());
         for (second, renewed) in [(0, "1"), (1, "2"), (2, "2"), (600, "2")] {
-            silences.observe(
+            expiry.observe(
                 ["dead", renewed].map(String::from).into_iter(),
                 start + Duration::from_secs(second),
             );
         }
-        let seconds = ["dead", "1", "2"].map(|version| silences.of(version).as_secs_f64());
+        let seconds = ["dead", "1", "2"].map(|version| expiry.of(version).as_secs_f64());
         assert_eq!(seconds, [3.5, 0.0, 2.5]);
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use memwal_ingest::{Error, Gathered, Node, Result, Role, Roster};
+use memwal_ingest::{Error, Membership, Node, Result, Role, TableLease};
 use memwal_storage::TableName;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use super::Settings;
 use super::api::{LeaseApi, annotation, duration, holder};
-use super::expiry::Silences;
+use super::expiry::LeaseExpiry;
 use crate::Failure;
 
 const ADDRESS: &str = "memwal/address";
@@ -39,7 +39,7 @@ pub(crate) struct Leases {
     api: LeaseApi,
     pub(crate) address: String,
     role: Role,
-    roster: watch::Sender<Arc<Roster>>,
+    membership: watch::Sender<Arc<Membership>>,
     /// When the latest round began, and why it failed.
     rounds: watch::Sender<(Instant, Option<String>)>,
     hurry: Arc<Notify>,
@@ -56,7 +56,7 @@ struct State {
     id: String,
     has_joined: bool,
     renewed_at: Instant,
-    silences: Silences,
+    expiry: LeaseExpiry,
 }
 
 impl Drop for Gathering {
@@ -76,7 +76,7 @@ impl Leases {
             address,
             role,
 
-            roster: watch::Sender::default(),
+            membership: watch::Sender::default(),
             rounds: watch::Sender::new((Instant::now(), None)),
             hurry: Arc::default(),
             wanted: Mutex::default(),
@@ -84,8 +84,8 @@ impl Leases {
         })
     }
 
-    pub(super) fn roster(&self) -> watch::Receiver<Arc<Roster>> {
-        self.roster.subscribe()
+    pub(super) fn membership(&self) -> watch::Receiver<Arc<Membership>> {
+        self.membership.subscribe()
     }
 
     /// Returns once this node is on the roster, and keeps it there.
@@ -110,7 +110,7 @@ impl Leases {
             .map_or(Ok(()), |failure| Err(Error::Upstream(failure)))
     }
 
-    pub(super) async fn gather(&self, table: &TableName) -> Result<Gathered> {
+    pub(super) async fn lease_table(&self, table: &TableName) -> Result<TableLease> {
         let gathering = {
             let mut wanted = self.wanted.lock();
             let shared = wanted.get(table).and_then(Weak::upgrade);
@@ -121,8 +121,8 @@ impl Leases {
         let began_at = Instant::now();
         while began_at.elapsed() < MAX_GATHER_TIME && !self.is_leaving.load(Ordering::Acquire) {
             self.refresh().await?;
-            let roster = self.roster.borrow().clone();
-            if roster.gathered.get(table) == Some(&roster.own_id) {
+            let membership = self.membership.borrow().clone();
+            if membership.leased.get(table) == Some(&membership.own_id) {
                 return Ok(Box::new(gathering));
             }
             sleep(INTERVAL / 5).await;
@@ -137,7 +137,7 @@ impl Leases {
             id: new_id(),
             has_joined: false,
             renewed_at: Instant::now(),
-            silences: Silences::default(),
+            expiry: LeaseExpiry::default(),
         };
         loop {
             let began_at = Instant::now();
@@ -170,11 +170,11 @@ impl Leases {
     /// Lists the Leases, and does what they call for. Returns whether that has changed the roster.
     async fn tend(&self, state: &mut State) -> kube::Result<bool> {
         let leases = self.api.list().await?;
-        state.silences.observe(
+        state.expiry.observe(
             leases.iter().filter_map(ResourceExt::resource_version),
             Instant::now(),
         );
-        let roster = self.publish(&leases, &state.id);
+        let membership = self.publish(&leases, &state.id);
         let is_leaving = self.is_leaving.load(Ordering::Acquire);
         let own = leases
             .iter()
@@ -225,11 +225,11 @@ impl Leases {
             Some(table) if holder(lease) == state.id => {
                 !wanted.iter().any(|wanted| wanted.as_str() == table)
             }
-            Some(_) => !roster.has(holder(lease)),
+            Some(_) => !membership.has(holder(lease)),
             None => {
                 holder(lease) != state.id
                     && state
-                        .silences
+                        .expiry
                         .of(&lease.resource_version().unwrap_or_default())
                         >= duration(lease)
             }
@@ -239,7 +239,7 @@ impl Leases {
         }
         match wanted
             .iter()
-            .find(|table| roster.has(&state.id) && !roster.gathered.contains_key(table))
+            .find(|table| membership.has(&state.id) && !membership.leased.contains_key(table))
         {
             Some(table) => self
                 .api
@@ -255,7 +255,7 @@ impl Leases {
         }
     }
 
-    fn publish(&self, leases: &[Lease], own_id: &str) -> Arc<Roster> {
+    fn publish(&self, leases: &[Lease], own_id: &str) -> Arc<Membership> {
         let node = |lease: &Lease| {
             let role = serde_json::from_value(annotation(lease, ROLE)?.into()).ok()?;
             Some(Node::new(
@@ -264,34 +264,34 @@ impl Leases {
                 role,
             ))
         };
-        let gathered = |lease: &Lease| {
+        let leased = |lease: &Lease| {
             Some((
                 annotation(lease, TABLE)?.parse().ok()?,
                 holder(lease).into(),
             ))
         };
-        let mut roster = Roster {
+        let mut membership = Membership {
             own_id: own_id.into(),
             nodes: leases.iter().filter_map(node).collect(),
-            gathered: leases.iter().filter_map(gathered).collect(),
+            leased: leases.iter().filter_map(leased).collect(),
         };
-        roster
+        membership
             .nodes
             .sort_by(|one, other| one.address.cmp(&other.address));
 
-        let (known, roster) = (self.roster.borrow().clone(), Arc::new(roster));
-        if known.nodes != roster.nodes {
-            let addresses: Vec<_> = roster
+        let (known, membership) = (self.membership.borrow().clone(), Arc::new(membership));
+        if known.nodes != membership.nodes {
+            let addresses: Vec<_> = membership
                 .nodes
                 .iter()
                 .map(|node| node.address.as_str())
                 .collect();
             tracing::info!("the cluster's nodes are now {addresses:?}");
         }
-        if known != roster {
-            self.roster.send_replace(roster.clone());
+        if known != membership {
+            self.membership.send_replace(membership.clone());
         }
-        roster
+        membership
     }
 }
 

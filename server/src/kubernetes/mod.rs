@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use memwal_ingest::{CallFailure, Cluster, Gathered, Node, Role, Roster};
+use memwal_ingest::{CallFailure, Cluster, Membership, Node, Role, TableLease};
 use memwal_storage::TableName;
 use tokio::sync::watch;
 
@@ -19,7 +19,7 @@ use crate::Failure;
 use leases::Leases;
 use peers::Peers;
 
-pub(crate) use settings::{Given, Settings};
+pub(crate) use settings::{ClusterFlags, Settings};
 
 #[derive(Debug)]
 pub(crate) struct Member {
@@ -37,7 +37,7 @@ impl Member {
     ) -> Result<Self, Failure> {
         let leases = Leases::new(settings, settings.address(listening)?, role).await?;
         Ok(Self {
-            peers: Peers::new(&settings.secret, leases.roster(), authority)?,
+            peers: Peers::new(&settings.secret, leases.membership(), authority)?,
             leases: leases.into(),
         })
     }
@@ -45,16 +45,16 @@ impl Member {
 
 #[async_trait]
 impl Cluster for Member {
-    fn roster(&self) -> watch::Receiver<Arc<Roster>> {
-        self.leases.roster()
+    fn membership(&self) -> watch::Receiver<Arc<Membership>> {
+        self.leases.membership()
     }
 
     async fn refresh(&self) -> memwal_ingest::Result<()> {
         self.leases.refresh().await
     }
 
-    async fn gather(&self, table: &TableName) -> memwal_ingest::Result<Gathered> {
-        self.leases.gather(table).await
+    async fn lease_table(&self, table: &TableName) -> memwal_ingest::Result<TableLease> {
+        self.leases.lease_table(table).await
     }
 
     async fn call(&self, node: &Node, call: Bytes) -> Result<Bytes, CallFailure> {

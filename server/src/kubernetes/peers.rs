@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::http::{HeaderMap, header};
 use bytes::Bytes;
-use memwal_ingest::{CallFailure, Node, Roster};
+use memwal_ingest::{CallFailure, Membership, Node};
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -50,14 +50,14 @@ pub(crate) struct Peers {
     client: reqwest::Client,
     scheme: &'static str,
     secret: Secret,
-    roster: watch::Receiver<Arc<Roster>>,
+    membership: watch::Receiver<Arc<Membership>>,
 }
 
 impl Peers {
     /// With an `authority`, calls use TLS.
     pub(super) fn new(
         secret: &Secret,
-        roster: watch::Receiver<Arc<Roster>>,
+        membership: watch::Receiver<Arc<Membership>>,
         authority: Option<Vec<reqwest::Certificate>>,
     ) -> reqwest::Result<Self> {
         let builder = reqwest::Client::builder()
@@ -82,7 +82,7 @@ impl Peers {
             client,
             scheme,
             secret: secret.clone(),
-            roster,
+            membership,
         })
     }
 
@@ -92,7 +92,7 @@ impl Peers {
             .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
         // Hashes compare in constant time.
         token.and_then(|token| blake3::Hash::from_hex(token).ok())
-            == Some(self.secret.token(&self.roster.borrow().own_id))
+            == Some(self.secret.token(&self.membership.borrow().own_id))
     }
 
     /// Gives up soon after the node has left the roster: one that is asleep would never answer.
@@ -107,9 +107,13 @@ impl Peers {
             .post(format!("{}://{}{route}", self.scheme, node.address))
             .bearer_auth(self.secret.token(&node.id))
             .body(body);
-        let mut roster = self.roster.clone();
+        let mut membership = self.membership.clone();
         let departure = async move {
-            drop(roster.wait_for(|roster| !roster.has(&node.id)).await);
+            drop(
+                membership
+                    .wait_for(|membership| !membership.has(&node.id))
+                    .await,
+            );
             tokio::time::sleep(LAST_WORD_TIME).await;
         };
         tokio::select! {

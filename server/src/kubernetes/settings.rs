@@ -18,7 +18,7 @@ const LEASES: std::ops::RangeInclusive<Duration> =
 /// As flags, or as the file's `[cluster]`.
 #[derive(Debug, Default, Args, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Given {
+pub(crate) struct ClusterFlags {
     /// Share the tables with the other nodes of this name; needs MEMWAL_CLUSTER_SECRET
     #[arg(long = "cluster", env = "MEMWAL_CLUSTER", value_name = "NAME")]
     name: Option<String>,
@@ -43,7 +43,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     /// `None` for a server that is in no cluster.
-    pub(crate) fn new(flags: Given, file: Given) -> Result<Option<Self>, String> {
+    pub(crate) fn new(flags: ClusterFlags, file: ClusterFlags) -> Result<Option<Self>, String> {
         let (advertise, kubeconfig) = (
             flags.advertise.or(file.advertise),
             flags.kubeconfig.or(file.kubeconfig),

@@ -161,7 +161,7 @@ pub(super) async fn a_column_is_added_by_a_commit_that_is_not_synced(world: Arc<
 }
 
 pub(super) async fn a_background_task_panics(world: Arc<World>) -> Outcome {
-    let cluster = crate::cluster::Cluster::new(&world, Shape::default())?;
+    let cluster = crate::cluster::Deployment::new(&world, Shape::default())?;
     let tasks = [
         (Call::Put, "/wal/"),
         (Call::Put, "/state/"),

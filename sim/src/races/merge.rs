@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::{KEYS, expect, start};
 use crate::Outcome;
-use crate::cluster::{Cluster, Server, Shape};
+use crate::cluster::{Deployment, Server, Shape};
 use crate::faults::{Call, Fault, Moment};
 use crate::model::Kind;
 use crate::process::{Life, Process};
 use crate::world::World;
 
 /// Returns once a spare merger has stopped at `trap`, in its merge of a new write.
-async fn stop_a_merger(cluster: &Arc<Cluster>, server: &Server, trap: &'static str) -> Outcome {
+async fn stop_a_merger(cluster: &Arc<Deployment>, server: &Server, trap: &'static str) -> Outcome {
     let merger = cluster.launch_merger();
     let stopped = merger.trap(Call::Put, trap, Fault::Pause(Moment::Before));
     server

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::cluster::{Cluster, Server, Shape};
+use crate::cluster::{Deployment, Server, Shape};
 use crate::model::{Key, Kind, Write};
 use crate::world::World;
 use crate::writes::Identity;
@@ -56,8 +56,8 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
 /// Enough keys to reach each of a few shards.
 const KEYS: &[Key] = &[1, 2, 3, 4, 5, 6];
 
-async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Cluster>, Server)> {
-    let cluster = Cluster::new(world, shape)?;
+async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Deployment>, Server)> {
+    let cluster = Deployment::new(world, shape)?;
     let server = cluster.serve().await?;
     Ok((cluster, server))
 }
@@ -68,7 +68,7 @@ fn expect(is_true: bool, claim: &str) -> Outcome {
         .ok_or_else(|| format!("it is not true that {claim}").into())
 }
 
-impl Cluster {
+impl Deployment {
     /// The write must be acknowledged.
     async fn write(self: &Arc<Self>, server: &Server, kind: Kind, keys: &[Key]) -> Outcome<Write> {
         let write = self.begin(kind, keys);

@@ -145,7 +145,7 @@ pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Ou
 }
 
 pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outcome {
-    let cluster = crate::cluster::Cluster::new(
+    let cluster = crate::cluster::Deployment::new(
         &world,
         Shape {
             shards: 2,

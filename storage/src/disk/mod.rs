@@ -12,13 +12,13 @@ use async_trait::async_trait;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 
-use crate::storage::Medium;
+use crate::storage::Backend;
 use crate::{Error, Result};
 
 pub(crate) use store::Disk;
 
 #[async_trait]
-impl Medium for LocalFileSystem {
+impl Backend for LocalFileSystem {
     async fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         match run(self, dir, |dir| File::open(dir)?.sync_all()).await {
             // Such a file system is an image, in which nothing can change.

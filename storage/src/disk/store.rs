@@ -16,7 +16,7 @@ use object_store::{
 };
 
 use super::large;
-use crate::storage::Medium;
+use crate::storage::Backend;
 
 /// A smaller log entry gains nothing by going around the page cache.
 const UNCACHED_FROM_BYTES: usize = 256 << 10;
@@ -123,7 +123,7 @@ impl ObjectStore for Disk {
 }
 
 #[async_trait]
-impl Medium for Disk {
+impl Backend for Disk {
     async fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         self.0.sync_dir(dir).await
     }

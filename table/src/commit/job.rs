@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use super::handler::put_manifest;
-use super::write_intents::ClaimingStore;
+use super::write_intent::WriteIntentStore;
 use super::{Commit, CommitLock};
 use crate::gc::own_files::settle_files;
 use crate::gc::sweeps::{Sweeps, check_unswept, count_sweeps};
@@ -32,22 +32,22 @@ pub struct Job {
     /// Keeps the files of the version that the job reads.
     base: Arc<Base>,
     dataset: Dataset,
-    store: Arc<ClaimingStore>,
+    store: Arc<WriteIntentStore>,
     gate: Arc<Gate>,
 }
 
 impl Job {
     pub async fn begin(table: &Arc<Table>, base: Arc<Base>) -> Result<Self> {
-        let store = Arc::new(ClaimingStore {
+        let store = Arc::new(WriteIntentStore {
             inner: table.storage().store(),
             table_dir: table.dir().clone(),
-            claimed: Default::default(),
+            intended: Default::default(),
         });
         let gate = Arc::new(Gate {
             table: Arc::downgrade(table),
             began_on: base.layout().clone(),
             sweeps: count_sweeps(table).await?,
-            turn: Mutex::default(),
+            lock: Mutex::default(),
             commits: Mutex::default(),
         });
         let builder = table
@@ -104,13 +104,14 @@ impl Job {
 
     /// Removes what the job wrote but did not commit, and passes `outcome` on.
     pub async fn finish<T>(self, outcome: Result<T>) -> Result<T> {
-        self.gate.turn.lock().take();
+        self.gate.lock.lock().take();
         let commits = std::mem::take(&mut *self.gate.commits.lock());
-        let claimed = self.store.claimed.lock().await.clone();
+        let intended = self.store.intended.lock().await.clone();
         // No version names the other files, and as the job is over, none ever will.
-        let garbage = claimed.difference(&commits.files);
-        if commits.is_in_doubt || settle_files(&self.table, garbage, &claimed).await.is_err() {
-            self.table.suspect_leftovers();
+        let garbage = intended.difference(&commits.files);
+        if commits.is_indeterminate || settle_files(&self.table, garbage, &intended).await.is_err()
+        {
+            self.table.suspect_orphans();
         }
         self.table.check_running()?;
         if outcome.is_err() {
@@ -122,7 +123,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.gate.turn.lock().take();
+        self.gate.lock.lock().take();
     }
 }
 
@@ -132,14 +133,14 @@ struct Gate {
     began_on: Arc<Layout>,
     sweeps: Sweeps,
     /// Kept after a lost attempt, so that steady merges cannot win the next one too.
-    turn: Mutex<Option<OwnedMutexGuard<()>>>,
+    lock: Mutex<Option<OwnedMutexGuard<()>>>,
     commits: Mutex<JobCommits>,
 }
 
 #[derive(Debug, Default)]
 struct JobCommits {
     files: HashSet<TableFile>,
-    is_in_doubt: bool,
+    is_indeterminate: bool,
 }
 
 impl Gate {
@@ -157,7 +158,7 @@ impl Gate {
     /// Records a commit with its files, or one that may or may not have landed.
     fn note(&self, files: Option<HashSet<TableFile>>) {
         let mut commits = self.commits.lock();
-        commits.is_in_doubt |= files.is_none();
+        commits.is_indeterminate |= files.is_none();
         commits.files.extend(files.into_iter().flatten());
     }
 }
@@ -180,9 +181,9 @@ impl CommitHandler for Gate {
     ) -> std::result::Result<ManifestLocation, CommitError> {
         let refused = |error: Error| CommitError::OtherError(lance::Error::io(error.to_string()));
         let table = self.table.upgrade().ok_or_else(|| refused(Error::Closed))?;
-        let held = self.turn.lock().take();
-        let turn = match held {
-            Some(turn) => turn,
+        let held = self.lock.lock().take();
+        let lock = match held {
+            Some(lock) => lock,
             None => table.commits().lock().await,
         };
         self.check(&table).await.map_err(refused)?;
@@ -212,7 +213,7 @@ impl CommitHandler for Gate {
         match &outcome {
             Ok(_) => self.note(Some(files)),
             Err(CommitError::CommitConflict) => {
-                *self.turn.lock() = Some(turn);
+                *self.lock.lock() = Some(lock);
                 if table.storage().is_bucket() {
                     // The client repeats a request that has failed, so the conflict may be with this very commit.
                     self.note(None);

@@ -9,7 +9,7 @@ pub(crate) mod job;
 pub(crate) mod lock;
 pub(crate) mod progress;
 mod retry;
-mod write_intents;
+mod write_intent;
 
 use std::sync::Arc;
 

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
-use super::reshard::begin_era;
+use super::reshard::begin_sharding_epoch;
 use crate::{Base, Commit, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
@@ -80,7 +80,7 @@ impl Base {
 }
 
 /// Like [`super::reshard()`], for a key that has passed [`Base::check_key`].
-pub async fn set_key(table: &Table, key: &[String], inheritance: Vec<u8>) -> Result<()> {
+pub async fn set_key(table: &Table, key: &[String], carried_over: Vec<u8>) -> Result<()> {
     let base = table.refresh().await?;
     table.check_claims().await?;
     // Lance's own way refuses a table with a log, not knowing that ours is empty. This commit stays
@@ -96,8 +96,9 @@ pub async fn set_key(table: &Table, key: &[String], inheritance: Vec<u8>) -> Res
     })
     .apply(base.dataset().clone())
     .await?;
-    let switch = |base: &Base, era| settings_update(&base.settings().keyed(key, era)?);
-    begin_era(table, base.settings().shards, inheritance, None, switch).await
+    let switch =
+        |base: &Base, sharding_epoch| settings_update(&base.settings().keyed(key, sharding_epoch)?);
+    begin_sharding_epoch(table, base.settings().shards, carried_over, None, switch).await
 }
 
 fn unfit(key: &[String], problem: &str) -> Error {

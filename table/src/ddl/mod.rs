@@ -17,6 +17,6 @@ pub use drop::{drop_table, is_being_dropped};
 pub use late_key::set_key;
 pub use overwrite::overwrite;
 pub use rename::{drop_column, rename_column};
-pub use reshard::{inheritance, reshard};
+pub use reshard::{carried_over, reshard};
 pub use restore::accept_restore;
 pub use rewrite::{overwrite_cells, widen_column};

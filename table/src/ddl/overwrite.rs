@@ -8,7 +8,7 @@ use lance::dataset::transaction::Operation;
 use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 use memwal_schema::{Definition, SETTINGS_KEY};
 
-use super::reshard::begin_era;
+use super::reshard::begin_sharding_epoch;
 use crate::base::stored_settings;
 use crate::gc::sweeps::count_sweeps;
 use crate::layout::TOMBSTONE;
@@ -19,7 +19,7 @@ pub async fn overwrite(
     table: &Table,
     definition: &Definition,
     rows: &[RecordBatch],
-    inheritance: Vec<u8>,
+    carried_over: Vec<u8>,
 ) -> Result<()> {
     let (base, sweeps) = (table.refresh().await?, count_sweeps(table).await?);
     let schema = LanceSchema::try_from(&definition.stored_schema()?)?;
@@ -34,8 +34,8 @@ pub async fn overwrite(
         }
         fragments.push(writer.finish(0).await?);
     }
-    let switch = |base: &Base, era| {
-        let settings = base.settings().overwritten(definition, era)?;
+    let switch = |base: &Base, sharding_epoch| {
+        let settings = base.settings().overwritten(definition, sharding_epoch)?;
         Ok(Operation::Overwrite {
             fragments: fragments.clone(),
             schema: schema.clone(),
@@ -44,7 +44,7 @@ pub async fn overwrite(
         })
     };
     let shards = definition.shards.unwrap_or(1);
-    begin_era(table, shards, inheritance, Some(sweeps), switch).await
+    begin_sharding_epoch(table, shards, carried_over, Some(sweeps), switch).await
 }
 
 impl Base {
@@ -71,17 +71,16 @@ impl Base {
             let version = dataset.version_id();
             let made = dataset.read_transaction().await?.map(|made| made.operation);
             let before = dataset.checkout_version(version - 1).await.ok();
-            let era_before = before
+            let sharding_epoch_before = before
                 .as_ref()
                 .map(stored_settings)
                 .transpose()?
                 .flatten()
-                .map(|settings| settings.era);
+                .map(|settings| settings.sharding_epoch);
             let is_renumbered = match made {
                 Some(Operation::Overwrite { .. }) => true,
-                Some(Operation::Restore { .. }) => {
-                    era_before.is_some_and(|era| era != self.settings().era)
-                }
+                Some(Operation::Restore { .. }) => sharding_epoch_before
+                    .is_some_and(|sharding_epoch| sharding_epoch != self.settings().sharding_epoch),
                 _ => false,
             };
             if is_renumbered {

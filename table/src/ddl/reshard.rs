@@ -31,23 +31,25 @@ impl Base {
 
 /// Call it once every acknowledged write is in the base table, and this handle has been stopped.
 /// `inheritance` is what the new shards must know of the old ones.
-pub async fn reshard(table: &Table, shards: u32, inheritance: Vec<u8>) -> Result<()> {
-    let switch = |base: &Base, era| settings_update(&base.settings().resharded(shards, era)?);
-    begin_era(table, shards, inheritance, None, switch).await
+pub async fn reshard(table: &Table, shards: u32, carried_over: Vec<u8>) -> Result<()> {
+    let switch = |base: &Base, sharding_epoch| {
+        settings_update(&base.settings().resharded(shards, sharding_epoch)?)
+    };
+    begin_sharding_epoch(table, shards, carried_over, None, switch).await
 }
 
 /// `sweeps` was noted before the files were written that `switch` adds, if it adds any.
-pub(crate) async fn begin_era(
+pub(crate) async fn begin_sharding_epoch(
     table: &Table,
     shards: u32,
-    inheritance: Vec<u8>,
+    carried_over: Vec<u8>,
     sweeps: Option<Sweeps>,
     switch: impl Fn(&Base, Uuid) -> Result<Operation>,
 ) -> Result<()> {
-    let era = Uuid::new_v4();
+    let sharding_epoch = Uuid::new_v4();
     table
         .first_shard()?
-        .write_state(inheritance_id(era), WHOLE, inheritance)
+        .write_state(carried_over_id(sharding_epoch), WHOLE, carried_over)
         .await?;
     table.check_claims().await?;
     // A dropped table of this name may have had more shards, and left them sealed.
@@ -69,24 +71,24 @@ pub(crate) async fn begin_era(
         if let Some(noted) = sweeps {
             check_unswept(table, noted).await?;
         }
-        let commit = Commit::from(switch(&base, era)?);
+        let commit = Commit::from(switch(&base, sharding_epoch)?);
         commit.apply(base.dataset().clone()).await.map(|_| Some(()))
     })
     .await
 }
 
 /// What the last [`reshard`] or [`super::set_key`] was given.
-pub async fn inheritance(table: &Table) -> Result<Option<Vec<u8>>> {
-    match table.base().settings().era {
-        Some(era) => table
+pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
+    match table.base().settings().sharding_epoch {
+        Some(sharding_epoch) => table
             .first_shard()?
-            .read_state(inheritance_id(era), WHOLE)
+            .read_state(carried_over_id(sharding_epoch), WHOLE)
             .await
             .map(Some),
         None => Ok(None),
     }
 }
 
-fn inheritance_id(era: Uuid) -> Uuid {
-    Uuid::new_v5(&era, b"inheritance")
+fn carried_over_id(sharding_epoch: Uuid) -> Uuid {
+    Uuid::new_v5(&sharding_epoch, b"inheritance")
 }

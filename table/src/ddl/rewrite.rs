@@ -84,7 +84,7 @@ pub fn widen_column<'a>(table: &'a Table, wanted: &'a Field) -> BoxFuture<'a, Re
             };
             base.check_widening(&wider)?;
             let outcome = try_widening(&lock, base, &wider).await;
-            match outcome.inspect_err(|_| table.suspect_leftovers()) {
+            match outcome.inspect_err(|_| table.suspect_orphans()) {
                 Err(Error::Conflict(why)) => Err(Error::Conflict(format!(
                     "column `{}` cannot become {}: {why}",
                     wider.name(),
@@ -215,7 +215,7 @@ pub fn overwrite_cells<'a>(
             .await
             .map(drop)
     };
-    Box::pin(async { overwrite.await.inspect_err(|_| table.suspect_leftovers()) })
+    Box::pin(async { overwrite.await.inspect_err(|_| table.suspect_orphans()) })
 }
 
 /// `change` gets the columns `old` a batch at a time, with the offset of the first row.

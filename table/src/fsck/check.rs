@@ -16,7 +16,7 @@ use object_store::path::Path;
 use crate::base::stored_settings;
 use crate::dataset::{damaged_manifest, manifests, open_dataset};
 use crate::ddl::restore::Unlisted;
-use crate::ddl::{self, inheritance};
+use crate::ddl::{self, carried_over};
 use crate::fragment::file::unreadable_file;
 use crate::shard::{ShardRemedy, shards_on_disk};
 use crate::{Base, Error, GenerationRef, Result, Shard, ShardId, Table, newer_lance};
@@ -99,7 +99,7 @@ async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
     if let Some(fault) = missing_merges(&table).await? {
         return Ok(vec![fault]);
     }
-    let mut faults = match inheritance(&table).await {
+    let mut faults = match carried_over(&table).await {
         Err(Error::Damaged(problem)) => vec![Fault::beyond_repair(problem)],
         outcome => outcome.map(|_| Vec::new())?,
     };

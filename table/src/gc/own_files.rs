@@ -15,7 +15,7 @@ use crate::{Result, Table};
 
 /// "memw"
 const MARK: u32 = 0x6d65_6d77;
-const CLAIMS_DIR: &str = "_memwal_claims";
+const WRITE_INTENTS_DIR: &str = "_memwal_claims";
 const DATA_DIR: &str = "data";
 const DELETIONS_DIR: &str = "_deletions";
 const INDICES_DIR: &str = "_indices";
@@ -81,10 +81,10 @@ impl TableFile {
         files
     }
 
-    pub(crate) fn claim_path(&self, table_dir: &Path) -> Path {
+    pub(crate) fn intent_path(&self, table_dir: &Path) -> Path {
         table_dir
             .clone()
-            .join(CLAIMS_DIR)
+            .join(WRITE_INTENTS_DIR)
             .join(format!("{}+{}", self.dir, self.name))
     }
 
@@ -113,16 +113,16 @@ impl TableFile {
 }
 
 /// The files that claims name.
-pub async fn claimed_files(table: &Table) -> Result<HashSet<TableFile>> {
-    let claims = table
+pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
+    let intents = table
         .storage()
-        .list(&table.dir().clone().join(CLAIMS_DIR))
+        .list(&table.dir().clone().join(WRITE_INTENTS_DIR))
         .await?;
-    let claimed = claims.iter().filter_map(|claim| {
-        let (dir, name) = claim.location.filename()?.split_once('+')?;
+    let intended = intents.iter().filter_map(|intent| {
+        let (dir, name) = intent.location.filename()?.split_once('+')?;
         TableFile::new(dir, name)
     });
-    Ok(claimed.collect())
+    Ok(intended.collect())
 }
 
 /// The files whose names carry our mark.
@@ -138,11 +138,11 @@ pub async fn marked_files(table: &Table) -> Result<HashSet<TableFile>> {
     Ok(marked)
 }
 
-/// Deletes `garbage`, and only then the claims on `claimed`.
+/// Deletes `garbage`, and only then the claims on `intended`.
 pub async fn settle_files(
     table: &Table,
     garbage: impl Iterator<Item = &TableFile>,
-    claimed: &HashSet<TableFile>,
+    intended: &HashSet<TableFile>,
 ) -> Result<()> {
     for file in garbage.collect::<Vec<_>>() {
         let path = table.dir().clone().join(file.dir).join(file.name.as_str());
@@ -154,9 +154,9 @@ pub async fn settle_files(
     Ok(table
         .storage()
         .delete(
-            claimed
+            intended
                 .iter()
-                .map(|file| file.claim_path(table.dir()))
+                .map(|file| file.intent_path(table.dir()))
                 .collect::<Vec<_>>(),
         )
         .await?)
@@ -164,10 +164,10 @@ pub async fn settle_files(
 
 /// Deletes what writes of earlier processes left half-written. Should such a process wake, its
 /// write fails.
-pub async fn delete_half_written(table: &Table, claimed: &HashSet<TableFile>) -> Result<()> {
-    let (dir, claimed) = (table.dir().clone(), claimed.clone());
+pub async fn delete_half_written(table: &Table, intended: &HashSet<TableFile>) -> Result<()> {
+    let (dir, intended) = (table.dir().clone(), intended.clone());
     let is_ours = move |target: &Path| match TableFile::containing(&dir, target) {
-        Some(file) => file.is_marked() || claimed.contains(&file),
+        Some(file) => file.is_marked() || intended.contains(&file),
         None => true,
     };
     Ok(table

@@ -4,7 +4,7 @@
 //! notes the number of sweeps before it writes a file, and checks it between choosing a version and
 //! committing. A sweep lists its suspects, raises the number, and takes the next version itself.
 
-use memwal_storage::Register;
+use memwal_storage::VersionedFile;
 
 use crate::{CommitLock, Error, Result, Table};
 
@@ -15,7 +15,7 @@ const DIR: &str = "_memwal_sweeps";
 pub(crate) struct Sweeps(u64);
 
 pub(crate) async fn count_sweeps(table: &Table) -> Result<Sweeps> {
-    Ok(sweep_register(table).version().await.map(Sweeps)?)
+    Ok(sweep_counter(table).version().await.map(Sweeps)?)
 }
 
 /// Fails with [`Error::CommitLost`] if files written since `noted` may be gone.
@@ -29,10 +29,10 @@ pub(crate) async fn check_unswept(table: &Table, noted: Sweeps) -> Result<()> {
 pub async fn begin_sweep(table: &Table) -> Result<()> {
     let Sweeps(number) = count_sweeps(table).await?;
     // If another sweep comes first, the number has risen all the same.
-    sweep_register(table).replace(number, b"{}".into()).await?;
+    sweep_counter(table).replace(number, b"{}".into()).await?;
     CommitLock::acquire(table).await.fence().await
 }
 
-fn sweep_register(table: &Table) -> Register {
-    Register::new(table.storage(), table.dir().clone().join(DIR))
+fn sweep_counter(table: &Table) -> VersionedFile {
+    VersionedFile::new(table.storage(), table.dir().clone().join(DIR))
 }

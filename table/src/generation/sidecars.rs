@@ -19,7 +19,7 @@ use object_store::path::Path;
 use crate::{Base, Error, Result};
 
 const PAGE_ROWS: u64 = 8192;
-const LOT_ROWS: usize = 256;
+const CHUNK_ROWS: usize = 256;
 const FALSE_POSITIVE_RATE: f64 = 0.01;
 
 pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> Result<()> {
@@ -97,21 +97,21 @@ fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
     let mut filter = Sbbf::with_ndv_fpp(rows.max(1) as u64, FALSE_POSITIVE_RATE)
         .map_err(|error| Error::Invalid(error.to_string()))?;
     // Hashing a lot before inserting it lets the cache misses of the inserts overlap.
-    for first in (0..rows).step_by(LOT_ROWS) {
-        let mut hashers = vec![DefaultHasher::new(); LOT_ROWS.min(rows - first)];
+    for first in (0..rows).step_by(CHUNK_ROWS) {
+        let mut hashers = vec![DefaultHasher::new(); CHUNK_ROWS.min(rows - first)];
         for column in columns {
-            let lot = column.slice(first, hashers.len());
-            match lot.data_type() {
+            let chunk = column.slice(first, hashers.len());
+            match chunk.data_type() {
                 DataType::Int32 => feed(
                     &mut hashers,
-                    lot.as_primitive::<Int32Type>().values().iter(),
+                    chunk.as_primitive::<Int32Type>().values().iter(),
                 ),
                 DataType::Int64 => feed(
                     &mut hashers,
-                    lot.as_primitive::<Int64Type>().values().iter(),
+                    chunk.as_primitive::<Int64Type>().values().iter(),
                 ),
-                DataType::Utf8 => feed(&mut hashers, lot.as_string::<i32>().iter().flatten()),
-                DataType::Binary => feed(&mut hashers, lot.as_binary::<i32>().iter().flatten()),
+                DataType::Utf8 => feed(&mut hashers, chunk.as_string::<i32>().iter().flatten()),
+                DataType::Binary => feed(&mut hashers, chunk.as_binary::<i32>().iter().flatten()),
                 _ => feed(&mut hashers, std::iter::repeat(())),
             }
         }

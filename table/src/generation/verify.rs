@@ -9,7 +9,7 @@ use crate::{Error, GenerationRef, Result, Shard, Table};
 /// Reads the whole generation, unless another is being verified. If a file of it is damaged or
 /// missing, the table stops with its name.
 pub async fn verify_generation(table: &Table, shard: &Shard, listed: &GenerationRef) -> Result<()> {
-    let Some(_turn) = table.storage().try_lock_verification() else {
+    let Some(_lock) = table.storage().try_lock_verification() else {
         return Ok(());
     };
     let problem = generation_problem(table, shard, listed).await?;

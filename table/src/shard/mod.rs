@@ -22,7 +22,7 @@ pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
-pub use takeover::Claim;
+pub use takeover::Ownership;
 
 pub(crate) const SHARDS_DIR: &str = "_mem_wal";
 const LOG_DIR: &str = "wal";

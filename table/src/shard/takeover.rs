@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// The right to write to a shard.
 #[derive(Debug)]
-pub struct Claim {
+pub struct Ownership {
     /// Its last position is our fence.
     pub appender: Appender,
     /// The entries between this and the fence are not flushed, and must be replayed.
@@ -25,7 +25,7 @@ impl Shard {
     ///
     /// It fails if somebody else has claimed the shard since it was loaded, so that a claimant who
     /// was paused does not take the shard from a later one.
-    pub async fn claim(&self, sharded_by_spec: bool) -> Result<Claim> {
+    pub async fn claim(&self, sharded_by_spec: bool) -> Result<Ownership> {
         let activate = |mut next: ShardManifest| async move {
             if next.is_sealed() {
                 return Err(Error::Fenced("it was dropped".into()));
@@ -91,14 +91,14 @@ impl Shard {
 
     /// We may have been paused and overtaken at any step, and then our manifest or our fence can
     /// lie in a slot that was emptied since.
-    async fn confirm(&self, appender: Appender) -> Result<Claim> {
+    async fn confirm(&self, appender: Appender) -> Result<Ownership> {
         let manifest = self.refresh().await?;
         manifest.check_owner(appender.epoch())?;
         let replay_after = manifest.replay_after();
         if replay_after >= appender.last() {
             return Err(memwal_wal::Error::Fenced(manifest.epoch()).into());
         }
-        Ok(Claim {
+        Ok(Ownership {
             appender,
             replay_after,
         })

@@ -81,14 +81,14 @@ impl Follower {
 pub(crate) struct Tail {
     /// Every entry up to this one is here, or is flushed, or has no rows.
     reached: Position,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<TailEntry>,
     /// The rows of the first `inserted` entries.
     memtable: SharedMemTable,
     inserted: usize,
 }
 
 #[derive(Debug)]
-struct Entry {
+struct TailEntry {
     position: Position,
     batches: Vec<RecordBatch>,
     _memory: OwnedSemaphorePermit,
@@ -193,7 +193,11 @@ impl TableReader {
     }
 
     /// The end of the shard's log, and the entries up to it that we lack.
-    async fn read_on(&self, index: usize, memory: &TailMemory) -> Result<(Position, Vec<Entry>)> {
+    async fn read_on(
+        &self,
+        index: usize,
+        memory: &TailMemory,
+    ) -> Result<(Position, Vec<TailEntry>)> {
         let (shard, mut entries) = (&self.table.shards()[index], Vec::new());
         let Some(tail) = self.tail(index) else {
             self.table.refresh_shards([index]).await?;
@@ -202,7 +206,7 @@ impl TableReader {
         let mut reached = tail.lock().reached;
         for _ in 0..MAX_ATTEMPTS {
             let flushed = tail.lock().release_flushed(shard).replay_after();
-            entries.retain(|entry: &Entry| entry.position > flushed);
+            entries.retain(|entry: &TailEntry| entry.position > flushed);
             reached = reached.max(flushed);
             let outcome = read_to_a_gap(shard, &mut reached, &mut entries, memory).await;
             self.table.refresh_shards([index]).await?;
@@ -221,7 +225,7 @@ impl TableReader {
 async fn read_to_a_gap(
     shard: &Shard,
     reached: &mut Position,
-    entries: &mut Vec<Entry>,
+    entries: &mut Vec<TailEntry>,
     memory: &TailMemory,
 ) -> Result<()> {
     let (log, mut window) = (shard.log(), 1);
@@ -239,7 +243,7 @@ async fn read_to_a_gap(
                 return Ok(());
             };
             if !batches.is_empty() {
-                entries.push(Entry {
+                entries.push(TailEntry {
                     position: reached.next(),
                     _memory: memory.take(&batches)?,
                     batches,

@@ -11,7 +11,7 @@ use lance::dataset::fragment::FileFragment;
 use parking_lot::Mutex;
 
 use super::error::Result;
-use super::{Columns, FETCH_ROWS, Location, Place, Snapshot, Source, TableReader};
+use super::{Columns, FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
 use crate::{Base, Loan, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
@@ -46,8 +46,8 @@ impl FoundRows<'_> {
     /// `None` unless the key's row is in the base table.
     pub fn address(&self, key: usize) -> Option<RowAddress> {
         match self.locations[key]? {
-            Location(Place::Fragment(fragment), offset) => Some(RowAddress { fragment, offset }),
-            Location(Place::Layer(_), _) => None,
+            Location(Level::Fragment(fragment), offset) => Some(RowAddress { fragment, offset }),
+            Location(Level::Layer(_), _) => None,
         }
     }
 
@@ -74,7 +74,7 @@ impl FoundRows<'_> {
         let schema = Arc::new(Schema::new(vec![
             column.as_ref().clone().with_nullable(true),
         ]));
-        let mut by_place: HashMap<Place, Vec<(u32, usize)>> = HashMap::new();
+        let mut by_place: HashMap<Level, Vec<(u32, usize)>> = HashMap::new();
         for (key, Location(place, offset)) in self
             .locations
             .iter()
@@ -89,7 +89,7 @@ impl FoundRows<'_> {
         );
         for (place, mut wanted) in by_place {
             let source = self.snapshot.source(place)?;
-            if let Source::File(fragment) = &source
+            if let RowStore::File(fragment) = &source
                 && let Some(whole) = self.whole_column(fragment, &schema).await?
             {
                 wanted

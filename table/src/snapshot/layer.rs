@@ -38,7 +38,7 @@ pub struct Extent {
 
 /// Where rows are read from.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum RowStore {
     Memory(SharedMemTable),
     File(Box<FileFragment>),
 }
@@ -111,17 +111,17 @@ impl Layer {
         }
     }
 
-    pub(super) fn source(&self) -> Source {
+    pub(super) fn source(&self) -> RowStore {
         match self {
-            Self::Memory(memtable) => Source::Memory(memtable.clone()),
+            Self::Memory(memtable) => RowStore::Memory(memtable.clone()),
             Self::Generation(generation) => {
-                Source::File(generation.stored.fragment().clone().into())
+                RowStore::File(generation.stored.fragment().clone().into())
             }
         }
     }
 }
 
-impl Source {
+impl RowStore {
     /// `columns` is a part of the stored form, and `offsets` ascend.
     pub async fn take(&self, columns: &SchemaRef, offsets: &[u32]) -> Result<RecordBatch> {
         let memtable = match self {

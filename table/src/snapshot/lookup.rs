@@ -14,7 +14,7 @@ use super::error::{Result, invalid};
 use super::layer::Layer;
 use super::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
 use super::{
-    At, Extent, FoundRows, Location, MaskedLayer, Place, Snapshot, TableReader, scanner_of,
+    At, Extent, FoundRows, Level, Location, MaskedLayer, Snapshot, TableReader, scanner_of,
 };
 use crate::{Base, KeyIndex, KeyIndexAt, RowAddress};
 
@@ -114,7 +114,7 @@ fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
     match newest {
         None => Found::Unknown,
         Some((_, (_, true))) => Found::Deleted,
-        Some((index, (offset, false))) => Found::At(Location(Place::Layer(first + index), offset)),
+        Some((index, (offset, false))) => Found::At(Location(Level::Layer(first + index), offset)),
     }
 }
 

@@ -31,7 +31,7 @@ use reader::{MAX_ATTEMPTS, keeps_changing};
 pub use error::Error;
 pub use follow::TailMemory;
 pub use found::FoundRows;
-pub use layer::{Chunk, Extent, Source};
+pub use layer::{Chunk, Extent, RowStore};
 pub use reader::TableReader;
 pub use versions::At;
 
@@ -50,23 +50,23 @@ pub struct Snapshot {
 #[derive(Clone, Debug)]
 pub struct MaskedLayer {
     pub shard: usize,
-    pub source: Source,
+    pub source: RowStore,
     pub extent: Extent,
 }
 
 /// A layer by its index in the snapshot, or a fragment of the base table by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Place {
+pub enum Level {
     Fragment(u64),
     Layer(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Location(pub Place, pub u32);
+pub struct Location(pub Level, pub u32);
 
 impl From<RowAddress> for Location {
     fn from(address: RowAddress) -> Self {
-        Self(Place::Fragment(address.fragment), address.offset)
+        Self(Level::Fragment(address.fragment), address.offset)
     }
 }
 
@@ -157,12 +157,12 @@ impl Snapshot {
         }
     }
 
-    pub fn source(&self, place: Place) -> Result<Source> {
+    pub fn source(&self, place: Level) -> Result<RowStore> {
         match place {
-            Place::Layer(index) => Ok(self.layers[index].source.clone()),
-            Place::Fragment(id) => {
+            Level::Layer(index) => Ok(self.layers[index].source.clone()),
+            Level::Fragment(id) => {
                 let fragment = self.base.dataset().get_fragment(id as usize);
-                Ok(Source::File(
+                Ok(RowStore::File(
                     fragment
                         .ok_or_else(|| {
                             TableError::Storage(

@@ -8,7 +8,7 @@ use memwal_schema::shorten;
 use super::profile::is_typed;
 use super::records::{Flaw, Record, Records};
 use crate::format::lines::start_of_line;
-use crate::value::spelling::is_missing;
+use crate::value::text_format::is_missing;
 use crate::{Error, Limits, ReadOptions, Value};
 
 /// Of those that fit equally well, the last wins: commas are often decimal ones.

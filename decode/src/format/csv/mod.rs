@@ -15,7 +15,7 @@ use arrow::datatypes::Fields;
 
 use super::lines::Lines;
 use crate::decoded::Tally;
-use crate::value::spelling;
+use crate::value::text_format;
 use crate::{
     Decoded, Error, Limits, OnError, Problem, ReadOptions, RowsBuilder, Target, UnknownFields,
     Value,
@@ -134,7 +134,9 @@ impl<'a> Sheet<'a> {
                 for field in &unknown {
                     match cells.get(*field).and_then(Value::as_text).map(str::trim) {
                         None | Some("") => {}
-                        Some(marker) if spelling::is_missing(marker) => left_out.extend([*field]),
+                        Some(marker) if text_format::is_missing(marker) => {
+                            left_out.extend([*field])
+                        }
                         Some(_) => {
                             return builder
                                 .context

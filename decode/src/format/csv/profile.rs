@@ -7,7 +7,7 @@ use memwal_schema::{canonical_type, shorten, timestamp_type, vector_type};
 
 use crate::format::options::{Conventions, DateOrder, DecimalMark};
 use crate::infer::{MIN_VECTOR_LENGTH, is_double, whole_type};
-use crate::value::spelling::{self, DATES_DOUBT, DECIMAL_DOUBT, Digits, Moment};
+use crate::value::text_format::{self, DATES_DOUBT, DECIMAL_DOUBT, DateTime, Digits};
 use crate::{Limits, Value, parse_json};
 
 /// A float64 gives back every number of this many digits.
@@ -116,13 +116,13 @@ impl Profile {
         let found = match self.kind {
             Some(Kind::Text) => return,
             Some(Kind::Number) => self.number(text),
-            Some(Kind::Date | Kind::Timestamp) => self.moment(text),
+            Some(Kind::Date | Kind::Timestamp) => self.datetime(text),
             _ => self
                 .number(text)
-                .or_else(|| self.moment(text))
+                .or_else(|| self.datetime(text))
                 .or_else(|| self.other(text)),
         };
-        if self.is_declared || (found.is_none() && spelling::is_missing(text)) {
+        if self.is_declared || (found.is_none() && text_format::is_missing(text)) {
             return;
         }
         self.kind = Some(match (self.kind, found) {
@@ -137,8 +137,8 @@ impl Profile {
         let is_doubtful = |mark: char| text.contains(mark).then(|| shorten(text));
         let digits = match Digits::readings(text) {
             [None, None] => {
-                self.numbers.is_scientific |= spelling::is_not_finite(text);
-                return (spelling::is_not_finite(text) && !spelling::is_missing(text))
+                self.numbers.is_scientific |= text_format::is_not_finite(text);
+                return (text_format::is_not_finite(text) && !text_format::is_missing(text))
                     .then_some(Kind::Number);
             }
             [Some(point), Some(comma)] if point.fraction == comma.fraction => point,
@@ -169,33 +169,35 @@ impl Profile {
         (!has_leading_zero && self.numbers.observe(&digits)).then_some(Kind::Number)
     }
 
-    fn moment(&mut self, text: &str) -> Option<Kind> {
-        let moment =
-            Moment::parse(text).filter(|_| !text.bytes().all(|byte| byte.is_ascii_digit()))?;
-        match moment.implied_order() {
+    fn datetime(&mut self, text: &str) -> Option<Kind> {
+        let datetime =
+            DateTime::parse(text).filter(|_| !text.bytes().all(|byte| byte.is_ascii_digit()))?;
+        match datetime.implied_order() {
             Some(DateOrder::DayFirst) => self.evidence.day_first = true,
             Some(_) => self.evidence.month_first = true,
-            None if self.doubtful_date.is_none() && moment.nanos(None).is_err() => {
+            None if self.doubtful_date.is_none() && datetime.nanos(None).is_err() => {
                 self.doubtful_date = Some(shorten(text))
             }
             None => {}
         }
         // `1.2.10` and `10-11-12` are more often versions and part numbers.
-        self.is_sure |= !moment.has_short_year()
-            || moment.has_time
+        self.is_sure |= !datetime.has_short_year()
+            || datetime.has_time
             || text.contains(|next: char| next == '/' || next.is_alphabetic());
-        moment.fits_microseconds().then_some(if moment.has_time {
-            Kind::Timestamp
-        } else {
-            Kind::Date
-        })
+        datetime
+            .fits_microseconds()
+            .then_some(if datetime.has_time {
+                Kind::Timestamp
+            } else {
+                Kind::Date
+            })
     }
 
     fn other(&mut self, text: &str) -> Option<Kind> {
         let is = |word: &&str| word.eq_ignore_ascii_case(text);
         let kind = if ["true", "false", "yes", "no"].iter().any(is) {
             Kind::Bool
-        } else if spelling::clock(text).is_some_and(|nanos| nanos % 1000 == 0) {
+        } else if text_format::clock(text).is_some_and(|nanos| nanos % 1000 == 0) {
             Kind::Time
         } else {
             let numbers = embedding(text)?;

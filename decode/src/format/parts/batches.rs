@@ -8,10 +8,10 @@ use arrow_ipc::writer::StreamWriter;
 use super::Part;
 use crate::{Body, Error, Format};
 
-type Source = Box<dyn FnMut() -> Result<Option<RecordBatch>, Error> + Send>;
+type BatchSource = Box<dyn FnMut() -> Result<Option<RecordBatch>, Error> + Send>;
 
 pub(super) struct BatchParts {
-    source: Option<Source>,
+    source: Option<BatchSource>,
     /// What is left of a batch, and the size of one of its rows.
     rest: Option<(RecordBatch, usize)>,
     part_bytes: usize,

@@ -9,7 +9,7 @@ use apache_avro::Schema;
 use apache_avro::schema::Name;
 use serde_json::Value as Json;
 
-use super::{ANYTHING, MAX_SPECIMEN_RECORDS, read_zigzag};
+use super::{ANYTHING, MAX_SAMPLE_RECORDS, read_zigzag};
 use crate::{Limits, MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
@@ -49,11 +49,11 @@ impl Avro {
         }
     }
 
-    pub(super) fn specimen(&self) -> Value<'_> {
-        self.specimen_of(&self.root, &mut Vec::new(), &mut { MAX_SPECIMEN_RECORDS })
+    pub(super) fn sample(&self) -> Value<'_> {
+        self.sample_of(&self.root, &mut Vec::new(), &mut { MAX_SAMPLE_RECORDS })
     }
 
-    fn specimen_of<'a>(
+    fn sample_of<'a>(
         &'a self,
         schema: &'a Schema,
         within: &mut Vec<&'a Name>,
@@ -61,7 +61,7 @@ impl Avro {
     ) -> Value<'a> {
         match schema {
             Schema::Ref { name } => self.named.get(name).map_or(ANYTHING, |named| {
-                self.specimen_of(named, within, records_left)
+                self.sample_of(named, within, records_left)
             }),
             Schema::Record(record) if *records_left > 0 && !within.contains(&&record.name) => {
                 *records_left -= 1;
@@ -69,7 +69,7 @@ impl Avro {
                 let fields = record.fields.iter().map(|field| {
                     (
                         field.name.as_str().into(),
-                        self.specimen_of(&field.schema, within, records_left),
+                        self.sample_of(&field.schema, within, records_left),
                     )
                 });
                 let object = Value::Object(fields.collect());
@@ -77,7 +77,7 @@ impl Avro {
                 object
             }
             Schema::Array(array) => {
-                Value::List(vec![self.specimen_of(&array.items, within, records_left)])
+                Value::List(vec![self.sample_of(&array.items, within, records_left)])
             }
             Schema::Union(union) => {
                 let mut branches = union
@@ -85,7 +85,7 @@ impl Avro {
                     .iter()
                     .filter(|branch| !matches!(branch, Schema::Null));
                 match (branches.next(), branches.next()) {
-                    (Some(only), None) => self.specimen_of(only, within, records_left),
+                    (Some(only), None) => self.sample_of(only, within, records_left),
                     _ => ANYTHING,
                 }
             }

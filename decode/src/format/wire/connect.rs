@@ -129,8 +129,8 @@ impl<'a> ConnectRow<'a> {
     }
 
     /// A row of this type with a value in every field, for [`crate::Inference::expect`].
-    pub fn specimen(&self) -> Value<'_> {
-        self.row_type.specimen()
+    pub fn sample(&self) -> Value<'_> {
+        self.row_type.sample()
     }
 }
 

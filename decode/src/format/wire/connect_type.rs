@@ -10,7 +10,7 @@ use arrow::datatypes::i256;
 use serde_json::Value as Json;
 
 use super::avro::decimal_value;
-use super::{ANYTHING, MAX_SPECIMEN_RECORDS};
+use super::{ANYTHING, MAX_SAMPLE_RECORDS};
 use crate::Value;
 use crate::value::{scalar, scaled_text};
 
@@ -113,7 +113,7 @@ impl Type {
         Self::of_avro_part(
             &schema,
             &mut HashMap::new(),
-            &mut { MAX_SPECIMEN_RECORDS },
+            &mut { MAX_SAMPLE_RECORDS },
             &mut Vec::new(),
         )
     }
@@ -256,7 +256,7 @@ impl Type {
         })
     }
 
-    pub(super) fn specimen(&self) -> Value<'_> {
+    pub(super) fn sample(&self) -> Value<'_> {
         match self {
             Self::Unknown => Value::Null,
             Self::Bool => Value::Bool(false),
@@ -273,11 +273,11 @@ impl Type {
             Self::Decimal { scale } => {
                 scale.map_or(Value::Null, |scale| Value::Decimal { unscaled: 0, scale })
             }
-            Self::List(item) => Value::List(vec![item.specimen()]),
+            Self::List(item) => Value::List(vec![item.sample()]),
             Self::Struct(members) => Value::Object(
                 members
                     .iter()
-                    .map(|(name, member)| (name.into(), member.specimen()))
+                    .map(|(name, member)| (name.into(), member.sample()))
                     .collect(),
             ),
         }

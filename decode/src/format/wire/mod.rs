@@ -67,11 +67,11 @@ impl WriterSchema {
     }
 
     /// A row of the type of `payload` with a value in every field, for [`crate::Inference::expect`].
-    pub fn specimen(&self, payload: &[u8]) -> Value<'_> {
+    pub fn sample(&self, payload: &[u8]) -> Value<'_> {
         match &self.0 {
             Kind::Json => Value::Null,
-            Kind::Avro(avro, _) => avro.specimen(),
-            Kind::Protobuf(protobuf) => protobuf.specimen(payload),
+            Kind::Avro(avro, _) => avro.sample(),
+            Kind::Protobuf(protobuf) => protobuf.sample(payload),
         }
     }
 }
@@ -80,7 +80,7 @@ impl WriterSchema {
 const ANYTHING: Value<'static> = Value::Map(Vec::new());
 
 /// A schema can name a type twice at every level, so its expansion needs a bound.
-const MAX_SPECIMEN_RECORDS: usize = 1024;
+const MAX_SAMPLE_RECORDS: usize = 1024;
 
 /// The zigzag integer of both Avro and the wire format's message indexes.
 fn read_zigzag(bytes: &mut &[u8]) -> Result<i64, String> {

@@ -13,7 +13,7 @@ use prost_reflect::{
 };
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
-use super::{ANYTHING, MAX_SPECIMEN_RECORDS, read_zigzag};
+use super::{ANYTHING, MAX_SAMPLE_RECORDS, read_zigzag};
 use crate::{MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
@@ -65,10 +65,10 @@ impl Protobuf {
         message_value(&message)
     }
 
-    pub(super) fn specimen(&self, mut payload: &[u8]) -> Value<'static> {
+    pub(super) fn sample(&self, mut payload: &[u8]) -> Value<'static> {
         let descriptor = self.message_type(&mut payload);
         descriptor.map_or(Value::Null, |root| {
-            specimen_of(root, &mut Vec::new(), &mut { MAX_SPECIMEN_RECORDS })
+            sample_of(root, &mut Vec::new(), &mut { MAX_SAMPLE_RECORDS })
         })
     }
 
@@ -88,7 +88,7 @@ impl Protobuf {
     }
 }
 
-fn specimen_of(
+fn sample_of(
     descriptor: MessageDescriptor,
     within: &mut Vec<MessageDescriptor>,
     records_left: &mut usize,
@@ -104,7 +104,7 @@ fn specimen_of(
     let fields = descriptor.fields().map(|field| {
         let one = match field.kind() {
             _ if field.is_map() => ANYTHING,
-            Kind::Message(inner) => specimen_of(inner, within, records_left),
+            Kind::Message(inner) => sample_of(inner, within, records_left),
             scalar => field_value(&field, &Proto::default_value(&scalar)).unwrap_or(ANYTHING),
         };
         (

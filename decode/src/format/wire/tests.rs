@@ -44,7 +44,7 @@ fn messages_decode_to_their_values() {
 fn the_schema_types_columns_that_have_no_value_yet() {
     let types = schemas().map(|(schema, row)| {
         let mut inference = Inference::new(&Limits::default());
-        inference.expect(&schema.specimen(row)).unwrap();
+        inference.expect(&schema.sample(row)).unwrap();
         inference
             .finish()
             .fields()

@@ -21,10 +21,10 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::barrier::Barrier;
-use crate::dedup::offsets::Marks;
-use crate::memory::budget::PATIENCE;
-use crate::placement::cluster::Duty;
-use crate::shard_writer::{ShardWriter, Shared};
+use crate::dedup::offsets::AppliedOffsets;
+use crate::memory::budget::MAX_WAIT_FOR_ROOM;
+use crate::placement::cluster::Assignment;
+use crate::shard_writer::{ShardWriter, WriterContext};
 use crate::write::request::Counters;
 use crate::{Error, Result, now_ms};
 
@@ -36,8 +36,8 @@ const MAX_UNMERGED_GENERATIONS: usize = 64;
 
 #[derive(Debug)]
 pub struct LiveTable {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) duty: Duty,
+    pub(crate) shared: Arc<WriterContext>,
+    pub(crate) assignment: Assignment,
     /// For each shard, if it is ours.
     writers: Vec<Option<ShardWriter>>,
     pub(crate) barrier: Barrier,
@@ -87,8 +87,8 @@ impl LiveTable {
     }
 
     /// Moves what is acknowledged as far down as this process can by itself.
-    pub(crate) async fn hand_down(&self) -> memwal_table::Result<()> {
-        match self.duty.maintains {
+    pub(crate) async fn drain(&self) -> memwal_table::Result<()> {
+        match self.assignment.maintains {
             true => self.flush_and_merge().await.map(drop),
             false => self.flush().await,
         }
@@ -150,9 +150,9 @@ impl LiveTable {
     }
 
     /// The marks of those shards, if all are ours.
-    pub(crate) fn marks(&self) -> Result<Vec<Marks>> {
+    pub(crate) fn applied_offsets(&self) -> Result<Vec<AppliedOffsets>> {
         (0..self.routed_shards())
-            .map(|shard| Ok(self.writer(shard)?.marks()))
+            .map(|shard| Ok(self.writer(shard)?.applied_offsets()))
             .collect()
     }
 
@@ -161,7 +161,7 @@ impl LiveTable {
         let (shards, turn) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
         let mut from_here = (0..shards).map(|step| (turn % shards + step) % shards);
         from_here
-            .find(|shard| self.duty.shards[*shard])
+            .find(|shard| self.assignment.shards[*shard])
             .unwrap_or(turn % shards)
     }
 
@@ -205,7 +205,11 @@ impl LiveTable {
                 >= MAX_UNMERGED_GENERATIONS
         };
         if shards.iter().any(is_behind) {
-            let merging = timeout(PATIENCE, Box::pin(self.shared.merger.merge_published())).await;
+            let merging = timeout(
+                MAX_WAIT_FOR_ROOM,
+                Box::pin(self.shared.merger.merge_published()),
+            )
+            .await;
             if shards.iter().any(is_behind) {
                 merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
             }

@@ -16,11 +16,11 @@ use tokio_util::task::TaskTracker;
 use super::LiveTable;
 use super::watch::Watcher;
 use crate::catalog::barrier::Barrier;
-use crate::dedup::carried_over::Inheritance;
+use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::deletes::Deletes;
-use crate::placement::cluster::Duty;
+use crate::placement::cluster::Assignment;
 use crate::resources::Resources;
-use crate::shard_writer::{ShardWriter, Shared};
+use crate::shard_writer::{ShardWriter, WriterContext};
 use crate::write::request::Counters;
 
 const CLAIMS_AT_ONCE: usize = 32;
@@ -29,7 +29,7 @@ const REPLAYS_AT_ONCE: usize = 4;
 
 /// How a process shares a table with others.
 pub(crate) struct Company {
-    pub(crate) duty: Duty,
+    pub(crate) assignment: Assignment,
     pub(crate) is_shared: bool,
     pub(crate) is_in_cluster: bool,
 }
@@ -59,7 +59,7 @@ impl LiveTable {
         resources: &Resources,
     ) -> memwal_table::Result<Self> {
         let Company {
-            duty,
+            assignment,
             is_shared,
             is_in_cluster,
         } = company;
@@ -67,12 +67,12 @@ impl LiveTable {
         let tasks = TaskTracker::new();
         let background = resources.background();
         let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
-        let memtables: Vec<Option<Arc<MemTables>>> = duty
+        let memtables: Vec<Option<Arc<MemTables>>> = assignment
             .shards
             .iter()
             .map(|is_ours| is_ours.then(Arc::default))
             .collect();
-        let reader = match is_in_cluster || duty.shards.contains(&false) {
+        let reader = match is_in_cluster || assignment.shards.contains(&false) {
             true => TableReader::following(
                 table.clone(),
                 memtables.clone(),
@@ -85,30 +85,30 @@ impl LiveTable {
                 key_index.clone(),
             ),
         };
-        let mut inheritance: Inheritance = match ddl::inheritance(&table).await? {
+        let mut carried_over: CarriedOver = match ddl::carried_over(&table).await? {
             Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
                 memwal_table::Error::Damaged(format!(
                     "the state from before its resharding: {error}"
                 ))
             })?,
-            None => Inheritance::default(),
+            None => CarriedOver::default(),
         };
         let mut deletes = Deletes::new(resources.deletes_memory.clone());
-        std::mem::take(&mut inheritance.deletes)
+        std::mem::take(&mut carried_over.deletes)
             .iter()
             .for_each(|delete| deletes.record(None, delete));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(WriterContext {
             reader: reader.into(),
             deletes: RwLock::new(deletes).into(),
-            inheritance,
+            carried_over,
             completed_bytes: resources.options.limits.decoded_bytes,
-            merger: match duty.maintains {
+            merger: match assignment.maintains {
                 true => Merger::start(table.clone(), key_index.clone(), &tasks, &background),
                 false => Merger::elsewhere(table.clone()),
             },
             table,
             budget: resources.budget.clone(),
-            receipts: Arc::default(),
+            records: Arc::default(),
             memtable_bytes: resources.options.memtable_bytes,
             write_interval: resources.options.write_interval,
             tasks,
@@ -128,7 +128,7 @@ impl LiveTable {
             }
         };
         unfinished.disarm();
-        let Shared {
+        let WriterContext {
             table,
             merger,
             tasks,
@@ -145,11 +145,14 @@ impl LiveTable {
             )
             .into()
         };
-        let (maintainer, news) = (duty.maintains.then(maintain), Arc::<Notify>::default());
+        let (maintainer, news) = (
+            assignment.maintains.then(maintain),
+            Arc::<Notify>::default(),
+        );
         if is_shared {
             let watcher = Watcher {
                 shared: shared.clone(),
-                duty: duty.clone(),
+                assignment: assignment.clone(),
                 maintainer: maintainer.clone(),
                 news: news.clone(),
                 gc_grace: resources.options.gc_grace,
@@ -159,7 +162,7 @@ impl LiveTable {
         Ok(Self {
             counters: Counters::new(table.name()).into(),
             shared,
-            duty,
+            assignment,
             news,
             writers,
             barrier: Barrier::default(),
@@ -171,7 +174,7 @@ impl LiveTable {
     }
 
     async fn recover(
-        shared: &Arc<Shared>,
+        shared: &Arc<WriterContext>,
         memtables: &[Option<Arc<MemTables>>],
     ) -> memwal_table::Result<Vec<Option<ShardWriter>>> {
         let table = &shared.table;

@@ -9,18 +9,18 @@ use memwal_table::Result;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::placement::cluster::Duty;
-use crate::shard_writer::Shared;
+use crate::placement::cluster::Assignment;
+use crate::shard_writer::WriterContext;
 
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
-const MAX_GLANCE_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_LOOK_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 /// A request is found after this long even if nobody has said that there is one.
 const MAX_REQUEST_WAIT: Duration = Duration::from_secs(50);
 
 pub(crate) struct Watcher {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) duty: Duty,
+    pub(crate) shared: Arc<WriterContext>,
+    pub(crate) assignment: Assignment,
     pub(crate) maintainer: Option<Arc<Maintainer>>,
     /// Says that another process may have asked to optimize.
     pub(crate) news: Arc<Notify>,
@@ -39,28 +39,28 @@ impl Watcher {
     /// A glance reads the hints of the shards that we merge for others. A look lists, which costs more
     /// in a bucket, and comes often enough that no file we know of is collected before it.
     async fn follow(&self) {
-        let look_interval = (self.gc_grace / 4).clamp(MIN_INTERVAL, MAX_LOOK_INTERVAL);
-        let mut looked_at = Instant::now();
+        let refresh_interval = (self.gc_grace / 4).clamp(MIN_INTERVAL, MAX_REFRESH_INTERVAL);
+        let mut refreshed_at = Instant::now();
         loop {
             let freshness = self.shared.table.base().settings().freshness();
             sleep(
                 (freshness / 10)
-                    .clamp(MIN_INTERVAL, MAX_GLANCE_INTERVAL)
-                    .min(look_interval),
+                    .clamp(MIN_INTERVAL, MAX_POLL_INTERVAL)
+                    .min(refresh_interval),
             )
             .await;
-            let is_look = looked_at.elapsed() >= look_interval;
-            if is_look {
-                looked_at = Instant::now();
+            let is_full_refresh = refreshed_at.elapsed() >= refresh_interval;
+            if is_full_refresh {
+                refreshed_at = Instant::now();
             }
-            if let Err(error) = self.step(is_look).await {
+            if let Err(error) = self.step(is_full_refresh).await {
                 tracing::debug!(%error, "could not follow the table");
             }
         }
     }
 
-    async fn step(&self, is_look: bool) -> Result<()> {
-        let Shared {
+    async fn step(&self, is_full_refresh: bool) -> Result<()> {
+        let WriterContext {
             table,
             reader,
             merger,
@@ -69,13 +69,16 @@ impl Watcher {
         let (shards, followed) = (table.shards(), reader.release_flushed());
         let has_generations =
             |index: usize| shards[index].manifest().generations().next().is_some();
-        let is_due =
-            async |index: usize| match (is_look, self.duty.maintains, self.duty.shards[index]) {
-                (true, false, false) => has_generations(index) || followed.contains(&index),
-                (true, ..) => true,
-                (false, true, false) => shards[index].has_news().await.unwrap_or(false),
-                (false, ..) => followed.contains(&index),
-            };
+        let is_due = async |index: usize| match (
+            is_full_refresh,
+            self.assignment.maintains,
+            self.assignment.shards[index],
+        ) {
+            (true, false, false) => has_generations(index) || followed.contains(&index),
+            (true, ..) => true,
+            (false, true, false) => shards[index].has_news().await.unwrap_or(false),
+            (false, ..) => followed.contains(&index),
+        };
         let due = join_all((0..shards.len()).map(is_due).collect::<Vec<_>>()).await;
         table
             .refresh_shards((0..shards.len()).filter(|index| due[*index]))
@@ -83,7 +86,7 @@ impl Watcher {
         if (0..shards.len()).any(|index| due[index] && has_generations(index)) {
             merger.wake();
         }
-        if is_look {
+        if is_full_refresh {
             table.refresh().await?;
         }
         Ok(())

@@ -4,12 +4,12 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, join_all, ready};
 use futures::{FutureExt, TryFutureExt};
 use memwal_storage::TableName;
-use memwal_table::{Error as TableError, Shape};
+use memwal_table::{Error as TableError, Fingerprint};
 
 use super::Cluster;
-use super::wire::{Answers, Call, Refusal, Reply, Request, Task, malformed};
+use super::wire::{Answers, Call, Reply, Request, Task, TaskError, malformed};
 use crate::memory::budget::Stage;
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
 
 impl Engine {
@@ -34,9 +34,16 @@ impl Engine {
         let table = table.parse()?;
         let answers = match request {
             Request::Reload => self.reload(&table).await.map(|()| Answers::new())?,
-            Request::Shards { shape, tasks } => {
-                self.carry_out(cluster, &to, &table, shape, tasks, Reservation::default())
-                    .await
+            Request::Shards { fingerprint, tasks } => {
+                self.carry_out(
+                    cluster,
+                    &to,
+                    &table,
+                    fingerprint,
+                    tasks,
+                    Reservation::default(),
+                )
+                .await
             }
         };
         serde_json::to_vec(&answers).map_err(malformed)
@@ -47,8 +54,8 @@ impl Engine {
         cluster: &dyn Cluster,
         to: &str,
         table: &TableName,
-        shape: Shape,
-        tasks: Vec<(Part, Task)>,
+        fingerprint: Fingerprint,
+        tasks: Vec<(ShardBatch, Task)>,
         mut memory: Reservation,
     ) -> Answers {
         let count = tasks.len();
@@ -68,11 +75,11 @@ impl Engine {
                 false => None,
             };
             let table: &LiveTable = entered.as_deref().unwrap_or(&table);
-            if !table.suits(&shape, is_write).await? {
-                return Ok(vec![Err(Refusal::Outdated); count]);
+            if !table.suits(&fingerprint, is_write).await? {
+                return Ok(vec![Err(TaskError::Outdated); count]);
             }
             // A call that waited while this node slept is one that its sender has given up on.
-            if !has_shards(table) || cluster.roster().borrow().own_id != to {
+            if !has_shards(table) || cluster.membership().borrow().own_id != to {
                 return Err(Error::moving());
             }
             if is_write {
@@ -98,24 +105,24 @@ impl Engine {
                 join_all(started)
                     .await
                     .into_iter()
-                    .map(|reply| reply.map_err(refusal_of_started))
+                    .map(|reply| reply.map_err(task_error_of_started))
                     .collect(),
             )
         };
         answers
             .await
-            .unwrap_or_else(|error| vec![Err(refusal_of_unstarted(error)); count])
+            .unwrap_or_else(|error| vec![Err(task_error_of_unstarted(error)); count])
     }
 }
 
 impl LiveTable {
     /// Whether tasks that were made for `shape` are right for this table.
-    async fn suits(&self, shape: &Shape, has_rows: bool) -> Result<bool> {
+    async fn suits(&self, fingerprint: &Fingerprint, has_rows: bool) -> Result<bool> {
         let suits = |base: &memwal_table::Base| {
             if has_rows {
-                base.extends(shape)
+                base.extends(fingerprint)
             } else {
-                base.has_shards_of(shape)
+                base.has_shards_of(fingerprint)
             }
         };
         // We may be the one who is behind, and would then drop a column that the sender has added.
@@ -125,7 +132,7 @@ impl LiveTable {
     /// Queues the task at once.
     fn begin(
         &self,
-        part: Part,
+        part: ShardBatch,
         task: Task,
         memory: &mut Reservation,
     ) -> Result<BoxFuture<'_, memwal_table::Result<Reply>>> {
@@ -143,35 +150,35 @@ impl LiveTable {
                 .map_ok(|()| Reply::Flushed)
                 .boxed(),
             Task::Recall(offered) => {
-                ready(Ok(Reply::Recalled(self.receipt_of(shard, &offered)))).boxed()
+                ready(Ok(Reply::Recalled(self.record_of(shard, &offered)))).boxed()
             }
-            Task::Marks { must_confirm } => async move {
+            Task::AppliedOffsets { must_confirm } => async move {
                 if must_confirm {
                     confirm().await?;
                 }
-                Ok(Reply::Marks(writer.marks()))
+                Ok(Reply::AppliedOffsets(writer.applied_offsets()))
             }
             .boxed(),
         })
     }
 }
 
-fn refusal_of_unstarted(error: Error) -> Refusal {
+fn task_error_of_unstarted(error: Error) -> TaskError {
     match error {
-        Error::Table(TableError::NotFound) => Refusal::Outdated,
-        Error::Table(TableError::Damaged(reason)) => Refusal::Failed(reason),
-        passing => Refusal::NotNow(passing.to_string()),
+        Error::Table(TableError::NotFound) => TaskError::Outdated,
+        Error::Table(TableError::Damaged(reason)) => TaskError::Failed(reason),
+        passing => TaskError::NotNow(passing.to_string()),
     }
 }
 
 /// A writer that is fenced or closed answers every write that it has begun to append, so one that
 /// hears only why it stopped is not in the log.
-fn refusal_of_started(error: TableError) -> Refusal {
+fn task_error_of_started(error: TableError) -> TaskError {
     match error {
         TableError::Fenced(_)
         | TableError::Resharded
         | TableError::Closed
-        | TableError::NotFound => refusal_of_unstarted(error.into()),
-        in_doubt => Refusal::Failed(in_doubt.to_string()),
+        | TableError::NotFound => task_error_of_unstarted(error.into()),
+        indeterminate => TaskError::Failed(indeterminate.to_string()),
     }
 }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use memwal_storage::{Backoff, TableName};
-use memwal_table::Shape;
+use memwal_table::Fingerprint;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::wire::{Answers, Call, Refusal, Reply, Request, Task};
+use super::wire::{Answers, Call, Reply, Request, Task, TaskError};
 use super::{CallFailure, Cluster, Node};
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
 
 /// Long enough for a dead node's lease to run out, and for its shards to be replayed.
@@ -18,7 +18,7 @@ const MAX_MOVE_TIME: Duration = Duration::from_secs(20);
 const MAX_RETRY_WAIT: Duration = Duration::from_millis(400);
 const MAX_ANNOUNCEMENT_TIME: Duration = Duration::from_secs(5);
 
-type Tasks = Vec<(Part, Task)>;
+type Tasks = Vec<(ShardBatch, Task)>;
 
 impl Engine {
     /// Returns the replies in any order. Tasks of one shard are queued in theirs. Some may have been
@@ -27,7 +27,7 @@ impl Engine {
         &self,
         cluster: &dyn Cluster,
         table: &LiveTable,
-        shape: Shape,
+        fingerprint: Fingerprint,
         mut tasks: Tasks,
         mut memory: Reservation,
     ) -> Result<Vec<Reply>> {
@@ -37,10 +37,10 @@ impl Engine {
         );
         let mut replies = Vec::new();
         loop {
-            let roster = cluster.roster().borrow().clone();
+            let membership = cluster.membership().borrow().clone();
             let mut by_owner: BTreeMap<Option<&str>, (Option<&Node>, Tasks)> = BTreeMap::new();
             for task in std::mem::take(&mut tasks) {
-                let owner = roster.owner(table.name(), task.0.shard);
+                let owner = membership.owner(table.name(), task.0.shard);
                 by_owner
                     .entry(owner.map(|node| node.id.as_str()))
                     .or_insert((owner, Vec::new()))
@@ -49,14 +49,14 @@ impl Engine {
             }
             let mut deliveries = Vec::new();
             for (owner, tasks) in by_owner.values() {
-                let is_local = owner.is_some_and(|node| node.id == roster.own_id);
+                let is_local = owner.is_some_and(|node| node.id == membership.own_id);
                 let memory = is_local
                     .then(|| memory.split(tasks.iter().map(|(part, _)| part.memory_bytes()).sum()));
                 deliveries.push(self.deliver_to(
                     cluster,
                     *owner,
                     table.name(),
-                    shape,
+                    fingerprint,
                     tasks,
                     memory,
                 ));
@@ -71,18 +71,18 @@ impl Engine {
             {
                 match answer {
                     Ok(reply) => replies.push(reply),
-                    Err(Refusal::NotNow(reason)) => {
+                    Err(TaskError::NotNow(reason)) => {
                         obstacle = Some(format!(
                             "shard {} cannot be reached: {reason}",
                             task.0.shard
                         ));
                         tasks.push(task);
                     }
-                    Err(Refusal::Outdated) => {
+                    Err(TaskError::Outdated) => {
                         drop(table.table().refresh().await);
                         return Err(Error::changed());
                     }
-                    Err(Refusal::Failed(reason)) => return Err(Error::Upstream(reason)),
+                    Err(TaskError::Failed(reason)) => return Err(Error::Upstream(reason)),
                 }
             }
             match obstacle {
@@ -102,23 +102,23 @@ impl Engine {
         cluster: &dyn Cluster,
         owner: Option<&Node>,
         table: &TableName,
-        shape: Shape,
+        fingerprint: Fingerprint,
         tasks: &Tasks,
         local_memory: Option<Reservation>,
     ) -> Answers {
         let Some(node) = owner else {
-            return vec![Err(Refusal::NotNow("no writer is alive".into())); tasks.len()];
+            return vec![Err(TaskError::NotNow("no writer is alive".into())); tasks.len()];
         };
         if let Some(memory) = local_memory {
             return self
-                .carry_out(cluster, &node.id, table, shape, tasks.clone(), memory)
+                .carry_out(cluster, &node.id, table, fingerprint, tasks.clone(), memory)
                 .await;
         }
         let call = Call {
             to: node.id.clone(),
             table: table.to_string(),
             request: Request::Shards {
-                shape,
+                fingerprint,
                 tasks: tasks.clone(),
             },
         };
@@ -132,15 +132,15 @@ impl Engine {
                 .ok_or(CallFailure::Unanswered("its answer is malformed".into()))
         };
         outcome.await.unwrap_or_else(|failure| {
-            let refusal = |(_, task): &(Part, Task)| match &failure {
+            let task_error = |(_, task): &(ShardBatch, Task)| match &failure {
                 CallFailure::Unanswered(reason) if !task.is_repeatable() => {
-                    Refusal::Failed(format!("node {} did not answer: {reason}", node.address))
+                    TaskError::Failed(format!("node {} did not answer: {reason}", node.address))
                 }
                 CallFailure::Unanswered(reason) | CallFailure::Undelivered(reason) => {
-                    Refusal::NotNow(format!("node {}: {reason}", node.address))
+                    TaskError::NotNow(format!("node {}: {reason}", node.address))
                 }
             };
-            tasks.iter().map(refusal).map(Err).collect()
+            tasks.iter().map(task_error).map(Err).collect()
         })
     }
 
@@ -150,7 +150,7 @@ impl Engine {
         let Some(cluster) = &self.cluster else {
             return;
         };
-        let roster = cluster.roster().borrow().clone();
+        let membership = cluster.membership().borrow().clone();
         let tell = async |node: &Node| {
             let call = Call {
                 to: node.id.clone(),
@@ -162,7 +162,7 @@ impl Engine {
             }
         };
         let mut telling = Vec::new();
-        for node in roster.other_writers() {
+        for node in membership.other_writers() {
             telling.push(tell(node));
         }
         join_all(telling).await;

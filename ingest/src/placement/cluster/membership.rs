@@ -31,17 +31,17 @@ pub struct Node {
 
 /// The live nodes, as one of them has last seen them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Roster {
+pub struct Membership {
     /// It is not among the nodes before this one has joined, or after it has left.
     pub own_id: String,
     pub nodes: Vec<Node>,
     /// The tables that one node needs whole for a moment, each with that node's id.
-    pub gathered: BTreeMap<TableName, String>,
+    pub leased: BTreeMap<TableName, String>,
 }
 
 /// What this process does for one table.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Duty {
+pub(crate) struct Assignment {
     /// Whether it writes each shard.
     pub(crate) shards: Vec<bool>,
     pub(crate) maintains: bool,
@@ -65,7 +65,7 @@ impl Node {
     }
 }
 
-impl Duty {
+impl Assignment {
     /// Outside a cluster, the role says it all.
     pub(crate) fn of_role(role: Role, shards: usize) -> Self {
         Self {
@@ -76,7 +76,7 @@ impl Duty {
     }
 }
 
-impl Roster {
+impl Membership {
     /// Shards are dealt in rounds, so that no writer has two more than another. Within a round each
     /// goes to the free writer that it ranks highest, which lets many stay when a node comes or goes.
     pub fn owner(&self, table: &TableName, shard: usize) -> Option<&Node> {
@@ -106,9 +106,9 @@ impl Roster {
             .filter(|node| node.role.writes() && node.id != self.own_id)
     }
 
-    pub(crate) fn duty(&self, table: &TableName, shards: usize) -> Duty {
+    pub(crate) fn assignment(&self, table: &TableName, shards: usize) -> Assignment {
         let is_us = |node: Option<&Node>| node.is_some_and(|node| node.id == self.own_id);
-        Duty {
+        Assignment {
             shards: (0..shards)
                 .map(|shard| is_us(self.owner(table, shard)))
                 .collect(),
@@ -119,11 +119,11 @@ impl Roster {
 
     fn candidates(&self, table: &TableName, is_able: fn(Role) -> bool) -> Vec<&Node> {
         let able = self.nodes.iter().filter(|node| is_able(node.role));
-        let gatherer = self
-            .gathered
+        let lessee = self
+            .leased
             .get(table)
             .and_then(|id| able.clone().find(|node| &node.id == id));
-        gatherer.map_or_else(|| able.collect(), |node| vec![node])
+        lessee.map_or_else(|| able.collect(), |node| vec![node])
     }
 }
 
@@ -140,54 +140,54 @@ fn take_highest<'a>(nodes: &mut Vec<&'a Node>, table: &TableName, job: u64) -> O
 mod tests {
     use super::*;
 
-    fn roster(roles: &[Role]) -> Roster {
+    fn membership(roles: &[Role]) -> Membership {
         let node =
             |(n, role): (usize, &Role)| Node::new(n.to_string(), format!("10.0.0.{n}:8470"), *role);
-        Roster {
+        Membership {
             nodes: roles.iter().enumerate().map(node).collect(),
-            ..Roster::default()
+            ..Membership::default()
         }
     }
 
-    fn owners(roster: &Roster, table: &TableName, shards: usize) -> Vec<String> {
+    fn owners(membership: &Membership, table: &TableName, shards: usize) -> Vec<String> {
         (0..shards)
-            .map(|shard| roster.owner(table, shard).unwrap().id.clone())
+            .map(|shard| membership.owner(table, shard).unwrap().id.clone())
             .collect()
     }
 
     #[test]
     fn shards_are_dealt_evenly_in_whatever_order_the_nodes_are_listed() {
         for (nodes, shards) in (1..8).flat_map(|nodes| (1..20).map(move |shards| (nodes, shards))) {
-            let (mut roster, table) = (
-                roster(&vec![Role::All; nodes]),
+            let (mut membership, table) = (
+                membership(&vec![Role::All; nodes]),
                 format!("t{shards}").parse().unwrap(),
             );
-            let dealt = owners(&roster, &table, shards);
-            for node in &roster.nodes {
+            let dealt = owners(&membership, &table, shards);
+            for node in &membership.nodes {
                 let count = dealt.iter().filter(|id| **id == node.id).count();
                 assert!((shards / nodes..=shards.div_ceil(nodes)).contains(&count));
             }
-            roster.nodes.reverse();
-            assert_eq!(owners(&roster, &table, shards), dealt);
+            membership.nodes.reverse();
+            assert_eq!(owners(&membership, &table, shards), dealt);
         }
     }
 
     #[test]
     fn roles_and_a_gathering_decide_who_may_have_what() {
-        let (mut roster, table) = (
-            roster(&[Role::Writer, Role::Writer, Role::Merger]),
+        let (mut membership, table) = (
+            membership(&[Role::Writer, Role::Writer, Role::Merger]),
             "t".parse::<TableName>().unwrap(),
         );
-        let dealt = owners(&roster, &table, 4);
+        let dealt = owners(&membership, &table, 4);
         assert!(!dealt.contains(&"2".into()));
-        roster.gathered.insert(table.clone(), "1".into());
-        assert_eq!(owners(&roster, &table, 4), ["1"; 4]);
-        assert_eq!(roster.maintainer(&table).unwrap().id, "2");
-        roster
-            .gathered
+        membership.leased.insert(table.clone(), "1".into());
+        assert_eq!(owners(&membership, &table, 4), ["1"; 4]);
+        assert_eq!(membership.maintainer(&table).unwrap().id, "2");
+        membership
+            .leased
             .insert(table.clone(), "a node that died".into());
-        assert_eq!(owners(&roster, &table, 4), dealt);
-        roster.nodes.drain(..2);
-        assert_eq!(roster.owner(&table, 0), None);
+        assert_eq!(owners(&membership, &table, 4), dealt);
+        membership.nodes.drain(..2);
+        assert_eq!(membership.owner(&table, 0), None);
     }
 }

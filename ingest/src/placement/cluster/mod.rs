@@ -21,26 +21,26 @@ use tokio::sync::watch;
 
 use crate::Result;
 
-pub(crate) use membership::Duty;
-pub use membership::{Node, Role, Roster};
+pub(crate) use membership::Assignment;
+pub use membership::{Membership, Node, Role};
 pub(crate) use wire::{Reply, Task};
 
 /// What an engine needs from the world to be a node.
 #[async_trait]
 pub trait Cluster: std::fmt::Debug + Send + Sync {
-    fn roster(&self) -> watch::Receiver<Arc<Roster>>;
+    fn membership(&self) -> watch::Receiver<Arc<Membership>>;
 
     /// Returns once the roster is no older than this call.
     async fn refresh(&self) -> Result<()>;
 
     /// Returns once the roster gives this node the whole table. That lasts until the value is dropped.
-    async fn gather(&self, table: &TableName) -> Result<Gathered>;
+    async fn lease_table(&self, table: &TableName) -> Result<TableLease>;
 
     /// Gives `call` to [`crate::Engine::answer`] on another node, and returns the answer.
     async fn call(&self, node: &Node, call: Bytes) -> std::result::Result<Bytes, CallFailure>;
 }
 
-pub type Gathered = Box<dyn Send + Sync>;
+pub type TableLease = Box<dyn Send + Sync>;
 
 #[derive(Debug)]
 pub enum CallFailure {

@@ -8,13 +8,13 @@ use arrow::array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use bytes::Bytes;
-use memwal_table::{Error as TableError, Shape};
+use memwal_table::{Error as TableError, Fingerprint};
 use serde::{Deserialize, Serialize};
 
-use crate::dedup::idempotency::Receipt;
-use crate::dedup::offsets::Marks;
+use crate::dedup::idempotency::IdempotencyRecord;
+use crate::dedup::offsets::AppliedOffsets;
 use crate::shard_writer::{Origin, Outcome};
-use crate::write::route::Part;
+use crate::write::route::ShardBatch;
 use crate::{Error, Result};
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -31,8 +31,9 @@ pub(super) enum Request {
     Reload,
     /// Each task is for the shard of its part.
     Shards {
-        shape: Shape,
-        tasks: Vec<(Part, Task)>,
+        #[serde(rename = "shape")]
+        fingerprint: Fingerprint,
+        tasks: Vec<(ShardBatch, Task)>,
     },
 }
 
@@ -41,9 +42,10 @@ pub(crate) enum Task {
     Write(Origin),
     Flush,
     /// Asks for the shard's receipt with this key.
-    Recall(Receipt),
+    Recall(IdempotencyRecord),
     /// Marks that are not confirmed may be those of a former owner, and so too low.
-    Marks {
+    #[serde(rename = "Marks")]
+    AppliedOffsets {
         must_confirm: bool,
     },
 }
@@ -52,13 +54,14 @@ pub(crate) enum Task {
 pub(crate) enum Reply {
     Written(Outcome),
     Flushed,
-    Recalled(Option<Receipt>),
-    Marks(Marks),
+    Recalled(Option<IdempotencyRecord>),
+    #[serde(rename = "Marks")]
+    AppliedOffsets(AppliedOffsets),
 }
 
 /// Why a task has no reply, by what its sender should do.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(super) enum Refusal {
+pub(super) enum TaskError {
     /// Nothing was done. Send it again, to whoever has the shard then.
     NotNow(String),
     /// Nothing was done, since it was made for another state of the table.
@@ -68,7 +71,7 @@ pub(super) enum Refusal {
 }
 
 /// One for each task, in order.
-pub(super) type Answers = Vec<std::result::Result<Reply, Refusal>>;
+pub(super) type Answers = Vec<std::result::Result<Reply, TaskError>>;
 
 impl Task {
     /// Whether doing it twice is the same as doing it once.
@@ -112,7 +115,7 @@ impl Call {
         Ok(call)
     }
 
-    fn tasks(&self) -> &[(Part, Task)] {
+    fn tasks(&self) -> &[(ShardBatch, Task)] {
         match &self.request {
             Request::Shards { tasks, .. } => tasks,
             Request::Reload => &[],
@@ -121,14 +124,14 @@ impl Call {
 }
 
 /// A writer indexes by these, and trusts them.
-fn check_sources(part: &Part, task: &Task) -> Result<()> {
-    if let Task::Write(Origin::Records(spans, sources)) = task {
+fn check_sources(part: &ShardBatch, task: &Task) -> Result<()> {
+    if let Task::Write(Origin::Records(offset_ranges, sources)) = task {
         let rows: usize = part.batches.iter().map(RecordBatch::num_rows).sum();
         if part.batches.len() > 1
             || rows != sources.len()
             || sources
                 .iter()
-                .any(|source| source.span as usize >= spans.len())
+                .any(|source| source.offset_range as usize >= offset_ranges.len())
         {
             return Err(malformed("its rows do not match their records"));
         }

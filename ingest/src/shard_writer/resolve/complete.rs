@@ -25,7 +25,7 @@ pub(crate) struct Completed {
 }
 
 /// What each batch has of one column.
-struct Given(Vec<(Option<ArrayRef>, Keeps)>);
+struct OfferedCells(Vec<(Option<ArrayRef>, Keeps)>);
 
 enum Keeps {
     Never,
@@ -35,7 +35,7 @@ enum Keeps {
 
 /// Where a cell comes from.
 #[derive(Clone, Copy, PartialEq)]
-enum Origin {
+enum CellSource {
     Batch(usize, usize),
     Stored,
     Null,
@@ -69,10 +69,10 @@ impl Changes<'_> {
         for (position, given) in given.iter().enumerate() {
             for (index, row) in rows.iter().enumerate() {
                 let origin = self.origin(order, given, *row);
-                had_nothing_to_keep[index] |= origin == Origin::Nothing;
-                needs_stored[index] |= origin == Origin::Stored;
+                had_nothing_to_keep[index] |= origin == CellSource::Nothing;
+                needs_stored[index] |= origin == CellSource::Stored;
                 stored_columns.extend(
-                    (origin == Origin::Stored && stored_columns.last() != Some(&position))
+                    (origin == CellSource::Stored && stored_columns.last() != Some(&position))
                         .then_some(position),
                 );
             }
@@ -100,7 +100,7 @@ impl Changes<'_> {
             stored.push(batch);
         }
 
-        let assemble = |(column, given): (&FieldRef, &Given)| {
+        let assemble = |(column, given): (&FieldRef, &OfferedCells)| {
             let null = new_null_array(column.data_type(), 1);
             let of_batches = given
                 .0
@@ -119,8 +119,8 @@ impl Changes<'_> {
                 self.origin(order, given, *row),
                 is_read.then(|| places.next()).flatten(),
             ) {
-                (Origin::Batch(batch, row), _) => (batch, row),
-                (Origin::Stored, Some((batch, row))) => (given.0.len() + batch, *row),
+                (CellSource::Batch(batch, row), _) => (batch, row),
+                (CellSource::Stored, Some((batch, row))) => (given.0.len() + batch, *row),
                 _ => (sources.len() - 1, 0),
             };
             interleave(
@@ -148,7 +148,7 @@ impl Changes<'_> {
         }))
     }
 
-    fn given(&self, column: &FieldRef) -> Result<Given> {
+    fn given(&self, column: &FieldRef) -> Result<OfferedCells> {
         let flag = column.as_ref().clone().with_data_type(DataType::Boolean);
         let of_batch = |batch: &RecordBatch| {
             let keeps = match batch
@@ -165,15 +165,15 @@ impl Changes<'_> {
             .iter()
             .map(of_batch)
             .collect::<Result<_>>()
-            .map(Given)
+            .map(OfferedCells)
     }
 
     /// Goes back through the key's rows to the one that gave the cell.
-    fn origin(&self, order: &Order, given: &Given, last: usize) -> Origin {
+    fn origin(&self, order: &Order, given: &OfferedCells, last: usize) -> CellSource {
         let mut row = last;
         loop {
             if self.is_delete[row] && row != last {
-                return Origin::Nothing;
+                return CellSource::Nothing;
             }
             let (batch, index) = self.place(row);
             let (cells, keeps) = &given.0[batch];
@@ -185,12 +185,12 @@ impl Changes<'_> {
             if !is_kept || self.is_delete[row] {
                 return cells
                     .as_ref()
-                    .map_or(Origin::Null, |_| Origin::Batch(batch, index));
+                    .map_or(CellSource::Null, |_| CellSource::Batch(batch, index));
             }
             match order.previous[row] {
                 Some(previous) => row = previous as usize,
-                None if self.found.has_row(row) => return Origin::Stored,
-                None => return Origin::Nothing,
+                None if self.found.has_row(row) => return CellSource::Stored,
+                None => return CellSource::Nothing,
             }
         }
     }

@@ -7,7 +7,7 @@ use memwal_decode::Part;
 use memwal_storage::TableName;
 
 use super::input::Input;
-use super::sender::{Refusal, Reply};
+use super::sender::{Reply, ServerError};
 use crate::Failure;
 use crate::cli::terminal::{print, printable};
 
@@ -69,8 +69,8 @@ impl Progress {
     }
 
     /// The refusal, with its place in the input.
-    pub(super) fn locate(&self, refusal: &Refusal, part: &Part) -> String {
-        let Refusal {
+    pub(super) fn locate(&self, refusal: &ServerError, part: &Part) -> String {
+        let ServerError {
             row,
             line,
             column,

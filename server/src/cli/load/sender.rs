@@ -31,7 +31,7 @@ pub(super) struct Sender<'a> {
 pub(super) struct Reply {
     pub(super) accepted: usize,
     pub(super) stale: usize,
-    pub(super) rejected: Vec<Refusal>,
+    pub(super) rejected: Vec<ServerError>,
     pub(super) rejected_count: Option<usize>,
     #[serde(default)]
     pub(super) left_out: Vec<String>,
@@ -39,7 +39,7 @@ pub(super) struct Reply {
 }
 
 #[derive(Default, Deserialize)]
-pub(super) struct Refusal {
+pub(super) struct ServerError {
     pub(super) message: String,
     pub(super) row: Option<usize>,
     pub(super) line: Option<usize>,
@@ -48,7 +48,7 @@ pub(super) struct Refusal {
 }
 
 /// The status is `None` if no answer came.
-type Unmet = (Option<StatusCode>, Box<Refusal>);
+type Unmet = (Option<StatusCode>, Box<ServerError>);
 type Answer<T> = Result<T, Unmet>;
 
 fn failure((status, refusal): Unmet) -> Failure {
@@ -233,14 +233,14 @@ impl<'a> Sender<'a> {
     async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Answer<T> {
         #[derive(Deserialize)]
         struct Refused {
-            error: Refusal,
+            error: ServerError,
         }
         let failed = |status, message| {
             (
                 status,
-                Box::new(Refusal {
+                Box::new(ServerError {
                     message,
-                    ..Refusal::default()
+                    ..ServerError::default()
                 }),
             )
         };

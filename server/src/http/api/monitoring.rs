@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::http::Shared;
+use crate::http::AppState;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::Caller;
 use crate::process::recent::RecentError;
@@ -17,9 +17,9 @@ pub(in crate::http) async fn health() -> &'static str {
     "ok\n"
 }
 
-pub(in crate::http) async fn readiness(State(app): Shared) -> Result<&'static str> {
+pub(in crate::http) async fn readiness(State(app): AppState) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
-        true if app.engine.is_replaced() => Err(memwal_ingest::Tenure::lost().into()),
+        true if app.engine.is_replaced() => Err(memwal_ingest::DirectoryOwner::lost().into()),
         true => Ok("ready\n"),
         false => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -33,7 +33,7 @@ pub(in crate::http) struct Errors {
     errors: Vec<RecentError>,
 }
 
-pub(in crate::http) async fn errors(State(app): Shared, Caller(grant): Caller) -> Json<Errors> {
+pub(in crate::http) async fn errors(State(app): AppState, Caller(grant): Caller) -> Json<Errors> {
     let mut errors = app.recent.newest_first();
     errors.retain(|error| {
         error

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use crate::http::Shared;
+use crate::http::AppState;
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::refuse;
 
@@ -23,17 +23,17 @@ pub(in crate::http) struct Nodes {
     nodes: Vec<Node>,
 }
 
-pub(in crate::http) async fn list(State(app): Shared) -> Json<Nodes> {
+pub(in crate::http) async fn list(State(app): AppState) -> Json<Nodes> {
     Json(Nodes {
         node: app
             .member
             .as_ref()
             .map(|member| member.leases.address.clone()),
-        nodes: app.engine.roster().unwrap_or_default().nodes.clone(),
+        nodes: app.engine.membership().unwrap_or_default().nodes.clone(),
     })
 }
 
-pub(in crate::http) async fn call(State(app): Shared, request: Request) -> Result<Vec<u8>> {
+pub(in crate::http) async fn call(State(app): AppState, request: Request) -> Result<Vec<u8>> {
     let length = request
         .body()
         .size_hint()

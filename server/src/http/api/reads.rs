@@ -22,7 +22,7 @@ use serde_json::value::RawValue;
 
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
-use crate::http::{App, Shared};
+use crate::http::{App, AppState};
 use crate::readers::Readers;
 
 pub(in crate::http) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
@@ -121,7 +121,7 @@ fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> Response
 }
 
 pub(in crate::http) async fn row(
-    State(app): Shared,
+    State(app): AppState,
     KeyPath(name, segments): KeyPath,
     parts: Parts,
 ) -> Result<Response> {
@@ -167,7 +167,7 @@ pub(in crate::http) struct Lookup {
 }
 
 pub(in crate::http) async fn lookup(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     accepted: Accepted,
     parts: Parts,
@@ -207,7 +207,7 @@ fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
 }
 
 pub(in crate::http) async fn search(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     accepted: Accepted,
     parts: Parts,
@@ -232,7 +232,7 @@ pub(in crate::http) struct Sql {
 }
 
 pub(in crate::http) async fn sql(
-    State(app): Shared,
+    State(app): AppState,
     Caller(grant): Caller,
     accepted: Accepted,
     parts: Parts,
@@ -256,7 +256,7 @@ struct Commit {
     timestamp: String,
 }
 
-pub(in crate::http) async fn versions(State(app): Shared, name: Name) -> Result<Json<Versions>> {
+pub(in crate::http) async fn versions(State(app): AppState, name: Name) -> Result<Json<Versions>> {
     name.on_table(async |table| {
         let versions = app.engine.reader(&table, None).await?.versions().await?;
         let describe = |(version, time)| Commit {
@@ -271,7 +271,7 @@ pub(in crate::http) async fn versions(State(app): Shared, name: Name) -> Result<
 }
 
 pub(in crate::http) async fn changes(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     accepted: Accepted,
     parts: Parts,

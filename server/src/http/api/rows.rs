@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::http::Shared;
+use crate::http::AppState;
 use crate::http::body::Incoming;
 use crate::http::content::Declared;
 use crate::http::error::{ApiError, Result};
@@ -76,7 +76,7 @@ pub(in crate::http) struct Reply {
 }
 
 pub(in crate::http) async fn write(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
@@ -88,7 +88,7 @@ pub(in crate::http) async fn write(
 }
 
 pub(in crate::http) async fn backfill(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
@@ -121,7 +121,7 @@ pub(in crate::http) struct DeleteParameters {
 }
 
 pub(in crate::http) async fn delete(
-    State(app): Shared,
+    State(app): AppState,
     KeyPath(name, segments): KeyPath,
     parts: Parts,
 ) -> Result<Json<Reply>> {

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Document, Name};
-use crate::http::{App, Shared};
+use crate::http::{App, AppState};
 use crate::kubernetes::peers::SOURCE_ROUTE;
 
 #[derive(Serialize, JsonSchema)]
@@ -20,7 +20,7 @@ pub(in crate::http) struct Sources {
     sources: Vec<SourceStatus>,
 }
 
-pub(in crate::http) async fn list(State(app): Shared) -> Json<Sources> {
+pub(in crate::http) async fn list(State(app): AppState) -> Json<Sources> {
     let sources: Vec<_> = app
         .sources
         .all()
@@ -30,18 +30,21 @@ pub(in crate::http) async fn list(State(app): Shared) -> Json<Sources> {
     Json(Sources { sources })
 }
 
-pub(in crate::http) async fn pause(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
+pub(in crate::http) async fn pause(State(app): AppState, name: Name) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.pause().await)?;
     pass_on(&app, &name, Action::Pause).await
 }
 
-pub(in crate::http) async fn resume(State(app): Shared, name: Name) -> Result<Json<SourceStatus>> {
+pub(in crate::http) async fn resume(
+    State(app): AppState,
+    name: Name,
+) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.resume().await)?;
     pass_on(&app, &name, Action::Resume).await
 }
 
 pub(in crate::http) async fn reset(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     Document(reset): Document<Reset>,
 ) -> Result<Json<SourceStatus>> {
@@ -65,7 +68,7 @@ enum Action {
 
 /// Returns once every other node of the cluster has obeyed too.
 async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceStatus>> {
-    if let Some((member, roster)) = app.member.as_ref().zip(app.engine.roster()) {
+    if let Some((member, membership)) = app.member.as_ref().zip(app.engine.membership()) {
         let order = Bytes::from(
             json!(Order {
                 source: name.0.clone(),
@@ -73,7 +76,7 @@ async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceSt
             })
             .to_string(),
         );
-        let nodes: Vec<_> = roster.other_writers().collect();
+        let nodes: Vec<_> = membership.other_writers().collect();
         let calls: Vec<_> = nodes
             .iter()
             .map(|node| member.peers.post(node, SOURCE_ROUTE, order.clone()))
@@ -91,7 +94,7 @@ async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceSt
 }
 
 pub(in crate::http) async fn obey(
-    State(app): Shared,
+    State(app): AppState,
     Document(order): Document<Order>,
 ) -> Result<()> {
     let name = Name(order.source);
@@ -106,7 +109,7 @@ pub(in crate::http) async fn obey(
     )
 }
 
-pub(in crate::http) async fn replay(State(app): Shared, name: Name) -> Result<Json<Replayed>> {
+pub(in crate::http) async fn replay(State(app): AppState, name: Name) -> Result<Json<Replayed>> {
     answer(&name, find(&app, &name)?.replay().await).map(Json)
 }
 

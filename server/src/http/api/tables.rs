@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, ColumnPath, Document, Name};
-use crate::http::{App, Shared};
+use crate::http::{App, AppState};
 
 #[derive(Serialize, JsonSchema)]
 pub(in crate::http) struct Description {
@@ -63,11 +63,11 @@ impl Description {
             .and_then(|definition| definition.shards)
             .unwrap_or(0) as usize;
         let address = |node: Option<&Node>| node.map(|node| node.address.clone());
-        let placement = app.engine.roster().map(|roster| Placement {
+        let placement = app.engine.membership().map(|membership| Placement {
             owners: (0..shards)
-                .map(|shard| address(roster.owner(name, shard)))
+                .map(|shard| address(membership.owner(name, shard)))
                 .collect(),
-            maintainer: address(roster.maintainer(name)),
+            maintainer: address(membership.maintainer(name)),
         });
         Self {
             name: name.to_string(),
@@ -87,7 +87,7 @@ pub(in crate::http) fn status_of(table: &Opened) -> Status {
 }
 
 pub(in crate::http) async fn list(
-    State(app): Shared,
+    State(app): AppState,
     Caller(grant): Caller,
 ) -> Result<Json<Listing>> {
     app.engine.recover().await?;
@@ -100,7 +100,10 @@ pub(in crate::http) async fn list(
     Ok(Json(Listing { tables }))
 }
 
-pub(in crate::http) async fn describe(State(app): Shared, name: Name) -> Result<Json<Description>> {
+pub(in crate::http) async fn describe(
+    State(app): AppState,
+    name: Name,
+) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
             &app,
@@ -112,7 +115,7 @@ pub(in crate::http) async fn describe(State(app): Shared, name: Name) -> Result<
 }
 
 pub(in crate::http) async fn define(
-    State(app): Shared,
+    State(app): AppState,
     name: Name,
     Document(definition): Document<Definition>,
 ) -> Result<(StatusCode, Json<Description>)> {
@@ -128,7 +131,7 @@ pub(in crate::http) async fn define(
     .await
 }
 
-pub(in crate::http) async fn drop(State(app): Shared, name: Name) -> Result<Json<Dropped>> {
+pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Json<Dropped>> {
     name.on_table(async |name| {
         check_unfed(&app, &name)?;
         app.engine.drop_table(&name).await?;
@@ -150,7 +153,7 @@ pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
 }
 
 pub(in crate::http) async fn change_column(
-    State(app): Shared,
+    State(app): AppState,
     ColumnPath(name, column): ColumnPath,
     Document(change): Document<ColumnChange>,
 ) -> Result<Json<Description>> {
@@ -165,7 +168,7 @@ pub(in crate::http) async fn change_column(
 }
 
 pub(in crate::http) async fn drop_column(
-    State(app): Shared,
+    State(app): AppState,
     ColumnPath(name, column): ColumnPath,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
@@ -178,17 +181,17 @@ pub(in crate::http) async fn drop_column(
     .await
 }
 
-pub(in crate::http) async fn sync(State(app): Shared, name: Name) -> Result<Json<Version>> {
+pub(in crate::http) async fn sync(State(app): AppState, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.sync(&name).await?)))
         .await
 }
 
-pub(in crate::http) async fn optimize(State(app): Shared, name: Name) -> Result<Json<Version>> {
+pub(in crate::http) async fn optimize(State(app): AppState, name: Name) -> Result<Json<Version>> {
     name.on_table(async |name| Ok(version(app.engine.optimize(&name).await?)))
         .await
 }
 
-pub(in crate::http) async fn resume(State(app): Shared, name: Name) -> Result<Json<Description>> {
+pub(in crate::http) async fn resume(State(app): AppState, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         Ok(Json(Description::new(
             &app,

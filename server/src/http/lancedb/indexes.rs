@@ -176,7 +176,7 @@ async fn redefine(
     change: impl FnOnce(&Base, &mut Vec<IndexDefinition>) -> Result<()>,
 ) -> Result<Json<Value>> {
     {
-        let _turn = app.turns.alone(name).await?;
+        let _lock = app.table_locks.alone(name).await?;
         let base = app.engine.latest_table(name).await?.table().base();
         let mut definition = Definition::default();
         change(

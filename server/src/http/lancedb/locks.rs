@@ -14,23 +14,23 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// A turn is taken before the engine is called, so that its holder never waits for one who waits for it.
 #[derive(Default)]
-pub(in crate::http) struct Turns(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
+pub(in crate::http) struct TableLocks(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
 
-pub(super) enum Turn {
-    Shared { _guard: OwnedRwLockReadGuard<()> },
+pub(super) enum TableLock {
+    AppState { _guard: OwnedRwLockReadGuard<()> },
     Alone { _guard: OwnedRwLockWriteGuard<()> },
 }
 
-impl Turns {
+impl TableLocks {
     /// Those who share a turn can share a log entry.
-    pub(super) async fn shared(&self, table: &TableName) -> Result<Turn> {
-        Ok(Turn::Shared {
+    pub(super) async fn shared(&self, table: &TableName) -> Result<TableLock> {
+        Ok(TableLock::AppState {
             _guard: patiently(self.of(table).read_owned()).await?,
         })
     }
 
-    pub(super) async fn alone(&self, table: &TableName) -> Result<Turn> {
-        Ok(Turn::Alone {
+    pub(super) async fn alone(&self, table: &TableName) -> Result<TableLock> {
+        Ok(TableLock::Alone {
             _guard: patiently(self.of(table).write_owned()).await?,
         })
     }
@@ -44,8 +44,8 @@ impl Turns {
     }
 }
 
-async fn patiently<Guard>(turn: impl Future<Output = Guard>) -> Result<Guard> {
-    tokio::time::timeout(MAX_WAIT, turn)
+async fn patiently<Guard>(lock: impl Future<Output = Guard>) -> Result<Guard> {
+    tokio::time::timeout(MAX_WAIT, lock)
         .await
         .map_err(|_| Error::Overloaded("an earlier call still has the table"))
 }

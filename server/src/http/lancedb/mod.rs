@@ -25,7 +25,7 @@ use super::route::Need::{OnSomeTable, OnTheTable};
 use super::route::Route;
 use crate::auth::Right::{Admin, Read, Write};
 
-pub(super) use locks::Turns;
+pub(super) use locks::TableLocks;
 
 pub(super) const PREFIX: &str = "/v1/";
 

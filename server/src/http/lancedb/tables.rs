@@ -92,7 +92,7 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
         check_unfed(&app, &name)?;
-        let _turn = app.turns.alone(&name).await?;
+        let _lock = app.table_locks.alone(&name).await?;
         app.engine.drop_table(&name).await?;
         Ok(Json(json!({ "id": [name.as_str()] })))
     })

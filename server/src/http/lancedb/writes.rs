@@ -92,7 +92,7 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
             require_on(&call.grant, &[Right::Admin], name.as_str())?;
             check_unfed(&app, &name)?;
         }
-        let _turn = app.turns.alone(&name).await?;
+        let _lock = app.table_locks.alone(&name).await?;
         let given = columns_of(&app, &rows)?;
         let is_created = app
             .engine
@@ -127,12 +127,12 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
         }
         call.options.finish()?;
         // No table gets its key while anybody has a turn.
-        let shared = app.turns.shared(&name).await?;
+        let shared = app.table_locks.shared(&name).await?;
         let base = base_of(&app, &name).await?;
-        let _turn = match base.layout().is_keyed() {
+        let _lock = match base.layout().is_keyed() {
             true => {
                 drop(shared);
-                app.turns.alone(&name).await?
+                app.table_locks.alone(&name).await?
             }
             false => shared,
         };
@@ -183,9 +183,9 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
         };
         rows.condition = Some(condition);
         check_key(&app, &name, &on, &rows).await?;
-        let _turn = match condition {
-            Condition::Always => app.turns.shared(&name).await?,
-            _ => app.turns.alone(&name).await?,
+        let _lock = match condition {
+            Condition::Always => app.table_locks.shared(&name).await?,
+            _ => app.table_locks.alone(&name).await?,
         };
         let written = app.engine.write(&name, rows).await?;
         // A row with a stale sequence is one that would have been an update.
@@ -208,7 +208,7 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
 /// LanceDB's tables have no key, so one that its client created takes that of its first merge.
 async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteRequest) -> Result<()> {
     if base_of(app, name).await?.settings().awaits_key {
-        let _turn = app.turns.alone(name).await?;
+        let _lock = app.table_locks.alone(name).await?;
         app.engine.set_key(name, on, rows).await?;
     }
     let base = base_of(app, name).await?;
@@ -225,7 +225,7 @@ pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
         let filter: String = call.options.require("predicate")?;
         call.options.finish()?;
-        let _turn = app.turns.alone(&name).await?;
+        let _lock = app.table_locks.alone(&name).await?;
         let base = base_of(&app, &name).await?;
         let key = base.settings().key.clone();
         let deleted = match key.is_empty() {

@@ -3,7 +3,7 @@
 //! A column first tries a value by the plain rules. Only if that fails is it respelled here into a
 //! plain value, so clean input pays nothing for the tolerance.
 
-mod moment;
+mod datetime;
 mod number;
 
 use std::borrow::Cow;
@@ -16,7 +16,7 @@ use super::temporal::{self, NANOS_PER_DAY, nanos_per};
 use crate::format::options::{Conventions, DecimalMark};
 use crate::{Limits, Value, parse_json};
 
-pub(crate) use moment::{Moment, clock};
+pub(crate) use datetime::{DateTime, clock};
 pub(crate) use number::Digits;
 
 /// Why a value has more than one meaning, and the option that settles it.
@@ -100,8 +100,8 @@ fn instant(
         (_, Some(unit)) if is_number => scalar::exact(value, nanos_per(&unit).ilog10() as i8),
         // `20250304` is a date, but as a timestamp it is just as likely to be seconds.
         (Some(text), _) if !is_number || (text.len() == 8 && data_type == &DataType::Date32) => {
-            Moment::parse(text)
-                .map(|moment| moment.nanos(conventions.dates))
+            DateTime::parse(text)
+                .map(|datetime| datetime.nanos(conventions.dates))
                 .transpose()?
                 .flatten()
         }

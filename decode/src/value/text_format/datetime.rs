@@ -12,7 +12,7 @@ const FIRST_SHORT_YEAR: u32 = 1969;
 
 /// A date, and perhaps a time on it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Moment {
+pub(crate) struct DateTime {
     day: Day,
     /// From the date's midnight in UTC.
     offset_nanos: i128,
@@ -36,7 +36,7 @@ enum Day {
     },
 }
 
-impl Moment {
+impl DateTime {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         if let Some(offset_nanos) = temporal::parse_instant(text) {
             return Some(Self {

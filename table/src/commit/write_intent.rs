@@ -17,41 +17,41 @@ use object_store::{
 use crate::TableFile;
 
 #[derive(Debug)]
-pub(crate) struct ClaimingStore {
+pub(crate) struct WriteIntentStore {
     pub(crate) inner: Arc<dyn ObjectStore>,
     pub(crate) table_dir: Path,
-    pub(crate) claimed: tokio::sync::Mutex<HashSet<TableFile>>,
+    pub(crate) intended: tokio::sync::Mutex<HashSet<TableFile>>,
 }
 
-impl ClaimingStore {
-    async fn claim(&self, path: &Path) -> object_store::Result<()> {
-        let mut claimed = self.claimed.lock().await;
+impl WriteIntentStore {
+    async fn declare(&self, path: &Path) -> object_store::Result<()> {
+        let mut intended = self.intended.lock().await;
         if let Some(file) =
-            TableFile::containing(&self.table_dir, path).filter(|file| !claimed.contains(file))
+            TableFile::containing(&self.table_dir, path).filter(|file| !intended.contains(file))
         {
-            let claim = file.claim_path(&self.table_dir);
-            claimed.insert(file);
-            self.inner.put(&claim, PutPayload::new()).await?;
+            let intent = file.intent_path(&self.table_dir);
+            intended.insert(file);
+            self.inner.put(&intent, PutPayload::new()).await?;
         }
         Ok(())
     }
 }
 
-impl fmt::Display for ClaimingStore {
+impl fmt::Display for WriteIntentStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.inner.fmt(f)
     }
 }
 
 #[async_trait]
-impl ObjectStore for ClaimingStore {
+impl ObjectStore for WriteIntentStore {
     async fn put_opts(
         &self,
         path: &Path,
         payload: PutPayload,
         options: PutOptions,
     ) -> object_store::Result<PutResult> {
-        self.claim(path).await?;
+        self.declare(path).await?;
         self.inner.put_opts(path, payload, options).await
     }
 
@@ -60,7 +60,7 @@ impl ObjectStore for ClaimingStore {
         path: &Path,
         options: PutMultipartOptions,
     ) -> object_store::Result<Box<dyn MultipartUpload>> {
-        self.claim(path).await?;
+        self.declare(path).await?;
         self.inner.put_multipart_opts(path, options).await
     }
 
@@ -70,7 +70,7 @@ impl ObjectStore for ClaimingStore {
         to: &Path,
         options: CopyOptions,
     ) -> object_store::Result<()> {
-        self.claim(to).await?;
+        self.declare(to).await?;
         self.inner.copy_opts(from, to, options).await
     }
 

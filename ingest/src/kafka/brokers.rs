@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,7 +25,7 @@ pub(super) type Offsets = HashMap<(String, i32), i64>;
 
 /// A place in a partition.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Place {
+pub(super) enum OffsetSpec {
     Earliest,
     /// After the last record that no open transaction holds back.
     Latest,
@@ -32,7 +33,7 @@ pub(super) enum Place {
     Time(i64),
 }
 
-impl FromStr for Place {
+impl FromStr for OffsetSpec {
     type Err = &'static str;
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
@@ -46,7 +47,7 @@ impl FromStr for Place {
 }
 
 /// Keeps librdkafka's latest complaint, which says more than the timeout that it leads to.
-pub(super) struct Complaints {
+pub(super) struct ClientErrors {
     secrets: Secrets,
     latest: Mutex<Option<(Weight, String)>>,
     has_logged: AtomicBool,
@@ -56,10 +57,10 @@ pub(super) struct Complaints {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Weight {
     Symptom,
-    Refusal,
+    ErrorBody,
 }
 
-impl Complaints {
+impl ClientErrors {
     pub(super) fn new(settings: &Settings) -> Self {
         Self {
             secrets: settings.secrets.clone(),
@@ -69,7 +70,7 @@ impl Complaints {
     }
 }
 
-impl ClientContext for Complaints {
+impl ClientContext for ClientErrors {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         self.has_logged.store(true, Relaxed);
         tracing::debug!(facility, "{}", self.secrets.redact(message));
@@ -78,7 +79,7 @@ impl ClientContext for Complaints {
     fn error(&self, error: KafkaError, reason: &str) {
         let weight = match error.rdkafka_error_code() {
             Some(RDKafkaErrorCode::AllBrokersDown) => return,
-            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::Refusal,
+            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::ErrorBody,
             _ => Weight::Symptom,
         };
         let mut latest = self.latest.lock();
@@ -88,7 +89,7 @@ impl ClientContext for Complaints {
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for ClientErrors {}
 
 pub(super) fn create_consumer<C: ConsumerContext>(
     config: &ClientConfig,
@@ -111,14 +112,14 @@ pub(super) fn explain(error: KafkaError, secrets: &Secrets) -> String {
 }
 
 /// A client outside the consumer group, so that it works while the source is paused.
-pub(super) struct Cluster(Arc<BaseConsumer<Complaints>>);
+pub(super) struct Brokers(Arc<BaseConsumer<ClientErrors>>);
 
-impl Cluster {
+impl Brokers {
     pub(super) fn new(settings: &Settings) -> std::result::Result<Self, String> {
         let mut config = settings.client.clone();
         config.remove("group.id").remove("group.instance.id");
         Ok(Self(
-            create_consumer(&config, Complaints::new(settings), &settings.secrets)?.into(),
+            create_consumer(&config, ClientErrors::new(settings), &settings.secrets)?.into(),
         ))
     }
 
@@ -140,16 +141,16 @@ impl Cluster {
     }
 
     /// The offset of `place` in every partition of these topics.
-    pub(super) async fn offsets(&self, topics: &[Topic], place: Place) -> Result<Offsets> {
+    pub(super) async fn offsets(&self, topics: &[Topic], place: OffsetSpec) -> Result<Offsets> {
         let topics = topics.to_vec();
         self.ask(move |client| {
             // A partition with no record after a time has no offset for it, and its end stands in.
             // Asking for the end first keeps a record that arrives between the two questions.
             let mut offsets = Offsets::new();
             let questions: &[Offset] = match place {
-                Place::Earliest => &[Offset::Beginning],
-                Place::Latest => &[Offset::End],
-                Place::Time(millis) => &[Offset::End, Offset::Offset(millis)],
+                OffsetSpec::Earliest => &[Offset::Beginning],
+                OffsetSpec::Latest => &[Offset::End],
+                OffsetSpec::Time(millis) => &[Offset::End, Offset::Offset(millis)],
             };
             for question in questions {
                 offsets.extend(
@@ -166,7 +167,7 @@ impl Cluster {
 
     async fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&BaseConsumer<Complaints>) -> std::result::Result<T, String>
+        question: impl FnOnce(&BaseConsumer<ClientErrors>) -> std::result::Result<T, String>
         + Send
         + 'static,
     ) -> Result<T> {
@@ -178,12 +179,12 @@ impl Cluster {
             while client.poll(Duration::ZERO).is_some()
                 || client.context().has_logged.swap(false, Relaxed)
             {}
-            let mut complaint = client.context().latest.lock();
+            let mut client_error = client.context().latest.lock();
             if answer.is_ok() {
-                *complaint = None;
+                *client_error = None;
             }
             answer.map_err(|failure| {
-                let Some((weight, reason)) = &mut *complaint else {
+                let Some((weight, reason)) = &mut *client_error else {
                     return client.context().secrets.redact(failure);
                 };
                 // It has been told, so whatever comes next may replace it.
@@ -196,7 +197,9 @@ impl Cluster {
     }
 }
 
-fn all_topic_names(client: &BaseConsumer<Complaints>) -> std::result::Result<Vec<String>, String> {
+fn all_topic_names(
+    client: &BaseConsumer<ClientErrors>,
+) -> std::result::Result<Vec<String>, String> {
     let metadata = client
         .fetch_metadata(None, TIMEOUT)
         .map_err(|error| error.to_string())?;
@@ -208,7 +211,7 @@ fn all_topic_names(client: &BaseConsumer<Complaints>) -> std::result::Result<Vec
 }
 
 fn list_offsets(
-    client: &BaseConsumer<Complaints>,
+    client: &BaseConsumer<ClientErrors>,
     topics: &[Topic],
     question: Offset,
 ) -> rdkafka::error::KafkaResult<Offsets> {
