@@ -1,7 +1,8 @@
 //! Takes rows from a request to a durable log entry, and on to a generation.
 //!
-//! To follow one row: [`Engine::write`] decodes it, `router` picks its shard, `writer` logs it and
-//! acknowledges, `writer::flush` writes its MemTable as a generation, and the merger takes over.
+//! An [`Engine`] has four parts. The [`Catalog`] holds the open tables, and its placement says which
+//! shards are this process's. [`Ddl`] creates, changes and drops tables. The [`WritePath`] brings rows
+//! to a `shard_writer`, which logs and acknowledges them, and later flushes them as a generation.
 
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
@@ -19,20 +20,20 @@ mod resources;
 mod shard_writer;
 mod write;
 
-pub use catalog::live_table::{LiveTable, Status};
-pub use ddl::alter::ColumnChange;
+pub use catalog::{Catalog, Entered, LiveTable, Paused, Status};
+pub use ddl::{ColumnChange, Ddl};
 pub use dedup::idempotency::Remarks;
+pub use dedup::offsets;
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use kafka::{
     PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources, expand_variables,
 };
-pub use memory::budget::Reservation;
+pub use memory::budget::{Budget, Reservation};
 pub use options::Options;
+pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
-pub use placement::directory_owner::DirectoryOwner;
-pub use write::condition::Condition;
-pub use write::request::{Op, WriteRequest, Written};
+pub use write::{Condition, Op, WritePath, WriteRequest, Written};
 
 fn now_ms() -> u64 {
     let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use arrow::datatypes::Schema;
 use memwal_decode::Limits;
-use memwal_schema::Definition;
+use memwal_schema::{Definition, columns_for_key, extended};
 use memwal_storage::TableName;
 
-use crate::Role;
+use crate::{Result, Role};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -70,6 +71,37 @@ impl Options {
     /// For [`memwal_storage::Storage`].
     pub fn cache_bytes(&self) -> usize {
         self.memory_bytes / 16
+    }
+
+    /// The key that a table will have when its first rows create it.
+    pub fn declared_key(&self, name: &TableName) -> &[String] {
+        let declared = self.tables.get(name);
+        declared
+            .and_then(|definition| definition.key.as_deref())
+            .unwrap_or_default()
+    }
+
+    pub fn declared_columns(&self, name: &TableName) -> Result<Schema> {
+        let declared = self.tables.get(name);
+        Ok(declared.map_or(Ok(Schema::empty()), Definition::schema)?)
+    }
+
+    /// What is declared about the table, plus the columns that only its first rows have.
+    pub fn definition_for(
+        &self,
+        name: &TableName,
+        inferred: &Schema,
+        key: &[String],
+    ) -> Result<Definition> {
+        let key = if key.is_empty() {
+            self.declared_key(name)
+        } else {
+            key
+        };
+        let mut definition = self.tables.get(name).cloned().unwrap_or_default();
+        let schema = columns_for_key(&extended(&definition.schema()?, inferred), key)?;
+        definition.key = Some(key.to_vec());
+        Ok(definition.with_columns(&schema))
     }
 
     /// Lowers the sizes that a small budget cannot afford.

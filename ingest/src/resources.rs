@@ -6,7 +6,6 @@ use memwal_merger::MaintenanceOptions;
 use memwal_table::KeyIndexMemory;
 use memwal_table::snapshot::TailMemory;
 use tokio::runtime::{Handle, Runtime};
-use tokio::sync::Semaphore;
 
 use crate::Options;
 use crate::dedup::deletes::DeletesMemory;
@@ -25,8 +24,6 @@ pub(crate) struct Resources {
     pub(crate) deletes_memory: Arc<DeletesMemory>,
     pub(crate) tail_memory: TailMemory,
     pub(crate) maintenance: MaintenanceOptions,
-    /// Decoding allocates before the budget knows how much, so only a few large bodies do at once.
-    pub(crate) decoders: Semaphore,
     runtime: Option<Runtime>,
 }
 
@@ -51,7 +48,6 @@ impl Resources {
                 options.gc_grace,
                 (options.memory_bytes / MEMORY_PER_JOB).clamp(1, MAX_JOBS_AT_ONCE),
             ),
-            decoders: Semaphore::new(cores),
             runtime,
             options,
         })

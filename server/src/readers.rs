@@ -27,11 +27,13 @@ impl Readers {
 impl Catalog for Readers {
     async fn names(&self) -> memwal_query::Result<Vec<TableName>> {
         self.engine
+            .catalog()
             .recover()
             .await
             .map_err(memwal_ingest::Error::into_table_error)?;
         Ok(self
             .engine
+            .catalog()
             .tables()
             .into_iter()
             .map(|(name, _)| name)

@@ -115,7 +115,7 @@ impl Deployment {
             gc_grace: self.shape.gc_grace,
             ..Options::default()
         };
-        let engine = Arc::new(Engine::on(process.storage(), options)?);
+        let engine = Arc::new(Engine::new(process.storage(), options, None)?);
         let mut servers = self.servers.lock();
         let server = Server {
             process,
@@ -132,7 +132,7 @@ impl Deployment {
                 }
             };
             tokio::select! {
-                _ = futures::future::join(started.engine.tend(), notice) => {}
+                _ = futures::future::join(started.engine.run(), notice) => {}
                 () = started.process.until(Life::Dead) => {}
             }
         });
@@ -148,6 +148,7 @@ impl Deployment {
             Err(Error::Table(TableError::NotFound)) => drop(
                 server
                     .engine
+                    .ddl()
                     .define(&self.table, &self.shape.definition()?)
                     .await?,
             ),
@@ -157,7 +158,7 @@ impl Deployment {
     }
 
     pub(crate) async fn open(&self, server: &Server) -> memwal_ingest::Result<Arc<LiveTable>> {
-        let table = server.engine.table(&self.table).await?;
+        let table = server.engine.catalog().table(&self.table).await?;
         if table.table().check_running().is_ok() {
             self.serving.fetch_max(server.rank, Relaxed);
         }

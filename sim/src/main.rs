@@ -17,6 +17,7 @@ mod process;
 mod races;
 mod random;
 mod reads;
+mod source;
 mod store;
 mod world;
 mod writes;

@@ -12,8 +12,9 @@ use crate::faults::Odds;
 use crate::model::{Key, Kind, ReadStart, Write};
 use crate::process::{Life, Process};
 use crate::reads::{KEYS_PER_CLIENT, MAX_SHARDS};
+use crate::source::next_offset;
 use crate::world::World;
-use crate::writes::{Identity, TOPIC};
+use crate::writes::Identity;
 
 const CLIENTS: i64 = 3;
 const WRITES_PER_CLIENT: i64 = 7;
@@ -87,7 +88,7 @@ async fn define(cluster: &Arc<Deployment>, server: &Server, definition: Definiti
     let (engine, name) = (server.engine.clone(), cluster.table.clone());
     cluster
         .ask(server, async move {
-            engine.define(&name, &definition).await.map(drop)
+            engine.ddl().define(&name, &definition).await.map(drop)
         })
         .await
         .is_some()
@@ -160,10 +161,7 @@ async fn source(cluster: &Arc<Deployment>) -> Outcome {
             let server = choose_server(cluster);
             let (engine, name) = (server.engine.clone(), cluster.table.clone());
             let offset = cluster
-                .ask(
-                    &server,
-                    async move { engine.next_offset(&name, TOPIC, 0).await },
-                )
+                .ask(&server, async move { next_offset(&engine, &name).await })
                 .await;
             if let Some(offset) = offset.map(|offset| offset as usize) {
                 if offset > partition.len() || offset < acknowledged && cluster.is_newest(&server) {

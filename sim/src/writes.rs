@@ -11,8 +11,8 @@ use rand::{RngCore, SeedableRng};
 
 use crate::cluster::{Deployment, Server};
 use crate::model::{Key, Kind, Write};
+use crate::source::write_records;
 
-pub(crate) const TOPIC: &str = "topic";
 const LARGE_CELL_BYTES: usize = 300 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,6 +61,7 @@ impl Deployment {
             request.idempotency_key =
                 (identity == Identity::IdempotencyKey).then(|| write.id.to_string().into());
             engine
+                .writes()
                 .write(&this.table, request)
                 .await
                 .map(|_| acknowledge())
@@ -83,8 +84,7 @@ impl Deployment {
         let (this, engine, rows) = (self.clone(), server.engine.clone(), self.rows_of(records));
         let acknowledge = self.acknowledgement(server, records.to_vec());
         self.ask(server, async move {
-            engine
-                .write_records(&this.table, TOPIC, 0, first_offset as i64, &rows?)
+            write_records(&engine, &this.table, first_offset as i64, &rows?)
                 .await
                 .map(|()| acknowledge())
         })

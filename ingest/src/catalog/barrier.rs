@@ -6,7 +6,7 @@
 //! makes its change in one commit, so a crash leaves no row that was logged for the other side of it.
 //!
 //! In a cluster, the node that pauses first takes all the shards. A write enters there, on the owner
-//! of its shard, and is refused if the table no longer has the shape that it was decoded for.
+//! of its shard, and is refused if the table no longer has the fingerprint that it was decoded for.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -14,46 +14,64 @@ use std::sync::Arc;
 use memwal_table::{Fingerprint, resolve_indeterminate_commit};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
-use crate::placement::cluster::TableLease;
 use crate::shard_writer::Origin;
-use crate::write::route::ShardBatch;
-use crate::{Engine, Error, LiveTable, Reservation, Result};
+use crate::write::ShardBatch;
+use crate::{Catalog, Error, LiveTable, Reservation, Result, TableLease};
 
 /// First come, first served. So a task that has entered a table must never enter it again.
 #[derive(Debug, Default)]
-pub(crate) struct Barrier(Arc<RwLock<()>>);
+pub(super) struct Barrier(Arc<RwLock<()>>);
 
-pub(crate) struct Held<Guard> {
-    pub(crate) table: Arc<LiveTable>,
-    guard: Guard,
+/// A table that a write has entered.
+pub struct Entered {
+    table: Arc<LiveTable>,
+    guard: WriteGuard,
 }
 
-pub(crate) enum WriteGuard {
+enum WriteGuard {
     Here {
         _guard: OwnedRwLockReadGuard<()>,
     },
-    /// The table's shape before the rows were decoded.
+    /// The table's fingerprint before the rows were decoded.
     OnTheOwners(Fingerprint),
 }
 
-pub(crate) type Entered = Held<WriteGuard>;
-pub(crate) type Paused = Held<(OwnedRwLockWriteGuard<()>, Option<TableLease>)>;
-
-impl<Guard> Deref for Held<Guard> {
-    type Target = LiveTable;
-
-    fn deref(&self) -> &LiveTable {
-        &self.table
-    }
+/// A table that takes no writes, and whose acknowledged writes are all in its base table.
+pub struct Paused {
+    table: Arc<LiveTable>,
+    _guard: OwnedRwLockWriteGuard<()>,
+    _lease: Option<TableLease>,
 }
 
 impl Entered {
-    pub(crate) fn leave(self) -> Arc<LiveTable> {
+    /// Enters the table in the way that its placement requires.
+    pub async fn new(catalog: &Catalog, table: Arc<LiveTable>) -> Result<Self> {
+        catalog.placement().enter(catalog, table).await
+    }
+
+    /// For a write to shards of this process.
+    pub(crate) async fn here(catalog: &Catalog, table: Arc<LiveTable>) -> Result<Self> {
+        let (table, _guard) = hold(catalog, table, RwLock::read_owned).await?;
+        Ok(Self {
+            table,
+            guard: WriteGuard::Here { _guard },
+        })
+    }
+
+    /// For a write that enters the table again on the owner of each shard.
+    pub(crate) fn on_the_owners(table: Arc<LiveTable>) -> Self {
+        Self {
+            guard: WriteGuard::OnTheOwners(table.table().base().fingerprint()),
+            table,
+        }
+    }
+
+    pub fn leave(self) -> Arc<LiveTable> {
         self.table
     }
 
-    /// A shape that covers whatever was decoded since the table was entered.
-    pub(crate) fn fingerprint_of_rows(&self) -> Result<Fingerprint> {
+    /// A fingerprint that covers whatever was decoded since the table was entered.
+    pub fn fingerprint_of_rows(&self) -> Result<Fingerprint> {
         let base = self.table().base();
         match &self.guard {
             WriteGuard::OnTheOwners(entered) if !base.extends(entered) => Err(Error::changed()),
@@ -62,71 +80,68 @@ impl Entered {
     }
 }
 
-impl Engine {
-    pub(crate) async fn enter(&self, mut table: Arc<LiveTable>) -> Result<Entered> {
-        if self.cluster.is_none() {
-            return self.enter_shards(table).await;
-        }
-        if self.is_outdated(&table) {
-            table = self.table(table.name()).await?;
-        }
-        Ok(Held {
-            guard: WriteGuard::OnTheOwners(table.table().base().fingerprint()),
-            table,
-        })
-    }
-
-    /// For a write to shards of this process.
-    pub(crate) async fn enter_shards(&self, table: Arc<LiveTable>) -> Result<Entered> {
-        let Held { table, guard } = self.hold(table, RwLock::read_owned).await?;
-        Ok(Held {
-            table,
-            guard: WriteGuard::Here { _guard: guard },
-        })
-    }
-
+impl Paused {
     /// Returns once every write that may ever be acknowledged is in the base table.
-    pub(crate) async fn pause(&self, mut table: Arc<LiveTable>) -> Result<Paused> {
-        let leased = self.lease_table(table.name()).await?;
-        if leased.is_some() {
+    pub async fn new(catalog: &Catalog, mut table: Arc<LiveTable>) -> Result<Self> {
+        let lease = catalog.lease(table.name()).await?;
+        if lease.is_some() {
             // If another node had it a moment ago, we may not have heard of that yet.
-            drop(
-                table
-                    .table()
-                    .refresh_shards(0..table.assignment.shards.len())
-                    .await,
-            );
-            table = self.table_as_assigned(table.name()).await?;
+            let shards = 0..table.table().shards().len();
+            drop(table.table().refresh_shards(shards).await);
+            table = catalog.table_as_assigned(table.name()).await?;
         }
-        let Held { table, guard } = self.hold(table, RwLock::write_owned).await?;
-        // A write whose sender gave up may still be queued, or be in doubt. This one follows it, and
-        // fails unless every shard is ours.
-        let nothing = (0..table.assignment.shards.len())
-            .map(|shard| (ShardBatch::empty(shard), Origin::Anonymous));
+        let (table, _guard) = hold(catalog, table, RwLock::write_owned).await?;
+        // A write whose sender gave up may still be queued, or be indeterminate. This empty one follows
+        // it, and fails unless every shard is ours.
+        let shards = 0..table.table().shards().len();
+        let nothing = shards.map(|shard| (ShardBatch::empty(shard), Origin::Anonymous));
         table
             .log_parts(nothing.collect(), Reservation::default())
             .await?;
         table.flush_and_merge().await?;
-        Ok(Held {
+        Ok(Self {
             table,
-            guard: (guard, leased),
+            _guard,
+            _lease: lease,
         })
     }
 
-    async fn hold<Locking: Future>(
-        &self,
-        mut table: Arc<LiveTable>,
-        wait: impl Fn(Arc<RwLock<()>>) -> Locking,
-    ) -> Result<Held<Locking::Output>> {
-        loop {
-            let guard = wait(table.barrier.0.clone()).await;
-            if !self.is_outdated(&table) {
-                table.table().check_running()?;
-                resolve_indeterminate_commit(table.table()).await?;
-                return Ok(Held { table, guard });
-            }
-            drop(guard);
-            table = self.table(table.name()).await?;
+    /// Lets writes go on.
+    pub(crate) fn resume(self) -> Arc<LiveTable> {
+        self.table
+    }
+}
+
+impl Deref for Entered {
+    type Target = LiveTable;
+
+    fn deref(&self) -> &LiveTable {
+        &self.table
+    }
+}
+
+impl Deref for Paused {
+    type Target = LiveTable;
+
+    fn deref(&self) -> &LiveTable {
+        &self.table
+    }
+}
+
+/// Locks the barrier of `table`, or of its successor if it was replaced during the wait.
+async fn hold<Locking: Future>(
+    catalog: &Catalog,
+    mut table: Arc<LiveTable>,
+    lock: impl Fn(Arc<RwLock<()>>) -> Locking,
+) -> Result<(Arc<LiveTable>, Locking::Output)> {
+    loop {
+        let guard = lock(table.barrier.0.clone()).await;
+        if !catalog.is_outdated(&table) {
+            table.table().check_running()?;
+            resolve_indeterminate_commit(table.table()).await?;
+            return Ok((table, guard));
         }
+        drop(guard);
+        table = catalog.table(table.name()).await?;
     }
 }

@@ -7,14 +7,14 @@ use memwal_storage::TableName;
 use tokio::sync::{Mutex, OwnedMutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 #[derive(Debug, Default)]
-pub(crate) struct Catalog {
+pub(crate) struct NameLocks {
     all: RwLock<()>,
     names: parking_lot::Mutex<BTreeMap<TableName, Weak<Mutex<()>>>>,
 }
 
 pub(crate) type NameGuard<'a> = (OwnedMutexGuard<()>, RwLockReadGuard<'a, ()>);
 
-impl Catalog {
+impl NameLocks {
     pub(crate) async fn lock_all(&self) -> RwLockWriteGuard<'_, ()> {
         self.all.write().await
     }

@@ -10,9 +10,8 @@ use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
 use serde::Deserialize;
 
-use crate::catalog::barrier::Paused;
 use crate::dedup::carried_over::CarriedOver;
-use crate::{Engine, LiveTable, Result, WriteRequest, now_ms};
+use crate::{Ddl, LiveTable, Paused, Result, now_ms};
 
 /// A new name for a column, a wider type, or both.
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
@@ -25,7 +24,7 @@ pub struct ColumnChange {
 }
 
 /// A change after which the shards log or route rows differently.
-pub(crate) enum Switch<'a> {
+enum Switch<'a> {
     Shards(u32),
     Key(&'a [String]),
     Overwrite(&'a Definition, &'a [RecordBatch]),
@@ -33,7 +32,7 @@ pub(crate) enum Switch<'a> {
 
 impl LiveTable {
     /// `target`, stopping at a value that needs a wider column if the table would give it one.
-    pub(crate) fn widening(&self, base: &Base, target: Target) -> Target {
+    pub fn widening(&self, base: &Base, target: Target) -> Target {
         let unwidenable = self.unwidenable.lock();
         target.widening(|column| {
             if unwidenable.contains(column.name()) {
@@ -45,16 +44,14 @@ impl LiveTable {
     }
 }
 
-impl Engine {
+impl Ddl {
     /// Applies a definition to a table that exists. If any part of it is not allowed, nothing changes.
-    pub(crate) async fn alter(
+    pub(super) async fn alter(
         &self,
         table: Arc<LiveTable>,
         definition: &Definition,
     ) -> Result<Arc<LiveTable>> {
-        if self.is_one_of_many() {
-            table.table().refresh().await?;
-        }
+        table.refresh_if_shared().await?;
         let (base, mut rest) = (table.table().base(), definition.clone());
         let shards = rest
             .shards
@@ -72,7 +69,7 @@ impl Engine {
             table.alter(&rest).await?;
             return Ok(table);
         }
-        let paused = self.pause(table).await?;
+        let paused = Paused::new(&self.catalog, table).await?;
         for column in paused.table().base().columns_to_widen(&rest)? {
             ddl::widen_column(paused.table(), &column).await?;
         }
@@ -82,7 +79,7 @@ impl Engine {
                 self.begin_sharding_epoch(paused, Switch::Shards(shards))
                     .await
             }
-            None => Ok(paused.table),
+            None => Ok(paused.resume()),
         }
     }
 
@@ -113,9 +110,9 @@ impl Engine {
                 base.columns_to_widen(&definition)
             })
         };
-        let table = self.table(table).await?;
+        let table = self.catalog.table(table).await?;
         plan(&table.table().base())?;
-        let paused = self.pause(table).await?;
+        let paused = Paused::new(&self.catalog, table).await?;
         for wider in plan(&paused.table().base())? {
             ddl::widen_column(paused.table(), &wider).await?;
         }
@@ -126,25 +123,24 @@ impl Engine {
     }
 
     pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
-        let table = self.table(table).await?;
+        let table = self.catalog.table(table).await?;
         table.table().base().column(column)?;
-        let paused = self.pause(table).await?;
+        let paused = Paused::new(&self.catalog, table).await?;
         ddl::drop_column(paused.table(), column).await?;
         Ok(self.unpause(paused).await)
     }
 
     /// Ends a pause in which the columns have changed.
     async fn unpause(&self, paused: Paused) -> Arc<LiveTable> {
-        let table = paused.table.clone();
-        table.unwidenable.lock().clear();
-        drop(paused);
-        self.announce(table.name()).await;
+        paused.unwidenable.lock().clear();
+        let table = paused.resume();
+        self.catalog.placement().announce(table.name()).await;
         table
     }
 
     /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
     /// rows are rejected from now on. The caller must have left the table.
-    pub(crate) async fn widen_for_rows(
+    pub async fn widen_for_rows(
         &self,
         table: Arc<LiveTable>,
         wanted: &Schema,
@@ -152,7 +148,7 @@ impl Engine {
     ) -> Result<()> {
         let (column, table_name): (&Field, _) =
             (wanted.field_with_name(name)?, table.name().clone());
-        let paused = self.pause(table).await?;
+        let paused = Paused::new(&self.catalog, table).await?;
         match ddl::widen_column(paused.table(), column).await {
             Err(error @ TableError::Conflict(_)) => {
                 tracing::warn!(table = %paused.name(), "{error}");
@@ -162,48 +158,64 @@ impl Engine {
             outcome => {
                 outcome?;
                 drop(paused);
-                self.announce(&table_name).await;
+                self.catalog.placement().announce(&table_name).await;
             }
         }
         Ok(())
     }
 
-    /// Gives a key to a table that [awaits one](memwal_table::Settings::awaits_key), for the sake of
-    /// `rows`. It writes none of them, but changes nothing unless they could be written with that key.
-    pub async fn set_key(
+    /// Replaces the table's columns, key and rows in one commit. `rows` have no key twice.
+    pub(crate) async fn overwrite(
         &self,
-        name: &TableName,
-        key: &[String],
-        rows: &WriteRequest,
-    ) -> Result<Arc<LiveTable>> {
-        let table = self.table(name).await?;
-        let base = table.table().base();
-        if base.settings().key == key {
-            return Ok(table);
+        table: Arc<LiveTable>,
+        definition: &Definition,
+        rows: &[RecordBatch],
+    ) -> Result<()> {
+        let name = table.name().clone();
+        let paused = Paused::new(&self.catalog, table).await?;
+        // An overwrite removes every index.
+        let kept = Definition {
+            mem_wal_index: Some(paused.table().base().has_mem_wal_index()),
+            ..Definition::default()
+        };
+        let switch = Switch::Overwrite(definition, rows);
+        let outcome = async {
+            self.begin_sharding_epoch(paused, switch)
+                .await?
+                .alter(&kept)
+                .await
         }
-        base.check_key_columns(key)?;
-        self.try_rows(rows, base.layout().columns(), key, None)
-            .await?;
-        drop(base);
-        let paused = self.pause(table).await?;
+        .await;
+        self.catalog.placement().announce(&name).await;
+        outcome
+    }
+
+    /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key).
+    pub(crate) async fn set_key(
+        &self,
+        table: Arc<LiveTable>,
+        key: &[String],
+    ) -> Result<Arc<LiveTable>> {
+        let name = &table.name().clone();
+        let paused = Paused::new(&self.catalog, table).await?;
         let base = paused.table().base();
         if base.settings().key == key {
-            return Ok(paused.table);
+            return Ok(paused.resume());
         }
         Box::pin(base.check_key(key)).await?;
         drop(base);
         let keyed = self.begin_sharding_epoch(paused, Switch::Key(key)).await;
-        self.announce(name).await;
+        self.catalog.placement().announce(name).await;
         keyed
     }
 
     /// Writes that wait at the barrier find the table closed, and go on to its successor.
-    pub(crate) async fn begin_sharding_epoch(
+    async fn begin_sharding_epoch(
         &self,
         paused: Paused,
         switch: Switch<'_>,
     ) -> Result<Arc<LiveTable>> {
-        let _name = self.lock_name(paused.name()).await?;
+        let _name = self.catalog.lock_name(paused.name()).await?;
         paused.table().check_running()?;
         let mut carried_over = CarriedOver::new(
             paused.shared.carried_over.sharding_epochs.clone(),
@@ -239,11 +251,12 @@ impl Engine {
         if let Err(fatal) = switched.clone()
             && fatal.is_fatal()
         {
-            self.set_slot(paused.name(), Err(fatal.clone()));
+            self.catalog
+                .set_slot(paused.name(), Some(Err(fatal.clone())));
             return Err(fatal.into());
         }
         // After any other failure the switch may have landed or not, and storage knows which.
-        let reopened = self.open(paused.name()).await;
+        let reopened = self.catalog.open(paused.name()).await;
         Ok(switched.and(reopened)?)
     }
 }

@@ -1,4 +1,135 @@
 //! Creating, changing and dropping tables while they take writes.
 
-pub(crate) mod alter;
+mod alter;
 mod declared;
+
+use std::sync::Arc;
+
+use memwal_schema::Definition;
+use memwal_storage::TableName;
+use memwal_table::{Error as TableError, Table, ddl};
+use parking_lot::Mutex;
+
+use crate::{Catalog, LiveTable, Result};
+
+pub use alter::ColumnChange;
+
+#[derive(Debug)]
+pub struct Ddl {
+    catalog: Arc<Catalog>,
+    /// The declared tables whose definitions storage has kept from being applied.
+    undeclared: Mutex<Vec<TableName>>,
+}
+
+impl Ddl {
+    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
+        Self {
+            catalog,
+            undeclared: Mutex::default(),
+        }
+    }
+
+    /// Creates the table or applies the definition to it. Returns whether it was created.
+    pub async fn define(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        ddl::check_index_columns(self.catalog.storage(), name, definition).await?;
+        self.apply(name, definition).await
+    }
+
+    /// Like [`Self::define`], but an index may wait for a column that rows will add.
+    async fn apply(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let (table, created) = self.find_or_create(name, definition).await?;
+        if created {
+            return Ok((table, true));
+        }
+        let altered = self.alter(table, definition).await;
+        self.catalog.placement().announce(name).await;
+        Ok((altered?, false))
+    }
+
+    /// Taking on another program's table changes it, so that is done only when asked for by name.
+    pub async fn create_from_rows(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        if ddl::is_unmanaged(self.catalog.storage(), name).await? {
+            let advice =
+                "a Lance table of this name exists; PUT a definition with its key to take it on";
+            return Err(TableError::Conflict(advice.into()).into());
+        }
+        self.find_or_create(name, definition).await
+    }
+
+    async fn find_or_create(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        if let Some(table) = self.catalog.existing(name).await? {
+            return Ok((table, false));
+        }
+        let create = async {
+            match self.catalog.find(name).await {
+                Err(TableError::NotFound) => {}
+                found => return Ok((found?, false)),
+            }
+            let table = ddl::create(self.catalog.storage(), name, definition).await?;
+            Ok((self.catalog.serve(name, Ok(table)).await?, true))
+        };
+        self.catalog.change_exclusively(name, create).await
+    }
+
+    /// Opens a stopped table again. If it was restored to an old version, it goes on from there.
+    pub async fn accept_restore(&self, name: &TableName) -> Result<Arc<LiveTable>> {
+        let catalog = &self.catalog;
+        let resume = async {
+            catalog.check_directory().await?;
+            if let Ok(table) = catalog.slot(name).ok_or(TableError::NotFound)? {
+                match table
+                    .table()
+                    .refresh()
+                    .await
+                    .and(table.table().check_running())
+                {
+                    Err(reason @ TableError::Damaged(_)) => table.close(reason).await,
+                    other => return Ok(other.map(|()| table)?),
+                }
+            }
+            catalog.storage().forget_cached();
+            if let Some(table) = Table::open(catalog.storage(), name).await? {
+                ddl::accept_restore(&table).await?;
+            }
+            Ok(catalog.open(name).await?)
+        };
+        catalog.change_exclusively(name, resume).await
+    }
+
+    pub async fn drop_table(&self, name: &TableName) -> Result<()> {
+        let catalog = &self.catalog;
+        let remove = async {
+            catalog.check_directory().await?;
+            let slot = catalog.slot(name);
+            if slot.is_none() && !ddl::is_being_dropped(catalog.storage(), name).await? {
+                return Err(TableError::NotFound.into());
+            }
+            if let Some(Ok(table)) = slot {
+                if let Err(moved @ TableError::Fenced(_)) = table.table().check_running() {
+                    return Err(moved.into());
+                }
+                table.close(TableError::NotFound).await;
+            }
+            let dropped = ddl::drop_table(catalog.storage(), name).await;
+            catalog.set_slot(name, dropped.clone().err().map(Err));
+            Ok(dropped?)
+        };
+        catalog.change_exclusively(name, remove).await
+    }
+}

@@ -3,5 +3,5 @@
 pub(crate) mod carried_over;
 pub(crate) mod deletes;
 pub(crate) mod idempotency;
-pub(crate) mod offsets;
+pub mod offsets;
 pub(crate) mod repeats;

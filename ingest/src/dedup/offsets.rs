@@ -9,30 +9,30 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub(crate) struct TopicPartition {
-    pub(crate) topic: String,
-    pub(crate) partition: i32,
+pub struct TopicPartition {
+    pub topic: String,
+    pub partition: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub(crate) struct AppliedOffset {
+pub struct AppliedOffset {
     /// Rises with every reset. Offsets of different rounds have nothing to do with each other.
-    pub(crate) round: u64,
+    pub round: u64,
     /// The first offset that is not applied.
-    pub(crate) next: i64,
+    pub next: i64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) last: Option<Witness>,
+    pub last: Option<Witness>,
 }
 
 /// The last record that was applied. If the broker has another at its offset, the log was cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
-pub(crate) struct Witness {
-    pub(crate) offset: i64,
-    pub(crate) digest: u64,
+pub struct Witness {
+    pub offset: i64,
+    pub digest: u64,
 }
 
 impl AppliedOffset {
-    pub(crate) const fn at(round: u64, next: i64) -> Self {
+    pub const fn at(round: u64, next: i64) -> Self {
         Self {
             round,
             next,
@@ -43,22 +43,22 @@ impl AppliedOffset {
 
 /// The offsets of one partition that a batch accounts for, whether or not they hold rows.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub(crate) struct OffsetRange {
-    pub(crate) partition: TopicPartition,
+pub struct OffsetRange {
+    pub partition: TopicPartition,
     /// Where this round starts. It is the mark of a shard that has seen nothing of the round.
-    pub(crate) start: AppliedOffset,
-    pub(crate) offsets: std::ops::Range<i64>,
+    pub start: AppliedOffset,
+    pub offsets: std::ops::Range<i64>,
     #[serde(default)]
-    pub(crate) last: Option<Witness>,
+    pub last: Option<Witness>,
 }
 
 /// The record that a row came from.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(crate) struct RowSource {
+pub struct RowSource {
     /// An index into the batch's spans.
     #[serde(rename = "span")]
-    pub(crate) offset_range: u32,
-    pub(crate) offset: i64,
+    pub offset_range: u32,
+    pub offset: i64,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -66,32 +66,32 @@ pub(crate) struct RowSource {
     from = "Vec<(TopicPartition, AppliedOffset)>",
     into = "Vec<(TopicPartition, AppliedOffset)>"
 )]
-pub(crate) struct AppliedOffsets(BTreeMap<TopicPartition, AppliedOffset>);
+pub struct AppliedOffsets(BTreeMap<TopicPartition, AppliedOffset>);
 
 impl AppliedOffsets {
-    pub(crate) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(crate) fn extend(&mut self, newer: Self) {
+    pub fn extend(&mut self, newer: Self) {
         self.0.extend(newer.0);
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AppliedOffset)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AppliedOffset)> {
         self.0.iter()
     }
 
-    pub(crate) fn retain(&mut self, is_wanted: impl Fn(&TopicPartition, AppliedOffset) -> bool) {
+    pub fn retain(&mut self, is_wanted: impl Fn(&TopicPartition, AppliedOffset) -> bool) {
         self.0
             .retain(|partition, applied_offset| is_wanted(partition, *applied_offset));
     }
 
-    pub(crate) fn stored(&self, partition: &TopicPartition) -> Option<AppliedOffset> {
+    pub fn stored(&self, partition: &TopicPartition) -> Option<AppliedOffset> {
         self.0.get(partition).copied()
     }
 
     /// The mark that counts for a sender whose round began at `start`.
-    pub(crate) fn get(&self, partition: &TopicPartition, start: AppliedOffset) -> AppliedOffset {
+    pub fn get(&self, partition: &TopicPartition, start: AppliedOffset) -> AppliedOffset {
         self.0
             .get(partition)
             .map_or(start, |stored| start.max(*stored))
@@ -99,7 +99,7 @@ impl AppliedOffsets {
 
     /// For each span, the first offset that is new to the shard, or `None` if the batch is refused.
     /// `draft` holds the marks that earlier writes of the same group have moved, and gains these.
-    pub(crate) fn admit(
+    pub fn admit(
         &self,
         offset_ranges: &[OffsetRange],
         pending_delta: &mut Self,
@@ -139,7 +139,7 @@ impl AppliedOffsets {
 }
 
 /// Where reading must resume, in the round that began at `start`, for no shard to miss a record.
-pub(crate) fn lowest(
+pub fn lowest(
     of_shards: &[AppliedOffsets],
     partition: &TopicPartition,
     start: AppliedOffset,
@@ -152,7 +152,7 @@ pub(crate) fn lowest(
 }
 
 /// How far the foremost shard has come in the round that began at `start`, or in a later one.
-pub(crate) fn highest(
+pub fn highest(
     of_shards: &[AppliedOffsets],
     partition: &TopicPartition,
     start: AppliedOffset,

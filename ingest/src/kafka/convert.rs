@@ -19,8 +19,7 @@ use super::infer::infer_from_good;
 use super::message::{KeyChange, KeyColumn, Message, Reader, Seen};
 use super::registry::Schemas;
 use super::rows::Builder;
-use crate::catalog::barrier::Entered;
-use crate::{Error, LiveTable, Result, compute};
+use crate::{Entered, Error, LiveTable, Result, compute};
 
 /// What converting a message costs, in the measure of [`compute`].
 pub(super) const TYPICAL_MESSAGE_BYTES: usize = 256;
@@ -46,7 +45,7 @@ impl Context {
         name: &TableName,
         messages: &[Message<'_>],
     ) -> Result<Converted> {
-        let existing = self.engine.existing(name).await?;
+        let existing = self.engine.catalog().existing(name).await?;
         let schemas = self
             .schemas_for(name, existing.as_deref(), messages)
             .await?;
@@ -66,7 +65,7 @@ impl Context {
         // Set once the table has grown: why the messages that had no say in that are bad.
         let mut reasons = None::<HashMap<usize, String>>;
         loop {
-            let entered = self.engine.enter(table).await?;
+            let entered = Entered::new(self.engine.catalog(), table).await?;
             let base = entered.table().base();
             let columns = base.layout().columns();
             let reader = self.reader_for(&base, &schemas, &key);
@@ -146,6 +145,7 @@ impl Context {
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
                     table = entered.leave();
                     self.engine
+                        .ddl()
                         .widen_for_rows(table.clone(), &with_type_at(columns, &path, &to), &path[0])
                         .await?;
                     continue;
@@ -196,7 +196,7 @@ impl Context {
         table: Option<&LiveTable>,
     ) -> Vec<KeyColumn> {
         let Some(table) = table else {
-            let declared = self.engine.declared_key(name).iter();
+            let declared = self.engine.options().declared_key(name).iter();
             return declared
                 .map(|name| KeyColumn {
                     name: name.clone(),

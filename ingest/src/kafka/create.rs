@@ -38,7 +38,7 @@ impl Context {
                 })
                 .collect();
         }
-        let declared_columns = self.engine.declared_columns(name)?;
+        let declared_columns = self.engine.options().declared_columns(name)?;
         for column in &mut key {
             column.data_type = declared_columns
                 .fields()
@@ -61,8 +61,12 @@ impl Context {
             if !is_enough(inferred) {
                 return Ok(Vec::new());
             }
-            let columns: SchemaRef =
-                Arc::new(self.engine.definition_for(name, inferred, &key)?.schema()?);
+            let columns: SchemaRef = Arc::new(
+                self.engine
+                    .options()
+                    .definition_for(name, inferred, &key)?
+                    .schema()?,
+            );
             let target = |columns: &SchemaRef| {
                 reader.target(Op::Upsert, columns, sequence, UnknownFields::Ignore)
             };
@@ -78,7 +82,10 @@ impl Context {
         if !is_enough(&inferred) {
             return Ok(Err(compute(cost, || without_table(&reader, messages, bad))));
         }
-        let definition = self.engine.definition_for(name, &inferred, &key)?;
+        let definition = self
+            .engine
+            .options()
+            .definition_for(name, &inferred, &key)?;
         for column in definition
             .columns
             .iter()
@@ -86,7 +93,12 @@ impl Context {
         {
             tracing::info!(table = %name, "key column `{}` stores each value as a string, in one spelling", column.name);
         }
-        Ok(Ok(self.engine.create_from_rows(name, &definition).await?.0))
+        Ok(Ok(self
+            .engine
+            .ddl()
+            .create_from_rows(name, &definition)
+            .await?
+            .0))
     }
 }
 

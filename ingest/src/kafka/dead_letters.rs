@@ -12,6 +12,7 @@ use arrow::datatypes::{
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
+use xxhash_rust::xxh3::Xxh3;
 
 use super::config::Settings;
 use super::message::{KeyChange, Message, Seen};
@@ -53,11 +54,15 @@ pub(super) fn owner(letters: &TableName) -> Option<TableName> {
 /// Creates the dead letters of `table` if need be.
 pub(super) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveTable>> {
     let name = table_name(table)?;
-    let letters = match engine.existing(&name).await? {
+    let letters = match engine.catalog().existing(&name).await? {
         Some(letters) => letters,
         None => {
             engine
-                .create_from_rows(&name, &engine.definition_for(&name, &COLUMNS, &[])?)
+                .ddl()
+                .create_from_rows(
+                    &name,
+                    &engine.options().definition_for(&name, &COLUMNS, &[])?,
+                )
                 .await?
                 .0
         }
@@ -152,4 +157,34 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
         key: bytes("key"),
         value: bytes("value"),
     })
+}
+
+pub(super) fn idempotency_keys(messages: &[Message<'_>]) -> Vec<u128> {
+    messages.iter().map(idempotency_key).collect()
+}
+
+/// The contents count too, because a topic that is created again reuses its offsets.
+fn idempotency_key(message: &Message<'_>) -> u128 {
+    let Message {
+        topic,
+        partition,
+        offset,
+        timestamp_ms,
+        key,
+        value,
+        ..
+    } = message;
+    let mut hash = Xxh3::new();
+    hash.update(
+        format!(
+            "dead letter {topic} {partition} {offset} {}",
+            timestamp_ms.unwrap_or(-1)
+        )
+        .as_bytes(),
+    );
+    [key, value]
+        .into_iter()
+        .flatten()
+        .for_each(|bytes| hash.update(bytes));
+    hash.digest128()
 }

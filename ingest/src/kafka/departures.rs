@@ -29,7 +29,7 @@ pub(super) struct Departures<'a> {
 
 impl<'a> Departures<'a> {
     pub(super) fn of(engine: &'a Engine, table: &TableName) -> Self {
-        let storage = &engine.storage;
+        let storage = engine.catalog().storage();
         let dir = source_dir(storage, Some(table), "departures");
         Self { storage, dir }
     }

@@ -22,7 +22,7 @@ use super::status::Component;
 use super::waiting::Waiting;
 use super::{Context, dead_letters};
 use crate::dedup::offsets::{AppliedOffset, OffsetRange, RowSource};
-use crate::{Error, Result};
+use crate::{Entered, Error, Result};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
@@ -158,7 +158,13 @@ impl Loader {
             .into_iter()
             .zip(shares.keys())
             .try_for_each(|(outcome, table)| {
-                outcome.map_err(|error| self.context.engine.map_to_retryable(error).in_table(table))
+                outcome.map_err(|error| {
+                    self.context
+                        .engine
+                        .catalog()
+                        .map_to_retryable(error)
+                        .in_table(table)
+                })
             })
     }
 
@@ -291,10 +297,11 @@ impl Loader {
             .map(|(index, reason)| (*index, reason.as_str()))
             .collect();
         if !bad.is_empty() {
-            let table = context
-                .engine
-                .enter(dead_letters::open(&context.engine, name).await?)
-                .await?;
+            let table = Entered::new(
+                context.engine.catalog(),
+                dead_letters::open(&context.engine, name).await?,
+            )
+            .await?;
             let to_rows = |bad: &[(usize, &str)]| {
                 dead_letters::to_rows(
                     &context.settings,
@@ -313,7 +320,12 @@ impl Loader {
                 .collect();
             context
                 .engine
-                .write_once(&table, &to_rows(&late)?, &messages)
+                .writes()
+                .write_once(
+                    &table,
+                    &to_rows(&late)?,
+                    &dead_letters::idempotency_keys(&messages),
+                )
                 .await?;
             // Only the batches with bad records reach that table, so its spans leave no gap.
             let from_start = |offset_range: &OffsetRange| OffsetRange {
@@ -324,6 +336,7 @@ impl Loader {
             let sources: Vec<_> = new.iter().map(|(index, _)| source_of(*index)).collect();
             context
                 .engine
+                .writes()
                 .deliver(&table, &offset_ranges, &to_rows(&new)?, &sources)
                 .await?;
         }
@@ -335,6 +348,7 @@ impl Loader {
                 .collect();
             context
                 .engine
+                .writes()
                 .deliver(table, &offset_ranges, rows, &sources)
                 .await?;
         } else {

@@ -113,7 +113,7 @@ impl Context {
         let mut source_partitions = Vec::new();
         for (topic, table) in topics {
             // The end of a drop deletes the starts.
-            self.engine.finish_drop(table).await?;
+            self.engine.catalog().finish_drop(table).await?;
             let stored = self.stored_starts(table, &topic.name).await?;
             let kept = stored
                 .value
@@ -193,11 +193,11 @@ impl Context {
     pub(super) async fn follow(&self, source_partitions: &[SourcePartition]) -> Result<()> {
         for of_table in source_partitions.chunk_by(|one, other| one.table == other.table) {
             // To open the table could take longer than the caller waits.
-            let Some(Ok(table)) = self.engine.slot(&of_table[0].table) else {
+            let Some(Ok(table)) = self.engine.catalog().slot(&of_table[0].table) else {
                 continue;
             };
             table.table().check_running()?;
-            let applied_offsets = self.engine.applied_offsets(&table, false).await?;
+            let applied_offsets = self.engine.writes().applied_offsets(&table, false).await?;
             for source_partition in of_table {
                 let AppliedOffset { round, next, last } = offsets::lowest(
                     &applied_offsets,
@@ -220,14 +220,17 @@ impl Context {
     /// Those of each shard. A table that does not exist has none.
     pub(super) async fn applied_offsets(&self, table: &TableName) -> Result<Vec<AppliedOffsets>> {
         let applied_offsets = async {
-            match self.engine.existing(table).await? {
-                Some(live) => self.engine.applied_offsets(&live, true).await,
+            match self.engine.catalog().existing(table).await? {
+                Some(live) => self.engine.writes().applied_offsets(&live, true).await,
                 None => Ok(Vec::new()),
             }
         };
-        applied_offsets
-            .await
-            .map_err(|error| self.engine.map_to_retryable(error).in_table(table))
+        applied_offsets.await.map_err(|error| {
+            self.engine
+                .catalog()
+                .map_to_retryable(error)
+                .in_table(table)
+        })
     }
 
     /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.

@@ -10,13 +10,13 @@ use futures::TryStreamExt;
 use memwal_storage::TableName;
 
 use super::convert::Converted;
-use super::deliver::route_by_partition;
 use super::message::Seen;
 use super::plan::SourcePartition;
 use super::share::Share;
 use super::{Context, dead_letters};
 use crate::Result;
 use crate::dedup::offsets::{self, AppliedOffsets};
+use crate::write::records::route_by_partition;
 
 /// The marks of a table and of its dead letters, before any record was read again.
 pub(super) struct Past {
@@ -69,7 +69,14 @@ impl Past {
             return Ok(past);
         }
         context.engine.sync(&name).await?;
-        let base = context.engine.table(&name).await?.table().refresh().await?;
+        let base = context
+            .engine
+            .catalog()
+            .table(&name)
+            .await?
+            .table()
+            .refresh()
+            .await?;
         let mut scan = base.scan();
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {

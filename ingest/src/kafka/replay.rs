@@ -21,9 +21,7 @@ use super::departures::Departures;
 use super::history::{History, ReplayDecision};
 use super::message::Message;
 use super::{Context, dead_letters};
-use crate::catalog::barrier::Entered;
-use crate::shard_writer::Origin;
-use crate::{Error, LiveTable, Reservation, Result};
+use crate::{Entered, Error, LiveTable, Paused, Reservation, Result};
 
 /// Far fewer than the idempotency keys that a table remembers.
 const LETTERS_AT_ONCE: usize = 4096;
@@ -53,9 +51,9 @@ struct Scan<'a> {
 }
 
 pub(super) async fn run(context: &Arc<Context>) -> Result<Replayed> {
-    context.engine.recover().await?;
+    context.engine.catalog().recover().await?;
     let mut total = Replayed::default();
-    for (name, letters) in context.engine.tables() {
+    for (name, letters) in context.engine.catalog().tables() {
         if let (Some(table), Ok(letters)) = (dead_letters::owner(&name), letters)
             && dead_letters::check(&letters).is_ok()
         {
@@ -143,7 +141,7 @@ impl Scan<'_> {
     /// What has become of the first letters. It may be of none, if this has created the table.
     async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<ReplayDecision>> {
         let context = self.context;
-        let existing = context.engine.existing(self.table).await?;
+        let existing = context.engine.catalog().existing(self.table).await?;
         let mut decisions = match existing.filter(|table| table.table().base().layout().is_keyed())
         {
             Some(table) => {
@@ -170,7 +168,12 @@ impl Scan<'_> {
             (Some((table, rows)), _) if !table.table().base().layout().is_keyed() => {
                 context
                     .engine
-                    .write_once(&table, &rows, &good_letters)
+                    .writes()
+                    .write_once(
+                        &table,
+                        &rows,
+                        &dead_letters::idempotency_keys(&good_letters),
+                    )
                     .await?;
             }
             (Some(_), None) => return Ok(Vec::new()),
@@ -235,9 +238,10 @@ async fn write_in_order(
     let table = table.leave();
     context
         .engine
+        .budget()
         .reserve_rows(table.name(), &mut memory, batch_bytes(rows))
         .await?;
-    let table = context.engine.pause(table).await?;
+    let table = Paused::new(context.engine.catalog(), table).await?;
     let base = table.table().base();
     if !base.extends(&fingerprint) {
         return Err(Error::changed());
@@ -264,8 +268,8 @@ async fn write_in_order(
         .iter()
         .map(|decision| *decision == ReplayDecision::Write)
         .collect();
-    let (parts, _) = table.split(&base, vec![filter_record_batch(rows, &is_current)?], None)?;
-    let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
-    table.log_parts(parts.collect(), memory).await?;
+    table
+        .write(filter_record_batch(rows, &is_current)?, memory)
+        .await?;
     Ok(decisions)
 }

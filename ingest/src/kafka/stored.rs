@@ -23,7 +23,7 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         table: Option<&TableName>,
         name: &str,
     ) -> Result<Self> {
-        let storage = &context.engine.storage;
+        let storage = context.engine.catalog().storage();
         let file = VersionedFile::new(storage, source_dir(storage, table, name));
         let (version, bytes) = file.read().await?;
         let value = bytes

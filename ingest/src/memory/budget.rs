@@ -46,7 +46,7 @@ impl Stage {
 }
 
 #[derive(Debug)]
-pub(crate) struct Budget {
+pub struct Budget {
     pool: Arc<Pool>,
     total_bytes: usize,
     shares: Mutex<HashMap<Option<TableName>, Weak<Share>>>,
@@ -102,8 +102,51 @@ impl Budget {
         self.total_bytes
     }
 
-    pub(crate) fn used_bytes(&self) -> usize {
+    pub fn used_bytes(&self) -> usize {
         *self.pool.used_bytes.lock()
+    }
+
+    /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
+    pub async fn reserve(&self, reservation: &mut Reservation, bytes: usize) -> Result<()> {
+        self.resize(reservation, bytes, Stage::Decoded).await
+    }
+
+    /// Like [`Self::reserve`], for a body that is arriving. It counts against its table's share, and
+    /// gives way to rows that are further along.
+    pub async fn reserve_body(
+        &self,
+        table: Option<&TableName>,
+        reservation: &mut Reservation,
+        bytes: usize,
+    ) -> Result<()> {
+        self.assign(reservation, table);
+        self.resize(reservation, bytes, Stage::Arriving).await
+    }
+
+    /// Like [`Self::reserve`], for rows that are decoded already. Their count of bytes includes an
+    /// estimate for their keys, which must not make them wait for more than there can ever be.
+    pub async fn reserve_rows(
+        &self,
+        table: &TableName,
+        reservation: &mut Reservation,
+        bytes: usize,
+    ) -> Result<()> {
+        const FEW_BYTES: usize = 4 * Reservation::FREE_BYTES;
+        let stage = if reservation.bytes() == 0 && bytes > FEW_BYTES {
+            Stage::Arriving
+        } else {
+            Stage::Decoded
+        };
+        self.assign(reservation, Some(table));
+        self.resize(reservation, bytes.min(self.total_bytes / 2), stage)
+            .await
+    }
+
+    /// Like [`Self::reserve`], for a call from another node that is arriving.
+    pub async fn reserve_call(&self, bytes: usize) -> Result<Reservation> {
+        let mut memory = Reservation::default();
+        self.resize(&mut memory, bytes, Stage::Forwarded).await?;
+        Ok(memory)
     }
 
     /// Says whose share a reservation counts against, unless that is settled.

@@ -61,6 +61,17 @@ pub(crate) struct Applied {
     pub(crate) had_nothing_to_keep: usize,
 }
 
+impl Outcome {
+    pub(crate) fn into_applied(self) -> crate::Result<Applied> {
+        match self {
+            Self::Durable(applied) => Ok(applied),
+            Self::NoRoom => Err(crate::Error::NoRoom),
+            Self::KeyReused => Err(crate::Error::KeyReused),
+            Self::OutOfStep => Err(crate::Error::OutOfStep),
+        }
+    }
+}
+
 pub(super) enum Command {
     Write(Write, oneshot::Sender<Result<Outcome>>),
     /// Answers with the position that the flush will reach.

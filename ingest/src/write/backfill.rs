@@ -14,13 +14,12 @@ use memwal_table::{
     retry_on_conflict,
 };
 
-use super::route::ShardBatch;
-use crate::catalog::barrier::{Entered, Paused};
+use super::ShardBatch;
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::idempotency::{DuplicateCheck, IdempotencyRecord, Remarks};
 use crate::shard_writer::Origin;
 use crate::shard_writer::resolve::Changes;
-use crate::{Engine, Error, Reservation, Result, WriteRequest};
+use crate::{Catalog, Entered, Error, Paused, Reservation, Result, WriteRequest};
 
 const MAX_LISTED_KEYS: usize = 1000;
 
@@ -32,122 +31,122 @@ struct Backfilled {
     number: u64,
 }
 
-impl Engine {
-    /// Returns the number of stale rows, and adds the unknown keys to `remarks`.
-    pub(crate) async fn backfill(
-        &self,
-        table: Entered,
-        mut request: WriteRequest,
-        record: Option<IdempotencyRecord>,
-        batches: Vec<RecordBatch>,
-        remarks: &mut Remarks,
-    ) -> Result<usize> {
-        let decoded_for = table.table().base().layout().clone();
-        if !request.is_admitted {
-            let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
-            self.reserve_rows(table.name(), &mut request.memory, bytes)
-                .await?;
-        }
-        let table = self.pause(table.leave()).await?;
-        let now = table.table().base().layout().clone();
-        // While we waited, a column may have been dropped and its id given to another.
-        let is_same = |old: &arrow::datatypes::FieldRef| {
-            now.columns()
-                .fields()
-                .find(old.name())
-                .is_some_and(|(_, new)| new.metadata() == old.metadata())
-        };
-        if !decoded_for.columns().fields().iter().all(is_same) {
-            return Err(Error::Overloaded("the table's columns have just changed"));
-        }
-
-        let earlier = record.as_ref().map(|record| table.earlier_backfill(record));
-        let earlier = earlier.transpose()?.flatten();
-        let attempt = || async {
-            self.overwrite(&table, &batches, earlier.is_none())
-                .await
-                .map(Some)
-        };
-        let Backfilled {
-            stale,
-            unknown_keys,
-            unknown_count,
-            number,
-        } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
-        (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
-        // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
-        if let Some(record) = record.filter(|_| earlier.is_none()) {
-            let home = ShardBatch::empty(record.home(table.table().base().settings().shards));
-            let rows = batches.iter().map(RecordBatch::num_rows).sum();
-            let origin = Origin::Request(IdempotencyRecord {
-                stale: stale as u32,
-                parts: 1,
-                backfill: number,
-                ..record.with_reply(rows, remarks)
-            });
-            table
-                .log_parts(vec![(home, origin)], Reservation::default())
-                .await?;
-        }
-        Ok(earlier.map_or(stale, |record| record.stale as usize))
-    }
-
-    /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
-    async fn overwrite(
-        &self,
-        table: &Paused,
-        batches: &[RecordBatch],
-        is_new: bool,
-    ) -> Result<Backfilled> {
-        let lock = CommitLock::acquire(table.table()).await;
-        let base = table.table().refresh().await?;
-        let changes = Changes::look_up(table.reader(), &base, batches).await?;
-        if changes.found.base().version() != base.version() {
-            return Err(TableError::CommitLost.into());
-        }
-        let order = changes.order(&base, || |_: Key<'_>| None).await?;
-        let (known, unknown): (Vec<_>, Vec<_>) =
-            (0..order.is_stale.len()).partition(|row| changes.found.has_row(*row));
-        let as_json = |row: &usize| {
-            let mut key = String::new();
-            write_json_row(&mut key, &changes.key_rows, *row);
-            key
-        };
-        let counts = Backfilled {
-            stale: known.iter().filter(|row| order.is_stale[**row]).count(),
-            unknown_keys: unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect(),
-            unknown_count: unknown.len(),
-            number: 0,
-        };
-
-        let given = given_columns(&base, batches)?;
-        if !is_new || given.is_empty() || known.len() == counts.stale {
-            return Ok(counts);
-        }
-        let columns = Arc::new(base.layout().nullable().project(&given)?);
-        let completed = changes
-            .complete(&order, &columns, self.options().limits.decoded_bytes)
+/// Returns the number of stale rows, and adds the unknown keys to `remarks`.
+pub(crate) async fn backfill(
+    catalog: &Catalog,
+    table: Entered,
+    mut request: WriteRequest,
+    record: Option<IdempotencyRecord>,
+    batches: Vec<RecordBatch>,
+    remarks: &mut Remarks,
+) -> Result<usize> {
+    let decoded_for = table.table().base().layout().clone();
+    if !request.is_admitted {
+        let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
+        catalog
+            .budget()
+            .reserve_rows(table.name(), &mut request.memory, bytes)
             .await?;
-        let completed = completed.ok_or_else(|| {
-            DecodeError::TooLarge(
-                "these columns would not fit in memory; send fewer rows at a time".into(),
-            )
-        })?;
-        let addresses: Vec<_> = completed
-            .rows
-            .iter()
-            .map(|row| changes.found.address(*row))
-            .collect();
-        let values = filter_record_batch(
-            &completed.cells,
-            &addresses.iter().map(Option::is_some).collect(),
-        )?;
-        let addresses: Vec<_> = addresses.into_iter().flatten().collect();
-        let number = table.next_backfill(&base);
-        ddl::overwrite_cells(&lock, &base, &addresses, &values, number).await?;
-        table.shared.merger.wake();
-        Ok(Backfilled { number, ..counts })
     }
+    let table = Paused::new(catalog, table.leave()).await?;
+    let now = table.table().base().layout().clone();
+    // While we waited, a column may have been dropped and its id given to another.
+    let is_same = |old: &arrow::datatypes::FieldRef| {
+        now.columns()
+            .fields()
+            .find(old.name())
+            .is_some_and(|(_, new)| new.metadata() == old.metadata())
+    };
+    if !decoded_for.columns().fields().iter().all(is_same) {
+        return Err(Error::Overloaded("the table's columns have just changed"));
+    }
+
+    let earlier = record.as_ref().map(|record| table.earlier_backfill(record));
+    let earlier = earlier.transpose()?.flatten();
+    let attempt = || async {
+        overwrite(catalog, &table, &batches, earlier.is_none())
+            .await
+            .map(Some)
+    };
+    let Backfilled {
+        stale,
+        unknown_keys,
+        unknown_count,
+        number,
+    } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
+    (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
+    // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
+    if let Some(record) = record.filter(|_| earlier.is_none()) {
+        let home = ShardBatch::empty(record.home(table.table().base().settings().shards));
+        let rows = batches.iter().map(RecordBatch::num_rows).sum();
+        let origin = Origin::Request(IdempotencyRecord {
+            stale: stale as u32,
+            parts: 1,
+            backfill: number,
+            ..record.with_reply(rows, remarks)
+        });
+        table
+            .log_parts(vec![(home, origin)], Reservation::default())
+            .await?;
+    }
+    Ok(earlier.map_or(stale, |record| record.stale as usize))
+}
+
+/// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
+async fn overwrite(
+    catalog: &Catalog,
+    table: &Paused,
+    batches: &[RecordBatch],
+    is_new: bool,
+) -> Result<Backfilled> {
+    let lock = CommitLock::acquire(table.table()).await;
+    let base = table.table().refresh().await?;
+    let changes = Changes::look_up(table.reader(), &base, batches).await?;
+    if changes.found.base().version() != base.version() {
+        return Err(TableError::CommitLost.into());
+    }
+    let order = changes.order(&base, || |_: Key<'_>| None).await?;
+    let (known, unknown): (Vec<_>, Vec<_>) =
+        (0..order.is_stale.len()).partition(|row| changes.found.has_row(*row));
+    let as_json = |row: &usize| {
+        let mut key = String::new();
+        write_json_row(&mut key, &changes.key_rows, *row);
+        key
+    };
+    let counts = Backfilled {
+        stale: known.iter().filter(|row| order.is_stale[**row]).count(),
+        unknown_keys: unknown.iter().take(MAX_LISTED_KEYS).map(as_json).collect(),
+        unknown_count: unknown.len(),
+        number: 0,
+    };
+
+    let given = given_columns(&base, batches)?;
+    if !is_new || given.is_empty() || known.len() == counts.stale {
+        return Ok(counts);
+    }
+    let columns = Arc::new(base.layout().nullable().project(&given)?);
+    let completed = changes
+        .complete(&order, &columns, catalog.options().limits.decoded_bytes)
+        .await?;
+    let completed = completed.ok_or_else(|| {
+        DecodeError::TooLarge(
+            "these columns would not fit in memory; send fewer rows at a time".into(),
+        )
+    })?;
+    let addresses: Vec<_> = completed
+        .rows
+        .iter()
+        .map(|row| changes.found.address(*row))
+        .collect();
+    let values = filter_record_batch(
+        &completed.cells,
+        &addresses.iter().map(Option::is_some).collect(),
+    )?;
+    let addresses: Vec<_> = addresses.into_iter().flatten().collect();
+    let number = table.next_backfill(&base);
+    ddl::overwrite_cells(&lock, &base, &addresses, &values, number).await?;
+    table.shared.merger.wake();
+    Ok(Backfilled { number, ..counts })
 }
 
 impl Paused {

@@ -4,20 +4,13 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
-use memwal_decode::{
-    Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
-};
-use memwal_schema::{as_inferred, extended, needed_for, wider_column, with_type_at};
+use memwal_decode::{Decoded, Error as DecodeError, Limits, Target, UnknownFields};
+use memwal_schema::{extended, needed_for, wider_column, with_type_at};
 use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
-use tokio::sync::SemaphorePermit;
 
-use super::route::ShardBatch;
-use crate::catalog::barrier::Entered;
-use crate::{Engine, Error, LiveTable, Op, Reservation, Result, WriteRequest, compute};
-
-/// Smaller bodies are decoded without waiting for a turn.
-const LARGE_BODY_BYTES: usize = 4 << 10;
+use super::ShardBatch;
+use crate::{Entered, Error, LiveTable, Op, Result, WritePath, WriteRequest};
 
 /// What rows of this kind are decoded into, in a table with these columns.
 pub(crate) fn target(
@@ -53,25 +46,19 @@ pub(crate) fn target(
     }
 }
 
-impl Engine {
-    /// The turn is held until the budget covers the result, which may be far larger than the body.
-    pub(crate) async fn unpack(&self, request: &mut WriteRequest) -> Result<()> {
-        let (_permit, cost) = self.permit_for(&request.body).await;
-        request.body = compute(cost, || request.body.unpacked(self.options().request_bytes))?;
-        let bytes = request.body.bytes().len();
-        if bytes > request.memory.bytes().max(Reservation::FREE_BYTES) {
-            self.reserve(&mut request.memory, bytes).await?;
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn table_for(
+impl WritePath {
+    pub(super) async fn table_for(
         &self,
         name: &TableName,
         request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
-        let found = self.table(name).await;
-        let declared = self.options().tables.contains_key(name).then(Vec::new);
+        let found = self.catalog.table(name).await;
+        let declared = self
+            .catalog
+            .options()
+            .tables
+            .contains_key(name)
+            .then(Vec::new);
         let Some(key) = &request.create_with_key.clone().or(declared) else {
             return Ok((found?, false));
         };
@@ -99,18 +86,21 @@ impl Engine {
         request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let key = if key.is_empty() {
-            self.declared_key(name)
+            self.catalog.options().declared_key(name)
         } else {
             key
         };
         if request.op == Op::Patch && key.is_empty() {
             return Err(needs_key());
         }
-        let declared = self.declared_columns(name)?;
-        let inferred = self.infer(request, &declared, key).await?;
-        let definition = self.definition_for(name, &inferred, key)?;
-        let columns = self.checked(definition.schema()?)?;
-        let (sequence, limits) = (definition.sequence.as_ref(), self.options().limits);
+        let declared = self.catalog.options().declared_columns(name)?;
+        let inferred = self.decoder.infer(request, &declared, key).await?;
+        let definition = self
+            .catalog
+            .options()
+            .definition_for(name, &inferred, key)?;
+        let columns = self.decoder.checked(definition.schema()?)?;
+        let (sequence, limits) = (definition.sequence.as_ref(), self.catalog.options().limits);
         let trial = target(
             Op::Upsert,
             &columns,
@@ -119,19 +109,19 @@ impl Engine {
             UnknownFields::Reject,
             limits,
         );
-        let decoded = self.decode(request, trial).await?;
+        let decoded = self.decoder.decode(request, trial).await?;
         self.admit_ahead(name, request, &decoded).await?;
-        self.create_from_rows(name, &definition).await
+        self.ddl.create_from_rows(name, &definition).await
     }
 
     /// Decodes into the table's columns, once it has those that the good rows need and it may have.
-    pub(crate) async fn decode_for(
+    pub(super) async fn decode_for(
         &self,
         mut table: Arc<LiveTable>,
         request: &mut WriteRequest,
     ) -> Result<(Entered, Decoded)> {
         loop {
-            let entered = self.enter(table).await?;
+            let entered = Entered::new(&self.catalog, table).await?;
             let base = entered.table().base();
             if request.op != Op::Upsert && !base.layout().is_keyed() {
                 return Err(needs_key());
@@ -168,7 +158,11 @@ impl Engine {
             match narrow {
                 Some(column) => {
                     table = entered.leave();
-                    Box::pin(self.widen_for_rows(table.clone(), &wanted, column.name())).await?;
+                    Box::pin(
+                        self.ddl
+                            .widen_for_rows(table.clone(), &wanted, column.name()),
+                    )
+                    .await?;
                 }
                 None => {
                     Box::pin(ddl::add_fields(entered.table(), &wanted)).await?;
@@ -190,7 +184,10 @@ impl Engine {
             batches: trial.batches.clone(),
         };
         let bytes = rows.memory_bytes().max(request.body.bytes().len());
-        self.reserve_rows(name, &mut request.memory, bytes).await?;
+        self.catalog
+            .budget()
+            .reserve_rows(name, &mut request.memory, bytes)
+            .await?;
         request.is_admitted = true;
         Ok(())
     }
@@ -217,18 +214,18 @@ impl Engine {
                 &settings.key,
                 sequence,
                 unknown_fields,
-                self.options().limits,
+                self.catalog.options().limits,
             );
             let target = if may_evolve {
                 table.widening(base, plain)
             } else {
                 plain
             };
-            match self.decode(request, target).await {
+            match self.decoder.decode(request, target).await {
                 Err(Error::Decode(DecodeError::NewFields)) => {
-                    columns = self.checked(extended(
+                    columns = self.decoder.checked(extended(
                         &columns,
-                        &self.infer(request, &columns, &[]).await?,
+                        &self.decoder.infer(request, &columns, &[]).await?,
                     ))?;
                     unknown_fields = UnknownFields::Reject;
                 }
@@ -238,61 +235,13 @@ impl Engine {
                 decoded => {
                     let mut decoded = decoded?;
                     if request.op == Op::Patch {
-                        let limits = &self.options().limits;
+                        let limits = &self.catalog.options().limits;
                         Box::pin(table.check_patches(&mut decoded, request.on_error, limits))
                             .await?;
                     }
                     return Ok((columns, decoded));
                 }
             }
-        }
-    }
-
-    fn checked(&self, columns: Schema) -> Result<SchemaRef> {
-        let limit = self.options().limits.columns;
-        if columns.fields().len() > limit {
-            return Err(DecodeError::TooLarge(format!("more than {limit} columns")).into());
-        }
-        Ok(columns.into())
-    }
-
-    async fn infer(
-        &self,
-        request: &WriteRequest,
-        known: &Schema,
-        key: &[String],
-    ) -> Result<Schema> {
-        let mut inference = Inference::for_table(known, key, &self.options().limits);
-        self.read_body(request, |body| inference.observe_body(body))
-            .await?;
-        Ok(as_inferred(&inference.finish()))
-    }
-
-    pub(crate) async fn decode(&self, request: &WriteRequest, target: Target) -> Result<Decoded> {
-        self.read_body(request, |body| body.decode(&target, request.on_error))
-            .await
-    }
-
-    async fn read_body<T>(
-        &self,
-        request: &WriteRequest,
-        read: impl FnOnce(&Body) -> std::result::Result<T, memwal_decode::Error>,
-    ) -> Result<T> {
-        let (_permit, cost) = self.permit_for(&request.body).await;
-        Ok(compute(cost, || read(&request.body))?)
-    }
-
-    /// Waits for a turn if reading the body may be much work, and says how much.
-    async fn permit_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
-        let may_inflate = body.is_compressed() || body.format() == Some(Format::Parquet);
-        let cost = if may_inflate {
-            usize::MAX
-        } else {
-            body.bytes().len()
-        };
-        match cost > LARGE_BODY_BYTES {
-            true => (self.resources.decoders.acquire().await.ok(), cost),
-            false => (None, cost),
         }
     }
 }

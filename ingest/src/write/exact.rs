@@ -1,20 +1,13 @@
-//! Creating a table that has exactly the Arrow columns of its first rows.
+//! Changes that a body of rows asks for: a table with exactly its Arrow columns, or a first key.
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, FieldRef, Schema};
-use memwal_decode::UnknownFields;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::marked_key;
 
-use super::condition::refuse_repeats;
-use super::evolve::target;
-use super::route::ShardBatch;
-use crate::ddl::alter::Switch;
-use crate::shard_writer::resolve::keys_of;
-use crate::{Engine, Result, WriteRequest};
+use super::ShardBatch;
+use crate::{Result, WritePath, WriteRequest};
 
-impl Engine {
+impl WritePath {
     /// Creates the table from an Arrow body, and writes the rows. False if it exists and stays as it is.
     /// With `replace`, one that exists gets these columns and rows in place of its own, in one commit.
     pub async fn create_exact(
@@ -23,13 +16,15 @@ impl Engine {
         mut request: WriteRequest,
         replace: bool,
     ) -> Result<bool> {
-        if !replace && self.existing(name).await?.is_some() {
+        if !replace && self.catalog.existing(name).await?.is_some() {
             return Ok(false);
         }
-        self.unpack(&mut request).await?;
-        let columns = request.body.arrow_schema(&self.options().limits)?;
+        self.decoder
+            .unpack(self.catalog.budget(), &mut request)
+            .await?;
+        let columns = request.body.arrow_schema(&self.catalog.options().limits)?;
         let marked = marked_key(&columns)?;
-        let definition = match self.options().tables.get(name) {
+        let definition = match self.catalog.options().tables.get(name) {
             Some(declared) => declared.clone().with_arrow_schema(&columns, marked)?,
             None => {
                 let mut definition = Definition::default().with_arrow_schema(&columns, marked)?;
@@ -39,6 +34,7 @@ impl Engine {
         };
         let key = definition.key.as_deref().unwrap_or_default();
         let batches = self
+            .decoder
             .try_rows(
                 &request,
                 &definition.whole_schema()?,
@@ -48,58 +44,41 @@ impl Engine {
             .await?;
         let rows = ShardBatch { shard: 0, batches };
         let bytes = rows.memory_bytes().max(request.memory.bytes());
-        self.reserve_rows(name, &mut request.memory, bytes).await?;
-        if replace && let Some(table) = self.existing(name).await? {
-            let paused = self.pause(table).await?;
-            // An overwrite removes every index.
-            let kept = Definition {
-                mem_wal_index: Some(paused.table().base().has_mem_wal_index()),
-                ..Definition::default()
-            };
-            let switch = Switch::Overwrite(&definition, &rows.batches);
-            let overwritten = async {
-                self.begin_sharding_epoch(paused, switch)
-                    .await?
-                    .alter(&kept)
-                    .await
-            };
-            let outcome = overwritten.await;
-            self.announce(name).await;
-            return outcome.map(|()| true);
+        self.catalog
+            .budget()
+            .reserve_rows(name, &mut request.memory, bytes)
+            .await?;
+        if replace && let Some(table) = self.catalog.existing(name).await? {
+            self.ddl
+                .overwrite(table, &definition, &rows.batches)
+                .await?;
+            return Ok(true);
         }
         drop(rows);
-        if !self.create_from_rows(name, &definition).await?.1 {
+        if !self.ddl.create_from_rows(name, &definition).await?.1 {
             return Ok(false);
         }
         self.write(name, request).await.map(|_| true)
     }
 
-    /// Decodes the rows for a table that is not so yet. Fails unless they fit, and no key comes twice.
-    pub(crate) async fn try_rows(
+    /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key), for the sake of
+    /// `rows`. It writes none of them, but changes nothing unless they could be written with that key.
+    pub async fn set_key(
         &self,
-        request: &WriteRequest,
-        columns: &Schema,
+        name: &TableName,
         key: &[String],
-        sequence: Option<&String>,
-    ) -> Result<Vec<RecordBatch>> {
-        let with_key = |field: &FieldRef| {
-            Field::clone(field).with_nullable(field.is_nullable() && !key.contains(field.name()))
-        };
-        let columns = Schema::new(columns.fields().iter().map(with_key).collect::<Vec<_>>());
-        let mut key_columns = columns.fields().to_vec();
-        key_columns.retain(|field| key.contains(field.name()));
-        let trial = target(
-            request.op,
-            &columns.into(),
-            key,
-            sequence,
-            UnknownFields::Reject,
-            self.options().limits,
-        );
-        let batches = self.decode(request, trial).await?.batches;
-        if !key.is_empty() {
-            refuse_repeats(&keys_of(&Schema::new(key_columns).into(), &batches)?)?;
+        rows: &WriteRequest,
+    ) -> Result<()> {
+        let table = self.catalog.table(name).await?;
+        let base = table.table().base();
+        if base.settings().key == key {
+            return Ok(());
         }
-        Ok(batches)
+        base.check_key_columns(key)?;
+        self.decoder
+            .try_rows(rows, base.layout().columns(), key, None)
+            .await?;
+        drop(base);
+        self.ddl.set_key(table, key).await.map(drop)
     }
 }

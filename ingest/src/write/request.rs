@@ -11,12 +11,13 @@ use memwal_table::Base;
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use super::route::ShardBatch;
-use crate::catalog::barrier::Entered;
+use super::ShardBatch;
+use super::admit::admit_and_reserve;
+use super::backfill::backfill;
 use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
-use crate::dedup::repeats::Earlier;
+use crate::dedup::repeats::{Earlier, earlier_attempt};
 use crate::shard_writer::Origin;
-use crate::{Condition, Engine, LiveTable, Reservation, Result, compute, now_ms};
+use crate::{Condition, Entered, LiveTable, Reservation, Result, WritePath, compute, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Op {
@@ -166,20 +167,22 @@ impl IdempotencyRecord {
     }
 }
 
-impl Engine {
+impl WritePath {
     /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
     /// means that none is written, and that the table is as it was.
     // Every request moves this future several times, so its rare branches are boxed.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
         let started = Instant::now();
-        self.resources
-            .budget
+        self.catalog
+            .budget()
             .assign(&mut request.memory, Some(name));
-        self.unpack(&mut request).await?;
+        self.decoder
+            .unpack(self.catalog.budget(), &mut request)
+            .await?;
         let (live, has_created) = self.table_for(name, &mut request).await?;
         let mut record = compute(request.body.bytes().len(), || request.record());
         let earlier = match &mut record {
-            Some(offered) => self.earlier_attempt(&live, offered).await?,
+            Some(offered) => earlier_attempt(&self.catalog, &live, offered).await?,
             None => None,
         };
         if let Some(Earlier {
@@ -208,8 +211,15 @@ impl Engine {
         };
         let stale = match request.op {
             Op::Backfill => {
-                Box::pin(self.backfill(table, request, record, decoded.batches, &mut remarks))
-                    .await?
+                Box::pin(backfill(
+                    &self.catalog,
+                    table,
+                    request,
+                    record,
+                    decoded.batches,
+                    &mut remarks,
+                ))
+                .await?
             }
             _ => {
                 let record = record.map(|record| record.with_reply(rows, &remarks));
@@ -231,7 +241,7 @@ impl Engine {
 
     /// An answer that writes nothing is true only while the shard that it comes from is still ours.
     async fn confirm_owner(&self, table: Arc<LiveTable>, record: &IdempotencyRecord) -> Result<()> {
-        let table = self.enter(table).await?;
+        let table = Entered::new(&self.catalog, table).await?;
         let home = ShardBatch::empty(record.home(table.routed_shards() as u32));
         let nothing = vec![(home, Origin::Anonymous)];
         self.log_parts(&table, nothing, Reservation::default())
@@ -262,10 +272,8 @@ impl Engine {
         drop(request.body);
 
         if !request.is_admitted {
-            self.admit(table, parts.iter()).await?;
-            let bytes = parts.iter().map(ShardBatch::memory_bytes).sum::<usize>();
-            self.reserve_rows(table.name(), &mut request.memory, bytes.max(body_bytes))
-                .await?;
+            let memory = &mut request.memory;
+            admit_and_reserve(&self.catalog, table, parts.iter(), memory, body_bytes).await?;
         }
         let origin = record.map_or(Origin::Anonymous, |record| {
             Origin::Request(IdempotencyRecord {

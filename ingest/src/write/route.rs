@@ -6,11 +6,9 @@ use memwal_memtable::batch_bytes;
 use memwal_table::Base;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::barrier::Entered;
 use crate::dedup::idempotency::IdempotencyRecord;
-use crate::shard_writer::resolve::has_sequenced_delete;
 use crate::shard_writer::{Applied, Origin, Write};
-use crate::{Engine, Error, LiveTable, Reservation, Result};
+use crate::{Entered, Error, LiveTable, Reservation, Result, WritePath};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
 const BYTES_PER_ROW: usize = 16;
@@ -136,7 +134,20 @@ impl LiveTable {
     }
 }
 
-impl Engine {
+impl WritePath {
+    /// Returns once every part is durable, with what became of each, in any order.
+    pub(super) async fn log_parts(
+        &self,
+        table: &Entered,
+        parts: Vec<(ShardBatch, Origin)>,
+        memory: Reservation,
+    ) -> Result<Vec<Applied>> {
+        self.catalog
+            .placement()
+            .log_parts(&self.catalog, table, parts, memory)
+            .await
+    }
+
     /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first
     /// part is that of the key's home shard: it settles whether this is the key's request, before any
     /// other is written.
@@ -168,40 +179,5 @@ impl Engine {
             .collect();
         let applied = self.log_parts(table, parts, memory).await?;
         Ok(stale + applied.iter().map(|applied| applied.stale).sum::<usize>())
-    }
-
-    /// Refuses parts that the table cannot take now. To forget a delete early would let a late write
-    /// bring its row back, so it is the new deletes that give way.
-    pub(crate) async fn admit<'a>(
-        &self,
-        table: &LiveTable,
-        parts: impl Iterator<Item = &'a ShardBatch> + Clone,
-    ) -> Result<()> {
-        let parts = parts.filter(|part| table.writer(part.shard).is_ok());
-        let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
-        if self.cluster.is_some() && self.is_outdated(table) {
-            // The parts will find their shards again, and be admitted there.
-            return Ok(());
-        }
-        if let Some(sequence) = table.table().base().sequence()? {
-            table.forget_old_deletes();
-            let is_full = || self.resources.deletes_memory.is_full();
-            if is_full()
-                && parts
-                    .flat_map(|part| &part.batches)
-                    .any(|batch| has_sequenced_delete(batch, sequence.name()))
-            {
-                self.tables()
-                    .into_iter()
-                    .filter_map(|(_, table)| table.ok())
-                    .for_each(|table| table.forget_old_deletes());
-                if is_full() {
-                    return Err(Error::Overloaded(
-                        "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
-                    ));
-                }
-            }
-        }
-        table.admit(&shards).await
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_ingest::{Engine, Sources};
+use memwal_ingest::{Cluster, Engine, Sources};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -55,11 +55,8 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
-    let mut engine = Engine::on(storage, config.options)?;
-    if let Some(member) = &member {
-        engine = engine.in_cluster(member.clone());
-    }
-    let engine = Arc::new(engine);
+    let cluster = member.clone().map(|member| member as Arc<dyn Cluster>);
+    let engine = Arc::new(Engine::new(storage, config.options, cluster)?);
     let sources = Sources::new(engine.clone(), config.sources)?;
     let app = Arc::new(App::new(
         engine,
@@ -104,7 +101,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     {
         tracing::warn!("some requests or sources did not finish in time");
     }
-    if timeout(FINISH_TABLES, app.engine.shut_down())
+    if timeout(FINISH_TABLES, app.engine.catalog().shut_down())
         .await
         .is_err()
     {
@@ -123,14 +120,14 @@ async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
     app.set_ready(true);
     tracing::info!("ready");
     tokio::select! {
-        failure = app.engine.tend() => Ok(failure?),
+        failure = app.engine.run() => Ok(failure?),
         outcome = catch_up(app), if until_caught_up => outcome,
     }
 }
 
 async fn catch_up(app: &App) -> Result<(), Failure> {
     app.sources.caught_up().await?;
-    for (name, _) in app.engine.tables() {
+    for (name, _) in app.engine.catalog().tables() {
         let synced = app.engine.sync(&name).await;
         synced.map_err(|error| format!("table `{name}`: {error}"))?;
     }

@@ -61,7 +61,10 @@ impl Incoming {
             let wanted = room_for(bytes.len(), self.declared_bytes, is_brisk).min(limit_bytes);
             if wanted != memory.bytes() {
                 let asked_at = Instant::now();
-                engine.reserve_body(table, &mut memory, wanted).await?;
+                engine
+                    .budget()
+                    .reserve_body(table, &mut memory, wanted)
+                    .await?;
                 bytes.reserve_exact(wanted.saturating_sub(bytes.len()));
                 lap.0 += asked_at.elapsed();
             }

@@ -129,12 +129,12 @@ fn read_gauges(app: &App) {
         .iter()
         .for_each(|(name, help)| describe_gauge!(*name, *help));
     gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
-    gauge!("memwal_row_memory_bytes").set(app.engine.row_bytes() as f64);
-    gauge!("memwal_key_index_bytes").set(app.engine.key_index_bytes() as f64);
+    gauge!("memwal_row_memory_bytes").set(app.engine.budget().used_bytes() as f64);
+    gauge!("memwal_key_index_bytes").set(app.engine.catalog().key_index_bytes() as f64);
     if let Some(membership) = app.engine.membership() {
         gauge!("memwal_cluster_nodes").set(membership.nodes.len() as f64);
     }
-    for (name, table) in app.engine.tables() {
+    for (name, table) in app.engine.catalog().tables() {
         table_gauges(name.as_str(), &status_of(&table));
         if let Ok(table) = table {
             gauge!("memwal_table_freshness_seconds", "table" => name.to_string())

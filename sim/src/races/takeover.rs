@@ -33,9 +33,10 @@ pub(super) async fn a_writer_wakes_after_its_table_was_dropped_and_created_again
     cluster.write_meanwhile(&old, Kind::Upsert, KEYS);
     stopped.await?;
     let new = cluster.serve().await?;
-    new.engine.drop_table(&cluster.table).await?;
+    new.engine.ddl().drop_table(&cluster.table).await?;
     *cluster.model.lock() = Model::default();
     new.engine
+        .ddl()
         .define(&cluster.table, &cluster.shape.definition()?)
         .await?;
     cluster.churn(&new).await?;
@@ -135,7 +136,7 @@ pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Ou
     let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
     let (name, mut definition) = (cluster.table.clone(), Definition::default());
     definition.shards = Some(2);
-    tokio::spawn(async move { old.engine.define(&name, &definition).await.is_ok() });
+    tokio::spawn(async move { old.engine.ddl().define(&name, &definition).await.is_ok() });
     stopped.await?;
     cluster
         .write(&cluster.serve().await?, Kind::Upsert, KEYS)
@@ -168,7 +169,7 @@ pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outc
             .process
             .trap(call, part_of_path, Fault::PowerLoss(Moment::After));
         let name = cluster.table.clone();
-        tokio::spawn(async move { server.engine.drop_table(&name).await });
+        tokio::spawn(async move { server.engine.ddl().drop_table(&name).await });
         sprung.await?;
         *cluster.model.lock() = Model::default();
     }

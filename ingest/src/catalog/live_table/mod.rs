@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, optimize_elsewhere};
 use memwal_schema::Definition;
@@ -23,12 +23,12 @@ use tokio::time::timeout;
 use super::barrier::Barrier;
 use crate::dedup::offsets::AppliedOffsets;
 use crate::memory::budget::MAX_WAIT_FOR_ROOM;
-use crate::placement::cluster::Assignment;
-use crate::shard_writer::{ShardWriter, WriterContext};
+use crate::placement::{Assignment, Peers};
+use crate::shard_writer::{Applied, Origin, ShardWriter, WriterContext};
+use crate::write::ShardBatch;
 use crate::write::request::Counters;
-use crate::{Error, Result, now_ms};
+use crate::{Error, Reservation, Result, now_ms};
 
-pub(crate) use open::Company;
 pub use status::Status;
 
 /// A shard with this many unmerged generations takes no writes until the merger catches up.
@@ -40,7 +40,7 @@ pub struct LiveTable {
     pub(crate) assignment: Assignment,
     /// For each shard, if it is ours.
     writers: Vec<Option<ShardWriter>>,
-    pub(crate) barrier: Barrier,
+    pub(super) barrier: Barrier,
     pub(crate) counters: Arc<Counters>,
     /// The columns that hold an integer which float64 would round.
     pub(crate) unwidenable: Mutex<HashSet<String>>,
@@ -99,6 +99,37 @@ impl LiveTable {
         try_join_all(self.writers().map(ShardWriter::flush).collect::<Vec<_>>())
             .await
             .map(drop)
+    }
+
+    /// Reads what other processes of ours have committed, if any work on this table.
+    pub(crate) async fn refresh_if_shared(&self) -> memwal_table::Result<()> {
+        if self.assignment.peers != Peers::None {
+            self.table().refresh().await?;
+        }
+        Ok(())
+    }
+
+    /// Queues the parts in their order, on shards of this process. Returns once all are durable.
+    pub(crate) async fn log_parts(
+        &self,
+        parts: Vec<(ShardBatch, Origin)>,
+        mut memory: Reservation,
+    ) -> Result<Vec<Applied>> {
+        let (is_only_part, mut answers) = (parts.len() == 1, Vec::new());
+        for (part, origin) in parts {
+            let writer = self.writer(part.shard)?;
+            let mut write = part.into_write(origin, &mut memory);
+            if is_only_part {
+                // Rows that were not copied keep the request's body alive.
+                write.memory.absorb(std::mem::take(&mut memory));
+            }
+            answers.push(writer.write(write));
+        }
+        let answers = join_all(answers).await;
+        answers
+            .into_iter()
+            .map(|answer| answer?.into_applied())
+            .collect()
     }
 
     pub(crate) fn look_for_requests(&self) {

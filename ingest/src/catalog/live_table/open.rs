@@ -18,7 +18,7 @@ use super::watch::Watcher;
 use crate::catalog::barrier::Barrier;
 use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::deletes::Deletes;
-use crate::placement::cluster::Assignment;
+use crate::placement::{Assignment, Peers};
 use crate::resources::Resources;
 use crate::shard_writer::{ShardWriter, WriterContext};
 use crate::write::request::Counters;
@@ -26,13 +26,6 @@ use crate::write::request::Counters;
 const CLAIMS_AT_ONCE: usize = 32;
 /// Each holds a few entries that the memory budget has not counted yet.
 const REPLAYS_AT_ONCE: usize = 4;
-
-/// How a process shares a table with others.
-pub(crate) struct Company {
-    pub(crate) assignment: Assignment,
-    pub(crate) is_shared: bool,
-    pub(crate) is_in_cluster: bool,
-}
 
 /// Ends the tasks of a table whose opener has gone away.
 struct StopOnDrop(Option<Arc<Table>>);
@@ -55,14 +48,9 @@ impl LiveTable {
     /// Takes over the shards of its duty, and returns once their acknowledged writes are recovered.
     pub(crate) async fn start(
         table: Table,
-        company: Company,
+        assignment: Assignment,
         resources: &Resources,
     ) -> memwal_table::Result<Self> {
-        let Company {
-            assignment,
-            is_shared,
-            is_in_cluster,
-        } = company;
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
@@ -72,7 +60,7 @@ impl LiveTable {
             .iter()
             .map(|is_ours| is_ours.then(Arc::default))
             .collect();
-        let reader = match is_in_cluster || assignment.shards.contains(&false) {
+        let reader = match assignment.peers == Peers::Writers {
             true => TableReader::following(
                 table.clone(),
                 memtables.clone(),
@@ -149,7 +137,7 @@ impl LiveTable {
             assignment.maintains.then(maintain),
             Arc::<Notify>::default(),
         );
-        if is_shared {
+        if assignment.peers != Peers::None {
             let watcher = Watcher {
                 shared: shared.clone(),
                 assignment: assignment.clone(),

@@ -9,7 +9,7 @@ use memwal_table::Result;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::placement::cluster::Assignment;
+use crate::placement::Assignment;
 use crate::shard_writer::WriterContext;
 
 const MIN_INTERVAL: Duration = Duration::from_millis(100);

@@ -9,110 +9,100 @@ use memwal_table::{Error as TableError, Fingerprint};
 use super::Cluster;
 use super::wire::{Answers, Call, Reply, Request, Task, TaskError, malformed};
 use crate::memory::budget::Stage;
-use crate::write::route::ShardBatch;
-use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
+use crate::write::ShardBatch;
+use crate::write::admit::admit;
+use crate::{Catalog, Entered, Error, LiveTable, Reservation, Result, compute};
 
-impl Engine {
-    /// Sets memory aside for a call that is arriving. If there is none, waits briefly and then refuses.
-    pub async fn reserve_call(&self, bytes: usize) -> Result<Reservation> {
-        let mut memory = Reservation::default();
-        self.resources
-            .budget
-            .resize(&mut memory, bytes, Stage::Forwarded)
-            .await?;
-        Ok(memory)
-    }
-
-    /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
-    pub async fn answer(&self, call: Bytes, memory: Reservation) -> Result<Vec<u8>> {
-        let cluster = self
-            .cluster
-            .as_deref()
-            .ok_or_else(|| malformed("this server is in no cluster"))?;
-        let Call { to, table, request } = compute(call.len(), move || Call::decode(&call))?;
-        drop(memory);
-        let table = table.parse()?;
-        let answers = match request {
-            Request::Reload => self.reload(&table).await.map(|()| Answers::new())?,
-            Request::Shards { fingerprint, tasks } => {
-                self.carry_out(
-                    cluster,
-                    &to,
-                    &table,
-                    fingerprint,
-                    tasks,
-                    Reservation::default(),
-                )
-                .await
-            }
-        };
-        serde_json::to_vec(&answers).map_err(malformed)
-    }
-
-    pub(super) async fn carry_out(
-        &self,
-        cluster: &dyn Cluster,
-        to: &str,
-        table: &TableName,
-        fingerprint: Fingerprint,
-        tasks: Vec<(ShardBatch, Task)>,
-        mut memory: Reservation,
-    ) -> Answers {
-        let count = tasks.len();
-        let answers = async {
-            let mut table = self.table(table).await?;
-            let shards: Vec<_> = tasks.iter().map(|(part, _)| part.shard).collect();
-            let has_shards =
-                |table: &LiveTable| shards.iter().all(|shard| table.writer(*shard).is_ok());
-            if !has_shards(&table) {
-                // The sender may know of a move before we do.
-                cluster.refresh().await?;
-                table = self.table_as_assigned(table.name()).await?;
-            }
-            let is_write = tasks.iter().any(|(_, task)| matches!(task, Task::Write(_)));
-            let entered = match is_write {
-                true => Some(self.enter_shards(table.clone()).await?),
-                false => None,
-            };
-            let table: &LiveTable = entered.as_deref().unwrap_or(&table);
-            if !table.suits(&fingerprint, is_write).await? {
-                return Ok(vec![Err(TaskError::Outdated); count]);
-            }
-            // A call that waited while this node slept is one that its sender has given up on.
-            if !has_shards(table) || cluster.membership().borrow().own_id != to {
-                return Err(Error::moving());
-            }
-            if is_write {
-                self.admit(table, tasks.iter().map(|(part, _)| part))
-                    .await?;
-                let budget = &self.resources.budget;
-                let bytes: usize = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
-                budget.assign(&mut memory, Some(table.name()));
-
-                budget
-                    .resize(
-                        &mut memory,
-                        bytes.min(budget.total_bytes() / 2),
-                        Stage::Forwarded,
-                    )
-                    .await?;
-            }
-            let mut started = Vec::new();
-            for (part, task) in tasks {
-                started.push(table.begin(part, task, &mut memory)?);
-            }
-            Ok::<Answers, _>(
-                join_all(started)
-                    .await
-                    .into_iter()
-                    .map(|reply| reply.map_err(task_error_of_started))
-                    .collect(),
+/// Answers a [`Cluster::call`]. `memory` covers `call`.
+pub(super) async fn answer(
+    catalog: &Catalog,
+    cluster: &dyn Cluster,
+    call: Bytes,
+    memory: Reservation,
+) -> Result<Vec<u8>> {
+    let Call { to, table, request } = compute(call.len(), move || Call::decode(&call))?;
+    drop(memory);
+    let table = table.parse()?;
+    let answers = match request {
+        Request::Reload => catalog.reload(&table).await.map(|()| Answers::new())?,
+        Request::Shards { fingerprint, tasks } => {
+            carry_out(
+                catalog,
+                cluster,
+                &to,
+                &table,
+                fingerprint,
+                tasks,
+                Reservation::default(),
             )
-        };
-        answers
             .await
-            .unwrap_or_else(|error| vec![Err(task_error_of_unstarted(error)); count])
-    }
+        }
+    };
+    serde_json::to_vec(&answers).map_err(malformed)
+}
+
+pub(super) async fn carry_out(
+    catalog: &Catalog,
+    cluster: &dyn Cluster,
+    to: &str,
+    table: &TableName,
+    fingerprint: Fingerprint,
+    tasks: Vec<(ShardBatch, Task)>,
+    mut memory: Reservation,
+) -> Answers {
+    let count = tasks.len();
+    let answers = async {
+        let mut table = catalog.table(table).await?;
+        let shards: Vec<_> = tasks.iter().map(|(part, _)| part.shard).collect();
+        let has_shards =
+            |table: &LiveTable| shards.iter().all(|shard| table.writer(*shard).is_ok());
+        if !has_shards(&table) {
+            // The sender may know of a move before we do.
+            cluster.refresh().await?;
+            table = catalog.table_as_assigned(table.name()).await?;
+        }
+        let is_write = tasks.iter().any(|(_, task)| matches!(task, Task::Write(_)));
+        let entered = match is_write {
+            true => Some(Entered::here(catalog, table.clone()).await?),
+            false => None,
+        };
+        let table: &LiveTable = entered.as_deref().unwrap_or(&table);
+        if !table.suits(&fingerprint, is_write).await? {
+            return Ok(vec![Err(TaskError::Outdated); count]);
+        }
+        // A call that waited while this node slept is one that its sender has given up on.
+        if !has_shards(table) || cluster.membership().borrow().own_id != to {
+            return Err(Error::moving());
+        }
+        if is_write {
+            admit(catalog, table, tasks.iter().map(|(part, _)| part)).await?;
+            let budget = catalog.budget();
+            let bytes: usize = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
+            budget.assign(&mut memory, Some(table.name()));
+
+            budget
+                .resize(
+                    &mut memory,
+                    bytes.min(budget.total_bytes() / 2),
+                    Stage::Forwarded,
+                )
+                .await?;
+        }
+        let mut started = Vec::new();
+        for (part, task) in tasks {
+            started.push(table.begin(part, task, &mut memory)?);
+        }
+        Ok::<Answers, _>(
+            join_all(started)
+                .await
+                .into_iter()
+                .map(|reply| reply.map_err(task_error_of_started))
+                .collect(),
+        )
+    };
+    answers
+        .await
+        .unwrap_or_else(|error| vec![Err(task_error_of_unstarted(error)); count])
 }
 
 impl LiveTable {

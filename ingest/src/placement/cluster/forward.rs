@@ -8,10 +8,11 @@ use memwal_storage::{Backoff, TableName};
 use memwal_table::Fingerprint;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::answer::carry_out;
 use super::wire::{Answers, Call, Reply, Request, Task, TaskError};
 use super::{CallFailure, Cluster, Node};
-use crate::write::route::ShardBatch;
-use crate::{Engine, Error, LiveTable, Reservation, Result, compute};
+use crate::write::ShardBatch;
+use crate::{Catalog, Error, LiveTable, Reservation, Result, compute};
 
 /// Long enough for a dead node's lease to run out, and for its shards to be replayed.
 const MAX_MOVE_TIME: Duration = Duration::from_secs(20);
@@ -20,12 +21,16 @@ const MAX_ANNOUNCEMENT_TIME: Duration = Duration::from_secs(5);
 
 type Tasks = Vec<(ShardBatch, Task)>;
 
-impl Engine {
+pub(super) struct Forwarder<'a> {
+    pub(super) catalog: &'a Catalog,
+    pub(super) cluster: &'a dyn Cluster,
+}
+
+impl Forwarder<'_> {
     /// Returns the replies in any order. Tasks of one shard are queued in theirs. Some may have been
     /// done when this fails, so its errors never blame the request.
-    pub(crate) async fn route(
+    pub(super) async fn route(
         &self,
-        cluster: &dyn Cluster,
         table: &LiveTable,
         fingerprint: Fingerprint,
         mut tasks: Tasks,
@@ -35,7 +40,7 @@ impl Engine {
             Instant::now() + MAX_MOVE_TIME,
             Backoff::up_to(MAX_RETRY_WAIT),
         );
-        let mut replies = Vec::new();
+        let (cluster, mut replies) = (self.cluster, Vec::new());
         loop {
             let membership = cluster.membership().borrow().clone();
             let mut by_owner: BTreeMap<Option<&str>, (Option<&Node>, Tasks)> = BTreeMap::new();
@@ -52,14 +57,7 @@ impl Engine {
                 let is_local = owner.is_some_and(|node| node.id == membership.own_id);
                 let memory = is_local
                     .then(|| memory.split(tasks.iter().map(|(part, _)| part.memory_bytes()).sum()));
-                deliveries.push(self.deliver_to(
-                    cluster,
-                    *owner,
-                    table.name(),
-                    fingerprint,
-                    tasks,
-                    memory,
-                ));
+                deliveries.push(self.deliver_to(*owner, table.name(), fingerprint, tasks, memory));
             }
             let answers = join_all(deliveries).await.into_iter().flatten();
 
@@ -99,7 +97,6 @@ impl Engine {
     /// `local_memory` is given if the owner is this node.
     async fn deliver_to(
         &self,
-        cluster: &dyn Cluster,
         owner: Option<&Node>,
         table: &TableName,
         fingerprint: Fingerprint,
@@ -110,9 +107,16 @@ impl Engine {
             return vec![Err(TaskError::NotNow("no writer is alive".into())); tasks.len()];
         };
         if let Some(memory) = local_memory {
-            return self
-                .carry_out(cluster, &node.id, table, fingerprint, tasks.clone(), memory)
-                .await;
+            return carry_out(
+                self.catalog,
+                self.cluster,
+                &node.id,
+                table,
+                fingerprint,
+                tasks.clone(),
+                memory,
+            )
+            .await;
         }
         let call = Call {
             to: node.id.clone(),
@@ -126,7 +130,8 @@ impl Engine {
             let bytes = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
             let call = compute(bytes, || call.encode())
                 .map_err(|error| CallFailure::Undelivered(error.to_string()))?;
-            let answers = serde_json::from_slice::<Answers>(&cluster.call(node, call).await?).ok();
+            let answers =
+                serde_json::from_slice::<Answers>(&self.cluster.call(node, call).await?).ok();
             answers
                 .filter(|answers| answers.len() == tasks.len())
                 .ok_or(CallFailure::Unanswered("its answer is malformed".into()))
@@ -143,28 +148,24 @@ impl Engine {
             tasks.iter().map(task_error).map(Err).collect()
         })
     }
+}
 
-    /// Has the other writers look at a table anew, so that the next request finds the change wherever
-    /// it arrives. One that misses this finds out by itself, and its rows are refused until then.
-    pub(crate) async fn announce(&self, table: &TableName) {
-        let Some(cluster) = &self.cluster else {
-            return;
+/// Asks the other writers to reload a table, and waits briefly for them.
+pub(super) async fn announce(cluster: &dyn Cluster, table: &TableName) {
+    let membership = cluster.membership().borrow().clone();
+    let tell = async |node: &Node| {
+        let call = Call {
+            to: node.id.clone(),
+            table: table.to_string(),
+            request: Request::Reload,
         };
-        let membership = cluster.membership().borrow().clone();
-        let tell = async |node: &Node| {
-            let call = Call {
-                to: node.id.clone(),
-                table: table.to_string(),
-                request: Request::Reload,
-            };
-            if let Ok(call) = call.encode() {
-                drop(timeout(MAX_ANNOUNCEMENT_TIME, cluster.call(node, call)).await);
-            }
-        };
-        let mut telling = Vec::new();
-        for node in membership.other_writers() {
-            telling.push(tell(node));
+        if let Ok(call) = call.encode() {
+            drop(timeout(MAX_ANNOUNCEMENT_TIME, cluster.call(node, call)).await);
         }
-        join_all(telling).await;
+    };
+    let mut telling = Vec::new();
+    for node in membership.other_writers() {
+        telling.push(tell(node));
     }
+    join_all(telling).await;
 }

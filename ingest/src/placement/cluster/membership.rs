@@ -6,6 +6,8 @@ use memwal_storage::TableName;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use crate::placement::{Assignment, Peers};
+
 /// The work that a process does.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, schemars::JsonSchema,
@@ -39,16 +41,6 @@ pub struct Membership {
     pub leased: BTreeMap<TableName, String>,
 }
 
-/// What this process does for one table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Assignment {
-    /// Whether it writes each shard.
-    pub(crate) shards: Vec<bool>,
-    pub(crate) maintains: bool,
-    /// A node that has had to join again may have lost any shard meanwhile.
-    node_id: String,
-}
-
 impl Role {
     pub fn writes(self) -> bool {
         self != Self::Merger
@@ -62,17 +54,6 @@ impl Role {
 impl Node {
     pub fn new(id: String, address: String, role: Role) -> Self {
         Self { id, address, role }
-    }
-}
-
-impl Assignment {
-    /// Outside a cluster, the role says it all.
-    pub(crate) fn of_role(role: Role, shards: usize) -> Self {
-        Self {
-            shards: vec![role.writes(); shards],
-            maintains: role.maintains(),
-            node_id: String::new(),
-        }
     }
 }
 
@@ -113,6 +94,7 @@ impl Membership {
                 .map(|shard| is_us(self.owner(table, shard)))
                 .collect(),
             maintains: is_us(self.maintainer(table)),
+            peers: Peers::Writers,
             node_id: self.own_id.clone(),
         }
     }

@@ -1,14 +1,16 @@
 //! Several nodes on one data directory.
 //!
-//! A [`Cluster`] says which nodes are alive. From that, `roster` works out on each node alike who has
+//! A [`Cluster`] says which nodes are alive. From that, `membership` works out on each node alike who has
 //! which shard, and the engine opens its tables accordingly. A node decodes the requests that it gets;
-//! `route` takes each shard's part to the owner, in the form of `wire`, and `answer` carries it out.
+//! `forward` takes each shard's part to the owner, in the form of `wire`, and `answer` carries it out.
 //!
-//! Nodes may disagree for a moment, and one may have slept. No promise rests on them: a claim fences
-//! whoever had the shard.
+//! Nodes may disagree for a moment, and one may have been paused.
 
 mod answer;
+mod clustered;
+mod discovery;
 mod forward;
+mod lone_merger;
 mod membership;
 mod wire;
 
@@ -21,9 +23,9 @@ use tokio::sync::watch;
 
 use crate::Result;
 
-pub(crate) use membership::Assignment;
+pub(crate) use clustered::Clustered;
+pub(crate) use lone_merger::LoneMerger;
 pub use membership::{Membership, Node, Role};
-pub(crate) use wire::{Reply, Task};
 
 /// What an engine needs from the world to be a node.
 #[async_trait]

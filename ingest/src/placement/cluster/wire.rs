@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::dedup::offsets::AppliedOffsets;
 use crate::shard_writer::{Origin, Outcome};
-use crate::write::route::ShardBatch;
+use crate::write::ShardBatch;
 use crate::{Error, Result};
 
 #[derive(Debug, Deserialize, Serialize)]

@@ -19,7 +19,9 @@ pub(in crate::http) async fn health() -> &'static str {
 
 pub(in crate::http) async fn readiness(State(app): AppState) -> Result<&'static str> {
     match app.is_ready.load(Ordering::Acquire) {
-        true if app.engine.is_replaced() => Err(memwal_ingest::DirectoryOwner::lost().into()),
+        true if app.engine.catalog().is_replaced() => {
+            Err(memwal_ingest::DirectoryOwner::lost().into())
+        }
         true => Ok("ready\n"),
         false => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,

@@ -127,7 +127,7 @@ pub(in crate::http) async fn row(
 ) -> Result<Response> {
     name.on_table(async |table| {
         let (base, at) = (
-            app.engine.table(&table).await?.table().base(),
+            app.engine.catalog().table(&table).await?.table().base(),
             parameters::<When>(&parts)?.at()?,
         );
         let keys = decode_keys(
@@ -175,7 +175,7 @@ pub(in crate::http) async fn lookup(
 ) -> Result<Response> {
     name.on_table(async |table| {
         let (base, at) = (
-            app.engine.table(&table).await?.table().base(),
+            app.engine.catalog().table(&table).await?.table().base(),
             parameters::<When>(&parts)?.at()?,
         );
         let keys = Bytes::copy_from_slice(lookup.keys.get().as_bytes());

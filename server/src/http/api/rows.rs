@@ -127,7 +127,7 @@ pub(in crate::http) async fn delete(
 ) -> Result<Json<Reply>> {
     name.on_table(async |table| {
         let DeleteParameters { sequence } = parameters(&parts)?;
-        let base = app.engine.table(&table).await?.table().base();
+        let base = app.engine.catalog().table(&table).await?.table().base();
         let mut row = segments.to_object(base.layout().key())?;
         if let Some(text) = sequence {
             let column = base.sequence()?;
@@ -141,7 +141,9 @@ pub(in crate::http) async fn delete(
             Reservation::default(),
         );
         (request.op, request.idempotency_key) = (Op::Delete, idempotency_key(&parts.headers)?);
-        Ok(Json(app.engine.write(&table, request).await?.into()))
+        Ok(Json(
+            app.engine.writes().write(&table, request).await?.into(),
+        ))
     })
     .await
 }
@@ -238,5 +240,5 @@ async fn write_body(
         .flat_map(|names| names.split(','))
         .map(String::from)
         .collect();
-    Ok(engine.write(table, request).await?)
+    Ok(engine.writes().write(table, request).await?)
 }

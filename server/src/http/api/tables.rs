@@ -90,8 +90,8 @@ pub(in crate::http) async fn list(
     State(app): AppState,
     Caller(grant): Caller,
 ) -> Result<Json<Listing>> {
-    app.engine.recover().await?;
-    let tables = app.engine.tables();
+    app.engine.catalog().recover().await?;
+    let tables = app.engine.catalog().tables();
     let tables: Vec<_> = tables
         .iter()
         .filter(|(name, _)| grant.covers(name.as_str()))
@@ -108,7 +108,7 @@ pub(in crate::http) async fn describe(
         Ok(Json(Description::new(
             &app,
             &name,
-            &Ok(app.engine.latest_table(&name).await?),
+            &Ok(app.engine.catalog().latest_table(&name).await?),
         )))
     })
     .await
@@ -120,7 +120,7 @@ pub(in crate::http) async fn define(
     Document(definition): Document<Definition>,
 ) -> Result<(StatusCode, Json<Description>)> {
     name.on_table(async |name| {
-        let (table, created) = app.engine.define(&name, &definition).await?;
+        let (table, created) = app.engine.ddl().define(&name, &definition).await?;
         let status = if created {
             StatusCode::CREATED
         } else {
@@ -134,7 +134,7 @@ pub(in crate::http) async fn define(
 pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Json<Dropped>> {
     name.on_table(async |name| {
         check_unfed(&app, &name)?;
-        app.engine.drop_table(&name).await?;
+        app.engine.ddl().drop_table(&name).await?;
         Ok(Json(Dropped {
             dropped: name.to_string(),
         }))
@@ -161,7 +161,11 @@ pub(in crate::http) async fn change_column(
         Ok(Json(Description::new(
             &app,
             &name,
-            &Ok(app.engine.change_column(&name, &column, &change).await?),
+            &Ok(app
+                .engine
+                .ddl()
+                .change_column(&name, &column, &change)
+                .await?),
         )))
     })
     .await
@@ -175,7 +179,7 @@ pub(in crate::http) async fn drop_column(
         Ok(Json(Description::new(
             &app,
             &name,
-            &Ok(app.engine.drop_column(&name, &column).await?),
+            &Ok(app.engine.ddl().drop_column(&name, &column).await?),
         )))
     })
     .await
@@ -196,7 +200,7 @@ pub(in crate::http) async fn resume(State(app): AppState, name: Name) -> Result<
         Ok(Json(Description::new(
             &app,
             &name,
-            &Ok(app.engine.accept_restore(&name).await?),
+            &Ok(app.engine.ddl().accept_restore(&name).await?),
         )))
     })
     .await

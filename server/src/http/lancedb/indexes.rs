@@ -93,6 +93,7 @@ async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Res
     options.finish()?;
     Ok(app
         .engine
+        .catalog()
         .latest_table(name)
         .await?
         .reader()
@@ -177,13 +178,19 @@ async fn redefine(
 ) -> Result<Json<Value>> {
     {
         let _lock = app.table_locks.alone(name).await?;
-        let base = app.engine.latest_table(name).await?.table().base();
+        let base = app
+            .engine
+            .catalog()
+            .latest_table(name)
+            .await?
+            .table()
+            .base();
         let mut definition = Definition::default();
         change(
             &base,
             definition.indexes.insert(base.settings().indexes.clone()),
         )?;
-        app.engine.define(name, &definition).await?;
+        app.engine.ddl().define(name, &definition).await?;
     }
     app.engine.optimize(name).await?;
     Ok(Json(json!({})))

@@ -30,10 +30,11 @@ pub(super) async fn list(mut call: Call) -> Result<Json<Value>> {
     let limit = call.options.take("limit")?.unwrap_or(usize::MAX);
     call.options.ignore(&["include_declared"]);
     call.options.finish()?;
-    call.app.engine.recover().await?;
+    call.app.engine.catalog().recover().await?;
     let names = call
         .app
         .engine
+        .catalog()
         .tables()
         .into_iter()
         .map(|(name, _)| name.to_string());
@@ -52,7 +53,7 @@ pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
         call.options.allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
         call.options.finish()?;
         let is_whole = at != At::Now || try_sync(&app, &name).await;
-        let base = app.engine.latest_table(&name).await?.reader().base(at).await?;
+        let base = app.engine.catalog().latest_table(&name).await?.reader().base(at).await?;
         // The client joins the halves of a hybrid search by the marked key.
         let columns = &base.schema_with_key_markers();
         // LanceDB's client needs a number, and no table has a version 0.
@@ -72,6 +73,7 @@ pub(super) async fn exists(call: Call) -> Result<Json<Value>> {
         let at = options.at()?;
         options.finish()?;
         app.engine
+            .catalog()
             .latest_table(&name)
             .await?
             .reader()
@@ -93,7 +95,7 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
         call.options.finish()?;
         check_unfed(&app, &name)?;
         let _lock = app.table_locks.alone(&name).await?;
-        app.engine.drop_table(&name).await?;
+        app.engine.ddl().drop_table(&name).await?;
         Ok(Json(json!({ "id": [name.as_str()] })))
     })
     .await

@@ -61,7 +61,7 @@ impl FromRequest<Arc<App>> for WithRows {
 }
 
 async fn base_of(app: &App, name: &TableName) -> Result<Arc<Base>> {
-    Ok(app.engine.table(name).await?.table().base())
+    Ok(app.engine.catalog().table(name).await?.table().base())
 }
 
 fn columns_of(app: &App, rows: &WriteRequest) -> memwal_ingest::Result<Schema> {
@@ -96,6 +96,7 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
         let given = columns_of(&app, &rows)?;
         let is_created = app
             .engine
+            .writes()
             .create_exact(&name, rows, replace)
             .await
             .map_err(unrepeatable)?;
@@ -138,7 +139,12 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
         };
         // Lance would keep both rows of a key, and memwal only the new one.
         rows.condition = Some(Condition::MustBeAbsent);
-        let written = app.engine.write(&name, rows).await.map_err(unrepeatable)?;
+        let written = app
+            .engine
+            .writes()
+            .write(&name, rows)
+            .await
+            .map_err(unrepeatable)?;
         Ok(Json(json!({ "num_inserted_rows": written.accepted })))
     })
     .await
@@ -187,7 +193,7 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
             Condition::Always => app.table_locks.shared(&name).await?,
             _ => app.table_locks.alone(&name).await?,
         };
-        let written = app.engine.write(&name, rows).await?;
+        let written = app.engine.writes().write(&name, rows).await?;
         // A row with a stale sequence is one that would have been an update.
         let updated = if updates {
             written.matched.saturating_sub(written.stale)
@@ -209,7 +215,7 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
 async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteRequest) -> Result<()> {
     if base_of(app, name).await?.settings().awaits_key {
         let _lock = app.table_locks.alone(name).await?;
-        app.engine.set_key(name, on, rows).await?;
+        app.engine.writes().set_key(name, on, rows).await?;
     }
     let base = base_of(app, name).await?;
     let key = &base.settings().key;
@@ -262,12 +268,12 @@ async fn delete_by_key(
                 "the keys to delete are more than a request may hold; narrow the filter",
             ));
         }
-        app.engine.reserve(&mut memory, bytes).await?;
+        app.engine.budget().reserve(&mut memory, bytes).await?;
         body.extend_from_slice(&chunk);
     }
     let mut request = WriteRequest::new(Body::new(body.into(), Format::Arrow), memory);
     request.op = Op::Delete;
-    Ok(app.engine.write(name, request).await?.accepted as u64)
+    Ok(app.engine.writes().write(name, request).await?.accepted as u64)
 }
 
 /// The log cannot name a row that has no key. So the rows go to the base table, and are deleted there.

@@ -1,4 +1,4 @@
-//! Gives every shard of a table its rows from a batch, with the offsets that the batch covers.
+//! Exactly-once writes for a source: every shard gets its rows, with the offsets that they account for.
 
 use std::time::Instant;
 
@@ -6,21 +6,43 @@ use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use memwal_memtable::batch_bytes;
 use memwal_table::Base;
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::message::Message;
-use crate::catalog::barrier::Entered;
+use super::ShardBatch;
+use super::admit::admit_and_reserve;
+use super::route::not_had;
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::idempotency::IdempotencyRecord;
-use crate::dedup::offsets::{OffsetRange, RowSource, TopicPartition};
+use crate::dedup::offsets::{AppliedOffsets, OffsetRange, RowSource, TopicPartition};
 use crate::shard_writer::Origin;
-use crate::write::route::{ShardBatch, not_had};
-use crate::{Engine, Reservation, Result, compute, now_ms};
+use crate::{Entered, LiveTable, Paused, Reservation, Result, WritePath, compute, now_ms};
 
-impl Engine {
+impl Paused {
+    /// Writes rows in the stored form while no other write can come between. Returns once they are durable.
+    pub async fn write(&self, rows: RecordBatch, memory: Reservation) -> Result<()> {
+        let (parts, _) = self.split(&self.table().base(), vec![rows], None)?;
+        let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
+        self.log_parts(parts.collect(), memory).await.map(drop)
+    }
+}
+
+impl WritePath {
+    /// The offsets of each shard that rows are routed to. Unless they are confirmed, they may be those
+    /// of a former owner, and so too low.
+    pub async fn applied_offsets(
+        &self,
+        table: &LiveTable,
+        must_confirm: bool,
+    ) -> Result<Vec<AppliedOffsets>> {
+        self.catalog
+            .placement()
+            .applied_offsets(&self.catalog, table, must_confirm)
+            .await
+    }
+
     /// Returns once all shards have passed `spans`, also those that got no rows. It is safe to
     /// repeat. `sources` names the record of each row.
-    pub(super) async fn deliver(
+    pub async fn deliver(
         &self,
         table: &Entered,
         offset_ranges: &[OffsetRange],
@@ -41,15 +63,9 @@ impl Engine {
             }
             split(&base, offset_ranges, rows, sources)
         })?;
-        self.admit(table, parts.iter().map(|(part, _)| part))
-            .await?;
         let mut memory = Reservation::default();
-        self.reserve_rows(
-            table.name(),
-            &mut memory,
-            parts.iter().map(|(part, _)| part.memory_bytes()).sum(),
-        )
-        .await?;
+        let rows_of_parts = parts.iter().map(|(part, _)| part);
+        admit_and_reserve(&self.catalog, table, rows_of_parts, &mut memory, 0).await?;
 
         let with_origin =
             |(part, sources)| (part, Origin::Records(offset_ranges.to_vec(), sources));
@@ -70,16 +86,21 @@ impl Engine {
         Ok(())
     }
 
-    /// Appends a row for each message to a table with no key, outside the marks. Each has an idempotency
-    /// key of its own, so this is safe to repeat.
-    pub(super) async fn write_once(
+    /// Appends rows to a table with no key, apart from any offsets. Each has the idempotency key in `keys`
+    /// at its index, so this is safe to repeat.
+    pub async fn write_once(
         &self,
         table: &Entered,
         rows: &RecordBatch,
-        messages: &[Message<'_>],
+        keys: &[u128],
     ) -> Result<()> {
         let (base, mut writes) = (table.table().base(), Vec::new());
-        for (row, record) in messages.iter().map(record).enumerate() {
+        for (row, &key) in keys.iter().enumerate() {
+            let record = IdempotencyRecord {
+                key,
+                at_ms: now_ms(),
+                ..IdempotencyRecord::default()
+            };
             let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(&record))?;
             let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
             writes.extend(with_rows.map(|part| (part, Origin::Request(record.clone()))));
@@ -90,38 +111,11 @@ impl Engine {
         }
         let mut memory = Reservation::default();
         let bytes = writes.iter().map(|(part, _)| part.memory_bytes()).sum();
-        self.reserve_rows(table.name(), &mut memory, bytes).await?;
+        self.catalog
+            .budget()
+            .reserve_rows(table.name(), &mut memory, bytes)
+            .await?;
         self.log_parts(table, writes, memory).await.map(drop)
-    }
-}
-
-/// The contents count too, because a topic that is created again reuses its offsets.
-fn record(message: &Message<'_>) -> IdempotencyRecord {
-    let Message {
-        topic,
-        partition,
-        offset,
-        timestamp_ms,
-        key,
-        value,
-        ..
-    } = message;
-    let mut hash = Xxh3::new();
-    hash.update(
-        format!(
-            "dead letter {topic} {partition} {offset} {}",
-            timestamp_ms.unwrap_or(-1)
-        )
-        .as_bytes(),
-    );
-    [key, value]
-        .into_iter()
-        .flatten()
-        .for_each(|bytes| hash.update(bytes));
-    IdempotencyRecord {
-        key: hash.digest128(),
-        at_ms: now_ms(),
-        ..IdempotencyRecord::default()
     }
 }
 
@@ -209,7 +203,7 @@ fn split(
 
 /// A record that is read again must reach the shard that knows whether it has it. So stored marks
 /// depend on this function, and it must never change.
-pub(super) fn route_by_partition<'a>(
+pub(crate) fn route_by_partition<'a>(
     of_rows: impl Iterator<Item = &'a TopicPartition>,
     shards: u32,
 ) -> Vec<UInt32Array> {

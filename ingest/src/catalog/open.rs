@@ -1,0 +1,139 @@
+//! How a table enters the catalog. Except in a recovery, its name must be locked meanwhile.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use futures::{FutureExt, StreamExt, stream};
+use memwal_storage::TableName;
+use memwal_table::{Error as TableError, Table};
+
+use super::{Catalog, LiveTable, Slot};
+use crate::Result;
+
+const TABLES_AT_ONCE: usize = 4;
+
+impl Catalog {
+    /// Takes over every table. One that cannot be opened does not keep the others from it.
+    /// Requests that come meanwhile wait.
+    pub async fn recover(&self) -> Result<()> {
+        let is_recovered = || self.is_recovered.load(Ordering::Acquire);
+        if is_recovered() {
+            return Ok(());
+        }
+        let _all = self.locks.lock_all().await;
+        if !is_recovered() {
+            // If this fails, so does each table, and all are tried again.
+            drop(self.check_directory().await);
+            self.placement.join().await;
+            let names = self.storage.table_names().await?;
+            run_all(names.iter().map(|name| self.open(name)).collect()).await;
+            self.is_recovered.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Opens each of these tables, unless it is open with the assignment that it should have.
+    pub(crate) async fn reassign(&self, names: &[TableName]) {
+        run_all(
+            names
+                .iter()
+                .map(|name| self.table_as_assigned(name))
+                .collect(),
+        )
+        .await;
+    }
+
+    /// Catches up with a table that another process has created, changed, repaired or dropped.
+    pub(crate) async fn reload(&self, name: &TableName) -> Result<()> {
+        if let Some(Ok(table)) = self.slot(name)
+            && table.alter_by(table.table().refresh()).await.is_ok()
+        {
+            return Ok(());
+        }
+        let _name = self.lock_name(name).await?;
+        if !matches!(self.slot(name), Some(Ok(table)) if table.table().check_running().is_ok()) {
+            drop(self.reopen(name).await);
+        }
+        Ok(())
+    }
+
+    /// A table that storage kept from opening is tried again.
+    pub(crate) async fn find(&self, name: &TableName) -> Slot {
+        match self.slot(name) {
+            None => self.placement.find_unknown(self, name).await,
+            Some(Ok(table)) if self.placement.must_reopen(&table) => self.reopen(name).await,
+            Some(Err(error)) if !error.is_fatal() => self.open(name).await,
+            Some(slot) => slot,
+        }
+    }
+
+    /// Opens the table anew, or forgets it if it is gone.
+    async fn reopen(&self, name: &TableName) -> Slot {
+        if let Some(Ok(table)) = self.slot(name) {
+            if let Err(TableError::Fenced(_)) = table.table().check_running() {
+                // Whoever fenced us may know more, and we must not take the shard back on old news.
+                self.placement.refresh().await?;
+            }
+            table.close(TableError::Resharded).await;
+        }
+        self.open(name).await
+    }
+
+    pub(crate) async fn open(&self, name: &TableName) -> Slot {
+        let loading = async {
+            self.check_directory().await?;
+            self.placement.load(name).await
+        };
+        let crashed = |_| {
+            Err(TableError::Damaged(
+                "opening it crashed; see the log".into(),
+            ))
+        };
+        let loaded = AssertUnwindSafe(loading).catch_unwind().await;
+        let Some(loaded) = loaded.unwrap_or_else(crashed).transpose() else {
+            self.set_slot(name, None);
+            return Err(TableError::NotFound);
+        };
+        self.serve(name, loaded).await
+    }
+
+    pub(crate) async fn serve(
+        &self,
+        name: &TableName,
+        loaded: memwal_table::Result<Table>,
+    ) -> Slot {
+        let start = async {
+            let table = loaded?;
+            // A claim builds only on the epochs that were just read. Those are from before any later
+            // server and any later membership, so we can take nothing from a rightful owner.
+            self.check_directory().await?;
+            let assignment = self.placement.assign(&table).await;
+            LiveTable::start(table, assignment, &self.resources)
+                .await
+                .map(Arc::new)
+        };
+        let slot = match start.await {
+            // A later server deletes what we were to replay, and an earlier one can get in our way once.
+            Err(error) if error.is_fatal() => self.check_directory().await.and(Err(match error {
+                TableError::Fenced(_) => TableError::Storage(
+                    "another process changed it while it was being opened".into(),
+                ),
+                damage => damage,
+            })),
+            slot => slot,
+        };
+        if let Err(error) = &slot {
+            tracing::error!(table = %name, "cannot open the table: {error}");
+        }
+        self.set_slot(name, Some(slot.clone()));
+        slot
+    }
+}
+
+async fn run_all(openings: Vec<impl Future>) {
+    stream::iter(openings)
+        .buffer_unordered(TABLES_AT_ONCE)
+        .count()
+        .await;
+}

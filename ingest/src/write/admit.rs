@@ -1,0 +1,60 @@
+//! Backpressure: whether a table can take these rows now.
+
+use super::ShardBatch;
+use crate::shard_writer::resolve::has_sequenced_delete;
+use crate::{Catalog, Error, LiveTable, Reservation, Result};
+
+/// Admits the parts, and grows `memory` to cover them, or to `min_bytes` if that is more.
+pub(super) async fn admit_and_reserve<'a>(
+    catalog: &Catalog,
+    table: &LiveTable,
+    parts: impl Iterator<Item = &'a ShardBatch> + Clone,
+    memory: &mut Reservation,
+    min_bytes: usize,
+) -> Result<()> {
+    let bytes = parts
+        .clone()
+        .map(ShardBatch::memory_bytes)
+        .sum::<usize>()
+        .max(min_bytes);
+    admit(catalog, table, parts).await?;
+    catalog
+        .budget()
+        .reserve_rows(table.name(), memory, bytes)
+        .await
+}
+
+/// Refuses parts that the table cannot take now. To forget a delete early would let a late write
+/// bring its row back, so it is the new deletes that give way.
+pub(crate) async fn admit<'a>(
+    catalog: &Catalog,
+    table: &LiveTable,
+    parts: impl Iterator<Item = &'a ShardBatch> + Clone,
+) -> Result<()> {
+    let parts = parts.filter(|part| table.writer(part.shard).is_ok());
+    let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
+    if catalog.is_outdated(table) {
+        // The parts will find their shards again, and be admitted there.
+        return Ok(());
+    }
+    if let Some(sequence) = table.table().base().sequence()? {
+        table.forget_old_deletes();
+        let is_full = || catalog.resources().deletes_memory.is_full();
+        if is_full()
+            && parts
+                .flat_map(|part| &part.batches)
+                .any(|batch| has_sequenced_delete(batch, sequence.name()))
+        {
+            catalog
+                .open_tables()
+                .into_iter()
+                .for_each(|table| table.forget_old_deletes());
+            if is_full() {
+                return Err(Error::Overloaded(
+                    "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",
+                ));
+            }
+        }
+    }
+    table.admit(&shards).await
+}
