@@ -37,7 +37,7 @@ impl Error {
     }
 
     /// Some shards may have written their part.
-    pub(crate) fn changed() -> Self {
+    pub fn changed() -> Self {
         Self::Upstream("its definition has just changed; try again".into())
     }
 
@@ -50,7 +50,7 @@ impl Error {
     }
 
     /// Whether the same call may succeed later, with nobody's help.
-    pub(crate) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         use TableError::{CommitLost, Resharded, Storage};
         matches!(
             self,
@@ -62,7 +62,7 @@ impl Error {
     }
 
     /// Names the table, for a caller that works on several.
-    pub(crate) fn in_table(self, table: &memwal_storage::TableName) -> Self {
+    pub fn in_table(self, table: &memwal_storage::TableName) -> Self {
         let message = format!("table `{table}`: {self}");
         match self {
             Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,

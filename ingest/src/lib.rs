@@ -12,7 +12,6 @@ mod ddl;
 mod dedup;
 mod engine;
 mod error;
-mod kafka;
 mod memory;
 mod options;
 mod placement;
@@ -26,23 +25,21 @@ pub use dedup::idempotency::Remarks;
 pub use dedup::offsets;
 pub use engine::Engine;
 pub use error::{Error, Result};
-pub use kafka::{
-    PartitionStatus, Replayed, Reset, Source, SourceConfig, SourceStatus, Sources, expand_variables,
-};
 pub use memory::budget::{Budget, Reservation};
 pub use options::Options;
 pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
-pub use write::{Condition, Op, WritePath, WriteRequest, Written};
+pub use shard_writer::resolve::{Sequence, is_partial, sequences};
+pub use write::{Condition, Op, WritePath, WriteRequest, Written, route_by_partition, target};
 
-fn now_ms() -> u64 {
+pub fn now_ms() -> u64 {
     let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();
     since_1970.unwrap_or_default().as_millis() as u64
 }
 
 /// Runs CPU work on `bytes` of data. If that is a lot, the runtime first moves its other tasks
 /// off this thread, so that acknowledgements do not queue behind it.
-fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     const INLINE_BYTES: usize = 64 << 10;
     if bytes <= INLINE_BYTES || has_one_thread() {
         work()

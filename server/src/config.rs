@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use memwal_ingest::{Options, Role, SourceConfig, Sources};
+use memwal_ingest::{Options, Role};
+use memwal_kafka::{SourceConfig, Sources};
 use memwal_schema::Definition;
 use serde::Deserialize;
 

@@ -13,7 +13,7 @@ use super::ShardBatch;
 use crate::{Entered, Error, LiveTable, Op, Result, WritePath, WriteRequest};
 
 /// What rows of this kind are decoded into, in a table with these columns.
-pub(crate) fn target(
+pub fn target(
     op: Op,
     columns: &SchemaRef,
     key: &[String],

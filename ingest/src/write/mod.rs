@@ -21,7 +21,8 @@ use crate::{Catalog, Ddl};
 use decoder::BodyDecoder;
 
 pub use condition::Condition;
-pub(crate) use evolve::target;
+pub use evolve::target;
+pub use records::route_by_partition;
 pub use request::{Op, WriteRequest, Written};
 pub(crate) use route::ShardBatch;
 

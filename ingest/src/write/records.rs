@@ -203,7 +203,7 @@ fn split(
 
 /// A record that is read again must reach the shard that knows whether it has it. So stored marks
 /// depend on this function, and it must never change.
-pub(crate) fn route_by_partition<'a>(
+pub fn route_by_partition<'a>(
     of_rows: impl Iterator<Item = &'a TopicPartition>,
     shards: u32,
 ) -> Vec<UInt32Array> {

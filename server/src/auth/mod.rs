@@ -8,7 +8,7 @@ use std::net::ToSocketAddrs;
 use std::sync::Arc;
 
 use axum::http::{HeaderMap, header};
-use memwal_ingest::expand_variables;
+use memwal_kafka::expand_variables;
 use serde::Deserialize;
 
 pub(crate) use browser::BrowserGuard;

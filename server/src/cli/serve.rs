@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_ingest::{Cluster, Engine, Sources};
+use memwal_ingest::{Cluster, Engine};
+use memwal_kafka::Sources;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};

@@ -22,7 +22,8 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
-use memwal_ingest::{Engine, Sources};
+use memwal_ingest::Engine;
+use memwal_kafka::Sources;
 use memwal_query::Runner;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;

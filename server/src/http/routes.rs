@@ -1,7 +1,8 @@
 //! Every route, with the right that it needs.
 
 use axum::http::Method;
-use memwal_ingest::{ColumnChange, Replayed, Reset, SourceStatus};
+use memwal_ingest::ColumnChange;
+use memwal_kafka::{Replayed, Reset, SourceStatus};
 use memwal_query::{ChangesRequest, Search};
 use memwal_schema::Definition;
 use serde_json::{Map, Value};

@@ -181,7 +181,7 @@ impl LiveTable {
     }
 
     /// The marks of those shards, if all are ours.
-    pub(crate) fn applied_offsets(&self) -> Result<Vec<AppliedOffsets>> {
+    pub fn applied_offsets(&self) -> Result<Vec<AppliedOffsets>> {
         (0..self.routed_shards())
             .map(|shard| Ok(self.writer(shard)?.applied_offsets()))
             .collect()

@@ -17,7 +17,8 @@ use memwal_table::{Base, Result, conform, conform_column, tombstones};
 use crate::compute;
 
 pub(crate) use complete::Completed;
-pub(crate) use order::{Order, Sequence, sequences};
+pub(crate) use order::Order;
+pub use order::{Sequence, sequences};
 
 /// What ordering one row costs, in the measure of [`compute`].
 const ROW_COST_BYTES: usize = 32;
@@ -35,7 +36,7 @@ pub(crate) struct Changes<'a> {
 }
 
 /// Whether some rows of the batch may keep stored cells.
-pub(crate) fn is_partial(batch: &RecordBatch) -> bool {
+pub fn is_partial(batch: &RecordBatch) -> bool {
     batch
         .schema_ref()
         .fields()

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use memwal_memtable::{Key, Keys};
 
 /// A sequence as a number that compares as it does. `None` is below every other.
-pub(crate) type Sequence = Option<i128>;
+pub type Sequence = Option<i128>;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Order {
@@ -83,7 +83,7 @@ impl Order {
 }
 
 /// Remembered deletes store these numbers, so they must never change.
-pub(crate) fn sequences(cells: &ArrayRef) -> Result<Vec<Sequence>, ArrowError> {
+pub fn sequences(cells: &ArrayRef) -> Result<Vec<Sequence>, ArrowError> {
     let of_float = |float: f64| {
         let size = i128::from(float.abs().to_bits());
         if float.is_nan() {

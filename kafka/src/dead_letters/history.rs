@@ -1,0 +1,340 @@
+//! What the topics have said about the keys of a table's dead letters since.
+//!
+//! A table does not know which record wrote a row, nor that a key was ever deleted. The topics do, so a
+//! replay reads them from its oldest letter on.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use memwal_ingest::offsets::{AppliedOffsets, TopicPartition, Witness};
+use memwal_ingest::{Error, LiveTable, Result};
+use memwal_memtable::{Key, Keys};
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::{Offset, TopicPartitionList};
+use tokio::sync::mpsc;
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::Context;
+use crate::format::keys::Mention;
+use crate::format::message::Message;
+use crate::source::brokers::{ClientErrors, OffsetSpec, Offsets, create_consumer};
+use crate::source::consumer::{crashed, upstream};
+
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+const POLL_WAIT: Duration = Duration::from_millis(100);
+
+/// Where a record is. `log` tells its topic and partition from the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Position {
+    log: u128,
+    witness: Witness,
+    timestamp_ms: Option<i64>,
+}
+
+/// What should become of a letter.
+#[derive(Clone, PartialEq)]
+pub(crate) enum ReplayDecision {
+    Write,
+    /// A later record has replaced all that it says.
+    Superseded,
+    Keep(String),
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// The letters, and whether the topic was seen to hold each.
+    letters: HashMap<Position, bool>,
+    /// By topic and partition, the offset and the time of the first letter.
+    first: BTreeMap<(String, i32), (i64, Option<i64>)>,
+    /// For the key of each letter, the records that no later one of their log makes needless.
+    latest: HashMap<u128, Vec<(Position, Mention)>>,
+    /// How far each partition has been read.
+    read: Offsets,
+}
+
+impl Position {
+    fn of(message: &Message<'_>) -> Self {
+        Self {
+            log: xxh3_128(message.topic.as_bytes()).wrapping_add(message.partition as u128),
+            witness: message.witness(),
+            timestamp_ms: message.timestamp_ms,
+        }
+    }
+}
+
+impl History {
+    pub(crate) fn letters(&self) -> usize {
+        self.letters.len()
+    }
+
+    /// All letters must be added before the first [`Self::catch_up`].
+    pub(crate) async fn add_letters(
+        &mut self,
+        context: &Context,
+        table: &LiveTable,
+        letters: &[Message<'_>],
+    ) -> Result<()> {
+        for (key, Mention { index, .. }) in keys(context, table, letters).await? {
+            let Message {
+                topic,
+                partition,
+                offset,
+                timestamp_ms,
+                ..
+            } = letters[index];
+            self.latest.entry(key).or_default();
+            self.letters.insert(Position::of(&letters[index]), false);
+            let first = self
+                .first
+                .entry((topic.into(), partition))
+                .or_insert((offset, timestamp_ms));
+            *first = (offset.min(first.0), timestamp_ms.min(first.1));
+        }
+        Ok(())
+    }
+
+    /// Reads on, as far as any shard has applied each partition.
+    pub(crate) async fn catch_up(
+        &mut self,
+        context: &Arc<Context>,
+        table: &LiveTable,
+        applied_offsets: &[AppliedOffsets],
+    ) -> Result<()> {
+        if self.read.is_empty() {
+            self.read = self.starts(context, table).await?;
+        }
+        let mut unread = BTreeMap::new();
+        for (place @ (topic, partition), next) in &mut self.read {
+            let stored_as = TopicPartition {
+                topic: context.settings.stored_name(topic),
+                partition: *partition,
+            };
+            let applied = applied_offsets
+                .iter()
+                .filter_map(|applied_offsets| applied_offsets.stored(&stored_as))
+                .max();
+            let after_letter = self.first.get(place).map_or(0, |(offset, _)| offset + 1);
+            let end = applied
+                .map_or(0, |applied_offset| applied_offset.next)
+                .max(after_letter);
+            if *next < end {
+                unread.insert(place.clone(), *next..end);
+                *next = end;
+            }
+        }
+        if unread.is_empty() {
+            return Ok(());
+        }
+        let (sender, mut batches) = mpsc::channel(1);
+        let (reader, group) = (context.clone(), context.group().await?);
+        let reading = tokio::task::spawn_blocking(move || fetch(&reader, &group, unread, &sender));
+        while let Some(records) = batches.recv().await {
+            let messages = records.iter().map(Message::of);
+            let applied: Vec<_> = messages
+                .filter(|message| !self.finds_letter(message))
+                .collect();
+            self.note_applied(context, table, &applied).await?;
+        }
+        reading.await.unwrap_or_else(|_| Err(crashed()))
+    }
+
+    /// Where the first record that may be later than some letter is, in each partition of the table.
+    async fn starts(&self, context: &Context, table: &LiveTable) -> Result<Offsets> {
+        let Some(oldest_ms) = self
+            .first
+            .values()
+            .map(|(_, timestamp_ms)| *timestamp_ms)
+            .min()
+        else {
+            return Ok(Offsets::new());
+        };
+        let mut topics = context.brokers.topics(&context.settings).await?;
+        topics.retain(|topic| matches!(context.settings.table_of(&topic.name), Some(Ok(name)) if &name == table.name()));
+        let earliest = context
+            .brokers
+            .offsets(&topics, OffsetSpec::Earliest)
+            .await?;
+        let mut starts = context
+            .brokers
+            .offsets(&topics, OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0)))
+            .await?;
+        for (place, start) in &mut starts {
+            if let (Some((letter, _)), Some(earliest)) =
+                (self.first.get(place), earliest.get(place))
+            {
+                *start = (*start).min(*letter.max(earliest));
+            }
+        }
+        Ok(starts)
+    }
+
+    fn finds_letter(&mut self, message: &Message<'_>) -> bool {
+        self.letters
+            .get_mut(&Position::of(message))
+            .map(|is_held| *is_held = true)
+            .is_some()
+    }
+
+    pub(crate) async fn note_applied(
+        &mut self,
+        context: &Context,
+        table: &LiveTable,
+        messages: &[Message<'_>],
+    ) -> Result<()> {
+        for (key, new) in keys(context, table, messages).await? {
+            if let Some(latest) = self.latest.get_mut(&key) {
+                let position = Position::of(&messages[new.index]);
+                latest.retain(|(earlier, old)| {
+                    let is_earlier =
+                        earlier.log == position.log && earlier.witness < position.witness;
+                    let is_outranked = new.sequence.is_none()
+                        || (old.sequence.is_some() && old.sequence <= new.sequence);
+                    !(is_earlier && is_outranked && old.kept == new.kept)
+                });
+                latest.push((position, new));
+            }
+        }
+        Ok(())
+    }
+
+    /// One for each letter. One whose key cannot be read will not become a row, and is left to say why.
+    pub(crate) async fn decisions(
+        &self,
+        context: &Context,
+        table: &LiveTable,
+        letters: &[Message<'_>],
+    ) -> Result<Vec<ReplayDecision>> {
+        let mut decisions = vec![ReplayDecision::Write; letters.len()];
+        let mut previous = None;
+        for (key, mention) in keys(context, table, letters).await? {
+            let (index, decision) = (
+                mention.index,
+                self.decision(key, Position::of(&letters[mention.index]), &mention),
+            );
+            decisions[index] = match previous.replace(index) == Some(index)
+                && decisions[index] != decision
+            {
+                true => ReplayDecision::Keep(
+                    "it changes a key, and a later record has replaced only a part of that".into(),
+                ),
+                false => decision,
+            };
+        }
+        Ok(decisions)
+    }
+
+    fn decision(&self, key: u128, letter: Position, own: &Mention) -> ReplayDecision {
+        let Some(&is_held) = self.letters.get(&letter) else {
+            return ReplayDecision::Keep(
+                "it was not among the letters that this replay began with; run it again".into(),
+            );
+        };
+        // Only within a partition that still has the letter do offsets say which record came first.
+        let is_later = |record: &Position| match record.log == letter.log && is_held {
+            true => record.witness > letter.witness,
+            false => record.timestamp_ms > letter.timestamp_ms,
+        };
+        let later = self
+            .latest
+            .get(&key)
+            .into_iter()
+            .flatten()
+            .filter(|(record, other)| {
+                is_later(record) && (other.sequence.is_none() || other.sequence >= own.sequence)
+            });
+        let kept = later.map(|(_, other)| {
+            other
+                .kept
+                .iter()
+                .filter(|name| !own.kept.contains(name) && !own.nulls.contains(name))
+                .collect::<HashSet<_>>()
+        });
+        match kept
+            .reduce(|all, next| &all & &next)
+            .map(|lacking| lacking.into_iter().min())
+        {
+            Some(None) => ReplayDecision::Superseded,
+            Some(Some(column)) => ReplayDecision::Keep(format!(
+                "a later record of its key is applied, but only the letter has `{column}`"
+            )),
+            None if is_held => ReplayDecision::Write,
+            None => ReplayDecision::Keep(
+                "the topic no longer has the records since, so one may have replaced it".into(),
+            ),
+        }
+    }
+}
+
+/// The hash of each key that the messages name.
+async fn keys(
+    context: &Context,
+    table: &LiveTable,
+    messages: &[Message<'_>],
+) -> Result<Vec<(u128, Mention)>> {
+    let (keys, mentions) = context.keys_of(table, messages).await?;
+    let keys = Keys::new(keys.columns())?;
+    let hash = |row| match keys.get(row) {
+        Key::Word(word) => word.into(),
+        Key::Bytes(bytes) => xxh3_128(bytes),
+    };
+    Ok((0..keys.rows()).map(hash).zip(mentions).collect())
+}
+
+/// Sends the records at these offsets in batches, from a consumer outside the group.
+fn fetch(
+    context: &Context,
+    group: &str,
+    mut unread: BTreeMap<(String, i32), std::ops::Range<i64>>,
+    batches: &mpsc::Sender<Vec<rdkafka::message::OwnedMessage>>,
+) -> Result<()> {
+    let settings = &context.settings;
+    let mut config = settings.client.clone();
+    config.set("group.id", group).remove("group.instance.id");
+    config
+        .set("enable.partition.eof", "true")
+        .set("fetch.wait.max.ms", "10");
+    let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)
+        .map_err(Error::Halted)?;
+    // The end of a partition is reported without its topic, so they are read one at a time.
+    while let Some(((topic, partition), offsets)) = unread.pop_first() {
+        let mut assigned = TopicPartitionList::new();
+        assigned
+            .add_partition_offset(&topic, partition, Offset::Offset(offsets.start))
+            .map_err(upstream)?;
+        consumer.assign(&assigned).map_err(upstream)?;
+        let (mut records, mut bytes, mut heard, mut is_done) =
+            (Vec::new(), 0, Instant::now(), false);
+        while !is_done {
+            match consumer.poll(POLL_WAIT) {
+                Some(Ok(record)) => {
+                    let message = Message::of(&record);
+                    (heard, is_done) = (Instant::now(), message.offset + 1 >= offsets.end);
+                    bytes += size_of::<Message<'_>>()
+                        + [message.key, message.value]
+                            .iter()
+                            .flatten()
+                            .map(|part| part.len())
+                            .sum::<usize>();
+                    records.extend(offsets.contains(&message.offset).then(|| record.detach()));
+                }
+                Some(Err(KafkaError::PartitionEOF(_))) => is_done = true,
+                Some(Err(error)) => return Err(upstream(error)),
+                None if heard.elapsed() > MAX_SILENCE => {
+                    return Err(Error::Upstream(format!(
+                        "Kafka: topic `{topic}` does not answer"
+                    )));
+                }
+                None => {}
+            }
+            if is_done || bytes >= settings.batch_bytes {
+                bytes = 0;
+                batches
+                    .blocking_send(std::mem::take(&mut records))
+                    .map_err(|_| Error::OutOfStep)?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,275 @@
+//! Tries dead letters again. Each is deleted only after it is written, so a replay can be cut off.
+//!
+//! In a table with no key, each letter is written under an idempotency key of its own. In one with a key,
+//! a letter is written only while no later record of its key is applied, which makes a repeat harmless.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
+use futures::TryStreamExt;
+use memwal_ingest::{Entered, Error, LiveTable, Paused, Reservation, Result};
+use memwal_memtable::batch_bytes;
+use memwal_storage::TableName;
+use memwal_table::{AddressedRows, Base, delete_addresses, retry_on_conflict};
+use roaring::{RoaringBitmap, RoaringTreemap};
+use serde::Serialize;
+use tokio::time::timeout;
+
+use super::history::{History, ReplayDecision};
+use crate::format::convert::Converted;
+use crate::format::departures::Departures;
+use crate::format::message::Message;
+use crate::{Context, dead_letters};
+
+/// Far fewer than the idempotency keys that a table remembers.
+const LETTERS_AT_ONCE: usize = 4096;
+/// The keys of this many are held in memory. Any others wait for the next replay.
+const MAX_KEYED_LETTERS: usize = 500_000;
+const MAX_SCANS: usize = 8;
+const MAX_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
+pub struct Replayed {
+    pub replayed: usize,
+    /// The letters that were removed unwritten, since a later record of their key is applied.
+    pub superseded: usize,
+    /// The letters that still fail, and stay.
+    pub remaining: usize,
+    /// Why the first of them does.
+    pub reason: Option<String>,
+}
+
+/// One pass over the dead letters of one table.
+struct Scan<'a> {
+    context: &'a Arc<Context>,
+    table: &'a TableName,
+    letters: Arc<Base>,
+    /// Read once the table is known to have a key.
+    history: Option<History>,
+}
+
+pub(crate) async fn run(context: &Arc<Context>) -> Result<Replayed> {
+    context.engine.catalog().recover().await?;
+    let mut total = Replayed::default();
+    for (name, letters) in context.engine.catalog().tables() {
+        if let (Some(table), Ok(letters)) = (dead_letters::owner(&name), letters)
+            && dead_letters::check(&letters).is_ok()
+        {
+            replay_table(context, &table, &letters, &mut total)
+                .await
+                .map_err(|error| error.in_table(&table))?;
+        }
+    }
+    Ok(total)
+}
+
+/// A compaction can move the letters before they are deleted. Then they are read again.
+async fn replay_table(
+    context: &Arc<Context>,
+    table: &TableName,
+    letters: &LiveTable,
+    total: &mut Replayed,
+) -> Result<()> {
+    context.engine.sync(letters.name()).await?;
+    let remaining_before = total.remaining;
+    let total = tokio::sync::Mutex::new(total);
+    retry_on_conflict(MAX_SCANS, || async {
+        let mut total = total.lock().await;
+        total.remaining = remaining_before;
+        let mut scan = Scan {
+            context,
+            table,
+            letters: letters.table().refresh().await?,
+            history: None,
+        };
+        scan.run(letters, &mut total).await.map(Some)
+    })
+    .await
+}
+
+impl Scan<'_> {
+    async fn run(&mut self, letters: &LiveTable, total: &mut Replayed) -> Result<()> {
+        let base = self.letters.clone();
+        let mut batches = base.scan();
+        while let Some(rows) = batches.try_next().await? {
+            let (messages, offsets) = self.own_letters(&rows);
+            let mut first = 0;
+            while first < messages.len() {
+                let chunk = &messages[first..messages.len().min(first + LETTERS_AT_ONCE)];
+                let (decisions, mut done) = (self.replay(chunk).await?, RoaringBitmap::new());
+                let (mut replayed, mut superseded) = (0, 0);
+                for decision in decisions {
+                    match decision {
+                        ReplayDecision::Write => {
+                            replayed += usize::from(done.insert(offsets[first]))
+                        }
+                        ReplayDecision::Superseded => {
+                            superseded += usize::from(done.insert(offsets[first]))
+                        }
+                        ReplayDecision::Keep(reason) => {
+                            total.remaining += 1;
+                            total.reason.get_or_insert(reason);
+                        }
+                    }
+                    first += 1;
+                }
+                if !done.is_empty() {
+                    let addresses = RoaringTreemap::from_bitmaps([(rows.fragment as u32, done)]);
+                    delete_addresses(letters.table(), &addresses).await?;
+                }
+                total.replayed += replayed;
+                total.superseded += superseded;
+            }
+        }
+        Ok(())
+    }
+
+    /// The letters of this source and table, in the order of each partition, and their offsets in the fragment.
+    fn own_letters<'r>(&self, rows: &'r AddressedRows) -> (Vec<Message<'r>>, Vec<u32>) {
+        let settings = &self.context.settings;
+        let is_ours = |message: &Message<'_>| matches!(settings.table_of(message.topic), Some(Ok(name)) if &name == self.table);
+        let letters = dead_letters::messages(settings, &rows.batch).zip(rows.offsets.iter());
+        let mut letters: Vec<_> = letters
+            .filter_map(|(message, offset)| Some((message.filter(is_ours)?, *offset)))
+            .collect();
+        letters.sort_by_key(|(letter, _)| (letter.topic, letter.partition, letter.offset));
+        letters.into_iter().unzip()
+    }
+
+    /// What has become of the first letters. It may be of none, if this has created the table.
+    async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<ReplayDecision>> {
+        let context = self.context;
+        let existing = context.engine.catalog().existing(self.table).await?;
+        let mut decisions = match existing.filter(|table| table.table().base().layout().is_keyed())
+        {
+            Some(table) => {
+                self.history(&table)
+                    .await?
+                    .decisions(context, &table, letters)
+                    .await?
+            }
+            None => vec![ReplayDecision::Write; letters.len()],
+        };
+        let indices: Vec<_> = (0..letters.len())
+            .filter(|index| decisions[*index] == ReplayDecision::Write)
+            .collect();
+        let wanted: Vec<_> = indices.iter().map(|index| letters[*index]).collect();
+        let Converted {
+            taken,
+            rows,
+            good,
+            bad,
+            arrived,
+        } = context.convert(self.table, &wanted).await?;
+        let good_letters: Vec<_> = good.iter().map(|index| wanted[*index]).collect();
+        match (rows, &mut self.history) {
+            (Some((table, rows)), _) if !table.table().base().layout().is_keyed() => {
+                context
+                    .engine
+                    .writes()
+                    .write_once(
+                        &table,
+                        &rows,
+                        &dead_letters::idempotency_keys(&good_letters),
+                    )
+                    .await?;
+            }
+            (Some(_), None) => return Ok(Vec::new()),
+            (Some((table, rows)), Some(history)) if !good.is_empty() => {
+                let of_rows = write_in_order(context, history, table, &rows, &good_letters).await?;
+                for (index, decision) in good.iter().zip(of_rows) {
+                    decisions[indices[*index]] = decision;
+                }
+            }
+            _ => {}
+        }
+        if let Some(position) = arrived {
+            Departures::of(&context.engine, self.table)
+                .forget(&position)
+                .await;
+        }
+        for (index, reason) in bad {
+            decisions[indices[index]] = ReplayDecision::Keep(reason);
+        }
+        decisions.truncate(indices.get(taken).copied().unwrap_or(letters.len()));
+        Ok(decisions)
+    }
+
+    /// As of now.
+    async fn history(&mut self, table: &LiveTable) -> Result<&History> {
+        let history = match self.history.take() {
+            Some(history) => history,
+            None => {
+                let (mut history, mut batches) = (History::default(), self.letters.scan());
+                while let Some(rows) = batches.try_next().await?
+                    && history.letters() < MAX_KEYED_LETTERS
+                {
+                    history
+                        .add_letters(self.context, table, &self.own_letters(&rows).0)
+                        .await?;
+                }
+                history
+            }
+        };
+        let history = self.history.insert(history);
+        history
+            .catch_up(
+                self.context,
+                table,
+                &self.context.applied_offsets(self.table).await?,
+            )
+            .await?;
+        Ok(history)
+    }
+}
+
+/// Writes the rows that are still the latest of their keys, while no source can write a later one.
+/// `letters` has each row's message, and so has the result.
+async fn write_in_order(
+    context: &Arc<Context>,
+    history: &mut History,
+    table: Entered,
+    rows: &RecordBatch,
+    letters: &[Message<'_>],
+) -> Result<Vec<ReplayDecision>> {
+    let (fingerprint, mut memory) = (table.fingerprint_of_rows()?, Reservation::default());
+    let table = table.leave();
+    context
+        .engine
+        .budget()
+        .reserve_rows(table.name(), &mut memory, batch_bytes(rows))
+        .await?;
+    let table = Paused::new(context.engine.catalog(), table).await?;
+    let base = table.table().base();
+    if !base.extends(&fingerprint) {
+        return Err(Error::changed());
+    }
+    let judging = async {
+        history
+            .catch_up(context, &table, &table.applied_offsets()?)
+            .await?;
+        let decisions = history.decisions(context, &table, letters).await?;
+        let current = letters
+            .iter()
+            .zip(&decisions)
+            .filter(|(_, decision)| **decision == ReplayDecision::Write);
+        let current: Vec<_> = current.map(|(letter, _)| *letter).collect();
+        history
+            .note_applied(context, &table, &current)
+            .await
+            .map(|()| decisions)
+    };
+    let decisions = timeout(MAX_PAUSE, judging).await.map_err(|_| {
+        Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
+    })??;
+    let is_current: BooleanArray = decisions
+        .iter()
+        .map(|decision| *decision == ReplayDecision::Write)
+        .collect();
+    table
+        .write(filter_record_batch(rows, &is_current)?, memory)
+        .await?;
+    Ok(decisions)
+}

@@ -1,0 +1,79 @@
+//! The columns that messages call for. There is no I/O here.
+
+use std::collections::HashSet;
+
+use arrow::datatypes::Schema;
+use memwal_decode::Inference;
+use memwal_ingest::Result;
+use memwal_schema::{as_inferred, storable};
+
+use super::message::{Change, Message, Reader};
+use crate::source::config::OnBadRecord;
+
+/// The columns of the messages that will be written, and the problems of the others, which must not
+/// change the table. `trial` finds those, ascending, given the columns of all.
+pub(crate) fn infer_from_good<'a>(
+    reader: &Reader<'a>,
+    messages: &[Message<'a>],
+    trial: impl FnOnce(&Schema) -> Result<Vec<(usize, String)>>,
+) -> Result<(Schema, Vec<(usize, String)>)> {
+    let of_all = infer(reader, messages);
+    let bad = trial(&of_all)?;
+    let reached = match (bad.first(), reader.settings.on_error) {
+        (None, _) => return Ok((of_all, bad)),
+        (Some((first, _)), OnBadRecord::Stop) => *first,
+        (Some(_), OnBadRecord::DeadLetter) => messages.len(),
+    };
+    let good =
+        (0..reached).filter(|index| bad.binary_search_by_key(index, |(bad, _)| *bad).is_err());
+    let good: Vec<_> = good.map(|index| messages[index]).collect();
+    Ok((infer(reader, &good), bad))
+}
+
+/// The columns of those messages that a table can hold.
+fn infer<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Schema {
+    let is_storable = |schema: &Schema| storable(schema).fields() == schema.fields();
+    if let Some(all) = observe(reader, messages).ok().filter(is_storable) {
+        return all;
+    }
+    let fits_alone = |message: &&Message<'a>| {
+        observe(reader, &[**message]).is_ok_and(|alone| is_storable(&alone))
+    };
+    let fitting: Vec<_> = messages.iter().filter(fits_alone).copied().collect();
+    let inferred = observe(reader, &fitting).or_else(|index| observe(reader, &fitting[..index]));
+    inferred.unwrap_or_else(|_| Schema::empty())
+}
+
+/// Fails with the index of the message that makes the columns too many.
+fn observe<'a>(
+    reader: &Reader<'a>,
+    messages: &[Message<'a>],
+) -> std::result::Result<Schema, usize> {
+    let mut inference = Inference::new(&reader.limits);
+    let mut expected = HashSet::new();
+    for (index, message) in messages.iter().enumerate() {
+        let Ok(Change {
+            upsert: Some(row),
+            typed,
+            ..
+        }) = reader.read(message)
+        else {
+            continue;
+        };
+        if reader.has_nested_key(&row) {
+            continue;
+        }
+        let registered = message.value.and_then(|bytes| reader.registered(bytes));
+        if let Some(typed) = typed {
+            inference.expect(&typed.sample()).map_err(|_| index)?;
+        } else if let Some((_, schema, payload)) =
+            registered.filter(|(id, ..)| expected.insert(*id))
+        {
+            inference
+                .expect(&schema.sample(payload))
+                .map_err(|_| index)?;
+        }
+        inference.observe(&row).map_err(|_| index)?;
+    }
+    Ok(as_inferred(&inference.finish()))
+}

@@ -1,0 +1,93 @@
+//! The keys that messages name, also those messages that cannot become rows.
+
+use arrow::array::RecordBatch;
+use memwal_decode::{RowsBuilder, UnknownFields, Value};
+use memwal_ingest::{LiveTable, Op, Result, Sequence, compute, sequences};
+use memwal_table::conform;
+
+use super::convert::TYPICAL_MESSAGE_BYTES;
+use super::doubts::Doubt;
+use super::message::{Change, Message};
+use crate::Context;
+
+/// What a message says about one key. It names none if it cannot be read, and two if it changes the key.
+#[derive(Clone)]
+pub(crate) struct Mention {
+    /// The index of the message.
+    pub(crate) index: usize,
+    pub(crate) sequence: Sequence,
+    /// The columns whose values it leaves out, or may.
+    pub(crate) kept: Vec<String>,
+    pub(crate) nulls: Vec<String>,
+}
+
+impl Context {
+    /// The keys, and a mention for each.
+    pub(crate) async fn keys_of(
+        &self,
+        table: &LiveTable,
+        messages: &[Message<'_>],
+    ) -> Result<(RecordBatch, Vec<Mention>)> {
+        let schemas = self
+            .schemas_for(table.name(), Some(table), messages)
+            .await?;
+        let (base, key) = (
+            table.table().base(),
+            self.key_columns(table.name(), Some(table)),
+        );
+        let reader = self.reader_for(&base, &schemas, &key);
+        let sequence = base.sequence()?.map(|column| column.name());
+        let target = reader.target(
+            Op::Delete,
+            base.layout().columns(),
+            sequence,
+            UnknownFields::Ignore,
+        );
+        compute(messages.len() * TYPICAL_MESSAGE_BYTES, || {
+            let (mut keys, mut mentions) = (RowsBuilder::new(&target), Vec::new());
+            for (index, message) in messages.iter().enumerate() {
+                let change = reader.read(message).unwrap_or_default();
+                if change
+                    .delete
+                    .as_ref()
+                    .is_some_and(|row| matches!(keys.push(row), Ok(None)))
+                {
+                    mentions.push(Mention::of(index, &Change::default()));
+                }
+                if change
+                    .upsert
+                    .as_ref()
+                    .is_some_and(|row| matches!(keys.push(row), Ok(None)))
+                {
+                    mentions.push(Mention::of(index, &change));
+                }
+            }
+            let keys = keys.finish()?;
+            if let Some(cells) = sequence.and_then(|name| keys.column_by_name(name)) {
+                for (mention, sequence) in mentions.iter_mut().zip(sequences(cells)?) {
+                    mention.sequence = sequence;
+                }
+            }
+            Ok((conform(&keys, base.layout().key())?, mentions))
+        })
+    }
+}
+
+impl Mention {
+    fn of(index: usize, change: &Change<'_>) -> Self {
+        let doubtful = change.doubts.iter().filter_map(|doubt| match doubt {
+            Doubt::Null(name) => Some(name.as_ref()),
+            _ => None,
+        });
+        Self {
+            index,
+            sequence: None,
+            kept: change
+                .kept_cells()
+                .chain(doubtful)
+                .map(String::from)
+                .collect(),
+            nulls: change.cells_with(Value::Null).map(String::from).collect(),
+        }
+    }
+}

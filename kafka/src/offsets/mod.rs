@@ -1,0 +1,6 @@
+//! Where a source reads from, and what it has applied.
+
+pub(crate) mod plan;
+pub(crate) mod redelivery;
+mod starts;
+pub(crate) mod stored;

@@ -1,0 +1,71 @@
+//! Records that were polled but not yet applied, copied out of librdkafka's buffers.
+
+use std::ops::Range;
+
+use crate::format::message::{KeyChange, Message, Seen};
+use crate::offsets::plan::SourcePartition;
+
+#[derive(Debug, Default)]
+pub(crate) struct Batch {
+    bytes: Vec<u8>,
+    records: Vec<Record>,
+    /// Lanes with the offset that they have reached, which can be past their last record:
+    /// transaction markers and aborted records take offsets too.
+    pub(crate) reached: Vec<(usize, i64)>,
+}
+
+#[derive(Debug)]
+struct Record {
+    source_partition: usize,
+    offset: i64,
+    timestamp_ms: Option<i64>,
+    key: Option<Range<usize>>,
+    value: Option<Range<usize>>,
+    key_change: KeyChange,
+}
+
+impl Batch {
+    pub(crate) fn push(&mut self, source_partition: usize, message: &Message<'_>) {
+        let mut keep = |bytes: &[u8]| {
+            self.bytes.extend_from_slice(bytes);
+            self.bytes.len() - bytes.len()..self.bytes.len()
+        };
+        self.records.push(Record {
+            source_partition,
+            offset: message.offset,
+            timestamp_ms: message.timestamp_ms,
+            key: message.key.map(&mut keep),
+            value: message.value.map(keep),
+            key_change: message.key_change,
+        });
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.reached.is_empty()
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.bytes.len() + self.records.len() * size_of::<Record>()
+    }
+
+    /// The records in the order of their arrival, each with its lane.
+    pub(crate) fn messages<'a>(
+        &'a self,
+        source_partitions: &'a [SourcePartition],
+    ) -> impl Iterator<Item = (usize, Message<'a>)> {
+        self.records.iter().map(|record| {
+            let source_partition = &source_partitions[record.source_partition];
+            let message = Message {
+                topic: &source_partition.topic.name,
+                partition: source_partition.number(),
+                offset: record.offset,
+                timestamp_ms: record.timestamp_ms,
+                key: record.key.clone().map(|range| &self.bytes[range]),
+                value: record.value.clone().map(|range| &self.bytes[range]),
+                key_change: record.key_change,
+                seen: Seen::Never,
+            };
+            (record.source_partition, message)
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! Questions to the brokers: which topics there are, and where their partitions begin and end.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use memwal_ingest::{Error, Result};
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+
+use super::config::{Settings, Subscription};
+use super::secrets::Secrets;
+use super::topic_ids::{Topic, describe};
+
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// An offset for each topic and partition.
+pub(crate) type Offsets = HashMap<(String, i32), i64>;
+
+/// A place in a partition.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum OffsetSpec {
+    Earliest,
+    /// After the last record that no open transaction holds back.
+    Latest,
+    /// The first record at or after this many milliseconds since 1970.
+    Time(i64),
+}
+
+impl FromStr for OffsetSpec {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        match (text, chrono::DateTime::parse_from_rfc3339(text)) {
+            ("earliest", _) => Ok(Self::Earliest),
+            ("latest", _) => Ok(Self::Latest),
+            (_, Ok(time)) => Ok(Self::Time(time.timestamp_millis().max(0))),
+            _ => Err("must be \"earliest\", \"latest\" or a time such as \"2025-03-04T12:00:00Z\""),
+        }
+    }
+}
+
+/// Keeps librdkafka's latest complaint, which says more than the timeout that it leads to.
+pub(crate) struct ClientErrors {
+    secrets: Secrets,
+    latest: Mutex<Option<(Weight, String)>>,
+    has_logged: AtomicBool,
+}
+
+/// A broker that refuses a client also hangs up on it, which must not hide the refusal.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Weight {
+    Symptom,
+    ErrorBody,
+}
+
+impl ClientErrors {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            secrets: settings.secrets.clone(),
+            latest: Mutex::default(),
+            has_logged: AtomicBool::new(false),
+        }
+    }
+}
+
+impl ClientContext for ClientErrors {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.has_logged.store(true, Relaxed);
+        tracing::debug!(facility, "{}", self.secrets.redact(message));
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        let weight = match error.rdkafka_error_code() {
+            Some(RDKafkaErrorCode::AllBrokersDown) => return,
+            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::ErrorBody,
+            _ => Weight::Symptom,
+        };
+        let mut latest = self.latest.lock();
+        if latest.as_ref().is_none_or(|(held, _)| *held <= weight) {
+            *latest = Some((weight, self.secrets.redact(reason)));
+        }
+    }
+}
+
+impl ConsumerContext for ClientErrors {}
+
+pub(crate) fn create_consumer<C: ConsumerContext>(
+    config: &ClientConfig,
+    context: C,
+    secrets: &Secrets,
+) -> std::result::Result<BaseConsumer<C>, String> {
+    config
+        .create_with_context(context)
+        .map_err(|error| explain(error, secrets))
+}
+
+/// `rdkafka`'s own message for a bad property quotes its value.
+pub(crate) fn explain(error: KafkaError, secrets: &Secrets) -> String {
+    match error {
+        KafkaError::ClientConfig(_, problem, key, _) => {
+            secrets.redact(format!("property `{key}`: {problem}"))
+        }
+        other => secrets.redact(other),
+    }
+}
+
+/// A client outside the consumer group, so that it works while the source is paused.
+pub(crate) struct Brokers(Arc<BaseConsumer<ClientErrors>>);
+
+impl Brokers {
+    pub(crate) fn new(settings: &Settings) -> std::result::Result<Self, String> {
+        let mut config = settings.client.clone();
+        config.remove("group.id").remove("group.instance.id");
+        Ok(Self(
+            create_consumer(&config, ClientErrors::new(settings), &settings.secrets)?.into(),
+        ))
+    }
+
+    /// The existing topics that the source reads, by name.
+    pub(crate) async fn topics(&self, settings: &Settings) -> Result<Vec<Topic>> {
+        let mut names = match &settings.subscription {
+            Subscription::Topics(names) => names.clone(),
+            Subscription::Pattern(_) => self.ask(all_topic_names).await?,
+        };
+        names.retain(|name| settings.table_of(name).is_some());
+        names.sort();
+        names.dedup();
+        self.describe(names).await
+    }
+
+    pub(crate) async fn describe(&self, names: Vec<String>) -> Result<Vec<Topic>> {
+        self.ask(move |client| describe(client.client(), &names, TIMEOUT))
+            .await
+    }
+
+    /// The offset of `place` in every partition of these topics.
+    pub(crate) async fn offsets(&self, topics: &[Topic], place: OffsetSpec) -> Result<Offsets> {
+        let topics = topics.to_vec();
+        self.ask(move |client| {
+            // A partition with no record after a time has no offset for it, and its end stands in.
+            // Asking for the end first keeps a record that arrives between the two questions.
+            let mut offsets = Offsets::new();
+            let questions: &[Offset] = match place {
+                OffsetSpec::Earliest => &[Offset::Beginning],
+                OffsetSpec::Latest => &[Offset::End],
+                OffsetSpec::Time(millis) => &[Offset::End, Offset::Offset(millis)],
+            };
+            for question in questions {
+                offsets.extend(
+                    list_offsets(client, &topics, *question).map_err(|error| error.to_string())?,
+                );
+            }
+            let expected: i32 = topics.iter().map(|topic| topic.partitions).sum();
+            (offsets.len() == expected as usize)
+                .then_some(offsets)
+                .ok_or_else(|| "a partition has no leader".into())
+        })
+        .await
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&BaseConsumer<ClientErrors>) -> std::result::Result<T, String>
+        + Send
+        + 'static,
+    ) -> Result<T> {
+        let client = self.0.clone();
+        let asking = tokio::task::spawn_blocking(move || {
+            let answer = question(&client);
+            // Logs and errors queue up until they are polled, and a poll that meets a log line
+            // looks like one that met nothing.
+            while client.poll(Duration::ZERO).is_some()
+                || client.context().has_logged.swap(false, Relaxed)
+            {}
+            let mut client_error = client.context().latest.lock();
+            if answer.is_ok() {
+                *client_error = None;
+            }
+            answer.map_err(|failure| {
+                let Some((weight, reason)) = &mut *client_error else {
+                    return client.context().secrets.redact(failure);
+                };
+                // It has been told, so whatever comes next may replace it.
+                *weight = Weight::Symptom;
+                reason.clone()
+            })
+        });
+        let answer = asking.await.map_err(|crash| crash.to_string()).flatten();
+        answer.map_err(|failure| Error::Upstream(format!("Kafka: {failure}")))
+    }
+}
+
+fn all_topic_names(
+    client: &BaseConsumer<ClientErrors>,
+) -> std::result::Result<Vec<String>, String> {
+    let metadata = client
+        .fetch_metadata(None, TIMEOUT)
+        .map_err(|error| error.to_string())?;
+    Ok(metadata
+        .topics()
+        .iter()
+        .map(|topic| topic.name().into())
+        .collect())
+}
+
+fn list_offsets(
+    client: &BaseConsumer<ClientErrors>,
+    topics: &[Topic],
+    question: Offset,
+) -> rdkafka::error::KafkaResult<Offsets> {
+    let mut asked = TopicPartitionList::new();
+    for topic in topics {
+        asked.add_partition_range(&topic.name, 0, topic.partitions - 1);
+    }
+    let mut offsets = Offsets::new();
+    if asked.count() == 0 {
+        return Ok(offsets);
+    }
+    asked.set_all_offsets(question)?;
+    for answer in client.offsets_for_times(asked, TIMEOUT)?.elements() {
+        answer.error()?;
+        if let Offset::Offset(offset) = answer.offset() {
+            offsets.insert((answer.topic().into(), answer.partition()), offset);
+        }
+    }
+    Ok(offsets)
+}

@@ -1,0 +1,312 @@
+//! The thread that polls one consumer. It fills a batch while the one before is being loaded.
+//!
+//! It never waits long for anything, so it stays in its group however slow storage is.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use memwal_ingest::{Error, Result};
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{Message as _, Offset, TopicPartitionList};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::batch::Batch;
+use super::brokers::{ClientErrors, create_consumer};
+use super::group::Member;
+use super::load::Loader;
+use super::status::Component;
+use crate::Context;
+use crate::format::debezium::key_change;
+use crate::format::message::Message;
+use crate::offsets::plan::SourcePartition;
+
+/// How long a batch that is not full gathers records. Every batch costs each shard an entry.
+const LINGER: Duration = Duration::from_millis(50);
+/// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
+const MAX_WAIT_BEFORE_PAUSE: Duration = Duration::from_secs(2);
+const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A consumer, from joining its group to leaving it.
+pub(crate) struct Session {
+    thread: Option<JoinHandle<Result<()>>>,
+    ending: CancellationToken,
+}
+
+impl Session {
+    pub(crate) fn start(
+        context: Arc<Context>,
+        group: String,
+        source_partitions: Arc<[SourcePartition]>,
+    ) -> Self {
+        let ending = CancellationToken::new();
+        let (has_work, token) = (!source_partitions.is_empty(), ending.clone());
+        let poll = move || Poller::new(context, &group, source_partitions, token)?.run();
+        Self {
+            thread: has_work.then(|| tokio::task::spawn_blocking(poll)),
+            ending,
+        }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.thread.as_ref().is_some_and(JoinHandle::is_finished)
+    }
+
+    /// Returns once nothing more is written, with the reason if the consumer ended by itself.
+    pub(crate) async fn end(&mut self) -> Result<()> {
+        self.ending.cancel();
+        let Some(thread) = &mut self.thread else {
+            return Ok(());
+        };
+        let outcome = thread.await.unwrap_or_else(|_| Err(crashed()));
+        self.thread = None;
+        outcome
+    }
+}
+
+pub(crate) fn crashed() -> Error {
+    Error::Halted("the source crashed; see the log".into())
+}
+
+pub(crate) fn upstream(error: KafkaError) -> Error {
+    Error::Upstream(format!("Kafka: {error}"))
+}
+
+struct Poller {
+    context: Arc<Context>,
+    consumer: BaseConsumer<Member>,
+    source_partitions: Arc<[SourcePartition]>,
+    loader: Arc<Loader>,
+    ending: CancellationToken,
+    batch: Batch,
+    /// The outcome of the batch that is being loaded.
+    loading: Option<Receiver<Result<()>>>,
+    loading_since: Instant,
+    mirrored_at: Instant,
+    /// All that was paused. A partition stays so when it is revoked and assigned again.
+    paused: Vec<TopicPartitionList>,
+    /// The lanes that are paused because they wait for others.
+    held_back: Vec<usize>,
+}
+
+impl Poller {
+    fn new(
+        context: Arc<Context>,
+        group: &str,
+        source_partitions: Arc<[SourcePartition]>,
+        ending: CancellationToken,
+    ) -> Result<Self> {
+        let settings = &context.settings;
+        let member = Member::new(ClientErrors::new(settings), source_partitions.clone());
+        let mut config = settings.client.clone();
+        let consumer = create_consumer(config.set("group.id", group), member, &settings.secrets)
+            .map_err(Error::Halted)?;
+        consumer
+            .subscribe(&consumer.context().topics())
+            .map_err(upstream)?;
+        Ok(Self {
+            loader: Loader::new(context.clone(), source_partitions.clone(), ending.clone()).into(),
+            source_partitions,
+            context,
+            consumer,
+            ending,
+            batch: Batch::default(),
+            loading: None,
+            loading_since: Instant::now(),
+            mirrored_at: Instant::now(),
+            paused: Vec::new(),
+            held_back: Vec::new(),
+        })
+    }
+
+    fn run(mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !self.ending.is_cancelled() {
+            outcome = self.step();
+        }
+        self.ending.cancel();
+        let last_batch = self.await_loader(Duration::MAX);
+        self.mirror_offsets();
+        last_batch.and(outcome)
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let got_records = self.fill()?;
+        let is_full = self.is_full();
+        let timeout = MAX_WAIT_BEFORE_PAUSE.saturating_sub(self.loading_since.elapsed());
+        self.await_loader(if is_full { timeout } else { Duration::ZERO })?;
+        if self.loading.is_none() {
+            let (waiting, bytes) = self.loader.waiting();
+            let is_much = bytes >= self.context.settings.batch_bytes;
+            self.resume_all_but(if is_much { &waiting } else { &[] })?;
+            self.hand_over(!waiting.is_empty())?;
+        } else if self.loading_since.elapsed() >= MAX_WAIT_BEFORE_PAUSE {
+            self.context.report(
+                Component::Backpressure,
+                Some("a batch is waiting for storage or memory".into()),
+            );
+            if is_full && got_records {
+                self.pause()?;
+            }
+        }
+        if self.mirrored_at.elapsed() >= MIRROR_INTERVAL {
+            self.mirror_offsets();
+        }
+        Ok(())
+    }
+
+    /// Polls at least once, and until the batch is full or has lingered. Returns whether it grew.
+    fn fill(&mut self) -> Result<bool> {
+        let (member, deadline) = (self.consumer.context(), Instant::now() + LINGER);
+        let size_before = self.batch.size_bytes();
+        // The clock is read only when librdkafka has nothing ready.
+        let mut wait = Duration::ZERO;
+        loop {
+            match self.consumer.poll(wait) {
+                Some(Ok(record)) => {
+                    if let Some(source_partition) =
+                        member.source_partition(record.topic(), record.partition())
+                    {
+                        if member.is_replacement(source_partition, &record) {
+                            let SourcePartition {
+                                stored_as, start, ..
+                            } = &self.source_partitions[source_partition];
+                            self.context
+                                .cut
+                                .lock()
+                                .insert((stored_as.clone(), start.round));
+                            return Err(Error::OutOfStep);
+                        }
+                        if member.advance(source_partition, record.offset() + 1) {
+                            let mut message = Message::of(&record);
+                            if self.context.settings.format.is_debezium() {
+                                message.key_change = key_change(&record);
+                            }
+                            self.batch.push(source_partition, &message);
+                        }
+                    }
+                    wait = Duration::ZERO;
+                    if self.is_full() {
+                        break;
+                    }
+                    continue;
+                }
+                Some(Err(error)) => self.check_error(error)?,
+                None => {}
+            }
+            wait = deadline.saturating_duration_since(Instant::now());
+            if wait.is_zero() {
+                break;
+            }
+        }
+        Ok(self.batch.size_bytes() > size_before)
+    }
+
+    /// librdkafka reconnects and rejoins by itself. Any other error may have made it skip records,
+    /// such as those of a batch that it could not decompress, so the consumer ends.
+    fn check_error(&self, error: KafkaError) -> Result<()> {
+        use RDKafkaErrorCode::*;
+        match error {
+            KafkaError::MessageConsumption(AutoOffsetReset) => Err(Error::OutOfStep),
+            KafkaError::MessageConsumption(
+                AllBrokersDown
+                | BrokerTransportFailure
+                | Resolve
+                | OperationTimedOut
+                | PollExceeded,
+            ) => Ok(()),
+            other => Err(upstream(other)),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.batch.size_bytes() >= self.context.settings.batch_bytes
+    }
+
+    fn await_loader(&mut self, timeout: Duration) -> Result<()> {
+        let outcome = match self
+            .loading
+            .as_ref()
+            .map(|loading| loading.recv_timeout(timeout))
+        {
+            None | Some(Err(RecvTimeoutError::Timeout)) => return Ok(()),
+            Some(Err(RecvTimeoutError::Disconnected)) => Err(crashed()),
+            Some(Ok(outcome)) => outcome,
+        };
+        self.loading = None;
+        self.context.report(Component::Backpressure, None);
+        outcome
+    }
+
+    fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
+        let member = self.consumer.context();
+        for position in self.consumer.position().map_err(upstream)?.elements() {
+            if let (Some(source_partition), Offset::Offset(next)) = (
+                member.source_partition(position.topic(), position.partition()),
+                position.offset(),
+            ) && member.advance(source_partition, next)
+            {
+                self.batch.reached.push((source_partition, next));
+            }
+        }
+        if has_waiting || !self.batch.is_empty() {
+            let (loader, batch) = (self.loader.clone(), std::mem::take(&mut self.batch));
+            let (done, outcome) = mpsc::sync_channel(1);
+            tokio::spawn(async move { done.send(loader.load(&batch).await).is_ok() });
+            (self.loading, self.loading_since) = (Some(outcome), Instant::now());
+        }
+        Ok(())
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        let assigned = self.consumer.assignment().map_err(upstream)?;
+        self.consumer.pause(&assigned).map_err(upstream)?;
+        self.paused.push(assigned);
+        Ok(())
+    }
+
+    fn resume_all_but(&mut self, held_back: &[usize]) -> Result<()> {
+        if self.paused.is_empty() && self.held_back == held_back {
+            return Ok(());
+        }
+        let list_of = |source_partitions: &[usize]| {
+            let mut list = TopicPartitionList::new();
+            for source_partition in source_partitions
+                .iter()
+                .map(|source_partition| &self.source_partitions[*source_partition])
+            {
+                list.add_partition(&source_partition.topic.name, source_partition.number());
+            }
+            list
+        };
+        for paused in self.paused.drain(..).chain([list_of(&self.held_back)]) {
+            self.consumer.resume(&paused).map_err(upstream)?;
+        }
+        self.consumer.pause(&list_of(held_back)).map_err(upstream)?;
+        self.held_back = held_back.into();
+        Ok(())
+    }
+
+    /// The group's offsets are only for lag tools, so a failure costs nothing.
+    fn mirror_offsets(&mut self) {
+        self.mirrored_at = Instant::now();
+        let member = self.consumer.context();
+        let applied = self.consumer.assignment().and_then(|assigned| {
+            member.with_offsets(&assigned, |source_partition| {
+                self.loader.applied(source_partition)
+            })
+        });
+        let committed = applied.and_then(|applied| {
+            if applied.count() == 0 {
+                return Ok(());
+            }
+            self.context.report(Component::Consumer, None);
+            self.consumer.commit(&applied, CommitMode::Async)
+        });
+        if let Err(error) = committed {
+            tracing::debug!(%error, "could not mirror offsets to the group");
+        }
+    }
+}

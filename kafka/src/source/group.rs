@@ -1,0 +1,157 @@
+//! Membership of the consumer group. The group decides who reads a partition, but never where from.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use memwal_ingest::offsets::Witness;
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
+
+use super::brokers::ClientErrors;
+use crate::format::message::Message;
+use crate::offsets::plan::SourcePartition;
+
+/// Knows how far each lane has been polled, and starts an assigned partition there.
+pub(crate) struct Member {
+    client_errors: ClientErrors,
+    source_partitions: Arc<[SourcePartition]>,
+    /// A topic's lanes are consecutive. This is where they begin.
+    first_source_partition: HashMap<String, usize>,
+    next_offsets: Vec<AtomicI64>,
+    /// The record that each lane must have, as of its assignment.
+    expected: Mutex<Vec<Option<Witness>>>,
+}
+
+impl Member {
+    pub(crate) fn new(
+        client_errors: ClientErrors,
+        source_partitions: Arc<[SourcePartition]>,
+    ) -> Self {
+        let firsts = source_partitions
+            .iter()
+            .enumerate()
+            .filter(|(_, source_partition)| source_partition.number() == 0);
+        Self {
+            client_errors,
+            first_source_partition: firsts
+                .map(|(index, source_partition)| (source_partition.topic.name.clone(), index))
+                .collect(),
+            next_offsets: source_partitions
+                .iter()
+                .map(|source_partition| source_partition.resume.into())
+                .collect(),
+            expected: vec![None; source_partitions.len()].into(),
+            source_partitions,
+        }
+    }
+
+    pub(crate) fn topics(&self) -> Vec<&str> {
+        self.first_source_partition
+            .keys()
+            .map(String::as_str)
+            .collect()
+    }
+
+    /// `None` for a partition that was added after the plan was made. The next plan will have it.
+    pub(crate) fn source_partition(&self, topic: &str, partition: i32) -> Option<usize> {
+        let first = *self.first_source_partition.get(topic)?;
+        (0..self.source_partitions[first].topic.partitions)
+            .contains(&partition)
+            .then(|| first + partition as usize)
+    }
+
+    /// Moves a lane on to `next`. False if it was there already.
+    pub(crate) fn advance(&self, source_partition: usize, next: i64) -> bool {
+        self.next_offsets[source_partition].fetch_max(next, Relaxed) < next
+    }
+
+    /// Whether this record has taken the place of one that was applied.
+    pub(crate) fn is_replacement(
+        &self,
+        source_partition: usize,
+        record: &impl rdkafka::Message,
+    ) -> bool {
+        let expected = self.expected.lock()[source_partition];
+        expected.is_some_and(|expected| {
+            expected.offset == record.offset() && expected != Message::of(record).witness()
+        })
+    }
+
+    /// Starts at the last record that was applied, to see that the log still has it.
+    fn start(&self, index: usize) -> i64 {
+        let source_partition = &self.source_partitions[index];
+        source_partition.put_in_doubt();
+        // What another node has applied need not be fetched again.
+        self.advance(index, source_partition.passed());
+        let (next, witness) = (
+            self.next_offsets[index].load(Relaxed),
+            source_partition.witness(),
+        );
+        self.expected.lock()[index] = witness;
+        witness.map_or(next, |witness| next.min(witness.offset))
+    }
+
+    /// Those of the `chosen` partitions that have a lane, each with the offset that `offset` gives.
+    pub(crate) fn with_offsets(
+        &self,
+        chosen: &TopicPartitionList,
+        offset: impl Fn(usize) -> i64,
+    ) -> KafkaResult<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for element in chosen.elements() {
+            if let Some(source_partition) =
+                self.source_partition(element.topic(), element.partition())
+            {
+                list.add_partition(element.topic(), element.partition())
+                    .set_offset(Offset::Offset(offset(source_partition)))?;
+            }
+        }
+        Ok(list)
+    }
+
+    fn answer(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        event: RDKafkaRespErr,
+        partitions: &TopicPartitionList,
+    ) -> KafkaResult<()> {
+        let partitions =
+            self.with_offsets(partitions, |source_partition| self.start(source_partition))?;
+        let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
+        match (is_assigned, consumer.rebalance_protocol()) {
+            (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),
+            (true, _) => consumer.assign(&partitions),
+            (false, RebalanceProtocol::Cooperative) => consumer.incremental_unassign(&partitions),
+            (false, _) => consumer.unassign(),
+        }
+    }
+}
+
+impl ClientContext for Member {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.client_errors.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.client_errors.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Member {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        event: RDKafkaRespErr,
+        partitions: &mut TopicPartitionList,
+    ) {
+        if let Err(error) = self.answer(consumer, event, partitions) {
+            tracing::warn!("could not answer a rebalance of the consumer group: {error}");
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! What a source is doing, and how far behind it is.
+
+use std::collections::BTreeMap;
+
+use memwal_storage::TableName;
+use serde::Serialize;
+
+use super::brokers::Offsets;
+use super::topic_ids::Topic;
+use crate::Context;
+use crate::offsets::plan::SourcePartition;
+
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+pub struct SourceStatus {
+    pub name: String,
+    /// `starting`, `running`, `stalled` (it will go on by itself), `paused` or `stopped`.
+    pub state: &'static str,
+    pub group: Option<String>,
+    /// The sum over the partitions, once all are known.
+    pub lag: Option<i64>,
+    pub last_error: Option<String>,
+    pub partitions: Vec<PartitionStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+pub struct PartitionStatus {
+    pub topic: String,
+    pub partition: i32,
+    pub table: String,
+    /// The next offset to apply. All before it are durable.
+    pub offset: Option<i64>,
+    pub end: i64,
+    pub lag: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum Mode {
+    #[default]
+    Running,
+    Paused,
+    Stopped(String),
+}
+
+/// The parts of a source that can fail and recover apart from each other, most telling first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Component {
+    Brokers,
+    Load,
+    Backpressure,
+    Consumer,
+    /// Some topic is missing or has no valid table. The others are read.
+    Topics,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct State {
+    pub(crate) mode: Mode,
+    /// Set once the first plan is made.
+    pub(crate) group: Option<String>,
+    troubles: BTreeMap<Component, String>,
+    partitions: BTreeMap<(String, i32), Progress>,
+}
+
+#[derive(Debug)]
+struct Progress {
+    table: TableName,
+    offset: Option<i64>,
+    end: i64,
+    first_end: i64,
+}
+
+impl State {
+    pub(crate) fn status(&self, name: &str) -> SourceStatus {
+        let partitions = self
+            .partitions
+            .iter()
+            .map(|((topic, partition), progress)| PartitionStatus {
+                topic: topic.clone(),
+                partition: *partition,
+                table: progress.table.to_string(),
+                offset: progress.offset,
+                end: progress.end.max(progress.offset.unwrap_or(0)),
+                lag: progress.offset.map(|offset| (progress.end - offset).max(0)),
+            });
+        let partitions: Vec<_> = partitions.collect();
+        let trouble = self.troubles.first_key_value();
+        let (state, reason) = match &self.mode {
+            Mode::Stopped(reason) => ("stopped", Some(reason)),
+            Mode::Paused => ("paused", None),
+            Mode::Running if trouble.is_some_and(|(part, _)| *part != Component::Topics) => {
+                ("stalled", None)
+            }
+            Mode::Running if self.group.is_none() => ("starting", None),
+            Mode::Running => ("running", None),
+        };
+        SourceStatus {
+            name: name.into(),
+            state,
+            group: self.group.clone(),
+            lag: self
+                .group
+                .as_ref()
+                .and_then(|_| partitions.iter().map(|partition| partition.lag).sum()),
+            last_error: reason.or(trouble.map(|(_, message)| message)).cloned(),
+            partitions,
+        }
+    }
+
+    pub(crate) fn feeds(&self, table: &TableName) -> bool {
+        self.partitions
+            .values()
+            .any(|progress| &progress.table == table)
+    }
+
+    pub(crate) fn is_caught_up(&self) -> bool {
+        let has_reached =
+            |progress: &Progress| progress.offset >= Some(progress.first_end.min(progress.end));
+        let is_planned = self.mode == Mode::Running && self.group.is_some();
+        is_planned
+            && !self.troubles.contains_key(&Component::Topics)
+            && self.partitions.values().all(has_reached)
+    }
+
+    pub(crate) fn set_ends(&mut self, topics: &[(Topic, TableName)], ends: &Offsets) {
+        self.partitions
+            .retain(|partition, _| ends.contains_key(partition));
+        for (topic, table) in topics {
+            for partition in (0..topic.partitions).map(|partition| (topic.name.clone(), partition))
+            {
+                let end = ends.get(&partition).copied().unwrap_or(0);
+                let new = || Progress {
+                    table: table.clone(),
+                    offset: None,
+                    end,
+                    first_end: end,
+                };
+                self.partitions.entry(partition).or_insert_with(new).end = end;
+            }
+        }
+    }
+
+    pub(crate) fn raise_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.progress(source_partition) {
+            progress.offset = progress.offset.max(Some(offset));
+        }
+    }
+
+    fn progress(&mut self, source_partition: &SourcePartition) -> Option<&mut Progress> {
+        self.partitions.get_mut(&(
+            source_partition.topic.name.clone(),
+            source_partition.number(),
+        ))
+    }
+
+    pub(crate) fn set_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.progress(source_partition) {
+            progress.offset = Some(offset);
+        }
+    }
+}
+
+impl Context {
+    /// Records that a part is failing, or with `None` that it works. Each new failure is logged once.
+    pub(crate) fn report(&self, part: Component, trouble: Option<String>) {
+        self.state.send_if_modified(|state| {
+            let Some(message) = trouble else {
+                return state.troubles.remove(&part).is_some();
+            };
+            if !state.troubles.contains_key(&part) {
+                tracing::warn!(source = self.settings.name, "{message}");
+            }
+            state.troubles.insert(part, message);
+            true
+        });
+    }
+}
