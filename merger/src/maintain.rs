@@ -229,6 +229,7 @@ impl Maintenance {
     }
 
     /// Returns whether fragments were rewritten.
+    #[tracing::instrument(name = "job", level = "debug", skip_all, fields(table = %self.table.name(), job = job.name()))]
     async fn run(&self, job: Job, effort: Effort) -> Result<bool> {
         let (name, started) = (job.name(), Instant::now());
         let outcome = self.attempt_until_unspoiled(job, effort).await;

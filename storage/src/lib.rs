@@ -14,4 +14,4 @@ pub use error::{Cause, Error, Result};
 pub use name::TableName;
 pub use notifications::ChangeNotifications;
 pub use storage::{Backend, Storage};
-pub use versioned_file::VersionedFile;
+pub use versioned_file::{VersionedFile, Versioning};

@@ -52,8 +52,10 @@ pub use generation::{
     verify_generation, write_generation,
 };
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
-pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex};
+pub use key_index::{
+    KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex, scan_keys,
+};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::marked_key;
-pub use shard::{Ownership, Shard, ShardId, ShardManifest, StateFile};
+pub use shard::{LogTail, Ownership, Shard, ShardId, ShardManifest, StateFile};
 pub use table::Table;

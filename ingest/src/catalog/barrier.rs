@@ -99,6 +99,10 @@ impl Paused {
             .log_parts(nothing.collect(), Reservation::default())
             .await?;
         table.flush_and_merge().await?;
+        debug_assert!(
+            table.writers().all(|writer| writer.unflushed_rows() == 0),
+            "invariant 9"
+        );
         Ok(Self {
             table,
             _guard,

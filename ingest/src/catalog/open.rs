@@ -80,6 +80,7 @@ impl Catalog {
         self.open(name).await
     }
 
+    #[tracing::instrument(name = "open", level = "debug", skip_all, fields(table = %name))]
     pub(crate) async fn open(&self, name: &TableName) -> Slot {
         let loading = async {
             self.check_directory().await?;

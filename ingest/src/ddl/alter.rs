@@ -140,7 +140,7 @@ impl Ddl {
 
     /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
     /// rows are rejected from now on. The caller must have left the table.
-    pub async fn widen_for_rows(
+    pub(crate) async fn widen_for_rows(
         &self,
         table: Arc<LiveTable>,
         wanted: &Schema,

@@ -77,6 +77,14 @@ impl AppliedOffsets {
         self.0.extend(newer.0);
     }
 
+    /// Whether none of these is behind its partition's offset in `earlier`.
+    pub(crate) fn follow(&self, earlier: &Self) -> bool {
+        let position = |offset: AppliedOffset| (offset.round, offset.next);
+        self.iter().all(|(partition, offset)| {
+            Some(position(*offset)) >= earlier.stored(partition).map(position)
+        })
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AppliedOffset)> {
         self.0.iter()
     }

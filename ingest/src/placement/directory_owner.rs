@@ -50,7 +50,9 @@ impl DirectoryOwner {
     /// Like [`Self::check`], but cheaper in a bucket, where it misses two takeovers in a row.
     pub async fn poll(&self) -> Result<()> {
         match self.held.get() {
-            Some(held @ 1..) if self.is_in_bucket && !self.file.has_version(held + 1).await? => {
+            Some(held @ 1..)
+                if self.is_in_bucket && self.file.read_version(held + 1).await?.is_none() =>
+            {
                 Ok(())
             }
             _ => self.check().await,

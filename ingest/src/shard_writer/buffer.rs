@@ -70,6 +70,11 @@ impl Buffer {
             memory,
             written_at,
         } = contents;
+        debug_assert!(
+            position > self.last,
+            "invariant 1: {position:?} after {:?}",
+            self.last
+        );
         let layout = self.shared.table.base().layout().clone();
         let memtable = self.unflushed.memtables.active();
         crate::compute(memory.bytes(), || {

@@ -68,6 +68,7 @@ impl Flusher {
     }
 
     /// Fails only if the table must stop.
+    #[tracing::instrument(name = "flush", level = "debug", skip_all, fields(table = %self.shared.table.name(), shard = %self.shard.id()))]
     async fn flush_until_done(&self, frozen: &Frozen) -> Result<()> {
         let table = &self.shared.table;
         let labels = [("table", table.name().to_string())];

@@ -171,6 +171,7 @@ impl Writer {
             // An answer that writes nothing is true only while we own the shard.
             None => self.appender.confirm().await?,
         }
+        debug_assert!(self.indeterminate.is_none(), "invariant 2");
         Ok(outcomes)
     }
 

@@ -4,12 +4,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures::future::join_all;
-use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{MemTables, batch_bytes};
-use memwal_table::{Error, Ownership, Result, Shard, Table, first_write_of};
+use memwal_table::{Error, LogTail, Ownership, Result, Shard, Table, first_write_of};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::buffer::Buffer;
 use super::flush::{Flusher, Frozen};
@@ -19,8 +17,6 @@ use super::lag::Lag;
 use super::state::{ShardState, StateDelta};
 use super::{ShardWriter, Writer, WriterContext};
 use crate::memory::budget::Stage;
-
-const ENTRIES_READ_AHEAD: usize = 4;
 
 impl ShardWriter {
     /// Returns once every write that any earlier writer acknowledged is in this one's hands.
@@ -80,7 +76,7 @@ impl ShardWriter {
             unflushed,
             applied_offsets,
         };
-        let entries = replay_after.next().0..appender.last().0;
+        let entries = LogTail::between(shard.log(), replay_after, Position(appender.last().0 - 1));
         handle
             .replay(&shared, &shard, entries, &mut buffer, replayed)
             .await?;
@@ -97,22 +93,11 @@ impl ShardWriter {
         &self,
         shared: &WriterContext,
         shard: &Shard,
-        positions: std::ops::Range<u64>,
+        mut entries: LogTail,
         buffer: &mut Buffer,
         flusher: mpsc::UnboundedSender<Frozen>,
     ) -> Result<()> {
         let (log, base) = (&shard.log(), shared.table.base());
-        // In tasks of their own, entries are read and verified while earlier ones are applied.
-        let read = |position| {
-            let log = log.clone();
-            let reading =
-                AbortOnDropHandle::new(tokio::spawn(async move { log.read(position).await }));
-            async move { Ok::<_, Error>((position, reading.await.map_err(std::io::Error::from)??)) }
-        };
-        let mut entries = stream::iter(positions)
-            .map(Position)
-            .map(read)
-            .buffered(ENTRIES_READ_AHEAD);
         // Flushes wait for the end, so that the table is served sooner.
         let mut backlog = Vec::new();
         let hand_over = |backlog: &mut Vec<Frozen>| {
@@ -121,7 +106,7 @@ impl ShardWriter {
                 .for_each(|frozen| drop(flusher.send(frozen)))
         };
         let mut checked = None;
-        while let Some((position, entry)) = entries.try_next().await? {
+        while let Some((position, entry)) = entries.next().await? {
             if let Some(columns) = entry.batches.first().map(|batch| batch.schema())
                 && checked.as_ref() != Some(&columns)
             {

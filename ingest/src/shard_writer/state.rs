@@ -128,6 +128,10 @@ impl ShardState {
             .deletes
             .iter_mut()
             .for_each(|delete| delete.generation = generation.0);
+        debug_assert!(
+            delta.applied_offsets.follow(&self.applied_offsets.lock()),
+            "invariant 10"
+        );
         self.remember(&delta);
         for record in &mut delta.records {
             record.bound_lists(&mut self.unsaved_listed);

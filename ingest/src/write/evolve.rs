@@ -117,11 +117,11 @@ impl WritePath {
     /// Decodes into the table's columns, once it has those that the good rows need and it may have.
     pub(super) async fn decode_for(
         &self,
-        mut table: Arc<LiveTable>,
+        table: Arc<LiveTable>,
         request: &mut WriteRequest,
     ) -> Result<(Entered, Decoded)> {
         loop {
-            let entered = Entered::new(&self.catalog, table).await?;
+            let entered = Entered::new(&self.catalog, table.clone()).await?;
             let base = entered.table().base();
             if request.op != Op::Upsert && !base.layout().is_keyed() {
                 return Err(needs_key());
@@ -148,27 +148,27 @@ impl WritePath {
             Box::pin(self.admit_ahead(entered.name(), request, &trial)).await?;
             drop(trial);
 
-            // A stored value can still rule a widening out, so no field is added before that is known.
-            let is_narrow = |column: &&FieldRef| {
-                let wanted = wanted.field_with_name(column.name());
-                wanted.is_ok_and(|wanted| wider_column(column, wanted).is_some())
-            };
-            let narrow = stored.fields().iter().find(is_narrow).cloned();
             drop(base);
-            match narrow {
-                Some(column) => {
-                    table = entered.leave();
-                    Box::pin(
-                        self.ddl
-                            .widen_for_rows(table.clone(), &wanted, column.name()),
-                    )
-                    .await?;
-                }
-                None => {
-                    Box::pin(ddl::add_fields(entered.table(), &wanted)).await?;
-                    table = entered.leave();
-                }
+            Box::pin(self.evolve(entered, &wanted)).await?;
+        }
+    }
+
+    /// Takes one step towards the columns `wanted`, and leaves the table. The caller must then enter it
+    /// and decode again, since a stored value can rule a widening out. For that reason too, no field is
+    /// added while a column is still to be widened.
+    pub async fn evolve(&self, table: Entered, wanted: &Schema) -> Result<()> {
+        let stored = table.table().base().layout().columns().clone();
+        let is_narrow = |column: &&FieldRef| {
+            let wanted = wanted.field_with_name(column.name());
+            wanted.is_ok_and(|wanted| wider_column(column, wanted).is_some())
+        };
+        match stored.fields().iter().find(is_narrow) {
+            Some(column) => {
+                self.ddl
+                    .widen_for_rows(table.leave(), wanted, column.name())
+                    .await
             }
+            None => Ok(ddl::add_fields(table.table(), wanted).await?),
         }
     }
 

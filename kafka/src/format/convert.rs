@@ -10,7 +10,7 @@ use memwal_decode::{Error as DecodeError, UnknownFields};
 use memwal_ingest::{Entered, Error, LiveTable, Result, compute};
 use memwal_schema::{canonical_type, extended, with_type_at};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError, ddl};
+use memwal_table::{Base, Error as TableError};
 
 use super::departures::{Departures, stored_row};
 use super::doubts::without_refused;
@@ -49,7 +49,7 @@ impl Context {
         let schemas = self
             .schemas_for(name, existing.as_deref(), messages)
             .await?;
-        let mut table = match existing {
+        let table = match existing {
             Some(table) => table,
             None => match self.create(name, &schemas, messages).await? {
                 Ok(table) => table,
@@ -65,7 +65,7 @@ impl Context {
         // Set once the table has grown: why the messages that had no say in that are bad.
         let mut reasons = None::<HashMap<usize, String>>;
         loop {
-            let entered = Entered::new(self.engine.catalog(), table).await?;
+            let entered = Entered::new(self.engine.catalog(), table.clone()).await?;
             let base = entered.table().base();
             let columns = base.layout().columns();
             let reader = self.reader_for(&base, &schemas, &key);
@@ -139,35 +139,31 @@ impl Context {
                             )
                         })
                     })?;
-                    self.grow(&entered, &extended(columns, &inferred)).await?;
+                    self.grow(entered, &extended(columns, &inferred)).await?;
                     reasons = Some(bad.into_iter().collect());
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
-                    table = entered.leave();
-                    self.engine
-                        .ddl()
-                        .widen_for_rows(table.clone(), &with_type_at(columns, &path, &to), &path[0])
-                        .await?;
-                    continue;
+                    let wider = with_type_at(columns, &path, &to);
+                    self.engine.writes().evolve(entered, &wider).await?;
                 }
                 Err(Error::Decode(DecodeError::TooLarge(_))) if taken > 1 => taken /= 2,
                 Err(error) => return Err(error),
             }
-            table = entered.leave();
         }
     }
 
     /// Columns that cannot be added are left out, and the records that have them become dead letters.
-    async fn grow(&self, table: &LiveTable, grown: &Schema) -> Result<()> {
+    async fn grow(&self, table: Entered, grown: &Schema) -> Result<()> {
         if grown.fields().len() > self.engine.options().limits.columns {
             return Ok(());
         }
-        match ddl::add_fields(table.table(), grown).await {
-            Err(error @ (TableError::Invalid(_) | TableError::Conflict(_))) => {
-                tracing::warn!(table = %table.name(), "cannot add columns: {error}");
+        let name = table.name().clone();
+        match self.engine.writes().evolve(table, grown).await {
+            Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
+                tracing::warn!(table = %name, "cannot add columns: {error}");
                 Ok(())
             }
-            outcome => Ok(outcome?),
+            outcome => outcome,
         }
     }
 

@@ -77,6 +77,7 @@ impl Loader {
     }
 
     /// Applies the records that have waited and then those of `batch`, and keeps those that must wait.
+    #[tracing::instrument(name = "batch", level = "debug", skip_all, fields(source = self.context.settings.name))]
     pub(crate) async fn load(&self, batch: &Batch) -> Result<()> {
         let mut waiting = self.waiting.lock().await;
         let earlier = std::mem::take(&mut waiting.records);

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::{
-    Base, CommitLock, Error, GenerationRef, KeyIndexAt, Result, RowAddress, Shard, SharedKeyIndex,
-    StoredGeneration, Table, deleted_rows, open_generation, read_keys, verify_generation,
+    Base, CommitLock, Error, GenerationRef, KeyIndexAt, Result, Shard, SharedKeyIndex,
+    StoredGeneration, Table, open_generation, scan_keys, verify_generation,
 };
 
 use attempt::Attempt;
@@ -46,6 +46,7 @@ impl Merges {
         }
     }
 
+    #[tracing::instrument(name = "merge", level = "debug", skip_all, fields(table = %self.table.name()))]
     pub(crate) async fn merge_ready(&self) -> Result<Round> {
         let table = self.table.clone();
         let lock = CommitLock::acquire(&table).await;
@@ -152,7 +153,14 @@ impl Merges {
         let changes = Changes::new(generations, matches!(index, KeyIndexAt::TooLarge));
         let replacements = match index {
             KeyIndexAt::Ready(index) => changes.replacements(&index),
-            KeyIndexAt::TooLarge => scan_for_replacements(base, &changes).await?,
+            KeyIndexAt::TooLarge => {
+                let mut found = Vec::new();
+                scan_keys(base, |key, old| {
+                    found.extend(changes.replacement_of(key, old))
+                })
+                .await?;
+                found
+            }
             // A reader has seen a commit of another program.
             KeyIndexAt::Later => return Err(Error::CommitLost),
         };
@@ -174,19 +182,4 @@ impl Merges {
             .try_collect()
             .await
     }
-}
-
-/// Finds the replaced rows without the key index, holding one fragment's keys at a time.
-async fn scan_for_replacements(base: &Base, changes: &Changes) -> Result<Vec<Replacement>> {
-    let mut replacements = Vec::new();
-    for fragment in base.dataset().get_fragments() {
-        let (keys, deleted) =
-            tokio::try_join!(read_keys(&fragment, base.layout()), deleted_rows(&fragment))?;
-        let fragment = fragment.metadata().id;
-        for offset in (0..keys.rows()).filter(|offset| !deleted.contains(*offset)) {
-            let old = RowAddress { fragment, offset };
-            replacements.extend(changes.replacement_of(keys.get(offset), old));
-        }
-    }
-    Ok(replacements)
 }

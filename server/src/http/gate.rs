@@ -82,11 +82,12 @@ pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
 }
 
 impl Gate {
+    #[tracing::instrument(name = "request", level = "debug", skip_all, fields(method = %request.method(), path = request.uri().path()))]
     async fn pass(self: Arc<Self>, app: Arc<App>, request: Request) -> Response {
         let (started, uri) = (Instant::now(), request.uri().clone());
         let mut response = match self.admit(&app, &uri, request.headers()) {
             Ok(()) => {
-                let detached_tasks = (!self.route.is_read).then_some(&app.orphans);
+                let detached_tasks = (!self.route.is_read).then_some(&app.detached_tasks);
                 Running {
                     work: Some((self.route.handle)(request, app.clone())),
                     detached_tasks,

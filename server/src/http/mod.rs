@@ -44,7 +44,7 @@ pub(crate) struct App {
     table_locks: lancedb::TableLocks,
     metrics: PrometheusHandle,
     /// The requests whose clients have left.
-    orphans: TaskTracker,
+    detached_tasks: TaskTracker,
     is_ready: AtomicBool,
 }
 
@@ -68,7 +68,7 @@ impl App {
             recent,
             table_locks: lancedb::TableLocks::default(),
             metrics: metrics::install_recorder()?,
-            orphans: TaskTracker::new(),
+            detached_tasks: TaskTracker::new(),
             is_ready: AtomicBool::new(false),
         })
     }
@@ -83,7 +83,7 @@ impl App {
 
     /// Waits for the requests whose clients have left.
     pub(crate) async fn finish_requests(&self) {
-        self.orphans.close();
-        self.orphans.wait().await;
+        self.detached_tasks.close();
+        self.detached_tasks.wait().await;
     }
 }

@@ -76,6 +76,7 @@ impl Commit {
     pub fn of_merge(base: &Base, update: Operation, merged: &[(ShardId, Generation)]) -> Self {
         let mut progress = base.progress().clone();
         for (shard, through) in merged {
+            debug_assert!(*through > base.merged(*shard), "invariant 6");
             progress.advance(*shard, *through);
         }
         let mut commit = Self::from(update);
@@ -145,6 +146,11 @@ impl Commit {
         let builder = builder
             .with_commit_handler(Arc::new(handler))
             .with_skip_auto_cleanup(true);
-        Ok(builder.execute(transaction).await?)
+        let committed = builder.execute(transaction).await?;
+        debug_assert!(
+            read_version == 0 || committed.version_id() == read_version + 1,
+            "invariant 5"
+        );
+        Ok(committed)
     }
 }

@@ -4,9 +4,11 @@
 //! seen, forgets fragments that vanished, and drops rows that deletion vectors have gained. That
 //! covers a restart, our merges, compaction and other programs' commits alike.
 
+mod memory;
+mod scan;
+
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lance::dataset::fragment::FileFragment;
 use lance_table::format::Fragment;
@@ -15,6 +17,9 @@ use roaring::RoaringBitmap;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use crate::{Base, Result, live_rows, read_keys};
+
+pub use memory::{KeyIndexMemory, Loan};
+pub use scan::scan_keys;
 
 /// The least that a row takes: an integer key, and a slot of a hash table that is as full as it gets.
 const MIN_BYTES_PER_ROW: usize = 18;
@@ -60,16 +65,9 @@ impl SharedKeyIndex {
         Arc::new(Self(KeyIndex::new(memory.clone()).into(), memory))
     }
 
-    /// Memory for a cache beside the key indexes. All loans together may take a quarter as much as they.
-    pub fn lend(&self, bytes: usize) -> Option<Loan> {
-        let memory = self.1.clone();
-        let more =
-            |used: usize| Some(used + bytes).filter(|total| *total <= memory.limit_bytes / 4);
-        memory
-            .lent_bytes
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, more)
-            .ok()?;
-        Some(Loan { memory, bytes })
+    /// Memory for a cache beside the key indexes.
+    pub(crate) fn lend(&self, bytes: usize) -> Option<Loan> {
+        self.1.lend(bytes)
     }
 
     pub async fn at(&self, base: &Base) -> Result<KeyIndexAt<'_>> {
@@ -78,6 +76,7 @@ impl SharedKeyIndex {
             drop(index);
             let mut exclusive = self.0.write().await;
             if exclusive.is_behind(base) {
+                debug_assert!(exclusive.version <= base.version(), "invariant 8");
                 // If this is cut off, the index is between two versions, and the next call goes on.
                 (exclusive.version, exclusive.fits) = (base.version(), None);
                 exclusive.fits = Some(exclusive.follow(base).await?);
@@ -94,44 +93,6 @@ impl SharedKeyIndex {
     /// Spares reading the keys of fragments that are about to appear, by the name of their data file.
     pub async fn expect(&self, keys: HashMap<String, Keys>) {
         self.0.write().await.expected = keys;
-    }
-}
-
-/// The memory that all tables' key indexes share.
-#[derive(Debug)]
-pub struct KeyIndexMemory {
-    limit_bytes: usize,
-    used_bytes: AtomicUsize,
-    lent_bytes: AtomicUsize,
-}
-
-impl KeyIndexMemory {
-    pub fn new(limit_bytes: usize) -> Arc<Self> {
-        let used_bytes = AtomicUsize::new(0);
-        Arc::new(Self {
-            limit_bytes,
-            used_bytes,
-            lent_bytes: AtomicUsize::new(0),
-        })
-    }
-
-    pub fn used_bytes(&self) -> usize {
-        self.used_bytes.load(Ordering::Relaxed)
-    }
-}
-
-/// Memory that is set aside until this is dropped.
-#[derive(Debug)]
-pub struct Loan {
-    memory: Arc<KeyIndexMemory>,
-    bytes: usize,
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.memory
-            .lent_bytes
-            .fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
@@ -304,14 +265,7 @@ impl KeyIndex {
 
     /// Sets this index's share of the memory, unless that would exceed the limit.
     fn charge(&mut self, bytes: usize) -> bool {
-        let update = |used: usize| {
-            let total = used - self.charged_bytes + bytes;
-            (total <= self.memory.limit_bytes).then_some(total)
-        };
-        let used = &self.memory.used_bytes;
-        let fits = used
-            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, update)
-            .is_ok();
+        let fits = self.memory.resize(self.charged_bytes, bytes);
         if fits {
             self.charged_bytes = bytes;
         }

@@ -9,7 +9,7 @@ use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
 
-use super::{Shard, ShardId, ShardManifest, StateFile};
+use super::{LogTail, Shard, ShardId, ShardManifest, StateFile};
 use crate::commit::Commit;
 use crate::fsck::check::{Fault, Remedy};
 use crate::fsck::repair::Aside;
@@ -34,7 +34,7 @@ impl Shard {
         }
         Err(Error::Damaged(format!(
             "shard manifest /{} is missing",
-            self.manifest_path(manifest.version() + 1)
+            self.manifests.path(manifest.version() + 1)
         )))
     }
 
@@ -79,7 +79,7 @@ impl Shard {
         let (merged, state_id) = (base.merged(id), base.settings().state_id());
         let (sound, versions) = (
             shard.last_sound_manifest().await?,
-            shard.manifest_versions().await?,
+            shard.manifests.versions().await?,
         );
         let highest = versions
             .last()
@@ -103,7 +103,7 @@ impl Shard {
             .into_iter()
             .filter(|version| *version > sound.version())
         {
-            aside.take(&shard.manifest_path(version)).await?;
+            aside.take(&shard.manifests.path(version)).await?;
         }
         Ok(())
     }
@@ -117,7 +117,7 @@ impl Shard {
         last: Generation,
     ) -> Result<Vec<GenerationRef>> {
         let mut listed = Vec::new();
-        for version in self.manifest_versions().await? {
+        for version in self.manifests.versions().await? {
             let manifest = self.read_manifest(version).await?;
             listed.extend(manifest.iter().flat_map(ShardManifest::generations));
         }
@@ -221,12 +221,12 @@ impl Shard {
             }
             ShardRemedy::Rewrite(listed, entries) => {
                 let (layout, mut rows) = (table.base().layout().clone(), MemTable::default());
-                for position in entries.clone().into_iter().flatten().map(Position) {
-                    layout.insert(
-                        &mut rows,
-                        position,
-                        &self.log().read(position).await?.batches,
-                    )?;
+                if let Some(entries) = entries {
+                    let (after, last) = (Position(entries.start() - 1), Position(*entries.end()));
+                    let mut tail = LogTail::between(self.log(), after, last);
+                    while let Some((position, entry)) = tail.next().await? {
+                        layout.insert(&mut rows, position, &entry.batches)?;
+                    }
                 }
                 let mut rows = rows.snapshot();
                 rows.batches
@@ -326,7 +326,7 @@ impl Shard {
     /// The entries that were flushed as this generation, if manifests still tell and all can be read.
     async fn entries_of(&self, number: Generation) -> Result<Option<RangeInclusive<u64>>> {
         let mut previous: Option<ShardManifest> = None;
-        for version in self.manifest_versions().await? {
+        for version in self.manifests.versions().await? {
             let manifest = self.read_manifest(version).await?;
             if let (Some(before), Some(after)) = (&previous, &manifest)
                 && before.version() + 1 == version
@@ -360,7 +360,7 @@ impl Shard {
     }
 
     async fn last_sound_manifest(&self) -> Result<ShardManifest> {
-        for version in self.manifest_versions().await?.into_iter().rev() {
+        for version in self.manifests.versions().await?.into_iter().rev() {
             if let Some(manifest) = self.read_manifest(version).await? {
                 return Ok(manifest);
             }

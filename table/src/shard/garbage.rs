@@ -5,9 +5,6 @@ use uuid::Uuid;
 use super::{Shard, ShardManifest};
 use crate::{Generation, Result};
 
-/// Lance's readers start at the version hint and read forwards, so they get a few versions' slack.
-pub(super) const SPARE_MANIFESTS: u64 = 4;
-
 impl Shard {
     /// Every generation in storage, listed or not.
     pub(super) async fn generation_dirs(
@@ -34,6 +31,10 @@ impl Shard {
         manifest: &ShardManifest,
         merged: Generation,
     ) -> Result<()> {
+        debug_assert!(
+            manifest.version() <= self.manifest().version(),
+            "invariant 7"
+        );
         // Replay starts after these entries, and a paused writer is stopped by a fence, which stays.
         self.log().trim(manifest.replay_after()).await?;
         self.delete_old_state(table_id, manifest.replay_after())
@@ -47,17 +48,10 @@ impl Shard {
             }
         }
 
-        // A paused process can write into an emptied slot, but believes only the highest version.
-        let mut versions = self.manifest_versions().await?;
-        versions.retain(|version| version + SPARE_MANIFESTS < manifest.version());
+        let versions = self.manifests.versions().await?;
         Ok(self
-            .storage
-            .delete(
-                versions
-                    .into_iter()
-                    .map(|version| self.manifest_path(version))
-                    .collect::<Vec<_>>(),
-            )
+            .manifests
+            .delete_old(&versions, manifest.version())
             .await?)
     }
 }

@@ -1,13 +1,13 @@
-//! Shard manifests: numbered files, each created only if absent. The highest is the truth.
+//! Shard manifests: who owns a shard, how much of its log is flushed, and which generations it has.
 //!
-//! Old versions are deleted, so a paused process can succeed in writing a version that is long
-//! past, and the specification's hint file can go backwards. Nothing here trusts either: a change
-//! has happened only when a *listing* shows it in the highest version.
+//! They are the versions of a [`memwal_storage::VersionedFile`]. The specification's hint file can go
+//! backwards, so a change has happened only when a listing shows it in the highest version.
 
 use std::sync::Arc;
 
 use lance_table::format::pb;
 use lance_table::system_index::mem_wal::{self as spec, ShardStatus};
+use memwal_storage::Versioning;
 use memwal_wal::{Epoch, Position, name_number, numbered_name};
 use object_store::path::Path;
 use prost::Message;
@@ -16,6 +16,12 @@ use super::{Shard, ShardId};
 use crate::{Error, Generation, GenerationRef, Result};
 
 const EXTENSION: &str = "binpb";
+/// Lance's readers start at the version hint and read forwards, so they get a few spare versions.
+pub(super) const VERSIONING: Versioning = Versioning {
+    name: |version| numbered_name(version, EXTENSION),
+    version: |name| name_number(name, EXTENSION),
+    spare: 4,
+};
 pub(super) const MAX_ATTEMPTS: usize = 32;
 
 /// One version of a shard's manifest.
@@ -77,11 +83,18 @@ impl ShardManifest {
         Ok(())
     }
 
+    fn follows(&self, earlier: &Self) -> bool {
+        self.epoch() >= earlier.epoch()
+            && self.replay_after() >= earlier.replay_after()
+            && self.next_generation() >= earlier.next_generation()
+    }
+
     pub(super) fn flushed(&self, through: Position, generation: Option<&GenerationRef>) -> Self {
         let mut next = self.0.clone();
         next.replay_after_wal_entry_position = through.0;
         next.wal_entry_position_last_seen = next.wal_entry_position_last_seen.max(through.0);
         if let Some(generation) = generation {
+            debug_assert_eq!(generation.number, self.next_generation(), "invariant 4");
             next.sstables.push(generation.into());
             next.current_generation += 1;
         }
@@ -98,27 +111,18 @@ impl ShardManifest {
 impl Shard {
     /// The highest manifest in storage. It is durable, even if its writer never synced it.
     pub async fn refresh(&self) -> Result<Arc<ShardManifest>> {
-        for _ in 0..MAX_ATTEMPTS {
-            let highest = self.manifest_versions().await?.pop().unwrap_or(0);
-            let known = self.manifest();
-            if highest <= known.0.version {
-                return Ok(known);
-            }
-            // It is gone only if newer versions made it old in the meantime.
-            let path = self.manifest_path(highest);
-            if let Some(bytes) = self.storage.read(&path).await? {
-                let manifest = self
-                    .decode(&bytes, highest)
-                    .ok_or_else(|| Error::Damaged(format!("shard manifest /{path} is damaged")))?;
-                self.storage.sync_dir(&self.manifest_dir()).await?;
-                let mut latest = self.latest.lock();
-                if highest > latest.0.version {
-                    *latest = manifest.into();
-                }
-                return Ok(latest.clone());
+        if let Some((version, bytes)) = self.manifests.read_after(self.manifest().version()).await?
+        {
+            let manifest = self.decode(&bytes, version).ok_or_else(|| {
+                let path = self.manifests.path(version);
+                Error::Damaged(format!("shard manifest /{path} is damaged"))
+            })?;
+            let mut latest = self.latest.lock();
+            if version > latest.version() {
+                *latest = manifest.into();
             }
         }
-        Err(self.contended())
+        Ok(self.manifest())
     }
 
     /// Applies `change` to the highest manifest, until `change` finds nothing left to do in it.
@@ -131,6 +135,10 @@ impl Shard {
             let Some(next) = change(&current)? else {
                 return Ok(current);
             };
+            debug_assert!(
+                next.follows(&current),
+                "invariant 3: {next:?} after {current:?}"
+            );
             self.write_successor(next).await?;
         }
         Err(self.contended())
@@ -141,11 +149,7 @@ impl Shard {
         changed.0.version += 1;
         let version = changed.0.version;
         let bytes = pb::ShardManifest::from(&changed.0).encode_to_vec();
-        if !self
-            .storage
-            .create(&self.manifest_path(version), bytes)
-            .await?
-        {
+        if !self.manifests.create(version, bytes).await? {
             return Ok(false);
         }
         // Lance probes onwards from a stale hint, and to us it is only a lower bound.
@@ -169,19 +173,8 @@ impl Shard {
 
     /// `None` if that version is gone or damaged.
     pub(super) async fn read_manifest(&self, version: u64) -> Result<Option<ShardManifest>> {
-        let bytes = self.storage.read(&self.manifest_path(version)).await?;
+        let bytes = self.manifests.read_version(version).await?;
         Ok(bytes.and_then(|bytes| self.decode(&bytes, version)))
-    }
-
-    /// The stored versions, ascending.
-    pub(super) async fn manifest_versions(&self) -> Result<Vec<u64>> {
-        let files = self.storage.list(&self.manifest_dir()).await?;
-        let names = files.iter().filter_map(|file| file.location.filename());
-        let mut versions: Vec<_> = names
-            .filter_map(|name| name_number(name, EXTENSION))
-            .collect();
-        versions.sort_unstable();
-        Ok(versions)
     }
 
     pub(super) fn contended(&self) -> Error {
@@ -197,15 +190,7 @@ impl Shard {
         is_whole.then_some(ShardManifest(manifest))
     }
 
-    fn manifest_dir(&self) -> Path {
-        self.dir.clone().join("manifest")
-    }
-
     fn hint_path(&self) -> Path {
-        self.manifest_dir().join("version_hint.json")
-    }
-
-    pub(super) fn manifest_path(&self, version: u64) -> Path {
-        self.manifest_dir().join(numbered_name(version, EXTENSION))
+        self.manifests.dir().clone().join("version_hint.json")
     }
 }

@@ -5,12 +5,13 @@ mod garbage;
 mod manifest;
 mod routing;
 mod state;
+mod tail;
 mod takeover;
 
 use std::fmt;
 use std::sync::Arc;
 
-use memwal_storage::Storage;
+use memwal_storage::{Storage, VersionedFile};
 use memwal_wal::{Epoch, Log, Position};
 use object_store::path::Path;
 use parking_lot::Mutex;
@@ -22,6 +23,7 @@ pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
+pub use tail::LogTail;
 pub use takeover::Ownership;
 
 pub(crate) const SHARDS_DIR: &str = "_mem_wal";
@@ -44,6 +46,7 @@ pub struct Shard {
     id: ShardId,
     storage: Storage,
     dir: Path,
+    manifests: VersionedFile,
     latest: Mutex<Arc<ShardManifest>>,
     /// The epoch that was stored when the shard was loaded.
     found: Epoch,
@@ -53,10 +56,16 @@ pub struct Shard {
 
 impl Shard {
     fn new(storage: &Storage, table_dir: &Path, id: ShardId) -> Self {
+        let dir = table_dir.clone().join(SHARDS_DIR).join(id.to_string());
         Self {
             id,
             storage: storage.clone(),
-            dir: table_dir.clone().join(SHARDS_DIR).join(id.to_string()),
+            manifests: VersionedFile::with_versioning(
+                storage,
+                dir.clone().join("manifest"),
+                manifest::VERSIONING,
+            ),
+            dir,
             latest: Mutex::new(ShardManifest::unwritten(id).into()),
             found: Epoch(0),
             claimed: Mutex::default(),
@@ -68,7 +77,7 @@ impl Shard {
         let hinted = shard.hinted_version().await?;
         let manifest = shard.refresh().await?;
         if manifest.version() < hinted {
-            let path = shard.manifest_path(hinted);
+            let path = shard.manifests.path(hinted);
             return Err(Error::Damaged(format!("shard manifest /{path} is missing")));
         }
         shard.found = manifest.epoch();
@@ -102,6 +111,7 @@ impl Shard {
             id: self.id,
             storage: self.storage.clone(),
             dir: self.dir.clone(),
+            manifests: self.manifests.clone(),
             latest: self.manifest().into(),
             found: Epoch(0),
             claimed: Mutex::default(),

@@ -4,7 +4,6 @@ use lance_table::system_index::mem_wal::ShardStatus;
 use memwal_wal::{Appender, Epoch, Position};
 use uuid::Uuid;
 
-use super::garbage::SPARE_MANIFESTS;
 use super::manifest::MAX_ATTEMPTS;
 use super::{Shard, ShardId, ShardManifest};
 use crate::ddl::drop::Dropping;
@@ -70,7 +69,7 @@ impl Shard {
             if self.write_successor(next).await? {
                 // A slot this far back may have been emptied, and have held another's claim of this epoch.
                 let highest = self.refresh().await?;
-                return match highest.version() <= version + SPARE_MANIFESTS {
+                return match self.manifests.counts(version, highest.version()) {
                     true => Ok(epoch),
                     false => Err(memwal_wal::Error::Fenced(highest.epoch()).into()),
                 };
@@ -147,7 +146,7 @@ impl Shard {
 
     /// Every claim and every flush adds a version, so the version bounds the numbers that were lost.
     async fn replace_damaged_manifest(&self) -> Result<()> {
-        let version = self.manifest_versions().await?.pop().unwrap_or(0);
+        let version = self.manifests.version().await?;
         let mut replacement = ShardManifest::unwritten(self.id);
         replacement.0.version = version;
         replacement.0.writer_epoch = version;

@@ -10,21 +10,18 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use arrow::array::RecordBatch;
-use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::{SharedMemTable, batch_bytes};
-use memwal_wal::Position;
+use memwal_wal::{Entry, Position};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::TableReader;
 use super::error::{Error, Result};
 use super::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
-use crate::{Error as TableError, Shard, ShardManifest, Table};
+use crate::{LogTail, Shard, ShardManifest, Table};
 
 const SHARDS_AT_ONCE: usize = 16;
-/// A log has usually not grown, so reading starts with one slot and doubles up to this.
-const MAX_ENTRIES_AT_ONCE: u64 = 16;
 /// What a row takes in a MemTable besides its values.
 const BYTES_PER_ROW: usize = 16;
 
@@ -208,7 +205,12 @@ impl TableReader {
             let flushed = tail.lock().release_flushed(shard).replay_after();
             entries.retain(|entry: &TailEntry| entry.position > flushed);
             reached = reached.max(flushed);
+            let before = reached;
             let outcome = read_to_a_gap(shard, &mut reached, &mut entries, memory).await;
+            if reached > before {
+                // On a disk, an entry is visible a moment before it is durable.
+                shard.sync_log().await?;
+            }
             self.table.refresh_shards([index]).await?;
             let flushed_now = shard.manifest().replay_after();
             match outcome {
@@ -228,29 +230,17 @@ async fn read_to_a_gap(
     entries: &mut Vec<TailEntry>,
     memory: &TailMemory,
 ) -> Result<()> {
-    let (log, mut window) = (shard.log(), 1);
-    loop {
-        let reads = (1..=window).map(|ahead| log.try_read(Position(reached.0 + ahead)));
-        let slots = try_join_all(reads.collect::<Vec<_>>())
-            .await
-            .map_err(TableError::from)?;
-        if slots.first().is_some_and(Option::is_some) {
-            // On a disk, an entry is visible a moment before it is durable.
-            shard.sync_log().await?;
+    let mut tail = LogTail::to_first_gap(shard.log(), *reached);
+    while let Some((position, Entry { batches, .. })) = tail.next().await? {
+        if !batches.is_empty() {
+            let _memory = memory.take(&batches)?;
+            entries.push(TailEntry {
+                position,
+                batches,
+                _memory,
+            });
         }
-        for slot in slots {
-            let Some(memwal_wal::Entry { batches, .. }) = slot else {
-                return Ok(());
-            };
-            if !batches.is_empty() {
-                entries.push(TailEntry {
-                    position: reached.next(),
-                    _memory: memory.take(&batches)?,
-                    batches,
-                });
-            }
-            *reached = reached.next();
-        }
-        window = MAX_ENTRIES_AT_ONCE.min(window * 2);
+        *reached = position;
     }
+    Ok(())
 }

@@ -14,7 +14,7 @@ use super::Extent;
 use super::error::Result;
 use super::layer::Layer;
 use super::reader::Levels;
-use crate::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, read_keys};
+use crate::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, scan_keys};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShardMasks {
@@ -107,7 +107,7 @@ fn look_up(index: &KeyIndex, keys: &[Keys]) -> Vec<u64> {
     addresses
 }
 
-/// Finds each shard's keys without the key index, holding one fragment's keys at a time.
+/// Finds each shard's keys without the key index.
 async fn scan_for(base: &Base, keys_by_shard: &[Vec<Keys>]) -> Result<Vec<Vec<u64>>> {
     let (mut wanted, mut shard_of_run) = (KeyMap::default(), HashMap::new());
     for (shard, runs) in keys_by_shard.iter().enumerate() {
@@ -118,16 +118,11 @@ async fn scan_for(base: &Base, keys_by_shard: &[Vec<Keys>]) -> Result<Vec<Vec<u6
         }
     }
     let mut found = vec![Vec::new(); keys_by_shard.len()];
-    for fragment in base.dataset().get_fragments() {
-        let (keys, fragment) = (
-            read_keys(&fragment, base.layout()).await?,
-            fragment.metadata().id,
-        );
-        for offset in 0..keys.rows() {
-            if let Some(at) = wanted.find(keys.get(offset)).next() {
-                found[shard_of_run[&at.run]].push(RowAddress { fragment, offset }.into());
-            }
+    let visit = |key: Key<'_>, address: RowAddress| {
+        if let Some(at) = wanted.find(key).next() {
+            found[shard_of_run[&at.run]].push(address.into());
         }
-    }
+    };
+    scan_keys(base, visit).await?;
     Ok(found)
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use memwal_memtable::MemTables;
 use memwal_storage::{Storage, TableName};
-use memwal_wal::Position;
 
 use super::TableReader;
 use super::error::Result;
 use super::reader::{MAX_ATTEMPTS, keeps_changing};
-use crate::{Error as TableError, KeyIndexMemory, Shard, SharedKeyIndex, Table};
+use crate::{Error as TableError, KeyIndexMemory, LogTail, Shard, SharedKeyIndex, Table};
 
 impl TableReader {
     /// Opens the table and replays the tails of its logs. `None` if there is no such table.
@@ -64,9 +63,9 @@ async fn read_tail(table: &Table, shard: &Shard) -> Result<Option<MemTables>> {
     let memtables = MemTables::default();
     let replay = async {
         let layout = table.base().layout().clone();
-        for position in (flushed.next().0..=last.0).map(Position) {
-            let batches = log.read(position).await?.batches;
-            layout.insert(&mut memtables.active().write(), position, &batches)?;
+        let mut entries = LogTail::between(log, flushed, last);
+        while let Some((position, entry)) = entries.next().await? {
+            layout.insert(&mut memtables.active().write(), position, &entry.batches)?;
         }
         Ok::<_, TableError>(())
     };
