@@ -8,7 +8,7 @@ use memwal_table::{CommitLock, Generation, Table, TableFile, fsck, gc};
 use tokio::time::sleep;
 
 use crate::Outcome;
-use crate::cluster::{Deployment, Server};
+use crate::deployment::{Deployment, Server};
 use crate::faults::Odds;
 use crate::model::Kind;
 use crate::process::Life;
@@ -40,6 +40,7 @@ impl Deployment {
         }
         self.check_healing().await?;
         self.world.lose_all_unsynced();
+        self.end_cluster();
         let server = self.serve().await?;
         self.model.lock().hold_to_glimpses()?;
         if !(self.scan(&server).await && self.sync(&server).await) {
@@ -52,7 +53,7 @@ impl Deployment {
         }
     }
 
-    /// Unless it is dead, the server that started last must serve with no restart. No other may.
+    /// Unless it is dead, the server that started last must serve with no restart. Outside a cluster, no other may.
     async fn check_healing(self: &Arc<Self>) -> Outcome {
         let (write, newest) = (self.begin(Kind::Record, &[SPARE_KEY]), self.newest());
         if newest.process.life() == Life::Dead {
@@ -65,7 +66,7 @@ impl Deployment {
                 for server in self
                     .servers()
                     .iter()
-                    .filter(|server| !self.is_newest(server))
+                    .filter(|server| !self.is_cluster() && !self.is_newest(server))
                 {
                     if self.send(server, &write, Identity::IdempotencyKey).await
                         || self.scan(server).await

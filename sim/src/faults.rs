@@ -41,7 +41,8 @@ pub(crate) enum Moment {
 /// How often each fault strikes. A run leaves some out, so that the rest can work deeper.
 #[derive(Debug, Default)]
 pub(crate) struct Odds {
-    fail: f64,
+    /// Also for a call between nodes, and for its answer.
+    pub(crate) fail: f64,
     slow: f64,
     crash: f64,
     power_loss: f64,

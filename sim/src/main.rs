@@ -1,18 +1,19 @@
 //! Runs the real engine, mergers and readers on faulty storage, and checks them against a model.
 //!
 //! `host` makes a run repeatable. `disk`, `store` and `process` are the storage and its faults, and
-//! `cluster`, `writes` and `reads` drive the engine. A run is either `random` or one of the scripts
+//! `deployment`, `writes` and `reads` drive the engine. A run is either `random` or one of the scripts
 //! in `races`, and closes with the checks in `ending`.
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
 
 mod batch;
-mod cluster;
+mod deployment;
 mod disk;
 mod ending;
 mod faults;
 mod host;
 mod model;
+mod network;
 mod process;
 mod races;
 mod random;

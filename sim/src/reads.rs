@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
-use arrow::compute::filter_record_batch;
-use arrow::datatypes::Int64Type;
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use memwal_query::{Catalog, StorageCatalog};
@@ -14,10 +14,11 @@ use memwal_table::snapshot::{At, TableReader};
 use memwal_table::{Error as TableError, Table, live_rows, scan_columns};
 
 use crate::Outcome;
-use crate::cluster::{Deployment, Server};
+use crate::deployment::{Deployment, Server};
 use crate::model::{Bearing, Key, ReadStart, Row, Rows};
 use crate::process::Process;
 use crate::store::Store;
+use crate::writes::cell_of_c;
 
 /// The keys of client n are those from n times this on.
 pub(crate) const KEYS_PER_CLIENT: Key = 1000;
@@ -38,15 +39,30 @@ impl Catalog for OneTable {
 }
 
 impl Deployment {
+    async fn reader(&self, server: &Server) -> memwal_ingest::Result<Arc<TableReader>> {
+        self.open(server).await?;
+        let reader = server.engine.reader(&self.table, None).await;
+        Ok(reader.map_err(TableError::from)?)
+    }
+
+    /// A node reads other nodes' logs, and so can see an entry before its writer knows that it has landed.
+    fn bearing(&self) -> Bearing {
+        if self.shape.nodes.is_some() {
+            Bearing::Durable
+        } else {
+            Bearing::Binding
+        }
+    }
+
     /// Returns whether there was an answer.
     pub(crate) async fn look_up(self: &Arc<Self>, server: &Server) -> bool {
         let (this, asked) = (self.clone(), server.clone());
         let read = async move {
             let start = this.model.lock().begin_read();
             let keys = this.model.lock().keys();
-            let table = this.open(&asked).await?;
+            let reader = this.reader(&asked).await?;
             let found = async {
-                memwal_query::lookup(table.reader(), &key_batch(&keys)?, None, At::Now)
+                memwal_query::lookup(&reader, &key_batch(&keys)?, None, At::Now)
                     .await?
                     .batches
                     .try_collect::<Vec<_>>()
@@ -59,7 +75,7 @@ impl Deployment {
                 &start,
                 Some(&keys),
                 &batches,
-                Bearing::Binding,
+                this.bearing(),
             );
             Ok(())
         };
@@ -71,9 +87,7 @@ impl Deployment {
         let read = async move {
             let start = this.model.lock().begin_read();
             let batches = this
-                .select_all(Arc::new(OneTable(
-                    this.open(&asked).await?.reader().clone(),
-                )))
+                .select_all(Arc::new(OneTable(this.reader(&asked).await?)))
                 .await?;
             this.check(
                 &asked.process.name,
@@ -81,7 +95,7 @@ impl Deployment {
                 &start,
                 None,
                 &batches,
-                Bearing::Binding,
+                this.bearing(),
             );
             Ok(())
         };
@@ -116,7 +130,8 @@ impl Deployment {
         let (this, asked) = (self.clone(), server.clone());
         let sync = async move {
             let start = this.model.lock().begin_read();
-            let version = this.open(&asked).await?.sync().await?;
+            this.open(&asked).await?;
+            let version = asked.engine.sync(&this.table).await?;
             this.world.note(
                 &asked.process.name,
                 format_args!("has synced to version {version}"),
@@ -238,12 +253,21 @@ fn by_key(batches: &[RecordBatch]) -> Outcome<Rows> {
     for batch in batches {
         for index in 0..batch.num_rows() {
             let cell = |name| {
-                let column = batch
-                    .column_by_name(name)?
-                    .as_primitive_opt::<Int64Type>()?;
+                let column = cast(batch.column_by_name(name)?, &DataType::Int64).ok()?;
+                let column = column.as_primitive::<Int64Type>();
                 column.is_valid(index).then(|| column.value(index))
             };
             let key = cell("id").ok_or("a row has no key")?;
+            if let Some(other) = ["c", "d"]
+                .into_iter()
+                .filter_map(cell)
+                .find(|cell| *cell != cell_of_c(key))
+            {
+                return Err(format!(
+                    "key {key} has {other} in a column that was renamed or added again"
+                )
+                .into());
+            }
             if rows
                 .insert(
                     key,

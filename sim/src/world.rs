@@ -144,6 +144,11 @@ impl World {
         });
     }
 
+    pub(crate) fn loses_call(&self) -> bool {
+        let odds = self.odds.lock().fail;
+        self.chance(odds)
+    }
+
     pub(crate) fn lose_all_unsynced(&self) {
         self.cut_power(|_| 0);
     }

@@ -9,7 +9,7 @@ use memwal_ingest::{Op, Reservation, WriteRequest};
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-use crate::cluster::{Deployment, Server};
+use crate::deployment::{Deployment, Server};
 use crate::model::{Key, Kind, Write};
 use crate::source::write_records;
 
@@ -20,6 +20,11 @@ pub(crate) enum Identity {
     /// It must not be sent twice.
     Anonymous,
     IdempotencyKey,
+}
+
+/// No other column ever has this value, so cells that end up in the wrong column show.
+pub(crate) fn cell_of_c(key: Key) -> i64 {
+    -1 - key
 }
 
 impl Deployment {
@@ -45,13 +50,7 @@ impl Deployment {
         let (this, engine, write) = (self.clone(), server.engine.clone(), write.clone());
         let acknowledge = self.acknowledgement(server, vec![write.clone()]);
         self.ask(server, async move {
-            let rows = this.rows_of(std::slice::from_ref(&write))?;
-            let mut stream = StreamWriter::try_new(Vec::new(), &rows.schema())?;
-            stream.write(&rows)?;
-            let mut request = WriteRequest::new(
-                Body::new(stream.into_inner()?.into(), Format::Arrow),
-                Reservation::default(),
-            );
+            let mut request = this.request_of(&write)?;
             request.op = match write.kind {
                 Kind::Upsert | Kind::Record => Op::Upsert,
                 Kind::Patch => Op::Patch,
@@ -119,6 +118,14 @@ impl Deployment {
         }
     }
 
+    pub(crate) fn request_of(&self, write: &Write) -> arrow::error::Result<WriteRequest> {
+        let rows = self.rows_of(std::slice::from_ref(write))?;
+        let mut stream = StreamWriter::try_new(Vec::new(), &rows.schema())?;
+        stream.write(&rows)?;
+        let body = Body::new(stream.into_inner()?.into(), Format::Arrow);
+        Ok(WriteRequest::new(body, Reservation::default()))
+    }
+
     /// The writes are all of one kind.
     fn rows_of(&self, writes: &[Write]) -> arrow::error::Result<RecordBatch> {
         let rows = || {
@@ -159,6 +166,9 @@ impl Deployment {
             Some(Kind::Record | Kind::Patch) => columns.push(("a", id)),
             Some(Kind::Backfill) => columns.push(("b", id)),
             Some(Kind::Delete) | None => {}
+        }
+        if self.shape.changes_columns && writes.iter().all(|write| write.kind == Kind::Upsert) {
+            columns.push(("c", numbers(|key, _| Some(cell_of_c(key)))));
         }
         RecordBatch::try_from_iter(columns)
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::cluster::{Deployment, Server, Shape};
+use crate::deployment::{Deployment, Server, Shape};
 use crate::model::{Key, Kind, Write};
 use crate::world::World;
 use crate::writes::Identity;
@@ -57,9 +57,9 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
 const KEYS: &[Key] = &[1, 2, 3, 4, 5, 6];
 
 async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Deployment>, Server)> {
-    let cluster = Deployment::new(world, shape)?;
-    let server = cluster.serve().await?;
-    Ok((cluster, server))
+    let deployment = Deployment::new(world, shape)?;
+    let server = deployment.serve().await?;
+    Ok((deployment, server))
 }
 
 fn expect(is_true: bool, claim: &str) -> Outcome {

@@ -6,7 +6,7 @@ use memwal_schema::Definition;
 
 use super::{KEYS, expect, start};
 use crate::Outcome;
-use crate::cluster::Shape;
+use crate::deployment::Shape;
 use crate::faults::{Call, Fault, Moment};
 use crate::model::{Kind, Model};
 use crate::world::World;
@@ -15,33 +15,33 @@ use crate::writes::Identity;
 const PAUSE: Fault = Fault::Pause(Moment::Before);
 
 pub(super) async fn a_writer_wakes_after_its_log_was_collected(world: Arc<World>) -> Outcome {
-    let (cluster, old) = start(&world, Shape::default()).await?;
+    let (deployment, old) = start(&world, Shape::default()).await?;
     let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
-    cluster.write_meanwhile(&old, Kind::Upsert, KEYS);
+    deployment.write_meanwhile(&old, Kind::Upsert, KEYS);
     stopped.await?;
-    cluster.churn(&cluster.serve().await?).await?;
-    cluster.wake_all().await;
-    cluster.finish().await
+    deployment.churn(&deployment.serve().await?).await?;
+    deployment.wake_all().await;
+    deployment.finish().await
 }
 
 pub(super) async fn a_writer_wakes_after_its_table_was_dropped_and_created_again(
     world: Arc<World>,
 ) -> Outcome {
-    let (cluster, old) = start(&world, Shape::default()).await?;
-    cluster.write(&old, Kind::Upsert, KEYS).await?;
+    let (deployment, old) = start(&world, Shape::default()).await?;
+    deployment.write(&old, Kind::Upsert, KEYS).await?;
     let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
-    cluster.write_meanwhile(&old, Kind::Upsert, KEYS);
+    deployment.write_meanwhile(&old, Kind::Upsert, KEYS);
     stopped.await?;
-    let new = cluster.serve().await?;
-    new.engine.ddl().drop_table(&cluster.table).await?;
-    *cluster.model.lock() = Model::default();
+    let new = deployment.serve().await?;
+    new.engine.ddl().drop_table(&deployment.table).await?;
+    *deployment.model.lock() = Model::default();
     new.engine
         .ddl()
-        .define(&cluster.table, &cluster.shape.definition()?)
+        .define(&deployment.table, &deployment.shape.definition()?)
         .await?;
-    cluster.churn(&new).await?;
-    cluster.wake_all().await;
-    cluster.finish().await
+    deployment.churn(&new).await?;
+    deployment.wake_all().await;
+    deployment.finish().await
 }
 
 /// The claimant stops at the last of `traps`. The server that overtakes it must not be disturbed.
@@ -50,7 +50,7 @@ async fn overtake_a_claimant(
     shards: u32,
     traps: &[(Call, &'static str, Fault)],
 ) -> Outcome {
-    let (cluster, first) = start(
+    let (deployment, first) = start(
         &world,
         Shape {
             shards,
@@ -58,19 +58,21 @@ async fn overtake_a_claimant(
         },
     )
     .await?;
-    cluster.write(&first, Kind::Upsert, KEYS).await?;
-    let claimant = cluster.launch()?;
+    deployment.write(&first, Kind::Upsert, KEYS).await?;
+    let claimant = deployment.launch()?;
     let traps: Vec<_> = traps
         .iter()
         .map(|(call, part, fault)| claimant.process.trap(*call, part, *fault))
         .collect();
     futures::future::try_join_all(traps).await?;
-    let last = cluster.serve().await?;
-    cluster.churn(&last).await?;
-    cluster.wake_all().await;
-    cluster.fail_to_write(&claimant, Kind::Upsert, KEYS).await?;
-    cluster.write(&last, Kind::Upsert, KEYS).await?;
-    cluster.finish().await
+    let last = deployment.serve().await?;
+    deployment.churn(&last).await?;
+    deployment.wake_all().await;
+    deployment
+        .fail_to_write(&claimant, Kind::Upsert, KEYS)
+        .await?;
+    deployment.write(&last, Kind::Upsert, KEYS).await?;
+    deployment.finish().await
 }
 
 pub(super) async fn a_claimant_wakes_before_its_manifest(world: Arc<World>) -> Outcome {
@@ -96,22 +98,24 @@ pub(super) async fn a_claimant_wakes_in_its_replay(world: Arc<World>) -> Outcome
 }
 
 pub(super) async fn a_replaced_server_is_asked_for_a_repeat(world: Arc<World>) -> Outcome {
-    let (cluster, old) = start(&world, Shape::default()).await?;
-    let write = cluster.write(&old, Kind::Upsert, KEYS).await?;
-    cluster.serve().await?;
+    let (deployment, old) = start(&world, Shape::default()).await?;
+    let write = deployment.write(&old, Kind::Upsert, KEYS).await?;
+    deployment.serve().await?;
     expect(
-        cluster.open(&old).await?.status().state == "running",
+        deployment.open(&old).await?.status().state == "running",
         "the old server has not noticed yet",
     )?;
     expect(
-        !cluster.send(&old, &write, Identity::IdempotencyKey).await,
+        !deployment
+            .send(&old, &write, Identity::IdempotencyKey)
+            .await,
         "the repeat fails",
     )?;
-    cluster.finish().await
+    deployment.finish().await
 }
 
 pub(super) async fn a_backfill_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
-    let (cluster, old) = start(
+    let (deployment, old) = start(
         &world,
         Shape {
             gc_grace: std::time::Duration::from_secs(10),
@@ -119,34 +123,34 @@ pub(super) async fn a_backfill_wakes_after_a_takeover(world: Arc<World>) -> Outc
         },
     )
     .await?;
-    cluster.write(&old, Kind::Upsert, KEYS).await?;
-    cluster.open(&old).await?.optimize().await?;
+    deployment.write(&old, Kind::Upsert, KEYS).await?;
+    deployment.open(&old).await?.optimize().await?;
     let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
-    cluster.write_meanwhile(&old, Kind::Backfill, KEYS);
+    deployment.write_meanwhile(&old, Kind::Backfill, KEYS);
     stopped.await?;
-    cluster
-        .write(&cluster.serve().await?, Kind::Patch, KEYS)
+    deployment
+        .write(&deployment.serve().await?, Kind::Patch, KEYS)
         .await?;
-    cluster.wake_all().await;
-    cluster.finish().await
+    deployment.wake_all().await;
+    deployment.finish().await
 }
 
 pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
-    let (cluster, old) = start(&world, Shape::default()).await?;
+    let (deployment, old) = start(&world, Shape::default()).await?;
     let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
-    let (name, mut definition) = (cluster.table.clone(), Definition::default());
+    let (name, mut definition) = (deployment.table.clone(), Definition::default());
     definition.shards = Some(2);
     tokio::spawn(async move { old.engine.ddl().define(&name, &definition).await.is_ok() });
     stopped.await?;
-    cluster
-        .write(&cluster.serve().await?, Kind::Upsert, KEYS)
+    deployment
+        .write(&deployment.serve().await?, Kind::Upsert, KEYS)
         .await?;
-    cluster.wake_all().await;
-    cluster.finish().await
+    deployment.wake_all().await;
+    deployment.finish().await
 }
 
 pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outcome {
-    let cluster = crate::cluster::Deployment::new(
+    let deployment = crate::deployment::Deployment::new(
         &world,
         Shape {
             shards: 2,
@@ -162,16 +166,19 @@ pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outc
         (Call::Delete, "_dropping"),
     ];
     for (call, part_of_path) in steps {
-        let server = cluster.serve().await?;
-        expect(cluster.scan(&server).await, "the table is there, and empty")?;
-        cluster.write(&server, Kind::Upsert, KEYS).await?;
+        let server = deployment.serve().await?;
+        expect(
+            deployment.scan(&server).await,
+            "the table is there, and empty",
+        )?;
+        deployment.write(&server, Kind::Upsert, KEYS).await?;
         let sprung = server
             .process
             .trap(call, part_of_path, Fault::PowerLoss(Moment::After));
-        let name = cluster.table.clone();
+        let name = deployment.table.clone();
         tokio::spawn(async move { server.engine.ddl().drop_table(&name).await });
         sprung.await?;
-        *cluster.model.lock() = Model::default();
+        *deployment.model.lock() = Model::default();
     }
-    cluster.finish().await
+    deployment.finish().await
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use memwal_ingest::{Engine, Error, LiveTable, Options};
+use memwal_ingest::{Cluster, Engine, Error, LiveTable, Options};
 use memwal_merger::Merger;
 use memwal_query::Runner;
 use memwal_schema::Definition;
@@ -18,6 +18,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::Outcome;
 use crate::model::Model;
+use crate::network::{Link, Network};
 use crate::process::{Life, Process};
 use crate::world::World;
 
@@ -25,7 +26,13 @@ use crate::world::World;
 #[derive(Clone, Debug)]
 pub(crate) struct Shape {
     pub(crate) shards: u32,
+    /// How many nodes a cluster should have. `None` for servers that each want the directory alone.
+    pub(crate) nodes: Option<usize>,
     pub(crate) is_keyed: bool,
+    /// The table is created without its key, and gets it while it takes writes.
+    pub(crate) has_late_key: bool,
+    /// Upserts bring a column `c`, which is renamed and dropped, and `b` starts as `int32` and is widened.
+    pub(crate) changes_columns: bool,
     pub(crate) has_sequence: bool,
     pub(crate) has_index: bool,
     pub(crate) has_stable_row_ids: bool,
@@ -41,7 +48,10 @@ impl Default for Shape {
     fn default() -> Self {
         Self {
             shards: 1,
+            nodes: None,
             is_keyed: true,
+            has_late_key: false,
+            changes_columns: false,
             has_sequence: false,
             has_index: false,
             has_stable_row_ids: false,
@@ -62,17 +72,31 @@ impl Shape {
             column("seq", "int64"),
             column("pad", "binary"),
         ];
-        columns.extend(self.declares_b.then(|| column("b", "int64")));
-        Ok(serde_json::from_value(json!({
+        if self.declares_b {
+            columns.push(column(
+                "b",
+                if self.changes_columns {
+                    "int32"
+                } else {
+                    "int64"
+                },
+            ));
+        }
+        let definition: Definition = serde_json::from_value(json!({
             "columns": columns,
-            "key": Vec::from_iter(self.is_keyed.then_some("id")),
+            "key": Vec::from_iter((self.is_keyed && !self.has_late_key).then_some("id")),
             "sequence": self.has_sequence.then_some("seq"),
             "indexes": Vec::from_iter(self.has_index.then(|| json!({"column": "a", "type": "btree"}))),
             "stable_row_ids": self.has_stable_row_ids,
             "shards": self.shards,
             "freshness": self.freshness,
             "retain": "0s",
-        }))?)
+        }))?;
+        Ok(if self.has_late_key {
+            definition.awaiting_key()
+        } else {
+            definition
+        })
     }
 }
 
@@ -82,6 +106,8 @@ pub(crate) struct Deployment {
     pub(crate) table: TableName,
     pub(crate) model: Mutex<Model>,
     pub(crate) runner: Runner,
+    /// While servers are started as nodes.
+    network: Mutex<Option<Arc<Network>>>,
     servers: Mutex<Vec<Server>>,
     /// The rank of the newest server that has taken the table over.
     serving: AtomicUsize,
@@ -99,6 +125,7 @@ impl Deployment {
         world.note("table", format_args!("{shape:?}"));
         Ok(Arc::new(Self {
             world: world.clone(),
+            network: Mutex::new(shape.nodes.map(|_| Arc::default())),
             shape,
             table: "t".parse()?,
             model: Mutex::default(),
@@ -115,7 +142,13 @@ impl Deployment {
             gc_grace: self.shape.gc_grace,
             ..Options::default()
         };
-        let engine = Arc::new(Engine::new(process.storage(), options, None)?);
+        let link = self
+            .network
+            .lock()
+            .as_ref()
+            .map(|network| Link::new(network, &process));
+        let cluster = link.clone().map(|link| link as Arc<dyn Cluster>);
+        let engine = Arc::new(Engine::new(process.storage(), options, cluster)?);
         let mut servers = self.servers.lock();
         let server = Server {
             process,
@@ -125,6 +158,9 @@ impl Deployment {
         servers.push(server.clone());
         let (this, started) = (self.clone(), server.clone());
         tokio::spawn(async move {
+            if let Some(link) = link {
+                link.join(&started.engine).await;
+            }
             drop(started.engine.start().await);
             let notice = async {
                 while this.open(&started).await.is_err() {
@@ -171,7 +207,22 @@ impl Deployment {
 
     pub(crate) fn newest(&self) -> Server {
         let servers = self.servers.lock();
-        servers[servers.len() - 1].clone()
+        let is_candidate =
+            |server: &&Server| !self.is_cluster() || server.process.life() != Life::Dead;
+        servers
+            .iter()
+            .rfind(is_candidate)
+            .unwrap_or(&servers[servers.len() - 1])
+            .clone()
+    }
+
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.network.lock().is_some()
+    }
+
+    /// Call it once all nodes are dead. From then on, a server that starts wants the directory alone.
+    pub(crate) fn end_cluster(&self) {
+        self.network.lock().take();
     }
 
     pub(crate) fn is_newest(&self, server: &Server) -> bool {
@@ -179,7 +230,7 @@ impl Deployment {
     }
 
     pub(crate) fn is_replaced(&self, server: &Server) -> bool {
-        server.rank < self.serving.load(Relaxed)
+        !self.is_cluster() && server.rank < self.serving.load(Relaxed)
     }
 
     /// Waits for an answer until the server is dead or replaced. The request itself goes on.
