@@ -32,6 +32,8 @@ mod shard;
 mod slim_deletes;
 pub mod snapshot;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use base::Base;
 pub use commit::job::Job;

@@ -10,13 +10,14 @@ use arrow::datatypes::{Float64Type, Int32Type, Schema};
 use arrow::util::display::array_value_to_string;
 use arrow_ipc::CompressionType;
 use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
+use memwal_schema::{parse_type, type_name};
 
-use super::*;
+use crate::*;
 
 fn target(columns: &[(&str, &str)]) -> Target {
     let fields = columns
         .iter()
-        .map(|(name, text_format)| parse_type(name, text_format).unwrap());
+        .map(|(name, type_text)| parse_type(name, type_text).unwrap());
     let schema = Schema::new(fields.collect::<Vec<_>>());
     Target::new(schema.into(), UnknownFields::Reject, Limits::default())
 }
