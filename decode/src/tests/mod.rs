@@ -303,15 +303,12 @@ fn a_string_that_looks_like_a_null_is_a_string() {
 
 #[test]
 fn type_names_read_back() {
-    for text_format in [
+    for type_text in [
         "decimal(10,2)",
         "list<json>",
         "struct<a: vector(3), `b c`: time>",
     ] {
-        assert_eq!(
-            type_name(&parse_type("v", text_format).unwrap()),
-            text_format
-        );
+        assert_eq!(type_name(&parse_type("v", type_text).unwrap()), type_text);
     }
     let deep = "list<".repeat(100_000);
     for wrong in [
