@@ -175,8 +175,8 @@ impl Definition {
     }
 }
 
-/// Another table's field ids mean nothing here. Nor does a dictionary, since each write
-/// would bring its own.
+/// Strips field ids, which belong to the table that the schema came from, and dictionary encoding, since
+/// each write would bring its own dictionary. The type counts as declared, not inferred.
 fn to_be_stored(field: &FieldRef) -> FieldRef {
     use DataType::*;
     let data_type = match field.data_type() {

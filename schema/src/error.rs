@@ -16,7 +16,6 @@ pub enum Error {
 }
 
 /// Cuts a user's text to a length that fits in a message.
-/// Cuts a user's text to a length fit for a message.
 pub fn shorten(text: &str) -> String {
     const MAX_CHARS: usize = 64;
     match text.char_indices().nth(MAX_CHARS) {

@@ -56,7 +56,7 @@ impl IndexKind {
 }
 
 impl IndexDefinition {
-    /// The name has all of the definition in it, so a changed definition is another index.
+    /// The name encodes the whole definition, so a changed definition names a different index.
     pub fn name(&self) -> String {
         let metric = match self.kind {
             IndexKind::Vector => format!("{:?}_", self.metric.unwrap_or_default()).to_lowercase(),

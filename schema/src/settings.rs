@@ -35,11 +35,11 @@ pub struct Settings {
     pub sequence: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     remember_deletes_ms: Option<u64>,
-    /// Names the present number of shards and key, once either has changed.
+    /// Identifies the current shard count and key. `None` until the first resharding, late key or overwrite.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "era")]
     pub sharding_epoch: Option<Uuid>,
-    /// It has no key, and whoever created it could not be asked for one.
+    /// The table has no key because its creator could not be asked for one. It may be given one later.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_key: bool,
     /// The id and the old name of a column that is being renamed. Lance cannot change the schema and
@@ -113,7 +113,7 @@ impl Settings {
         Self::new(&definition)
     }
 
-    /// The settings after an overwrite. Only what concerns the table's versions carries over.
+    /// The settings after an overwrite. Only the id, `freshness` and `retain` carry over.
     pub fn overwritten(&self, definition: &Definition, sharding_epoch: Uuid) -> Result<Self> {
         let settings = Self {
             id: self.id,
@@ -152,7 +152,7 @@ impl Settings {
         })
     }
 
-    /// Catches up with a rename that the schema has been through. `name_of` looks up a field by its id.
+    /// Applies a pending rename once the schema has the new name. `name_of` looks up a field by its id.
     pub fn follow_rename(&mut self, name_of: impl Fn(i32) -> Option<String>) {
         let new_name = |(id, old): &(i32, String)| name_of(*id).filter(|new| new != old);
         if let Some(new) = self.renaming.as_ref().and_then(new_name)
@@ -173,7 +173,8 @@ impl Settings {
             .for_each(|name| *name = new.into());
     }
 
-    /// Labels what the shards log and remember. What has another label is not theirs to go by.
+    /// The id on the shards' log entries and state files. Those with another id belong to a dropped table
+    /// or to an earlier sharding epoch.
     pub fn state_id(&self) -> Uuid {
         self.sharding_epoch.unwrap_or(self.id)
     }

@@ -10,7 +10,7 @@ use crate::shorten;
 /// Marks a string field as `json`. The text is stored as it is: a binary JSON encoding would
 /// round its long numbers.
 const TYPE_KEY: &str = "memwal:type";
-/// On a string field, the type of the values whose canonical spellings it stores.
+/// On a string field: the type whose values it stores in their canonical text format.
 const CANONICAL_KEY: &str = "memwal:canonical";
 /// On a column whose type nobody has declared.
 const INFERRED_KEY: &str = "memwal:inferred";
@@ -75,7 +75,7 @@ pub fn is_json(field: &Field) -> bool {
     marker.is_some_and(|marker| marker == "json")
 }
 
-/// A string field that stores dates, times or decimals of the type `spelling`, each in one spelling.
+/// A string field that stores dates, times or decimals of the named type, in their canonical text format.
 pub fn canonical_field(name: &str, spelling: &str) -> Result<Field, String> {
     let held = parse_type(name, spelling)?;
     if !held.data_type().is_temporal() && !matches!(held.data_type(), DataType::Decimal128(..)) {
@@ -90,8 +90,8 @@ pub fn canonical_type(field: &Field) -> Option<Field> {
     parse_type(field.name(), field.metadata().get(CANONICAL_KEY)?).ok()
 }
 
-/// The field's type as a table definition spells it. A type that only another program can create
-/// has Arrow's spelling.
+/// The name of the field's type in a table definition. A type that only another program can create gets
+/// Arrow's name.
 pub fn type_name(field: &Field) -> String {
     match field.data_type() {
         DataType::Utf8 if is_json(field) => "json".into(),

@@ -9,7 +9,7 @@ use crate::{type_name, with_inferred};
 /// On a column that has been widened. A definition may still name its old type.
 const WIDENED_KEY: &str = "memwal:widened";
 
-/// Notes that nobody has declared these columns. To text and bytes that makes no difference.
+/// Marks the columns' types as inferred, except for strings and binaries, where it makes no difference.
 pub fn as_inferred(schema: &Schema) -> Schema {
     let mark = |field: &FieldRef| {
         let matters = !matches!(field.data_type(), DataType::Utf8 | DataType::Binary);
@@ -18,7 +18,7 @@ pub fn as_inferred(schema: &Schema) -> Schema {
     Schema::new(schema.fields().iter().map(mark).collect::<Vec<_>>())
 }
 
-/// `schema`, after a definition has named this column's type.
+/// `schema`, with this column's type marked as declared rather than inferred.
 pub fn as_declared(schema: &Schema, name: &str) -> Schema {
     let unmark = |field: &FieldRef| {
         if field.name() != name {
@@ -91,8 +91,8 @@ pub fn satisfies(stored: &Field, declared: &Field) -> bool {
     type_name(&wanted) == type_name(stored)
 }
 
-/// `schema`, with the type `to` for the field at `path`. The items of a list or a vector have its path, and a
-/// list for `to` means the vector itself.
+/// `schema`, with the type `to` for the field at `path`. The items of a list or a vector share its path:
+/// a scalar `to` replaces the item type, and a list `to` replaces the vector itself.
 pub fn with_type_at(schema: &Schema, path: &[String], to: &DataType) -> Schema {
     fn replace(field: &FieldRef, path: &[String], to: &DataType) -> FieldRef {
         let data_type = match field.data_type() {

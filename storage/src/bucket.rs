@@ -31,7 +31,7 @@ const CONFLICT_WAITS_MS: [u64; 6] = [20, 50, 100, 200, 400, 800];
 pub(crate) struct Bucket(PrefixStore<Arc<dyn ObjectStore>>);
 
 impl Bucket {
-    /// Also returns the habits that Lance would have with this store.
+    /// Also returns the I/O parameters, such as the block size, that Lance would use with this store.
     pub(crate) async fn connect(url: &str) -> Result<(Self, ObjectStoreParams)> {
         let invalid = || Error::Invalid(format!("`{url}` is not of the form s3://bucket/prefix"));
         let rest = url.strip_prefix("s3://").ok_or_else(invalid)?;
@@ -82,7 +82,7 @@ impl Storage {
                 .await?
                 .iter()
                 .any(|file| file.location == path);
-            // The winner itself may have been refused, if its write was repeated.
+            // The winner may have been told that it lost, if the client retried its write.
             let is_fair = (0..)
                 .zip(has_won)
                 .all(|(rival, has_won)| !has_won || stored == Some(rival));

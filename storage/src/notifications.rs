@@ -8,8 +8,8 @@ use crate::{Result, Storage};
 
 const FILE: &str = "_memwal_bulletin";
 
-/// One file, whose bytes change whenever there is news. It is cheap to poll, but only a hint: a
-/// process can die between doing something and posting.
+/// One file, whose bytes change with each notification. It is cheap to poll, but only a hint: a process
+/// can die between making a change and posting it.
 #[derive(Debug)]
 pub struct ChangeNotifications {
     storage: Storage,

@@ -40,7 +40,7 @@ pub struct Storage(Arc<Inner>);
 struct Inner {
     root: Path,
     backend: Arc<dyn Backend>,
-    /// The medium again, if it has directories and half-written files besides its objects.
+    /// Set if the backend is a local disk, which has directories and half-written files besides its objects.
     disk: Option<Arc<LocalFileSystem>>,
     is_bucket: bool,
     params: ObjectStoreParams,
@@ -104,7 +104,7 @@ impl Storage {
         Ok(Self(inner.into()))
     }
 
-    /// A data directory at the root of any medium.
+    /// A data directory at the root of any backend.
     pub fn on(backend: Arc<dyn Backend>, cache_bytes: usize) -> Self {
         Self(Inner::new(backend, Path::default(), cache_bytes).into())
     }
@@ -231,8 +231,8 @@ impl Storage {
         self.0.backend.sync_dir(dir).await.map_err(at(dir))
     }
 
-    /// Deletes the half-written files below `dir` that were last written before `before`, if the
-    /// name that they were to get is chosen.
+    /// Deletes the half-written files below `dir` that were last written before `before`, and whose final
+    /// path `is_chosen` accepts.
     pub async fn delete_staged(
         &self,
         dir: &Path,
@@ -246,8 +246,8 @@ impl Storage {
         disk::run(disk, dir, delete).await.map_err(at(dir))
     }
 
-    /// A damaged file is told from a failing store by reading a copy in memory. That copy is outside
-    /// the memory budget, so a server makes one at a time. `None` while another is being made.
+    /// Allows one verification at a time; `None` while another runs. A verification tells damage from a
+    /// storage failure by copying files into memory, outside the memory budget.
     pub fn try_lock_verification(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         self.0.verification.try_lock().ok()
     }
@@ -264,7 +264,8 @@ impl Storage {
             .with_session(self.session()))
     }
 
-    /// Lance takes only its habits from the scheme. The store is always ours.
+    /// The URI that Lance gets for `dir`. Its scheme only selects Lance's I/O defaults: the store is
+    /// always ours.
     pub fn uri(&self, dir: &Path) -> Result<String> {
         match &self.0.disk {
             Some(disk) => disk::uri(disk, dir),
@@ -280,7 +281,8 @@ impl Storage {
         self.0.session.lock().clone()
     }
 
-    /// Lance caches by path and version number, which a table reuses after a drop or a repair.
+    /// Empties Lance's caches. They are keyed by path and version, which a table reuses after a drop or a
+    /// repair.
     pub fn forget_cached(&self) {
         *self.0.session.lock() = new_session(self.0.cache_bytes);
     }

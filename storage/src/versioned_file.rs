@@ -1,8 +1,9 @@
 //! A small value that changes only by compare-and-swap.
 //!
-//! Each version is a file that is created only if absent, and the highest is the truth. Old versions are
-//! deleted, so a process that was paused can succeed in creating a version that is long past: an
-//! *emptied slot*. So a write counts only if a later listing shows that its slot cannot have been emptied.
+//! Each version is a file that is created only if absent, and the highest is the current value. Old
+//! versions are deleted, so a paused process can succeed in creating a version that was superseded long
+//! ago: an *emptied slot*. So a write counts only if a later listing shows that its slot cannot have been
+//! emptied.
 
 use bytes::Bytes;
 use object_store::path::Path;
@@ -114,7 +115,7 @@ impl VersionedFile {
         (created..=created + self.versioning.spare).contains(&highest)
     }
 
-    /// Deletes those of `versions` that `highest` has made needless.
+    /// Deletes those of `versions` that are more than [`Versioning::spare`] below `highest`.
     pub async fn delete_old(&self, versions: &[u64], highest: u64) -> Result<()> {
         let old = versions
             .iter()

@@ -26,8 +26,8 @@ pub struct Base {
 }
 
 impl Base {
-    /// `previous` lends its layout if the schema is the same, which lets writers compare layouts
-    /// by address.
+    /// Reuses the layout of `previous` if the schema is the same, so that writers can compare layouts by
+    /// pointer.
     pub(crate) async fn new(dataset: Dataset, previous: Option<&Self>) -> Result<Self> {
         let (settings, mem_wal_index) = (
             stored_settings(&dataset)?,

@@ -1,5 +1,7 @@
-//! Opening a Lance dataset, and telling a damaged file from storage that fails. Lance reports both alike, so the files are read
-//! again from a copy in memory, where nothing but their bytes can be at fault.
+//! Opening a Lance dataset, and telling a damaged file from a storage failure.
+//!
+//! Lance reports both alike, so the files are read again from a copy in memory, where only their bytes
+//! can be at fault.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +18,7 @@ use object_store::path::Path;
 use crate::error::guard;
 use crate::{Error, Result};
 
-/// Where a copy has its dataset.
+/// The dataset's directory in the storage that [`copy_to_memory`] returns.
 pub(crate) const COPY: &str = "copy";
 
 /// The latest version of the Lance dataset in `dir`, if there is one.
@@ -98,11 +100,12 @@ pub(crate) async fn damaged_manifest(storage: &Storage, dir: &Path) -> Result<Op
         .await?;
         Ok(())
     };
-    // A manifest that asks for a newer Lance is whole.
+    // `Invalid` means that the manifest needs a newer Lance, which is not damage.
     Ok((!matches!(read.await, Ok(()) | Err(Error::Invalid(_)))).then_some(path))
 }
 
-/// `failure` was met in opening the dataset in `dir`. Returns it, or the damage behind it.
+/// Explains a `failure` to open the dataset in `dir`: [`Error::Damaged`] if its newest manifest is
+/// damaged, and otherwise `failure` itself.
 pub(crate) async fn blame_manifest(storage: &Storage, dir: &Path, failure: Error) -> Error {
     match damaged_manifest(storage, dir).await {
         Ok(Some(path)) => Error::Damaged(format!("manifest /{path} is damaged")),

@@ -38,7 +38,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// A background job's failure is not the fault of the request that waits for it.
+    /// Turns `Invalid` into `Storage`: a background job's failure is not the fault of the request that
+    /// awaits it.
     pub fn of_job(self) -> Self {
         match self {
             Self::Invalid(cause) => Self::Storage(cause.into()),

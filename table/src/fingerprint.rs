@@ -1,4 +1,4 @@
-//! Whether rows that one process has decoded and routed mean the same to another.
+//! Schema fingerprints, which tell whether rows that one process has decoded and routed are valid in another.
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::Base;
 
-/// A table's shards, fields and sequence column, in a few bytes.
+/// A digest of a table's sharding epoch, fields and sequence column.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Fingerprint {
     state_id: Uuid,
@@ -29,7 +29,7 @@ impl Base {
         self.settings().state_id() == fingerprint.state_id
     }
 
-    /// Whether this differs from `shape` at most by fields that were added since.
+    /// Whether this version differs from `fingerprint` at most by fields that were added since.
     pub fn extends(&self, fingerprint: &Fingerprint) -> bool {
         self.has_shards_of(fingerprint)
             && self.hash_through(fingerprint.last_field_id) == fingerprint.hash

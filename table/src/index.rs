@@ -127,7 +127,7 @@ impl Base {
         segments
     }
 
-    /// The declared indexes that the table lacks. Another program's of the same type counts.
+    /// The declared indexes that the table lacks. Another program's index of the same type and column counts.
     pub fn missing_indexes(&self) -> Vec<&IndexDefinition> {
         let stored = self.indexes();
         let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| match index.is_ours() {

@@ -1,4 +1,5 @@
-//! The shapes that a table's rows take on their way in.
+//! The Arrow schemas of a table's rows in the log, the MemTables and the base table, and conversions
+//! between them.
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@
 //!     _mem_wal/<shard>/manifest/    who owns the shard, and which generations it has
 //!     _mem_wal/<shard>/wal/         the log
 //!     _mem_wal/<shard>/*_gen_<n>/   a flushed MemTable, itself a Lance dataset
-//!     _mem_wal/<shard>/state/       what the writer remembers besides rows
+//!     _mem_wal/<shard>/state/       idempotency records, applied offsets and remembered deletes
 //! ```
 
 // The futures of Lance's scanner nest deeper than the default allows.

@@ -1,4 +1,4 @@
-//! A table on which a newer Lance has left something that Lance 14 cannot write.
+//! Detecting and repairing tables in which a newer Lance has used features that Lance 14 cannot write.
 
 use lance::Dataset;
 use lance::index::DatasetIndexExt;
@@ -43,7 +43,7 @@ pub(crate) async fn refuse_newer_layout(
     Ok(())
 }
 
-/// No merge could follow such a version, so the table must take no writes.
+/// Fails on writer flags that Lance 14 does not know. No merge could commit, so the table must take no writes.
 pub(crate) fn check_writable(dataset: &Dataset) -> Result<()> {
     let flags = dataset.manifest().writer_feature_flags;
     if can_write_dataset(flags) {

@@ -17,7 +17,7 @@ use roaring::RoaringBitmap;
 use crate::layout::{TOMBSTONE, all_true};
 use crate::{Base, Layout, Result, conform, tombstones};
 
-/// A narrower row of nulls costs less than setting it apart.
+/// Below this width, a whole row of nulls costs less than a separate batch of deletes.
 const MIN_WIDE_ROW_BYTES: usize = 256;
 const WIDENED_BATCH_BYTES: usize = 4 << 20;
 
@@ -27,7 +27,8 @@ impl Layout {
         slot_bytes(&DataType::Struct(self.stored().fields().clone()))
     }
 
-    /// The rows of a MemTable as a generation holds them: with the slim deletes last, and whole.
+    /// A MemTable's rows as a generation holds them, with slim deletes expanded to whole rows and placed
+    /// last. Also returns the offsets of the superseded rows in that order.
     pub(crate) fn deletes_last(
         &self,
         rows: &Snapshot,

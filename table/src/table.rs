@@ -37,7 +37,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// Opens a table without claiming it. `None` if memwal manages no table of this name.
+    /// Opens a table without claiming its shards. `None` if memwal manages no table of this name.
     pub async fn open(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
         drop::finish_if_begun(storage, name).await?;
         Self::load(storage, name, true).await
@@ -140,7 +140,8 @@ impl Table {
         self.base.borrow().clone()
     }
 
-    /// The latest version in storage. The table stops if that is not one to go on from.
+    /// The latest version in storage. The table stops if that shows it dropped, damaged, in another
+    /// sharding epoch, restored to before a merge, or unwritable.
     pub fn refresh(&self) -> BoxFuture<'_, Result<Arc<Base>>> {
         Box::pin(async move {
             let (unlisted, known) = (Unlisted::of(self), self.base());
@@ -157,7 +158,7 @@ impl Table {
         })
     }
 
-    /// Like [`Self::refresh`], but costs one look at storage while nobody has committed.
+    /// Like [`Self::refresh`], but costs one storage request while nobody has committed.
     pub async fn refresh_if_stale(&self) -> Result<()> {
         if self.base().dataset().has_successor_version().await? {
             self.refresh().await?;
@@ -207,7 +208,7 @@ impl Table {
         self.shards.first().ok_or(Error::NotFound)
     }
 
-    /// Says that failed work may have left files behind. A table that was just opened may have too.
+    /// Flags that failed work may have left orphan files. A table that was just opened starts out flagged.
     pub fn suspect_orphans(&self) {
         self.may_have_orphans.store(true, Ordering::Relaxed);
     }

@@ -1,8 +1,8 @@
 //! Large files on a local disk, written a piece at a time.
 //!
-//! A sync waits for whatever the disk has been handed before it. So a data file is synced part by
-//! part, and an acknowledgement never queues behind all of one. Its writer reads a log entry again
-//! only after a crash, so that goes around the page cache, whose fresh pages cost more than the write.
+//! An fsync waits for all writes queued on the disk before it. So a data file is synced part by part, and
+//! an acknowledgement never waits behind a whole file. A large log entry uses direct I/O: its writer
+//! reads it back only after a crash, and allocating page cache for it costs more than the write.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -15,11 +15,11 @@ use async_trait::async_trait;
 use object_store::{MultipartUpload, PutPayload, PutResult, UploadPart};
 use uuid::Uuid;
 
-/// What a write around the page cache must be aligned to, in memory and in the file.
+/// The alignment that direct I/O needs, in memory and in the file.
 const BLOCK_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 2 << 20;
 
-/// A file under a name that no listing shows. That name goes when this is dropped.
+/// A file under a temporary name that listings skip. Dropping this unlinks that name.
 #[derive(Debug)]
 struct Staged {
     file: File,
@@ -58,13 +58,13 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        // Whatever stays is collected with the other half-written files.
+        // If this fails, garbage collection deletes it with the other half-written files.
         std::fs::remove_file(&self.name).ok();
     }
 }
 
-/// Creates a file that must not exist yet. False, with nothing written, if the file system cannot do
-/// that around the page cache.
+/// Creates a file that must not exist yet, with direct I/O. False, with nothing written, if the file
+/// system does not support that or the directory is missing.
 pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Result<bool> {
     let write = || {
         let staged = Staged::create(target, &mut uncached()?)?;
@@ -135,7 +135,7 @@ pub(super) struct Upload {
     /// `None` once it is complete or given up.
     staged: Option<Arc<Staged>>,
     length: u64,
-    /// A failed sync is reported only once, so the last one would succeed.
+    /// Remembers a failed part. The kernel reports an fsync error only once, so the final sync would succeed.
     has_failed: Arc<AtomicBool>,
 }
 

@@ -1,4 +1,4 @@
-//! What a local disk needs beyond a store's calls.
+//! The local disk backend: directory syncs, and removing half-written files and empty directories.
 
 mod large;
 mod store;
@@ -21,7 +21,7 @@ pub(crate) use store::Disk;
 impl Backend for LocalFileSystem {
     async fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         match run(self, dir, |dir| File::open(dir)?.sync_all()).await {
-            // Such a file system is an image, in which nothing can change.
+            // A file system that cannot sync a directory is a read-only image, so there is nothing to sync.
             Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
             outcome => outcome,
         }
@@ -49,7 +49,8 @@ pub(crate) async fn run(
     }
 }
 
-/// The store writes `x` as `x#1` and then renames it, and no listing shows such files.
+/// Deletes chosen half-written files. The store writes `x` as `x#1` and then renames it, and its listings
+/// skip such names, so this walks the directories itself.
 pub(crate) fn delete_staged(
     root: PathBuf,
     before: SystemTime,
@@ -57,7 +58,7 @@ pub(crate) fn delete_staged(
 ) -> io::Result<()> {
     let mut dirs = vec![root];
     while let Some(dir) = dirs.pop() {
-        // Whatever is deleted meanwhile needs no visit.
+        // Ignores directories and files that are deleted during the walk.
         for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
             let (path, Ok(metadata)) = (entry.path(), entry.metadata()) else {
                 continue;

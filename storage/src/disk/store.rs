@@ -21,7 +21,7 @@ use crate::storage::Backend;
 /// A smaller log entry gains nothing by going around the page cache.
 const UNCACHED_FROM_BYTES: usize = 256 << 10;
 
-/// The library's store, but for large files.
+/// `LocalFileSystem`, except that large log entries and multipart uploads are written by [`large`].
 #[derive(Debug)]
 pub(crate) struct Disk(pub(crate) Arc<LocalFileSystem>);
 

@@ -58,9 +58,9 @@ impl CommitHandler for OnlyVersion {
 
 /// Creates the manifest's file unless that version exists.
 ///
-/// Readers on a local disk start at a version hint, and stop at the first gap after it. A process that
-/// was paused can land in a slot that has been emptied since, and a hint at that would hide every later
-/// version. So unlike Lance's own handler, this moves the hint only while the predecessor exists.
+/// Readers on a local disk start at a version hint, and stop at the first gap after it. A paused process
+/// can commit a version that garbage collection has already deleted, and a hint to it would hide every
+/// later version. So unlike Lance's own handler, this moves the hint only while the predecessor exists.
 pub(super) async fn put_manifest(
     manifest: &mut Manifest,
     indices: Option<Vec<IndexMetadata>>,

@@ -1,7 +1,7 @@
 //! A long piece of work on the base table that Lance carries out: a compaction or an index build.
 //!
-//! Lance names such a job's files and, for an index, commits them. So it gets a dataset of its own,
-//! whose store claims each file before writing it, and whose commits wait for the table's turn.
+//! Lance names such a job's files and, for an index, commits them. So the job gets a dataset of its own,
+//! whose store records a write intent before each file, and whose commit handler takes the commit lock.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Weak};
@@ -132,7 +132,7 @@ struct Gate {
     table: Weak<Table>,
     began_on: Arc<Layout>,
     sweeps: Sweeps,
-    /// Kept after a lost attempt, so that steady merges cannot win the next one too.
+    /// The commit lock. It is kept after a conflict, so that a stream of merges cannot starve Lance's retry.
     lock: Mutex<Option<OwnedMutexGuard<()>>>,
     commits: Mutex<JobCommits>,
 }
@@ -144,18 +144,18 @@ struct JobCommits {
 }
 
 impl Gate {
-    /// Whether the job may commit on a version that it has chosen.
+    /// Fails if the job must not commit. Call it after choosing the version to commit on.
     async fn check(&self, table: &Table) -> Result<()> {
         table.check_owner().await?;
         match check_unswept(table, self.sweeps).await {
-            // No later version would do either. `finish` has the whole job tried again.
+            // Retrying on a later version cannot help. `finish` returns `CommitLost`, so the job is redone.
             Err(Error::CommitLost) => Err(Error::Conflict("its files were swept away".into())),
             outcome => outcome,
         }?;
         table.check_running()
     }
 
-    /// Records a commit with its files, or one that may or may not have landed.
+    /// Records the files of a commit that has landed. `None` records an indeterminate commit.
     fn note(&self, files: Option<HashSet<TableFile>>) {
         let mut commits = self.commits.lock();
         commits.is_indeterminate |= files.is_none();
@@ -194,7 +194,7 @@ impl CommitHandler for Gate {
             return Err(refused(Error::Fenced("it was dropped".into())));
         }
         if table.base().layout().has_wider_column_than(&self.began_on) {
-            // An index of the old type could never be joined with one of the new.
+            // An index segment of the old type could never be merged with one of the new type.
             return Err(refused(Error::Conflict(
                 "a column was widened meanwhile".into(),
             )));
@@ -215,7 +215,7 @@ impl CommitHandler for Gate {
             Err(CommitError::CommitConflict) => {
                 *self.lock.lock() = Some(lock);
                 if table.storage().is_bucket() {
-                    // The client repeats a request that has failed, so the conflict may be with this very commit.
+                    // The S3 client retries failed requests, so the conflict may be with our own commit.
                     self.note(None);
                 }
             }

@@ -1,4 +1,4 @@
-//! Commits to a table that is open.
+//! The commit lock, through which an open table commits, and fence commits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +13,7 @@ use crate::{Base, Error, Result, Table};
 #[derive(Debug, Default)]
 pub(crate) struct Commits {
     mutex: Arc<Mutex<()>>,
-    /// A commit that required [`Precondition::OwnsShards`] has failed, but may still land.
+    /// A commit that required [`Precondition::OwnsShards`] is indeterminate: it failed, but may still land.
     is_indeterminate: AtomicBool,
 }
 
@@ -23,8 +23,8 @@ impl Commits {
     }
 }
 
-/// The right to commit to a table. It orders this process's commits, so that they do not defeat one
-/// another. Other processes are kept out by the version number alone.
+/// The right to commit to a table. It serialises this process's commits, so that they do not conflict.
+/// Against other processes, the only guard is that each version can be created once.
 #[derive(Debug)]
 pub struct CommitLock<'a> {
     table: &'a Table,
@@ -63,7 +63,7 @@ impl<'a> CommitLock<'a> {
         };
         match &outcome {
             _ if !as_owner => {}
-            // Had we been paused and replaced, the commit could lie in a slot that was emptied long ago.
+            // If we were paused and replaced, we may have re-created a version that was deleted long ago.
             Ok(_) => table.check_claims().await?,
             Err(Error::CommitLost) => {}
             Err(_) => table
@@ -116,8 +116,8 @@ pub async fn fence_former_owner(table: &Table) -> Result<()> {
     }
 }
 
-/// Returns once no failed change of ours can still land. A write that was prepared without that
-/// change would undo it.
+/// Returns once no indeterminate commit of this process can still land. If one landed later, a write that
+/// was prepared without its change would undo that change.
 pub async fn resolve_indeterminate_commit(table: &Table) -> Result<()> {
     let is_indeterminate = || table.commits().is_indeterminate.load(Ordering::Acquire);
     if is_indeterminate() {

@@ -41,8 +41,8 @@ pub struct Commit {
 /// What must still hold when a commit is made, besides that it follows the version it was planned on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Precondition {
-    /// If this process has claimed every shard, it still owns them. The change may rest on there being
-    /// no writes elsewhere.
+    /// If this process has claimed every shard, it still owns them all. For a change that assumes that no
+    /// other process accepts writes.
     OwnsShards,
     /// No sweep for orphan files has begun since this count was read, so the commit's files still exist.
     NoSweepSince(Sweeps),
@@ -72,7 +72,7 @@ impl Commit {
         })
     }
 
-    /// An update of `base` that brings in each of these shards up to that generation.
+    /// The commit of a merge: `update`, with each shard's merge progress advanced to the given generation.
     pub fn of_merge(base: &Base, update: Operation, merged: &[(ShardId, Generation)]) -> Self {
         let mut progress = base.progress().clone();
         for (shard, through) in merged {
@@ -116,7 +116,8 @@ impl Commit {
             let read_version = dataset.version_id();
             let builder = CommitBuilder::new(dataset.clone()).with_max_retries(1);
             match self.execute(builder, read_version).await {
-                // Lance rebases before it asks us, and the operation may not fit the later version.
+                // Lance rebases before it calls our handler, and the operation may be invalid on the
+                // later version.
                 Err(Error::Invalid(_)) if dataset.latest_version_id().await? > read_version => {
                     Err(Error::CommitLost)
                 }

@@ -1,8 +1,8 @@
-//! The one loop that plans a commit again after another has come first.
+//! The retry loop that plans a commit again after a conflict.
 
 use crate::Error;
 
-/// How often a change is planned before its caller hears that it keeps losing.
+/// How many times a change is planned before its caller gets [`Error::CommitLost`].
 pub const MAX_COMMIT_ATTEMPTS: usize = 20;
 
 /// An error type that can stand for [`Error::CommitLost`].

@@ -1,4 +1,4 @@
-//! The store of a job, which claims each file before it writes it.
+//! The object store of a job. It records a write intent before each file, so that orphan files can be found.
 
 use std::collections::HashSet;
 use std::fmt;

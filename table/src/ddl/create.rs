@@ -132,7 +132,7 @@ async fn take_on(
     let marked: Vec<String> = marked.iter().map(|field| field.name.clone()).collect();
     let details = dataset.mem_wal_index_details().await?;
 
-    // What the table already fixes stands in for the defaults.
+    // The table's existing key and shard count replace the defaults. A definition that differs is refused.
     let mut fixed = definition.clone();
     if !marked.is_empty() {
         fixed.key = Some(marked.clone());
@@ -178,8 +178,8 @@ async fn require_key_values(dataset: &mut Dataset, key: &[String]) -> Result<()>
 
 /// The commit that completes a creation.
 ///
-/// A dropped table of this name leaves sealed shards. Their numbering goes on, so that nothing a paused
-/// process knows about the old table is true of the new one.
+/// A dropped table of this name leaves sealed shards. The new table continues their epochs, log positions
+/// and generation numbers, so that a paused process of the old table cannot mistake them for its own.
 pub(crate) async fn last_step(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result<Commit> {
     let settings = stored_settings(dataset)?.ok_or(Error::NotFound)?;
     let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();

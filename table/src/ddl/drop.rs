@@ -33,7 +33,7 @@ pub(crate) struct Dropping<'a> {
     warrant: Warrant,
 }
 
-/// What shows that the files are still those to be deleted.
+/// The evidence that this drop is unfinished, so that the files still belong to the dropped table.
 enum Warrant {
     /// The marker and its contents, which tell this drop from a later one.
     Marker(Path, Bytes),
@@ -41,7 +41,7 @@ enum Warrant {
     LateCommit(u64),
 }
 
-/// Deletes the table's rows for good. It need not be able to open.
+/// Deletes the table's rows for good. This works even if the table cannot be opened.
 pub async fn drop_table(storage: &Storage, name: &TableName) -> Result<()> {
     let token = Uuid::new_v4().to_string();
     storage.create(&marker(storage, name), token.into()).await?;
@@ -93,7 +93,7 @@ pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result
     Ok(())
 }
 
-/// Whether the shards are those of a dropped table. Every table has the first.
+/// Whether the shards are those of a dropped table. Checks only shard 0, which every table has.
 pub(crate) async fn is_sealed(storage: &Storage, dir: &Path) -> Result<bool> {
     let first = Shard::load(storage, dir, ShardId::of_bucket(0)).await?;
     Ok(first.manifest().is_sealed())

@@ -1,6 +1,6 @@
-//! Giving a key to a table that [awaits one](crate::Settings::awaits_key).
+//! Giving a key to a table that [awaits one](memwal_schema::Settings::awaits_key).
 //!
-//! The shards then log rows differently, so the switch is that of a resharding.
+//! The shards then log rows differently, so this begins a new sharding epoch, as a resharding does.
 
 use futures::TryStreamExt;
 use lance::dataset::transaction::Operation;
@@ -23,7 +23,7 @@ impl Base {
         if !self.settings().awaits_key {
             return Err(Error::Conflict("its key cannot change".into()));
         }
-        // With several shards, a repeated request from before the switch would be routed anew.
+        // With several shards, the retry of a request from before the switch would be routed to other shards.
         if self.settings().shards > 1 {
             return Err(Error::Conflict(
                 "it can be given a key only while it has one shard".into(),
@@ -35,7 +35,7 @@ impl Base {
         )?)
     }
 
-    /// Also fails unless they have a value in every row, and tell all rows apart.
+    /// Like [`Self::check_key_columns`], and also fails if any row has a null or a duplicate key.
     pub async fn check_key(&self, key: &[String]) -> Result<()> {
         self.check_key_columns(key)?;
         let passes = self.rows().div_ceil(KEYS_PER_PASS) as u128;
@@ -83,8 +83,8 @@ impl Base {
 pub async fn set_key(table: &Table, key: &[String], carried_over: Vec<u8>) -> Result<()> {
     let base = table.refresh().await?;
     table.check_claims().await?;
-    // Lance's own way refuses a table with a log, not knowing that ours is empty. This commit stays
-    // if the switch fails.
+    // Makes the key columns non-null. Lance's own call for that refuses a table with a log, although ours
+    // is empty. This commit stays even if the switch fails.
     let mut schema = base.dataset().schema().clone();
     schema
         .fields

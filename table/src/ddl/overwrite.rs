@@ -1,5 +1,6 @@
 //! Replacing a table's columns, key and rows in one commit. Its earlier versions stay.
-//! Another program may do the same, and unmerged rows must not land in its columns.
+//!
+//! Also detects an overwrite by another program, whose columns must not receive our unmerged rows.
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{FieldRef, Schema};
@@ -48,8 +49,8 @@ pub async fn overwrite(
 }
 
 impl Base {
-    /// Unmerged rows know their columns by id, and an overwrite numbers the columns anew, as does a
-    /// restore across one. So this fails if that is why an id of `written_for` now has another name.
+    /// Fails if an overwrite, or a restore across one, has given a field id of `written_for` to a column
+    /// of another name. Unmerged rows are matched to columns by id, so they would land in the wrong one.
     pub async fn check_not_overwritten(&self, written_for: &Schema) -> Result<()> {
         let Ok(old) = LanceSchema::try_from(written_for) else {
             return Ok(());

@@ -132,7 +132,7 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
     .await
 }
 
-/// Call it while no row is above the base table: the column's id may later be given to another.
+/// Call it only while every row is merged: the column's field id may later be given to another column.
 pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
     table.refresh().await?.check_not_key(name)?;

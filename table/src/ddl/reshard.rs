@@ -1,7 +1,8 @@
-//! Beginning a new era, with another number of shards, a first key or new contents, while the shards are empty.
+//! Beginning a sharding epoch, for a new shard count, a late key or an overwrite. The shards must be empty.
 //!
 //! One commit of the settings makes the switch. Opening the table then brings its MemWAL index, if any,
-//! up to date. Shards that are no longer routed to stay on disk, since a paused writer must still collide.
+//! up to date. Shards that are no longer routed to stay on disk, so that a paused writer still hits their
+//! fences.
 
 use lance::dataset::transaction::Operation;
 use memwal_schema::validate;
@@ -29,8 +30,8 @@ impl Base {
     }
 }
 
-/// Call it once every acknowledged write is in the base table, and this handle has been stopped.
-/// `inheritance` is what the new shards must know of the old ones.
+/// Changes the number of shards. Call it once every acknowledged write is in the base table, and this
+/// handle has been stopped. `carried_over` is the state that the new shards need from the old ones.
 pub async fn reshard(table: &Table, shards: u32, carried_over: Vec<u8>) -> Result<()> {
     let switch = |base: &Base, sharding_epoch| {
         settings_update(&base.settings().resharded(shards, sharding_epoch)?)
@@ -38,7 +39,8 @@ pub async fn reshard(table: &Table, shards: u32, carried_over: Vec<u8>) -> Resul
     begin_sharding_epoch(table, shards, carried_over, None, switch).await
 }
 
-/// `sweeps` was noted before the files were written that `switch` adds, if it adds any.
+/// Stores `carried_over`, then commits `switch`. If that adds files, `sweeps` is the sweep count from
+/// before they were written.
 pub(crate) async fn begin_sharding_epoch(
     table: &Table,
     shards: u32,
@@ -64,7 +66,8 @@ pub(crate) async fn begin_sharding_epoch(
             .unseal()
             .await?;
     }
-    // The table's handle is closed, and cannot follow a commit that begins an epoch. So it takes no lock.
+    // Bypasses `CommitLock`, which would load the new version: this handle is stopped, and cannot follow
+    // a change of sharding epoch.
     retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
         let base = table.refresh().await?;
         table.check_claims().await?;
@@ -77,7 +80,7 @@ pub(crate) async fn begin_sharding_epoch(
     .await
 }
 
-/// What the last [`reshard`] or [`super::set_key`] was given.
+/// The carried-over state that the last [`reshard`], [`super::set_key`] or [`super::overwrite()`] stored.
 pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
     match table.base().settings().sharding_epoch {
         Some(sharding_epoch) => table

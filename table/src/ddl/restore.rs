@@ -1,4 +1,4 @@
-//! A base table that another program restored to a version from before some of our merges.
+//! Detecting and accepting another program's restore of the base table to before some of our merges.
 
 use lance::dataset::transaction::Operation;
 use lance_table::io::commit::ManifestNamingScheme;
@@ -8,11 +8,11 @@ use crate::dataset::load_dataset;
 use crate::generation::read::check_columns_of;
 use crate::{Base, CommitLock, Error, Generation, Result, ShardId, Table};
 
-/// For each shard, the last generation that was merged and then taken off its list.
+/// For each shard, the last generation that was merged and then removed from the shard's manifest.
 pub(crate) struct Unlisted(Vec<(ShardId, Generation)>);
 
 impl Unlisted {
-    /// Read this before the base table: all that it names is then sure to have been committed.
+    /// Call it before reading the base table, which must then hold every generation that this names.
     pub(crate) fn of(table: &Table) -> Self {
         let shards = table.shards().iter();
         Self(
@@ -48,8 +48,8 @@ impl Unlisted {
     }
 }
 
-/// Records that the writes which a restore or an overwrite removed are meant to be gone. Call it on a table that
-/// was just opened and is not being served.
+/// Records that the writes which a restore or an overwrite removed are meant to be gone. Call it on a
+/// table that was just opened and is not being served.
 pub async fn accept_restore(table: &Table) -> Result<()> {
     let base = table.base();
     let mut progress = base.progress().clone();

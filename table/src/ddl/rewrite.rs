@@ -1,7 +1,7 @@
-//! Writing some columns of the base table anew, and leaving the files of the others as they are.
+//! Widenings and backfills, which rewrite some columns of the base table and leave the others' files alone.
 //!
 //! A fragment gets one more data file, with those columns for all its rows, and their old copies are
-//! marked as gone. The caller must keep writes out meanwhile, and have merged all that came before.
+//! tombstoned. The caller must have merged all earlier writes, and must block new ones meanwhile.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -30,7 +30,7 @@ use crate::{
 };
 
 impl Base {
-    /// How far rows may widen this column by themselves.
+    /// How far incoming rows may widen this column without a change of the definition.
     pub fn widening(&self, column: &Field) -> Widening {
         let (settings, name) = (self.settings(), column.name());
         if !settings.evolve || settings.key.contains(name) {
@@ -49,7 +49,7 @@ impl Base {
         }
     }
 
-    /// As a list, such a column could not be searched.
+    /// Such a column must not widen into a list, on which vector search does not work.
     fn is_indexed_vector(&self, column: &Field) -> bool {
         let is_its_index = |index: &crate::IndexStatus| {
             index.kind == Some(IndexKind::Vector) && index.column == *column.name()
@@ -103,7 +103,7 @@ async fn try_widening(lock: &CommitLock<'_>, mut base: Arc<Base>, wider: &Field)
     let position = columns.index_of(wider.name())?;
     let old = Arc::new(base.layout().nullable().project(&[position])?);
     let mut fields = columns.fields().to_vec();
-    // Lance lets no field become a list under its id, so such a column is replaced by a new one.
+    // Lance cannot turn a field into a list and keep its id, so such a column is replaced by a new one.
     let is_replaced = field_count(wider) != field_count(&fields[position]);
     let unnumbered: SchemaRef = Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
     fields[position] = if is_replaced {
@@ -156,9 +156,9 @@ async fn try_widening(lock: &CommitLock<'_>, mut base: Arc<Base>, wider: &Field)
     lock.commit(&base, commit).await.map(drop)
 }
 
-/// Puts row n of `values`, which is a part of [`crate::Layout::nullable`], at `addresses[n]`. The
-/// caller has found the addresses in `base`. The commit records `number`, which
-/// must be above [`Base::last_backfill`].
+/// Commits a backfill: puts row n of `values`, whose columns are from [`crate::Layout::nullable`], at
+/// `addresses[n]`. The caller has found the addresses in `base`. The commit records the backfill's
+/// `number`, which must be above [`Base::last_backfill`].
 pub fn overwrite_cells<'a>(
     lock: &'a CommitLock<'a>,
     base: &'a Base,
@@ -295,7 +295,7 @@ async fn rewrite(
     Ok(updated)
 }
 
-/// How many fields Lance has for this one. The items of a vector are none.
+/// How many Lance fields this one takes, itself included. A vector's items have no field of their own.
 fn field_count(field: &Field) -> usize {
     1 + match field.data_type() {
         DataType::Struct(members) => members.iter().map(|member| field_count(member)).sum(),

@@ -1,4 +1,4 @@
-//! Reading some of a table's columns from a fragment that may be older or newer than the table.
+//! Reading some of a table's columns from a fragment whose schema may be older or newer than the table's.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -78,7 +78,7 @@ fn present_columns(fragment: &FileFragment, wanted: &Schema) -> LanceSchema {
         .iter()
         .filter(|field| ids.contains(&field.id) && field.name != TOMBSTONE);
     LanceSchema {
-        // A delete in an adopted file has a null even where the table allows none.
+        // In a file adopted from a generation, a delete has nulls even in non-nullable columns.
         fields: fields
             .map(|field| LanceField {
                 nullable: true,

@@ -1,4 +1,4 @@
-//! Reading and writing single fragments, of the base table and of generations alike.
+//! Writing a fragment's data and deletion files, and reading its rows, keys and deletion vector.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -120,7 +120,7 @@ pub async fn live_rows(fragment: &FileFragment) -> Result<RoaringBitmap> {
     Ok(all_rows(fragment.physical_rows().await? as u32) - deleted_rows(fragment).await?)
 }
 
-/// Not stored as runs: to take scattered rows out of those takes quadratic time.
+/// The offsets `0..count`, without run compression: removing scattered rows from runs takes quadratic time.
 pub fn all_rows(count: u32) -> RoaringBitmap {
     let mut rows = RoaringBitmap::new();
     rows.insert_range(0..count);

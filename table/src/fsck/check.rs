@@ -1,7 +1,7 @@
 //! Verifying a table from storage alone. Nothing is written.
 //!
-//! The base table's manifest says where the shards are, and theirs where the rest is. So a fault in
-//! one of those hides whatever lies behind it, until it is mended.
+//! The base table's manifest leads to the shards, and their manifests lead to the other files. So a
+//! damaged manifest hides any fault in the files behind it until it is repaired.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use crate::fragment::file::unreadable_file;
 use crate::shard::{ShardRemedy, shards_on_disk};
 use crate::{Base, Error, GenerationRef, Result, Shard, ShardId, Table, newer_lance};
 
-/// How often a check may begin, if the table changes under it.
+/// How many times a check is attempted, if the table changes under it.
 const MAX_PASSES: usize = 4;
 
 /// Something wrong with a table's files.
@@ -36,7 +36,7 @@ pub(crate) enum Remedy {
     /// Sets this manifest of the base table aside.
     GoBack(Path),
     ClearNewerFlag,
-    /// Lists these generations again, and gives up the other missing ones.
+    /// Puts these generations back in their shards' manifests, and accepts the loss of the other missing ones.
     MergeAgain(Vec<(ShardId, Vec<GenerationRef>)>),
     DropFragment(Box<Fragment>),
     ShardManifest(ShardId, Arc<Base>),
@@ -154,7 +154,7 @@ async fn fragment_fault(table: &Table, fragment: &FileFragment) -> Result<Option
     };
     let mut state = "damaged";
     for path in &paths {
-        // A file whose bytes storage will not give is not to be given up.
+        // A storage failure is not damage: fail the check rather than offer to drop the fragment.
         match table.storage().store().get(path).await {
             Err(object_store::Error::NotFound { .. }) => state = "missing",
             found => found?.into_stream().try_for_each(async |_| Ok(())).await?,

@@ -111,7 +111,7 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
             if !base.dataset().fragments().contains(fragment) {
                 return Err(Error::CommitLost);
             }
-            // The sound ones too, or they would be collected.
+            // Sets the fragment's undamaged files aside too, or garbage collection would delete them.
             for file in data_paths(fragment, table.dir())
                 .into_iter()
                 .chain(deletion_paths(fragment, table.dir()))

@@ -1,4 +1,4 @@
-//! What garbage collection must know of the base table's files.
+//! Finding and safely deleting the base table's orphan files. The merger's garbage collection drives this.
 
 pub(crate) mod own_files;
 pub(crate) mod sweeps;

@@ -1,8 +1,8 @@
-//! Telling our uncommitted files from those of other programs, which only Lance's own rule may
-//! delete, after seven days.
+//! Telling our uncommitted files from those of other programs, which only Lance's own rule may delete,
+//! after seven days.
 //!
-//! Where we choose a file's name, the name carries a mark. Where Lance chooses it, a job first
-//! writes a *claim*: an empty file whose name is the path that it is about to write.
+//! Where we choose a file's name, the name carries a marker. Where Lance chooses it, a job first records
+//! a *write intent*: an empty file named for the path that it is about to write.
 
 use std::collections::HashSet;
 
@@ -112,7 +112,7 @@ impl TableFile {
     }
 }
 
-/// The files that claims name.
+/// The files that have a write intent.
 pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
     let intents = table
         .storage()
@@ -125,7 +125,7 @@ pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
     Ok(intended.collect())
 }
 
-/// The files whose names carry our mark.
+/// The files whose names carry our marker.
 pub async fn marked_files(table: &Table) -> Result<HashSet<TableFile>> {
     let mut marked = HashSet::new();
     for dir in [DATA_DIR, DELETIONS_DIR, TRANSACTIONS_DIR] {
@@ -138,7 +138,8 @@ pub async fn marked_files(table: &Table) -> Result<HashSet<TableFile>> {
     Ok(marked)
 }
 
-/// Deletes `garbage`, and only then the claims on `intended`.
+/// Deletes `garbage`, and only then the write intents of `intended`, so that a crash leaves no orphan
+/// file without its intent.
 pub async fn settle_files(
     table: &Table,
     garbage: impl Iterator<Item = &TableFile>,

@@ -1,8 +1,8 @@
-//! Keeps a sweep for leftover files from taking those of work that will still commit.
+//! Keeps a sweep for orphan files from deleting the files of work that will still commit.
 //!
-//! Such work may be another process's, and may commit on a later version than it began on. So it
-//! notes the number of sweeps before it writes a file, and checks it between choosing a version and
-//! committing. A sweep lists its suspects, raises the number, and takes the next version itself.
+//! Such work may be another process's, and may commit on a later version than it began on. So it reads
+//! the sweep count before it writes a file, and checks it between choosing a version and committing. A
+//! sweep lists its candidates, raises the count, and makes a fence commit.
 
 use memwal_storage::VersionedFile;
 
@@ -25,7 +25,7 @@ pub(crate) async fn check_unswept(table: &Table, noted: Sweeps) -> Result<()> {
         .ok_or(Error::CommitLost)
 }
 
-/// Once this returns, no file of ours that was there before can enter a new version.
+/// Once this returns, no uncommitted file that memwal wrote before the call can enter a new version.
 pub async fn begin_sweep(table: &Table) -> Result<()> {
     let Sweeps(number) = count_sweeps(table).await?;
     // If another sweep comes first, the number has risen all the same.

@@ -1,4 +1,4 @@
-//! The two files by which Lance's readers find keys in a generation.
+//! A generation's bloom filter and key B-tree, by which Lance's readers find keys in it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -96,7 +96,7 @@ fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
     let rows = columns.first().map_or(0, |column| column.len());
     let mut filter = Sbbf::with_ndv_fpp(rows.max(1) as u64, FALSE_POSITIVE_RATE)
         .map_err(|error| Error::Invalid(error.to_string()))?;
-    // Hashing a lot before inserting it lets the cache misses of the inserts overlap.
+    // Hashing a whole chunk before inserting it lets the cache misses of the inserts overlap.
     for first in (0..rows).step_by(CHUNK_ROWS) {
         let mut hashers = vec![DefaultHasher::new(); CHUNK_ROWS.min(rows - first)];
         for column in columns {

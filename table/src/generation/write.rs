@@ -54,7 +54,7 @@ pub(crate) fn write_generation_as<'a>(
             memory_bytes: rows.batches.iter().map(batch_bytes).sum::<usize>() as u64,
         };
         let dir = shard.generation_dir(&generation);
-        // Nulls cost nothing only in a page that has no other value.
+        // Unbuffered, slim deletes get pages of their own, and Lance stores an all-null page in a few bytes.
         let buffer_bytes = match rows
             .batches
             .iter()
@@ -104,8 +104,8 @@ async fn write_dataset(
     write_manifest(base, dir, schema, fragment, first_write).await
 }
 
-/// A generation this large was filled under load, when compressing its strings would be the costliest
-/// step of the write path. The compaction that joins it with others compresses them.
+/// Turns string compression off for a large generation. That was filled under load, when compression
+/// would be the costliest step of the write path. A later compaction compresses the strings.
 fn for_encoder(schema: &LanceSchema, batches: &[RecordBatch]) -> LanceSchema {
     const UNCOMPRESSED_FROM_BYTES: usize = 16 << 20;
     let mut schema = schema.clone();

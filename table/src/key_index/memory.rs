@@ -1,4 +1,4 @@
-//! The memory that key indexes take, and what they lend to caches.
+//! The memory budget of the key indexes, and a smaller one for the caches beside them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,7 +21,7 @@ impl KeyIndexMemory {
         })
     }
 
-    /// All loans together may take a quarter as much as the key indexes.
+    /// Reserves memory for a cache. All loans together may take a quarter of the indexes' limit, on top of it.
     pub(super) fn lend(self: &Arc<Self>, bytes: usize) -> Option<Loan> {
         let more = |used: usize| Some(used + bytes).filter(|total| *total <= self.limit_bytes / 4);
         self.lent_bytes

@@ -77,7 +77,8 @@ impl SharedKeyIndex {
             let mut exclusive = self.0.write().await;
             if exclusive.is_behind(base) {
                 debug_assert!(exclusive.version <= base.version(), "invariant 8");
-                // If this is cut off, the index is between two versions, and the next call goes on.
+                // If this is cancelled, the index is between two versions, and the next call resumes the
+                // update.
                 (exclusive.version, exclusive.fits) = (base.version(), None);
                 exclusive.fits = Some(exclusive.follow(base).await?);
             }
@@ -90,7 +91,7 @@ impl SharedKeyIndex {
         })
     }
 
-    /// Spares reading the keys of fragments that are about to appear, by the name of their data file.
+    /// Supplies the keys of fragments that are about to be committed, by data file name, to save reading them.
     pub async fn expect(&self, keys: HashMap<String, Keys>) {
         self.0.write().await.expected = keys;
     }
@@ -101,11 +102,11 @@ impl SharedKeyIndex {
 pub struct KeyIndex {
     map: KeyMap,
     followed: HashMap<u64, Followed>,
-    /// By the run's index.
+    /// The fragment id of each run in `map`, by the run's index.
     fragment_of_run: Vec<u64>,
     memory: Arc<KeyIndexMemory>,
     charged_bytes: usize,
-    /// What the rows took when they last failed to fit.
+    /// The estimate that decides whether to try loading the keys. It grows when they turn out not to fit.
     bytes_per_row: usize,
     version: u64,
     /// `None` until it has followed `version` to the end.
@@ -175,7 +176,7 @@ impl KeyIndex {
             };
             self.add(&fragment, keys).await?;
             if !self.charge(self.map.size_bytes()) {
-                // Asking for more next time keeps a table at the limit from loading on every merge.
+                // Doubling the estimate keeps a table near the limit from reloading its keys on every merge.
                 let per_row = self.map.size_bytes() / base.rows().max(1);
                 self.bytes_per_row = per_row.max(self.bytes_per_row) * 2;
                 return Ok(self.give_up());
@@ -210,7 +211,7 @@ impl KeyIndex {
         }
     }
 
-    /// Returns false if the fragment has to be read.
+    /// Removes the fragment's newly deleted rows. False if its keys have to be read instead.
     async fn follow_deletions(&mut self, fragment: &FileFragment) -> Result<bool> {
         let metadata = fragment.metadata();
         let Some(followed) = self.followed.get_mut(&metadata.id) else {

@@ -26,7 +26,8 @@ pub(crate) enum ShardRemedy {
 }
 
 impl Shard {
-    /// Flushing a generation whose number is merged already would lose its rows without a sign.
+    /// Fails if the manifest is behind the base table's merge progress. A flush would then reuse a
+    /// generation number that counts as merged, and silently lose its rows.
     pub(crate) fn check_not_behind(&self, merged: Generation) -> Result<()> {
         let manifest = self.manifest();
         if manifest.next_generation() > merged {
@@ -87,14 +88,14 @@ impl Shard {
             .unwrap_or(0)
             .max(shard.hinted_version().await?);
         let mut next = sound.without(merged).unwrap_or(sound.clone());
-        // Each lost version may have been a claim.
+        // Each lost version may have raised the epoch.
         next.0.writer_epoch += highest - sound.version() + 1;
         next.0.version = highest;
         next.0.current_generation = next.0.current_generation.max(merged.next().0);
         shard
             .set_generations_aside(aside, |number| number >= next.next_generation())
             .await?;
-        // These would be taken for the state at entries that are written anew.
+        // Later state files would be mistaken for the state of new entries at the same positions.
         for path in shard.state_after(state_id, next.replay_after()).await? {
             aside.take(&path).await?;
         }
@@ -123,7 +124,7 @@ impl Shard {
         }
         let mut run = Vec::new();
         for number in (merged.next().0..=last.0).rev().map(Generation) {
-            // Only a manifest tells the generation from a replaced writer's flush of the same number.
+            // A fenced writer may have flushed the same number; only a manifest names the right directory.
             let Some(generation) = listed.iter().find(|listed| listed.number == number) else {
                 break;
             };
@@ -150,7 +151,7 @@ impl Shard {
         listing.await.map(drop)
     }
 
-    /// These would otherwise be collected, with rows that an operator may still want.
+    /// Sets the chosen generations aside, or garbage collection would delete rows that an operator may want.
     pub(crate) async fn set_generations_aside(
         &self,
         aside: &Aside<'_>,
@@ -164,7 +165,7 @@ impl Shard {
         Ok(())
     }
 
-    /// Everything that a server would read at its start, or at its next merge.
+    /// Checks every file that a server would read at its start, or at its next merge.
     pub(crate) async fn faults(&self, table: &Table) -> Result<Vec<Fault>> {
         let (manifest, mut faults) = (self.manifest(), Vec::new());
         for listed in manifest

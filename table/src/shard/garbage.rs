@@ -40,7 +40,7 @@ impl Shard {
         self.delete_old_state(table_id, manifest.replay_after())
             .await?;
 
-        // A generation this old is merged, or is a failed flush's, whose number another has taken.
+        // An older generation is merged, or is left from a failed flush whose number was used again.
         let first_needed = manifest.oldest_generation().min(merged.next());
         for (number, dir) in self.generation_dirs().await? {
             if number < first_needed {

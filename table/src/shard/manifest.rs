@@ -152,7 +152,7 @@ impl Shard {
         if !self.manifests.create(version, bytes).await? {
             return Ok(false);
         }
-        // Lance probes onwards from a stale hint, and to us it is only a lower bound.
+        // The hint is best effort: Lance probes forwards from a stale one, and we use it as a lower bound.
         let text = format!(r#"{{"version":{version}}}"#);
         if let Err(error) = self.storage.write(&self.hint_path(), text.into()).await {
             tracing::debug!(%error, "could not update a shard's version hint");
@@ -160,7 +160,7 @@ impl Shard {
         Ok(true)
     }
 
-    /// A version that has been durable, or 0.
+    /// The version in the hint file, or 0. It was durable once, but may not be the highest.
     pub(super) async fn hinted_version(&self) -> Result<u64> {
         let bytes = self
             .storage

@@ -50,7 +50,7 @@ pub struct Shard {
     latest: Mutex<Arc<ShardManifest>>,
     /// The epoch that was stored when the shard was loaded.
     found: Epoch,
-    /// The epoch of this process's claim.
+    /// The epoch at which this process claimed the shard, if it has.
     claimed: Mutex<Option<Epoch>>,
 }
 
@@ -119,7 +119,8 @@ impl Shard {
         twin.refresh().await
     }
 
-    /// Whether there seems to be a manifest that we have not seen. This costs less than to list them.
+    /// Whether the version hint is ahead of the manifest that we have. Cheaper than a listing, but it can
+    /// be stale.
     pub async fn has_news(&self) -> Result<bool> {
         Ok(self.hinted_version().await? > self.manifest().version())
     }
@@ -132,7 +133,7 @@ impl Shard {
             .await?)
     }
 
-    /// The end of a log that another process writes.
+    /// The last position of a log that another process writes. That entry is durable when this returns.
     pub async fn last_durable_entry(&self) -> Result<Position> {
         let last = self.log().last().await?;
         // An entry is visible a moment before it is durable.

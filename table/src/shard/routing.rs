@@ -15,7 +15,7 @@ const BUCKET: &str = "bucket";
 const BUCKET_COUNT: &str = "num_buckets";
 
 impl ShardId {
-    /// Lance's own writers name their shards at random.
+    /// Whether the id is a bucket's, from [`Self::of_bucket`]. Lance's own writers use random ids.
     pub(crate) fn is_bucket(self) -> bool {
         self.0.get_version() == Some(uuid::Version::Sha1)
     }

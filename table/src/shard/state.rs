@@ -1,8 +1,8 @@
-//! What a shard's writer remembers besides rows, for the entries that are no longer replayed.
+//! State files: a shard's idempotency records, applied offsets and remembered deletes, as of a flushed entry.
 //!
-//! The shard manifest has no room for it, so a flush writes a state file before it moves the
-//! manifest. A file holds either the whole state at a position, or the changes since an earlier
-//! file. The state is a function of the log, so a file is true even if a replaced writer wrote it.
+//! The shard manifest has no room for them, so a flush writes a state file before it updates the
+//! manifest. A file holds either the whole state at a position, or a delta on an earlier file. The state
+//! is a function of the log, so a file is valid even if a fenced writer wrote it.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub struct StateFile {
     /// The last entry that it accounts for.
     pub through: Position,
-    /// The file that it adds to. `None` if it holds the whole state.
+    /// The `through` of the file that this is a delta on. `None` if it holds the whole state.
     pub after: Option<Position>,
 }
 
@@ -154,7 +154,7 @@ impl Shard {
         self.state_root().join(table_id.to_string())
     }
 
-    /// The directories of all tables and eras that the shard has served.
+    /// The state directories of all tables and sharding epochs that the shard has served.
     pub(super) async fn state_dirs(&self) -> Result<Vec<Path>> {
         let names = self.storage.list_dirs(&self.state_root()).await?;
         Ok(names

@@ -67,7 +67,8 @@ impl Shard {
             next.0.writer_epoch += 1;
             let (epoch, version) = (next.epoch(), next.version() + 1);
             if self.write_successor(next).await? {
-                // A slot this far back may have been emptied, and have held another's claim of this epoch.
+                // If our version is far behind, it may be in an emptied slot, and another writer may have
+                // had this epoch.
                 let highest = self.refresh().await?;
                 return match self.manifests.counts(version, highest.version()) {
                     true => Ok(epoch),
@@ -88,8 +89,9 @@ impl Shard {
             .await?)
     }
 
-    /// We may have been paused and overtaken at any step, and then our manifest or our fence can
-    /// lie in a slot that was emptied since.
+    /// Checks that the epoch is still ours and the fence is still ahead of the flushed entries. If we
+    /// were paused and overtaken, our manifest or our fence may be in a slot that garbage collection had
+    /// emptied.
     async fn confirm(&self, appender: Appender) -> Result<Ownership> {
         let manifest = self.refresh().await?;
         manifest.check_owner(appender.epoch())?;
@@ -144,7 +146,8 @@ impl Shard {
         Ok(storage.delete_empty_dirs(&shard.state_root()).await?)
     }
 
-    /// Every claim and every flush adds a version, so the version bounds the numbers that were lost.
+    /// Writes an empty manifest after a damaged one. Every takeover and every flush adds a version, so
+    /// the version number bounds the epoch and the generation number that were lost.
     async fn replace_damaged_manifest(&self) -> Result<()> {
         let version = self.manifests.version().await?;
         let mut replacement = ShardManifest::unwritten(self.id);

@@ -1,8 +1,8 @@
 //! Reading shards that other nodes write.
 //!
-//! Before a read, the reader catches up: it reads each such log on from where it had stopped, then
-//! the shard's manifest, then the base table. So it has every write that was acknowledged before,
-//! whether or not the shard's owner is alive. For a shard of its own, it checks that it still is.
+//! Before a read, the reader catches up: it reads each such log on from where it had stopped, then the
+//! shard's manifest, then the base table. So it has every write that was acknowledged before, whether or
+//! not the shard's owner is alive. For this node's own shards, it checks that it still owns them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -55,9 +55,10 @@ impl TailMemory {
 #[derive(Debug)]
 pub(crate) struct Follower {
     memory: TailMemory,
-    /// Counts the reads that have asked.
+    /// Issues an increasing ticket to each read.
     clock: AtomicU64,
-    /// For each shard, the last read that asked for it, and the last that a catch-up has served.
+    /// For each shard, the highest ticket that has asked for it; `served` has the highest that a catch-up
+    /// has covered.
     wanted: Vec<AtomicU64>,
     served: tokio::sync::Mutex<Vec<u64>>,
 }
@@ -119,8 +120,8 @@ impl Tail {
 }
 
 impl TableReader {
-    /// On a node of a cluster, a read that begins after this returns has every write that was
-    /// acknowledged before it was called: to `keys`, if they are given. Elsewhere every read has.
+    /// After this returns, a read sees every write that was acknowledged before the call, or only those
+    /// to the shards of `keys` if given. Outside a cluster that always holds, and this does nothing.
     pub async fn catch_up(&self, keys: Option<&RecordBatch>) -> Result<()> {
         let Some(follower) = &self.follower else {
             return Ok(());
@@ -157,7 +158,7 @@ impl TableReader {
             .buffered(SHARDS_AT_ONCE)
             .try_collect()
             .await?;
-        // The entries may have a column that we do not know yet, so they wait for this.
+        // The entries may have a column that we do not know yet, so refresh the schema before adding them.
         self.table.refresh().await?;
         for (shard, (reached, entries)) in due.into_iter().zip(news) {
             if let Some(tail) = self.tail(shard) {
@@ -214,7 +215,7 @@ impl TableReader {
             self.table.refresh_shards([index]).await?;
             let flushed_now = shard.manifest().replay_after();
             match outcome {
-                // Entries are deleted only after a flush. So if none has passed the gap, it is the end.
+                // Only flushed entries are deleted. So unless a flush has passed the gap, the log ends there.
                 Ok(()) if flushed_now <= reached => return Ok((reached, entries)),
                 Err(error) if flushed_now == flushed => return Err(error),
                 _ => {}

@@ -156,7 +156,7 @@ impl FoundRows<'_> {
 }
 
 impl ColumnCache {
-    /// A new version of the base table has taken in most generations, so their columns go with it.
+    /// A new base version evicts all but its own fragments' columns, since most generations are merged by then.
     fn get(&self, base: &Base, name: &str, field: &FieldRef) -> Option<ArrayRef> {
         let mut cached = self.0.lock();
         if cached.base_version < base.version() {

@@ -166,7 +166,8 @@ impl RowStore {
                 .range(first..next)
                 .for_each(|row| is_live.set_bit((row - first) as usize, false));
             let is_live = BooleanArray::from(is_live.finish());
-            // Slim deletes must not be given the columns that they lack.
+            // A batch of slim deletes has no live row. Skip it rather than allocate nulls for its missing
+            // columns.
             let live = match is_live.true_count() {
                 0 => RecordBatch::new_empty(columns.clone()),
                 _ => filter_record_batch(&conform(&batch, &columns)?, &is_live)?,
@@ -177,7 +178,7 @@ impl RowStore {
                 is_live,
             })
         };
-        // Rows in memory are always ready, so without this a long scan could not be stopped.
+        // Batches in memory are always ready, so a long scan must yield to be cancellable.
         let yielding = batches.map_err(Error::from).then(|batch| async {
             tokio::task::consume_budget().await;
             batch

@@ -1,7 +1,7 @@
-//! Which rows newer ones replace.
+//! Masks: the rows of each level that a newer level replaces or deletes.
 //!
-//! That takes a lookup for each row above the base table, so a shard's masks are kept from one read
-//! to the next. While its layers and the base table stay the same, only new rows are looked up.
+//! Finding them takes a lookup for each row above the base table, so a shard's masks are kept from one
+//! read to the next. While its layers and the base table stay the same, only new rows are looked up.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -22,7 +22,7 @@ pub(crate) struct ShardMasks {
     identities: Vec<Weak<dyn Any + Send + Sync>>,
     /// For each layer, oldest first: its extent, and its rows that a newer layer replaces.
     layers: Vec<(Extent, RoaringBitmap)>,
-    /// Row addresses.
+    /// The addresses of the base table's rows that this shard's layers replace or delete.
     pub(crate) base: RoaringTreemap,
 }
 

@@ -70,7 +70,7 @@ async fn read_tail(table: &Table, shard: &Shard) -> Result<Option<MemTables>> {
         Ok::<_, TableError>(())
     };
     let replayed = replay.await;
-    // Entries are deleted only after a flush. So if none has passed them, we saw them all.
+    // Only flushed entries are deleted. So unless a flush has passed `last`, the replay missed nothing.
     let flushed_now = shard.peek_manifest().await?.replay_after();
     match replayed {
         Ok(()) => Ok((flushed_now <= last).then_some(memtables)),

@@ -1,4 +1,4 @@
-//! Gathers a table's levels while rows move down through them.
+//! Gathers a consistent view of a table's levels while flushes and merges move rows between them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub struct TableReader {
     pub(crate) key_index: Arc<SharedKeyIndex>,
     pub(crate) masks: tokio::sync::Mutex<Vec<ShardMasks>>,
     pub(crate) column_cache: ColumnCache,
-    /// False for a reader of storage alone, whose view of the table is fixed when it opens.
+    /// False for an [offline](Self::offline) reader, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
     /// On a node of a cluster.
     pub(crate) follower: Option<Follower>,
@@ -144,8 +144,8 @@ impl TableReader {
         }
     }
 
-    /// A read that began before the table was resharded, or a shard moved, ends on the rows as they
-    /// were then.
+    /// Fails if the table has stopped, unless it was resharded or a shard moved: a read that began before
+    /// that finishes on the rows as they were.
     fn check_readable(&self) -> Result<()> {
         match self.table.check_running() {
             Err(TableError::Resharded) => Ok(()),
@@ -178,7 +178,7 @@ impl TableReader {
                 return Ok(None);
             }
             if manifest.next_generation() <= merged {
-                // Another process has merged a generation before our flush has heard that it is listed.
+                // Our manifest is stale: another process merged a generation before our flush saw it listed.
                 shard.refresh().await?;
                 return Ok(None);
             }

@@ -54,7 +54,7 @@ impl TableReader {
             At::Version(version) => self.version(version).await.map(Some),
             At::Time(time) => {
                 let mut versions = self.versions().await?;
-                // A reader of storage alone knows no version after the one that it opened.
+                // An offline reader knows no version after the one that it opened.
                 let latest = self.refresh().await?.version();
                 versions.retain(|(version, _)| *version <= latest);
                 self.version(version_at(&versions, time)?).await.map(Some)
@@ -81,7 +81,7 @@ fn version_at(versions: &[(u64, SystemTime)], time: SystemTime) -> Result<u64> {
         versions.split_at(versions.partition_point(|(_, committed)| *committed <= time));
     let last_before = before.last().map_or(0, |(version, _)| *version);
     match after.first() {
-        // One of the versions in the gap may have been the latest then.
+        // An expired version between these two may have been the latest at that time.
         Some((next, _)) if *next != last_before + 1 => {
             Err(Error::Expired("the version of that time".into()))
         }
