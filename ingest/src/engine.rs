@@ -1,4 +1,4 @@
-//! Puts the parts together that serve the tables of one data directory.
+//! The engine: wires the catalog, DDL, write path and placement of one data directory together.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     Role, WritePath,
 };
 
-/// Each further attempt means that shards have moved during the last one.
+/// Bounds the retries of an operation during which shards keep moving.
 const MAX_ATTEMPTS: usize = 8;
 
 /// Serves the tables of one data directory. On a single-threaded runtime, all its work shares that thread.

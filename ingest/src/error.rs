@@ -41,7 +41,7 @@ impl Error {
         Self::Upstream("its definition has just changed; try again".into())
     }
 
-    /// For a caller that knows only a table's failures.
+    /// Converts for a caller that returns table errors. Any other kind becomes a storage error.
     pub fn into_table_error(self) -> TableError {
         match self {
             Self::Table(error) => error,
@@ -49,7 +49,7 @@ impl Error {
         }
     }
 
-    /// Whether the same call may succeed later, with nobody's help.
+    /// Whether the same call may succeed later, without an operator's help.
     pub fn is_transient(&self) -> bool {
         use TableError::{CommitLost, Resharded, Storage};
         matches!(

@@ -10,7 +10,7 @@ use hashbrown::DefaultHashBuilder;
 use crate::slots::Slots;
 use crate::{Key, Keys};
 
-/// How many rows have their cache misses together.
+/// Rows are processed in chunks of this many, so that their cache misses overlap.
 const CHUNK_ROWS: usize = 64;
 
 /// Names a run within one [`KeyMap`]. Ids count up from 0, and a removed run's id is reused.
@@ -201,7 +201,7 @@ impl KeyMap {
                 for (row, hash) in chunk.iter().zip(hashes) {
                     candidates.extend(self.rows.candidates(*hash).map(|(_, at)| (*row, at)));
                 }
-                // Each comparison is another cache miss, so these too come together.
+                // Each comparison is another cache miss, so these are batched too.
                 is_same.extend(
                     candidates
                         .iter()

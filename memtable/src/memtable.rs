@@ -8,7 +8,7 @@ use crate::{Key, KeyMap, Keys, RowRef};
 /// The specification's column that marks a row as the deletion of its key.
 const TOMBSTONE: &str = "_tombstone";
 
-/// Room for the expected keys is made once one in this many has come.
+/// The key map grows to `expected_keys` once the rows reach that number divided by this.
 const EXPECTATION_FACTOR: usize = 16;
 
 /// Batches in arrival order. Rows are never moved: a newer row of a key masks the older one.

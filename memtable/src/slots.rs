@@ -7,10 +7,11 @@
 use crate::RowRef;
 
 const SLOTS: usize = 7;
-/// Of each bucket's slots: the most that are in use on average, and how many are when it is sized.
+/// Used slots per bucket, on average: the most before the table grows, and the target when it is sized.
 const MAX_LOAD: usize = 6;
 const FIRST_LOAD: usize = 5;
-/// Up to this many buckets, the table doubles. Then memory matters more than the copying.
+/// Up to this many buckets, the table doubles. Beyond it, it grows by half, since memory matters more
+/// than copying.
 const DOUBLES_UP_TO: usize = 1 << 17;
 
 /// The top and the bottom bit of each slot's byte.
@@ -165,7 +166,7 @@ impl Slots {
         self.used -= 1;
         let mut index = self.home(hash);
         while index != place.bucket {
-            // A count that has reached its limit is no longer exact, and stays.
+            // A saturated overflow count is no longer exact, so it is never decremented.
             let passed = &mut self.buckets[index].marks[SLOTS];
             *passed -= u8::from(*passed < u8::MAX);
             index = self.after(index);

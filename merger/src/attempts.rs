@@ -1,4 +1,4 @@
-//! Which failures of a repeated job concern somebody who waits for it.
+//! Decides which failures of a retried job are reported to a caller that waits for it.
 //!
 //! An attempt that was already running may have met a fault that was over before the wait began. So a
 //! waiter gives up only when an attempt that began during its wait has failed.

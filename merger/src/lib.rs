@@ -1,8 +1,8 @@
 //! Moves generations into the base table, and keeps that table compact, indexed and free of garbage.
 //!
-//! Three tasks share a table. [`Merger`] merges. [`Maintainer`] runs the long jobs one after
-//! another, and beside them a collector of the shards' garbage. Only a commit takes the table's
-//! turn, so no job holds a merge back for longer than that.
+//! Three tasks share a table. [`Merger`] merges. [`Maintainer`] runs the long jobs one after another, and
+//! beside them a collector of the shards' garbage. Only a commit takes the commit lock, so no job holds a
+//! merge back for longer than that.
 
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]

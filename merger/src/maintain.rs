@@ -22,8 +22,9 @@ const MAX_REST: Duration = Duration::from_secs(10);
 const QUIET_AFTER: Duration = Duration::from_secs(60);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
 const WAITING_REQUESTS: usize = 64;
-/// Another program's commit can spoil a job. That is reported only if it does so this often, and for this
-/// long: one round of a second merger has more commits than that, and a short job can lose to each.
+/// A job can lose its commit to another program's. That is reported only after this many attempts and
+/// this much time: one round of a second merger makes more commits than that, and a short job can lose to
+/// each.
 const MIN_ATTEMPTS: usize = 5;
 const MIN_CONTEST: Duration = Duration::from_secs(30);
 const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -238,7 +239,7 @@ impl Maintenance {
         outcome
     }
 
-    /// Only the loser of a commit pauses, so two rivals fall out of step.
+    /// Retries a job that loses its commit. Only the loser backs off, so two rivals stop colliding.
     async fn attempt_until_unspoiled(&self, job: Job, effort: Effort) -> Result<bool> {
         let started = tokio::time::Instant::now();
         let mut backoff = Backoff::up_to(MAX_CONTEST_PAUSE);

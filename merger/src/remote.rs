@@ -21,10 +21,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A merger that shows no sign of life for this long is taken to be absent.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
-/// Whoever asked has long gone from a file this old.
+/// Request files this old are abandoned, and are deleted.
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
 
-/// Waits between two looks at storage, and gives up when nothing has happened for too long.
+/// Sleeps between polls of storage, and fails once the sign of progress is unchanged for [`MAX_SILENCE`].
 pub(crate) struct ProgressTimeout<Sign> {
     last: Option<(Sign, Instant)>,
 }

@@ -73,8 +73,8 @@ impl Merger {
         self.work.notify_one();
     }
 
-    /// Returns a version of the base table that holds every generation published so far.
-    /// Fails if a merge that begins after this call does.
+    /// Returns a version of the base table that holds every generation published so far. Fails if a merge
+    /// that begins after this call fails.
     pub async fn merge_published(&self) -> Result<u64> {
         let shards = self.table.shards();
         let targets: Vec<_> = shards
@@ -113,7 +113,7 @@ impl Merger {
         self.attempts.borrow().last_error()
     }
 
-    /// True once after each run of merges, when the last is `length` ago.
+    /// True once per idle period, when the last merge is at least `length` ago.
     pub(crate) fn take_quiet_spell(&self, length: Duration) -> bool {
         self.last_merge
             .lock()
@@ -178,7 +178,7 @@ impl Merger {
         }
     }
 
-    /// Waits, unless somebody is waiting for us.
+    /// Sleeps, but wakes early if a caller waits in [`Self::merge_published`] or the table stops.
     async fn pause(&self, duration: Duration) {
         tokio::select! {
             () = sleep(duration) => {}

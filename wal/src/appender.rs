@@ -45,8 +45,8 @@ impl Appender {
         Ok(())
     }
 
-    /// A claimant that we overtook can still drop its fence in our way. It will find out that it
-    /// lost, so that fence means nothing. Any other occupant means that we have lost.
+    /// A claimant with a lower epoch can still write its fence into our next slot. It will find out that
+    /// it lost, so that fence is skipped. Any other occupant means that we are fenced.
     fn step_over(&mut self, occupant: &Entry) -> Result<()> {
         if occupant.is_fence() && occupant.epoch < self.epoch {
             self.last = self.last.next();

@@ -1,8 +1,8 @@
 //! A shard's log, in the layout of Lance's MemWAL specification.
 //!
-//! The log is a row of numbered slots. Each holds one Arrow IPC stream, created only if the slot
-//! is empty, so the store itself decides between two writers. A new writer puts a *fence* in the
-//! next slot; the old writer's next append collides with it.
+//! The log is a sequence of numbered slots. Each holds one Arrow IPC stream, created only if the slot is
+//! empty, so the store itself decides between two writers. A new writer puts a *fence* in the next slot;
+//! the old writer's next append collides with it.
 
 mod appender;
 mod entry;

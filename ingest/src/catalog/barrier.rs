@@ -1,12 +1,14 @@
-//! Keeps writes apart from the changes that they must not straddle.
+//! The barrier between a table's writes and the changes that no write may overlap.
 //!
 //! A write *enters* its table before it is decoded, and leaves once it is acknowledged. A backfill, a
-//! widening, a rename, a drop of a column, a new key or sequence and a resharding *pause* the table:
-//! they wait for the writes that have entered, keep others waiting, and merge everything. Each then
-//! makes its change in one commit, so a crash leaves no row that was logged for the other side of it.
+//! widening, a rename, a drop of a column, a new key or sequence and a resharding *pause* the table: they
+//! wait for the writes that have entered, keep others waiting, and merge everything. Each then makes its
+//! change in one commit, so after a crash the log never holds rows for another definition than the
+//! table's.
 //!
-//! In a cluster, the node that pauses first takes all the shards. A write enters there, on the owner
-//! of its shard, and is refused if the table no longer has the fingerprint that it was decoded for.
+//! In a cluster, a pause starts by taking the table lease, which moves every shard to the pausing node. A
+//! write enters on the owner of its shard, and is refused if the table no longer has the fingerprint that
+//! it was decoded for.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -18,7 +20,7 @@ use crate::shard_writer::Origin;
 use crate::write::ShardBatch;
 use crate::{Catalog, Error, LiveTable, Reservation, Result, TableLease};
 
-/// First come, first served. So a task that has entered a table must never enter it again.
+/// A fair lock: a task that enters a table twice deadlocks if a pause is queued in between.
 #[derive(Debug, Default)]
 pub(super) struct Barrier(Arc<RwLock<()>>);
 
@@ -85,14 +87,14 @@ impl Paused {
     pub async fn new(catalog: &Catalog, mut table: Arc<LiveTable>) -> Result<Self> {
         let lease = catalog.lease(table.name()).await?;
         if lease.is_some() {
-            // If another node had it a moment ago, we may not have heard of that yet.
+            // Another node may have just held the lease and fenced us. Refreshing the shards detects that.
             let shards = 0..table.table().shards().len();
             drop(table.table().refresh_shards(shards).await);
             table = catalog.table_as_assigned(table.name()).await?;
         }
         let (table, _guard) = hold(catalog, table, RwLock::write_owned).await?;
-        // A write whose sender gave up may still be queued, or be indeterminate. This empty one follows
-        // it, and fails unless every shard is ours.
+        // A write whose sender gave up may still be queued, or be indeterminate. An empty write to each
+        // shard completes only after it, and fails unless every shard is ours.
         let shards = 0..table.table().shards().len();
         let nothing = shards.map(|shard| (ShardBatch::empty(shard), Origin::Anonymous));
         table

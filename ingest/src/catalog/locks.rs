@@ -1,4 +1,4 @@
-//! Lets one task at a time open, create or drop a table, while other tables go on.
+//! Locks on table names: one task at a time opens, creates or drops a table, while other tables go on.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

@@ -1,7 +1,7 @@
 //! The tables that this process has open.
 //!
-//! An open table's assignment never changes. When shards move, the table is closed and opened again,
-//! and claims what is now its own as a server that starts would.
+//! An open table's assignment never changes. When shards move, the table is closed and opened again, and
+//! claims its newly assigned shards as it would at startup.
 
 mod barrier;
 mod live_table;
@@ -148,8 +148,7 @@ impl Catalog {
         Ok(self.locks.lock(name).await)
     }
 
-    /// Keeps other nodes from the table, for a change that needs all of it. Call it before its name
-    /// is locked.
+    /// Takes the table lease, which keeps other nodes off the table. Call it before locking the name.
     async fn lease(&self, name: &TableName) -> Result<Option<TableLease>> {
         if !self.options().role.writes() {
             let advice = "a merger changes no table; ask a writer";
@@ -158,7 +157,7 @@ impl Catalog {
         self.placement.lease(name).await
     }
 
-    /// Makes a change while no other node has the table and its name is locked, then tells the others.
+    /// Runs `change` under the table lease and the name lock, then notifies the other processes.
     pub(crate) async fn change_exclusively<T>(
         &self,
         name: &TableName,
@@ -177,7 +176,7 @@ impl Catalog {
         outcome
     }
 
-    /// Ends a drop that another node did not live to end.
+    /// Completes a drop that another node left unfinished.
     pub async fn finish_drop(&self, name: &TableName) -> Result<()> {
         self.placement.finish_drop(self, name).await
     }

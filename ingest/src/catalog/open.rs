@@ -1,4 +1,4 @@
-//! How a table enters the catalog. Except in a recovery, its name must be locked meanwhile.
+//! Opening and reopening tables. The caller holds the table's name lock, or during recovery all of them.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -14,8 +14,7 @@ use crate::Result;
 const TABLES_AT_ONCE: usize = 4;
 
 impl Catalog {
-    /// Takes over every table. One that cannot be opened does not keep the others from it.
-    /// Requests that come meanwhile wait.
+    /// Opens every table; one that fails does not hold up the others. Requests wait meanwhile.
     pub async fn recover(&self) -> Result<()> {
         let is_recovered = || self.is_recovered.load(Ordering::Acquire);
         if is_recovered() {
@@ -23,7 +22,7 @@ impl Catalog {
         }
         let _all = self.locks.lock_all().await;
         if !is_recovered() {
-            // If this fails, so does each table, and all are tried again.
+            // The error can be ignored: opening each table repeats the check, and is retried if that fails.
             drop(self.check_directory().await);
             self.placement.join().await;
             let names = self.storage.table_names().await?;
@@ -58,7 +57,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// A table that storage kept from opening is tried again.
+    /// Looks the table up, and opens it again if the placement requires that or the last attempt failed
+    /// with a non-fatal error.
     pub(crate) async fn find(&self, name: &TableName) -> Slot {
         match self.slot(name) {
             None => self.placement.find_unknown(self, name).await,
@@ -72,7 +72,8 @@ impl Catalog {
     async fn reopen(&self, name: &TableName) -> Slot {
         if let Some(Ok(table)) = self.slot(name) {
             if let Err(TableError::Fenced(_)) = table.table().check_running() {
-                // Whoever fenced us may know more, and we must not take the shard back on old news.
+                // The node that fenced us may have a newer membership. Refresh ours, so that we do not
+                // reclaim the shard on a stale assignment.
                 self.placement.refresh().await?;
             }
             table.close(TableError::Resharded).await;
@@ -106,8 +107,9 @@ impl Catalog {
     ) -> Slot {
         let start = async {
             let table = loaded?;
-            // A claim builds only on the epochs that were just read. Those are from before any later
-            // server and any later membership, so we can take nothing from a rightful owner.
+            // A claim succeeds only on top of the epochs that were just loaded. The directory owner and
+            // the membership are read after that load, so a newer rightful owner either shows up there or
+            // makes the claim fail.
             self.check_directory().await?;
             let assignment = self.placement.assign(&table).await;
             LiveTable::start(table, assignment, &self.resources)
@@ -115,7 +117,9 @@ impl Catalog {
                 .map(Arc::new)
         };
         let slot = match start.await {
-            // A later server deletes what we were to replay, and an earlier one can get in our way once.
+            // A fatal error may be another server's doing. A successor deletes the log that we were
+            // replaying: report that we were replaced. A predecessor can fence us once: make that
+            // retryable.
             Err(error) if error.is_fatal() => self.check_directory().await.and(Err(match error {
                 TableError::Fenced(_) => TableError::Storage(
                     "another process changed it while it was being opened".into(),

@@ -31,7 +31,7 @@ enum Switch<'a> {
 }
 
 impl LiveTable {
-    /// `target`, stopping at a value that needs a wider column if the table would give it one.
+    /// Makes decoding into `target` stop at a value that needs a wider column, if that column may be widened.
     pub fn widening(&self, base: &Base, target: Target) -> Target {
         let unwidenable = self.unwidenable.lock();
         target.widening(|column| {
@@ -209,7 +209,8 @@ impl Ddl {
         keyed
     }
 
-    /// Writes that wait at the barrier find the table closed, and go on to its successor.
+    /// Closes the table, commits the switch with the carried-over state, and opens the table again.
+    /// Writes that wait at the barrier continue on the reopened table.
     async fn begin_sharding_epoch(
         &self,
         paused: Paused,
@@ -225,7 +226,8 @@ impl Ddl {
             now_ms(),
         );
         if let Switch::Overwrite(..) = switch {
-            // The rows that keys and deletes stood for are gone, but sources go on where they were.
+            // Idempotency records and remembered deletes describe rows that are gone. Only the applied
+            // offsets carry over, so that sources resume where they were.
             carried_over = CarriedOver {
                 applied_offsets: carried_over.applied_offsets,
                 ..CarriedOver::default()
@@ -255,7 +257,7 @@ impl Ddl {
                 .set_slot(paused.name(), Some(Err(fatal.clone())));
             return Err(fatal.into());
         }
-        // After any other failure the switch may have landed or not, and storage knows which.
+        // After a non-fatal failure the commit is indeterminate. Reopening reads whichever state is stored.
         let reopened = self.catalog.open(paused.name()).await;
         Ok(switched.and(reopened)?)
     }

@@ -1,4 +1,4 @@
-//! The tables that the options declare.
+//! Applies the table definitions in the options, and retries what an outage has held up.
 
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ impl Ddl {
         }
     }
 
-    /// Those that storage keeps from being applied are left in `undeclared`.
+    /// Applies these tables' definitions. One that fails with a transient error is left in `undeclared`.
     async fn declare(&self, names: Vec<TableName>) -> Result<()> {
         for (name, definition) in self
             .catalog

@@ -17,7 +17,7 @@ pub use alter::ColumnChange;
 #[derive(Debug)]
 pub struct Ddl {
     catalog: Arc<Catalog>,
-    /// The declared tables whose definitions storage has kept from being applied.
+    /// The declared tables whose definitions are to be retried after a transient error.
     undeclared: Mutex<Vec<TableName>>,
 }
 
@@ -54,7 +54,8 @@ impl Ddl {
         Ok((altered?, false))
     }
 
-    /// Taking on another program's table changes it, so that is done only when asked for by name.
+    /// Creates the table unless it exists. Refuses an unmanaged Lance table: adopting one changes it, so
+    /// that takes an explicit definition.
     pub async fn create_from_rows(
         &self,
         name: &TableName,

@@ -1,8 +1,8 @@
-//! What a resharded table's shards must know of those before them. There is no I/O here.
+//! The deduplication state that is carried over from one sharding epoch to the next. There is no I/O here.
 //!
 //! After a crash, a request or a batch of records may have reached only some shards. A repeat must add
-//! exactly the rest, but the new shards divide the keys otherwise. So the rows of a repeat are first
-//! routed as they were then, and those whose shard had them are left out.
+//! exactly the rest, but the new shards divide the keys differently. So a repeat's rows are first routed
+//! as in the old epoch, and those that their old shard had logged are left out.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -22,17 +22,17 @@ pub(crate) struct CarriedOver {
     pub(crate) sharding_epochs: Vec<ShardingEpoch>,
 }
 
-/// The shards as they were before one switch.
+/// What the shards of one past sharding epoch had applied.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct ShardingEpoch {
-    /// By shard, the marks that were ahead of some other shard's.
+    /// By shard, the applied offsets that were ahead of some other shard's.
     ahead: Vec<AppliedOffsets>,
     #[serde(rename = "receipts")]
     records: HashMap<u128, LoggedRequest>,
 }
 
 impl CarriedOver {
-    /// `marks` has those of each present shard.
+    /// Ends the current sharding epoch. `applied_offsets` has an element for each of its shards.
     pub(crate) fn new(
         mut sharding_epochs: Vec<ShardingEpoch>,
         applied_offsets: Vec<AppliedOffsets>,
@@ -104,8 +104,8 @@ impl ShardingEpoch {
             .filter(|logged| logged.record.is_valid_at(offered.at_ms))
     }
 
-    /// For each shard, and in it for each span, the first offset that it had not applied. `None` if no
-    /// shard had applied any of these.
+    /// For each shard, and in it for each offset range, the first offset that it had not applied. `None`
+    /// if no shard had applied any of these.
     pub(crate) fn first_new(&self, offset_ranges: &[OffsetRange]) -> Option<Vec<Vec<i64>>> {
         let first =
             |applied_offsets: &AppliedOffsets, offset_range: &OffsetRange| match applied_offsets

@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 
 use super::idempotency::is_default;
 
-/// What one takes besides its key's bytes, with its share of the hash table.
+/// The memory of a remembered delete besides its key's bytes, including its share of the hash table.
 const DELETE_BYTES: usize = 128;
 const MAX_SWEEP_INTERVAL_MS: u64 = 60_000;
 
-/// As a log entry's notes and a state file hold it.
+/// A remembered delete, as stored in the state delta of a log entry or a state file.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Delete {
     key: StoredKey,
@@ -143,7 +143,7 @@ impl Deletes {
         }
     }
 
-    /// Frees those that are older than `lifetime`, unless that was done a moment ago.
+    /// Frees the deletes that are older than `lifetime`. Does nothing if the last sweep was recent.
     pub(crate) fn sweep(&mut self, now_ms: u64, lifetime: Duration) {
         let lifetime_ms = lifetime.as_millis() as u64;
         if now_ms.abs_diff(self.swept_at_ms) >= lifetime_ms.min(MAX_SWEEP_INTERVAL_MS) {

@@ -1,7 +1,7 @@
 //! The idempotency keys that a table remembers. There is no I/O here.
 //!
-//! A request's rows spread over shards, and each logs the request's receipt with its part. A
-//! repeat is written only to the shards that lack the receipt.
+//! A request's rows spread over shards, and each logs the request's idempotency record with its part. A
+//! repeat is written only to the shards that lack the record.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -21,18 +21,18 @@ pub(crate) struct IdempotencyRecord {
     pub(crate) key: u128,
     /// The hash of the body and of the parameters that change its meaning.
     pub(crate) body: u64,
-    /// When the key was first seen. It tells two uses of one key, a day apart, from each other.
+    /// When the key was first seen. It distinguishes a reuse of the key after it has expired.
     pub(crate) at_ms: u64,
     /// How many rows of this shard's part were stale, so that a repeat gets the same answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) stale: u32,
-    /// The generation that holds this shard's part. A restore that removes it voids the receipt.
+    /// The generation that holds this shard's part. A restore that removes it voids this record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) generation: u64,
-    /// The number that a backfill was committed under. A restore that removes it voids the receipt.
+    /// The number that a backfill was committed under. A restore that removes it voids this record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) backfill: u64,
-    /// How many shards the request went to. 0 if the receipt does not record the reply.
+    /// How many shards the request went to. 0 if this record does not hold the reply.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) parts: u32,
     /// The request's good rows, in all shards.
@@ -79,7 +79,7 @@ pub(crate) struct LoggedRequest {
     pub(crate) shards: Vec<LoggedPart>,
 }
 
-/// The shard, and its receipt's `stale` and `generation`.
+/// The shard, and its idempotency record's `stale` and `generation`.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub(crate) struct LoggedPart(u32, u32, #[serde(default)] u64);
 
@@ -127,12 +127,12 @@ pub(crate) struct IdempotencyRecords {
 }
 
 impl IdempotencyRecord {
-    /// The shard that settles whether a request is this key's.
+    /// The key's home shard, whose duplicate check decides which request the key belongs to.
     pub(crate) fn home(&self, shards: u32) -> usize {
         (self.key % u128::from(shards)) as usize
     }
 
-    /// Adds the length of its lists to `listed`, or gives them up if those are many already.
+    /// Adds the length of the remarks' lists to `listed`, or drops the lists if that is past [`MAX_LISTED`].
     pub(crate) fn bound_lists(&mut self, listed: &mut usize) {
         match &mut self.remarks {
             Some(remarks) if *listed > MAX_LISTED => remarks.keep_only_counts(),
@@ -145,7 +145,8 @@ impl IdempotencyRecord {
         now_ms <= self.at_ms + MAX_AGE_MS
     }
 
-    /// The verdict on `offered`, given this earlier receipt of the same key.
+    /// Checks `offered` against this earlier record of the same key. `is_logged` says whether the shard
+    /// has logged its part.
     pub(crate) fn check_duplicate(self, offered: &Self, is_logged: bool) -> DuplicateCheck {
         match (self.body == offered.body, is_logged) {
             (false, _) => DuplicateCheck::OtherBody,
@@ -176,7 +177,7 @@ impl IdempotencyRecords {
         logged.filter(|logged| logged.record.is_valid_at(offered.at_ms))
     }
 
-    /// Shards recover side by side, so receipts arrive in any order of time.
+    /// Shards recover concurrently, so records may arrive out of time order.
     pub(crate) fn record(&mut self, shard: u32, record: &IdempotencyRecord) {
         let (key, now_ms) = (record.key, record.at_ms);
         match self.by_key.get(&key).map(|known| known.record.at_ms) {

@@ -1,8 +1,8 @@
 //! How far a shard has applied each Kafka partition. There is no I/O here.
 //!
-//! A partition's records spread over all shards, and each logs its new mark with its rows. So any
-//! batch can be sent again, by anyone, at any time: a shard takes only the rows at or past its
-//! mark, and refuses a batch that would leave a gap or that dates from before a reset.
+//! A partition's records spread over all shards, and each logs its new applied offset with its rows. So
+//! any batch can be sent again, by anyone, at any time: a shard takes only the rows at or past that
+//! offset, and refuses a batch that would leave a gap or that dates from before a reset.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,8 @@ pub struct AppliedOffset {
     pub last: Option<Witness>,
 }
 
-/// The last record that was applied. If the broker has another at its offset, the log was cut.
+/// The last record that was applied. If the broker has a different one at its offset, the partition's log
+/// was truncated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Witness {
     pub offset: i64,
@@ -45,7 +46,7 @@ impl AppliedOffset {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct OffsetRange {
     pub partition: TopicPartition,
-    /// Where this round starts. It is the mark of a shard that has seen nothing of the round.
+    /// Where this round starts. It is the applied offset of a shard that has seen nothing of the round.
     pub start: AppliedOffset,
     pub offsets: std::ops::Range<i64>,
     #[serde(default)]
@@ -55,7 +56,7 @@ pub struct OffsetRange {
 /// The record that a row came from.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct RowSource {
-    /// An index into the batch's spans.
+    /// An index into the batch's offset ranges.
     #[serde(rename = "span")]
     pub offset_range: u32,
     pub offset: i64,
@@ -98,15 +99,16 @@ impl AppliedOffsets {
         self.0.get(partition).copied()
     }
 
-    /// The mark that counts for a sender whose round began at `start`.
+    /// The effective applied offset, for a sender whose round began at `start`.
     pub fn get(&self, partition: &TopicPartition, start: AppliedOffset) -> AppliedOffset {
         self.0
             .get(partition)
             .map_or(start, |stored| start.max(*stored))
     }
 
-    /// For each span, the first offset that is new to the shard, or `None` if the batch is refused.
-    /// `draft` holds the marks that earlier writes of the same group have moved, and gains these.
+    /// For each offset range, the first offset that is new to the shard, or `None` if the batch is
+    /// refused. `pending_delta` holds the offsets that earlier writes of the group have advanced, and
+    /// gains this batch's.
     pub fn admit(
         &self,
         offset_ranges: &[OffsetRange],

@@ -1,5 +1,5 @@
 //! Recognises a repeated request before it is decoded. The table may have changed since the first
-//! attempt, so decoding it again could judge its rows differently, or change the table back.
+//! attempt, so decoding it again could accept or reject other rows, or change the table back.
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
@@ -15,8 +15,8 @@ pub(crate) struct Earlier {
 
 /// Fails if the key was used for another request.
 ///
-/// The receipt of a backfill that a restore has undone stays in the log. So `offered` then gets a
-/// new key, which every repeat derives in the same way.
+/// If a restore has undone a backfill, its idempotency record stays in the log. `offered` then gets a new
+/// key, which every repeat derives in the same way.
 pub(crate) async fn earlier_attempt(
     catalog: &Catalog,
     table: &LiveTable,
@@ -46,7 +46,7 @@ async fn attempt_with_key(
     table: &LiveTable,
     offered: &IdempotencyRecord,
 ) -> Result<Option<Earlier>> {
-    // For each number of shards that the table has had: the receipt, and the parts and stale rows logged.
+    // For each sharding epoch: the idempotency record, the number of parts logged, and their stale rows.
     let sharding_epochs = table.shared.carried_over.sharding_epochs.iter();
     let mut attempts: Vec<_> = sharding_epochs
         .filter_map(|sharding_epoch| sharding_epoch.request(offered))
@@ -74,7 +74,8 @@ async fn attempt_with_key(
     }))
 }
 
-/// The receipts with this key, that of its home shard first. If that has none, neither have the others.
+/// The shards' records of this key, the home shard's first. That shard logs first, so if it has none, no
+/// other has.
 async fn records_of_shards(
     catalog: &Catalog,
     table: &LiveTable,

@@ -1,8 +1,8 @@
 //! The memory for rows. A reservation follows its rows from the socket to the flush, so this one
 //! budget bounds every queue on the way.
 //!
-//! Nobody may take all of it. Arriving bodies leave room for the rows that are decoded from them, or
-//! they would all wait for one another, and each table leaves room for the others.
+//! No stage or table may take all of it. Arriving bodies leave room for the rows that are decoded from
+//! them, or they would deadlock, and each table leaves room for the others.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicUsize;
@@ -23,14 +23,15 @@ const NUDGE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
-    /// A body, or a source's batch, that is asking to come in.
+    /// A body, or a source's batch, that is not admitted yet.
     Arriving,
-    /// Rows that are in, or are too few to matter.
+    /// Rows of an admitted request, or too few to matter.
     Decoded,
-    /// Rows from the log. They may borrow from the key indexes and queries, which have not begun.
+    /// Rows from the log. They may exceed the budget, borrowing from key indexes and queries, which have
+    /// not begun.
     Replayed,
-    /// Rows from another node. They may borrow too, or two nodes that are full of rows for each other
-    /// would both wait.
+    /// Rows from another node. They may exceed it too, or two nodes that are full of rows for each other
+    /// would deadlock.
     Forwarded,
 }
 
@@ -67,7 +68,7 @@ struct Pool {
 #[derive(Debug, Default)]
 struct Queue {
     lock: tokio::sync::Mutex<()>,
-    /// Each that finds no room holds a clone.
+    /// Each waiter that finds no room holds a clone, so the reference count shows whether any waits.
     waiting: Arc<()>,
 }
 
@@ -123,8 +124,8 @@ impl Budget {
         self.resize(reservation, bytes, Stage::Arriving).await
     }
 
-    /// Like [`Self::reserve`], for rows that are decoded already. Their count of bytes includes an
-    /// estimate for their keys, which must not make them wait for more than there can ever be.
+    /// Like [`Self::reserve`], for rows that are decoded already. `bytes` includes an estimate for their
+    /// keys, so it is capped at half the budget to keep the reservation satisfiable.
     pub async fn reserve_rows(
         &self,
         table: &TableName,
@@ -149,7 +150,7 @@ impl Budget {
         Ok(memory)
     }
 
-    /// Says whose share a reservation counts against, unless that is settled.
+    /// Charges the reservation to this table's share, unless it has a share already.
     pub(crate) fn assign(
         &self,
         reservation: &mut Reservation,
@@ -247,7 +248,7 @@ impl Budget {
         }
     }
 
-    /// Returns with the turn, if it takes one.
+    /// Waits until `is_done`. With `takes_lock`, it first queues for the lock, and returns the guard.
     async fn wait_in<'a>(
         &self,
         queue: &'a Queue,

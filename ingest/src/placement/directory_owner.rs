@@ -1,7 +1,8 @@
 //! Which server a data directory belongs to: the one that started last.
 //!
-//! No promise rests on this, since epochs and fences keep two writers apart. It decides between them,
-//! so that a replaced server claims no table again, and two that start together do not stop each other.
+//! Correctness does not depend on this, since epochs and fences keep two writers apart. It picks the
+//! winner, so that a replaced server claims no table again, and two that start together do not fence each
+//! other.
 
 use std::time::SystemTime;
 
@@ -18,7 +19,7 @@ pub struct DirectoryOwner {
     file: VersionedFile,
     is_in_bucket: bool,
     started: SystemTime,
-    /// The version of the register that names us, or 0 if a later server was there first.
+    /// The version of the file that names us, or 0 if a later server was there first.
     held: OnceCell<u64>,
 }
 
@@ -72,7 +73,7 @@ impl DirectoryOwner {
         loop {
             let (version, holder) = self.file.read().await?;
             let holder = holder.and_then(|bytes| serde_json::from_slice::<Holder>(&bytes).ok());
-            // A start in the future is no later start: the clock has been set back since.
+            // A start time in the future means that the clock was set back, not that the holder is newer.
             if holder.is_some_and(|holder| {
                 self.started < holder.started && holder.started <= SystemTime::now()
             }) {

@@ -1,7 +1,7 @@
 //! Which process writes which shard, and how the others reach it.
 //!
 //! A [`Standalone`] server owns its data directory and every shard in it. A [`cluster::Clustered`] one
-//! shares both. No promise rests on either: claiming a shard fences whoever had it.
+//! shares both. Correctness depends on neither: claiming a shard fences whoever had it.
 
 pub(crate) mod cluster;
 mod directory_owner;
@@ -32,11 +32,11 @@ pub(crate) struct Assignment {
     /// Whether it merges, compacts, indexes and collects garbage.
     pub(crate) maintains: bool,
     pub(crate) peers: Peers,
-    /// A node that has had to join again may have lost any shard meanwhile.
+    /// Changes when the node joins again, which forces a reopen: it may have lost any shard meanwhile.
     node_id: String,
 }
 
-/// The other processes of ours that work on a table.
+/// The other memwal processes that work on a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Peers {
     None,
@@ -76,20 +76,21 @@ pub(crate) trait Placement: ShardAccess + Debug + Send + Sync {
     /// or since its assignment has changed.
     fn must_reopen(&self, table: &LiveTable) -> bool;
 
-    /// Takes all of a table's shards from the other nodes, if there are any.
+    /// Takes the table lease, which moves all the table's shards to this node. `None` if there are no
+    /// other nodes.
     async fn lease(&self, name: &TableName) -> Result<Option<TableLease>>;
 
     /// Brings the catalog's entry up to date before a table is created, resumed or dropped.
     async fn catch_up(&self, catalog: &Catalog, name: &TableName);
 
-    /// Ends a drop that another process did not live to end.
+    /// Completes a drop that another process left unfinished.
     async fn finish_drop(&self, catalog: &Catalog, name: &TableName) -> Result<()>;
 
-    /// Says through storage that a table was created, resumed or dropped.
+    /// Posts a change notification in storage, after a table was created, resumed or dropped.
     async fn post_notification(&self) -> memwal_storage::Result<()>;
 
-    /// Has the other writers look at a table anew, so that the next request finds a change wherever it
-    /// arrives. One that misses this finds out by itself, and its rows are refused until then.
+    /// Asks the other writers to reload a table, so that the next request sees a change on whichever node
+    /// it arrives. A node that misses the call finds out by itself, and its rows are refused until then.
     async fn announce(&self, name: &TableName);
 }
 
@@ -116,7 +117,7 @@ pub(crate) trait ShardAccess {
         must_confirm: bool,
     ) -> Result<Vec<AppliedOffsets>>;
 
-    /// The records that these shards have under the key of `offered`.
+    /// The idempotency records that these shards have under the key of `offered`.
     async fn recall(
         &self,
         catalog: &Catalog,

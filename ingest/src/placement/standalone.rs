@@ -1,4 +1,4 @@
-//! The one server that writes to its data directory. A merger may run beside it.
+//! The placement of a server that is the only writer to its data directory. A merger may run beside it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,7 +78,7 @@ impl Placement for Standalone {
         }
     }
 
-    /// There is no such table, unless it is one of a server that has replaced us.
+    /// The table does not exist, unless a server that has replaced us created it. So check for that first.
     async fn find_unknown(&self, catalog: &Catalog, _: &TableName) -> Slot {
         catalog
             .check_directory()
@@ -101,12 +101,13 @@ impl Placement for Standalone {
 
     async fn catch_up(&self, _: &Catalog, _: &TableName) {}
 
-    /// [`Self::load`] has done that.
+    /// Nothing to do: [`Self::load`] completes an unfinished drop.
     async fn finish_drop(&self, _: &Catalog, _: &TableName) -> Result<()> {
         Ok(())
     }
 
-    /// A server that maintains its tables itself may still have a merger beside it. Then the file exists.
+    /// A server that maintains its own tables posts only if the notification file exists, which a merger
+    /// beside it would have created.
     async fn post_notification(&self) -> memwal_storage::Result<()> {
         let notifications = ChangeNotifications::new(&self.storage);
         if !self.role.maintains() || notifications.read().await?.is_some() {

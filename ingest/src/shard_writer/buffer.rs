@@ -26,7 +26,7 @@ pub(super) struct Buffer {
     entries: usize,
     /// The last entry applied.
     last: Position,
-    /// What the MemTable will become, if it gets rows.
+    /// The generation that the active MemTable will be flushed as, if it gets rows.
     generation: Generation,
     state: State,
 }

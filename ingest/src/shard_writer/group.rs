@@ -32,13 +32,13 @@ pub(super) struct PendingEntry {
     pub(super) contents: Contents,
 }
 
-/// What one entry adds to its shard. Rows and notes share an entry, so both survive or neither.
+/// What one entry adds to its shard. Rows and state delta share an entry, so both survive or neither.
 #[derive(Default)]
 pub(super) struct Contents {
     pub(super) batches: Vec<RecordBatch>,
     pub(super) delta: StateDelta,
     pub(super) memory: Reservation,
-    /// For an entry that is replayed, if it says.
+    /// When a replayed entry was written, if its metadata says.
     pub(super) written_at: Option<SystemTime>,
 }
 
@@ -53,7 +53,7 @@ impl Group {
         let base = shared.table.base();
         let mut admitted = Admitted::new(&writes, shard_state, |_| true)?;
         if !admitted.materialize(shared, &base).await? {
-            // The other writes have their memory, and must not fail with these.
+            // There is no memory to materialise the patches. Refuse only those, and log the other writes.
             admitted = Admitted::new(&writes, shard_state, |write| {
                 !write.batches.iter().any(is_partial)
             })?;
@@ -80,7 +80,7 @@ impl Group {
     }
 }
 
-/// The writes of a group, after the ledger has had its say.
+/// The writes of a group, after the duplicate and offset checks against the shard state.
 #[derive(Default)]
 struct Admitted {
     contents: Contents,
@@ -112,7 +112,7 @@ impl Admitted {
         Ok(all)
     }
 
-    /// Drops stale rows and completes partial ones. False if there is no memory for those.
+    /// Drops stale rows and materialises patches. False if there is no memory for the patched rows.
     async fn materialize(&mut self, shared: &WriterContext, base: &Base) -> Result<bool> {
         let Self {
             contents,
@@ -168,7 +168,8 @@ fn admit(
     })
 }
 
-/// Tells each write what became of its rows. A repeat comes after its original, and hears the same.
+/// Adds the rows' fates to each write's outcome. A repeat follows its original in the group, and gets the
+/// same stale count.
 fn count(
     outcomes: &mut [Outcome],
     row_counts: &[usize],

@@ -40,7 +40,7 @@ pub(crate) enum Origin {
     Records(Vec<OffsetRange>, Vec<RowSource>),
 }
 
-/// A writer's answer, given only once whatever it rests on is durable.
+/// A writer's answer, given only once everything that it depends on is durable.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) enum Outcome {
     /// The rows are in the log, now or from before.
@@ -48,13 +48,13 @@ pub(crate) enum Outcome {
     /// Nothing was written, because there is no memory for the cells that the rows keep.
     NoRoom,
     KeyReused,
-    /// The records do not follow on from the shard's marks.
+    /// The records do not follow on from the shard's applied offsets.
     OutOfStep,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Applied {
-    /// What the other shards must be given.
+    /// The origin to log in the request's other shards. For a repeat, it has the first attempt's record.
     pub(crate) origin: Origin,
     pub(crate) stale: usize,
     /// The rows that kept a cell although their key had no row.
@@ -127,7 +127,8 @@ impl ShardWriter {
         async { self.flushed_through(target.await?).await }
     }
 
-    /// Fails if a flush that begins after this call does.
+    /// Waits until the entries up to `target` are flushed. Fails if a flush attempt that begins after
+    /// this call fails.
     pub(super) async fn flushed_through(&self, target: Position) -> Result<()> {
         let mut flushed = self.flushed.clone();
         let earlier = flushed.borrow().attempts.begun();

@@ -1,4 +1,4 @@
-//! The step of a group that drops stale rows and completes partial ones.
+//! The step of a group that drops stale rows and materialises patches into whole rows.
 
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -25,8 +25,8 @@ pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
     !batches.is_empty() && (base.settings().sequence.is_some() || batches.iter().any(is_partial))
 }
 
-/// Leaves only whole rows in `contents`, and returns what became of each that it had. `None` if there
-/// is no memory for them, beyond the `held_bytes` that the writes came with.
+/// Leaves only whole rows in `contents`, and returns the fate of each input row. `None` if there is no
+/// memory for them, beyond the `held_bytes` that the writes came with.
 pub(super) async fn resolve(
     shared: &WriterContext,
     base: &Base,
@@ -97,8 +97,9 @@ pub(super) async fn resolve(
     Ok(Some(fates))
 }
 
-/// A row that lacks a required cell cannot be inserted. A request is checked for that, so there its
-/// key has been deleted since, and the row is as stale as if it had come before that delete.
+/// A row that lacks a required cell cannot be inserted, so it becomes a delete. Requests are checked for
+/// that beforehand, so there the key was deleted after the check, and the row counts as stale, as if it
+/// had come before that delete.
 fn to_stored(base: &Base, completed: Completed, fates: &mut [Fate]) -> Result<RecordBatch> {
     let Completed {
         cells,

@@ -55,7 +55,7 @@ pub(crate) struct WriterContext {
     pub(crate) reader: Arc<TableReader>,
     pub(crate) memtable_bytes: usize,
     pub(crate) write_interval: Duration,
-    /// The most that one group's partial rows may take once they are whole.
+    /// The most that one group's patches may take once they are materialised.
     pub(crate) completed_bytes: usize,
     pub(crate) tasks: TaskTracker,
     /// Where flushes run, apart from the threads that acknowledge.
@@ -168,14 +168,14 @@ impl Writer {
                 self.indeterminate = Some(logged);
                 self.settle().await?;
             }
-            // An answer that writes nothing is true only while we own the shard.
+            // A group that appends nothing cannot collide with a fence, so check for one explicitly.
             None => self.appender.confirm().await?,
         }
         debug_assert!(self.indeterminate.is_none(), "invariant 2");
         Ok(outcomes)
     }
 
-    /// Makes the entry in doubt durable, if there is one.
+    /// Makes the indeterminate entry durable, if there is one.
     async fn settle(&mut self) -> Result<()> {
         let Some(logged) = self.indeterminate.take() else {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Starting a shard's writer: take the shard over, load its state, replay its log.
+//! Starting the writer of a claimed shard: load its state, then replay its log.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -19,7 +19,7 @@ use super::{ShardWriter, Writer, WriterContext};
 use crate::memory::budget::Stage;
 
 impl ShardWriter {
-    /// Returns once every write that any earlier writer acknowledged is in this one's hands.
+    /// Returns once every write that any earlier writer acknowledged is recovered.
     pub(crate) async fn start(
         shared: Arc<WriterContext>,
         index: usize,
@@ -98,7 +98,7 @@ impl ShardWriter {
         flusher: mpsc::UnboundedSender<Frozen>,
     ) -> Result<()> {
         let (log, base) = (&shard.log(), shared.table.base());
-        // Flushes wait for the end, so that the table is served sooner.
+        // Flushes are held back until the replay ends, so that the table is served sooner.
         let mut backlog = Vec::new();
         let hand_over = |backlog: &mut Vec<Frozen>| {
             backlog

@@ -1,5 +1,5 @@
-//! What a shard remembers besides rows. It changes only by what the log holds, so that replay
-//! rebuilds it exactly.
+//! Shard state: idempotency records, applied offsets and remembered deletes. It changes only through the
+//! deltas in the log, so that replay rebuilds it exactly.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::dedup::offsets::{AppliedOffsets, OffsetRange};
 /// Recovery reads at most this many state files; the next one holds the whole state.
 const MAX_CHAIN_LENGTH: usize = 64;
 
-/// Additions to a ledger. An entry's metadata and a state file both hold this, as JSON.
+/// Additions to the shard state. An entry's metadata and a state file both hold this, as JSON.
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub(super) struct StateDelta {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -44,7 +44,7 @@ impl StateDelta {
     }
 }
 
-/// The notes of a group that is not logged yet. Later writes of the group must see them.
+/// The delta of a group that is not logged yet. Later writes of the group must see them.
 #[derive(Debug, Default)]
 pub(super) struct PendingDelta {
     pub(super) records: HashMap<u128, IdempotencyRecord>,
@@ -70,7 +70,7 @@ pub(super) struct ShardState {
     /// Only the writer changes them. Sources read them, also while the writer waits on storage.
     applied_offsets: Arc<Mutex<AppliedOffsets>>,
     unsaved: StateDelta,
-    /// The length of the lists in its receipts.
+    /// The total length of the lists in the remarks of `unsaved`.
     unsaved_listed: usize,
     /// The state files that hold the rest, oldest first.
     chain: Vec<StateFile>,
@@ -118,7 +118,7 @@ impl ShardState {
             .admit(offset_ranges, &mut pending_delta.applied_offsets)
     }
 
-    /// Takes in the notes of a durable entry, whose rows will be flushed as `generation`.
+    /// Takes in the delta of a durable entry, whose rows will be flushed as `generation`.
     pub(super) fn apply(&mut self, mut delta: StateDelta, generation: Generation) {
         delta
             .records

@@ -24,8 +24,8 @@ pub(super) async fn admit_and_reserve<'a>(
         .await
 }
 
-/// Refuses parts that the table cannot take now. To forget a delete early would let a late write
-/// bring its row back, so it is the new deletes that give way.
+/// Refuses parts that the table cannot take now. When remembered deletes fill their memory, new deletes
+/// are refused: forgetting an old one early would let a late write bring its row back.
 pub(crate) async fn admit<'a>(
     catalog: &Catalog,
     table: &LiveTable,
@@ -34,7 +34,7 @@ pub(crate) async fn admit<'a>(
     let parts = parts.filter(|part| table.writer(part.shard).is_ok());
     let shards: Vec<_> = parts.clone().map(|part| part.shard).collect();
     if catalog.is_outdated(table) {
-        // The parts will find their shards again, and be admitted there.
+        // The shards have moved. The parts will be routed to their new owners, and admitted there.
         return Ok(());
     }
     if let Some(sequence) = table.table().base().sequence()? {

@@ -1,7 +1,7 @@
 //! Writes some columns of existing rows straight into the base table.
 //!
-//! The table is paused meanwhile. So a backfill comes after every write that was acknowledged before
-//! it, and before every write that is acknowledged after.
+//! The table is paused meanwhile. So a backfill overrides every write acknowledged before it, and later
+//! writes override the backfill.
 
 use std::sync::Arc;
 
@@ -75,7 +75,8 @@ pub(crate) async fn backfill(
         number,
     } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
     (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
-    // After a crash before this, nothing was acknowledged, and a repeat is simply the backfill.
+    // A crash before this record is logged is safe: nothing was acknowledged, so a retry runs the
+    // backfill again.
     if let Some(record) = record.filter(|_| earlier.is_none()) {
         let home = ShardBatch::empty(record.home(table.table().base().settings().shards));
         let rows = batches.iter().map(RecordBatch::num_rows).sum();
@@ -150,7 +151,8 @@ async fn overwrite(
 }
 
 impl Paused {
-    /// A number that no receipt has, not even that of a backfill which a restore has undone.
+    /// A backfill number that no idempotency record has, not even that of a backfill which a restore has
+    /// undone.
     fn next_backfill(&self, base: &Base) -> u64 {
         let inherited = self
             .shared
@@ -162,7 +164,8 @@ impl Paused {
         inherited.fold(present.max(base.last_backfill()), u64::max) + 1
     }
 
-    /// Nothing is pending while the table is paused, so the table's own receipts can settle this.
+    /// The duplicate check of a backfill. It can bypass the shard's writer, since a paused table has no
+    /// pending writes.
     fn earlier_backfill(&self, offered: &IdempotencyRecord) -> Result<Option<IdempotencyRecord>> {
         let home = offered.home(self.table().base().settings().shards);
         let inherited = self

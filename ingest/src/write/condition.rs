@@ -16,8 +16,8 @@ const KEY_COST_BYTES: usize = 32;
 
 /// Which rows of a request are written. Under each, a key that comes twice fails the request.
 ///
-/// A table without a key takes all rows. Otherwise the keys are looked up before the rows are
-/// logged. To keep other writes from coming in between is up to the caller.
+/// A table without a key takes all rows. Otherwise the keys are looked up before the rows are logged. The
+/// caller must keep other writes from coming in between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Always,

@@ -93,7 +93,8 @@ impl BodyDecoder {
         }
     }
 
-    /// Decodes the rows for a table that is not so yet. Fails unless they fit, and no key comes twice.
+    /// Decodes the rows against columns and a key that the table does not have yet. Fails if a row does
+    /// not fit, or a key comes twice.
     pub(super) async fn try_rows(
         &self,
         request: &WriteRequest,

@@ -1,5 +1,5 @@
-//! Fits a request's body to its table, and the table to the body: creating it, adding columns and
-//! widening them. A request that is going to be refused changes nothing.
+//! Schema evolution: decodes a request's body for its table, and creates the table, adds columns or
+//! widens them as the rows need. A request that is going to be refused changes nothing.
 
 use std::sync::Arc;
 
@@ -114,7 +114,8 @@ impl WritePath {
         self.ddl.create_from_rows(name, &definition).await
     }
 
-    /// Decodes into the table's columns, once it has those that the good rows need and it may have.
+    /// Enters the table and decodes into its columns, after evolving them for the good rows as far as is
+    /// allowed.
     pub(super) async fn decode_for(
         &self,
         table: Arc<LiveTable>,
@@ -246,7 +247,8 @@ impl WritePath {
     }
 }
 
-/// A bad row is told why it was bad, rather than that the table lacks the columns which it did not get.
+/// Reports each bad row's problem from the trial decode. The second decode would only blame the columns
+/// that were not added for that row.
 fn with_reasons_of(trial: Decoded, mut decoded: Decoded) -> Decoded {
     for rejection in &mut decoded.rejected {
         if let Ok(index) = trial

@@ -1,4 +1,5 @@
-//! Changes that a body of rows asks for: a table with exactly its Arrow columns, or a first key.
+//! DDL that comes with rows: creating or overwriting a table with a body's exact Arrow columns, and
+//! setting a first key.
 
 use memwal_schema::Definition;
 use memwal_storage::TableName;

@@ -1,4 +1,4 @@
-//! What can be wrong with a patch that decoding does not see. It is found before any shard writes.
+//! Checks on patches that decoding cannot make. They run before any shard writes.
 
 use std::collections::HashSet;
 

@@ -40,7 +40,7 @@ impl WritePath {
             .await
     }
 
-    /// Returns once all shards have passed `spans`, also those that got no rows. It is safe to
+    /// Returns once all shards have passed `offset_ranges`, also those that got no rows. It is safe to
     /// repeat. `sources` names the record of each row.
     pub async fn deliver(
         &self,
@@ -201,8 +201,8 @@ fn split(
     indices_by_shard.into_iter().enumerate().map(part).collect()
 }
 
-/// A record that is read again must reach the shard that knows whether it has it. So stored marks
-/// depend on this function, and it must never change.
+/// A record that is read again must reach the shard that knows whether it has it. So stored applied
+/// offsets depend on this function, and it must never change.
 pub fn route_by_partition<'a>(
     of_rows: impl Iterator<Item = &'a TopicPartition>,
     shards: u32,

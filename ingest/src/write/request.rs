@@ -41,11 +41,12 @@ pub struct WriteRequest {
     /// Creates a missing table from the rows, with this key. An empty key makes it append-only.
     pub create_with_key: Option<Vec<String>>,
     pub idempotency_key: Option<Vec<u8>>,
-    /// The read options that the client has worked out rather than been told. A repeat may differ in them.
+    /// The read options that the client inferred, rather than got from its user. A repeat may differ in them.
     pub inferred_options: Vec<String>,
     /// With one, the table gains and widens no column.
     pub condition: Option<Condition>,
-    /// Set once the table may be changed for its sake. From then on it is not refused for overload.
+    /// Set once memory is reserved ahead of a change to the table. After that the request is not refused
+    /// for overload.
     pub(crate) is_admitted: bool,
 }
 
@@ -106,7 +107,7 @@ impl WriteRequest {
 
     fn record(&self) -> Option<IdempotencyRecord> {
         let key = xxh3_128(self.idempotency_key.as_ref()?);
-        // Stored receipts hold this hash, so the numbers must never change.
+        // Stored idempotency records hold this hash, so the numbers must never change.
         let op = match self.op {
             Op::Upsert => 0,
             Op::Delete => 2,
@@ -116,7 +117,7 @@ impl WriteRequest {
         let meaning = op + u64::from(self.on_error == OnError::Skip);
         let mut body = xxh3_64_with_seed(self.body.bytes(), meaning);
         let mut options = self.body.options().pairs();
-        // The bytes are in UTF-8 by now, so they show what `encoding` has done.
+        // The hashed bytes are transcoded to UTF-8 already, so `encoding` adds nothing to the hash.
         options.retain(|(name, _)| {
             *name != "encoding"
                 && !self
@@ -157,7 +158,7 @@ impl Written {
 }
 
 impl IdempotencyRecord {
-    /// This receipt, with what it takes to give the same reply again.
+    /// This record, with what it takes to give the same reply again.
     pub(crate) fn with_reply(self, rows: usize, remarks: &Remarks) -> Self {
         Self {
             rows,
@@ -239,7 +240,8 @@ impl WritePath {
         Ok(written)
     }
 
-    /// An answer that writes nothing is true only while the shard that it comes from is still ours.
+    /// Checks that the record's home shard has not been taken over, by sending it an empty write. A reply
+    /// from a former owner's records could be stale.
     async fn confirm_owner(&self, table: Arc<LiveTable>, record: &IdempotencyRecord) -> Result<()> {
         let table = Entered::new(&self.catalog, table).await?;
         let home = ShardBatch::empty(record.home(table.routed_shards() as u32));

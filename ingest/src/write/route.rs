@@ -82,7 +82,8 @@ fn split(
     Ok(parts)
 }
 
-/// The rows that no earlier shard has. `had` is asked about each, with the shard that it went to then.
+/// For each row, whether it is still to be written. `had` says whether its shard of a past sharding epoch
+/// logged it.
 pub(crate) fn not_had(
     indices_by_shard: &[UInt32Array],
     had: impl Fn(usize, usize) -> bool,
@@ -149,8 +150,8 @@ impl WritePath {
     }
 
     /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first
-    /// part is that of the key's home shard: it settles whether this is the key's request, before any
-    /// other is written.
+    /// part is that of the key's home shard: it is written alone first, so that its duplicate check
+    /// decides before any other shard writes.
     pub(crate) async fn write_parts(
         &self,
         table: &Entered,
@@ -169,7 +170,7 @@ impl WritePath {
                 Applied { origin, stale, .. } = applied;
             }
             if let Origin::Request(record) = &mut origin {
-                // Each shard counts its own.
+                // Each shard counts its own stale rows, and only the home shard logs the remarks.
                 (record.stale, record.remarks) = (0, None);
             }
         }

@@ -1,8 +1,8 @@
 //! Compaction: rewrites fragments without their deleted rows, and small ones into large ones.
 //!
 //! Lance's own commit fails if a merge has touched the fragments meanwhile, so steady upserts would
-//! starve it. Here Lance rewrites the rows and remaps the indexes while merges go on. Only then is
-//! the turn taken, to carry the deletions made since onto the new fragments and to commit.
+//! starve it. Here Lance rewrites the rows and remaps the indexes while merges go on. Only then is the
+//! commit lock taken, to carry the deletions made since onto the new fragments and to commit.
 
 mod plan;
 mod remap;
@@ -76,7 +76,8 @@ fn coverage(base: &Base, fragment: &Fragment) -> Vec<bool> {
         .collect()
 }
 
-/// Lance cannot remap at once in these two states, which only another program can bring about.
+/// Refuses a fragment reuse index that is tagged or combined with stable row ids, where Lance cannot
+/// remap indexes during the compaction. Only another program creates these states.
 fn check_remappable(base: &Base) -> Result<()> {
     let reuse = base
         .index_metadata()

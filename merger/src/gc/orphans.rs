@@ -1,8 +1,8 @@
-//! Files of ours that no version names: those of work that crashed, or whose commit was in doubt.
+//! Orphan files: those of ours that no version names, left by a crash or an indeterminate commit.
 //!
-//! Their process may be alive, or only paused. But a merge commits only as the successor of the version
-//! that it had before it wrote a file, and a job only if no sweep has begun since it did. So once
-//! ours has begun, none of the files listed before can ever land.
+//! The process that wrote them may still be running, or be paused. But a merge commits only as the direct
+//! successor of the version that it planned on, and a job only if no sweep has begun since it started.
+//! Beginning a sweep makes a fence commit, so after that no candidate listed before it can be committed.
 
 use std::collections::HashSet;
 

@@ -1,8 +1,8 @@
 //! The shards' garbage: flushed entries, merged generations, old manifests and old state.
 //!
-//! A reader in another process may hold any manifest of the last grace period, so the one that
-//! counts is the latest seen before that. A reader in this process holds a version of the base
-//! table, and with it the generations that this version lacks.
+//! A reader in another process may hold any manifest of the last grace period, so collection goes by the
+//! latest manifest seen before that period. A reader in this process holds a version of the base table,
+//! and with it the generations that this version lacks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,5 +1,5 @@
-//! Old versions of the base table. Lance deletes them, with the files that only they name, and
-//! gives files that no version names seven days.
+//! Old versions of the base table. Lance deletes them, with the files that only they name, and deletes
+//! files that no version names once they are seven days old.
 
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,7 @@ use lance::dataset::cleanup::CleanupPolicy;
 use memwal_table::{Error, Result, Table, manifests};
 use object_store::ObjectMeta;
 
-/// A version's time starts when the next is committed, since until then readers still open it.
+/// A version's retention starts when its successor is committed, since until then readers still open it.
 pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     let base = table.refresh().await?;
     let Some(keep_for) = base.settings().retain().map(|retain| retain.max(grace)) else {

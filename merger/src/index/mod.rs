@@ -57,8 +57,8 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -
     if !base.has_mem_wal_index() {
         return outcome;
     }
-    // A commit credits an index with the merges before the version it read, so a compaction's
-    // commit takes that credit away. This gives it back, and commits only if there is some to give.
+    // Lance records an index as caught up with the merges before the version that a commit read, and a
+    // compaction's commit loses that record. An empty optimize restores it, and commits only if needed.
     let nothing = OptimizeOptions::append().index_names(Vec::new());
     outcome.and(perform(table, base, "", Step::CatchUp(nothing)).await)
 }
@@ -114,7 +114,7 @@ async fn vector_step(
     effort: Effort,
 ) -> Result<Option<Step>> {
     let column = format_field_path(&[&wanted.column]);
-    // Once all that an index covered is gone, Lance would train it anew with its own defaults.
+    // An index with no live rows counts as untrained, or Lance would retrain it with its own defaults.
     let mut segments = stored.iter().flat_map(|index| &index.segments);
     let partitions = match segments
         .find(|segment| base.rows_in(|fragment| segment_covers(segment, fragment)) > 0)

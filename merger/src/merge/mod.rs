@@ -87,7 +87,8 @@ impl Merges {
         }
     }
 
-    /// Fails only if it finds some. It reads every row, so in an outage it is not done at each attempt.
+    /// Fails only if a generation is damaged. It reads every row, so it is rate-limited for the sake of
+    /// outages.
     async fn look_for_damage(&self, ready: &[(Arc<Shard>, GenerationRef)]) -> Result<()> {
         if self
             .looked_at
@@ -167,8 +168,9 @@ impl Merges {
         Ok((changes, replacements))
     }
 
-    /// Only what the latest durable version holds may leave the list. Our own commit is no proof:
-    /// had we been paused, it could have landed in the slot of a version long since deleted.
+    /// Removes merged generations from the shard manifests, going by the latest durable version. Our own
+    /// commit is no proof: had we been paused, it could have landed in the slot of a version long since
+    /// deleted.
     async fn unlist_merged(&self) -> Result<()> {
         let base = self.table.refresh().await?;
         let mut behind = self.table.shards().to_vec();

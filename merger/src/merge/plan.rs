@@ -95,8 +95,8 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    /// With `findable`, [`Self::replacement_of`] works. Without, the oldest generation's keys are
-    /// spared the hashing, which is all of it when there is only one.
+    /// With `findable`, [`Self::replacement_of`] works. Without it, the oldest generation's keys are not
+    /// hashed, so a merge of one generation hashes none.
     pub(super) fn new(generations: Vec<StoredGeneration>, findable: bool) -> Self {
         let mut by_key = KeyMap::default();
         let mut all = Vec::new();

@@ -38,7 +38,7 @@ const MAX_UNMERGED_GENERATIONS: usize = 64;
 pub struct LiveTable {
     pub(crate) shared: Arc<WriterContext>,
     pub(crate) assignment: Assignment,
-    /// For each shard, if it is ours.
+    /// One for each shard; `None` for a shard of another process.
     writers: Vec<Option<ShardWriter>>,
     pub(super) barrier: Barrier,
     pub(crate) counters: Arc<Counters>,
@@ -60,7 +60,7 @@ impl LiveTable {
     }
 
     /// Returns a version of the base table that holds every write which this process has acknowledged.
-    /// Fails if another has taken the table over, whose writes that version could lack.
+    /// Fails if another process has taken the table over, whose writes that version could lack.
     pub async fn sync(&self) -> memwal_table::Result<u64> {
         self.table().check_running()?;
         self.table().check_owner().await?;
@@ -86,7 +86,7 @@ impl LiveTable {
         Ok(self.table().base().version())
     }
 
-    /// Moves what is acknowledged as far down as this process can by itself.
+    /// Flushes the acknowledged writes, and merges them too if this process maintains the table.
     pub(crate) async fn drain(&self) -> memwal_table::Result<()> {
         match self.assignment.maintains {
             true => self.flush_and_merge().await.map(drop),
@@ -101,7 +101,7 @@ impl LiveTable {
             .map(drop)
     }
 
-    /// Reads what other processes of ours have committed, if any work on this table.
+    /// Reads the latest version of the base table, if other memwal processes work on it.
     pub(crate) async fn refresh_if_shared(&self) -> memwal_table::Result<()> {
         if self.assignment.peers != Peers::None {
             self.table().refresh().await?;
@@ -180,7 +180,7 @@ impl LiveTable {
         self.table().base().settings().shards as usize
     }
 
-    /// The marks of those shards, if all are ours.
+    /// The applied offsets of each shard that rows are routed to. Fails unless all are ours.
     pub fn applied_offsets(&self) -> Result<Vec<AppliedOffsets>> {
         (0..self.routed_shards())
             .map(|shard| Ok(self.writer(shard)?.applied_offsets()))
@@ -209,14 +209,14 @@ impl LiveTable {
         let freshness = self.table().base().settings().freshness();
         change.await?;
         if self.table().base().settings().freshness() < freshness {
-            // The writers are waiting for the old deadline.
+            // The writers' flush timers were set from the old, longer `freshness`.
             self.writers().for_each(|writer| drop(writer.flush()));
         }
         Ok(())
     }
 
-    /// Holds writes to these shards back while the levels below cannot keep up, so that one
-    /// table's trouble takes neither all memory nor unbounded work from the others.
+    /// Delays or refuses writes to these shards while flushes fail or merges lag, so that one table in
+    /// trouble cannot take all the memory or pile up unbounded work.
     pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
         self.table().check_running()?;
         if let Some(error) = shards

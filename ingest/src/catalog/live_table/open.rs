@@ -24,10 +24,10 @@ use crate::shard_writer::{ShardWriter, WriterContext};
 use crate::write::request::Counters;
 
 const CLAIMS_AT_ONCE: usize = 32;
-/// Each holds a few entries that the memory budget has not counted yet.
+/// Each replay holds a few entries that the memory budget has not counted yet.
 const REPLAYS_AT_ONCE: usize = 4;
 
-/// Ends the tasks of a table whose opener has gone away.
+/// Stops a table's tasks if the future that opens it is dropped.
 struct StopOnDrop(Option<Arc<Table>>);
 
 impl StopOnDrop {
@@ -45,7 +45,7 @@ impl Drop for StopOnDrop {
 }
 
 impl LiveTable {
-    /// Takes over the shards of its duty, and returns once their acknowledged writes are recovered.
+    /// Takes over the assigned shards, and returns once their acknowledged writes are recovered.
     pub(crate) async fn start(
         table: Table,
         assignment: Assignment,
@@ -107,7 +107,8 @@ impl LiveTable {
             Ok(writers) => writers,
             Err(error) => {
                 shared.close(memwal_table::Error::Closed).await;
-                // If we were overtaken, what looks like damage is the new owner's doing.
+                // If another process has claimed a shard since, its cleanup can look like damage. Report
+                // the fencing instead.
                 let claims = shared.table.refresh_shards(0..memtables.len()).await;
                 return Err(match claims {
                     Err(lost @ memwal_table::Error::Fenced(_)) => lost,
@@ -180,7 +181,7 @@ impl LiveTable {
             .buffered(CLAIMS_AT_ONCE)
             .try_collect()
             .await?;
-        // The shards we now own could be those of a newer table of the same name.
+        // This also refreshes the table: the claimed shards could belong to a newer one of the same name.
         fence_former_owner(table).await?;
         let routed = table.base().settings().shards as usize;
 

@@ -1,4 +1,4 @@
-//! What a table says of itself.
+//! A table's status: where its rows are, its lag and its last error.
 
 use memwal_table::IndexStatus;
 use serde::Serialize;

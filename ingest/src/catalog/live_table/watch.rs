@@ -15,7 +15,7 @@ use crate::shard_writer::WriterContext;
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_REFRESH_INTERVAL: Duration = Duration::from_secs(10);
-/// A request is found after this long even if nobody has said that there is one.
+/// Requests to optimize are listed at least this often, in case a change notification is lost.
 const MAX_REQUEST_WAIT: Duration = Duration::from_secs(50);
 
 pub(crate) struct Watcher {
@@ -36,8 +36,9 @@ impl Watcher {
         }
     }
 
-    /// A glance reads the hints of the shards that we merge for others. A look lists, which costs more
-    /// in a bucket, and comes often enough that no file we know of is collected before it.
+    /// Polling reads the version hints of the shards that we merge for other writers. A full refresh
+    /// lists manifests, which costs more in a bucket. It runs several times per `gc_grace`, so that no
+    /// file we still refer to is collected in between.
     async fn follow(&self) {
         let refresh_interval = (self.gc_grace / 4).clamp(MIN_INTERVAL, MAX_REFRESH_INTERVAL);
         let mut refreshed_at = Instant::now();

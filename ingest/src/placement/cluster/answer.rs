@@ -70,7 +70,7 @@ pub(super) async fn carry_out(
         if !table.suits(&fingerprint, is_write).await? {
             return Ok(vec![Err(TaskError::Outdated); count]);
         }
-        // A call that waited while this node slept is one that its sender has given up on.
+        // A node that joins again has a new id. The sender of a call to the old id has given up on it.
         if !has_shards(table) || cluster.membership().borrow().own_id != to {
             return Err(Error::moving());
         }
@@ -106,7 +106,7 @@ pub(super) async fn carry_out(
 }
 
 impl LiveTable {
-    /// Whether tasks that were made for `shape` are right for this table.
+    /// Whether tasks that were made for `fingerprint` are right for this table.
     async fn suits(&self, fingerprint: &Fingerprint, has_rows: bool) -> Result<bool> {
         let suits = |base: &memwal_table::Base| {
             if has_rows {
@@ -115,7 +115,8 @@ impl LiveTable {
                 base.has_shards_of(fingerprint)
             }
         };
-        // We may be the one who is behind, and would then drop a column that the sender has added.
+        // Our version may be the stale one, so refresh before refusing. Writing on it would drop a column
+        // that the sender has added.
         Ok(suits(&self.table().base()) || suits(&*self.table().refresh().await?))
     }
 
@@ -127,7 +128,7 @@ impl LiveTable {
         memory: &mut Reservation,
     ) -> Result<BoxFuture<'_, memwal_table::Result<Reply>>> {
         let (shard, writer) = (part.shard, self.writer(part.shard)?);
-        // An answer that appends nothing is true only while the shard is ours.
+        // A reply that appends nothing cannot collide with a fence, so it must check ownership itself.
         let confirm = move || self.table().refresh_shards([shard]);
         Ok(match task {
             Task::Write(origin) => writer
@@ -161,8 +162,8 @@ fn task_error_of_unstarted(error: Error) -> TaskError {
     }
 }
 
-/// A writer that is fenced or closed answers every write that it has begun to append, so one that
-/// hears only why it stopped is not in the log.
+/// A writer that is fenced or closed still answers every write that it has begun to append. So a write
+/// that gets only the reason for the stop is not in the log, and is safe to send again.
 fn task_error_of_started(error: TableError) -> TaskError {
     match error {
         TableError::Fenced(_)

@@ -23,7 +23,7 @@ use crate::shard_writer::{Applied, Origin};
 use crate::write::ShardBatch;
 use crate::{Catalog, Entered, Error, LiveTable, Reservation, Result};
 
-/// While the membership cannot be read for this long, the last one will do.
+/// If refreshing the membership takes longer than this, the last known one is used.
 const MAX_REFRESH_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -65,7 +65,8 @@ impl Clustered {
             .assignment(table.name(), table.shards().len())
     }
 
-    /// Returns whether the name was another table's, of which Lance may have files cached.
+    /// Records the table's id. Returns whether the name had another before, whose files Lance may have
+    /// cached.
     fn note_table_id(&self, name: &TableName, id: Option<Uuid>) -> bool {
         let mut ids = self.table_ids.lock();
         let before = match id {
@@ -103,7 +104,7 @@ impl Clustered {
 
 #[async_trait]
 impl Placement for Clustered {
-    /// A server that had the directory alone gives way to a cluster as to a successor.
+    /// Takes directory ownership, so that a standalone server that is still running sees that it is replaced.
     async fn join(&self) {
         if self.role.writes() {
             drop(self.owner.check().await);
@@ -125,7 +126,7 @@ impl Placement for Clustered {
         Ok(())
     }
 
-    /// Only the process that may drop a table may finish a drop, or a creation that is under way.
+    /// Leaves an unfinished drop or creation alone: only the holder of the table lease may complete it.
     async fn load(&self, name: &TableName) -> memwal_table::Result<Option<Table>> {
         let mut table = Table::peek(&self.storage, name).await?;
         let id = table.as_ref().map(|table| table.base().settings().id);
@@ -148,12 +149,12 @@ impl Placement for Clustered {
         self.assignment(table)
     }
 
-    /// Another node may have created it.
+    /// Looks in storage, since another node may have created the table.
     async fn find_unknown(&self, catalog: &Catalog, name: &TableName) -> Slot {
         catalog.open(name).await
     }
 
-    /// Among many nodes, to be fenced is routine.
+    /// In a cluster, being fenced only means that a shard has moved.
     fn reopens_after(&self, reason: &TableError) -> bool {
         matches!(reason, TableError::Resharded | TableError::Fenced(_))
     }

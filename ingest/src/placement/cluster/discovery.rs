@@ -38,13 +38,14 @@ pub(super) async fn run(catalog: &Catalog, cluster: &dyn Cluster) {
         if membership.has_changed().is_err() {
             sleep(INTERVAL).await;
         } else if timeout(INTERVAL, membership.changed()).await.is_ok() {
-            // A node may have died before it could post.
+            // The membership changed: a node may have died before it could post a notification.
             scan_at = Instant::now();
         }
     }
 }
 
-/// Opens the tables that are new. After a notification, also those that had stopped.
+/// Opens new tables and completes abandoned drops. After a notification, it also reloads stopped tables
+/// and has the running ones look for requests to optimize.
 async fn scan(catalog: &Catalog, cluster: &dyn Cluster, is_notified: bool) -> Result<()> {
     let mut names = catalog.storage().table_names().await?;
     names.retain(|name| catalog.slot(name).is_none());

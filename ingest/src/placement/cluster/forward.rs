@@ -27,8 +27,8 @@ pub(super) struct Forwarder<'a> {
 }
 
 impl Forwarder<'_> {
-    /// Returns the replies in any order. Tasks of one shard are queued in theirs. Some may have been
-    /// done when this fails, so its errors never blame the request.
+    /// Returns the replies in any order; the tasks of one shard are queued in the order given. Some tasks
+    /// may have run when this fails, so it never returns an error that blames the request.
     pub(super) async fn route(
         &self,
         table: &LiveTable,

@@ -34,10 +34,10 @@ pub struct Node {
 /// The live nodes, as one of them has last seen them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Membership {
-    /// It is not among the nodes before this one has joined, or after it has left.
+    /// This node's id. It is absent from `nodes` before the node has joined and after it has left.
     pub own_id: String,
     pub nodes: Vec<Node>,
-    /// The tables that one node needs whole for a moment, each with that node's id.
+    /// The tables under an exclusive lease, each with the id of the node that holds it.
     pub leased: BTreeMap<TableName, String>,
 }
 
@@ -58,8 +58,9 @@ impl Node {
 }
 
 impl Membership {
-    /// Shards are dealt in rounds, so that no writer has two more than another. Within a round each
-    /// goes to the free writer that it ranks highest, which lets many stay when a node comes or goes.
+    /// Shards are assigned in rounds of one per writer, so that writers' counts differ by at most one.
+    /// Within a round, rendezvous hashing picks among the free writers, so many shards stay put when a
+    /// node comes or goes.
     pub fn owner(&self, table: &TableName, shard: usize) -> Option<&Node> {
         let mut free = self.candidates(table, Role::writes);
         let first_of_round = shard - shard.checked_rem(free.len())?;
@@ -109,7 +110,7 @@ impl Membership {
     }
 }
 
-/// Nodes of different releases must agree on this, so it must never change.
+/// Rendezvous hashing. Nodes of different releases must agree on it, so it must never change.
 fn take_highest<'a>(nodes: &mut Vec<&'a Node>, table: &TableName, job: u64) -> Option<&'a Node> {
     let seed = xxh3_64(table.as_str().as_bytes()).wrapping_add(job);
     let highest = (0..nodes.len())

@@ -1,10 +1,11 @@
 //! Several nodes on one data directory.
 //!
-//! A [`Cluster`] says which nodes are alive. From that, `membership` works out on each node alike who has
-//! which shard, and the engine opens its tables accordingly. A node decodes the requests that it gets;
-//! `forward` takes each shard's part to the owner, in the form of `wire`, and `answer` carries it out.
+//! A [`Cluster`] says which nodes are alive. From that, `membership` computes the same shard owners on
+//! every node, and `discovery` opens the catalog's tables accordingly. A node decodes the requests that
+//! it gets; `forward` sends each shard's part to its owner, encoded by `wire`, and `answer` carries it
+//! out.
 //!
-//! Nodes may disagree for a moment, and one may have been paused.
+//! Nodes may briefly disagree on the membership, and one may have been paused. Fencing keeps both safe.
 
 mod answer;
 mod clustered;
@@ -27,15 +28,15 @@ pub(crate) use clustered::Clustered;
 pub(crate) use lone_merger::LoneMerger;
 pub use membership::{Membership, Node, Role};
 
-/// What an engine needs from the world to be a node.
+/// What an engine needs to be a node: the membership, table leases, and calls to other nodes.
 #[async_trait]
 pub trait Cluster: std::fmt::Debug + Send + Sync {
     fn membership(&self) -> watch::Receiver<Arc<Membership>>;
 
-    /// Returns once the roster is no older than this call.
+    /// Returns once the membership is no older than this call.
     async fn refresh(&self) -> Result<()>;
 
-    /// Returns once the roster gives this node the whole table. That lasts until the value is dropped.
+    /// Returns once the membership shows this node's lease on the table. Dropping the value releases it.
     async fn lease_table(&self, table: &TableName) -> Result<TableLease>;
 
     /// Gives `call` to [`crate::Engine::answer`] on another node, and returns the answer.

@@ -1,6 +1,6 @@
-//! What nodes say to each other.
+//! The wire format of calls between nodes.
 //!
-//! A call is a row of frames, each after its length as four bytes: JSON first, then an Arrow IPC
+//! A call is a sequence of frames, each prefixed with its four-byte length: JSON first, then an Arrow IPC
 //! stream for each batch of rows. An answer is JSON. Nodes of neighbouring releases meet in a rolling
 //! upgrade, so these forms may only gain optional fields.
 
@@ -41,9 +41,9 @@ pub(super) enum Request {
 pub(crate) enum Task {
     Write(Origin),
     Flush,
-    /// Asks for the shard's receipt with this key.
+    /// Asks for the shard's idempotency record with this key.
     Recall(IdempotencyRecord),
-    /// Marks that are not confirmed may be those of a former owner, and so too low.
+    /// Without `must_confirm`, the offsets may come from a former owner, and so be too low.
     #[serde(rename = "Marks")]
     AppliedOffsets {
         must_confirm: bool,
@@ -123,7 +123,7 @@ impl Call {
     }
 }
 
-/// A writer indexes by these, and trusts them.
+/// Validates the row sources, which the shard's writer uses as indices without checking.
 fn check_sources(part: &ShardBatch, task: &Task) -> Result<()> {
     if let Task::Write(Origin::Records(offset_ranges, sources)) = task {
         let rows: usize = part.batches.iter().map(RecordBatch::num_rows).sum();

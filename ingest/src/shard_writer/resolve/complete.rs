@@ -1,4 +1,4 @@
-//! Fills in the cells that partial rows keep.
+//! Materialises patches: fills in the cells that partial rows leave unchanged.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub(crate) struct Completed {
     /// Each key's last row among the changes.
     pub(crate) rows: Vec<usize>,
     pub(crate) is_delete: Vec<bool>,
-    /// Whether the row kept a cell of a row that does not exist, and so has a null there.
+    /// Whether the patch left a cell unchanged although its key had no row, so that the cell is null.
     pub(crate) had_nothing_to_keep: Vec<bool>,
 }
 
@@ -39,13 +39,13 @@ enum CellSource {
     Batch(usize, usize),
     Stored,
     Null,
-    /// It is kept, but its key has no row.
+    /// The patch leaves it unchanged, but the key has no row.
     Nothing,
 }
 
 impl Changes<'_> {
-    /// The final cells of `columns`, a part of the nullable form. `None` if they would take more than
-    /// `limit_bytes`.
+    /// The final cells of `columns`, a projection of the table's nullable schema. `None` if they would
+    /// take more than `limit_bytes`.
     pub(crate) async fn complete(
         &self,
         order: &Order,

@@ -1,4 +1,4 @@
-//! Which rows are stale, and which follow which. There is no I/O here.
+//! Finds the stale rows of a group, and links each row to the previous one of its key. There is no I/O here.
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
@@ -7,7 +7,7 @@ use arrow::error::ArrowError;
 use hashbrown::HashMap;
 use memwal_memtable::{Key, Keys};
 
-/// A sequence as a number that compares as it does. `None` is below every other.
+/// A sequence value as an integer with the same ordering. `None` is below every other.
 pub type Sequence = Option<i128>;
 
 #[derive(Debug, Default, PartialEq)]
@@ -52,7 +52,8 @@ impl Order {
             }
             state.last = Some(row);
             if is_delete[row as usize] {
-                // One without a sequence replaces the remembered delete by one that keeps nothing out.
+                // A delete without a sequence resets a remembered delete to the minimum, so that it makes
+                // no row stale.
                 let of_delete = sequence.or(state.of_delete.and(Some(i128::MIN)));
                 (state.of_row, state.of_delete) = (None, of_delete);
                 order
