@@ -1,4 +1,4 @@
-//! The way back: batches as JSON, CSV or an Arrow stream. The JSON can be posted again as it is.
+//! Encodes batches as JSON, CSV or Arrow IPC. The JSON can be posted again as it is.
 
 use std::collections::HashSet;
 use std::fmt::Write;
@@ -182,7 +182,7 @@ fn cells(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Value<'_>> {
     columns.map(move |(field, column)| for_output(read(column, row), field))
 }
 
-/// SQL can make types that no column has, such as intervals. Arrow spells those.
+/// SQL can make types that no column has, such as intervals. Arrow formats those as text.
 fn read(column: &ArrayRef, row: usize) -> Value<'_> {
     let spelled = |_| {
         array_value_to_string(column, row).map_or(Value::Null, |text| Value::Quoted(text.into()))

@@ -1,9 +1,9 @@
-//! Turns bytes into Arrow batches of a table's schema.
+//! Turns bytes into Arrow batches of a table's schema, infers schemas, and encodes batches for answers.
 //!
-//! Every format is read into [`Value`]s, and one set of rules (`scalar`, `temporal`, and
-//! `text_format` for text that is not plain) turns a
-//! value into a column's cell: it is stored as meant, or rejected with its row and column. Arrow
-//! columns that already have the table's type skip that and are shared, not copied.
+//! Every `format` is read into [`Value`]s. One set of rules (`value::scalar`, `value::temporal`, and
+//! `value::text_format` for text that is not plain) turns a value into a column's cell: it is stored as
+//! meant, or rejected with its row and column. Arrow columns that already have the table's type skip that
+//! and are shared, not copied.
 
 mod decoded;
 mod encode;

@@ -1,8 +1,9 @@
 //! Kafka sources. They use only the public write path of `memwal-ingest`.
 //!
-//! To follow one record: `consumer` polls it into a batch, `load` has `convert` turn the batch
-//! into rows and dead letters, and the write path gives every shard its rows with the offsets that they
-//! account for. `supervisor` runs a consumer for as long as the `plan` that it was given holds.
+//! To follow one record: `source::consumer` polls it into a batch, `source::load` has `format::convert`
+//! turn the batch into rows and dead letters, and the write path gives every shard its rows with their
+//! offset ranges. `source::supervisor` runs a consumer for as long as its plan (`offsets::plan`) is valid.
+//! `dead_letters` stores and replays bad records, and `registry` fetches schemas.
 
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]
@@ -91,7 +92,7 @@ impl Sources {
         })
     }
 
-    /// Finds what is wrong with these sources, without connecting to anything.
+    /// Validates these configurations, without connecting to anything.
     pub fn check(configs: Vec<SourceConfig>, memory_bytes: usize) -> Result<()> {
         settle_all(configs, memory_bytes).map(drop)
     }
@@ -156,7 +157,7 @@ impl Source {
         self.ask(Command::Reset(reset)).await
     }
 
-    /// Does what [`Self::reset`] does, once another node has stored the new positions.
+    /// Restarts from the stored positions, after another node has run [`Self::reset`].
     pub async fn replan(&self) -> Result<()> {
         self.ask(Command::Replan).await
     }

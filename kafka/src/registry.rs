@@ -1,7 +1,7 @@
 //! A client for Confluent's schema registry.
 //!
-//! Only the registry's own word that an id is unknown makes a record bad. Every other failure is
-//! the registry's, and holds the source until it passes.
+//! A record is bad only if the registry answers that its schema id is unknown. Any other failure stalls the
+//! source until the registry recovers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -84,7 +84,7 @@ impl Registry {
     /// Ids that are not registered are left out.
     pub(crate) async fn schemas(&self, ids: BTreeSet<u32>) -> Result<Schemas> {
         let mut schemas = Schemas::new();
-        // The registry's ids are signed, and it answers a larger one as it would a wrong address.
+        // The registry's ids are i32. It answers a larger one like a wrong URL, which would stall the source.
         for id in ids.into_iter().filter(|id| i32::try_from(*id).is_ok()) {
             let cached = self.cache.lock().get(&id).cloned();
             let schema = match cached {
@@ -169,7 +169,7 @@ impl Registry {
     }
 }
 
-/// The innermost cause says most, and unlike the outermost has no URL with a password in it.
+/// Reports the innermost cause: it is the most specific, and has no URL, which may hold a password.
 fn describe(error: reqwest::Error) -> String {
     let error = error.without_url();
     let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {

@@ -1,4 +1,4 @@
-//! Runs reads on threads of their own, within a time limit, for as long as somebody listens.
+//! Runs reads on threads of their own, within a time limit, and cancels those whose caller has gone.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The `memwal` binary: the server, and the commands that talk to it.
+//! The `memwal` binary: the server, the commands that call it or read storage directly, and the query worker.
 
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]

@@ -1,4 +1,4 @@
-//! A short cut for the commonest JSON row: one object of scalars, with no escapes.
+//! A fast path for the commonest JSON row: one object of scalars, with no escapes.
 //!
 //! It never decides that a row is bad. Whatever it does not know is left to the full parser.
 

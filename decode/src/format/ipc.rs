@@ -1,4 +1,4 @@
-//! Reads an Arrow IPC stream or file that nobody vouches for.
+//! Reads an untrusted Arrow IPC stream or file.
 //!
 //! Arrow's reader allocates what a header claims, and panics on some malformed input. So the
 //! headers are checked first, and the reader runs where a panic becomes an error.

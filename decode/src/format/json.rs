@@ -153,7 +153,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Rows that have often been too much for the short cut are no longer offered to it.
+    /// Stops trying the fast path once it has failed often.
     #[inline]
     fn next_row_of_sequence(&mut self) -> Result<Value<'a>, Stop> {
         if self.short_cut_credit > 0 && self.max_nesting > 0 {

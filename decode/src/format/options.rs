@@ -39,7 +39,7 @@ pub struct ReadOptions {
     pub(crate) conventions: Conventions,
 }
 
-/// How one column's numbers and dates are spelled.
+/// The text format of one column's numbers and dates.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Conventions {
     /// With `None`, `1.234` is a fraction and `1,234` is ambiguous.

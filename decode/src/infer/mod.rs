@@ -35,7 +35,7 @@ pub struct Inference {
 #[derive(Debug)]
 struct Walk {
     fields_left: usize,
-    /// A specimen's lists say nothing about the lengths of real ones.
+    /// Set while reading a schema's sample row, whose lists say nothing about the lengths of real ones.
     is_sample: bool,
 }
 
@@ -139,8 +139,8 @@ impl Inference {
         self.survey.observe_constants(constants, &self.known);
     }
 
-    /// `given`, plus the spellings of numbers and dates that all CSV rows so far agree on. A part
-    /// of those rows may be too short to show them. Fails if some value stays ambiguous.
+    /// `given`, plus the text formats of numbers and dates that all CSV rows so far agree on. A part of
+    /// those rows may be too short to show them. Fails if some value stays ambiguous.
     pub fn settled_options(&self, given: &ReadOptions) -> Result<ReadOptions, Problem> {
         let (agreed, mut options) = (self.survey.agreed()?, *given);
         options.conventions.decimal = given.conventions.decimal.or(agreed.decimal);

@@ -240,7 +240,7 @@ impl Column {
             text_format::respell(value, &self.field, self.rules.conventions, &context.limits);
         context.has_respelled |= !matches!(plain, Ok(Some(Value::Null)));
         let plain = plain.map_err(|doubt| format!("{} {doubt}", value.shown()))?;
-        // A value that is not text has no other spelling, and may not have been tried yet.
+        // A value that is not text has no text format to undo, and may not have been tried yet.
         let plain = plain
             .as_ref()
             .or(Some(value).filter(|value| value.as_text().is_none()));

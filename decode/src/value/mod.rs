@@ -1,4 +1,4 @@
-//! The form that every format is read into.
+//! [`Value`], which every format is read into, and the rules that turn values into Arrow columns.
 
 pub(crate) mod cell;
 pub(crate) mod column;
@@ -29,7 +29,7 @@ pub enum Value<'a> {
     Quoted(Cow<'a, str>),
     /// Text from a format that declares it to be text.
     Text(Cow<'a, str>),
-    /// A field of a CSV file: text that may spell a value of any type.
+    /// A field of a CSV file: text that may stand for a value of any type.
     Cell(Cow<'a, str>),
     Bytes(Cow<'a, [u8]>),
     Int(i64),
@@ -67,7 +67,7 @@ impl Value<'_> {
         }
     }
 
-    /// The one spelling of a decimal, date or time, as stored in a string column.
+    /// A decimal, date or time in its canonical text format, as stored in a string column.
     pub(crate) fn canonical_text(&self) -> Option<String> {
         match *self {
             Self::Decimal { unscaled, scale } => Some(decimal_text(unscaled, scale)),
@@ -123,7 +123,7 @@ impl fmt::Display for Value<'_> {
 }
 
 impl Value<'_> {
-    /// A time beyond the calendar's range has no spelling, and is written as its raw count.
+    /// A time beyond the calendar's range has no text format, and is written as its raw count.
     fn write_time(&self, raw: &dyn fmt::Display, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.canonical_text() {
             Some(text) => write_quoted(&text, f),

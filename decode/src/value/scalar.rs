@@ -51,7 +51,7 @@ fn scaled(value: &Value<'_>, scale: i8) -> Option<i128> {
     (digits % factor == 0).then(|| digits / factor)
 }
 
-/// A whole float is its exact value. A fraction means its shortest spelling, so 0.1 is a tenth.
+/// A whole float is its exact value. A fraction means its shortest decimal form, so 0.1 is a tenth.
 fn float_digits(number: f64, shortest: impl FnOnce() -> String) -> Option<(i128, i32)> {
     if number.fract() == 0.0 && number.abs() < 1e38 {
         return Some((number as i128, 0));
@@ -119,8 +119,8 @@ macro_rules! float_rule {
 float_rule!(float32, f32);
 float_rule!(float64, f64);
 
-/// Whether `float`, the float32 nearest to the number, still is that number: exactly, or for a number
-/// that came as text, in its shortest spelling.
+/// Whether `float`, the float32 nearest to the number, still is that number: exactly, or for a number that
+/// came as text, in its shortest decimal form.
 pub(crate) fn reads_back(value: &Value<'_>, float: f32) -> bool {
     let Some(double) = float64(value) else {
         return false;
@@ -147,7 +147,7 @@ pub(crate) fn json<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
     }
 }
 
-/// JSON and CSV spell bytes in base64.
+/// JSON and CSV hold bytes as base64.
 pub(crate) fn bytes<'a>(value: &'a Value<'_>) -> Option<Cow<'a, [u8]>> {
     match value {
         Value::Bytes(bytes) => Some(Cow::Borrowed(bytes)),

@@ -1,7 +1,7 @@
-//! What the topics have said about the keys of a table's dead letters since.
+//! Finds out whether later records have superseded a table's dead letters.
 //!
 //! A table does not know which record wrote a row, nor that a key was ever deleted. The topics do, so a
-//! replay reads them from its oldest letter on.
+//! replay reads them from the oldest dead letter onwards.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::source::consumer::{crashed, upstream};
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 const POLL_WAIT: Duration = Duration::from_millis(100);
 
-/// Where a record is. `log` tells its topic and partition from the others.
+/// Where a record is. `log` is a hash of its topic and partition.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Position {
     log: u128,
@@ -37,7 +37,7 @@ struct Position {
 #[derive(Clone, PartialEq)]
 pub(crate) enum ReplayDecision {
     Write,
-    /// A later record has replaced all that it says.
+    /// A later record of its key has overwritten everything that it would write.
     Superseded,
     Keep(String),
 }
@@ -48,7 +48,8 @@ pub(crate) struct History {
     letters: HashMap<Position, bool>,
     /// By topic and partition, the offset and the time of the first letter.
     first: BTreeMap<(String, i32), (i64, Option<i64>)>,
-    /// For the key of each letter, the records that no later one of their log makes needless.
+    /// By the hash of each letter's key, the records of that key that no later one in their partition
+    /// supersedes.
     latest: HashMap<u128, Vec<(Position, Mention)>>,
     /// How far each partition has been read.
     read: Offsets,
@@ -95,7 +96,7 @@ impl History {
         Ok(())
     }
 
-    /// Reads on, as far as any shard has applied each partition.
+    /// Reads each partition up to the highest applied offset of any shard, and at least past its first letter.
     pub(crate) async fn catch_up(
         &mut self,
         context: &Arc<Context>,
@@ -140,7 +141,7 @@ impl History {
         reading.await.unwrap_or_else(|_| Err(crashed()))
     }
 
-    /// Where the first record that may be later than some letter is, in each partition of the table.
+    /// For each partition of the table, the offset of the first record that may be later than some letter.
     async fn starts(&self, context: &Context, table: &LiveTable) -> Result<Offsets> {
         let Some(oldest_ms) = self
             .first
@@ -199,7 +200,8 @@ impl History {
         Ok(())
     }
 
-    /// One for each letter. One whose key cannot be read will not become a row, and is left to say why.
+    /// One decision for each letter. A letter whose key cannot be read gets `Write`, so that its conversion
+    /// fails and gives the reason.
     pub(crate) async fn decisions(
         &self,
         context: &Context,
@@ -231,7 +233,7 @@ impl History {
                 "it was not among the letters that this replay began with; run it again".into(),
             );
         };
-        // Only within a partition that still has the letter do offsets say which record came first.
+        // Offsets order two records only within a partition that still has the letter. Otherwise timestamps do.
         let is_later = |record: &Position| match record.log == letter.log && is_held {
             true => record.witness > letter.witness,
             false => record.timestamp_ms > letter.timestamp_ms,
@@ -297,7 +299,7 @@ fn fetch(
         .set("fetch.wait.max.ms", "10");
     let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)
         .map_err(Error::Halted)?;
-    // The end of a partition is reported without its topic, so they are read one at a time.
+    // `PartitionEOF` does not name the topic, so partitions are read one at a time.
     while let Some(((topic, partition), offsets)) = unread.pop_first() {
         let mut assigned = TopicPartitionList::new();
         assigned

@@ -1,4 +1,4 @@
-//! The table that keeps the records which could not become rows.
+//! The dead-letter table, which keeps the records that could not become rows. "Letter" is short for one.
 
 mod history;
 pub(crate) mod replay;
@@ -54,7 +54,7 @@ pub(crate) fn owner(letters: &TableName) -> Option<TableName> {
     letters.as_str().strip_suffix(SUFFIX)?.parse().ok()
 }
 
-/// Creates the dead letters of `table` if need be.
+/// Opens the dead-letter table of `table`, and creates it if it is missing.
 pub(crate) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveTable>> {
     let name = table_name(table)?;
     let letters = match engine.catalog().existing(&name).await? {
@@ -74,7 +74,7 @@ pub(crate) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveT
     Ok(letters)
 }
 
-/// Another table may happen to have the name.
+/// Fails unless this has a dead-letter table's layout, since a user's table may happen to have the name.
 pub(crate) fn check(letters: &LiveTable) -> Result<()> {
     let layout = letters.table().base().layout().clone();
     let has = |wanted: &Arc<Field>| {
@@ -166,7 +166,7 @@ pub(crate) fn idempotency_keys(messages: &[Message<'_>]) -> Vec<u128> {
     messages.iter().map(idempotency_key).collect()
 }
 
-/// The contents count too, because a topic that is created again reuses its offsets.
+/// Hashes the contents as well as the position, because a topic that is created again reuses its offsets.
 fn idempotency_key(message: &Message<'_>) -> u128 {
     let Message {
         topic,

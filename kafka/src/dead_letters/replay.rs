@@ -1,4 +1,4 @@
-//! Tries dead letters again. Each is deleted only after it is written, so a replay can be cut off.
+//! Replays dead letters. Each is deleted only after it is written, so a replay is safe to interrupt.
 //!
 //! In a table with no key, each letter is written under an idempotency key of its own. In one with a key,
 //! a letter is written only while no later record of its key is applied, which makes a repeat harmless.
@@ -25,7 +25,7 @@ use crate::{Context, dead_letters};
 
 /// Far fewer than the idempotency keys that a table remembers.
 const LETTERS_AT_ONCE: usize = 4096;
-/// The keys of this many are held in memory. Any others wait for the next replay.
+/// A replay holds the keys of about this many letters in memory. Any others wait for the next replay.
 const MAX_KEYED_LETTERS: usize = 500_000;
 const MAX_SCANS: usize = 8;
 const MAX_PAUSE: Duration = Duration::from_secs(10);
@@ -65,7 +65,7 @@ pub(crate) async fn run(context: &Arc<Context>) -> Result<Replayed> {
     Ok(total)
 }
 
-/// A compaction can move the letters before they are deleted. Then they are read again.
+/// Scans again if a compaction moves the letters before they are deleted.
 async fn replay_table(
     context: &Arc<Context>,
     table: &TableName,
@@ -138,7 +138,8 @@ impl Scan<'_> {
         letters.into_iter().unzip()
     }
 
-    /// What has become of the first letters. It may be of none, if this has created the table.
+    /// Replays a prefix of `letters`, and returns a decision for each letter in it. The prefix is empty if
+    /// a keyed table was only just created, so that the next call reads the history first.
     async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<ReplayDecision>> {
         let context = self.context;
         let existing = context.engine.catalog().existing(self.table).await?;
@@ -197,7 +198,7 @@ impl Scan<'_> {
         Ok(decisions)
     }
 
-    /// As of now.
+    /// The history, built on first use and caught up to the table's current applied offsets.
     async fn history(&mut self, table: &LiveTable) -> Result<&History> {
         let history = match self.history.take() {
             Some(history) => history,
@@ -225,8 +226,8 @@ impl Scan<'_> {
     }
 }
 
-/// Writes the rows that are still the latest of their keys, while no source can write a later one.
-/// `letters` has each row's message, and so has the result.
+/// Writes the rows that are still the latest of their keys. The table's writes are paused meanwhile, so
+/// that no source can write a later one. `letters` and the result have one item for each row.
 async fn write_in_order(
     context: &Arc<Context>,
     history: &mut History,

@@ -21,19 +21,19 @@ use crate::Context;
 use crate::registry::Schemas;
 use crate::source::config::KeyFormat;
 
-/// What converting a message costs, in the measure of [`compute`].
+/// The estimated cost of converting one message, in the bytes that [`compute`] takes.
 pub(crate) const TYPICAL_MESSAGE_BYTES: usize = 256;
 
 /// The first `taken` messages, as rows and as reasons for dead letters.
 #[derive(Default)]
 pub(crate) struct Converted {
     pub(crate) taken: usize,
-    /// In the stored form, and perhaps partial. `None` while no message has been fit to create the table.
+    /// In the stored form, and perhaps partial. `None` if the table is missing and no message could create it.
     pub(crate) rows: Option<(Entered, RecordBatch)>,
     /// The index of each row's message.
     pub(crate) good: Vec<usize>,
     pub(crate) bad: Vec<(usize, String)>,
-    /// The position of the departed row that is among the rows.
+    /// Set if the rows complete a change of key: the position of its saved row in [`Departures`].
     pub(crate) arrived: Option<String>,
 }
 
@@ -62,7 +62,7 @@ impl Context {
             messages.len() * TYPICAL_MESSAGE_BYTES,
         );
         let mut taken = messages.len();
-        // Set once the table has grown: why the messages that had no say in that are bad.
+        // Set once columns have been added: the original errors of the messages that inference left out.
         let mut reasons = None::<HashMap<usize, String>>;
         loop {
             let entered = Entered::new(self.engine.catalog(), table.clone()).await?;

@@ -1,4 +1,4 @@
-//! Creates a missing table from the first messages that are fit for one.
+//! Creates a missing table from the first valid messages.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! What one of Debezium's change events asks for. There is no I/O here.
+//! Parses a Debezium change event into a delete, an upsert or both. There is no I/O here.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,8 @@ use crate::source::config::OnTruncate;
 
 const NO_KEY: &str = "neither the message's key nor `before` has the table's key; the source's table needs `REPLICA IDENTITY FULL`";
 
-/// What a record's headers say. A tombstone has the header of its delete, which has done all.
+/// The record's part in a change of key, from its headers. A tombstone repeats the header of its delete,
+/// and is ignored because that delete has done the work.
 pub(crate) fn key_change(record: &impl rdkafka::Message) -> KeyChange {
     let headers = record.headers().filter(|_| record.payload().is_some());
     let mut parts = headers
@@ -34,7 +35,7 @@ impl<'a> Reader<'a> {
             .transpose()?
             .flatten()
         else {
-            // A tombstone follows its delete. If it does not name the table's key, that has done all.
+            // A tombstone follows its delete event, so one that lacks the table's key can be skipped.
             let delete = self
                 .key_row(message)?
                 .and_then(|key| self.only_key(&key.fields))
@@ -114,7 +115,7 @@ impl<'a> Reader<'a> {
                             .map(Doubt::Null),
                     );
                 }
-                // An update can change the table's key where that is not the source's.
+                // If the table's key differs from the source's, a plain update can change it.
                 let old_key = before.and_then(|before| self.only_key(&before.fields));
                 change.delete = old_key
                     .filter(|old| self.only_key(&fields).as_ref() != Some(old))
@@ -133,8 +134,8 @@ impl<'a> Reader<'a> {
         Ok(change)
     }
 
-    /// An update that changes the replica identity has a `before` of fillers. A whole one shares with
-    /// `after` what has not changed.
+    /// Whether `before` is the complete old row: it shares a non-zero value outside the key with `after`.
+    /// An update that changes the replica identity has a `before` too, but with fillers outside the key.
     fn is_whole(&self, before: &Fields<'a>, after: &Fields<'a>) -> bool {
         let is_key = |name: &str| self.key.iter().any(|column| column.name == name);
         before
@@ -283,7 +284,8 @@ impl Change<'_> {
     }
 }
 
-/// Unless the source logs whole old rows, `before` has these outside the primary key.
+/// Whether this may be a filler, which `before` has outside the primary key unless the source logs whole
+/// old rows.
 fn is_zero(value: &Value<'_>) -> bool {
     match value {
         Value::Quoted(text) | Value::Text(text) => {

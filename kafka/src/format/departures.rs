@@ -1,4 +1,4 @@
-//! The rows that have left their keys and not yet reached their new ones.
+//! Rows saved between the two halves of a change of key: deleted under the old key, not yet under the new.
 //!
 //! Debezium sends a change of key as a delete and a create, in the partitions of their keys, and the
 //! create lacks the large values that did not change. So the delete first stores the row here, where the
@@ -21,7 +21,7 @@ use crate::offsets::stored::{file_name, source_dir};
 /// A create that became a dead letter can be replayed for this long.
 const MAX_AGE: TimeDelta = TimeDelta::days(30);
 
-/// One file for each, named for the position that both halves of the change have.
+/// One file for each saved row, named for the source position that the delete and the create share.
 pub(crate) struct Departures<'a> {
     storage: &'a Storage,
     dir: Path,
@@ -34,7 +34,8 @@ impl<'a> Departures<'a> {
         Self { storage, dir }
     }
 
-    /// `row` is empty if the table had none. The first call counts, since a later one may find it deleted.
+    /// Saves `row`, which is empty if the table had none. The first write wins, since a redelivered delete
+    /// may find the row already gone.
     pub(crate) async fn keep(&self, position: &str, row: &RecordBatch) -> Result<()> {
         let mut writer = StreamWriter::try_new(Vec::new(), row.schema_ref())?;
         writer.write(row)?;
@@ -53,7 +54,7 @@ impl<'a> Departures<'a> {
             .transpose()?)
     }
 
-    /// For a row that is durable under its new key. What fails here is left to [`Self::sweep`].
+    /// Deletes a saved row once it is durable under its new key. After a failure, [`Self::sweep`] deletes it.
     pub(crate) async fn forget(&self, position: &str) {
         if let Err(error) = self.storage.delete([self.path(position)]).await {
             tracing::debug!(%error, "could not delete a departed row");
@@ -72,7 +73,7 @@ impl<'a> Departures<'a> {
     }
 }
 
-/// The row that `delete` is about to remove, if there is either.
+/// The stored row that `delete` is about to remove. Empty if `delete` is empty or its key has no row.
 pub(crate) async fn stored_row(
     table: &LiveTable,
     base: &Base,

@@ -1,4 +1,4 @@
-//! Change events that may not mean what they say, and that only the row's earlier state can settle.
+//! Checks ambiguous Debezium events against the row's previous state, and rejects those that may lose data.
 //!
 //! Unless a table has `REPLICA IDENTITY FULL`, PostgreSQL logs neither the old row nor the large values
 //! that an update did not change. Debezium fills the gaps with nulls, zeros and defaults.
@@ -17,17 +17,18 @@ use memwal_table::{Base, Error as TableError, conform, conform_column, tombstone
 
 use super::rows::Built;
 
-/// PostgreSQL moves values out of a row that exceeds about 2 kB, the largest first. This is half of
-/// that, since a number may be narrower here than there.
+/// PostgreSQL moves values out of a row that exceeds about 2 kB (TOAST), the largest first. This is half of
+/// that, since a number may be narrower in Arrow than in PostgreSQL.
 const LARGE_ROW_BYTES: usize = 1000;
 const ADVICE: &str = "the source's table needs `REPLICA IDENTITY FULL`";
 
 pub(crate) enum Doubt<'a> {
-    /// This column's value has not changed, so there must be a row that has it.
+    /// The event omits this column as unchanged, so the table must already have the row.
     Kept(String),
     /// This column's null may stand for a value that has not changed.
     Null(Cow<'a, str>),
-    /// A delete names the table's key only in `before`. The row there must have this of the source's key.
+    /// A delete has the table's key only in `before`, which may hold fillers. So the stored row must match
+    /// this field of the message's key.
     SourceKey((Cow<'a, str>, Value<'a>)),
     /// A delete's sequence may be the column's default, which would make the delete stale.
     Sequence((Cow<'a, str>, Value<'a>)),
@@ -42,7 +43,7 @@ pub(crate) struct Check {
 
 /// What the earlier cell must be for the row to go in.
 pub(crate) enum Test {
-    /// It is a key's cell, and this names the column that needs the row.
+    /// The row must exist. The cell is a key column's; the string names the omitted column, for the error.
     Exists(String),
     IsSmall,
     Equals(ArrayRef),
@@ -155,8 +156,9 @@ impl Check {
     }
 }
 
-/// A value that was moved out was the largest of a large row. Most lists of text or integers have a
-/// placeholder, so their nulls are believed unless the value is large by itself.
+/// Whether the cell is large enough for PostgreSQL to have moved it out, as the largest value of a large
+/// row. Most lists of text or integers have a placeholder, so their nulls are trusted unless the value is
+/// large by itself.
 fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
     let has_placeholder = match cell.data_type() {
         DataType::List(item) => {
@@ -165,7 +167,7 @@ fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
         }
         _ => false,
     };
-    // A slice of a list still counts all the items that it shares.
+    // Copy the cell, since a slice of a list reports the size of all the items in its buffer.
     let bytes = take(cell, &UInt32Array::from(vec![0]), None)?
         .to_data()
         .get_slice_memory_size()?;

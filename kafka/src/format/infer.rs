@@ -1,4 +1,4 @@
-//! The columns that messages call for. There is no I/O here.
+//! Infers columns from messages. There is no I/O here.
 
 use std::collections::HashSet;
 
@@ -10,8 +10,8 @@ use memwal_schema::{as_inferred, storable};
 use super::message::{Change, Message, Reader};
 use crate::source::config::OnBadRecord;
 
-/// The columns of the messages that will be written, and the problems of the others, which must not
-/// change the table. `trial` finds those, ascending, given the columns of all.
+/// Infers columns from only the messages that will be written, since a bad one must not change the table.
+/// Also returns the bad ones, which `trial` finds, in ascending order, given the columns of all messages.
 pub(crate) fn infer_from_good<'a>(
     reader: &Reader<'a>,
     messages: &[Message<'a>],

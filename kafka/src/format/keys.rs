@@ -1,4 +1,4 @@
-//! The keys that messages name, also those messages that cannot become rows.
+//! Extracts the keys of messages, even of those that cannot become rows.
 
 use arrow::array::RecordBatch;
 use memwal_decode::{RowsBuilder, UnknownFields, Value};
@@ -10,13 +10,13 @@ use super::doubts::Doubt;
 use super::message::{Change, Message};
 use crate::Context;
 
-/// What a message says about one key. It names none if it cannot be read, and two if it changes the key.
+/// What a message says about one key. An unreadable message has no mention, and one that changes the key two.
 #[derive(Clone)]
 pub(crate) struct Mention {
     /// The index of the message.
     pub(crate) index: usize,
     pub(crate) sequence: Sequence,
-    /// The columns whose values it leaves out, or may.
+    /// The columns that it omits as unchanged, and those whose null may mean that.
     pub(crate) kept: Vec<String>,
     pub(crate) nulls: Vec<String>,
 }

@@ -31,15 +31,15 @@ pub(crate) enum KeyChange {
     Create,
     /// A create whose delete has not come, and is no longer expected.
     Overdue,
-    /// A dead letter has lost its headers.
+    /// Not known, because a dead letter does not keep its headers.
     Unknown,
 }
 
-/// What became of a message when it was read before.
+/// What happened to a redelivered message the first time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Seen {
     Never,
-    /// Some shard has passed it.
+    /// The applied offset of some shard, of the table or of its dead letters, is past it.
     Passed,
     /// It is a dead letter already, and must not become a row too.
     Lettered,
@@ -54,9 +54,9 @@ pub(crate) struct Change<'a> {
     pub(crate) is_truncate: bool,
     /// Shared by the delete and the create into which Debezium splits a change of key.
     pub(crate) position: Option<String>,
-    /// What only the row's earlier state can settle.
+    /// Ambiguities to check against the row's previous state.
     pub(crate) doubts: Vec<Doubt<'a>>,
-    /// Has the types of `upsert`, which lost its fields to that.
+    /// The Connect types of `upsert`. Its fields have been moved into `upsert`.
     pub(crate) typed: Option<ConnectRow<'a>>,
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct Reader<'a> {
 pub(crate) type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
 impl<'a> Message<'a> {
-    /// Leaves out what the headers say.
+    /// Does not read the headers, so `key_change` is `None`.
     pub(crate) fn of(record: &'a impl rdkafka::Message) -> Self {
         Self {
             topic: record.topic(),
@@ -94,7 +94,7 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// Stored marks depend on this function, and it must never change.
+    /// The record's offset and digest. Stored applied offsets hold the digest, so it must never change.
     pub(crate) fn witness(&self) -> Witness {
         let seed = self.timestamp_ms.unwrap_or(-1) as u64;
         let parts = [self.key, self.value].map(Option::unwrap_or_default);
@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
         );
     }
 
-    /// Such a row is bad in any table, so it must not choose the key's type.
+    /// A row with a nested key is bad in any table, so inference must not take the key's type from it.
     pub(crate) fn has_nested_key(&self, row: &Value<'_>) -> bool {
         let Value::Object(fields) = row else {
             return false;
@@ -226,7 +226,7 @@ impl<'a> Reader<'a> {
         use DataType::*;
         let is_binary = matches!(column.data_type, Some(Binary | LargeBinary));
         let is_text = is_binary || matches!(column.data_type, None | Some(Utf8 | LargeUtf8));
-        // A key is text whatever it stands for. Only its one spelling in JSON makes it a number.
+        // A message's key is text whatever its type. It is a number or a bool only if it parses as one in JSON.
         let typed = |text: &'a str| match parse_json(text.as_bytes(), &self.limits) {
             _ if is_text => Value::Text(text.into()),
             Ok(scalar @ (Value::Number(_) | Value::Bool(_))) => scalar,

@@ -15,9 +15,9 @@ use memwal_table::Base;
 use super::doubts::{Check, Doubt, Test};
 use super::message::{Change, KeyChange, Message, Reader};
 
-/// Beside upserts, a delete is a whole row of nulls.
+/// Bounds the padding in a batch that also has upserts, where each delete is a whole row of nulls.
 const MAX_NULL_BYTES: usize = 8 << 20;
-/// Each reads a stored cell, which may be large.
+/// Each check reads a stored cell, which may be large.
 const MAX_CHECKS: usize = 2048;
 pub(crate) const NO_DEPARTURE: &str = "the row's key has changed, and the delete that has its large values has not come; with `REPLICA IDENTITY FULL` on the source's table, none is needed";
 const UPSERTS: usize = 0;
@@ -50,7 +50,7 @@ struct Rows {
 }
 
 impl<'a> Builder<'a> {
-    /// `arrival` is the row that the first message brings to a new key.
+    /// `arrival` is the saved old row, if the first message is the create of a change of key.
     pub(crate) fn build(
         &self,
         messages: &[Message<'a>],
@@ -102,7 +102,7 @@ impl<'a> Builder<'a> {
                     {
                         Some((_, problem)) => Some(problem),
                         None if index == 0 => return Err(narrow.into()),
-                        // The rows so far have a say in whether the column can widen.
+                        // Apply the earlier rows first, since they affect whether the column can widen.
                         None => {
                             built.taken = index;
                             break;
@@ -127,7 +127,7 @@ impl<'a> Builder<'a> {
         Ok(built)
     }
 
-    /// Whether the change must see the rows so far applied, or would make them too large.
+    /// Whether the change must start a new batch: it must see the earlier rows applied, or this batch is full.
     fn must_come_first(&self, rows: &Rows, change: &Change<'_>) -> bool {
         let [(_, upserts), (_, deletes)] = rows.builders;
         let is_mixed = upserts > 0 || change.upsert.is_some();
@@ -196,7 +196,7 @@ impl<'a> Builder<'a> {
         Ok(None)
     }
 
-    /// `None` if the table has nothing to settle the doubt with.
+    /// `None` if the table lacks the column to check, or the value does not fit that column.
     fn check(&self, row: usize, doubt: Doubt<'_>) -> Option<Check> {
         let name = match &doubt {
             Doubt::Kept(_) => self.base.settings().key.first()?.as_str(),

@@ -1,5 +1,5 @@
-//! What a source is going to read: each partition's table and round, checked against what the
-//! brokers still hold.
+//! Plans what a source reads: each partition's table and resume offset, checked against what the brokers
+//! still hold. A partition's round rises with every reset, and offsets compare only within a round.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ const ADVICE: &str =
 pub(crate) struct SourcePartition {
     pub(crate) topic: Topic,
     pub(crate) table: TableName,
-    /// The partition, under the name that the table's marks have.
+    /// The partition's name in the table's applied offsets.
     pub(crate) stored_as: TopicPartition,
     pub(crate) start: AppliedOffset,
     /// The first offset that the table may lack.
@@ -36,14 +36,14 @@ pub(crate) struct SourcePartition {
     known: Arc<Known>,
 }
 
-/// What has been learnt about a lane since it was planned.
+/// What has been learnt about a partition since it was planned.
 #[derive(Debug)]
 struct Known {
-    /// How far all shards have come, by the work of any node.
+    /// The lowest applied offset among the shards, including the work of other nodes.
     passed: AtomicI64,
     /// The last record that any shard has applied.
     witness: Mutex<Option<Witness>>,
-    /// Somebody may have left a batch half delivered.
+    /// Set by a new plan or a rebalance: the previous consumer may have delivered a batch to only some shards.
     is_in_doubt: AtomicBool,
 }
 
@@ -58,7 +58,7 @@ pub struct Reset {
     pub partition: Option<i32>,
 }
 
-/// The offsets at which partitions can be read from.
+/// The earliest and latest offset that the brokers hold for each partition.
 struct Bounds {
     earliest: Offsets,
     latest: Offsets,
@@ -82,7 +82,7 @@ impl SourcePartition {
         self.known.is_in_doubt.store(true, Relaxed);
     }
 
-    /// Whether the lane was put in doubt since this was last asked.
+    /// Whether the partition was put in doubt since the last call.
     pub(crate) fn take_doubt(&self) -> bool {
         self.known.is_in_doubt.swap(false, Relaxed)
     }
@@ -105,21 +105,22 @@ impl Bounds {
 }
 
 impl Context {
-    /// Stores the starts of topics that have none. Fails if records were lost.
+    /// Stores start offsets for the topics that have none. Fails if records were lost, unless
+    /// `on_lost_offsets` allows that.
     pub(crate) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<SourcePartition>> {
         let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
         let first_topics = self.first_topics(&all).await?;
         let mut bounds = self.bounds(&all).await?;
         let mut source_partitions = Vec::new();
         for (topic, table) in topics {
-            // The end of a drop deletes the starts.
+            // Finish a pending drop first, since it deletes the start offsets.
             self.engine.catalog().finish_drop(table).await?;
             let stored = self.stored_starts(table, &topic.name).await?;
             let kept = stored
                 .value
                 .as_ref()
                 .and_then(|starts| starts.for_topic(topic.id));
-            // A start that is looked up now can be past the bounds from a moment ago.
+            // A start offset that is looked up below can be past `bounds`, which is older. That is no loss.
             let is_fresh = kept.is_none();
             let mut starts = match (kept, &stored.value) {
                 (Some(starts), _) => starts,
@@ -189,10 +190,10 @@ impl Context {
         Ok(source_partitions)
     }
 
-    /// Finds out how far other nodes have read the lanes. Fails if one of them has been reset.
+    /// Catches up with the offsets that other nodes have applied. Fails if a partition has been reset.
     pub(crate) async fn follow(&self, source_partitions: &[SourcePartition]) -> Result<()> {
         for of_table in source_partitions.chunk_by(|one, other| one.table == other.table) {
-            // To open the table could take longer than the caller waits.
+            // Skip a table that is not open: opening it could outlast the caller's timeout.
             let Some(Ok(table)) = self.engine.catalog().slot(&of_table[0].table) else {
                 continue;
             };
@@ -217,7 +218,7 @@ impl Context {
         Ok(())
     }
 
-    /// Those of each shard. A table that does not exist has none.
+    /// The applied offsets of each shard. A table that does not exist has none.
     pub(crate) async fn applied_offsets(&self, table: &TableName) -> Result<Vec<AppliedOffsets>> {
         let applied_offsets = async {
             match self.engine.catalog().existing(table).await? {
@@ -330,7 +331,8 @@ impl Context {
     }
 }
 
-/// `marks` goes from the lowest of the shards' marks to the highest.
+/// Describes the records that were lost, if any. `applied_offsets` goes from the lowest shard's to the
+/// highest's, and `held` is what the broker has.
 fn loss(
     applied_offsets: RangeInclusive<i64>,
     held: &RangeInclusive<i64>,

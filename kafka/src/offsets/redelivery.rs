@@ -1,8 +1,8 @@
-//! What became of the records of a batch that was cut off, and is read again.
+//! Keeps the outcome of each record the same when an interrupted batch is read again.
 //!
-//! Such a batch may have reached the dead letters and some shards. The second reading may judge a record
-//! otherwise, since the settings or the table may have changed. Where the first verdict had its effect,
-//! that one stands.
+//! Such a batch may have reached the dead letters and some shards. The second read may decide otherwise
+//! whether a record is bad, since the settings or the table may have changed. Where the first decision took
+//! effect, it stands.
 
 use std::collections::HashSet;
 
@@ -17,11 +17,11 @@ use crate::format::message::Seen;
 use crate::source::share::Share;
 use crate::{Context, dead_letters};
 
-/// The marks of a table and of its dead letters, before any record was read again.
+/// The applied offsets of a table and of its dead letters, before any record was read again.
 pub(crate) struct Past {
     rows: Vec<AppliedOffsets>,
     letters: Vec<AppliedOffsets>,
-    /// The lanes and offsets of the letters that the table's marks have not all passed.
+    /// The partition index and offset of each dead letter that some shard of the table has not passed.
     lettered: HashSet<(usize, i64)>,
 }
 
@@ -91,7 +91,8 @@ impl Past {
         Ok(past)
     }
 
-    /// The dead letters take no record before this offset as a record of its partition.
+    /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
+    /// letter for one is written under an idempotency key instead.
     pub(crate) fn letters_end(&self, source_partition: &SourcePartition) -> i64 {
         offsets::highest(
             &self.letters,
@@ -130,7 +131,7 @@ impl Past {
         }
     }
 
-    /// Takes out of the bad messages those whose rows their shards have.
+    /// Removes from `converted.bad` the messages that their shard has already applied as rows.
     pub(crate) async fn pardon(
         &self,
         context: &Context,

@@ -1,4 +1,4 @@
-//! Where a table starts reading a topic. That is stored once, before any record is applied, so
+//! Start offsets: where a table starts reading a topic. They are stored before any record is applied, so
 //! that all shards agree on what "latest" meant, whenever a crash comes.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +25,7 @@ pub(crate) struct StartOffsets {
 }
 
 impl StartOffsets {
-    /// Starts over on a topic that is new, or new under its name.
+    /// Begins a new round, for a topic that is new or was deleted and created again.
     pub(crate) fn new(
         topic_id: Uuid,
         before: Option<&Self>,
@@ -42,7 +42,7 @@ impl StartOffsets {
         }
     }
 
-    /// These starts, if they are this topic's. Those from a broker without topic ids take its id.
+    /// These start offsets, if they belong to the topic `id`. Those stored without a topic id adopt it.
     pub(crate) fn for_topic(&self, id: Uuid) -> Option<Self> {
         (self.topic_id == id || self.topic_id.is_nil()).then(|| Self {
             topic_id: id,
@@ -62,7 +62,7 @@ impl StartOffsets {
             .insert(partition, AppliedOffset::at(self.next_round(), next));
     }
 
-    /// Moves a start forwards within its round. False if the partition is in another round.
+    /// Moves a start offset forwards within its round. False if the partition is in another round.
     fn advance(&mut self, partition: i32, to: AppliedOffset) -> bool {
         let now = self.of(partition);
         if now.round == to.round {
@@ -71,7 +71,8 @@ impl StartOffsets {
         now.round == to.round
     }
 
-    /// The clock makes rounds rise across a drop of the table too, which its dead letters outlive.
+    /// Rounds follow the clock so that they also rise across a drop of the table, whose dead letters keep
+    /// their applied offsets.
     fn next_round(&self) -> u64 {
         let highest = self
             .partitions
@@ -96,8 +97,8 @@ impl Context {
         .await
     }
 
-    /// While there is no table to hold marks, the start moves past the records that are dealt with.
-    /// Read again under other settings, a dead letter could otherwise become a row as well.
+    /// While there is no table to hold applied offsets, the start offset moves past the records that are
+    /// done. Read again under other settings, a dead letter could otherwise become a row as well.
     pub(crate) async fn advance_start(
         &self,
         source_partition: &SourcePartition,

@@ -1,4 +1,4 @@
-//! The small values that a source keeps in storage, as JSON in registers.
+//! The small values that a source keeps in storage, as JSON in versioned files.
 
 use memwal_ingest::{Error, Result};
 use memwal_storage::{Storage, TableName, VersionedFile};
@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Context;
 
-/// A register's value as it was read.
+/// A versioned file's value, with the version that was read.
 pub(crate) struct Stored<T> {
     file: VersionedFile,
     version: u64,
@@ -42,7 +42,7 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         })
     }
 
-    /// Stores `value` unless it is there. Fails if another value was stored since this was read.
+    /// Compare-and-swap: fails if another value was stored since the read. An unchanged value is not written.
     pub(crate) async fn replace(self, value: &T) -> Result<()> {
         let bytes =
             serde_json::to_vec(value).map_err(|error| TableError::Invalid(error.to_string()))?;
@@ -52,14 +52,14 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
     }
 }
 
-/// Where sources keep `name`. What is under a table goes when that is dropped, and can be written
-/// before it exists.
+/// The directory in which sources keep `name`. One under a table can be written before the table exists,
+/// and is deleted when it is dropped.
 pub(crate) fn source_dir(storage: &Storage, table: Option<&TableName>, name: &str) -> Path {
     let owner = table.map_or_else(|| storage.root().clone(), |table| storage.table_dir(table));
     owner.join("_memwal_sources").join(name)
 }
 
-/// A topic's name alone can be as long as a file's may be.
+/// Hashes `name`, since a topic's name can by itself nearly reach the length limit of a file name.
 pub(crate) fn file_name(kind: &str, name: &str) -> String {
     format!("{kind}-{:032x}", xxh3_128(name.as_bytes()))
 }

@@ -9,7 +9,7 @@ use crate::offsets::plan::SourcePartition;
 pub(crate) struct Batch {
     bytes: Vec<u8>,
     records: Vec<Record>,
-    /// Lanes with the offset that they have reached, which can be past their last record:
+    /// Partition indexes with the consumer's position in each, which can be past the last record:
     /// transaction markers and aborted records take offsets too.
     pub(crate) reached: Vec<(usize, i64)>,
 }
@@ -48,7 +48,7 @@ impl Batch {
         self.bytes.len() + self.records.len() * size_of::<Record>()
     }
 
-    /// The records in the order of their arrival, each with its lane.
+    /// The records in the order of their arrival, each with its index in `source_partitions`.
     pub(crate) fn messages<'a>(
         &'a self,
         source_partitions: &'a [SourcePartition],

@@ -1,4 +1,4 @@
-//! Questions to the brokers: which topics there are, and where their partitions begin and end.
+//! Metadata requests to the brokers: which topics exist, and where their partitions begin and end.
 
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 /// An offset for each topic and partition.
 pub(crate) type Offsets = HashMap<(String, i32), i64>;
 
-/// A place in a partition.
+/// Which offset of a partition to look up.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum OffsetSpec {
     Earliest,
@@ -46,14 +46,14 @@ impl FromStr for OffsetSpec {
     }
 }
 
-/// Keeps librdkafka's latest complaint, which says more than the timeout that it leads to.
+/// Keeps librdkafka's latest client error, which says more than the timeout that it leads to.
 pub(crate) struct ClientErrors {
     secrets: Secrets,
     latest: Mutex<Option<(Weight, String)>>,
     has_logged: AtomicBool,
 }
 
-/// A broker that refuses a client also hangs up on it, which must not hide the refusal.
+/// Ranks client errors, so that the disconnect after an authentication or TLS failure does not hide it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Weight {
     Symptom,
@@ -101,7 +101,7 @@ pub(crate) fn create_consumer<C: ConsumerContext>(
         .map_err(|error| explain(error, secrets))
 }
 
-/// `rdkafka`'s own message for a bad property quotes its value.
+/// Describes an error without secrets. `rdkafka`'s own message for a bad property quotes its value.
 pub(crate) fn explain(error: KafkaError, secrets: &Secrets) -> String {
     match error {
         KafkaError::ClientConfig(_, problem, key, _) => {
@@ -144,8 +144,8 @@ impl Brokers {
     pub(crate) async fn offsets(&self, topics: &[Topic], place: OffsetSpec) -> Result<Offsets> {
         let topics = topics.to_vec();
         self.ask(move |client| {
-            // A partition with no record after a time has no offset for it, and its end stands in.
-            // Asking for the end first keeps a record that arrives between the two questions.
+            // A partition with no record after the time has no offset for it, so its end is used. The end
+            // is requested first, so that a record which arrives between the two requests is not skipped.
             let mut offsets = Offsets::new();
             let questions: &[Offset] = match place {
                 OffsetSpec::Earliest => &[Offset::Beginning],
@@ -174,8 +174,8 @@ impl Brokers {
         let client = self.0.clone();
         let asking = tokio::task::spawn_blocking(move || {
             let answer = question(&client);
-            // Logs and errors queue up until they are polled, and a poll that meets a log line
-            // looks like one that met nothing.
+            // Drain the queued logs and errors. A poll that handles a log line returns `None`, as an empty
+            // queue does, so `has_logged` tells them apart.
             while client.poll(Duration::ZERO).is_some()
                 || client.context().has_logged.swap(false, Relaxed)
             {}
@@ -187,7 +187,7 @@ impl Brokers {
                 let Some((weight, reason)) = &mut *client_error else {
                     return client.context().secrets.redact(failure);
                 };
-                // It has been told, so whatever comes next may replace it.
+                // The error has been reported, so any later one may replace it.
                 *weight = Weight::Symptom;
                 reason.clone()
             })

@@ -149,7 +149,7 @@ pub(crate) struct Settings {
     cluster: Option<String>,
 }
 
-/// The other fields may hold passwords.
+/// Shows only the name, since the other fields may hold passwords.
 impl fmt::Debug for SourceConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SourceConfig")
@@ -253,7 +253,7 @@ impl SourceConfig {
             secrets.note_property(&key, &value);
             client.set(key, value);
         }
-        // The built-in OpenSSL does not know where this system keeps its authorities.
+        // The bundled OpenSSL does not know where this system keeps its CA certificates.
         let is_named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
             .map(std::env::var_os)
             .iter()

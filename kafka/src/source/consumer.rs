@@ -23,7 +23,7 @@ use crate::format::debezium::key_change;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
 
-/// How long a batch that is not full gathers records. Every batch costs each shard an entry.
+/// How long a batch that is not full waits for more records. Every batch costs each shard a log entry.
 const LINGER: Duration = Duration::from_millis(50);
 /// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
 const MAX_WAIT_BEFORE_PAUSE: Duration = Duration::from_secs(2);
@@ -85,9 +85,9 @@ struct Poller {
     loading: Option<Receiver<Result<()>>>,
     loading_since: Instant,
     mirrored_at: Instant,
-    /// All that was paused. A partition stays so when it is revoked and assigned again.
+    /// The assignments paused for backpressure. A partition stays paused when it is revoked and assigned again.
     paused: Vec<TopicPartitionList>,
-    /// The lanes that are paused because they wait for others.
+    /// The partitions that are paused while they wait for the delete of a change of key.
     held_back: Vec<usize>,
 }
 
@@ -289,7 +289,7 @@ impl Poller {
         Ok(())
     }
 
-    /// The group's offsets are only for lag tools, so a failure costs nothing.
+    /// Commits the applied offsets to the consumer group. Only lag tools read them, so a failure is harmless.
     fn mirror_offsets(&mut self) {
         self.mirrored_at = Instant::now();
         let member = self.consumer.context();

@@ -1,4 +1,4 @@
-//! Membership of the consumer group. The group decides who reads a partition, but never where from.
+//! Membership of the consumer group. The group decides who reads a partition, but never from which offset.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,14 +17,14 @@ use super::brokers::ClientErrors;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
 
-/// Knows how far each lane has been polled, and starts an assigned partition there.
+/// Tracks how far each partition has been polled, and resumes there when it is assigned.
 pub(crate) struct Member {
     client_errors: ClientErrors,
     source_partitions: Arc<[SourcePartition]>,
-    /// A topic's lanes are consecutive. This is where they begin.
+    /// The index of each topic's partition 0 in `source_partitions`. Its other partitions follow in order.
     first_source_partition: HashMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
-    /// The record that each lane must have, as of its assignment.
+    /// Each partition's last applied record as of its assignment, to compare with what the broker sends.
     expected: Mutex<Vec<Option<Witness>>>,
 }
 
@@ -66,12 +66,12 @@ impl Member {
             .then(|| first + partition as usize)
     }
 
-    /// Moves a lane on to `next`. False if it was there already.
+    /// Advances a partition's polled offset to `next`. False if it was already there or past it.
     pub(crate) fn advance(&self, source_partition: usize, next: i64) -> bool {
         self.next_offsets[source_partition].fetch_max(next, Relaxed) < next
     }
 
-    /// Whether this record has taken the place of one that was applied.
+    /// Whether this record differs from the one applied at its offset, as after a truncation of the log.
     pub(crate) fn is_replacement(
         &self,
         source_partition: usize,
@@ -83,7 +83,7 @@ impl Member {
         })
     }
 
-    /// Starts at the last record that was applied, to see that the log still has it.
+    /// The offset to fetch from. It includes the last applied record, to verify that the log still has it.
     fn start(&self, index: usize) -> i64 {
         let source_partition = &self.source_partitions[index];
         source_partition.put_in_doubt();
@@ -97,7 +97,7 @@ impl Member {
         witness.map_or(next, |witness| next.min(witness.offset))
     }
 
-    /// Those of the `chosen` partitions that have a lane, each with the offset that `offset` gives.
+    /// Those of the `chosen` partitions that are in the plan, each with the offset that `offset` gives.
     pub(crate) fn with_offsets(
         &self,
         chosen: &TopicPartitionList,

@@ -1,5 +1,5 @@
-//! Applies one batch to its tables. For each, in this order: the columns that the records need,
-//! the dead letters, the rows. So a mark never passes a bad record before its letter is durable.
+//! Applies one batch to its tables. For each, in this order: the columns that the records need, the dead
+//! letters, the rows. So an applied offset never passes a bad record before its dead letter is durable.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -40,7 +40,7 @@ pub(crate) struct Loader {
 struct Cursor {
     /// All records before this offset have had their effect.
     applied: i64,
-    /// What the table's marks say. It stays behind while no record has been fit to create the table.
+    /// The table's applied offset. It lags `applied` while no record has been able to create the table.
     marked: i64,
 }
 
@@ -70,7 +70,7 @@ impl Loader {
             .max(self.source_partitions[source_partition].passed())
     }
 
-    /// The lanes whose records wait for another lane, and the size of those records. Between batches only.
+    /// The partitions that wait for another partition, and the bytes of their records. Call it between batches.
     pub(crate) fn waiting(&self) -> (Vec<usize>, usize) {
         let waiting = self.waiting.blocking_lock();
         (waiting.source_partitions(), waiting.records.size_bytes())
@@ -87,7 +87,7 @@ impl Loader {
                 if message.key_change == KeyChange::Create
                     && message.offset < self.source_partitions[source_partition].passed()
                 {
-                    // Another node has applied it, and deleted what it would wait for.
+                    // Another node has applied this create, and deleted the saved row that it would wait for.
                     continue;
                 }
                 if message.key_change == KeyChange::Create
@@ -121,7 +121,7 @@ impl Loader {
             .await
     }
 
-    /// Tries again after every failure that may pass, until the session ends.
+    /// Retries transient failures with backoff, until the session ends.
     async fn persevere(&self, shares: &mut BTreeMap<&TableName, Share<'_>>) -> Result<()> {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         loop {
@@ -169,8 +169,8 @@ impl Loader {
             })
     }
 
-    /// If a topic still has its id after the records were fetched, they are that topic's, and not
-    /// those of a successor that happens to have the same offsets.
+    /// Checks the topic ids after the fetch, so that records of a topic that was deleted and created again
+    /// are not taken for those of the old one at the same offsets.
     async fn confirm_topics(&self, shares: &BTreeMap<&TableName, Share<'_>>) -> Result<()> {
         let source_partitions = shares
             .values()
@@ -193,7 +193,7 @@ impl Loader {
         (found == expected).then_some(()).ok_or(Error::OutOfStep)
     }
 
-    /// Takes from `share` what has been applied, and leaves the lanes that wait.
+    /// Applies what it can of `share`, and leaves in it the records of the partitions that must wait.
     async fn load_share(&self, table: &TableName, share: &mut Share<'_>) -> Result<()> {
         let past = self.past(table).await?;
         past.annotate(&self.source_partitions, share);
@@ -328,7 +328,8 @@ impl Loader {
                     &dead_letters::idempotency_keys(&messages),
                 )
                 .await?;
-            // Only the batches with bad records reach that table, so its spans leave no gap.
+            // The dead-letter table gets only the batches with bad records. So its offset ranges begin at
+            // the start offset, or its shards would refuse them for leaving a gap.
             let from_start = |offset_range: &OffsetRange| OffsetRange {
                 offsets: offset_range.start.next..offset_range.offsets.end,
                 ..offset_range.clone()

@@ -8,18 +8,18 @@ use crate::format::message::Message;
 #[derive(Default)]
 pub(crate) struct Share<'a> {
     pub(crate) messages: Vec<Message<'a>>,
-    /// The lane of each message.
+    /// The partition index of each message.
     pub(crate) source_partitions: Vec<usize>,
     pub(crate) reached: Vec<(usize, i64)>,
 }
 
-/// The lanes that some messages move, ascending.
+/// The partitions that some messages advance, ascending by index.
 pub(crate) struct Ends(pub(crate) Vec<End>);
 
 pub(crate) struct End {
     pub(crate) source_partition: usize,
     pub(crate) next: i64,
-    /// The index of the lane's last message.
+    /// The index of the partition's last message.
     pub(crate) last: Option<usize>,
 }
 
@@ -33,10 +33,10 @@ impl<'a> Share<'a> {
         self.messages.is_empty() && self.reached.is_empty()
     }
 
-    /// Where the first `count` messages leave their lanes.
+    /// Each partition's next offset after the first `count` messages.
     pub(crate) fn ends(&self, count: usize) -> Ends {
         let mut ends = BTreeMap::new();
-        // A lane's messages come in runs, and only the last of a run matters.
+        // A partition's messages come in runs, and only the last of a run matters.
         for index in (0..count).filter(|index| {
             index + 1 == count
                 || self.source_partitions[*index] != self.source_partitions[index + 1]
@@ -71,7 +71,7 @@ impl<'a> Share<'a> {
         }
     }
 
-    /// Moves all that this has of a lane to the end of `other`.
+    /// Moves a partition's messages and reached offsets to the end of `other`.
     pub(crate) fn move_source_partition(&mut self, moved: usize, other: &mut Self) {
         let all = std::mem::take(self);
         for (source_partition, message) in all.source_partitions.into_iter().zip(all.messages) {

@@ -41,7 +41,7 @@ pub(crate) enum Mode {
     Stopped(String),
 }
 
-/// The parts of a source that can fail and recover apart from each other, most telling first.
+/// The components of a source, which fail and recover independently. The status shows the first that fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Component {
     Brokers,
@@ -160,7 +160,7 @@ impl State {
 }
 
 impl Context {
-    /// Records that a part is failing, or with `None` that it works. Each new failure is logged once.
+    /// Records that a component is failing, or with `None` that it works. Each new failure is logged once.
     pub(crate) fn report(&self, part: Component, trouble: Option<String>) {
         self.state.send_if_modified(|state| {
             let Some(message) = trouble else {

@@ -1,7 +1,7 @@
-//! Keeps one consumer running on a plan that is true.
+//! Keeps one consumer running for a source, on an up-to-date plan.
 //!
-//! Whatever goes wrong or changes has the same cure: end the consumer, plan again from the stored
-//! offsets, and start another. The marks make that safe at any moment.
+//! Every failure or change is handled alike: end the consumer, plan again from the stored offsets, and
+//! start another. That is safe at any time, because shards skip the records before their applied offsets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -178,7 +178,7 @@ impl Supervisor {
         Ok(topics)
     }
 
-    /// Returns the consumer group and its lanes.
+    /// Returns the consumer group's id and the partitions to read.
     async fn plan(&self, topics: &Topics) -> Result<(String, Vec<SourcePartition>)> {
         let (source_partitions, group) = (
             self.context.plan(topics).await?,

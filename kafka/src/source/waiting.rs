@@ -1,4 +1,4 @@
-//! The records of the partitions that wait, at the create of a change of key, for its delete.
+//! Holds a partition back at the create of a Debezium change of key, until the matching delete is applied.
 //!
 //! The two halves come in the order of the source's changes, so partitions never wait for each other in
 //! a circle. But a delete may never come: the connector may skip deletes, or the source may have started
@@ -17,18 +17,18 @@ use crate::offsets::plan::SourcePartition;
 
 /// How much later than its create a delete may reach its broker.
 const GRACE: Duration = Duration::from_secs(30);
-/// A partition that waits on another node never reaches its end.
+/// Bounds a wait, since a partition that is itself held back on another node never reaches its end.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Waiting {
-    /// What a waiting lane had in the batches so far. Once that is much, it is no longer fetched.
+    /// The records of the waiting partitions. Once they fill a batch, those partitions are paused.
     pub(crate) records: Batch,
-    /// The first record of each waiting lane: its timestamp and its offset.
+    /// The timestamp and offset of each waiting partition's first record.
     heads: BTreeMap<usize, (Option<i64>, i64)>,
-    /// The oldest of the heads, which is the first to give up.
+    /// The wait of the oldest head, which is the first to be given up.
     oldest: Option<Wait>,
-    /// The ends as of the last wait that took the longest allowed. No create before them waits again.
+    /// The end offsets of the last wait that exceeded [`MAX_WAIT`]. No create before them waits again.
     given_up: Offsets,
 }
 
@@ -36,10 +36,10 @@ struct Wait {
     source_partition: usize,
     offset: i64,
     since: Instant,
-    /// Those of its topic, once the grace was over.
+    /// The end offsets of its topic, read once [`GRACE`] had passed.
     ends: Option<Offsets>,
-    /// How many rounds in a row no lane has had anything to go on with. The first may have just missed
-    /// the work of another node.
+    /// For how many loads in a row every partition was waiting or at its end. One is not enough, since it
+    /// may have just missed a delete that another node applied.
     stuck_rounds: u32,
 }
 
@@ -59,7 +59,7 @@ impl Waiting {
         self.oldest.as_ref().is_some_and(is_stuck) || end.is_some_and(|end| message.offset < *end)
     }
 
-    /// Takes what a round of loading has left. `applied` says how far a lane has come.
+    /// Holds the records that a load has left. `applied` gives a partition's applied offset.
     pub(crate) async fn hold(
         &mut self,
         context: &Context,

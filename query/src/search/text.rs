@@ -133,7 +133,7 @@ pub(super) async fn search(
     Ok(best.finish())
 }
 
-/// Adds the rows of `place` to the statistics. Returns those that have a term and pass the filter.
+/// Adds the rows of one level to the statistics. Returns those that have a term and pass the filter.
 async fn count_place(
     scope: &Scope<'_>,
     place: Level,

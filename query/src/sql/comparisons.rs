@@ -1,4 +1,4 @@
-//! Makes comparisons mean what they say where DataFusion cannot know. There is no I/O here.
+//! Rewrites the comparisons that DataFusion would get wrong for memwal's columns. There is no I/O here.
 //!
 //! - A key of dates, times or decimals is stored as text, and must compare as its own type.
 //! - A time without a zone is UTC, as it is on the way in. DataFusion would read it in the zone of the
@@ -92,7 +92,7 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(expr.transform_up(rewrite_node)?.data)
 }
 
-/// Among texts, a key is compared with the stored spelling of each literal, which lets indexes help.
+/// Among strings, a key is compared with each literal in its stored text format, which lets indexes help.
 fn for_equality(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
     let is_text = |operand: &&mut Expr| {
         operand

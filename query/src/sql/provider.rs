@@ -69,7 +69,7 @@ impl SnapshotTable {
         if has_mask || names.is_empty() {
             scanner.with_row_address();
         }
-        // The filter is applied again above, so one that Lance cannot plan is only an advantage lost.
+        // DataFusion applies the filter again, so one that Lance cannot plan only loses the pushdown.
         let filtered = match filter {
             Some(filter) => scanner.clone().filter_expr(filter).create_plan().await.ok(),
             None => None,

@@ -32,7 +32,7 @@ pub(crate) trait TableSource: std::fmt::Debug + Send + Sync {
     ) -> Result<Option<Arc<dyn TableProvider>>>;
 }
 
-/// The tables of one query. One that it names twice is read at one moment, and keeps its files meanwhile.
+/// The tables of one query. One that is named twice is read from one snapshot, which keeps its files meanwhile.
 #[derive(Debug)]
 pub(crate) struct Snapshots {
     catalog: Arc<dyn Catalog>,

@@ -20,7 +20,7 @@ use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
 use crate::sql::{Snapshots, table_names};
 use crate::{Catalog, Error, Result, Runner};
 
-/// Each open scan reads ahead, in the server's memory. A query takes any others from a common stock.
+/// Each open scan reads ahead, in the server's memory. Scans beyond these need a permit from a shared pool.
 const OWN_SCANS: usize = 2;
 
 struct Host {
@@ -33,7 +33,7 @@ struct Host {
 }
 
 impl Runner {
-    /// Like [`Self::sql`], for a query that nobody vouches for. It runs, and is encoded, in a worker.
+    /// Like [`Self::sql`], for an untrusted query. It runs, and is encoded, in a worker.
     pub fn sql_in_worker(
         &self,
         catalog: Arc<dyn Catalog>,

@@ -35,7 +35,7 @@ const OVERSHOOT: usize = 2;
 const MAX_IDLE_WORKERS: usize = 4;
 /// A worker that still computes this long after its answer is killed.
 const MAX_RELEASE_TIME: Duration = Duration::from_millis(500);
-/// By the kernel or by us, and by a failed allocation or a full stack.
+/// SIGKILL, from the kernel or from us; and SIGABRT, from a failed allocation or a stack overflow.
 const OUT_OF_MEMORY_SIGNALS: [i32; 2] = [9, 6];
 
 #[derive(Debug)]
@@ -48,7 +48,7 @@ pub(crate) struct Workers {
     idle: Mutex<Vec<Worker>>,
     /// What each busy worker holds, by process id.
     usage: Mutex<HashMap<u32, usize>>,
-    /// Its threads are never busy for long.
+    /// The runtime that watches the workers' memory. Its threads are never busy for long.
     watchers: Handle,
 }
 

@@ -23,7 +23,7 @@ pub(crate) enum ToWorker {
     Sql(SqlJob),
     /// The body has the table's columns. The answer is [`FromWorker::Planned`].
     Filter(String),
-    /// The body has rows to judge by the last filter. The answer is [`FromWorker::Judged`].
+    /// The body has rows to evaluate the last filter on. The answer is [`FromWorker::Judged`].
     Evaluate,
     /// The answer is [`FromWorker::Done`], once nothing of the job runs any more.
     Release,

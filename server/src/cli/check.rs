@@ -7,7 +7,7 @@ use memwal_table::fsck::{self, Fault, SET_ASIDE_DIR};
 use super::terminal::{print, printable};
 use crate::Failure;
 
-/// Each round uncovers what lay behind the last. More than this means that repairs do not hold.
+/// A repair can uncover further damage. More rounds than this mean that the repairs do not hold.
 const MAX_ROUNDS: usize = 100;
 
 pub(crate) async fn check(storage: &Storage, only: Option<TableName>) -> Result<(), Failure> {

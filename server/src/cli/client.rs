@@ -36,7 +36,7 @@ impl Report {
 }
 
 impl Server {
-    /// Its clients send the token, and trust the authority.
+    /// A builder of clients that send the token and trust the given CA certificate.
     pub(crate) fn client(&self) -> Result<ClientBuilder, Failure> {
         let mut builder = Client::builder();
         if let Some(token) = self.token.as_ref().filter(|token| !token.is_empty()) {

@@ -16,7 +16,7 @@ use super::terminal::{aligned, print};
 use super::{OutputFormat, Server, SqlFlags};
 use crate::Failure;
 
-/// Whoever runs the command can stop it.
+/// In effect no limit, since the user can interrupt the command.
 const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A table is aligned this many rows at a time, so that it too is streamed.
 const PAGE_ROWS: usize = 1000;

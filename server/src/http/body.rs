@@ -18,7 +18,7 @@ use super::error::{ApiError, Result};
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 /// A client's pace is measured over this time.
 const LAP: Duration = Duration::from_secs(1);
-/// A body is brisk while its pace would bring all of it in this many laps.
+/// A body counts as fast ("brisk") while its rate would deliver all of it within this many laps.
 const BRISK_LAPS: usize = 30;
 /// When memory is short, a slower body is refused.
 const MIN_BYTES_PER_LAP: usize = 64 << 10;
@@ -99,7 +99,7 @@ impl Incoming {
         }
     }
 
-    /// Most clients read the answer only after sending all, and would see a reset instead of it.
+    /// Drains the body. Most clients read the answer only after sending it all, and would see a reset instead.
     pub(super) async fn discard(mut self) {
         let rest = async { while self.is_sending && self.next_chunk().await.is_ok() {} };
         drop(timeout(MAX_DISCARD_TIME, rest).await);

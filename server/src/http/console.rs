@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use super::error::{ApiError, Result};
 use super::extract::Name;
 
-/// Should markup ever get into the page, it can run nothing and reach nobody.
+/// The Content-Security-Policy: injected markup could run no script and reach no other origin.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 

@@ -100,7 +100,7 @@ impl KeySegments {
     }
 }
 
-/// A URL has only text. In a column of numbers or bools, text that JSON would write for one is that.
+/// A key from a URL as JSON. Its text becomes a number or a bool if it parses as one and the column is one.
 pub(super) fn as_json(column: &Field, text: &str) -> Value {
     match (serde_json::from_str(text), column.data_type()) {
         (Ok(flag @ Value::Bool(_)), DataType::Boolean) => flag,

@@ -156,7 +156,7 @@ impl Gate {
         Some(percent_decode_str(segment).decode_utf8_lossy())
     }
 
-    /// Strangers, probes and lookups of what is not there must not push out the errors that matter.
+    /// Whether to list this among the recent errors, which failed logins, probes and 404s must not crowd out.
     fn is_worth_keeping(&self, error: &ApiError) -> bool {
         let is_telling = matches!(
             error.status.as_u16(),
@@ -206,8 +206,8 @@ pub(super) async fn refuse(request: Request, error: ApiError) -> ApiError {
     error
 }
 
-/// A handler's work, which is dropped when its client leaves. With an `detached_tasks` it then goes on
-/// there, so that it never stops half-way through creating a table or handing rows to the shards.
+/// A handler's future, which is dropped when its client disconnects. With `detached_tasks` it is spawned
+/// there instead, so that it never stops half-way through creating a table or handing rows to the shards.
 struct Running<'a> {
     work: Option<BoxFuture<'static, Response>>,
     detached_tasks: Option<&'a TaskTracker>,

@@ -1,6 +1,6 @@
-//! The HTTP routes.
+//! The HTTP server: memwal's own `api`, the `lancedb` protocol, the console and the metrics.
 //!
-//! `routes` lists them all. A request passes the `gate`, which admits, runs and measures it.
+//! `routes` lists every route. A request passes the `gate`, which admits, runs and measures it.
 
 mod api;
 mod body;

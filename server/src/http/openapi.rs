@@ -145,7 +145,7 @@ impl Schemas {
     }
 }
 
-/// They say only that a field may be left out, and are not valid beside a reference.
+/// Null defaults say only that a field may be left out, and are not valid beside a reference.
 fn remove_null_defaults(schema: &mut Value) {
     if let Some(members) = schema.as_object_mut() {
         members.retain(|name, value| name != "default" || !value.is_null());

@@ -14,7 +14,7 @@ use crate::Failure;
 
 const CLUSTER_LABEL: &str = "memwal/cluster";
 
-/// To lose a race for a Lease is no failure: the next listing shows who has won.
+/// Losing a race for a Lease is not an error: the next listing shows who has won.
 #[derive(Debug)]
 pub(super) struct LeaseApi {
     api: Api<Lease>,
@@ -66,7 +66,7 @@ impl LeaseApi {
         )
     }
 
-    /// A table's name or an address need not be fit for a Lease's, so that has a hash of `subject`.
+    /// The Lease's name has a hash of `subject`, since a table's name or an address may not be valid in it.
     pub(super) async fn create<const N: usize>(
         &self,
         holder: &str,
@@ -91,7 +91,7 @@ impl LeaseApi {
         has_won(self.api.create(&PostParams::default(), &lease).await).map(drop)
     }
 
-    /// Spares a Lease that was renewed since it was listed.
+    /// Does nothing if the Lease was renewed since it was listed.
     pub(super) async fn delete(&self, lease: &Lease) -> kube::Result<()> {
         let unchanged = Preconditions {
             resource_version: lease.resource_version(),
@@ -131,7 +131,7 @@ fn has_won<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
     }
 }
 
-/// A namespace that does not exist is "not found" too.
+/// Checks the kind, because a missing namespace is "not found" too.
 fn is_lease_gone(status: &kube::core::Status) -> bool {
     status.is_not_found()
         && status

@@ -1,7 +1,8 @@
-//! When another node's Lease has run out. There is no I/O here.
+//! Lease expiry: decides when another node's Lease has run out. There is no I/O here.
 //!
-//! No clock is compared with another's: a Lease has run out once we have *watched* it stay the same for
-//! its duration. Time in which we were asleep, or the API server was down, hardly counts.
+//! Clocks of different nodes are never compared: a Lease expires once this node has *observed* it unchanged
+//! for its duration. A pause of this process, or an outage of the API server, counts for at most
+//! `MAX_STEP`.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};

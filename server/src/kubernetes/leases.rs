@@ -1,8 +1,8 @@
-//! The roster, kept in Kubernetes Leases.
+//! The cluster's membership and table leases, kept in Kubernetes Leases.
 //!
-//! Each node renews a Lease of its own, and deletes any that has run out. So the roster is simply the
-//! Leases that exist, and two nodes that list them at one moment agree. A node that needs a whole table
-//! creates one more, which lasts no longer than its own.
+//! Each node renews a Lease of its own, and deletes any that has expired. So the membership is simply the
+//! node Leases that exist, and two nodes that list them at the same time agree. A node that needs a table
+//! exclusively creates a table Lease too, which is deleted when it is done or its node Lease is gone.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,7 +28,7 @@ const ROLE: &str = "memwal/role";
 const TABLE: &str = "memwal/table";
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// However many requests ask for a fresh roster.
+/// The least time between two rounds, however many requests ask for a refresh.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
 const RENEWALS_PER_LEASE: u32 = 4;
@@ -47,7 +47,7 @@ pub(crate) struct Leases {
     is_leaving: AtomicBool,
 }
 
-/// Whoever on this node needs a table whole shares one of these.
+/// A handle on a table lease, shared by its users on this node. Dropping the last wakes the loop to release it.
 #[derive(Debug)]
 struct Gathering(Arc<Notify>);
 
@@ -88,7 +88,7 @@ impl Leases {
         self.membership.subscribe()
     }
 
-    /// Returns once this node is on the roster, and keeps it there.
+    /// Returns once this node is a member, and keeps renewing its Lease in the background.
     pub(crate) async fn join(self: &Arc<Self>) -> Result<()> {
         tokio::spawn(self.clone().run());
         self.refresh().await
@@ -167,7 +167,8 @@ impl Leases {
         }
     }
 
-    /// Lists the Leases, and does what they call for. Returns whether that has changed the roster.
+    /// Lists the Leases, publishes the membership, and renews, creates or deletes a Lease as needed.
+    /// Returns whether the listing is now out of date.
     async fn tend(&self, state: &mut State) -> kube::Result<bool> {
         let leases = self.api.list().await?;
         state.expiry.observe(
@@ -200,7 +201,7 @@ impl Leases {
                     .await
                     .map(|()| true);
             }
-            // Whoever had our address before we started is dead.
+            // Delete the Lease of a dead predecessor at our address, or our own if we are leaving.
             Some(own) if !state.has_joined || (is_leaving && holder(own) == state.id) => {
                 return self.api.delete(own).await.map(|()| true);
             }

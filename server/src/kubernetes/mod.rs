@@ -28,7 +28,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    /// Nobody hears of this node before [`Leases::join`].
+    /// Other nodes do not see this one before [`Leases::join`].
     pub(crate) async fn new(
         settings: &Settings,
         role: Role,

@@ -1,4 +1,4 @@
-//! Calls to other nodes, and the proof that a call comes from one.
+//! Calls to other nodes, and authentication of the calls from them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ const MAX_CONNECT_TIME: Duration = Duration::from_secs(2);
 const MAX_CALL_TIME: Duration = Duration::from_secs(45);
 /// Shorter than a node keeps an idle connection, so that no call is sent into one that is closing.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
-/// How long a node that has left the roster has to finish a call.
+/// How long a node that has left the membership has to finish a call.
 const LAST_WORD_TIME: Duration = Duration::from_secs(2);
 
-/// The key that all nodes share. It never travels: a call carries a token that is good for one node,
-/// until that leaves. So whoever inherits a dead node's address learns nothing of use.
+/// The key that all nodes share. It is never sent: a call carries a token derived from the receiver's node
+/// id, valid until that node leaves. So whoever inherits a dead node's address learns nothing of use.
 #[derive(Clone)]
 pub(super) struct Secret([u8; 32]);
 
@@ -95,7 +95,7 @@ impl Peers {
             == Some(self.secret.token(&self.membership.borrow().own_id))
     }
 
-    /// Gives up soon after the node has left the roster: one that is asleep would never answer.
+    /// Gives up soon after the node has left the membership, since a paused one would never answer.
     pub(crate) async fn post(
         &self,
         node: &Node,

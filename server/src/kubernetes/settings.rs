@@ -49,7 +49,8 @@ impl Settings {
             flags.kubeconfig.or(file.kubeconfig),
         );
         let Some(name) = flags.name.or(file.name) else {
-            // Such a server would take every table from the cluster that it was meant to join.
+            // Without a name the server would run standalone, and take every table from the cluster it
+            // should join.
             return match advertise.is_some() || kubeconfig.is_some() || file.lease.is_some() {
                 true => Err(
                     "`advertise`, `kubeconfig` and `lease` need a cluster's name; give --cluster"

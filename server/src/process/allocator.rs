@@ -40,7 +40,7 @@ fn for_size(bytes: usize) -> &'static dyn GlobalAlloc {
     }
 }
 
-/// A fresh page costs a fault, and a random access to a large table a walk of the page tables.
+/// Asks for huge pages for a large block, which saves page faults and TLB misses.
 fn in_huge_pages(block: *mut u8, bytes: usize) -> *mut u8 {
     if bytes >= HUGE_BYTES && !block.is_null() && HAS_ROOM_FOR_HUGE_PAGES.load(Relaxed) {
         c_library::ask_for_huge_pages(block, bytes);

@@ -1,8 +1,8 @@
 //! Reads CSV and TSV.
 //!
-//! `dialect` finds the delimiter and the header, and `records` splits the rest. Plain rows are
-//! decoded in one pass. At the first number or date in a local spelling, `survey` looks at all
-//! rows for how such values are meant, and decoding starts again.
+//! `dialect` finds the delimiter and the header, and `records` splits the rest. Plain rows are decoded in
+//! one pass. At the first number or date in a local text format, `survey` looks at all rows for how such
+//! values are meant, and decoding starts again.
 
 mod dialect;
 mod profile;
@@ -86,7 +86,7 @@ impl<'a> Sheet<'a> {
             .unwrap_or_default())
     }
 
-    /// With `only_plain`, gives up with `None` at the first value in another spelling.
+    /// With `only_plain`, gives up with `None` at the first value in another text format.
     fn decode_with(
         &self,
         mut builder: RowsBuilder,
@@ -192,7 +192,7 @@ impl<'a> Sheet<'a> {
         names.iter().map(column).collect()
     }
 
-    /// Files that were joined with `cat` do.
+    /// Whether this line repeats the header, as in files that were joined with `cat`.
     #[inline]
     fn repeats_header(&self, line: std::ops::Range<usize>) -> bool {
         let (bytes, dialect) = (self.text.as_bytes(), &self.dialect);

@@ -1,4 +1,4 @@
-//! What the fields of one CSV column have in common: a type, and a way to spell its values.
+//! What the fields of one CSV column have in common: a type and a text format.
 
 use std::net::Ipv4Addr;
 

@@ -206,7 +206,7 @@ impl Type {
         fields.into_iter().enumerate().map(read).collect()
     }
 
-    /// A value that does not look like its type is left for its column to judge.
+    /// A value that does not look like its type is passed on, for its column to accept or reject.
     fn read<'a>(&self, value: Value<'a>) -> Result<Value<'a>, String> {
         let count = || {
             matches!(value, Value::Number(_) | Value::Int(_))

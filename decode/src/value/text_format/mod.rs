@@ -1,7 +1,7 @@
 //! The ways in which people and programs write values as text.
 //!
-//! A column first tries a value by the plain rules. Only if that fails is it respelled here into a
-//! plain value, so clean input pays nothing for the tolerance.
+//! A column first tries a value by the plain rules. Only if that fails is it converted here into a plain
+//! value, so clean input pays nothing for the tolerance.
 
 mod datetime;
 mod number;
@@ -41,7 +41,7 @@ pub(crate) fn flag(text: &str) -> Option<bool> {
     (is_true || is_one_of(["false", "no", "off", "f", "n", "0"])).then_some(is_true)
 }
 
-/// Whether text must be respelled even if the plain rules would take it.
+/// Whether text must go through [`respell`] even if the plain rules would take it.
 pub(crate) fn is_always_needed(field: &Field, conventions: Conventions) -> bool {
     let points_may_group = matches!(
         conventions.decimal,
@@ -111,8 +111,8 @@ fn instant(
     Ok(nanos.map(|nanos| Value::Timestamp { nanos }))
 }
 
-/// A key that holds dates, times or decimals stores one spelling of each, so that all spellings
-/// name one row. Any other value is left to the rule for strings.
+/// A key that holds dates, times or decimals stores each in one canonical text format, so that all formats
+/// of a value name the same row. Any other value is left to the rule for strings.
 fn canonical<'a>(
     value: &'a Value<'a>,
     held: &Field,

@@ -53,7 +53,7 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
             .cloned()
             .collect();
         let mut inference = Inference::for_table(&known, &names, &Limits::default());
-        // A pipe can be read only once, so the server judges it chunk by chunk.
+        // A pipe can be read only once, so the server infers its types chunk by chunk.
         if input.can_be_read_again() && flags.op != "delete" {
             progress.start(input);
             survey(
@@ -71,7 +71,7 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
         found = joined(&found, &inference.finish());
     }
     drop(progress);
-    // The paths are judged together, since each has only one value of a column.
+    // Infer from all paths together, since each has only one value of a column.
     let mut of_paths = Inference::for_table(&known, &[], &Limits::default());
     inputs
         .iter()
@@ -137,7 +137,7 @@ async fn send(
     Ok(())
 }
 
-/// A type that only another program can create says nothing about spellings, like a string.
+/// A type that memwal cannot parse is treated as a string, which implies no text format.
 fn known_columns(definition: &Definition) -> Schema {
     let field = |column: &ColumnDefinition| {
         let spelling = column.canonical.as_ref().unwrap_or(&column.type_name);

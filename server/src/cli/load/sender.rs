@@ -150,7 +150,8 @@ impl<'a> Sender<'a> {
             url.query_pairs_mut()
                 .extend_pairs([("op", &self.flags.op), ("on_error", &self.flags.on_error)])
                 .extend_pairs(part.body.options().pairs());
-            // What the rows suggest depends on the table too, which a repeat finds changed.
+            // Inferred options depend on the table too, so a repeated load may infer others. Naming them
+            // lets them differ under the same idempotency key.
             let mut inferred: Vec<_> = part
                 .body
                 .options()

@@ -142,7 +142,7 @@ pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Js
     .await
 }
 
-/// A source would create a dropped table again.
+/// Fails if a running source writes to the table, since it would create a dropped table again.
 pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     app.sources.feeding(name).map_or(Ok(()), |source| {
         Err(ApiError::new(

@@ -1,4 +1,4 @@
-//! What a request names, and its options, wherever it has put them.
+//! The names in a request's path, and its options, from the query string or the body.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(super) struct Call {
     pub(super) is_lancedb: bool,
     pub(super) options: Options,
     path: HashMap<String, String>,
-    /// What parts a namespace from a name in it.
+    /// The separator between a namespace and a name in it.
     delimiter: String,
 }
 

@@ -1,4 +1,4 @@
-//! Keeps a write that rests on what it has read apart from this protocol's other writes to its table.
+//! Table locks, which isolate a read-modify-write from this protocol's other writes to the same table.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -9,10 +9,10 @@ use memwal_storage::TableName;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
-/// A call goes on when its client leaves, so without a limit they would pile up.
+/// A call keeps running after its client disconnects, so without a timeout waiters would pile up.
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
-/// A turn is taken before the engine is called, so that its holder never waits for one who waits for it.
+/// Take a table lock before calling the engine: that lock order rules out deadlock with the engine's locks.
 #[derive(Default)]
 pub(in crate::http) struct TableLocks(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
 
@@ -22,7 +22,7 @@ pub(super) enum TableLock {
 }
 
 impl TableLocks {
-    /// Those who share a turn can share a log entry.
+    /// Holders of a shared lock write concurrently, so they can share a group commit.
     pub(super) async fn shared(&self, table: &TableName) -> Result<TableLock> {
         Ok(TableLock::AppState {
             _guard: patiently(self.of(table).read_owned()).await?,

@@ -18,7 +18,7 @@ use crate::http::error::{ApiError, Result};
 
 /// What a search adds to each row.
 const MEASURES: [&str; 2] = ["_distance", "_score"];
-/// These change as a row moves down the levels.
+/// Row ids and addresses, which change as a row is flushed and merged.
 const ROW_PLACES: [&str; 3] = ["_rowid", "_rowaddr", "_rowoffset"];
 
 pub(super) async fn count(call: Call) -> Result<Json<usize>> {
@@ -113,7 +113,7 @@ fn columns(options: &mut Options) -> Result<Option<Vec<String>>> {
             .flatten()
             .any(|name| ROW_PLACES.contains(&name.as_str()))
     {
-        // On these words the client joins the halves of a hybrid search by the key instead.
+        // The client looks for this wording, and then joins the halves of a hybrid search by the key instead.
         return Err(unsupported(
             "the log does not support with_row_id, so asking for row ids or offsets",
         ));

@@ -84,7 +84,7 @@ pub(super) async fn exists(call: Call) -> Result<Json<Value>> {
     .await
 }
 
-/// Returns whether the base table now holds every acknowledged write, as a version that we name must.
+/// Returns whether the base table holds every acknowledged write. Only then may a reply name its version.
 async fn try_sync(app: &App, name: &TableName) -> bool {
     let synced = tokio::time::timeout(MAX_SYNC_TIME, app.engine.sync(name)).await;
     matches!(synced, Ok(Ok(_)))

@@ -127,7 +127,7 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
             return Err(unsupported(format!("adding rows in the mode `{mode}`")));
         }
         call.options.finish()?;
-        // No table gets its key while anybody has a turn.
+        // Setting a key takes the table lock exclusively, so `is_keyed` cannot change while we hold it.
         let shared = app.table_locks.shared(&name).await?;
         let base = base_of(&app, &name).await?;
         let _lock = match base.layout().is_keyed() {
