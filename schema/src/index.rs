@@ -50,7 +50,7 @@ impl IndexKind {
         }
     }
 
-    fn spelling(self) -> String {
+    fn name_in_text(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 }
@@ -64,7 +64,7 @@ impl IndexDefinition {
         };
         format!(
             "{INDEX_NAME_PREFIX}{}_{metric}{}",
-            self.kind.spelling(),
+            self.kind.name_in_text(),
             self.column
         )
     }
@@ -91,7 +91,7 @@ pub fn validate_indexes(indexes: &[IndexDefinition], schema: &Schema) -> Result<
         if let Some(problem) = repeated.or_else(|| index.problem(schema)) {
             return Err(Error::Invalid(format!(
                 "the {} index on `{}` {problem}",
-                index.kind.spelling(),
+                index.kind.name_in_text(),
                 index.column
             )));
         }

@@ -76,8 +76,8 @@ pub fn is_json(field: &Field) -> bool {
 }
 
 /// A string field that stores dates, times or decimals of the named type, in their canonical text format.
-pub fn canonical_field(name: &str, spelling: &str) -> Result<Field, String> {
-    let held = parse_type(name, spelling)?;
+pub fn canonical_field(name: &str, type_text: &str) -> Result<Field, String> {
+    let held = parse_type(name, type_text)?;
     if !held.data_type().is_temporal() && !matches!(held.data_type(), DataType::Decimal128(..)) {
         return Err("only a date, time, timestamp or decimal has a canonical spelling".into());
     }
@@ -128,8 +128,8 @@ fn spell_name(name: &str) -> String {
 }
 
 /// Makes a nullable field from a type's name.
-pub fn parse_type(name: &str, spelling: &str) -> Result<Field, String> {
-    let mut parser = Parser { rest: spelling };
+pub fn parse_type(name: &str, type_text: &str) -> Result<Field, String> {
+    let mut parser = Parser { rest: type_text };
     let field = parser.field(name, MAX_NESTING);
     field
         .filter(|_| parser.rest.trim().is_empty())
@@ -137,8 +137,8 @@ pub fn parse_type(name: &str, spelling: &str) -> Result<Field, String> {
             let simple = simple_types().map(|(name, _)| name).join(", ");
             format!(
                 "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), \
-             vector_type(n, float64), list<T> or struct<a: T, b: T>",
-                shorten(spelling)
+             vector(n, float64), list<T> or struct<a: T, b: T>",
+                shorten(type_text)
             )
         })
 }

@@ -144,7 +144,7 @@ mod tests {
         ];
         for (known, wanted, expected) in cases {
             let [known, wanted] =
-                [known, wanted].map(|spelling| parse_type("v", spelling).unwrap());
+                [known, wanted].map(|type_text| parse_type("v", type_text).unwrap());
             assert_eq!(type_name(&widened(&known, &wanted)), expected);
         }
     }

@@ -32,7 +32,7 @@ pub(crate) async fn write_records(
     let sources: Vec<_> = offsets
         .clone()
         .map(|offset| RowSource {
-            offset_range: 0,
+            range_index: 0,
             offset,
         })
         .collect();

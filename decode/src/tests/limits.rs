@@ -3,8 +3,8 @@ use ::parquet::file::properties::WriterProperties;
 
 use super::*;
 
-fn decode_within_a_megabyte(bytes: Vec<u8>, text_format: &str) -> Result<Decoded, Error> {
-    let mut target = target(&[("v", text_format)]);
+fn decode_within_a_megabyte(bytes: Vec<u8>, type_text: &str) -> Result<Decoded, Error> {
+    let mut target = target(&[("v", type_text)]);
     target.limits.decoded_bytes = 1 << 20;
     Body::detected(bytes.into()).decode(&target, OnError::Skip)
 }
@@ -65,9 +65,9 @@ fn small_bodies_that_would_fill_memory_are_refused() {
             parquet_bytes(&long, plain().set_compression(Compression::LZ4_RAW)),
         ),
     ];
-    for (index, (text_format, bytes)) in bodies.into_iter().enumerate() {
+    for (index, (type_text, bytes)) in bodies.into_iter().enumerate() {
         assert!(bytes.len() < 1 << 20);
-        let outcome = decode_within_a_megabyte(bytes, text_format).map(drop);
+        let outcome = decode_within_a_megabyte(bytes, type_text).map(drop);
         assert!(
             matches!(outcome, Err(Error::TooLarge(_))),
             "body {index}: {outcome:?}"

@@ -101,9 +101,9 @@ fn arrow(column: impl Array + 'static) -> Body {
 }
 
 /// The stored cells of column `v`, and the numbers of the rejected rows.
-fn outcome(body: &Body, text_format: &str) -> (Vec<String>, Vec<usize>) {
+fn outcome(body: &Body, type_text: &str) -> (Vec<String>, Vec<usize>) {
     let decoded = body
-        .decode(&target(&[("v", text_format)]), OnError::Skip)
+        .decode(&target(&[("v", type_text)]), OnError::Skip)
         .unwrap();
     let cells = decoded.batches.iter().flat_map(|batch| {
         (0..batch.num_rows()).map(|row| array_value_to_string(batch.column(0), row).unwrap())
@@ -181,12 +181,12 @@ fn a_json_value_is_stored_as_meant_or_rejected() {
         ("struct<a: int8>", r#"{"a": 1, "a": 2}"#, None),
         ("struct<a: int8>", r#"{"a": 1, "z": 2}"#, None),
     ];
-    for (text_format, value, stored) in cases {
-        let (cells, _) = outcome(&json(&format!(r#"{{"v": {value}}}"#)), text_format);
+    for (type_text, value, stored) in cases {
+        let (cells, _) = outcome(&json(&format!(r#"{{"v": {value}}}"#)), type_text);
         assert_eq!(
             cells.first().map(String::as_str),
             stored,
-            "{value} as {text_format}"
+            "{value} as {type_text}"
         );
     }
 }

@@ -1,7 +1,7 @@
 use super::*;
 
 /// The stored cell or the reason, which must be the same in JSON, CSV and Arrow.
-fn read(text_format: &str, text: &str, pairs: &str) -> Result<String, String> {
+fn read(type_text: &str, text: &str, pairs: &str) -> Result<String, String> {
     let bodies = [
         json(&serde_json::json!({ "v": text }).to_string()),
         Body::new(
@@ -13,7 +13,7 @@ fn read(text_format: &str, text: &str, pairs: &str) -> Result<String, String> {
     let [first, others @ ..] = bodies.map(|body| {
         match body
             .with_options(options(pairs))
-            .decode(&target(&[("v", text_format)]), OnError::Reject)
+            .decode(&target(&[("v", type_text)]), OnError::Reject)
         {
             Ok(decoded) => Ok(texts(&decoded).concat()),
             Err(Error::Row(rejection)) => Err(rejection.problem.reason),
@@ -114,12 +114,12 @@ fn the_usual_spellings_mean_the_same_in_every_format() {
         ),
         ("list<int8>", "[1,2]", &["[1, 2]"]),
     ];
-    for (text_format, stored, texts) in cases {
+    for (type_text, stored, texts) in cases {
         for text in texts {
             assert_eq!(
-                read(text_format, text, "").as_deref(),
+                read(type_text, text, "").as_deref(),
                 Ok(stored),
-                "{text} as {text_format}"
+                "{text} as {type_text}"
             );
         }
     }
@@ -171,11 +171,11 @@ fn text_that_only_looks_like_a_value_is_rejected() {
             &["2025-03-14 17:06 CST", "14/03/2025 17:06:07.1234567"],
         ),
     ];
-    for (text_format, texts) in cases {
+    for (type_text, texts) in cases {
         for text in texts {
-            let reason = read(text_format, text, "").unwrap_err();
+            let reason = read(type_text, text, "").unwrap_err();
             assert!(
-                reason.contains(text_format) && reason.contains(text),
+                reason.contains(type_text) && reason.contains(text),
                 "{reason}"
             );
         }
@@ -206,14 +206,14 @@ fn an_ambiguous_value_names_the_option_that_settles_it() {
             "1970-01-20T17:21:07.200Z",
         ),
     ];
-    for (text_format, text, option, stored) in cases {
-        let reason = read(text_format, text, "").unwrap_err();
+    for (type_text, text, option, stored) in cases {
+        let reason = read(type_text, text, "").unwrap_err();
         let (name, _) = option.split_once('=').unwrap();
         assert!(
             reason.contains(text) && reason.contains(&format!("set `{name}`")),
             "{reason}"
         );
-        assert_eq!(read(text_format, text, option).as_deref(), Ok(stored));
+        assert_eq!(read(type_text, text, option).as_deref(), Ok(stored));
     }
     assert_eq!(
         read("int64", "1.234", "decimal=comma").as_deref(),

@@ -58,7 +58,7 @@ pub struct OffsetRange {
 pub struct RowSource {
     /// An index into the batch's offset ranges.
     #[serde(rename = "span")]
-    pub offset_range: u32,
+    pub range_index: u32,
     pub offset: i64,
 }
 

@@ -197,7 +197,7 @@ fn past_applied_offsets(
     sources: &[RowSource],
     firsts: &[i64],
 ) -> Result<Vec<RecordBatch>> {
-    let is_new = |source: &RowSource| source.offset >= firsts[source.offset_range as usize];
+    let is_new = |source: &RowSource| source.offset >= firsts[source.range_index as usize];
     if let [batch] = batches.as_mut_slice()
         && !sources.iter().all(is_new)
     {

@@ -129,7 +129,7 @@ fn leave_out_applied(
 ) -> Result<()> {
     if let Some(firsts) = sharding_epoch.first_new(offset_ranges) {
         let had = |shard: usize, row: usize| {
-            sources[row].offset < firsts[shard][sources[row].offset_range as usize]
+            sources[row].offset < firsts[shard][sources[row].range_index as usize]
         };
         let is_new = not_had(
             &route(base, sharding_epoch.shards(), offset_ranges, rows, sources)?,
@@ -157,7 +157,7 @@ fn route(
         false => route_by_partition(
             sources
                 .iter()
-                .map(|source| &offset_ranges[source.offset_range as usize].partition),
+                .map(|source| &offset_ranges[source.range_index as usize].partition),
             shards,
         ),
     })

@@ -247,7 +247,7 @@ async fn write_in_order(
     if !base.extends(&fingerprint) {
         return Err(Error::changed());
     }
-    let judging = async {
+    let deciding = async {
         history
             .catch_up(context, &table, &table.applied_offsets()?)
             .await?;
@@ -262,7 +262,7 @@ async fn write_in_order(
             .await
             .map(|()| decisions)
     };
-    let decisions = timeout(MAX_PAUSE, judging).await.map_err(|_| {
+    let decisions = timeout(MAX_PAUSE, deciding).await.map_err(|_| {
         Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
     })??;
     let is_current: BooleanArray = decisions

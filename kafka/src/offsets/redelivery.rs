@@ -132,7 +132,7 @@ impl Past {
     }
 
     /// Removes from `converted.bad` the messages that their shard has already applied as rows.
-    pub(crate) async fn pardon(
+    pub(crate) async fn skip_applied(
         &self,
         context: &Context,
         source_partitions: &[SourcePartition],
@@ -140,15 +140,15 @@ impl Past {
         converted: &mut Converted,
     ) -> Result<()> {
         let bad = converted.bad.iter().map(|(index, _)| *index);
-        let suspects: Vec<_> = bad
+        let candidates: Vec<_> = bad
             .filter(|index| share.messages[*index].seen == Seen::Passed)
             .collect();
-        let Some((table, _)) = converted.rows.as_ref().filter(|_| !suspects.is_empty()) else {
+        let Some((table, _)) = converted.rows.as_ref().filter(|_| !candidates.is_empty()) else {
             return Ok(());
         };
         let base = table.table().base();
         let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
-            let messages: Vec<_> = suspects
+            let messages: Vec<_> = candidates
                 .iter()
                 .map(|index| share.messages[*index])
                 .collect();
@@ -156,16 +156,16 @@ impl Past {
             (
                 mentions
                     .iter()
-                    .map(|mention| suspects[mention.index])
+                    .map(|mention| candidates[mention.index])
                     .collect(),
                 base.route_among(&keys, base.settings().shards)?,
             )
         } else {
-            let partitions = suspects
+            let partitions = candidates
                 .iter()
                 .map(|index| &source_partitions[share.source_partitions[*index]].stored_as);
             let by_shard = route_by_partition(partitions, base.settings().shards);
-            (suspects, by_shard)
+            (candidates, by_shard)
         };
         let mut applied = HashSet::new();
         for (applied_offsets, rows) in self.rows.iter().zip(by_shard) {

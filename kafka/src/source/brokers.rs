@@ -57,7 +57,7 @@ pub(crate) struct ClientErrors {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Weight {
     Symptom,
-    ErrorBody,
+    Refusal,
 }
 
 impl ClientErrors {
@@ -79,7 +79,7 @@ impl ClientContext for ClientErrors {
     fn error(&self, error: KafkaError, reason: &str) {
         let weight = match error.rdkafka_error_code() {
             Some(RDKafkaErrorCode::AllBrokersDown) => return,
-            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::ErrorBody,
+            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::Refusal,
             _ => Weight::Symptom,
         };
         let mut latest = self.latest.lock();

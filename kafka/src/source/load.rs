@@ -41,7 +41,7 @@ struct Cursor {
     /// All records before this offset have had their effect.
     applied: i64,
     /// The table's applied offset. It lags `applied` while no record has been able to create the table.
-    marked: i64,
+    stored: i64,
 }
 
 impl Loader {
@@ -52,7 +52,7 @@ impl Loader {
     ) -> Self {
         let cursors = source_partitions.iter().map(|source_partition| Cursor {
             applied: source_partition.resume,
-            marked: source_partition.resume,
+            stored: source_partition.resume,
         });
         Self {
             context,
@@ -239,7 +239,7 @@ impl Loader {
                 .context
                 .convert(table, &share.messages[..count])
                 .await?;
-            past.pardon(
+            past.skip_applied(
                 &self.context,
                 &self.source_partitions,
                 share,
@@ -289,7 +289,7 @@ impl Loader {
         let (context, ends) = (&self.context, share.ends(converted.taken));
         let offset_ranges = self.offset_ranges(share, &ends);
         let source_of = |index: usize| RowSource {
-            offset_range: ends.offset_range_of(share.source_partitions[index]),
+            range_index: ends.range_index_of(share.source_partitions[index]),
             offset: share.messages[index].offset,
         };
         let bad: Vec<_> = converted
@@ -384,7 +384,7 @@ impl Loader {
             let cursor = &mut self.cursors.lock()[source_partition];
             cursor.applied = next;
             if converted.rows.is_some() {
-                cursor.marked = next;
+                cursor.stored = next;
             }
             self.source_partitions[source_partition].raise_witness(offset_range.last);
             context.state.send_modify(|state| {
@@ -405,7 +405,7 @@ impl Loader {
                             }: &End| OffsetRange {
             partition: self.source_partitions[source_partition].stored_as.clone(),
             start: self.source_partitions[source_partition].start,
-            offsets: self.cursors.lock()[source_partition].marked..next,
+            offsets: self.cursors.lock()[source_partition].stored..next,
             last: last.map(|index| share.messages[index].witness()),
         };
         ends.0.iter().map(offset_range).collect()

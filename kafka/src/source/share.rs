@@ -108,7 +108,7 @@ impl<'a> Share<'a> {
 }
 
 impl Ends {
-    pub(crate) fn offset_range_of(&self, source_partition: usize) -> u32 {
+    pub(crate) fn range_index_of(&self, source_partition: usize) -> u32 {
         self.0
             .partition_point(|end| end.source_partition < source_partition) as u32
     }

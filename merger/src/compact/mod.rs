@@ -111,7 +111,7 @@ async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()
     retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
         rewritten.lock().await.try_commit(table).await
     })
-    .await
+    .await?
 }
 
 /// A compaction whose files are written.
@@ -123,7 +123,7 @@ struct Rewritten<'a> {
 
 impl Rewritten<'_> {
     /// `None` if the indexes had to be remapped first, which is done without the commit lock.
-    async fn try_commit(&mut self, table: &Table) -> Result<Option<()>> {
+    async fn try_commit(&mut self, table: &Table) -> Result<Option<Result<()>>> {
         let Self { job, all, remapped } = self;
         let lock = CommitLock::acquire(table).await;
         let head = table.refresh().await?;
@@ -131,7 +131,7 @@ impl Rewritten<'_> {
             *remapped = Remapped::default();
         }
         if all.is_empty() {
-            return Ok(Some(()));
+            return Ok(Some(Ok(())));
         }
         if !remapped.is_current(&head, all) {
             drop(lock);
@@ -140,7 +140,11 @@ impl Rewritten<'_> {
         }
         let mut groups = Vec::new();
         for row_remap in all.iter() {
-            groups.push(carry_deletions(table, job, &head, row_remap).await?);
+            match carry_deletions(table, job, &head, row_remap).await {
+                Ok(group) => groups.push(group),
+                // No later version would do either: the rows must be rewritten.
+                Err(error) => return Ok(Some(Err(error))),
+            }
         }
         let operation = Operation::Rewrite {
             groups,
@@ -149,7 +153,7 @@ impl Rewritten<'_> {
         };
         job.commit(&lock, &head, operation).await?;
         count(table, all);
-        Ok(Some(()))
+        Ok(Some(Ok(())))
     }
 }
 

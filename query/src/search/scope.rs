@@ -88,10 +88,10 @@ impl<'a> Scope<'a> {
 
     pub(super) async fn scan(
         &self,
-        place: Level,
+        level: Level,
         column: &str,
     ) -> Result<BoxStream<'static, Result<Values>>> {
-        let extent = match place {
+        let extent = match level {
             Level::Layer(index) => self.snapshot.layers[index].extent.clone(),
             Level::Fragment(id) => {
                 let masked = self
@@ -112,7 +112,7 @@ impl<'a> Scope<'a> {
         let (columns, condition) = self.prepare(&[column.into()])?;
         let chunks = self
             .snapshot
-            .source(place)?
+            .source(level)?
             .scan(columns.stored.clone(), extent);
         let values = chunks.map(move |chunk| {
             let chunk = chunk?;
@@ -120,7 +120,7 @@ impl<'a> Scope<'a> {
             Ok(Values {
                 locations: chunk
                     .offsets()
-                    .map(|offset| Location(place, offset))
+                    .map(|offset| Location(level, offset))
                     .collect(),
                 passes: condition
                     .as_ref()

@@ -90,13 +90,13 @@ pub(super) async fn search(
         .chain(scope.layers())
         .collect();
     let mut matches = Vec::new();
-    for place in places {
-        matches.push((place, count_place(scope, place, column, &mut corpus).await?));
+    for level in places {
+        matches.push((level, count_level(scope, level, column, &mut corpus).await?));
     }
 
     let (scorer, mut best) = (corpus.scorer(), Best::highest(k));
-    for (place, offsets) in matches.iter().filter(|(_, offsets)| !offsets.is_empty()) {
-        let mut chunks = scope.scan(*place, column).await?;
+    for (level, offsets) in matches.iter().filter(|(_, offsets)| !offsets.is_empty()) {
+        let mut chunks = scope.scan(*level, column).await?;
         while let Some(chunk) = chunks.try_next().await? {
             let texts = strings(&chunk.values)?;
             for (location, text) in chunk
@@ -134,14 +134,14 @@ pub(super) async fn search(
 }
 
 /// Adds the rows of one level to the statistics. Returns those that have a term and pass the filter.
-async fn count_place(
+async fn count_level(
     scope: &Scope<'_>,
-    place: Level,
+    level: Level,
     column: &str,
     corpus: &mut Corpus,
 ) -> Result<RoaringBitmap> {
     let mut matches = RoaringBitmap::new();
-    let mut chunks = scope.scan(place, column).await?;
+    let mut chunks = scope.scan(level, column).await?;
     while let Some(chunk) = chunks.try_next().await? {
         for (row, text) in strings(&chunk.values)?.iter().enumerate() {
             if corpus.add_row(text.unwrap_or_default()) && chunk.passes(row) {

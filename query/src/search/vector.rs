@@ -75,8 +75,8 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
             .zip(distances)
             .for_each(|(location, distance)| best.offer(location, distance.unwrap_or(f32::NAN)));
     }
-    for place in scope.layers() {
-        let mut chunks = scope.scan(place, &column).await?;
+    for level in scope.layers() {
+        let mut chunks = scope.scan(level, &column).await?;
         while let Some(chunk) = chunks.try_next().await? {
             let distances = metric.arrow_batch_func()(&query, chunk.values.as_fixed_size_list())?;
             for row in

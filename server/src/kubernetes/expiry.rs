@@ -23,14 +23,14 @@ impl LeaseExpiry {
             .listed_at
             .replace(now)
             .map_or(Duration::ZERO, |before| MAX_STEP.min(now - before));
-        let with_silence = |version: String| {
+        let with_expiry = |version: String| {
             let silence = self
                 .by_version
                 .get(&version)
                 .map_or(Duration::ZERO, |silence| *silence + step);
             (version, silence)
         };
-        self.by_version = versions.map(with_silence).collect();
+        self.by_version = versions.map(with_expiry).collect();
     }
 
     pub(super) fn of(&self, version: &str) -> Duration {

@@ -32,7 +32,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_ROUND_TIME: Duration = Duration::from_secs(5);
 const RENEWALS_PER_LEASE: u32 = 4;
-const MAX_GATHER_TIME: Duration = Duration::from_secs(30);
+const MAX_TABLE_LEASE_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(crate) struct Leases {
@@ -43,13 +43,13 @@ pub(crate) struct Leases {
     /// When the latest round began, and why it failed.
     rounds: watch::Sender<(Instant, Option<String>)>,
     hurry: Arc<Notify>,
-    wanted: Mutex<BTreeMap<TableName, Weak<Gathering>>>,
+    wanted: Mutex<BTreeMap<TableName, Weak<HeldTableLease>>>,
     is_leaving: AtomicBool,
 }
 
 /// A handle on a table lease, shared by its users on this node. Dropping the last wakes the loop to release it.
 #[derive(Debug)]
-struct Gathering(Arc<Notify>);
+struct HeldTableLease(Arc<Notify>);
 
 /// What one round leaves to the next.
 struct State {
@@ -59,7 +59,7 @@ struct State {
     expiry: LeaseExpiry,
 }
 
-impl Drop for Gathering {
+impl Drop for HeldTableLease {
     fn drop(&mut self) {
         self.0.notify_one();
     }
@@ -114,12 +114,13 @@ impl Leases {
         let gathering = {
             let mut wanted = self.wanted.lock();
             let shared = wanted.get(table).and_then(Weak::upgrade);
-            let gathering = shared.unwrap_or_else(|| Gathering(self.hurry.clone()).into());
+            let gathering = shared.unwrap_or_else(|| HeldTableLease(self.hurry.clone()).into());
             wanted.insert(table.clone(), Arc::downgrade(&gathering));
             gathering
         };
         let began_at = Instant::now();
-        while began_at.elapsed() < MAX_GATHER_TIME && !self.is_leaving.load(Ordering::Acquire) {
+        while began_at.elapsed() < MAX_TABLE_LEASE_WAIT && !self.is_leaving.load(Ordering::Acquire)
+        {
             self.refresh().await?;
             let membership = self.membership.borrow().clone();
             if membership.leased.get(table) == Some(&membership.own_id) {
@@ -142,7 +143,7 @@ impl Leases {
         loop {
             let began_at = Instant::now();
             let round = async {
-                while self.tend(&mut state).await? {}
+                while self.reconcile(&mut state).await? {}
                 Ok::<_, kube::Error>(())
             };
             let failure = match timeout(MAX_ROUND_TIME, round).await {
@@ -169,7 +170,7 @@ impl Leases {
 
     /// Lists the Leases, publishes the membership, and renews, creates or deletes a Lease as needed.
     /// Returns whether the listing is now out of date.
-    async fn tend(&self, state: &mut State) -> kube::Result<bool> {
+    async fn reconcile(&self, state: &mut State) -> kube::Result<bool> {
         let leases = self.api.list().await?;
         state.expiry.observe(
             leases.iter().filter_map(ResourceExt::resource_version),

@@ -45,7 +45,7 @@ pub struct LiveTable {
     /// The columns that hold an integer which float64 would round.
     pub(crate) unwidenable: Mutex<HashSet<String>>,
     maintainer: Option<Arc<Maintainer>>,
-    news: Arc<Notify>,
+    notified: Arc<Notify>,
     key_index: Arc<SharedKeyIndex>,
     next_shard: AtomicUsize,
 }
@@ -133,7 +133,7 @@ impl LiveTable {
     }
 
     pub(crate) fn look_for_requests(&self) {
-        self.news.notify_one();
+        self.notified.notify_one();
     }
 
     /// Each shard's MemTables, in the table's order. Their rows are all durable. Those of another
@@ -189,11 +189,11 @@ impl LiveTable {
 
     /// Spreads rows without a key over the shards: over our own, if we have any.
     pub(crate) fn any_shard(&self) -> usize {
-        let (shards, turn) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
-        let mut from_here = (0..shards).map(|step| (turn % shards + step) % shards);
+        let (shards, next) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
+        let mut from_here = (0..shards).map(|step| (next % shards + step) % shards);
         from_here
             .find(|shard| self.assignment.shards[*shard])
-            .unwrap_or(turn % shards)
+            .unwrap_or(next % shards)
     }
 
     pub(crate) async fn alter(&self, definition: &Definition) -> Result<()> {

@@ -134,7 +134,7 @@ impl LiveTable {
             )
             .into()
         };
-        let (maintainer, news) = (
+        let (maintainer, notified) = (
             assignment.maintains.then(maintain),
             Arc::<Notify>::default(),
         );
@@ -143,7 +143,7 @@ impl LiveTable {
                 shared: shared.clone(),
                 assignment: assignment.clone(),
                 maintainer: maintainer.clone(),
-                news: news.clone(),
+                notified: notified.clone(),
                 gc_grace: resources.options.gc_grace,
             };
             tasks.spawn_on(table.clone().supervise(watcher.run()), background);
@@ -152,7 +152,7 @@ impl LiveTable {
             counters: Counters::new(table.name()).into(),
             shared,
             assignment,
-            news,
+            notified,
             writers,
             barrier: Barrier::default(),
             unwidenable: Mutex::default(),

@@ -23,7 +23,7 @@ pub(crate) struct Watcher {
     pub(crate) assignment: Assignment,
     pub(crate) maintainer: Option<Arc<Maintainer>>,
     /// Says that another process may have asked to optimize.
-    pub(crate) news: Arc<Notify>,
+    pub(crate) notified: Arc<Notify>,
     pub(crate) gc_grace: Duration,
 }
 
@@ -103,7 +103,9 @@ impl Watcher {
             {
                 count_failure(&self.shared.table, "request", &error);
             }
-            timeout(MAX_REQUEST_WAIT, self.news.notified()).await.ok();
+            timeout(MAX_REQUEST_WAIT, self.notified.notified())
+                .await
+                .ok();
         }
     }
 }

@@ -156,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn roles_and_a_gathering_decide_who_may_have_what() {
+    fn roles_and_table_leases_decide_who_may_have_what() {
         let (mut membership, table) = (
             membership(&[Role::Writer, Role::Writer, Role::Merger]),
             "t".parse::<TableName>().unwrap(),

@@ -131,7 +131,7 @@ fn check_sources(part: &ShardBatch, task: &Task) -> Result<()> {
             || rows != sources.len()
             || sources
                 .iter()
-                .any(|source| source.offset_range as usize >= offset_ranges.len())
+                .any(|source| source.range_index as usize >= offset_ranges.len())
         {
             return Err(malformed("its rows do not match their records"));
         }

@@ -140,8 +140,8 @@ async fn send(
 /// A type that memwal cannot parse is treated as a string, which implies no text format.
 fn known_columns(definition: &Definition) -> Schema {
     let field = |column: &ColumnDefinition| {
-        let spelling = column.canonical.as_ref().unwrap_or(&column.type_name);
-        parse_type(&column.name, spelling)
+        let type_text = column.canonical.as_ref().unwrap_or(&column.type_name);
+        parse_type(&column.name, type_text)
             .unwrap_or_else(|_| Field::new(&column.name, DataType::Utf8, true))
     };
     Schema::new(definition.columns.iter().map(field).collect::<Vec<_>>())

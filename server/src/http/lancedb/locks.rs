@@ -17,21 +17,21 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 pub(in crate::http) struct TableLocks(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
 
 pub(super) enum TableLock {
-    AppState { _guard: OwnedRwLockReadGuard<()> },
+    Shared { _guard: OwnedRwLockReadGuard<()> },
     Alone { _guard: OwnedRwLockWriteGuard<()> },
 }
 
 impl TableLocks {
     /// Holders of a shared lock write concurrently, so they can share a group commit.
     pub(super) async fn shared(&self, table: &TableName) -> Result<TableLock> {
-        Ok(TableLock::AppState {
-            _guard: patiently(self.of(table).read_owned()).await?,
+        Ok(TableLock::Shared {
+            _guard: with_timeout(self.of(table).read_owned()).await?,
         })
     }
 
     pub(super) async fn alone(&self, table: &TableName) -> Result<TableLock> {
         Ok(TableLock::Alone {
-            _guard: patiently(self.of(table).write_owned()).await?,
+            _guard: with_timeout(self.of(table).write_owned()).await?,
         })
     }
 
@@ -44,7 +44,7 @@ impl TableLocks {
     }
 }
 
-async fn patiently<Guard>(lock: impl Future<Output = Guard>) -> Result<Guard> {
+async fn with_timeout<Guard>(lock: impl Future<Output = Guard>) -> Result<Guard> {
     tokio::time::timeout(MAX_WAIT, lock)
         .await
         .map_err(|_| Error::Overloaded("an earlier call still has the table"))
