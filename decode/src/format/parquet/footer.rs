@@ -1,21 +1,13 @@
 //! Reads the footer with bounds on its lists and on its schema's depth.
 
-// The generated structures are deprecated, but only they can be read with limits.
-#![allow(deprecated)]
-
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::ChunkReader;
-use parquet::format::{FileMetaData, SchemaElement};
-use parquet::thrift::TSerializable;
-use thrift::TConfiguration;
-use thrift::protocol::{TCompactInputProtocol, TCompactOutputProtocol};
 
+use super::footer_tree::{NUM_CHILDREN, NUM_ROWS, Node, ROW_GROUPS, SCHEMA};
 use super::{MAGIC, malformed};
 use crate::{Error, Limits};
 
 const TAIL_BYTES: usize = 8;
-/// Room for a list is set aside before its items are read.
-const MAX_LIST_ITEMS: usize = 1 << 18;
 
 pub(super) fn read(
     file: &impl ChunkReader,
@@ -40,37 +32,28 @@ pub(super) fn read(
     }
     let stored = file.get_bytes(start, length)?;
     let damaged = |_| malformed("its footer is damaged");
-    let bounds = TConfiguration::builder()
-        .max_container_size(Some(length.min(MAX_LIST_ITEMS)))
-        .max_string_size(Some(length))
-        .max_message_size(None)
-        .max_frame_size(None);
-    let mut input =
-        TCompactInputProtocol::with_config(&stored[..], bounds.build().map_err(damaged)?);
-    let mut footer = FileMetaData::read_from_in_protocol(&mut input).map_err(damaged)?;
-    check_schema(&footer.schema, limits)?;
+    let mut footer = Node::read_footer(&stored).map_err(damaged)?;
+    check_schema(footer.items(SCHEMA), limits)?;
     // Some writers leave the total at 0, and the library reads no more rows than it says.
-    let groups = footer.row_groups.iter();
-    footer.num_rows = groups
-        .map(|group| group.num_rows)
+    let groups = footer.items(ROW_GROUPS).iter();
+    let rows = groups
+        .map(|group| group.integer(NUM_ROWS))
         .fold(0, i64::saturating_add);
-    // Writing it again makes sure that the library's own parser sees what was checked.
-    let mut checked = Vec::with_capacity(length);
-    footer
-        .write_to_out_protocol(&mut TCompactOutputProtocol::new(&mut checked))
-        .map_err(damaged)?;
-    Ok(ParquetMetaDataReader::decode_metadata(&checked)?)
+    footer.replace(NUM_ROWS, Node::I64(rows));
+    Ok(ParquetMetaDataReader::decode_metadata(
+        &footer.to_bytes().map_err(damaged)?,
+    )?)
 }
 
 /// The elements are a tree, listed depth first. A list or a map takes two levels of it.
-fn check_schema(elements: &[SchemaElement], limits: &Limits) -> Result<(), Error> {
+fn check_schema(elements: &[Node], limits: &Limits) -> Result<(), Error> {
     let mut children_left: Vec<usize> = Vec::new();
     for element in elements {
         children_left
             .last_mut()
             .into_iter()
             .for_each(|left| *left -= 1);
-        let children = usize::try_from(element.num_children.unwrap_or(0))
+        let children = usize::try_from(element.integer(NUM_CHILDREN))
             .ok()
             .filter(|children| *children < elements.len());
         children_left.push(children.ok_or_else(|| malformed("its schema is damaged"))?);

@@ -6,6 +6,7 @@
 
 mod delta;
 mod footer;
+mod footer_tree;
 mod pages;
 
 use std::fs::File;
