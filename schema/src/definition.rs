@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use serde::{Deserialize, Serialize};
 
+use crate::types::{canonical_field, with_inferred};
 use crate::{
-    Error, IndexDefinition, Result, Settings, canonical_field, canonical_type, is_inferred,
-    parse_type, type_name, validate, with_inferred,
+    Error, IndexDefinition, Result, Settings, canonical_type, is_inferred, parse_type, type_name,
+    validate,
 };
 
 /// The field metadata in which Lance keeps a field's id.

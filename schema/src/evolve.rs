@@ -6,7 +6,8 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 
-use crate::{Error, Result, canonical_field, type_name};
+use crate::types::canonical_field;
+use crate::{Error, Result, type_name};
 
 /// `known` plus the fields, nested ones included, that only `seen` has.
 pub fn extended(known: &Schema, seen: &Schema) -> Schema {

@@ -15,8 +15,8 @@ pub use evolve::{columns_for_key, extended, needed_for};
 pub use index::{INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric, validate_indexes};
 pub use settings::{SETTINGS_KEY, Settings};
 pub use types::{
-    canonical_field, canonical_type, is_inferred, is_json, json_field, parse_type, timestamp_type,
-    type_name, vector_type, with_inferred,
+    canonical_type, is_inferred, is_json, json_field, parse_type, timestamp_type, type_name,
+    vector_type,
 };
 pub use validate::{RESERVED_NAMES, is_binary, storable, validate, validate_sequence};
 pub use widen::{as_declared, as_inferred, satisfies, widens, wider_column, with_type_at};

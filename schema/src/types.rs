@@ -45,7 +45,7 @@ pub fn timestamp_type() -> DataType {
 
 /// Notes whether the column's type is only a guess from its first values. Such a column takes no value
 /// that it would have to change, and may widen further than a declared one.
-pub fn with_inferred(mut field: Field, is_inferred: bool) -> Field {
+pub(crate) fn with_inferred(mut field: Field, is_inferred: bool) -> Field {
     match is_inferred {
         true => field
             .metadata_mut()
@@ -76,7 +76,7 @@ pub fn is_json(field: &Field) -> bool {
 }
 
 /// A string field that stores dates, times or decimals of the named type, in their canonical text format.
-pub fn canonical_field(name: &str, type_text: &str) -> Result<Field, String> {
+pub(crate) fn canonical_field(name: &str, type_text: &str) -> Result<Field, String> {
     let held = parse_type(name, type_text)?;
     if !held.data_type().is_temporal() && !matches!(held.data_type(), DataType::Decimal128(..)) {
         return Err("only a date, time, timestamp or decimal has a canonical spelling".into());

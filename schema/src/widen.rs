@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 
-use crate::{type_name, with_inferred};
+use crate::type_name;
+use crate::types::with_inferred;
 
 /// On a column that has been widened. A definition may still name its old type.
 const WIDENED_KEY: &str = "memwal:widened";

@@ -52,7 +52,7 @@ impl Table {
     }
 
     /// An earlier version, for reading. `None` if it has been deleted.
-    pub async fn checkout(&self, version: u64) -> Result<Option<Arc<Base>>> {
+    pub(crate) async fn checkout(&self, version: u64) -> Result<Option<Arc<Base>>> {
         let (_no_expiry, latest) = (self.history.expiry.read().await, self.base());
         if version == latest.version() {
             return Ok(Some(latest));

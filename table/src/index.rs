@@ -102,7 +102,7 @@ impl Base {
             .filter(|segment| !is_system_index(segment))
     }
 
-    pub fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
+    pub(crate) fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
         let path = index.segments.first().and_then(|segment| {
             self.dataset()
                 .schema()

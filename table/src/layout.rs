@@ -112,7 +112,7 @@ impl Layout {
     }
 
     /// Deletes that have only their key and `_tombstone`. See [`crate::Base::has_slim_deletes`].
-    pub fn to_slim_deletes(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+    pub(crate) fn to_slim_deletes(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         let mut columns = conform_columns(rows, self.key.fields())?;
         columns.push(all_true(rows.num_rows()));
         Ok(RecordBatch::try_new(self.key_only.clone(), columns)?)

@@ -42,10 +42,9 @@ pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_
 pub use dataset::manifests;
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
-pub use fragment::columns::{scan_columns, take_columns};
+pub use fragment::columns::scan_columns;
 pub use fragment::file::{
-    FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, read_keys,
-    read_physical_rows, with_deletions,
+    FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
 pub use fragment::rows::{AddressedRows, delete_addresses};
 pub use gc::own_files::{TableFile, new_data_file_name};
@@ -54,9 +53,7 @@ pub use generation::{
     verify_generation, write_generation,
 };
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
-pub use key_index::{
-    KeyIndex, KeyIndexAt, KeyIndexMemory, Loan, RowAddress, SharedKeyIndex, scan_keys,
-};
+pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, RowAddress, SharedKeyIndex, scan_keys};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::marked_key;
 pub use shard::{LogTail, Ownership, Shard, ShardId, ShardManifest, StateFile};

@@ -80,7 +80,7 @@ impl Layout {
 
 impl Base {
     /// Lance's own writer could not replay slim deletes, so a table that publishes its shards has none.
-    pub fn has_slim_deletes(&self) -> bool {
+    pub(crate) fn has_slim_deletes(&self) -> bool {
         self.layout().is_keyed()
             && !self.has_mem_wal_index()
             && self.layout().null_row_bytes() >= MIN_WIDE_ROW_BYTES

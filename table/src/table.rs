@@ -159,7 +159,7 @@ impl Table {
     }
 
     /// Like [`Self::refresh`], but costs one storage request while nobody has committed.
-    pub async fn refresh_if_stale(&self) -> Result<()> {
+    pub(crate) async fn refresh_if_stale(&self) -> Result<()> {
         if self.base().dataset().has_successor_version().await? {
             self.refresh().await?;
         }
@@ -167,7 +167,7 @@ impl Table {
     }
 
     /// Whether the latest version in storage has the columns of [`Self::base`], which stays as it is.
-    pub async fn has_latest_columns(&self) -> Result<bool> {
+    pub(crate) async fn has_latest_columns(&self) -> Result<bool> {
         let latest = open_dataset(&self.storage, &self.dir).await?;
         Ok(latest.is_some_and(|latest| latest.schema() == self.base().dataset().schema()))
     }

@@ -110,6 +110,11 @@ fn a_parquet_footer_cannot_claim_more_than_it_holds() {
             with_schema(b"\x88\x27", &group_of(b"\x02").repeat(5000)),
             "may nest",
         ),
+        // The schema is stored as bytes, which the library would read as the start of a huge list.
+        (
+            file(b"\x15\x02\x18\x06\xfc\xff\xff\xff\xff\x07\x00"),
+            "footer is damaged",
+        ),
         (b"PAR1\x15\xff\xff\xff\x7fPAR1".to_vec(), "cut short"),
     ];
     for (bytes, expected) in cases {

@@ -59,7 +59,7 @@ impl Base {
     }
 
     /// Fails if the column of that name cannot become `wanted`.
-    pub fn check_widening(&self, wanted: &Field) -> Result<()> {
+    pub(crate) fn check_widening(&self, wanted: &Field) -> Result<()> {
         let (name, stored) = (wanted.name(), self.column(wanted.name())?);
         self.check_not_key(name)?;
         let is_sequence = self.settings().sequence.as_ref() == Some(name);

@@ -12,9 +12,9 @@ use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
-use super::file::batch_rows_of;
+use super::file::{batch_rows_of, read_physical_rows};
 use crate::layout::TOMBSTONE;
-use crate::{Result, conform, read_physical_rows};
+use crate::{Result, conform};
 
 /// Every row in order, deleted ones too. `wanted` is a part of [`crate::Layout::nullable`].
 pub async fn scan_columns(
@@ -42,7 +42,7 @@ pub async fn scan_columns(
 }
 
 /// The rows at these ascending offsets, deleted or not.
-pub fn take_columns<'a>(
+pub(crate) fn take_columns<'a>(
     fragment: &'a FileFragment,
     wanted: &'a SchemaRef,
     offsets: &'a [u32],

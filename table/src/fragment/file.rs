@@ -161,7 +161,7 @@ pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitm
 }
 
 /// Every row of the fragment in order, deleted ones too, so that the nth row has offset n.
-pub fn read_physical_rows<'a>(
+pub(crate) fn read_physical_rows<'a>(
     fragment: &'a FileFragment,
     columns: &'a LanceSchema,
 ) -> BoxFuture<'a, Result<BoxStream<'static, Result<RecordBatch>>>> {
@@ -208,7 +208,7 @@ pub(crate) fn deletion_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
 }
 
 /// The key of every row of the fragment, deleted ones too.
-pub async fn read_keys(fragment: &FileFragment, layout: &Layout) -> Result<Keys> {
+pub(crate) async fn read_keys(fragment: &FileFragment, layout: &Layout) -> Result<Keys> {
     let names: Vec<_> = layout
         .key()
         .fields()

@@ -8,9 +8,8 @@ use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use roaring::RoaringTreemap;
 
-use crate::{
-    Base, CommitLock, Error, Result, Table, deleted_rows, read_physical_rows, with_deletions,
-};
+use super::file::read_physical_rows;
+use crate::{Base, CommitLock, Error, Result, Table, deleted_rows, with_deletions};
 
 /// Live rows of one fragment.
 #[derive(Debug)]

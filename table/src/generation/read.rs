@@ -18,9 +18,9 @@ use super::FIRST_WRITE_KEY;
 use super::verify::verify_generation;
 use crate::dataset::load_dataset;
 use crate::error::guard;
-use crate::fragment::file::read_columns;
+use crate::fragment::file::{read_columns, read_keys};
 use crate::layout::TOMBSTONE;
-use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows, read_keys};
+use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows};
 
 /// An open generation, with what a merge needs to know about each row.
 #[derive(Debug)]

@@ -50,7 +50,7 @@ impl KeyIndexMemory {
 
 /// Memory that is set aside until this is dropped.
 #[derive(Debug)]
-pub struct Loan {
+pub(crate) struct Loan {
     memory: Arc<KeyIndexMemory>,
     bytes: usize,
 }

@@ -16,9 +16,11 @@ use memwal_memtable::{Key, KeyMap, Keys, RowRef, RunId};
 use roaring::RoaringBitmap;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
-use crate::{Base, Result, live_rows, read_keys};
+use crate::fragment::file::read_keys;
+use crate::{Base, Result, live_rows};
 
-pub use memory::{KeyIndexMemory, Loan};
+pub use memory::KeyIndexMemory;
+pub(crate) use memory::Loan;
 pub use scan::scan_keys;
 
 /// The least that a row takes: an integer key, and a slot of a hash table that is as full as it gets.

@@ -2,7 +2,8 @@
 
 use memwal_memtable::Key;
 
-use crate::{Base, Result, RowAddress, deleted_rows, read_keys};
+use crate::fragment::file::read_keys;
+use crate::{Base, Result, RowAddress, deleted_rows};
 
 /// Visits the key of every live row. It holds one fragment's keys at a time.
 pub async fn scan_keys(base: &Base, mut visit: impl FnMut(Key<'_>, RowAddress)) -> Result<()> {

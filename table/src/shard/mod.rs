@@ -106,7 +106,7 @@ impl Shard {
     }
 
     /// The highest manifest in storage, without making it the one that [`Self::manifest`] gives.
-    pub async fn peek_manifest(&self) -> Result<Arc<ShardManifest>> {
+    pub(crate) async fn peek_manifest(&self) -> Result<Arc<ShardManifest>> {
         let twin = Self {
             id: self.id,
             storage: self.storage.clone(),
@@ -126,7 +126,7 @@ impl Shard {
     }
 
     /// Makes durable the entries that another process has appended.
-    pub async fn sync_log(&self) -> Result<()> {
+    pub(crate) async fn sync_log(&self) -> Result<()> {
         Ok(self
             .storage
             .sync_dir(&self.dir.clone().join(LOG_DIR))
@@ -134,7 +134,7 @@ impl Shard {
     }
 
     /// The last position of a log that another process writes. That entry is durable when this returns.
-    pub async fn last_durable_entry(&self) -> Result<Position> {
+    pub(crate) async fn last_durable_entry(&self) -> Result<Position> {
         let last = self.log().last().await?;
         // An entry is visible a moment before it is durable.
         self.sync_log().await?;

@@ -21,7 +21,7 @@ impl ShardId {
     }
 
     /// LanceDB's name for a bucket's shard.
-    pub fn of_bucket(bucket: u32) -> Self {
+    pub(crate) fn of_bucket(bucket: u32) -> Self {
         const NAMESPACE: Uuid = uuid!("4c534d57-5249-5445-5f53-484152443031");
         Self(Uuid::new_v5(
             &NAMESPACE,

@@ -34,7 +34,7 @@ impl LogTail {
 
     /// The entries after `after`, up to the first empty slot. A log has usually not grown, so this
     /// begins with one read, and reads further ahead with each entry that it finds.
-    pub fn to_first_gap(log: Log, after: Position) -> Self {
+    pub(crate) fn to_first_gap(log: Log, after: Position) -> Self {
         Self {
             log,
             reached: after,

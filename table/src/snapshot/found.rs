@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 
 use super::error::Result;
 use super::{Columns, FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
-use crate::{Base, Loan, RowAddress, scan_columns};
+use crate::key_index::Loan;
+use crate::{Base, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
 #[derive(Debug)]

@@ -13,7 +13,8 @@ use memwal_memtable::{Key, KeyMap, Keys, SharedMemTable};
 use roaring::RoaringBitmap;
 
 use super::error::{Error, Result};
-use crate::{StoredGeneration, conform, scan_columns, take_columns};
+use crate::fragment::columns::take_columns;
+use crate::{StoredGeneration, conform, scan_columns};
 
 /// A generation, with its keys ready to be looked up.
 #[derive(Debug)]

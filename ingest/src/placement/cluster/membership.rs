@@ -46,7 +46,7 @@ impl Role {
         self != Self::Merger
     }
 
-    pub fn maintains(self) -> bool {
+    pub(crate) fn maintains(self) -> bool {
         self != Self::Writer
     }
 }
