@@ -355,7 +355,8 @@ def test_a_bit_string_that_an_update_leaves_out_is_not_erased(postgres, connect,
         ALTER TABLE {table} ALTER COLUMN bits SET STORAGE EXTERNAL;
         INSERT INTO {table} VALUES (1, 0, repeat('1', 40000)::bit varying), (2, 0, B'11111111');
     """)
-    servers = mirror(table, settings='[tables.t]\ncolumns = [{name = "bits", type = "binary"}]\n')
+    declared = 'tables.t = {key = ["id"], columns = [{name = "bits", type = "binary"}]}\n'
+    servers = mirror(table, settings=declared)
     postgres.execute(f"""
         UPDATE {table} SET n = 1 WHERE id = 1;
         UPDATE {table} SET n = 1, bits = NULL WHERE id = 2;
