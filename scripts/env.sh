@@ -5,6 +5,8 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 export MEMWAL_CACHE="${MEMWAL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/memwal}"
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$MEMWAL_CACHE/target}"
+# Tests spend much of their time waiting, so there are more of these than cores.
+export TEST_PROCESSES="${TEST_PROCESSES:-4}"
 
 # Installs Debian packages, or says what to install.
 install_packages() {
@@ -27,14 +29,6 @@ use_python() {
         cp scripts/requirements.txt "$venv/"
     fi
     export PATH="$venv/bin:$PATH"
-}
-
-# A second Python, with the releases of LanceDB and pylance that a user would get today.
-use_newest_lance() {
-    local venv="$MEMWAL_CACHE/venv-newest"
-    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade lancedb pylance
-    export MEMWAL_NEWEST_PYTHON="$venv/bin/python"
 }
 
 # use_conda NAME PACKAGE...: installs programs from conda-forge, and puts them on the PATH.

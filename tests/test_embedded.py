@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from support import embedded
+from support.install import install
 from support.server import by_key, columns, error, memwal, ok, shard_id
 from support.tables import mem_wal_traces
 from support.waiting import eventually
@@ -49,7 +49,7 @@ def answers_of_a_plain_table(python, directory, rows):
 
 @pytest.mark.parametrize("release", ["pinned", "newest"])
 def test_a_live_table_answers_like_one_that_pylance_wrote(server, tmp_path, release):
-    python = sys.executable if release == "pinned" else os.environ["MEMWAL_NEWEST_PYTHON"]
+    python = sys.executable if release == "pinned" else install("newest-lance")
     rows = embedded.arrow(range(1100), 0)
     expected = answers_of_a_plain_table(python, tmp_path / "plain", rows)
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+from support.install import install
 from support.markdown import ROOT, blocks
 from support.server import BINARY
 from support.waiting import eventually, free_ports
@@ -22,6 +23,7 @@ class Terminal:
         programs = home / "bin"
         programs.mkdir()
         (programs / "memwal").symlink_to(BINARY)
+        install("curl")
         (programs / "curl").symlink_to(shutil.which("curl"))
         self.port = str(*free_ports(1))
         env = {

@@ -25,6 +25,7 @@ def test_random_runs_meet_every_fault_and_break_no_promise():
     counts = json.loads(simulate("seeds", str(SEEDS)))
     assert counts["seeds"] == SEEDS
     assert {"Crash", "Fail", "LandLate", "Pause", "PowerLoss", "Slow"} <= counts.keys()
+    assert {"forwarded", "column changes", "late keys"} <= counts.keys()
 
 
 @pytest.mark.parametrize("seed", ["1", "2", "3"])

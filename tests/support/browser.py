@@ -5,6 +5,8 @@ import shutil
 
 from playwright.sync_api import expect, sync_playwright
 
+from support.install import install
+
 # Without these Chromium calls its maker's servers at every start.
 FLAGS = [
     "--disable-gpu",
@@ -19,8 +21,9 @@ TIMEOUT_MS = 30_000
 
 @contextlib.contextmanager
 def chromium():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "chromium is not on the PATH"
+    if not (path := shutil.which("chromium-browser")):
+        install("chromium")
+        path = shutil.which("chromium")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=FLAGS)

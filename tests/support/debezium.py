@@ -14,6 +14,7 @@ from pathlib import Path
 import requests
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 
+from support.install import install
 from support.waiting import eventually, free_ports
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "debezium"
@@ -23,10 +24,11 @@ UNAVAILABLE = "__debezium_unavailable_value"
 
 def postgres_programs():
     """The directory of the newest PostgreSQL that Debian installed, or of the one on the PATH."""
+    install("debezium")
     if installed := list(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
         return max(installed, key=lambda path: float(path.parts[-3])).parent
     initdb = shutil.which("initdb")
-    assert initdb, "PostgreSQL is missing: run scripts/debezium --install"
+    assert initdb, "PostgreSQL is missing"
     return Path(initdb).resolve().parent
 
 

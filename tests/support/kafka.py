@@ -15,6 +15,7 @@ from confluent_kafka.admin import (
     UserScramCredentialUpsertion,
 )
 
+from support.install import install
 from support.waiting import eventually, free_ports
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "kafka"
@@ -26,6 +27,7 @@ class Broker:
     """It has a plain listener, and one with TLS and SASL."""
 
     def __init__(self, directory):
+        install("kafka")
         self.directory = directory
         self.port, self.controller_port, secure_port = free_ports(3)
         self.address, self.secure_address = f"127.0.0.1:{self.port}", f"127.0.0.1:{secure_port}"
