@@ -101,7 +101,7 @@ impl ShardingEpoch {
     pub(crate) fn request(&self, offered: &IdempotencyRecord) -> Option<&LoggedRequest> {
         self.records
             .get(&offered.key)
-            .filter(|logged| logged.record.is_valid_at(offered.at_ms))
+            .filter(|logged| logged.record.binds(offered))
     }
 
     /// For each shard, and in it for each offset range, the first offset that it had not applied. `None`

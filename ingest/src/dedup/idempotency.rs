@@ -32,6 +32,9 @@ pub(crate) struct IdempotencyRecord {
     /// The number that a backfill was committed under. A restore that removes it voids this record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) backfill: u64,
+    /// The records of this key's backfills up to this number are void.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) undone_backfill: u64,
     /// How many shards the request went to. 0 if this record does not hold the reply.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) parts: u32,
@@ -141,6 +144,11 @@ impl IdempotencyRecord {
         }
     }
 
+    /// Whether this earlier record of the same key counts for `offered`.
+    pub(crate) fn binds(&self, offered: &Self) -> bool {
+        self.is_valid_at(offered.at_ms) && !(1..=offered.undone_backfill).contains(&self.backfill)
+    }
+
     pub(crate) fn is_valid_at(&self, now_ms: u64) -> bool {
         now_ms <= self.at_ms + MAX_AGE_MS
     }
@@ -174,7 +182,7 @@ impl IdempotencyRecords {
     /// The earlier request with this key, whatever its body.
     pub(crate) fn find(&self, offered: &IdempotencyRecord) -> Option<&LoggedRequest> {
         let logged = self.by_key.get(&offered.key);
-        logged.filter(|logged| logged.record.is_valid_at(offered.at_ms))
+        logged.filter(|logged| logged.record.binds(offered))
     }
 
     /// Shards recover concurrently, so records may arrive out of time order.
@@ -321,6 +329,29 @@ mod tests {
         assert_eq!(
             kept,
             [Some((0, MAX_LISTED)), Some((MAX_LISTED, MAX_LISTED))]
+        );
+    }
+
+    #[test]
+    fn a_key_that_a_restore_has_freed_is_kept_for_a_day_from_its_second_use() {
+        let undone = IdempotencyRecord {
+            backfill: 1,
+            ..record(1, 7, 0)
+        };
+        let again = IdempotencyRecord {
+            undone_backfill: 1,
+            ..record(1, 8, MAX_AGE_MS - 1)
+        };
+        let mut records = IdempotencyRecords::default();
+        records.record(0, &undone);
+        assert_eq!(
+            records.check_duplicate(0, &again),
+            DuplicateCheck::Write(again.clone())
+        );
+        records.record(0, &again);
+        assert_eq!(
+            records.check_duplicate(0, &record(1, 8, MAX_AGE_MS + 1)),
+            DuplicateCheck::Repeat(again)
         );
     }
 

@@ -1,8 +1,6 @@
 //! Recognises a repeated request before it is decoded. The table may have changed since the first
 //! attempt, so decoding it again could accept or reject other rows, or change the table back.
 
-use xxhash_rust::xxh3::xxh3_128_with_seed;
-
 use super::idempotency::IdempotencyRecord;
 use crate::{Catalog, Error, LiveTable, Result};
 
@@ -15,8 +13,8 @@ pub(crate) struct Earlier {
 
 /// Fails if the key was used for another request.
 ///
-/// If a restore has undone a backfill, its idempotency record stays in the log. `offered` then gets a new
-/// key, which every repeat derives in the same way.
+/// If a restore has undone a backfill, its idempotency record stays in the log. `offered` is then marked
+/// to take its place.
 pub(crate) async fn earlier_attempt(
     catalog: &Catalog,
     table: &LiveTable,
@@ -25,12 +23,15 @@ pub(crate) async fn earlier_attempt(
     while let Some(earlier) = attempt_with_key(catalog, table, offered).await? {
         let IdempotencyRecord {
             backfill,
+            at_ms,
             body,
             parts,
             ..
         } = earlier.record;
         if backfill > 0 && !table.table().refresh().await?.has_backfill(backfill) {
-            offered.key = xxh3_128_with_seed(&offered.key.to_le_bytes(), backfill);
+            offered.undone_backfill = backfill;
+            // The later record of a key replaces the earlier, whichever node's clock gave its time.
+            offered.at_ms = offered.at_ms.max(at_ms + 1);
             continue;
         }
         if body != offered.body {
