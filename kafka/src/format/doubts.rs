@@ -157,14 +157,15 @@ impl Check {
 }
 
 /// Whether the cell is large enough for PostgreSQL to have moved it out, as the largest value of a large
-/// row. Most lists of text or integers have a placeholder, so their nulls are trusted unless the value is
-/// large by itself.
+/// row. Most binary values, and most lists of text or integers, have a placeholder. So their nulls are
+/// trusted unless the value is large by itself.
 fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
     let has_placeholder = match cell.data_type() {
         DataType::List(item) => {
             matches!(item.data_type(), DataType::Utf8 | DataType::Binary)
                 || item.data_type().is_integer()
         }
+        DataType::Binary | DataType::LargeBinary => true,
         _ => false,
     };
     // Copy the cell, since a slice of a list reports the size of all the items in its buffer.
