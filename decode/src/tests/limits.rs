@@ -100,7 +100,19 @@ fn a_parquet_footer_cannot_claim_more_than_it_holds() {
         )
     };
     let group_of = |children: &[u8]| [b"\x35\x00\x18\x01a\x15", children, b"\x00"].concat();
+    // A group with a name of 16 KiB and 1,000 children, each of which would get a copy of that name.
+    let long_group = [
+        &b"\x35\x00\x18\x80\x80\x01"[..],
+        &[b'a'; 1 << 14],
+        b"\x15\xd0\x0f\x00",
+    ]
+    .concat();
+    let long_paths = [long_group, group_of(b"\x00").repeat(1000)].concat();
     let cases = [
+        (
+            with_schema(b"\xe9\x07", &long_paths),
+            "names of the Parquet columns",
+        ),
         (with_schema(huge, b""), "footer is damaged"),
         (
             with_schema(b"\x01", &group_of(b"\xfe\xff\xff\xff\x0f")),

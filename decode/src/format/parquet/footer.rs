@@ -3,7 +3,7 @@
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::ChunkReader;
 
-use super::footer_tree::{NUM_CHILDREN, NUM_ROWS, Node, ROW_GROUPS, SCHEMA};
+use super::footer_tree::{NAME, NUM_CHILDREN, NUM_ROWS, Node, ROW_GROUPS, SCHEMA};
 use super::{MAGIC, malformed};
 use crate::{Error, Limits};
 
@@ -45,25 +45,40 @@ pub(super) fn read(
     )?)
 }
 
-/// The elements are a tree, listed depth first. A list or a map takes two levels of it.
+/// The elements are a tree, listed depth first. A list or a map takes two levels of it. The library
+/// copies the names of all its ancestors into each leaf, so the size of those paths is bounded too.
 fn check_schema(elements: &[Node], limits: &Limits) -> Result<(), Error> {
-    let mut children_left: Vec<usize> = Vec::new();
+    // For each group that is open: how many children are still to come, and the size of its path.
+    let (mut open, mut all_path_bytes) = (Vec::<(usize, usize)>::new(), 0);
     for element in elements {
-        children_left
-            .last_mut()
-            .into_iter()
-            .for_each(|left| *left -= 1);
+        let mut path_bytes = size_of::<String>() + element.byte_len(NAME);
+        if let Some((children_left, of_parent)) = open.last_mut() {
+            *children_left -= 1;
+            path_bytes += *of_parent;
+        }
         let children = usize::try_from(element.integer(NUM_CHILDREN))
             .ok()
             .filter(|children| *children < elements.len());
-        children_left.push(children.ok_or_else(|| malformed("its schema is damaged"))?);
-        if children_left.len() > limits.nesting.saturating_add(2) {
+        open.push((
+            children.ok_or_else(|| malformed("its schema is damaged"))?,
+            path_bytes,
+        ));
+        if open.len() > limits.nesting.saturating_add(2) {
             return Err(Error::TooLarge(format!(
                 "a row may nest {} deep",
                 limits.nesting
             )));
         }
-        while children_left.pop_if(|left| *left == 0).is_some() {}
+        all_path_bytes += path_bytes;
+        if all_path_bytes > limits.decoded_bytes {
+            return Err(Error::TooLarge(
+                "the names of the Parquet columns would not fit in memory".into(),
+            ));
+        }
+        while open
+            .pop_if(|(children_left, _)| *children_left == 0)
+            .is_some()
+        {}
     }
     Ok(())
 }

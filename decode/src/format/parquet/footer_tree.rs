@@ -40,7 +40,7 @@ const LOGICAL_TYPE: Kind = Struct(&[
 ]);
 #[rustfmt::skip]
 const SCHEMA_ELEMENT: Kind = Struct(&[
-    (1, I32), (2, I32), (3, I32), (4, Binary), (NUM_CHILDREN, I32), (6, I32), (7, I32), (8, I32), (9, I32),
+    (1, I32), (2, I32), (3, I32), (NAME, Binary), (NUM_CHILDREN, I32), (6, I32), (7, I32), (8, I32), (9, I32),
     (10, LOGICAL_TYPE),
 ]);
 #[rustfmt::skip]
@@ -60,6 +60,7 @@ pub(super) const SCHEMA: i16 = 2;
 /// Of the file, and of a row group.
 pub(super) const NUM_ROWS: i16 = 3;
 pub(super) const ROW_GROUPS: i16 = 4;
+pub(super) const NAME: i16 = 4;
 pub(super) const NUM_CHILDREN: i16 = 5;
 
 pub(super) enum Node {
@@ -172,6 +173,14 @@ impl Node {
         match self.field(id) {
             Some(Self::I32(number)) => (*number).into(),
             Some(Self::I64(number)) => *number,
+            _ => 0,
+        }
+    }
+
+    /// The length of a struct's text. One that is absent has none.
+    pub(super) fn byte_len(&self, id: i16) -> usize {
+        match self.field(id) {
+            Some(Self::Binary(bytes)) => bytes.len(),
             _ => 0,
         }
     }
