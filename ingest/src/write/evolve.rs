@@ -116,9 +116,33 @@ impl WritePath {
 
     /// Enters the table and decodes into its columns, after evolving them for the good rows as far as is
     /// allowed.
+    ///
+    /// A node may have missed the announcement of a change. So before it refuses a row, it makes sure that
+    /// its view of the table is the latest.
     pub(super) async fn decode_for(
         &self,
         table: Arc<LiveTable>,
+        request: &mut WriteRequest,
+    ) -> Result<(Entered, Decoded)> {
+        let known = table.table().base();
+        let outcome = self.decode_and_evolve(&table, request).await;
+        let refuses = match &outcome {
+            Ok((_, decoded)) => decoded.rejected_count > 0,
+            Err(error) => matches!(
+                error,
+                Error::Decode(_) | Error::Table(TableError::Invalid(_))
+            ),
+        };
+        if !refuses || !Box::pin(table.has_changed_elsewhere(&known)).await? {
+            return outcome;
+        }
+        drop((outcome, known));
+        Box::pin(self.decode_and_evolve(&table, request)).await
+    }
+
+    async fn decode_and_evolve(
+        &self,
+        table: &Arc<LiveTable>,
         request: &mut WriteRequest,
     ) -> Result<(Entered, Decoded)> {
         loop {

@@ -51,6 +51,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     takeover::a_backfill_wakes_after_a_takeover,
     takeover::a_resharding_wakes_after_a_takeover,
     takeover::a_drop_is_cut_off_by_a_power_loss,
+    takeover::a_node_wakes_after_its_table_got_a_key,
 ];
 
 /// Enough keys to reach each of a few shards.

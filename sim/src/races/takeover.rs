@@ -1,14 +1,17 @@
 //! Servers that are paused, and wake after another has taken their place.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use memwal_schema::Definition;
+use tokio::time::sleep;
 
 use super::{KEYS, expect, start};
 use crate::Outcome;
 use crate::deployment::Shape;
 use crate::faults::{Call, Fault, Moment};
 use crate::model::{Kind, Model};
+use crate::process::Life;
 use crate::world::World;
 use crate::writes::Identity;
 
@@ -180,5 +183,32 @@ pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outc
         sprung.await?;
         *deployment.model.lock() = Model::default();
     }
+    deployment.finish().await
+}
+
+pub(super) async fn a_node_wakes_after_its_table_got_a_key(world: Arc<World>) -> Outcome {
+    let shape = Shape {
+        nodes: Some(2),
+        has_late_key: true,
+        ..Shape::default()
+    };
+    let (deployment, other) = start(&world, shape).await?;
+    let rows = deployment.write(&other, Kind::Record, KEYS).await?;
+    let paused = deployment.serve().await?;
+    sleep(Duration::from_secs(3)).await;
+    paused.process.set(Life::Paused);
+    sleep(Duration::from_secs(5)).await;
+    let request = deployment.request_of(&rows)?;
+    other
+        .engine
+        .writes()
+        .set_key(&deployment.table, &["id".into()], &request)
+        .await?;
+    paused.process.set(Life::Running);
+    let delete = deployment.begin(Kind::Delete, KEYS);
+    expect(
+        deployment.send(&paused, &delete, Identity::Anonymous).await,
+        "the node takes a delete",
+    )?;
     deployment.finish().await
 }

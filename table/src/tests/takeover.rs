@@ -91,3 +91,29 @@ async fn a_writer_of_a_dropped_table_cannot_write_to_its_successor() {
         Err(Error::Fenced(_))
     ));
 }
+
+#[tokio::test]
+async fn a_version_hint_that_went_backwards_hides_no_owner() {
+    let former = new_table().await;
+    claim(&former).await.unwrap();
+    let epoch = claim(&open_again(&former).await)
+        .await
+        .unwrap()
+        .appender
+        .epoch();
+    let hint = former.shards()[0]
+        .dir()
+        .clone()
+        .join("manifest")
+        .join("version_hint.json");
+    former
+        .storage()
+        .write(&hint, r#"{"version":1}"#.into())
+        .await
+        .unwrap();
+    assert!(matches!(former.check_owner().await, Err(Error::Fenced(_))));
+    assert_eq!(
+        open_again(&former).await.shards()[0].manifest().epoch(),
+        epoch
+    );
+}

@@ -15,7 +15,7 @@ use memwal_merger::{Maintainer, optimize_elsewhere};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::snapshot::TableReader;
-use memwal_table::{SharedKeyIndex, Table, ddl};
+use memwal_table::{Base, SharedKeyIndex, Table, ddl};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -107,6 +107,19 @@ impl LiveTable {
             self.table().refresh().await?;
         }
         Ok(())
+    }
+
+    /// Whether another node has changed the table's columns, key or settings since the version `known`.
+    pub(crate) async fn has_changed_elsewhere(&self, known: &Base) -> memwal_table::Result<bool> {
+        if self.assignment.peers != Peers::Writers {
+            return Ok(false);
+        }
+        match self.table().refresh().await {
+            Ok(latest) => Ok(!Arc::ptr_eq(latest.layout(), known.layout())
+                || latest.settings() != known.settings()),
+            Err(memwal_table::Error::Fenced(_)) => Ok(true),
+            Err(error) => Err(error),
+        }
     }
 
     /// Queues the parts in their order, on shards of this process. Returns once all are durable.
