@@ -85,7 +85,8 @@ def loads(cluster, broker):
     cluster.settle(*tables)
     for table in tables:
         assert len(set(first.status(table)["owners"])) == 3
-    eventually(lambda: broker.shares(first.source()["group"]) == [2, 2, 2])
+    group = eventually(lambda: first.source()["group"])
+    eventually(lambda: broker.shares(group) == [2, 2, 2])
     return Load(cluster.nodes), Stream(topic, cluster.nodes)
 
 

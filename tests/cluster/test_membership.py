@@ -147,7 +147,8 @@ def test_partitions_spread_and_the_controls_of_a_source_reach_every_node(cluster
     def await_all(**wanted):
         eventually(lambda: all(wanted.items() <= node.source().items() for node in cluster.nodes))
 
-    eventually(lambda: broker.shares(a.source()["group"]) == [2, 2, 2])
+    group = eventually(lambda: a.source()["group"])
+    eventually(lambda: broker.shares(group) == [2, 2, 2])
     send(0)
     for node in cluster.nodes:
         node.drained(60)
@@ -177,7 +178,8 @@ def test_a_node_that_joins_leaves_a_paused_source_paused(cluster, broker):
     eventually(lambda: second.source()["lag"] == 10)
 
     ok(second.control("resume"))
-    eventually(lambda: broker.shares(first.source()["group"]) == [1, 1])
+    group = eventually(lambda: first.source()["group"])
+    eventually(lambda: broker.shares(group) == [1, 1])
     first.drained(20)
     assert sorted(first.synced()["id"].to_pylist()) == list(range(20))
 
