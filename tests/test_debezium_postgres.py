@@ -353,7 +353,8 @@ def test_a_bit_string_that_an_update_leaves_out_is_not_erased(postgres, connect,
     postgres.execute(f"""
         CREATE TABLE {table} (id integer PRIMARY KEY, n integer, bits bit varying);
         ALTER TABLE {table} ALTER COLUMN bits SET STORAGE EXTERNAL;
-        INSERT INTO {table} VALUES (1, 0, repeat('1', 40000)::bit varying), (2, 0, repeat('1', 4000)::varbit);
+        INSERT INTO {table} VALUES
+            (1, 0, repeat('1', 40000)::varbit), (2, 0, repeat('1', 4000)::varbit);
     """)
     declared = 'tables.t = {key = ["id"], columns = [{name = "bits", type = "binary"}]}\n'
     servers = mirror(table, settings=declared)

@@ -62,20 +62,36 @@ impl Catalog {
     pub(crate) async fn find(&self, name: &TableName) -> Slot {
         match self.slot(name) {
             None => self.placement.find_unknown(self, name).await,
-            Some(Ok(table)) if self.placement.must_reopen(&table) => self.reopen(name).await,
+            Some(slot) if self.has_moved(&slot) => self.reopen(name).await,
             Some(Err(error)) if !error.is_fatal() => self.open(name).await,
             Some(slot) => slot,
         }
     }
 
+    /// The tables that the placement wants opened again.
+    pub(crate) fn moved_tables(&self) -> Vec<TableName> {
+        let tables = self.tables.read().clone();
+        let moved = tables.into_iter().filter(|(_, slot)| self.has_moved(slot));
+        moved.map(|(name, _)| name).collect()
+    }
+
+    fn has_moved(&self, slot: &Slot) -> bool {
+        match slot {
+            Ok(table) => self.placement.must_reopen(table),
+            Err(reason) => self.placement.reopens_after(reason),
+        }
+    }
+
     /// Opens the table anew, or forgets it if it is gone.
     async fn reopen(&self, name: &TableName) -> Slot {
-        if let Some(Ok(table)) = self.slot(name) {
-            if let Err(TableError::Fenced(_)) = table.table().check_running() {
-                // The node that fenced us may have a newer membership. Refresh ours, so that we do not
-                // reclaim the shard on a stale assignment.
-                self.placement.refresh().await?;
-            }
+        let slot = self.slot(name).unwrap_or(Err(TableError::NotFound));
+        let state = slot.clone().and_then(|table| table.table().check_running());
+        if let Err(TableError::Fenced(_)) = state {
+            // The node that fenced us may have a newer membership. Refresh ours, so that we do not
+            // reclaim the shard on a stale assignment.
+            self.placement.refresh().await?;
+        }
+        if let Ok(table) = slot {
             table.close(TableError::Resharded).await;
         }
         self.open(name).await

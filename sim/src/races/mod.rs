@@ -50,6 +50,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     takeover::a_replaced_server_is_asked_for_a_repeat,
     takeover::a_backfill_wakes_after_a_takeover,
     takeover::a_resharding_wakes_after_a_takeover,
+    takeover::a_node_is_fenced_while_it_reshards,
     takeover::a_drop_is_cut_off_by_a_power_loss,
     takeover::a_node_wakes_after_its_table_got_a_key,
 ];

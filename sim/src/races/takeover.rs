@@ -152,6 +152,30 @@ pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Ou
     deployment.finish().await
 }
 
+pub(super) async fn a_node_is_fenced_while_it_reshards(world: Arc<World>) -> Outcome {
+    let shape = Shape {
+        nodes: Some(2),
+        ..Shape::default()
+    };
+    let (deployment, node) = start(&world, shape).await?;
+    let stopped = node.process.trap(Call::Put, "_versions/", PAUSE);
+    let (name, mut definition) = (deployment.table.clone(), Definition::default());
+    definition.shards = Some(2);
+    let engine = node.engine.clone();
+    let resharding =
+        tokio::spawn(async move { engine.ddl().define(&name, &definition).await.is_ok() });
+    stopped.await?;
+    sleep(Duration::from_secs(3)).await;
+    deployment
+        .write(&deployment.serve().await?, Kind::Upsert, KEYS)
+        .await?;
+    deployment.wake_all().await;
+    expect(!resharding.await?, "the resharding fails")?;
+    sleep(Duration::from_secs(3)).await;
+    deployment.write(&node, Kind::Upsert, KEYS).await?;
+    deployment.finish().await
+}
+
 pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outcome {
     let deployment = crate::deployment::Deployment::new(
         &world,

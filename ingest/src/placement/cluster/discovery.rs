@@ -18,12 +18,7 @@ pub(super) async fn run(catalog: &Catalog, cluster: &dyn Cluster) {
     let mut membership = cluster.membership();
     let (mut known, mut scan_at) = (None, Instant::now());
     loop {
-        let tables = catalog.open_tables().into_iter();
-        let moved: Vec<_> = tables
-            .filter(|table| catalog.placement().must_reopen(table))
-            .map(|table| table.name().clone())
-            .collect();
-        catalog.reassign(&moved).await;
+        catalog.reassign(&catalog.moved_tables()).await;
         match notifications.read().await {
             Ok(None) => drop(notifications.post().await),
             Ok(latest) => {
