@@ -65,7 +65,10 @@ def test_a_live_table_answers_like_one_that_pylance_wrote(server, tmp_path, rele
         # This one is merged while the next step runs.
         server.write({"id": next(negative)})
 
-    assert answers(python, server.data, upsert) == expected
+    found = answers(python, server.data, upsert)
+    assert list(found) == list(expected)
+    for step in expected:
+        assert found[step] == expected[step], step
     server.optimize()
     # The script's `add` repeats two keys, as it does in the plain table.
     stored = by_key(server.dataset().to_table(filter="id < 0"))

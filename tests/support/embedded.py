@@ -43,7 +43,9 @@ def scored(rows, score):
 
 
 def scan(table, where=OURS):
-    return table.search().where(where).to_arrow().sort_by("id").to_pylist()
+    """`add` repeats two keys, and a compaction may change the order in which their rows are stored."""
+    rows = table.search().where(where).to_arrow()
+    return rows.sort_by([("id", "ascending"), ("v", "ascending")]).to_pylist()
 
 
 def searches(table):
