@@ -169,11 +169,7 @@ impl Registry {
     }
 }
 
-/// Reports the innermost cause: it is the most specific, and has no URL, which may hold a password.
+/// Leaves out the URL, which may hold a password.
 fn describe(error: reqwest::Error) -> String {
-    let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
-        error.source()
-    });
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    memwal_storage::root_cause(&error.without_url()).to_string()
 }

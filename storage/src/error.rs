@@ -74,6 +74,11 @@ impl From<object_store::Error> for Error {
     }
 }
 
+/// The innermost cause, which is the most specific. An HTTP client's own message names only the URL.
+pub fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a dyn std::error::Error {
+    error.source().map_or(error, root_cause)
+}
+
 /// Turns an I/O error into one that names `path`.
 pub(crate) fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| Error::Failed(Cause::new(error).context(format_args!("/{path}")))

@@ -10,7 +10,7 @@ mod storage;
 mod versioned_file;
 
 pub use backoff::Backoff;
-pub use error::{Cause, Error, Result};
+pub use error::{Cause, Error, Result, root_cause};
 pub use name::TableName;
 pub use notifications::ChangeNotifications;
 pub use storage::{Backend, Storage};

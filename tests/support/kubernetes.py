@@ -49,6 +49,7 @@ class ApiServer:
         signed = ["-CA", self.authority, "-CAkey", self.directory / "authority.key"]
         extensions = ["subjectAltName=IP:127.0.0.1", "basicConstraints=CA:FALSE"]
         make("server", *signed, *(f"-addext={extension}" for extension in extensions))
+        make("client", *signed, "-addext=basicConstraints=CA:FALSE")
 
     def write_kubeconfig(self, user, namespace, token):
         cluster = {"server": self.url, "certificate-authority": str(self.authority)}
@@ -99,6 +100,7 @@ class ApiServer:
             "service-cluster-ip-range": "10.96.0.0/24",
             "tls-cert-file": "server.pem",
             "tls-private-key-file": "server.key",
+            "client-ca-file": "authority.pem",
             "token-auth-file": "tokens.csv",
             "anonymous-auth": "false",
             "authorization-mode": "RBAC",

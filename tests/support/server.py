@@ -70,6 +70,7 @@ class Server:
         self.store = getattr(data, "store", None)
         self.files = Path(tempfile.mkdtemp(dir=scratch or data.parent))
         self.process, self.listen = None, "127.0.0.1:0"
+        self.wrapper = []
 
     def environment(self):
         env = os.environ | (self.store.env if self.store else {})
@@ -77,7 +78,8 @@ class Server:
         return {name: value for name, value in env.items() if value is not None}
 
     def launch(self):
-        command = [BINARY, "serve", "--data", self.data, "--listen", self.listen, *self.flags]
+        command = [*self.wrapper, BINARY, "serve", "--data", self.data, "--listen", self.listen]
+        command += self.flags
         if self.tls:
             command += ["--tls-cert", self.tls.certificate, "--tls-key", self.tls.key]
         if self.config is not None:

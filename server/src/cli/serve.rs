@@ -40,15 +40,12 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
     let member = match &config.cluster {
-        Some(settings) => Some(Arc::new(
-            Member::new(
-                settings,
-                config.options.role,
-                listener.local_addr()?,
-                authority,
-            )
-            .await?,
-        )),
+        Some(settings) => Some(Arc::new(Member::new(
+            settings,
+            config.options.role,
+            listener.local_addr()?,
+            authority,
+        )?)),
         None => None,
     };
     let storage = tokio::select! {

@@ -1,161 +1,203 @@
 //! One cluster's Leases on the Kubernetes API server.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams, Preconditions};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Config, ResourceExt};
+use parking_lot::Mutex;
+use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::Settings;
+use super::kubeconfig::Context;
 use crate::Failure;
 
 const CLUSTER_LABEL: &str = "memwal/cluster";
+/// A pod's token is replaced minutes before it expires.
+const MAX_TOKEN_AGE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Lease {
+    metadata: Metadata,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    uid: String,
+    resource_version: String,
+    #[serde(default)]
+    annotations: BTreeMap<String, String>,
+    /// A renewal replaces the whole Lease, so it sends these back.
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    holder_identity: String,
+    lease_duration_seconds: u64,
+}
+
+impl Lease {
+    /// Every change to a Lease gives it a new version.
+    pub(super) fn version(&self) -> &str {
+        &self.metadata.resource_version
+    }
+
+    pub(super) fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.get(key).map(String::as_str)
+    }
+
+    pub(super) fn holder(&self) -> &str {
+        &self.spec.holder_identity
+    }
+
+    pub(super) fn duration(&self) -> Duration {
+        Duration::from_secs(self.spec.lease_duration_seconds)
+    }
+}
 
 /// Losing a race for a Lease is not an error: the next listing shows who has won.
-#[derive(Debug)]
 pub(super) struct LeaseApi {
-    api: Api<Lease>,
+    context: Context,
+    client: Client,
+    token: Mutex<Option<(Instant, Option<String>)>>,
+    url: String,
     cluster: String,
     pub(super) duration: Duration,
 }
 
 impl LeaseApi {
-    pub(super) async fn new(settings: &Settings) -> Result<Self, Failure> {
+    pub(super) fn new(settings: &Settings) -> Result<Self, Failure> {
+        let connect = |context: Context| Ok((context.client()?, context));
         // Whichever cluster the user's own kubeconfig happens to name is never used.
-        let config = match &settings.kubeconfig {
-            Some(path) => {
-                let read = async {
-                    Config::from_custom_kubeconfig(
-                        Kubeconfig::read_from(path)?,
-                        &KubeConfigOptions::default(),
-                    )
-                    .await
-                };
-                read.await
-                    .map_err(|error| format!("{}: {error}", path.display()))?
-            }
-            None => Config::incluster().map_err(|error| {
+        let (client, context) = match &settings.kubeconfig {
+            Some(path) => Context::from_file(path)
+                .and_then(connect)
+                .map_err(|error| format!("{}: {error}", path.display()))?,
+            None => Context::of_pod().and_then(connect).map_err(|error| {
                 format!("outside a pod, a cluster needs --kubeconfig ({error})")
             })?,
         };
+        let url = format!(
+            "{}/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+            context.server.trim_end_matches('/'),
+            context.namespace.trim()
+        );
         Ok(Self {
-            api: Api::default_namespaced(config.try_into()?),
+            context,
+            client,
+            token: Mutex::default(),
+            url,
             cluster: settings.name.clone(),
             duration: settings.lease,
         })
     }
 
-    pub(super) async fn list(&self) -> kube::Result<Vec<Lease>> {
-        let ours = ListParams::default().labels(&format!("{CLUSTER_LABEL}={}", self.cluster));
-        Ok(self.api.list(&ours).await?.items)
+    pub(super) async fn list(&self) -> Result<Vec<Lease>, Failure> {
+        #[derive(Deserialize)]
+        struct List {
+            items: Vec<Lease>,
+        }
+        let ours = [("labelSelector", format!("{CLUSTER_LABEL}={}", self.cluster))];
+        let response = self.send(self.client.get(&self.url).query(&ours)).await?;
+        let response = response.ok_or("it refused to list them")?;
+        Ok(response.json::<List>().await?.items)
     }
 
     /// False if it has changed since it was listed.
-    pub(super) async fn renew(&self, lease: &Lease) -> kube::Result<bool> {
-        let renewed = Lease {
-            metadata: lease.metadata.clone(),
-            spec: Some(self.spec(holder(lease))),
-        };
-        has_won(
-            self.api
-                .replace(&lease.name_any(), &PostParams::default(), &renewed)
-                .await,
-        )
+    pub(super) async fn renew(&self, lease: &Lease) -> Result<bool, Failure> {
+        let renewed = self.body(json!(lease.metadata), lease.holder());
+        let request = self.client.put(self.url_of(lease)).json(&renewed);
+        Ok(self.send(request).await?.is_some())
     }
 
     /// The Lease's name has a hash of `subject`, since a table's name or an address may not be valid in it.
-    pub(super) async fn create<const N: usize>(
+    pub(super) async fn create(
         &self,
         holder: &str,
         kind: &str,
         subject: &str,
-        annotations: [(&str, String); N],
-    ) -> kube::Result<()> {
-        let metadata = ObjectMeta {
-            name: Some(format!(
-                "{}-{kind}-{:.16}",
-                self.cluster,
-                blake3::hash(subject.as_bytes()).to_hex()
-            )),
-            labels: Some([(CLUSTER_LABEL.into(), self.cluster.clone())].into()),
-            annotations: Some(annotations.map(|(key, value)| (key.into(), value)).into()),
-            ..ObjectMeta::default()
-        };
-        let lease = Lease {
-            metadata,
-            spec: Some(self.spec(holder)),
-        };
-        has_won(self.api.create(&PostParams::default(), &lease).await).map(drop)
+        annotations: Value,
+    ) -> Result<(), Failure> {
+        let hash = blake3::hash(subject.as_bytes()).to_hex();
+        let metadata = json!({
+            "name": format!("{}-{kind}-{hash:.16}", self.cluster),
+            "labels": {CLUSTER_LABEL: self.cluster},
+            "annotations": annotations,
+        });
+        let request = self
+            .client
+            .post(&self.url)
+            .json(&self.body(metadata, holder));
+        self.send(request).await.map(drop)
     }
 
     /// Does nothing if the Lease was renewed since it was listed.
-    pub(super) async fn delete(&self, lease: &Lease) -> kube::Result<()> {
-        let unchanged = Preconditions {
-            resource_version: lease.resource_version(),
-            uid: lease.uid(),
-        };
-        has_won(
-            self.api
-                .delete(
-                    &lease.name_any(),
-                    &DeleteParams::default().preconditions(unchanged),
-                )
-                .await,
-        )
-        .map(drop)
+    pub(super) async fn delete(&self, lease: &Lease) -> Result<(), Failure> {
+        let unchanged = json!({"resourceVersion": lease.version(), "uid": lease.metadata.uid});
+        let request = self.client.delete(self.url_of(lease));
+        self.send(request.json(&json!({"preconditions": unchanged})))
+            .await
+            .map(drop)
     }
 
-    fn spec(&self, holder: &str) -> LeaseSpec {
-        LeaseSpec {
-            holder_identity: Some(holder.into()),
-            lease_duration_seconds: Some(self.duration.as_secs() as i32),
-            renew_time: Some(MicroTime(Timestamp::now())),
-            ..LeaseSpec::default()
+    fn url_of(&self, lease: &Lease) -> String {
+        format!("{}/{}", self.url, lease.metadata.name)
+    }
+
+    fn body(&self, metadata: Value, holder: &str) -> Value {
+        let spec = json!({
+            "holderIdentity": holder,
+            "leaseDurationSeconds": self.duration.as_secs(),
+            "renewTime": humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+        });
+        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec})
+    }
+
+    /// `None` if another node has created, changed or deleted the Lease first.
+    async fn send(&self, mut request: RequestBuilder) -> Result<Option<Response>, Failure> {
+        if let Some(token) = self.token().await? {
+            request = request.bearer_auth(token);
         }
+        let response = request.send().await?;
+        let code = response.status();
+        if code.is_success() {
+            return Ok(Some(response));
+        }
+        let status: Value = response.json().await.unwrap_or_default();
+        match code {
+            StatusCode::CONFLICT => return Ok(None),
+            // A missing namespace is "not found" too.
+            StatusCode::NOT_FOUND if status["details"]["kind"] == "leases" => return Ok(None),
+            StatusCode::UNAUTHORIZED => *self.token.lock() = None,
+            _ => {}
+        }
+        let message = status["message"].as_str();
+        Err(message
+            .map_or_else(|| code.to_string(), String::from)
+            .into())
     }
-}
 
-/// False if another node has changed the Lease first.
-fn has_won<T>(outcome: kube::Result<T>) -> kube::Result<bool> {
-    match outcome {
-        Ok(_) => Ok(true),
-        Err(kube::Error::Api(status))
-            if status.is_conflict() || status.is_already_exists() || is_lease_gone(&status) =>
+    async fn token(&self) -> Result<Option<String>, Failure> {
+        if let Some((read_at, token)) = &*self.token.lock()
+            && read_at.elapsed() < MAX_TOKEN_AGE
         {
-            Ok(false)
+            return Ok(token.clone());
         }
-        Err(error) => Err(error),
+        let token = self.context.token().await?;
+        *self.token.lock() = Some((Instant::now(), token.clone()));
+        Ok(token)
     }
 }
 
-/// Checks the kind, because a missing namespace is "not found" too.
-fn is_lease_gone(status: &kube::core::Status) -> bool {
-    status.is_not_found()
-        && status
-            .details
-            .as_ref()
-            .is_some_and(|details| details.kind == "leases")
-}
-
-pub(super) fn annotation<'a>(lease: &'a Lease, key: &str) -> Option<&'a str> {
-    lease.annotations().get(key).map(String::as_str)
-}
-
-pub(super) fn holder(lease: &Lease) -> &str {
-    lease
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.holder_identity.as_deref())
-        .unwrap_or_default()
-}
-
-pub(super) fn duration(lease: &Lease) -> Duration {
-    let seconds = lease
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.lease_duration_seconds);
-    Duration::from_secs(seconds.unwrap_or(0).unsigned_abs().into())
+impl std::fmt::Debug for LeaseApi {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.url)
+    }
 }

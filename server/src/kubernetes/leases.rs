@@ -9,17 +9,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::ResourceExt;
 use memwal_ingest::{Error, Membership, Node, Result, Role, TableLease};
-use memwal_storage::TableName;
+use memwal_storage::{TableName, root_cause};
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
 use super::Settings;
-use super::api::{LeaseApi, annotation, duration, holder};
+use super::api::{Lease, LeaseApi};
 use super::expiry::LeaseExpiry;
 use crate::Failure;
 
@@ -66,16 +65,15 @@ impl Drop for HeldTableLease {
 }
 
 impl Leases {
-    pub(super) async fn new(
+    pub(super) fn new(
         settings: &Settings,
         address: String,
         role: Role,
     ) -> std::result::Result<Self, Failure> {
         Ok(Self {
-            api: LeaseApi::new(settings).await?,
+            api: LeaseApi::new(settings)?,
             address,
             role,
-
             membership: watch::Sender::default(),
             rounds: watch::Sender::new((Instant::now(), None)),
             hurry: Arc::default(),
@@ -111,12 +109,12 @@ impl Leases {
     }
 
     pub(super) async fn lease_table(&self, table: &TableName) -> Result<TableLease> {
-        let gathering = {
+        let held = {
             let mut wanted = self.wanted.lock();
             let shared = wanted.get(table).and_then(Weak::upgrade);
-            let gathering = shared.unwrap_or_else(|| HeldTableLease(self.hurry.clone()).into());
-            wanted.insert(table.clone(), Arc::downgrade(&gathering));
-            gathering
+            let held = shared.unwrap_or_else(|| HeldTableLease(self.hurry.clone()).into());
+            wanted.insert(table.clone(), Arc::downgrade(&held));
+            held
         };
         let began_at = Instant::now();
         while began_at.elapsed() < MAX_TABLE_LEASE_WAIT && !self.is_leaving.load(Ordering::Acquire)
@@ -124,7 +122,7 @@ impl Leases {
             self.refresh().await?;
             let membership = self.membership.borrow().clone();
             if membership.leased.get(table) == Some(&membership.own_id) {
-                return Ok(Box::new(gathering));
+                return Ok(Box::new(held));
             }
             sleep(INTERVAL / 5).await;
         }
@@ -144,12 +142,11 @@ impl Leases {
             let began_at = Instant::now();
             let round = async {
                 while self.reconcile(&mut state).await? {}
-                Ok::<_, kube::Error>(())
+                Ok::<_, Failure>(())
             };
             let failure = match timeout(MAX_ROUND_TIME, round).await {
                 Ok(Ok(())) => None,
-                Ok(Err(kube::Error::Api(status))) => Some(status.message),
-                Ok(Err(error)) => Some(error.to_string()),
+                Ok(Err(error)) => Some(root_cause(&*error).to_string()),
                 Err(_) => Some("it does not answer".into()),
             };
             let failure = failure.map(|cause| {
@@ -170,44 +167,36 @@ impl Leases {
 
     /// Lists the Leases, publishes the membership, and renews, creates or deletes a Lease as needed.
     /// Returns whether the listing is now out of date.
-    async fn reconcile(&self, state: &mut State) -> kube::Result<bool> {
+    async fn reconcile(&self, state: &mut State) -> std::result::Result<bool, Failure> {
         let leases = self.api.list().await?;
         state.expiry.observe(
-            leases.iter().filter_map(ResourceExt::resource_version),
+            leases.iter().map(|lease| lease.version().into()),
             Instant::now(),
         );
         let membership = self.publish(&leases, &state.id);
         let is_leaving = self.is_leaving.load(Ordering::Acquire);
         let own = leases
             .iter()
-            .find(|lease| annotation(lease, ADDRESS) == Some(&self.address));
+            .find(|lease| lease.annotation(ADDRESS) == Some(&self.address));
         match own {
             None if !is_leaving => {
                 if std::mem::replace(&mut state.has_joined, true) {
                     tracing::warn!("this node's Lease ran out; joining again");
                     state.id = new_id();
                 }
-                let role = serde_json::json!(self.role)
-                    .as_str()
-                    .unwrap_or_default()
-                    .to_owned();
+                let annotations = json!({ADDRESS: self.address, ROLE: self.role});
                 return self
                     .api
-                    .create(
-                        &state.id,
-                        "node",
-                        &self.address,
-                        [(ADDRESS, self.address.clone()), (ROLE, role)],
-                    )
+                    .create(&state.id, "node", &self.address, annotations)
                     .await
                     .map(|()| true);
             }
             // Delete the Lease of a dead predecessor at our address, or our own if we are leaving.
-            Some(own) if !state.has_joined || (is_leaving && holder(own) == state.id) => {
+            Some(own) if !state.has_joined || (is_leaving && own.holder() == state.id) => {
                 return self.api.delete(own).await.map(|()| true);
             }
             Some(own)
-                if holder(own) == state.id
+                if own.holder() == state.id
                     && state.renewed_at.elapsed() >= self.api.duration / RENEWALS_PER_LEASE =>
             {
                 if !self.api.renew(own).await? {
@@ -220,20 +209,16 @@ impl Leases {
 
         let wanted: Vec<_> = {
             let mut wanted = self.wanted.lock();
-            wanted.retain(|_, gathering| gathering.strong_count() > 0);
+            wanted.retain(|_, held| held.strong_count() > 0);
             wanted.keys().cloned().collect()
         };
-        let is_over = |lease: &&Lease| match annotation(lease, TABLE) {
-            Some(table) if holder(lease) == state.id => {
+        let is_over = |lease: &&Lease| match lease.annotation(TABLE) {
+            Some(table) if lease.holder() == state.id => {
                 !wanted.iter().any(|wanted| wanted.as_str() == table)
             }
-            Some(_) => !membership.has(holder(lease)),
+            Some(_) => !membership.has(lease.holder()),
             None => {
-                holder(lease) != state.id
-                    && state
-                        .expiry
-                        .of(&lease.resource_version().unwrap_or_default())
-                        >= duration(lease)
+                lease.holder() != state.id && state.expiry.of(lease.version()) >= lease.duration()
             }
         };
         if let Some(lease) = leases.iter().find(is_over) {
@@ -249,7 +234,7 @@ impl Leases {
                     &state.id,
                     "table",
                     table.as_str(),
-                    [(TABLE, table.to_string())],
+                    json!({TABLE: table.as_str()}),
                 )
                 .await
                 .map(|()| true),
@@ -259,17 +244,17 @@ impl Leases {
 
     fn publish(&self, leases: &[Lease], own_id: &str) -> Arc<Membership> {
         let node = |lease: &Lease| {
-            let role = serde_json::from_value(annotation(lease, ROLE)?.into()).ok()?;
+            let role = serde_json::from_value(lease.annotation(ROLE)?.into()).ok()?;
             Some(Node::new(
-                holder(lease).into(),
-                annotation(lease, ADDRESS)?.into(),
+                lease.holder().into(),
+                lease.annotation(ADDRESS)?.into(),
                 role,
             ))
         };
         let leased = |lease: &Lease| {
             Some((
-                annotation(lease, TABLE)?.parse().ok()?,
-                holder(lease).into(),
+                lease.annotation(TABLE)?.parse().ok()?,
+                lease.holder().into(),
             ))
         };
         let mut membership = Membership {

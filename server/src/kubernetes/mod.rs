@@ -2,6 +2,7 @@
 
 mod api;
 mod expiry;
+mod kubeconfig;
 mod leases;
 pub(crate) mod peers;
 mod settings;
@@ -29,13 +30,13 @@ pub(crate) struct Member {
 
 impl Member {
     /// Other nodes do not see this one before [`Leases::join`].
-    pub(crate) async fn new(
+    pub(crate) fn new(
         settings: &Settings,
         role: Role,
         listening: SocketAddr,
         authority: Option<Vec<reqwest::Certificate>>,
     ) -> Result<Self, Failure> {
-        let leases = Leases::new(settings, settings.address(listening)?, role).await?;
+        let leases = Leases::new(settings, settings.address(listening)?, role)?;
         Ok(Self {
             peers: Peers::new(&settings.secret, leases.membership(), authority)?,
             leases: leases.into(),
