@@ -30,7 +30,9 @@ pub use options::Options;
 pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
-pub use write::{Condition, Op, WritePath, WriteRequest, Written, route_by_partition, target};
+pub use write::{
+    Condition, Op, WritePath, WriteRequest, Written, delete_by_address, route_by_partition, target,
+};
 
 pub fn now_ms() -> u64 {
     let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();

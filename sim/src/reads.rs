@@ -184,7 +184,11 @@ impl Deployment {
         let keys = model.keys();
         let mut places: Vec<_> = keys.iter().map(|key| vec![key / KEYS_PER_CLIENT]).collect();
         for count in counts.filter(|_| self.shape.is_keyed) {
-            for (indices, shard) in base.route_among(&key_batch(&keys)?, count)?.iter().zip(0..) {
+            for (indices, shard) in memwal_table::Router::with_shards(&base, count)
+                .route(&key_batch(&keys)?)?
+                .iter()
+                .zip(0..)
+            {
                 indices
                     .values()
                     .iter()

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::FieldRef;
+use arrow::datatypes::{Field, FieldRef};
 use lance::Dataset;
 use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
-use lance_table::format::IndexMetadata;
+use lance_table::format::{Fragment, IndexMetadata};
 use lance_table::system_index::mem_wal::MemWalIndexDetails;
 use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 
@@ -117,6 +117,11 @@ impl Base {
         &self.layout
     }
 
+    pub fn column(&self, name: &str) -> Result<&Field> {
+        let found = self.layout().columns().field_with_name(name);
+        found.map_err(|_| Error::NoSuchColumn(name.into()))
+    }
+
     /// The sequence column, if the table has one. Fails if another program has dropped it.
     pub fn sequence(&self) -> Result<Option<&FieldRef>> {
         let find = |name: &String| {
@@ -174,6 +179,15 @@ impl Base {
 
     pub fn rows(&self) -> usize {
         self.rows_in(|_| true)
+    }
+
+    /// The live rows of the fragments that `chosen` picks.
+    pub fn rows_in(&self, chosen: impl Fn(&Fragment) -> bool) -> usize {
+        let fragments = self.dataset().fragments().iter();
+        fragments
+            .filter(|fragment| chosen(fragment))
+            .filter_map(Fragment::num_rows)
+            .sum()
     }
 
     pub fn fragments(&self) -> usize {

@@ -14,44 +14,34 @@ pub struct Fingerprint {
     hash: u64,
 }
 
-impl Base {
-    pub fn fingerprint(&self) -> Fingerprint {
-        let last_field_id = self.dataset().schema().max_field_id().unwrap_or(0);
-        Fingerprint {
-            state_id: self.settings().state_id(),
+impl Fingerprint {
+    pub fn of(base: &Base) -> Self {
+        let last_field_id = base.dataset().schema().max_field_id().unwrap_or(0);
+        Self {
+            state_id: base.settings().state_id(),
             last_field_id,
-            hash: self.hash_through(last_field_id),
+            hash: hash_through(base, last_field_id),
         }
     }
 
-    /// Whether this is the same table, with the same shards.
-    pub fn has_shards_of(&self, fingerprint: &Fingerprint) -> bool {
-        self.settings().state_id() == fingerprint.state_id
+    /// Whether `base` is the same table, with the same shards.
+    pub fn has_shards_of(&self, base: &Base) -> bool {
+        self.state_id == base.settings().state_id()
     }
 
-    /// Whether this version differs from `fingerprint` at most by fields that were added since.
-    pub fn extends(&self, fingerprint: &Fingerprint) -> bool {
-        self.has_shards_of(fingerprint)
-            && self.hash_through(fingerprint.last_field_id) == fingerprint.hash
+    /// Whether `base` differs at most by fields that were added since.
+    pub fn is_extended_by(&self, base: &Base) -> bool {
+        self.has_shards_of(base) && self.hash == hash_through(base, self.last_field_id)
     }
+}
 
-    fn hash_through(&self, last_field_id: i32) -> u64 {
-        let mut hash = Xxh3::new();
-        hash.update(
-            self.settings()
-                .sequence
-                .as_deref()
-                .unwrap_or_default()
-                .as_bytes(),
-        );
-        for field in self
-            .dataset()
-            .schema()
-            .fields_pre_order()
-            .filter(|field| field.id <= last_field_id)
-        {
-            hash.update(format!("\0{} {} {}", field.id, field.logical_type, field.name).as_bytes());
-        }
-        hash.digest()
+fn hash_through(base: &Base, last_field_id: i32) -> u64 {
+    let mut hash = Xxh3::new();
+    let sequence = base.settings().sequence.as_deref();
+    hash.update(sequence.unwrap_or_default().as_bytes());
+    let fields = base.dataset().schema().fields_pre_order();
+    for field in fields.filter(|field| field.id <= last_field_id) {
+        hash.update(format!("\0{} {} {}", field.id, field.logical_type, field.name).as_bytes());
     }
+    hash.digest()
 }

@@ -142,15 +142,6 @@ impl Base {
             .collect()
     }
 
-    /// The live rows of the fragments that `chosen` picks.
-    pub fn rows_in(&self, chosen: impl Fn(&Fragment) -> bool) -> usize {
-        let fragments = self.dataset().fragments().iter();
-        fragments
-            .filter(|fragment| chosen(fragment))
-            .filter_map(Fragment::num_rows)
-            .sum()
-    }
-
     pub fn index_status(&self) -> Vec<IndexStatus> {
         let status = |name, column, kind, indexed_rows, segments| IndexStatus {
             name,

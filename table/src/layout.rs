@@ -111,7 +111,7 @@ impl Layout {
         self.with_tombstones(keys, true)
     }
 
-    /// Deletes that have only their key and `_tombstone`. See [`crate::Base::has_slim_deletes`].
+    /// Deletes that have only their key and `_tombstone`. See [`crate::slim_deletes`].
     pub(crate) fn to_slim_deletes(&self, rows: &RecordBatch) -> Result<RecordBatch> {
         let mut columns = conform_columns(rows, self.key.fields())?;
         columns.push(all_true(rows.num_rows()));

@@ -25,6 +25,7 @@ mod generation;
 mod history;
 mod index;
 mod key_index;
+mod lance_text;
 mod layout;
 mod mem_wal_index;
 mod newer_lance;
@@ -46,7 +47,7 @@ pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
-pub use fragment::rows::{AddressedRows, delete_addresses};
+pub use fragment::rows::{AddressedRows, delete_addresses, scan_rows};
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
     Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,
@@ -54,7 +55,9 @@ pub use generation::{
 };
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
 pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, RowAddress, SharedKeyIndex, scan_keys};
+pub use lance_text::{column_path, schema_as_json};
 pub use layout::{Layout, conform, conform_column, tombstones};
-pub use mem_wal_index::marked_key;
-pub use shard::{LogTail, Ownership, Shard, ShardId, ShardManifest, StateFile};
+pub use mem_wal_index::{marked_key, schema_with_key_markers};
+pub use shard::{LogTail, Ownership, Router, Shard, ShardId, ShardManifest, StateFile};
+pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;

@@ -16,13 +16,11 @@ use crate::commit::progress::Progress;
 use crate::shard::sharding_spec;
 use crate::{Base, Error, Result};
 
-impl Base {
-    /// The table's schema, with its key marked as Lance marks one.
-    pub fn schema_with_key_markers(&self) -> arrow::datatypes::Schema {
-        let mut schema = self.dataset().schema().clone();
-        mark_key(&mut schema, &self.settings().key);
-        (&schema).into()
-    }
+/// The table's schema, with its key marked as Lance marks one.
+pub fn schema_with_key_markers(base: &Base) -> arrow::datatypes::Schema {
+    let mut schema = base.dataset().schema().clone();
+    mark_key(&mut schema, &base.settings().key);
+    (&schema).into()
 }
 
 /// The columns that Lance's metadata marks as the key.
@@ -39,16 +37,14 @@ pub fn marked_key(schema: &arrow::datatypes::Schema) -> Result<Vec<String>> {
 
 /// Adds the index, or brings its shards and key up to date.
 pub(crate) fn publish(base: &Base) -> Result<Commit> {
+    let (key, shards) = (base.settings().key.clone(), base.settings().shards);
     let details = MemWalIndexDetails {
-        num_shards: base.settings().shards,
-        sharding_specs: sharding_spec(base.dataset().schema(), base.settings())
-            .into_iter()
-            .collect(),
+        num_shards: shards,
+        sharding_specs: Vec::from_iter(sharding_spec(base.dataset().schema(), &key, shards)),
         compacted_sstables: base.progress().since(&Progress::default()),
         ..base.mem_wal_index().cloned().unwrap_or_default()
     };
     let operation = replacing_index(base, Some(details))?;
-    let key = base.settings().key.clone();
     Ok(Commit::from(operation).amend(move |manifest| mark_key(&mut manifest.schema, &key)))
 }
 

@@ -78,59 +78,56 @@ impl Layout {
     }
 }
 
-impl Base {
-    /// Lance's own writer could not replay slim deletes, so a table that publishes its shards has none.
-    pub(crate) fn has_slim_deletes(&self) -> bool {
-        self.layout().is_keyed()
-            && !self.has_mem_wal_index()
-            && self.layout().null_row_bytes() >= MIN_WIDE_ROW_BYTES
-    }
+/// Lance's own writer could not replay slim deletes, so a table that publishes its shards has none.
+fn has_slim_deletes(base: &Base) -> bool {
+    base.layout().is_keyed()
+        && !base.has_mem_wal_index()
+        && base.layout().null_row_bytes() >= MIN_WIDE_ROW_BYTES
+}
 
-    /// The rows that delete these keys. Any sequence among the columns is kept.
-    pub fn to_deletes(&self, keys: &RecordBatch) -> Result<RecordBatch> {
-        if !self.has_slim_deletes() {
-            return self.layout().to_whole_deletes(keys);
-        }
-        let (mut fields, mut columns) =
-            (keys.schema_ref().fields().to_vec(), keys.columns().to_vec());
-        fields.push(Field::new(TOMBSTONE, DataType::Boolean, false).into());
-        columns.push(all_true(keys.num_rows()));
-        Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+/// The rows that delete these keys. Any sequence among the columns is kept.
+pub fn to_deletes(base: &Base, keys: &RecordBatch) -> Result<RecordBatch> {
+    if !has_slim_deletes(base) {
+        return base.layout().to_whole_deletes(keys);
     }
+    let (mut fields, mut columns) = (keys.schema_ref().fields().to_vec(), keys.columns().to_vec());
+    fields.push(Field::new(TOMBSTONE, DataType::Boolean, false).into());
+    columns.push(all_true(keys.num_rows()));
+    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+}
 
-    /// What one log entry holds of these rows: whole ones, and then slim deletes. A delete that a later
-    /// row of its key replaces is left out, so the new order has the same effect.
-    pub fn to_logged(
-        &self,
-        batches: &[RecordBatch],
-    ) -> Result<(Vec<RecordBatch>, Option<RecordBatch>)> {
-        let layout = self.layout();
-        let has_delete = |batch| tombstones(batch).is_some_and(|flags| flags.true_count() > 0);
-        if !self.has_slim_deletes() || !batches.iter().any(has_delete) {
-            let stored = batches.iter().map(|batch| layout.to_stored(batch));
-            return Ok((coalesce(stored.collect::<Result<_>>()?)?, None));
-        }
-        let (mut whole, mut keys, mut is_delete) = (Vec::new(), Vec::new(), Vec::new());
-        for batch in batches {
-            let is_upsert: BooleanArray = match tombstones(batch) {
-                Some(flags) => (!flags.values()).into(),
-                None => vec![true; batch.num_rows()].into(),
-            };
-            if is_upsert.true_count() > 0 {
-                whole.push(layout.to_stored(&filter_record_batch(batch, &is_upsert)?)?);
-            }
-            keys.push(conform(batch, layout.key())?);
-            is_delete.extend(is_upsert.values().iter().map(|is_upsert| !is_upsert));
-        }
-        let mut deletes = concat_batches(layout.key(), &keys)?;
-        if !whole.is_empty() {
-            deletes = filter_record_batch(
-                &deletes,
-                &last_deletes(&Keys::new(deletes.columns())?, &is_delete),
-            )?;
-        }
-        Ok((coalesce(whole)?, Some(layout.to_slim_deletes(&deletes)?)))
+/// What one log entry holds of these rows: whole ones, and then slim deletes. A delete that a later
+/// row of its key replaces is left out, so the new order has the same effect.
+pub fn to_logged(
+    base: &Base,
+    batches: &[RecordBatch],
+) -> Result<(Vec<RecordBatch>, Option<RecordBatch>)> {
+    let layout = base.layout();
+    let has_delete = |batch| tombstones(batch).is_some_and(|flags| flags.true_count() > 0);
+    if !has_slim_deletes(base) || !batches.iter().any(has_delete) {
+        let stored = batches.iter().map(|batch| layout.to_stored(batch));
+        return Ok((coalesce(stored.collect::<Result<_>>()?)?, None));
     }
+    let (mut whole, mut keys, mut is_delete) = (Vec::new(), Vec::new(), Vec::new());
+    for batch in batches {
+        let is_upsert: BooleanArray = match tombstones(batch) {
+            Some(flags) => (!flags.values()).into(),
+            None => vec![true; batch.num_rows()].into(),
+        };
+        if is_upsert.true_count() > 0 {
+            whole.push(layout.to_stored(&filter_record_batch(batch, &is_upsert)?)?);
+        }
+        keys.push(conform(batch, layout.key())?);
+        is_delete.extend(is_upsert.values().iter().map(|is_upsert| !is_upsert));
+    }
+    let mut deletes = concat_batches(layout.key(), &keys)?;
+    if !whole.is_empty() {
+        deletes = filter_record_batch(
+            &deletes,
+            &last_deletes(&Keys::new(deletes.columns())?, &is_delete),
+        )?;
+    }
+    Ok((coalesce(whole)?, Some(layout.to_slim_deletes(&deletes)?)))
 }
 
 /// The deletes that are the last row of their key.

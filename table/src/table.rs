@@ -284,7 +284,7 @@ impl Table {
         let known = self.base();
         let seen = Base::new(dataset, Some(&known)).await?;
         if seen.version() > known.version() && !Arc::ptr_eq(seen.layout(), known.layout()) {
-            seen.check_not_overwritten(known.layout().columns()).await?;
+            crate::ddl::check_not_overwritten(&seen, known.layout().columns()).await?;
         }
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();

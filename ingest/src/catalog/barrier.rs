@@ -63,7 +63,7 @@ impl Entered {
     /// For a write that enters the table again on the owner of each shard.
     pub(crate) fn on_the_owners(table: Arc<LiveTable>) -> Self {
         Self {
-            guard: WriteGuard::OnTheOwners(table.table().base().fingerprint()),
+            guard: WriteGuard::OnTheOwners(Fingerprint::of(&table.table().base())),
             table,
         }
     }
@@ -76,8 +76,10 @@ impl Entered {
     pub fn fingerprint_of_rows(&self) -> Result<Fingerprint> {
         let base = self.table().base();
         match &self.guard {
-            WriteGuard::OnTheOwners(entered) if !base.extends(entered) => Err(Error::changed()),
-            _ => Ok(base.fingerprint()),
+            WriteGuard::OnTheOwners(entered) if !entered.is_extended_by(&base) => {
+                Err(Error::changed())
+            }
+            _ => Ok(Fingerprint::of(&base)),
         }
     }
 }

@@ -38,7 +38,7 @@ impl LiveTable {
             if unwidenable.contains(column.name()) {
                 Widening::Never
             } else {
-                base.widening(column)
+                ddl::allowed_widening(base, column)
             }
         })
     }
@@ -57,9 +57,11 @@ impl Ddl {
             .shards
             .take()
             .filter(|shards| *shards != base.settings().shards);
-        shards.map(|shards| base.check_shards(shards)).transpose()?;
+        shards
+            .map(|shards| ddl::check_shards(&base, shards))
+            .transpose()?;
         let needs_pause = shards.is_some()
-            || !base.columns_to_widen(&rest)?.is_empty()
+            || !ddl::columns_to_widen(&base, &rest)?.is_empty()
             || rest
                 .mem_wal_index
                 .is_some_and(|wanted| wanted != base.has_mem_wal_index())
@@ -70,7 +72,7 @@ impl Ddl {
             return Ok(table);
         }
         let paused = Paused::new(&self.catalog, table).await?;
-        for column in paused.table().base().columns_to_widen(&rest)? {
+        for column in ddl::columns_to_widen(&paused.table().base(), &rest)? {
             ddl::widen_column(paused.table(), &column).await?;
         }
         paused.alter(&rest).await?;
@@ -100,14 +102,14 @@ impl Ddl {
         let plan = |base: &Base| {
             base.column(column)?;
             new_name
-                .map(|name| base.check_rename(column, name))
+                .map(|name| ddl::check_rename(&base, column, name))
                 .transpose()?;
             let definition = change
                 .type_name
                 .as_ref()
                 .map(|type_name| Definition::of_column(column, type_name));
             definition.map_or(Ok(Vec::new()), |definition| {
-                base.columns_to_widen(&definition)
+                ddl::columns_to_widen(&base, &definition)
             })
         };
         let table = self.catalog.table(table).await?;
@@ -202,7 +204,7 @@ impl Ddl {
         if base.settings().key == key {
             return Ok(paused.resume());
         }
-        Box::pin(base.check_key(key)).await?;
+        Box::pin(ddl::check_key(&base, key)).await?;
         drop(base);
         let keyed = self.begin_sharding_epoch(paused, Switch::Key(key)).await;
         self.catalog.placement().announce(name).await;

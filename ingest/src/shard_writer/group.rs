@@ -209,7 +209,7 @@ fn past_applied_offsets(
 
 impl Contents {
     fn encode(mut self, base: &Base, epoch: Epoch) -> Result<PendingEntry> {
-        let (whole, deletes) = base.to_logged(&self.batches)?;
+        let (whole, deletes) = memwal_table::to_logged(&base, &self.batches)?;
         let mut metadata = HashMap::from([
             (TABLE_KEY.to_owned(), base.settings().state_id().to_string()),
             (TIME_KEY.to_owned(), now_ms().to_string()),

@@ -110,7 +110,11 @@ impl ShardWriter {
             if let Some(columns) = entry.batches.first().map(|batch| batch.schema())
                 && checked.as_ref() != Some(&columns)
             {
-                Box::pin(base.check_not_overwritten(checked.insert(columns))).await?;
+                Box::pin(memwal_table::ddl::check_not_overwritten(
+                    &base,
+                    checked.insert(columns),
+                ))
+                .await?;
             }
             let mut contents =
                 Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;

@@ -75,7 +75,7 @@ impl WritePath {
         if base.settings().key == key {
             return Ok(());
         }
-        base.check_key_columns(key)?;
+        memwal_table::ddl::check_key_columns(&base, key)?;
         self.decoder
             .try_rows(rows, base.layout().columns(), key, None)
             .await?;

@@ -6,6 +6,7 @@
 
 pub(crate) mod admit;
 mod backfill;
+mod by_address;
 mod condition;
 mod decoder;
 pub(crate) mod evolve;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use crate::{Catalog, Ddl};
 use decoder::BodyDecoder;
 
+pub use by_address::delete_by_address;
 pub use condition::Condition;
 pub use evolve::target;
 pub use records::route_by_partition;

@@ -5,7 +5,7 @@ use std::time::Instant;
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use memwal_memtable::batch_bytes;
-use memwal_table::Base;
+use memwal_table::{Base, Router};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::ShardBatch;
@@ -153,7 +153,7 @@ fn route(
     sources: &[RowSource],
 ) -> Result<Vec<UInt32Array>> {
     Ok(match base.layout().is_keyed() {
-        true => base.route_among(rows, shards)?,
+        true => Router::with_shards(base, shards).route(rows)?,
         false => route_by_partition(
             sources
                 .iter()

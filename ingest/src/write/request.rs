@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::Base;
+use memwal_table::{Base, to_deletes};
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
@@ -294,7 +294,7 @@ impl Op {
     fn for_writer(self, base: &Base, decoded: RecordBatch) -> memwal_table::Result<RecordBatch> {
         match self {
             Self::Upsert => base.layout().to_stored(&decoded),
-            Self::Delete => base.to_deletes(&decoded),
+            Self::Delete => to_deletes(base, &decoded),
             Self::Patch | Self::Backfill => Ok(decoded),
         }
     }

@@ -3,7 +3,7 @@
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
 use memwal_memtable::batch_bytes;
-use memwal_table::Base;
+use memwal_table::{Base, Router};
 use serde::{Deserialize, Serialize};
 
 use crate::dedup::idempotency::IdempotencyRecord;
@@ -70,8 +70,9 @@ fn split(
         }]);
     }
     let mut parts: Vec<_> = (0..shards).map(ShardBatch::empty).collect();
+    let router = Router::new(base);
     for batch in &batches {
-        for (part, rows) in parts.iter_mut().zip(base.route(batch)?) {
+        for (part, rows) in parts.iter_mut().zip(router.route(batch)?) {
             if !rows.is_empty() {
                 part.batches.push(take_record_batch(batch, &rows)?);
             }
@@ -121,11 +122,11 @@ impl LiveTable {
             if !base.layout().is_keyed() {
                 batches.clear();
             }
+            let router = Router::with_shards(base, sharding_epoch.shards());
             for batch in &mut batches {
-                let is_new = not_had(
-                    &base.route_among(batch, sharding_epoch.shards())?,
-                    |shard, _| logged.has_shard(shard as u32),
-                );
+                let is_new = not_had(&router.route(batch)?, |shard, _| {
+                    logged.has_shard(shard as u32)
+                });
                 *batch = filter_record_batch(batch, &is_new.into())?;
             }
             batches.retain(|batch| batch.num_rows() > 0);

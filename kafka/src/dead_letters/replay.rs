@@ -92,7 +92,7 @@ async fn replay_table(
 impl Scan<'_> {
     async fn run(&mut self, letters: &LiveTable, total: &mut Replayed) -> Result<()> {
         let base = self.letters.clone();
-        let mut batches = base.scan();
+        let mut batches = memwal_table::scan_rows(&base);
         while let Some(rows) = batches.try_next().await? {
             let (messages, offsets) = self.own_letters(&rows);
             let mut first = 0;
@@ -244,7 +244,7 @@ async fn write_in_order(
         .await?;
     let table = Paused::new(context.engine.catalog(), table).await?;
     let base = table.table().base();
-    if !base.extends(&fingerprint) {
+    if !fingerprint.is_extended_by(&base) {
         return Err(Error::changed());
     }
     let deciding = async {

@@ -222,7 +222,7 @@ impl<'a> Builder<'a> {
         let (layout, [(upserts, upsert_count), (deletes, delete_count)]) =
             (self.base.layout(), rows.builders);
         if upsert_count == 0 && delete_count > 0 && rows.order.len() == delete_count {
-            return Ok(self.base.to_deletes(&deletes.finish()?)?);
+            return Ok(memwal_table::to_deletes(self.base, &deletes.finish()?)?);
         }
         let upserts = upserts.finish()?;
         let mut sources = vec![

@@ -76,7 +76,7 @@ impl Past {
             .table()
             .refresh()
             .await?;
-        let mut scan = base.scan();
+        let mut scan = memwal_table::scan_rows(&base);
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
                 let source_partition = behind.iter().find(|(_, source_partition, offsets)| {
@@ -158,7 +158,7 @@ impl Past {
                     .iter()
                     .map(|mention| candidates[mention.index])
                     .collect(),
-                base.route_among(&keys, base.settings().shards)?,
+                memwal_table::Router::new(&base).route(&keys)?,
             )
         } else {
             let partitions = candidates

@@ -230,7 +230,7 @@ fn shards_matching(base: &Base, filter: &Expr) -> Option<Vec<usize>> {
     let keys =
         RecordBatch::try_new(key.into(), vec![ScalarValue::iter_to_array(values).ok()?]).ok()?;
     Some(
-        base.shards_of(&keys)
+        memwal_table::Router::shards_of(&base, &keys)
             .ok()?
             .into_iter()
             .map(|(shard, _)| shard)

@@ -13,6 +13,7 @@ use memwal_schema::{
     type_name, validate, validate_indexes, validate_sequence, wider_column,
 };
 
+use super::rewrite::check_widening;
 use crate::{Base, CommitLock, Error, Result, Table, mem_wal_index};
 
 /// Applies `definition`. If any part of it is not allowed, nothing changes.
@@ -20,7 +21,7 @@ pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
     CommitLock::acquire(table)
         .await
         .commit_plan(|base| {
-            let (settings, grown, wider) = base.planned(definition)?;
+            let (settings, grown, wider) = planned(base, definition)?;
             if let Some(field) = wider.first() {
                 let (name, wanted) = (field.name(), type_name(field));
                 return Err(Error::Conflict(format!(
@@ -48,22 +49,20 @@ pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
     CommitLock::acquire(table).await.commit_plan(plan).await
 }
 
-impl Base {
-    /// The columns that `definition` asks to widen. Fails if it asks for anything that is not allowed.
-    pub fn columns_to_widen(&self, definition: &Definition) -> Result<Vec<Field>> {
-        self.planned(definition).map(|(.., wider)| wider)
-    }
+/// The columns that `definition` asks to widen. Fails if it asks for anything that is not allowed.
+pub fn columns_to_widen(base: &Base, definition: &Definition) -> Result<Vec<Field>> {
+    planned(base, definition).map(|(.., wider)| wider)
+}
 
-    fn planned(&self, definition: &Definition) -> Result<(Settings, Schema, Vec<Field>)> {
-        let settings = self.settings().updated(definition)?;
-        let (grown, wider) = declared_changes(self.dataset(), self.layout().columns(), definition)?;
-        validate_indexes(&settings.indexes, &grown)?;
-        validate_sequence(&grown, &settings)?;
-        wider
-            .iter()
-            .try_for_each(|field| self.check_widening(field))?;
-        Ok((settings, grown, wider))
-    }
+fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Vec<Field>)> {
+    let settings = base.settings().updated(definition)?;
+    let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
+    validate_indexes(&settings.indexes, &grown)?;
+    validate_sequence(&grown, &settings)?;
+    wider
+        .iter()
+        .try_for_each(|field| check_widening(base, field))?;
+    Ok((settings, grown, wider))
 }
 
 /// The table's schema plus what `definition` adds, and the columns that it widens. Fails if it asks

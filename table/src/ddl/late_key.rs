@@ -17,69 +17,67 @@ use crate::{Base, Commit, Error, Result, Table};
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
 const KEYS_PER_PASS: usize = 4 << 20;
 
-impl Base {
-    /// Fails unless these columns can become the key, as far as that can be told without reading rows.
-    pub fn check_key_columns(&self, key: &[String]) -> Result<()> {
-        if !self.settings().awaits_key {
-            return Err(Error::Conflict("its key cannot change".into()));
-        }
-        // With several shards, the retry of a request from before the switch would be routed to other shards.
-        if self.settings().shards > 1 {
-            return Err(Error::Conflict(
-                "it can be given a key only while it has one shard".into(),
-            ));
-        }
-        Ok(validate(
-            self.layout().columns(),
-            &self.settings().keyed(key, Uuid::nil())?,
-        )?)
+/// Fails unless these columns can become the key, as far as that can be told without reading rows.
+pub fn check_key_columns(base: &Base, key: &[String]) -> Result<()> {
+    if !base.settings().awaits_key {
+        return Err(Error::Conflict("its key cannot change".into()));
     }
-
-    /// Like [`Self::check_key_columns`], and also fails if any row has a null or a duplicate key.
-    pub async fn check_key(&self, key: &[String]) -> Result<()> {
-        self.check_key_columns(key)?;
-        let passes = self.rows().div_ceil(KEYS_PER_PASS) as u128;
-        for pass in 0..passes {
-            let mut hashes = self.key_hashes(key, |hash| hash % passes == pass).await?;
-            hashes.sort_unstable();
-            if hashes.windows(2).any(|pair| pair[0] == pair[1]) {
-                return Err(unfit(key, "several rows have the same value"));
-            }
-        }
-        Ok(())
+    // With several shards, the retry of a request from before the switch would be routed to other shards.
+    if base.settings().shards > 1 {
+        return Err(Error::Conflict(
+            "it can be given a key only while it has one shard".into(),
+        ));
     }
-
-    async fn key_hashes(
-        &self,
-        key: &[String],
-        is_wanted: impl Fn(u128) -> bool,
-    ) -> Result<Vec<u128>> {
-        let paths: Vec<_> = key.iter().map(|name| format_field_path(&[name])).collect();
-        let mut batches = self
-            .dataset()
-            .scan()
-            .project(&paths)?
-            .try_into_stream()
-            .await?;
-        let mut hashes = Vec::new();
-        while let Some(batch) = batches.try_next().await? {
-            if batch.columns().iter().any(|column| column.null_count() > 0) {
-                return Err(unfit(key, "a row has no value"));
-            }
-            let tuples = Keys::tuples(batch.columns())?;
-            hashes.extend(
-                tuples
-                    .iter()
-                    .flatten()
-                    .map(xxh3_128)
-                    .filter(|hash| is_wanted(*hash)),
-            );
-        }
-        Ok(hashes)
-    }
+    Ok(validate(
+        base.layout().columns(),
+        &base.settings().keyed(key, Uuid::nil())?,
+    )?)
 }
 
-/// Like [`super::reshard()`], for a key that has passed [`Base::check_key`].
+/// Like [`check_key_columns`], and also fails if any row has a null or a duplicate key.
+pub async fn check_key(base: &Base, key: &[String]) -> Result<()> {
+    check_key_columns(base, key)?;
+    let passes = base.rows().div_ceil(KEYS_PER_PASS) as u128;
+    for pass in 0..passes {
+        let mut hashes = key_hashes(base, key, |hash| hash % passes == pass).await?;
+        hashes.sort_unstable();
+        if hashes.windows(2).any(|pair| pair[0] == pair[1]) {
+            return Err(unfit(key, "several rows have the same value"));
+        }
+    }
+    Ok(())
+}
+
+async fn key_hashes(
+    base: &Base,
+    key: &[String],
+    is_wanted: impl Fn(u128) -> bool,
+) -> Result<Vec<u128>> {
+    let paths: Vec<_> = key.iter().map(|name| format_field_path(&[name])).collect();
+    let mut batches = base
+        .dataset()
+        .scan()
+        .project(&paths)?
+        .try_into_stream()
+        .await?;
+    let mut hashes = Vec::new();
+    while let Some(batch) = batches.try_next().await? {
+        if batch.columns().iter().any(|column| column.null_count() > 0) {
+            return Err(unfit(key, "a row has no value"));
+        }
+        let tuples = Keys::tuples(batch.columns())?;
+        hashes.extend(
+            tuples
+                .iter()
+                .flatten()
+                .map(xxh3_128)
+                .filter(|hash| is_wanted(*hash)),
+        );
+    }
+    Ok(hashes)
+}
+
+/// Like [`super::reshard()`], for a key that has passed [`check_key`].
 pub async fn set_key(table: &Table, key: &[String], carried_over: Vec<u8>) -> Result<()> {
     let base = table.refresh().await?;
     table.check_claims().await?;

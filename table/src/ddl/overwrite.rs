@@ -48,52 +48,50 @@ pub async fn overwrite(
     begin_sharding_epoch(table, shards, carried_over, Some(sweeps), switch).await
 }
 
-impl Base {
-    /// Fails if an overwrite, or a restore across one, has given a field id of `written_for` to a column
-    /// of another name. Unmerged rows are matched to columns by id, so they would land in the wrong one.
-    pub async fn check_not_overwritten(&self, written_for: &Schema) -> Result<()> {
-        let Ok(old) = LanceSchema::try_from(written_for) else {
-            return Ok(());
+/// Fails if an overwrite, or a restore across one, has given a field id of `written_for` to a column
+/// of another name. Unmerged rows are matched to columns by id, so they would land in the wrong one.
+pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<()> {
+    let Ok(old) = LanceSchema::try_from(written_for) else {
+        return Ok(());
+    };
+    let has_ids = |field: &FieldRef| field.metadata().contains_key(LANCE_FIELD_ID_KEY);
+    let is_renamed_in = |dataset: &Dataset| {
+        let mut fields = old
+            .fields_pre_order()
+            .filter(|field| field.name != TOMBSTONE);
+        fields.any(|old| {
+            dataset
+                .schema()
+                .field_by_id(old.id)
+                .is_some_and(|now| now.name != old.name)
+        })
+    };
+    let mut dataset = base.dataset().as_ref().clone();
+    while written_for.fields().iter().any(has_ids) && is_renamed_in(&dataset) {
+        let version = dataset.version_id();
+        let made = dataset.read_transaction().await?.map(|made| made.operation);
+        let before = dataset.checkout_version(version - 1).await.ok();
+        let sharding_epoch_before = before
+            .as_ref()
+            .map(stored_settings)
+            .transpose()?
+            .flatten()
+            .map(|settings| settings.sharding_epoch);
+        let is_renumbered = match made {
+            Some(Operation::Overwrite { .. }) => true,
+            Some(Operation::Restore { .. }) => sharding_epoch_before
+                .is_some_and(|sharding_epoch| sharding_epoch != base.settings().sharding_epoch),
+            _ => false,
         };
-        let has_ids = |field: &FieldRef| field.metadata().contains_key(LANCE_FIELD_ID_KEY);
-        let is_renamed_in = |dataset: &Dataset| {
-            let mut fields = old
-                .fields_pre_order()
-                .filter(|field| field.name != TOMBSTONE);
-            fields.any(|old| {
-                dataset
-                    .schema()
-                    .field_by_id(old.id)
-                    .is_some_and(|now| now.name != old.name)
-            })
-        };
-        let mut dataset = self.dataset().as_ref().clone();
-        while written_for.fields().iter().any(has_ids) && is_renamed_in(&dataset) {
-            let version = dataset.version_id();
-            let made = dataset.read_transaction().await?.map(|made| made.operation);
-            let before = dataset.checkout_version(version - 1).await.ok();
-            let sharding_epoch_before = before
-                .as_ref()
-                .map(stored_settings)
-                .transpose()?
-                .flatten()
-                .map(|settings| settings.sharding_epoch);
-            let is_renumbered = match made {
-                Some(Operation::Overwrite { .. }) => true,
-                Some(Operation::Restore { .. }) => sharding_epoch_before
-                    .is_some_and(|sharding_epoch| sharding_epoch != self.settings().sharding_epoch),
-                _ => false,
-            };
-            if is_renumbered {
-                return Err(Error::Damaged(format!(
-                    "another program gave it other columns in version {version}; to keep the writes \
-                     that were not merged, restore the version before that and resume it; to go on \
-                     without them, resume it, and run `memwal repair` if the log holds some"
-                )));
-            }
-            let Some(before) = before else { break };
-            dataset = before;
+        if is_renumbered {
+            return Err(Error::Damaged(format!(
+                "another program gave it other columns in version {version}; to keep the writes \
+                 that were not merged, restore the version before that and resume it; to go on \
+                 without them, resume it, and run `memwal repair` if the log holds some"
+            )));
         }
-        Ok(())
+        let Some(before) = before else { break };
+        dataset = before;
     }
+    Ok(())
 }

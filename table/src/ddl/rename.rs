@@ -11,84 +11,79 @@ use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
 use crate::{Base, CommitLock, Error, Result, Table};
 
-impl Base {
-    pub fn column(&self, name: &str) -> Result<&Field> {
-        let found = self.layout().columns().field_with_name(name);
-        found.map_err(|_| Error::NoSuchColumn(name.into()))
+/// Fails if the column cannot take the name.
+pub fn check_rename(base: &Base, old: &str, new: &str) -> Result<()> {
+    check_not_key(base, old)?;
+    if base.column(new).is_ok() {
+        return Err(Error::Conflict(format!(
+            "there is a column `{new}` already"
+        )));
     }
+    let mut settings = base.settings().clone();
+    settings.rename(old, new);
+    Ok(validate(&renamed(base, old, new), &settings)?)
+}
 
-    /// Fails if the column cannot take the name.
-    pub fn check_rename(&self, old: &str, new: &str) -> Result<()> {
-        self.check_not_key(old)?;
-        if self.column(new).is_ok() {
-            return Err(Error::Conflict(format!(
-                "there is a column `{new}` already"
-            )));
+pub(super) fn check_not_key(base: &Base, name: &str) -> Result<()> {
+    if base.settings().key.contains(base.column(name)?.name()) {
+        return Err(Error::Conflict(format!(
+            "column `{name}` is a part of the key, which cannot change"
+        )));
+    }
+    Ok(())
+}
+
+fn renamed(base: &Base, old: &str, new: &str) -> Schema {
+    let rename = |field: &FieldRef| {
+        if field.name() == old {
+            field.as_ref().clone().with_name(new).into()
+        } else {
+            field.clone()
         }
-        let mut settings = self.settings().clone();
-        settings.rename(old, new);
-        Ok(validate(&self.renamed(old, new), &settings)?)
-    }
+    };
+    Schema::new(
+        base.layout()
+            .columns()
+            .fields()
+            .iter()
+            .map(rename)
+            .collect::<Vec<_>>(),
+    )
+}
 
-    pub(crate) fn check_not_key(&self, name: &str) -> Result<()> {
-        if self.settings().key.contains(self.column(name)?.name()) {
-            return Err(Error::Conflict(format!(
-                "column `{name}` is a part of the key, which cannot change"
-            )));
-        }
-        Ok(())
-    }
+fn field_id(base: &Base, name: &str) -> Option<i32> {
+    let mut fields = base.dataset().schema().fields.iter();
+    fields
+        .find(|field| field.name == name)
+        .map(|field| field.id)
+}
 
-    fn renamed(&self, old: &str, new: &str) -> Schema {
-        let rename = |field: &FieldRef| {
-            if field.name() == old {
-                field.as_ref().clone().with_name(new).into()
-            } else {
-                field.clone()
-            }
-        };
-        Schema::new(
-            self.layout()
-                .columns()
-                .fields()
-                .iter()
-                .map(rename)
-                .collect::<Vec<_>>(),
-        )
-    }
-
-    fn field_id(&self, name: &str) -> Option<i32> {
-        let mut fields = self.dataset().schema().fields.iter();
-        fields
-            .find(|field| field.name == name)
-            .map(|field| field.id)
-    }
-
-    /// The commit that stores `settings`, unless they are stored.
-    fn store(&self, settings: &Settings) -> Result<Option<Operation>> {
-        let is_stored = stored_text(self.dataset()) == Some(&settings.encode()?);
-        (!is_stored).then(|| settings_update(settings)).transpose()
-    }
+/// The commit that stores `settings`, unless they are stored.
+fn settings_commit(base: &Base, settings: &Settings) -> Result<Option<Operation>> {
+    let is_stored = stored_text(base.dataset()) == Some(&settings.encode()?);
+    (!is_stored).then(|| settings_update(settings)).transpose()
 }
 
 /// The column keeps its id, so rows that are not merged yet follow it. So do its indexes.
 pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
     let before = table.refresh().await?;
-    before.check_rename(old, new)?;
-    let id = before.field_id(old);
+    check_rename(&before, old, new)?;
+    let id = field_id(&before, old);
     let rename = |base: &Base| {
-        if base.field_id(new) == id {
-            return base.store(base.settings());
+        if field_id(base, new) == id {
+            return settings_commit(base, base.settings());
         }
-        base.check_rename(old, new)?;
+        check_rename(base, old, new)?;
         let mut settings = base.settings().clone();
         settings.renaming = id.zip(Some(old.into()));
-        let schema = lance_schema(base, &base.renamed(old, new))?;
-        Ok(base.store(&settings)?.or(Some(Operation::Project {
-            schema,
-            preserves_nullability: true,
-        })))
+        let schema = lance_schema(base, &renamed(base, old, new))?;
+        Ok(
+            settings_commit(base, &settings)?.or(Some(Operation::Project {
+                schema,
+                preserves_nullability: true,
+            })),
+        )
     };
     lock.commit_plan(rename).await?;
     // Without this, an index of ours would be dropped and built again under its new name.
@@ -135,9 +130,9 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
 /// Call it only while every row is merged: the column's field id may later be given to another column.
 pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
-    table.refresh().await?.check_not_key(name)?;
+    check_not_key(&*table.refresh().await?, name)?;
     lock.commit_plan(|base| {
-        let Some(id) = base.field_id(name) else {
+        let Some(id) = field_id(base, name) else {
             return Ok(None);
         };
         let (mut settings, mut schema) = (base.settings().clone(), base.dataset().schema().clone());
@@ -149,10 +144,12 @@ pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
                 "column `{name}` is the table's sequence or its only column"
             )));
         }
-        Ok(base.store(&settings)?.or(Some(Operation::Project {
-            schema,
-            preserves_nullability: true,
-        })))
+        Ok(
+            settings_commit(base, &settings)?.or(Some(Operation::Project {
+                schema,
+                preserves_nullability: true,
+            })),
+        )
     })
     .await
 }

@@ -20,14 +20,12 @@ const WHOLE: StateFile = StateFile {
     after: None,
 };
 
-impl Base {
-    /// Fails if the table cannot have this many shards.
-    pub fn check_shards(&self, shards: u32) -> Result<()> {
-        Ok(validate(
-            self.layout().columns(),
-            &self.settings().resharded(shards, Uuid::nil())?,
-        )?)
-    }
+/// Fails if the table cannot have this many shards.
+pub fn check_shards(base: &Base, shards: u32) -> Result<()> {
+    Ok(validate(
+        base.layout().columns(),
+        &base.settings().resharded(shards, Uuid::nil())?,
+    )?)
 }
 
 /// Changes the number of shards. Call it once every acknowledged write is in the base table, and this

@@ -21,6 +21,7 @@ use memwal_decode::Widening;
 use memwal_schema::{IndexKind, is_inferred, type_name, wider_column};
 
 use super::alter::lance_schema;
+use super::rename::check_not_key;
 use crate::commit::Precondition;
 use crate::gc::sweeps::count_sweeps;
 use crate::index::emptied;
@@ -29,47 +30,44 @@ use crate::{
     RowAddress, Table, conform, deleted_rows, new_data_file_name, retry_on_conflict, scan_columns,
 };
 
-impl Base {
-    /// How far incoming rows may widen this column without a change of the definition.
-    pub fn widening(&self, column: &Field) -> Widening {
-        let (settings, name) = (self.settings(), column.name());
-        if !settings.evolve || settings.key.contains(name) {
-            return Widening::Never;
-        }
-        // Remembered deletes hold sequences, which compare only with those of their own kind.
-        if settings.sequence.as_ref() == Some(name) {
-            return match column.data_type().is_integer() {
-                true => Widening::Width,
-                false => Widening::Never,
-            };
-        }
-        match is_inferred(column) && !self.is_indexed_vector(column) {
-            true => Widening::Kind,
-            false => Widening::Width,
-        }
+/// How far incoming rows may widen this column without a change of the definition.
+pub fn allowed_widening(base: &Base, column: &Field) -> Widening {
+    let (settings, name) = (base.settings(), column.name());
+    if !settings.evolve || settings.key.contains(name) {
+        return Widening::Never;
     }
-
-    /// Such a column must not widen into a list, on which vector search does not work.
-    fn is_indexed_vector(&self, column: &Field) -> bool {
-        let is_its_index = |index: &crate::IndexStatus| {
-            index.kind == Some(IndexKind::Vector) && index.column == *column.name()
+    // Remembered deletes hold sequences, which compare only with those of their own kind.
+    if settings.sequence.as_ref() == Some(name) {
+        return match column.data_type().is_integer() {
+            true => Widening::Width,
+            false => Widening::Never,
         };
-        IndexKind::Vector.works_on(column.data_type())
-            && self.index_status().iter().any(is_its_index)
     }
+    match is_inferred(column) && !is_indexed_vector(base, column) {
+        true => Widening::Kind,
+        false => Widening::Width,
+    }
+}
 
-    /// Fails if the column of that name cannot become `wanted`.
-    pub(crate) fn check_widening(&self, wanted: &Field) -> Result<()> {
-        let (name, stored) = (wanted.name(), self.column(wanted.name())?);
-        self.check_not_key(name)?;
-        let is_sequence = self.settings().sequence.as_ref() == Some(name);
-        if is_sequence && wanted.data_type().is_floating() && stored.data_type().is_integer() {
-            return Err(Error::Conflict(format!(
-                "column `{name}` is the sequence, and must stay an integer"
-            )));
-        }
-        Ok(())
+/// Such a column must not widen into a list, on which vector search does not work.
+fn is_indexed_vector(base: &Base, column: &Field) -> bool {
+    let is_its_index = |index: &crate::IndexStatus| {
+        index.kind == Some(IndexKind::Vector) && index.column == *column.name()
+    };
+    IndexKind::Vector.works_on(column.data_type()) && base.index_status().iter().any(is_its_index)
+}
+
+/// Fails if the column of that name cannot become `wanted`.
+pub(super) fn check_widening(base: &Base, wanted: &Field) -> Result<()> {
+    let (name, stored) = (wanted.name(), base.column(wanted.name())?);
+    check_not_key(base, name)?;
+    let is_sequence = base.settings().sequence.as_ref() == Some(name);
+    if is_sequence && wanted.data_type().is_floating() && stored.data_type().is_integer() {
+        return Err(Error::Conflict(format!(
+            "column `{name}` is the sequence, and must stay an integer"
+        )));
     }
+    Ok(())
 }
 
 /// Gives the column of that name the types in `wanted` that are wider than its own. Its indexes
@@ -82,7 +80,7 @@ pub fn widen_column<'a>(table: &'a Table, wanted: &'a Field) -> BoxFuture<'a, Re
             let Some(wider) = wider_column(base.column(wanted.name())?, wanted) else {
                 return Ok(Some(()));
             };
-            base.check_widening(&wider)?;
+            check_widening(&base, &wider)?;
             let outcome = try_widening(&lock, base, &wider).await;
             match outcome.inspect_err(|_| table.suspect_orphans()) {
                 Err(Error::Conflict(why)) => Err(Error::Conflict(format!(

@@ -18,11 +18,9 @@ use crate::dataset::open_dataset;
 use crate::shard::shards_on_disk;
 use crate::{Base, Error, MAX_COMMIT_ATTEMPTS, Result, mem_wal_index, retry_on_conflict};
 
-impl Base {
-    /// Whether [`crate::Table::open`] would commit to this version.
-    pub fn needs_upgrade(&self) -> bool {
-        !self.settings().has_current_format() || mem_wal_index::is_behind(self)
-    }
+/// Whether [`crate::Table::open`] would commit to this version.
+pub fn needs_upgrade(base: &Base) -> bool {
+    !base.settings().has_current_format() || mem_wal_index::is_behind(base)
 }
 
 pub(crate) async fn run(storage: &Storage, dir: &Path, dataset: Dataset) -> Result<Dataset> {

@@ -19,14 +19,12 @@ pub struct AddressedRows {
     pub batch: RecordBatch,
 }
 
-impl Base {
-    /// All rows in storage order. The files stay for as long as `self` does.
-    pub fn scan(&self) -> BoxStream<'_, Result<AddressedRows>> {
-        stream::iter(self.dataset().get_fragments())
-            .then(scan_fragment)
-            .try_flatten()
-            .boxed()
-    }
+/// All rows in storage order. The files stay for as long as `base` does.
+pub fn scan_rows(base: &Base) -> BoxStream<'_, Result<AddressedRows>> {
+    stream::iter(base.dataset().get_fragments())
+        .then(scan_fragment)
+        .try_flatten()
+        .boxed()
 }
 
 async fn scan_fragment(

@@ -61,7 +61,7 @@ pub async fn open_generation(
 /// Fails if the generation was written for columns that an overwrite has replaced.
 pub(crate) async fn check_columns_of(table: &Table, generation: &Dataset) -> Result<()> {
     let columns = arrow_schema_with_field_ids(generation.schema());
-    Box::pin(table.base().check_not_overwritten(&columns)).await
+    Box::pin(crate::ddl::check_not_overwritten(&table.base(), &columns)).await
 }
 
 /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.

@@ -265,7 +265,7 @@ impl Shard {
         let mut runs: Vec<(String, RangeInclusive<u64>)> = Vec::new();
         for position in self.manifest().replay_after().next().0..=log.last().await?.0 {
             let problem = match log.read(Position(position)).await.map_err(Error::from) {
-                Ok(entry) => match base.misfit(&entry.batches).await? {
+                Ok(entry) => match misfit(base, &entry.batches).await? {
                     Some(error) => log
                         .damaged(
                             Position(position),
@@ -374,17 +374,15 @@ impl Shard {
     }
 }
 
-impl Base {
-    /// Why an entry's rows cannot go into this version.
-    async fn misfit(&self, batches: &[RecordBatch]) -> Result<Option<Error>> {
-        for batch in batches {
-            match self.check_not_overwritten(batch.schema_ref()).await {
-                Err(overwritten @ Error::Damaged(_)) => return Ok(Some(overwritten)),
-                outcome => outcome?,
-            }
+/// Why an entry's rows cannot go into this version.
+async fn misfit(base: &Base, batches: &[RecordBatch]) -> Result<Option<Error>> {
+    for batch in batches {
+        match crate::ddl::check_not_overwritten(base, batch.schema_ref()).await {
+            Err(overwritten @ Error::Damaged(_)) => return Ok(Some(overwritten)),
+            outcome => outcome?,
         }
-        Ok(batches
-            .iter()
-            .find_map(|batch| self.layout().to_stored_or_slim(batch).err()))
     }
+    Ok(batches
+        .iter()
+        .find_map(|batch| base.layout().to_stored_or_slim(batch).err()))
 }

@@ -21,6 +21,7 @@ use crate::{Error, Generation, GenerationRef, Result};
 
 pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
+pub use routing::Router;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
 pub use tail::LogTail;

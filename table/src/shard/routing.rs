@@ -5,7 +5,7 @@ use arrow::datatypes::Int32Type;
 use lance::dataset::mem_wal::evaluate_sharding_spec_with_embedded_columns;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::system_index::mem_wal::{MemWalIndexDetails, ShardingField, ShardingSpec};
-use memwal_schema::{Settings, is_binary};
+use memwal_schema::is_binary;
 use uuid::{Uuid, uuid};
 
 use super::ShardId;
@@ -30,56 +30,60 @@ impl ShardId {
     }
 }
 
-impl Base {
-    /// The shards that some of these keys belong to, each with the indices of its keys.
-    pub fn shards_of(&self, keys: &RecordBatch) -> Result<Vec<(usize, UInt32Array)>> {
-        if self.settings().shards == 1 {
-            return Ok(vec![(
-                0,
-                UInt32Array::from_iter_values(0..keys.num_rows() as u32),
-            )]);
+/// Assigns the rows of a keyed table to its shards.
+#[derive(Debug)]
+pub struct Router {
+    shards: u32,
+    spec: Option<ShardingSpec>,
+}
+
+impl Router {
+    pub fn new(base: &Base) -> Self {
+        Self::with_shards(base, base.settings().shards)
+    }
+
+    /// Routes as the table did when it had this many shards.
+    pub fn with_shards(base: &Base, shards: u32) -> Self {
+        let key = &base.settings().key;
+        let mut spec = sharding_spec(base.dataset().schema(), key, shards);
+        if let Some(spec) = &mut spec {
+            let parameters = &mut spec.fields[0].parameters;
+            parameters.insert("column".into(), key[0].clone());
         }
-        Ok(self
-            .route(keys)?
-            .into_iter()
-            .enumerate()
-            .filter(|(_, rows)| !rows.is_empty())
-            .collect())
+        Self { shards, spec }
     }
 
-    /// For each bucket of a keyed table, the indices of the rows that belong to it, ascending.
+    /// For each shard, the indices of the rows that belong to it, ascending.
     pub fn route(&self, stored: &RecordBatch) -> Result<Vec<UInt32Array>> {
-        self.route_among(stored, self.settings().shards)
-    }
-
-    /// Like [`Self::route`], as it was when the table had this many shards.
-    pub fn route_among(&self, stored: &RecordBatch, shards: u32) -> Result<Vec<UInt32Array>> {
-        let mut settings = self.settings().clone();
-        settings.shards = shards;
-        let settings = &settings;
-        let mut rows_by_bucket = vec![Vec::new(); settings.shards as usize];
-        if let Some(mut spec) = sharding_spec(self.dataset().schema(), settings) {
-            spec.fields[0]
-                .parameters
-                .insert("column".into(), settings.key[0].clone());
-            let buckets = evaluate_sharding_spec_with_embedded_columns(stored, &spec)?;
-            for (bucket, row) in buckets
-                .column(0)
-                .as_primitive::<Int32Type>()
-                .values()
-                .iter()
-                .zip(0..)
-            {
-                rows_by_bucket[*bucket as usize].push(row);
+        let mut rows_by_shard = vec![Vec::new(); self.shards as usize];
+        if let Some(spec) = &self.spec {
+            let buckets = evaluate_sharding_spec_with_embedded_columns(stored, spec)?;
+            let buckets = buckets.column(0).as_primitive::<Int32Type>();
+            for (bucket, row) in buckets.values().iter().zip(0..) {
+                rows_by_shard[*bucket as usize].push(row);
             }
         }
-        Ok(rows_by_bucket.into_iter().map(UInt32Array::from).collect())
+        Ok(rows_by_shard.into_iter().map(UInt32Array::from).collect())
+    }
+
+    /// The shards that some of these keys belong to, each with the indices of its keys.
+    pub fn shards_of(base: &Base, keys: &RecordBatch) -> Result<Vec<(usize, UInt32Array)>> {
+        if base.settings().shards == 1 {
+            let all = UInt32Array::from_iter_values(0..keys.num_rows() as u32);
+            return Ok(vec![(0, all)]);
+        }
+        let by_shard = Self::new(base).route(keys)?.into_iter().enumerate();
+        Ok(by_shard.filter(|(_, rows)| !rows.is_empty()).collect())
     }
 }
 
 /// An append-only table has no specification, because any shard may take any row.
-pub(crate) fn sharding_spec(schema: &LanceSchema, settings: &Settings) -> Option<ShardingSpec> {
-    let first_key = settings.key.first()?;
+pub(crate) fn sharding_spec(
+    schema: &LanceSchema,
+    key: &[String],
+    shards: u32,
+) -> Option<ShardingSpec> {
+    let first_key = key.first()?;
     let source = schema
         .fields
         .iter()
@@ -97,7 +101,7 @@ pub(crate) fn sharding_spec(schema: &LanceSchema, settings: &Settings) -> Option
         field.transform = Some(BUCKET.into());
         field
             .parameters
-            .insert(BUCKET_COUNT.into(), settings.shards.to_string());
+            .insert(BUCKET_COUNT.into(), shards.to_string());
     }
     Some(ShardingSpec {
         spec_id: 1,

@@ -127,10 +127,7 @@ impl TableReader {
             return Ok(());
         };
         let shards = match keys {
-            Some(keys) => self
-                .table
-                .base()
-                .shards_of(keys)?
+            Some(keys) => crate::Router::shards_of(&self.table.base(), keys)?
                 .into_iter()
                 .map(|(shard, _)| shard)
                 .collect(),

@@ -68,7 +68,7 @@ impl TableReader {
     /// The snapshot is good only for fetching: it has no masks.
     async fn locate(&self, batch: &RecordBatch) -> Result<(Snapshot, Vec<Found>)> {
         let keys = Keys::new(batch.columns())?;
-        let routed = self.table.base().shards_of(batch)?;
+        let routed = crate::Router::shards_of(&self.table.base(), batch)?;
         let shards: Vec<_> = routed.iter().map(|(shard, _)| *shard).collect();
         for _ in 0..MAX_ATTEMPTS {
             let Some(Levels { base, layers }) = self.levels(&shards).await? else {

@@ -110,9 +110,9 @@ impl LiveTable {
     async fn suits(&self, fingerprint: &Fingerprint, has_rows: bool) -> Result<bool> {
         let suits = |base: &memwal_table::Base| {
             if has_rows {
-                base.extends(fingerprint)
+                fingerprint.is_extended_by(&base)
             } else {
-                base.has_shards_of(fingerprint)
+                fingerprint.has_shards_of(&base)
             }
         };
         // Our version may be the stale one, so refresh before refusing. Writing on it would drop a column

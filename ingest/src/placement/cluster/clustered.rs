@@ -95,7 +95,7 @@ impl Clustered {
             .into_iter()
             .map(|shard| (ShardBatch::empty(shard), task.clone()))
             .collect();
-        let fingerprint = table.table().base().fingerprint();
+        let fingerprint = memwal_table::Fingerprint::of(&table.table().base());
         self.forwarder(catalog)
             .route(table, fingerprint, tasks, Reservation::default())
             .await
@@ -135,7 +135,7 @@ impl Placement for Clustered {
             table = Table::peek(&self.storage, name).await?;
         }
         match table {
-            Some(table) if table.base().needs_upgrade() => {
+            Some(table) if memwal_table::ddl::needs_upgrade(&table.base()) => {
                 Table::open_beside_others(&self.storage, name).await
             }
             table => Ok(table),

@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
 use memwal_schema::{Definition, IndexDefinition, IndexKind};
 use memwal_storage::TableName;
-use memwal_table::{Base, IndexStatus};
+use memwal_table::{Base, IndexStatus, column_path};
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};
@@ -73,7 +73,7 @@ impl Index {
         json!({
             "index_name": self.name,
             "index_uuid": status.name,
-            "columns": [lance::datatypes::format_field_path(&[&status.column])],
+            "columns": [column_path(&status.column)],
             "status": if status.unindexed_rows == 0 { "done" } else { "pending" },
             "index_type": index_type,
             "distance_type": vector.map(|declared| declared.metric.unwrap_or_default()),

@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::Json;
-use lance::arrow::json::JsonSchema;
 use lance_namespace::schema::arrow_schema_to_json;
 use memwal_storage::TableName;
 use memwal_table::snapshot::At;
+use memwal_table::{schema_as_json, schema_with_key_markers};
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -55,14 +55,14 @@ pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
         let is_whole = at != At::Now || try_sync(&app, &name).await;
         let base = app.engine.catalog().latest_table(&name).await?.reader().base(at).await?;
         // The client joins the halves of a hybrid search by the marked key.
-        let columns = &base.schema_with_key_markers();
+        let columns = &schema_with_key_markers(&base);
         // LanceDB's client needs a number, and no table has a version 0.
         let version = is_whole.then(|| base.version()).or(call.is_lancedb.then_some(0));
         let schema = match call.is_lancedb {
-            true => JsonSchema::try_from(columns).map(|schema| json!(schema)),
-            false => arrow_schema_to_json(columns).map(|schema| json!(schema)),
+            true => schema_as_json(columns).ok(),
+            false => arrow_schema_to_json(columns).map(|schema| json!(schema)).ok(),
         };
-        let schema = schema.map_err(|_| unsupported("describing a column of its types"))?;
+        let schema = schema.ok_or_else(|| unsupported("describing a column of its types"))?;
         Ok(Json(json!({ "table": name.as_str(), "namespace": [], "version": version, "schema": schema })))
     })
     .await

@@ -9,10 +9,10 @@ use axum::http::StatusCode;
 use futures::TryStreamExt;
 use lance_namespace::ErrorCode;
 use memwal_decode::{Body, Encoding, Format};
-use memwal_ingest::{Condition, Op, Reservation, WriteRequest};
+use memwal_ingest::{Condition, Op, Reservation, WriteRequest, delete_by_address};
 use memwal_query::{Cost, Scan, encode};
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError, delete_addresses};
+use memwal_table::Base;
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -23,9 +23,6 @@ use crate::http::api::tables::check_unfed;
 use crate::http::body::Incoming;
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::require_on;
-
-/// Each further attempt at a delete means that a compaction has moved its rows.
-const MAX_DELETE_ATTEMPTS: usize = 8;
 
 /// A call whose body is Arrow rows.
 pub(super) struct WithRows(Call, WriteRequest);
@@ -235,7 +232,10 @@ pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
         let base = base_of(&app, &name).await?;
         let key = base.settings().key.clone();
         let deleted = match key.is_empty() {
-            true => delete_from_base(&app, &name, &filter).await?,
+            true => {
+                let find = |reader| app.runner.base_addresses(reader, filter.clone());
+                delete_by_address::<_, _, ApiError>(&app.engine, &name, find).await?
+            }
             false => delete_by_key(&app, &name, filter, key).await?,
         };
         Ok(Json(json!({ "num_deleted_rows": deleted })))
@@ -274,19 +274,4 @@ async fn delete_by_key(
     let mut request = WriteRequest::new(Body::new(body.into(), Format::Arrow), memory);
     request.op = Op::Delete;
     Ok(app.engine.writes().write(name, request).await?.accepted as u64)
-}
-
-/// The log cannot name a row that has no key. So the rows go to the base table, and are deleted there.
-async fn delete_from_base(app: &App, name: &TableName, filter: &str) -> Result<u64> {
-    for _ in 0..MAX_DELETE_ATTEMPTS {
-        app.engine.sync(name).await?;
-        let (reader, filter) = (app.engine.reader(name, None).await?, filter.to_owned());
-        let table = reader.table().clone();
-        let addresses = app.runner.base_addresses(reader, filter).await?;
-        match delete_addresses(&table, &addresses).await {
-            Err(TableError::CommitLost | TableError::Resharded) => {}
-            outcome => return Ok(outcome?),
-        }
-    }
-    Err(TableError::CommitLost.into())
 }
