@@ -67,8 +67,11 @@ impl Decoded {
                 if on_error == OnError::Reject {
                     return Err(Error::Row(rejection));
                 }
-                (is_good[index], self.rejected_count) = (false, self.rejected_count + 1);
-                listed.extend((listed.len() < MAX_LISTED_REJECTIONS).then_some(rejection));
+                is_good[index] = false;
+                self.rejected_count += 1;
+                if listed.len() < MAX_LISTED_REJECTIONS {
+                    listed.push(rejection);
+                }
             }
             *batch = filter_record_batch(batch, &is_good.into())?;
         }

@@ -58,23 +58,19 @@ impl Encoder {
                 encoder.arrow_file = Some(FileWriter::try_new(Vec::new(), schema)?)
             }
             Encoding::Json => {
-                let members: String = numbers
-                    .iter()
-                    .map(|(name, number)| format!("\"{name}\":{number},"))
-                    .collect();
+                let member = |(name, number): &(&str, u64)| format!("\"{name}\":{number},");
+                let members: String = numbers.iter().map(member).collect();
                 encoder.text = format!("{{{members}\"rows\":[");
             }
-            Encoding::Csv | Encoding::RawCsv => encoder.csv_line(
-                schema
-                    .fields()
-                    .iter()
-                    .map(|field| Value::Text(field.name().into())),
-            ),
+            Encoding::Csv | Encoding::RawCsv => {
+                let names = schema.fields().iter().map(|field| field.name());
+                encoder.csv_line(names.map(|name| Value::Text(name.into())));
+            }
         }
         Ok(encoder)
     }
 
-    /// The bytes of these rows, after any that come before them.
+    /// Returns the bytes of these rows. The first call also returns the header before them.
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>, Error> {
         if let Some(writer) = &mut self.arrow {
             writer.write(batch)?;
@@ -103,11 +99,9 @@ impl Encoder {
         if let Some(writer) = self.arrow_file {
             return Ok(writer.into_inner()?);
         }
-        self.text.push_str(if self.encoding == Encoding::Json {
-            "]}"
-        } else {
-            ""
-        });
+        if self.encoding == Encoding::Json {
+            self.text.push_str("]}");
+        }
         Ok(self.text.into_bytes())
     }
 
@@ -120,17 +114,14 @@ impl Encoder {
             };
             let is_formula = matches!(value, Value::Text(_))
                 && text.starts_with(['=', '+', '-', '@', '\t', '\r']);
-            let guard = if is_formula && self.encoding == Encoding::Csv {
-                "'"
-            } else {
-                ""
-            };
+            let needs_guard = is_formula && self.encoding == Encoding::Csv;
+            let guard = if needs_guard { "'" } else { "" };
             let is_padded = text.trim().len() != text.len();
-            match text.is_empty() || is_padded || text.contains([',', '"', '\n', '\r', ';', '\t']) {
-                true => self
-                    .text
-                    .extend(["\"", guard, &text.replace('"', "\"\""), "\""]),
-                false => self.text.extend([guard, &text]),
+            if text.is_empty() || is_padded || text.contains([',', '"', '\n', '\r', ';', '\t']) {
+                let escaped = text.replace('"', "\"\"");
+                self.text.extend(["\"", guard, &escaped, "\""]);
+            } else {
+                self.text.extend([guard, &text]);
             }
         }
         self.text.push('\n');
@@ -206,19 +197,15 @@ fn for_output<'a>(value: Value<'a>, field: &Field) -> Value<'a> {
                 parsed => parsed.unwrap_or(Value::Text(text.into())),
             }
         }
-        (Value::List(items), List(item) | LargeList(item) | FixedSizeList(item, _)) => Value::List(
-            items
-                .into_iter()
-                .map(|value| for_output(value, item))
-                .collect(),
-        ),
-        (Value::Object(members), Struct(fields)) => Value::Object(
-            members
-                .into_iter()
-                .zip(fields)
-                .map(|((name, value), field)| (name, for_output(value, field)))
-                .collect(),
-        ),
+        (Value::List(items), List(item) | LargeList(item) | FixedSizeList(item, _)) => {
+            let items = items.into_iter().map(|value| for_output(value, item));
+            Value::List(items.collect())
+        }
+        (Value::Object(members), Struct(fields)) => {
+            let typed = members.into_iter().zip(fields);
+            let members = typed.map(|((name, value), field)| (name, for_output(value, field)));
+            Value::Object(members.collect())
+        }
         (other, _) => other,
     }
 }

@@ -101,6 +101,12 @@ pub(crate) enum ValueError {
 }
 
 impl ValueError {
+    /// The path is filled in by [`Self::within`].
+    pub(crate) fn too_narrow(to: DataType) -> Self {
+        let path = Vec::new();
+        Error::TooNarrow { path, to }.into()
+    }
+
     /// Records that the value was found inside the field `name`.
     pub(crate) fn within(mut self, name: &str) -> Self {
         if let Self::Body(error) = &mut self
@@ -130,6 +136,12 @@ impl ValueError {
 impl From<String> for ValueError {
     fn from(reason: String) -> Self {
         Self::Value(Box::new(Problem::new(reason)))
+    }
+}
+
+impl From<&str> for ValueError {
+    fn from(reason: &str) -> Self {
+        reason.to_owned().into()
     }
 }
 

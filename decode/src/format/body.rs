@@ -35,17 +35,15 @@ impl Format {
             return Self::Arrow;
         }
         // What follows the magic number is binary, which tells it from a column called `PAR1`.
-        if bytes.strip_prefix(parquet::MAGIC).is_some_and(|rest| {
-            rest.first().is_some_and(|next| *next == 0x15) || rest.ends_with(parquet::MAGIC)
-        }) {
+        if let Some(rest) = bytes.strip_prefix(parquet::MAGIC)
+            && (rest.first() == Some(&0x15) || rest.ends_with(parquet::MAGIC))
+        {
             return Self::Parquet;
         }
         // Skipping zeros makes this work for UTF-16 too.
         let mark = Encoding::for_bom(bytes).map_or(0, |(_, length)| length);
-        match bytes[mark..]
-            .iter()
-            .find(|byte| **byte != 0 && !byte.is_ascii_whitespace())
-        {
+        let is_visible = |byte: &&u8| **byte != 0 && !byte.is_ascii_whitespace();
+        match bytes[mark..].iter().find(is_visible) {
             None | Some(b'{' | b'[') => Self::Json,
             Some(_) => Self::Csv,
         }
@@ -133,15 +131,11 @@ impl Body {
         if self.is_unpacked {
             return Ok(self.clone());
         }
-        let whole = |stream: Stream| {
-            let too_large = || {
-                Error::TooLarge(format!(
-                    "the body is larger than {limit_bytes} bytes once unpacked; send it in parts"
-                ))
-            };
-            unpack::read_within(stream, limit_bytes)?
-                .map(Bytes::from)
-                .ok_or_else(too_large)
+        let whole = |stream: Stream| match unpack::read_within(stream, limit_bytes)? {
+            Some(bytes) => Ok(Bytes::from(bytes)),
+            None => Err(Error::TooLarge(format!(
+                "the body is larger than {limit_bytes} bytes once unpacked; send it in parts"
+            ))),
         };
         let mut bytes = self.bytes.clone();
         if self.is_compressed() {
@@ -153,10 +147,8 @@ impl Body {
         if let Format::Json | Format::Csv = format {
             let encoding = unpack::encoding_of(&bytes, self.options.encoding);
             if encoding != UTF_8 || Encoding::utf8_valid_up_to(&bytes) < bytes.len() {
-                bytes = whole(Box::new(Utf8Text::new(
-                    Box::new(Cursor::new(bytes)),
-                    encoding,
-                )))?;
+                let text = Utf8Text::new(Box::new(Cursor::new(bytes)), encoding);
+                bytes = whole(Box::new(text))?;
             }
         }
         Ok(Self {
@@ -198,16 +190,12 @@ impl Body {
         limits: &Limits,
         take: impl FnOnce(Content<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let Self {
-            bytes,
-            format,
-            options,
-            ..
-        } = &self.unpacked(limits.decoded_bytes)?;
+        let body = self.unpacked(limits.decoded_bytes)?;
+        let (bytes, options) = (&body.bytes, &body.options);
         let batches = |(schema, batches): (SchemaRef, _)| {
             ipc::check_names(&schema, limits).map(|()| Content::Batches(schema, batches))
         };
-        take(match format {
+        take(match body.format {
             Some(Format::Arrow) => batches(ipc::read(bytes, limits)?)?,
             Some(Format::Parquet) => batches(parquet::read(bytes, limits)?)?,
             Some(Format::Csv) => Content::Csv(Sheet::new(json::utf8(bytes)?, options, limits)?),
@@ -233,8 +221,8 @@ fn decode_batches(
     target: &Target,
     on_error: OnError,
 ) -> Result<Decoded, Error> {
-    let (mut context, mut tally, mut converted) =
-        (Context::new(target), Tally::new(on_error), Vec::new());
+    let (mut context, mut tally) = (Context::new(target), Tally::new(on_error));
+    let mut converted = Vec::new();
     for batch in batches {
         let (good, problems) =
             cell::convert(&batch, target, &mut context, on_error == OnError::Reject)?;

@@ -23,17 +23,14 @@ impl Constants {
     }
 
     pub(crate) fn texts(&self) -> impl Iterator<Item = (&String, &str)> {
-        self.0
-            .iter()
-            .filter_map(|(name, text)| Some((name, text.as_deref()?)))
+        let all = self.0.iter();
+        all.filter_map(|(name, text)| Some((name, text.as_deref()?)))
     }
 
     pub(crate) fn get(&self, column: &str) -> Option<Value<'static>> {
         let (_, text) = self.0.iter().find(|(name, _)| name == column)?;
-        Some(
-            text.clone()
-                .map_or(Value::Null, |text| Value::Cell(text.into())),
-        )
+        let cell = text.clone().map(|text| Value::Cell(text.into()));
+        Some(cell.unwrap_or(Value::Null))
     }
 
     /// Treats a column that the target lacks like such a field of the first row.
@@ -59,11 +56,8 @@ impl Constants {
 impl std::fmt::Display for Constants {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let member = |(name, text): &(String, Option<String>)| {
-            (
-                name.clone().into(),
-                text.clone()
-                    .map_or(Value::Null, |text| Value::Text(text.into())),
-            )
+            let value = text.clone().map(|text| Value::Text(text.into()));
+            (name.clone().into(), value.unwrap_or(Value::Null))
         };
         Value::Object(self.0.iter().map(member).collect()).fmt(f)
     }
@@ -74,10 +68,8 @@ impl FromStr for Constants {
 
     fn from_str(json: &str) -> Result<Self, String> {
         let wrong = || {
-            format!(
-                "`constants` must be a JSON object of strings, not `{}`",
-                shorten(json)
-            )
+            let shown = shorten(json);
+            format!("`constants` must be a JSON object of strings, not `{shown}`")
         };
         let Ok(Value::Object(members)) = crate::parse_json(json.as_bytes(), &Default::default())
         else {

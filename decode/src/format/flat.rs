@@ -25,10 +25,7 @@ pub(crate) fn read_row<'a>(
         let name = Cow::Borrowed(scanner.rest_of_string()?);
         (scanner.next_mark()? == b':').then_some(())?;
         match scanner.next_mark()? {
-            b'"' => fields.push((
-                name,
-                Value::Quoted(Cow::Borrowed(scanner.rest_of_string()?)),
-            )),
+            b'"' => fields.push((name, Value::Quoted(scanner.rest_of_string()?.into()))),
             b'-' | b'0'..=b'9' => fields.push((name, Value::Number(scanner.rest_of_number()?))),
             b't' => fields.push((name, scanner.word("rue", Value::Bool(true))?)),
             b'f' => fields.push((name, scanner.word("alse", Value::Bool(false))?)),
@@ -56,17 +53,8 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     fn rest_of_string(&mut self) -> Option<&'a str> {
         let (bytes, start) = (self.text.as_bytes(), self.at);
-        let end = bytes
-            .get(start..)?
-            .as_chunks::<8>()
-            .0
-            .iter()
-            .enumerate()
-            .find_map(|(index, chunk)| {
-                let word = Word::new(chunk);
-                let stops = word.equal(b'"') | word.equal(b'\\') | word.below(b' ');
-                Word::first(stops).map(|offset| start + index * 8 + offset)
-            })?;
+        let stops = |word: Word| word.equal(b'"') | word.equal(b'\\') | word.below(b' ');
+        let end = start + Word::find(bytes.get(start..)?, stops)?;
         self.at = end + 1;
         self.text.get(start..end).filter(|_| bytes[end] == b'"')
     }
@@ -89,26 +77,19 @@ impl<'a> Scanner<'a> {
         self.text.get(start..self.at)
     }
 
-    /// Takes one or more.
+    /// Takes one or more digits, and returns how many.
     #[inline(always)]
     fn digits(&mut self) -> Option<usize> {
-        let count = self
-            .text
-            .as_bytes()
-            .get(self.at..)?
-            .iter()
-            .position(|byte| !byte.is_ascii_digit())?;
+        let rest = self.text.as_bytes().get(self.at..)?;
+        let count = rest.iter().position(|byte| !byte.is_ascii_digit())?;
         self.at += count;
         (count > 0).then_some(count)
     }
 
     #[inline(always)]
     fn takes<const N: usize>(&mut self, one_of: &[u8; N]) -> bool {
-        let is_there = self
-            .text
-            .as_bytes()
-            .get(self.at)
-            .is_some_and(|next| one_of.iter().any(|byte| byte == next));
+        let next = self.text.as_bytes().get(self.at);
+        let is_there = next.is_some_and(|next| one_of.iter().any(|byte| byte == next));
         self.at += usize::from(is_there);
         is_there
     }

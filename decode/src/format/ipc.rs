@@ -42,15 +42,11 @@ pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error>
         return Err(Error::too_many_columns(limits.columns));
     }
     let mut names = HashSet::new();
-    if let Some(twice) = schema
-        .fields()
-        .iter()
-        .find(|field| !names.insert(field.name()))
-    {
-        return Err(Error::Malformed(format!(
-            "column `{}` appears twice",
-            shorten(twice.name())
-        )));
+    for field in schema.fields() {
+        if !names.insert(field.name()) {
+            let name = shorten(field.name());
+            return Err(Error::Malformed(format!("column `{name}` appears twice")));
+        }
     }
     Ok(())
 }
@@ -81,27 +77,22 @@ impl Batches {
     }
 
     pub(crate) fn next_batch(&mut self) -> Result<Option<RecordBatch>, Error> {
-        loop {
-            let (message, is_last) = match self.next_message()? {
-                Some(message) => (Buffer::from_vec(message), false),
-                None => (
-                    self.check_end().map(|()| Buffer::from(END_OF_STREAM))?,
-                    true,
-                ),
-            };
-            let batch =
-                guarded(|| self.decoder.decode(&mut { message })).ok_or_else(mismatched)??;
-            if is_last || batch.is_some() {
-                return Ok(batch.filter(|_| !is_last));
+        while let Some(message) = self.next_message()? {
+            if let Some(batch) = self.decode(Buffer::from_vec(message))? {
+                return Ok(Some(batch));
             }
         }
+        self.check_end()?;
+        self.decode(Buffer::from(END_OF_STREAM)).map(|_| None)
+    }
+
+    fn decode(&mut self, mut message: Buffer) -> Result<Option<RecordBatch>, Error> {
+        Ok(guarded(|| self.decoder.decode(&mut message)).ok_or_else(mismatched)??)
     }
 
     fn check_end(&mut self) -> Result<(), Error> {
-        let rest = read_within(
-            &mut self.source,
-            if self.is_file { MAX_FOOTER_BYTES } else { 0 },
-        )?;
+        let footer_bytes = if self.is_file { MAX_FOOTER_BYTES } else { 0 };
+        let rest = read_within(&mut self.source, footer_bytes)?;
         let is_complete = rest.is_some_and(|rest| !self.is_file || rest.ends_with(FILE_MAGIC));
         is_complete.then_some(()).ok_or_else(incomplete)
     }
@@ -111,15 +102,9 @@ impl Batches {
             return Ok(None);
         }
         let mut bytes = Vec::new();
-        let mut append = |bytes: &mut Vec<u8>, length: u64| match self
-            .source
-            .by_ref()
-            .take(length)
-            .read_to_end(bytes)?
-            as u64
-        {
-            read if read == length => Ok(()),
-            _ => Err(cut_short()),
+        let mut append = |bytes: &mut Vec<u8>, length: u64| -> Result<(), Error> {
+            let read = self.source.by_ref().take(length).read_to_end(bytes)?;
+            (read as u64 == length).then_some(()).ok_or_else(cut_short)
         };
         append(&mut bytes, END_OF_STREAM.len() as u64)?;
         if bytes == END_OF_STREAM {
@@ -149,10 +134,8 @@ fn decode(stream: Bytes) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
             batches.push(batch);
         }
     }
-    let schema = decoder
-        .schema()
-        .ok_or_else(|| malformed("it has no schema"))?;
-    Ok((schema, batches))
+    let no_schema = || malformed("it has no schema");
+    Ok((decoder.schema().ok_or_else(no_schema)?, batches))
 }
 
 /// The messages of the body, without the end marker, once their claimed sizes are known to fit.
@@ -212,9 +195,7 @@ fn claimed_bytes(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<u64
 /// Arrow's reader inflates an LZ4 buffer to its end, however little that claims to hold.
 fn check_lz4(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<()> {
     let is_lz4 = |batch: &arrow_ipc::RecordBatch<'_>| {
-        batch
-            .compression()
-            .is_some_and(|used| used.codec() == CompressionType::LZ4_FRAME)
+        batch.compression().map(|used| used.codec()) == Some(CompressionType::LZ4_FRAME)
     };
     let Some(batch) = batch_of(message).filter(is_lz4) else {
         return Some(());
@@ -229,10 +210,8 @@ fn check_lz4(message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Option<()> {
 }
 
 fn batch_of<'a>(message: &arrow_ipc::Message<'a>) -> Option<arrow_ipc::RecordBatch<'a>> {
-    let dictionary = message
-        .header_as_dictionary_batch()
-        .and_then(|batch| batch.data());
-    message.header_as_record_batch().or(dictionary)
+    let records = message.header_as_record_batch();
+    records.or_else(|| message.header_as_dictionary_batch()?.data())
 }
 
 /// Each buffer, with the length that it claims to have if it is compressed.
@@ -242,17 +221,13 @@ fn stored_buffers<'a>(
 ) -> Option<Vec<(&'a [u8], Option<u64>)>> {
     let stored = |buffer: &arrow_ipc::Buffer| {
         let start = usize::try_from(buffer.offset()).ok()?;
-        let stored = buffers
-            .get(start..)?
-            .get(..usize::try_from(buffer.length()).ok()?)?;
+        let length = usize::try_from(buffer.length()).ok()?;
+        let stored = buffers.get(start..)?.get(..length)?;
         // A compressed buffer starts with its full length, or with -1 if it was left as it is.
-        let prefix = stored
-            .first_chunk()
-            .filter(|_| batch.compression().is_some());
-        Some((
-            stored,
-            prefix.and_then(|prefix| u64::try_from(i64::from_le_bytes(*prefix)).ok()),
-        ))
+        let is_compressed = batch.compression().is_some();
+        let prefix = stored.first_chunk().filter(|_| is_compressed);
+        let full = prefix.and_then(|prefix| u64::try_from(i64::from_le_bytes(*prefix)).ok());
+        Some((stored, full))
     };
     batch.buffers()?.iter().map(stored).collect()
 }

@@ -42,9 +42,8 @@ pub(crate) fn for_each_row(
     }
     let mut parser = Parser::new(text, limits);
     if parser.reader.peek().is_ok_and(|first| first == Peek::Array) {
-        return parser
-            .array_of_rows(&mut visit)
-            .map_err(|stop| parser.explain(stop));
+        let visited = parser.array_of_rows(&mut visit);
+        return visited.map_err(|stop| parser.explain(stop));
     }
     let mut is_by_line = None;
     while parser.reader.peek().is_ok() {
@@ -58,15 +57,10 @@ pub(crate) fn for_each_row(
                 if on_error == OnError::Skip
                     && *is_by_line.get_or_insert_with(|| is_one_row_per_line(text)) =>
             {
-                visit(
-                    start,
-                    Err(Problem::new(format!("invalid JSON: {}", error.error_type))),
-                )?;
-                parser.go_to(
-                    text[start..]
-                        .find('\n')
-                        .map_or(text.len(), |end| start + end),
-                );
+                let reason = format!("invalid JSON: {}", error.error_type);
+                visit(start, Err(Problem::new(reason)))?;
+                let line_length = text[start..].find('\n');
+                parser.go_to(line_length.map_or(text.len(), |length| start + length));
             }
             Err(stop) => return Err(parser.explain(stop)),
         }
@@ -76,13 +70,11 @@ pub(crate) fn for_each_row(
 
 /// Skipping a line of an indented document would make rows of the objects inside it.
 fn is_one_row_per_line(text: &str) -> bool {
-    let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-    let (rows, all) = lines.fold((0, 0), |(rows, all), line| {
-        (
-            rows + usize::from(line.starts_with('{') && line.ends_with('}')),
-            all + 1,
-        )
-    });
+    let (mut rows, mut all) = (0, 0);
+    for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+        rows += usize::from(line.starts_with('{') && line.ends_with('}'));
+        all += 1;
+    }
     rows > 0 && rows * 2 >= all && !text.contains("\n  {") && !text.contains("\n\t{")
 }
 
@@ -220,20 +212,18 @@ impl<'a> Parser<'a> {
     }
 
     fn explain(&self, stop: Stop) -> Error {
-        match stop {
-            Stop::Refused(error) => error,
-            Stop::Syntax(error) => {
-                let position =
-                    (self.whole.len() - self.text.len() + error.index).min(self.whole.len());
-                let line = Lines::new(self.whole).at(position);
-                let before = &self.whole.as_bytes()[..position];
-                let column = position - memchr::memrchr(b'\n', before).map_or(0, |end| end + 1) + 1;
-                Error::Malformed(format!(
-                    "invalid JSON: {} at line {line} column {column}",
-                    error.error_type
-                ))
-            }
-        }
+        let error = match stop {
+            Stop::Refused(error) => return error,
+            Stop::Syntax(error) => error,
+        };
+        let position = (self.whole.len() - self.text.len() + error.index).min(self.whole.len());
+        let line = Lines::new(self.whole).at(position);
+        let before = &self.whole.as_bytes()[..position];
+        let column = position - memchr::memrchr(b'\n', before).map_or(0, |end| end + 1) + 1;
+        let kind = error.error_type;
+        Error::Malformed(format!(
+            "invalid JSON: {kind} at line {line} column {column}"
+        ))
     }
 }
 

@@ -71,18 +71,16 @@ impl ReadOptions {
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         let wrong =
             |expected: &str| format!("`{name}` must be {expected}, not `{}`", shorten(value));
+        let conventions = &mut self.conventions;
         match name {
             "delimiter" => {
-                let single = <[u8; 1]>::try_from(value.as_bytes())
-                    .ok()
-                    .map(|[byte]| byte);
-                let single = single
-                    .filter(|byte| !byte.is_ascii_alphanumeric() && !b"\"\r\n".contains(byte));
-                self.delimiter = Some(
-                    named(&DELIMITERS, value)
-                        .or(single)
-                        .ok_or_else(|| wrong("one sign, or tab"))?,
-                );
+                let single = match *value.as_bytes() {
+                    [b'"' | b'\r' | b'\n'] => None,
+                    [byte] if !byte.is_ascii_alphanumeric() => Some(byte),
+                    _ => None,
+                };
+                let delimiter = named(&DELIMITERS, value).or(single);
+                self.delimiter = Some(delimiter.ok_or_else(|| wrong("one sign, or tab"))?);
             }
             "header_line" => {
                 let line = value.parse().ok().filter(|line| *line > 0);
@@ -90,26 +88,24 @@ impl ReadOptions {
             }
             "encoding" => {
                 let encoding = Encoding::for_label_no_replacement(value.as_bytes());
-                self.encoding = Some(
-                    encoding
-                        .ok_or_else(|| wrong("a name such as utf-8, utf-16le or windows-1252"))?,
-                );
+                let expected = "a name such as utf-8, utf-16le or windows-1252";
+                self.encoding = Some(encoding.ok_or_else(|| wrong(expected))?);
             }
             "decimal" => {
-                self.conventions.decimal =
-                    Some(named(&MARKS, value).ok_or_else(|| wrong("point or comma"))?)
+                let mark = named(&MARKS, value).ok_or_else(|| wrong("point or comma"))?;
+                conventions.decimal = Some(mark);
             }
             "dates" => {
-                self.conventions.dates =
-                    Some(named(&ORDERS, value).ok_or_else(|| wrong("dmy, mdy or ymd"))?)
+                let order = named(&ORDERS, value).ok_or_else(|| wrong("dmy, mdy or ymd"))?;
+                conventions.dates = Some(order);
             }
             "epoch" => {
-                self.conventions.epoch =
-                    Some(named(&UNITS, value).ok_or_else(|| wrong("s, ms, us or ns"))?)
+                let unit = named(&UNITS, value).ok_or_else(|| wrong("s, ms, us or ns"))?;
+                conventions.epoch = Some(unit);
             }
             "evidence" => {
-                self.conventions.is_by_column = named(&[("file", false), ("column", true)], value)
-                    .ok_or_else(|| wrong("file or column"))?
+                let is_by_column = named(&[("file", false), ("column", true)], value);
+                conventions.is_by_column = is_by_column.ok_or_else(|| wrong("file or column"))?;
             }
             _ => return Err(format!("`{}` is not an option", shorten(name))),
         }
@@ -122,33 +118,25 @@ impl ReadOptions {
     ) -> Result<Self, String> {
         let mut all = Self::default();
         for (name, value) in options {
-            value
-                .as_ref()
-                .map(|value| all.set(name, value))
-                .transpose()?;
+            if let Some(value) = value {
+                all.set(name, value)?;
+            }
         }
         Ok(all)
     }
 
     /// The options that are set, as [`Self::set`] takes them.
     pub fn pairs(&self) -> Vec<(&'static str, String)> {
-        let Conventions {
-            decimal,
-            dates,
-            epoch,
-            is_by_column,
-        } = self.conventions;
+        let given = self.conventions;
+        let delimiter = self.delimiter.map(|byte| char::from(byte).to_string());
         let all = [
-            (
-                "delimiter",
-                self.delimiter.map(|byte| char::from(byte).into()),
-            ),
+            ("delimiter", delimiter),
             ("header_line", self.header_line.map(|line| line.to_string())),
             ("encoding", self.encoding.map(|known| known.name().into())),
-            ("decimal", name_of(&MARKS, decimal)),
-            ("dates", name_of(&ORDERS, dates)),
-            ("epoch", name_of(&UNITS, epoch)),
-            ("evidence", is_by_column.then(|| "column".into())),
+            ("decimal", name_of(&MARKS, given.decimal)),
+            ("dates", name_of(&ORDERS, given.dates)),
+            ("epoch", name_of(&UNITS, given.epoch)),
+            ("evidence", given.is_by_column.then(|| "column".into())),
         ];
         all.into_iter()
             .filter_map(|(name, value)| Some((name, value?)))
@@ -157,15 +145,12 @@ impl ReadOptions {
 }
 
 fn named<T: Copy>(choices: &[(&str, T)], name: &str) -> Option<T> {
-    let found = choices
-        .iter()
-        .find(|(known, _)| known.eq_ignore_ascii_case(name));
-    found.map(|(_, choice)| *choice)
+    let mut choices = choices.iter();
+    choices.find_map(|(known, choice)| known.eq_ignore_ascii_case(name).then_some(*choice))
 }
 
 fn name_of<T: PartialEq>(choices: &[(&str, T)], choice: Option<T>) -> Option<String> {
-    let found = choices
-        .iter()
-        .find(|(_, known)| Some(known) == choice.as_ref());
-    found.map(|(name, _)| (*name).into())
+    let choice = choice?;
+    let (name, _) = choices.iter().find(|(_, known)| *known == choice)?;
+    Some((*name).into())
 }

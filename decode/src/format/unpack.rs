@@ -49,9 +49,8 @@ impl<R: Read> Read for Named<R> {
 /// All of a stream, or `None` if it is longer than the limit.
 pub(crate) fn read_within(stream: impl Read, limit_bytes: usize) -> io::Result<Option<Vec<u8>>> {
     let mut bytes = Vec::new();
-    stream
-        .take((limit_bytes as u64).saturating_add(1))
-        .read_to_end(&mut bytes)?;
+    let beyond_limit = (limit_bytes as u64).saturating_add(1);
+    stream.take(beyond_limit).read_to_end(&mut bytes)?;
     Ok((bytes.len() <= limit_bytes).then_some(bytes))
 }
 
@@ -82,19 +81,14 @@ impl Utf8Text {
 
     fn next_block(&mut self) -> io::Result<Vec<u8>> {
         let mut block = Vec::new();
-        self.source
-            .by_ref()
-            .take(BLOCK_BYTES as u64)
-            .read_to_end(&mut block)?;
+        let source = self.source.by_ref();
+        source.take(BLOCK_BYTES as u64).read_to_end(&mut block)?;
         self.is_done = block.len() < BLOCK_BYTES;
         let start = self.bytes_read;
         self.bytes_read += block.len();
         let decoder = &mut self.decoder;
-        let mut text = String::with_capacity(
-            decoder
-                .max_utf8_buffer_length_without_replacement(block.len())
-                .unwrap_or_default(),
-        );
+        let most_bytes = decoder.max_utf8_buffer_length_without_replacement(block.len());
+        let mut text = String::with_capacity(most_bytes.unwrap_or_default());
         match decoder.decode_to_string_without_replacement(&block, &mut text, self.is_done) {
             (DecoderResult::InputEmpty, _) => Ok(text.into_bytes()),
             (_, read) => {

@@ -7,9 +7,14 @@ const ONES: u64 = u64::MAX / 0xff;
 pub(crate) struct Word(u64);
 
 impl Word {
+    /// The position of the first byte that `search` finds. Bytes after the last whole word are not searched.
     #[inline(always)]
-    pub(crate) fn new(bytes: &[u8; 8]) -> Self {
-        Self(u64::from_le_bytes(*bytes))
+    pub(crate) fn find(bytes: &[u8], search: impl Fn(Self) -> u64) -> Option<usize> {
+        let (chunks, _) = bytes.as_chunks::<8>();
+        chunks.iter().enumerate().find_map(|(index, chunk)| {
+            let mask = search(Self(u64::from_le_bytes(*chunk)));
+            (mask != 0).then(|| index * 8 + mask.trailing_zeros() as usize / 8)
+        })
     }
 
     /// `bound` is at most 128.
@@ -21,10 +26,5 @@ impl Word {
     #[inline(always)]
     pub(crate) fn equal(self, byte: u8) -> u64 {
         Self(self.0 ^ (ONES * u64::from(byte))).below(1)
-    }
-
-    #[inline(always)]
-    pub(crate) fn first(mask: u64) -> Option<usize> {
-        (mask != 0).then(|| mask.trailing_zeros() as usize / 8)
     }
 }

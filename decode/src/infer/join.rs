@@ -9,19 +9,13 @@ pub fn joined(first: &Schema, second: &Schema) -> Schema {
 }
 
 fn joined_fields(first: &Fields, second: &Fields) -> Fields {
-    let shared = first.iter().map(|field| {
-        second
-            .find(field.name())
-            .map_or(field.clone(), |(_, other)| joined_field(field, other))
-    });
-    shared
-        .chain(
-            second
-                .iter()
-                .filter(|field| first.find(field.name()).is_none())
-                .cloned(),
-        )
-        .collect()
+    let join = |field: &FieldRef| match second.find(field.name()) {
+        Some((_, other)) => joined_field(field, other),
+        None => field.clone(),
+    };
+    let is_new = |field: &&FieldRef| first.find(field.name()).is_none();
+    let added = second.iter().filter(is_new).cloned();
+    first.iter().map(join).chain(added).collect()
 }
 
 fn joined_field(first: &FieldRef, second: &FieldRef) -> FieldRef {

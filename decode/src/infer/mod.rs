@@ -5,6 +5,7 @@
 
 pub(crate) mod join;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, GenericListArray, OffsetSizeTrait, RecordBatch};
@@ -60,14 +61,18 @@ enum Shape {
     },
     /// JSON strings, and the narrowest of date, timestamp and string that holds them all.
     Quoted(DataType),
-    /// `lengths` is the shortest and the longest seen.
-    List {
-        item: Box<Shape>,
-        lengths: Option<(usize, usize)>,
-        /// Whether float32 would change some number in it.
-        needs_doubles: bool,
-    },
+    List(Lists),
     Struct(Members),
+}
+
+/// What the lists of one field have had in common.
+#[derive(Debug, Default)]
+struct Lists {
+    item: Box<Shape>,
+    /// The shortest and the longest seen.
+    lengths: Option<(usize, usize)>,
+    /// Whether float32 would change some number in them.
+    needs_doubles: bool,
 }
 
 impl Inference {
@@ -87,27 +92,13 @@ impl Inference {
     /// Matches CSV headers, in any letter case, with a table's columns and with further `names`.
     /// Columns that the table has are left out of the result, unless they may gain nested fields.
     pub fn for_table(columns: &Schema, names: &[String], limits: &Limits) -> Self {
-        let only_named = names
-            .iter()
-            .filter(|name| columns.fields().find(name).is_none());
+        let mut inference = Self::new(limits);
+        let fields = columns.fields();
+        let only_named = names.iter().filter(|name| fields.find(name).is_none());
         let only_named = only_named.map(|name| Field::new(name, DataType::Null, true).into());
-        let mut inference = Self {
-            known: columns.fields().iter().cloned().chain(only_named).collect(),
-            ..Self::new(limits)
-        };
-        for column in columns
-            .fields()
-            .iter()
-            .filter(|column| !column.data_type().is_nested())
-        {
-            inference
-                .root
-                .by_name
-                .insert(column.name().clone(), inference.root.shapes.len());
-            inference
-                .root
-                .shapes
-                .push((column.name().clone(), Shape::Known));
+        inference.known = fields.iter().cloned().chain(only_named).collect();
+        for field in fields.iter().filter(|field| !field.data_type().is_nested()) {
+            inference.root.push(field.name(), Shape::Known);
         }
         inference
     }
@@ -127,9 +118,9 @@ impl Inference {
             }
             Content::Batches(schema, batches) => {
                 self.root.declare(schema.fields());
-                batches
-                    .iter()
-                    .for_each(|batch| self.root.measure_lists(batch));
+                for batch in &batches {
+                    self.root.measure_lists(batch);
+                }
                 Ok(())
             }
         })
@@ -168,32 +159,28 @@ impl Inference {
     /// The fields seen, all nullable. A field that was always null has no type yet and is left out.
     pub fn finish(self) -> Schema {
         let mut fields = self.root.fields();
-        let is_new = |field: &Field| fields.iter().all(|known| known.name() != field.name());
-        fields.extend(
-            self.survey
-                .fields()
-                .into_iter()
-                .filter(is_new)
-                .collect::<Vec<_>>(),
-        );
+        let mut from_csv = self.survey.fields();
+        from_csv.retain(|field| fields.iter().all(|known| known.name() != field.name()));
+        fields.extend(from_csv);
         Schema::new(fields)
     }
 }
 
 impl Members {
+    /// Returns the index of the new field.
+    fn push(&mut self, name: &str, shape: Shape) -> usize {
+        self.by_name.insert(name.into(), self.shapes.len());
+        self.shapes.push((name.into(), shape));
+        self.shapes.len() - 1
+    }
+
     /// Takes the types that an Arrow schema declares, for the fields that have none yet.
     fn declare(&mut self, fields: &Fields) {
         for field in fields {
-            let index = *self
-                .by_name
-                .entry(field.name().clone())
-                .or_insert(self.shapes.len());
-            match self.shapes.get_mut(index) {
-                None => self
-                    .shapes
-                    .push((field.name().clone(), Shape::of_field(field))),
-                Some((_, shape @ Shape::Null)) => *shape = Shape::of_field(field),
-                Some(_) => {}
+            let index = self.by_name.get(field.name()).copied();
+            let index = index.unwrap_or_else(|| self.push(field.name(), Shape::Null));
+            if let (_, shape @ Shape::Null) = &mut self.shapes[index] {
+                *shape = Shape::of_field(field);
             }
         }
     }
@@ -202,35 +189,23 @@ impl Members {
     fn measure_lists(&mut self, batch: &RecordBatch) {
         for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
             if let Some(index) = self.by_name.get(field.name())
-                && let Shape::List {
-                    lengths,
-                    needs_doubles,
-                    ..
-                } = &mut self.shapes[*index].1
+                && let Shape::List(lists) = &mut self.shapes[*index].1
                 && let Some((shortest, longest)) = list_lengths(column)
             {
-                *needs_doubles |= has_doubles(column);
-                *lengths = Some(lengths.map_or((shortest, longest), |known| {
-                    (known.0.min(shortest), known.1.max(longest))
-                }));
+                lists.needs_doubles |= has_doubles(column);
+                lists.include_lengths(shortest, longest);
             }
         }
     }
 
     /// `None` once there are too many fields.
-    fn observe(
-        &mut self,
-        fields: &[(std::borrow::Cow<'_, str>, Value<'_>)],
-        walk: &mut Walk,
-    ) -> Option<()> {
+    fn observe(&mut self, fields: &[(Cow<'_, str>, Value<'_>)], walk: &mut Walk) -> Option<()> {
         for (name, value) in fields {
             let index = match self.by_name.get(name.as_ref()) {
                 Some(index) => *index,
                 None => {
                     walk.fields_left = walk.fields_left.checked_sub(1)?;
-                    self.by_name.insert(name.to_string(), self.shapes.len());
-                    self.shapes.push((name.to_string(), Shape::Null));
-                    self.shapes.len() - 1
+                    self.push(name, Shape::Null)
                 }
             };
             self.shapes[index].1.observe(value, walk)?;
@@ -239,10 +214,26 @@ impl Members {
     }
 
     fn fields(&self) -> Vec<Field> {
-        let shapes = self.shapes.iter();
-        shapes
-            .filter_map(|(name, shape)| shape.field(name))
-            .collect()
+        let field = |(name, shape): &(String, Shape)| shape.field(name);
+        self.shapes.iter().filter_map(field).collect()
+    }
+}
+
+impl Lists {
+    fn include_lengths(&mut self, shortest: usize, longest: usize) {
+        let (min, max) = self.lengths.unwrap_or((shortest, longest));
+        self.lengths = Some((min.min(shortest), max.max(longest)));
+    }
+
+    /// `None` while no item has told its type.
+    fn data_type(&self) -> Option<DataType> {
+        let item = self.item.field("item")?;
+        let (shortest, longest) = self.lengths.unwrap_or_default();
+        let is_vector = shortest == longest && longest >= MIN_VECTOR_LENGTH;
+        match vector(longest, self.needs_doubles) {
+            Some(vector) if is_vector && item.data_type().is_floating() => Some(vector),
+            _ => Some(DataType::List(item.into())),
+        }
     }
 }
 
@@ -254,34 +245,24 @@ fn has_doubles(lists: &ArrayRef) -> bool {
     let items = lists.as_list_opt::<i32>().map(GenericListArray::values);
     let items = items.or_else(|| lists.as_list_opt::<i64>().map(GenericListArray::values));
     let doubles = items.and_then(|items| items.as_primitive_opt::<Float64Type>());
-    doubles.is_some_and(|doubles| {
-        doubles
-            .iter()
-            .flatten()
-            .any(|item| is_double(&Value::Float64(item)))
-    })
+    let needs_double = |item: f64| is_double(&Value::Float64(item));
+    doubles.is_some_and(|doubles| doubles.iter().flatten().any(needs_double))
 }
 
 /// The shortest and the longest list. One with a null cannot be a vector, and counts as empty.
 fn list_lengths(column: &ArrayRef) -> Option<(usize, usize)> {
     fn of<Offset: OffsetSizeTrait>(lists: &GenericListArray<Offset>) -> Option<(usize, usize)> {
-        let present = lists
-            .offsets()
-            .lengths()
-            .enumerate()
-            .filter(|(row, _)| lists.is_valid(*row));
-        let is_unfit = lists.values().null_count() > 0;
-        let lengths = present
-            .map(|(_, length)| length)
-            .chain(is_unfit.then_some(0));
-        lengths
-            .map(|length| (length, length))
-            .reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
+        let rows = lists.offsets().lengths().enumerate();
+        let present = rows.filter_map(|(row, length)| lists.is_valid(row).then_some(length));
+        let has_null_item = lists.values().null_count() > 0;
+        let lengths = present.chain(has_null_item.then_some(0));
+        let ranges = lengths.map(|length| (length, length));
+        ranges.reduce(|all, one| (all.0.min(one.0), all.1.max(one.1)))
     }
-    column
-        .as_list_opt::<i32>()
-        .map(of)
-        .or_else(|| column.as_list_opt::<i64>().map(of))?
+    match column.as_list_opt::<i32>() {
+        Some(lists) => of(lists),
+        None => of(column.as_list_opt::<i64>()?),
+    }
 }
 
 impl Shape {
@@ -294,10 +275,11 @@ impl Shape {
 
     fn declared(data_type: &DataType) -> Self {
         use DataType::*;
-        let list = |item: &Field| Self::List {
-            item: Self::of_field(item).into(),
-            lengths: None,
-            needs_doubles: false,
+        let list = |item: &Field| {
+            Self::List(Lists {
+                item: Self::of_field(item).into(),
+                ..Lists::default()
+            })
         };
         Self::Settled(match data_type {
             Null => return Self::Null,
@@ -340,13 +322,7 @@ impl Shape {
             Value::Quoted(_) => return Self::Quoted(DataType::Date32),
             Value::Object(_) => return Self::Struct(Members::default()),
             Value::Map(_) => return Self::Json,
-            Value::List(_) => {
-                return Self::List {
-                    item: Box::default(),
-                    lengths: None,
-                    needs_doubles: false,
-                };
-            }
+            Value::List(_) => return Self::List(Lists::default()),
             Value::Bool(_) => DataType::Boolean,
             Value::Text(_) | Value::Cell(_) => DataType::Utf8,
             Value::Bytes(_) => DataType::Binary,
@@ -381,27 +357,17 @@ impl Shape {
                     *narrowest = timestamp_type();
                 }
             }
-            (
-                Self::List {
-                    item,
-                    lengths,
-                    needs_doubles,
-                },
-                Value::List(items),
-            ) => {
-                let (shortest, longest) = lengths.unwrap_or((usize::MAX, 0));
+            (Self::List(lists), Value::List(items)) => {
                 if !walk.is_sample {
-                    let length = if items.contains(&Value::Null) {
-                        0
-                    } else {
-                        items.len()
-                    };
-                    *needs_doubles = *needs_doubles
-                        || (length >= MIN_VECTOR_LENGTH && items.iter().any(is_double));
-                    *lengths = Some((shortest.min(length), longest.max(length)));
+                    let has_null = items.contains(&Value::Null);
+                    let length = if has_null { 0 } else { items.len() };
+                    if !lists.needs_doubles && length >= MIN_VECTOR_LENGTH {
+                        lists.needs_doubles = items.iter().any(is_double);
+                    }
+                    lists.include_lengths(length, length);
                 }
                 for value in items {
-                    item.observe(value, walk)?;
+                    lists.item.observe(value, walk)?;
                 }
             }
             (Self::Struct(members), Value::Object(fields)) => members.observe(fields, walk)?,
@@ -416,18 +382,7 @@ impl Shape {
             Self::Settled(data_type) | Self::Quoted(data_type) => Some(data_type.clone()),
             Self::Json => None,
             Self::Whole { min, max } => Some(whole_type(*min, *max)),
-            Self::List {
-                item,
-                lengths,
-                needs_doubles,
-            } => item.field("item").map(|item| {
-                let same = lengths
-                    .and_then(|(shortest, longest)| (shortest == longest).then_some(longest));
-                let long = same.filter(|length| *length >= MIN_VECTOR_LENGTH);
-                long.filter(|_| item.data_type().is_floating())
-                    .and_then(|length| vector(length, *needs_doubles))
-                    .unwrap_or_else(|| DataType::List(item.into()))
-            }),
+            Self::List(lists) => lists.data_type(),
             Self::Struct(members) => {
                 let fields = members.fields();
                 (!fields.is_empty()).then(|| DataType::Struct(fields.into()))
@@ -438,12 +393,9 @@ impl Shape {
     }
 }
 
-fn vector(length: usize, needs_doubles: bool) -> Option<DataType> {
-    let number = if needs_doubles {
-        DataType::Float64
-    } else {
-        DataType::Float32
-    };
+pub(crate) fn vector(length: usize, needs_doubles: bool) -> Option<DataType> {
+    use DataType::{Float32, Float64};
+    let number = if needs_doubles { Float64 } else { Float32 };
     vector_type(length.try_into().ok()?, number)
 }
 

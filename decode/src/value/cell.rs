@@ -9,7 +9,8 @@ use arrow::datatypes::*;
 use memwal_schema::{canonical_type, is_json};
 
 use super::column::{Column, Context, Rules, slot_bytes};
-use super::partial;
+use super::partial::{self, Partial};
+use super::rows::new_batch;
 use super::temporal::nanos_per;
 use crate::error::ValueError;
 use crate::{Error, MAX_VALUES_PER_ROW, Problem, Target, Value};
@@ -27,35 +28,24 @@ pub(crate) fn convert(
     context: &mut Context,
     first_problem_only: bool,
 ) -> Result<(RecordBatch, Problems), Error> {
-    let schema = &target.schema;
+    let (schema, rows) = (&target.schema, batch.num_rows());
+    let is_kept = |field: &Field| {
+        let keeps_absent = |partial: &Partial| partial.absent_keeps && partial.may_keep(field);
+        target.partial.as_ref().is_some_and(keeps_absent)
+            && batch.column_by_name(field.name()).is_none()
+            && target.constants.get(field.name()).is_none()
+    };
+    let fields = schema.fields().iter().enumerate();
+    let given: Vec<_> = fields.filter(|(_, field)| !is_kept(field)).collect();
+    let slots = given.iter().map(|(_, field)| slot_bytes(field.data_type()));
+    context.spend(rows.saturating_mul(slots.sum::<usize>().max(1)))?;
+
     let mut converter = Converter {
-        rows: batch.num_rows(),
+        rows,
         context,
         problems: Problems::new(),
         first_problem_only,
     };
-    let is_kept = |field: &Field| {
-        target
-            .partial
-            .as_ref()
-            .is_some_and(|partial| partial.absent_keeps && partial.may_keep(field))
-            && batch.column_by_name(field.name()).is_none()
-            && target.constants.get(field.name()).is_none()
-    };
-    let given: Vec<_> = schema
-        .fields()
-        .iter()
-        .enumerate()
-        .filter(|(_, field)| !is_kept(field))
-        .collect();
-    let row_bytes: usize = given
-        .iter()
-        .map(|(_, field)| slot_bytes(field.data_type()))
-        .sum();
-    converter
-        .context
-        .spend(converter.rows.saturating_mul(row_bytes.max(1)))?;
-
     for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
         if schema.fields().find(field.name()).is_none() {
             converter.unknown_column(field.name(), column)?;
@@ -66,12 +56,12 @@ pub(crate) fn convert(
         if let (None, Some(value)) = (&source, target.constants.get(field.name())) {
             return converter.cell_by_cell(field, target.rules(index), |_| Ok(value.clone()));
         }
-        let source = source.unwrap_or_else(|| new_null_array(field.data_type(), converter.rows));
+        let source = source.unwrap_or_else(|| new_null_array(field.data_type(), rows));
         converter.column(&source, field, target.rules(index))
     };
     let mut columns: Vec<ArrayRef> = given.iter().map(convert).collect::<Result<_, _>>()?;
 
-    let Converter { rows, problems, .. } = converter;
+    let problems = converter.problems;
     if !problems.is_empty() {
         if first_problem_only {
             return Ok((RecordBatch::new_empty(schema.clone()), problems));
@@ -88,9 +78,7 @@ pub(crate) fn convert(
         }
         return Ok((partial::to_batch(schema, by_field, rows)?, problems));
     }
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    let converted = RecordBatch::try_new_with_options(schema.clone(), columns, &options)?;
-    Ok((converted, problems))
+    Ok((new_batch(schema.clone(), columns, rows)?, problems))
 }
 
 struct Converter<'a> {
@@ -248,7 +236,7 @@ pub(crate) fn read<'a>(
         Decimal128(_, scale) => decimal(at!(Decimal128Type), scale),
         Decimal256(_, scale) => {
             let unscaled = at!(Decimal256Type).to_i128();
-            decimal(unscaled.ok_or("has more than 38 digits".to_owned())?, scale)
+            decimal(unscaled.ok_or("has more than 38 digits")?, scale)
         }
         Date32 => Value::Date {
             days: at!(Date32Type).into(),
@@ -285,11 +273,8 @@ pub(crate) fn read<'a>(
         ListView(_) => {
             let lists = array.as_list_view::<i32>();
             let start = i64::from(lists.value_offset(row));
-            list(
-                lists.values(),
-                start,
-                start + i64::from(lists.value_size(row)),
-            )?
+            let end = start + i64::from(lists.value_size(row));
+            list(lists.values(), start, end)?
         }
         LargeListView(_) => {
             let lists = array.as_list_view::<i64>();
@@ -305,21 +290,15 @@ pub(crate) fn read<'a>(
         }
         FixedSizeList(_, length) => {
             let start = row as i64 * i64::from(*length);
-            list(
-                array.as_fixed_size_list().values(),
-                start,
-                start + i64::from(*length),
-            )?
+            let items = array.as_fixed_size_list().values();
+            list(items, start, start + i64::from(*length))?
         }
         Struct(fields) => {
-            let members = fields.iter().zip(array.as_struct().columns());
-            let members = members.map(|(field, member)| {
-                Ok((
-                    field.name().as_str().into(),
-                    read(member, row, values_left)?,
-                ))
-            });
-            Value::Object(members.collect::<Result<_, ValueError>>()?)
+            let mut members = Vec::with_capacity(fields.len());
+            for (field, member) in fields.iter().zip(array.as_struct().columns()) {
+                members.push((field.name().into(), read(member, row, values_left)?));
+            }
+            Value::Object(members)
         }
         Map(..) => {
             let maps = array.as_map();

@@ -59,8 +59,7 @@ impl Context {
             UnknownFields::Ignore => Ok(()),
             UnknownFields::Report => Err(Error::NewFields.into()),
             UnknownFields::Reject => {
-                let reason = "the table has no such column".to_owned();
-                Err(ValueError::from(reason).within(name))
+                Err(ValueError::from("the table has no such column").within(name))
             }
         }
     }
@@ -99,15 +98,10 @@ impl Rules {
     /// A value that its format declares to be text may be a code, such as `007` or `NA`. Only a user can
     /// say otherwise: by declaring the column, or by an option on how to read values of its type.
     fn takes_text_literally(self, field: &Field) -> bool {
-        let Conventions {
-            decimal,
-            dates,
-            epoch,
-            ..
-        } = self.conventions;
+        let given = self.conventions;
         let has_option = match canonical_type(field).as_ref().unwrap_or(field).data_type() {
-            temporal if temporal.is_temporal() => dates.is_some() || epoch.is_some(),
-            number => decimal.is_some() && number.is_numeric() && !number.is_integer(),
+            temporal if temporal.is_temporal() => given.dates.is_some() || given.epoch.is_some(),
+            number => given.decimal.is_some() && number.is_numeric() && !number.is_integer(),
         };
         self.is_inferred && !has_option
     }
@@ -241,23 +235,17 @@ impl Column {
         context.has_respelled |= !matches!(plain, Ok(Some(Value::Null)));
         let plain = plain.map_err(|doubt| format!("{} {doubt}", value.shown()))?;
         // A value that is not text has no text format to undo, and may not have been tried yet.
-        let plain = plain
-            .as_ref()
-            .or(Some(value).filter(|value| value.as_text().is_none()));
-        match plain {
-            Some(plain) if self.push_plain(plain, context)? => Ok(()),
-            _ => Err(
-                match plain
-                    .and_then(|plain| self.rules.widening.wider(self.field.data_type(), plain))
-                {
-                    Some(to) => Error::TooNarrow {
-                        path: Vec::new(),
-                        to,
-                    }
-                    .into(),
-                    None => mismatch(&self.field, value).into(),
-                },
-            ),
+        let plain = match &plain {
+            Some(plain) => plain,
+            None if value.as_text().is_none() => value,
+            None => return Err(mismatch(&self.field, value).into()),
+        };
+        if self.push_plain(plain, context)? {
+            return Ok(());
+        }
+        match self.rules.widening.wider(self.field.data_type(), plain) {
+            Some(to) => Err(ValueError::too_narrow(to)),
+            None => Err(mismatch(&self.field, value).into()),
         }
     }
 
@@ -296,9 +284,7 @@ impl Column {
 
     fn push_null(&mut self, context: &mut Context) -> Result<(), ValueError> {
         if !self.field.is_nullable() {
-            return Err("is missing or null, but must have a value"
-                .to_owned()
-                .into());
+            return Err("is missing or null, but must have a value".into());
         }
         context.spend(self.slot_bytes)?;
         self.pad(1, false);
@@ -313,20 +299,15 @@ impl Column {
         match (&mut self.cells, value) {
             (Cells::List { ends, items }, Value::List(values)) => {
                 context.spend(self.slot_bytes)?;
-                values
-                    .iter()
-                    .try_for_each(|item| items.push(item, context))?;
+                for item in values {
+                    items.push(item, context)?;
+                }
                 ends.push(items.len() as i32);
             }
             (Cells::Vector { length, items }, Value::List(values)) => {
                 let is_vector = || values.len() == *length && !values.contains(&Value::Null);
                 if self.rules.widening == Widening::Kind && !is_vector() {
-                    let to = DataType::List(items.field.clone());
-                    return Err(Error::TooNarrow {
-                        path: Vec::new(),
-                        to,
-                    }
-                    .into());
+                    return Err(ValueError::too_narrow(DataType::List(items.field.clone())));
                 }
                 if values.len() != *length {
                     let found = values.len();
@@ -335,7 +316,7 @@ impl Column {
                 for item in values {
                     items.push(item, context)?;
                     if !items.valid.is_valid(items.len() - 1) {
-                        return Err("a vector cannot hold a null".to_owned().into());
+                        return Err("a vector cannot hold a null".into());
                     }
                 }
             }

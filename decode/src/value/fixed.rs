@@ -84,9 +84,8 @@ impl FixedCells {
                     Rounding::OnlyText => !matches!(value, Value::Float64(_)),
                     Rounding::None => false,
                 };
-                (may_round || scalar::reads_back(value, float))
-                    .then_some(float.to_bits())?
-                    .into()
+                let fits = may_round || scalar::reads_back(value, float);
+                fits.then_some(float.to_bits())?.into()
             }
             Rule::Float64 => scalar::float64(value)?.to_bits().into(),
             Rule::Instant { step_nanos, factor } => temporal::instant(value, step_nanos)? * factor,

@@ -36,12 +36,10 @@ struct Keeping {
 impl Members {
     pub(crate) fn new(fields: &Fields, rules_of: impl Fn(usize, &Field) -> Rules) -> Self {
         let names = fields.iter().map(|field| field.name().clone());
+        let indexed = fields.iter().enumerate();
+        let columns = indexed.map(|(index, field)| Column::new(field, rules_of(index, field)));
         Self {
-            columns: fields
-                .iter()
-                .enumerate()
-                .map(|(index, field)| Column::new(field, rules_of(index, field)))
-                .collect(),
+            columns: columns.collect(),
             by_name: names.zip(0..).collect(),
             keeping: None,
             constants: Vec::new(),
@@ -57,9 +55,8 @@ impl Members {
 
     pub(crate) fn allow_keeping(&mut self, partial: &Partial) {
         let kept = |column: &Column| {
-            partial
-                .may_keep(column.field())
-                .then(|| BooleanBufferBuilder::new(0))
+            let may_keep = partial.may_keep(column.field());
+            may_keep.then(|| BooleanBufferBuilder::new(0))
         };
         self.keeping = Some(Keeping {
             absent_keeps: partial.absent_keeps,
@@ -89,7 +86,7 @@ impl Members {
                 continue;
             };
             if self.has_row(index, row) {
-                return Err(ValueError::from("appears twice".to_owned()).within(name));
+                return Err(ValueError::from("appears twice").within(name));
             }
             self.give(index, row, value, context)?;
             expected = index + 1;
@@ -165,22 +162,21 @@ impl Members {
 
     /// Appends the members of null structs.
     pub(crate) fn pad(&mut self, rows: usize) {
-        let columns = self.columns.iter_mut();
-        columns.for_each(|column| column.pad(rows, !column.field().is_nullable()));
+        for column in &mut self.columns {
+            column.pad(rows, !column.field().is_nullable());
+        }
     }
 
     pub(crate) fn truncate(&mut self, rows: usize) {
-        let reached = self
-            .columns
-            .iter_mut()
-            .filter(|column| column.len() >= rows);
-        reached.for_each(|column| column.truncate(rows));
+        for column in &mut self.columns {
+            if column.len() >= rows {
+                column.truncate(rows);
+            }
+        }
         if let Some(keeping) = &mut self.keeping {
-            keeping
-                .kept
-                .iter_mut()
-                .flatten()
-                .for_each(|kept| kept.truncate(rows));
+            for kept in keeping.kept.iter_mut().flatten() {
+                kept.truncate(rows);
+            }
             keeping.named_in.fill(0);
         }
     }

@@ -82,6 +82,14 @@ impl Value<'_> {
     pub(crate) fn shown(&self) -> String {
         shorten(&self.to_string())
     }
+
+    /// A time beyond the calendar's range has no text format, and is written as its raw count.
+    fn write_time(&self, raw: &dyn fmt::Display, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.canonical_text() {
+            Some(text) => write_quoted(&text, f),
+            None => raw.fmt(f),
+        }
+    }
 }
 
 /// Writes the value as JSON.
@@ -118,16 +126,6 @@ impl fmt::Display for Value<'_> {
                 }
                 f.write_char('}')
             }
-        }
-    }
-}
-
-impl Value<'_> {
-    /// A time beyond the calendar's range has no text format, and is written as its raw count.
-    fn write_time(&self, raw: &dyn fmt::Display, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.canonical_text() {
-            Some(text) => write_quoted(&text, f),
-            None => raw.fmt(f),
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, StructArray};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, StructArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Field, Schema};
 
+use super::rows::new_batch;
 use crate::Error;
 
 /// The last column of a batch of partial rows: a struct with a flag for each other column, set in the
@@ -31,8 +32,8 @@ pub(crate) fn to_batch(
     columns: Vec<Option<(ArrayRef, BooleanBuffer)>>,
     rows: usize,
 ) -> Result<RecordBatch, Error> {
-    let (mut fields, mut cells, mut flag_fields, mut flags) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut fields, mut cells) = (Vec::new(), Vec::new());
+    let (mut flag_fields, mut flags) = (Vec::new(), Vec::new());
     for (field, column) in schema.fields().iter().zip(columns) {
         if let Some((values, kept)) = column {
             let field = field.as_ref().clone().with_nullable(true);
@@ -43,15 +44,7 @@ pub(crate) fn to_batch(
         }
     }
     fields.push(Field::new_struct(KEPT_COLUMN, flag_fields.clone(), false));
-    cells.push(Arc::new(StructArray::try_new_with_length(
-        flag_fields.into(),
-        flags,
-        None,
-        rows,
-    )?));
-    Ok(RecordBatch::try_new_with_options(
-        Schema::new(fields).into(),
-        cells,
-        &RecordBatchOptions::new().with_row_count(Some(rows)),
-    )?)
+    let kept = StructArray::try_new_with_length(flag_fields.into(), flags, None, rows)?;
+    cells.push(Arc::new(kept));
+    new_batch(Schema::new(fields).into(), cells, rows)
 }

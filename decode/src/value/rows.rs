@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, SchemaRef};
 use memwal_schema::is_inferred;
 
@@ -53,26 +53,16 @@ impl Target {
     /// Lets a row leave any column but those of `key` as it is stored: by [`Value::Unchanged`], and
     /// with `absent_keeps` also by not naming it. Batches then end with [`crate::KEPT_COLUMN`].
     pub fn partial(self, key: &[String], absent_keeps: bool) -> Self {
-        Self {
-            partial: Some(Partial {
-                key: key.to_vec(),
-                absent_keeps,
-            }),
-            ..self
-        }
+        let key = key.to_vec();
+        let partial = Some(Partial { key, absent_keeps });
+        Self { partial, ..self }
     }
 
     /// Stops with [`Error::TooNarrow`] at a value that its column could hold by widening this far.
     pub fn widening(self, of_column: impl Fn(&Field) -> Widening) -> Self {
-        Self {
-            widening: self
-                .schema
-                .fields()
-                .iter()
-                .map(|field| of_column(field))
-                .collect(),
-            ..self
-        }
+        let fields = self.schema.fields().iter();
+        let widening = fields.map(|field| of_column(field)).collect();
+        Self { widening, ..self }
     }
 
     pub(crate) fn rules(&self, column: usize) -> Rules {
@@ -84,11 +74,9 @@ impl Target {
     }
 
     /// Reads numbers and dates as `options` says.
-    pub fn with_options(self, options: &ReadOptions) -> Self {
-        Self {
-            conventions: options.conventions,
-            ..self
-        }
+    pub fn with_options(mut self, options: &ReadOptions) -> Self {
+        self.conventions = options.conventions;
+        self
     }
 }
 
@@ -116,10 +104,9 @@ impl RowsBuilder {
             ..target.rules(index)
         };
         let mut members = Members::new(target.schema.fields(), rules);
-        target
-            .partial
-            .iter()
-            .for_each(|partial| members.allow_keeping(partial));
+        if let Some(partial) = &target.partial {
+            members.allow_keeping(partial);
+        }
         members.fill_absent_with(&target.constants);
         Self {
             schema: target.schema.clone(),
@@ -146,9 +133,8 @@ impl RowsBuilder {
         &mut self,
         values: impl Iterator<Item = (usize, impl Borrow<Value<'a>>)>,
     ) -> Result<Option<Problem>, Error> {
-        let pushed = self
-            .members
-            .push_placed(values, self.rows, &mut self.context);
+        let context = &mut self.context;
+        let pushed = self.members.push_placed(values, self.rows, context);
         self.settle(pushed)
     }
 
@@ -167,12 +153,17 @@ impl RowsBuilder {
             let columns = self.members.finish_partial(self.rows, &mut self.context)?;
             return partial::to_batch(&self.schema, columns, self.rows);
         }
-        let options = RecordBatchOptions::new().with_row_count(Some(self.rows));
-        let columns = self.members.finish()?;
-        Ok(RecordBatch::try_new_with_options(
-            self.schema,
-            columns,
-            &options,
-        )?)
+        new_batch(self.schema, self.members.finish()?, self.rows)
     }
+}
+
+/// Takes the number of rows, since there may be no column to tell it.
+pub(super) fn new_batch(
+    schema: SchemaRef,
+    columns: Vec<ArrayRef>,
+    rows: usize,
+) -> Result<RecordBatch, Error> {
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    let batch = RecordBatch::try_new_with_options(schema, columns, &options)?;
+    Ok(batch)
 }

@@ -41,10 +41,10 @@ pub(crate) fn time_of_day(value: &Value<'_>, step_nanos: i128) -> Option<i128> {
 
 fn whole_steps(nanos: i128, step_nanos: i128) -> Option<i128> {
     // Dividing 128 bits is several times slower, and seldom needed.
-    let steps = i64::try_from(nanos).map_or_else(
-        |_| nanos / step_nanos,
-        |nanos| (nanos / step_nanos as i64).into(),
-    );
+    let steps = match i64::try_from(nanos) {
+        Ok(nanos) => i128::from(nanos / step_nanos as i64),
+        Err(_) => nanos / step_nanos,
+    };
     (steps * step_nanos == nanos).then_some(steps)
 }
 
@@ -58,57 +58,27 @@ pub(crate) fn parse_instant(text: &str) -> Option<i128> {
 fn parse_utc(text: &[u8]) -> Option<i128> {
     let number = |digits: &[u8]| {
         digits.iter().try_fold(0, |sum, digit| {
-            digit
-                .is_ascii_digit()
-                .then(|| sum * 10 + u32::from(digit - b'0'))
+            let is_digit = digit.is_ascii_digit();
+            is_digit.then(|| sum * 10 + u32::from(digit - b'0'))
         })
     };
     let (head, rest) = text.split_first_chunk::<19>()?;
-    let [
-        _,
-        _,
-        _,
-        _,
-        b'-',
-        _,
-        _,
-        b'-',
-        _,
-        _,
-        b'T' | b' ',
-        _,
-        _,
-        b':',
-        _,
-        _,
-        b':',
-        _,
-        _,
-    ] = head
-    else {
+    let marks = [head[4], head[7], head[10], head[13], head[16]];
+    if !matches!(marks, [b'-', b'-', b'T' | b' ', b':', b':']) {
         return None;
-    };
-    let nanos = match rest
-        .strip_suffix(b"Z")
-        .or(rest.strip_suffix(b"+00:00"))
-        .unwrap_or(rest)
-    {
+    }
+    let without_zone = rest.strip_suffix(b"Z").or(rest.strip_suffix(b"+00:00"));
+    let nanos = match without_zone.unwrap_or(rest) {
         [] => 0,
         [b'.', digits @ ..] if (1..=9).contains(&digits.len()) => {
             number(digits)? * 10_u32.pow(9 - digits.len() as u32)
         }
         _ => return None,
     };
-    let date = NaiveDate::from_ymd_opt(
-        number(&head[..4])? as i32,
-        number(&head[5..7])?,
-        number(&head[8..10])?,
-    )?;
-    let instant = date.and_hms_opt(
-        number(&head[11..13])?,
-        number(&head[14..16])?,
-        number(&head[17..])?,
-    )?;
+    let year = number(&head[..4])? as i32;
+    let two_digits = |at: usize| number(&head[at..at + 2]);
+    let date = NaiveDate::from_ymd_opt(year, two_digits(5)?, two_digits(8)?)?;
+    let instant = date.and_hms_opt(two_digits(11)?, two_digits(14)?, two_digits(17)?)?;
     Some(i128::from(instant.and_utc().timestamp()) * NANOS_PER_SECOND + i128::from(nanos))
 }
 

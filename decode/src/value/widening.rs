@@ -31,8 +31,7 @@ impl Widening {
             (_, Int32) | (Self::Kind, Int8 | Int16 | UInt8 | UInt16 | UInt32) => Int64,
             _ => return None,
         };
-        FixedCells::new(&wider, Rounding::All)?
-            .bits(value)
-            .map(|_| wider)
+        let cells = FixedCells::new(&wider, Rounding::All)?;
+        cells.bits(value).map(|_| wider)
     }
 }

@@ -34,12 +34,9 @@ impl Dialect {
         options: &ReadOptions,
         limits: &Limits,
     ) -> Result<Option<Self>, Error> {
-        if text
-            .bytes()
-            .take(1024)
-            .take_while(|byte| !b"\r\n".contains(byte))
-            .any(|byte| byte == 0)
-        {
+        let leading = text.bytes().take(1024);
+        let mut first_line = leading.take_while(|byte| !b"\r\n".contains(byte));
+        if first_line.any(|byte| byte == 0) {
             return Err(malformed(
                 "the data is not JSON, CSV, Arrow or Parquet; if it is text in UTF-16, set `encoding`",
             ));
@@ -59,10 +56,8 @@ impl Dialect {
 
         let max_fields = limits.columns.saturating_add(1);
         let sample = |delimiter| {
-            Sample::new(
-                Records::new(text, start, delimiter, max_fields),
-                options.header_line.is_none(),
-            )
+            let records = Records::new(text, start, delimiter, max_fields);
+            Sample::new(records, options.header_line.is_none())
         };
         let delimiter = options.delimiter.or(named).unwrap_or_else(|| {
             let fits = DELIMITERS
@@ -80,10 +75,8 @@ impl Dialect {
                 _ => Ok(None),
             };
         };
-        let (mut records, mut header) = (
-            Records::new(text, start, delimiter, max_fields),
-            Record::default(),
-        );
+        let mut records = Records::new(text, start, delimiter, max_fields);
+        let mut header = Record::default();
         records.read(&mut header);
         if options.header_line.is_none() && is_all_data(&header) {
             return Err(malformed(
@@ -119,10 +112,9 @@ impl<'a> Sample<'a> {
         {
             records.push(std::mem::take(&mut record));
         }
-        let header = if may_have_title {
-            find_header(&records)
-        } else {
-            0
+        let header = match may_have_title {
+            true => find_header(&records),
+            false => 0,
         };
         Self { records, header }
     }
@@ -137,45 +129,31 @@ impl<'a> Sample<'a> {
         };
         let agreeing = rows.iter().filter(|row| agrees(row)).count();
         let is_sound = rows.first().is_none_or(agrees) && agreeing * 2 >= rows.len();
-        (header.cells.len() > 1 && header.flaw != Some(Flaw::TextAfterQuote)).then_some((
-            is_sound,
-            Reverse(header.start),
-            agreeing,
-        ))
+        let is_split = header.cells.len() > 1 && header.flaw != Some(Flaw::TextAfterQuote);
+        is_split.then_some((is_sound, Reverse(header.start), agreeing))
+    }
+}
+
+/// The width that the rows of the table most likely have.
+fn typical_width(records: &[Record<'_>]) -> usize {
+    let mut counts = BTreeMap::new();
+    for record in records {
+        *counts.entry(record.width()).or_insert(0) += 1;
+    }
+    let commonest = counts.into_iter().max_by_key(|(_, count)| *count);
+    match (commonest, records) {
+        // A long title can outnumber the rows of a short table.
+        (Some((1, _)), [.., before, last]) if before.width() == last.width() => last.width(),
+        _ => commonest.map_or(0, |(width, _)| width),
     }
 }
 
 /// The index of the header. What comes before it must be unmistakably a title or a comment.
 fn find_header(records: &[Record<'_>]) -> usize {
-    let mut counts = BTreeMap::new();
-    records
-        .iter()
-        .for_each(|record| *counts.entry(record.width()).or_insert(0) += 1);
-    // A long title can outnumber the rows of a short table.
-    let last_width = records.last().map_or(0, Record::width);
-    let commonest = counts
-        .into_iter()
-        .max_by_key(|(_, count)| *count)
-        .map_or(0, |(width, _)| width);
-    let typical = if commonest == 1
-        && records
-            .iter()
-            .rev()
-            .take(2)
-            .all(|record| record.width() == last_width)
-    {
-        last_width
-    } else {
-        commonest
-    };
-
+    let typical = typical_width(records);
     let is_comment = |record: &Record<'_>| {
-        record.width() != typical
-            && record
-                .cells
-                .first()
-                .and_then(Value::as_text)
-                .is_some_and(|text| text.starts_with("# "))
+        let first = record.cells.first().and_then(Value::as_text);
+        record.width() != typical && first.is_some_and(|text| text.starts_with("# "))
     };
     let is_title = |record: &Record<'_>| {
         is_comment(record) || record.width() == 1 || record.width() * 2 < typical
@@ -220,17 +198,16 @@ fn names_columns_of(names: &Record<'_>, rows: &[Record<'_>]) -> bool {
 
 /// Whether some word has only numbers, dates and the like below it.
 fn has_typed_column(names: &Record<'_>, rows: &[Record<'_>]) -> bool {
-    (0..names.width())
-        .filter(|column| !is_typed(&names.cells[*column]))
-        .any(|column| {
-            let cells = rows.iter().filter_map(|row| row.cells.get(column));
-            let values: Vec<_> = cells
-                .filter(|cell| cell.as_text().is_some_and(|text| !is_missing(text)))
-                .collect();
-            // A few bad rows do not hide that.
-            !values.is_empty()
-                && values.iter().filter(|cell| !is_typed(cell)).count() * 10 <= values.len()
-        })
+    let mut words = (0..names.width()).filter(|column| !is_typed(&names.cells[*column]));
+    words.any(|column| {
+        let cells = rows.iter().filter_map(|row| row.cells.get(column));
+        let values: Vec<_> = cells
+            .filter(|cell| cell.as_text().is_some_and(|text| !is_missing(text)))
+            .collect();
+        let untyped = values.iter().filter(|cell| !is_typed(cell)).count();
+        // Up to a tenth of the rows may be bad.
+        !values.is_empty() && untyped * 10 <= values.len()
+    })
 }
 
 fn is_all_data(record: &Record<'_>) -> bool {
@@ -253,10 +230,8 @@ fn names(header: &Record<'_>, limits: &Limits) -> Result<Vec<String>, Error> {
     let names: Vec<_> = header.cells.iter().enumerate().map(name).collect();
     let mut seen = HashSet::new();
     if let Some(twice) = names.iter().find(|name| !seen.insert(*name)) {
-        return Err(malformed(&format!(
-            "the header has `{}` twice",
-            shorten(twice)
-        )));
+        let name = shorten(twice);
+        return Err(malformed(&format!("the header has `{name}` twice")));
     }
     Ok(names)
 }

@@ -15,6 +15,7 @@ use arrow::datatypes::Fields;
 
 use super::lines::Lines;
 use crate::decoded::Tally;
+use crate::error::ValueError;
 use crate::value::text_format;
 use crate::{
     Decoded, Error, Limits, OnError, Problem, ReadOptions, RowsBuilder, Target, UnknownFields,
@@ -68,12 +69,8 @@ impl<'a> Sheet<'a> {
             return Ok(decoded);
         }
         let mut survey = Survey::default();
-        survey.observe(
-            self,
-            target.schema.fields(),
-            target.conventions,
-            &target.limits,
-        )?;
+        let fields = target.schema.fields();
+        survey.observe(self, fields, target.conventions, &target.limits)?;
         let found: HashMap<_, _> = survey
             .conventions()
             .map(|(name, _, conventions)| (name, conventions))
@@ -81,9 +78,8 @@ impl<'a> Sheet<'a> {
         let builder = RowsBuilder::with_conventions(target, |name| {
             found.get(name).copied().unwrap_or_default()
         });
-        Ok(self
-            .decode_with(builder, target, on_error, false)?
-            .unwrap_or_default())
+        let decoded = self.decode_with(builder, target, on_error, false)?;
+        Ok(decoded.unwrap_or_default())
     }
 
     /// With `only_plain`, gives up with `None` at the first value in another text format.
@@ -95,19 +91,15 @@ impl<'a> Sheet<'a> {
         only_plain: bool,
     ) -> Result<Option<Decoded>, Error> {
         let names = self.column_names(target.schema.fields());
-        let places: Vec<_> = names
-            .iter()
-            .map(|name| target.schema.fields().find(name).map(|(place, _)| place))
-            .collect();
+        let place = |name: &String| target.schema.fields().find(name).map(|(place, _)| place);
+        let places: Vec<_> = names.iter().map(place).collect();
         let is_wanted = |field: &usize| {
             places[*field].is_none() && target.unknown_fields != UnknownFields::Ignore
         };
         let unknown: Vec<_> = (0..names.len()).filter(is_wanted).collect();
-        let (mut tally, mut left_out, mut rows) = (
-            Tally::of_text(self.text, on_error),
-            BTreeSet::new(),
-            self.rows(),
-        );
+        let mut tally = Tally::of_text(self.text, on_error);
+        let mut left_out = BTreeSet::new();
+        let mut rows = self.rows();
         let mut fields = Vec::new();
         loop {
             // Most lines need none of what follows.
@@ -117,10 +109,8 @@ impl<'a> Sheet<'a> {
                 let cell = |field: &Option<&'a str>| {
                     field.map_or(Value::Null, |text| Value::Cell(text.into()))
                 };
-                let cells = places
-                    .iter()
-                    .zip(&fields)
-                    .filter_map(|(place, field)| Some(((*place)?, cell(field))));
+                let placed = places.iter().zip(&fields);
+                let cells = placed.filter_map(|(place, field)| Some(((*place)?, cell(field))));
                 let problem = builder.push_placed(cells)?;
                 if only_plain && builder.context.has_respelled {
                     return Ok(None);
@@ -138,21 +128,13 @@ impl<'a> Sheet<'a> {
                             left_out.extend([*field])
                         }
                         Some(_) => {
-                            return builder
-                                .context
-                                .unknown_field(&names[*field])
-                                .err()
-                                .map(|refusal| refusal.into_problem())
-                                .transpose();
+                            let refusal = builder.context.unknown_field(&names[*field]).err();
+                            return refusal.map(ValueError::into_problem).transpose();
                         }
                     }
                 }
-                builder.push_placed(
-                    places
-                        .iter()
-                        .zip(cells)
-                        .filter_map(|(place, cell)| Some(((*place)?, cell))),
-                )
+                let placed = places.iter().zip(cells);
+                builder.push_placed(placed.filter_map(|(place, cell)| Some(((*place)?, cell))))
             };
             let problem = match cells {
                 Ok(cells) => push(cells)?,
@@ -164,10 +146,7 @@ impl<'a> Sheet<'a> {
             tally.count(start, problem)?;
         }
         let mut decoded = tally.finish(vec![builder.finish()?]);
-        decoded.left_out = left_out
-            .into_iter()
-            .map(|field| names[field].clone())
-            .collect();
+        decoded.left_out = left_out.iter().map(|field| names[*field].clone()).collect();
         Ok(Some(decoded))
     }
 
@@ -176,11 +155,8 @@ impl<'a> Sheet<'a> {
         let names = &self.dialect.names;
         let mut by_case: HashMap<String, (Vec<&String>, usize)> = HashMap::new();
         for field in known {
-            by_case
-                .entry(field.name().to_lowercase())
-                .or_default()
-                .0
-                .push(field.name());
+            let (columns, _) = by_case.entry(field.name().to_lowercase()).or_default();
+            columns.push(field.name());
         }
         for name in names {
             by_case.entry(name.to_lowercase()).or_default().1 += 1;
@@ -196,9 +172,8 @@ impl<'a> Sheet<'a> {
     #[inline]
     fn repeats_header(&self, line: std::ops::Range<usize>) -> bool {
         let (bytes, dialect) = (self.text.as_bytes(), &self.dialect);
-        let line = bytes[line.clone()]
-            .strip_prefix("\u{feff}".as_bytes())
-            .unwrap_or(&bytes[line]);
+        let line = &bytes[line];
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
         dialect.width > 1 && *line == bytes[dialect.header.clone()]
     }
 
@@ -231,39 +206,30 @@ impl<'a> Rows<'_, 'a> {
             if !self.records.read(&mut self.record) {
                 return Ok(None);
             }
-            if !self
-                .sheet
-                .repeats_header(self.record.start..self.records.position())
-            {
+            let line = self.record.start..self.records.position();
+            if !self.sheet.repeats_header(line) {
                 break;
             }
         }
-        let Record {
-            cells, start, flaw, ..
-        } = &self.record;
-        let problem = match flaw {
+        let (start, cells) = (self.record.start, self.record.cells.as_slice());
+        let cells = match self.record.flaw {
             Some(Flaw::UnclosedQuote) => {
-                let line = Lines::new(text).at(*start);
-                return Err(Error::Malformed(format!(
-                    "invalid CSV: a quote is never closed, in the row at line {line}"
-                )));
+                let line = Lines::new(text).at(start);
+                let problem = format!("a quote is never closed, in the row at line {line}");
+                return Err(malformed(&problem));
             }
-            Some(Flaw::TextAfterQuote) => "a quoted field does not end at its closing quote".into(),
+            Some(Flaw::TextAfterQuote) => Err(Problem::new(
+                "a quoted field does not end at its closing quote",
+            )),
             None if cells.len() >= dialect.width && self.record.width() <= dialect.names.len() => {
-                return Ok(Some(Row {
-                    start: *start,
-                    cells: Ok(cells),
-                }));
+                Ok(cells)
             }
-            _ => format!(
+            _ => Err(Problem::new(format!(
                 "expected {} fields as in the header, found {}; if the header or the delimiter was mistaken, set `header_line` or `delimiter`",
                 dialect.width,
                 cells.len()
-            ),
+            ))),
         };
-        Ok(Some(Row {
-            start: *start,
-            cells: Err(Problem::new(problem)),
-        }))
+        Ok(Some(Row { start, cells }))
     }
 }

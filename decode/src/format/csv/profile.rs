@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
-use memwal_schema::{canonical_type, shorten, timestamp_type, vector_type};
+use memwal_schema::{canonical_type, shorten, timestamp_type};
 
 use crate::format::options::{Conventions, DateOrder, DecimalMark};
-use crate::infer::{MIN_VECTOR_LENGTH, is_double, whole_type};
+use crate::infer::{MIN_VECTOR_LENGTH, is_double, vector, whole_type};
 use crate::value::text_format::{self, DATES_DOUBT, DECIMAL_DOUBT, DateTime, Digits};
 use crate::{Limits, Value, parse_json};
 
@@ -87,11 +87,9 @@ impl Evidence {
 /// Whether a field is anything but a word.
 pub(super) fn is_typed(cell: &Value<'_>) -> bool {
     let mut profile = Profile::default();
-    profile.observe(cell.as_text().unwrap_or_default());
-    !matches!(profile.kind, Some(Kind::Text))
-        || cell
-            .as_text()
-            .is_some_and(|text| text.bytes().all(|byte| byte.is_ascii_digit()))
+    let text = cell.as_text().unwrap_or_default();
+    profile.observe(text);
+    profile.kind != Some(Kind::Text) || text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 impl Profile {
@@ -184,18 +182,15 @@ impl Profile {
         self.is_sure |= !datetime.has_short_year()
             || datetime.has_time
             || text.contains(|next: char| next == '/' || next.is_alphabetic());
-        datetime
-            .fits_microseconds()
-            .then_some(if datetime.has_time {
-                Kind::Timestamp
-            } else {
-                Kind::Date
-            })
+        match datetime.has_time {
+            _ if !datetime.fits_microseconds() => None,
+            true => Some(Kind::Timestamp),
+            false => Some(Kind::Date),
+        }
     }
 
     fn other(&mut self, text: &str) -> Option<Kind> {
-        let is = |word: &&str| word.eq_ignore_ascii_case(text);
-        let kind = if ["true", "false", "yes", "no"].iter().any(is) {
+        let kind = if text_format::is_one_of(&["true", "false", "yes", "no"], text) {
             Kind::Bool
         } else if text_format::clock(text).is_some_and(|nanos| nanos % 1000 == 0) {
             Kind::Time
@@ -204,7 +199,7 @@ impl Profile {
             self.has_doubles |= numbers.iter().any(is_double);
             Kind::Vector(numbers.len())
         };
-        self.is_sure |= !is(&"no");
+        self.is_sure |= !text.eq_ignore_ascii_case("no");
         Some(kind)
     }
 
@@ -233,17 +228,13 @@ impl Profile {
         } else {
             file
         };
-        let marks = if self.evidence.has_mark() {
-            self.evidence
-        } else {
-            file
-        };
+        let own = self.evidence;
+        let marks = if own.has_mark() { own } else { file };
         // Semicolons are what spreadsheets write where the comma is the decimal mark. Elsewhere `1,2` may
         // be a list, and is too little to go by.
         let points_group = has_semicolons
-            || file.with(self.evidence).grouping_point
-            || (self.doubtful_point.is_none()
-                && (self.evidence.has_mark() || self.doubtful_comma.is_none()));
+            || file.with(own).grouping_point
+            || (self.doubtful_point.is_none() && (own.has_mark() || self.doubtful_comma.is_none()));
         let decimal = match (marks.decimal_point, marks.decimal_comma) {
             (true, false) => Some(DecimalMark::Point),
             (false, true) if points_group => Some(DecimalMark::Comma),
@@ -251,11 +242,7 @@ impl Profile {
             _ => ((has_semicolons || given.is_by_column) && self.doubtful_point.is_some())
                 .then_some(DecimalMark::Unsure),
         };
-        let orders = if self.evidence.has_order() {
-            self.evidence
-        } else {
-            file
-        };
+        let orders = if own.has_order() { own } else { file };
         let dates = match (orders.day_first, orders.month_first) {
             (true, false) => Some(DateOrder::DayFirst),
             (false, true) => Some(DateOrder::MonthFirst),
@@ -272,31 +259,26 @@ impl Profile {
     pub(super) fn depends_on(&self) -> (bool, bool) {
         let evidence = self.evidence();
         let is_doubtful = |value: &Option<String>| value.is_some() && !self.is_text();
-        (
-            evidence.has_mark()
-                || is_doubtful(&self.doubtful_point)
-                || is_doubtful(&self.doubtful_comma),
-            evidence.has_order() || is_doubtful(&self.doubtful_date),
-        )
+        let is_mark_doubtful =
+            is_doubtful(&self.doubtful_point) || is_doubtful(&self.doubtful_comma);
+        let on_mark = evidence.has_mark() || is_mark_doubtful;
+        let on_order = evidence.has_order() || is_doubtful(&self.doubtful_date);
+        (on_mark, on_order)
     }
 
     /// A value that stays ambiguous under these conventions, with the cause.
     pub(super) fn doubt(&self, conventions: Conventions) -> Option<String> {
+        let (point, comma) = (self.doubtful_point.as_ref(), self.doubtful_comma.as_ref());
         let number = match conventions.decimal {
-            None => self.doubtful_comma.as_ref(),
-            Some(DecimalMark::Unsure) => self
-                .doubtful_comma
-                .as_ref()
-                .or(self.doubtful_point.as_ref()),
+            None => comma,
+            Some(DecimalMark::Unsure) => comma.or(point),
             Some(_) => None,
         };
-        let date = self
-            .doubtful_date
-            .as_ref()
-            .filter(|_| conventions.dates.is_none());
-        let (value, doubt) = number
-            .zip(Some(DECIMAL_DOUBT))
-            .or(date.zip(Some(DATES_DOUBT)))?;
+        let (value, doubt) = match (number, &self.doubtful_date) {
+            (Some(number), _) => (number, DECIMAL_DOUBT),
+            (None, Some(date)) if conventions.dates.is_none() => (date, DATES_DOUBT),
+            _ => return None,
+        };
         (!self.is_text()).then(|| format!("\"{value}\" {doubt}"))
     }
 
@@ -313,14 +295,7 @@ impl Profile {
             Kind::Date => DataType::Date32,
             Kind::Timestamp => timestamp_type(),
             Kind::Time => DataType::Time64(TimeUnit::Microsecond),
-            Kind::Vector(length) => length
-                .try_into()
-                .ok()
-                .and_then(|length| match self.has_doubles {
-                    true => vector_type(length, DataType::Float64),
-                    false => vector_type(length, DataType::Float32),
-                })
-                .unwrap_or(DataType::Utf8),
+            Kind::Vector(length) => vector(length, self.has_doubles).unwrap_or(DataType::Utf8),
             Kind::Text => DataType::Utf8,
         })
     }
@@ -377,19 +352,17 @@ fn survives_float(digits: &Digits<'_>) -> bool {
     let (text, places) = (digits.plain(), digits.fraction.map_or(0, str::len));
     let magnitude = |text: &str| text.trim_start_matches(['-', '0']).to_owned();
     text.parse::<f64>().is_ok_and(|float| {
-        [float.to_string(), format!("{float:.places$}")]
-            .iter()
-            .any(|printed| magnitude(printed) == magnitude(&text))
+        let is_same = |printed: String| magnitude(&printed) == magnitude(&text);
+        is_same(float.to_string()) || is_same(format!("{float:.places$}"))
     })
 }
 
 /// The numbers of a JSON list that is long enough to be an embedding, and has fractions.
 fn embedding(text: &str) -> Option<Vec<Value<'_>>> {
-    let is_candidate = text.starts_with('[') && text.contains(['.', 'e', 'E']);
-    let Value::List(items) = is_candidate
-        .then(|| parse_json(text.as_bytes(), &Limits::default()))?
-        .ok()?
-    else {
+    if !text.starts_with('[') || !text.contains(['.', 'e', 'E']) {
+        return None;
+    }
+    let Ok(Value::List(items)) = parse_json(text.as_bytes(), &Limits::default()) else {
         return None;
     };
     let is_vector = items.len() >= MIN_VECTOR_LENGTH

@@ -31,10 +31,9 @@ pub(super) enum Flaw {
 impl Record<'_> {
     /// The number of fields up to the last that is filled.
     pub(super) fn width(&self) -> usize {
-        self.cells
-            .iter()
-            .rposition(|cell| !matches!(cell, Value::Null))
-            .map_or(0, |last| last + 1)
+        let is_filled = |cell: &Value<'_>| !matches!(cell, Value::Null);
+        let last = self.cells.iter().rposition(is_filled);
+        last.map_or(0, |last| last + 1)
     }
 }
 
@@ -101,11 +100,8 @@ impl<'a> Records<'a> {
             } else {
                 at += field_length(&bytes[at..], delimiter)?;
                 let is_bare = at == start || (bytes[start] > b' ' && bytes[at - 1] > b' ');
-                fields.push(
-                    text.get(start..at)
-                        .filter(|_| is_bare)
-                        .map(|field| (at > start).then_some(field))?,
-                );
+                let field = text.get(start..at).filter(|_| is_bare)?;
+                fields.push((at > start).then_some(field));
             }
             self.at = match bytes[at..] {
                 [next, ..] if next == delimiter => {
@@ -158,12 +154,8 @@ impl<'a> Records<'a> {
 
     #[inline]
     fn skip_spaces(&mut self) {
-        while self
-            .text
-            .as_bytes()
-            .get(self.at)
-            .is_some_and(|byte| self.is_space(*byte))
-        {
+        let bytes = self.text.as_bytes();
+        while bytes.get(self.at).is_some_and(|byte| self.is_space(*byte)) {
             self.at += 1;
         }
     }
@@ -171,9 +163,8 @@ impl<'a> Records<'a> {
     #[inline]
     fn unquoted(&mut self) -> Value<'a> {
         let (bytes, start) = (self.text.as_bytes(), self.at);
-        let length = bytes[start..]
-            .iter()
-            .position(|byte| self.ends_field(*byte));
+        let rest = &bytes[start..];
+        let length = rest.iter().position(|byte| self.ends_field(*byte));
         self.at = length.map_or(bytes.len(), |length| start + length);
         let mut end = self.at;
         while end > start && self.is_space(bytes[end - 1]) {
@@ -227,14 +218,6 @@ impl<'a> Records<'a> {
 /// The bytes before the first delimiter or line end. `None` if there is none before the last few.
 #[inline(always)]
 fn field_length(bytes: &[u8], delimiter: u8) -> Option<usize> {
-    bytes
-        .as_chunks::<8>()
-        .0
-        .iter()
-        .enumerate()
-        .find_map(|(index, chunk)| {
-            let word = Word::new(chunk);
-            let stops = word.equal(delimiter) | word.equal(b'\n') | word.equal(b'\r');
-            Word::first(stops).map(|offset| index * 8 + offset)
-        })
+    let stops = |word: Word| word.equal(delimiter) | word.equal(b'\n') | word.equal(b'\r');
+    Word::find(bytes, stops)
 }

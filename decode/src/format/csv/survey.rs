@@ -61,11 +61,8 @@ impl Survey {
         let evidence = self.columns.iter().map(|(_, profile)| profile.evidence());
         let file = evidence.fold(Evidence::default(), Evidence::with);
         self.columns.iter().map(move |(name, profile)| {
-            (
-                name.as_str(),
-                profile,
-                profile.conventions(self.given, file, self.has_semicolons),
-            )
+            let conventions = profile.conventions(self.given, file, self.has_semicolons);
+            (name.as_str(), profile, conventions)
         })
     }
 
@@ -82,10 +79,8 @@ impl Survey {
         let (mut marks, mut orders) = (Vec::new(), Vec::new());
         for (name, profile, conventions) in self.conventions() {
             if let Some(reason) = profile.doubt(conventions) {
-                return Err(Problem {
-                    column: Some(name.into()),
-                    reason,
-                });
+                let column = Some(name.into());
+                return Err(Problem { column, reason });
             }
             let (on_mark, on_order) = profile.depends_on();
             marks.extend(on_mark.then_some(conventions.decimal));

@@ -17,25 +17,19 @@ pub(super) fn sum(bytes: &mut &[u8], most: usize) -> Option<usize> {
     let mut total = usize::try_from(length).ok()?;
     while left > 0 {
         let least = signed(bytes)?;
-        for width in bytes
-            .split_off(..miniblocks)?
-            .iter()
-            .map(|width| usize::from(*width))
-        {
+        for &width in bytes.split_off(..miniblocks)? {
             if left == 0 {
                 break;
             }
-            let packed = bytes.split_off(
-                ..miniblock_values
-                    .checked_mul(width)
-                    .filter(|_| width <= 32)?
-                    / 8,
-            )?;
+            let width = usize::from(width);
+            let bits = miniblock_values
+                .checked_mul(width)
+                .filter(|_| width <= 32)?;
+            let packed = bytes.split_off(..bits / 8)?;
             let present = miniblock_values.min(left);
             for index in 0..present {
-                length = length
-                    .wrapping_add(least)
-                    .wrapping_add(unpack(packed, index, width) as i32);
+                let above_least = unpack(packed, index, width) as i32;
+                length = length.wrapping_add(least).wrapping_add(above_least);
                 total = total.saturating_add(usize::try_from(length).ok()?);
             }
             left -= present;

@@ -15,10 +15,8 @@ pub(super) fn read(
     limits: &Limits,
 ) -> Result<ParquetMetaData, Error> {
     let cut_short = || malformed("its footer is missing, so it may be cut short");
-    let end = file
-        .len()
-        .checked_sub(TAIL_BYTES as u64)
-        .ok_or_else(cut_short)?;
+    let end = file.len().checked_sub(TAIL_BYTES as u64);
+    let end = end.ok_or_else(cut_short)?;
     let tail = file.get_bytes(end, TAIL_BYTES)?;
     let length = tail
         .strip_suffix(MAGIC)
@@ -36,13 +34,11 @@ pub(super) fn read(
     check_schema(footer.items(SCHEMA), limits)?;
     // Some writers leave the total at 0, and the library reads no more rows than it says.
     let groups = footer.items(ROW_GROUPS).iter();
-    let rows = groups
-        .map(|group| group.integer(NUM_ROWS))
-        .fold(0, i64::saturating_add);
+    let group_rows = groups.map(|group| group.integer(NUM_ROWS));
+    let rows = group_rows.fold(0, i64::saturating_add);
     footer.replace(NUM_ROWS, Node::I64(rows));
-    Ok(ParquetMetaDataReader::decode_metadata(
-        &footer.to_bytes().map_err(damaged)?,
-    )?)
+    let checked = footer.to_bytes().map_err(damaged)?;
+    Ok(ParquetMetaDataReader::decode_metadata(&checked)?)
 }
 
 /// The elements are a tree, listed depth first. A list or a map takes two levels of it. The library
@@ -56,18 +52,13 @@ fn check_schema(elements: &[Node], limits: &Limits) -> Result<(), Error> {
             *children_left -= 1;
             path_bytes += *of_parent;
         }
-        let children = usize::try_from(element.integer(NUM_CHILDREN))
-            .ok()
-            .filter(|children| *children < elements.len());
-        open.push((
-            children.ok_or_else(|| malformed("its schema is damaged"))?,
-            path_bytes,
-        ));
-        if open.len() > limits.nesting.saturating_add(2) {
-            return Err(Error::TooLarge(format!(
-                "a row may nest {} deep",
-                limits.nesting
-            )));
+        match usize::try_from(element.integer(NUM_CHILDREN)) {
+            Ok(children) if children < elements.len() => open.push((children, path_bytes)),
+            _ => return Err(malformed("its schema is damaged")),
+        }
+        let nesting = limits.nesting;
+        if open.len() > nesting.saturating_add(2) {
+            return Err(Error::TooLarge(format!("a row may nest {nesting} deep")));
         }
         all_path_bytes += path_bytes;
         if all_path_bytes > limits.decoded_bytes {
@@ -75,10 +66,9 @@ fn check_schema(elements: &[Node], limits: &Limits) -> Result<(), Error> {
                 "the names of the Parquet columns would not fit in memory".into(),
             ));
         }
-        while open
-            .pop_if(|(children_left, _)| *children_left == 0)
-            .is_some()
-        {}
+        while let Some((0, _)) = open.last() {
+            open.pop();
+        }
     }
     Ok(())
 }

@@ -97,10 +97,8 @@ impl Kind {
             Binary => Node::Binary(input.read_bytes()?),
             List(item) => {
                 let size = input.read_list_begin()?.size;
-                let items = (0..size)
-                    .map(|_| item.read(input))
-                    .collect::<Result<_, _>>()?;
-                Node::List(item.stored_as(), items)
+                let items = (0..size).map(|_| item.read(input));
+                Node::List(item.stored_as(), items.collect::<Result<_, _>>()?)
             }
             Struct(known) => Node::Struct(read_fields(known, input)?),
         })
@@ -113,13 +111,11 @@ fn read_fields(
 ) -> thrift::Result<Vec<(i16, Node)>> {
     let mut fields = Vec::new();
     input.read_struct_begin()?;
-    while let TFieldIdentifier {
-        id: Some(id),
-        field_type,
-        ..
-    } = input.read_field_begin()?
-        && field_type != TType::Stop
-    {
+    loop {
+        let TFieldIdentifier { id, field_type, .. } = input.read_field_begin()?;
+        let Some(id) = id.filter(|_| field_type != TType::Stop) else {
+            break;
+        };
         let Some((_, kind)) = known.iter().find(|(known, _)| *known == id) else {
             input.skip(field_type)?;
             continue;
@@ -129,10 +125,8 @@ fn read_fields(
                 fields.insert(index, (id, kind.read(input)?))
             }
             _ => {
-                return Err(new_protocol_error(
-                    ProtocolErrorKind::InvalidData,
-                    "a field is repeated, or has another type",
-                ));
+                let problem = "a field is repeated, or has another type";
+                return Err(new_protocol_error(ProtocolErrorKind::InvalidData, problem));
             }
         }
     }
@@ -148,10 +142,8 @@ impl Node {
             .max_string_size(Some(bytes.len()))
             .max_message_size(None)
             .max_frame_size(None);
-        FILE_METADATA.read(&mut TCompactInputProtocol::with_config(
-            bytes,
-            bounds.build()?,
-        ))
+        let mut input = TCompactInputProtocol::with_config(bytes, bounds.build()?);
+        FILE_METADATA.read(&mut input)
     }
 
     pub(super) fn to_bytes(&self) -> thrift::Result<Vec<u8>> {
@@ -198,10 +190,8 @@ impl Node {
         let Self::Struct(fields) = self else {
             return None;
         };
-        fields
-            .iter()
-            .find(|(own, _)| *own == id)
-            .map(|(_, value)| value)
+        let (_, value) = fields.iter().find(|(own, _)| *own == id)?;
+        Some(value)
     }
 
     fn stored_as(&self) -> TType {

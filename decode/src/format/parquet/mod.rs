@@ -35,19 +35,13 @@ const MAX_FILE_FOOTER_BYTES: usize = 256 << 20;
 
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
     guard(|| {
-        let metadata = footer::read(
-            body,
-            (limits.decoded_bytes / FOOTER_SHARE).max(1 << 16),
-            limits,
-        )?;
+        let max_footer_bytes = (limits.decoded_bytes / FOOTER_SHARE).max(1 << 16);
+        let metadata = footer::read(body, max_footer_bytes, limits)?;
         let file = metadata.file_metadata();
         let declared = declared_schema(file)?;
         let bounded: Fields = declared.fields().iter().map(bounded_field).collect();
-        let levels = parquet_to_arrow_field_levels(
-            file.schema_descr(),
-            ProjectionMask::all(),
-            Some(&bounded),
-        )?;
+        let all = ProjectionMask::all();
+        let levels = parquet_to_arrow_field_levels(file.schema_descr(), all, Some(&bounded))?;
         let pages = pages::Pages::read(body, metadata, limits)?;
         let batches: Vec<RecordBatch> =
             ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, BATCH_ROWS, None)?
@@ -70,11 +64,9 @@ pub(crate) fn open(
     guard(|| {
         let metadata = footer::read(&file, MAX_FILE_FOOTER_BYTES, limits)?;
         let rows = usize::try_from(metadata.file_metadata().num_rows()).unwrap_or(0);
-        let bytes: i64 = metadata
-            .row_groups()
-            .iter()
-            .map(|group| group.total_byte_size())
-            .fold(0, i64::saturating_add);
+        let groups = metadata.row_groups().iter();
+        let group_bytes = groups.map(|group| group.total_byte_size());
+        let bytes = group_bytes.fold(0, i64::saturating_add);
         let batch_rows = batch_bytes / (usize::try_from(bytes).unwrap_or(0) / rows.max(1)).max(1);
         let flat_as_views = |field: &FieldRef| {
             if field.data_type().is_nested() {
@@ -83,51 +75,32 @@ pub(crate) fn open(
                 bounded_field(field)
             }
         };
-        let fields: Fields = declared_schema(metadata.file_metadata())?
-            .fields()
-            .iter()
-            .map(flat_as_views)
-            .collect();
-        let metadata = ArrowReaderMetadata::try_new(
-            metadata.into(),
-            ArrowReaderOptions::new().with_schema(Schema::new(fields).into()),
-        )?;
+        let declared = declared_schema(metadata.file_metadata())?;
+        let fields: Fields = declared.fields().iter().map(flat_as_views).collect();
+        let options = ArrowReaderOptions::new().with_schema(Schema::new(fields).into());
+        let metadata = ArrowReaderMetadata::try_new(metadata.into(), options)?;
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
-        Ok((
-            builder
-                .with_batch_size(batch_rows.clamp(1, BATCH_ROWS))
-                .build()?,
-            rows,
-        ))
+        let builder = builder.with_batch_size(batch_rows.clamp(1, BATCH_ROWS));
+        Ok((builder.build()?, rows))
     })
 }
 
 /// Spark stores microseconds in a type of nanoseconds, which Arrow's cannot hold after the year 2262.
 fn declared_schema(file: &FileMetaData) -> Result<Schema, Error> {
     let schema = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
-    let is_sparks = file
-        .key_value_metadata()
-        .into_iter()
-        .flatten()
-        .any(|entry| entry.key.starts_with("org.apache.spark."));
+    let mut entries = file.key_value_metadata().into_iter().flatten();
+    let is_sparks = entries.any(|entry| entry.key.starts_with("org.apache.spark."));
     let is_int96 = |name: &str| {
-        file.schema_descr()
-            .columns()
-            .iter()
+        let mut columns = file.schema_descr().columns().iter();
+        columns
             .any(|column| column.physical_type() == Type::INT96 && column.path().parts() == [name])
     };
     let adjust = |field: &FieldRef| match is_sparks && is_int96(field.name()) {
-        true => Arc::new(
-            field
-                .as_ref()
-                .clone()
-                .with_data_type(DataType::Timestamp(TimeUnit::Microsecond, None)),
-        ),
+        true => with_type(field, DataType::Timestamp(TimeUnit::Microsecond, None)),
         false => field.clone(),
     };
-    Ok(Schema::new(
-        schema.fields().iter().map(adjust).collect::<Fields>(),
-    ))
+    let fields: Fields = schema.fields().iter().map(adjust).collect();
+    Ok(Schema::new(fields))
 }
 
 pub(crate) fn guard<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
@@ -136,12 +109,11 @@ pub(crate) fn guard<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Err
 
 /// The field in types whose size follows from the number of values.
 fn bounded_field(field: &FieldRef) -> FieldRef {
-    Arc::new(
-        field
-            .as_ref()
-            .clone()
-            .with_data_type(bounded_type(field.data_type())),
-    )
+    with_type(field, bounded_type(field.data_type()))
+}
+
+fn with_type(field: &FieldRef, data_type: DataType) -> FieldRef {
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
 }
 
 fn bounded_type(data_type: &DataType) -> DataType {

@@ -72,18 +72,14 @@ impl Allowance {
     }
 
     fn take_page(&mut self, bytes: usize) -> Result<(), Error> {
-        self.page_bytes = self
-            .page_bytes
-            .checked_sub(bytes)
-            .ok_or_else(|| self.exceeded())?;
+        let left = self.page_bytes.checked_sub(bytes);
+        self.page_bytes = left.ok_or_else(|| self.exceeded())?;
         Ok(())
     }
 
     fn take_values(&mut self, bytes: usize) -> Result<(), Error> {
-        self.value_bytes = self
-            .value_bytes
-            .checked_sub(bytes)
-            .ok_or_else(|| self.exceeded())?;
+        let left = self.value_bytes.checked_sub(bytes);
+        self.value_bytes = left.ok_or_else(|| self.exceeded())?;
         Ok(())
     }
 }
@@ -95,11 +91,8 @@ fn read_chunk(
     allowance: &mut Allowance,
 ) -> Result<Vec<Page>, Error> {
     // Told that nothing is compressed, the library hands the pages over as they are stored.
-    let as_stored = column
-        .clone()
-        .into_builder()
-        .set_compression(Compression::UNCOMPRESSED)
-        .build()?;
+    let builder = column.clone().into_builder();
+    let as_stored = builder.set_compression(Compression::UNCOMPRESSED).build()?;
     let mut pages = Vec::new();
     for page in SerializedPageReader::new(Arc::new(body.clone()), &as_stored, rows, None)? {
         let mut page = page?;
@@ -139,10 +132,8 @@ fn read_chunk(
         if page.num_values() as usize > allowance.value_bytes {
             return Err(allowance.exceeded());
         }
-        allowance.take_values(
-            value_bytes(&page, column.column_descr())
-                .ok_or_else(|| malformed("a page is damaged"))?,
-        )?;
+        let needed = value_bytes(&page, column.column_descr());
+        allowance.take_values(needed.ok_or_else(|| malformed("a page is damaged"))?)?;
         pages.push(page);
     }
     Ok(pages)
@@ -167,8 +158,9 @@ fn decompress(
             while !rest.is_empty() {
                 let mut lengths = [0; 8];
                 rest.read_exact(&mut lengths)?;
+                let length = u64::from_be_bytes(lengths) as u32 as usize;
                 let block = rest
-                    .split_off(..u64::from_be_bytes(lengths) as u32 as usize)
+                    .split_off(..length)
                     .ok_or(io::ErrorKind::UnexpectedEof)?;
                 match lz4_block(block, limit_bytes - page.len())? {
                     Some(bytes) => page.extend(bytes),
@@ -186,11 +178,8 @@ fn lz4_block(block: &[u8], limit_bytes: usize) -> io::Result<Option<Vec<u8>>> {
     for ratio in [4, 32, MAX_LZ4_RATIO] {
         match lz4_flex::block::decompress(block, (block.len() * ratio).min(limit_bytes)) {
             Err(lz4_flex::block::DecompressError::OutputTooSmall { .. }) => {}
-            outcome => {
-                return outcome
-                    .map(|page| Some(page.as_slice().into()))
-                    .map_err(io::Error::other);
-            }
+            Err(error) => return Err(io::Error::other(error)),
+            Ok(page) => return Ok(Some(page.as_slice().into())),
         }
     }
     Ok(None)
@@ -238,15 +227,13 @@ fn values<'a>(page: &'a Page, column: &ColumnDescriptor) -> Option<&'a [u8]> {
                 (column.max_rep_level(), rep_level_encoding),
                 (column.max_def_level(), def_level_encoding),
             ];
-            levels
-                .into_iter()
-                .filter(|(highest, _)| *highest > 0)
-                .try_fold(&buf[..], |bytes, (_, encoding)| {
-                    let (length, rest) = bytes
-                        .split_first_chunk()
-                        .filter(|_| *encoding == Encoding::RLE)?;
-                    rest.get(u32::from_le_bytes(*length) as usize..)
-                })
+            let mut bytes = &buf[..];
+            for (_, encoding) in levels.into_iter().filter(|(highest, _)| *highest > 0) {
+                let is_rle = *encoding == Encoding::RLE;
+                let (length, rest) = bytes.split_first_chunk().filter(|_| is_rle)?;
+                bytes = rest.get(u32::from_le_bytes(*length) as usize..)?;
+            }
+            Some(bytes)
         }
         Page::DictionaryPage { .. } => None,
     }

@@ -39,12 +39,8 @@ impl BatchParts {
                 Some(writer) => writer,
                 None => writer.insert(StreamWriter::try_new(Vec::new(), batch.schema_ref())?),
             };
-            let columns = batch
-                .slice(0, rows)
-                .columns()
-                .iter()
-                .map(without_other_rows)
-                .collect();
+            let slice = batch.slice(0, rows);
+            let columns = slice.columns().iter().map(without_other_rows).collect();
             writer.write(&RecordBatch::try_new(batch.schema(), columns)?)?;
             bytes += rows * row_bytes;
             self.rest = (rows < batch.num_rows())
@@ -78,23 +74,16 @@ impl BatchParts {
 /// The columns of a stream share one allocation, which must not count for each of them.
 fn used_bytes(column: &ArrayRef) -> usize {
     fn of(data: &arrow::array::ArrayData) -> usize {
-        data.buffers()
-            .iter()
-            .map(|buffer| buffer.len())
-            .chain(data.child_data().iter().map(of))
-            .sum()
+        let own = data.buffers().iter().map(|buffer| buffer.len());
+        own.chain(data.child_data().iter().map(of)).sum()
     }
     // Views can stand for far more than they share.
-    let views = column
-        .as_string_view_opt()
-        .map(|strings| strings.total_buffer_bytes_used());
-    match views.or(column
-        .as_binary_view_opt()
-        .map(|bytes| bytes.total_buffer_bytes_used()))
-    {
-        Some(bytes) => bytes + column.len() * size_of::<u128>(),
-        None => of(&column.to_data()),
-    }
+    let viewed_bytes = match (column.as_string_view_opt(), column.as_binary_view_opt()) {
+        (Some(strings), _) => strings.total_buffer_bytes_used(),
+        (_, Some(bytes)) => bytes.total_buffer_bytes_used(),
+        _ => return of(&column.to_data()),
+    };
+    viewed_bytes + column.len() * size_of::<u128>()
 }
 
 /// A slice of views would be written with the text of its whole batch.

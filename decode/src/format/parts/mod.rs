@@ -73,10 +73,8 @@ impl Parts {
                 Cutter::Batches(BatchParts::new(move || batches.next_batch(), part_bytes))
             }
             format => {
-                let text: Stream = Box::new(Utf8Text::new(
-                    stream,
-                    unpack::encoding_of(&start, options.encoding),
-                ));
+                let encoding = unpack::encoding_of(&start, options.encoding);
+                let text: Stream = Box::new(Utf8Text::new(stream, encoding));
                 Cutter::Text(TextParts::new(text, format, options, part_bytes))
             }
         };

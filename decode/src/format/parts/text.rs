@@ -71,15 +71,14 @@ impl TextParts {
             if text.is_empty() && is_last {
                 return Ok(None);
             }
-            if let Some(end) = if is_last {
+            let cut = if is_last {
                 Some(text.len())
             } else {
                 shape.last_cut(text)
-            } {
-                let (part, lines) = (
-                    self.part(shape, &text[..end], is_last),
-                    Lines::new(text).at(end) - 1,
-                );
+            };
+            if let Some(end) = cut {
+                let part = self.part(shape, &text[..end], is_last);
+                let lines = Lines::new(text).at(end) - 1;
                 // The comma between two rows of an array belongs to neither part.
                 self.used += end + usize::from(!is_last && matches!(shape, Shape::JsonArray));
                 self.lines_used += lines;
@@ -125,12 +124,8 @@ impl TextParts {
         let missing = bytes.saturating_sub(self.buffer.len() - self.used);
         if missing > 0 && !self.is_at_end {
             self.buffer.drain(..std::mem::take(&mut self.used));
-            self.is_at_end = self
-                .source
-                .by_ref()
-                .take(missing as u64)
-                .read_to_end(&mut self.buffer)?
-                < missing;
+            let mut source = self.source.by_ref().take(missing as u64);
+            self.is_at_end = source.read_to_end(&mut self.buffer)? < missing;
         }
         Ok(())
     }
@@ -160,6 +155,11 @@ impl TextParts {
 impl Shape {
     /// The last place in the text, other than its start, before which all rows are whole.
     fn last_cut(&self, text: &str) -> Option<usize> {
+        let last_outside = |byte: u8| {
+            outside_rows(text)
+                .filter(|at| text.as_bytes()[*at] == byte)
+                .last()
+        };
         let cut = match self {
             Self::Csv { dialect, .. } => {
                 let (mut records, mut record) = (dialect.records(text, 0), Record::default());
@@ -171,20 +171,12 @@ impl Shape {
                 {}
                 Some(record.start)
             }
-            Self::JsonArray => outside_rows(text)
-                .filter(|at| text.as_bytes()[*at] == b',')
-                .last(),
+            Self::JsonArray => last_outside(b','),
             // Going by lines, one bad line cannot hide all the cuts after it.
-            Self::JsonSequence => {
-                let by_line = ["}\n{", "}\r\n{"]
-                    .iter()
-                    .find_map(|seam| Some(text.rfind(seam)? + seam.len() - 1));
-                by_line.or_else(|| {
-                    outside_rows(text)
-                        .filter(|at| text.as_bytes()[*at] == b'{')
-                        .last()
-                })
-            }
+            Self::JsonSequence => ["}\n{", "}\r\n{"]
+                .iter()
+                .find_map(|seam| Some(text.rfind(seam)? + seam.len() - 1))
+                .or_else(|| last_outside(b'{')),
         };
         cut.filter(|cut| *cut > 0)
     }

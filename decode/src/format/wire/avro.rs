@@ -22,17 +22,14 @@ pub(super) struct Avro {
 
 impl Avro {
     pub(super) fn new(text: &str, references: &[(String, String)]) -> Result<Self> {
-        let references = references
-            .iter()
-            .map(|(_, text)| simplified(text))
-            .collect::<Result<Vec<_>>>()?;
+        let references = references.iter().map(|(_, text)| simplified(text));
+        let references = references.collect::<Result<Vec<_>>>()?;
         let parsed = Schema::parse_str_with_list(&simplified(text)?, references);
         let (root, others) = parsed.map_err(|error| error.to_string())?;
         let mut named = HashMap::new();
-        others
-            .iter()
-            .chain([&root])
-            .for_each(|schema| collect_names(schema, &mut named));
+        for schema in others.iter().chain([&root]) {
+            collect_names(schema, &mut named);
+        }
         Ok(Self { root, named })
     }
 
@@ -67,10 +64,8 @@ impl Avro {
                 *records_left -= 1;
                 within.push(&record.name);
                 let fields = record.fields.iter().map(|field| {
-                    (
-                        field.name.as_str().into(),
-                        self.sample_of(&field.schema, within, records_left),
-                    )
+                    let sample = self.sample_of(&field.schema, within, records_left);
+                    (field.name.as_str().into(), sample)
                 });
                 let object = Value::Object(fields.collect());
                 within.pop();
@@ -80,10 +75,8 @@ impl Avro {
                 Value::List(vec![self.sample_of(&array.items, within, records_left)])
             }
             Schema::Union(union) => {
-                let mut branches = union
-                    .variants()
-                    .iter()
-                    .filter(|branch| !matches!(branch, Schema::Null));
+                let variants = union.variants().iter();
+                let mut branches = variants.filter(|branch| !matches!(branch, Schema::Null));
                 match (branches.next(), branches.next()) {
                     (Some(only), None) => self.sample_of(only, within, records_left),
                     _ => ANYTHING,
@@ -160,10 +153,8 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn value(&mut self, schema: &'a Schema, depth_left: usize) -> Result<Value<'a>> {
-        self.values_left = self
-            .values_left
-            .checked_sub(1)
-            .ok_or("it holds too many values")?;
+        let left = self.values_left.checked_sub(1);
+        self.values_left = left.ok_or("it holds too many values")?;
         let deeper = || depth_left.checked_sub(1).ok_or("it nests too deep");
         Ok(match schema {
             Schema::Null => Value::Null,
@@ -183,10 +174,8 @@ impl<'a> Reader<'a> {
                 other => other,
             },
             Schema::BigDecimal => {
-                let mut inner = Reader {
-                    rest: self.bytes()?,
-                    ..*self
-                };
+                let rest = self.bytes()?;
+                let mut inner = Reader { rest, ..*self };
                 decimal_value(inner.bytes()?, inner.long()?)?
             }
             Schema::Date => Value::Date { days: self.long()? },
@@ -207,10 +196,8 @@ impl<'a> Reader<'a> {
             })?),
             Schema::Record(record) => {
                 let fields = record.fields.iter().map(|field| {
-                    Ok((
-                        field.name.as_str().into(),
-                        self.value(&field.schema, deeper()?)?,
-                    ))
+                    let value = self.value(&field.schema, deeper()?)?;
+                    Ok((field.name.as_str().into(), value))
                 });
                 Value::Object(fields.collect::<Result<_>>()?)
             }
@@ -220,10 +207,8 @@ impl<'a> Reader<'a> {
             }
             Schema::Ref { name } => {
                 let named = self.avro.named.get(name);
-                self.value(
-                    named.ok_or_else(|| format!("type {name} is not defined"))?,
-                    depth_left,
-                )?
+                let named = named.ok_or_else(|| format!("type {name} is not defined"))?;
+                self.value(named, depth_left)?
             }
             Schema::Uuid | Schema::Duration => return Err("its schema was not simplified".into()),
         })
@@ -247,16 +232,13 @@ impl<'a> Reader<'a> {
 
     fn choose<T>(&mut self, choices: &'a [T]) -> Result<&'a T> {
         let index = self.long()?;
-        let chosen = usize::try_from(index)
-            .ok()
-            .and_then(|index| choices.get(index));
+        let chosen = choices.get(usize::try_from(index).unwrap_or(usize::MAX));
         chosen.ok_or_else(|| format!("a union or enum has no choice {index}"))
     }
 
     fn timestamp(&mut self, unit_nanos: i128) -> Result<Value<'a>> {
-        Ok(Value::Timestamp {
-            nanos: i128::from(self.long()?) * unit_nanos,
-        })
+        let nanos = i128::from(self.long()?) * unit_nanos;
+        Ok(Value::Timestamp { nanos })
     }
 
     fn text(&mut self) -> Result<&'a str> {
@@ -273,25 +255,20 @@ impl<'a> Reader<'a> {
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.take(N)?
-            .try_into()
-            .map_err(|_| "it is cut short".into())
+        let bytes = self.take(N)?;
+        bytes.try_into().map_err(|_| "it is cut short".into())
     }
 
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        self.rest
-            .split_off(..length)
-            .ok_or_else(|| "it is cut short".into())
+        let taken = self.rest.split_off(..length);
+        taken.ok_or_else(|| "it is cut short".into())
     }
 }
 
 /// `digits` is big-endian two's complement, of any width.
 pub(super) fn decimal_value(digits: &[u8], scale: i64) -> Result<Value<'static>> {
-    let sign = if digits.first().is_some_and(|first| *first >= 0x80) {
-        -1
-    } else {
-        0
-    };
+    let is_negative = matches!(digits, [0x80..=0xff, ..]);
+    let sign = if is_negative { -1 } else { 0 };
     let append = |sum: i128, byte: &u8| sum.checked_mul(256)?.checked_add((*byte).into());
     match (digits.iter().try_fold(sign, append), scale.try_into()) {
         (Some(unscaled), Ok(scale)) => Ok(Value::Decimal { unscaled, scale }),

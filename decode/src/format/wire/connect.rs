@@ -60,10 +60,8 @@ impl<'a> ConnectRecord<'a> {
 
     /// A field as it was written.
     pub fn get(&self, name: &str) -> Option<&Value<'a>> {
-        self.fields
-            .iter()
-            .find(|(field, _)| field == name)
-            .map(|(_, value)| value)
+        let (_, value) = self.fields.iter().find(|(field, _)| field == name)?;
+        Some(value)
     }
 
     /// Takes out the row in the field `name`. A value equal to `placeholder` becomes [`Value::Unchanged`].
@@ -75,21 +73,16 @@ impl<'a> ConnectRecord<'a> {
         let Value::Object(mut fields) = take(&mut self.fields, name) else {
             return Ok(None);
         };
-        for (_, value) in fields
-            .iter_mut()
-            .filter(|(_, value)| is_placeholder(value, placeholder))
-        {
-            *value = Value::Unchanged;
+        for (_, value) in &mut fields {
+            if is_placeholder(value, placeholder) {
+                *value = Value::Unchanged;
+            }
         }
         let row_type = match &self.schema {
             Schema::Envelope(schema) => {
                 let mut members = items(member(schema, "fields")).iter();
-                Cow::Owned(
-                    members
-                        .find(|field| text_of(field, "field") == name)
-                        .map(Type::of_connect)
-                        .unwrap_or_default(),
-                )
+                let found = members.find(|field| text_of(field, "field") == name);
+                Cow::Owned(found.map(Type::of_connect).unwrap_or_default())
             }
             Schema::Registered(root) => root
                 .member(name, 0)
@@ -112,10 +105,8 @@ impl<'a> ConnectRecord<'a> {
 
 impl<'a> ConnectRow<'a> {
     fn new(fields: Fields<'a>, row_type: Cow<'a, Type>) -> Result<Self, String> {
-        Ok(Self {
-            fields: row_type.read_fields(fields)?,
-            row_type,
-        })
+        let fields = row_type.read_fields(fields)?;
+        Ok(Self { fields, row_type })
     }
 
     /// Whether a schema says what its numbers and texts stand for.
@@ -153,11 +144,9 @@ fn is_placeholder(value: &Value<'_>, placeholder: &str) -> bool {
             is_placeholder(&only[0], placeholder) || only[0].as_text() == Some(UNAVAILABLE_UUID)
         }
         Value::List(items) => {
+            let bytes = placeholder.bytes().map(|byte| Some(i128::from(byte)));
             items.len() == placeholder.len()
-                && items
-                    .iter()
-                    .zip(placeholder.bytes())
-                    .all(|(item, byte)| scalar::exact(item, 0) == Some(byte.into()))
+                && items.iter().map(|item| scalar::exact(item, 0)).eq(bytes)
         }
         Value::Object(entries) | Value::Map(entries) => {
             matches!(&entries[..], [(name, _)] if name == placeholder)
@@ -176,8 +165,8 @@ fn is_envelope(fields: &Fields<'_>) -> bool {
 }
 
 fn take<'a>(fields: &mut Fields<'a>, name: &str) -> Value<'a> {
-    let found = fields.iter_mut().find(|(field, _)| field == name);
-    found.map_or(Value::Null, |(_, value)| {
-        std::mem::replace(value, Value::Null)
-    })
+    match fields.iter_mut().find(|(field, _)| field == name) {
+        Some((_, value)) => std::mem::replace(value, Value::Null),
+        None => Value::Null,
+    }
 }

@@ -31,12 +31,10 @@ pub(super) enum Type {
     Bits,
     Json,
     Date,
-    Time {
-        unit_nanos: i64,
-    },
-    Timestamp {
-        unit_nanos: i64,
-    },
+    /// A count of units, each of this many nanoseconds.
+    Time(i64),
+    /// A count of units, each of this many nanoseconds.
+    Timestamp(i64),
     /// A date, time or timestamp that is already text, with a value of its kind.
     Spelled(Value<'static>),
     Decimal {
@@ -57,16 +55,12 @@ impl Type {
             .or(name.strip_prefix("org.apache.kafka.connect."));
         match (logical.unwrap_or_default(), base) {
             ("time.Date" | "data.Date", _) => Self::Date,
-            ("time.Time" | "data.Time", _) => Self::Time {
-                unit_nanos: 1_000_000,
-            },
-            ("time.MicroTime", _) => Self::Time { unit_nanos: 1_000 },
-            ("time.NanoTime", _) => Self::Time { unit_nanos: 1 },
-            ("time.Timestamp" | "data.Timestamp", _) => Self::Timestamp {
-                unit_nanos: 1_000_000,
-            },
-            ("time.MicroTimestamp", _) => Self::Timestamp { unit_nanos: 1_000 },
-            ("time.NanoTimestamp", _) => Self::Timestamp { unit_nanos: 1 },
+            ("time.Time" | "data.Time", _) => Self::Time(1_000_000),
+            ("time.MicroTime", _) => Self::Time(1_000),
+            ("time.NanoTime", _) => Self::Time(1),
+            ("time.Timestamp" | "data.Timestamp", _) => Self::Timestamp(1_000_000),
+            ("time.MicroTimestamp", _) => Self::Timestamp(1_000),
+            ("time.NanoTimestamp", _) => Self::Timestamp(1),
             ("time.ZonedTimestamp" | "time.IsoTimestamp", _) => {
                 Self::Spelled(Value::Timestamp { nanos: 0 })
             }
@@ -93,10 +87,8 @@ impl Type {
         let scale = member(member(schema, "parameters"), "scale").as_text();
         let field =
             |field: &Value<'_>| (text_of(field, "field").to_owned(), Self::of_connect(field));
-        match (
-            Self::scalar(text_of(schema, "type"), text_of(schema, "name"), scale),
-            text_of(schema, "type"),
-        ) {
+        let base = text_of(schema, "type");
+        match (Self::scalar(base, text_of(schema, "name"), scale), base) {
             (Self::Unknown, "struct") => {
                 Self::Struct(items(member(schema, "fields")).iter().map(field).collect())
             }
@@ -110,12 +102,8 @@ impl Type {
     /// From the text of an Avro schema.
     pub(super) fn of_avro(text: &str) -> Self {
         let schema = serde_json::from_str(text).unwrap_or_default();
-        Self::of_avro_part(
-            &schema,
-            &mut HashMap::new(),
-            &mut { MAX_SAMPLE_RECORDS },
-            &mut Vec::new(),
-        )
+        let (mut named, mut records_left) = (HashMap::new(), MAX_SAMPLE_RECORDS);
+        Self::of_avro_part(&schema, &mut named, &mut records_left, &mut Vec::new())
     }
 
     fn of_avro_part<'s>(
@@ -128,23 +116,18 @@ impl Type {
         let unqualified = |name: &'s str| name.rsplit('.').next().unwrap_or(name);
         if let Some(branches) = schema.as_array() {
             let mut others = branches.iter().filter(|branch| *branch != "null");
-            return others
-                .next()
-                .filter(|_| others.next().is_none())
-                .map_or(Self::Unknown, |only| {
-                    Self::of_avro_part(only, named, records_left, within)
-                });
+            return match (others.next(), others.next()) {
+                (Some(only), None) => Self::of_avro_part(only, named, records_left, within),
+                _ => Self::Unknown,
+            };
         }
-        if let Some(record) = schema
-            .as_str()
-            .and_then(|name| named.get(unqualified(name)))
+        if let Some(name) = schema.as_str()
+            && let Some(record) = named.get(unqualified(name))
         {
             return Self::of_avro_part(record, named, records_left, within);
         }
-        let (base, name) = (
-            schema.as_str().unwrap_or(text("type")),
-            unqualified(schema["name"].as_str().unwrap_or_default()),
-        );
+        let base = schema.as_str().unwrap_or(text("type"));
+        let name = unqualified(schema["name"].as_str().unwrap_or_default());
         if base == "record" {
             named.insert(name, schema);
         }
@@ -160,20 +143,14 @@ impl Type {
             {
                 *records_left -= 1;
                 within.push(name);
-                let field = |field: &'s Json| {
-                    (
-                        field["name"].as_str().unwrap_or_default().to_owned(),
-                        Self::of_avro_part(&field["type"], named, records_left, within),
-                    )
-                };
-                let fields = schema["fields"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .map(field)
-                    .collect();
+                let mut members = Vec::new();
+                for field in schema["fields"].as_array().into_iter().flatten() {
+                    let name = field["name"].as_str().unwrap_or_default().to_owned();
+                    let member = Self::of_avro_part(&field["type"], named, records_left, within);
+                    members.push((name, member));
+                }
                 within.pop();
-                Self::Struct(fields)
+                Self::Struct(members)
             }
             // Avro's own logical types are decoded already.
             (Self::Int | Self::Bytes, _) if schema["logicalType"].is_string() => Self::Unknown,
@@ -181,44 +158,39 @@ impl Type {
         }
     }
 
-    /// `position` is where it most likely is.
+    /// The type of a struct's member. It is looked for at `position` first.
     pub(super) fn member(&self, name: &str, position: usize) -> Option<&Self> {
         let Self::Struct(members) = self else {
             return None;
         };
-        members
-            .get(position)
-            .into_iter()
-            .chain(members)
-            .find(|(member, _)| member == name)
-            .map(|(_, found)| found)
+        let mut candidates = members.get(position).into_iter().chain(members);
+        let (_, found) = candidates.find(|(member, _)| member == name)?;
+        Some(found)
     }
 
     pub(super) fn read_fields<'a>(&self, fields: Fields<'a>) -> Result<Fields<'a>, String> {
-        let read = |(position, (name, value)): (usize, (Cow<'a, str>, Value<'a>))| match self
-            .member(&name, position)
-            .unwrap_or(&Self::Unknown)
-            .read(value)
-        {
-            Ok(value) => Ok((name, value)),
-            Err(problem) => Err(format!("column `{name}`: {problem}")),
+        let read = |(position, (name, value)): (usize, (Cow<'a, str>, Value<'a>))| {
+            let member = self.member(&name, position).unwrap_or(&Self::Unknown);
+            match member.read(value) {
+                Ok(value) => Ok((name, value)),
+                Err(problem) => Err(format!("column `{name}`: {problem}")),
+            }
         };
         fields.into_iter().enumerate().map(read).collect()
     }
 
     /// A value that does not look like its type is passed on, for its column to accept or reject.
     fn read<'a>(&self, value: Value<'a>) -> Result<Value<'a>, String> {
-        let count = || {
-            matches!(value, Value::Number(_) | Value::Int(_))
-                .then(|| scalar::exact(&value, 0)?.try_into().ok())
-                .flatten()
+        let count = || match value {
+            Value::Number(_) | Value::Int(_) => i64::try_from(scalar::exact(&value, 0)?).ok(),
+            _ => None,
         };
         let typed: Option<Value<'a>> = match (self, &value) {
             (Self::Date, _) => count().map(|days: i64| Value::Date { days }),
-            (Self::Time { unit_nanos }, _) => count().map(|units: i64| Value::Time {
+            (Self::Time(unit_nanos), _) => count().map(|units: i64| Value::Time {
                 nanos: units.saturating_mul(*unit_nanos),
             }),
-            (Self::Timestamp { unit_nanos }, _) => count().map(|units: i64| Value::Timestamp {
+            (Self::Timestamp(unit_nanos), _) => count().map(|units: i64| Value::Timestamp {
                 nanos: i128::from(units) * i128::from(*unit_nanos),
             }),
             (Self::Float32, _) => scalar::float32(&value).map(Value::Float32),
@@ -231,7 +203,7 @@ impl Type {
                 Some(decimal_value(&bytes_of(&value)?, scale.into())?)
             }
             (Self::VariableDecimal, Value::Object(_)) => Some(variable_decimal(&value)?),
-            (Self::Unknown, Value::Object(fields)) if matches!(&fields[..], [(scale, _), (digits, _)] if scale == "scale" && digits == "value") => {
+            (Self::Unknown, Value::Object(fields)) if is_variable_decimal(fields) => {
                 variable_decimal(&value).ok()
             }
             _ => None,
@@ -245,12 +217,10 @@ impl Type {
                 Self::Spelled(Value::Date { .. } | Value::Time { .. }),
                 Value::Quoted(text) | Value::Text(text),
             ) => Value::Text(text.trim_end_matches('Z').to_owned().into()),
-            (_, Self::List(item), Value::List(values)) => Value::List(
-                values
-                    .into_iter()
-                    .map(|value| item.read(value))
-                    .collect::<Result<_, _>>()?,
-            ),
+            (_, Self::List(item), Value::List(values)) => {
+                let values = values.into_iter().map(|value| item.read(value));
+                Value::List(values.collect::<Result<_, _>>()?)
+            }
             (_, Self::Struct(_), Value::Object(fields)) => Value::Object(self.read_fields(fields)?),
             (.., value) => value,
         })
@@ -267,19 +237,18 @@ impl Type {
             Self::Bytes | Self::Bits => Value::Bytes(Cow::default()),
             Self::Json | Self::Map => ANYTHING,
             Self::Date => Value::Date { days: 0 },
-            Self::Time { .. } => Value::Time { nanos: 0 },
-            Self::Timestamp { .. } => Value::Timestamp { nanos: 0 },
+            Self::Time(_) => Value::Time { nanos: 0 },
+            Self::Timestamp(_) => Value::Timestamp { nanos: 0 },
             Self::Spelled(kind) => kind.clone(),
             Self::Decimal { scale } => {
                 scale.map_or(Value::Null, |scale| Value::Decimal { unscaled: 0, scale })
             }
             Self::List(item) => Value::List(vec![item.sample()]),
-            Self::Struct(members) => Value::Object(
-                members
-                    .iter()
-                    .map(|(name, member)| (name.into(), member.sample()))
-                    .collect(),
-            ),
+            Self::Struct(members) => {
+                let members = members.iter();
+                let samples = members.map(|(name, member)| (name.into(), member.sample()));
+                Value::Object(samples.collect())
+            }
         }
     }
 }
@@ -288,22 +257,22 @@ fn bytes_of<'v>(value: &'v Value<'_>) -> Result<Cow<'v, [u8]>, String> {
     scalar::bytes(value).ok_or_else(|| format!("expected bytes in base64, found {}", value.shown()))
 }
 
+fn is_variable_decimal(fields: &Fields<'_>) -> bool {
+    matches!(&fields[..], [(scale, _), (digits, _)] if scale == "scale" && digits == "value")
+}
+
 fn variable_decimal(value: &Value<'_>) -> Result<Value<'static>, String> {
     let digits = bytes_of(member(value, "value"))?;
     let scale =
         scalar::exact(member(value, "scale"), 0).and_then(|scale| i16::try_from(scale).ok());
-    let mut wide = [if digits.first().is_some_and(|first| *first >= 0x80) {
-        0xff
-    } else {
-        0
-    }; 32];
+    let is_negative = digits.first().is_some_and(|first| *first >= 0x80);
+    let mut wide = [if is_negative { 0xff } else { 0 }; 32];
     let (Some(scale), Some(start)) = (scale, wide.len().checked_sub(digits.len())) else {
         return Err("a decimal has no scale, or more than 76 digits".into());
     };
     wide[start..].copy_from_slice(&digits);
-    Ok(Value::Text(
-        scaled_text(&i256::from_be_bytes(wide).to_string(), scale).into(),
-    ))
+    let unscaled = i256::from_be_bytes(wide).to_string();
+    Ok(Value::Text(scaled_text(&unscaled, scale).into()))
 }
 
 pub(super) fn member<'v, 'a>(object: &'v Value<'a>, name: &str) -> &'v Value<'a> {

@@ -28,10 +28,9 @@ struct Registered(HashMap<String, String>);
 
 impl FileResolver for Registered {
     fn open_file(&self, name: &str) -> std::result::Result<File, protox::Error> {
-        let text = self
-            .0
-            .get(name)
-            .ok_or_else(|| protox::Error::file_not_found(name))?;
+        let Some(text) = self.0.get(name) else {
+            return Err(protox::Error::file_not_found(name));
+        };
         let Ok(encoded) = BASE64_STANDARD.decode(text) else {
             return File::from_source(name, text);
         };
@@ -107,14 +106,11 @@ fn sample_of(
             Kind::Message(inner) => sample_of(inner, within, records_left),
             scalar => field_value(&field, &Proto::default_value(&scalar)).unwrap_or(ANYTHING),
         };
-        (
-            field.name().to_owned().into(),
-            if field.is_list() {
-                Value::List(vec![one])
-            } else {
-                one
-            },
-        )
+        let name = field.name().to_owned().into();
+        match field.is_list() {
+            true => (name, Value::List(vec![one])),
+            false => (name, one),
+        }
     });
     let object = Value::Object(fields.collect());
     within.pop();
@@ -125,14 +121,11 @@ fn sample_of(
 fn count_values(message: &DynamicMessage, values_left: &mut usize) -> Option<()> {
     fn count_within(value: &Proto, values_left: &mut usize) -> Option<()> {
         *values_left = values_left.checked_sub(1)?;
+        let count = |item: &Proto| count_within(item, values_left);
         match value {
+            Proto::List(items) => items.iter().try_for_each(count),
+            Proto::Map(entries) => entries.values().try_for_each(count),
             Proto::Message(message) => count_values(message, values_left),
-            Proto::List(items) => items
-                .iter()
-                .try_for_each(|item| count_within(item, values_left)),
-            Proto::Map(entries) => entries
-                .values()
-                .try_for_each(|item| count_within(item, values_left)),
             _ => Some(()),
         }
     }
@@ -190,36 +183,25 @@ fn field_value(field: &FieldDescriptor, value: &Proto) -> Result<Value<'static>>
         Proto::String(text) => Value::Text(text.clone().into()),
         Proto::Bytes(bytes) => Value::Bytes(bytes.to_vec().into()),
         Proto::EnumNumber(number) => {
-            let named = field
-                .kind()
-                .as_enum()
-                .and_then(|choices| choices.get_value(*number));
-            Value::Text(
-                named
-                    .map_or_else(|| number.to_string(), |named| named.name().into())
-                    .into(),
-            )
+            let kind = field.kind();
+            let named = kind.as_enum().and_then(|names| names.get_value(*number));
+            let text = named.map_or_else(|| number.to_string(), |named| named.name().into());
+            Value::Text(text.into())
         }
         Proto::Message(message) => message_value(message)?,
-        Proto::List(items) => Value::List(
-            items
-                .iter()
-                .map(|item| field_value(field, item))
-                .collect::<Result<_>>()?,
-        ),
+        Proto::List(items) => {
+            let values = items.iter().map(|item| field_value(field, item));
+            Value::List(values.collect::<Result<_>>()?)
+        }
         Proto::Map(entries) => {
-            let entry_type = field
-                .kind()
+            let kind = field.kind();
+            let value_field = kind
                 .as_message()
                 .map(MessageDescriptor::map_entry_value_field);
+            let value_field = value_field.as_ref().unwrap_or(field);
             let mut entries: Vec<_> = entries.iter().collect();
             entries.sort_unstable_by_key(|(key, _)| *key);
-            let entry = |(key, value)| {
-                Ok((
-                    key_text(key),
-                    field_value(entry_type.as_ref().unwrap_or(field), value)?,
-                ))
-            };
+            let entry = |(key, value)| Ok((key_text(key), field_value(value_field, value)?));
             Value::Map(entries.into_iter().map(entry).collect::<Result<_>>()?)
         }
     })

@@ -3,7 +3,7 @@
 use chrono::{Datelike, Month, NaiveDate, NaiveTime, Timelike, Weekday};
 
 use super::{DATES_DOUBT, Doubt};
-use crate::format::options::DateOrder;
+use crate::format::options::DateOrder::{self, DayFirst, MonthFirst, YearFirst};
 use crate::value::temporal::{self, NANOS_PER_DAY, NANOS_PER_SECOND};
 
 const MAX_TEXT_BYTES: usize = 64;
@@ -21,14 +21,10 @@ pub(crate) struct DateTime {
 
 #[derive(Clone, Copy, Debug)]
 enum Day {
-    Known {
-        days: i64,
-    },
+    /// Days since 1970.
+    Known(i64),
     /// Day and month in either order, then the year. Those who write dots put the day first.
-    Unordered {
-        numbers: [u32; 3],
-        has_dots: bool,
-    },
+    Unordered { numbers: [u32; 3], has_dots: bool },
     /// With a year of two digits, neither the order nor the century shows.
     Short {
         numbers: [u32; 3],
@@ -37,10 +33,19 @@ enum Day {
 }
 
 impl DateTime {
+    /// `time_nanos` is counted from the day's midnight in UTC.
+    fn new(day: Day, time_nanos: Option<i128>) -> Self {
+        Self {
+            day,
+            offset_nanos: time_nanos.unwrap_or(0),
+            has_time: time_nanos.is_some(),
+        }
+    }
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
         if let Some(offset_nanos) = temporal::parse_instant(text) {
             return Some(Self {
-                day: Day::Known { days: 0 },
+                day: Day::Known(0),
                 offset_nanos,
                 has_time: text.len() > "2025-03-04".len(),
             });
@@ -52,11 +57,7 @@ impl DateTime {
             return Some(compact);
         }
         let Some(start) = clock_start(text) else {
-            return Some(Self {
-                day: Day::parse(text)?,
-                offset_nanos: 0,
-                has_time: false,
-            });
+            return Some(Self::new(Day::parse(text)?, None));
         };
         let (nanos, rest) = leading_clock(&text[start..])?;
         // C's `ctime` puts the year after the time.
@@ -69,34 +70,21 @@ impl DateTime {
             .strip_suffix(['T', 't'])
             .filter(|date| date.ends_with(|last: char| last.is_ascii_digit()))
             .unwrap_or(date);
-        Some(Self {
-            day: Day::parse(format!("{} {year}", date.trim_end_matches(" at")).trim_end())?,
-            offset_nanos: i128::from(nanos) - zone_nanos(zone)?,
-            has_time: true,
-        })
+        let day = Day::parse(format!("{} {year}", date.trim_end_matches(" at")).trim_end())?;
+        Some(Self::new(day, Some(i128::from(nanos) - zone_nanos(zone)?)))
     }
 
     /// `20250304` and `20250304T050607Z`.
     fn compact(text: &str) -> Option<Self> {
         let (date, rest) = text.split_at_checked(8)?;
         let date = number(date, 8..=8)?;
-        let day = Day::Known {
-            days: days(date / 10_000, date / 100 % 100, date % 100)?,
-        };
+        let day = Day::Known(days(date / 10_000, date / 100 % 100, date % 100)?);
         let Some(time) = rest.strip_prefix('T') else {
-            return rest.is_empty().then_some(Self {
-                day,
-                offset_nanos: 0,
-                has_time: false,
-            });
+            return rest.is_empty().then_some(Self::new(day, None));
         };
         let spaced = format!("{}:{}:{}", time.get(..2)?, time.get(2..4)?, time.get(4..)?);
         let (nanos, zone) = leading_clock(&spaced)?;
-        Some(Self {
-            day,
-            offset_nanos: i128::from(nanos) - zone_nanos(zone)?,
-            has_time: true,
-        })
+        Some(Self::new(day, Some(i128::from(nanos) - zone_nanos(zone)?)))
     }
 
     /// Nanoseconds since 1970. `None` if there is no such date in this order.
@@ -104,14 +92,12 @@ impl DateTime {
         let days = match (self.day, order) {
             (day, Some(order)) => day.days(order),
             (Day::Short { .. }, None) => return Err(DATES_DOUBT),
-            (day, None) => {
-                match [DateOrder::DayFirst, DateOrder::MonthFirst].map(|order| day.days(order)) {
-                    [Some(one), Some(other)] if one != other && !self.has_dots() => {
-                        return Err(DATES_DOUBT);
-                    }
-                    [one, other] => one.or(other),
+            (day, None) => match (day.days(DayFirst), day.days(MonthFirst)) {
+                (Some(one), Some(other)) if one != other && !self.has_dots() => {
+                    return Err(DATES_DOUBT);
                 }
-            }
+                (one, other) => one.or(other),
+            },
         };
         Ok(days.map(|days| i128::from(days) * NANOS_PER_DAY + self.offset_nanos))
     }
@@ -121,11 +107,10 @@ impl DateTime {
         let Day::Unordered { .. } = self.day else {
             return None;
         };
-        match [DateOrder::DayFirst, DateOrder::MonthFirst]
-            .map(|order| self.day.days(order).map(|_| order))
-        {
-            [Some(_), Some(_)] => None,
-            [one, other] => one.or(other),
+        match (self.day.days(DayFirst), self.day.days(MonthFirst)) {
+            (Some(_), None) => Some(DayFirst),
+            (None, Some(_)) => Some(MonthFirst),
+            _ => None,
         }
     }
 
@@ -144,43 +129,34 @@ impl DateTime {
 
 impl Day {
     fn parse(text: &str) -> Option<Self> {
-        let mut words = text
-            .split([' ', ',', '-', '/', '.'])
-            .filter(|word| !word.is_empty())
-            .peekable();
-        let weekday = words
-            .next_if(|word| word.parse::<Weekday>().is_ok())
-            .and_then(|word| word.parse::<Weekday>().ok());
-        let words = [
-            words.next()?,
-            words.next()?,
-            words.next().filter(|_| words.next().is_none())?,
-        ];
+        let pieces = text.split([' ', ',', '-', '/', '.']);
+        let mut rest = pieces.filter(|word| !word.is_empty());
+        let leading = rest.next()?;
+        let weekday = leading.parse::<Weekday>().ok();
+        let words = match weekday {
+            Some(_) => [rest.next()?, rest.next()?, rest.next()?],
+            None => [leading, rest.next()?, rest.next()?],
+        };
         let named_month = words.iter().position(|word| month(word).is_some());
         let is_numeric = |mark: char| text.matches(mark).count() == 2;
-        if text.starts_with(['-', '/', '.'])
+        if rest.next().is_some()
+            || text.starts_with(['-', '/', '.'])
             || (named_month.is_none() && !['-', '/', '.'].into_iter().any(is_numeric))
         {
             return None;
         }
-        let value = |index: usize| match named_month {
-            Some(named) if named == index => month(words[index]),
-            Some(_) => number(
-                ["st", "nd", "rd", "th"]
-                    .iter()
-                    .find_map(|end| words[index].strip_suffix(end))
-                    .unwrap_or(words[index]),
-                1..=2,
-            )
-            .or(number(words[index], 4..=4)),
-            None => number(words[index], 1..=2).or(number(words[index], 4..=4)),
+        let ordinals = ["st", "nd", "rd", "th"];
+        let value = |index: usize| {
+            let word = words[index];
+            let without_ordinal = match named_month {
+                Some(named) if named == index => return month(word),
+                Some(_) => ordinals.iter().find_map(|end| word.strip_suffix(end)),
+                None => None,
+            };
+            number(without_ordinal.unwrap_or(word), 1..=2).or(number(word, 4..=4))
         };
         let numbers @ [first, second, third] = [value(0)?, value(1)?, value(2)?];
-        let known = |year, month, day| {
-            Some(Self::Known {
-                days: days(year, month, day)?,
-            })
-        };
+        let known = |year, month, day| days(year, month, day).map(Self::Known);
         let day = match (words.map(|word| number(word, 4..=4).is_some()), named_month) {
             ([true, false, false], None | Some(1)) => known(first, second, third)?,
             ([false, false, true], Some(0)) => known(third, first, second)?,
@@ -195,11 +171,7 @@ impl Day {
             },
             _ => return None,
         };
-        let orders = [
-            DateOrder::DayFirst,
-            DateOrder::MonthFirst,
-            DateOrder::YearFirst,
-        ];
+        let orders = [DayFirst, MonthFirst, YearFirst];
         let mut readings = orders.into_iter().filter_map(|order| day.days(order));
         // 1970 began on a Thursday.
         let falls_on = |days: i64, weekday: Weekday| {
@@ -211,53 +183,25 @@ impl Day {
     }
 
     fn days(self, order: DateOrder) -> Option<i64> {
-        use DateOrder::*;
         let century = |year: u32| FIRST_SHORT_YEAR + (year + 100 - FIRST_SHORT_YEAR % 100) % 100;
-        match (self, order) {
-            (Self::Known { days }, _) => Some(days),
-            (
-                Self::Unordered {
-                    numbers: [day, month, year],
-                    ..
-                },
-                DayFirst,
-            )
-            | (
-                Self::Unordered {
-                    numbers: [month, day, year],
-                    ..
-                },
-                MonthFirst,
-            ) => days(year, month, day),
-            (Self::Unordered { .. }, YearFirst) => None,
-            (
-                Self::Short {
-                    numbers: [month, day, year],
-                    named_month: Some(0),
-                },
-                _,
-            )
-            | (
-                Self::Short {
-                    numbers: [month, day, year],
-                    named_month: None,
-                },
-                MonthFirst,
-            )
-            | (
-                Self::Short {
-                    numbers: [year, month, day],
-                    ..
-                },
-                YearFirst,
-            )
-            | (
-                Self::Short {
-                    numbers: [day, month, year],
-                    ..
-                },
-                _,
-            ) => days(century(year), month, day),
+        match self {
+            Self::Known(days) => Some(days),
+            Self::Unordered { numbers, .. } => match (order, numbers) {
+                (DayFirst, [day, month, year]) | (MonthFirst, [month, day, year]) => {
+                    days(year, month, day)
+                }
+                (YearFirst, _) => None,
+            },
+            Self::Short {
+                numbers,
+                named_month,
+            } => match (named_month, order, numbers) {
+                (Some(0), _, [month, day, year]) | (None, MonthFirst, [month, day, year]) => {
+                    days(century(year), month, day)
+                }
+                (_, YearFirst, [year, month, day]) => days(century(year), month, day),
+                (_, _, [day, month, year]) => days(century(year), month, day),
+            },
         }
     }
 }
@@ -269,14 +213,10 @@ fn days(year: u32, month: u32, day: u32) -> Option<i64> {
 }
 
 fn month(word: &str) -> Option<u32> {
-    let word = if word.eq_ignore_ascii_case("sept") {
-        "sep"
-    } else {
-        word
-    };
-    word.parse::<Month>()
-        .ok()
-        .map(|month| month.number_from_month())
+    if word.eq_ignore_ascii_case("sept") {
+        return Some(9);
+    }
+    Some(word.parse::<Month>().ok()?.number_from_month())
 }
 
 fn number(text: &str, lengths: std::ops::RangeInclusive<usize>) -> Option<u32> {
@@ -296,11 +236,8 @@ pub(crate) fn clock(text: &str) -> Option<i64> {
 /// Where the hour starts. Web servers' logs have a colon after the year too.
 fn clock_start(text: &str) -> Option<usize> {
     text.match_indices(':').find_map(|(colon, _)| {
-        let digits = text[..colon]
-            .bytes()
-            .rev()
-            .take_while(u8::is_ascii_digit)
-            .count();
+        let before = text[..colon].bytes().rev();
+        let digits = before.take_while(u8::is_ascii_digit).count();
         (1..=2).contains(&digits).then_some(colon - digits)
     })
 }
@@ -328,28 +265,22 @@ fn leading_clock(text: &str) -> Option<(i64, &str)> {
     }
     let time = NaiveTime::from_hms_opt(hour, number(minute, 2..=2)?, number(second, 2..=2)?)?;
     let nanos = number(&format!("{:0<9}", fraction.trim_end_matches('0')), 9..=9)?;
-    Some((
-        i64::from(time.num_seconds_from_midnight()) * 1_000_000_000 + i64::from(nanos),
-        rest,
-    ))
+    let seconds = i64::from(time.num_seconds_from_midnight());
+    Some((seconds * 1_000_000_000 + i64::from(nanos), rest))
 }
 
 /// How far ahead of UTC a zone is. Abbreviations such as `CST` name several, so they count only
 /// after an offset.
 fn zone_nanos(text: &str) -> Option<i128> {
     let text = text.trim();
-    let offset = ["UTC", "GMT", "Z", "z"]
-        .iter()
-        .find_map(|name| text.strip_prefix(name))
-        .unwrap_or(text)
-        .trim_start();
+    let utc_names = ["UTC", "GMT", "Z", "z"];
+    let after_utc = utc_names.iter().find_map(|name| text.strip_prefix(name));
+    let offset = after_utc.unwrap_or(text).trim_start();
     if offset.is_empty() {
         return Some(0);
     }
-    let (digits, name) = offset
-        .strip_prefix(['+', '-'])?
-        .split_once(' ')
-        .unwrap_or((&offset[1..], ""));
+    let unsigned = offset.strip_prefix(['+', '-'])?;
+    let (digits, name) = unsigned.split_once(' ').unwrap_or((unsigned, ""));
     let (hours, minutes) = digits
         .split_once(':')
         .or(digits.split_at_checked(2).filter(|_| digits.len() == 4))
@@ -357,9 +288,6 @@ fn zone_nanos(text: &str) -> Option<i128> {
     let (hours, minutes) = (number(hours, 1..=2)?, number(minutes, 2..=2)?);
     let is_zone = hours < 24 && minutes < 60 && !name.contains(|next: char| next.is_ascii_digit());
     let nanos = i128::from(hours * 3600 + minutes * 60) * NANOS_PER_SECOND;
-    is_zone.then_some(if offset.starts_with('-') {
-        -nanos
-    } else {
-        nanos
-    })
+    let sign = if offset.starts_with('-') { -1 } else { 1 };
+    is_zone.then_some(sign * nanos)
 }

@@ -6,8 +6,6 @@
 mod datetime;
 mod number;
 
-use std::borrow::Cow;
-
 use arrow::datatypes::{DataType, Field};
 use memwal_schema::{canonical_type, is_json};
 
@@ -30,15 +28,17 @@ const EPOCH_DOUBT: Doubt = "is a number with no unit of time; set `epoch` to s, 
 /// What stands for a missing value in a column that does not hold text.
 pub(crate) fn is_missing(text: &str) -> bool {
     const MARKERS: [&str; 9] = ["", "NA", "N/A", "#N/A", "NULL", "None", "NaN", "NaT", "\\N"];
-    MARKERS
-        .iter()
-        .any(|marker| marker.eq_ignore_ascii_case(text))
+    is_one_of(&MARKERS, text)
+}
+
+/// In any letter case.
+pub(crate) fn is_one_of<const N: usize>(words: &[&str; N], text: &str) -> bool {
+    words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
 pub(crate) fn flag(text: &str) -> Option<bool> {
-    let is_one_of = |words: [&str; 6]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
-    let is_true = is_one_of(["true", "yes", "on", "t", "y", "1"]);
-    (is_true || is_one_of(["false", "no", "off", "f", "n", "0"])).then_some(is_true)
+    let is_true = is_one_of(&["true", "yes", "on", "t", "y", "1"], text);
+    (is_true || is_one_of(&["false", "no", "off", "f", "n", "0"], text)).then_some(is_true)
 }
 
 /// Whether text must go through [`respell`] even if the plain rules would take it.
@@ -81,9 +81,7 @@ pub(crate) fn respell<'a>(
 
 pub(crate) fn is_not_finite(text: &str) -> bool {
     let word = text.strip_prefix(['-', '+']).unwrap_or(text);
-    ["nan", "inf", "infinity"]
-        .iter()
-        .any(|known| known.eq_ignore_ascii_case(word))
+    is_one_of(&["nan", "inf", "infinity"], word)
 }
 
 fn instant(
@@ -91,19 +89,17 @@ fn instant(
     data_type: &DataType,
     conventions: Conventions,
 ) -> Result<Option<Value<'static>>, Doubt> {
-    let trimmed = value
-        .as_text()
-        .map(|text| Value::Text(Cow::Borrowed(text.trim())));
+    let trimmed = value.as_text().map(|text| Value::Text(text.trim().into()));
     let value = trimmed.as_ref().unwrap_or(value);
     let is_number = scalar::exact(value, 9).is_some();
     let nanos = match (value.as_text(), conventions.epoch) {
         (_, Some(unit)) if is_number => scalar::exact(value, nanos_per(&unit).ilog10() as i8),
         // `20250304` is a date, but as a timestamp it is just as likely to be seconds.
         (Some(text), _) if !is_number || (text.len() == 8 && data_type == &DataType::Date32) => {
-            DateTime::parse(text)
-                .map(|datetime| datetime.nanos(conventions.dates))
-                .transpose()?
-                .flatten()
+            match DateTime::parse(text) {
+                Some(datetime) => datetime.nanos(conventions.dates)?,
+                None => None,
+            }
         }
         _ if is_number => return Err(EPOCH_DOUBT),
         _ => None,
@@ -120,11 +116,8 @@ fn canonical<'a>(
     limits: &Limits,
 ) -> Result<Value<'a>, Doubt> {
     let typed = |value: &Value<'_>| match held.data_type() {
-        DataType::Decimal128(_, scale) => {
-            scalar::exact(value, *scale).map(|unscaled| Value::Decimal {
-                unscaled,
-                scale: *scale,
-            })
+        &DataType::Decimal128(_, scale) => {
+            scalar::exact(value, scale).map(|unscaled| Value::Decimal { unscaled, scale })
         }
         DataType::Time64(_) => temporal::time_of_day(value, 1).map(|nanos| Value::Time {
             nanos: nanos as i64,
@@ -141,9 +134,7 @@ fn canonical<'a>(
     }
     Ok(match respell(value, held, conventions, limits)? {
         Some(Value::Null) => Value::Null,
-        plain => plain
-            .as_ref()
-            .and_then(typed)
-            .unwrap_or_else(|| value.clone()),
+        Some(plain) => typed(&plain).unwrap_or_else(|| value.clone()),
+        None => value.clone(),
     })
 }

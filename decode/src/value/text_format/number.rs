@@ -72,7 +72,7 @@ impl<'a> Digits<'a> {
     }
 }
 
-/// Around the first ASCII byte that `is_mark` accepts.
+/// Splits the text around the first ASCII byte that `is_mark` accepts.
 fn split(text: &str, is_mark: impl Fn(u8) -> bool) -> (&str, Option<&str>) {
     match text.bytes().position(is_mark) {
         Some(at) => (&text[..at], Some(&text[at + 1..])),
@@ -95,10 +95,8 @@ fn is_grouped(whole: &str, local_mark: char) -> bool {
     };
     let has_groups_of = |size: usize| {
         let mut groups = leading.split(mark);
-        groups
-            .next()
-            .is_some_and(|first| (1..=size).contains(&first.len()))
-            && groups.all(|group| group.len() == size)
+        let first = groups.next().unwrap_or_default();
+        (1..=size).contains(&first.len()) && groups.all(|group| group.len() == size)
     };
     !whole.starts_with('0')
         && last.len() == 3
