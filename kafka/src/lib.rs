@@ -18,13 +18,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use memwal_ingest::offsets::TopicPartition;
 use memwal_ingest::{Engine, Error, Result};
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -73,11 +74,9 @@ struct Context {
 impl Sources {
     /// Checks the configurations. Nothing is read before [`Self::start`].
     pub fn new(engine: Arc<Engine>, configs: Vec<SourceConfig>) -> Result<Self> {
-        let (mut all, mut unstarted) = (Vec::<Source>::new(), Vec::new());
-        for (index, settings) in settle_all(configs, engine.options().memory_bytes)?
-            .into_iter()
-            .enumerate()
-        {
+        let checked = settle_all(configs, engine.options().memory_bytes)?;
+        let (mut all, mut unstarted) = (Vec::new(), Vec::new());
+        for (index, settings) in checked.into_iter().enumerate() {
             let context = Context::new(engine.clone(), settings);
             let context = Arc::new(context.map_err(|problem| misconfigured(index, problem))?);
             let (commands, inbox) = mpsc::channel(QUEUED_COMMANDS);
@@ -119,9 +118,8 @@ impl Sources {
 
     /// Returns once every source has applied what its topics held when it first saw them.
     pub async fn caught_up(&self) -> Result<()> {
-        futures::future::try_join_all(self.all.iter().map(Source::caught_up))
-            .await
-            .map(drop)
+        try_join_all(self.all.iter().map(Source::caught_up)).await?;
+        Ok(())
     }
 
     /// Lets the batches in flight finish, and leaves the consumer groups.
@@ -176,6 +174,7 @@ impl Source {
     }
 
     async fn caught_up(&self) -> Result<()> {
+        let name = self.name();
         let mut last_well = Instant::now();
         let mut last_offsets = 0;
         loop {
@@ -184,30 +183,20 @@ impl Source {
                 return Ok(());
             }
             if status.state == "paused" {
-                return Err(Error::Halted(format!(
-                    "source `{}` is paused; resume it",
-                    status.name
-                )));
+                let advice = format!("source `{name}` is paused; resume it");
+                return Err(Error::Halted(advice));
             }
-            let offsets = status
-                .partitions
-                .iter()
-                .filter_map(|partition| partition.offset)
-                .sum::<i64>();
+            let partitions = status.partitions.iter();
+            let offsets: i64 = partitions.filter_map(|partition| partition.offset).sum();
             match status.last_error {
                 Some(error) if status.state == "stopped" || last_well.elapsed() > MAX_FAILING => {
-                    return Err(Error::Halted(format!("source `{}`: {error}", status.name)));
+                    return Err(Error::Halted(format!("source `{name}`: {error}")));
                 }
                 Some(_) if offsets == last_offsets => {}
                 _ => (last_well, last_offsets) = (Instant::now(), offsets),
             }
-            drop(
-                tokio::time::timeout(
-                    Duration::from_millis(200),
-                    self.context.state.subscribe().changed(),
-                )
-                .await,
-            );
+            let mut state = self.context.state.subscribe();
+            drop(timeout(Duration::from_millis(200), state.changed()).await);
         }
     }
 }
@@ -220,10 +209,8 @@ fn settle_all(configs: Vec<SourceConfig>, memory_bytes: usize) -> Result<Vec<Set
         let properties = settings.client.create_native_config();
         properties.map_err(|error| invalid(brokers::explain(error, &settings.secrets)))?;
         if all.iter().any(|other| other.name == settings.name) {
-            return Err(invalid(format!(
-                "`{}` is taken; give it another `name`",
-                settings.name
-            )));
+            let problem = format!("`{}` is taken; give it another `name`", settings.name);
+            return Err(invalid(problem));
         }
         all.push(settings);
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_decode::WriterSchema;
-use memwal_ingest::{Error, Result};
+use memwal_ingest::Error;
 use parking_lot::Mutex;
 use reqwest::{Client, StatusCode, Url};
 use serde::Deserialize;
@@ -30,7 +30,7 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// The URL may hold a user and a password too.
-    pub(crate) fn new(url: &str, auth: Option<String>) -> std::result::Result<Self, String> {
+    pub(crate) fn new(url: &str, auth: Option<String>) -> Result<Self, String> {
         let url = Url::parse(url)
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -69,20 +69,17 @@ struct ErrorBody {
 }
 
 impl Registry {
-    pub(crate) fn new(endpoint: Endpoint) -> std::result::Result<Self, String> {
-        let client = Client::builder()
-            .timeout(TIMEOUT)
-            .build()
-            .map_err(describe)?;
+    pub(crate) fn new(endpoint: Endpoint) -> Result<Self, String> {
+        let client = Client::builder().timeout(TIMEOUT).build();
         Ok(Self {
             endpoint,
-            client,
+            client: client.map_err(describe)?,
             cache: Mutex::default(),
         })
     }
 
     /// Ids that are not registered are left out.
-    pub(crate) async fn schemas(&self, ids: BTreeSet<u32>) -> Result<Schemas> {
+    pub(crate) async fn schemas(&self, ids: BTreeSet<u32>) -> Result<Schemas, Error> {
         let mut schemas = Schemas::new();
         // The registry's ids are i32. It answers a larger one like a wrong URL, which would stall the source.
         for id in ids.into_iter().filter(|id| i32::try_from(*id).is_ok()) {
@@ -93,40 +90,34 @@ impl Registry {
                     Error::Upstream(format!("schema registry, schema {id}: {why}"))
                 })?,
             };
-            schemas.extend(schema.map(|schema| (id, schema)));
+            if let Some(schema) = schema {
+                schemas.insert(id, schema);
+            }
         }
         Ok(schemas)
     }
 
-    async fn fetch(&self, id: u32) -> std::result::Result<Option<Arc<WriterSchema>>, String> {
+    async fn fetch(&self, id: u32) -> Result<Option<Arc<WriterSchema>>, String> {
         let Some(root) = self.get(&["schemas", "ids", &id.to_string()]).await? else {
             return Ok(None);
         };
         let mut wanted = root.references.unwrap_or_default();
         let mut references: Vec<(String, String)> = Vec::new();
-        while let Some(Reference {
-            name,
-            subject,
-            version,
-        }) = wanted.pop()
-        {
+        while let Some(reference) = wanted.pop() {
+            let (name, version) = (reference.name, reference.version.to_string());
             if references.iter().any(|(known, _)| *known == name) {
                 continue;
             }
-            let found = self
-                .get(&["subjects", &subject, "versions", &version.to_string()])
-                .await?;
+            let path: [&str; 4] = ["subjects", &reference.subject, "versions", &version];
+            let found = self.get(&path).await?;
             let found = found
                 .filter(|_| references.len() < MAX_REFERENCES)
                 .ok_or_else(|| format!("cannot get its reference `{name}`"))?;
             wanted.extend(found.references.unwrap_or_default());
             references.push((name, found.schema));
         }
-        let schema = WriterSchema::new(
-            root.schema_type.as_deref().unwrap_or("AVRO"),
-            &root.schema,
-            &references,
-        );
+        let schema_type = root.schema_type.as_deref().unwrap_or("AVRO");
+        let schema = WriterSchema::new(schema_type, &root.schema, &references);
         let schema = Arc::new(schema.map_err(|why| format!("it cannot be used: {why}"))?);
         let mut cache = self.cache.lock();
         if cache.len() >= MAX_CACHED_SCHEMAS {
@@ -136,7 +127,7 @@ impl Registry {
         Ok(Some(schema))
     }
 
-    async fn get(&self, segments: &[&str]) -> std::result::Result<Option<Registered>, String> {
+    async fn get(&self, segments: &[&str]) -> Result<Option<Registered>, String> {
         let mut url = self.endpoint.url.clone();
         url.path_segments_mut()
             .map_err(|()| "its address has no path")?

@@ -17,8 +17,9 @@ use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::Context;
-use crate::format::keys::Mention;
+use crate::format::keys::{Mention, keys_of};
 use crate::format::message::Message;
+use crate::offsets::starts::group_id;
 use crate::source::brokers::{ClientErrors, OffsetSpec, Offsets, create_consumer};
 use crate::source::consumer::{crashed, upstream};
 
@@ -77,20 +78,13 @@ impl History {
         table: &LiveTable,
         letters: &[Message<'_>],
     ) -> Result<()> {
-        for (key, Mention { index, .. }) in keys(context, table, letters).await? {
-            let Message {
-                topic,
-                partition,
-                offset,
-                timestamp_ms,
-                ..
-            } = letters[index];
+        for (key, mention) in keys(context, table, letters).await? {
+            let letter = &letters[mention.index];
             self.latest.entry(key).or_default();
-            self.letters.insert(Position::of(&letters[index]), false);
-            let first = self
-                .first
-                .entry((topic.into(), partition))
-                .or_insert((offset, timestamp_ms));
+            self.letters.insert(Position::of(letter), false);
+            let (offset, timestamp_ms) = (letter.offset, letter.timestamp_ms);
+            let place = (letter.topic.to_owned(), letter.partition);
+            let first = self.first.entry(place).or_insert((offset, timestamp_ms));
             *first = (offset.min(first.0), timestamp_ms.min(first.1));
         }
         Ok(())
@@ -112,14 +106,10 @@ impl History {
                 topic: context.settings.stored_name(topic),
                 partition: *partition,
             };
-            let applied = applied_offsets
-                .iter()
-                .filter_map(|applied_offsets| applied_offsets.stored(&stored_as))
-                .max();
+            let shards = applied_offsets.iter();
+            let applied = shards.filter_map(|shard| shard.stored(&stored_as)).max();
             let after_letter = self.first.get(place).map_or(0, |(offset, _)| offset + 1);
-            let end = applied
-                .map_or(0, |applied_offset| applied_offset.next)
-                .max(after_letter);
+            let end = applied.map_or(0, |applied| applied.next).max(after_letter);
             if *next < end {
                 unread.insert(place.clone(), *next..end);
                 *next = end;
@@ -129,7 +119,7 @@ impl History {
             return Ok(());
         }
         let (sender, mut batches) = mpsc::channel(1);
-        let (reader, group) = (context.clone(), context.group().await?);
+        let (reader, group) = (context.clone(), group_id(context).await?);
         let reading = tokio::task::spawn_blocking(move || fetch(&reader, &group, unread, &sender));
         while let Some(records) = batches.recv().await {
             let messages = records.iter().map(Message::of);
@@ -143,24 +133,16 @@ impl History {
 
     /// For each partition of the table, the offset of the first record that may be later than some letter.
     async fn starts(&self, context: &Context, table: &LiveTable) -> Result<Offsets> {
-        let Some(oldest_ms) = self
-            .first
-            .values()
-            .map(|(_, timestamp_ms)| *timestamp_ms)
-            .min()
-        else {
+        let times = self.first.values().map(|(_, timestamp_ms)| *timestamp_ms);
+        let Some(oldest_ms) = times.min() else {
             return Ok(Offsets::new());
         };
-        let mut topics = context.brokers.topics(&context.settings).await?;
-        topics.retain(|topic| matches!(context.settings.table_of(&topic.name), Some(Ok(name)) if &name == table.name()));
-        let earliest = context
-            .brokers
-            .offsets(&topics, OffsetSpec::Earliest)
-            .await?;
-        let mut starts = context
-            .brokers
-            .offsets(&topics, OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0)))
-            .await?;
+        let (brokers, settings) = (&context.brokers, &context.settings);
+        let mut topics = brokers.topics(settings).await?;
+        topics.retain(|topic| settings.maps(&topic.name, table.name()));
+        let earliest = brokers.offsets(&topics, OffsetSpec::Earliest).await?;
+        let oldest = OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0));
+        let mut starts = brokers.offsets(&topics, oldest).await?;
         for (place, start) in &mut starts {
             if let (Some((letter, _)), Some(earliest)) =
                 (self.first.get(place), earliest.get(place))
@@ -171,6 +153,7 @@ impl History {
         Ok(starts)
     }
 
+    /// Whether the message is one of the letters. If so, notes that the topic still holds it.
     fn finds_letter(&mut self, message: &Message<'_>) -> bool {
         self.letters
             .get_mut(&Position::of(message))
@@ -211,18 +194,15 @@ impl History {
         let mut decisions = vec![ReplayDecision::Write; letters.len()];
         let mut previous = None;
         for (key, mention) in keys(context, table, letters).await? {
-            let (index, decision) = (
-                mention.index,
-                self.decision(key, Position::of(&letters[mention.index]), &mention),
-            );
-            decisions[index] = match previous.replace(index) == Some(index)
-                && decisions[index] != decision
-            {
-                true => ReplayDecision::Keep(
-                    "it changes a key, and a later record has replaced only a part of that".into(),
-                ),
-                false => decision,
-            };
+            let index = mention.index;
+            let mut decision = self.decision(key, Position::of(&letters[index]), &mention);
+            // A letter that changes a key has two mentions, which must agree.
+            if previous.replace(index) == Some(index) && decisions[index] != decision {
+                let reason =
+                    "it changes a key, and a later record has replaced only a part of that";
+                decision = ReplayDecision::Keep(reason.into());
+            }
+            decisions[index] = decision;
         }
         Ok(decisions)
     }
@@ -238,25 +218,16 @@ impl History {
             true => record.witness > letter.witness,
             false => record.timestamp_ms > letter.timestamp_ms,
         };
-        let later = self
-            .latest
-            .get(&key)
-            .into_iter()
-            .flatten()
-            .filter(|(record, other)| {
-                is_later(record) && (other.sequence.is_none() || other.sequence >= own.sequence)
-            });
-        let kept = later.map(|(_, other)| {
-            other
-                .kept
-                .iter()
-                .filter(|name| !own.kept.contains(name) && !own.nulls.contains(name))
-                .collect::<HashSet<_>>()
+        let records = self.latest.get(&key).into_iter().flatten();
+        let later = records.filter(|(record, other)| {
+            is_later(record) && (other.sequence.is_none() || other.sequence >= own.sequence)
         });
-        match kept
-            .reduce(|all, next| &all & &next)
-            .map(|lacking| lacking.into_iter().min())
-        {
+        // The columns that the letter has a value for, and that every later record leaves unchanged.
+        let has_value = |name: &&String| !own.kept.contains(name) && !own.nulls.contains(name);
+        let only_in_letter = later
+            .map(|(_, other)| other.kept.iter().filter(has_value).collect::<HashSet<_>>())
+            .reduce(|all, next| &all & &next);
+        match only_in_letter.map(|columns| columns.into_iter().min()) {
             Some(None) => ReplayDecision::Superseded,
             Some(Some(column)) => ReplayDecision::Keep(format!(
                 "a later record of its key is applied, but only the letter has `{column}`"
@@ -275,7 +246,7 @@ async fn keys(
     table: &LiveTable,
     messages: &[Message<'_>],
 ) -> Result<Vec<(u128, Mention)>> {
-    let (keys, mentions) = context.keys_of(table, messages).await?;
+    let (keys, mentions) = keys_of(context, table, messages).await?;
     let keys = Keys::new(keys.columns())?;
     let hash = |row| match keys.get(row) {
         Key::Word(word) => word.into(),
@@ -288,7 +259,7 @@ async fn keys(
 fn fetch(
     context: &Context,
     group: &str,
-    mut unread: BTreeMap<(String, i32), std::ops::Range<i64>>,
+    unread: BTreeMap<(String, i32), std::ops::Range<i64>>,
     batches: &mpsc::Sender<Vec<rdkafka::message::OwnedMessage>>,
 ) -> Result<()> {
     let settings = &context.settings;
@@ -300,7 +271,7 @@ fn fetch(
     let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)
         .map_err(Error::Halted)?;
     // `PartitionEOF` does not name the topic, so partitions are read one at a time.
-    while let Some(((topic, partition), offsets)) = unread.pop_first() {
+    for ((topic, partition), offsets) in unread {
         let mut assigned = TopicPartitionList::new();
         assigned
             .add_partition_offset(&topic, partition, Offset::Offset(offsets.start))
@@ -313,20 +284,17 @@ fn fetch(
                 Some(Ok(record)) => {
                     let message = Message::of(&record);
                     (heard, is_done) = (Instant::now(), message.offset + 1 >= offsets.end);
-                    bytes += size_of::<Message<'_>>()
-                        + [message.key, message.value]
-                            .iter()
-                            .flatten()
-                            .map(|part| part.len())
-                            .sum::<usize>();
-                    records.extend(offsets.contains(&message.offset).then(|| record.detach()));
+                    let [key, value] = [message.key, message.value].map(Option::unwrap_or_default);
+                    bytes += size_of::<Message<'_>>() + key.len() + value.len();
+                    if offsets.contains(&message.offset) {
+                        records.push(record.detach());
+                    }
                 }
                 Some(Err(KafkaError::PartitionEOF(_))) => is_done = true,
                 Some(Err(error)) => return Err(upstream(error)),
                 None if heard.elapsed() > MAX_SILENCE => {
-                    return Err(Error::Upstream(format!(
-                        "Kafka: topic `{topic}` does not answer"
-                    )));
+                    let problem = format!("Kafka: topic `{topic}` does not answer");
+                    return Err(Error::Upstream(problem));
                 }
                 None => {}
             }

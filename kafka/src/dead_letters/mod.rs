@@ -25,24 +25,16 @@ use crate::source::config::Settings;
 const SUFFIX: &str = "_dead_letters";
 
 static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
-    let columns = [
-        ("topic", DataType::Utf8),
-        ("partition", DataType::Int32),
-        ("offset", DataType::Int64),
-        (
-            "timestamp",
-            DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
-        ),
-        ("key", DataType::Binary),
-        ("value", DataType::Binary),
-        ("reason", DataType::Utf8),
-    ];
-    Schema::new(
-        columns
-            .map(|(name, data_type)| Field::new(name, data_type, true))
-            .to_vec(),
-    )
-    .into()
+    let timestamp = DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()));
+    Arc::new(Schema::new(vec![
+        Field::new("topic", DataType::Utf8, true),
+        Field::new("partition", DataType::Int32, true),
+        Field::new("offset", DataType::Int64, true),
+        Field::new("timestamp", timestamp, true),
+        Field::new("key", DataType::Binary, true),
+        Field::new("value", DataType::Binary, true),
+        Field::new("reason", DataType::Utf8, true),
+    ]))
 });
 
 pub(crate) fn table_name(table: &TableName) -> memwal_storage::Result<TableName> {
@@ -60,14 +52,8 @@ pub(crate) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveT
     let letters = match engine.catalog().existing(&name).await? {
         Some(letters) => letters,
         None => {
-            engine
-                .ddl()
-                .create_from_rows(
-                    &name,
-                    &engine.options().definition_for(&name, &COLUMNS, &[])?,
-                )
-                .await?
-                .0
+            let definition = engine.options().definition_for(&name, &COLUMNS, &[])?;
+            engine.ddl().create_from_rows(&name, &definition).await?.0
         }
     };
     check(&letters)?;
@@ -78,44 +64,31 @@ pub(crate) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveT
 pub(crate) fn check(letters: &LiveTable) -> Result<()> {
     let layout = letters.table().base().layout().clone();
     let has = |wanted: &Arc<Field>| {
-        layout
-            .columns()
-            .field_with_name(wanted.name())
-            .is_ok_and(|found| found.data_type() == wanted.data_type())
+        let found = layout.columns().field_with_name(wanted.name());
+        found.is_ok_and(|found| found.data_type() == wanted.data_type())
     };
     if layout.is_keyed() || !COLUMNS.fields().iter().all(has) {
-        let wanted: Vec<_> = Definition::default()
-            .with_columns(&COLUMNS)
-            .columns
-            .into_iter()
-            .map(|column| column.name)
-            .collect();
-        return Err(TableError::Conflict(format!(
-            "`{}` must have no key, and the columns {wanted:?}",
-            letters.name()
-        ))
-        .into());
+        let columns = Definition::default().with_columns(&COLUMNS).columns;
+        let wanted: Vec<_> = columns.into_iter().map(|column| column.name).collect();
+        let name = letters.name();
+        let problem = format!("`{name}` must have no key, and the columns {wanted:?}");
+        return Err(TableError::Conflict(problem).into());
     }
     Ok(())
 }
 
-pub(crate) fn to_rows<'a>(
-    settings: &Settings,
-    letters: impl Iterator<Item = (&'a Message<'a>, &'a str)>,
-) -> Result<RecordBatch> {
-    let (messages, reasons): (Vec<&Message<'_>>, Vec<&str>) = letters.unzip();
-    let each = || messages.iter();
+/// Each letter is a message with the reason why it is bad.
+pub(crate) fn to_rows(settings: &Settings, letters: &[(Message<'_>, &str)]) -> Result<RecordBatch> {
+    let each = || letters.iter().map(|(message, _)| message);
+    let topics = each().map(|message| settings.stored_name(message.topic));
+    let partitions = each().map(|message| message.partition);
+    let offsets = each().map(|message| message.offset);
     let micros = each().map(|message| message.timestamp_ms?.checked_mul(1000));
+    let reasons: Vec<&str> = letters.iter().map(|(_, reason)| *reason).collect();
     let columns: Vec<ArrayRef> = vec![
-        Arc::new(StringArray::from_iter_values(
-            each().map(|message| settings.stored_name(message.topic)),
-        )),
-        Arc::new(Int32Array::from_iter_values(
-            each().map(|message| message.partition),
-        )),
-        Arc::new(Int64Array::from_iter_values(
-            each().map(|message| message.offset),
-        )),
+        Arc::new(StringArray::from_iter_values(topics)),
+        Arc::new(Int32Array::from_iter_values(partitions)),
+        Arc::new(Int64Array::from_iter_values(offsets)),
         Arc::new(TimestampMicrosecondArray::from_iter(micros).with_timezone("UTC")),
         Arc::new(BinaryArray::from_iter(each().map(|message| message.key))),
         Arc::new(BinaryArray::from_iter(each().map(|message| message.value))),
@@ -142,19 +115,16 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
         valid("timestamp").and_then(|column| column.as_primitive_opt::<TimestampMicrosecondType>());
     let stored_name = valid("topic")?.as_string_opt::<i32>()?.value(row);
     let reason = valid("reason").and_then(|column| Some(column.as_string_opt::<i32>()?.value(row)));
+    let topic = stored_name.rsplit('/').next();
+    let partitions = valid("partition")?.as_primitive_opt::<Int32Type>()?;
     Some(Message {
         key_change: match reason {
             Some(NO_DEPARTURE) => KeyChange::Overdue,
             _ => KeyChange::Unknown,
         },
         seen: Seen::Never,
-        topic: stored_name
-            .rsplit('/')
-            .next()
-            .filter(|topic| settings.stored_name(topic) == stored_name)?,
-        partition: valid("partition")?
-            .as_primitive_opt::<Int32Type>()?
-            .value(row),
+        topic: topic.filter(|topic| settings.stored_name(topic) == stored_name)?,
+        partition: partitions.value(row),
         offset: valid("offset")?.as_primitive_opt::<Int64Type>()?.value(row),
         timestamp_ms: timestamp.map(|micros| micros.value(row) / 1000),
         key: bytes("key"),
@@ -162,32 +132,14 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
     })
 }
 
-pub(crate) fn idempotency_keys(messages: &[Message<'_>]) -> Vec<u128> {
-    messages.iter().map(idempotency_key).collect()
-}
-
 /// Hashes the contents as well as the position, because a topic that is created again reuses its offsets.
-fn idempotency_key(message: &Message<'_>) -> u128 {
-    let Message {
-        topic,
-        partition,
-        offset,
-        timestamp_ms,
-        key,
-        value,
-        ..
-    } = message;
+pub(crate) fn idempotency_key(message: &Message<'_>) -> u128 {
+    let (topic, partition, offset) = (message.topic, message.partition, message.offset);
+    let timestamp_ms = message.timestamp_ms.unwrap_or(-1);
     let mut hash = Xxh3::new();
-    hash.update(
-        format!(
-            "dead letter {topic} {partition} {offset} {}",
-            timestamp_ms.unwrap_or(-1)
-        )
-        .as_bytes(),
-    );
-    [key, value]
-        .into_iter()
-        .flatten()
-        .for_each(|bytes| hash.update(bytes));
+    hash.update(format!("dead letter {topic} {partition} {offset} {timestamp_ms}").as_bytes());
+    for bytes in [message.key, message.value].into_iter().flatten() {
+        hash.update(bytes);
+    }
     hash.digest128()
 }

@@ -18,9 +18,11 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use super::history::{History, ReplayDecision};
-use crate::format::convert::Converted;
+use super::idempotency_key;
+use crate::format::convert::Converter;
 use crate::format::departures::Departures;
 use crate::format::message::Message;
+use crate::offsets::plan::applied_offsets;
 use crate::{Context, dead_letters};
 
 /// Far fewer than the idempotency keys that a table remembers.
@@ -129,7 +131,7 @@ impl Scan<'_> {
     /// The letters of this source and table, in the order of each partition, and their offsets in the fragment.
     fn own_letters<'r>(&self, rows: &'r AddressedRows) -> (Vec<Message<'r>>, Vec<u32>) {
         let settings = &self.context.settings;
-        let is_ours = |message: &Message<'_>| matches!(settings.table_of(message.topic), Some(Ok(name)) if &name == self.table);
+        let is_ours = |message: &Message<'_>| settings.maps(message.topic, self.table);
         let letters = dead_letters::messages(settings, &rows.batch).zip(rows.offsets.iter());
         let mut letters: Vec<_> = letters
             .filter_map(|(message, offset)| Some((message.filter(is_ours)?, *offset)))
@@ -142,14 +144,12 @@ impl Scan<'_> {
     /// a keyed table was only just created, so that the next call reads the history first.
     async fn replay(&mut self, letters: &[Message<'_>]) -> Result<Vec<ReplayDecision>> {
         let context = self.context;
-        let existing = context.engine.catalog().existing(self.table).await?;
-        let mut decisions = match existing.filter(|table| table.table().base().layout().is_keyed())
-        {
+        let engine = &context.engine;
+        let existing = engine.catalog().existing(self.table).await?;
+        let mut decisions = match existing.filter(|table| is_keyed(table)) {
             Some(table) => {
-                self.history(&table)
-                    .await?
-                    .decisions(context, &table, letters)
-                    .await?
+                let history = self.history(&table).await?;
+                history.decisions(context, &table, letters).await?
             }
             None => vec![ReplayDecision::Write; letters.len()],
         };
@@ -157,25 +157,13 @@ impl Scan<'_> {
             .filter(|index| decisions[*index] == ReplayDecision::Write)
             .collect();
         let wanted: Vec<_> = indices.iter().map(|index| letters[*index]).collect();
-        let Converted {
-            taken,
-            rows,
-            good,
-            bad,
-            arrived,
-        } = context.convert(self.table, &wanted).await?;
+        let converted = Converter::new(context, self.table).convert(&wanted).await?;
+        let good = converted.good;
         let good_letters: Vec<_> = good.iter().map(|index| wanted[*index]).collect();
-        match (rows, &mut self.history) {
-            (Some((table, rows)), _) if !table.table().base().layout().is_keyed() => {
-                context
-                    .engine
-                    .writes()
-                    .write_once(
-                        &table,
-                        &rows,
-                        &dead_letters::idempotency_keys(&good_letters),
-                    )
-                    .await?;
+        match (converted.rows, &mut self.history) {
+            (Some((table, rows)), _) if !is_keyed(&table) => {
+                let keys: Vec<_> = good_letters.iter().map(idempotency_key).collect();
+                engine.writes().write_once(&table, &rows, &keys).await?;
             }
             (Some(_), None) => return Ok(Vec::new()),
             (Some((table, rows)), Some(history)) if !good.is_empty() => {
@@ -186,15 +174,15 @@ impl Scan<'_> {
             }
             _ => {}
         }
-        if let Some(position) = arrived {
-            Departures::of(&context.engine, self.table)
-                .forget(&position)
-                .await;
+        if let Some(position) = converted.arrived {
+            Departures::of(engine, self.table).forget(&position).await;
         }
-        for (index, reason) in bad {
+        for (index, reason) in converted.bad {
             decisions[indices[index]] = ReplayDecision::Keep(reason);
         }
-        decisions.truncate(indices.get(taken).copied().unwrap_or(letters.len()));
+        if let Some(&first_left) = indices.get(converted.taken) {
+            decisions.truncate(first_left);
+        }
         Ok(decisions)
     }
 
@@ -207,23 +195,21 @@ impl Scan<'_> {
                 while let Some(rows) = batches.try_next().await?
                     && history.letters() < MAX_KEYED_LETTERS
                 {
-                    history
-                        .add_letters(self.context, table, &self.own_letters(&rows).0)
-                        .await?;
+                    let (letters, _) = self.own_letters(&rows);
+                    history.add_letters(self.context, table, &letters).await?;
                 }
                 history
             }
         };
         let history = self.history.insert(history);
-        history
-            .catch_up(
-                self.context,
-                table,
-                &self.context.applied_offsets(self.table).await?,
-            )
-            .await?;
+        let applied = applied_offsets(&self.context.engine, self.table).await?;
+        history.catch_up(self.context, table, &applied).await?;
         Ok(history)
     }
+}
+
+fn is_keyed(table: &LiveTable) -> bool {
+    table.table().base().layout().is_keyed()
 }
 
 /// Writes the rows that are still the latest of their keys. The table's writes are paused meanwhile, so
@@ -237,10 +223,9 @@ async fn write_in_order(
 ) -> Result<Vec<ReplayDecision>> {
     let (fingerprint, mut memory) = (table.fingerprint_of_rows()?, Reservation::default());
     let table = table.leave();
-    context
-        .engine
-        .budget()
-        .reserve_rows(table.name(), &mut memory, batch_bytes(rows))
+    let (budget, bytes) = (context.engine.budget(), batch_bytes(rows));
+    budget
+        .reserve_rows(table.name(), &mut memory, bytes)
         .await?;
     let table = Paused::new(context.engine.catalog(), table).await?;
     let base = table.table().base();
@@ -248,19 +233,17 @@ async fn write_in_order(
         return Err(Error::changed());
     }
     let deciding = async {
-        history
-            .catch_up(context, &table, &table.applied_offsets()?)
-            .await?;
+        let applied = table.applied_offsets()?;
+        history.catch_up(context, &table, &applied).await?;
         let decisions = history.decisions(context, &table, letters).await?;
-        let current = letters
-            .iter()
-            .zip(&decisions)
-            .filter(|(_, decision)| **decision == ReplayDecision::Write);
-        let current: Vec<_> = current.map(|(letter, _)| *letter).collect();
-        history
-            .note_applied(context, &table, &current)
-            .await
-            .map(|()| decisions)
+        let mut current = Vec::new();
+        for (letter, decision) in letters.iter().zip(&decisions) {
+            if *decision == ReplayDecision::Write {
+                current.push(*letter);
+            }
+        }
+        history.note_applied(context, &table, &current).await?;
+        Ok::<_, Error>(decisions)
     };
     let decisions = timeout(MAX_PAUSE, deciding).await.map_err(|_| {
         Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
@@ -269,8 +252,7 @@ async fn write_in_order(
         .iter()
         .map(|decision| *decision == ReplayDecision::Write)
         .collect();
-    table
-        .write(filter_record_batch(rows, &is_current)?, memory)
-        .await?;
+    let current = filter_record_batch(rows, &is_current)?;
+    table.write(current, memory).await?;
     Ok(decisions)
 }

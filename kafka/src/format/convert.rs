@@ -7,19 +7,20 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Error as DecodeError, UnknownFields};
-use memwal_ingest::{Entered, Error, LiveTable, Result, compute};
+use memwal_ingest::{Engine, Entered, Error, LiveTable, Result, compute};
 use memwal_schema::{canonical_type, extended, with_type_at};
 use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError};
 
+use super::create::create_table;
 use super::departures::{Departures, stored_row};
 use super::doubts::without_refused;
 use super::infer::infer_from_good;
 use super::message::{KeyChange, KeyColumn, Message, Reader, Seen};
 use super::rows::Builder;
 use crate::Context;
-use crate::registry::Schemas;
-use crate::source::config::KeyFormat;
+use crate::registry::{Registry, Schemas};
+use crate::source::config::{KeyFormat, Settings};
 
 /// The estimated cost of converting one message, in the bytes that [`compute`] takes.
 pub(crate) const TYPICAL_MESSAGE_BYTES: usize = 256;
@@ -37,39 +38,49 @@ pub(crate) struct Converted {
     pub(crate) arrived: Option<String>,
 }
 
-impl Context {
+/// Converts a source's messages for the table `name`, which may not exist yet.
+pub(crate) struct Converter<'a> {
+    pub(super) engine: &'a Engine,
+    pub(super) name: &'a TableName,
+    pub(super) settings: &'a Settings,
+    registry: Option<&'a Registry>,
+}
+
+impl<'c> Converter<'c> {
+    pub(crate) fn new(context: &'c Context, name: &'c TableName) -> Self {
+        Self {
+            engine: &context.engine,
+            name,
+            settings: &context.settings,
+            registry: context.registry.as_ref(),
+        }
+    }
+
     /// Takes fewer messages than it is given if their rows would be too large together, or if the next
     /// one must see these applied. Takes none if the first must wait for the delete of its old key.
-    pub(crate) async fn convert(
-        &self,
-        name: &TableName,
-        messages: &[Message<'_>],
-    ) -> Result<Converted> {
-        let existing = self.engine.catalog().existing(name).await?;
-        let schemas = self
-            .schemas_for(name, existing.as_deref(), messages)
-            .await?;
+    pub(crate) async fn convert(&self, mut messages: &[Message<'_>]) -> Result<Converted> {
+        let existing = self.engine.catalog().existing(self.name).await?;
+        let schemas = self.schemas(existing.as_deref(), messages).await?;
         let table = match existing {
             Some(table) => table,
-            None => match self.create(name, &schemas, messages).await? {
+            None => match create_table(self, &schemas, messages).await? {
                 Ok(table) => table,
                 Err(nothing) => return Ok(nothing),
             },
         };
 
-        let (key, cost) = (
-            self.key_columns(name, Some(&table)),
-            messages.len() * TYPICAL_MESSAGE_BYTES,
-        );
-        let mut taken = messages.len();
-        // Set once columns have been added: the original errors of the messages that inference left out.
-        let mut reasons = None::<HashMap<usize, String>>;
+        let key = self.key_columns(Some(&table));
+        let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
+        let departures = Departures::of(self.engine, self.name);
+        let mut has_grown = false;
+        // The original errors of the messages that were left out when new columns were inferred.
+        let mut reasons = HashMap::<usize, String>::new();
         loop {
             let entered = Entered::new(self.engine.catalog(), table.clone()).await?;
             let base = entered.table().base();
             let columns = base.layout().columns();
             let reader = self.reader_for(&base, &schemas, &key);
-            let unknown_fields = if base.settings().evolve && reasons.is_none() {
+            let unknown_fields = if base.settings().evolve && !has_grown {
                 UnknownFields::Report
             } else {
                 UnknownFields::Reject
@@ -80,29 +91,23 @@ impl Context {
                 base: &base,
                 unknown_fields,
             };
-            let departures = Departures::of(&self.engine, name);
             let position = messages
                 .first()
                 .and_then(|first| reader.read(first).ok()?.position);
-            let arrival = match &position {
-                Some(position) if messages[0].key_change != KeyChange::Delete => {
-                    departures.find(position).await?
-                }
-                _ => None,
-            };
-            if position.is_some()
-                && messages[0].key_change == KeyChange::Create
-                && arrival.is_none()
+            let mut arrival = None;
+            if let Some(position) = &position
+                && messages[0].key_change != KeyChange::Delete
             {
-                return Ok(Converted::default());
+                arrival = departures.find(position).await?;
+                if arrival.is_none() && messages[0].key_change == KeyChange::Create {
+                    return Ok(Converted::default());
+                }
             }
-            match compute(cost, || builder.build(&messages[..taken], arrival.as_ref())) {
+            match compute(cost, || builder.build(messages, arrival.as_ref())) {
                 Ok(built) => {
                     let mut built = without_refused(&entered, &base, built).await?;
                     for (index, reason) in &mut built.bad {
-                        if let Some(first) =
-                            reasons.as_mut().and_then(|reasons| reasons.remove(index))
-                        {
+                        if let Some(first) = reasons.remove(index) {
                             *reason = first;
                         }
                     }
@@ -111,12 +116,10 @@ impl Context {
                         && messages[0].key_change == KeyChange::Delete
                         && messages[0].seen == Seen::Never
                     {
-                        let delete = built
-                            .rows
-                            .slice(0, usize::from(built.good.first() == Some(&0)));
-                        departures
-                            .keep(position, &stored_row(&entered, &base, &delete).await?)
-                            .await?;
+                        let delete_rows = usize::from(built.good.first() == Some(&0));
+                        let delete = built.rows.slice(0, delete_rows);
+                        let row = stored_row(&entered, &base, &delete).await?;
+                        departures.keep(position, &row).await?;
                     }
                     return Ok(Converted {
                         taken: built.taken,
@@ -132,21 +135,21 @@ impl Context {
                         ..builder
                     };
                     let (inferred, bad) = compute(cost, || {
-                        infer_from_good(&reader, &messages[..taken], |inferred| {
-                            trial.problems_with(
-                                &extended(columns, inferred).into(),
-                                &messages[..taken],
-                            )
+                        infer_from_good(&reader, messages, |inferred| {
+                            trial.problems_with(&extended(columns, inferred).into(), messages)
                         })
                     })?;
                     self.grow(entered, &extended(columns, &inferred)).await?;
-                    reasons = Some(bad.into_iter().collect());
+                    has_grown = true;
+                    reasons = bad.into_iter().collect();
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
                     let wider = with_type_at(columns, &path, &to);
                     self.engine.writes().evolve(entered, &wider).await?;
                 }
-                Err(Error::Decode(DecodeError::TooLarge(_))) if taken > 1 => taken /= 2,
+                Err(Error::Decode(DecodeError::TooLarge(_))) if messages.len() > 1 => {
+                    messages = &messages[..messages.len() / 2];
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -167,38 +170,27 @@ impl Context {
         }
     }
 
-    pub(crate) async fn schemas_for(
+    pub(super) async fn schemas(
         &self,
-        name: &TableName,
         table: Option<&LiveTable>,
         messages: &[Message<'_>],
     ) -> Result<Schemas> {
-        let Some(registry) = &self.registry else {
+        let Some(registry) = self.registry else {
             return Ok(Schemas::new());
         };
-        let is_keyed =
-            self.settings.format.is_debezium() || !self.key_columns(name, table).is_empty();
+        let is_keyed = self.settings.format.is_debezium() || !self.key_columns(table).is_empty();
         let with_key = is_keyed && self.settings.key_format == KeyFormat::Auto;
         let mut ids = BTreeSet::new();
-        messages
-            .iter()
-            .for_each(|message| ids.extend(message.schema_ids(with_key)));
+        for message in messages {
+            ids.extend(message.schema_ids(with_key));
+        }
         registry.schemas(ids).await
     }
 
-    pub(crate) fn key_columns(
-        &self,
-        name: &TableName,
-        table: Option<&LiveTable>,
-    ) -> Vec<KeyColumn> {
+    pub(super) fn key_columns(&self, table: Option<&LiveTable>) -> Vec<KeyColumn> {
         let Some(table) = table else {
-            let declared = self.engine.options().declared_key(name).iter();
-            return declared
-                .map(|name| KeyColumn {
-                    name: name.clone(),
-                    data_type: None,
-                })
-                .collect();
+            let declared = self.engine.options().declared_key(self.name);
+            return declared.iter().cloned().map(KeyColumn::untyped).collect();
         };
         let key = table.table().base().layout().key().clone();
         let column = |field: &Arc<Field>| KeyColumn {
@@ -208,7 +200,7 @@ impl Context {
         key.fields().iter().map(column).collect()
     }
 
-    pub(crate) fn reader_for<'a>(
+    pub(super) fn reader_for<'a>(
         &'a self,
         base: &'a Base,
         schemas: &'a Schemas,
@@ -221,9 +213,9 @@ impl Context {
         }
     }
 
-    pub(crate) fn reader<'a>(&'a self, schemas: &'a Schemas, key: &'a [KeyColumn]) -> Reader<'a> {
+    pub(super) fn reader<'a>(&'a self, schemas: &'a Schemas, key: &'a [KeyColumn]) -> Reader<'a> {
         Reader {
-            settings: &self.settings,
+            settings: self.settings,
             schemas,
             key,
             columns: None,
@@ -233,10 +225,8 @@ impl Context {
     }
 }
 
-pub(crate) fn held_type(column: &Field) -> DataType {
-    canonical_type(column)
-        .as_ref()
-        .unwrap_or(column)
-        .data_type()
-        .clone()
+/// The type of a column's values, even if the column stores them as canonical strings.
+pub(super) fn held_type(column: &Field) -> DataType {
+    let canonical = canonical_type(column);
+    canonical.as_ref().unwrap_or(column).data_type().clone()
 }

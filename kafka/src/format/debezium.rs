@@ -6,6 +6,7 @@ use arrow::datatypes::DataType;
 use memwal_decode::{ConnectRecord, ConnectRow, Value, parse_json};
 use rdkafka::message::Headers;
 
+use super::convert::held_type;
 use super::doubts::Doubt;
 use super::message::{Change, Fields, KeyChange, Message, Reader};
 use crate::source::config::OnTruncate;
@@ -16,44 +17,32 @@ const NO_KEY: &str = "neither the message's key nor `before` has the table's key
 /// and is ignored because that delete has done the work.
 pub(crate) fn key_change(record: &impl rdkafka::Message) -> KeyChange {
     let headers = record.headers().filter(|_| record.payload().is_some());
-    let mut parts = headers
-        .iter()
-        .flat_map(|headers| headers.iter())
-        .filter_map(|header| match header.key {
-            "__debezium.newkey" => Some(KeyChange::Delete),
-            "__debezium.oldkey" => Some(KeyChange::Create),
-            _ => None,
-        });
-    parts.next().unwrap_or(KeyChange::None)
+    for header in headers.iter().flat_map(|headers| headers.iter()) {
+        match header.key {
+            "__debezium.newkey" => return KeyChange::Delete,
+            "__debezium.oldkey" => return KeyChange::Create,
+            _ => {}
+        }
+    }
+    KeyChange::None
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn read_debezium(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
-        let Some(mut event) = message
-            .value
-            .map(|bytes| self.record(bytes))
-            .transpose()?
-            .flatten()
-        else {
+        let mut change = Change::default();
+        let event = message.value.map(|bytes| self.record(bytes)).transpose()?;
+        let Some(mut event) = event.flatten() else {
             // A tombstone follows its delete event, so one that lacks the table's key can be skipped.
-            let delete = self
-                .key_row(message)?
-                .and_then(|key| self.only_key(&key.fields))
-                .map(Value::Object);
-            return Ok(Change {
-                delete,
-                ..Change::default()
-            });
+            let key = fields_of(self.key_row(message)?);
+            change.delete = self.only_key(&key).map(Value::Object);
+            return Ok(change);
         };
         let op = match event.get("op") {
             Some(Value::Quoted(op) | Value::Text(op)) => op.to_string(),
             _ => return Err("the value is not a Debezium change event: it has no `op`".into()),
         };
-        let mut change = Change::default();
         let source = event.get("source").cloned();
-        let is_postgres = matches!(&source, Some(Value::Object(fields)) if fields.iter().any(|(name, value)| {
-            name == "connector" && matches!(value, Value::Quoted(name) | Value::Text(name) if name == "postgresql")
-        }));
+        let is_postgres = source.as_ref().is_some_and(names_postgres);
         match op.as_str() {
             "t" => change.is_truncate = self.settings.on_truncate == OnTruncate::Stop,
             // A logical decoding message changes no row.
@@ -61,69 +50,10 @@ impl<'a> Reader<'a> {
             "u" | "d" if self.key.is_empty() && self.columns.is_some() => {
                 return Err("it updates or deletes a row, but the table has no key".into());
             }
-            "d" => {
-                let before = self
-                    .row(&mut event, "before")?
-                    .map(|before| before.fields)
-                    .unwrap_or_default();
-                let source_key = self
-                    .key_row(message)?
-                    .map(|key| key.fields)
-                    .unwrap_or_default();
-                let mut fields = match self.only_key(&source_key) {
-                    Some(key) => key,
-                    None => {
-                        change
-                            .doubts
-                            .extend(source_key.into_iter().map(Doubt::SourceKey));
-                        self.only_key(&before).ok_or(NO_KEY)?
-                    }
-                };
-                let sequence = before
-                    .into_iter()
-                    .find(|(name, value)| self.sequence == Some(name) && !is_zero(value));
-                change.doubts.extend(
-                    sequence
-                        .clone()
-                        .filter(|_| is_postgres)
-                        .map(Doubt::Sequence),
-                );
-                fields.extend(sequence);
-                self.add_metadata(&mut fields, message);
-                change.delete = Some(Value::Object(fields));
-            }
+            "d" => change = self.read_delete(message, &mut event, is_postgres)?,
             "r" | "c" | "u" => {
-                let mut after = self
-                    .row(&mut event, "after")?
-                    .ok_or("the event has no `after`")?;
-                let mut fields = std::mem::take(&mut after.fields);
-                let before = self.row(&mut event, "before")?;
-                let had_value = |name: &str| {
-                    let mut cells = before.iter().flat_map(|before| &before.fields);
-                    cells.any(|(field, value)| field == name && *value != Value::Null)
-                };
                 let had_row = op == "u" || (op == "c" && message.key_change != KeyChange::None);
-                if is_postgres
-                    && had_row
-                    && !before
-                        .as_ref()
-                        .is_some_and(|before| self.is_whole(&before.fields, &fields))
-                {
-                    change.doubts.extend(
-                        self.ambiguous_nulls(&fields, &after)
-                            .filter(|name| !had_value(name))
-                            .map(Doubt::Null),
-                    );
-                }
-                // If the table's key differs from the source's, a plain update can change it.
-                let old_key = before.and_then(|before| self.only_key(&before.fields));
-                change.delete = old_key
-                    .filter(|old| self.only_key(&fields).as_ref() != Some(old))
-                    .map(Value::Object);
-                self.add_metadata(&mut fields, message);
-                (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
-                let kept = change.kept_cells().next().map(String::from);
-                change.doubts.extend(kept.map(Doubt::Kept));
+                change = self.read_upsert(message, &mut event, is_postgres && had_row)?;
             }
             _ => return Err("the event's `op` is not one that Debezium sends".into()),
         }
@@ -131,6 +61,68 @@ impl<'a> Reader<'a> {
         if is_half || (op == "c" && change.kept_cells().next().is_some()) {
             change.position = source.map(|source| format!("{} {source}", message.topic));
         }
+        Ok(change)
+    }
+
+    fn read_delete(
+        &self,
+        message: &Message<'a>,
+        event: &mut ConnectRecord<'a>,
+        is_postgres: bool,
+    ) -> Result<Change<'a>, String> {
+        let mut change = Change::default();
+        let before = fields_of(self.row(event, "before")?);
+        let source_key = fields_of(self.key_row(message)?);
+        let mut fields = match self.only_key(&source_key) {
+            Some(key) => key,
+            None => {
+                change.doubts = source_key.into_iter().map(Doubt::SourceKey).collect();
+                self.only_key(&before).ok_or(NO_KEY)?
+            }
+        };
+        let sequence = before
+            .into_iter()
+            .find(|(name, value)| self.sequence == Some(name) && !is_zero(value));
+        if is_postgres {
+            change.doubts.extend(sequence.clone().map(Doubt::Sequence));
+        }
+        fields.extend(sequence);
+        self.add_metadata(&mut fields, message);
+        change.delete = Some(Value::Object(fields));
+        Ok(change)
+    }
+
+    /// With `may_omit`, PostgreSQL may have left out the large values that did not change.
+    fn read_upsert(
+        &self,
+        message: &Message<'a>,
+        event: &mut ConnectRecord<'a>,
+        may_omit: bool,
+    ) -> Result<Change<'a>, String> {
+        let mut change = Change::default();
+        let after = self.row(event, "after")?;
+        let mut after = after.ok_or("the event has no `after`")?;
+        let mut fields = std::mem::take(&mut after.fields);
+        let before = fields_of(self.row(event, "before")?);
+        let had_value = |name: &str| {
+            before
+                .iter()
+                .any(|(field, value)| field == name && *value != Value::Null)
+        };
+        if may_omit && !self.is_whole(&before, &fields) {
+            let nulls = self.ambiguous_nulls(&fields, &after);
+            let doubtful = nulls.filter(|name| !had_value(name));
+            change.doubts.extend(doubtful.map(Doubt::Null));
+        }
+        // If the table's key differs from the source's, a plain update can change it.
+        change.delete = self
+            .only_key(&before)
+            .filter(|old| self.only_key(&fields).as_ref() != Some(old))
+            .map(Value::Object);
+        self.add_metadata(&mut fields, message);
+        (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
+        let kept = change.kept_cells().next().map(String::from);
+        change.doubts.extend(kept.map(Doubt::Kept));
         Ok(change)
     }
 
@@ -165,21 +157,14 @@ impl<'a> Reader<'a> {
 
     /// The names of the fields of the first key that can be read.
     pub(crate) fn debezium_key(&self, messages: &[Message<'a>]) -> Vec<String> {
-        let first = messages
-            .iter()
-            .find_map(|message| self.key_row(message).ok()?);
-        first
-            .iter()
-            .flat_map(|key| &key.fields)
-            .map(|(name, _)| name.to_string())
-            .collect()
+        let read = |message: &Message<'a>| self.key_row(message).ok().flatten();
+        let key = fields_of(messages.iter().find_map(read));
+        key.iter().map(|(name, _)| name.to_string()).collect()
     }
 
     fn record(&self, bytes: &'a [u8]) -> Result<Option<ConnectRecord<'a>>, String> {
-        ConnectRecord::new(
-            self.value(bytes)?,
-            self.registered(bytes).map(|(_, schema, _)| schema),
-        )
+        let schema = self.registered(bytes).map(|(_, schema, _)| schema);
+        ConnectRecord::new(self.value(bytes)?, schema)
     }
 
     /// A key may be JSON beside a value that is Avro.
@@ -207,10 +192,8 @@ impl<'a> Reader<'a> {
         event: &mut ConnectRecord<'a>,
         name: &str,
     ) -> Result<Option<ConnectRow<'a>>, String> {
-        event
-            .take_row(name, &self.settings.unavailable_value)?
-            .map(|row| self.with_table_types(row))
-            .transpose()
+        let row = event.take_row(name, &self.settings.unavailable_value)?;
+        row.map(|row| self.with_table_types(row)).transpose()
     }
 
     /// Without a schema, only the table can say what a value is. A date is always in days, but a time
@@ -223,13 +206,8 @@ impl<'a> Reader<'a> {
             let Some((_, column)) = columns.fields().find(name) else {
                 continue;
             };
-            match (
-                memwal_schema::canonical_type(column)
-                    .as_ref()
-                    .unwrap_or(column)
-                    .data_type(),
-                &*value,
-            ) {
+            let data_type = held_type(column);
+            match (&data_type, &*value) {
                 (DataType::Date32, Value::Number(days)) => {
                     *value = days
                         .parse()
@@ -251,19 +229,13 @@ impl<'a> Reader<'a> {
 
     /// `None` unless the fields have a value for every key column.
     fn only_key(&self, fields: &Fields<'a>) -> Option<Fields<'a>> {
-        let find = |name: &str| {
-            fields
-                .iter()
-                .find(|(field, value)| {
-                    field == name && !matches!(value, Value::Null | Value::Unchanged)
-                })
-                .cloned()
-        };
-        let key: Fields<'a> = self
-            .key
-            .iter()
-            .map(|column| find(&column.name))
-            .collect::<Option<_>>()?;
+        let mut key = Fields::new();
+        for column in self.key {
+            let field = fields.iter().find(|(name, value)| {
+                *name == column.name && !matches!(value, Value::Null | Value::Unchanged)
+            });
+            key.push(field?.clone());
+        }
         (!key.is_empty()).then_some(key)
     }
 }
@@ -282,6 +254,21 @@ impl Change<'_> {
         let found = fields.iter().filter(move |(_, value)| *value == wanted);
         found.map(|(name, _)| name.as_ref())
     }
+}
+
+fn fields_of(row: Option<ConnectRow<'_>>) -> Fields<'_> {
+    row.map(|row| row.fields).unwrap_or_default()
+}
+
+/// Whether an event's `source` names the PostgreSQL connector.
+fn names_postgres(source: &Value<'_>) -> bool {
+    let Value::Object(fields) = source else {
+        return false;
+    };
+    fields.iter().any(|(name, value)| {
+        name == "connector"
+            && matches!(value, Value::Quoted(text) | Value::Text(text) if text == "postgresql")
+    })
 }
 
 /// Whether this may be a filler, which `before` has outside the primary key unless the source logs whole

@@ -39,9 +39,8 @@ impl<'a> Departures<'a> {
     pub(crate) async fn keep(&self, position: &str, row: &RecordBatch) -> Result<()> {
         let mut writer = StreamWriter::try_new(Vec::new(), row.schema_ref())?;
         writer.write(row)?;
-        self.storage
-            .create(&self.path(position), writer.into_inner()?)
-            .await?;
+        let bytes = writer.into_inner()?;
+        self.storage.create(&self.path(position), bytes).await?;
         Ok(())
     }
 
@@ -49,9 +48,8 @@ impl<'a> Departures<'a> {
         let Some(bytes) = self.storage.read(&self.path(position)).await? else {
             return Ok(None);
         };
-        Ok(StreamReader::try_new(Cursor::new(bytes), None)?
-            .next()
-            .transpose()?)
+        let mut batches = StreamReader::try_new(Cursor::new(bytes), None)?;
+        Ok(batches.next().transpose()?)
     }
 
     /// Deletes a saved row once it is durable under its new key. After a failure, [`Self::sweep`] deletes it.
@@ -79,22 +77,15 @@ pub(crate) async fn stored_row(
     base: &Base,
     delete: &RecordBatch,
 ) -> Result<RecordBatch> {
-    let (keys, columns) = (
-        conform(delete, base.layout().key())?,
-        base.layout().nullable(),
-    );
+    let keys = conform(delete, base.layout().key())?;
+    let columns = base.layout().nullable();
     let reading = async {
         if keys.num_rows() == 0 {
             return Ok(None);
         }
         table.reader().catch_up(Some(&keys)).await?;
-        table
-            .reader()
-            .find(&keys)
-            .await?
-            .rows(&[0], columns)
-            .try_next()
-            .await
+        let found = table.reader().find(&keys).await?;
+        found.rows(&[0], columns).try_next().await
     };
     let row = reading.await.map_err(TableError::from)?;
     Ok(row.unwrap_or_else(|| RecordBatch::new_empty(columns.clone())))

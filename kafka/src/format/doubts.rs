@@ -89,18 +89,14 @@ async fn refused(
     let checked: UInt32Array = checks.iter().map(|check| check.row as u32).collect();
     let checked = take_record_batch(&keys, &checked)?;
     let reader = table.reader();
-    reader
-        .catch_up(Some(&checked))
-        .await
-        .map_err(TableError::from)?;
+    let caught_up = reader.catch_up(Some(&checked)).await;
+    caught_up.map_err(TableError::from)?;
     let found = reader.find(&checked).await.map_err(TableError::from)?;
     let mut stored = HashMap::new();
     for Check { column, .. } in checks {
         if !stored.contains_key(column.name()) {
-            stored.insert(
-                column.name(),
-                found.cells(column).await.map_err(TableError::from)?,
-            );
+            let cells = found.cells(column).await.map_err(TableError::from)?;
+            stored.insert(column.name(), cells);
         }
     }
 

@@ -7,7 +7,7 @@ use memwal_decode::Inference;
 use memwal_ingest::Result;
 use memwal_schema::{as_inferred, storable};
 
-use super::message::{Change, Message, Reader};
+use super::message::{Message, Reader};
 use crate::source::config::OnBadRecord;
 
 /// Infers columns from only the messages that will be written, since a bad one must not change the table.
@@ -52,19 +52,12 @@ fn observe<'a>(
     let mut inference = Inference::new(&reader.limits);
     let mut expected = HashSet::new();
     for (index, message) in messages.iter().enumerate() {
-        let Ok(Change {
-            upsert: Some(row),
-            typed,
-            ..
-        }) = reader.read(message)
-        else {
+        let change = reader.read(message).unwrap_or_default();
+        let Some(row) = change.upsert.filter(|row| !reader.has_nested_key(row)) else {
             continue;
         };
-        if reader.has_nested_key(&row) {
-            continue;
-        }
         let registered = message.value.and_then(|bytes| reader.registered(bytes));
-        if let Some(typed) = typed {
+        if let Some(typed) = change.typed {
             inference.expect(&typed.sample()).map_err(|_| index)?;
         } else if let Some((_, schema, payload)) =
             registered.filter(|(id, ..)| expected.insert(*id))

@@ -5,7 +5,7 @@ use memwal_decode::{RowsBuilder, UnknownFields, Value};
 use memwal_ingest::{LiveTable, Op, Result, Sequence, compute, sequences};
 use memwal_table::conform;
 
-use super::convert::TYPICAL_MESSAGE_BYTES;
+use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
 use super::doubts::Doubt;
 use super::message::{Change, Message};
 use crate::Context;
@@ -21,56 +21,39 @@ pub(crate) struct Mention {
     pub(crate) nulls: Vec<String>,
 }
 
-impl Context {
-    /// The keys, and a mention for each.
-    pub(crate) async fn keys_of(
-        &self,
-        table: &LiveTable,
-        messages: &[Message<'_>],
-    ) -> Result<(RecordBatch, Vec<Mention>)> {
-        let schemas = self
-            .schemas_for(table.name(), Some(table), messages)
-            .await?;
-        let (base, key) = (
-            table.table().base(),
-            self.key_columns(table.name(), Some(table)),
-        );
-        let reader = self.reader_for(&base, &schemas, &key);
-        let sequence = base.sequence()?.map(|column| column.name());
-        let target = reader.target(
-            Op::Delete,
-            base.layout().columns(),
-            sequence,
-            UnknownFields::Ignore,
-        );
-        compute(messages.len() * TYPICAL_MESSAGE_BYTES, || {
-            let (mut keys, mut mentions) = (RowsBuilder::new(&target), Vec::new());
-            for (index, message) in messages.iter().enumerate() {
-                let change = reader.read(message).unwrap_or_default();
-                if change
-                    .delete
-                    .as_ref()
-                    .is_some_and(|row| matches!(keys.push(row), Ok(None)))
-                {
-                    mentions.push(Mention::of(index, &Change::default()));
-                }
-                if change
-                    .upsert
-                    .as_ref()
-                    .is_some_and(|row| matches!(keys.push(row), Ok(None)))
-                {
-                    mentions.push(Mention::of(index, &change));
-                }
+/// The keys, and a mention for each.
+pub(crate) async fn keys_of(
+    context: &Context,
+    table: &LiveTable,
+    messages: &[Message<'_>],
+) -> Result<(RecordBatch, Vec<Mention>)> {
+    let converter = Converter::new(context, table.name());
+    let schemas = converter.schemas(Some(table), messages).await?;
+    let (base, key) = (table.table().base(), converter.key_columns(Some(table)));
+    let reader = converter.reader_for(&base, &schemas, &key);
+    let sequence = base.sequence()?.map(|column| column.name());
+    let columns = base.layout().columns();
+    let target = reader.target(Op::Delete, columns, sequence, UnknownFields::Ignore);
+    compute(messages.len() * TYPICAL_MESSAGE_BYTES, || {
+        let (mut keys, mut mentions) = (RowsBuilder::new(&target), Vec::new());
+        for (index, message) in messages.iter().enumerate() {
+            let change = reader.read(message).unwrap_or_default();
+            let mut push_key = |row: &Value<'_>| matches!(keys.push(row), Ok(None));
+            if change.delete.as_ref().is_some_and(&mut push_key) {
+                mentions.push(Mention::of(index, &Change::default()));
             }
-            let keys = keys.finish()?;
-            if let Some(cells) = sequence.and_then(|name| keys.column_by_name(name)) {
-                for (mention, sequence) in mentions.iter_mut().zip(sequences(cells)?) {
-                    mention.sequence = sequence;
-                }
+            if change.upsert.as_ref().is_some_and(push_key) {
+                mentions.push(Mention::of(index, &change));
             }
-            Ok((conform(&keys, base.layout().key())?, mentions))
-        })
-    }
+        }
+        let keys = keys.finish()?;
+        if let Some(cells) = sequence.and_then(|name| keys.column_by_name(name)) {
+            for (mention, sequence) in mentions.iter_mut().zip(sequences(cells)?) {
+                mention.sequence = sequence;
+            }
+        }
+        Ok((conform(&keys, base.layout().key())?, mentions))
+    })
 }
 
 impl Mention {
@@ -79,14 +62,11 @@ impl Mention {
             Doubt::Null(name) => Some(name.as_ref()),
             _ => None,
         });
+        let kept = change.kept_cells().chain(doubtful);
         Self {
             index,
             sequence: None,
-            kept: change
-                .kept_cells()
-                .chain(doubtful)
-                .map(String::from)
-                .collect(),
+            kept: kept.map(String::from).collect(),
             nulls: change.cells_with(Value::Null).map(String::from).collect(),
         }
     }

@@ -79,6 +79,15 @@ pub(crate) struct Reader<'a> {
 
 pub(crate) type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
+impl KeyColumn {
+    pub(crate) fn untyped(name: String) -> Self {
+        Self {
+            name,
+            data_type: None,
+        }
+    }
+}
+
 impl<'a> Message<'a> {
     /// Does not read the headers, so `key_change` is `None`.
     pub(crate) fn of(record: &'a impl rdkafka::Message) -> Self {
@@ -94,16 +103,19 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// Names the record in an error.
+    pub(crate) fn location(&self) -> String {
+        let (topic, partition, offset) = (self.topic, self.partition, self.offset);
+        format!("topic `{topic}`, partition {partition}, offset {offset}")
+    }
+
     /// The record's offset and digest. Stored applied offsets hold the digest, so it must never change.
     pub(crate) fn witness(&self) -> Witness {
         let seed = self.timestamp_ms.unwrap_or(-1) as u64;
-        let parts = [self.key, self.value].map(Option::unwrap_or_default);
-        let digest = parts
-            .iter()
-            .fold(seed, |seed, bytes| xxh3_64_with_seed(bytes, seed));
+        let key_digest = xxh3_64_with_seed(self.key.unwrap_or_default(), seed);
         Witness {
             offset: self.offset,
-            digest,
+            digest: xxh3_64_with_seed(self.value.unwrap_or_default(), key_digest),
         }
     }
 
@@ -136,25 +148,18 @@ impl<'a> Reader<'a> {
         };
         self.add_metadata(&mut fields, message);
         self.complete_key(&mut fields, message.key)?;
-        Ok(match message.value {
-            Some(_) => Change {
-                upsert: Some(Value::Object(fields)),
-                ..Change::default()
-            },
-            None => Change {
-                delete: Some(Value::Object(fields)),
-                ..Change::default()
-            },
-        })
+        let mut change = Change::default();
+        match message.value {
+            Some(_) => change.upsert = Some(Value::Object(fields)),
+            None => change.delete = Some(Value::Object(fields)),
+        }
+        Ok(change)
     }
 
     pub(crate) fn add_metadata(&self, fields: &mut Fields<'a>, message: &Message<'a>) {
-        fields.extend(
-            self.settings
-                .metadata
-                .iter()
-                .map(|wanted| metadata_field(*wanted, message)),
-        );
+        for wanted in &self.settings.metadata {
+            fields.push(metadata_field(*wanted, message));
+        }
     }
 
     /// A row with a nested key is bad in any table, so inference must not take the key's type from it.
@@ -199,10 +204,8 @@ impl<'a> Reader<'a> {
             return Ok(());
         };
         let absent = |column: &KeyColumn| {
-            format!(
-                "neither the value nor the message's key has the key column `{}`",
-                column.name
-            )
+            let name = &column.name;
+            format!("neither the value nor the message's key has the key column `{name}`")
         };
         let key = self.key_value(key.ok_or_else(|| absent(first))?, first)?;
         for column in &missing {
@@ -213,11 +216,9 @@ impl<'a> Reader<'a> {
                     .map(|(_, value)| value),
                 scalar => Some(scalar).filter(|_| missing.len() == 1),
             };
+            let value = value.ok_or_else(|| absent(column))?.clone();
             fields.retain(|(name, _)| *name != column.name);
-            fields.push((
-                column.name.as_str().into(),
-                value.ok_or_else(|| absent(column))?.clone(),
-            ));
+            fields.push((column.name.as_str().into(), value));
         }
         Ok(())
     }

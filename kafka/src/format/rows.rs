@@ -56,9 +56,10 @@ impl<'a> Builder<'a> {
         messages: &[Message<'a>],
         arrival: Option<&RecordBatch>,
     ) -> Result<Built> {
+        let columns = self.base.layout().columns();
         let builders = [
-            (self.rows_builder(Op::Upsert)?, 0),
-            (self.rows_builder(Op::Delete)?, 0),
+            (self.builder_for(Op::Upsert, columns)?, 0),
+            (self.builder_for(Op::Delete, columns)?, 0),
         ];
         let mut rows = Rows {
             builders,
@@ -73,16 +74,11 @@ impl<'a> Builder<'a> {
             checks: Vec::new(),
         };
         for (index, message) in messages.iter().enumerate() {
-            let change = self.reader.read(message);
-            if index > 0
-                && change
-                    .as_ref()
-                    .is_ok_and(|change| self.must_come_first(&rows, change))
-            {
-                built.taken = index;
-                break;
-            }
-            let change = match change {
+            let change = match self.reader.read(message) {
+                Ok(change) if index > 0 && self.must_come_first(&rows, &change) => {
+                    built.taken = index;
+                    break;
+                }
                 Ok(change) if change.is_truncate => return Err(truncated(message)),
                 Ok(change) if arrival.is_none() && needs_arrival(message, &change) => {
                     Err(NO_DEPARTURE.into())
@@ -96,10 +92,7 @@ impl<'a> Builder<'a> {
                     return Ok(built);
                 }
                 Ok(Err(narrow @ DecodeError::TooNarrow { .. })) => {
-                    match self
-                        .problems_with(self.base.layout().columns(), &[*message])?
-                        .pop()
-                    {
+                    match self.problems_with(columns, &[*message])?.pop() {
                         Some((_, problem)) => Some(problem),
                         None if index == 0 => return Err(narrow.into()),
                         // Apply the earlier rows first, since they affect whether the column can widen.
@@ -148,10 +141,6 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn rows_builder(&self, op: Op) -> Result<RowsBuilder> {
-        self.builder_for(op, self.base.layout().columns())
-    }
-
     /// Reads only these columns of a row.
     fn builder_of(&self, columns: SchemaRef) -> RowsBuilder {
         let target = Target::new(columns, UnknownFields::Ignore, self.reader.limits);
@@ -186,12 +175,10 @@ impl<'a> Builder<'a> {
         }
         rows.order
             .extend(added[DELETES].into_iter().chain(added[UPSERTS]));
-        for doubt in change
-            .doubts
-            .into_iter()
-            .filter(|_| self.base.layout().is_keyed())
-        {
-            rows.checks.extend(self.check(rows.order.len() - 1, doubt));
+        if self.base.layout().is_keyed() {
+            for doubt in change.doubts {
+                rows.checks.extend(self.check(rows.order.len() - 1, doubt));
+            }
         }
         Ok(None)
     }
@@ -219,8 +206,8 @@ impl<'a> Builder<'a> {
     }
 
     fn finish(&self, rows: Rows, arrival: Option<&RecordBatch>) -> Result<RecordBatch> {
-        let (layout, [(upserts, upsert_count), (deletes, delete_count)]) =
-            (self.base.layout(), rows.builders);
+        let layout = self.base.layout();
+        let [(upserts, upsert_count), (deletes, delete_count)] = rows.builders;
         if upsert_count == 0 && delete_count > 0 && rows.order.len() == delete_count {
             return Ok(memwal_table::to_deletes(self.base, &deletes.finish()?)?);
         }
@@ -237,21 +224,17 @@ impl<'a> Builder<'a> {
             }
             sources.push(RecordBatch::try_new(layout.stored().clone(), columns)?);
         }
-        let stored = match rows.order.len() == upsert_count
-            && rows.order.iter().all(|(source, _)| *source == UPSERTS)
-        {
+        let is_only_upserts = rows.order.len() == upsert_count
+            && rows.order.iter().all(|(source, _)| *source == UPSERTS);
+        let stored = match is_only_upserts {
             true => sources.swap_remove(UPSERTS),
             false => interleave_record_batch(&sources.iter().collect::<Vec<_>>(), &rows.order)?,
         };
         if !is_partial(&upserts) {
             return Ok(stored);
         }
-        with_kept_cells(
-            stored,
-            layout.nullable().fields(),
-            upserts[KEPT_COLUMN].as_struct(),
-            &rows.order,
-        )
+        let kept = upserts[KEPT_COLUMN].as_struct();
+        with_kept_cells(stored, layout.nullable().fields(), kept, &rows.order)
     }
 }
 
@@ -326,36 +309,24 @@ fn with_kept_cells(
             *source == UPSERTS && given.is_none_or(|flags| flags.value(*row))
         };
         let flags: BooleanArray = order.iter().map(is_kept).collect();
-        (
-            Arc::new(column.as_ref().clone().with_data_type(DataType::Boolean)),
-            Arc::new(flags) as ArrayRef,
-        )
+        let field = column.as_ref().clone().with_data_type(DataType::Boolean);
+        (Arc::new(field), Arc::new(flags) as ArrayRef)
     };
     let flags = StructArray::from(columns.iter().map(flags_of).collect::<Vec<_>>());
-    if flags
-        .columns()
-        .iter()
-        .all(|flags| flags.as_boolean().true_count() == 0)
-    {
+    let keeps_none = |flags: &ArrayRef| flags.as_boolean().true_count() == 0;
+    if flags.columns().iter().all(keeps_none) {
         return Ok(stored);
     }
-    let (mut fields, mut cells) = (
-        stored.schema_ref().fields().to_vec(),
-        stored.columns().to_vec(),
-    );
+    let mut fields = stored.schema_ref().fields().to_vec();
+    let mut cells = stored.columns().to_vec();
     fields.push(Field::new_struct(KEPT_COLUMN, flags.fields().clone(), false).into());
     cells.push(Arc::new(flags));
     Ok(RecordBatch::try_new(Schema::new(fields).into(), cells)?)
 }
 
 fn truncated(message: &Message<'_>) -> Error {
-    let Message {
-        topic,
-        partition,
-        offset,
-        ..
-    } = message;
+    let location = message.location();
     Error::Halted(format!(
-        "topic `{topic}`, partition {partition}, offset {offset}: the source's table was truncated; to keep the rows and go on, set `on_truncate = \"ignore\"`; to follow it, delete them and reset the source past this record"
+        "{location}: the source's table was truncated; to keep the rows and go on, set `on_truncate = \"ignore\"`; to follow it, delete them and reset the source past this record"
     ))
 }

@@ -2,5 +2,5 @@
 
 pub(crate) mod plan;
 pub(crate) mod redelivery;
-mod starts;
+pub(crate) mod starts;
 pub(crate) mod stored;

@@ -1,22 +1,23 @@
 //! Plans what a source reads: each partition's table and resume offset, checked against what the brokers
 //! still hold. A partition's round rises with every reset, and offsets compare only within a round.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use memwal_ingest::offsets::{self, AppliedOffset, AppliedOffsets, TopicPartition, Witness};
-use memwal_ingest::{Error, Result};
+use memwal_ingest::{Engine, Error, Result};
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::starts::StartOffsets;
+use super::starts::{StartOffsets, first_topics};
 use crate::Context;
 use crate::format::departures::Departures;
-use crate::source::brokers::{OffsetSpec, Offsets};
+use crate::source::brokers::{Brokers, OffsetSpec, Offsets};
 use crate::source::config::OnLostOffsets;
 use crate::source::topic_ids::Topic;
 
@@ -64,6 +65,14 @@ struct Bounds {
     latest: Offsets,
 }
 
+/// Plans one topic after another, against bounds that it reads for all of them at once.
+struct Planner<'a> {
+    context: &'a Context,
+    first_topics: BTreeSet<String>,
+    bounds: Bounds,
+    topics: Vec<Topic>,
+}
+
 impl SourcePartition {
     pub(crate) fn passed(&self) -> i64 {
         self.known.passed.load(Relaxed)
@@ -90,192 +99,217 @@ impl SourcePartition {
     pub(crate) fn number(&self) -> i32 {
         self.stored_as.partition
     }
+
+    /// The partition's key in [`Offsets`].
+    pub(crate) fn key(&self) -> (String, i32) {
+        (self.topic.name.clone(), self.number())
+    }
+
+    pub(crate) fn lowest(&self, of_shards: &[AppliedOffsets]) -> AppliedOffset {
+        offsets::lowest(of_shards, &self.stored_as, self.start)
+    }
+
+    pub(crate) fn highest(&self, of_shards: &[AppliedOffsets]) -> AppliedOffset {
+        offsets::highest(of_shards, &self.stored_as, self.start)
+    }
 }
 
 impl Bounds {
+    async fn read(brokers: &Brokers, topics: &[Topic]) -> Result<Self> {
+        Ok(Self {
+            earliest: brokers.offsets(topics, OffsetSpec::Earliest).await?,
+            latest: brokers.offsets(topics, OffsetSpec::Latest).await?,
+        })
+    }
+
     fn of(&self, topic: &Topic, partition: i32) -> RangeInclusive<i64> {
-        let find = |offsets: &Offsets| {
-            offsets
-                .get(&(topic.name.clone(), partition))
-                .copied()
-                .unwrap_or(0)
-        };
+        let key = (topic.name.clone(), partition);
+        let find = |offsets: &Offsets| offsets.get(&key).copied().unwrap_or(0);
         find(&self.earliest)..=find(&self.latest)
     }
 }
 
-impl Context {
-    /// Stores start offsets for the topics that have none. Fails if records were lost, unless
-    /// `on_lost_offsets` allows that.
-    pub(crate) async fn plan(&self, topics: &[(Topic, TableName)]) -> Result<Vec<SourcePartition>> {
-        let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
-        let first_topics = self.first_topics(&all).await?;
-        let mut bounds = self.bounds(&all).await?;
-        let mut source_partitions = Vec::new();
-        for (topic, table) in topics {
-            // Finish a pending drop first, since it deletes the start offsets.
-            self.engine.catalog().finish_drop(table).await?;
-            let stored = self.stored_starts(table, &topic.name).await?;
-            let kept = stored
-                .value
-                .as_ref()
-                .and_then(|starts| starts.for_topic(topic.id));
-            // A start offset that is looked up below can be past `bounds`, which is older. That is no loss.
-            let is_fresh = kept.is_none();
-            let mut starts = match (kept, &stored.value) {
-                (Some(starts), _) => starts,
-                (None, Some(before)) => {
-                    self.accept_loss(format!(
-                        "topic `{}` was deleted and created again",
-                        topic.name
-                    ))?;
-                    self.starts_at(OffsetSpec::Earliest, topic, Some(before))
-                        .await?
-                }
-                _ if first_topics.contains(&topic.name) => {
-                    self.starts_at(self.settings.start, topic, None).await?
-                }
-                _ => self.starts_at(OffsetSpec::Earliest, topic, None).await?,
+/// Stores start offsets for the topics that have none. Fails if records were lost, unless
+/// `on_lost_offsets` allows that.
+pub(crate) async fn make(
+    context: &Context,
+    topics: &[(Topic, TableName)],
+) -> Result<Vec<SourcePartition>> {
+    let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
+    let mut planner = Planner {
+        context,
+        first_topics: first_topics(context, &all).await?,
+        bounds: Bounds::read(&context.brokers, &all).await?,
+        topics: all,
+    };
+    let mut partitions = Vec::new();
+    for (topic, table) in topics {
+        partitions.extend(planner.plan(topic, table).await?);
+    }
+    Ok(partitions)
+}
+
+impl Planner<'_> {
+    async fn plan(&mut self, topic: &Topic, table: &TableName) -> Result<Vec<SourcePartition>> {
+        let context = self.context;
+        // Finish a pending drop first, since it deletes the start offsets.
+        context.engine.catalog().finish_drop(table).await?;
+        let stored = StartOffsets::read(context, table, topic).await?;
+        let kept = stored.for_topic(topic.id);
+        // A start offset that is looked up below can be past `bounds`, which is older. That is no loss.
+        let is_fresh = kept.is_none();
+        let mut starts = match kept {
+            Some(starts) => starts,
+            None => self.fresh_starts(topic, stored.value.as_ref()).await?,
+        };
+        let applied = applied_offsets(&context.engine, table).await?;
+        let mut partitions = Vec::new();
+        for number in 0..topic.partitions {
+            let stored_as = TopicPartition {
+                topic: context.settings.stored_name(&topic.name),
+                partition: number,
             };
-            let applied_offsets = self.applied_offsets(table).await?;
-            for partition in 0..topic.partitions {
-                let stored_as = TopicPartition {
-                    topic: self.settings.stored_name(&topic.name),
-                    partition,
-                };
-                let start = starts.of(partition);
-                let mut resume = offsets::lowest(&applied_offsets, &stored_as, start).next;
-                if offsets::highest(&applied_offsets, &stored_as, start).next
-                    > *bounds.of(topic, partition).end()
-                {
-                    // Another node may have read on since we asked.
-                    bounds = self.bounds(&all).await?;
-                }
-                let held = bounds.of(topic, partition);
-                let mut foremost = offsets::highest(&applied_offsets, &stored_as, start);
-                let is_cut = self.cut.lock().contains(&(stored_as.clone(), start.round));
-                if let Some(loss) =
-                    loss(resume..=foremost.next, &held, is_cut).filter(|_| !is_fresh)
-                {
-                    self.accept_loss(format!(
-                        "topic `{}`, partition {partition}: {loss}",
-                        topic.name
-                    ))?;
-                    resume = *held.start();
-                    starts.reset(partition, resume);
-                    foremost = starts.of(partition);
-                }
-                let known = Known {
+            let start = starts.of(number);
+            let mut resume = offsets::lowest(&applied, &stored_as, start).next;
+            let mut highest = offsets::highest(&applied, &stored_as, start);
+            if highest.next > *self.bounds.of(topic, number).end() {
+                // Another node may have read on since we asked.
+                self.bounds = Bounds::read(&context.brokers, &self.topics).await?;
+            }
+            let held = self.bounds.of(topic, number);
+            let round = (stored_as.clone(), start.round);
+            let is_cut = context.cut.lock().contains(&round);
+            if !is_fresh && let Some(loss) = loss(resume, highest.next, &held, is_cut) {
+                let name = &topic.name;
+                self.accept_loss(format!("topic `{name}`, partition {number}: {loss}"))?;
+                resume = *held.start();
+                starts.reset(number, resume);
+                highest = starts.of(number);
+            }
+            let witness = highest.last.filter(|last| held.contains(&last.offset));
+            partitions.push(SourcePartition {
+                topic: topic.clone(),
+                table: table.clone(),
+                stored_as,
+                start: starts.of(number),
+                resume,
+                known: Arc::new(Known {
                     passed: resume.into(),
-                    witness: foremost
-                        .last
-                        .filter(|last| held.contains(&last.offset))
-                        .into(),
+                    witness: witness.into(),
                     is_in_doubt: true.into(),
-                };
-                source_partitions.push(SourcePartition {
-                    topic: topic.clone(),
-                    table: table.clone(),
-                    stored_as,
-                    start: starts.of(partition),
-                    resume,
-                    known: known.into(),
-                });
-            }
-            stored.replace(&starts).await?;
-            if self.settings.format.is_debezium() {
-                Departures::of(&self.engine, table).sweep().await?;
-            }
+                }),
+            });
         }
-        Ok(source_partitions)
+        stored.replace(&starts).await?;
+        if context.settings.format.is_debezium() {
+            Departures::of(&context.engine, table).sweep().await?;
+        }
+        Ok(partitions)
     }
 
-    /// Catches up with the offsets that other nodes have applied. Fails if a partition has been reset.
-    pub(crate) async fn follow(&self, source_partitions: &[SourcePartition]) -> Result<()> {
-        for of_table in source_partitions.chunk_by(|one, other| one.table == other.table) {
-            // Skip a table that is not open: opening it could outlast the caller's timeout.
-            let Some(Ok(table)) = self.engine.catalog().slot(&of_table[0].table) else {
-                continue;
-            };
-            table.table().check_running()?;
-            let applied_offsets = self.engine.writes().applied_offsets(&table, false).await?;
-            for source_partition in of_table {
-                let AppliedOffset { round, next, last } = offsets::lowest(
-                    &applied_offsets,
-                    &source_partition.stored_as,
-                    source_partition.start,
-                );
-                if round != source_partition.start.round {
-                    return Err(Error::OutOfStep);
-                }
-                if source_partition.known.passed.fetch_max(next, Relaxed) < next {
-                    source_partition.raise_witness(last);
-                    self.state
-                        .send_modify(|state| state.raise_offset(source_partition, next));
-                }
-            }
+    /// `before` holds the start offsets of a deleted topic of the same name.
+    async fn fresh_starts(
+        &self,
+        topic: &Topic,
+        before: Option<&StartOffsets>,
+    ) -> Result<StartOffsets> {
+        let name = &topic.name;
+        let mut spec = OffsetSpec::Earliest;
+        if before.is_some() {
+            self.accept_loss(format!("topic `{name}` was deleted and created again"))?;
+        } else if self.first_topics.contains(name) {
+            spec = self.context.settings.start;
         }
+        StartOffsets::look_up(&self.context.brokers, topic, spec, before).await
+    }
+
+    fn accept_loss(&self, loss: String) -> Result<()> {
+        if self.context.settings.on_lost_offsets == OnLostOffsets::Stop {
+            return Err(Error::Halted(format!("{loss}; {ADVICE}")));
+        }
+        tracing::warn!(source = self.context.settings.name, "{loss}; going on");
         Ok(())
     }
+}
 
-    /// The applied offsets of each shard. A table that does not exist has none.
-    pub(crate) async fn applied_offsets(&self, table: &TableName) -> Result<Vec<AppliedOffsets>> {
-        let applied_offsets = async {
-            match self.engine.catalog().existing(table).await? {
-                Some(live) => self.engine.writes().applied_offsets(&live, true).await,
-                None => Ok(Vec::new()),
-            }
+/// Describes the records that were lost, if any. `lowest` and `highest` are the applied offsets among the
+/// shards, and `held` is what the broker has.
+fn loss(lowest: i64, highest: i64, held: &RangeInclusive<i64>, is_cut: bool) -> Option<String> {
+    let (first, end) = (*held.start(), *held.end());
+    let loss = if lowest < first {
+        let last = first - 1;
+        format!("offsets {lowest}-{last} were deleted before they were read")
+    } else if highest > end {
+        format!("it was read up to offset {highest}, but now ends at {end}")
+    } else if is_cut {
+        format!(
+            "it was read up to offset {highest}, but the broker has since replaced records before that"
+        )
+    } else {
+        return None;
+    };
+    Some(loss)
+}
+
+/// Catches up with the offsets that other nodes have applied. Fails if a partition has been reset.
+pub(crate) async fn follow(context: &Context, partitions: &[SourcePartition]) -> Result<()> {
+    let Context { engine, state, .. } = context;
+    for of_table in partitions.chunk_by(|one, other| one.table == other.table) {
+        // Skip a table that is not open: opening it could outlast the caller's timeout.
+        let Some(Ok(table)) = engine.catalog().slot(&of_table[0].table) else {
+            continue;
         };
-        applied_offsets.await.map_err(|error| {
-            self.engine
-                .catalog()
-                .map_to_retryable(error)
-                .in_table(table)
-        })
+        table.table().check_running()?;
+        let applied = engine.writes().applied_offsets(&table, false).await?;
+        for partition in of_table {
+            let AppliedOffset { round, next, last } = partition.lowest(&applied);
+            if round != partition.start.round {
+                return Err(Error::OutOfStep);
+            }
+            if partition.known.passed.fetch_max(next, Relaxed) < next {
+                partition.raise_witness(last);
+                state.send_modify(|state| state.raise_offset(partition, next));
+            }
+        }
     }
+    Ok(())
+}
 
+/// The applied offsets of each shard. A table that does not exist has none.
+pub(crate) async fn applied_offsets(
+    engine: &Engine,
+    table: &TableName,
+) -> Result<Vec<AppliedOffsets>> {
+    let applied = match engine.catalog().existing(table).await {
+        Ok(Some(live)) => engine.writes().applied_offsets(&live, true).await,
+        Ok(None) => Ok(Vec::new()),
+        Err(error) => Err(error),
+    };
+    applied.map_err(|error| engine.catalog().map_to_retryable(error).in_table(table))
+}
+
+impl Reset {
     /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.
-    pub(crate) async fn reset(&self, topics: &[(Topic, TableName)], reset: &Reset) -> Result<()> {
-        let invalid = |problem: String| Error::from(TableError::Invalid(problem));
+    pub(crate) async fn store(
+        &self,
+        context: &Context,
+        topics: &[(Topic, TableName)],
+    ) -> Result<()> {
+        let brokers = &context.brokers;
         let mut changes = Vec::new();
-        for (topic, table) in topics
-            .iter()
-            .filter(|(topic, _)| reset.topic.as_ref().is_none_or(|name| name == &topic.name))
-        {
-            let only = std::slice::from_ref(topic);
-            let found = match (&reset.to, reset.offset) {
-                (Some(to), None) => {
-                    self.brokers
-                        .offsets(
-                            only,
-                            to.parse()
-                                .map_err(|problem| invalid(format!("`to` {problem}")))?,
-                        )
-                        .await?
-                }
-                (None, Some(offset)) => (0..topic.partitions)
-                    .map(|partition| ((topic.name.clone(), partition), offset))
-                    .collect(),
-                _ => return Err(invalid("give either `to` or `offset`".into())),
-            };
-            let bounds = self.bounds(only).await?;
-            let stored = self.stored_starts(table, &topic.name).await?;
-            let mut starts = match stored
-                .value
-                .as_ref()
-                .and_then(|starts| starts.for_topic(topic.id))
-            {
+        for (topic, table) in topics {
+            if self.topic.as_ref().is_some_and(|name| *name != topic.name) {
+                continue;
+            }
+            let targets = self.targets(brokers, topic).await?;
+            let bounds = Bounds::read(brokers, std::slice::from_ref(topic)).await?;
+            let stored = StartOffsets::read(context, table, topic).await?;
+            let before = stored.value.as_ref();
+            let mut starts = match stored.for_topic(topic.id) {
                 Some(starts) => starts,
-                None => {
-                    self.starts_at(OffsetSpec::Earliest, topic, stored.value.as_ref())
-                        .await?
-                }
+                None => StartOffsets::look_up(brokers, topic, OffsetSpec::Earliest, before).await?,
             };
-            let chosen: Vec<_> = found
-                .into_iter()
-                .filter(|((_, partition), _)| reset.partition.is_none_or(|only| only == *partition))
-                .collect();
-            for ((name, partition), offset) in &chosen {
+            for ((name, partition), offset) in &targets {
                 let held = bounds.of(topic, *partition);
                 if !held.contains(offset) {
                     let (first, last) = held.into_inner();
@@ -285,7 +319,9 @@ impl Context {
                 }
                 starts.reset(*partition, *offset);
             }
-            changes.extend((!chosen.is_empty()).then_some((stored, starts)));
+            if !targets.is_empty() {
+                changes.push((stored, starts));
+            }
         }
         if changes.is_empty() {
             return Err(invalid("it reads no such topic or partition".into()));
@@ -296,60 +332,23 @@ impl Context {
         Ok(())
     }
 
-    async fn starts_at(
-        &self,
-        place: OffsetSpec,
-        topic: &Topic,
-        before: Option<&StartOffsets>,
-    ) -> Result<StartOffsets> {
-        let offsets = self
-            .brokers
-            .offsets(std::slice::from_ref(topic), place)
-            .await?;
-        Ok(StartOffsets::new(
-            topic.id,
-            before,
-            offsets
-                .into_iter()
-                .map(|((_, partition), offset)| (partition, offset)),
-        ))
-    }
-
-    async fn bounds(&self, topics: &[Topic]) -> Result<Bounds> {
-        Ok(Bounds {
-            earliest: self.brokers.offsets(topics, OffsetSpec::Earliest).await?,
-            latest: self.brokers.offsets(topics, OffsetSpec::Latest).await?,
-        })
-    }
-
-    fn accept_loss(&self, loss: String) -> Result<()> {
-        if self.settings.on_lost_offsets == OnLostOffsets::Stop {
-            return Err(Error::Halted(format!("{loss}; {ADVICE}")));
-        }
-        tracing::warn!(source = self.settings.name, "{loss}; going on");
-        Ok(())
+    /// The new offset of each chosen partition of `topic`.
+    async fn targets(&self, brokers: &Brokers, topic: &Topic) -> Result<Offsets> {
+        let mut targets: Offsets = match (&self.to, self.offset) {
+            (Some(to), None) => {
+                let spec = to.parse().map_err(|why| invalid(format!("`to` {why}")))?;
+                brokers.topic_offsets(topic, spec).await?
+            }
+            (None, Some(offset)) => (0..topic.partitions)
+                .map(|partition| ((topic.name.clone(), partition), offset))
+                .collect(),
+            _ => return Err(invalid("give either `to` or `offset`".into())),
+        };
+        targets.retain(|(_, partition), _| self.partition.is_none_or(|only| only == *partition));
+        Ok(targets)
     }
 }
 
-/// Describes the records that were lost, if any. `applied_offsets` goes from the lowest shard's to the
-/// highest's, and `held` is what the broker has.
-fn loss(
-    applied_offsets: RangeInclusive<i64>,
-    held: &RangeInclusive<i64>,
-    is_cut: bool,
-) -> Option<String> {
-    let ((lowest, highest), (first, end)) =
-        (applied_offsets.into_inner(), held.clone().into_inner());
-    if lowest < first {
-        Some(format!(
-            "offsets {lowest}-{} were deleted before they were read",
-            first - 1
-        ))
-    } else if highest > end {
-        Some(format!(
-            "it was read up to offset {highest}, but now ends at {end}"
-        ))
-    } else {
-        is_cut.then(|| format!("it was read up to offset {highest}, but the broker has since replaced records before that"))
-    }
+fn invalid(problem: String) -> Error {
+    TableError::Invalid(problem).into()
 }

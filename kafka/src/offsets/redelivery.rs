@@ -7,12 +7,13 @@
 use std::collections::HashSet;
 
 use futures::TryStreamExt;
-use memwal_ingest::offsets::{self, AppliedOffsets};
+use memwal_ingest::offsets::AppliedOffsets;
 use memwal_ingest::{Result, route_by_partition};
 use memwal_storage::TableName;
 
-use super::plan::SourcePartition;
+use super::plan::{SourcePartition, applied_offsets};
 use crate::format::convert::Converted;
+use crate::format::keys::keys_of;
 use crate::format::message::Seen;
 use crate::source::share::Share;
 use crate::{Context, dead_letters};
@@ -29,63 +30,40 @@ impl Past {
     pub(crate) async fn read(
         context: &Context,
         table: &TableName,
-        source_partitions: &[SourcePartition],
+        partitions: &[SourcePartition],
     ) -> Result<Self> {
-        let name = dead_letters::table_name(table)?;
-        let (rows, letters) = (
-            context.applied_offsets(table).await?,
-            context.applied_offsets(&name).await?,
-        );
+        let (engine, name) = (&context.engine, dead_letters::table_name(table)?);
         let mut past = Self {
-            rows,
-            letters,
+            rows: applied_offsets(engine, table).await?,
+            letters: applied_offsets(engine, &name).await?,
             lettered: HashSet::new(),
         };
-        let resume = |source_partition: &SourcePartition| {
-            offsets::lowest(
-                &past.rows,
-                &source_partition.stored_as,
-                source_partition.start,
-            )
-            .next
-            .max(source_partition.passed())
-        };
-        let behind = source_partitions
-            .iter()
-            .enumerate()
-            .filter(|(_, source_partition)| &source_partition.table == table);
-        let behind: Vec<_> = behind
-            .map(|(index, source_partition)| {
-                (
-                    index,
-                    source_partition,
-                    resume(source_partition)..past.letters_end(source_partition),
-                )
-            })
-            .filter(|(.., offsets)| !offsets.is_empty())
-            .collect();
+        // The offsets that the dead letters have passed, but not every shard of the table.
+        let mut behind = Vec::new();
+        for (index, partition) in partitions.iter().enumerate() {
+            let resume = partition.lowest(&past.rows).next.max(partition.passed());
+            let offsets = resume..past.letters_end(partition);
+            if &partition.table == table && !offsets.is_empty() {
+                behind.push((index, partition, offsets));
+            }
+        }
         if behind.is_empty() {
             return Ok(past);
         }
-        context.engine.sync(&name).await?;
-        let base = context
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refresh()
-            .await?;
+        engine.sync(&name).await?;
+        let catalog = engine.catalog();
+        let base = catalog.table(&name).await?.table().refresh().await?;
         let mut scan = memwal_table::scan_rows(&base);
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
-                let source_partition = behind.iter().find(|(_, source_partition, offsets)| {
-                    source_partition.number() == letter.partition
-                        && source_partition.topic.name == letter.topic
+                let found = behind.iter().find(|(_, partition, offsets)| {
+                    partition.number() == letter.partition
+                        && partition.topic.name == letter.topic
                         && offsets.contains(&letter.offset)
                 });
-                past.lettered
-                    .extend(source_partition.map(|(index, ..)| (*index, letter.offset)));
+                if let Some((index, ..)) = found {
+                    past.lettered.insert((*index, letter.offset));
+                }
             }
         }
         Ok(past)
@@ -93,40 +71,24 @@ impl Past {
 
     /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
     /// letter for one is written under an idempotency key instead.
-    pub(crate) fn letters_end(&self, source_partition: &SourcePartition) -> i64 {
-        offsets::highest(
-            &self.letters,
-            &source_partition.stored_as,
-            source_partition.start,
-        )
-        .next
+    pub(crate) fn letters_end(&self, partition: &SourcePartition) -> i64 {
+        partition.highest(&self.letters).next
     }
 
-    pub(crate) fn annotate(&self, source_partitions: &[SourcePartition], share: &mut Share<'_>) {
-        let end = |source_partition: &SourcePartition| {
-            offsets::highest(
-                &self.rows,
-                &source_partition.stored_as,
-                source_partition.start,
-            )
-            .next
-            .max(self.letters_end(source_partition))
-        };
-        let mut current = None;
-        for (&source_partition, message) in share.source_partitions.iter().zip(&mut share.messages)
-        {
-            current.take_if(|(known, _)| *known != source_partition);
-            if message.offset
-                < current
-                    .get_or_insert_with(|| {
-                        (source_partition, end(&source_partitions[source_partition]))
-                    })
-                    .1
-            {
-                message.seen = match self.lettered.contains(&(source_partition, message.offset)) {
-                    true => Seen::Lettered,
-                    false => Seen::Passed,
-                };
+    /// Sets `seen` in the messages that have been read before.
+    pub(crate) fn annotate(&self, partitions: &[SourcePartition], share: &mut Share<'_>) {
+        let mut messages = share.messages.iter_mut();
+        for run in share.partition_indexes.chunk_by(usize::eq) {
+            let partition = &partitions[run[0]];
+            let rows_end = partition.highest(&self.rows).next;
+            let end = rows_end.max(self.letters_end(partition));
+            for message in messages.by_ref().take(run.len()) {
+                if message.offset < end {
+                    message.seen = match self.lettered.contains(&(run[0], message.offset)) {
+                        true => Seen::Lettered,
+                        false => Seen::Passed,
+                    };
+                }
             }
         }
     }
@@ -135,7 +97,7 @@ impl Past {
     pub(crate) async fn skip_applied(
         &self,
         context: &Context,
-        source_partitions: &[SourcePartition],
+        partitions: &[SourcePartition],
         share: &Share<'_>,
         converted: &mut Converted,
     ) -> Result<()> {
@@ -147,41 +109,28 @@ impl Past {
             return Ok(());
         };
         let base = table.table().base();
+        let partition_of = |index: usize| &partitions[share.partition_indexes[index]];
+        // `by_shard` holds positions in `indices`, which holds the indices of messages.
         let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
-            let messages: Vec<_> = candidates
-                .iter()
-                .map(|index| share.messages[*index])
-                .collect();
-            let (keys, mentions) = context.keys_of(table, &messages).await?;
-            (
-                mentions
-                    .iter()
-                    .map(|mention| candidates[mention.index])
-                    .collect(),
-                memwal_table::Router::new(&base).route(&keys)?,
-            )
+            let messages: Vec<_> = candidates.iter().map(|at| share.messages[*at]).collect();
+            let (keys, mentions) = keys_of(context, table, &messages).await?;
+            let by_shard = memwal_table::Router::new(&base).route(&keys)?;
+            let indices = mentions.iter().map(|mention| candidates[mention.index]);
+            (indices.collect(), by_shard)
         } else {
-            let partitions = candidates
-                .iter()
-                .map(|index| &source_partitions[share.source_partitions[*index]].stored_as);
-            let by_shard = route_by_partition(partitions, base.settings().shards);
+            let names = candidates.iter().map(|at| &partition_of(*at).stored_as);
+            let by_shard = route_by_partition(names, base.settings().shards);
             (candidates, by_shard)
         };
         let mut applied = HashSet::new();
-        for (applied_offsets, rows) in self.rows.iter().zip(by_shard) {
-            let has = |index: &usize| {
-                let source_partition = &source_partitions[share.source_partitions[*index]];
-                share.messages[*index].offset
-                    < applied_offsets
-                        .get(&source_partition.stored_as, source_partition.start)
-                        .next
-            };
-            applied.extend(
-                rows.values()
-                    .iter()
-                    .map(|row| indices[*row as usize])
-                    .filter(has),
-            );
+        for (of_shard, rows) in self.rows.iter().zip(by_shard) {
+            for index in rows.values().iter().map(|row| indices[*row as usize]) {
+                let partition = partition_of(index);
+                let next = of_shard.get(&partition.stored_as, partition.start).next;
+                if share.messages[index].offset < next {
+                    applied.insert(index);
+                }
+            }
         }
         converted.bad.retain(|(index, _)| !applied.contains(index));
         Ok(())

@@ -26,17 +26,13 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         let storage = context.engine.catalog().storage();
         let file = VersionedFile::new(storage, source_dir(storage, table, name));
         let (version, bytes) = file.read().await?;
-        let value = bytes
-            .map(|bytes| serde_json::from_slice(&bytes))
-            .transpose();
+        let value = bytes.map(|bytes| serde_json::from_slice(&bytes));
         let damaged = |error| {
-            TableError::Damaged(format!(
-                "/{}/{version}.json is damaged: {error}",
-                file.dir()
-            ))
+            let path = format!("/{}/{version}.json", file.dir());
+            TableError::Damaged(format!("{path} is damaged: {error}"))
         };
         Ok(Self {
-            value: value.map_err(damaged)?,
+            value: value.transpose().map_err(damaged)?,
             file,
             version,
         })

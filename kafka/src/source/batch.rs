@@ -16,7 +16,7 @@ pub(crate) struct Batch {
 
 #[derive(Debug)]
 struct Record {
-    source_partition: usize,
+    partition_index: usize,
     offset: i64,
     timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
@@ -25,13 +25,13 @@ struct Record {
 }
 
 impl Batch {
-    pub(crate) fn push(&mut self, source_partition: usize, message: &Message<'_>) {
+    pub(crate) fn push(&mut self, partition_index: usize, message: &Message<'_>) {
         let mut keep = |bytes: &[u8]| {
             self.bytes.extend_from_slice(bytes);
             self.bytes.len() - bytes.len()..self.bytes.len()
         };
         self.records.push(Record {
-            source_partition,
+            partition_index,
             offset: message.offset,
             timestamp_ms: message.timestamp_ms,
             key: message.key.map(&mut keep),
@@ -48,16 +48,16 @@ impl Batch {
         self.bytes.len() + self.records.len() * size_of::<Record>()
     }
 
-    /// The records in the order of their arrival, each with its index in `source_partitions`.
+    /// The records in the order of their arrival, each with its index in `partitions`.
     pub(crate) fn messages<'a>(
         &'a self,
-        source_partitions: &'a [SourcePartition],
+        partitions: &'a [SourcePartition],
     ) -> impl Iterator<Item = (usize, Message<'a>)> {
         self.records.iter().map(|record| {
-            let source_partition = &source_partitions[record.source_partition];
+            let partition = &partitions[record.partition_index];
             let message = Message {
-                topic: &source_partition.topic.name,
-                partition: source_partition.number(),
+                topic: &partition.topic.name,
+                partition: partition.number(),
                 offset: record.offset,
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.clone().map(|range| &self.bytes[range]),
@@ -65,7 +65,7 @@ impl Batch {
                 key_change: record.key_change,
                 seen: Seen::Never,
             };
-            (record.source_partition, message)
+            (record.partition_index, message)
         })
     }
 }

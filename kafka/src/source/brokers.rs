@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use memwal_ingest::{Error, Result};
+use memwal_ingest::Error;
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
@@ -36,7 +36,7 @@ pub(crate) enum OffsetSpec {
 impl FromStr for OffsetSpec {
     type Err = &'static str;
 
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         match (text, chrono::DateTime::parse_from_rfc3339(text)) {
             ("earliest", _) => Ok(Self::Earliest),
             ("latest", _) => Ok(Self::Latest),
@@ -95,7 +95,7 @@ pub(crate) fn create_consumer<C: ConsumerContext>(
     config: &ClientConfig,
     context: C,
     secrets: &Secrets,
-) -> std::result::Result<BaseConsumer<C>, String> {
+) -> Result<BaseConsumer<C>, String> {
     config
         .create_with_context(context)
         .map_err(|error| explain(error, secrets))
@@ -115,16 +115,15 @@ pub(crate) fn explain(error: KafkaError, secrets: &Secrets) -> String {
 pub(crate) struct Brokers(Arc<BaseConsumer<ClientErrors>>);
 
 impl Brokers {
-    pub(crate) fn new(settings: &Settings) -> std::result::Result<Self, String> {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, String> {
         let mut config = settings.client.clone();
         config.remove("group.id").remove("group.instance.id");
-        Ok(Self(
-            create_consumer(&config, ClientErrors::new(settings), &settings.secrets)?.into(),
-        ))
+        let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)?;
+        Ok(Self(consumer.into()))
     }
 
     /// The existing topics that the source reads, by name.
-    pub(crate) async fn topics(&self, settings: &Settings) -> Result<Vec<Topic>> {
+    pub(crate) async fn topics(&self, settings: &Settings) -> Result<Vec<Topic>, Error> {
         let mut names = match &settings.subscription {
             Subscription::Topics(names) => names.clone(),
             Subscription::Pattern(_) => self.ask(all_topic_names).await?,
@@ -135,27 +134,38 @@ impl Brokers {
         self.describe(names).await
     }
 
-    pub(crate) async fn describe(&self, names: Vec<String>) -> Result<Vec<Topic>> {
+    pub(crate) async fn describe(&self, names: Vec<String>) -> Result<Vec<Topic>, Error> {
         self.ask(move |client| describe(client.client(), &names, TIMEOUT))
             .await
     }
 
-    /// The offset of `place` in every partition of these topics.
-    pub(crate) async fn offsets(&self, topics: &[Topic], place: OffsetSpec) -> Result<Offsets> {
+    pub(crate) async fn topic_offsets(
+        &self,
+        topic: &Topic,
+        spec: OffsetSpec,
+    ) -> Result<Offsets, Error> {
+        self.offsets(std::slice::from_ref(topic), spec).await
+    }
+
+    /// The offset of `spec` in every partition of these topics.
+    pub(crate) async fn offsets(
+        &self,
+        topics: &[Topic],
+        spec: OffsetSpec,
+    ) -> Result<Offsets, Error> {
         let topics = topics.to_vec();
         self.ask(move |client| {
             // A partition with no record after the time has no offset for it, so its end is used. The end
             // is requested first, so that a record which arrives between the two requests is not skipped.
             let mut offsets = Offsets::new();
-            let questions: &[Offset] = match place {
+            let questions: &[Offset] = match spec {
                 OffsetSpec::Earliest => &[Offset::Beginning],
                 OffsetSpec::Latest => &[Offset::End],
                 OffsetSpec::Time(millis) => &[Offset::End, Offset::Offset(millis)],
             };
             for question in questions {
-                offsets.extend(
-                    list_offsets(client, &topics, *question).map_err(|error| error.to_string())?,
-                );
+                let listed = list_offsets(client, &topics, *question);
+                offsets.extend(listed.map_err(|error| error.to_string())?);
             }
             let expected: i32 = topics.iter().map(|topic| topic.partitions).sum();
             (offsets.len() == expected as usize)
@@ -167,10 +177,8 @@ impl Brokers {
 
     async fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&BaseConsumer<ClientErrors>) -> std::result::Result<T, String>
-        + Send
-        + 'static,
-    ) -> Result<T> {
+        question: impl FnOnce(&BaseConsumer<ClientErrors>) -> Result<T, String> + Send + 'static,
+    ) -> Result<T, Error> {
         let client = self.0.clone();
         let asking = tokio::task::spawn_blocking(move || {
             let answer = question(&client);
@@ -197,17 +205,11 @@ impl Brokers {
     }
 }
 
-fn all_topic_names(
-    client: &BaseConsumer<ClientErrors>,
-) -> std::result::Result<Vec<String>, String> {
-    let metadata = client
-        .fetch_metadata(None, TIMEOUT)
-        .map_err(|error| error.to_string())?;
-    Ok(metadata
-        .topics()
-        .iter()
-        .map(|topic| topic.name().into())
-        .collect())
+fn all_topic_names(client: &BaseConsumer<ClientErrors>) -> Result<Vec<String>, String> {
+    let metadata = client.fetch_metadata(None, TIMEOUT);
+    let metadata = metadata.map_err(|error| error.to_string())?;
+    let names = metadata.topics().iter().map(|topic| topic.name().into());
+    Ok(names.collect())
 }
 
 fn list_offsets(

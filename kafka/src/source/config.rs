@@ -174,11 +174,9 @@ impl SourceConfig {
         if !self.format.is_json() && self.schema_registry.is_none() {
             return Err("this `format` needs `schema_registry`".into());
         }
-        let auth = self
-            .schema_registry_auth
-            .as_deref()
-            .map(expand_variables)
-            .transpose()?;
+        let auth = self.schema_registry_auth.as_deref();
+        let auth = auth.map(expand_variables).transpose()?;
+        let start = self.start.as_deref().unwrap_or("earliest");
         let settings = Settings {
             name: self.name.unwrap_or(default_name),
             subscription,
@@ -190,12 +188,7 @@ impl SourceConfig {
                 ("dates", &self.dates),
                 ("epoch", &self.epoch),
             ])?,
-            start: self
-                .start
-                .as_deref()
-                .unwrap_or("earliest")
-                .parse()
-                .map_err(|problem| format!("`start` {problem}"))?,
+            start: start.parse().map_err(|why| format!("`start` {why}"))?,
             on_error: self.on_error,
             on_lost_offsets: self.on_lost_offsets,
             on_truncate: self.on_truncate,
@@ -214,22 +207,20 @@ impl SourceConfig {
             cluster: self.cluster,
         };
         if let Subscription::Topics(topics) = &settings.subscription {
-            topics
-                .iter()
-                .try_for_each(|topic| settings.check_topic(topic))?;
+            for topic in topics {
+                settings.check_topic(topic)?;
+            }
         }
         Ok(settings)
     }
 
     fn client(&self, memory_bytes: usize) -> Result<(ClientConfig, Secrets), String> {
+        let queue_kilobytes = (memory_bytes / 32).min(32 << 20) >> 10;
         let mut client = ClientConfig::new();
         client
             .set("bootstrap.servers", expand_variables(&self.brokers)?)
             .set("client.id", "memwal")
-            .set(
-                "queued.max.messages.kbytes",
-                ((memory_bytes / 32).min(32 << 20) >> 10).to_string(),
-            )
+            .set("queued.max.messages.kbytes", queue_kilobytes.to_string())
             // The default of a second leaves the queue empty for most of that second.
             .set("fetch.queue.backoff.ms", "10")
             .set("reconnect.backoff.max.ms", "2000");
@@ -242,10 +233,8 @@ impl SourceConfig {
         let (mut secrets, mut given) = (Secrets::default(), Vec::new());
         flatten("", &self.properties, &mut given)?;
         for (key, value) in given {
-            if FIXED_PROPERTIES
-                .iter()
-                .any(|fixed| fixed.0 == key && fixed.1 != value)
-            {
+            let contradicts = |fixed: &(&str, &str)| fixed.0 == key && fixed.1 != value;
+            if FIXED_PROPERTIES.iter().any(contradicts) {
                 return Err(format!(
                     "the property `{key}` cannot be changed; see `start` and `on_lost_offsets`"
                 ));
@@ -254,14 +243,11 @@ impl SourceConfig {
             client.set(key, value);
         }
         // The bundled OpenSSL does not know where this system keeps its CA certificates.
-        let is_named = ["SSL_CERT_FILE", "SSL_CERT_DIR"]
-            .map(std::env::var_os)
-            .iter()
-            .any(Option::is_some);
-        if !is_named
-            && client.get("ssl.ca.location").is_none()
-            && client.get("ssl.ca.pem").is_none()
-        {
+        let has_ca = std::env::var_os("SSL_CERT_FILE").is_some()
+            || std::env::var_os("SSL_CERT_DIR").is_some()
+            || client.get("ssl.ca.location").is_some()
+            || client.get("ssl.ca.pem").is_some();
+        if !has_ca {
             client.set("ssl.ca.location", "probe");
         }
         client.extend(FIXED_PROPERTIES.map(|(key, value)| (key.to_owned(), value.to_owned())));
@@ -276,12 +262,11 @@ fn flatten<'a>(
     flat: &mut Vec<(String, String)>,
 ) -> Result<(), String> {
     for (key, value) in properties {
+        let key = format!("{prefix}{key}");
         match value {
-            serde_json::Value::Object(inner) => flatten(&format!("{prefix}{key}."), inner, flat)?,
-            serde_json::Value::String(text) => {
-                flat.push((format!("{prefix}{key}"), expand_variables(text)?))
-            }
-            other => flat.push((format!("{prefix}{key}"), other.to_string())),
+            serde_json::Value::Object(inner) => flatten(&format!("{key}."), inner, flat)?,
+            serde_json::Value::String(text) => flat.push((key, expand_variables(text)?)),
+            other => flat.push((key, other.to_string())),
         }
     }
     Ok(())
@@ -292,9 +277,7 @@ impl Settings {
     pub(crate) fn table_of(&self, topic: &str) -> Option<Result<TableName, String>> {
         let mut name = String::new();
         match (&self.subscription, &self.table) {
-            (Subscription::Topics(topics), table)
-                if topics.iter().any(|listed| listed == topic) =>
-            {
+            (Subscription::Topics(_), table) if self.lists(topic) => {
                 name.push_str(table.as_deref().unwrap_or(topic));
             }
             // Kafka's own topics start with two underscores.
@@ -318,10 +301,17 @@ impl Settings {
     pub(crate) fn names_table(&self, table: &TableName) -> bool {
         match &self.table {
             Some(name) => name == table.as_str(),
-            None => {
-                matches!(&self.subscription, Subscription::Topics(topics) if topics.iter().any(|topic| topic == table.as_str()))
-            }
+            None => self.lists(table.as_str()),
         }
+    }
+
+    /// Whether this source reads `topic` into `table`.
+    pub(crate) fn maps(&self, topic: &str, table: &TableName) -> bool {
+        matches!(self.table_of(topic), Some(Ok(name)) if &name == table)
+    }
+
+    fn lists(&self, topic: &str) -> bool {
+        matches!(&self.subscription, Subscription::Topics(topics) if topics.iter().any(|listed| listed == topic))
     }
 
     /// The name under which a table stores its offsets of a topic. It leaves out the source's
@@ -333,12 +323,16 @@ impl Settings {
     }
 
     fn check_topic(&self, topic: &str) -> Result<(), String> {
-        let is_allowed = |next: char| next.is_ascii_alphanumeric() || "._-".contains(next);
-        if topic.is_empty() || !topic.chars().all(is_allowed) {
+        if topic.is_empty() || !topic.chars().all(is_legal_in_name) {
             return Err(format!(
                 "`{topic}` is not a topic's name; for a regular expression use `topic_pattern`"
             ));
         }
         self.table_of(topic).transpose().map(drop)
     }
+}
+
+/// Whether Kafka allows this character in the name of a topic.
+pub(crate) fn is_legal_in_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
 }

@@ -17,7 +17,7 @@ use super::batch::Batch;
 use super::brokers::{ClientErrors, create_consumer};
 use super::group::Member;
 use super::load::Loader;
-use super::status::Component;
+use super::status::{Component, report};
 use crate::Context;
 use crate::format::debezium::key_change;
 use crate::format::message::Message;
@@ -39,11 +39,11 @@ impl Session {
     pub(crate) fn start(
         context: Arc<Context>,
         group: String,
-        source_partitions: Arc<[SourcePartition]>,
+        partitions: Arc<[SourcePartition]>,
     ) -> Self {
         let ending = CancellationToken::new();
-        let (has_work, token) = (!source_partitions.is_empty(), ending.clone());
-        let poll = move || Poller::new(context, &group, source_partitions, token)?.run();
+        let (has_work, token) = (!partitions.is_empty(), ending.clone());
+        let poll = move || Poller::new(context, &group, partitions, token)?.run();
         Self {
             thread: has_work.then(|| tokio::task::spawn_blocking(poll)),
             ending,
@@ -77,7 +77,7 @@ pub(crate) fn upstream(error: KafkaError) -> Error {
 struct Poller {
     context: Arc<Context>,
     consumer: BaseConsumer<Member>,
-    source_partitions: Arc<[SourcePartition]>,
+    partitions: Arc<[SourcePartition]>,
     loader: Arc<Loader>,
     ending: CancellationToken,
     batch: Batch,
@@ -95,11 +95,11 @@ impl Poller {
     fn new(
         context: Arc<Context>,
         group: &str,
-        source_partitions: Arc<[SourcePartition]>,
+        partitions: Arc<[SourcePartition]>,
         ending: CancellationToken,
     ) -> Result<Self> {
         let settings = &context.settings;
-        let member = Member::new(ClientErrors::new(settings), source_partitions.clone());
+        let member = Member::new(ClientErrors::new(settings), partitions.clone());
         let mut config = settings.client.clone();
         let consumer = create_consumer(config.set("group.id", group), member, &settings.secrets)
             .map_err(Error::Halted)?;
@@ -107,8 +107,8 @@ impl Poller {
             .subscribe(&consumer.context().topics())
             .map_err(upstream)?;
         Ok(Self {
-            loader: Loader::new(context.clone(), source_partitions.clone(), ending.clone()).into(),
-            source_partitions,
+            loader: Loader::new(context.clone(), partitions.clone(), ending.clone()).into(),
+            partitions,
             context,
             consumer,
             ending,
@@ -143,10 +143,8 @@ impl Poller {
             self.resume_all_but(if is_much { &waiting } else { &[] })?;
             self.hand_over(!waiting.is_empty())?;
         } else if self.loading_since.elapsed() >= MAX_WAIT_BEFORE_PAUSE {
-            self.context.report(
-                Component::Backpressure,
-                Some("a batch is waiting for storage or memory".into()),
-            );
+            let trouble = "a batch is waiting for storage or memory".to_owned();
+            report(&self.context, Component::Backpressure, Some(trouble));
             if is_full && got_records {
                 self.pause()?;
             }
@@ -166,25 +164,19 @@ impl Poller {
         loop {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
-                    if let Some(source_partition) =
-                        member.source_partition(record.topic(), record.partition())
-                    {
-                        if member.is_replacement(source_partition, &record) {
-                            let SourcePartition {
-                                stored_as, start, ..
-                            } = &self.source_partitions[source_partition];
-                            self.context
-                                .cut
-                                .lock()
-                                .insert((stored_as.clone(), start.round));
+                    if let Some(index) = member.index_of(record.topic(), record.partition()) {
+                        if member.is_replacement(index, &record) {
+                            let partition = &self.partitions[index];
+                            let round = (partition.stored_as.clone(), partition.start.round);
+                            self.context.cut.lock().insert(round);
                             return Err(Error::OutOfStep);
                         }
-                        if member.advance(source_partition, record.offset() + 1) {
+                        if member.advance(index, record.offset() + 1) {
                             let mut message = Message::of(&record);
                             if self.context.settings.format.is_debezium() {
                                 message.key_change = key_change(&record);
                             }
-                            self.batch.push(source_partition, &message);
+                            self.batch.push(index, &message);
                         }
                     }
                     wait = Duration::ZERO;
@@ -226,29 +218,27 @@ impl Poller {
     }
 
     fn await_loader(&mut self, timeout: Duration) -> Result<()> {
-        let outcome = match self
-            .loading
-            .as_ref()
-            .map(|loading| loading.recv_timeout(timeout))
-        {
-            None | Some(Err(RecvTimeoutError::Timeout)) => return Ok(()),
-            Some(Err(RecvTimeoutError::Disconnected)) => Err(crashed()),
-            Some(Ok(outcome)) => outcome,
+        let Some(loading) = &self.loading else {
+            return Ok(());
+        };
+        let outcome = match loading.recv_timeout(timeout) {
+            Err(RecvTimeoutError::Timeout) => return Ok(()),
+            Err(RecvTimeoutError::Disconnected) => Err(crashed()),
+            Ok(outcome) => outcome,
         };
         self.loading = None;
-        self.context.report(Component::Backpressure, None);
+        report(&self.context, Component::Backpressure, None);
         outcome
     }
 
     fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
         let member = self.consumer.context();
         for position in self.consumer.position().map_err(upstream)?.elements() {
-            if let (Some(source_partition), Offset::Offset(next)) = (
-                member.source_partition(position.topic(), position.partition()),
-                position.offset(),
-            ) && member.advance(source_partition, next)
+            if let Some(index) = member.index_of(position.topic(), position.partition())
+                && let Offset::Offset(next) = position.offset()
+                && member.advance(index, next)
             {
-                self.batch.reached.push((source_partition, next));
+                self.batch.reached.push((index, next));
             }
         }
         if has_waiting || !self.batch.is_empty() {
@@ -271,13 +261,11 @@ impl Poller {
         if self.paused.is_empty() && self.held_back == held_back {
             return Ok(());
         }
-        let list_of = |source_partitions: &[usize]| {
+        let list_of = |indexes: &[usize]| {
             let mut list = TopicPartitionList::new();
-            for source_partition in source_partitions
-                .iter()
-                .map(|source_partition| &self.source_partitions[*source_partition])
-            {
-                list.add_partition(&source_partition.topic.name, source_partition.number());
+            for &index in indexes {
+                let partition = &self.partitions[index];
+                list.add_partition(&partition.topic.name, partition.number());
             }
             list
         };
@@ -293,16 +281,12 @@ impl Poller {
     fn mirror_offsets(&mut self) {
         self.mirrored_at = Instant::now();
         let member = self.consumer.context();
-        let applied = self.consumer.assignment().and_then(|assigned| {
-            member.with_offsets(&assigned, |source_partition| {
-                self.loader.applied(source_partition)
-            })
-        });
-        let committed = applied.and_then(|applied| {
+        let committed = self.consumer.assignment().and_then(|assigned| {
+            let applied = member.with_offsets(&assigned, |index| self.loader.applied(index))?;
             if applied.count() == 0 {
                 return Ok(());
             }
-            self.context.report(Component::Consumer, None);
+            report(&self.context, Component::Consumer, None);
             self.consumer.commit(&applied, CommitMode::Async)
         });
         if let Err(error) = committed {

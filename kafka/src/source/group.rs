@@ -20,64 +20,52 @@ use crate::offsets::plan::SourcePartition;
 /// Tracks how far each partition has been polled, and resumes there when it is assigned.
 pub(crate) struct Member {
     client_errors: ClientErrors,
-    source_partitions: Arc<[SourcePartition]>,
-    /// The index of each topic's partition 0 in `source_partitions`. Its other partitions follow in order.
-    first_source_partition: HashMap<String, usize>,
+    partitions: Arc<[SourcePartition]>,
+    /// The index of each topic's partition 0 in `partitions`. Its other partitions follow in order.
+    first_indexes: HashMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
     /// Each partition's last applied record as of its assignment, to compare with what the broker sends.
     expected: Mutex<Vec<Option<Witness>>>,
 }
 
 impl Member {
-    pub(crate) fn new(
-        client_errors: ClientErrors,
-        source_partitions: Arc<[SourcePartition]>,
-    ) -> Self {
-        let firsts = source_partitions
-            .iter()
-            .enumerate()
-            .filter(|(_, source_partition)| source_partition.number() == 0);
+    pub(crate) fn new(client_errors: ClientErrors, partitions: Arc<[SourcePartition]>) -> Self {
+        let (mut first_indexes, mut next_offsets) = (HashMap::new(), Vec::new());
+        for (index, partition) in partitions.iter().enumerate() {
+            if partition.number() == 0 {
+                first_indexes.insert(partition.topic.name.clone(), index);
+            }
+            next_offsets.push(AtomicI64::new(partition.resume));
+        }
         Self {
             client_errors,
-            first_source_partition: firsts
-                .map(|(index, source_partition)| (source_partition.topic.name.clone(), index))
-                .collect(),
-            next_offsets: source_partitions
-                .iter()
-                .map(|source_partition| source_partition.resume.into())
-                .collect(),
-            expected: vec![None; source_partitions.len()].into(),
-            source_partitions,
+            first_indexes,
+            next_offsets,
+            expected: vec![None; partitions.len()].into(),
+            partitions,
         }
     }
 
     pub(crate) fn topics(&self) -> Vec<&str> {
-        self.first_source_partition
-            .keys()
-            .map(String::as_str)
-            .collect()
+        self.first_indexes.keys().map(String::as_str).collect()
     }
 
     /// `None` for a partition that was added after the plan was made. The next plan will have it.
-    pub(crate) fn source_partition(&self, topic: &str, partition: i32) -> Option<usize> {
-        let first = *self.first_source_partition.get(topic)?;
-        (0..self.source_partitions[first].topic.partitions)
+    pub(crate) fn index_of(&self, topic: &str, partition: i32) -> Option<usize> {
+        let first = *self.first_indexes.get(topic)?;
+        (0..self.partitions[first].topic.partitions)
             .contains(&partition)
             .then(|| first + partition as usize)
     }
 
     /// Advances a partition's polled offset to `next`. False if it was already there or past it.
-    pub(crate) fn advance(&self, source_partition: usize, next: i64) -> bool {
-        self.next_offsets[source_partition].fetch_max(next, Relaxed) < next
+    pub(crate) fn advance(&self, index: usize, next: i64) -> bool {
+        self.next_offsets[index].fetch_max(next, Relaxed) < next
     }
 
     /// Whether this record differs from the one applied at its offset, as after a truncation of the log.
-    pub(crate) fn is_replacement(
-        &self,
-        source_partition: usize,
-        record: &impl rdkafka::Message,
-    ) -> bool {
-        let expected = self.expected.lock()[source_partition];
+    pub(crate) fn is_replacement(&self, index: usize, record: &impl rdkafka::Message) -> bool {
+        let expected = self.expected.lock()[index];
         expected.is_some_and(|expected| {
             expected.offset == record.offset() && expected != Message::of(record).witness()
         })
@@ -85,14 +73,12 @@ impl Member {
 
     /// The offset to fetch from. It includes the last applied record, to verify that the log still has it.
     fn start(&self, index: usize) -> i64 {
-        let source_partition = &self.source_partitions[index];
-        source_partition.put_in_doubt();
+        let partition = &self.partitions[index];
+        partition.put_in_doubt();
         // What another node has applied need not be fetched again.
-        self.advance(index, source_partition.passed());
-        let (next, witness) = (
-            self.next_offsets[index].load(Relaxed),
-            source_partition.witness(),
-        );
+        self.advance(index, partition.passed());
+        let next = self.next_offsets[index].load(Relaxed);
+        let witness = partition.witness();
         self.expected.lock()[index] = witness;
         witness.map_or(next, |witness| next.min(witness.offset))
     }
@@ -105,11 +91,9 @@ impl Member {
     ) -> KafkaResult<TopicPartitionList> {
         let mut list = TopicPartitionList::new();
         for element in chosen.elements() {
-            if let Some(source_partition) =
-                self.source_partition(element.topic(), element.partition())
-            {
+            if let Some(index) = self.index_of(element.topic(), element.partition()) {
                 list.add_partition(element.topic(), element.partition())
-                    .set_offset(Offset::Offset(offset(source_partition)))?;
+                    .set_offset(Offset::Offset(offset(index)))?;
             }
         }
         Ok(list)
@@ -121,8 +105,7 @@ impl Member {
         event: RDKafkaRespErr,
         partitions: &TopicPartitionList,
     ) -> KafkaResult<()> {
-        let partitions =
-            self.with_offsets(partitions, |source_partition| self.start(source_partition))?;
+        let partitions = self.with_offsets(partitions, |index| self.start(index))?;
         let is_assigned = event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         match (is_assigned, consumer.rebalance_protocol()) {
             (true, RebalanceProtocol::Cooperative) => consumer.incremental_assign(&partitions),

@@ -6,29 +6,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use memwal_ingest::offsets::{AppliedOffset, OffsetRange, RowSource};
+use memwal_ingest::offsets::{AppliedOffset, OffsetRange};
 use memwal_ingest::{Entered, Error, Result};
 use memwal_storage::{Backoff, TableName};
 use parking_lot::Mutex;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::batch::Batch;
 use super::config::OnBadRecord;
-use super::share::{End, Ends, Share};
-use super::status::Component;
+use super::share::{End, Share};
+use super::status::{Component, report};
 use super::waiting::Waiting;
-use crate::format::convert::Converted;
+use crate::format::convert::{Converted, Converter};
 use crate::format::departures::Departures;
-use crate::format::message::{KeyChange, Message};
+use crate::format::message::KeyChange;
 use crate::offsets::plan::SourcePartition;
 use crate::offsets::redelivery::Past;
+use crate::offsets::starts;
 use crate::{Context, dead_letters};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Loader {
     context: Arc<Context>,
-    source_partitions: Arc<[SourcePartition]>,
+    partitions: Arc<[SourcePartition]>,
     ending: CancellationToken,
     cursors: Mutex<Vec<Cursor>>,
     pasts: Mutex<BTreeMap<TableName, Arc<Past>>>,
@@ -47,33 +49,33 @@ struct Cursor {
 impl Loader {
     pub(crate) fn new(
         context: Arc<Context>,
-        source_partitions: Arc<[SourcePartition]>,
+        partitions: Arc<[SourcePartition]>,
         ending: CancellationToken,
     ) -> Self {
-        let cursors = source_partitions.iter().map(|source_partition| Cursor {
-            applied: source_partition.resume,
-            stored: source_partition.resume,
+        let cursors = partitions.iter().map(|partition| Cursor {
+            applied: partition.resume,
+            stored: partition.resume,
         });
         Self {
             context,
             cursors: Mutex::new(cursors.collect()),
             pasts: Mutex::default(),
             waiting: Default::default(),
-            source_partitions,
+            partitions,
             ending,
         }
     }
 
-    pub(crate) fn applied(&self, source_partition: usize) -> i64 {
-        self.cursors.lock()[source_partition]
-            .applied
-            .max(self.source_partitions[source_partition].passed())
+    pub(crate) fn applied(&self, partition_index: usize) -> i64 {
+        let partition = &self.partitions[partition_index];
+        let cursors = self.cursors.lock();
+        cursors[partition_index].applied.max(partition.passed())
     }
 
     /// The partitions that wait for another partition, and the bytes of their records. Call it between batches.
     pub(crate) fn waiting(&self) -> (Vec<usize>, usize) {
         let waiting = self.waiting.blocking_lock();
-        (waiting.source_partitions(), waiting.records.size_bytes())
+        (waiting.partition_indexes(), waiting.records.size_bytes())
     }
 
     /// Applies the records that have waited and then those of `batch`, and keeps those that must wait.
@@ -83,66 +85,48 @@ impl Loader {
         let earlier = std::mem::take(&mut waiting.records);
         let mut shares: BTreeMap<&TableName, Share<'_>> = BTreeMap::new();
         for batch in [&earlier, batch] {
-            for (source_partition, mut message) in batch.messages(&self.source_partitions) {
-                if message.key_change == KeyChange::Create
-                    && message.offset < self.source_partitions[source_partition].passed()
-                {
-                    // Another node has applied this create, and deleted the saved row that it would wait for.
-                    continue;
+            for (index, mut message) in batch.messages(&self.partitions) {
+                let partition = &self.partitions[index];
+                if message.key_change == KeyChange::Create {
+                    if message.offset < partition.passed() {
+                        // Another node has applied this create, and deleted the saved row that it would wait for.
+                        continue;
+                    }
+                    if waiting.is_overdue(index, &message) {
+                        message.key_change = KeyChange::Overdue;
+                    }
                 }
-                if message.key_change == KeyChange::Create
-                    && waiting.is_overdue(source_partition, &message)
-                {
-                    message.key_change = KeyChange::Overdue;
-                }
-                shares
-                    .entry(&self.source_partitions[source_partition].table)
-                    .or_default()
-                    .push(source_partition, message);
+                let share = shares.entry(&partition.table).or_default();
+                share.push(index, message);
             }
-            for &(source_partition, offset) in &batch.reached {
-                shares
-                    .entry(&self.source_partitions[source_partition].table)
-                    .or_default()
-                    .reached
-                    .push((source_partition, offset));
+            for &(index, offset) in &batch.reached {
+                let share = shares.entry(&self.partitions[index].table).or_default();
+                share.reached.push((index, offset));
             }
         }
-        self.persevere(&mut shares).await?;
+        self.load_with_retries(&mut shares).await?;
         let mut left = Batch::default();
         shares.values().for_each(|share| share.copy_to(&mut left));
-        waiting
-            .hold(
-                &self.context,
-                &self.source_partitions,
-                left,
-                |source_partition| self.applied(source_partition),
-            )
-            .await
+        let (brokers, applied) = (&self.context.brokers, |index| self.applied(index));
+        waiting.hold(brokers, &self.partitions, left, applied).await
     }
 
     /// Retries transient failures with backoff, until the session ends.
-    async fn persevere(&self, shares: &mut BTreeMap<&TableName, Share<'_>>) -> Result<()> {
+    async fn load_with_retries(&self, shares: &mut BTreeMap<&TableName, Share<'_>>) -> Result<()> {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         loop {
             match self.attempt(shares).await {
                 Err(error) if error.is_transient() => {
                     self.pasts.lock().clear();
-                    self.context
-                        .report(Component::Load, Some(error.to_string()))
+                    report(&self.context, Component::Load, Some(error.to_string()))
                 }
                 outcome => {
-                    self.context.report(Component::Load, None);
-
+                    report(&self.context, Component::Load, None);
                     return outcome;
                 }
             }
-            if self
-                .ending
-                .run_until_cancelled(tokio::time::sleep(backoff.failed()))
-                .await
-                .is_none()
-            {
+            let wait = sleep(backoff.failed());
+            if self.ending.run_until_cancelled(wait).await.is_none() {
                 return Err(Error::OutOfStep);
             }
         }
@@ -155,38 +139,23 @@ impl Loader {
             .map(|(table, share)| self.load_share(table, share))
             .collect();
         let outcomes = join_all(loading).await;
-        outcomes
-            .into_iter()
-            .zip(shares.keys())
-            .try_for_each(|(outcome, table)| {
-                outcome.map_err(|error| {
-                    self.context
-                        .engine
-                        .catalog()
-                        .map_to_retryable(error)
-                        .in_table(table)
-                })
-            })
+        let catalog = self.context.engine.catalog();
+        for (outcome, table) in outcomes.into_iter().zip(shares.keys()) {
+            outcome.map_err(|error| catalog.map_to_retryable(error).in_table(table))?;
+        }
+        Ok(())
     }
 
     /// Checks the topic ids after the fetch, so that records of a topic that was deleted and created again
     /// are not taken for those of the old one at the same offsets.
     async fn confirm_topics(&self, shares: &BTreeMap<&TableName, Share<'_>>) -> Result<()> {
-        let source_partitions = shares
-            .values()
-            .flat_map(|share| share.ends(share.messages.len()).0);
-        let expected: BTreeSet<_> = source_partitions
-            .map(
-                |End {
-                     source_partition, ..
-                 }| {
-                    (
-                        &self.source_partitions[source_partition].topic.name,
-                        self.source_partitions[source_partition].topic.id,
-                    )
-                },
-            )
-            .collect();
+        let mut expected = BTreeSet::new();
+        for share in shares.values() {
+            for end in share.ends(share.messages.len()) {
+                let topic = &self.partitions[end.partition_index].topic;
+                expected.insert((&topic.name, topic.id));
+            }
+        }
         let names = expected.iter().map(|(name, _)| (*name).clone()).collect();
         let found = self.context.brokers.describe(names).await?;
         let found: BTreeSet<_> = found.iter().map(|topic| (&topic.name, topic.id)).collect();
@@ -196,7 +165,7 @@ impl Loader {
     /// Applies what it can of `share`, and leaves in it the records of the partitions that must wait.
     async fn load_share(&self, table: &TableName, share: &mut Share<'_>) -> Result<()> {
         let past = self.past(table).await?;
-        past.annotate(&self.source_partitions, share);
+        past.annotate(&self.partitions, share);
         loop {
             let (mut held, count) = (Share::default(), share.messages.len());
             let outcome = self.load_ready(table, &past, share, &mut held).await;
@@ -209,18 +178,14 @@ impl Loader {
     }
 
     async fn past(&self, table: &TableName) -> Result<Arc<Past>> {
-        let source_partitions = self
-            .source_partitions
-            .iter()
-            .filter(|source_partition| &source_partition.table == table);
-        let is_outdated = source_partitions
-            .filter(|source_partition| source_partition.take_doubt())
-            .count()
-            > 0;
+        let mut is_outdated = false;
+        for partition in self.partitions.iter() {
+            is_outdated |= &partition.table == table && partition.take_doubt();
+        }
         if let Some(past) = self.pasts.lock().get(table).filter(|_| !is_outdated) {
             return Ok(past.clone());
         }
-        let past = Arc::new(Past::read(&self.context, table, &self.source_partitions).await?);
+        let past = Arc::new(Past::read(&self.context, table, &self.partitions).await?);
         self.pasts.lock().insert(table.clone(), past.clone());
         Ok(past)
     }
@@ -233,39 +198,26 @@ impl Loader {
         share: &mut Share<'a>,
         held: &mut Share<'a>,
     ) -> Result<()> {
+        let converter = Converter::new(&self.context, table);
+        let must_stop = self.context.settings.on_error == OnBadRecord::Stop;
         let mut count = share.messages.len();
         while !share.is_empty() {
-            let mut converted = self
-                .context
-                .convert(table, &share.messages[..count])
+            let mut converted = converter.convert(&share.messages[..count]).await?;
+            past.skip_applied(&self.context, &self.partitions, share, &mut converted)
                 .await?;
-            past.skip_applied(
-                &self.context,
-                &self.source_partitions,
-                share,
-                &mut converted,
-            )
-            .await?;
             match converted.bad.first() {
                 _ if converted.taken == 0 && count > 0 => {
-                    share.move_source_partition(share.source_partitions[0], held);
+                    share.move_partition(share.partition_indexes[0], held);
                     count = share.messages.len();
                 }
-                Some((0, reason)) if self.context.settings.on_error == OnBadRecord::Stop => {
-                    let Message {
-                        topic,
-                        partition,
-                        offset,
-                        ..
-                    } = share.messages[0];
+                Some((0, reason)) if must_stop => {
+                    let location = share.messages[0].location();
                     return Err(Error::Halted(format!(
-                        "topic `{topic}`, partition {partition}, offset {offset}: {reason}; fix the table and resume the source, or reset it past the record"
+                        "{location}: {reason}; fix the table and resume the source, or reset it past the record"
                     )));
                 }
                 // The records before the bad one go in first.
-                Some((index, _)) if self.context.settings.on_error == OnBadRecord::Stop => {
-                    count = *index
-                }
+                Some((index, _)) if must_stop => count = *index,
                 _ => match self.apply(table, past, share, &converted).await {
                     Err(Error::NoRoom) if converted.taken > 1 => count = converted.taken / 2,
                     outcome => {
@@ -286,128 +238,100 @@ impl Loader {
         share: &Share<'_>,
         converted: &Converted,
     ) -> Result<()> {
-        let (context, ends) = (&self.context, share.ends(converted.taken));
-        let offset_ranges = self.offset_ranges(share, &ends);
-        let source_of = |index: usize| RowSource {
-            range_index: ends.range_index_of(share.source_partitions[index]),
-            offset: share.messages[index].offset,
-        };
-        let bad: Vec<_> = converted
-            .bad
-            .iter()
-            .map(|(index, reason)| (*index, reason.as_str()))
-            .collect();
+        let (engine, bad) = (&self.context.engine, &converted.bad);
+        let ends = share.ends(converted.taken);
+        let ranges = self.offset_ranges(share, &ends);
         if !bad.is_empty() {
-            let table = Entered::new(
-                context.engine.catalog(),
-                dead_letters::open(&context.engine, name).await?,
-            )
-            .await?;
-            let to_rows = |bad: &[(usize, &str)]| {
-                dead_letters::to_rows(
-                    &context.settings,
-                    bad.iter()
-                        .map(|(index, reason)| (&share.messages[*index], *reason)),
-                )
-            };
-            let is_late = |(index, _): &(usize, &str)| {
-                share.messages[*index].offset
-                    < past.letters_end(&self.source_partitions[share.source_partitions[*index]])
-            };
-            let (late, new): (Vec<_>, Vec<_>) = bad.iter().copied().partition(is_late);
-            let messages: Vec<_> = late
-                .iter()
-                .map(|(index, _)| share.messages[*index])
-                .collect();
-            context
-                .engine
-                .writes()
-                .write_once(
-                    &table,
-                    &to_rows(&late)?,
-                    &dead_letters::idempotency_keys(&messages),
-                )
-                .await?;
-            // The dead-letter table gets only the batches with bad records. So its offset ranges begin at
-            // the start offset, or its shards would refuse them for leaving a gap.
-            let from_start = |offset_range: &OffsetRange| OffsetRange {
-                offsets: offset_range.start.next..offset_range.offsets.end,
-                ..offset_range.clone()
-            };
-            let offset_ranges: Vec<_> = offset_ranges.iter().map(from_start).collect();
-            let sources: Vec<_> = new.iter().map(|(index, _)| source_of(*index)).collect();
-            context
-                .engine
-                .writes()
-                .deliver(&table, &offset_ranges, &to_rows(&new)?, &sources)
+            self.write_letters(name, past, share, bad, &ends, &ranges)
                 .await?;
         }
         if let Some((table, rows)) = &converted.rows {
-            let sources: Vec<_> = converted
-                .good
-                .iter()
-                .map(|index| source_of(*index))
-                .collect();
-            context
-                .engine
-                .writes()
-                .deliver(table, &offset_ranges, rows, &sources)
-                .await?;
+            let good = converted.good.iter();
+            let sources: Vec<_> = good.map(|index| share.row_source(&ends, *index)).collect();
+            let writes = engine.writes();
+            writes.deliver(table, &ranges, rows, &sources).await?;
         } else {
-            for (end, offset_range) in ends.0.iter().zip(&offset_ranges) {
-                let applied_offset = AppliedOffset {
+            for (end, range) in ends.iter().zip(&ranges) {
+                let to = AppliedOffset {
                     next: end.next,
-                    last: offset_range.last,
-                    ..offset_range.start
+                    last: range.last,
+                    ..range.start
                 };
-                context
-                    .advance_start(
-                        &self.source_partitions[end.source_partition],
-                        applied_offset,
-                    )
-                    .await?;
+                starts::advance(&self.context, &self.partitions[end.partition_index], to).await?;
             }
         }
         if let Some(position) = &converted.arrived {
-            Departures::of(&context.engine, name).forget(position).await;
+            Departures::of(engine, name).forget(position).await;
         }
-
-        for (
-            &End {
-                source_partition,
-                next,
-                ..
-            },
-            offset_range,
-        ) in ends.0.iter().zip(&offset_ranges)
-        {
-            let cursor = &mut self.cursors.lock()[source_partition];
-            cursor.applied = next;
-            if converted.rows.is_some() {
-                cursor.stored = next;
-            }
-            self.source_partitions[source_partition].raise_witness(offset_range.last);
-            context.state.send_modify(|state| {
-                state.raise_offset(&self.source_partitions[source_partition], next)
-            });
-        }
-        let labels = [("source", context.settings.name.clone())];
-        metrics::counter!("memwal_source_records_total", &labels).increment(converted.taken as u64);
-        metrics::counter!("memwal_source_dead_letters_total", &labels).increment(bad.len() as u64);
+        self.record_progress(converted, &ends, &ranges);
         Ok(())
     }
 
-    fn offset_ranges(&self, share: &Share<'_>, ends: &Ends) -> Vec<OffsetRange> {
-        let offset_range = |&End {
-                                source_partition,
-                                next,
-                                last,
-                            }: &End| OffsetRange {
-            partition: self.source_partitions[source_partition].stored_as.clone(),
-            start: self.source_partitions[source_partition].start,
-            offsets: self.cursors.lock()[source_partition].stored..next,
-            last: last.map(|index| share.messages[index].witness()),
+    async fn write_letters(
+        &self,
+        name: &TableName,
+        past: &Past,
+        share: &Share<'_>,
+        bad: &[(usize, String)],
+        ends: &[End],
+        ranges: &[OffsetRange],
+    ) -> Result<()> {
+        let (engine, settings) = (&self.context.engine, &self.context.settings);
+        let table = Entered::new(engine.catalog(), dead_letters::open(engine, name).await?).await?;
+        // A late letter is behind the dead-letter table's applied offset: see `Past::letters_end`.
+        let (mut late, mut keys) = (Vec::new(), Vec::new());
+        let (mut new, mut sources) = (Vec::new(), Vec::new());
+        for (index, reason) in bad {
+            let message = share.messages[*index];
+            let partition = &self.partitions[share.partition_indexes[*index]];
+            if message.offset < past.letters_end(partition) {
+                late.push((message, reason.as_str()));
+                keys.push(dead_letters::idempotency_key(&message));
+            } else {
+                new.push((message, reason.as_str()));
+                sources.push(share.row_source(ends, *index));
+            }
+        }
+        let writes = engine.writes();
+        writes
+            .write_once(&table, &dead_letters::to_rows(settings, &late)?, &keys)
+            .await?;
+        // The dead-letter table gets only the batches with bad records. So its offset ranges begin at
+        // the start offset, or its shards would refuse them for leaving a gap.
+        let mut ranges = ranges.to_vec();
+        for range in &mut ranges {
+            range.offsets.start = range.start.next;
+        }
+        let rows = dead_letters::to_rows(settings, &new)?;
+        writes.deliver(&table, &ranges, &rows, &sources).await
+    }
+
+    /// Updates the cursors, the status and the metrics, once the records are durable.
+    fn record_progress(&self, converted: &Converted, ends: &[End], ranges: &[OffsetRange]) {
+        let (state, settings) = (&self.context.state, &self.context.settings);
+        for (end, range) in ends.iter().zip(ranges) {
+            let partition = &self.partitions[end.partition_index];
+            let cursor = &mut self.cursors.lock()[end.partition_index];
+            cursor.applied = end.next;
+            if converted.rows.is_some() {
+                cursor.stored = end.next;
+            }
+            partition.raise_witness(range.last);
+            state.send_modify(|state| state.raise_offset(partition, end.next));
+        }
+        let labels = [("source", settings.name.clone())];
+        let (records, letters) = (converted.taken as u64, converted.bad.len() as u64);
+        metrics::counter!("memwal_source_records_total", &labels).increment(records);
+        metrics::counter!("memwal_source_dead_letters_total", &labels).increment(letters);
+    }
+
+    fn offset_ranges(&self, share: &Share<'_>, ends: &[End]) -> Vec<OffsetRange> {
+        let range = |end: &End| OffsetRange {
+            partition: self.partitions[end.partition_index].stored_as.clone(),
+            start: self.partitions[end.partition_index].start,
+            offsets: self.cursors.lock()[end.partition_index].stored..end.next,
+            last: end.last.map(|index| share.messages[index].witness()),
         };
-        ends.0.iter().map(offset_range).collect()
+        ends.iter().map(range).collect()
     }
 }

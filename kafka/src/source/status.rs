@@ -71,10 +71,9 @@ struct Progress {
 
 impl State {
     pub(crate) fn status(&self, name: &str) -> SourceStatus {
-        let partitions = self
-            .partitions
-            .iter()
-            .map(|((topic, partition), progress)| PartitionStatus {
+        let mut partitions = Vec::new();
+        for ((topic, partition), progress) in &self.partitions {
+            partitions.push(PartitionStatus {
                 topic: topic.clone(),
                 partition: *partition,
                 table: progress.table.to_string(),
@@ -82,7 +81,8 @@ impl State {
                 end: progress.end.max(progress.offset.unwrap_or(0)),
                 lag: progress.offset.map(|offset| (progress.end - offset).max(0)),
             });
-        let partitions: Vec<_> = partitions.collect();
+        }
+        let lag: Option<i64> = partitions.iter().map(|partition| partition.lag).sum();
         let trouble = self.troubles.first_key_value();
         let (state, reason) = match &self.mode {
             Mode::Stopped(reason) => ("stopped", Some(reason)),
@@ -97,10 +97,7 @@ impl State {
             name: name.into(),
             state,
             group: self.group.clone(),
-            lag: self
-                .group
-                .as_ref()
-                .and_then(|_| partitions.iter().map(|partition| partition.lag).sum()),
+            lag: lag.filter(|_| self.group.is_some()),
             last_error: reason.or(trouble.map(|(_, message)| message)).cloned(),
             partitions,
         }
@@ -122,55 +119,45 @@ impl State {
     }
 
     pub(crate) fn set_ends(&mut self, topics: &[(Topic, TableName)], ends: &Offsets) {
-        self.partitions
-            .retain(|partition, _| ends.contains_key(partition));
+        self.partitions.retain(|key, _| ends.contains_key(key));
         for (topic, table) in topics {
-            for partition in (0..topic.partitions).map(|partition| (topic.name.clone(), partition))
-            {
-                let end = ends.get(&partition).copied().unwrap_or(0);
+            for partition in 0..topic.partitions {
+                let key = (topic.name.clone(), partition);
+                let end = ends.get(&key).copied().unwrap_or(0);
                 let new = || Progress {
                     table: table.clone(),
                     offset: None,
                     end,
                     first_end: end,
                 };
-                self.partitions.entry(partition).or_insert_with(new).end = end;
+                self.partitions.entry(key).or_insert_with(new).end = end;
             }
         }
     }
 
-    pub(crate) fn raise_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
-        if let Some(progress) = self.progress(source_partition) {
+    pub(crate) fn raise_offset(&mut self, partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.partitions.get_mut(&partition.key()) {
             progress.offset = progress.offset.max(Some(offset));
         }
     }
 
-    fn progress(&mut self, source_partition: &SourcePartition) -> Option<&mut Progress> {
-        self.partitions.get_mut(&(
-            source_partition.topic.name.clone(),
-            source_partition.number(),
-        ))
-    }
-
-    pub(crate) fn set_offset(&mut self, source_partition: &SourcePartition, offset: i64) {
-        if let Some(progress) = self.progress(source_partition) {
+    pub(crate) fn set_offset(&mut self, partition: &SourcePartition, offset: i64) {
+        if let Some(progress) = self.partitions.get_mut(&partition.key()) {
             progress.offset = Some(offset);
         }
     }
 }
 
-impl Context {
-    /// Records that a component is failing, or with `None` that it works. Each new failure is logged once.
-    pub(crate) fn report(&self, part: Component, trouble: Option<String>) {
-        self.state.send_if_modified(|state| {
-            let Some(message) = trouble else {
-                return state.troubles.remove(&part).is_some();
-            };
-            if !state.troubles.contains_key(&part) {
-                tracing::warn!(source = self.settings.name, "{message}");
-            }
-            state.troubles.insert(part, message);
-            true
-        });
-    }
+/// Records that a component is failing, or with `None` that it works. Each new failure is logged once.
+pub(crate) fn report(context: &Context, part: Component, trouble: Option<String>) {
+    context.state.send_if_modified(|state| {
+        let Some(message) = trouble else {
+            return state.troubles.remove(&part).is_some();
+        };
+        if !state.troubles.contains_key(&part) {
+            tracing::warn!(source = context.settings.name, "{message}");
+        }
+        state.troubles.insert(part, message);
+        true
+    });
 }

@@ -15,9 +15,10 @@ use tokio_util::sync::CancellationToken;
 use super::brokers::OffsetSpec;
 use super::config::Subscription;
 use super::consumer::Session;
-use super::status::{Component, Mode};
+use super::status::{Component, Mode, State, report};
 use super::topic_ids::Topic;
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::plan::{self, SourcePartition};
+use crate::offsets::starts::group_id;
 use crate::offsets::stored::{Stored, file_name};
 use crate::{Context, Reset};
 
@@ -45,7 +46,7 @@ pub(crate) struct Supervisor {
 
 struct Plan {
     topics: Topics,
-    source_partitions: Arc<[SourcePartition]>,
+    partitions: Arc<[SourcePartition]>,
     /// A node that has had to join again may have missed a reset.
     node_id: Option<String>,
 }
@@ -77,18 +78,11 @@ impl Supervisor {
     }
 
     async fn reconcile(&mut self) -> Result<()> {
-        if self
-            .session
-            .as_ref()
-            .is_some_and(|(session, _)| session.has_ended())
-        {
+        if matches!(&self.session, Some((session, _)) if session.has_ended()) {
             self.end_session().await;
         }
-        let node_id = self
-            .context
-            .engine
-            .membership()
-            .map(|membership| membership.own_id.clone());
+        let engine = &self.context.engine;
+        let node_id = engine.membership().map(|members| members.own_id.clone());
         if self.pause_read_as.as_ref() != Some(&node_id) {
             self.follow_stored_pause().await?;
             self.pause_read_as = Some(node_id.clone());
@@ -98,16 +92,13 @@ impl Supervisor {
             && plan.topics == topics
             && plan.node_id == node_id
         {
-            let is_reset = node_id.is_some()
-                && matches!(
-                    timeout(
-                        SURVEY_INTERVAL,
-                        self.context.follow(&plan.source_partitions)
-                    )
-                    .await,
-                    Ok(Err(Error::OutOfStep))
-                );
-            if !is_reset {
+            if node_id.is_none() {
+                return Ok(());
+            }
+            // In a cluster, another node may have reset the source.
+            let following = plan::follow(&self.context, &plan.partitions);
+            let followed = timeout(SURVEY_INTERVAL, following).await;
+            if !matches!(followed, Ok(Err(Error::OutOfStep))) {
                 return Ok(());
             }
         }
@@ -119,16 +110,14 @@ impl Supervisor {
         if mode == Mode::Paused && !is_planned {
             self.show_offsets(&topics).await?;
         } else if mode == Mode::Running {
-            let (group, source_partitions) = self.plan(&topics).await?;
+            let (group, partitions) = self.plan(&topics).await?;
             let plan = Plan {
                 topics,
-                source_partitions: source_partitions.into(),
+                partitions: partitions.into(),
                 node_id,
             };
-            self.session = Some((
-                Session::start(self.context.clone(), group, plan.source_partitions.clone()),
-                plan,
-            ));
+            let session = Session::start(self.context.clone(), group, plan.partitions.clone());
+            self.session = Some((session, plan));
         }
         Ok(())
     }
@@ -141,7 +130,7 @@ impl Supervisor {
     /// A node that starts, or has had to join again, may have missed a command.
     async fn follow_stored_pause(&self) -> Result<()> {
         let is_paused = self.stored_pause().await?.value == Some(true);
-        self.context.state.send_modify(|state| match is_paused {
+        self.update(|state| match is_paused {
             true => state.mode = Mode::Paused,
             false if state.mode == Mode::Paused => state.mode = Mode::Running,
             false => {}
@@ -151,57 +140,47 @@ impl Supervisor {
 
     /// Finds the topics and their ends.
     async fn survey(&self) -> Result<Topics> {
-        let Context {
-            brokers,
-            settings,
-            state,
-            ..
-        } = &*self.context;
+        let (brokers, settings) = (&self.context.brokers, &self.context.settings);
         let found = brokers.topics(settings).await?;
         let mut problem = None;
         if let Subscription::Topics(names) = &settings.subscription {
-            let missing = names
-                .iter()
-                .find(|name| !found.iter().any(|topic| &topic.name == *name));
+            let exists = |name: &String| found.iter().any(|topic| &topic.name == name);
+            let missing = names.iter().find(|name| !exists(name));
             problem = missing.map(|name| format!("topic `{name}` does not exist"));
         }
         let mut topics = Topics::new();
         for topic in &found {
-            match settings.table_of(&topic.name).transpose() {
-                Ok(table) => topics.extend(table.map(|table| (topic.clone(), table))),
-                Err(unusable) => problem = Some(unusable),
+            match settings.table_of(&topic.name) {
+                Some(Ok(table)) => topics.push((topic.clone(), table)),
+                Some(Err(unusable)) => problem = Some(unusable),
+                None => {}
             }
         }
         let ends = brokers.offsets(&found, OffsetSpec::Latest).await?;
-        self.context.report(Component::Topics, problem);
-        state.send_modify(|state| state.set_ends(&topics, &ends));
+        report(&self.context, Component::Topics, problem);
+        self.update(|state| state.set_ends(&topics, &ends));
         Ok(topics)
     }
 
     /// Returns the consumer group's id and the partitions to read.
     async fn plan(&self, topics: &Topics) -> Result<(String, Vec<SourcePartition>)> {
-        let (source_partitions, group) = (
-            self.context.plan(topics).await?,
-            self.context.group().await?,
-        );
-        self.context.state.send_modify(|state| {
-            source_partitions.iter().for_each(|source_partition| {
-                state.set_offset(source_partition, source_partition.resume)
-            });
+        let partitions = plan::make(&self.context, topics).await?;
+        let group = group_id(&self.context).await?;
+        self.update(|state| {
+            for partition in &partitions {
+                state.set_offset(partition, partition.resume);
+            }
             state.group = Some(group.clone());
         });
-        Ok((group, source_partitions))
+        Ok((group, partitions))
     }
 
-    /// Refreshes the status. If a partition cannot go on, that shows once the source runs.
+    /// Plans only to show the offsets in the status. A permanent error is left for when the source runs.
     async fn show_offsets(&self, topics: &Topics) -> Result<()> {
-        let group = self.context.group().await?;
+        let group = group_id(&self.context).await?;
         match self.plan(topics).await {
             Err(error) if error.is_transient() => return Err(error),
-            _ => self
-                .context
-                .state
-                .send_modify(|state| state.group = Some(group)),
+            _ => self.update(|state| state.group = Some(group)),
         }
         Ok(())
     }
@@ -221,18 +200,16 @@ impl Supervisor {
                 self.end_session().await;
                 let topics = self.survey().await?;
                 if let Command::Reset(reset) = &command {
-                    self.context.reset(&topics, reset).await?;
+                    reset.store(&self.context, &topics).await?;
                 }
                 drop(self.show_offsets(&topics).await);
-                let is_paused = self.context.state.borrow().mode == Mode::Paused;
-                if is_paused {
-                    Mode::Paused
-                } else {
-                    Mode::Running
+                match self.context.state.borrow().mode {
+                    Mode::Paused => Mode::Paused,
+                    Mode::Running | Mode::Stopped(_) => Mode::Running,
                 }
             }
         };
-        self.context.state.send_modify(|state| state.mode = mode);
+        self.update(|state| state.mode = mode);
         Ok(())
     }
 
@@ -240,26 +217,26 @@ impl Supervisor {
         if let Some((session, _)) = &mut self.session {
             let outcome = session.end().await;
             self.session = None;
-            self.context.report(Component::Load, None);
-            self.context.report(Component::Backpressure, None);
+            report(&self.context, Component::Load, None);
+            report(&self.context, Component::Backpressure, None);
             self.note(Component::Consumer, outcome);
         }
     }
 
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        self.context.state.send_modify(change);
+    }
+
     fn note(&self, part: Component, outcome: Result<()>) {
         match outcome {
-            Ok(()) | Err(Error::OutOfStep) => self.context.report(part, None),
+            Ok(()) | Err(Error::OutOfStep) => report(&self.context, part, None),
             Err(error) if error.is_transient() => {
-                self.context.report(part, Some(error.to_string()))
+                report(&self.context, part, Some(error.to_string()))
             }
             Err(error) => {
-                tracing::error!(
-                    source = self.context.settings.name,
-                    "source stopped: {error}"
-                );
-                self.context
-                    .state
-                    .send_modify(|state| state.mode = Mode::Stopped(error.to_string()));
+                let source = &self.context.settings.name;
+                tracing::error!(source, "source stopped: {error}");
+                self.update(|state| state.mode = Mode::Stopped(error.to_string()));
             }
         }
     }

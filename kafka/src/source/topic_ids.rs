@@ -60,10 +60,8 @@ pub(crate) fn describe<C: ClientContext>(
         let topics =
             native::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
         let topics = Owned::new(topics, native::rd_kafka_TopicCollection_destroy)?;
-        let options = native::rd_kafka_AdminOptions_new(
-            client,
-            native::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
-        );
+        let operation = native::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS;
+        let options = native::rd_kafka_AdminOptions_new(client, operation);
         let options = Owned::new(options, native::rd_kafka_AdminOptions_destroy)?;
         native::rd_kafka_AdminOptions_set_request_timeout(
             options.0.as_ptr(),
@@ -71,10 +69,8 @@ pub(crate) fn describe<C: ClientContext>(
             ptr::null_mut(),
             0,
         );
-        let queue = Owned::new(
-            native::rd_kafka_queue_new(client),
-            native::rd_kafka_queue_destroy,
-        )?;
+        let queue = native::rd_kafka_queue_new(client);
+        let queue = Owned::new(queue, native::rd_kafka_queue_destroy)?;
         native::rd_kafka_DescribeTopics(
             client,
             topics.0.as_ptr(),
@@ -111,20 +107,16 @@ unsafe fn read_description(
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => {}
             Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART => return Ok(None),
             _ => {
-                return Err(format!(
-                    "topic `{name}`: {}",
-                    text(native::rd_kafka_error_string(error))
-                ));
+                let problem = text(native::rd_kafka_error_string(error));
+                return Err(format!("topic `{name}`: {problem}"));
             }
         }
         let id = native::rd_kafka_TopicDescription_topic_id(description)
             .as_ref()
             .map_or(Uuid::nil(), |id| {
                 let high = native::rd_kafka_Uuid_most_significant_bits(id);
-                Uuid::from_u64_pair(
-                    high as u64,
-                    native::rd_kafka_Uuid_least_significant_bits(id) as u64,
-                )
+                let low = native::rd_kafka_Uuid_least_significant_bits(id);
+                Uuid::from_u64_pair(high as u64, low as u64)
             });
         let mut partitions = 0;
         native::rd_kafka_TopicDescription_partitions(description, &mut partitions);

@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use memwal_ingest::{Result, now_ms};
 
 use super::batch::Batch;
-use super::brokers::{OffsetSpec, Offsets};
-use crate::Context;
+use super::brokers::{Brokers, OffsetSpec, Offsets};
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
 
@@ -33,8 +32,8 @@ pub(crate) struct Waiting {
 }
 
 struct Wait {
-    source_partition: usize,
-    offset: i64,
+    /// The partition index and offset of the create that waits.
+    create: (usize, i64),
     since: Instant,
     /// The end offsets of its topic, read once [`GRACE`] had passed.
     ends: Option<Offsets>,
@@ -44,74 +43,59 @@ struct Wait {
 }
 
 impl Waiting {
-    pub(crate) fn source_partitions(&self) -> Vec<usize> {
+    pub(crate) fn partition_indexes(&self) -> Vec<usize> {
         self.heads.keys().copied().collect()
     }
 
-    pub(crate) fn is_overdue(&self, source_partition: usize, message: &Message<'_>) -> bool {
-        let is_stuck = |wait: &Wait| {
-            (wait.source_partition, wait.offset) == (source_partition, message.offset)
-                && wait.stuck_rounds > 1
-        };
-        let end = self
-            .given_up
-            .get(&(message.topic.into(), message.partition));
+    pub(crate) fn is_overdue(&self, partition_index: usize, message: &Message<'_>) -> bool {
+        let create = (partition_index, message.offset);
+        let is_stuck = |wait: &Wait| wait.create == create && wait.stuck_rounds > 1;
+        let key = (message.topic.to_owned(), message.partition);
+        let end = self.given_up.get(&key);
         self.oldest.as_ref().is_some_and(is_stuck) || end.is_some_and(|end| message.offset < *end)
     }
 
     /// Holds the records that a load has left. `applied` gives a partition's applied offset.
     pub(crate) async fn hold(
         &mut self,
-        context: &Context,
-        source_partitions: &[SourcePartition],
+        brokers: &Brokers,
+        partitions: &[SourcePartition],
         records: Batch,
         applied: impl Fn(usize) -> i64,
     ) -> Result<()> {
         let mut heads = BTreeMap::new();
-        for (source_partition, message) in records.messages(source_partitions) {
-            heads
-                .entry(source_partition)
-                .or_insert((message.timestamp_ms, message.offset));
+        for (index, message) in records.messages(partitions) {
+            let head = (message.timestamp_ms, message.offset);
+            heads.entry(index).or_insert(head);
         }
         let has_moved = heads != self.heads;
         (self.records, self.heads) = (records, heads);
-        let Some((&source_partition, &(timestamp_ms, offset))) =
-            self.heads.iter().min_by_key(|(_, head)| **head)
-        else {
+        let oldest = self.heads.iter().min_by_key(|(_, head)| **head);
+        let Some((&index, &(timestamp_ms, offset))) = oldest else {
             self.oldest = None;
             return Ok(());
         };
-        self.oldest
-            .take_if(|wait| (wait.source_partition, wait.offset) != (source_partition, offset));
-        let new = || Wait {
-            source_partition,
-            offset,
+        self.oldest.take_if(|wait| wait.create != (index, offset));
+        let wait = self.oldest.get_or_insert_with(|| Wait {
+            create: (index, offset),
             since: Instant::now(),
             ends: None,
             stuck_rounds: 0,
-        };
-        let (wait, topic) = (
-            self.oldest.get_or_insert_with(new),
-            &source_partitions[source_partition].topic,
-        );
+        });
 
         let age_ms = timestamp_ms.map_or(0, |written| {
             now_ms().saturating_add_signed(written.saturating_neg())
         });
         if wait.ends.is_none() && wait.since.elapsed().max(Duration::from_millis(age_ms)) > GRACE {
-            wait.ends = Some(
-                context
-                    .brokers
-                    .offsets(std::slice::from_ref(topic), OffsetSpec::Latest)
-                    .await?,
-            );
+            let topic = &partitions[index].topic;
+            wait.ends = Some(brokers.topic_offsets(topic, OffsetSpec::Latest).await?);
         }
         if wait.since.elapsed() > MAX_WAIT {
             self.given_up.extend(wait.ends.clone().unwrap_or_default());
         }
         let is_stuck = wait.ends.as_ref().is_some_and(|ends| {
-            source_partitions.iter().enumerate().all(|(index, other)| {
-                let end = ends.get(&(other.topic.name.clone(), other.number()));
+            partitions.iter().enumerate().all(|(index, other)| {
+                let end = ends.get(&other.key());
                 self.heads.contains_key(&index) || end.is_none_or(|end| applied(index) >= *end)
             })
         });
