@@ -104,20 +104,15 @@ impl Engine {
     /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
     pub async fn answer(&self, call: Bytes, memory: Reservation) -> Result<Vec<u8>> {
         let outside = || TableError::Invalid("this server is in no cluster".into());
-        self.node
-            .as_ref()
-            .ok_or_else(outside)?
-            .answer(&self.catalog, call, memory)
-            .await
+        let node = self.node.as_ref().ok_or_else(outside)?;
+        node.answer(&self.catalog, call, memory).await
     }
 
     /// Returns a version of the base table that holds every write acknowledged so far, by any node.
     pub async fn sync(&self, name: &TableName) -> Result<u64> {
         self.retry_on_rebalance(name, |table| async move {
-            self.catalog
-                .placement()
-                .flush_remote_shards(&self.catalog, &table)
-                .await?;
+            let placement = self.catalog.placement();
+            placement.flush_remote_shards(&self.catalog, &table).await?;
             Ok(table.sync().await?)
         })
         .await
@@ -139,11 +134,8 @@ impl Engine {
         let mut attempts_left = MAX_ATTEMPTS;
         loop {
             attempts_left -= 1;
-            let table = self
-                .catalog
-                .table(name)
-                .await
-                .map_err(Error::into_table_error)?;
+            let found = self.catalog.table(name).await;
+            let table = found.map_err(Error::into_table_error)?;
             let outcome = match table.table().check_running() {
                 Ok(()) => table.reader().catch_up(keys).await,
                 Err(reason) => Err(reason.into()),

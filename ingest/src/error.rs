@@ -1,6 +1,7 @@
 //! Why a request was not carried out.
 
-use memwal_table::Error as TableError;
+use memwal_storage::{Cause, TableName};
+use memwal_table::{Error as TableError, MayConflict};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -45,7 +46,7 @@ impl Error {
     pub fn into_table_error(self) -> TableError {
         match self {
             Self::Table(error) => error,
-            other => TableError::Storage(memwal_storage::Cause::new(other)),
+            other => TableError::Storage(Cause::new(other)),
         }
     }
 
@@ -62,7 +63,7 @@ impl Error {
     }
 
     /// Names the table, for a caller that works on several.
-    pub fn in_table(self, table: &memwal_storage::TableName) -> Self {
+    pub fn in_table(self, table: &TableName) -> Self {
         let message = format!("table `{table}`: {self}");
         match self {
             Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
@@ -91,7 +92,7 @@ impl From<memwal_schema::Error> for Error {
     }
 }
 
-impl memwal_table::MayConflict for Error {
+impl MayConflict for Error {
     fn is_commit_lost(&self) -> bool {
         matches!(self, Self::Table(TableError::CommitLost))
     }

@@ -75,10 +75,8 @@ impl Options {
 
     /// The key that a table will have when its first rows create it.
     pub fn declared_key(&self, name: &TableName) -> &[String] {
-        let declared = self.tables.get(name);
-        declared
-            .and_then(|definition| definition.key.as_deref())
-            .unwrap_or_default()
+        let declared = self.tables.get(name).and_then(|table| table.key.as_deref());
+        declared.unwrap_or_default()
     }
 
     pub fn declared_columns(&self, name: &TableName) -> Result<Schema> {

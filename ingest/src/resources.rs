@@ -39,15 +39,13 @@ impl Resources {
         let runtime = (!crate::has_one_thread())
             .then(|| builder.build())
             .transpose()?;
+        let jobs_at_once = (options.memory_bytes / MEMORY_PER_JOB).clamp(1, MAX_JOBS_AT_ONCE);
         Ok(Self {
             budget: Budget::new(options.row_bytes()).into(),
             key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
             tail_memory: TailMemory::new(options.tail_bytes()),
             deletes_memory: DeletesMemory::new(options.deletes_bytes()),
-            maintenance: MaintenanceOptions::new(
-                options.gc_grace,
-                (options.memory_bytes / MEMORY_PER_JOB).clamp(1, MAX_JOBS_AT_ONCE),
-            ),
+            maintenance: MaintenanceOptions::new(options.gc_grace, jobs_at_once),
             runtime,
             options,
         })

@@ -54,18 +54,14 @@ impl Entered {
     /// For a write to shards of this process.
     pub(crate) async fn here(catalog: &Catalog, table: Arc<LiveTable>) -> Result<Self> {
         let (table, _guard) = hold(catalog, table, RwLock::read_owned).await?;
-        Ok(Self {
-            table,
-            guard: WriteGuard::Here { _guard },
-        })
+        let guard = WriteGuard::Here { _guard };
+        Ok(Self { table, guard })
     }
 
     /// For a write that enters the table again on the owner of each shard.
     pub(crate) fn on_the_owners(table: Arc<LiveTable>) -> Self {
-        Self {
-            guard: WriteGuard::OnTheOwners(Fingerprint::of(&table.table().base())),
-            table,
-        }
+        let guard = WriteGuard::OnTheOwners(Fingerprint::of(&table.base()));
+        Self { table, guard }
     }
 
     pub fn leave(self) -> Arc<LiveTable> {
@@ -74,7 +70,7 @@ impl Entered {
 
     /// A fingerprint that covers whatever was decoded since the table was entered.
     pub fn fingerprint_of_rows(&self) -> Result<Fingerprint> {
-        let base = self.table().base();
+        let base = self.base();
         match &self.guard {
             WriteGuard::OnTheOwners(entered) if !entered.is_extended_by(&base) => {
                 Err(Error::changed())
@@ -99,9 +95,8 @@ impl Paused {
         // shard completes only after it, and fails unless every shard is ours.
         let shards = 0..table.table().shards().len();
         let nothing = shards.map(|shard| (ShardBatch::empty(shard), Origin::Anonymous));
-        table
-            .log_parts(nothing.collect(), Reservation::default())
-            .await?;
+        let memory = Reservation::default();
+        table.log_parts(nothing.collect(), memory).await?;
         table.flush_and_merge().await?;
         debug_assert!(
             table.writers().all(|writer| writer.unflushed_rows() == 0),

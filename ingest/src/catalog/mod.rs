@@ -206,13 +206,8 @@ impl Catalog {
     /// caller gives up waiting: the next start replays the log.
     pub async fn shut_down(&self) {
         let _all = self.locks.lock_all().await;
-        join_all(
-            self.open_tables()
-                .into_iter()
-                .map(finish)
-                .collect::<Vec<_>>(),
-        )
-        .await;
+        let finishing: Vec<_> = self.open_tables().into_iter().map(finish).collect();
+        join_all(finishing).await;
     }
 }
 

@@ -34,13 +34,8 @@ impl Catalog {
 
     /// Opens each of these tables, unless it is open with the assignment that it should have.
     pub(crate) async fn reassign(&self, names: &[TableName]) {
-        run_all(
-            names
-                .iter()
-                .map(|name| self.table_as_assigned(name))
-                .collect(),
-        )
-        .await;
+        let openings = names.iter().map(|name| self.table_as_assigned(name));
+        run_all(openings.collect()).await;
     }
 
     /// Catches up with a table that another process has created, changed, repaired or dropped.
@@ -103,13 +98,9 @@ impl Catalog {
             self.check_directory().await?;
             self.placement.load(name).await
         };
-        let crashed = |_| {
-            Err(TableError::Damaged(
-                "opening it crashed; see the log".into(),
-            ))
-        };
+        let crashed = |_| TableError::Damaged("opening it crashed; see the log".into());
         let loaded = AssertUnwindSafe(loading).catch_unwind().await;
-        let Some(loaded) = loaded.unwrap_or_else(crashed).transpose() else {
+        let Some(loaded) = loaded.map_err(crashed).flatten().transpose() else {
             self.set_slot(name, None);
             return Err(TableError::NotFound);
         };
@@ -128,9 +119,8 @@ impl Catalog {
             // makes the claim fail.
             self.check_directory().await?;
             let assignment = self.placement.assign(&table).await;
-            LiveTable::start(table, assignment, &self.resources)
-                .await
-                .map(Arc::new)
+            let started = LiveTable::start(table, assignment, &self.resources).await;
+            started.map(Arc::new)
         };
         let slot = match start.await {
             // A fatal error may be another server's doing. A successor deletes the log that we were

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema};
-use memwal_decode::{Target, Widening};
+use arrow::datatypes::Schema;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
@@ -30,20 +29,6 @@ enum Switch<'a> {
     Overwrite(&'a Definition, &'a [RecordBatch]),
 }
 
-impl LiveTable {
-    /// Makes decoding into `target` stop at a value that needs a wider column, if that column may be widened.
-    pub fn widening(&self, base: &Base, target: Target) -> Target {
-        let unwidenable = self.unwidenable.lock();
-        target.widening(|column| {
-            if unwidenable.contains(column.name()) {
-                Widening::Never
-            } else {
-                ddl::allowed_widening(base, column)
-            }
-        })
-    }
-}
-
 impl Ddl {
     /// Applies a definition to a table that exists. If any part of it is not allowed, nothing changes.
     pub(super) async fn alter(
@@ -52,35 +37,29 @@ impl Ddl {
         definition: &Definition,
     ) -> Result<Arc<LiveTable>> {
         table.refresh_if_shared().await?;
-        let (base, mut rest) = (table.table().base(), definition.clone());
-        let shards = rest
-            .shards
-            .take()
-            .filter(|shards| *shards != base.settings().shards);
-        shards
-            .map(|shards| ddl::check_shards(&base, shards))
-            .transpose()?;
+        let (base, mut rest) = (table.base(), definition.clone());
+        let settings = base.settings();
+        let shards = rest.shards.take().filter(|count| *count != settings.shards);
+        if let Some(shards) = shards {
+            ddl::check_shards(&base, shards)?;
+        }
         let needs_pause = shards.is_some()
             || !ddl::columns_to_widen(&base, &rest)?.is_empty()
-            || rest
-                .mem_wal_index
-                .is_some_and(|wanted| wanted != base.has_mem_wal_index())
-            || (rest.sequence.is_some() && rest.sequence != base.settings().sequence);
+            || rest.mem_wal_index == Some(!base.has_mem_wal_index())
+            || (rest.sequence.is_some() && rest.sequence != settings.sequence);
         drop(base);
         if !needs_pause {
             table.alter(&rest).await?;
             return Ok(table);
         }
         let paused = Paused::new(&self.catalog, table).await?;
-        for column in ddl::columns_to_widen(&paused.table().base(), &rest)? {
+        for column in ddl::columns_to_widen(&paused.base(), &rest)? {
             ddl::widen_column(paused.table(), &column).await?;
         }
         paused.alter(&rest).await?;
-        match shards.filter(|shards| *shards != paused.table().base().settings().shards) {
-            Some(shards) => {
-                self.begin_sharding_epoch(paused, Switch::Shards(shards))
-                    .await
-            }
+        let shards = shards.filter(|count| *count != paused.base().settings().shards);
+        match shards.map(Switch::Shards) {
+            Some(switch) => self.begin_sharding_epoch(paused, switch).await,
             None => Ok(paused.resume()),
         }
     }
@@ -93,29 +72,24 @@ impl Ddl {
         change: &ColumnChange,
     ) -> Result<Arc<LiveTable>> {
         if change.name.is_none() && change.type_name.is_none() {
-            return Err(TableError::Invalid(
-                "give the column's new `name`, its new `type`, or both".into(),
-            )
-            .into());
+            let advice = "give the column's new `name`, its new `type`, or both";
+            return Err(TableError::Invalid(advice.into()).into());
         }
         let new_name = change.name.as_deref().filter(|name| *name != column);
         let plan = |base: &Base| {
             base.column(column)?;
-            new_name
-                .map(|name| ddl::check_rename(&base, column, name))
-                .transpose()?;
-            let definition = change
-                .type_name
-                .as_ref()
-                .map(|type_name| Definition::of_column(column, type_name));
-            definition.map_or(Ok(Vec::new()), |definition| {
-                ddl::columns_to_widen(&base, &definition)
-            })
+            if let Some(name) = new_name {
+                ddl::check_rename(base, column, name)?;
+            }
+            match &change.type_name {
+                Some(wider) => ddl::columns_to_widen(base, &Definition::of_column(column, wider)),
+                None => Ok(Vec::new()),
+            }
         };
         let table = self.catalog.table(table).await?;
-        plan(&table.table().base())?;
+        plan(&table.base())?;
         let paused = Paused::new(&self.catalog, table).await?;
-        for wider in plan(&paused.table().base())? {
+        for wider in plan(&paused.base())? {
             ddl::widen_column(paused.table(), &wider).await?;
         }
         if let Some(name) = new_name {
@@ -126,7 +100,7 @@ impl Ddl {
 
     pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
         let table = self.catalog.table(table).await?;
-        table.table().base().column(column)?;
+        table.base().column(column)?;
         let paused = Paused::new(&self.catalog, table).await?;
         ddl::drop_column(paused.table(), column).await?;
         Ok(self.unpause(paused).await)
@@ -148,8 +122,7 @@ impl Ddl {
         wanted: &Schema,
         name: &str,
     ) -> Result<()> {
-        let (column, table_name): (&Field, _) =
-            (wanted.field_with_name(name)?, table.name().clone());
+        let (column, table_name) = (wanted.field_with_name(name)?, table.name().clone());
         let paused = Paused::new(&self.catalog, table).await?;
         match ddl::widen_column(paused.table(), column).await {
             Err(error @ TableError::Conflict(_)) => {
@@ -177,17 +150,14 @@ impl Ddl {
         let paused = Paused::new(&self.catalog, table).await?;
         // An overwrite removes every index.
         let kept = Definition {
-            mem_wal_index: Some(paused.table().base().has_mem_wal_index()),
+            mem_wal_index: Some(paused.base().has_mem_wal_index()),
             ..Definition::default()
         };
         let switch = Switch::Overwrite(definition, rows);
-        let outcome = async {
-            self.begin_sharding_epoch(paused, switch)
-                .await?
-                .alter(&kept)
-                .await
-        }
-        .await;
+        let outcome = match self.begin_sharding_epoch(paused, switch).await {
+            Ok(reopened) => reopened.alter(&kept).await,
+            Err(error) => Err(error),
+        };
         self.catalog.placement().announce(&name).await;
         outcome
     }
@@ -200,7 +170,7 @@ impl Ddl {
     ) -> Result<Arc<LiveTable>> {
         let name = &table.name().clone();
         let paused = Paused::new(&self.catalog, table).await?;
-        let base = paused.table().base();
+        let base = paused.base();
         if base.settings().key == key {
             return Ok(paused.resume());
         }
@@ -218,10 +188,11 @@ impl Ddl {
         paused: Paused,
         switch: Switch<'_>,
     ) -> Result<Arc<LiveTable>> {
-        let _name = self.catalog.lock_name(paused.name()).await?;
-        paused.table().check_running()?;
+        let (table, name) = (paused.table(), paused.name());
+        let _name = self.catalog.lock_name(name).await?;
+        table.check_running()?;
         let mut carried_over = CarriedOver::new(
-            paused.shared.carried_over.sharding_epochs.clone(),
+            paused.past_sharding_epochs().to_vec(),
             paused.applied_offsets()?,
             paused.shared.records.lock().all(),
             paused.shared.deletes.read().chosen(|_| true),
@@ -240,27 +211,20 @@ impl Ddl {
 
         paused.close(TableError::Resharded).await;
         let switched = match switch {
-            Switch::Shards(shards) => ddl::reshard(paused.table(), shards, carried_over).await,
-            Switch::Key(key) => Box::pin(ddl::set_key(paused.table(), key, carried_over)).await,
+            Switch::Shards(shards) => ddl::reshard(table, shards, carried_over).await,
+            Switch::Key(key) => Box::pin(ddl::set_key(table, key, carried_over)).await,
             Switch::Overwrite(definition, rows) => {
-                Box::pin(ddl::overwrite(
-                    paused.table(),
-                    definition,
-                    rows,
-                    carried_over,
-                ))
-                .await
+                Box::pin(ddl::overwrite(table, definition, rows, carried_over)).await
             }
         };
         if let Err(fatal) = switched.clone()
             && fatal.is_fatal()
         {
-            self.catalog
-                .set_slot(paused.name(), Some(Err(fatal.clone())));
+            self.catalog.set_slot(name, Some(Err(fatal.clone())));
             return Err(fatal.into());
         }
         // After a non-fatal failure the commit is indeterminate. Reopening reads whichever state is stored.
-        let reopened = self.catalog.open(paused.name()).await;
+        let reopened = self.catalog.open(name).await;
         Ok(switched.and(reopened)?)
     }
 }

@@ -45,26 +45,20 @@ impl Ddl {
 
     /// Applies these tables' definitions. One that fails with a transient error is left in `undeclared`.
     async fn declare(&self, names: Vec<TableName>) -> Result<()> {
-        for (name, definition) in self
-            .catalog
-            .options()
-            .tables
-            .iter()
-            .filter(|(name, _)| names.contains(name))
-        {
-            match self
-                .apply_declared(name, definition)
-                .await
-                .map_err(|error| self.catalog.map_to_retryable(error))
-            {
+        for (name, definition) in &self.catalog.options().tables {
+            if !names.contains(name) {
+                continue;
+            }
+            let applied = self.apply_declared(name, definition).await;
+            match applied.map_err(|error| self.catalog.map_to_retryable(error)) {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
                     return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
                 }
                 Err(error) => {
                     tracing::error!(table = %name, "cannot apply its definition: {error}");
-                    self.undeclared
-                        .lock()
-                        .extend(error.is_transient().then(|| name.clone()));
+                    if error.is_transient() {
+                        self.undeclared.lock().push(name.clone());
+                    }
                 }
                 Ok(()) => {}
             }
@@ -73,15 +67,7 @@ impl Ddl {
     }
 
     async fn apply_declared(&self, name: &TableName, definition: &Definition) -> Result<()> {
-        let has_column = |key: &String| definition.columns.iter().any(|column| &column.name == key);
-        let is_whole = !definition.columns.is_empty()
-            && definition
-                .key
-                .iter()
-                .flatten()
-                .chain(&definition.sequence)
-                .all(has_column);
-        if is_whole
+        if is_whole(definition)
             || self.catalog.existing(name).await?.is_some()
             || ddl::is_unmanaged(self.catalog.storage(), name).await?
         {
@@ -89,4 +75,11 @@ impl Ddl {
         }
         Ok(())
     }
+}
+
+/// Whether the table can be created without waiting for rows to infer columns from.
+fn is_whole(definition: &Definition) -> bool {
+    let has_column = |name: &String| definition.columns.iter().any(|column| &column.name == name);
+    let mut needed = definition.key.iter().flatten().chain(&definition.sequence);
+    !definition.columns.is_empty() && needed.all(has_column)
 }

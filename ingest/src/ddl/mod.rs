@@ -94,12 +94,8 @@ impl Ddl {
         let resume = async {
             catalog.check_directory().await?;
             if let Ok(table) = catalog.slot(name).ok_or(TableError::NotFound)? {
-                match table
-                    .table()
-                    .refresh()
-                    .await
-                    .and(table.table().check_running())
-                {
+                let refreshed = table.table().refresh().await;
+                match refreshed.and(table.table().check_running()) {
                     Err(reason @ TableError::Damaged(_)) => table.close(reason).await,
                     other => return Ok(other.map(|()| table)?),
                 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deletes::Delete;
 use super::idempotency::{IdempotencyRecord, LoggedRequest, last_backfill};
-use super::offsets::{AppliedOffset, AppliedOffsets, OffsetRange, TopicPartition};
+use super::offsets::{AppliedOffsets, OffsetRange, TopicPartition};
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub(crate) struct CarriedOver {
@@ -40,46 +40,17 @@ impl CarriedOver {
         deletes: Vec<Delete>,
         now_ms: u64,
     ) -> Self {
-        let partitions: BTreeSet<_> = applied_offsets
-            .iter()
-            .flat_map(AppliedOffsets::iter)
-            .map(|(partition, _)| partition)
-            .collect();
-        let lowest = |partition: &TopicPartition| {
-            Some((
-                partition.clone(),
-                applied_offsets
-                    .iter()
-                    .map(|applied_offsets| applied_offsets.stored(partition))
-                    .min()??,
-            ))
-        };
-        let common = AppliedOffsets::from(
-            partitions
-                .into_iter()
-                .filter_map(lowest)
-                .collect::<Vec<_>>(),
-        );
+        let common = applied_by_all(&applied_offsets);
         sharding_epochs.push(ShardingEpoch {
             ahead: applied_offsets,
             records,
         });
-        for sharding_epoch in &mut sharding_epochs {
-            sharding_epoch
-                .records
-                .retain(|_, logged| logged.record.is_valid_at(now_ms));
-            sharding_epoch.ahead.iter_mut().for_each(|applied_offsets| {
-                applied_offsets.retain(|partition, applied_offset| {
-                    Some(applied_offset) > common.stored(partition)
-                })
-            });
-        }
-        sharding_epochs.retain(|sharding_epoch| {
-            !sharding_epoch.records.is_empty()
-                || sharding_epoch
-                    .ahead
-                    .iter()
-                    .any(|applied_offsets| !applied_offsets.is_empty())
+        sharding_epochs.retain_mut(|ShardingEpoch { ahead, records }| {
+            records.retain(|_, logged| logged.record.is_valid_at(now_ms));
+            for of_shard in ahead.iter_mut() {
+                of_shard.retain(|partition, applied| Some(applied) > common.stored(partition));
+            }
+            !records.is_empty() || !ahead.iter().all(AppliedOffsets::is_empty)
         });
         Self {
             applied_offsets: common,
@@ -87,6 +58,18 @@ impl CarriedOver {
             sharding_epochs,
         }
     }
+}
+
+/// The lowest offset of each partition that every shard has an offset for.
+fn applied_by_all(of_shards: &[AppliedOffsets]) -> AppliedOffsets {
+    let all = of_shards.iter().flat_map(AppliedOffsets::iter);
+    let partitions: BTreeSet<_> = all.map(|(partition, _)| partition).collect();
+    let lowest = |partition: &TopicPartition| {
+        let stored = of_shards.iter().map(|shard| shard.stored(partition));
+        Some((partition.clone(), stored.min()??))
+    };
+    let common: Vec<_> = partitions.into_iter().filter_map(lowest).collect();
+    common.into()
 }
 
 impl ShardingEpoch {
@@ -106,37 +89,30 @@ impl ShardingEpoch {
 
     /// For each shard, and in it for each offset range, the first offset that it had not applied. `None`
     /// if no shard had applied any of these.
-    pub(crate) fn first_new(&self, offset_ranges: &[OffsetRange]) -> Option<Vec<Vec<i64>>> {
+    pub(crate) fn first_new(&self, ranges: &[OffsetRange]) -> Option<Vec<Vec<i64>>> {
         let first =
-            |applied_offsets: &AppliedOffsets, offset_range: &OffsetRange| match applied_offsets
-                .stored(&offset_range.partition)
-            {
-                Some(AppliedOffset { round, next, .. }) if round == offset_range.start.round => {
-                    next.max(offset_range.offsets.start)
+            |shard: &AppliedOffsets, range: &OffsetRange| match shard.stored(&range.partition) {
+                Some(applied) if applied.round == range.start.round => {
+                    applied.next.max(range.offsets.start)
                 }
-                _ => offset_range.offsets.start,
+                _ => range.offsets.start,
             };
-        let is_ahead = |applied_offsets: &AppliedOffsets| {
-            offset_ranges.iter().any(|offset_range| {
-                first(applied_offsets, offset_range) > offset_range.offsets.start
-            })
-        };
-        let of_shard = |applied_offsets: &AppliedOffsets| {
-            offset_ranges
+        let is_ahead = |shard: &AppliedOffsets| {
+            ranges
                 .iter()
-                .map(|offset_range| first(applied_offsets, offset_range))
-                .collect()
+                .any(|range| first(shard, range) > range.offsets.start)
         };
-        self.ahead
-            .iter()
-            .any(is_ahead)
-            .then(|| self.ahead.iter().map(of_shard).collect())
+        let of_shard =
+            |shard: &AppliedOffsets| ranges.iter().map(|range| first(shard, range)).collect();
+        let is_any_ahead = self.ahead.iter().any(is_ahead);
+        is_any_ahead.then(|| self.ahead.iter().map(of_shard).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::offsets::AppliedOffset;
 
     fn partition() -> TopicPartition {
         TopicPartition {
@@ -145,29 +121,17 @@ mod tests {
         }
     }
 
-    fn inherit(sharding_epochs: Vec<ShardingEpoch>, nexts: &[i64]) -> CarriedOver {
-        let applied_offsets = nexts
-            .iter()
-            .map(|next| vec![(partition(), AppliedOffset::at(1, *next))].into());
-        CarriedOver::new(
-            sharding_epochs,
-            applied_offsets.collect(),
-            HashMap::new(),
-            Vec::new(),
-            0,
-        )
+    fn inherit(past: Vec<ShardingEpoch>, nexts: &[i64]) -> CarriedOver {
+        let of_shard = |next: &i64| vec![(partition(), AppliedOffset::at(1, *next))].into();
+        let applied_offsets = nexts.iter().map(of_shard).collect();
+        CarriedOver::new(past, applied_offsets, HashMap::new(), Vec::new(), 0)
     }
 
     #[test]
     fn a_shard_that_was_ahead_is_remembered_until_all_have_passed_it() {
         let first = inherit(Vec::new(), &[10, 30]);
-        assert_eq!(
-            first
-                .applied_offsets
-                .stored(&partition())
-                .map(|applied_offset| applied_offset.next),
-            Some(10)
-        );
+        let common = first.applied_offsets.stored(&partition());
+        assert_eq!(common.map(|applied| applied.next), Some(10));
         let offset_range = |round| {
             [OffsetRange {
                 partition: partition(),
@@ -176,25 +140,14 @@ mod tests {
                 last: None,
             }]
         };
-        assert_eq!(
-            first.sharding_epochs[0].first_new(&offset_range(1)),
-            Some(vec![vec![10], vec![30]])
-        );
-        assert_eq!(first.sharding_epochs[0].first_new(&offset_range(2)), None);
+        let first_new = |round| first.sharding_epochs[0].first_new(&offset_range(round));
+        assert_eq!(first_new(1), Some(vec![vec![10], vec![30]]));
+        assert_eq!(first_new(2), None);
 
         let second = inherit(first.sharding_epochs, &[20, 20, 20]);
-        assert_eq!(
-            second
-                .sharding_epochs
-                .iter()
-                .map(ShardingEpoch::shards)
-                .collect::<Vec<_>>(),
-            [2]
-        );
-        assert!(
-            inherit(second.sharding_epochs, &[30])
-                .sharding_epochs
-                .is_empty()
-        );
+        let shards = second.sharding_epochs.iter().map(ShardingEpoch::shards);
+        assert_eq!(shards.collect::<Vec<_>>(), [2]);
+        let third = inherit(second.sharding_epochs, &[30]);
+        assert!(third.sharding_epochs.is_empty());
     }
 }

@@ -119,26 +119,14 @@ impl Deletes {
 
     /// A key's deletes arrive in the order in which they happened.
     pub(crate) fn record(&mut self, shard: Option<u32>, delete: &Delete) {
-        let Delete {
-            key,
-            sequence,
-            at_ms,
-            generation,
-        } = delete.clone();
-        let bytes = key.memory_bytes();
-        if self
-            .by_key
-            .insert(
-                key,
-                Remembered {
-                    sequence,
-                    at_ms,
-                    generation,
-                    shard,
-                },
-            )
-            .is_none()
-        {
+        let remembered = Remembered {
+            sequence: delete.sequence,
+            at_ms: delete.at_ms,
+            generation: delete.generation,
+            shard,
+        };
+        if self.by_key.insert(delete.key.clone(), remembered).is_none() {
+            let bytes = delete.key.memory_bytes();
             self.memory.used_bytes.fetch_add(bytes, Relaxed);
         }
     }
@@ -153,11 +141,9 @@ impl Deletes {
     }
 
     pub(crate) fn chosen(&self, by_shard: impl Fn(Option<u32>) -> bool) -> Vec<Delete> {
-        let chosen = self
-            .by_key
+        self.by_key
             .iter()
-            .filter(|(_, delete)| by_shard(delete.shard));
-        chosen
+            .filter(|(_, delete)| by_shard(delete.shard))
             .map(|(key, delete)| Delete {
                 key: key.clone(),
                 sequence: delete.sequence,
@@ -168,11 +154,8 @@ impl Deletes {
     }
 
     fn forget(&mut self, is_old: impl Fn(&Remembered) -> bool) {
-        let freed = self
-            .by_key
-            .extract_if(|_, delete| is_old(delete))
-            .map(|(key, _)| key.memory_bytes())
-            .sum();
+        let old = self.by_key.extract_if(|_, delete| is_old(delete));
+        let freed = old.map(|(key, _)| key.memory_bytes()).sum();
         self.memory.used_bytes.fetch_sub(freed, Relaxed);
         self.by_key.shrink_to(self.by_key.len() * 2);
     }

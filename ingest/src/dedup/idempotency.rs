@@ -88,10 +88,8 @@ pub(crate) struct LoggedPart(u32, u32, #[serde(default)] u64);
 
 impl LoggedRequest {
     pub(crate) fn stale(&self) -> usize {
-        self.shards
-            .iter()
-            .map(|LoggedPart(_, stale, _)| *stale as usize)
-            .sum()
+        let stale = |LoggedPart(_, stale, _): &LoggedPart| *stale as usize;
+        self.shards.iter().map(stale).sum()
     }
 
     pub(crate) fn has_shard(&self, shard: u32) -> bool {
@@ -201,9 +199,8 @@ impl IdempotencyRecords {
             shards: Vec::new(),
         });
         if let Err(position) = logged.position_of(shard) {
-            logged
-                .shards
-                .insert(position, LoggedPart(shard, record.stale, record.generation));
+            let part = LoggedPart(shard, record.stale, record.generation);
+            logged.shards.insert(position, part);
         }
         if let (None, Some(remarks)) = (&logged.record.remarks, &record.remarks) {
             logged.record.remarks = Some(remarks.clone());
@@ -221,10 +218,8 @@ impl IdempotencyRecords {
             && let Some(((_, key), length)) = self.lists.pop_first()
         {
             self.listed -= length;
-            if let Some(remarks) = self
-                .by_key
-                .get_mut(&key)
-                .and_then(|old| old.record.remarks.as_mut())
+            if let Some(old) = self.by_key.get_mut(&key)
+                && let Some(remarks) = &mut old.record.remarks
             {
                 remarks.keep_only_counts();
             }
@@ -260,6 +255,7 @@ pub(crate) fn last_backfill(requests: &HashMap<u128, LoggedRequest>) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use super::DuplicateCheck::{OtherBody, Repeat, Write};
     use super::*;
 
     fn record(key: u128, body: u64, at_ms: u64) -> IdempotencyRecord {
@@ -276,18 +272,10 @@ mod tests {
         let mut records = IdempotencyRecords::default();
         let first = record(1, 7, 100);
         records.record(0, &first);
-        assert_eq!(
-            records.check_duplicate(0, &record(1, 7, 200)),
-            DuplicateCheck::Repeat(first.clone())
-        );
-        assert_eq!(
-            records.check_duplicate(1, &record(1, 7, 200)),
-            DuplicateCheck::Write(first)
-        );
-        assert_eq!(
-            records.check_duplicate(0, &record(1, 8, 200)),
-            DuplicateCheck::OtherBody
-        );
+        let check = |shard, body| records.check_duplicate(shard, &record(1, body, 200));
+        assert_eq!(check(0, 7), Repeat(first.clone()));
+        assert_eq!(check(1, 7), Write(first));
+        assert_eq!(check(0, 8), OtherBody);
     }
 
     #[test]
@@ -295,16 +283,11 @@ mod tests {
         let (old, new) = (record(1, 7, 0), record(1, 8, MAX_AGE_MS + 1));
         let mut records = IdempotencyRecords::default();
         records.record(1, &old);
-        assert_eq!(
-            records.check_duplicate(0, &new),
-            DuplicateCheck::Write(new.clone())
-        );
+        assert_eq!(records.check_duplicate(0, &new), Write(new.clone()));
         records.record(0, &new);
         records.record(2, &old);
-        assert_eq!(
-            [0, 1, 2].map(|shard| records.of_shard(shard).len()),
-            [1, 0, 0]
-        );
+        let counts = [0, 1, 2].map(|shard| records.of_shard(shard).len());
+        assert_eq!(counts, [1, 0, 0]);
     }
 
     #[test]
@@ -344,28 +327,18 @@ mod tests {
         };
         let mut records = IdempotencyRecords::default();
         records.record(0, &undone);
-        assert_eq!(
-            records.check_duplicate(0, &again),
-            DuplicateCheck::Write(again.clone())
-        );
+        assert_eq!(records.check_duplicate(0, &again), Write(again.clone()));
         records.record(0, &again);
-        assert_eq!(
-            records.check_duplicate(0, &record(1, 8, MAX_AGE_MS + 1)),
-            DuplicateCheck::Repeat(again)
-        );
+        let next_day = record(1, 8, MAX_AGE_MS + 1);
+        assert_eq!(records.check_duplicate(0, &next_day), Repeat(again));
     }
 
     #[test]
     fn only_the_latest_keys_are_kept() {
         let mut records = IdempotencyRecords::default();
         (0..=MAX_KEYS as u64).for_each(|n| records.record(0, &record(n.into(), 0, n)));
-        assert!(matches!(
-            records.check_duplicate(0, &record(0, 0, 0)),
-            DuplicateCheck::Write(_)
-        ));
-        assert!(matches!(
-            records.check_duplicate(0, &record(1, 0, 0)),
-            DuplicateCheck::Repeat(_)
-        ));
+        let check = |key| records.check_duplicate(0, &record(key, 0, 0));
+        assert!(matches!(check(0), Write(_)));
+        assert!(matches!(check(1), Repeat(_)));
     }
 }

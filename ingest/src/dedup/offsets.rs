@@ -101,50 +101,33 @@ impl AppliedOffsets {
 
     /// The effective applied offset, for a sender whose round began at `start`.
     pub fn get(&self, partition: &TopicPartition, start: AppliedOffset) -> AppliedOffset {
-        self.0
-            .get(partition)
-            .map_or(start, |stored| start.max(*stored))
+        start.max(self.stored(partition).unwrap_or(start))
     }
 
     /// For each offset range, the first offset that is new to the shard, or `None` if the batch is
     /// refused. `pending_delta` holds the offsets that earlier writes of the group have advanced, and
     /// gains this batch's.
-    pub fn admit(
-        &self,
-        offset_ranges: &[OffsetRange],
-        pending_delta: &mut Self,
-    ) -> Option<Vec<i64>> {
-        let current = |offset_range: &OffsetRange| {
-            let applied_offset = pending_delta.get(
-                &offset_range.partition,
-                self.get(&offset_range.partition, offset_range.start),
-            );
-            (applied_offset.round == offset_range.start.round
-                && offset_range.offsets.start <= applied_offset.next)
-                .then_some(applied_offset)
-        };
-        let applied_offsets = offset_ranges
-            .iter()
-            .map(current)
-            .collect::<Option<Vec<_>>>()?;
-        for (offset_range, applied_offset) in offset_ranges.iter().zip(&applied_offsets) {
-            if offset_range.offsets.end > applied_offset.next {
+    pub fn admit(&self, ranges: &[OffsetRange], pending_delta: &mut Self) -> Option<Vec<i64>> {
+        let mut current = Vec::with_capacity(ranges.len());
+        for range in ranges {
+            let stored = self.get(&range.partition, range.start);
+            let applied = pending_delta.get(&range.partition, stored);
+            if applied.round != range.start.round || range.offsets.start > applied.next {
+                return None;
+            }
+            current.push(applied);
+        }
+        for (range, applied) in ranges.iter().zip(&current) {
+            if range.offsets.end > applied.next {
                 let moved = AppliedOffset {
-                    round: applied_offset.round,
-                    next: offset_range.offsets.end,
-                    last: offset_range.last.or(applied_offset.last),
+                    round: applied.round,
+                    next: range.offsets.end,
+                    last: range.last.or(applied.last),
                 };
-                pending_delta
-                    .0
-                    .insert(offset_range.partition.clone(), moved);
+                pending_delta.0.insert(range.partition.clone(), moved);
             }
         }
-        Some(
-            applied_offsets
-                .iter()
-                .map(|applied_offset| applied_offset.next)
-                .collect(),
-        )
+        Some(current.iter().map(|applied| applied.next).collect())
     }
 }
 
@@ -154,11 +137,8 @@ pub fn lowest(
     partition: &TopicPartition,
     start: AppliedOffset,
 ) -> AppliedOffset {
-    of_shards
-        .iter()
-        .map(|applied_offsets| applied_offsets.get(partition, start))
-        .min()
-        .unwrap_or(start)
+    let applied = of_shards.iter().map(|shard| shard.get(partition, start));
+    applied.min().unwrap_or(start)
 }
 
 /// How far the foremost shard has come in the round that began at `start`, or in a later one.
@@ -167,10 +147,8 @@ pub fn highest(
     partition: &TopicPartition,
     start: AppliedOffset,
 ) -> AppliedOffset {
-    let applied_offsets = of_shards
-        .iter()
-        .map(|applied_offsets| applied_offsets.get(partition, start));
-    applied_offsets.max().unwrap_or(start)
+    let applied = of_shards.iter().map(|shard| shard.get(partition, start));
+    applied.max().unwrap_or(start)
 }
 
 impl From<Vec<(TopicPartition, AppliedOffset)>> for AppliedOffsets {

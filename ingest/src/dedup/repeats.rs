@@ -21,23 +21,17 @@ pub(crate) async fn earlier_attempt(
     offered: &mut IdempotencyRecord,
 ) -> Result<Option<Earlier>> {
     while let Some(earlier) = attempt_with_key(catalog, table, offered).await? {
-        let IdempotencyRecord {
-            backfill,
-            at_ms,
-            body,
-            parts,
-            ..
-        } = earlier.record;
+        let (first, backfill) = (&earlier.record, earlier.record.backfill);
         if backfill > 0 && !table.table().refresh().await?.has_backfill(backfill) {
             offered.undone_backfill = backfill;
             // The later record of a key replaces the earlier, whichever node's clock gave its time.
-            offered.at_ms = offered.at_ms.max(at_ms + 1);
+            offered.at_ms = offered.at_ms.max(first.at_ms + 1);
             continue;
         }
-        if body != offered.body {
+        if first.body != offered.body {
             return Err(Error::KeyReused);
         }
-        return Ok((parts > 0).then_some(earlier));
+        return Ok((first.parts > 0).then_some(earlier));
     }
     Ok(None)
 }
@@ -48,20 +42,18 @@ async fn attempt_with_key(
     offered: &IdempotencyRecord,
 ) -> Result<Option<Earlier>> {
     // For each sharding epoch: the idempotency record, the number of parts logged, and their stale rows.
-    let sharding_epochs = table.shared.carried_over.sharding_epochs.iter();
-    let mut attempts: Vec<_> = sharding_epochs
-        .filter_map(|sharding_epoch| sharding_epoch.request(offered))
+    let mut attempts: Vec<_> = table
+        .past_sharding_epochs()
+        .iter()
+        .filter_map(|past| past.request(offered))
         .map(|logged| (logged.record.clone(), logged.shards.len(), logged.stale()))
         .collect();
     let present = records_of_shards(catalog, table, offered).await?;
     let stale = present.iter().map(|record| record.stale as usize).sum();
     let parts = present.len();
-    attempts.extend(
-        present
-            .into_iter()
-            .next()
-            .map(|record| (record, parts, stale)),
-    );
+    if let Some(record) = present.into_iter().next() {
+        attempts.push((record, parts, stale));
+    }
 
     let Some((record, ..)) = attempts.first() else {
         return Ok(None);
@@ -82,33 +74,25 @@ async fn records_of_shards(
     table: &LiveTable,
     offered: &IdempotencyRecord,
 ) -> Result<Vec<IdempotencyRecord>> {
+    let placement = catalog.placement();
     let home = offered.home(table.routed_shards() as u32);
-    let mut records = catalog
-        .placement()
+    let mut records = placement
         .recall(catalog, table, vec![home], offered)
         .await?;
     if records.iter().any(|record| record.parts != 1) {
         let others = (0..table.routed_shards()).filter(|shard| *shard != home);
-        records.extend(
-            catalog
-                .placement()
-                .recall(catalog, table, others.collect(), offered)
-                .await?,
-        );
+        let others = others.collect();
+        records.extend(placement.recall(catalog, table, others, offered).await?);
     }
     Ok(records)
 }
 
-impl LiveTable {
-    pub(crate) fn record_of(
-        &self,
-        shard: usize,
-        offered: &IdempotencyRecord,
-    ) -> Option<IdempotencyRecord> {
-        self.shared
-            .records
-            .lock()
-            .find(offered)?
-            .of_shard(shard as u32)
-    }
+/// The record that a shard of this process has under the key of `offered`.
+pub(crate) fn record_of(
+    table: &LiveTable,
+    shard: usize,
+    offered: &IdempotencyRecord,
+) -> Option<IdempotencyRecord> {
+    let records = table.shared.records.lock();
+    records.find(offered)?.of_shard(shard as u32)
 }

@@ -158,19 +158,17 @@ impl Budget {
     ) -> Arc<Share> {
         let find = || {
             let mut shares = self.shares.lock();
-            shares
-                .get(&table.cloned())
-                .and_then(Weak::upgrade)
-                .unwrap_or_else(|| {
-                    let share = Arc::new(Share {
-                        pool: self.pool.clone(),
-                        used_bytes: 0.into(),
-                        queue: Default::default(),
-                    });
-                    shares.retain(|_, share| share.strong_count() > 0);
-                    shares.insert(table.cloned(), Arc::downgrade(&share));
-                    share
-                })
+            if let Some(share) = shares.get(&table.cloned()).and_then(Weak::upgrade) {
+                return share;
+            }
+            let share = Arc::new(Share {
+                pool: self.pool.clone(),
+                used_bytes: 0.into(),
+                queue: Queue::default(),
+            });
+            shares.retain(|_, share| share.strong_count() > 0);
+            shares.insert(table.cloned(), Arc::downgrade(&share));
+            share
         };
         reservation.share.get_or_insert_with(find).clone()
     }
@@ -194,11 +192,9 @@ impl Budget {
             return Ok(());
         }
         let wait = async {
-            let _in_share = self
-                .wait_in(&share.queue, is_new, || {
-                    self.has_room(share.used_bytes.load(Relaxed), more, stage.eighths().1)
-                })
-                .await;
+            let (_, of_table) = stage.eighths();
+            let fits_share = || self.has_room(share.used_bytes.load(Relaxed), more, of_table);
+            let _in_share = self.wait_in(&share.queue, is_new, fits_share).await;
             self.wait_in(&self.pool.queue, is_new, || self.take(&share, more, stage))
                 .await;
         };
@@ -300,14 +296,9 @@ impl Reservation {
 
     /// Whether somebody is waiting for memory that this holds.
     pub fn is_in_the_way(&self) -> bool {
-        let queues = self
-            .share
-            .iter()
-            .flat_map(|share| [&share.queue, &share.pool.queue]);
-        self.bytes > 0
-            && queues
-                .into_iter()
-                .any(|queue| Arc::strong_count(&queue.waiting) > 1)
+        let has_waiter = |queue: &Queue| Arc::strong_count(&queue.waiting) > 1;
+        let share = self.share.as_ref().filter(|_| self.bytes > 0);
+        share.is_some_and(|share| has_waiter(&share.queue) || has_waiter(&share.pool.queue))
     }
 
     /// Moves up to `bytes` into a reservation of their own.
@@ -356,10 +347,8 @@ mod tests {
     ) -> Result<Reservation> {
         let mut reservation = Reservation::default();
         budget.assign(&mut reservation, Some(&table.parse().unwrap()));
-        budget
-            .resize(&mut reservation, bytes, stage)
-            .await
-            .map(|()| reservation)
+        budget.resize(&mut reservation, bytes, stage).await?;
+        Ok(reservation)
     }
 
     #[tokio::test(start_paused = true)]
@@ -374,13 +363,8 @@ mod tests {
         drop(body);
         assert_eq!((part.bytes(), budget.used_bytes()), (300, 300));
         drop(part);
-        assert_eq!(
-            reserve(&budget, "a", 500, Stage::Arriving)
-                .await
-                .unwrap()
-                .bytes(),
-            500
-        );
+        let again = reserve(&budget, "a", 500, Stage::Arriving).await.unwrap();
+        assert_eq!(again.bytes(), 500);
     }
 
     #[tokio::test(start_paused = true)]

@@ -66,17 +66,16 @@ impl DirectoryOwner {
     }
 
     async fn take(&self) -> Result<u64> {
-        let ours = serde_json::to_vec(&Holder {
-            started: self.started,
-        });
+        let started = self.started;
+        let ours = serde_json::to_vec(&Holder { started });
         let ours = ours.map_err(|error| Error::Invalid(error.to_string()))?;
         loop {
             let (version, holder) = self.file.read().await?;
             let holder = holder.and_then(|bytes| serde_json::from_slice::<Holder>(&bytes).ok());
             // A start time in the future means that the clock was set back, not that the holder is newer.
-            if holder.is_some_and(|holder| {
-                self.started < holder.started && holder.started <= SystemTime::now()
-            }) {
+            if holder
+                .is_some_and(|other| started < other.started && other.started <= SystemTime::now())
+            {
                 return Ok(0);
             }
             if self.file.replace(version, ours.clone()).await? {

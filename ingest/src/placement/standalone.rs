@@ -12,6 +12,7 @@ use super::{Assignment, DirectoryOwner, Peers, Placement, ShardAccess};
 use crate::catalog::Slot;
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::dedup::offsets::AppliedOffsets;
+use crate::dedup::repeats::record_of;
 use crate::shard_writer::{Applied, Origin};
 use crate::write::ShardBatch;
 use crate::{Catalog, Entered, LiveTable, Reservation, Result, Role, TableLease};
@@ -80,10 +81,8 @@ impl Placement for Standalone {
 
     /// The table does not exist, unless a server that has replaced us created it. So check for that first.
     async fn find_unknown(&self, catalog: &Catalog, _: &TableName) -> Slot {
-        catalog
-            .check_directory()
-            .await
-            .and(Err(TableError::NotFound))
+        catalog.check_directory().await?;
+        Err(TableError::NotFound)
     }
 
     fn reopens_after(&self, reason: &TableError) -> bool {
@@ -151,10 +150,8 @@ impl ShardAccess for Standalone {
         shards: Vec<usize>,
         offered: &IdempotencyRecord,
     ) -> Result<Vec<IdempotencyRecord>> {
-        Ok(shards
-            .into_iter()
-            .filter_map(|shard| table.record_of(shard, offered))
-            .collect())
+        let recall = |shard| record_of(table, shard, offered);
+        Ok(shards.into_iter().filter_map(recall).collect())
     }
 
     async fn flush_remote_shards(&self, _: &Catalog, _: &LiveTable) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-use memwal_table::{Generation, Result};
+use memwal_table::{Error, Generation, Result};
 use memwal_wal::Position;
 use tokio::time::Instant;
 
@@ -13,7 +13,7 @@ use super::flush::Frozen;
 use super::group::Contents;
 use super::handle::Unflushed;
 use super::state::ShardState;
-use crate::Reservation;
+use crate::{Reservation, compute};
 
 /// Entries without rows take no memory, but a restart still has to read each of them.
 const MAX_ENTRIES: usize = 10_000;
@@ -64,12 +64,7 @@ impl Buffer {
 
     /// Takes in a durable entry.
     pub(super) fn apply(&mut self, position: Position, contents: Contents) -> Result<()> {
-        let Contents {
-            batches,
-            delta,
-            memory,
-            written_at,
-        } = contents;
+        let (batches, memory) = (contents.batches, contents.memory);
         debug_assert!(
             position > self.last,
             "invariant 1: {position:?} after {:?}",
@@ -77,34 +72,30 @@ impl Buffer {
         );
         let layout = self.shared.table.base().layout().clone();
         let memtable = self.unflushed.memtables.active();
-        crate::compute(memory.bytes(), || {
-            layout.insert(&mut memtable.write(), position, &batches)
-        })
-        .map_err(|error| {
-            memwal_table::Error::Damaged(format!("logged rows no longer fit the table: {error}"))
+        let insert = || layout.insert(&mut memtable.write(), position, &batches);
+        compute(memory.bytes(), insert).map_err(|error| {
+            Error::Damaged(format!("logged rows no longer fit the table: {error}"))
         })?;
-        self.shard_state.apply(delta, self.generation);
+        self.shard_state.apply(contents.delta, self.generation);
         self.last = position;
         self.entries += 1;
 
-        self.unflushed
-            .rows
-            .fetch_add(batches.iter().map(|batch| batch.num_rows()).sum(), Relaxed);
+        let rows = batches.iter().map(|batch| batch.num_rows()).sum();
+        self.unflushed.rows.fetch_add(rows, Relaxed);
         self.unflushed.bytes.fetch_add(memory.bytes(), Relaxed);
         let bytes_before = self.memory.bytes();
         self.memory.absorb(memory);
-        self.shared
-            .budget
-            .memtable_resized(bytes_before, self.memory.bytes());
+        let bytes = self.memory.bytes();
+        self.shared.budget.memtable_resized(bytes_before, bytes);
 
         if self.state == State::Empty {
             self.state = State::FillingSince(Instant::now());
-            let first_write = written_at.unwrap_or_else(SystemTime::now);
+            let first_write = contents.written_at.unwrap_or_else(SystemTime::now);
             self.unflushed.lag.lock().begin_memtable(first_write);
             // The merger can load its key index while we fill.
             self.shared.merger.wake();
         }
-        if self.memory.bytes() >= self.shared.memtable_bytes || self.entries >= MAX_ENTRIES {
+        if bytes >= self.shared.memtable_bytes || self.entries >= MAX_ENTRIES {
             self.state = State::Due;
         }
         Ok(())

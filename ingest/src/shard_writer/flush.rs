@@ -52,13 +52,10 @@ impl Flusher {
             if let Err(reason) = self.flush_until_done(&frozen).await {
                 return self.shared.table.stop(reason);
             }
+            let Unflushed { rows, bytes, .. } = &*self.unflushed;
             self.unflushed.memtables.release_oldest();
-            self.unflushed
-                .rows
-                .fetch_sub(frozen.memtable.read().rows(), Relaxed);
-            self.unflushed
-                .bytes
-                .fetch_sub(frozen.memory.bytes(), Relaxed);
+            rows.fetch_sub(frozen.memtable.read().rows(), Relaxed);
+            bytes.fetch_sub(frozen.memory.bytes(), Relaxed);
             self.shared.merger.wake();
             self.flushed.send_modify(|flushed| {
                 flushed.through = frozen.through;
@@ -83,10 +80,8 @@ impl Flusher {
                     metrics::histogram!("memwal_flush_duration_seconds", &labels)
                         .record(started.elapsed());
                     let merged = table.base().merged(self.shard.id());
-                    self.unflushed
-                        .lag
-                        .lock()
-                        .flushed(written.map(|generation| generation.number), merged);
+                    let generation = written.map(|generation| generation.number);
+                    self.unflushed.lag.lock().flushed(generation, merged);
                     return Ok(());
                 }
                 Err(error) if error.is_fatal() => return Err(error),
@@ -101,24 +96,22 @@ impl Flusher {
 
     /// `written` keeps the generation across attempts: a publication that failed may have landed.
     async fn flush(&self, frozen: &Frozen, written: &mut Option<GenerationRef>) -> Result<()> {
-        let table = &self.shared.table;
+        let (table, shard) = (&self.shared.table, &self.shard);
         if written.is_none() && frozen.memtable.read().rows() > 0 {
-            let number = self.shard.manifest().next_generation();
+            let number = shard.manifest().next_generation();
             let rows = frozen.memtable.read().snapshot();
             let first_write = self.unflushed.lag.lock().oldest_unflushed();
-            *written =
-                Some(write_generation(table, &self.shard, number, &rows, first_write).await?);
+            *written = Some(write_generation(table, shard, number, &rows, first_write).await?);
         }
         // The state goes first: once the manifest moves, these entries are never replayed.
         if let Some((file, delta)) = &frozen.state {
             let bytes =
                 serde_json::to_vec(delta).map_err(|error| Error::Invalid(error.to_string()))?;
-            self.shard
+            shard
                 .write_state(table.base().settings().state_id(), *file, bytes)
                 .await?;
         }
-        self.shard
-            .publish(self.epoch, frozen.through, written.as_ref())
-            .await
+        let generation = written.as_ref();
+        shard.publish(self.epoch, frozen.through, generation).await
     }
 }

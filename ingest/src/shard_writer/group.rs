@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
-use memwal_table::{Base, Error, Result};
+use memwal_table::{Base, Error, Result, to_logged};
 use memwal_wal::{EncodedEntry, Entry, Epoch};
 
 use super::materialize::{self, Fate};
@@ -54,9 +54,8 @@ impl Group {
         let mut admitted = Admitted::new(&writes, shard_state, |_| true)?;
         if !admitted.materialize(shared, &base).await? {
             // There is no memory to materialise the patches. Refuse only those, and log the other writes.
-            admitted = Admitted::new(&writes, shard_state, |write| {
-                !write.batches.iter().any(is_partial)
-            })?;
+            let has_no_patch = |write: &Write| !write.batches.iter().any(is_partial);
+            admitted = Admitted::new(&writes, shard_state, has_no_patch)?;
             admitted.materialize(shared, &base).await?;
         }
         let Admitted {
@@ -114,21 +113,15 @@ impl Admitted {
 
     /// Drops stale rows and materialises patches. False if there is no memory for the patched rows.
     async fn materialize(&mut self, shared: &WriterContext, base: &Base) -> Result<bool> {
-        let Self {
-            contents,
-            pending_delta,
-            ..
-        } = self;
-        if materialize::is_needed(base, &contents.batches) {
-            let Some(fates) =
-                materialize::resolve(shared, base, contents, self.held_bytes, pending_delta)
-                    .await?
-            else {
-                return Ok(false);
-            };
-            count(&mut self.outcomes, &self.row_counts, &fates, pending_delta);
+        if !materialize::is_needed(base, &self.contents.batches) {
+            return Ok(true);
         }
-        Ok(true)
+        let (contents, delta) = (&mut self.contents, &mut self.pending_delta);
+        let fates = materialize::resolve(shared, base, contents, self.held_bytes, delta).await?;
+        if let Some(fates) = &fates {
+            count(&mut self.outcomes, &self.row_counts, fates, delta);
+        }
+        Ok(fates.is_some())
     }
 }
 
@@ -209,25 +202,18 @@ fn past_applied_offsets(
 
 impl Contents {
     fn encode(mut self, base: &Base, epoch: Epoch) -> Result<PendingEntry> {
-        let (whole, deletes) = memwal_table::to_logged(&base, &self.batches)?;
+        let (whole, deletes) = to_logged(base, &self.batches)?;
         let mut metadata = HashMap::from([
             (TABLE_KEY.to_owned(), base.settings().state_id().to_string()),
             (TIME_KEY.to_owned(), now_ms().to_string()),
         ]);
         if !self.delta.is_empty() {
-            let delta = serde_json::to_string(&self.delta);
-            metadata.insert(
-                DELTA_KEY.into(),
-                delta.map_err(|error| Error::Invalid(error.to_string()))?,
-            );
+            let delta = serde_json::to_string(&self.delta)
+                .map_err(|error| Error::Invalid(error.to_string()))?;
+            metadata.insert(DELTA_KEY.into(), delta);
         }
-        let entry = EncodedEntry::new(
-            epoch,
-            &base.layout().logged(),
-            &whole,
-            deletes.as_ref(),
-            metadata,
-        )?;
+        let schema = base.layout().logged();
+        let entry = EncodedEntry::new(epoch, &schema, &whole, deletes.as_ref(), metadata)?;
         self.batches = whole.into_iter().chain(deletes).collect();
         Ok(PendingEntry {
             entry,
@@ -237,32 +223,24 @@ impl Contents {
 
     /// The error completes the sentence "the entry ...".
     pub(super) fn decode(entry: Entry, base: &Base) -> std::result::Result<Self, String> {
-        let table = entry.metadata.get(TABLE_KEY);
+        let (metadata, layout) = (&entry.metadata, base.layout());
+        let table = metadata.get(TABLE_KEY);
         if table.is_some_and(|id| *id != base.settings().state_id().to_string()) {
             return Err("belongs to another table, or to another number of shards or key".into());
         }
-        let delta = entry
-            .metadata
-            .get(DELTA_KEY)
-            .map(|delta| serde_json::from_str(delta));
-        let delta = delta
-            .transpose()
-            .map_err(|error| format!("has damaged notes ({error})"))?;
-        let stored = entry
-            .batches
-            .iter()
-            .map(|batch| base.layout().to_stored_or_slim(batch));
-        let time_ms = entry
-            .metadata
-            .get(TIME_KEY)
-            .and_then(|text| text.parse().ok());
-        let batches = stored.collect::<Result<_>>();
+        let delta = match metadata.get(DELTA_KEY) {
+            Some(json) => serde_json::from_str(json)
+                .map_err(|error| format!("has damaged notes ({error})"))?,
+            None => StateDelta::default(),
+        };
+        let to_stored = |batch: &RecordBatch| layout.to_stored_or_slim(batch);
+        let batches: Result<Vec<_>> = entry.batches.iter().map(to_stored).collect();
+        let time_ms = metadata.get(TIME_KEY).and_then(|text| text.parse().ok());
         Ok(Self {
             batches: batches.map_err(|error| format!("does not fit the table ({error})"))?,
-            delta: delta.unwrap_or_default(),
+            delta,
             memory: Reservation::default(),
-            written_at: time_ms
-                .map(|millis| SystemTime::UNIX_EPOCH + Duration::from_millis(millis)),
+            written_at: time_ms.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms)),
         })
     }
 }

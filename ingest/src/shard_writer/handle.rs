@@ -13,6 +13,7 @@ use memwal_wal::Position;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
 
 use super::lag::Lag;
 use crate::Reservation;
@@ -110,14 +111,10 @@ impl ShardWriter {
     pub(crate) fn write(&self, write: Write) -> impl Future<Output = Result<Outcome>> + '_ {
         let answer = self.ask(|reply| Command::Write(write, reply));
         async {
-            let silent = |_| {
-                Error::Storage(
-                    format!("it did not answer in {} seconds", MAX_WAIT.as_secs()).into(),
-                )
-            };
-            tokio::time::timeout(MAX_WAIT, answer)
-                .await
-                .map_err(silent)??
+            timeout(MAX_WAIT, answer).await.map_err(|_| {
+                let seconds = MAX_WAIT.as_secs();
+                Error::Storage(format!("it did not answer in {seconds} seconds").into())
+            })??
         }
     }
 
@@ -149,10 +146,6 @@ impl ShardWriter {
         self.flushed.borrow().attempts.last_error()
     }
 
-    pub(crate) fn memtables(&self) -> Arc<MemTables> {
-        self.unflushed.memtables.clone()
-    }
-
     pub(crate) fn unflushed_rows(&self) -> usize {
         self.unflushed.rows.load(Relaxed)
     }
@@ -165,9 +158,7 @@ impl ShardWriter {
     pub(crate) fn lag(&self) -> Duration {
         let merged = self.table.base().merged(self.shard);
         let oldest = self.unflushed.lag.lock().oldest_unmerged(merged);
-        oldest
-            .and_then(|since| since.elapsed().ok())
-            .unwrap_or_default()
+        oldest.map_or(Duration::ZERO, |since| since.elapsed().unwrap_or_default())
     }
 
     fn ask<T, F: FnOnce(oneshot::Sender<T>) -> Command>(

@@ -34,10 +34,8 @@ impl Lag {
     }
 
     pub(super) fn oldest_unmerged(&self, merged: Generation) -> Option<SystemTime> {
-        let oldest = self
-            .0
-            .iter()
-            .find(|(_, became)| is_unmerged(*became, merged));
+        let mut oldest_first = self.0.iter();
+        let oldest = oldest_first.find(|(_, became)| is_unmerged(*became, merged));
         oldest.map(|(since, _)| *since)
     }
 }

@@ -1,5 +1,7 @@
 //! The step of a group that drops stale rows and materialises patches into whole rows.
 
+use std::sync::Arc;
+
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use memwal_memtable::{Key, batch_bytes};
@@ -43,43 +45,30 @@ pub(super) async fn resolve(
         move |key: Key<'_>| deletes.get(key, since_ms)
     };
     let order = changes.order(base, remembered).await?;
-    pending_delta.deletes.extend(
-        order
-            .deletes
-            .iter()
-            .map(|(row, sequence)| Delete::new(changes.keys.get(*row), *sequence, now_ms)),
-    );
-    let mut fates: Vec<_> = order
-        .is_stale
-        .iter()
-        .map(|is_stale| {
-            if *is_stale {
-                Fate::Stale
-            } else {
-                Fate::Applied
-            }
-        })
-        .collect();
+    for &(row, sequence) in &order.deletes {
+        let delete = Delete::new(changes.keys.get(row), sequence, now_ms);
+        pending_delta.deletes.push(delete);
+    }
+    let fate = |is_stale: &bool| match is_stale {
+        true => Fate::Stale,
+        false => Fate::Applied,
+    };
+    let mut fates: Vec<_> = order.is_stale.iter().map(fate).collect();
 
     if batches.iter().any(is_partial) {
-        let Some(completed) = changes
-            .complete(&order, base.layout().nullable(), shared.completed_bytes)
-            .await?
-        else {
+        let (columns, limit_bytes) = (base.layout().nullable(), shared.completed_bytes);
+        let Some(completed) = changes.complete(&order, columns, limit_bytes).await? else {
             return Ok(None);
         };
-        let lacking = completed
-            .rows
-            .iter()
-            .zip(&completed.had_nothing_to_keep)
-            .filter(|(_, is_lacking)| **is_lacking);
-        lacking.for_each(|(row, _)| fates[*row] = Fate::HadNothingToKeep);
+        for (row, is_lacking) in completed.rows.iter().zip(&completed.had_nothing_to_keep) {
+            if *is_lacking {
+                fates[*row] = Fate::HadNothingToKeep;
+            }
+        }
         let whole = to_stored(base, completed, &mut fates)?;
-        let Some(more) = shared.budget.try_reserve(
-            shared.table.name(),
-            batch_bytes(&whole).saturating_sub(held_bytes),
-            Stage::Decoded,
-        ) else {
+        let bytes = batch_bytes(&whole).saturating_sub(held_bytes);
+        let name = shared.table.name();
+        let Some(more) = shared.budget.try_reserve(name, bytes, Stage::Decoded) else {
             return Ok(None);
         };
         contents.memory.absorb(more);
@@ -87,26 +76,19 @@ pub(super) async fn resolve(
     } else {
         let mut is_fresh = order.is_stale.iter().map(|is_stale| !is_stale);
         for batch in &batches {
-            contents.batches.push(filter_record_batch(
-                batch,
-                &is_fresh.by_ref().take(batch.num_rows()).collect(),
-            )?);
+            let kept: BooleanArray = is_fresh.by_ref().take(batch.num_rows()).collect();
+            contents.batches.push(filter_record_batch(batch, &kept)?);
         }
     }
     contents.batches.retain(|batch| batch.num_rows() > 0);
     Ok(Some(fates))
 }
 
-/// A row that lacks a required cell cannot be inserted, so it becomes a delete. Requests are checked for
-/// that beforehand, so there the key was deleted after the check, and the row counts as stale, as if it
-/// had come before that delete.
+/// A row that lacks a required cell cannot be inserted, so it becomes a delete. A request's patches are
+/// checked for that beforehand, so for them it means that the key was deleted after the check. The row
+/// counts as stale, as if it had come before that delete.
 fn to_stored(base: &Base, completed: Completed, fates: &mut [Fate]) -> Result<RecordBatch> {
-    let Completed {
-        cells,
-        rows,
-        mut is_delete,
-        ..
-    } = completed;
+    let (cells, rows, mut is_delete) = (completed.cells, completed.rows, completed.is_delete);
     let columns = base.layout().columns().fields().iter().zip(cells.columns());
     for (_, column) in
         columns.filter(|(field, column)| !field.is_nullable() && column.null_count() > 0)
@@ -118,9 +100,7 @@ fn to_stored(base: &Base, completed: Completed, fates: &mut [Fate]) -> Result<Re
         }
     }
     let mut columns = cells.columns().to_vec();
-    columns.push(std::sync::Arc::new(BooleanArray::from(is_delete)));
-    Ok(RecordBatch::try_new(
-        base.layout().stored().clone(),
-        columns,
-    )?)
+    columns.push(Arc::new(BooleanArray::from(is_delete)));
+    let schema = base.layout().stored().clone();
+    Ok(RecordBatch::try_new(schema, columns)?)
 }

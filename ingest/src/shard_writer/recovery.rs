@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 use memwal_memtable::{MemTables, batch_bytes};
+use memwal_table::ddl::check_not_overwritten;
 use memwal_table::{Error, LogTail, Ownership, Result, Shard, Table, first_write_of};
 use memwal_wal::Position;
 use tokio::sync::{mpsc, watch};
@@ -28,11 +29,7 @@ impl ShardWriter {
     ) -> Result<Self> {
         let table = shared.table.clone();
         let shard = table.shards()[index].clone();
-        let Ownership {
-            appender,
-            replay_after,
-            ..
-        } = claim;
+        let (appender, replay_after) = (claim.appender, claim.replay_after);
         let shard_state = load_shard_state(&shared, index, replay_after).await?;
 
         let unflushed = Arc::new(Unflushed {
@@ -55,10 +52,8 @@ impl ShardWriter {
             flushed: progress,
             unflushed: unflushed.clone(),
         };
-        shared.tasks.spawn_on(
-            table.clone().supervise(flusher.run(backlog, queue)),
-            &shared.background,
-        );
+        let flushing = table.clone().supervise(flusher.run(backlog, queue));
+        shared.tasks.spawn_on(flushing, &shared.background);
 
         let applied_offsets = shard_state.applied_offsets();
         let mut buffer = Buffer::new(
@@ -101,20 +96,16 @@ impl ShardWriter {
         // Flushes are held back until the replay ends, so that the table is served sooner.
         let mut backlog = Vec::new();
         let hand_over = |backlog: &mut Vec<Frozen>| {
-            backlog
-                .drain(..)
-                .for_each(|frozen| drop(flusher.send(frozen)))
+            for frozen in backlog.drain(..) {
+                drop(flusher.send(frozen));
+            }
         };
         let mut checked = None;
         while let Some((position, entry)) = entries.next().await? {
             if let Some(columns) = entry.batches.first().map(|batch| batch.schema())
                 && checked.as_ref() != Some(&columns)
             {
-                Box::pin(memwal_table::ddl::check_not_overwritten(
-                    &base,
-                    checked.insert(columns),
-                ))
-                .await?;
+                Box::pin(check_not_overwritten(&base, checked.insert(columns))).await?;
             }
             let mut contents =
                 Contents::decode(entry, &base).map_err(|problem| log.damaged(position, problem))?;
@@ -122,11 +113,9 @@ impl ShardWriter {
                 continue;
             }
             // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
-            let memory = shared.budget.try_reserve(
-                shared.table.name(),
-                contents.batches.iter().map(batch_bytes).sum(),
-                Stage::Replayed,
-            );
+            let bytes = contents.batches.iter().map(batch_bytes).sum();
+            let name = shared.table.name();
+            let memory = shared.budget.try_reserve(name, bytes, Stage::Replayed);
             let must_flush = memory.is_none();
             contents.memory = memory.unwrap_or_default();
             buffer.apply(position, contents)?;
@@ -150,11 +139,9 @@ async fn inherited_lag(table: &Table, shard: &Shard) -> Lag {
     let times = unmerged
         .iter()
         .map(|listed| first_write_of(table, shard, listed));
+    let times = join_all(times.collect::<Vec<_>>()).await;
     let mut lag = Lag::default();
-    for (listed, time) in unmerged
-        .iter()
-        .zip(join_all(times.collect::<Vec<_>>()).await)
-    {
+    for (listed, time) in unmerged.iter().zip(times) {
         lag.add_generation(time.unwrap_or_else(SystemTime::now), listed.number);
     }
     lag

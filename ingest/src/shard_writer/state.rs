@@ -113,21 +113,18 @@ impl ShardState {
         offset_ranges: &[OffsetRange],
         pending_delta: &mut PendingDelta,
     ) -> Option<Vec<i64>> {
-        self.applied_offsets
-            .lock()
-            .admit(offset_ranges, &mut pending_delta.applied_offsets)
+        let applied_offsets = self.applied_offsets.lock();
+        applied_offsets.admit(offset_ranges, &mut pending_delta.applied_offsets)
     }
 
     /// Takes in the delta of a durable entry, whose rows will be flushed as `generation`.
     pub(super) fn apply(&mut self, mut delta: StateDelta, generation: Generation) {
-        delta
-            .records
-            .iter_mut()
-            .for_each(|record| record.generation = generation.0);
-        delta
-            .deletes
-            .iter_mut()
-            .for_each(|delete| delete.generation = generation.0);
+        for record in &mut delta.records {
+            record.generation = generation.0;
+        }
+        for delete in &mut delta.deletes {
+            delete.generation = generation.0;
+        }
         debug_assert!(
             delta.applied_offsets.follow(&self.applied_offsets.lock()),
             "invariant 10"
@@ -158,10 +155,8 @@ impl ShardState {
             self.chain.clear();
             delta.records = self.records.lock().of_shard(self.shard);
             delta.applied_offsets = self.applied_offsets.lock().clone();
-            delta.deletes = self
-                .deletes
-                .read()
-                .chosen(|shard| shard == Some(self.shard));
+            let is_ours = |shard: Option<u32>| shard == Some(self.shard);
+            delta.deletes = self.deletes.read().chosen(is_ours);
         }
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };
@@ -175,10 +170,9 @@ impl ShardState {
             .extend(delta.applied_offsets.clone());
         if !delta.deletes.is_empty() {
             let mut deletes = self.deletes.write();
-            delta
-                .deletes
-                .iter()
-                .for_each(|delete| deletes.record(Some(self.shard), delete));
+            for delete in &delta.deletes {
+                deletes.record(Some(self.shard), delete);
+            }
         }
         let mut records = self.records.lock();
         for record in &delta.records {

@@ -1,5 +1,7 @@
 //! Backpressure: whether a table can take these rows now.
 
+use arrow::array::RecordBatch;
+
 use super::ShardBatch;
 use crate::shard_writer::resolve::has_sequenced_delete;
 use crate::{Catalog, Error, LiveTable, Reservation, Result};
@@ -12,16 +14,10 @@ pub(super) async fn admit_and_reserve<'a>(
     memory: &mut Reservation,
     min_bytes: usize,
 ) -> Result<()> {
-    let bytes = parts
-        .clone()
-        .map(ShardBatch::memory_bytes)
-        .sum::<usize>()
-        .max(min_bytes);
+    let bytes: usize = parts.clone().map(ShardBatch::memory_bytes).sum();
     admit(catalog, table, parts).await?;
-    catalog
-        .budget()
-        .reserve_rows(table.name(), memory, bytes)
-        .await
+    let (budget, bytes) = (catalog.budget(), bytes.max(min_bytes));
+    budget.reserve_rows(table.name(), memory, bytes).await
 }
 
 /// Refuses parts that the table cannot take now. When remembered deletes fill their memory, new deletes
@@ -37,18 +33,14 @@ pub(crate) async fn admit<'a>(
         // The shards have moved. The parts will be routed to their new owners, and admitted there.
         return Ok(());
     }
-    if let Some(sequence) = table.table().base().sequence()? {
+    if let Some(sequence) = table.base().sequence()? {
         table.forget_old_deletes();
         let is_full = || catalog.resources().deletes_memory.is_full();
-        if is_full()
-            && parts
-                .flat_map(|part| &part.batches)
-                .any(|batch| has_sequenced_delete(batch, sequence.name()))
-        {
-            catalog
-                .open_tables()
-                .into_iter()
-                .for_each(|table| table.forget_old_deletes());
+        let has_delete = |batch: &RecordBatch| has_sequenced_delete(batch, sequence.name());
+        if is_full() && parts.flat_map(|part| &part.batches).any(has_delete) {
+            for open in catalog.open_tables() {
+                open.forget_old_deletes();
+            }
             if is_full() {
                 return Err(Error::Overloaded(
                     "no more deletes can be remembered until `remember_deletes` is lower or `--memory` higher",

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
+use arrow::datatypes::FieldRef;
 use memwal_decode::{Error as DecodeError, write_json_row};
 use memwal_memtable::{Key, batch_bytes};
 use memwal_table::{
@@ -40,22 +41,18 @@ pub(crate) async fn backfill(
     batches: Vec<RecordBatch>,
     remarks: &mut Remarks,
 ) -> Result<usize> {
-    let decoded_for = table.table().base().layout().clone();
+    let decoded_for = table.base().layout().clone();
     if !request.is_admitted {
         let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
-        catalog
-            .budget()
-            .reserve_rows(table.name(), &mut request.memory, bytes)
-            .await?;
+        let (budget, memory) = (catalog.budget(), &mut request.memory);
+        budget.reserve_rows(table.name(), memory, bytes).await?;
     }
     let table = Paused::new(catalog, table.leave()).await?;
-    let now = table.table().base().layout().clone();
+    let now = table.base().layout().clone();
     // While we waited, a column may have been dropped and its id given to another.
-    let is_same = |old: &arrow::datatypes::FieldRef| {
-        now.columns()
-            .fields()
-            .find(old.name())
-            .is_some_and(|(_, new)| new.metadata() == old.metadata())
+    let is_same = |old: &FieldRef| {
+        let found = now.columns().fields().find(old.name());
+        found.is_some_and(|(_, new)| new.metadata() == old.metadata())
     };
     if !decoded_for.columns().fields().iter().all(is_same) {
         return Err(Error::Overloaded("the table's columns have just changed"));
@@ -63,34 +60,25 @@ pub(crate) async fn backfill(
 
     let earlier = record.as_ref().map(|record| table.earlier_backfill(record));
     let earlier = earlier.transpose()?.flatten();
-    let attempt = || async {
-        overwrite(catalog, &table, &batches, earlier.is_none())
-            .await
-            .map(Some)
-    };
-    let Backfilled {
-        stale,
-        unknown_keys,
-        unknown_count,
-        number,
-    } = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
-    (remarks.unknown_keys, remarks.unknown_count) = (unknown_keys, unknown_count);
+    let is_new = earlier.is_none();
+    let attempt = || async { overwrite(catalog, &table, &batches, is_new).await.map(Some) };
+    let done: Backfilled = retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
+    (remarks.unknown_keys, remarks.unknown_count) = (done.unknown_keys, done.unknown_count);
     // A crash before this record is logged is safe: nothing was acknowledged, so a retry runs the
     // backfill again.
-    if let Some(record) = record.filter(|_| earlier.is_none()) {
-        let home = ShardBatch::empty(record.home(table.table().base().settings().shards));
+    if let Some(record) = record.filter(|_| is_new) {
+        let home = ShardBatch::empty(record.home(table.base().settings().shards));
         let rows = batches.iter().map(RecordBatch::num_rows).sum();
         let origin = Origin::Request(IdempotencyRecord {
-            stale: stale as u32,
+            stale: done.stale as u32,
             parts: 1,
-            backfill: number,
+            backfill: done.number,
             ..record.with_reply(rows, remarks)
         });
-        table
-            .log_parts(vec![(home, origin)], Reservation::default())
-            .await?;
+        let parts = vec![(home, origin)];
+        table.log_parts(parts, Reservation::default()).await?;
     }
-    Ok(earlier.map_or(stale, |record| record.stale as usize))
+    Ok(earlier.map_or(done.stale, |record| record.stale as usize))
 }
 
 /// Counts the stale rows and the unknown keys, and with `is_new` writes the others.
@@ -126,23 +114,15 @@ async fn overwrite(
         return Ok(counts);
     }
     let columns = Arc::new(base.layout().nullable().project(&given)?);
-    let completed = changes
-        .complete(&order, &columns, catalog.options().limits.decoded_bytes)
-        .await?;
-    let completed = completed.ok_or_else(|| {
-        DecodeError::TooLarge(
-            "these columns would not fit in memory; send fewer rows at a time".into(),
-        )
-    })?;
-    let addresses: Vec<_> = completed
-        .rows
-        .iter()
-        .map(|row| changes.found.address(*row))
-        .collect();
-    let values = filter_record_batch(
-        &completed.cells,
-        &addresses.iter().map(Option::is_some).collect(),
-    )?;
+    let limit_bytes = catalog.options().limits.decoded_bytes;
+    let Some(completed) = changes.complete(&order, &columns, limit_bytes).await? else {
+        let advice = "these columns would not fit in memory; send fewer rows at a time";
+        return Err(DecodeError::TooLarge(advice.into()).into());
+    };
+    let address_of = |row: &usize| changes.found.address(*row);
+    let addresses: Vec<_> = completed.rows.iter().map(address_of).collect();
+    let has_row = addresses.iter().map(Option::is_some);
+    let values = filter_record_batch(&completed.cells, &has_row.collect())?;
     let addresses: Vec<_> = addresses.into_iter().flatten().collect();
     let number = table.next_backfill(&base);
     ddl::overwrite_cells(&lock, &base, &addresses, &values, number).await?;
@@ -154,12 +134,8 @@ impl Paused {
     /// A backfill number that no idempotency record has, not even that of a backfill which a restore has
     /// undone.
     fn next_backfill(&self, base: &Base) -> u64 {
-        let inherited = self
-            .shared
-            .carried_over
-            .sharding_epochs
-            .iter()
-            .map(ShardingEpoch::last_backfill);
+        let past = self.past_sharding_epochs();
+        let inherited = past.iter().map(ShardingEpoch::last_backfill);
         let present = self.shared.records.lock().last_backfill();
         inherited.fold(present.max(base.last_backfill()), u64::max) + 1
     }
@@ -167,22 +143,13 @@ impl Paused {
     /// The duplicate check of a backfill. It can bypass the shard's writer, since a paused table has no
     /// pending writes.
     fn earlier_backfill(&self, offered: &IdempotencyRecord) -> Result<Option<IdempotencyRecord>> {
-        let home = offered.home(self.table().base().settings().shards);
-        let inherited = self
-            .shared
-            .carried_over
-            .sharding_epochs
-            .iter()
-            .find_map(|sharding_epoch| sharding_epoch.request(offered));
-        match inherited.map_or_else(
-            || {
-                self.shared
-                    .records
-                    .lock()
-                    .check_duplicate(home as u32, offered)
-            },
-            |logged| logged.record.clone().check_duplicate(offered, true),
-        ) {
+        let home = offered.home(self.base().settings().shards) as u32;
+        let past = self.past_sharding_epochs();
+        let check = match past.iter().find_map(|past| past.request(offered)) {
+            Some(logged) => logged.record.clone().check_duplicate(offered, true),
+            None => self.shared.records.lock().check_duplicate(home, offered),
+        };
+        match check {
             DuplicateCheck::Write(_) => Ok(None),
             DuplicateCheck::Repeat(record) => Ok(Some(record)),
             DuplicateCheck::OtherBody => Err(Error::KeyReused),

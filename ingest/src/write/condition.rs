@@ -27,48 +27,46 @@ pub enum Condition {
     MustBeAbsent,
 }
 
-impl LiveTable {
-    /// Takes out the rows that are not to be written. Returns how many of all had a row.
-    pub(crate) async fn apply_condition(
-        &self,
-        batches: &mut Vec<RecordBatch>,
-        condition: Condition,
-    ) -> Result<usize> {
-        let base = self.table().base();
-        if !base.layout().is_keyed() {
-            return Ok(0);
-        }
-        let keys = keys_of(base.layout().key(), batches)?;
-        refuse_repeats(&keys)?;
-        let is_present = self.have_rows(&keys).await?;
-        match (
-            condition,
-            is_present.iter().position(|is_present| *is_present),
-        ) {
-            (Condition::MustBeAbsent, Some(row)) => {
-                return Err(clash(&keys, row, "has a row already"));
-            }
-            (Condition::IfPresent | Condition::IfAbsent, _) => {
-                let mut is_kept = is_present
-                    .iter()
-                    .map(|is_present| *is_present == (condition == Condition::IfPresent));
-                for batch in batches.iter_mut() {
-                    let kept: BooleanArray = is_kept.by_ref().take(batch.num_rows()).collect();
-                    *batch = filter_record_batch(batch, &kept)?;
-                }
-                batches.retain(|batch| batch.num_rows() > 0);
-            }
-            _ => {}
-        }
-        Ok(is_present.iter().filter(|is_present| **is_present).count())
+/// Takes out the rows that are not to be written. Returns how many of all had a row.
+pub(super) async fn apply_condition(
+    table: &LiveTable,
+    batches: &mut Vec<RecordBatch>,
+    condition: Condition,
+) -> Result<usize> {
+    let base = table.base();
+    if !base.layout().is_keyed() {
+        return Ok(0);
     }
+    let keys = keys_of(base.layout().key(), batches)?;
+    refuse_repeats(&keys)?;
+    let is_present = have_rows(table, &keys).await?;
+    let first_present = is_present.iter().position(|is_present| *is_present);
+    match (condition, first_present) {
+        (Condition::MustBeAbsent, Some(row)) => {
+            return Err(clash(&keys, row, "has a row already"));
+        }
+        (Condition::IfPresent | Condition::IfAbsent, _) => {
+            let wanted = condition == Condition::IfPresent;
+            let mut is_kept = is_present.iter().map(|is_present| *is_present == wanted);
+            for batch in batches.iter_mut() {
+                let kept: BooleanArray = is_kept.by_ref().take(batch.num_rows()).collect();
+                *batch = filter_record_batch(batch, &kept)?;
+            }
+            batches.retain(|batch| batch.num_rows() > 0);
+        }
+        _ => {}
+    }
+    Ok(is_present.iter().filter(|is_present| **is_present).count())
+}
 
-    /// For each key, whether an acknowledged write has left it with a row.
-    pub(crate) async fn have_rows(&self, keys: &RecordBatch) -> memwal_table::Result<Vec<bool>> {
-        self.reader().catch_up(Some(keys)).await?;
-        let found = self.reader().find(keys).await?;
-        Ok((0..keys.num_rows()).map(|row| found.has_row(row)).collect())
-    }
+/// For each key, whether an acknowledged write has left it with a row.
+pub(super) async fn have_rows(
+    table: &LiveTable,
+    keys: &RecordBatch,
+) -> memwal_table::Result<Vec<bool>> {
+    table.reader().catch_up(Some(keys)).await?;
+    let found = table.reader().find(keys).await?;
+    Ok((0..keys.num_rows()).map(|row| found.has_row(row)).collect())
 }
 
 pub(crate) fn refuse_repeats(key_rows: &RecordBatch) -> Result<()> {

@@ -73,7 +73,7 @@ impl BodyDecoder {
     async fn read_body<T>(
         &self,
         request: &WriteRequest,
-        read: impl FnOnce(&Body) -> std::result::Result<T, memwal_decode::Error>,
+        read: impl FnOnce(&Body) -> std::result::Result<T, DecodeError>,
     ) -> Result<T> {
         let (_permit, cost) = self.permit_for(&request.body).await;
         Ok(compute(cost, || read(&request.body))?)
@@ -82,11 +82,8 @@ impl BodyDecoder {
     /// Waits for a permit if reading the body may be much work, and says how much.
     async fn permit_for(&self, body: &Body) -> (Option<SemaphorePermit<'_>>, usize) {
         let may_inflate = body.is_compressed() || body.format() == Some(Format::Parquet);
-        let cost = if may_inflate {
-            usize::MAX
-        } else {
-            body.bytes().len()
-        };
+        let bytes = body.bytes().len();
+        let cost = if may_inflate { usize::MAX } else { bytes };
         match cost > LARGE_BODY_BYTES {
             true => (self.permits.acquire().await.ok(), cost),
             false => (None, cost),
@@ -108,14 +105,8 @@ impl BodyDecoder {
         let columns = Schema::new(columns.fields().iter().map(with_key).collect::<Vec<_>>());
         let mut key_columns = columns.fields().to_vec();
         key_columns.retain(|field| key.contains(field.name()));
-        let trial = target(
-            request.op,
-            &columns.into(),
-            key,
-            sequence,
-            UnknownFields::Reject,
-            self.limits,
-        );
+        let (op, unknown_fields, limits) = (request.op, UnknownFields::Reject, self.limits);
+        let trial = target(op, &columns.into(), key, sequence, unknown_fields, limits);
         let batches = self.decode(request, trial).await?.batches;
         if !key.is_empty() {
             refuse_repeats(&keys_of(&Schema::new(key_columns).into(), &batches)?)?;

@@ -10,6 +10,7 @@ use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
 
 use super::ShardBatch;
+use super::patch::check_patches;
 use crate::{Entered, Error, LiveTable, Op, Result, WritePath, WriteRequest};
 
 /// What rows of this kind are decoded into, in a table with these columns.
@@ -35,11 +36,8 @@ pub fn target(
             .collect();
         return Target::new(Schema::new(read).into(), UnknownFields::Ignore, limits);
     }
-    let whole = Target::new(
-        Schema::new(fields.collect::<Fields>()).into(),
-        unknown_fields,
-        limits,
-    );
+    let fields: Fields = fields.collect();
+    let whole = Target::new(Schema::new(fields).into(), unknown_fields, limits);
     match op {
         Op::Upsert => whole,
         _ => whole.partial(key, true),
@@ -53,12 +51,8 @@ impl WritePath {
         request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
         let found = self.catalog.table(name).await;
-        let declared = self
-            .catalog
-            .options()
-            .tables
-            .contains_key(name)
-            .then(Vec::new);
+        let options = self.catalog.options();
+        let declared = options.tables.contains_key(name).then(Vec::new);
         let Some(key) = &request.create_with_key.clone().or(declared) else {
             return Ok((found?, false));
         };
@@ -70,11 +64,10 @@ impl WritePath {
             }
             found => (found?, false),
         };
-        let stored_key = table.table().base().settings().key.clone();
+        let stored_key = table.base().settings().key.clone();
         if !key.is_empty() && key != &stored_key {
-            return Err(
-                TableError::Conflict(format!("its key is {stored_key:?}, not {key:?}")).into(),
-            );
+            let problem = format!("its key is {stored_key:?}, not {key:?}");
+            return Err(TableError::Conflict(problem).into());
         }
         Ok((table, created))
     }
@@ -85,30 +78,22 @@ impl WritePath {
         key: &[String],
         request: &mut WriteRequest,
     ) -> Result<(Arc<LiveTable>, bool)> {
+        let options = self.catalog.options();
         let key = if key.is_empty() {
-            self.catalog.options().declared_key(name)
+            options.declared_key(name)
         } else {
             key
         };
         if request.op == Op::Patch && key.is_empty() {
             return Err(needs_key());
         }
-        let declared = self.catalog.options().declared_columns(name)?;
+        let declared = options.declared_columns(name)?;
         let inferred = self.decoder.infer(request, &declared, key).await?;
-        let definition = self
-            .catalog
-            .options()
-            .definition_for(name, &inferred, key)?;
+        let definition = options.definition_for(name, &inferred, key)?;
         let columns = self.decoder.checked(definition.schema()?)?;
-        let (sequence, limits) = (definition.sequence.as_ref(), self.catalog.options().limits);
-        let trial = target(
-            Op::Upsert,
-            &columns,
-            key,
-            sequence,
-            UnknownFields::Reject,
-            limits,
-        );
+        let (sequence, limits) = (definition.sequence.as_ref(), options.limits);
+        let unknown_fields = UnknownFields::Reject;
+        let trial = target(Op::Upsert, &columns, key, sequence, unknown_fields, limits);
         let decoded = self.decoder.decode(request, trial).await?;
         self.admit_ahead(name, request, &decoded).await?;
         self.ddl.create_from_rows(name, &definition).await
@@ -124,14 +109,12 @@ impl WritePath {
         table: Arc<LiveTable>,
         request: &mut WriteRequest,
     ) -> Result<(Entered, Decoded)> {
-        let known = table.table().base();
+        let known = table.base();
         let outcome = self.decode_and_evolve(&table, request).await;
         let refuses = match &outcome {
             Ok((_, decoded)) => decoded.rejected_count > 0,
-            Err(error) => matches!(
-                error,
-                Error::Decode(_) | Error::Table(TableError::Invalid(_))
-            ),
+            Err(Error::Decode(_) | Error::Table(TableError::Invalid(_))) => true,
+            Err(_) => false,
         };
         if !refuses || !Box::pin(table.has_changed_elsewhere(&known)).await? {
             return outcome;
@@ -147,7 +130,7 @@ impl WritePath {
     ) -> Result<(Entered, Decoded)> {
         loop {
             let entered = Entered::new(&self.catalog, table.clone()).await?;
-            let base = entered.table().base();
+            let base = entered.base();
             if request.op != Op::Upsert && !base.layout().is_keyed() {
                 return Err(needs_key());
             }
@@ -182,19 +165,16 @@ impl WritePath {
     /// and decode again, since a stored value can rule a widening out. For that reason too, no field is
     /// added while a column is still to be widened.
     pub async fn evolve(&self, table: Entered, wanted: &Schema) -> Result<()> {
-        let stored = table.table().base().layout().columns().clone();
+        let stored = table.base().layout().columns().clone();
         let is_narrow = |column: &&FieldRef| {
             let wanted = wanted.field_with_name(column.name());
             wanted.is_ok_and(|wanted| wider_column(column, wanted).is_some())
         };
-        match stored.fields().iter().find(is_narrow) {
-            Some(column) => {
-                self.ddl
-                    .widen_for_rows(table.leave(), wanted, column.name())
-                    .await
-            }
-            None => Ok(ddl::add_fields(table.table(), wanted).await?),
-        }
+        let Some(narrow) = stored.fields().iter().find(is_narrow) else {
+            return Ok(ddl::add_fields(table.table(), wanted).await?);
+        };
+        let (table, name) = (table.leave(), narrow.name());
+        self.ddl.widen_for_rows(table, wanted, name).await
     }
 
     /// Sets the memory for these rows aside before the table is changed for them.
@@ -204,15 +184,10 @@ impl WritePath {
         request: &mut WriteRequest,
         trial: &Decoded,
     ) -> Result<()> {
-        let rows = ShardBatch {
-            shard: 0,
-            batches: trial.batches.clone(),
-        };
+        let rows = ShardBatch::new(0, trial.batches.clone());
         let bytes = rows.memory_bytes().max(request.body.bytes().len());
-        self.catalog
-            .budget()
-            .reserve_rows(name, &mut request.memory, bytes)
-            .await?;
+        let (budget, memory) = (self.catalog.budget(), &mut request.memory);
+        budget.reserve_rows(name, memory, bytes).await?;
         request.is_admitted = true;
         Ok(())
     }
@@ -232,26 +207,16 @@ impl WritePath {
             UnknownFields::Reject
         };
         let sequence = base.sequence()?.map(|column| column.name());
+        let (key, limits) = (&settings.key, &self.catalog.options().limits);
         loop {
-            let plain = target(
-                request.op,
-                &columns,
-                &settings.key,
-                sequence,
-                unknown_fields,
-                self.catalog.options().limits,
-            );
-            let target = if may_evolve {
-                table.widening(base, plain)
-            } else {
-                plain
-            };
+            let mut target = target(request.op, &columns, key, sequence, unknown_fields, *limits);
+            if may_evolve {
+                target = table.widening(base, target);
+            }
             match self.decoder.decode(request, target).await {
                 Err(Error::Decode(DecodeError::NewFields)) => {
-                    columns = self.decoder.checked(extended(
-                        &columns,
-                        &self.decoder.infer(request, &columns, &[]).await?,
-                    ))?;
+                    let inferred = self.decoder.infer(request, &columns, &[]).await?;
+                    columns = self.decoder.checked(extended(&columns, &inferred))?;
                     unknown_fields = UnknownFields::Reject;
                 }
                 Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
@@ -260,8 +225,7 @@ impl WritePath {
                 decoded => {
                     let mut decoded = decoded?;
                     if request.op == Op::Patch {
-                        let limits = &self.catalog.options().limits;
-                        Box::pin(table.check_patches(&mut decoded, request.on_error, limits))
+                        Box::pin(check_patches(table, &mut decoded, request.on_error, limits))
                             .await?;
                     }
                     return Ok((columns, decoded));
@@ -274,12 +238,10 @@ impl WritePath {
 /// Reports each bad row's problem from the trial decode. The second decode would only blame the columns
 /// that were not added for that row.
 fn with_reasons_of(trial: Decoded, mut decoded: Decoded) -> Decoded {
+    let reasons = &trial.rejected;
     for rejection in &mut decoded.rejected {
-        if let Ok(index) = trial
-            .rejected
-            .binary_search_by_key(&rejection.row, |first| first.row)
-        {
-            rejection.problem = trial.rejected[index].problem.clone();
+        if let Ok(index) = reasons.binary_search_by_key(&rejection.row, |first| first.row) {
+            rejection.problem = reasons[index].problem.clone();
         }
     }
     decoded

@@ -3,7 +3,7 @@
 
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::marked_key;
+use memwal_table::{ddl, marked_key};
 
 use super::ShardBatch;
 use crate::{Result, WritePath, WriteRequest};
@@ -20,12 +20,11 @@ impl WritePath {
         if !replace && self.catalog.existing(name).await?.is_some() {
             return Ok(false);
         }
-        self.decoder
-            .unpack(self.catalog.budget(), &mut request)
-            .await?;
-        let columns = request.body.arrow_schema(&self.catalog.options().limits)?;
+        let (budget, options) = (self.catalog.budget(), self.catalog.options());
+        self.decoder.unpack(budget, &mut request).await?;
+        let columns = request.body.arrow_schema(&options.limits)?;
         let marked = marked_key(&columns)?;
-        let definition = match self.catalog.options().tables.get(name) {
+        let definition = match options.tables.get(name) {
             Some(declared) => declared.clone().with_arrow_schema(&columns, marked)?,
             None => {
                 let mut definition = Definition::default().with_arrow_schema(&columns, marked)?;
@@ -34,19 +33,14 @@ impl WritePath {
             }
         };
         let key = definition.key.as_deref().unwrap_or_default();
+        let (whole, sequence) = (definition.whole_schema()?, definition.sequence.as_ref());
         let batches = self
             .decoder
-            .try_rows(
-                &request,
-                &definition.whole_schema()?,
-                key,
-                definition.sequence.as_ref(),
-            )
+            .try_rows(&request, &whole, key, sequence)
             .await?;
-        let rows = ShardBatch { shard: 0, batches };
+        let rows = ShardBatch::new(0, batches);
         let bytes = rows.memory_bytes().max(request.memory.bytes());
-        self.catalog
-            .budget()
+        budget
             .reserve_rows(name, &mut request.memory, bytes)
             .await?;
         if replace && let Some(table) = self.catalog.existing(name).await? {
@@ -71,14 +65,13 @@ impl WritePath {
         rows: &WriteRequest,
     ) -> Result<()> {
         let table = self.catalog.table(name).await?;
-        let base = table.table().base();
+        let base = table.base();
         if base.settings().key == key {
             return Ok(());
         }
-        memwal_table::ddl::check_key_columns(&base, key)?;
-        self.decoder
-            .try_rows(rows, base.layout().columns(), key, None)
-            .await?;
+        ddl::check_key_columns(&base, key)?;
+        let columns = base.layout().columns();
+        self.decoder.try_rows(rows, columns, key, None).await?;
         drop(base);
         self.ddl.set_key(table, key).await.map(drop)
     }

@@ -9,10 +9,10 @@ mod backfill;
 mod by_address;
 mod condition;
 mod decoder;
-pub(crate) mod evolve;
+mod evolve;
 mod exact;
 mod patch;
-pub(crate) mod records;
+mod records;
 pub(crate) mod request;
 mod route;
 

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::ShardBatch;
 use super::admit::admit_and_reserve;
-use super::route::not_had;
+use super::route::{split_request, unlogged_rows};
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::dedup::offsets::{AppliedOffsets, OffsetRange, RowSource, TopicPartition};
@@ -20,7 +20,7 @@ use crate::{Entered, LiveTable, Paused, Reservation, Result, WritePath, compute,
 impl Paused {
     /// Writes rows in the stored form while no other write can come between. Returns once they are durable.
     pub async fn write(&self, rows: RecordBatch, memory: Reservation) -> Result<()> {
-        let (parts, _) = self.split(&self.table().base(), vec![rows], None)?;
+        let (parts, _) = split_request(self, &self.base(), vec![rows], None)?;
         let parts = parts.into_iter().map(|part| (part, Origin::Anonymous));
         self.log_parts(parts.collect(), memory).await.map(drop)
     }
@@ -49,17 +49,11 @@ impl WritePath {
         rows: &RecordBatch,
         sources: &[RowSource],
     ) -> Result<()> {
-        let (base, started) = (table.table().base(), Instant::now());
+        let (base, started) = (table.base(), Instant::now());
         let parts = compute(batch_bytes(rows), || {
             let (mut rows, mut sources) = (rows.clone(), sources.to_vec());
-            for sharding_epoch in &table.shared.carried_over.sharding_epochs {
-                leave_out_applied(
-                    sharding_epoch,
-                    &base,
-                    offset_ranges,
-                    &mut rows,
-                    &mut sources,
-                )?;
+            for past in table.past_sharding_epochs() {
+                leave_out_applied(past, &base, offset_ranges, &mut rows, &mut sources)?;
             }
             split(&base, offset_ranges, rows, sources)
         })?;
@@ -69,10 +63,8 @@ impl WritePath {
 
         let with_origin =
             |(part, sources)| (part, Origin::Records(offset_ranges.to_vec(), sources));
-        for applied in self
-            .log_parts(table, parts.into_iter().map(with_origin).collect(), memory)
-            .await?
-        {
+        let parts = parts.into_iter().map(with_origin).collect();
+        for applied in self.log_parts(table, parts, memory).await? {
             table.counters.stale.increment(applied.stale as u64);
             if applied.had_nothing_to_keep > 0 {
                 let count = applied.had_nothing_to_keep;
@@ -94,14 +86,14 @@ impl WritePath {
         rows: &RecordBatch,
         keys: &[u128],
     ) -> Result<()> {
-        let (base, mut writes) = (table.table().base(), Vec::new());
+        let (base, mut writes) = (table.base(), Vec::new());
         for (row, &key) in keys.iter().enumerate() {
             let record = IdempotencyRecord {
                 key,
                 at_ms: now_ms(),
                 ..IdempotencyRecord::default()
             };
-            let (parts, _) = table.split(&base, vec![rows.slice(row, 1)], Some(&record))?;
+            let (parts, _) = split_request(table, &base, vec![rows.slice(row, 1)], Some(&record))?;
             let with_rows = parts.into_iter().filter(|part| !part.batches.is_empty());
             writes.extend(with_rows.map(|part| (part, Origin::Request(record.clone()))));
         }
@@ -111,10 +103,8 @@ impl WritePath {
         }
         let mut memory = Reservation::default();
         let bytes = writes.iter().map(|(part, _)| part.memory_bytes()).sum();
-        self.catalog
-            .budget()
-            .reserve_rows(table.name(), &mut memory, bytes)
-            .await?;
+        let (budget, name) = (self.catalog.budget(), table.name());
+        budget.reserve_rows(name, &mut memory, bytes).await?;
         self.log_parts(table, writes, memory).await.map(drop)
     }
 }
@@ -131,10 +121,8 @@ fn leave_out_applied(
         let had = |shard: usize, row: usize| {
             sources[row].offset < firsts[shard][sources[row].range_index as usize]
         };
-        let is_new = not_had(
-            &route(base, sharding_epoch.shards(), offset_ranges, rows, sources)?,
-            had,
-        );
+        let indices_by_shard = route(base, sharding_epoch.shards(), offset_ranges, rows, sources)?;
+        let is_new = unlogged_rows(&indices_by_shard, had);
         *sources = sources
             .iter()
             .zip(&is_new)
@@ -152,15 +140,11 @@ fn route(
     rows: &RecordBatch,
     sources: &[RowSource],
 ) -> Result<Vec<UInt32Array>> {
-    Ok(match base.layout().is_keyed() {
-        true => Router::with_shards(base, shards).route(rows)?,
-        false => route_by_partition(
-            sources
-                .iter()
-                .map(|source| &offset_ranges[source.range_index as usize].partition),
-            shards,
-        ),
-    })
+    if base.layout().is_keyed() {
+        return Ok(Router::with_shards(base, shards).route(rows)?);
+    }
+    let partition_of = |source: &RowSource| &offset_ranges[source.range_index as usize].partition;
+    Ok(route_by_partition(sources.iter().map(partition_of), shards))
 }
 
 fn split(
@@ -169,36 +153,21 @@ fn split(
     rows: RecordBatch,
     sources: Vec<RowSource>,
 ) -> Result<Vec<(ShardBatch, Vec<RowSource>)>> {
-    let indices_by_shard = match base.settings().shards {
-        1 => {
-            return Ok(vec![(
-                ShardBatch {
-                    shard: 0,
-                    batches: vec![rows],
-                },
-                sources,
-            )]);
+    let shards = base.settings().shards;
+    if shards == 1 {
+        return Ok(vec![(ShardBatch::new(0, vec![rows]), sources)]);
+    }
+    let indices_by_shard = route(base, shards, offset_ranges, &rows, &sources)?;
+    let mut parts = Vec::with_capacity(indices_by_shard.len());
+    for (shard, indices) in indices_by_shard.into_iter().enumerate() {
+        let mut part = ShardBatch::empty(shard);
+        if !indices.is_empty() {
+            part.batches = vec![take_record_batch(&rows, &indices)?];
         }
-        shards => route(base, shards, offset_ranges, &rows, &sources)?,
-    };
-    let part = |(shard, indices): (usize, UInt32Array)| {
-        let batches = (!indices.is_empty())
-            .then(|| take_record_batch(&rows, &indices))
-            .transpose()?;
-        let sources = indices
-            .values()
-            .iter()
-            .map(|row| sources[*row as usize])
-            .collect();
-        Ok((
-            ShardBatch {
-                shard,
-                batches: batches.into_iter().collect(),
-            },
-            sources,
-        ))
-    };
-    indices_by_shard.into_iter().enumerate().map(part).collect()
+        let own_sources = indices.values().iter().map(|row| sources[*row as usize]);
+        parts.push((part, own_sources.collect()));
+    }
+    Ok(parts)
 }
 
 /// A record that is read again must reach the shard that knows whether it has it. So stored applied

@@ -14,6 +14,8 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 use super::ShardBatch;
 use super::admit::admit_and_reserve;
 use super::backfill::backfill;
+use super::condition::apply_condition;
+use super::route::split_request;
 use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
 use crate::dedup::repeats::{Earlier, earlier_attempt};
 use crate::shard_writer::Origin;
@@ -118,13 +120,10 @@ impl WriteRequest {
         let mut body = xxh3_64_with_seed(self.body.bytes(), meaning);
         let mut options = self.body.options().pairs();
         // The hashed bytes are transcoded to UTF-8 already, so `encoding` adds nothing to the hash.
-        options.retain(|(name, _)| {
-            *name != "encoding"
-                && !self
-                    .inferred_options
-                    .iter()
-                    .any(|inferred| inferred == name)
-        });
+        options.retain(|(name, _)| *name != "encoding");
+        for inferred in &self.inferred_options {
+            options.retain(|(name, _)| inferred != name);
+        }
         if !self.body.constants().is_empty() {
             options.push(("constants", self.body.constants().to_string()));
         }
@@ -174,16 +173,13 @@ impl WritePath {
     // Every request moves this future several times, so its rare branches are boxed.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
         let started = Instant::now();
-        self.catalog
-            .budget()
-            .assign(&mut request.memory, Some(name));
-        self.decoder
-            .unpack(self.catalog.budget(), &mut request)
-            .await?;
+        let (catalog, budget) = (&*self.catalog, self.catalog.budget());
+        budget.assign(&mut request.memory, Some(name));
+        self.decoder.unpack(budget, &mut request).await?;
         let (live, has_created) = self.table_for(name, &mut request).await?;
         let mut record = compute(request.body.bytes().len(), || request.record());
         let earlier = match &mut record {
-            Some(offered) => earlier_attempt(&self.catalog, &live, offered).await?,
+            Some(offered) => earlier_attempt(catalog, &live, offered).await?,
             None => None,
         };
         if let Some(Earlier {
@@ -198,7 +194,7 @@ impl WritePath {
         let (table, mut decoded) = self.decode_for(live.clone(), &mut request).await?;
         let matched = match request.condition {
             Some(condition) => {
-                Box::pin(table.apply_condition(&mut decoded.batches, condition)).await?
+                Box::pin(apply_condition(&table, &mut decoded.batches, condition)).await?
             }
             None => 0,
         };
@@ -213,7 +209,7 @@ impl WritePath {
         let stale = match request.op {
             Op::Backfill => {
                 Box::pin(backfill(
-                    &self.catalog,
+                    catalog,
                     table,
                     request,
                     record,
@@ -246,9 +242,8 @@ impl WritePath {
         let table = Entered::new(&self.catalog, table).await?;
         let home = ShardBatch::empty(record.home(table.routed_shards() as u32));
         let nothing = vec![(home, Origin::Anonymous)];
-        self.log_parts(&table, nothing, Reservation::default())
-            .await
-            .map(drop)
+        let memory = Reservation::default();
+        self.log_parts(&table, nothing, memory).await.map(drop)
     }
 
     /// Returns the number of stale rows.
@@ -261,15 +256,10 @@ impl WritePath {
     ) -> Result<usize> {
         let body_bytes = request.body.bytes().len();
         let (parts, stale_before) = compute(body_bytes, || {
-            let base = table.table().base();
-            let rows = batches
-                .into_iter()
-                .map(|batch| request.op.for_writer(&base, batch));
-            table.split(
-                &base,
-                rows.collect::<memwal_table::Result<_>>()?,
-                record.as_ref(),
-            )
+            let base = table.base();
+            let for_writer = |batch| request.op.for_writer(&base, batch);
+            let rows: memwal_table::Result<Vec<_>> = batches.into_iter().map(for_writer).collect();
+            split_request(table, &base, rows?, record.as_ref())
         })?;
         drop(request.body);
 
@@ -283,10 +273,10 @@ impl WritePath {
                 ..record
             })
         });
-        Ok(stale_before
-            + self
-                .write_parts(table, parts, origin, request.memory)
-                .await?)
+        let stale = self
+            .write_parts(table, parts, origin, request.memory)
+            .await?;
+        Ok(stale_before + stale)
     }
 }
 

@@ -24,11 +24,12 @@ pub(crate) struct ShardBatch {
 }
 
 impl ShardBatch {
+    pub(crate) fn new(shard: usize, batches: Vec<RecordBatch>) -> Self {
+        Self { shard, batches }
+    }
+
     pub(crate) fn empty(shard: usize) -> Self {
-        Self {
-            shard,
-            batches: Vec::new(),
-        }
+        Self::new(shard, Vec::new())
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
@@ -37,11 +38,8 @@ impl ShardBatch {
                 + batch.num_rows() * BYTES_PER_ROW
                 + batch.num_columns() * BYTES_PER_COLUMN
         };
-        self.batches
-            .iter()
-            .map(size)
-            .sum::<usize>()
-            .max(BYTES_PER_COLUMN)
+        let bytes: usize = self.batches.iter().map(size).sum();
+        bytes.max(BYTES_PER_COLUMN)
     }
 
     pub(crate) fn into_write(self, origin: Origin, memory: &mut Reservation) -> Write {
@@ -64,10 +62,7 @@ fn split(
 ) -> Result<Vec<ShardBatch>> {
     let shards = base.settings().shards as usize;
     if shards == 1 || !base.layout().is_keyed() {
-        return Ok(vec![ShardBatch {
-            shard: home.unwrap_or(fallback),
-            batches,
-        }]);
+        return Ok(vec![ShardBatch::new(home.unwrap_or(fallback), batches)]);
     }
     let mut parts: Vec<_> = (0..shards).map(ShardBatch::empty).collect();
     let router = Router::new(base);
@@ -85,55 +80,50 @@ fn split(
 
 /// For each row, whether it is still to be written. `had` says whether its shard of a past sharding epoch
 /// logged it.
-pub(crate) fn not_had(
+pub(super) fn unlogged_rows(
     indices_by_shard: &[UInt32Array],
     had: impl Fn(usize, usize) -> bool,
 ) -> Vec<bool> {
     let mut is_new = vec![true; indices_by_shard.iter().map(UInt32Array::len).sum()];
     for (shard, indices) in indices_by_shard.iter().enumerate() {
-        indices
-            .values()
-            .iter()
-            .for_each(|row| is_new[*row as usize] = !had(shard, *row as usize));
+        for &row in indices.values().iter() {
+            is_new[row as usize] = !had(shard, row as usize);
+        }
     }
     is_new
 }
 
-impl LiveTable {
-    /// A request's parts. If it is a repeat from before a resharding, the rows that were written then
-    /// are left out, and the number of those that were stale is returned too.
-    pub(crate) fn split(
-        &self,
-        base: &Base,
-        mut batches: Vec<RecordBatch>,
-        record: Option<&IdempotencyRecord>,
-    ) -> Result<(Vec<ShardBatch>, usize)> {
-        let mut stale = 0;
-        for sharding_epoch in &self.shared.carried_over.sharding_epochs {
-            let Some((offered, logged)) =
-                record.and_then(|offered| Some((offered, sharding_epoch.request(offered)?)))
-            else {
-                continue;
-            };
-            if logged.record.body != offered.body {
-                return Err(Error::KeyReused);
-            }
-            stale += logged.stale();
-            if !base.layout().is_keyed() {
-                batches.clear();
-            }
-            let router = Router::with_shards(base, sharding_epoch.shards());
-            for batch in &mut batches {
-                let is_new = not_had(&router.route(batch)?, |shard, _| {
-                    logged.has_shard(shard as u32)
-                });
-                *batch = filter_record_batch(batch, &is_new.into())?;
-            }
-            batches.retain(|batch| batch.num_rows() > 0);
+/// A request's parts. If it is a repeat from before a resharding, the rows that were written then
+/// are left out, and the number of those that were stale is returned too.
+pub(super) fn split_request(
+    table: &LiveTable,
+    base: &Base,
+    mut batches: Vec<RecordBatch>,
+    record: Option<&IdempotencyRecord>,
+) -> Result<(Vec<ShardBatch>, usize)> {
+    let mut stale = 0;
+    for past in table.past_sharding_epochs() {
+        let Some(offered) = record else { break };
+        let Some(logged) = past.request(offered) else {
+            continue;
+        };
+        if logged.record.body != offered.body {
+            return Err(Error::KeyReused);
         }
-        let home = record.map(|record| record.home(base.settings().shards));
-        Ok((split(base, batches, home, self.any_shard())?, stale))
+        stale += logged.stale();
+        if !base.layout().is_keyed() {
+            batches.clear();
+        }
+        let router = Router::with_shards(base, past.shards());
+        for batch in &mut batches {
+            let had = |shard: usize, _row: usize| logged.has_shard(shard as u32);
+            let is_new = unlogged_rows(&router.route(batch)?, had);
+            *batch = filter_record_batch(batch, &is_new.into())?;
+        }
+        batches.retain(|batch| batch.num_rows() > 0);
     }
+    let home = record.map(|record| record.home(base.settings().shards));
+    Ok((split(base, batches, home, table.any_shard())?, stale))
 }
 
 impl WritePath {
@@ -164,10 +154,8 @@ impl WritePath {
         if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
             let home = parts.remove(0);
             let of_home = memory.split(home.memory_bytes());
-            for applied in self
-                .log_parts(table, vec![(home, origin.clone())], of_home)
-                .await?
-            {
+            let first = vec![(home, origin.clone())];
+            for applied in self.log_parts(table, first, of_home).await? {
                 Applied { origin, stale, .. } = applied;
             }
             if let Origin::Request(record) = &mut origin {
@@ -175,11 +163,8 @@ impl WritePath {
                 (record.stale, record.remarks) = (0, None);
             }
         }
-        let parts = parts
-            .into_iter()
-            .map(|part| (part, origin.clone()))
-            .collect();
-        let applied = self.log_parts(table, parts, memory).await?;
+        let parts = parts.into_iter().map(|part| (part, origin.clone()));
+        let applied = self.log_parts(table, parts.collect(), memory).await?;
         Ok(stale + applied.iter().map(|applied| applied.stale).sum::<usize>())
     }
 }

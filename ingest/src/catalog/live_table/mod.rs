@@ -10,17 +10,18 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::{join_all, try_join_all};
-use memwal_memtable::MemTables;
+use memwal_decode::{Target, Widening};
 use memwal_merger::{Maintainer, optimize_elsewhere};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::snapshot::TableReader;
-use memwal_table::{Base, SharedKeyIndex, Table, ddl};
+use memwal_table::{Base, Error as TableError, Table, ddl};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::barrier::Barrier;
+use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::offsets::AppliedOffsets;
 use crate::memory::budget::MAX_WAIT_FOR_ROOM;
 use crate::placement::{Assignment, Peers};
@@ -46,7 +47,6 @@ pub struct LiveTable {
     pub(crate) unwidenable: Mutex<HashSet<String>>,
     maintainer: Option<Arc<Maintainer>>,
     notified: Arc<Notify>,
-    key_index: Arc<SharedKeyIndex>,
     next_shard: AtomicUsize,
 }
 
@@ -56,7 +56,7 @@ impl LiveTable {
     }
 
     pub fn definition(&self) -> Definition {
-        self.table().base().definition()
+        self.base().definition()
     }
 
     /// Returns a version of the base table that holds every write which this process has acknowledged.
@@ -83,7 +83,7 @@ impl LiveTable {
             Some(maintainer) => maintainer.optimize().await?,
             None => optimize_elsewhere(self.table()).await?,
         }
-        Ok(self.table().base().version())
+        Ok(self.base().version())
     }
 
     /// Flushes the acknowledged writes, and merges them too if this process maintains the table.
@@ -96,9 +96,8 @@ impl LiveTable {
 
     async fn flush(&self) -> memwal_table::Result<()> {
         self.table().check_running()?;
-        try_join_all(self.writers().map(ShardWriter::flush).collect::<Vec<_>>())
-            .await
-            .map(drop)
+        let flushes: Vec<_> = self.writers().map(ShardWriter::flush).collect();
+        try_join_all(flushes).await.map(drop)
     }
 
     /// Reads the latest version of the base table, if other memwal processes work on it.
@@ -117,7 +116,7 @@ impl LiveTable {
         match self.table().refresh().await {
             Ok(latest) => Ok(!Arc::ptr_eq(latest.layout(), known.layout())
                 || latest.settings() != known.settings()),
-            Err(memwal_table::Error::Fenced(_)) => Ok(true),
+            Err(TableError::Fenced(_)) => Ok(true),
             Err(error) => Err(error),
         }
     }
@@ -138,33 +137,21 @@ impl LiveTable {
             }
             answers.push(writer.write(write));
         }
-        let answers = join_all(answers).await;
-        answers
-            .into_iter()
-            .map(|answer| answer?.into_applied())
-            .collect()
+        let answers = join_all(answers).await.into_iter();
+        answers.map(|answer| answer?.into_applied()).collect()
     }
 
     pub(crate) fn look_for_requests(&self) {
         self.notified.notify_one();
     }
 
-    /// Each shard's MemTables, in the table's order. Their rows are all durable. Those of another
-    /// process's shard are empty.
-    pub fn memtables(&self) -> Vec<Arc<MemTables>> {
-        self.writers
-            .iter()
-            .map(|writer| {
-                writer
-                    .as_ref()
-                    .map(ShardWriter::memtables)
-                    .unwrap_or_default()
-            })
-            .collect()
-    }
-
-    pub fn key_index(&self) -> Arc<SharedKeyIndex> {
-        self.key_index.clone()
+    /// Makes decoding into `target` stop at a value that needs a wider column, if that column may be widened.
+    pub fn widening(&self, base: &Base, target: Target) -> Target {
+        let unwidenable = self.unwidenable.lock();
+        target.widening(|column| match unwidenable.contains(column.name()) {
+            true => Widening::Never,
+            false => ddl::allowed_widening(base, column),
+        })
     }
 
     /// Reads every write that has been acknowledged; in a cluster, once it has caught up.
@@ -176,12 +163,19 @@ impl LiveTable {
         &self.shared.table
     }
 
+    /// The latest version of the base table that this process has seen.
+    pub(crate) fn base(&self) -> Arc<Base> {
+        self.shared.table.base()
+    }
+
+    pub(crate) fn past_sharding_epochs(&self) -> &[ShardingEpoch] {
+        &self.shared.carried_over.sharding_epochs
+    }
+
     /// Fails if the shard is not ours.
     pub(crate) fn writer(&self, shard: usize) -> Result<&ShardWriter> {
-        self.writers
-            .get(shard)
-            .and_then(Option::as_ref)
-            .ok_or_else(Error::moving)
+        let writer = self.writers.get(shard).and_then(Option::as_ref);
+        writer.ok_or_else(Error::moving)
     }
 
     pub(crate) fn writers(&self) -> impl Iterator<Item = &ShardWriter> {
@@ -190,7 +184,7 @@ impl LiveTable {
 
     /// The number of shards that rows are routed to.
     pub(crate) fn routed_shards(&self) -> usize {
-        self.table().base().settings().shards as usize
+        self.base().settings().shards as usize
     }
 
     /// The applied offsets of each shard that rows are routed to. Fails unless all are ours.
@@ -203,8 +197,8 @@ impl LiveTable {
     /// Spreads rows without a key over the shards: over our own, if we have any.
     pub(crate) fn any_shard(&self) -> usize {
         let (shards, next) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));
-        let mut from_here = (0..shards).map(|step| (next % shards + step) % shards);
-        from_here
+        (0..shards)
+            .map(|step| (next % shards + step) % shards)
             .find(|shard| self.assignment.shards[*shard])
             .unwrap_or(next % shards)
     }
@@ -219,9 +213,9 @@ impl LiveTable {
         change: impl Future<Output = memwal_table::Result<T>>,
     ) -> Result<()> {
         self.table().check_running()?;
-        let freshness = self.table().base().settings().freshness();
+        let freshness = self.base().settings().freshness();
         change.await?;
-        if self.table().base().settings().freshness() < freshness {
+        if self.base().settings().freshness() < freshness {
             // The writers' flush timers were set from the old, longer `freshness`.
             self.writers().for_each(|writer| drop(writer.flush()));
         }
@@ -232,46 +226,37 @@ impl LiveTable {
     /// trouble cannot take all the memory or pile up unbounded work.
     pub(crate) async fn admit(&self, shards: &[usize]) -> Result<()> {
         self.table().check_running()?;
-        if let Some(error) = shards
-            .iter()
-            .find_map(|shard| self.writers[*shard].as_ref()?.flush_error())
+        let flush_error = |shard: &usize| self.writers[*shard].as_ref()?.flush_error();
+        if let Some(error) = shards.iter().find_map(flush_error)
+            && self.unflushed_bytes() > self.shared.budget.total_bytes() / 4
         {
-            let held_bytes: usize = self.writers().map(ShardWriter::unflushed_bytes).sum();
-            if held_bytes > self.shared.budget.total_bytes() / 4 {
-                return Err(error.into());
-            }
+            return Err(error.into());
         }
         let is_behind = |shard: &usize| {
-            self.table().shards()[*shard]
-                .manifest()
-                .generations()
-                .count()
-                >= MAX_UNMERGED_GENERATIONS
+            let manifest = self.table().shards()[*shard].manifest();
+            manifest.generations().count() >= MAX_UNMERGED_GENERATIONS
         };
         if shards.iter().any(is_behind) {
-            let merging = timeout(
-                MAX_WAIT_FOR_ROOM,
-                Box::pin(self.shared.merger.merge_published()),
-            )
-            .await;
+            let merging = Box::pin(self.shared.merger.merge_published());
+            let merged = timeout(MAX_WAIT_FOR_ROOM, merging).await;
             if shards.iter().any(is_behind) {
-                merging.map_err(|_| Error::Overloaded("the merger is behind"))??;
+                merged.map_err(|_| Error::Overloaded("the merger is behind"))??;
             }
         }
         Ok(())
     }
 
     pub(crate) fn forget_old_deletes(&self) {
-        let lifetime = self.table().base().settings().remember_deletes();
+        let lifetime = self.base().settings().remember_deletes();
         self.shared.deletes.write().sweep(now_ms(), lifetime);
     }
 
     /// Stops the table, and returns once none of its tasks can touch storage.
-    pub(crate) async fn close(&self, reason: memwal_table::Error) {
+    pub(crate) async fn close(&self, reason: TableError) {
         self.shared.close(reason).await;
     }
 
-    fn flush_error(&self) -> Option<memwal_table::Error> {
-        self.writers().find_map(ShardWriter::flush_error)
+    fn unflushed_bytes(&self) -> usize {
+        self.writers().map(ShardWriter::unflushed_bytes).sum()
     }
 }

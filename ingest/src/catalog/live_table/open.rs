@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
 use memwal_table::snapshot::TableReader;
-use memwal_table::{SharedKeyIndex, Table, ddl, fence_former_owner};
+use memwal_table::{Error, Result, Shard, SharedKeyIndex, Table, ddl, fence_former_owner};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
@@ -39,7 +39,7 @@ impl StopOnDrop {
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
         if let Some(table) = &self.0 {
-            table.stop(memwal_table::Error::Closed);
+            table.stop(Error::Closed);
         }
     }
 }
@@ -50,7 +50,7 @@ impl LiveTable {
         table: Table,
         assignment: Assignment,
         resources: &Resources,
-    ) -> memwal_table::Result<Self> {
+    ) -> Result<Self> {
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
@@ -75,16 +75,14 @@ impl LiveTable {
         };
         let mut carried_over: CarriedOver = match ddl::carried_over(&table).await? {
             Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| {
-                memwal_table::Error::Damaged(format!(
-                    "the state from before its resharding: {error}"
-                ))
+                Error::Damaged(format!("the state from before its resharding: {error}"))
             })?,
             None => CarriedOver::default(),
         };
         let mut deletes = Deletes::new(resources.deletes_memory.clone());
-        std::mem::take(&mut carried_over.deletes)
-            .iter()
-            .for_each(|delete| deletes.record(None, delete));
+        for delete in std::mem::take(&mut carried_over.deletes) {
+            deletes.record(None, &delete);
+        }
         let shared = Arc::new(WriterContext {
             reader: reader.into(),
             deletes: RwLock::new(deletes).into(),
@@ -106,38 +104,24 @@ impl LiveTable {
         let writers = match Self::recover(&shared, &memtables).await {
             Ok(writers) => writers,
             Err(error) => {
-                shared.close(memwal_table::Error::Closed).await;
+                shared.close(Error::Closed).await;
                 // If another process has claimed a shard since, its cleanup can look like damage. Report
                 // the fencing instead.
                 let claims = shared.table.refresh_shards(0..memtables.len()).await;
                 return Err(match claims {
-                    Err(lost @ memwal_table::Error::Fenced(_)) => lost,
+                    Err(lost @ Error::Fenced(_)) => lost,
                     _ => error,
                 });
             }
         };
         unfinished.disarm();
-        let WriterContext {
-            table,
-            merger,
-            tasks,
-            background,
-            ..
-        } = &*shared;
-        let maintain = || {
-            Maintainer::start(
-                table.clone(),
-                merger.clone(),
-                resources.maintenance.clone(),
-                tasks,
-                background,
-            )
-            .into()
-        };
-        let (maintainer, notified) = (
-            assignment.maintains.then(maintain),
-            Arc::<Notify>::default(),
-        );
+        let (table, tasks, background) = (&shared.table, &shared.tasks, &shared.background);
+        let maintainer = assignment.maintains.then(|| {
+            let (merger, options) = (shared.merger.clone(), resources.maintenance.clone());
+            let maintainer = Maintainer::start(table.clone(), merger, options, tasks, background);
+            Arc::new(maintainer)
+        });
+        let notified = Arc::<Notify>::default();
         if assignment.peers != Peers::None {
             let watcher = Watcher {
                 shared: shared.clone(),
@@ -157,7 +141,6 @@ impl LiveTable {
             barrier: Barrier::default(),
             unwidenable: Mutex::default(),
             maintainer,
-            key_index,
             next_shard: AtomicUsize::new(0),
         })
     }
@@ -165,22 +148,18 @@ impl LiveTable {
     async fn recover(
         shared: &Arc<WriterContext>,
         memtables: &[Option<Arc<MemTables>>],
-    ) -> memwal_table::Result<Vec<Option<ShardWriter>>> {
+    ) -> Result<Vec<Option<ShardWriter>>> {
         let table = &shared.table;
         let is_keyed = table.base().layout().is_keyed();
-        let own: Vec<_> = memtables
-            .iter()
-            .enumerate()
-            .filter_map(|(index, memtables)| Some((index, memtables.clone()?)))
-            .collect();
-        let claiming: Vec<_> = own
-            .iter()
-            .map(|(index, _)| table.shards()[*index].claim(is_keyed))
-            .collect();
-        let claims: Vec<_> = stream::iter(claiming)
-            .buffered(CLAIMS_AT_ONCE)
-            .try_collect()
-            .await?;
+        let (mut own, mut claiming) = (Vec::new(), Vec::new());
+        for (index, memtables) in memtables.iter().enumerate() {
+            if let Some(memtables) = memtables {
+                own.push((index, memtables.clone()));
+                claiming.push(table.shards()[index].claim(is_keyed));
+            }
+        }
+        let claims = stream::iter(claiming).buffered(CLAIMS_AT_ONCE);
+        let claims: Vec<_> = claims.try_collect().await?;
         // This also refreshes the table: the claimed shards could belong to a newer one of the same name.
         fence_former_owner(table).await?;
         let routed = table.base().settings().shards as usize;
@@ -189,18 +168,13 @@ impl LiveTable {
             ShardWriter::start(shared.clone(), index, claim, memtables)
         };
         let starting: Vec<_> = own.into_iter().zip(claims).map(start).collect();
-        let writers: Vec<_> = stream::iter(starting)
-            .buffered(REPLAYS_AT_ONCE)
-            .try_collect()
-            .await?;
+        let writers = stream::iter(starting).buffered(REPLAYS_AT_ONCE);
+        let writers: Vec<_> = writers.try_collect().await?;
         if memtables.len() > routed {
             // Another program's shards can hold any key, so they are merged before we take writes.
             try_join_all(writers.iter().map(ShardWriter::flush)).await?;
-            if !writers.is_empty()
-                && table.shards()[routed..]
-                    .iter()
-                    .any(|shard| shard.manifest().generations().next().is_some())
-            {
+            let has_rows = |shard: &Arc<Shard>| shard.manifest().generations().next().is_some();
+            if !writers.is_empty() && table.shards()[routed..].iter().any(has_rows) {
                 shared.merger.merge_published().await?;
             }
         }

@@ -39,36 +39,25 @@ impl Status {
 
 impl LiveTable {
     pub fn status(&self) -> Status {
-        let (table, base) = (self.table(), self.table().base());
+        let (table, base) = (self.table(), self.base());
         let stopped = table.check_running().err();
+        let lag = self.writers().map(ShardWriter::lag).max();
         let mut status = Status {
-            state: if stopped.is_some() {
-                "stopped"
-            } else {
-                "running"
-            },
+            state: stopped.as_ref().map_or("running", |_| "stopped"),
             version: base.version(),
             memtable_rows: self.writers().map(ShardWriter::unflushed_rows).sum(),
             base_rows: base.rows(),
             fragments: base.fragments(),
-            lag_seconds: self
-                .writers()
-                .map(ShardWriter::lag)
-                .max()
-                .unwrap_or_default()
-                .as_secs_f64(),
-            backlog_bytes: self
-                .writers()
-                .map(ShardWriter::unflushed_bytes)
-                .sum::<usize>() as u64,
+            lag_seconds: lag.unwrap_or_default().as_secs_f64(),
+            backlog_bytes: self.unflushed_bytes() as u64,
             indexes: base.index_status(),
             ..Status::default()
         };
         for shard in table.shards() {
-            let manifest = shard.manifest();
+            let (manifest, merged) = (shard.manifest(), base.merged(shard.id()));
             for unmerged in manifest
                 .generations()
-                .filter(|listed| listed.number > base.merged(shard.id()))
+                .filter(|listed| listed.number > merged)
             {
                 status.generations += 1;
                 status.generation_rows += unmerged.rows;
@@ -76,7 +65,7 @@ impl LiveTable {
             }
         }
         let error = stopped
-            .or_else(|| self.flush_error())
+            .or_else(|| self.writers().find_map(ShardWriter::flush_error))
             .or_else(|| self.shared.merger.last_error());
         status.last_error = error
             .map(|error| error.to_string())

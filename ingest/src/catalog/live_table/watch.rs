@@ -44,12 +44,8 @@ impl Watcher {
         let mut refreshed_at = Instant::now();
         loop {
             let freshness = self.shared.table.base().settings().freshness();
-            sleep(
-                (freshness / 10)
-                    .clamp(MIN_INTERVAL, MAX_POLL_INTERVAL)
-                    .min(refresh_interval),
-            )
-            .await;
+            let poll_interval = (freshness / 10).clamp(MIN_INTERVAL, MAX_POLL_INTERVAL);
+            sleep(poll_interval.min(refresh_interval)).await;
             let is_full_refresh = refreshed_at.elapsed() >= refresh_interval;
             if is_full_refresh {
                 refreshed_at = Instant::now();
@@ -61,20 +57,12 @@ impl Watcher {
     }
 
     async fn step(&self, is_full_refresh: bool) -> Result<()> {
-        let WriterContext {
-            table,
-            reader,
-            merger,
-            ..
-        } = &*self.shared;
+        let (table, reader) = (&self.shared.table, &self.shared.reader);
         let (shards, followed) = (table.shards(), reader.release_flushed());
+        let (maintains, is_ours) = (self.assignment.maintains, &self.assignment.shards);
         let has_generations =
             |index: usize| shards[index].manifest().generations().next().is_some();
-        let is_due = async |index: usize| match (
-            is_full_refresh,
-            self.assignment.maintains,
-            self.assignment.shards[index],
-        ) {
+        let is_due = async |index: usize| match (is_full_refresh, maintains, is_ours[index]) {
             (true, false, false) => has_generations(index) || followed.contains(&index),
             (true, ..) => true,
             (false, true, false) => shards[index].has_news().await.unwrap_or(false),
@@ -85,7 +73,7 @@ impl Watcher {
             .refresh_shards((0..shards.len()).filter(|index| due[*index]))
             .await?;
         if (0..shards.len()).any(|index| due[index] && has_generations(index)) {
-            merger.wake();
+            self.shared.merger.wake();
         }
         if is_full_refresh {
             table.refresh().await?;
@@ -103,9 +91,7 @@ impl Watcher {
             {
                 count_failure(&self.shared.table, "request", &error);
             }
-            timeout(MAX_REQUEST_WAIT, self.notified.notified())
-                .await
-                .ok();
+            let _ = timeout(MAX_REQUEST_WAIT, self.notified.notified()).await;
         }
     }
 }

@@ -4,10 +4,11 @@ use bytes::Bytes;
 use futures::future::{BoxFuture, join_all, ready};
 use futures::{FutureExt, TryFutureExt};
 use memwal_storage::TableName;
-use memwal_table::{Error as TableError, Fingerprint};
+use memwal_table::{Base, Error as TableError, Fingerprint};
 
 use super::Cluster;
-use super::wire::{Answers, Call, Reply, Request, Task, TaskError, malformed};
+use super::wire::{Answers, Call, Reply, Request, Task, TaskError, malformed, memory_bytes};
+use crate::dedup::repeats::record_of;
 use crate::memory::budget::Stage;
 use crate::write::ShardBatch;
 use crate::write::admit::admit;
@@ -26,16 +27,8 @@ pub(super) async fn answer(
     let answers = match request {
         Request::Reload => catalog.reload(&table).await.map(|()| Answers::new())?,
         Request::Shards { fingerprint, tasks } => {
-            carry_out(
-                catalog,
-                cluster,
-                &to,
-                &table,
-                fingerprint,
-                tasks,
-                Reservation::default(),
-            )
-            .await
+            let memory = Reservation::default();
+            carry_out(catalog, cluster, &to, &table, fingerprint, tasks, memory).await
         }
     };
     serde_json::to_vec(&answers).map_err(malformed)
@@ -67,7 +60,7 @@ pub(super) async fn carry_out(
             false => None,
         };
         let table: &LiveTable = entered.as_deref().unwrap_or(&table);
-        if !table.suits(&fingerprint, is_write).await? {
+        if !suits(table, &fingerprint, is_write).await? {
             return Ok(vec![Err(TaskError::Outdated); count]);
         }
         // A node that joins again has a new id. The sender of a call to the old id has given up on it.
@@ -77,88 +70,72 @@ pub(super) async fn carry_out(
         if is_write {
             admit(catalog, table, tasks.iter().map(|(part, _)| part)).await?;
             let budget = catalog.budget();
-            let bytes: usize = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
+            let bytes = memory_bytes(&tasks).min(budget.total_bytes() / 2);
             budget.assign(&mut memory, Some(table.name()));
-
-            budget
-                .resize(
-                    &mut memory,
-                    bytes.min(budget.total_bytes() / 2),
-                    Stage::Forwarded,
-                )
-                .await?;
+            budget.resize(&mut memory, bytes, Stage::Forwarded).await?;
         }
         let mut started = Vec::new();
         for (part, task) in tasks {
-            started.push(table.begin(part, task, &mut memory)?);
+            started.push(begin(table, part, task, &mut memory)?);
         }
-        Ok::<Answers, _>(
-            join_all(started)
-                .await
-                .into_iter()
-                .map(|reply| reply.map_err(task_error_of_started))
-                .collect(),
-        )
+        let replies = join_all(started).await.into_iter();
+        let answers = replies.map(|reply| reply.map_err(task_error_of_started));
+        Ok::<Answers, _>(answers.collect())
     };
     answers
         .await
         .unwrap_or_else(|error| vec![Err(task_error_of_unstarted(error)); count])
 }
 
-impl LiveTable {
-    /// Whether tasks that were made for `fingerprint` are right for this table.
-    async fn suits(&self, fingerprint: &Fingerprint, has_rows: bool) -> Result<bool> {
-        let suits = |base: &memwal_table::Base| {
-            if has_rows {
-                fingerprint.is_extended_by(&base)
-            } else {
-                fingerprint.has_shards_of(&base)
-            }
-        };
-        // Our version may be the stale one, so refresh before refusing. Writing on it would drop a column
-        // that the sender has added.
-        Ok(suits(&self.table().base()) || suits(&*self.table().refresh().await?))
-    }
+/// Whether tasks that were made for `fingerprint` are right for this table.
+async fn suits(table: &LiveTable, fingerprint: &Fingerprint, has_rows: bool) -> Result<bool> {
+    let fits = |base: &Base| match has_rows {
+        true => fingerprint.is_extended_by(base),
+        false => fingerprint.has_shards_of(base),
+    };
+    // Our version may be the stale one, so refresh before refusing. Writing on it would drop a column
+    // that the sender has added.
+    Ok(fits(&table.base()) || fits(&*table.table().refresh().await?))
+}
 
-    /// Queues the task at once.
-    fn begin(
-        &self,
-        part: ShardBatch,
-        task: Task,
-        memory: &mut Reservation,
-    ) -> Result<BoxFuture<'_, memwal_table::Result<Reply>>> {
-        let (shard, writer) = (part.shard, self.writer(part.shard)?);
-        // A reply that appends nothing cannot collide with a fence, so it must check ownership itself.
-        let confirm = move || self.table().refresh_shards([shard]);
-        Ok(match task {
-            Task::Write(origin) => writer
-                .write(part.into_write(origin, memory))
-                .map_ok(Reply::Written)
-                .boxed(),
-            Task::Flush => writer
-                .flush()
-                .and_then(move |()| confirm())
-                .map_ok(|()| Reply::Flushed)
-                .boxed(),
-            Task::Recall(offered) => {
-                ready(Ok(Reply::Recalled(self.record_of(shard, &offered)))).boxed()
-            }
-            Task::AppliedOffsets { must_confirm } => async move {
-                if must_confirm {
-                    confirm().await?;
-                }
-                Ok(Reply::AppliedOffsets(writer.applied_offsets()))
-            }
+/// Queues the task at once.
+fn begin<'a>(
+    table: &'a LiveTable,
+    part: ShardBatch,
+    task: Task,
+    memory: &mut Reservation,
+) -> Result<BoxFuture<'a, memwal_table::Result<Reply>>> {
+    let (shard, writer) = (part.shard, table.writer(part.shard)?);
+    // A reply that appends nothing cannot collide with a fence, so it must check ownership itself.
+    let confirm = move || table.table().refresh_shards([shard]);
+    Ok(match task {
+        Task::Write(origin) => writer
+            .write(part.into_write(origin, memory))
+            .map_ok(Reply::Written)
             .boxed(),
-        })
-    }
+        Task::Flush => writer
+            .flush()
+            .and_then(move |()| confirm())
+            .map_ok(|()| Reply::Flushed)
+            .boxed(),
+        Task::Recall(offered) => {
+            ready(Ok(Reply::Recalled(record_of(table, shard, &offered)))).boxed()
+        }
+        Task::AppliedOffsets { must_confirm } => async move {
+            if must_confirm {
+                confirm().await?;
+            }
+            Ok(Reply::AppliedOffsets(writer.applied_offsets()))
+        }
+        .boxed(),
+    })
 }
 
 fn task_error_of_unstarted(error: Error) -> TaskError {
     match error {
         Error::Table(TableError::NotFound) => TaskError::Outdated,
         Error::Table(TableError::Damaged(reason)) => TaskError::Failed(reason),
-        passing => TaskError::NotNow(passing.to_string()),
+        transient => TaskError::NotNow(transient.to_string()),
     }
 }
 

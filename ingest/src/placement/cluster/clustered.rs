@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use memwal_storage::{ChangeNotifications, Storage, TableName};
-use memwal_table::{Error as TableError, Table, ddl};
+use memwal_table::{Error as TableError, Fingerprint, Table, ddl};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -91,14 +91,11 @@ impl Clustered {
         shards: Vec<usize>,
         task: Task,
     ) -> Result<Vec<Reply>> {
-        let tasks = shards
-            .into_iter()
-            .map(|shard| (ShardBatch::empty(shard), task.clone()))
-            .collect();
-        let fingerprint = memwal_table::Fingerprint::of(&table.table().base());
-        self.forwarder(catalog)
-            .route(table, fingerprint, tasks, Reservation::default())
-            .await
+        let with_task = |shard| (ShardBatch::empty(shard), task.clone());
+        let tasks = shards.into_iter().map(with_task).collect();
+        let fingerprint = Fingerprint::of(&table.base());
+        let (forwarder, memory) = (self.forwarder(catalog), Reservation::default());
+        forwarder.route(table, fingerprint, tasks, memory).await
     }
 }
 
@@ -116,10 +113,8 @@ impl Placement for Clustered {
     }
 
     async fn refresh(&self) -> memwal_table::Result<()> {
-        self.cluster
-            .refresh()
-            .await
-            .map_err(Error::into_table_error)
+        let refreshed = self.cluster.refresh().await;
+        refreshed.map_err(Error::into_table_error)
     }
 
     async fn check_directory(&self) -> memwal_table::Result<()> {
@@ -135,7 +130,7 @@ impl Placement for Clustered {
             table = Table::peek(&self.storage, name).await?;
         }
         match table {
-            Some(table) if memwal_table::ddl::needs_upgrade(&table.base()) => {
+            Some(table) if ddl::needs_upgrade(&table.base()) => {
                 Table::open_beside_others(&self.storage, name).await
             }
             table => Ok(table),
@@ -207,15 +202,10 @@ impl ShardAccess for Clustered {
         parts: Vec<(ShardBatch, Origin)>,
         memory: Reservation,
     ) -> Result<Vec<Applied>> {
-        let tasks = parts
-            .into_iter()
-            .map(|(part, origin)| (part, Task::Write(origin)))
-            .collect();
-        let fingerprint = table.fingerprint_of_rows()?;
-        let replies = self
-            .forwarder(catalog)
-            .route(table, fingerprint, tasks, memory)
-            .await?;
+        let as_task = |(part, origin)| (part, Task::Write(origin));
+        let tasks = parts.into_iter().map(as_task).collect();
+        let (forwarder, fingerprint) = (self.forwarder(catalog), table.fingerprint_of_rows()?);
+        let replies = forwarder.route(table, fingerprint, tasks, memory).await?;
         let written = replies.into_iter().filter_map(|reply| match reply {
             Reply::Written(outcome) => Some(outcome.into_applied()),
             _ => None,
@@ -229,11 +219,9 @@ impl ShardAccess for Clustered {
         table: &LiveTable,
         must_confirm: bool,
     ) -> Result<Vec<AppliedOffsets>> {
-        let (shards, task) = (
-            0..table.routed_shards(),
-            Task::AppliedOffsets { must_confirm },
-        );
-        let replies = self.ask(catalog, table, shards.collect(), task).await?;
+        let routed = (0..table.routed_shards()).collect();
+        let task = Task::AppliedOffsets { must_confirm };
+        let replies = self.ask(catalog, table, routed, task).await?;
         let offsets = replies.into_iter().filter_map(|reply| match reply {
             Reply::AppliedOffsets(offsets) => Some(offsets),
             _ => None,
@@ -248,9 +236,8 @@ impl ShardAccess for Clustered {
         shards: Vec<usize>,
         offered: &IdempotencyRecord,
     ) -> Result<Vec<IdempotencyRecord>> {
-        let replies = self
-            .ask(catalog, table, shards, Task::Recall(offered.clone()))
-            .await?;
+        let task = Task::Recall(offered.clone());
+        let replies = self.ask(catalog, table, shards, task).await?;
         let found = replies.into_iter().filter_map(|reply| match reply {
             Reply::Recalled(record) => record,
             _ => None,

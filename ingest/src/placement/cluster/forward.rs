@@ -9,7 +9,7 @@ use memwal_table::Fingerprint;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::answer::carry_out;
-use super::wire::{Answers, Call, Reply, Request, Task, TaskError};
+use super::wire::{Answers, Call, Reply, Request, Task, TaskError, memory_bytes};
 use super::{CallFailure, Cluster, Node};
 use crate::write::ShardBatch;
 use crate::{Catalog, Error, LiveTable, Reservation, Result, compute};
@@ -36,44 +36,34 @@ impl Forwarder<'_> {
         mut tasks: Tasks,
         mut memory: Reservation,
     ) -> Result<Vec<Reply>> {
-        let (deadline, mut backoff) = (
-            Instant::now() + MAX_MOVE_TIME,
-            Backoff::up_to(MAX_RETRY_WAIT),
-        );
+        let deadline = Instant::now() + MAX_MOVE_TIME;
+        let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         let (cluster, mut replies) = (self.cluster, Vec::new());
         loop {
             let membership = cluster.membership().borrow().clone();
             let mut by_owner: BTreeMap<Option<&str>, (Option<&Node>, Tasks)> = BTreeMap::new();
             for task in std::mem::take(&mut tasks) {
                 let owner = membership.owner(table.name(), task.0.shard);
-                by_owner
-                    .entry(owner.map(|node| node.id.as_str()))
-                    .or_insert((owner, Vec::new()))
-                    .1
-                    .push(task);
+                let id = owner.map(|node| node.id.as_str());
+                let (_, of_owner) = by_owner.entry(id).or_insert((owner, Vec::new()));
+                of_owner.push(task);
             }
             let mut deliveries = Vec::new();
             for (owner, tasks) in by_owner.values() {
                 let is_local = owner.is_some_and(|node| node.id == membership.own_id);
-                let memory = is_local
-                    .then(|| memory.split(tasks.iter().map(|(part, _)| part.memory_bytes()).sum()));
+                let memory = is_local.then(|| memory.split(memory_bytes(tasks)));
                 deliveries.push(self.deliver_to(*owner, table.name(), fingerprint, tasks, memory));
             }
-            let answers = join_all(deliveries).await.into_iter().flatten();
+            let answers: Vec<_> = join_all(deliveries).await.into_iter().flatten().collect();
+            let sent = by_owner.into_values().flat_map(|(_, tasks)| tasks);
 
             let mut obstacle = None;
-            for (task, answer) in by_owner
-                .into_values()
-                .flat_map(|(_, tasks)| tasks)
-                .zip(answers.collect::<Vec<_>>())
-            {
+            for (task, answer) in sent.zip(answers) {
                 match answer {
                     Ok(reply) => replies.push(reply),
                     Err(TaskError::NotNow(reason)) => {
-                        obstacle = Some(format!(
-                            "shard {} cannot be reached: {reason}",
-                            task.0.shard
-                        ));
+                        let shard = task.0.shard;
+                        obstacle = Some(format!("shard {shard} cannot be reached: {reason}"));
                         tasks.push(task);
                     }
                     Err(TaskError::Outdated) => {
@@ -106,20 +96,13 @@ impl Forwarder<'_> {
         let Some(node) = owner else {
             return vec![Err(TaskError::NotNow("no writer is alive".into())); tasks.len()];
         };
+        let (catalog, cluster, to) = (self.catalog, self.cluster, &node.id);
         if let Some(memory) = local_memory {
-            return carry_out(
-                self.catalog,
-                self.cluster,
-                &node.id,
-                table,
-                fingerprint,
-                tasks.clone(),
-                memory,
-            )
-            .await;
+            let tasks = tasks.clone();
+            return carry_out(catalog, cluster, to, table, fingerprint, tasks, memory).await;
         }
         let call = Call {
-            to: node.id.clone(),
+            to: to.clone(),
             table: table.to_string(),
             request: Request::Shards {
                 fingerprint,
@@ -127,11 +110,9 @@ impl Forwarder<'_> {
             },
         };
         let outcome = async {
-            let bytes = tasks.iter().map(|(part, _)| part.memory_bytes()).sum();
-            let call = compute(bytes, || call.encode())
+            let call = compute(memory_bytes(tasks), || call.encode())
                 .map_err(|error| CallFailure::Undelivered(error.to_string()))?;
-            let answers =
-                serde_json::from_slice::<Answers>(&self.cluster.call(node, call).await?).ok();
+            let answers = serde_json::from_slice::<Answers>(&cluster.call(node, call).await?).ok();
             answers
                 .filter(|answers| answers.len() == tasks.len())
                 .ok_or(CallFailure::Unanswered("its answer is malformed".into()))

@@ -38,8 +38,7 @@ impl Cluster for LoneMerger {
     }
 
     async fn call(&self, _: &Node, _: Bytes) -> std::result::Result<Bytes, CallFailure> {
-        Err(CallFailure::Undelivered(
-            "this merger is in no cluster".into(),
-        ))
+        let reason = "this merger is in no cluster";
+        Err(CallFailure::Undelivered(reason.into()))
     }
 }

@@ -70,11 +70,8 @@ impl Membership {
     }
 
     pub fn maintainer(&self, table: &TableName) -> Option<&Node> {
-        take_highest(
-            &mut self.candidates(table, Role::maintains),
-            table,
-            u64::MAX,
-        )
+        let mut able = self.candidates(table, Role::maintains);
+        take_highest(&mut able, table, u64::MAX)
     }
 
     pub fn has(&self, id: &str) -> bool {
@@ -141,10 +138,8 @@ mod tests {
     #[test]
     fn shards_are_dealt_evenly_in_whatever_order_the_nodes_are_listed() {
         for (nodes, shards) in (1..8).flat_map(|nodes| (1..20).map(move |shards| (nodes, shards))) {
-            let (mut membership, table) = (
-                membership(&vec![Role::All; nodes]),
-                format!("t{shards}").parse().unwrap(),
-            );
+            let mut membership = membership(&vec![Role::All; nodes]);
+            let table: TableName = format!("t{shards}").parse().unwrap();
             let dealt = owners(&membership, &table, shards);
             for node in &membership.nodes {
                 let count = dealt.iter().filter(|id| **id == node.id).count();
@@ -157,10 +152,8 @@ mod tests {
 
     #[test]
     fn roles_and_table_leases_decide_who_may_have_what() {
-        let (mut membership, table) = (
-            membership(&[Role::Writer, Role::Writer, Role::Merger]),
-            "t".parse::<TableName>().unwrap(),
-        );
+        let mut membership = membership(&[Role::Writer, Role::Writer, Role::Merger]);
+        let table: TableName = "t".parse().unwrap();
         let dealt = owners(&membership, &table, 4);
         assert!(!dealt.contains(&"2".into()));
         membership.leased.insert(table.clone(), "1".into());

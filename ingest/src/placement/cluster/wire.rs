@@ -8,11 +8,12 @@ use arrow::array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
 use bytes::Bytes;
+use memwal_decode::guarded;
 use memwal_table::{Error as TableError, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 use crate::dedup::idempotency::IdempotencyRecord;
-use crate::dedup::offsets::AppliedOffsets;
+use crate::dedup::offsets::{AppliedOffsets, RowSource};
 use crate::shard_writer::{Origin, Outcome};
 use crate::write::ShardBatch;
 use crate::{Error, Result};
@@ -82,16 +83,13 @@ impl Task {
 
 impl Call {
     pub(super) fn encode(&self) -> Result<Bytes> {
-        let counts: Vec<_> = self
-            .tasks()
-            .iter()
-            .map(|(part, _)| part.batches.len())
-            .collect();
+        let tasks = self.tasks();
+        let counts: Vec<_> = tasks.iter().map(|(part, _)| part.batches.len()).collect();
         let mut bytes = Vec::new();
         write_frame(&mut bytes, |frame| {
             serde_json::to_writer(frame, &(self, counts)).map_err(malformed)
         })?;
-        for batch in self.tasks().iter().flat_map(|(part, _)| &part.batches) {
+        for batch in tasks.iter().flat_map(|(part, _)| &part.batches) {
             write_frame(&mut bytes, |frame| {
                 let mut writer = StreamWriter::try_new(frame, batch.schema_ref())?;
                 writer.write(batch)?;
@@ -123,16 +121,16 @@ impl Call {
     }
 }
 
+pub(super) fn memory_bytes(tasks: &[(ShardBatch, Task)]) -> usize {
+    tasks.iter().map(|(part, _)| part.memory_bytes()).sum()
+}
+
 /// Validates the row sources, which the shard's writer uses as indices without checking.
 fn check_sources(part: &ShardBatch, task: &Task) -> Result<()> {
     if let Task::Write(Origin::Records(offset_ranges, sources)) = task {
         let rows: usize = part.batches.iter().map(RecordBatch::num_rows).sum();
-        if part.batches.len() > 1
-            || rows != sources.len()
-            || sources
-                .iter()
-                .any(|source| source.range_index as usize >= offset_ranges.len())
-        {
+        let has_range = |source: &RowSource| (source.range_index as usize) < offset_ranges.len();
+        if part.batches.len() > 1 || rows != sources.len() || !sources.iter().all(has_range) {
             return Err(malformed("its rows do not match their records"));
         }
     }
@@ -158,7 +156,7 @@ fn read_frame<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8]> {
 }
 
 fn read_batch(frame: &[u8]) -> Result<RecordBatch> {
-    let batch = memwal_decode::guarded(|| StreamReader::try_new(frame, None).ok()?.next()?.ok());
+    let batch = guarded(|| StreamReader::try_new(frame, None).ok()?.next()?.ok());
     batch
         .flatten()
         .ok_or_else(|| malformed("a frame holds no batch"))

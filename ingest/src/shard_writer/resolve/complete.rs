@@ -13,6 +13,7 @@ use memwal_memtable::batch_bytes;
 use memwal_table::{Result, conform_column};
 
 use super::{Changes, Order, is_partial};
+use crate::compute;
 
 /// One whole row for each key.
 pub(crate) struct Completed {
@@ -53,28 +54,25 @@ impl Changes<'_> {
         limit_bytes: usize,
     ) -> Result<Option<Completed>> {
         let rows = order.last_rows();
-        let mut bytes = rows
-            .len()
-            .saturating_mul(slot_bytes(&DataType::Struct(columns.fields().clone())));
+        let mut bytes = rows.len().saturating_mul(row_bytes(columns));
         if bytes > limit_bytes {
             return Ok(None);
         }
-        let given = columns
-            .fields()
-            .iter()
-            .map(|column| self.given(column))
-            .collect::<Result<Vec<_>>>()?;
-        let (mut needs_stored, mut had_nothing_to_keep, mut stored_columns) =
-            (vec![false; rows.len()], vec![false; rows.len()], Vec::new());
+        let mut given = Vec::new();
+        for column in columns.fields() {
+            given.push(self.given(column)?);
+        }
+        let mut needs_stored = vec![false; rows.len()];
+        let mut had_nothing_to_keep = vec![false; rows.len()];
+        let mut stored_columns = Vec::new();
         for (position, given) in given.iter().enumerate() {
             for (index, row) in rows.iter().enumerate() {
                 let origin = self.origin(order, given, *row);
                 had_nothing_to_keep[index] |= origin == CellSource::Nothing;
                 needs_stored[index] |= origin == CellSource::Stored;
-                stored_columns.extend(
-                    (origin == CellSource::Stored && stored_columns.last() != Some(&position))
-                        .then_some(position),
-                );
+                if origin == CellSource::Stored && stored_columns.last() != Some(&position) {
+                    stored_columns.push(position);
+                }
             }
         }
 
@@ -83,16 +81,13 @@ impl Changes<'_> {
             .zip(&needs_stored)
             .filter_map(|(row, is_needed)| is_needed.then_some(*row))
             .collect();
-        let mut reading = self
-            .found
-            .rows(&wanted, &Arc::new(columns.project(&stored_columns)?));
+        let to_read = Arc::new(columns.project(&stored_columns)?);
+        let mut reading = self.found.rows(&wanted, &to_read);
         let (mut stored, mut stored_places) = (Vec::new(), Vec::with_capacity(wanted.len()));
         while let Some(batch) = reading.try_next().await? {
             // The fixed part of these cells is counted already.
-            bytes += batch_bytes(&batch).saturating_sub(
-                batch.num_rows()
-                    * slot_bytes(&DataType::Struct(batch.schema_ref().fields().clone())),
-            );
+            let fixed_bytes = batch.num_rows() * row_bytes(batch.schema_ref());
+            bytes += batch_bytes(&batch).saturating_sub(fixed_bytes);
             if bytes > limit_bytes {
                 return Ok(None);
             }
@@ -102,46 +97,34 @@ impl Changes<'_> {
 
         let assemble = |(column, given): (&FieldRef, &OfferedCells)| {
             let null = new_null_array(column.data_type(), 1);
-            let of_batches = given
-                .0
-                .iter()
-                .map(|(cells, _)| cells.as_ref().unwrap_or(&null));
-            let of_stored = stored
-                .iter()
-                .map(|batch| batch.column_by_name(column.name()).unwrap_or(&null));
-            let sources: Vec<&dyn Array> = of_batches
-                .chain(of_stored)
-                .chain([&null])
-                .map(AsRef::as_ref)
-                .collect();
+            let mut sources: Vec<&dyn Array> = Vec::with_capacity(given.0.len() + stored.len() + 1);
+            for (cells, _) in &given.0 {
+                sources.push(cells.as_ref().unwrap_or(&null).as_ref());
+            }
+            for batch in &stored {
+                let cells = batch.column_by_name(column.name());
+                sources.push(cells.unwrap_or(&null).as_ref());
+            }
+            sources.push(null.as_ref());
             let mut places = stored_places.iter();
-            let pick = |(row, is_read): (&usize, &bool)| match (
-                self.origin(order, given, *row),
-                is_read.then(|| places.next()).flatten(),
-            ) {
-                (CellSource::Batch(batch, row), _) => (batch, row),
-                (CellSource::Stored, Some((batch, row))) => (given.0.len() + batch, *row),
-                _ => (sources.len() - 1, 0),
+            let pick = |(row, is_read): (&usize, &bool)| {
+                let place = if *is_read { places.next() } else { None };
+                match (self.origin(order, given, *row), place) {
+                    (CellSource::Batch(batch, row), _) => (batch, row),
+                    (CellSource::Stored, Some((batch, row))) => (given.0.len() + batch, *row),
+                    _ => (sources.len() - 1, 0),
+                }
             };
-            interleave(
-                &sources,
-                &rows.iter().zip(&needs_stored).map(pick).collect::<Vec<_>>(),
-            )
+            let picks: Vec<_> = rows.iter().zip(&needs_stored).map(pick).collect();
+            interleave(&sources, &picks)
         };
-        let cells = crate::compute(bytes, || {
-            columns
-                .fields()
-                .iter()
-                .zip(&given)
-                .map(assemble)
-                .collect::<std::result::Result<_, _>>()
+        let cells = compute(bytes, || {
+            let cells = columns.fields().iter().zip(&given).map(assemble);
+            cells.collect::<std::result::Result<_, _>>()
         })?;
+        let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
         Ok(Some(Completed {
-            cells: RecordBatch::try_new_with_options(
-                columns.clone(),
-                cells,
-                &RecordBatchOptions::new().with_row_count(Some(rows.len())),
-            )?,
+            cells: RecordBatch::try_new_with_options(columns.clone(), cells, &options)?,
             is_delete: rows.iter().map(|row| self.is_delete[*row]).collect(),
             rows,
             had_nothing_to_keep,
@@ -151,21 +134,16 @@ impl Changes<'_> {
     fn given(&self, column: &FieldRef) -> Result<OfferedCells> {
         let flag = column.as_ref().clone().with_data_type(DataType::Boolean);
         let of_batch = |batch: &RecordBatch| {
-            let keeps = match batch
-                .column_by_name(KEPT_COLUMN)
-                .filter(|_| is_partial(batch))
-            {
+            let kept = batch.column_by_name(KEPT_COLUMN);
+            let keeps = match kept.filter(|_| is_partial(batch)) {
                 None => Keeps::Never,
                 Some(kept) => conform_column(&kept.as_struct().into(), &flag)?
                     .map_or(Keeps::Always, |flags| Keeps::In(flags.as_boolean().clone())),
             };
             Ok((conform_column(batch, column)?, keeps))
         };
-        self.batches
-            .iter()
-            .map(of_batch)
-            .collect::<Result<_>>()
-            .map(OfferedCells)
+        let offered: Result<Vec<_>> = self.batches.iter().map(of_batch).collect();
+        offered.map(OfferedCells)
     }
 
     /// Goes back through the key's rows to the one that gave the cell.
@@ -194,4 +172,9 @@ impl Changes<'_> {
             }
         }
     }
+}
+
+/// What a row of these columns takes, apart from its values of variable size.
+fn row_bytes(columns: &SchemaRef) -> usize {
+    slot_bytes(&DataType::Struct(columns.fields().clone()))
 }

@@ -37,20 +37,15 @@ pub(crate) struct Changes<'a> {
 
 /// Whether some rows of the batch may keep stored cells.
 pub fn is_partial(batch: &RecordBatch) -> bool {
-    batch
-        .schema_ref()
-        .fields()
-        .last()
-        .is_some_and(|last| last.name() == KEPT_COLUMN)
+    let last = batch.schema_ref().fields().last();
+    last.is_some_and(|last| last.name() == KEPT_COLUMN)
 }
 
 pub(crate) fn has_sequenced_delete(batch: &RecordBatch, sequence: &str) -> bool {
     let columns = tombstones(batch).zip(batch.column_by_name(sequence));
     columns.is_some_and(|(flags, sequences)| {
-        flags
-            .values()
-            .set_indices()
-            .any(|row| sequences.is_valid(row))
+        let mut deletes = flags.values().set_indices();
+        deletes.any(|row| sequences.is_valid(row))
     })
 }
 

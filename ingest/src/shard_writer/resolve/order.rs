@@ -56,9 +56,9 @@ impl Order {
                 // no row stale.
                 let of_delete = sequence.or(state.of_delete.and(Some(i128::MIN)));
                 (state.of_row, state.of_delete) = (None, of_delete);
-                order
-                    .deletes
-                    .extend(of_delete.map(|sequence| (row, sequence)));
+                if let Some(sequence) = of_delete {
+                    order.deletes.push((row, sequence));
+                }
             } else {
                 state.of_row = sequence.or(state.of_row);
             }
@@ -69,15 +69,10 @@ impl Order {
     /// The last row of each key that is not stale, ascending.
     pub(super) fn last_rows(&self) -> Vec<usize> {
         let mut is_last: Vec<_> = self.is_stale.iter().map(|is_stale| !is_stale).collect();
-        for (previous, _) in self
-            .previous
-            .iter()
-            .zip(&self.is_stale)
-            .filter(|(_, is_stale)| !**is_stale)
-        {
-            previous
-                .iter()
-                .for_each(|row| is_last[*row as usize] = false);
+        for (previous, is_stale) in self.previous.iter().zip(&self.is_stale) {
+            if !*is_stale && let Some(row) = previous {
+                is_last[*row as usize] = false;
+            }
         }
         (0..is_last.len()).filter(|row| is_last[*row]).collect()
     }
@@ -123,73 +118,49 @@ mod tests {
 
     use super::*;
 
+    fn put(sequence: i128) -> (Sequence, bool) {
+        (Some(sequence), false)
+    }
+
+    fn delete(sequence: i128) -> (Sequence, bool) {
+        (Some(sequence), true)
+    }
+
     /// Rows of one key, each a sequence and whether it is a delete.
     fn order(stored: Sequence, remembered: Sequence, rows: &[(Sequence, bool)]) -> Order {
         let keys = Keys::new(&[Arc::new(Int64Array::from(vec![7; rows.len()]))]).unwrap();
         let (offered, is_delete): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();
-        Order::new(
-            &keys,
-            &is_delete,
-            &offered,
-            &vec![stored; rows.len()],
-            |_| remembered,
-        )
+        let stored = vec![stored; rows.len()];
+        Order::new(&keys, &is_delete, &offered, &stored, |_| remembered)
     }
 
     #[test]
     fn a_lower_sequence_is_stale_and_a_tie_goes_to_the_later() {
-        let found = order(
-            Some(5),
-            None,
-            &[
-                (Some(4), false),
-                (Some(5), false),
-                (Some(7), false),
-                (Some(6), true),
-            ],
-        );
+        let found = order(Some(5), None, &[put(4), put(5), put(7), delete(6)]);
         assert_eq!(found.is_stale, [true, false, false, true]);
         assert_eq!((found.last_rows(), found.deletes), (vec![2], vec![]));
     }
 
     #[test]
     fn a_delete_outlasts_a_row_without_a_sequence() {
-        let found = order(
-            None,
-            Some(3),
-            &[
-                (Some(2), false),
-                (Some(9), true),
-                (None, false),
-                (Some(8), false),
-            ],
-        );
+        let found = order(None, Some(3), &[put(2), delete(9), (None, false), put(8)]);
         assert_eq!(found.is_stale, [true, false, false, true]);
         assert_eq!(found.deletes, [(1, 9)]);
     }
 
     #[test]
     fn a_delete_without_a_sequence_wins_and_leaves_nothing_to_compare_with() {
-        assert_eq!(
-            order(Some(5), None, &[(None, true), (Some(1), false)]).is_stale,
-            [false, false]
-        );
-        let after_another = order(Some(20), Some(10), &[(None, true), (Some(5), false)]);
+        let first = order(Some(5), None, &[(None, true), put(1)]);
+        assert_eq!(first.is_stale, [false, false]);
+        let after_another = order(Some(20), Some(10), &[(None, true), put(5)]);
         assert_eq!(after_another.is_stale, [false, false]);
         assert_eq!(after_another.deletes, [(0, i128::MIN)]);
     }
 
     #[test]
     fn floats_keep_their_order() {
-        let floats: ArrayRef = Arc::new(Float32Array::from(vec![
-            f32::NAN,
-            f32::NEG_INFINITY,
-            -1.5,
-            -0.0,
-            0.0,
-            1e-40,
-            2.0,
-        ]));
+        let floats = vec![f32::NAN, f32::NEG_INFINITY, -1.5, -0.0, 0.0, 1e-40, 2.0];
+        let floats: ArrayRef = Arc::new(Float32Array::from(floats));
         let numbers = sequences(&floats).unwrap();
         assert!(numbers.is_sorted() && numbers[3] == numbers[4] && numbers[4] < numbers[5]);
     }
