@@ -12,6 +12,7 @@ use lance_table::system_index::mem_wal::MemWalIndexDetails;
 use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 
 use crate::commit::progress::Progress;
+use crate::dataset::top_level_field;
 use crate::{Error, Generation, Layout, Result, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
@@ -29,13 +30,10 @@ impl Base {
     /// Reuses the layout of `previous` if the schema is the same, so that writers can compare layouts by
     /// pointer.
     pub(crate) async fn new(dataset: Dataset, previous: Option<&Self>) -> Result<Self> {
-        let (settings, mem_wal_index) = (
-            stored_settings(&dataset)?,
-            dataset.mem_wal_index_details().await?,
-        );
-        if previous
-            .zip(settings.as_ref())
-            .is_some_and(|(previous, now)| previous.settings.id != now.id)
+        let settings = stored_settings(&dataset)?;
+        let mem_wal_index = dataset.mem_wal_index_details().await?;
+        if let (Some(previous), Some(now)) = (previous, &settings)
+            && previous.settings.id != now.id
         {
             return Err(Error::Fenced("it was dropped and created again".into()));
         }
@@ -81,13 +79,7 @@ impl Base {
     /// columns is from before an overwrite, and is read as a table without a key.
     pub(crate) async fn earlier(&self, dataset: Dataset) -> Result<Self> {
         let mut settings = self.settings.clone();
-        let has_column = |name: &String| {
-            dataset
-                .schema()
-                .fields
-                .iter()
-                .any(|field| field.name == *name)
-        };
+        let has_column = |name: &String| top_level_field(dataset.schema(), name).is_some();
         if !settings.key.iter().all(has_column) {
             settings.key.clear();
         }
@@ -124,20 +116,14 @@ impl Base {
 
     /// The sequence column, if the table has one. Fails if another program has dropped it.
     pub fn sequence(&self) -> Result<Option<&FieldRef>> {
-        let find = |name: &String| {
-            let found = self
-                .layout
-                .columns()
-                .fields()
-                .find(name)
-                .map(|(_, field)| field);
-            found.ok_or_else(|| {
-                Error::Conflict(format!(
-                    "the sequence column `{name}` is gone; add it again"
-                ))
-            })
+        let Some(name) = &self.settings.sequence else {
+            return Ok(None);
         };
-        self.settings.sequence.as_ref().map(find).transpose()
+        let gone = || format!("the sequence column `{name}` is gone; add it again");
+        match self.layout.columns().fields().find(name) {
+            Some((_, field)) => Ok(Some(field)),
+            None => Err(Error::Conflict(gone())),
+        }
     }
 
     /// The last generation of `shard` that this version holds.
@@ -183,11 +169,9 @@ impl Base {
 
     /// The live rows of the fragments that `chosen` picks.
     pub fn rows_in(&self, chosen: impl Fn(&Fragment) -> bool) -> usize {
-        let fragments = self.dataset().fragments().iter();
-        fragments
-            .filter(|fragment| chosen(fragment))
-            .filter_map(Fragment::num_rows)
-            .sum()
+        let fragments = self.dataset.fragments().iter();
+        let fragments = fragments.filter(|fragment| chosen(fragment));
+        fragments.filter_map(Fragment::num_rows).sum()
     }
 
     pub fn fragments(&self) -> usize {
@@ -209,13 +193,12 @@ impl Base {
 
 /// `None` for a Lance table that memwal has not taken on.
 pub(crate) fn stored_settings(dataset: &Dataset) -> Result<Option<Settings>> {
-    let mut settings = stored_text(dataset)
-        .map(|text| Settings::decode(text))
-        .transpose()?;
-    if let Some(settings) = &mut settings {
-        settings.follow_rename(|id| Some(dataset.schema().field_by_id(id)?.name.clone()));
-    }
-    Ok(settings)
+    let Some(text) = stored_text(dataset) else {
+        return Ok(None);
+    };
+    let mut settings = Settings::decode(text)?;
+    settings.follow_rename(|id| Some(dataset.schema().field_by_id(id)?.name.clone()));
+    Ok(Some(settings))
 }
 
 pub(crate) fn stored_text(dataset: &Dataset) -> Option<&String> {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use lance::Dataset;
+use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use lance_table::io::commit::ManifestNamingScheme;
 use lance_table::io::manifest::read_manifest_indexes;
 use memwal_storage::Storage;
@@ -48,16 +49,28 @@ pub(crate) fn load_dataset<'a>(
 pub async fn manifests(storage: &Storage, dir: &Path) -> Result<BTreeMap<u64, ObjectMeta>> {
     let files = storage.list(&dir.clone().join("_versions")).await?;
     let manifests = files.into_iter().filter_map(|file| {
-        let name = file
-            .location
-            .filename()
-            .filter(|name| name.ends_with(".manifest"))?;
-        Some((
-            ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?,
-            file,
-        ))
+        let name = file.location.filename();
+        let name = name.filter(|name| name.ends_with(".manifest"))?;
+        let version = ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?;
+        Some((version, file))
     });
     Ok(manifests.collect())
+}
+
+/// The highest version of the dataset in `dir`, by a listing.
+pub(crate) async fn newest_version(storage: &Storage, dir: &Path) -> Result<Option<u64>> {
+    Ok(manifests(storage, dir).await?.into_keys().max())
+}
+
+/// All files below `dir`, at any depth.
+pub(crate) async fn list_paths(storage: &Storage, dir: &Path) -> Result<Vec<Path>> {
+    let files = storage.list(dir).await?;
+    Ok(files.into_iter().map(|file| file.location).collect())
+}
+
+/// Unlike Lance's own lookup, this does not read `name` as a path to a nested field.
+pub(crate) fn top_level_field<'a>(schema: &'a LanceSchema, name: &str) -> Option<&'a LanceField> {
+    schema.fields.iter().find(|field| field.name == name)
 }
 
 /// Storage in memory that has `files`, from the dataset in `dir`, in [`COPY`].
@@ -70,10 +83,8 @@ pub(crate) async fn copy_to_memory(
     for file in files {
         let gone = || Error::Storage(format!("/{file} was deleted while it was being read").into());
         let bytes = storage.read(&file).await?.ok_or_else(gone)?;
-        let target = Path::from(COPY)
-            .parts()
-            .chain(file.prefix_match(dir).into_iter().flatten())
-            .collect();
+        let within = file.prefix_match(dir).into_iter().flatten();
+        let target = Path::from(COPY).parts().chain(within).collect();
         copy.create(&target, bytes.into()).await?;
     }
     Ok(copy)
@@ -87,17 +98,12 @@ pub(crate) async fn damaged_manifest(storage: &Storage, dir: &Path) -> Result<Op
     };
     let copy = copy_to_memory(storage, dir, vec![path.clone()]).await?;
     let read = async {
-        let dataset = load_dataset(&copy, &COPY.into())
-            .await?
-            .ok_or(Error::NotFound)?;
+        let dataset = load_dataset(&copy, &COPY.into()).await?;
+        let dataset = dataset.ok_or(Error::NotFound)?;
         // Unlike `load_indices`, this needs no other file.
         let store = dataset.object_store(None).await?;
-        guard(read_manifest_indexes(
-            &store,
-            dataset.manifest_location(),
-            dataset.manifest(),
-        ))
-        .await?;
+        let (location, manifest) = (dataset.manifest_location(), dataset.manifest());
+        guard(read_manifest_indexes(&store, location, manifest)).await?;
         Ok(())
     };
     // `Invalid` means that the manifest needs a newer Lance, which is not damage.

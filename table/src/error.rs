@@ -138,11 +138,8 @@ pub(crate) async fn guard<T, E: From<lance::Error>>(
 
 /// Lance ends its messages with the place in its source, which means nothing to a user.
 fn without_source_locations(message: &str) -> String {
-    let is_location = |part: &&str| part.contains(".rs:");
-    let parts: Vec<_> = message
-        .split(", ")
-        .filter(|part| !is_location(part))
-        .collect();
+    let mut parts: Vec<_> = message.split(", ").collect();
+    parts.retain(|part| !part.contains(".rs:"));
     if parts.is_empty() {
         message.into()
     } else {

@@ -27,13 +27,9 @@ impl Table {
     /// The versions that anybody in this process holds, the latest among them. Their files must stay.
     pub fn in_use(&self) -> Vec<Arc<Base>> {
         let latest = self.base();
-        self.history
-            .held
-            .lock()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .chain([latest])
-            .collect()
+        let held = self.history.held.lock();
+        let earlier = held.iter().filter_map(Weak::upgrade);
+        earlier.chain([latest]).collect()
     }
 
     /// While this is held, no version older than those [in use](Self::in_use) comes into use.
@@ -44,11 +40,9 @@ impl Table {
     /// The versions in storage, oldest first, each with the time of its commit.
     pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
         let _no_expiry = self.history.expiry.read().await;
-        let versions = self.base().dataset().versions().await?;
-        Ok(versions
-            .into_iter()
-            .map(|version| (version.version, version.timestamp.into()))
-            .collect())
+        let versions = self.base().dataset().versions().await?.into_iter();
+        let versions = versions.map(|version| (version.version, version.timestamp.into()));
+        Ok(versions.collect())
     }
 
     /// An earlier version, for reading. `None` if it has been deleted.
@@ -58,20 +52,12 @@ impl Table {
             return Ok(Some(latest));
         }
         // Lance may have a version cached that storage no longer has.
-        if !latest
-            .dataset()
-            .version_refs()
-            .await?
-            .iter()
-            .any(|stored| stored.version == version)
-        {
+        let stored = latest.dataset().version_refs().await?;
+        if !stored.iter().any(|stored| stored.version == version) {
             return Ok(None);
         }
-        let base = Arc::new(
-            latest
-                .earlier(latest.dataset().checkout_version(version).await?)
-                .await?,
-        );
+        let dataset = latest.dataset().checkout_version(version).await?;
+        let base = Arc::new(latest.earlier(dataset).await?);
         self.history.track(&base);
         Ok(Some(base))
     }

@@ -56,19 +56,20 @@ impl StoredIndex<'_> {
     }
 
     pub fn covers(&self, fragment: &Fragment) -> bool {
-        self.segments
-            .iter()
-            .any(|segment| segment_covers(segment, fragment))
+        let mut segments = self.segments.iter();
+        segments.any(|segment| segment_covers(segment, fragment))
     }
 }
 
 /// For each of other programs' indexes among `segments`, one segment that covers nothing. It keeps the
 /// index's name and parameters, from which Lance builds it anew when it is next caught up.
 pub(crate) fn emptied(segments: &[IndexMetadata]) -> Vec<IndexMetadata> {
-    let theirs = segments
-        .iter()
-        .filter(|segment| !segment.name.starts_with(INDEX_NAME_PREFIX));
-    let newest: BTreeMap<_, _> = theirs.map(|segment| (&segment.name, segment)).collect();
+    let mut newest = BTreeMap::new();
+    for segment in segments {
+        if !segment.name.starts_with(INDEX_NAME_PREFIX) {
+            newest.insert(&segment.name, segment);
+        }
+    }
     let empty = |segment: &IndexMetadata| IndexMetadata {
         fragment_bitmap: Some(Default::default()),
         ..segment.clone()
@@ -77,10 +78,8 @@ pub(crate) fn emptied(segments: &[IndexMetadata]) -> Vec<IndexMetadata> {
 }
 
 pub fn segment_covers(segment: &IndexMetadata, fragment: &Fragment) -> bool {
-    segment
-        .fragment_bitmap
-        .as_ref()
-        .is_none_or(|covered| covered.contains(fragment.id as u32))
+    let covered = segment.fragment_bitmap.as_ref();
+    covered.is_none_or(|covered| covered.contains(fragment.id as u32))
 }
 
 impl Base {
@@ -90,38 +89,35 @@ impl Base {
         for segment in self.index_segments() {
             by_name.entry(&segment.name).or_default().push(segment);
         }
-        by_name
-            .into_iter()
-            .map(|(name, segments)| StoredIndex { name, segments })
-            .collect()
+        let index = |(name, segments)| StoredIndex { name, segments };
+        by_name.into_iter().map(index).collect()
     }
 
     pub fn index_segments(&self) -> impl Iterator<Item = &IndexMetadata> {
-        self.index_metadata()
-            .iter()
-            .filter(|segment| !is_system_index(segment))
+        let segments = self.index_metadata().iter();
+        segments.filter(|segment| !is_system_index(segment))
     }
 
-    pub(crate) fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
-        let path = index.segments.first().and_then(|segment| {
-            self.dataset()
-                .schema()
-                .field_ancestry_by_id(*segment.fields.first()?)
-        });
-        let names: Vec<_> = path
-            .iter()
-            .flatten()
-            .map(|field| field.name.as_str())
-            .collect();
+    fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
+        let schema = self.dataset().schema();
+        let id = index
+            .segments
+            .first()
+            .and_then(|first| first.fields.first());
+        let path = id.and_then(|id| schema.field_ancestry_by_id(*id));
+        let fields = path.iter().flatten();
+        let names: Vec<_> = fields.map(|field| field.name.as_str()).collect();
         names.join(".")
+    }
+
+    fn is_index_on(&self, index: &StoredIndex<'_>, column: &str, kind: IndexKind) -> bool {
+        index.kind() == Some(kind) && self.indexed_column(index) == column
     }
 
     /// The segments of the column's index of this kind that cover any row. The others may have no files.
     pub fn live_segments(&self, column: &str, kind: IndexKind) -> Vec<&IndexMetadata> {
-        let index = self
-            .indexes()
-            .into_iter()
-            .find(|index| index.kind() == Some(kind) && self.indexed_column(index) == column);
+        let mut indexes = self.indexes().into_iter();
+        let index = indexes.find(|index| self.is_index_on(index, column, kind));
         let mut segments = index.map(|index| index.segments).unwrap_or_default();
         segments.retain(|segment| self.rows_in(|fragment| segment_covers(segment, fragment)) > 0);
         segments
@@ -132,9 +128,7 @@ impl Base {
         let stored = self.indexes();
         let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| match index.is_ours() {
             true => index.name == wanted.name(),
-            false => {
-                index.kind() == Some(wanted.kind) && self.indexed_column(index) == wanted.column
-            }
+            false => self.is_index_on(index, &wanted.column, wanted.kind),
         };
         let declared = self.settings().indexes.iter();
         declared
@@ -143,35 +137,28 @@ impl Base {
     }
 
     pub fn index_status(&self) -> Vec<IndexStatus> {
-        let status = |name, column, kind, indexed_rows, segments| IndexStatus {
-            name,
-            column,
-            kind,
-            indexed_rows,
-            unindexed_rows: self.rows() - indexed_rows,
-            segments,
-        };
-        let stored = self.indexes().into_iter().map(|index| {
+        let mut statuses = Vec::new();
+        for index in self.indexes() {
             let indexed_rows = self.rows_in(|fragment| index.covers(fragment));
-            status(
-                index.name.into(),
-                self.indexed_column(&index),
-                index.kind(),
+            statuses.push(IndexStatus {
+                name: index.name.into(),
+                column: self.indexed_column(&index),
+                kind: index.kind(),
                 indexed_rows,
-                index.segments.len(),
-            )
-        });
-        let missing = self.missing_indexes().into_iter();
-        stored
-            .chain(missing.map(|wanted| {
-                status(
-                    wanted.name(),
-                    wanted.column.clone(),
-                    Some(wanted.kind),
-                    0,
-                    0,
-                )
-            }))
-            .collect()
+                unindexed_rows: self.rows() - indexed_rows,
+                segments: index.segments.len(),
+            });
+        }
+        for wanted in self.missing_indexes() {
+            statuses.push(IndexStatus {
+                name: wanted.name(),
+                column: wanted.column.clone(),
+                kind: Some(wanted.kind),
+                indexed_rows: 0,
+                unindexed_rows: self.rows(),
+                segments: 0,
+            });
+        }
+        statuses
     }
 }

@@ -10,7 +10,7 @@ use arrow::array::{
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{
-    DataType, Field, FieldRef, Fields, Int64Type, Schema, SchemaRef, UInt64Type,
+    ArrowPrimitiveType, DataType, Field, FieldRef, Fields, Int64Type, Schema, SchemaRef, UInt64Type,
 };
 use lance::dataset::mem_wal::{
     arrow_schema_with_field_ids, relax_non_pk_nullability, schema_with_tombstone,
@@ -141,11 +141,9 @@ impl Layout {
 
     pub(crate) fn has_wider_column_than(&self, earlier: &Self) -> bool {
         let is_wider = |now: &FieldRef| {
-            earlier
-                .columns
-                .fields()
-                .iter()
-                .any(|then| is_same(then, now) && wider_column(then, now).is_some())
+            let is_narrower =
+                |then: &FieldRef| is_same(then, now) && wider_column(then, now).is_some();
+            earlier.columns.fields().iter().any(is_narrower)
         };
         self.columns.fields().iter().any(is_wider)
     }
@@ -178,12 +176,11 @@ impl Layout {
 
     fn with_tombstones(&self, batch: &RecordBatch, default: bool) -> Result<RecordBatch> {
         let mut columns = conform_columns(batch, self.nullable.fields())?;
+        let rows = batch.num_rows();
         columns.push(match batch.column_by_name(TOMBSTONE) {
             Some(tombstones) => tombstones.clone(),
-            None if default => all_true(batch.num_rows()),
-            None => Arc::new(BooleanArray::from(BooleanBuffer::new_unset(
-                batch.num_rows(),
-            ))),
+            None if default => all_true(rows),
+            None => Arc::new(BooleanArray::from(BooleanBuffer::new_unset(rows))),
         });
         Ok(RecordBatch::try_new(self.stored.clone(), columns)?)
     }
@@ -200,33 +197,32 @@ pub(crate) fn all_true(rows: usize) -> ArrayRef {
 
 /// Brings rows to `wanted`. Fields are matched by id where both have one, and otherwise by name.
 pub fn conform(batch: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(RecordBatch::try_new_with_options(
-        wanted.clone(),
-        conform_columns(batch, wanted.fields())?,
-        &options,
-    )?)
+    let columns = conform_columns(batch, wanted.fields())?;
+    new_batch(wanted.clone(), columns, batch.num_rows())
+}
+
+/// Unlike [`RecordBatch::try_new`], this allows rows without columns.
+pub(crate) fn new_batch(
+    schema: SchemaRef,
+    columns: Vec<ArrayRef>,
+    rows: usize,
+) -> Result<RecordBatch> {
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    RecordBatch::try_new_with_options(schema, columns, &options).map_err(Error::from)
 }
 
 /// One column of [`conform`]'s result. `None` if the rows lack it.
 pub fn conform_column(batch: &RecordBatch, wanted: &Field) -> Result<Option<ArrayRef>> {
-    let position = batch
-        .schema_ref()
-        .fields()
-        .iter()
-        .position(|field| is_same(field, wanted));
-    position
-        .map(|position| conform_array(batch.column(position), wanted))
-        .transpose()
+    let fields = batch.schema_ref().fields();
+    match fields.iter().position(|field| is_same(field, wanted)) {
+        Some(position) => conform_array(batch.column(position), wanted).map(Some),
+        None => Ok(None),
+    }
 }
 
 fn conform_columns(batch: &RecordBatch, wanted: &[FieldRef]) -> Result<Vec<ArrayRef>> {
-    conform_members(
-        batch.schema_ref().fields(),
-        batch.columns(),
-        wanted,
-        batch.num_rows(),
-    )
+    let fields = batch.schema_ref().fields();
+    conform_members(fields, batch.columns(), wanted, batch.num_rows())
 }
 
 /// Picks the `wanted` fields from `arrays`. One that was added since is null, and one that was
@@ -238,11 +234,11 @@ fn conform_members(
     rows: usize,
 ) -> Result<Vec<ArrayRef>> {
     let pick = |(index, wanted): (usize, &FieldRef)| {
-        let in_place = fields
-            .get(index)
-            .is_some_and(|field| is_same(field, wanted));
-        let search = || fields.iter().position(|field| is_same(field, wanted));
-        match in_place.then_some(index).or_else(search) {
+        let found = match fields.get(index) {
+            Some(in_place) if is_same(in_place, wanted) => Some(index),
+            _ => fields.iter().position(|field| is_same(field, wanted)),
+        };
+        match found {
             Some(found) => conform_array(&arrays[found], wanted),
             None => Ok(new_null_array(wanted.data_type(), rows)),
         }
@@ -265,22 +261,15 @@ fn conform_array(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
         (from, to) if from == to => array.clone(),
         (Struct(from), Struct(to)) => {
             let members = conform_members(from, array.as_struct().columns(), to, array.len())?;
-            Arc::new(StructArray::try_new(
-                to.clone(),
-                members,
-                array.nulls().cloned(),
-            )?)
+            let nulls = array.nulls().cloned();
+            Arc::new(StructArray::try_new(to.clone(), members, nulls)?)
         }
         (List(_), List(item)) => conform_list(array.as_list::<i32>(), item)?,
         (LargeList(_), LargeList(item)) => conform_list(array.as_list::<i64>(), item)?,
         (FixedSizeList(_, length), FixedSizeList(item, same)) if length == same => {
             let items = conform_array(array.as_fixed_size_list().values(), item)?;
-            Arc::new(FixedSizeListArray::try_new(
-                item.clone(),
-                *length,
-                items,
-                array.nulls().cloned(),
-            )?)
+            let (item, nulls) = (item.clone(), array.nulls().cloned());
+            Arc::new(FixedSizeListArray::try_new(item, *length, items, nulls)?)
         }
         (FixedSizeList(own, _), List(item)) => {
             conform_list(cast(array, &List(own.clone()))?.as_list::<i32>(), item)?
@@ -302,30 +291,15 @@ fn conform_list<O: OffsetSizeTrait>(
 ) -> Result<ArrayRef> {
     let items = conform_array(list.values(), item)?;
     let (offsets, nulls) = (list.offsets().clone(), list.nulls().cloned());
-    Ok(Arc::new(GenericListArray::try_new(
-        item.clone(),
-        offsets,
-        items,
-        nulls,
-    )?))
+    let list = GenericListArray::try_new(item.clone(), offsets, items, nulls)?;
+    Ok(Arc::new(list))
 }
 
 /// Fails rather than round an integer.
 fn cast_wider(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
-    let is_rounded = |number: &i128| *number as f64 as i128 != *number;
     let rounded = match (array.data_type(), wanted.data_type()) {
-        (DataType::Int64, DataType::Float64) => array
-            .as_primitive::<Int64Type>()
-            .iter()
-            .flatten()
-            .map(i128::from)
-            .find(is_rounded),
-        (DataType::UInt64, DataType::Float64) => array
-            .as_primitive::<UInt64Type>()
-            .iter()
-            .flatten()
-            .map(i128::from)
-            .find(is_rounded),
+        (DataType::Int64, DataType::Float64) => first_rounded::<Int64Type>(array),
+        (DataType::UInt64, DataType::Float64) => first_rounded::<UInt64Type>(array),
         _ => None,
     };
     match rounded {
@@ -335,6 +309,13 @@ fn cast_wider(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
         ))),
         None => Ok(cast(array, wanted.data_type())?),
     }
+}
+
+/// The first of these integers that a float64 cannot hold exactly.
+fn first_rounded<T: ArrowPrimitiveType<Native: Into<i128>>>(array: &ArrayRef) -> Option<i128> {
+    let numbers = array.as_primitive::<T>().iter().flatten();
+    let is_rounded = |number: &i128| *number as f64 as i128 != *number;
+    numbers.map(Into::<i128>::into).find(is_rounded)
 }
 
 #[cfg(test)]

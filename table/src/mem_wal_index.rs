@@ -50,9 +50,8 @@ pub(crate) fn publish(base: &Base) -> Result<Commit> {
 
 pub(crate) fn withdraw(base: &Base) -> Result<Commit> {
     let commit = Commit::from(replacing_index(base, None)?);
-    Ok(commit
-        .with_progress(base.progress().clone())
-        .amend(|manifest| unmark_key(&mut manifest.schema)))
+    let commit = commit.with_progress(base.progress().clone());
+    Ok(commit.amend(|manifest| unmark_key(&mut manifest.schema)))
 }
 
 /// Whether the table was resharded or given a key, and its index does not say so yet.
@@ -73,13 +72,11 @@ pub(crate) fn is_another_programs(index: &MemWalIndexDetails) -> bool {
 
 fn replacing_index(base: &Base, details: Option<MemWalIndexDetails>) -> Result<Operation> {
     let new = details.map(|details| new_mem_wal_index_meta(base.version(), details));
-    let old = base.index_metadata().iter();
+    let segments = base.index_metadata().iter();
+    let old = segments.filter(|index| index.name == MEM_WAL_INDEX_NAME);
     Ok(Operation::CreateIndex {
         new_indices: new.transpose()?.into_iter().collect(),
-        removed_indices: old
-            .filter(|index| index.name == MEM_WAL_INDEX_NAME)
-            .cloned()
-            .collect(),
+        removed_indices: old.cloned().collect(),
     })
 }
 
@@ -88,13 +85,10 @@ fn mark_key(schema: &mut LanceSchema, key: &[String]) {
         if let Some(index) = key.iter().position(|name| *name == field.name) {
             let position = index as u32 + 1;
             field.unenforced_primary_key_position = Some(position);
-            field.metadata.extend([
-                (LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into()),
-                (
-                    LANCE_UNENFORCED_PRIMARY_KEY_POSITION.into(),
-                    position.to_string(),
-                ),
-            ]);
+            let metadata = &mut field.metadata;
+            metadata.insert(LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into());
+            let position = position.to_string();
+            metadata.insert(LANCE_UNENFORCED_PRIMARY_KEY_POSITION.into(), position);
         }
     }
 }

@@ -28,12 +28,11 @@ pub(crate) async fn refuse_newer_layout(
 ) -> Result<()> {
     let is_newer_dir = |name: &String| name.ends_with("_mem_wal") && name != "_mem_wal";
     let index = dataset.load_index_by_name(MEM_WAL_INDEX_NAME).await?;
-    let has_unknown_details = index
-        .and_then(|index| index.index_details)
-        .is_some_and(|details| {
-            let known = pb::MemWalIndexDetails::decode(details.value.as_slice());
-            known.is_ok_and(|known| known.encoded_len() < details.value.len())
-        });
+    let details = index.and_then(|index| index.index_details);
+    let has_unknown_details = details.is_some_and(|details| {
+        let known = pb::MemWalIndexDetails::decode(details.value.as_slice());
+        known.is_ok_and(|known| known.encoded_len() < details.value.len())
+    });
     if has_unknown_details || storage.list_dirs(dir).await?.iter().any(is_newer_dir) {
         return Err(Error::Conflict(
             "its MemWAL was initialised by Lance 15 or later, whose layout memwal cannot write"
@@ -83,19 +82,13 @@ pub(crate) async fn clear_flag(aside: &Aside<'_>) -> Result<()> {
         let readable = dataset.load_indices().await?.to_vec();
         let transaction = dataset.read_transaction().await?;
         let transaction = transaction.as_ref().map(pb::Transaction::try_from);
+        let transaction = transaction.transpose()?.map(Into::into);
+        let readable = Some(readable).filter(|indexes| !indexes.is_empty());
         let (memory, path) = (ObjectStore::memory(), &file.location);
-        write_manifest_file_to_path(
-            &memory,
-            &mut manifest,
-            Some(readable).filter(|indexes| !indexes.is_empty()),
-            path,
-            transaction.transpose()?.map(Into::into),
-        )
-        .await?;
+        write_manifest_file_to_path(&memory, &mut manifest, readable, path, transaction).await?;
         aside.copy(path).await?;
-        storage
-            .write(path, memory.read_one_all(path).await?.into())
-            .await?;
+        let rewritten = memory.read_one_all(path).await?;
+        storage.write(path, rewritten.into()).await?;
     }
     Ok(())
 }

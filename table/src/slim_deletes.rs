@@ -49,11 +49,8 @@ impl Layout {
         }
         let (mut superseded, mut start) = (RoaringBitmap::new(), 0);
         for (_, old) in whole.iter().chain(&slim) {
-            superseded.extend(
-                rows.superseded
-                    .range(old.clone())
-                    .map(|row| row - old.start + start),
-            );
+            let moved = rows.superseded.range(old.clone());
+            superseded.extend(moved.map(|row| row - old.start + start));
             start += old.end - old.start;
         }
         let keys = slim.iter().map(|(batch, _)| conform(batch, self.key()));
@@ -122,10 +119,8 @@ pub fn to_logged(
     }
     let mut deletes = concat_batches(layout.key(), &keys)?;
     if !whole.is_empty() {
-        deletes = filter_record_batch(
-            &deletes,
-            &last_deletes(&Keys::new(deletes.columns())?, &is_delete),
-        )?;
+        let is_last = last_deletes(&Keys::new(deletes.columns())?, &is_delete);
+        deletes = filter_record_batch(&deletes, &is_last)?;
     }
     Ok((coalesce(whole)?, Some(layout.to_slim_deletes(&deletes)?)))
 }

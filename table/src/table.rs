@@ -16,7 +16,8 @@ use crate::base::stored_settings;
 use crate::commit::lock::Commits;
 use crate::dataset::{blame_manifest, open_dataset};
 use crate::ddl::restore::Unlisted;
-use crate::ddl::{drop, is_being_dropped, upgrade};
+use crate::ddl::{check_not_overwritten, drop, is_being_dropped, upgrade};
+use crate::error::guard;
 use crate::history::History;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, newer_lance};
@@ -89,9 +90,7 @@ impl Table {
             storage.sync_dir(&dataset.versions_dir()).await?;
             let base = Base::new(dataset, None).await?;
 
-            let buckets: Vec<_> = (0..base.settings().shards)
-                .map(ShardId::of_bucket)
-                .collect();
+            let buckets = ShardId::buckets(base.settings().shards);
             let mut others = shards_on_disk(storage, &dir).await?;
             others.retain(|id| !buckets.contains(id));
             let ids = buckets.iter().chain(&others).copied().collect::<Vec<_>>();
@@ -99,9 +98,9 @@ impl Table {
             let mut shards: Vec<Shard> = shards.buffered(SHARDS_AT_ONCE).try_collect().await?;
             shards.retain(|shard| buckets.contains(&shard.id()) || !shard.manifest().is_sealed());
 
-            shards
-                .iter()
-                .try_for_each(|shard| shard.check_not_behind(base.merged(shard.id())))?;
+            for shard in &shards {
+                shard.check_not_behind(base.merged(shard.id()))?;
+            }
             Ok(Some(Self {
                 name: name.clone(),
                 storage: storage.clone(),
@@ -112,7 +111,6 @@ impl Table {
                 commits: Commits::default(),
                 opened_at: SystemTime::now(),
                 may_have_orphans: AtomicBool::new(true),
-
                 stopped: watch::Sender::new(None),
             }))
         })
@@ -146,7 +144,7 @@ impl Table {
         Box::pin(async move {
             let (unlisted, known) = (Unlisted::of(self), self.base());
             let mut dataset = known.dataset().as_ref().clone();
-            let latest = match crate::error::guard(dataset.checkout_latest()).await {
+            let latest = match guard(dataset.checkout_latest()).await {
                 Ok(()) => self.observe(dataset).await,
                 Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
                 Err(error) => Err(blame_manifest(&self.storage, &self.dir, error.into()).await),
@@ -183,16 +181,10 @@ impl Table {
 
     /// Reads these shards' manifests anew. The table stops if it was dropped, or has lost one of them.
     pub async fn refresh_shards(&self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
-        let checks: Vec<_> = indices
-            .into_iter()
-            .map(|index| self.shards[index].check_claim())
-            .collect();
-        self.stop_if_fatal(
-            stream::iter(checks)
-                .buffer_unordered(SHARDS_AT_ONCE)
-                .try_collect()
-                .await,
-        )
+        let check = |index: usize| self.shards[index].check_claim();
+        let checks: Vec<_> = indices.into_iter().map(check).collect();
+        let checking = stream::iter(checks).buffer_unordered(SHARDS_AT_ONCE);
+        self.stop_if_fatal(checking.try_collect().await)
     }
 
     /// Like [`Self::check_owner`], for every shard.
@@ -252,10 +244,8 @@ impl Table {
     pub async fn stopped(&self) -> Error {
         let mut stopped = self.stopped.subscribe();
         let reason = stopped.wait_for(Option::is_some).await;
-        reason
-            .ok()
-            .and_then(|reason| reason.clone())
-            .unwrap_or(Error::NotFound)
+        let reason = reason.ok().and_then(|reason| reason.clone());
+        reason.unwrap_or(Error::NotFound)
     }
 
     /// Runs one of the table's background tasks. If it panics, the table stops rather than go on
@@ -284,7 +274,7 @@ impl Table {
         let known = self.base();
         let seen = Base::new(dataset, Some(&known)).await?;
         if seen.version() > known.version() && !Arc::ptr_eq(seen.layout(), known.layout()) {
-            crate::ddl::check_not_overwritten(&seen, known.layout().columns()).await?;
+            check_not_overwritten(&seen, known.layout().columns()).await?;
         }
         self.base.send_if_modified(|latest| {
             let is_newer = seen.version() > latest.version();

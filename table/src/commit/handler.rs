@@ -33,7 +33,7 @@ impl CommitHandler for OnlyVersion {
         &self,
         manifest: &mut Manifest,
         indices: Option<Vec<IndexMetadata>>,
-        base_path: &Path,
+        dir: &Path,
         store: &ObjectStore,
         writer: ManifestWriter,
         naming: ManifestNamingScheme,
@@ -43,16 +43,7 @@ impl CommitHandler for OnlyVersion {
             return Err(CommitError::CommitConflict);
         }
         self.amendments.iter().for_each(|amend| amend(manifest));
-        put_manifest(
-            manifest,
-            indices,
-            base_path,
-            store,
-            writer,
-            naming,
-            transaction,
-        )
-        .await
+        put_manifest(manifest, indices, dir, store, writer, naming, transaction).await
     }
 }
 

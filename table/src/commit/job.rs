@@ -9,6 +9,7 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
+use lance::index::DatasetIndexExt;
 use lance_io::object_store as lance_store;
 use lance_table::format::{IndexMetadata, Manifest, Transaction};
 use lance_table::io::commit::{
@@ -50,14 +51,10 @@ impl Job {
             lock: Mutex::default(),
             commits: Mutex::default(),
         });
-        let builder = table
-            .storage()
-            .dataset_builder(table.dir(), store.clone())?;
-        let dataset = builder
-            .with_version(base.version())
-            .with_commit_handler(gate.clone())
-            .load()
-            .await?;
+        let storage = table.storage();
+        let builder = storage.dataset_builder(table.dir(), store.clone())?;
+        let builder = builder.with_version(base.version());
+        let dataset = builder.with_commit_handler(gate.clone()).load().await?;
         Ok(Self {
             table: table.clone(),
             base,
@@ -84,17 +81,13 @@ impl Job {
         operation: Operation,
     ) -> Result<()> {
         self.gate.check(lock.table()).await?;
-        let committed = Commit::from(operation)
-            .apply(planned_on.dataset().clone())
-            .await;
+        let commit = Commit::from(operation);
+        let committed = commit.apply(planned_on.dataset().clone()).await;
         match &committed {
             Ok(dataset) => {
-                let indexes = lance::index::DatasetIndexExt::load_indices(dataset).await;
-                self.gate.note(
-                    indexes
-                        .ok()
-                        .map(|indexes| TableFile::of_version(dataset.manifest(), &indexes)),
-                );
+                let indexes = dataset.load_indices().await.ok();
+                let files = indexes.map(|all| TableFile::of_version(dataset.manifest(), &all));
+                self.gate.note(files);
             }
             Err(Error::CommitLost) => {}
             Err(_) => self.gate.note(None),
@@ -173,7 +166,7 @@ impl CommitHandler for Gate {
         &self,
         manifest: &mut Manifest,
         indices: Option<Vec<IndexMetadata>>,
-        base_path: &Path,
+        dir: &Path,
         store: &lance_store::ObjectStore,
         writer: ManifestWriter,
         naming: ManifestNamingScheme,
@@ -200,16 +193,8 @@ impl CommitHandler for Gate {
             )));
         }
         let files = TableFile::of_version(manifest, indices.as_deref().unwrap_or_default());
-        let outcome = put_manifest(
-            manifest,
-            indices,
-            base_path,
-            store,
-            writer,
-            naming,
-            transaction,
-        )
-        .await;
+        let outcome =
+            put_manifest(manifest, indices, dir, store, writer, naming, transaction).await;
         match &outcome {
             Ok(_) => self.note(Some(files)),
             Err(CommitError::CommitConflict) => {

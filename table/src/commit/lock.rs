@@ -61,15 +61,13 @@ impl<'a> CommitLock<'a> {
             Ok(dataset) => table.observe(dataset).await,
             Err(error) => Err(error),
         };
+        let is_indeterminate = &table.commits().is_indeterminate;
         match &outcome {
             _ if !as_owner => {}
             // If we were paused and replaced, we may have re-created a version that was deleted long ago.
             Ok(_) => table.check_claims().await?,
             Err(Error::CommitLost) => {}
-            Err(_) => table
-                .commits()
-                .is_indeterminate
-                .store(true, Ordering::Release),
+            Err(_) => is_indeterminate.store(true, Ordering::Release),
         }
         outcome
     }
@@ -99,10 +97,8 @@ impl<'a> CommitLock<'a> {
             Ok(_) | Err(Error::CommitLost) => table.refresh().await?,
             Err(error) => return Err(error),
         };
-        table
-            .commits()
-            .is_indeterminate
-            .store(false, Ordering::Release);
+        let is_indeterminate = &table.commits().is_indeterminate;
+        is_indeterminate.store(false, Ordering::Release);
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::CommitBuilder;
-use lance::dataset::transaction::{Operation, Transaction, UpdateMap};
+use lance::dataset::transaction::{Operation, Transaction, UpdateMap, UpdateMapEntry};
 use lance_table::format::Manifest;
 use memwal_schema::{SETTINGS_KEY, Settings};
 
@@ -58,18 +58,23 @@ impl From<Operation> for Commit {
     }
 }
 
+/// Sets these entries of the table's config, and leaves the others.
+pub(crate) fn config_update(update_entries: Vec<UpdateMapEntry>) -> Operation {
+    Operation::UpdateConfig {
+        config_updates: Some(UpdateMap {
+            update_entries,
+            replace: false,
+        }),
+        table_metadata_updates: None,
+        schema_metadata_updates: None,
+        field_metadata_updates: Default::default(),
+    }
+}
+
 impl Commit {
     /// Changes nothing, and so conflicts with no other program's commit.
     pub(crate) fn empty() -> Self {
-        Self::from(Operation::UpdateConfig {
-            config_updates: Some(UpdateMap {
-                update_entries: Vec::new(),
-                replace: false,
-            }),
-            table_metadata_updates: None,
-            schema_metadata_updates: None,
-            field_metadata_updates: Default::default(),
-        })
+        config_update(Vec::new()).into()
     }
 
     /// The commit of a merge: `update`, with each shard's merge progress advanced to the given generation.

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use lance_table::format::Manifest;
 use lance_table::system_index::mem_wal::{CompactedSsTable, MemWalIndexDetails};
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use uuid::Uuid;
 
 use crate::{Error, Generation, Result, ShardId};
@@ -53,19 +54,12 @@ impl Progress {
 
     pub(crate) fn write(&self, manifest: &mut Manifest) {
         let config = &mut manifest.config;
-        config.insert(
-            MERGED_KEY.into(),
-            serde_json::json!(self.merged).to_string(),
-        );
+        config.insert(MERGED_KEY.into(), json!(self.merged).to_string());
         if !self.undone.is_empty() {
-            config.insert(
-                UNDONE_KEY.into(),
-                serde_json::json!(self.undone).to_string(),
-            );
+            config.insert(UNDONE_KEY.into(), json!(self.undone).to_string());
         }
         if !self.backfills.is_empty() {
-            let backfills = serde_json::json!(self.backfills).to_string();
-            config.insert(BACKFILLS_KEY.into(), backfills);
+            config.insert(BACKFILLS_KEY.into(), json!(self.backfills).to_string());
         }
     }
 
@@ -123,11 +117,10 @@ impl Progress {
 }
 
 fn parse<T: DeserializeOwned>(manifest: &Manifest, key: &str) -> Result<Option<T>> {
-    let parsed = manifest
-        .config
-        .get(key)
-        .map(|text| serde_json::from_str(text));
-    parsed
-        .transpose()
+    let Some(text) = manifest.config.get(key) else {
+        return Ok(None);
+    };
+    serde_json::from_str(text)
+        .map(Some)
         .map_err(|error| Error::Damaged(format!("config `{key}` is damaged: {error}")))
 }

@@ -5,42 +5,41 @@
 
 use arrow::datatypes::{Field, Schema};
 use lance::Dataset;
-use lance::dataset::transaction::{Operation, UpdateMap};
+use lance::dataset::transaction::Operation;
 use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
-use lance_file::version::ConcreteFileVersion;
+use lance_file::version::ConcreteFileVersion::{V2_0, V2_1};
 use memwal_schema::{
     Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, extended, satisfies,
     type_name, validate, validate_indexes, validate_sequence, wider_column,
 };
 
 use super::rewrite::check_widening;
-use crate::{Base, CommitLock, Error, Result, Table, mem_wal_index};
+use crate::commit::config_update;
+use crate::{Base, Commit, CommitLock, Error, Result, Table, mem_wal_index};
 
 /// Applies `definition`. If any part of it is not allowed, nothing changes.
 pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
-    CommitLock::acquire(table)
-        .await
-        .commit_plan(|base| {
-            let (settings, grown, wider) = planned(base, definition)?;
-            if let Some(field) = wider.first() {
-                let (name, wanted) = (field.name(), type_name(field));
-                return Err(Error::Conflict(format!(
-                    "column `{name}` must first be widened to {wanted}"
-                )));
-            }
-            if let Some(update) = schema_update(base, &grown)? {
-                return Ok(Some(update.into()));
-            }
-            if &settings != base.settings() {
-                return Ok(Some(settings_update(&settings)?.into()));
-            }
-            match (definition.mem_wal_index, base.has_mem_wal_index()) {
-                (Some(true), false) => mem_wal_index::publish(base).map(Some),
-                (Some(false), true) => mem_wal_index::withdraw(base).map(Some),
-                _ => Ok(None),
-            }
-        })
-        .await
+    let plan = |base: &Base| -> Result<Option<Commit>> {
+        let (settings, grown, wider) = planned(base, definition)?;
+        if let Some(field) = wider.first() {
+            let (name, wanted) = (field.name(), type_name(field));
+            return Err(Error::Conflict(format!(
+                "column `{name}` must first be widened to {wanted}"
+            )));
+        }
+        if let Some(update) = schema_update(base, &grown)? {
+            return Ok(Some(update.into()));
+        }
+        if &settings != base.settings() {
+            return Ok(Some(settings_update(&settings)?.into()));
+        }
+        match (definition.mem_wal_index, base.has_mem_wal_index()) {
+            (Some(true), false) => mem_wal_index::publish(base).map(Some),
+            (Some(false), true) => mem_wal_index::withdraw(base).map(Some),
+            _ => Ok(None),
+        }
+    };
+    CommitLock::acquire(table).await.commit_plan(plan).await
 }
 
 /// Adds the fields that only `seen` has.
@@ -59,9 +58,9 @@ fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Ve
     let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
     validate_indexes(&settings.indexes, &grown)?;
     validate_sequence(&grown, &settings)?;
-    wider
-        .iter()
-        .try_for_each(|field| check_widening(base, field))?;
+    for field in &wider {
+        check_widening(base, field)?;
+    }
     Ok((settings, grown, wider))
 }
 
@@ -73,10 +72,7 @@ pub(crate) fn declared_changes(
     definition: &Definition,
 ) -> Result<(Schema, Vec<Field>)> {
     let stable_row_ids = dataset.manifest().uses_stable_row_ids();
-    if definition
-        .stable_row_ids
-        .is_some_and(|wanted| wanted != stable_row_ids)
-    {
+    if definition.stable_row_ids == Some(!stable_row_ids) {
         return Err(Error::Conflict(format!(
             "`stable_row_ids` is {stable_row_ids} and cannot change"
         )));
@@ -134,18 +130,9 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     settings.sequence = None;
     validate(grown, &settings)?;
     let manifest = base.dataset().manifest();
-    let adds_nested = current
-        .fields()
-        .iter()
-        .zip(grown.fields())
-        .any(|(old, new)| old.data_type() != new.data_type());
-    let format = manifest.data_storage_format.version;
-    if adds_nested
-        && matches!(
-            format,
-            ConcreteFileVersion::V2_0 | ConcreteFileVersion::V2_1
-        )
-    {
+    let mut pairs = current.fields().iter().zip(grown.fields());
+    let adds_nested = pairs.any(|(old, new)| old.data_type() != new.data_type());
+    if adds_nested && matches!(manifest.data_storage_format.version, V2_0 | V2_1) {
         return Err(Error::Conflict(
             "a new nested field needs Lance's file format 2.2".into(),
         ));
@@ -160,10 +147,8 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
 /// Existing fields carry their ids. New ones get ids that no data file has ever used.
 pub(crate) fn lance_schema(base: &Base, columns: &Schema) -> Result<LanceSchema> {
     let manifest = base.dataset().manifest();
-    let fields = columns
-        .fields()
-        .iter()
-        .map(|field| LanceField::try_from(field.as_ref()));
+    let fields = columns.fields().iter();
+    let fields = fields.map(|field| LanceField::try_from(field.as_ref()));
     let mut schema = LanceSchema {
         fields: fields.collect::<lance::Result<_>>()?,
         metadata: manifest.schema.metadata.clone(),
@@ -173,14 +158,6 @@ pub(crate) fn lance_schema(base: &Base, columns: &Schema) -> Result<LanceSchema>
 }
 
 pub(crate) fn settings_update(settings: &Settings) -> Result<Operation> {
-    let update_entries = vec![(SETTINGS_KEY.to_owned(), settings.encode()?).into()];
-    Ok(Operation::UpdateConfig {
-        config_updates: Some(UpdateMap {
-            update_entries,
-            replace: false,
-        }),
-        table_metadata_updates: None,
-        schema_metadata_updates: None,
-        field_metadata_updates: Default::default(),
-    })
+    let entry = (SETTINGS_KEY.to_owned(), settings.encode()?);
+    Ok(config_update(vec![entry.into()]))
 }

@@ -20,10 +20,10 @@ use super::drop;
 use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
-use crate::dataset::open_dataset;
+use crate::dataset::{open_dataset, top_level_field};
 use crate::newer_lance::{check_writable, refuse_newer_layout};
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
-use crate::{Error, Generation, Result, Shard, ShardId, Table};
+use crate::{Error, Result, Shard, ShardId, Table};
 
 /// Creates the table, or takes on the Lance table of that name without rewriting it.
 pub fn create<'a>(
@@ -50,30 +50,16 @@ pub async fn check_index_columns(
     name: &TableName,
     definition: &Definition,
 ) -> Result<()> {
-    let is_declared = |column: &String| {
-        definition
-            .columns
-            .iter()
-            .any(|declared| &declared.name == column)
-    };
-    for index in definition
-        .indexes
-        .iter()
-        .flatten()
-        .filter(|index| !is_declared(&index.column))
-    {
+    let declared = &definition.columns;
+    for index in definition.indexes.iter().flatten() {
+        let column = &index.column;
+        if declared.iter().any(|declared| declared.name == *column) {
+            continue;
+        }
         let dataset = open_dataset(storage, &storage.table_dir(name)).await?;
-        if !dataset.is_some_and(|dataset| {
-            dataset
-                .schema()
-                .fields
-                .iter()
-                .any(|field| field.name == index.column)
-        }) {
-            return Err(Error::Invalid(format!(
-                "there is no column `{}` to index",
-                index.column
-            )));
+        if dataset.is_none_or(|dataset| top_level_field(dataset.schema(), column).is_none()) {
+            let problem = format!("there is no column `{column}` to index");
+            return Err(Error::Invalid(problem));
         }
     }
     Ok(())
@@ -137,10 +123,8 @@ async fn take_on(
     if !marked.is_empty() {
         fixed.key = Some(marked.clone());
     }
-    fixed.shards = details
-        .as_ref()
-        .and_then(bucket_count)
-        .or(definition.shards);
+    let stored_shards = details.as_ref().and_then(bucket_count);
+    fixed.shards = stored_shards.or(definition.shards);
     let settings = Settings::taking_on(&fixed)?.updated(definition)?;
     let schema = Schema::from(dataset.schema());
     validate(&schema, &settings)?;
@@ -154,10 +138,8 @@ async fn take_on(
     }
 
     require_key_values(&mut dataset, &settings.key).await?;
-    Commit::from(settings_update(&settings)?)
-        .apply(dataset.into())
-        .await?;
-    Ok(())
+    let commit = Commit::from(settings_update(&settings)?);
+    commit.apply(dataset.into()).await.map(|_| ())
 }
 
 /// Makes the key columns non-null. Lance checks the rows, and rewrites none.
@@ -182,14 +164,13 @@ async fn require_key_values(dataset: &mut Dataset, key: &[String]) -> Result<()>
 /// and generation numbers, so that a paused process of the old table cannot mistake them for its own.
 pub(crate) async fn last_step(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result<Commit> {
     let settings = stored_settings(dataset)?.ok_or(Error::NotFound)?;
-    let buckets: Vec<_> = (0..settings.shards).map(ShardId::of_bucket).collect();
+    let buckets = ShardId::buckets(settings.shards);
     let resume = async |id: ShardId| {
         let shard = Shard::load(storage, dir, id).await?;
         if buckets.contains(&id) {
             shard.unseal().await?;
         }
-        let before_first = shard.manifest().oldest_generation().0.saturating_sub(1);
-        Ok::<_, Error>((id, Generation(before_first)))
+        Ok::<_, Error>((id, shard.manifest().last_unlisted()))
     };
     let shards = shards_on_disk(storage, dir).await?;
     let resuming: Vec<_> = shards.into_iter().map(resume).collect();

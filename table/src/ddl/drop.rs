@@ -19,8 +19,8 @@ use uuid::Uuid;
 
 use super::upgrade;
 use crate::base::stored_settings;
-use crate::dataset::{manifests, open_dataset};
-use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, shards_on_disk};
+use crate::dataset::{list_paths, newest_version, open_dataset};
+use crate::shard::{SHARDS_AT_ONCE, SHARDS_DIR, retire, shards_on_disk};
 use crate::{Error, Result, Shard, ShardId};
 
 /// Holds empty files, each named for the last version of a dropped table.
@@ -82,13 +82,12 @@ pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result
         && is_sealed(storage, &dir).await?
     {
         let warrant = Warrant::LateCommit(dataset.version_id());
-        Dropping {
+        let dropping = Dropping {
             storage,
             dir,
             warrant,
-        }
-        .delete_base_table()
-        .await?;
+        };
+        dropping.delete_base_table().await?;
     }
     Ok(())
 }
@@ -117,7 +116,7 @@ impl Dropping<'_> {
         let holds = match &self.warrant {
             Warrant::Marker(path, token) => self.storage.read(path).await?.as_ref() == Some(token),
             Warrant::LateCommit(version) => {
-                manifests(self.storage, &self.dir).await?.into_keys().max() == Some(*version)
+                newest_version(self.storage, &self.dir).await? == Some(*version)
                     && is_sealed(self.storage, &self.dir).await?
             }
         };
@@ -135,14 +134,9 @@ impl Dropping<'_> {
         if !shards.contains(&ShardId::of_bucket(0)) {
             shards.push(ShardId::of_bucket(0));
         }
-        let retiring: Vec<_> = shards
-            .into_iter()
-            .map(|id| Shard::retire(self, id))
-            .collect();
-        stream::iter(retiring)
-            .buffer_unordered(SHARDS_AT_ONCE)
-            .try_collect()
-            .await
+        let retiring: Vec<_> = shards.into_iter().map(|id| retire(self, id)).collect();
+        let retiring = stream::iter(retiring).buffer_unordered(SHARDS_AT_ONCE);
+        retiring.try_collect().await
     }
 
     async fn delete_base_table(&self) -> Result<()> {
@@ -150,21 +144,13 @@ impl Dropping<'_> {
         let (started, mut files) = (SystemTime::now(), Vec::new());
         let mut children = storage.list_dirs(dir).await?;
         children.retain(|child| child != SHARDS_DIR && child != DROPPED_DIR);
-        let children: Vec<_> = children
-            .into_iter()
-            .map(|child| dir.clone().join(child))
-            .collect();
+        let children = children.into_iter().map(|child| dir.clone().join(child));
+        let children: Vec<_> = children.collect();
         for child in &children {
-            files.extend(
-                storage
-                    .list(child)
-                    .await?
-                    .into_iter()
-                    .map(|file| file.location),
-            );
+            files.extend(list_paths(storage, child).await?);
         }
         // This listing comes second, so it has every version that is about to be deleted.
-        let last = manifests(storage, dir).await?.into_keys().max();
+        let last = newest_version(storage, dir).await?;
         self.check_unfinished().await?;
         if let Some(last) = last {
             self.record_last_version(last).await?;
@@ -181,15 +167,9 @@ impl Dropping<'_> {
 
     async fn record_last_version(&self, last: u64) -> Result<()> {
         let (storage, records) = (self.storage, self.dir.clone().join(DROPPED_DIR));
-        storage
-            .write(&records.clone().join(last.to_string()), Vec::new())
-            .await?;
-        let mut lower: Vec<_> = storage
-            .list(&records)
-            .await?
-            .into_iter()
-            .map(|file| file.location)
-            .collect();
+        let record = records.clone().join(last.to_string());
+        storage.write(&record, Vec::new()).await?;
+        let mut lower = list_paths(storage, &records).await?;
         lower.retain(|record| version_in(record) < Some(last));
         Ok(storage.delete(lower).await?)
     }

@@ -4,7 +4,6 @@
 
 use futures::TryStreamExt;
 use lance::dataset::transaction::Operation;
-use lance_core::datatypes::format_field_path;
 use memwal_memtable::Keys;
 use memwal_schema::validate;
 use uuid::Uuid;
@@ -12,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
 use super::reshard::begin_sharding_epoch;
-use crate::{Base, Commit, Error, Result, Table};
+use crate::{Base, Commit, Error, Result, Table, column_path};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
 const KEYS_PER_PASS: usize = 4 << 20;
@@ -28,10 +27,8 @@ pub fn check_key_columns(base: &Base, key: &[String]) -> Result<()> {
             "it can be given a key only while it has one shard".into(),
         ));
     }
-    Ok(validate(
-        base.layout().columns(),
-        &base.settings().keyed(key, Uuid::nil())?,
-    )?)
+    let settings = base.settings().keyed(key, Uuid::nil())?;
+    Ok(validate(base.layout().columns(), &settings)?)
 }
 
 /// Like [`check_key_columns`], and also fails if any row has a null or a duplicate key.
@@ -53,26 +50,17 @@ async fn key_hashes(
     key: &[String],
     is_wanted: impl Fn(u128) -> bool,
 ) -> Result<Vec<u128>> {
-    let paths: Vec<_> = key.iter().map(|name| format_field_path(&[name])).collect();
-    let mut batches = base
-        .dataset()
-        .scan()
-        .project(&paths)?
-        .try_into_stream()
-        .await?;
+    let paths: Vec<_> = key.iter().map(|name| column_path(name)).collect();
+    let mut scanner = base.dataset().scan();
+    let mut batches = scanner.project(&paths)?.try_into_stream().await?;
     let mut hashes = Vec::new();
     while let Some(batch) = batches.try_next().await? {
         if batch.columns().iter().any(|column| column.null_count() > 0) {
             return Err(unfit(key, "a row has no value"));
         }
         let tuples = Keys::tuples(batch.columns())?;
-        hashes.extend(
-            tuples
-                .iter()
-                .flatten()
-                .map(xxh3_128)
-                .filter(|hash| is_wanted(*hash)),
-        );
+        let all = tuples.iter().flatten().map(xxh3_128);
+        hashes.extend(all.filter(|hash| is_wanted(*hash)));
     }
     Ok(hashes)
 }
@@ -84,16 +72,14 @@ pub async fn set_key(table: &Table, key: &[String], carried_over: Vec<u8>) -> Re
     // Makes the key columns non-null. Lance's own call for that refuses a table with a log, although ours
     // is empty. This commit stays even if the switch fails.
     let mut schema = base.dataset().schema().clone();
-    schema
-        .fields
-        .iter_mut()
-        .for_each(|field| field.nullable &= !key.contains(&field.name));
-    Commit::from(Operation::Project {
+    for field in &mut schema.fields {
+        field.nullable &= !key.contains(&field.name);
+    }
+    let commit = Commit::from(Operation::Project {
         schema,
         preserves_nullability: false,
-    })
-    .apply(base.dataset().clone())
-    .await?;
+    });
+    commit.apply(base.dataset().clone()).await?;
     let switch =
         |base: &Base, sharding_epoch| settings_update(&base.settings().keyed(key, sharding_epoch)?);
     begin_sharding_epoch(table, base.settings().shards, carried_over, None, switch).await

@@ -56,14 +56,9 @@ pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<
     };
     let has_ids = |field: &FieldRef| field.metadata().contains_key(LANCE_FIELD_ID_KEY);
     let is_renamed_in = |dataset: &Dataset| {
-        let mut fields = old
-            .fields_pre_order()
-            .filter(|field| field.name != TOMBSTONE);
-        fields.any(|old| {
-            dataset
-                .schema()
-                .field_by_id(old.id)
-                .is_some_and(|now| now.name != old.name)
+        old.fields_pre_order().any(|old| {
+            let now = dataset.schema().field_by_id(old.id);
+            old.name != TOMBSTONE && now.is_some_and(|now| now.name != old.name)
         })
     };
     let mut dataset = base.dataset().as_ref().clone();
@@ -71,16 +66,11 @@ pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<
         let version = dataset.version_id();
         let made = dataset.read_transaction().await?.map(|made| made.operation);
         let before = dataset.checkout_version(version - 1).await.ok();
-        let sharding_epoch_before = before
-            .as_ref()
-            .map(stored_settings)
-            .transpose()?
-            .flatten()
-            .map(|settings| settings.sharding_epoch);
+        let settings_before = before.as_ref().map_or(Ok(None), stored_settings)?;
         let is_renumbered = match made {
             Some(Operation::Overwrite { .. }) => true,
-            Some(Operation::Restore { .. }) => sharding_epoch_before
-                .is_some_and(|sharding_epoch| sharding_epoch != base.settings().sharding_epoch),
+            Some(Operation::Restore { .. }) => settings_before
+                .is_some_and(|then| then.sharding_epoch != base.settings().sharding_epoch),
             _ => false,
         };
         if is_renumbered {

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 
 use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::transaction::Operation;
+use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::IndexMetadata;
-use memwal_schema::{IndexDefinition, Settings, validate};
+use memwal_schema::{Settings, validate};
 
 use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
+use crate::dataset::top_level_field;
 use crate::{Base, CommitLock, Error, Result, Table};
 
 /// Fails if the column cannot take the name.
@@ -41,27 +43,31 @@ fn renamed(base: &Base, old: &str, new: &str) -> Schema {
             field.clone()
         }
     };
-    Schema::new(
-        base.layout()
-            .columns()
-            .fields()
-            .iter()
-            .map(rename)
-            .collect::<Vec<_>>(),
-    )
+    let fields = base.layout().columns().fields();
+    Schema::new(fields.iter().map(rename).collect::<Vec<_>>())
 }
 
 fn field_id(base: &Base, name: &str) -> Option<i32> {
-    let mut fields = base.dataset().schema().fields.iter();
-    fields
-        .find(|field| field.name == name)
-        .map(|field| field.id)
+    top_level_field(base.dataset().schema(), name).map(|field| field.id)
 }
 
 /// The commit that stores `settings`, unless they are stored.
 fn settings_commit(base: &Base, settings: &Settings) -> Result<Option<Operation>> {
     let is_stored = stored_text(base.dataset()) == Some(&settings.encode()?);
     (!is_stored).then(|| settings_update(settings)).transpose()
+}
+
+/// The next commit of a change that first stores `settings`, and then projects the table to `schema`.
+fn settings_then_schema(
+    base: &Base,
+    settings: &Settings,
+    schema: LanceSchema,
+) -> Result<Option<Operation>> {
+    let projection = Operation::Project {
+        schema,
+        preserves_nullability: true,
+    };
+    Ok(settings_commit(base, settings)?.or(Some(projection)))
 }
 
 /// The column keeps its id, so rows that are not merged yet follow it. So do its indexes.
@@ -78,51 +84,34 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
         let mut settings = base.settings().clone();
         settings.renaming = id.zip(Some(old.into()));
         let schema = lance_schema(base, &renamed(base, old, new))?;
-        Ok(
-            settings_commit(base, &settings)?.or(Some(Operation::Project {
-                schema,
-                preserves_nullability: true,
-            })),
-        )
+        settings_then_schema(base, &settings, schema)
     };
     lock.commit_plan(rename).await?;
     // Without this, an index of ours would be dropped and built again under its new name.
-    let declared = before
-        .settings()
-        .indexes
-        .iter()
-        .filter(|index| index.column == old);
-    let names: HashMap<_, _> = declared
-        .map(|index| {
-            (
-                index.name(),
-                IndexDefinition {
-                    column: new.into(),
-                    ..index.clone()
-                }
-                .name(),
-            )
-        })
-        .collect();
+    let mut new_names = HashMap::new();
+    for index in &before.settings().indexes {
+        if index.column == old {
+            let mut moved = index.clone();
+            moved.column = new.into();
+            new_names.insert(index.name(), moved.name());
+        }
+    }
     lock.commit_plan(|base| {
-        let removed_indices: Vec<_> = base
-            .index_segments()
-            .filter(|segment| names.contains_key(&segment.name))
-            .cloned()
-            .collect();
-        let new_indices = removed_indices
-            .iter()
-            .map(|segment| IndexMetadata {
-                name: names[&segment.name].clone(),
-                ..segment.clone()
-            })
-            .collect();
-        Ok(
-            (!removed_indices.is_empty()).then_some(Operation::CreateIndex {
-                new_indices,
-                removed_indices,
-            }),
-        )
+        let (mut new_indices, mut removed_indices) = (Vec::new(), Vec::new());
+        for segment in base.index_segments() {
+            if let Some(name) = new_names.get(&segment.name) {
+                removed_indices.push(segment.clone());
+                new_indices.push(IndexMetadata {
+                    name: name.clone(),
+                    ..segment.clone()
+                });
+            }
+        }
+        let is_needed = !removed_indices.is_empty();
+        Ok(is_needed.then_some(Operation::CreateIndex {
+            new_indices,
+            removed_indices,
+        }))
     })
     .await
 }
@@ -144,12 +133,7 @@ pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
                 "column `{name}` is the table's sequence or its only column"
             )));
         }
-        Ok(
-            settings_commit(base, &settings)?.or(Some(Operation::Project {
-                schema,
-                preserves_nullability: true,
-            })),
-        )
+        settings_then_schema(base, &settings, schema)
     })
     .await
 }

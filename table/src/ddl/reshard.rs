@@ -22,10 +22,8 @@ const WHOLE: StateFile = StateFile {
 
 /// Fails if the table cannot have this many shards.
 pub fn check_shards(base: &Base, shards: u32) -> Result<()> {
-    Ok(validate(
-        base.layout().columns(),
-        &base.settings().resharded(shards, Uuid::nil())?,
-    )?)
+    let settings = base.settings().resharded(shards, Uuid::nil())?;
+    Ok(validate(base.layout().columns(), &settings)?)
 }
 
 /// Changes the number of shards. Call it once every acknowledged write is in the base table, and this
@@ -47,22 +45,15 @@ pub(crate) async fn begin_sharding_epoch(
     switch: impl Fn(&Base, Uuid) -> Result<Operation>,
 ) -> Result<()> {
     let sharding_epoch = Uuid::new_v4();
-    table
-        .first_shard()?
-        .write_state(carried_over_id(sharding_epoch), WHOLE, carried_over)
-        .await?;
+    let (first, id) = (table.first_shard()?, carried_over_id(sharding_epoch));
+    first.write_state(id, WHOLE, carried_over).await?;
     table.check_claims().await?;
     // A dropped table of this name may have had more shards, and left them sealed.
-    let buckets: Vec<_> = (0..shards).map(ShardId::of_bucket).collect();
-    for id in shards_on_disk(table.storage(), table.dir())
-        .await?
-        .into_iter()
-        .filter(|id| buckets.contains(id))
-    {
-        Shard::load(table.storage(), table.dir(), id)
-            .await?
-            .unseal()
-            .await?;
+    let (storage, dir, buckets) = (table.storage(), table.dir(), ShardId::buckets(shards));
+    for id in shards_on_disk(storage, dir).await? {
+        if buckets.contains(&id) {
+            Shard::load(storage, dir, id).await?.unseal().await?;
+        }
     }
     // Bypasses `CommitLock`, which would load the new version: this handle is stopped, and cannot follow
     // a change of sharding epoch.
@@ -81,11 +72,10 @@ pub(crate) async fn begin_sharding_epoch(
 /// The carried-over state that the last [`reshard`], [`super::set_key`] or [`super::overwrite()`] stored.
 pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
     match table.base().settings().sharding_epoch {
-        Some(sharding_epoch) => table
-            .first_shard()?
-            .read_state(carried_over_id(sharding_epoch), WHOLE)
-            .await
-            .map(Some),
+        Some(sharding_epoch) => {
+            let id = carried_over_id(sharding_epoch);
+            table.first_shard()?.read_state(id, WHOLE).await.map(Some)
+        }
         None => Ok(None),
     }
 }

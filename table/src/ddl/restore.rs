@@ -15,16 +15,8 @@ impl Unlisted {
     /// Call it before reading the base table, which must then hold every generation that this names.
     pub(crate) fn of(table: &Table) -> Self {
         let shards = table.shards().iter();
-        Self(
-            shards
-                .map(|shard| {
-                    (
-                        shard.id(),
-                        Generation(shard.manifest().oldest_generation().0.saturating_sub(1)),
-                    )
-                })
-                .collect(),
-        )
+        let unlisted = shards.map(|shard| (shard.id(), shard.manifest().last_unlisted()));
+        Self(unlisted.collect())
     }
 
     pub(crate) fn missing_from(&self, base: &Base) -> Vec<(ShardId, Generation)> {
@@ -57,13 +49,11 @@ pub async fn accept_restore(table: &Table) -> Result<()> {
         progress.skip(shard, last);
     }
     for shard in table.shards() {
-        let unmerged: Vec<_> = shard.manifest().generations().collect();
-        for listed in unmerged
-            .iter()
-            .filter(|listed| listed.number > base.merged(shard.id()))
-        {
-            if let Ok(Some(generation)) =
-                load_dataset(table.storage(), &shard.generation_dir(listed)).await
+        let mut unmerged: Vec<_> = shard.manifest().generations().collect();
+        unmerged.retain(|listed| listed.number > base.merged(shard.id()));
+        for listed in &unmerged {
+            let dir = shard.generation_dir(listed);
+            if let Ok(Some(generation)) = load_dataset(table.storage(), &dir).await
                 && let Err(Error::Damaged(_)) = check_columns_of(table, &generation).await
             {
                 progress.skip(shard.id(), listed.number);
@@ -78,9 +68,7 @@ pub async fn accept_restore(table: &Table) -> Result<()> {
         true => Operation::UpdateMemWalState { compacted_sstables }.into(),
         false => Commit::empty(),
     };
-    CommitLock::acquire(table)
-        .await
-        .commit(&base, commit.with_progress(progress))
-        .await
-        .map(drop)
+    let lock = CommitLock::acquire(table).await;
+    let commit = commit.with_progress(progress);
+    lock.commit(&base, commit).await.map(drop)
 }

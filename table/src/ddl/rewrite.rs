@@ -3,7 +3,7 @@
 //! A fragment gets one more data file, with those columns for all its rows, and their old copies are
 //! tombstoned. The caller must have merged all earlier writes, and must block new ones meanwhile.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
@@ -23,11 +23,14 @@ use memwal_schema::{IndexKind, is_inferred, type_name, wider_column};
 use super::alter::lance_schema;
 use super::rename::check_not_key;
 use crate::commit::Precondition;
+use crate::dataset::top_level_field;
+use crate::fragment::rows::planned_fragment;
 use crate::gc::sweeps::count_sweeps;
 use crate::index::emptied;
 use crate::{
-    Base, Commit, CommitLock, Error, FragmentWriter, Layout, MAX_COMMIT_ATTEMPTS, Result,
-    RowAddress, Table, conform, deleted_rows, new_data_file_name, retry_on_conflict, scan_columns,
+    Base, Commit, CommitLock, Error, FragmentWriter, IndexStatus, Layout, MAX_COMMIT_ATTEMPTS,
+    Result, RowAddress, Table, conform, deleted_rows, new_data_file_name, retry_on_conflict,
+    scan_columns,
 };
 
 /// How far incoming rows may widen this column without a change of the definition.
@@ -51,7 +54,7 @@ pub fn allowed_widening(base: &Base, column: &Field) -> Widening {
 
 /// Such a column must not widen into a list, on which vector search does not work.
 fn is_indexed_vector(base: &Base, column: &Field) -> bool {
-    let is_its_index = |index: &crate::IndexStatus| {
+    let is_its_index = |index: &IndexStatus| {
         index.kind == Some(IndexKind::Vector) && index.column == *column.name()
     };
     IndexKind::Vector.works_on(column.data_type()) && base.index_status().iter().any(is_its_index)
@@ -104,24 +107,18 @@ async fn try_widening(lock: &CommitLock<'_>, mut base: Arc<Base>, wider: &Field)
     // Lance cannot turn a field into a list and keep its id, so such a column is replaced by a new one.
     let is_replaced = field_count(wider) != field_count(&fields[position]);
     let unnumbered: SchemaRef = Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
-    fields[position] = if is_replaced {
-        without_ids(wider)
-    } else {
-        wider.clone()
-    }
-    .into();
+    fields[position] = Arc::new(match is_replaced {
+        true => without_ids(wider),
+        false => wider.clone(),
+    });
     let schema = lance_schema(&base, &Schema::new(fields))?;
     let layout = Layout::new(&schema, &base.settings().key)?;
     let new = Arc::new(layout.nullable().project(&[position])?);
 
     let (sweeps, mut fragments) = (count_sweeps(table).await?, Vec::new());
     for fragment in base.dataset().get_fragments() {
-        fragments.push(
-            rewrite(table, &fragment, &old, &new, |_, rows| {
-                conform(&conform(&rows, &unnumbered)?, &new)
-            })
-            .await?,
-        );
+        let widen = |_, rows: RecordBatch| conform(&conform(&rows, &unnumbered)?, &new);
+        fragments.push(rewrite(table, &fragment, &old, &new, widen).await?);
     }
     let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
     let removed_indices: Vec<_> = base
@@ -168,10 +165,8 @@ pub fn overwrite_cells<'a>(
     let overwrite = async move {
         let mut by_fragment: BTreeMap<u64, BTreeMap<u32, usize>> = BTreeMap::new();
         for (row, address) in addresses.iter().enumerate() {
-            by_fragment
-                .entry(address.fragment)
-                .or_default()
-                .insert(address.offset, row);
+            let rows = by_fragment.entry(address.fragment).or_default();
+            rows.insert(address.offset, row);
         }
         let (columns, mut updated_fragments, mut offsets) =
             (values.schema(), Vec::new(), HashMap::new());
@@ -183,23 +178,17 @@ pub fn overwrite_cells<'a>(
                 }
                 Ok(interleave_record_batch(&[&old, values], &picks)?)
             };
-            let fragment = base
-                .dataset()
-                .get_fragment(id as usize)
-                .ok_or(Error::CommitLost)?;
+            let fragment = planned_fragment(base, id)?;
             updated_fragments.push(rewrite(table, &fragment, &columns, &columns, replace).await?);
             offsets.insert(id, rows.into_keys().collect());
         }
+        let ids = LanceSchema::try_from(columns.as_ref())?.field_ids();
         let operation = Operation::Update {
             removed_fragment_ids: Vec::new(),
             updated_fragments,
             new_fragments: Vec::new(),
             // Indexes on these lose the rewritten fragments, and all others keep them.
-            fields_modified: LanceSchema::try_from(columns.as_ref())?
-                .field_ids()
-                .into_iter()
-                .map(|id| id as u32)
-                .collect(),
+            fields_modified: ids.into_iter().map(|id| id as u32).collect(),
             compacted_sstables: Vec::new(),
             fields_for_preserving_frag_bitmap: Vec::new(),
             update_mode: Some(UpdateMode::RewriteColumns),
@@ -209,9 +198,8 @@ pub fn overwrite_cells<'a>(
         let mut progress = base.progress().clone();
         progress.add_backfill(number);
         let commit = Commit::from(operation).with_progress(progress);
-        lock.commit(base, commit.requiring(Precondition::OwnsShards))
-            .await
-            .map(drop)
+        let commit = commit.requiring(Precondition::OwnsShards);
+        lock.commit(base, commit).await.map(drop)
     };
     Box::pin(async { overwrite.await.inspect_err(|_| table.suspect_orphans()) })
 }
@@ -225,66 +213,32 @@ async fn rewrite(
     change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
 ) -> Result<Fragment> {
     let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
-    let ids: HashSet<_> = LanceSchema::try_from(old.as_ref())?
-        .field_ids()
-        .into_iter()
-        .collect();
-    let mut writer = FragmentWriter::create(
-        fragment.dataset(),
-        table.dir(),
-        new_data_file_name(),
-        schema,
-    )
-    .await?;
+    let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
+    let name = new_data_file_name();
+    let mut writer = FragmentWriter::create(fragment.dataset(), table.dir(), name, schema).await?;
     let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
     while let Some(batch) = batches.try_next().await? {
         let end = first + batch.num_rows() as u32;
         // What a deleted row held need not be written again, nor fit a new type.
-        let is_deleted: BooleanArray = (first..end)
-            .map(|offset| deleted.contains(offset))
-            .collect();
-        let is_required = |field: &Field| {
-            fragment
-                .schema()
-                .fields
-                .iter()
-                .any(|stored| stored.name == *field.name() && !stored.nullable)
-        };
-        let columns = old
-            .fields()
-            .iter()
-            .zip(batch.columns())
-            .map(|(field, column)| {
-                if is_required(field) {
-                    Ok(column.clone())
-                } else {
-                    nullif(column, &is_deleted)
-                }
+        let is_deleted: BooleanArray = (first..end).map(|row| deleted.contains(row)).collect();
+        let mut columns = Vec::new();
+        for (field, column) in old.fields().iter().zip(batch.columns()) {
+            columns.push(match top_level_field(fragment.schema(), field.name()) {
+                Some(stored) if !stored.nullable => column.clone(),
+                _ => nullif(column, &is_deleted)?,
             });
-        writer
-            .write(&change(
-                first,
-                RecordBatch::try_new(
-                    batch.schema(),
-                    columns.collect::<std::result::Result<_, _>>()?,
-                )?,
-            )?)
-            .await?;
+        }
+        let rows = RecordBatch::try_new(batch.schema(), columns)?;
+        writer.write(&change(first, rows)?).await?;
         first = end;
     }
     let mut updated = fragment.metadata().clone();
     for file in &mut updated.files {
-        file.fields = file
-            .fields
-            .iter()
-            .map(|id| {
-                if ids.contains(id) {
-                    TOMBSTONE_FIELD_ID
-                } else {
-                    *id
-                }
-            })
-            .collect();
+        let tombstone_old = |id: &i32| match ids.contains(id) {
+            true => TOMBSTONE_FIELD_ID,
+            false => *id,
+        };
+        file.fields = file.fields.iter().map(tombstone_old).collect();
     }
     updated
         .files

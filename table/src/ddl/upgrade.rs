@@ -15,10 +15,11 @@ use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
 use crate::dataset::open_dataset;
+use crate::newer_lance::check_writable;
 use crate::shard::shards_on_disk;
 use crate::{Base, Error, MAX_COMMIT_ATTEMPTS, Result, mem_wal_index, retry_on_conflict};
 
-/// Whether [`crate::Table::open`] would commit to this version.
+/// Whether [`crate::Table::open`] would commit on top of `base`.
 pub fn needs_upgrade(base: &Base) -> bool {
     !base.settings().has_current_format() || mem_wal_index::is_behind(base)
 }
@@ -50,16 +51,14 @@ pub(crate) async fn is_created(dataset: &Dataset) -> Result<bool> {
 }
 
 async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result<Option<Commit>> {
-    crate::newer_lance::check_writable(dataset)?;
+    check_writable(dataset)?;
     if !is_created(dataset).await? {
         return create::last_step(storage, dir, dataset).await.map(Some);
     }
     let base = Base::new(dataset.clone(), None).await?;
     if !base.settings().has_current_format() {
-        let has_foreign_shard = shards_on_disk(storage, dir)
-            .await?
-            .iter()
-            .any(|id| !id.is_bucket());
+        let shards = shards_on_disk(storage, dir).await?;
+        let has_foreign_shard = shards.iter().any(|id| !id.is_bucket());
         return migration(&base, has_foreign_shard).map(Some);
     }
     mem_wal_index::is_behind(&base)
@@ -70,13 +69,11 @@ async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result
 /// Formats 1 and 2 gave every table the MemWAL index, and kept the merge progress only there.
 fn migration(base: &Base, has_foreign_shard: bool) -> Result<Commit> {
     let settings = base.settings().in_current_format();
-    match base
-        .mem_wal_index()
-        .is_none_or(|index| has_foreign_shard || mem_wal_index::is_another_programs(index))
+    if let Some(index) = base.mem_wal_index()
+        && !has_foreign_shard
+        && !mem_wal_index::is_another_programs(index)
     {
-        true => {
-            Ok(Commit::from(settings_update(&settings)?).with_progress(base.progress().clone()))
-        }
-        false => mem_wal_index::withdraw(base)?.with_settings(&settings),
+        return mem_wal_index::withdraw(base)?.with_settings(&settings);
     }
+    Ok(Commit::from(settings_update(&settings)?).with_progress(base.progress().clone()))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::StreamExt;
 use futures::future::BoxFuture;
@@ -13,7 +13,7 @@ use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
 use super::file::{batch_rows_of, read_physical_rows};
-use crate::layout::TOMBSTONE;
+use crate::layout::{TOMBSTONE, new_batch};
 use crate::{Result, conform};
 
 /// Every row in order, deleted ones too. `wanted` is a part of [`crate::Layout::nullable`].
@@ -23,22 +23,15 @@ pub async fn scan_columns(
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
     let (present, wanted) = (present_columns(fragment, wanted), wanted.clone());
     if present.fields.is_empty() {
-        let (rows, step) = (
-            fragment.physical_rows().await?,
-            batch_rows_of(fragment.metadata(), &wanted) as usize,
-        );
-        let sizes = (0..rows)
-            .step_by(step)
-            .map(move |first| step.min(rows - first));
-        return Ok(stream::iter(sizes)
-            .map(move |rows| only_nulls(&wanted, rows))
-            .boxed());
+        let rows = fragment.physical_rows().await?;
+        let step = batch_rows_of(fragment.metadata(), &wanted) as usize;
+        let nulls = move |first: usize| only_nulls(&wanted, step.min(rows - first));
+        return Ok(stream::iter((0..rows).step_by(step)).map(nulls).boxed());
     }
     let with_ids = Arc::new(arrow_schema_with_field_ids(&present));
     let batches = read_physical_rows(fragment, &present).await?;
-    Ok(batches
-        .map(move |batch| conform(&conform(&batch?, &with_ids)?, &wanted))
-        .boxed())
+    let batches = batches.map(move |batch| conform(&conform(&batch?, &with_ids)?, &wanted));
+    Ok(batches.boxed())
 }
 
 /// The rows at these ascending offsets, deleted or not.
@@ -52,17 +45,11 @@ pub(crate) fn take_columns<'a>(
         if present.fields.is_empty() {
             return only_nulls(wanted, offsets.len());
         }
-        let reader = fragment
-            .open(
-                &present,
-                FragReadConfig::default().with_ignore_deletions(true),
-            )
-            .await?;
+        let config = FragReadConfig::default().with_ignore_deletions(true);
+        let reader = fragment.open(&present, config).await?;
         let batch = reader.take_as_batch(offsets, None).await?;
-        conform(
-            &conform(&batch, &arrow_schema_with_field_ids(&present).into())?,
-            wanted,
-        )
+        let with_ids = Arc::new(arrow_schema_with_field_ids(&present));
+        conform(&conform(&batch, &with_ids)?, wanted)
     })
 }
 
@@ -73,26 +60,21 @@ fn present_columns(fragment: &FileFragment, wanted: &Schema) -> LanceSchema {
         .filter_map(|field| field.metadata().get(LANCE_FIELD_ID_KEY)?.parse().ok())
         .collect();
     let stored = fragment.schema();
-    let fields = stored
-        .fields
-        .iter()
-        .filter(|field| ids.contains(&field.id) && field.name != TOMBSTONE);
-    LanceSchema {
-        // In a file adopted from a generation, a delete has nulls even in non-nullable columns.
-        fields: fields
-            .map(|field| LanceField {
+    let mut fields = Vec::new();
+    for field in &stored.fields {
+        if ids.contains(&field.id) && field.name != TOMBSTONE {
+            // In a file adopted from a generation, a delete has nulls even in non-nullable columns.
+            fields.push(LanceField {
                 nullable: true,
                 ..field.clone()
-            })
-            .collect(),
-        metadata: stored.metadata.clone(),
+            });
+        }
     }
+    let metadata = stored.metadata.clone();
+    LanceSchema { fields, metadata }
 }
 
 fn only_nulls(wanted: &SchemaRef, rows: usize) -> Result<RecordBatch> {
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    conform(
-        &RecordBatch::try_new_with_options(Schema::empty().into(), Vec::new(), &options)?,
-        wanted,
-    )
+    let no_columns = new_batch(Schema::empty().into(), Vec::new(), rows)?;
+    conform(&no_columns, wanted)
 }

@@ -14,7 +14,7 @@ use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
-use lance_table::format::{DeletionFile, DeletionFileType, Fragment};
+use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_decode::slot_bytes;
 use memwal_memtable::Keys;
@@ -108,10 +108,8 @@ pub async fn with_deletions(
         let mut bytes = Vec::with_capacity(deleted.serialized_size());
         deleted.serialize_into(&mut bytes)?;
         let store = base.object_store(None).await?;
-        store
-            .inner
-            .put(&deletion_file_path(dir, fragment.id, file), bytes.into())
-            .await?;
+        let path = deletion_file_path(dir, fragment.id, file);
+        store.inner.put(&path, bytes.into()).await?;
     }
     Ok(fragment)
 }
@@ -129,10 +127,8 @@ pub fn all_rows(count: u32) -> RoaringBitmap {
 }
 
 pub fn file_bytes(fragment: &Fragment) -> u64 {
-    let sizes = fragment
-        .files
-        .iter()
-        .filter_map(|file| file.file_size_bytes.get());
+    let files = fragment.files.iter();
+    let sizes = files.filter_map(|file| file.file_size_bytes.get());
     sizes.map(NonZero::get).sum()
 }
 
@@ -151,10 +147,8 @@ pub(crate) fn batch_rows_of(fragment: &Fragment, columns: &Schema) -> u32 {
 pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitmap>> {
     Box::pin(async move {
         let deleted = fragment.get_deletion_vector().await?;
-        let mut deleted = deleted
-            .as_deref()
-            .map(RoaringBitmap::from)
-            .unwrap_or_default();
+        let deleted = deleted.as_deref().map(RoaringBitmap::from);
+        let mut deleted = deleted.unwrap_or_default();
         deleted.remove_run_compression();
         Ok(deleted)
     })
@@ -167,11 +161,9 @@ pub(crate) fn read_physical_rows<'a>(
 ) -> BoxFuture<'a, Result<BoxStream<'static, Result<RecordBatch>>>> {
     Box::pin(async move {
         let config = FragReadConfig::default().with_ignore_deletions(true);
-        let batches = fragment
-            .open(columns, config)
-            .await?
-            .read_all(batch_rows_of(fragment.metadata(), &columns.into()))
-            .await?;
+        let reader = fragment.open(columns, config).await?;
+        let batch_rows = batch_rows_of(fragment.metadata(), &columns.into());
+        let batches = reader.read_all(batch_rows).await?;
         Ok(batches.buffered(2).map_err(Error::from).boxed())
     })
 }
@@ -183,38 +175,26 @@ pub(crate) async fn unreadable_file(fragment: &FileFragment, dir: &Path) -> Opti
         return Some(deletion_paths(stored, dir));
     }
     let read = async {
-        read_physical_rows(fragment, fragment.schema())
-            .await?
-            .try_for_each(async |_| Ok(()))
-            .await
+        let batches = read_physical_rows(fragment, fragment.schema()).await?;
+        batches.try_for_each(async |_| Ok(())).await
     };
     guard(read).await.err().map(|_| data_paths(stored, dir))
 }
 
 pub(crate) fn data_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
-    fragment
-        .files
-        .iter()
-        .map(|file| dir.clone().join("data").join(file.path.as_str()))
-        .collect()
+    let path = |file: &DataFile| dir.clone().join("data").join(file.path.as_str());
+    fragment.files.iter().map(path).collect()
 }
 
 pub(crate) fn deletion_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
-    fragment
-        .deletion_file
-        .iter()
-        .map(|file| deletion_file_path(dir, fragment.id, file))
-        .collect()
+    let path = |file: &DeletionFile| deletion_file_path(dir, fragment.id, file);
+    fragment.deletion_file.iter().map(path).collect()
 }
 
 /// The key of every row of the fragment, deleted ones too.
 pub(crate) async fn read_keys(fragment: &FileFragment, layout: &Layout) -> Result<Keys> {
-    let names: Vec<_> = layout
-        .key()
-        .fields()
-        .iter()
-        .map(|field| field.name().as_str())
-        .collect();
+    let fields = layout.key().fields().iter();
+    let names: Vec<_> = fields.map(|field| field.name().as_str()).collect();
     Ok(Keys::new(&read_columns(fragment, &names).await?)?)
 }
 
@@ -224,10 +204,8 @@ pub(crate) async fn read_columns(fragment: &FileFragment, names: &[&str]) -> Res
     columns
         .fields
         .retain(|field| names.contains(&field.name.as_str()));
-    let batches: Vec<_> = read_physical_rows(fragment, &columns)
-        .await?
-        .try_collect()
-        .await?;
+    let batches = read_physical_rows(fragment, &columns).await?;
+    let batches: Vec<_> = batches.try_collect().await?;
     let schema = batches
         .first()
         .map_or_else(|| Arc::new((&columns).into()), RecordBatch::schema);

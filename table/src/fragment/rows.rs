@@ -47,10 +47,14 @@ async fn scan_fragment(
             batch: filter_record_batch(&batch, &is_live)?,
         })
     };
-    Ok(read_physical_rows(&fragment, fragment.schema())
-        .await?
-        .map(live_rows)
-        .boxed())
+    let batches = read_physical_rows(&fragment, fragment.schema()).await?;
+    Ok(batches.map(live_rows).boxed())
+}
+
+/// The fragment that a row address names. If it is gone, the rows have moved and must be found again.
+pub(crate) fn planned_fragment(base: &Base, id: u64) -> Result<FileFragment> {
+    let fragment = base.dataset().get_fragment(id as usize);
+    fragment.ok_or(Error::CommitLost)
 }
 
 /// Deletes rows of the base table in one commit, and returns how many were live. [`Error::CommitLost`]
@@ -61,15 +65,10 @@ pub async fn delete_addresses(table: &Table, addresses: &RoaringTreemap) -> Resu
     let base = table.refresh().await?;
     let (mut updated_fragments, mut deleted_fragment_ids, mut count) = (Vec::new(), Vec::new(), 0);
     for (id, offsets) in addresses.bitmaps() {
-        let fragment = base
-            .dataset()
-            .get_fragment(id as usize)
-            .ok_or(Error::CommitLost)?;
+        let fragment = planned_fragment(&base, id.into())?;
         let before = deleted_rows(&fragment).await?;
-        let (rows, live) = (
-            fragment.physical_rows().await? as u64,
-            offsets.difference_len(&before),
-        );
+        let rows = fragment.physical_rows().await? as u64;
+        let live = offsets.difference_len(&before);
         if offsets.max().is_some_and(|last| u64::from(last) >= rows) {
             return Err(Error::Invalid(format!(
                 "fragment {id} has only {rows} rows"
@@ -83,28 +82,18 @@ pub async fn delete_addresses(table: &Table, addresses: &RoaringTreemap) -> Resu
         if deleted.len() == rows {
             deleted_fragment_ids.push(id.into());
         } else {
-            updated_fragments.push(
-                with_deletions(
-                    base.dataset(),
-                    table.dir(),
-                    fragment.metadata().clone(),
-                    deleted,
-                )
-                .await?,
-            );
+            let metadata = fragment.metadata().clone();
+            let updated = with_deletions(base.dataset(), table.dir(), metadata, deleted).await?;
+            updated_fragments.push(updated);
         }
     }
     if count > 0 {
-        let predicate = "rows chosen by address".into();
-        lock.commit(
-            &base,
-            Operation::Delete {
-                updated_fragments,
-                deleted_fragment_ids,
-                predicate,
-            },
-        )
-        .await?;
+        let operation = Operation::Delete {
+            updated_fragments,
+            deleted_fragment_ids,
+            predicate: "rows chosen by address".into(),
+        };
+        lock.commit(&base, operation).await?;
     }
     Ok(count)
 }

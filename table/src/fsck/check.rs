@@ -14,12 +14,15 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use crate::base::stored_settings;
-use crate::dataset::{damaged_manifest, manifests, open_dataset};
+use crate::dataset::{damaged_manifest, manifests, newest_version, open_dataset};
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{self, carried_over};
 use crate::fragment::file::unreadable_file;
-use crate::shard::{ShardRemedy, shards_on_disk};
-use crate::{Base, Error, GenerationRef, Result, Shard, ShardId, Table, newer_lance};
+use crate::shard::faults::{
+    ShardRemedy, shard_faults, shard_manifest_fault, surviving_generations,
+};
+use crate::shard::shards_on_disk;
+use crate::{Base, Error, GenerationRef, Result, ShardId, Table, newer_lance};
 
 /// How many times a check is attempted, if the table changes under it.
 const MAX_PASSES: usize = 4;
@@ -73,12 +76,11 @@ impl Fault {
 pub fn check<'a>(storage: &'a Storage, name: &'a TableName) -> BoxFuture<'a, Result<Vec<Fault>>> {
     Box::pin(async move {
         let dir = storage.table_dir(name);
-        let newest = async || Ok::<_, Error>(manifests(storage, &dir).await?.into_keys().max());
         for _ in 1..MAX_PASSES {
-            let version = newest().await?;
+            let version = newest_version(storage, &dir).await?;
             match check_once(storage, name).await {
                 // A running server may have collected the version that this pass was reading.
-                Err(_) if newest().await? != version => {}
+                Err(_) if newest_version(storage, &dir).await? != version => {}
                 outcome => return outcome,
             }
         }
@@ -104,7 +106,7 @@ async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
         outcome => outcome.map(|_| Vec::new())?,
     };
     for shard in table.shards() {
-        faults.extend(shard.faults(&table).await?);
+        faults.extend(shard_faults(&table, shard).await?);
     }
     for fragment in table.base().dataset().get_fragments() {
         faults.extend(fragment_fault(&table, &fragment).await?);
@@ -125,9 +127,7 @@ async fn missing_merges(table: &Table) -> Result<Option<Fault>> {
     let (mut survivors, mut lost) = (Vec::new(), 0);
     for shard in table.shards() {
         if let Some((id, last)) = missing.iter().find(|(id, _)| *id == shard.id()) {
-            let found = shard
-                .surviving_generations(table, base.merged(*id), *last)
-                .await?;
+            let found = surviving_generations(table, shard, base.merged(*id), *last).await?;
             lost += last.0 - base.merged(*id).0 - found.len() as u64;
             survivors.push((*id, found));
         }
@@ -141,11 +141,8 @@ async fn missing_merges(table: &Table) -> Result<Option<Fault>> {
         0 => "nothing that was merged, since its generations are still there, but any backfill or new column of those versions".into(),
         _ => format!("the writes of {lost} merged generations; later ones are kept"),
     };
-    Ok(Some(Fault::new(
-        problem,
-        loss,
-        Remedy::MergeAgain(survivors),
-    )))
+    let remedy = Remedy::MergeAgain(survivors);
+    Ok(Some(Fault::new(problem, loss, remedy)))
 }
 
 async fn fragment_fault(table: &Table, fragment: &FileFragment) -> Result<Option<Fault>> {
@@ -189,18 +186,13 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
     }
     if let Some(path) = damaged_manifest(storage, &dir).await? {
         let problem = format!("manifest /{path} is damaged");
-        return Ok(vec![
-            match manifests(storage, &dir).await?.iter().nth_back(1) {
-                Some((version, _)) => Fault::new(
-                    problem,
-                    format!(
-                        "whatever was committed after version {version}: a merge, which the next check would show, or a backfill, a change of columns or settings, or another program's write, which it would not"
-                    ),
-                    Remedy::GoBack(path),
-                ),
-                None => Fault::beyond_repair(problem),
-            },
-        ]);
+        let Some(version) = manifests(storage, &dir).await?.into_keys().nth_back(1) else {
+            return Ok(vec![Fault::beyond_repair(problem)]);
+        };
+        let loss = format!(
+            "whatever was committed after version {version}: a merge, which the next check would show, or a backfill, a change of columns or settings, or another program's write, which it would not"
+        );
+        return Ok(vec![Fault::new(problem, loss, Remedy::GoBack(path))]);
     }
     let dataset = open_dataset(storage, &dir).await?.ok_or(Error::NotFound)?;
     stored_settings(&dataset)?.ok_or(Error::NotFound)?;
@@ -209,19 +201,16 @@ async fn manifest_faults(storage: &Storage, name: &TableName) -> Result<Vec<Faul
     }
     let (base, mut faults) = (Arc::new(Base::new(dataset, None).await?), Vec::new());
     let mut ids = shards_on_disk(storage, &dir).await?;
-    ids.extend((0..base.settings().shards).map(ShardId::of_bucket));
+    ids.extend(ShardId::buckets(base.settings().shards));
     ids.sort();
     ids.dedup();
     for id in ids {
-        faults.extend(Shard::manifest_fault(storage, &dir, id, &base).await?);
+        faults.extend(shard_manifest_fault(storage, &dir, id, &base).await?);
     }
     Ok(faults)
 }
 
 pub(crate) fn either(paths: &[Path]) -> String {
-    paths
-        .iter()
-        .map(|path| format!("/{path}"))
-        .collect::<Vec<_>>()
-        .join(" or ")
+    let paths: Vec<_> = paths.iter().map(|path| format!("/{path}")).collect();
+    paths.join(" or ")
 }

@@ -10,7 +10,8 @@ use object_store::path::Path;
 use super::check::{Fault, Remedy};
 use crate::ddl::accept_restore;
 use crate::fragment::file::{data_paths, deletion_paths};
-use crate::{CommitLock, Error, Result, Shard, Table, newer_lance};
+use crate::shard::faults::{list_again, mend_shard, mend_shard_manifest, set_generations_aside};
+use crate::{CommitLock, Error, Result, Table, newer_lance};
 
 /// The directory of a table in which repairs leave the files that they replace.
 pub const SET_ASIDE_DIR: &str = "_memwal_set_aside";
@@ -40,10 +41,8 @@ impl Aside<'_> {
             return Ok(());
         }
         self.storage.delete([path.clone()]).await?;
-        Ok(self
-            .storage
-            .sync_dir(&path.parent().unwrap_or_default())
-            .await?)
+        let parent = path.parent().unwrap_or_default();
+        Ok(self.storage.sync_dir(&parent).await?)
     }
 
     pub(crate) async fn take_dir(&self, dir: &Path) -> Result<()> {
@@ -58,9 +57,8 @@ impl Aside<'_> {
 /// cut off leaves faults for the next check, and loses no more than it would have.
 pub async fn repair(storage: &Storage, name: &TableName, faults: &[Fault]) -> Result<()> {
     let table_dir = storage.table_dir(name);
-    let time = humantime::format_rfc3339_millis(SystemTime::now())
-        .to_string()
-        .replace(':', "");
+    let time = humantime::format_rfc3339_millis(SystemTime::now());
+    let time = time.to_string().replace(':', "");
     let aside = Aside {
         storage,
         dir: table_dir.clone().join(SET_ASIDE_DIR).join(time),
@@ -75,33 +73,27 @@ pub async fn repair(storage: &Storage, name: &TableName, faults: &[Fault]) -> Re
 
 async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<()> {
     let open = async || {
-        Table::peek(aside.storage, name)
-            .await?
-            .ok_or(Error::NotFound)
+        let table = Table::peek(aside.storage, name).await?;
+        table.ok_or(Error::NotFound)
     };
     match remedy {
         Remedy::GoBack(manifest) => aside.take(manifest).await,
-        Remedy::ShardManifest(id, base) => Shard::mend_manifest(aside, *id, base).await,
+        Remedy::ShardManifest(id, base) => mend_shard_manifest(aside, *id, base).await,
         Remedy::Shard(id, remedy) => {
             let table = open().await?;
             let shard = table.shards().iter().find(|shard| shard.id() == *id);
-            shard
-                .ok_or(Error::NotFound)?
-                .mend(&table, remedy, aside)
-                .await
+            mend_shard(&table, shard.ok_or(Error::NotFound)?, remedy, aside).await
         }
         Remedy::ClearNewerFlag => newer_lance::clear_flag(aside).await,
         Remedy::MergeAgain(survivors) => {
             let table = open().await?;
             for shard in table.shards() {
                 if let Some((_, found)) = survivors.iter().find(|(id, _)| *id == shard.id()) {
-                    shard.list_again(found).await?;
+                    list_again(shard, found).await?;
                 }
                 let lost =
                     table.base().merged(shard.id()).next()..shard.manifest().oldest_generation();
-                shard
-                    .set_generations_aside(aside, |number| lost.contains(&number))
-                    .await?;
+                set_generations_aside(shard, aside, |number| lost.contains(&number)).await?;
             }
             accept_restore(&table).await
         }
@@ -112,10 +104,9 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
                 return Err(Error::CommitLost);
             }
             // Sets the fragment's undamaged files aside too, or garbage collection would delete them.
-            for file in data_paths(fragment, table.dir())
-                .into_iter()
-                .chain(deletion_paths(fragment, table.dir()))
-            {
+            let mut files = data_paths(fragment, table.dir());
+            files.extend(deletion_paths(fragment, table.dir()));
+            for file in files {
                 aside.take(&file).await?;
             }
             let operation = Operation::Delete {
@@ -123,11 +114,8 @@ async fn apply(remedy: &Remedy, name: &TableName, aside: &Aside<'_>) -> Result<(
                 deleted_fragment_ids: vec![fragment.id],
                 predicate: "a damaged fragment".into(),
             };
-            CommitLock::acquire(&table)
-                .await
-                .commit(&base, operation)
-                .await
-                .map(drop)
+            let lock = CommitLock::acquire(&table).await;
+            lock.commit(&base, operation).await.map(drop)
         }
     }
 }

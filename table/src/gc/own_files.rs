@@ -7,10 +7,10 @@
 use std::collections::HashSet;
 
 use lance_table::format::{IndexMetadata, Manifest};
-use lance_table::io::deletion::deletion_file_path;
 use object_store::path::Path;
 use uuid::Uuid;
 
+use crate::fragment::file::deletion_paths;
 use crate::{Result, Table};
 
 /// "memw"
@@ -56,36 +56,27 @@ impl TableFile {
             dir,
             name: name.into(),
         };
-        let mut files: HashSet<_> = indexes
-            .iter()
-            .map(|index| file(INDICES_DIR, &index.uuid.to_string()))
-            .collect();
-        files.extend(
-            manifest
-                .transaction_file
-                .iter()
-                .map(|name| file(TRANSACTIONS_DIR, name)),
-        );
+        let (mut files, root) = (HashSet::new(), Path::default());
+        for index in indexes {
+            files.insert(file(INDICES_DIR, &index.uuid.to_string()));
+        }
+        if let Some(name) = &manifest.transaction_file {
+            files.insert(file(TRANSACTIONS_DIR, name));
+        }
         for fragment in manifest.fragments.iter() {
-            files.extend(
-                fragment
-                    .referenced_lance_files()
-                    .map(|data| file(DATA_DIR, &data.path)),
-            );
-            let deletions = fragment
-                .deletion_file
-                .iter()
-                .map(|deletions| deletion_file_path(&Path::default(), fragment.id, deletions));
-            files.extend(deletions.filter_map(|path| Self::containing(&Path::default(), &path)));
+            for data in fragment.referenced_lance_files() {
+                files.insert(file(DATA_DIR, &data.path));
+            }
+            for path in deletion_paths(fragment, &root) {
+                files.extend(Self::containing(&root, &path));
+            }
         }
         files
     }
 
     pub(crate) fn intent_path(&self, table_dir: &Path) -> Path {
-        table_dir
-            .clone()
-            .join(WRITE_INTENTS_DIR)
-            .join(format!("{}+{}", self.dir, self.name))
+        let name = format!("{}+{}", self.dir, self.name);
+        table_dir.clone().join(WRITE_INTENTS_DIR).join(name)
     }
 
     fn new(dir: &str, name: &str) -> Option<Self> {
@@ -100,11 +91,8 @@ impl TableFile {
             DATA_DIR => self.name.ends_with("-memwal.lance"),
             TRANSACTIONS_DIR => self.name.contains(&format!("-{MARK:x}-")),
             DELETIONS_DIR => {
-                let id = self
-                    .name
-                    .rsplit(['-', '.'])
-                    .nth(1)
-                    .and_then(|id| id.parse::<u64>().ok());
+                let id = self.name.rsplit(['-', '.']).nth(1);
+                let id = id.and_then(|id| id.parse::<u64>().ok());
                 id.is_some_and(|id| id >> 32 == u64::from(MARK))
             }
             _ => false,
@@ -114,10 +102,8 @@ impl TableFile {
 
 /// The files that have a write intent.
 pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
-    let intents = table
-        .storage()
-        .list(&table.dir().clone().join(WRITE_INTENTS_DIR))
-        .await?;
+    let intents_dir = table.dir().clone().join(WRITE_INTENTS_DIR);
+    let intents = table.storage().list(&intents_dir).await?;
     let intended = intents.iter().filter_map(|intent| {
         let (dir, name) = intent.location.filename()?.split_once('+')?;
         TableFile::new(dir, name)
@@ -152,15 +138,9 @@ pub async fn settle_files(
             _ => table.storage().delete([path]).await?,
         }
     }
-    Ok(table
-        .storage()
-        .delete(
-            intended
-                .iter()
-                .map(|file| file.intent_path(table.dir()))
-                .collect::<Vec<_>>(),
-        )
-        .await?)
+    let intents = intended.iter().map(|file| file.intent_path(table.dir()));
+    let intents: Vec<_> = intents.collect();
+    Ok(table.storage().delete(intents).await?)
 }
 
 /// Deletes what writes of earlier processes left half-written. Should such a process wake, its
@@ -171,8 +151,6 @@ pub async fn delete_half_written(table: &Table, intended: &HashSet<TableFile>) -
         Some(file) => file.is_marked() || intended.contains(&file),
         None => true,
     };
-    Ok(table
-        .storage()
-        .delete_staged(table.dir(), table.opened_at(), is_ours)
-        .await?)
+    let (storage, before) = (table.storage(), table.opened_at());
+    Ok(storage.delete_staged(table.dir(), before, is_ours).await?)
 }

@@ -20,9 +20,10 @@ pub(crate) async fn count_sweeps(table: &Table) -> Result<Sweeps> {
 
 /// Fails with [`Error::CommitLost`] if files written since `noted` may be gone.
 pub(crate) async fn check_unswept(table: &Table, noted: Sweeps) -> Result<()> {
-    (count_sweeps(table).await? == noted)
-        .then_some(())
-        .ok_or(Error::CommitLost)
+    if count_sweeps(table).await? != noted {
+        return Err(Error::CommitLost);
+    }
+    Ok(())
 }
 
 /// Once this returns, no uncommitted file that memwal wrote before the call can enter a new version.

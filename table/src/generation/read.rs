@@ -17,6 +17,7 @@ use roaring::RoaringBitmap;
 use super::FIRST_WRITE_KEY;
 use super::verify::verify_generation;
 use crate::dataset::load_dataset;
+use crate::ddl::check_not_overwritten;
 use crate::error::guard;
 use crate::fragment::file::{read_columns, read_keys};
 use crate::layout::TOMBSTONE;
@@ -61,7 +62,7 @@ pub async fn open_generation(
 /// Fails if the generation was written for columns that an overwrite has replaced.
 pub(crate) async fn check_columns_of(table: &Table, generation: &Dataset) -> Result<()> {
     let columns = arrow_schema_with_field_ids(generation.schema());
-    Box::pin(crate::ddl::check_not_overwritten(&table.base(), &columns)).await
+    Box::pin(check_not_overwritten(&table.base(), &columns)).await
 }
 
 /// When the generation's oldest row was acknowledged; or if it does not say, when it was flushed.
@@ -70,9 +71,8 @@ pub async fn first_write_of(
     shard: &Shard,
     listed: &GenerationRef,
 ) -> Option<SystemTime> {
-    let dataset = load_dataset(table.storage(), &shard.generation_dir(listed))
-        .await
-        .ok()??;
+    let dir = shard.generation_dir(listed);
+    let dataset = load_dataset(table.storage(), &dir).await.ok()??;
     let noted = dataset.manifest().table_metadata.get(FIRST_WRITE_KEY);
     let noted = noted.and_then(|time| humantime::parse_rfc3339(time).ok());
     Some(noted.unwrap_or_else(|| dataset.manifest().timestamp().into()))
@@ -100,9 +100,8 @@ fn read_generation<'a>(table: &'a Table, dir: &'a Path) -> BoxFuture<'a, Result<
         if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
             let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;
             let flags = column.iter().filter_map(|flags| flags.as_boolean_opt());
-            generation.tombstones = flags
-                .flat_map(|flags| flags.values().set_indices_u32())
-                .collect();
+            let deletes = flags.flat_map(|flags| flags.values().set_indices_u32());
+            generation.tombstones = deletes.collect();
         }
         Ok(generation)
     })
@@ -123,11 +122,10 @@ impl StoredGeneration {
         let tombstone = schema.field(TOMBSTONE).map(|field| field.id);
         schema.fields.retain(|field| field.name != TOMBSTONE);
         let manifest = base.dataset().manifest();
-        let types = |schema: &LanceSchema| {
-            schema
-                .fields_pre_order()
-                .map(|field| (field.id, field.logical_type.clone()))
-                .collect::<Vec<_>>()
+        let types = |schema: &LanceSchema| -> Vec<_> {
+            let fields = schema.fields_pre_order();
+            let types = fields.map(|field| (field.id, field.logical_type.clone()));
+            types.collect()
         };
         let fits = types(&schema) == types(&manifest.schema)
             && file.file_version().ok()? == manifest.data_storage_format.version;

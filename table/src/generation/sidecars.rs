@@ -23,35 +23,26 @@ const CHUNK_ROWS: usize = 256;
 const FALSE_POSITIVE_RATE: f64 = 0.01;
 
 pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> Result<()> {
-    if !base.layout().is_keyed() {
+    let layout = base.layout();
+    if !layout.is_keyed() {
         return Ok(());
     }
-    let pieces: Vec<_> = batches
-        .iter()
-        .map(|batch| base.layout().key_columns(batch))
-        .collect();
-    let key_count = base.layout().key().fields().len();
+    let pieces = batches.iter().map(|batch| layout.key_columns(batch));
+    let pieces: Vec<_> = pieces.collect();
+    let key_count = layout.key().fields().len();
     let build = move || -> Result<_> {
-        let whole = |index: usize| {
-            concat(
-                &pieces
-                    .iter()
-                    .map(|piece| piece[index].as_ref())
-                    .collect::<Vec<_>>(),
-            )
-        };
-        let columns = (0..key_count)
-            .map(whole)
-            .collect::<arrow::error::Result<Vec<_>>>()?;
+        let mut columns = Vec::new();
+        for index in 0..key_count {
+            let parts: Vec<_> = pieces.iter().map(|piece| piece[index].as_ref()).collect();
+            columns.push(concat(&parts)?);
+        }
         Ok((sorted_keys(&columns)?, bloom_filter(&columns)?))
     };
     let (sorted, bloom) = lance_core::utils::tokio::spawn_cpu(build).await?;
 
     let store = base.dataset().object_store(None).await?;
-    store
-        .inner
-        .put(&dir.clone().join("bloom_filter.bin"), bloom.into())
-        .await?;
+    let bloom_path = dir.clone().join("bloom_filter.bin");
+    store.inner.put(&bloom_path, bloom.into()).await?;
     let index_store =
         LanceIndexStore::new(store, pk_index_path(dir), Arc::new(LanceCache::no_cache()));
     let pages = RecordBatchStreamAdapter::new(sorted.schema(), futures::stream::iter([Ok(sorted)]));
@@ -78,16 +69,12 @@ fn order_of_near_integers(keys: &ArrayRef) -> Option<UInt32Array> {
     let keys = keys.as_primitive_opt::<Int64Type>()?;
     let lowest = min(keys)?;
     u32::try_from(max(keys)?.checked_sub(lowest)?).ok()?;
-    let mut words: Vec<_> = keys
-        .values()
-        .iter()
-        .zip(0..)
-        .map(|(key, row)| key.abs_diff(lowest) << 32 | row)
-        .collect();
+    let rows = keys.values().iter().zip(0..);
+    let words = rows.map(|(key, row)| key.abs_diff(lowest) << 32 | row);
+    let mut words: Vec<u64> = words.collect();
     words.sort_unstable();
-    Some(UInt32Array::from_iter_values(
-        words.into_iter().map(|word| word as u32),
-    ))
+    let order = words.into_iter().map(|word| word as u32);
+    Some(UInt32Array::from_iter_values(order))
 }
 
 /// The specification names no hash. This is the one that Lance's writer uses, in which key
@@ -102,14 +89,8 @@ fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
         for column in columns {
             let chunk = column.slice(first, hashers.len());
             match chunk.data_type() {
-                DataType::Int32 => feed(
-                    &mut hashers,
-                    chunk.as_primitive::<Int32Type>().values().iter(),
-                ),
-                DataType::Int64 => feed(
-                    &mut hashers,
-                    chunk.as_primitive::<Int64Type>().values().iter(),
-                ),
+                DataType::Int32 => feed(&mut hashers, chunk.as_primitive::<Int32Type>().values()),
+                DataType::Int64 => feed(&mut hashers, chunk.as_primitive::<Int64Type>().values()),
                 DataType::Utf8 => feed(&mut hashers, chunk.as_string::<i32>().iter().flatten()),
                 DataType::Binary => feed(&mut hashers, chunk.as_binary::<i32>().iter().flatten()),
                 _ => feed(&mut hashers, std::iter::repeat(())),
@@ -121,11 +102,10 @@ fn bloom_filter(columns: &[ArrayRef]) -> Result<Vec<u8>> {
     Ok(filter.to_bytes())
 }
 
-fn feed(hashers: &mut [DefaultHasher], values: impl Iterator<Item = impl Hash>) {
-    hashers
-        .iter_mut()
-        .zip(values)
-        .for_each(|(hasher, value)| (false, value).hash(hasher));
+fn feed(hashers: &mut [DefaultHasher], values: impl IntoIterator<Item = impl Hash>) {
+    for (hasher, value) in hashers.iter_mut().zip(values) {
+        (false, value).hash(hasher);
+    }
 }
 
 #[cfg(test)]

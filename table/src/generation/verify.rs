@@ -1,9 +1,11 @@
 //! Finding the file that keeps a generation from being read.
 
+use lance_table::io::commit::ManifestNamingScheme;
 use object_store::path::Path;
 
-use crate::dataset::{COPY, copy_to_memory, damaged_manifest, load_dataset};
+use crate::dataset::{COPY, copy_to_memory, damaged_manifest, list_paths, load_dataset};
 use crate::fragment::file::unreadable_file;
+use crate::fsck::check::either;
 use crate::{Error, GenerationRef, Result, Shard, Table};
 
 /// Reads the whole generation, unless another is being verified. If a file of it is damaged or
@@ -29,12 +31,7 @@ pub(crate) async fn generation_problem(
 
 pub(crate) async fn problem_in(table: &Table, dir: &Path) -> Result<Option<String>> {
     let storage = table.storage();
-    let files: Vec<_> = storage
-        .list(dir)
-        .await?
-        .into_iter()
-        .map(|file| file.location)
-        .collect();
+    let files = list_paths(storage, dir).await?;
     if files.is_empty() {
         return Ok(Some(format!("generation /{dir} is missing")));
     }
@@ -43,20 +40,15 @@ pub(crate) async fn problem_in(table: &Table, dir: &Path) -> Result<Option<Strin
     }
     let copy = copy_to_memory(storage, dir, files.clone()).await?;
     let Some(dataset) = load_dataset(&copy, &COPY.into()).await? else {
-        let path = lance_table::io::commit::ManifestNamingScheme::V2.manifest_path(dir, 1);
+        let path = ManifestNamingScheme::V2.manifest_path(dir, 1);
         return Ok(Some(format!("generation manifest /{path} is missing")));
     };
     for fragment in dataset.get_fragments() {
         if let Some(paths) = unreadable_file(&fragment, dir).await {
-            let state = if paths.iter().all(|path| files.contains(path)) {
-                "damaged"
-            } else {
-                "missing"
-            };
-            return Ok(Some(format!(
-                "generation file {} is {state}",
-                crate::fsck::check::either(&paths)
-            )));
+            let exists = paths.iter().all(|path| files.contains(path));
+            let state = if exists { "damaged" } else { "missing" };
+            let file = either(&paths);
+            return Ok(Some(format!("generation file {file} is {state}")));
         }
     }
     Ok(None)

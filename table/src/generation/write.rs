@@ -55,14 +55,9 @@ pub(crate) fn write_generation_as<'a>(
         };
         let dir = shard.generation_dir(&generation);
         // Unbuffered, slim deletes get pages of their own, and Lance stores an all-null page in a few bytes.
-        let buffer_bytes = match rows
-            .batches
-            .iter()
-            .any(|batch| base.layout().is_slim(batch))
-        {
-            true => 0,
-            false => ENCODER_BUFFER_BYTES,
-        };
+        let layout = base.layout();
+        let has_slim = rows.batches.iter().any(|batch| layout.is_slim(batch));
+        let buffer_bytes = if has_slim { 0 } else { ENCODER_BUFFER_BYTES };
         // No write is cancelled when another fails, so none can land after the clean-up below.
         let (dataset, sidecars) = tokio::join!(
             write_dataset(&base, &dir, &batches, superseded, first_write, buffer_bytes),
@@ -89,14 +84,9 @@ async fn write_dataset(
 ) -> Result<()> {
     let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
     let name = format!("{}.lance", Uuid::new_v4().simple());
-    let mut writer = FragmentWriter::with_buffer(
-        base.dataset(),
-        dir,
-        name,
-        for_encoder(&schema, batches),
-        buffer_bytes,
-    )
-    .await?;
+    let encoded = for_encoder(&schema, batches);
+    let mut writer =
+        FragmentWriter::with_buffer(base.dataset(), dir, name, encoded, buffer_bytes).await?;
     for batch in batches {
         writer.write(batch).await?;
     }
@@ -116,10 +106,8 @@ fn for_encoder(schema: &LanceSchema, batches: &[RecordBatch]) -> LanceSchema {
                 // Without a threshold, Lance encodes every column's runs just to learn their size.
                 _ => ("rle-threshold", "0.1"),
             };
-            field
-                .metadata
-                .entry(format!("lance-encoding:{setting}"))
-                .or_insert_with(|| value.into());
+            let key = format!("lance-encoding:{setting}");
+            field.metadata.entry(key).or_insert_with(|| value.into());
         }
     }
     schema

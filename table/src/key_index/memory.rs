@@ -13,10 +13,9 @@ pub struct KeyIndexMemory {
 
 impl KeyIndexMemory {
     pub fn new(limit_bytes: usize) -> Arc<Self> {
-        let used_bytes = AtomicUsize::new(0);
         Arc::new(Self {
             limit_bytes,
-            used_bytes,
+            used_bytes: AtomicUsize::new(0),
             lent_bytes: AtomicUsize::new(0),
         })
     }

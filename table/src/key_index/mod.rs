@@ -146,14 +146,11 @@ impl KeyIndex {
     async fn follow(&mut self, base: &Base) -> Result<bool> {
         let known = std::mem::take(&mut self.expected);
         let fragments = base.dataset().get_fragments();
-        let current: HashMap<u64, &Fragment> = fragments
-            .iter()
-            .map(|f| (f.metadata().id, f.metadata()))
-            .collect();
+        let metadata = fragments.iter().map(FileFragment::metadata);
+        let current: HashMap<u64, &Fragment> = metadata.map(|now| (now.id, now)).collect();
         let vanished = self.followed.iter().filter(|(id, followed)| {
-            current
-                .get(id)
-                .is_none_or(|now| now.files != followed.metadata.files)
+            let now = current.get(id);
+            now.is_none_or(|now| now.files != followed.metadata.files)
         });
         for id in vanished.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.forget(id);
@@ -242,14 +239,12 @@ impl KeyIndex {
         self.fragment_of_run
             .resize(self.fragment_of_run.len().max(run.index() + 1), 0);
         self.fragment_of_run[run.index()] = metadata.id;
-        self.followed.insert(
-            metadata.id,
-            Followed {
-                run,
-                metadata,
-                live,
-            },
-        );
+        let followed = Followed {
+            run,
+            metadata,
+            live,
+        };
+        self.followed.insert(followed.metadata.id, followed);
         Ok(())
     }
 

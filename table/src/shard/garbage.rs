@@ -1,5 +1,6 @@
 //! Deleting the files of a shard that a manifest has made unreachable.
 
+use object_store::path::Path;
 use uuid::Uuid;
 
 use super::{Shard, ShardManifest};
@@ -7,20 +8,13 @@ use crate::{Generation, Result};
 
 impl Shard {
     /// Every generation in storage, listed or not.
-    pub(super) async fn generation_dirs(
-        &self,
-    ) -> Result<Vec<(Generation, object_store::path::Path)>> {
+    pub(super) async fn generation_dirs(&self) -> Result<Vec<(Generation, Path)>> {
         let numbered = |name: String| {
             let number = name.rsplit_once("_gen_")?.1.parse().ok()?;
             Some((Generation(number), self.dir.clone().join(name)))
         };
-        Ok(self
-            .storage
-            .list_dirs(&self.dir)
-            .await?
-            .into_iter()
-            .filter_map(numbered)
-            .collect())
+        let names = self.storage.list_dirs(&self.dir).await?;
+        Ok(names.into_iter().filter_map(numbered).collect())
     }
 
     /// The caller vouches that every reader has seen `manifest` or a later one, and that none has a
@@ -49,9 +43,7 @@ impl Shard {
         }
 
         let versions = self.manifests.versions().await?;
-        Ok(self
-            .manifests
-            .delete_old(&versions, manifest.version())
-            .await?)
+        let current = manifest.version();
+        Ok(self.manifests.delete_old(&versions, current).await?)
     }
 }

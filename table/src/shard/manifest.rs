@@ -72,6 +72,11 @@ impl ShardManifest {
         oldest.map_or(self.next_generation(), |listed| listed.number)
     }
 
+    /// The last generation that has been merged and taken off the list, or 0.
+    pub(crate) fn last_unlisted(&self) -> Generation {
+        Generation(self.oldest_generation().0.saturating_sub(1))
+    }
+
     pub(crate) fn is_sealed(&self) -> bool {
         self.0.status == ShardStatus::Sealed
     }
@@ -125,6 +130,17 @@ impl Shard {
         Ok(self.manifest())
     }
 
+    /// Fails if the manifest is behind the base table's merge progress. A flush would then reuse a
+    /// generation number that counts as merged, and silently lose its rows.
+    pub(crate) fn check_not_behind(&self, merged: Generation) -> Result<()> {
+        let manifest = self.manifest();
+        if manifest.next_generation() > merged {
+            return Ok(());
+        }
+        let path = self.manifests.path(manifest.version() + 1);
+        Err(Error::Damaged(format!("shard manifest /{path} is missing")))
+    }
+
     /// Applies `change` to the highest manifest, until `change` finds nothing left to do in it.
     pub(super) async fn update(
         &self,
@@ -162,11 +178,8 @@ impl Shard {
 
     /// The version in the hint file, or 0. It was durable once, but may not be the highest.
     pub(super) async fn hinted_version(&self) -> Result<u64> {
-        let bytes = self
-            .storage
-            .read(&self.hint_path())
-            .await?
-            .unwrap_or_default();
+        let path = self.hint_path();
+        let bytes = self.storage.read(&path).await?.unwrap_or_default();
         let hint: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
         Ok(hint["version"].as_u64().unwrap_or(0))
     }

@@ -1,6 +1,6 @@
 //! A shard in storage: its manifest, its log, and the protocol by which a writer takes it over.
 
-mod faults;
+pub(crate) mod faults;
 mod garbage;
 mod manifest;
 mod routing;
@@ -19,13 +19,13 @@ use uuid::Uuid;
 
 use crate::{Error, Generation, GenerationRef, Result};
 
-pub(crate) use faults::ShardRemedy;
 pub use manifest::ShardManifest;
 pub use routing::Router;
 pub(crate) use routing::{bucket_count, sharding_spec};
 pub use state::StateFile;
 pub use tail::LogTail;
 pub use takeover::Ownership;
+pub(crate) use takeover::retire;
 
 pub(crate) const SHARDS_DIR: &str = "_mem_wal";
 const LOG_DIR: &str = "wal";
@@ -58,14 +58,11 @@ pub struct Shard {
 impl Shard {
     fn new(storage: &Storage, table_dir: &Path, id: ShardId) -> Self {
         let dir = table_dir.clone().join(SHARDS_DIR).join(id.to_string());
+        let manifest_dir = dir.clone().join("manifest");
         Self {
             id,
             storage: storage.clone(),
-            manifests: VersionedFile::with_versioning(
-                storage,
-                dir.clone().join("manifest"),
-                manifest::VERSIONING,
-            ),
+            manifests: VersionedFile::with_versioning(storage, manifest_dir, manifest::VERSIONING),
             dir,
             latest: Mutex::new(ShardManifest::unwritten(id).into()),
             found: Epoch(0),
@@ -128,10 +125,8 @@ impl Shard {
 
     /// Makes durable the entries that another process has appended.
     pub(crate) async fn sync_log(&self) -> Result<()> {
-        Ok(self
-            .storage
-            .sync_dir(&self.dir.clone().join(LOG_DIR))
-            .await?)
+        let log_dir = self.dir.clone().join(LOG_DIR);
+        Ok(self.storage.sync_dir(&log_dir).await?)
     }
 
     /// The last position of a log that another process writes. That entry is durable when this returns.
@@ -168,18 +163,14 @@ impl Shard {
     /// Takes merged generations off the list, under whichever epoch is stored. Lance's readers
     /// let a listed generation hide newer rows of the base table.
     pub async fn unlist(&self, merged: Generation) -> Result<()> {
-        self.update(|current| Ok(current.without(merged)))
-            .await
-            .map(drop)
+        let unlisting = self.update(|current| Ok(current.without(merged)));
+        unlisting.await.map(drop)
     }
 }
 
 pub(crate) async fn shards_on_disk(storage: &Storage, table_dir: &Path) -> Result<Vec<ShardId>> {
-    let names = storage
-        .list_dirs(&table_dir.clone().join(SHARDS_DIR))
-        .await?;
-    Ok(names
-        .iter()
-        .filter_map(|name| name.parse().ok().map(ShardId))
-        .collect())
+    let dir = table_dir.clone().join(SHARDS_DIR);
+    let names = storage.list_dirs(&dir).await?;
+    let ids = names.iter().filter_map(|name| name.parse().ok());
+    Ok(ids.map(ShardId).collect())
 }

@@ -9,6 +9,7 @@ use memwal_schema::is_binary;
 use uuid::{Uuid, uuid};
 
 use super::ShardId;
+use crate::dataset::top_level_field;
 use crate::{Base, Result};
 
 const BUCKET: &str = "bucket";
@@ -23,10 +24,13 @@ impl ShardId {
     /// LanceDB's name for a bucket's shard.
     pub(crate) fn of_bucket(bucket: u32) -> Self {
         const NAMESPACE: Uuid = uuid!("4c534d57-5249-5445-5f53-484152443031");
-        Self(Uuid::new_v5(
-            &NAMESPACE,
-            format!("bucket-{bucket}").as_bytes(),
-        ))
+        let name = format!("bucket-{bucket}");
+        Self(Uuid::new_v5(&NAMESPACE, name.as_bytes()))
+    }
+
+    /// The shards of a table that has this many, in bucket order.
+    pub(crate) fn buckets(count: u32) -> Vec<Self> {
+        (0..count).map(Self::of_bucket).collect()
     }
 }
 
@@ -83,11 +87,7 @@ pub(crate) fn sharding_spec(
     key: &[String],
     shards: u32,
 ) -> Option<ShardingSpec> {
-    let first_key = key.first()?;
-    let source = schema
-        .fields
-        .iter()
-        .find(|field| &field.name == first_key)?;
+    let source = top_level_field(schema, key.first()?)?;
     let mut field = ShardingField {
         field_id: BUCKET.into(),
         source_ids: Vec::new(),
@@ -99,9 +99,7 @@ pub(crate) fn sharding_spec(
     if !is_binary(&source.into()) {
         field.source_ids.push(source.id);
         field.transform = Some(BUCKET.into());
-        field
-            .parameters
-            .insert(BUCKET_COUNT.into(), shards.to_string());
+        field.parameters = [(BUCKET_COUNT.into(), shards.to_string())].into();
     }
     Some(ShardingSpec {
         spec_id: 1,
@@ -112,8 +110,6 @@ pub(crate) fn sharding_spec(
 /// The number of shards that an existing specification fixes.
 pub(crate) fn bucket_count(details: &MemWalIndexDetails) -> Option<u32> {
     let field = details.sharding_specs.first()?.fields.first()?;
-    field
-        .parameters
-        .get(BUCKET_COUNT)
-        .map_or(Some(1), |count| count.parse().ok())
+    let count = field.parameters.get(BUCKET_COUNT);
+    count.map_or(Some(1), |count| count.parse().ok())
 }

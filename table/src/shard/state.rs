@@ -24,11 +24,8 @@ pub struct StateFile {
 
 impl StateFile {
     fn name(self) -> String {
-        format!(
-            "{}_{}.state",
-            self.through.0,
-            self.after.unwrap_or_default().0
-        )
+        let after = self.after.unwrap_or_default();
+        format!("{}_{}.state", self.through.0, after.0)
     }
 
     fn parse(name: &str) -> Option<Self> {
@@ -65,17 +62,13 @@ impl Shard {
 
     /// The files that make up the state at `position`, oldest first.
     pub async fn state_chain(&self, table_id: Uuid, position: Position) -> Result<Vec<StateFile>> {
-        self.chain_or_gap(table_id, position)
-            .await?
-            .map_err(|gap| self.missing_state(table_id, gap))
+        let chain = self.chain_or_gap(table_id, position).await?;
+        chain.map_err(|gap| self.missing_state(table_id, gap))
     }
 
     pub(super) fn missing_state(&self, table_id: Uuid, gap: StateFile) -> Error {
-        Error::Damaged(format!(
-            "state file /{}/{}_*.state is missing",
-            self.state_dir(table_id),
-            gap.through.0
-        ))
+        let (dir, through) = (self.state_dir(table_id), gap.through.0);
+        Error::Damaged(format!("state file /{dir}/{through}_*.state is missing"))
     }
 
     /// The chain, or a file that would close its last gap.
@@ -93,13 +86,10 @@ impl Shard {
         let mut chain: Vec<_> = by_end.values().next_back().copied().into_iter().collect();
         while let Some(after) = chain.last().and_then(|file| file.after) {
             let Some(file) = by_end.get(&after) else {
-                let before = by_end
-                    .range(..after)
-                    .next_back()
-                    .map(|(through, _)| *through);
+                let before = by_end.range(..after).next_back();
                 return Ok(Err(StateFile {
                     through: after,
-                    after: before,
+                    after: before.map(|(through, _)| *through),
                 }));
             };
             chain.push(*file);
@@ -115,15 +105,9 @@ impl Shard {
         };
         let mut files = self.state_files(table_id).await?;
         files.retain(|file| file.through < whole.through);
-        Ok(self
-            .storage
-            .delete(
-                files
-                    .iter()
-                    .map(|file| self.state_path(table_id, *file))
-                    .collect::<Vec<_>>(),
-            )
-            .await?)
+        let paths = files.iter().map(|file| self.state_path(table_id, *file));
+        let paths: Vec<_> = paths.collect();
+        Ok(self.storage.delete(paths).await?)
     }
 
     pub(super) async fn state_after(
@@ -131,12 +115,9 @@ impl Shard {
         table_id: Uuid,
         position: Position,
     ) -> Result<Vec<Path>> {
-        let files = self
-            .state_files(table_id)
-            .await?
-            .into_iter()
-            .filter(|file| file.through > position);
-        Ok(files.map(|file| self.state_path(table_id, file)).collect())
+        let files = self.state_files(table_id).await?.into_iter();
+        let later = files.filter(|file| file.through > position);
+        Ok(later.map(|file| self.state_path(table_id, file)).collect())
     }
 
     async fn state_files(&self, table_id: Uuid) -> Result<Vec<StateFile>> {
@@ -157,10 +138,8 @@ impl Shard {
     /// The state directories of all tables and sharding epochs that the shard has served.
     pub(super) async fn state_dirs(&self) -> Result<Vec<Path>> {
         let names = self.storage.list_dirs(&self.state_root()).await?;
-        Ok(names
-            .into_iter()
-            .map(|name| self.state_root().join(name))
-            .collect())
+        let dirs = names.into_iter().map(|name| self.state_root().join(name));
+        Ok(dirs.collect())
     }
 
     pub(super) fn state_root(&self) -> Path {

@@ -83,10 +83,8 @@ impl Shard {
         let manifest = self.manifest();
         let last_seen = Position(manifest.0.wal_entry_position_last_seen);
         let after = manifest.replay_after().max(last_seen);
-        Ok(self
-            .log()
-            .fence(epoch, &Uuid::new_v4().to_string(), after)
-            .await?)
+        let claimant = Uuid::new_v4().to_string();
+        Ok(self.log().fence(epoch, &claimant, after).await?)
     }
 
     /// Checks that the epoch is still ours and the fence is still ahead of the flushed entries. If we
@@ -103,47 +101,6 @@ impl Shard {
             appender,
             replay_after,
         })
-    }
-
-    /// Seals and fences a dropped table's shard, and deletes all but its manifests and fences.
-    pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
-        let (storage, shard) = (
-            dropping.storage,
-            Self::new(dropping.storage, &dropping.dir, id),
-        );
-        if let Err(Error::Damaged(_)) = shard.refresh().await {
-            shard.replace_damaged_manifest().await?;
-        }
-        let seal = |mut next: ShardManifest| async {
-            next.0.status = ShardStatus::Sealed;
-            dropping.check_unfinished().await.map(|()| next)
-        };
-        let epoch = shard.raise_epoch(seal).await?;
-        let fence = shard.fence(epoch).await?.last();
-        let emptying = shard.update(|current| {
-            // A later epoch may be that of a new table's writer.
-            current.check_owner(epoch)?;
-            let mut next = current.flushed(fence, None);
-            next.0.sstables.clear();
-            next.0.shard_spec_id = 0;
-            Ok((current.replay_after() < fence).then_some(next))
-        });
-        emptying.await?;
-        shard.log().trim(fence).await?;
-        // No later table uses these names: they are random, or hold the table's id.
-        let mut dirs = shard.state_dirs().await?;
-        dirs.extend(
-            shard
-                .generation_dirs()
-                .await?
-                .into_iter()
-                .map(|(_, dir)| dir),
-        );
-        dropping.check_unfinished().await?;
-        for dir in dirs {
-            storage.delete_dir(&dir).await?;
-        }
-        Ok(storage.delete_empty_dirs(&shard.state_root()).await?)
     }
 
     /// Writes an empty manifest after a damaged one. Every takeover and every flush adds a version, so
@@ -166,4 +123,38 @@ impl Shard {
         });
         unsealing.await.map(drop)
     }
+}
+
+/// Seals and fences a dropped table's shard, and deletes all but its manifests and fences.
+pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
+    let storage = dropping.storage;
+    let shard = Shard::new(storage, &dropping.dir, id);
+    if let Err(Error::Damaged(_)) = shard.refresh().await {
+        shard.replace_damaged_manifest().await?;
+    }
+    let seal = |mut next: ShardManifest| async {
+        next.0.status = ShardStatus::Sealed;
+        dropping.check_unfinished().await.map(|()| next)
+    };
+    let epoch = shard.raise_epoch(seal).await?;
+    let fence = shard.fence(epoch).await?.last();
+    let emptying = shard.update(|current| {
+        // A later epoch may be that of a new table's writer.
+        current.check_owner(epoch)?;
+        let mut next = current.flushed(fence, None);
+        next.0.sstables.clear();
+        next.0.shard_spec_id = 0;
+        Ok((current.replay_after() < fence).then_some(next))
+    });
+    emptying.await?;
+    shard.log().trim(fence).await?;
+    // No later table uses these names: they are random, or hold the table's id.
+    let mut dirs = shard.state_dirs().await?;
+    let generations = shard.generation_dirs().await?;
+    dirs.extend(generations.into_iter().map(|(_, dir)| dir));
+    dropping.check_unfinished().await?;
+    for dir in dirs {
+        storage.delete_dir(&dir).await?;
+    }
+    Ok(storage.delete_empty_dirs(&shard.state_root()).await?)
 }

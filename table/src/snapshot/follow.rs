@@ -19,7 +19,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::TableReader;
 use super::error::{Error, Result};
 use super::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
-use crate::{LogTail, Shard, ShardManifest, Table};
+use crate::{LogTail, Router, Shard, ShardManifest, Table};
 
 const SHARDS_AT_ONCE: usize = 16;
 /// What a row takes in a MemTable besides its values.
@@ -39,15 +39,11 @@ impl TailMemory {
     }
 
     fn take(&self, batches: &[RecordBatch]) -> Result<OwnedSemaphorePermit> {
-        let bytes: usize = batches
-            .iter()
-            .map(|batch| batch_bytes(batch) + batch.num_rows() * BYTES_PER_ROW)
-            .sum();
+        let size = |batch: &RecordBatch| batch_bytes(batch) + batch.num_rows() * BYTES_PER_ROW;
+        let bytes: usize = batches.iter().map(size).sum();
         let permits = u32::try_from(bytes.div_ceil(1 << 10)).map_err(|_| Error::TailsTooLarge)?;
-        self.kibibytes
-            .clone()
-            .try_acquire_many_owned(permits)
-            .map_err(|_| Error::TailsTooLarge)
+        let taken = self.kibibytes.clone().try_acquire_many_owned(permits);
+        taken.map_err(|_| Error::TailsTooLarge)
     }
 }
 
@@ -127,10 +123,10 @@ impl TableReader {
             return Ok(());
         };
         let shards = match keys {
-            Some(keys) => crate::Router::shards_of(&self.table.base(), keys)?
-                .into_iter()
-                .map(|(shard, _)| shard)
-                .collect(),
+            Some(keys) => {
+                let routed = Router::shards_of(&self.table.base(), keys)?;
+                routed.into_iter().map(|(shard, _)| shard).collect()
+            }
             None => self.all_shards(),
         };
         let ticket = follower.clock.fetch_add(1, SeqCst) + 1;
@@ -147,14 +143,10 @@ impl TableReader {
         due.retain(|shard| {
             shards.contains(shard) || follower.wanted[*shard].swap(0, SeqCst) > served[*shard]
         });
-        let reading: Vec<_> = due
-            .iter()
-            .map(|shard| self.read_on(*shard, &follower.memory))
-            .collect();
-        let news: Vec<_> = stream::iter(reading)
-            .buffered(SHARDS_AT_ONCE)
-            .try_collect()
-            .await?;
+        let memory = &follower.memory;
+        let reads = due.iter().map(|shard| self.read_on(*shard, memory));
+        let reading = stream::iter(reads.collect::<Vec<_>>()).buffered(SHARDS_AT_ONCE);
+        let news: Vec<_> = reading.try_collect().await?;
         // The entries may have a column that we do not know yet, so refresh the schema before adding them.
         self.table.refresh().await?;
         for (shard, (reached, entries)) in due.into_iter().zip(news) {

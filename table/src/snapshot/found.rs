@@ -72,48 +72,39 @@ impl FoundRows<'_> {
 
     /// One cell for every key, null if it has no row. For a narrow column that every write reads.
     pub async fn cells(&self, column: &FieldRef) -> Result<ArrayRef> {
-        let schema = Arc::new(Schema::new(vec![
-            column.as_ref().clone().with_nullable(true),
-        ]));
+        let nullable = column.as_ref().clone().with_nullable(true);
+        let schema = Arc::new(Schema::new(vec![nullable]));
         let mut by_place: HashMap<Level, Vec<(u32, usize)>> = HashMap::new();
-        for (key, Location(place, offset)) in self
-            .locations
-            .iter()
-            .enumerate()
-            .filter_map(|(key, location)| Some((key, (*location)?)))
-        {
-            by_place.entry(place).or_default().push((offset, key));
+        for (key, location) in self.locations.iter().enumerate() {
+            if let Some(Location(place, offset)) = *location {
+                by_place.entry(place).or_default().push((offset, key));
+            }
         }
-        let (mut arrays, mut picks) = (
-            vec![new_null_array(column.data_type(), 1)],
-            vec![(0, 0); self.locations.len()],
-        );
+        let mut arrays = vec![new_null_array(column.data_type(), 1)];
+        let mut picks = vec![(0, 0); self.locations.len()];
         for (place, mut wanted) in by_place {
             let source = self.snapshot.source(place)?;
             if let RowStore::File(fragment) = &source
                 && let Some(whole) = self.whole_column(fragment, &schema).await?
             {
-                wanted
-                    .iter()
-                    .for_each(|(offset, key)| picks[*key] = (arrays.len(), *offset as usize));
+                for (offset, key) in wanted {
+                    picks[key] = (arrays.len(), offset as usize);
+                }
                 arrays.push(whole);
                 continue;
             }
             wanted.sort_unstable();
             let mut offsets = Vec::new();
             for (offset, key) in wanted {
-                offsets.extend((offsets.last() != Some(&offset)).then_some(offset));
+                if offsets.last() != Some(&offset) {
+                    offsets.push(offset);
+                }
                 picks[key] = (arrays.len(), offsets.len() - 1);
             }
             arrays.push(source.take(&schema, &offsets).await?.column(0).clone());
         }
-        Ok(interleave(
-            &arrays
-                .iter()
-                .map(AsRef::as_ref)
-                .collect::<Vec<&dyn Array>>(),
-            &picks,
-        )?)
+        let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+        Ok(interleave(&arrays, &picks)?)
     }
 
     /// `None` if there is no memory to keep it.
@@ -122,36 +113,24 @@ impl FoundRows<'_> {
         fragment: &FileFragment,
         schema: &SchemaRef,
     ) -> Result<Option<ArrayRef>> {
-        let (cache, field, metadata) = (
-            &self.reader.column_cache,
-            &schema.fields()[0],
-            fragment.metadata(),
-        );
-        let Some(name) = metadata
-            .files
-            .last()
-            .filter(|_| metadata.overlays.is_empty())
-            .map(|file| &file.path)
-        else {
-            return Ok(None);
+        let (cache, field) = (&self.reader.column_cache, &schema.fields()[0]);
+        let metadata = fragment.metadata();
+        let name = match metadata.files.last() {
+            Some(file) if metadata.overlays.is_empty() => &file.path,
+            _ => return Ok(None),
         };
         if let Some(cached) = cache.get(self.base(), name, field) {
             return Ok(Some(cached));
         }
-        let bytes = metadata
-            .physical_rows
-            .zip(field.data_type().primitive_width())
-            .map(|(rows, width)| rows * width);
+        let (rows, width) = (metadata.physical_rows, field.data_type().primitive_width());
+        let bytes = rows.zip(width).map(|(rows, width)| rows * width);
         let Some(loan) = bytes.and_then(|bytes| self.reader.key_index.lend(bytes)) else {
             return Ok(None);
         };
         let batches: Vec<_> = scan_columns(fragment, schema).await?.try_collect().await?;
         let whole = concat_batches(schema, &batches)?.column(0).clone();
-        cache
-            .0
-            .lock()
-            .columns
-            .insert(name.clone(), (field.clone(), whole.clone(), loan));
+        let entry = (field.clone(), whole.clone(), loan);
+        cache.0.lock().columns.insert(name.clone(), entry);
         Ok(Some(whole))
     }
 }
@@ -162,19 +141,12 @@ impl ColumnCache {
         let mut cached = self.0.lock();
         if cached.base_version < base.version() {
             cached.base_version = base.version();
-            let names = base
-                .dataset()
-                .fragments()
-                .iter()
-                .filter_map(|fragment| fragment.files.last());
-            cached.columns = names
-                .filter_map(|file| cached.columns.remove_entry(&file.path))
-                .collect();
+            let fragments = base.dataset().fragments().iter();
+            let files = fragments.filter_map(|fragment| fragment.files.last());
+            let kept = files.filter_map(|file| cached.columns.remove_entry(&file.path));
+            cached.columns = kept.collect();
         }
-        cached
-            .columns
-            .get(name)
-            .filter(|(same, ..)| same == field)
-            .map(|(_, whole, _)| whole.clone())
+        let (cached_field, whole, _) = cached.columns.get(name)?;
+        (cached_field == field).then(|| whole.clone())
     }
 }

@@ -12,9 +12,10 @@ use lance::dataset::fragment::FileFragment;
 use memwal_memtable::{Key, KeyMap, Keys, SharedMemTable};
 use roaring::RoaringBitmap;
 
+use super::MaskedLayer;
 use super::error::{Error, Result};
 use crate::fragment::columns::take_columns;
-use crate::{StoredGeneration, conform, scan_columns};
+use crate::{StoredGeneration, all_rows, conform, scan_columns};
 
 /// A generation, with its keys ready to be looked up.
 #[derive(Debug)]
@@ -56,10 +57,8 @@ impl OpenGeneration {
         let mut newest = KeyMap::default();
         if let Some(keys) = &stored.keys {
             let run = newest.add_run(keys.clone());
-            newest.insert_all(
-                run,
-                (crate::all_rows(stored.rows) - &stored.superseded).iter(),
-            );
+            let current = all_rows(stored.rows) - &stored.superseded;
+            newest.insert_all(run, current.iter());
         }
         Self { stored, newest }
     }
@@ -82,24 +81,14 @@ impl Layer {
         match self {
             Self::Memory(memtable) => {
                 let memtable = memtable.read();
-                (
-                    Extent {
-                        rows: memtable.rows() as u32,
-                        dead: memtable.dead_rows(),
-                    },
-                    memtable.keys_after(known),
-                )
+                let (rows, dead) = (memtable.rows() as u32, memtable.dead_rows());
+                (Extent { rows, dead }, memtable.keys_after(known))
             }
             Self::Generation(generation) => {
                 let stored = &generation.stored;
                 let keys = stored.keys.iter().filter(|_| known == 0).cloned().collect();
-                (
-                    Extent {
-                        rows: stored.rows,
-                        dead: &stored.superseded | &stored.tombstones,
-                    },
-                    keys,
-                )
+                let (rows, dead) = (stored.rows, &stored.superseded | &stored.tombstones);
+                (Extent { rows, dead }, keys)
             }
         }
     }
@@ -112,12 +101,16 @@ impl Layer {
         }
     }
 
-    pub(super) fn source(&self) -> RowStore {
-        match self {
+    /// This layer as a snapshot holds it.
+    pub(super) fn masked(&self, shard: usize, extent: Extent) -> MaskedLayer {
+        let source = match self {
             Self::Memory(memtable) => RowStore::Memory(memtable.clone()),
-            Self::Generation(generation) => {
-                RowStore::File(generation.stored.fragment().clone().into())
-            }
+            Self::Generation(open) => RowStore::File(open.stored.fragment().clone().into()),
+        };
+        MaskedLayer {
+            shard,
+            source,
+            extent,
         }
     }
 }
@@ -137,10 +130,8 @@ impl RowStore {
             }
             picks.push((batches.len() - 1, (offset - first) as usize));
         }
-        Ok(interleave_record_batch(
-            &batches.iter().collect::<Vec<_>>(),
-            &picks,
-        )?)
+        let batches: Vec<_> = batches.iter().collect();
+        Ok(interleave_record_batch(&batches, &picks)?)
     }
 
     pub fn scan(&self, columns: SchemaRef, extent: Extent) -> BoxStream<'static, Result<Chunk>> {
@@ -162,10 +153,9 @@ impl RowStore {
             next += batch.num_rows() as u32;
             let mut is_live = BooleanBufferBuilder::new(batch.num_rows());
             is_live.append_n(batch.num_rows(), true);
-            extent
-                .dead
-                .range(first..next)
-                .for_each(|row| is_live.set_bit((row - first) as usize, false));
+            for row in extent.dead.range(first..next) {
+                is_live.set_bit((row - first) as usize, false);
+            }
             let is_live = BooleanArray::from(is_live.finish());
             // A batch of slim deletes has no live row. Skip it rather than allocate nulls for its missing
             // columns.
@@ -191,9 +181,7 @@ impl RowStore {
 impl Chunk {
     /// The offset of each row of the batch.
     pub fn offsets(&self) -> impl Iterator<Item = u32> + '_ {
-        self.is_live
-            .values()
-            .set_indices_u32()
-            .map(|row| self.first + row)
+        let live = self.is_live.values().set_indices_u32();
+        live.map(|row| self.first + row)
     }
 }

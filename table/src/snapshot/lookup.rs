@@ -13,10 +13,8 @@ use memwal_memtable::{Key, Keys};
 use super::error::{Result, invalid};
 use super::layer::Layer;
 use super::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
-use super::{
-    At, Extent, FoundRows, Level, Location, MaskedLayer, Snapshot, TableReader, scanner_of,
-};
-use crate::{Base, KeyIndex, KeyIndexAt, RowAddress};
+use super::{At, Extent, FoundRows, Level, Location, Snapshot, TableReader, scanner_of};
+use crate::{Base, KeyIndex, KeyIndexAt, Router, RowAddress};
 
 /// What is known of a key so far.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,10 +47,8 @@ impl TableReader {
                 (Snapshot::of_base(base), found)
             }
         };
-        Ok((
-            snapshot,
-            found.into_iter().filter_map(Found::location).collect(),
-        ))
+        let locations = found.into_iter().filter_map(Found::location).collect();
+        Ok((snapshot, locations))
     }
 
     /// Finds the newest acknowledged row of each key. The batch has the key's columns.
@@ -68,7 +64,7 @@ impl TableReader {
     /// The snapshot is good only for fetching: it has no masks.
     async fn locate(&self, batch: &RecordBatch) -> Result<(Snapshot, Vec<Found>)> {
         let keys = Keys::new(batch.columns())?;
-        let routed = crate::Router::shards_of(&self.table.base(), batch)?;
+        let routed = Router::shards_of(&self.table.base(), batch)?;
         let shards: Vec<_> = routed.iter().map(|(shard, _)| *shard).collect();
         for _ in 0..MAX_ATTEMPTS {
             let Some(Levels { base, layers }) = self.levels(&shards).await? else {
@@ -81,21 +77,16 @@ impl TableReader {
                 for row in rows.values() {
                     found[*row as usize] = search_layers(&layers, first, keys.get(*row));
                 }
-                snapshot
-                    .layers
-                    .extend(layers.iter().map(|layer| MaskedLayer {
-                        shard: *shard,
-                        source: layer.source(),
-                        extent: Extent::default(),
-                    }));
+                for layer in &layers {
+                    let unmasked = layer.masked(*shard, Extent::default());
+                    snapshot.layers.push(unmasked);
+                }
             }
             if found.contains(&Found::Unknown) {
                 match self.key_index.at(&snapshot.base).await? {
                     KeyIndexAt::Later => continue,
                     KeyIndexAt::TooLarge => filter_base(&snapshot.base, batch, &mut found).await?,
-                    KeyIndexAt::Ready(index) => {
-                        look_up_base(&index, &keys, &mut found);
-                    }
+                    KeyIndexAt::Ready(index) => look_up_base(&index, &keys, &mut found),
                 }
             }
             return Ok((snapshot, found));
@@ -106,16 +97,16 @@ impl TableReader {
 
 /// `first` is the index that the oldest of `layers` has in the snapshot.
 fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
-    let newest = layers
-        .iter()
-        .enumerate()
-        .rev()
-        .find_map(|(index, layer)| Some((index, layer.find(key)?)));
-    match newest {
-        None => Found::Unknown,
-        Some((_, (_, true))) => Found::Deleted,
-        Some((index, (offset, false))) => Found::At(Location(Level::Layer(first + index), offset)),
+    for (index, layer) in layers.iter().enumerate().rev() {
+        match layer.find(key) {
+            None => {}
+            Some((_, true)) => return Found::Deleted,
+            Some((offset, false)) => {
+                return Found::At(Location(Level::Layer(first + index), offset));
+            }
+        }
     }
+    Found::Unknown
 }
 
 /// Of several rows with one key, the last counts.
@@ -125,11 +116,8 @@ fn look_up_base(index: &KeyIndex, keys: &Keys, found: &mut [Found]) {
         .collect();
     index.find_all(keys, unknown.into_iter(), |row, address| {
         let (found, location) = (&mut found[row as usize], Location::from(address));
-        *found = Found::At(
-            found
-                .location()
-                .map_or(location, |other| other.max(location)),
-        );
+        let other = found.location().unwrap_or(location);
+        *found = Found::At(other.max(location));
     });
 }
 
@@ -138,19 +126,15 @@ async fn filter_base(base: &Base, batch: &RecordBatch, found: &mut [Found]) -> R
     if batch.num_rows() == 0 {
         return Ok(());
     }
-    let first_values =
-        (0..batch.num_rows()).map(|row| ScalarValue::try_from_array(batch.column(0), row).map(lit));
     let names = &base.settings().key;
     let mut scanner = scanner_of(base, names)?;
     scanner.with_row_address();
-    scanner.filter_expr(
-        ident(&names[0]).in_list(
-            first_values
-                .collect::<std::result::Result<_, _>>()
-                .map_err(|error| invalid(error.to_string()))?,
-            false,
-        ),
-    );
+    let mut first_values = Vec::new();
+    for row in 0..batch.num_rows() {
+        let value = ScalarValue::try_from_array(batch.column(0), row);
+        first_values.push(lit(value.map_err(|error| invalid(error.to_string()))?));
+    }
+    scanner.filter_expr(ident(&names[0]).in_list(first_values, false));
 
     let keys = Keys::new(batch.columns())?;
     let mut newest = vec![None; batch.num_rows()];
@@ -158,23 +142,16 @@ async fn filter_base(base: &Base, batch: &RecordBatch, found: &mut [Found]) -> R
     while let Some(rows) = matches.try_next().await? {
         let candidates = Keys::new(&rows.columns()[..names.len()])?;
         let addresses = rows[ROW_ADDR].as_primitive::<UInt64Type>().values();
-        let by_key: HashMap<_, _> = addresses
-            .iter()
-            .zip(0..)
-            .map(|(address, row)| (candidates.get(row), *address))
-            .collect();
+        let row_keys = (0..candidates.rows()).map(|row| candidates.get(row));
+        let by_key: HashMap<_, _> = row_keys.zip(addresses.iter().copied()).collect();
         for (newest, row) in newest.iter_mut().zip(0..) {
             *newest = by_key.get(&keys.get(row)).copied().max(*newest);
         }
     }
-    for (found, address) in found
-        .iter_mut()
-        .zip(newest)
-        .filter(|(found, _)| **found == Found::Unknown)
-    {
-        *found = address.map_or(Found::Unknown, |address| {
-            Found::At(RowAddress::from(address).into())
-        });
+    for (found, address) in found.iter_mut().zip(newest) {
+        if let (Found::Unknown, Some(address)) = (*found, address) {
+            *found = Found::At(RowAddress::from(address).into());
+        }
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::iter::zip;
 use std::sync::Weak;
 
 use memwal_memtable::{Key, KeyMap, Keys};
@@ -39,11 +40,7 @@ impl ShardMasks {
     fn follow(&mut self, base: &Base, layers: &[Layer]) -> Vec<Keys> {
         let identities: Vec<_> = layers.iter().map(Layer::identity).collect();
         let is_prefix = self.identities.len() <= identities.len()
-            && self
-                .identities
-                .iter()
-                .zip(&identities)
-                .all(|(old, new)| old.ptr_eq(new));
+            && zip(&self.identities, &identities).all(|(old, new)| old.ptr_eq(new));
         if self.base_version != base.version() || !is_prefix {
             *self = Self {
                 base_version: base.version(),
@@ -85,12 +82,12 @@ pub(crate) async fn update(
     if new_keys.iter().all(Vec::is_empty) {
         return Ok(Some(masks));
     }
-    let replaced = match index.at(&levels.base).await? {
+    let replaced: Vec<Vec<u64>> = match index.at(&levels.base).await? {
         KeyIndexAt::Ready(index) => new_keys.iter().map(|keys| look_up(&index, keys)).collect(),
         KeyIndexAt::TooLarge => scan_for(&levels.base, &new_keys).await?,
         KeyIndexAt::Later => return Ok(None),
     };
-    for (masks, mut addresses) in masks.iter_mut().zip::<Vec<Vec<u64>>>(replaced) {
+    for (masks, mut addresses) in masks.iter_mut().zip(replaced) {
         addresses.sort_unstable();
         masks.base.extend(addresses);
     }

@@ -24,6 +24,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::scanner::Scanner;
 use roaring::RoaringTreemap;
 
+use crate::layout::new_batch;
 use crate::{Base, Error as TableError, RowAddress, conform};
 use error::{Result, invalid};
 use reader::{MAX_ATTEMPTS, keeps_changing};
@@ -94,8 +95,11 @@ impl Columns {
         match names {
             None => indices.extend(0..all.fields().len()),
             Some(names) => {
-                for index in names.iter().map(index_of).collect::<Result<Vec<_>>>()? {
-                    indices.extend((!indices.contains(&index)).then_some(index));
+                for name in names {
+                    let index = index_of(name)?;
+                    if !indices.contains(&index) {
+                        indices.push(index);
+                    }
                 }
             }
         }
@@ -124,22 +128,16 @@ impl TableReader {
                 continue;
             };
             // A read that is stopped half-way leaves no masks rather than wrong ones.
-            let Some(masks) =
-                masks::update(std::mem::take(&mut cached), &levels, &self.key_index).await?
-            else {
+            let earlier = std::mem::take(&mut *cached);
+            let Some(masks) = masks::update(earlier, &levels, &self.key_index).await? else {
                 continue;
             };
             let mut snapshot = Snapshot::of_base(levels.base);
             for (shard, (masks, layers)) in masks.iter().zip(&levels.layers).enumerate() {
                 snapshot.masked |= &masks.base;
-                let masked = layers.iter().zip(masks.extents());
-                snapshot
-                    .layers
-                    .extend(masked.map(|(layer, extent)| MaskedLayer {
-                        shard,
-                        source: layer.source(),
-                        extent,
-                    }));
+                for (layer, extent) in layers.iter().zip(masks.extents()) {
+                    snapshot.layers.push(layer.masked(shard, extent));
+                }
             }
             *cached = masks;
             return Ok(snapshot);
@@ -160,67 +158,47 @@ impl Snapshot {
     pub fn source(&self, place: Level) -> Result<RowStore> {
         match place {
             Level::Layer(index) => Ok(self.layers[index].source.clone()),
-            Level::Fragment(id) => {
-                let fragment = self.base.dataset().get_fragment(id as usize);
-                Ok(RowStore::File(
-                    fragment
-                        .ok_or_else(|| {
-                            TableError::Storage(
-                                format!("an index names fragment {id}, which is gone").into(),
-                            )
-                        })?
-                        .into(),
-                ))
-            }
+            Level::Fragment(id) => match self.base.dataset().get_fragment(id as usize) {
+                Some(fragment) => Ok(RowStore::File(fragment.into())),
+                None => {
+                    let problem = format!("an index names fragment {id}, which is gone");
+                    Err(TableError::Storage(problem.into()).into())
+                }
+            },
         }
     }
 
     /// The rows at `locations`, in that order.
     pub async fn fetch(&self, columns: &Columns, locations: &[Location]) -> Result<RecordBatch> {
         if locations.is_empty() || columns.plain.fields().is_empty() {
-            let options =
-                arrow::array::RecordBatchOptions::new().with_row_count(Some(locations.len()));
             let empty = RecordBatch::new_empty(columns.plain.clone());
-            return Ok(RecordBatch::try_new_with_options(
-                empty.schema(),
-                empty.columns().to_vec(),
-                &options,
-            )?);
+            let arrays = empty.columns().to_vec();
+            return Ok(new_batch(empty.schema(), arrays, locations.len())?);
         }
         let mut sorted = locations.to_vec();
         sorted.sort_unstable();
         sorted.dedup();
         let (mut takes, mut picks) = (Vec::new(), BTreeMap::new());
         for same in sorted.chunk_by(|one, other| one.0 == other.0) {
-            picks.extend(
-                same.iter()
-                    .enumerate()
-                    .map(|(row, location)| (*location, (takes.len(), row))),
-            );
-            let (source, offsets): (_, Vec<_>) = (
-                self.source(same[0].0)?,
-                same.iter().map(|location| location.1).collect(),
-            );
+            for (row, location) in same.iter().enumerate() {
+                picks.insert(*location, (takes.len(), row));
+            }
+            let source = self.source(same[0].0)?;
+            let offsets: Vec<_> = same.iter().map(|location| location.1).collect();
             takes.push(async move { source.take(&columns.stored, &offsets).await });
         }
-        let parts: Vec<_> = stream::iter(takes)
-            .buffered(FILES_AT_ONCE)
-            .try_collect()
-            .await?;
+        let taking = stream::iter(takes).buffered(FILES_AT_ONCE);
+        let parts: Vec<_> = taking.try_collect().await?;
         let picks: Vec<_> = locations.iter().map(|location| picks[location]).collect();
-        columns.to_plain(&interleave_record_batch(
-            &parts.iter().collect::<Vec<_>>(),
-            &picks,
-        )?)
+        let parts: Vec<_> = parts.iter().collect();
+        columns.to_plain(&interleave_record_batch(&parts, &picks)?)
     }
 }
 
 /// A scanner of these columns of the base table. Lance would read a bare name as an expression.
 pub fn scanner_of(base: &Base, names: &[String]) -> Result<Scanner> {
-    let columns: Vec<_> = names
-        .iter()
-        .map(|name| (name, format!("`{name}`")))
-        .collect();
+    let columns = names.iter().map(|name| (name, format!("`{name}`")));
+    let columns: Vec<_> = columns.collect();
     let mut scanner = base.dataset().scan();
     scanner.project_with_transform(&columns)?;
     Ok(scanner)

@@ -46,10 +46,9 @@ async fn read_tails(table: &Table) -> Result<Option<Vec<Arc<MemTables>>>> {
         let has_rows = memtables.active().read().rows() > 0
             || shard.manifest().next_generation() > base.merged(shard.id()).next();
         if has_rows && index >= base.settings().shards as usize {
-            return Err(TableError::Conflict(
-                "another program's shard has unmerged rows; start the server to merge them".into(),
-            )
-            .into());
+            let problem =
+                "another program's shard has unmerged rows; start the server to merge them";
+            return Err(TableError::Conflict(problem.into()).into());
         }
         all.push(memtables.into());
     }

@@ -56,12 +56,8 @@ impl TableReader {
         memtables: Vec<Arc<MemTables>>,
         key_index: Arc<SharedKeyIndex>,
     ) -> Self {
-        Self::of(
-            table,
-            memtables.into_iter().map(Unflushed::Own).collect(),
-            key_index,
-            None,
-        )
+        let unflushed = memtables.into_iter().map(Unflushed::Own).collect();
+        Self::of(table, unflushed, key_index, None)
     }
 
     /// For a node of a cluster, which has no MemTables of other nodes' shards. See [`Self::catch_up`].
@@ -72,15 +68,11 @@ impl TableReader {
         memory: TailMemory,
     ) -> Self {
         let follower = Follower::new(memtables.len(), memory);
-        let unflushed = |own: Option<_>| {
-            own.map_or_else(|| Unflushed::Followed(Mutex::default()), Unflushed::Own)
-        };
-        Self::of(
-            table,
-            memtables.into_iter().map(unflushed).collect(),
-            key_index,
-            Some(follower),
-        )
+        let unflushed = memtables.into_iter().map(|own| match own {
+            Some(memtables) => Unflushed::Own(memtables),
+            None => Unflushed::Followed(Mutex::default()),
+        });
+        Self::of(table, unflushed.collect(), key_index, Some(follower))
     }
 
     fn of(
@@ -183,10 +175,8 @@ impl TableReader {
                 return Ok(None);
             }
             memtables.retain(|memtable| memtable.read().last_entry() > manifest.replay_after().0);
-            let unmerged: Vec<_> = manifest
-                .generations()
-                .filter(|listed| listed.number > merged)
-                .collect();
+            let listed = manifest.generations();
+            let unmerged: Vec<_> = listed.filter(|listed| listed.number > merged).collect();
             gathered.push((*index, unmerged, memtables));
         }
 
@@ -205,22 +195,20 @@ impl TableReader {
         unmerged: &[GenerationRef],
     ) -> Result<Vec<Layer>> {
         let opened = &self.shards[shard].opened;
-        opened
-            .lock()
-            .retain(|name, _| unmerged.iter().any(|listed| &listed.dir_name == name));
+        let is_unmerged = |name: &String| unmerged.iter().any(|listed| listed.dir_name == *name);
+        opened.lock().retain(|name, _| is_unmerged(name));
         let mut layers = Vec::new();
         for listed in unmerged {
             let cached = opened.lock().get(&listed.dir_name).cloned();
             let generation = match cached {
                 Some(generation) => generation,
-                None => OpenGeneration::new(
-                    open_generation(&self.table, &self.table.shards()[shard], listed).await?,
-                )
-                .into(),
+                None => {
+                    let shard = &self.table.shards()[shard];
+                    OpenGeneration::new(open_generation(&self.table, shard, listed).await?).into()
+                }
             };
-            opened
-                .lock()
-                .insert(listed.dir_name.clone(), generation.clone());
+            let name = listed.dir_name.clone();
+            opened.lock().insert(name, generation.clone());
             layers.push(Layer::Generation(generation));
         }
         Ok(layers)
@@ -228,5 +216,5 @@ impl TableReader {
 }
 
 pub(crate) fn keeps_changing() -> Error {
-    crate::Error::Storage("the table changes faster than it can be read".into()).into()
+    TableError::Storage("the table changes faster than it can be read".into()).into()
 }

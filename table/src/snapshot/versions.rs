@@ -69,10 +69,8 @@ impl TableReader {
                 "there is no version {version}; the latest is {latest}"
             )));
         }
-        self.table
-            .checkout(version)
-            .await?
-            .ok_or_else(|| Error::Expired(format!("version {version}")))
+        let base = self.table.checkout(version).await?;
+        base.ok_or_else(|| Error::Expired(format!("version {version}")))
     }
 }
 

@@ -14,12 +14,8 @@ async fn commit_on_known_version(table: &Table, commit: Commit) -> Result<u64> {
 async fn a_commit_lands_only_as_the_successor_of_the_version_it_was_planned_on() {
     let one = new_table().await;
     let (other, planned_on) = (open_again(&one).await, one.base().version());
-    assert_eq!(
-        commit_on_known_version(&other, Commit::empty())
-            .await
-            .unwrap(),
-        planned_on + 1
-    );
+    let first = commit_on_known_version(&other, Commit::empty()).await;
+    assert_eq!(first.unwrap(), planned_on + 1);
     let late = commit_on_known_version(&one, Commit::empty()).await;
     assert!(matches!(late, Err(Error::CommitLost)), "{late:?}");
     assert_eq!(one.refresh().await.unwrap().version(), planned_on + 1);

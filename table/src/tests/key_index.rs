@@ -8,10 +8,8 @@ use crate::{
 
 /// The fragment and the offset of each live row with this key. The index and a scan must agree on them.
 async fn find(table: &Table, index: &SharedKeyIndex, id: i64) -> Vec<(u64, u32)> {
-    let (base, keys) = (
-        table.refresh().await.unwrap(),
-        Keys::new(&[integers(&[id])]).unwrap(),
-    );
+    let base = table.refresh().await.unwrap();
+    let keys = Keys::new(&[integers(&[id])]).unwrap();
     let KeyIndexAt::Ready(index) = index.at(&base).await.unwrap() else {
         panic!("the index is not ready");
     };
@@ -32,19 +30,16 @@ async fn find(table: &Table, index: &SharedKeyIndex, id: i64) -> Vec<(u64, u32)>
 
 #[tokio::test]
 async fn the_index_follows_appends_deletes_and_a_restore() {
-    let (table, index) = (
-        new_table().await,
-        SharedKeyIndex::new(KeyIndexMemory::new(1 << 20)),
-    );
+    let table = new_table().await;
+    let index = SharedKeyIndex::new(KeyIndexMemory::new(1 << 20));
     append(&table, &[1, 2, 3], 0).await;
     assert_eq!(find(&table, &index, 2).await, [(0, 1)]);
     append(&table, &[2], 0).await;
     assert_eq!(find(&table, &index, 2).await, [(0, 1), (1, 0)]);
 
     let mut before = table.base().dataset().as_ref().clone();
-    delete_addresses(&table, &RoaringTreemap::from([1, 1 << 32]))
-        .await
-        .unwrap();
+    let addresses = RoaringTreemap::from([1, 1 << 32]);
+    delete_addresses(&table, &addresses).await.unwrap();
     assert_eq!(find(&table, &index, 2).await, []);
     assert_eq!(find(&table, &index, 3).await, [(0, 2)]);
     before.restore().await.unwrap();
@@ -53,17 +48,13 @@ async fn the_index_follows_appends_deletes_and_a_restore() {
 
 #[tokio::test]
 async fn the_index_never_goes_back_to_an_earlier_version() {
-    let (table, index) = (
-        new_table().await,
-        SharedKeyIndex::new(KeyIndexMemory::new(1 << 20)),
-    );
+    let table = new_table().await;
+    let index = SharedKeyIndex::new(KeyIndexMemory::new(1 << 20));
     let earlier = table.base();
     append(&table, &[1], 0).await;
     assert_eq!(find(&table, &index, 1).await, [(0, 0)]);
-    assert!(matches!(
-        index.at(&earlier).await.unwrap(),
-        KeyIndexAt::Later
-    ));
+    let found = index.at(&earlier).await.unwrap();
+    assert!(matches!(found, KeyIndexAt::Later));
 }
 
 #[tokio::test]
@@ -71,9 +62,7 @@ async fn keys_that_do_not_fit_take_no_memory() {
     let (table, memory) = (new_table().await, KeyIndexMemory::new(1000));
     let index = SharedKeyIndex::new(memory.clone());
     append(&table, &Vec::from_iter(0..1000), 0).await;
-    assert!(matches!(
-        index.at(&table.base()).await.unwrap(),
-        KeyIndexAt::TooLarge
-    ));
+    let found = index.at(&table.base()).await.unwrap();
+    assert!(matches!(found, KeyIndexAt::TooLarge));
     assert_eq!(memory.used_bytes(), 0);
 }

@@ -12,30 +12,21 @@ use crate::{KeyIndexMemory, RowAddress, SharedKeyIndex, scan_keys, write_generat
 /// The `id` and `v` of each row that no mask hides.
 async fn visible(reader: &TableReader) -> Vec<(i64, i64)> {
     let (snapshot, mut locations) = (reader.snapshot(At::Now).await.unwrap(), Vec::new());
-    let add_unless_masked = |address: RowAddress, locations: &mut Vec<Location>| {
+    let scan = scan_keys(&snapshot.base, |_, address: RowAddress| {
         if !snapshot.masked.contains(address.into()) {
-            locations.push(address.into());
+            locations.push(Location::from(address));
         }
-    };
-    scan_keys(&snapshot.base, |_, address| {
-        add_unless_masked(address, &mut locations)
-    })
-    .await
-    .unwrap();
+    });
+    scan.await.unwrap();
     for (index, layer) in snapshot.layers.iter().enumerate() {
         let live = (0..layer.extent.rows).filter(|row| !layer.extent.dead.contains(*row));
         locations.extend(live.map(|row| Location(Level::Layer(index), row)));
     }
-    let batch = snapshot
-        .fetch(&Columns::all(&snapshot.base).unwrap(), &locations)
-        .await
-        .unwrap();
+    let columns = Columns::all(&snapshot.base).unwrap();
+    let batch = snapshot.fetch(&columns, &locations).await.unwrap();
     let [ids, values] = [0, 1].map(|index| {
-        batch
-            .column(index)
-            .as_primitive::<Int64Type>()
-            .values()
-            .to_vec()
+        let column = batch.column(index).as_primitive::<Int64Type>();
+        column.values().to_vec()
     });
     let mut found: Vec<_> = ids.into_iter().zip(values).collect();
     found.sort_unstable();

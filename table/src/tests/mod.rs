@@ -20,17 +20,14 @@ async fn new_table() -> Arc<Table> {
     let storage = Storage::on(Arc::new(InMemory::new()), 0);
     let columns = ["id", "v"].map(|name| json!({"name": name, "type": "int64"}));
     let definition = serde_json::from_value(json!({"columns": columns, "key": ["id"]})).unwrap();
-    ddl::create(&storage, &"t".parse().unwrap(), &definition)
-        .await
-        .unwrap()
-        .into()
+    let name = "t".parse().unwrap();
+    let table = ddl::create(&storage, &name, &definition).await.unwrap();
+    table.into()
 }
 
 async fn open_again(table: &Table) -> Table {
-    Table::open(table.storage(), table.name())
-        .await
-        .unwrap()
-        .unwrap()
+    let found = Table::open(table.storage(), table.name()).await.unwrap();
+    found.unwrap()
 }
 
 fn integers(values: &[i64]) -> ArrayRef {
@@ -38,11 +35,8 @@ fn integers(values: &[i64]) -> ArrayRef {
 }
 
 fn rows(ids: &[i64], value: i64) -> RecordBatch {
-    RecordBatch::try_from_iter([
-        ("id", integers(ids)),
-        ("v", integers(&vec![value; ids.len()])),
-    ])
-    .unwrap()
+    let values = integers(&vec![value; ids.len()]);
+    RecordBatch::try_from_iter([("id", integers(ids)), ("v", values)]).unwrap()
 }
 
 /// Adds one fragment to the base table, as another program would.
@@ -52,14 +46,10 @@ async fn append(table: &Table, ids: &[i64], value: i64) {
     let mut writer = FragmentWriter::create(dataset, table.dir(), name, dataset.schema().clone())
         .await
         .unwrap();
-    writer
-        .write(&base.layout().to_base(&rows(ids, value)).unwrap())
-        .await
-        .unwrap();
+    let batch = base.layout().to_base(&rows(ids, value)).unwrap();
+    writer.write(&batch).await.unwrap();
     let fragments = vec![writer.finish(0).await.unwrap()];
-    CommitLock::acquire(table)
-        .await
-        .commit(&base, Operation::Append { fragments })
-        .await
-        .unwrap();
+    let append = Operation::Append { fragments };
+    let lock = CommitLock::acquire(table).await;
+    lock.commit(&base, append).await.unwrap();
 }

@@ -7,16 +7,16 @@ async fn claim(table: &Table) -> Result<Ownership> {
     table.shards()[0].claim(true).await
 }
 
+#[track_caller]
+fn assert_fenced<T>(outcome: Result<T>) {
+    assert!(matches!(outcome, Err(Error::Fenced(_))));
+}
+
 async fn log_a_row(table: &Table, owner: &mut Ownership) -> Result<Position> {
     let layout = table.base().layout().clone();
     let batches = [layout.to_stored(&rows(&[1], 1))?];
-    let entry = EncodedEntry::new(
-        owner.appender.epoch(),
-        &layout.logged(),
-        &batches,
-        None,
-        Default::default(),
-    )?;
+    let (epoch, schema) = (owner.appender.epoch(), layout.logged());
+    let entry = EncodedEntry::new(epoch, &schema, &batches, None, Default::default())?;
     Ok(owner.appender.append(&entry).await?)
 }
 
@@ -27,16 +27,10 @@ async fn the_new_owner_finds_every_entry_and_the_former_can_add_none() {
     let logged = log_a_row(&former, &mut old).await.unwrap();
     let table = open_again(&former).await;
     let new = claim(&table).await.unwrap();
-    assert!(matches!(
-        log_a_row(&former, &mut old).await,
-        Err(Error::Fenced(_))
-    ));
+    assert_fenced(log_a_row(&former, &mut old).await);
 
-    let mut tail = LogTail::between(
-        table.shards()[0].log(),
-        new.replay_after,
-        new.appender.last(),
-    );
+    let log = table.shards()[0].log();
+    let mut tail = LogTail::between(log, new.replay_after, new.appender.last());
     let mut with_rows = Vec::new();
     while let Some((position, entry)) = tail.next().await.unwrap() {
         if !entry.batches.is_empty() {
@@ -53,19 +47,14 @@ async fn a_former_owner_stays_fenced_after_the_log_is_trimmed() {
     let table = open_again(&former).await;
     let (shard, mut new) = (&table.shards()[0], claim(&table).await.unwrap());
     let last = log_a_row(&table, &mut new).await.unwrap();
-    shard
-        .publish(new.appender.epoch(), last, None)
-        .await
-        .unwrap();
+    let epoch = new.appender.epoch();
+    shard.publish(epoch, last, None).await.unwrap();
     assert_eq!(shard.log().trim(last).await.unwrap(), 1);
-    assert!(matches!(
-        log_a_row(&former, &mut old).await,
-        Err(Error::Fenced(_))
-    ));
+    assert_fenced(log_a_row(&former, &mut old).await);
     let flush = former.shards()[0]
         .publish(old.appender.epoch(), last.next(), None)
         .await;
-    assert!(matches!(flush, Err(Error::Fenced(_))));
+    assert_fenced(flush);
 }
 
 #[tokio::test]
@@ -73,7 +62,7 @@ async fn a_claimant_that_was_overtaken_takes_nothing_back() {
     let paused = new_table().await;
     let table = open_again(&paused).await;
     let mut owner = claim(&table).await.unwrap();
-    assert!(matches!(claim(&paused).await, Err(Error::Fenced(_))));
+    assert_fenced(claim(&paused).await);
     log_a_row(&table, &mut owner).await.unwrap();
 }
 
@@ -86,34 +75,18 @@ async fn a_writer_of_a_dropped_table_cannot_write_to_its_successor() {
     let table = ddl::create(storage, name, &definition).await.unwrap();
     assert!(table.base().version() > dropped.base().version());
     assert!(claim(&table).await.unwrap().appender.epoch() > old.appender.epoch());
-    assert!(matches!(
-        log_a_row(&dropped, &mut old).await,
-        Err(Error::Fenced(_))
-    ));
+    assert_fenced(log_a_row(&dropped, &mut old).await);
 }
 
 #[tokio::test]
 async fn a_version_hint_that_went_backwards_hides_no_owner() {
     let former = new_table().await;
     claim(&former).await.unwrap();
-    let epoch = claim(&open_again(&former).await)
-        .await
-        .unwrap()
-        .appender
-        .epoch();
-    let hint = former.shards()[0]
-        .dir()
-        .clone()
-        .join("manifest")
-        .join("version_hint.json");
-    former
-        .storage()
-        .write(&hint, r#"{"version":1}"#.into())
-        .await
-        .unwrap();
-    assert!(matches!(former.check_owner().await, Err(Error::Fenced(_))));
-    assert_eq!(
-        open_again(&former).await.shards()[0].manifest().epoch(),
-        epoch
-    );
+    let owner = claim(&open_again(&former).await).await.unwrap();
+    let manifests = former.shards()[0].dir().clone().join("manifest");
+    let (hint, stale) = (manifests.join("version_hint.json"), r#"{"version":1}"#);
+    former.storage().write(&hint, stale.into()).await.unwrap();
+    assert_fenced(former.check_owner().await);
+    let manifest = open_again(&former).await.shards()[0].manifest();
+    assert_eq!(manifest.epoch(), owner.appender.epoch());
 }
