@@ -1,6 +1,5 @@
 //! Where the Kubernetes API server is, and how to sign in to it: from a kubeconfig, or from the pod.
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -33,8 +32,10 @@ struct Cluster {
     certificate_authority: Option<PathBuf>,
     certificate_authority_data: Option<String>,
     insecure_skip_tls_verify: bool,
-    disable_compression: IgnoredAny,
-    extensions: IgnoredAny,
+    #[serde(rename = "disable-compression")]
+    _disable_compression: IgnoredAny,
+    #[serde(rename = "extensions")]
+    _extensions: IgnoredAny,
 }
 
 #[derive(Default, Deserialize)]
@@ -48,7 +49,8 @@ struct User {
     client_certificate_data: Option<String>,
     client_key: Option<PathBuf>,
     client_key_data: Option<String>,
-    extensions: IgnoredAny,
+    #[serde(rename = "extensions")]
+    _extensions: IgnoredAny,
 }
 
 /// A program that prints a token, as the managed clouds' kubeconfigs have it.
@@ -72,16 +74,19 @@ impl Context {
         let file: Value = serde_yaml_ng::from_str(&std::fs::read_to_string(path)?)?;
         let find = |kind: &str, name: &Value| {
             let mut entries = file[format!("{kind}s")].as_array().into_iter().flatten();
-            let entry = entries.find(|entry| entry["name"] == *name);
-            entry
-                .map(|entry| &entry[kind])
-                .ok_or_else(|| format!("there is no {kind} {name}"))
+            match entries.find(|entry| entry["name"] == *name) {
+                Some(entry) => Ok(&entry[kind]),
+                None => Err(format!("there is no {kind} {name}")),
+            }
         };
         let context = find("context", &file["current-context"])?;
         let mut cluster = Cluster::deserialize(find("cluster", &context["cluster"])?)?;
         Ok(Self {
             server: std::mem::take(&mut cluster.server),
-            namespace: context["namespace"].as_str().unwrap_or("default").into(),
+            namespace: match context["namespace"].as_str() {
+                None | Some("") => "default".into(),
+                Some(namespace) => namespace.into(),
+            },
             cluster,
             user: match context["user"].as_str() {
                 None | Some("") => User::default(),
@@ -93,11 +98,15 @@ impl Context {
 
     pub(super) fn of_pod() -> Result<Self, Failure> {
         let variable = |name| std::env::var(name).map_err(|error| format!("{name}: {error}"));
-        let host: IpAddr = variable("KUBERNETES_SERVICE_HOST")?.parse()?;
-        let port = variable("KUBERNETES_SERVICE_PORT")?.parse()?;
+        // The host is a name in some managed clusters, and an IPv6 address needs brackets.
+        let mut host = variable("KUBERNETES_SERVICE_HOST")?;
+        if host.contains(':') {
+            host = format!("[{host}]");
+        }
+        let port: u16 = variable("KUBERNETES_SERVICE_PORT")?.parse()?;
         let directory = PathBuf::from(SERVICE_ACCOUNT);
         Ok(Self {
-            server: format!("https://{}", std::net::SocketAddr::new(host, port)),
+            server: format!("https://{host}:{port}"),
             namespace: String::from_utf8(read(&directory.join("namespace"))?)?,
             cluster: Cluster {
                 certificate_authority: Some("ca.crt".into()),
@@ -135,20 +144,20 @@ impl Context {
 
     /// Reads the token afresh, since a file's or a plugin's is rotated.
     pub(super) async fn token(&self) -> Result<Option<String>, Failure> {
-        Ok(
-            match (&self.user.token, &self.user.token_file, &self.user.exec) {
-                (Some(token), _, _) => Some(token.clone()),
-                (_, Some(file), _) => {
-                    let text = String::from_utf8(read(&self.directory.join(file))?)?;
-                    Some(text.trim().into())
-                }
-                (_, _, Some(plugin)) => {
-                    let token = plugin.run(&self.directory).await;
-                    Some(token.map_err(|error| format!("`{}`: {error}", plugin.command))?)
-                }
-                _ => None,
-            },
-        )
+        if let Some(token) = &self.user.token {
+            return Ok(Some(token.clone()));
+        }
+        if let Some(file) = &self.user.token_file {
+            let text = String::from_utf8(read(&self.directory.join(file))?)?;
+            return Ok(Some(text.trim().into()));
+        }
+        let Some(plugin) = &self.user.exec else {
+            return Ok(None);
+        };
+        match plugin.run(&self.directory).await {
+            Ok(token) => Ok(Some(token)),
+            Err(error) => Err(format!("`{}`: {error}", plugin.command).into()),
+        }
     }
 
     fn pem(
@@ -170,7 +179,11 @@ impl Plugin {
             true => directory.join(&self.command),
             false => self.command.clone().into(),
         };
-        let request = json!({"apiVersion": self.api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
+        let request = json!({
+            "apiVersion": self.api_version,
+            "kind": "ExecCredential",
+            "spec": {"interactive": false},
+        });
         let output = Command::new(program)
             .args(self.args.iter().flatten())
             .envs(self.env.iter().flatten().map(|set| (&set.name, &set.value)))
