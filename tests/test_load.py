@@ -142,6 +142,16 @@ def test_a_directory_loads_in_the_order_of_its_names_without_its_markers(server,
     assert server.rows() == {0: "from 3", 1: "a", 2: "a", 3: "a"}
 
 
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_an_empty_arrow_batch_takes_no_other_with_it(server, tmp_path, writer):
+    schema = pa.schema({"id": pa.int64()})
+    with writer(tmp_path / "f", schema) as file:
+        for ids in ([], [1], [], [], [2, 3], [4], []):
+            file.write_batch(pa.record_batch([ids], schema))
+    assert load(server, tmp_path / "f")[0] == "t: 4 rows written, 0 rejected\n"
+    assert server.synced()["id"].to_pylist() == [1, 2, 3, 4]
+
+
 def test_a_chunk_never_reads_one_column_by_the_spelling_of_another(server, tmp_path):
     (tmp_path / "f").write_text("a,b\n25/12/2025,12/25/2025\n25/12/2025,03/04/2025\n")
     assert "set `dates`" in load(server, tmp_path / "f", "--chunk-size=24", status=1)[1]

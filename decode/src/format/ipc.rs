@@ -55,7 +55,10 @@ pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error>
 pub(crate) struct Batches {
     source: BufReader<Stream>,
     decoder: StreamDecoder,
+    /// The decoder emits a batch with an empty body only once it has the next message, which it leaves here.
+    unread: Buffer,
     is_file: bool,
+    has_ended: bool,
 }
 
 impl Batches {
@@ -72,22 +75,28 @@ impl Batches {
         Ok(Self {
             source,
             decoder: StreamDecoder::new(),
+            unread: Buffer::default(),
             is_file,
+            has_ended: false,
         })
     }
 
     pub(crate) fn next_batch(&mut self) -> Result<Option<RecordBatch>, Error> {
-        while let Some(message) = self.next_message()? {
-            if let Some(batch) = self.decode(Buffer::from_vec(message))? {
-                return Ok(Some(batch));
+        loop {
+            let decoded = guarded(|| self.decoder.decode(&mut self.unread));
+            let batch = decoded.ok_or_else(mismatched)??;
+            if batch.is_some() || self.has_ended {
+                return Ok(batch);
             }
+            self.unread = match self.next_message()? {
+                Some(message) => Buffer::from_vec(message),
+                None => {
+                    self.check_end()?;
+                    self.has_ended = true;
+                    Buffer::from(END_OF_STREAM)
+                }
+            };
         }
-        self.check_end()?;
-        self.decode(Buffer::from(END_OF_STREAM)).map(|_| None)
-    }
-
-    fn decode(&mut self, mut message: Buffer) -> Result<Option<RecordBatch>, Error> {
-        Ok(guarded(|| self.decoder.decode(&mut message)).ok_or_else(mismatched)??)
     }
 
     fn check_end(&mut self) -> Result<(), Error> {
