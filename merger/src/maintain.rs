@@ -51,8 +51,8 @@ impl MaintenanceOptions {
     /// Sleeps for `length`, less up to a second, so that the tables wake together. For an idle table,
     /// waking a thread costs more than all that it then does.
     async fn rest(&self, length: Duration) {
-        sleep_until(self.origin + Duration::from_secs((self.origin.elapsed() + length).as_secs()))
-            .await;
+        let seconds = (self.origin.elapsed() + length).as_secs();
+        sleep_until(self.origin + Duration::from_secs(seconds)).await;
     }
 }
 
@@ -94,6 +94,7 @@ impl Job {
 
 /// When a job is next worth running.
 struct Schedule {
+    job: Job,
     not_before: Instant,
     backoff: Backoff,
     /// The version of the base table that it last found nothing left to do in.
@@ -147,32 +148,26 @@ impl Maintainer {
     }
 
     pub fn last_error(&self) -> Option<String> {
-        self.failures
-            .lock()
-            .first_key_value()
-            .map(|(job, error)| format!("{job} failed: {error}"))
+        let failures = self.failures.lock();
+        let (job, error) = failures.first_key_value()?;
+        Some(format!("{job} failed: {error}"))
     }
 }
 
 impl Maintenance {
     async fn run_jobs(&self, mut inbox: mpsc::Receiver<oneshot::Sender<Result<()>>>) {
-        let schedule = |job| {
-            (
-                job,
-                Schedule {
-                    not_before: Instant::now(),
-                    backoff: Backoff::up_to(MAX_RETRY_WAIT),
-                    done_at: None,
-                },
-            )
-        };
-        let mut schedules = [Job::Compact, Job::Index, Job::Collect].map(schedule);
+        let mut schedules = [Job::Compact, Job::Index, Job::Collect].map(|job| Schedule {
+            job,
+            not_before: Instant::now(),
+            backoff: Backoff::up_to(MAX_RETRY_WAIT),
+            done_at: None,
+        });
         loop {
             let mut replies = Vec::new();
             tokio::select! {
                 () = self.options.rest(self.rest_length()) => {
-                    for (job, schedule) in &mut schedules {
-                        self.run_if_due(*job, schedule).await;
+                    for schedule in &mut schedules {
+                        self.run_if_due(schedule).await;
                     }
                     if self.merger.take_quiet_spell(QUIET_AFTER)
                         && self.run(Job::Compact, Effort::Quiet).await.is_err()
@@ -188,7 +183,8 @@ impl Maintenance {
         }
     }
 
-    async fn run_if_due(&self, job: Job, schedule: &mut Schedule) {
+    async fn run_if_due(&self, schedule: &mut Schedule) {
+        let job = schedule.job;
         let version = Some(self.table.base().version());
         let has_failed = self.failures.lock().contains_key(job.name());
         let is_done = !matches!(job, Job::Collect) && !has_failed && schedule.done_at == version;
@@ -204,10 +200,8 @@ impl Maintenance {
                     // Lance reads every version to delete any, so that is done in batches.
                     Job::Collect => {
                         let retain = self.table.base().settings().retain();
-                        retain
-                            .unwrap_or(Duration::MAX)
-                            .min(Duration::from_secs(600))
-                            / 10
+                        let retain = retain.unwrap_or(Duration::MAX);
+                        retain.min(Duration::from_secs(600)) / 10
                     }
                     // Under steady writes, a job leaves at least half of the time to the others.
                     _ => started.elapsed(),
@@ -270,9 +264,8 @@ impl Maintenance {
             Job::Index => index::run(table, effort, &self.options.slots).await?,
             Job::Collect => {
                 if table.take_suspicion_of_orphans() {
-                    gc::orphans::run(table)
-                        .await
-                        .inspect_err(|_| table.suspect_orphans())?;
+                    let swept = gc::orphans::run(table).await;
+                    swept.inspect_err(|_| table.suspect_orphans())?;
                 }
                 gc::versions::run(table, self.options.grace).await?;
             }
@@ -281,11 +274,8 @@ impl Maintenance {
     }
 
     fn rest_length(&self) -> Duration {
-        self.table
-            .base()
-            .settings()
-            .freshness()
-            .clamp(MIN_REST, MAX_REST)
+        let freshness = self.table.base().settings().freshness();
+        freshness.clamp(MIN_REST, MAX_REST)
     }
 
     /// Notices other programs' commits, and a takeover, however long a job runs. If storage is down,

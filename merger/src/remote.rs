@@ -70,7 +70,7 @@ pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
         }
     };
     let outcome = answer.await;
-    // What stays is deleted by the merger, once it is old.
+    // If this fails, the merger deletes the files once they are old.
     drop(storage.delete([ask, busy, done]).await);
     outcome
 }
@@ -81,19 +81,12 @@ impl Maintainer {
         let (table, storage) = (&self.table, self.table.storage());
         let files = storage.list(&table.dir().clone().join(DIR)).await?;
         let is_old = |file: &&ObjectMeta| {
-            SystemTime::from(file.last_modified)
-                .elapsed()
-                .is_ok_and(|age| age > MAX_AGE)
+            let age = SystemTime::from(file.last_modified).elapsed();
+            age.is_ok_and(|age| age > MAX_AGE)
         };
-        storage
-            .delete(
-                files
-                    .iter()
-                    .filter(is_old)
-                    .map(|file| file.location.clone())
-                    .collect::<Vec<_>>(),
-            )
-            .await?;
+        let old_files = files.iter().filter(is_old);
+        let old_paths: Vec<_> = old_files.map(|file| file.location.clone()).collect();
+        storage.delete(old_paths).await?;
 
         let ids = |suffix| -> HashSet<_> {
             let recent = files.iter().filter(|file| !is_old(file));
@@ -125,14 +118,11 @@ impl Maintainer {
         };
         // If the table has moved, its next merger answers.
         table.check_running()?;
-        Ok(tell(
-            "done",
-            outcome
-                .err()
-                .map(|error| format!("the merger says: {error}"))
-                .unwrap_or_default(),
-        )
-        .await?)
+        let answer = match outcome {
+            Ok(()) => String::new(),
+            Err(error) => format!("the merger says: {error}"),
+        };
+        Ok(tell("done", answer).await?)
     }
 }
 

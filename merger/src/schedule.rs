@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memwal_storage::Backoff;
-use memwal_table::{Error, Result, SharedKeyIndex, Table};
+use memwal_table::{Error, Result, Shard, SharedKeyIndex, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use crate::merge::{Merges, Round};
+use crate::merge::Merges;
 use crate::remote::ProgressTimeout;
 use crate::{Attempts, count_failure};
 
@@ -40,11 +40,8 @@ impl Merger {
         runtime: &Handle,
     ) -> Arc<Self> {
         let merger = Self::new(table.clone(), false);
-        if table
-            .shards()
-            .iter()
-            .any(|shard| shard.manifest().generations().next().is_some())
-        {
+        let has_generations = |shard: &Arc<Shard>| shard.manifest().generations().next().is_some();
+        if table.shards().iter().any(has_generations) {
             merger.wake();
         }
         let merges = Merges::new(table.clone(), key_index);
@@ -115,10 +112,8 @@ impl Merger {
 
     /// True once per idle period, when the last merge is at least `length` ago.
     pub(crate) fn take_quiet_spell(&self, length: Duration) -> bool {
-        self.last_merge
-            .lock()
-            .take_if(|at| at.elapsed() >= length)
-            .is_some()
+        let mut last_merge = self.last_merge.lock();
+        last_merge.take_if(|at| at.elapsed() >= length).is_some()
     }
 
     pub(crate) fn end_quiet_spell(&self) {
@@ -146,17 +141,14 @@ impl Merger {
                 false
             });
             match merges.merge_ready().await {
-                Ok(Round {
-                    has_merged,
-                    has_more,
-                }) => {
-                    if has_merged {
+                Ok(round) => {
+                    if round.has_merged {
                         self.end_quiet_spell();
                     }
                     losses = 0;
                     backoff.reset();
                     self.attempts.send_modify(|attempts| attempts.end(None));
-                    if has_more {
+                    if round.has_more {
                         self.wake();
                     }
                     tokio::select! { () = merges.prepare() => {} _ = self.table.stopped() => return, }

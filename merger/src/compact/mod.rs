@@ -63,11 +63,8 @@ fn candidates(base: &Base) -> Vec<Candidate> {
             coverage: coverage(base, fragment),
         })
     };
-    base.dataset()
-        .fragments()
-        .iter()
-        .filter_map(candidate)
-        .collect()
+    let fragments = base.dataset().fragments();
+    fragments.iter().filter_map(candidate).collect()
 }
 
 fn coverage(base: &Base, fragment: &Fragment) -> Vec<bool> {
@@ -79,10 +76,8 @@ fn coverage(base: &Base, fragment: &Fragment) -> Vec<bool> {
 /// Refuses a fragment reuse index that is tagged or combined with stable row ids, where Lance cannot
 /// remap indexes during the compaction. Only another program creates these states.
 fn check_remappable(base: &Base) -> Result<()> {
-    let reuse = base
-        .index_metadata()
-        .iter()
-        .find(|index| index.name == FRAG_REUSE_INDEX_NAME);
+    let mut indexes = base.index_metadata().iter();
+    let reuse = indexes.find(|index| index.name == FRAG_REUSE_INDEX_NAME);
     if reuse.is_some_and(|reuse| is_tagged(reuse) || base.has_stable_row_ids()) {
         return Err(Error::Conflict(
             "another program deferred an index remap in a form that only it can compact over"
@@ -142,7 +137,7 @@ impl Rewritten<'_> {
         for row_remap in all.iter() {
             match carry_deletions(table, job, &head, row_remap).await {
                 Ok(group) => groups.push(group),
-                // No later version would do either: the rows must be rewritten.
+                // Retrying on a later version cannot help: the rows must be rewritten again.
                 Err(error) => return Ok(Some(Err(error))),
             }
         }
@@ -160,20 +155,19 @@ impl Rewritten<'_> {
 /// Gives up the groups whose rows have all been replaced meanwhile. Returns whether there were any.
 fn drop_vanished(all: &mut Vec<RowRemap>, head: &Base) -> bool {
     let is_gone = |(old, _): &(Fragment, _)| head.dataset().get_fragment(old.id as usize).is_none();
-    all.extract_if(.., |row_remap| row_remap.old.iter().all(is_gone))
-        .count()
-        > 0
+    let before = all.len();
+    all.retain(|row_remap| !row_remap.old.iter().all(is_gone));
+    all.len() < before
 }
 
 /// `None` if the fragments have all gone since they were chosen.
 async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<RowRemap>> {
     let base = job.base().clone();
     let mut old = Vec::new();
-    for fragment in ids
-        .iter()
-        .filter_map(|id| base.dataset().get_fragment(*id as usize))
-    {
-        old.push((fragment.metadata().clone(), live_rows(&fragment).await?));
+    for id in ids {
+        if let Some(fragment) = base.dataset().get_fragment(*id as usize) {
+            old.push((fragment.metadata().clone(), live_rows(&fragment).await?));
+        }
     }
     let fragments: Vec<_> = old.iter().map(|(fragment, _)| fragment.clone()).collect();
     let Some(batch_size) = fragments.iter().map(batch_rows).min() else {
@@ -190,11 +184,8 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<RowRemap>> {
         read_version: base.version(),
         options,
     };
-    RowRemap::new(
-        old,
-        Box::pin(task.execute(job.dataset())).await?.new_fragments,
-    )
-    .map(Some)
+    let written = Box::pin(task.execute(job.dataset())).await?;
+    RowRemap::new(old, written.new_fragments).map(Some)
 }
 
 /// A remapped index holds the new fragments' ids, so they are fixed long before the commit.
@@ -208,11 +199,8 @@ async fn reserve_ids(table: &Table, all: &mut [RowRemap]) -> Result<()> {
         Ok::<_, Error>(Some(head.dataset().manifest().max_fragment_id()))
     });
     let first = highest.await?.map_or(0, |id| id + 1);
-    for (fragment, id) in all
-        .iter_mut()
-        .flat_map(|row_remap| &mut row_remap.new)
-        .zip(first..)
-    {
+    let new_fragments = all.iter_mut().flat_map(|row_remap| &mut row_remap.new);
+    for (fragment, id) in new_fragments.zip(first..) {
         fragment.id = id;
     }
     Ok(())
@@ -230,30 +218,19 @@ impl Remapped {
     async fn new(job: &mut Job, head: &Base, all: &[RowRemap]) -> Result<Self> {
         let dataset = job.dataset().checkout_version(head.version()).await?;
         let mut indexes = Vec::new();
-        if let Some(remapper) = DatasetIndexRemapperOptions::default()
-            .create_remapper(&dataset)
-            .await?
-        {
-            let old_ids: Vec<_> = all
-                .iter()
-                .flat_map(|row_remap| &row_remap.old)
-                .map(|(old, _)| old.id)
-                .collect();
-            let remap =
-                RowAddrRemap::compact(all.iter().map(RowRemap::for_indexes).collect::<Vec<_>>())?;
-            indexes.extend(
-                remapper
-                    .remap_indices(remap, &old_ids)
-                    .await?
-                    .into_iter()
-                    .map(|index| RewrittenIndex {
-                        old_id: index.old_id,
-                        new_id: index.new_id,
-                        new_index_details: index.index_details,
-                        new_index_version: index.index_version,
-                        new_index_files: index.files,
-                    }),
-            );
+        let options = DatasetIndexRemapperOptions::default();
+        if let Some(remapper) = options.create_remapper(&dataset).await? {
+            let old_ids: Vec<_> = old_fragments_of(all).map(|old| old.id).collect();
+            let remap = RowAddrRemap::compact(all.iter().map(RowRemap::for_indexes))?;
+            for index in remapper.remap_indices(remap, &old_ids).await? {
+                indexes.push(RewrittenIndex {
+                    old_id: index.old_id,
+                    new_id: index.new_id,
+                    new_index_details: index.index_details,
+                    new_index_version: index.index_version,
+                    new_index_files: index.files,
+                });
+            }
         }
         Ok(Self {
             seen: head.index_segments().map(|segment| segment.uuid).collect(),
@@ -263,15 +240,16 @@ impl Remapped {
 
     /// False if another program has since built an index over the old fragments.
     fn is_current(&self, head: &Base, all: &[RowRemap]) -> bool {
-        let mut unseen = head
+        !head
             .index_segments()
-            .filter(|segment| !self.seen.contains(&segment.uuid));
-        !unseen.any(|segment| {
-            all.iter()
-                .flat_map(|row_remap| &row_remap.old)
-                .any(|(old, _)| segment_covers(segment, old))
-        })
+            .filter(|segment| !self.seen.contains(&segment.uuid))
+            .any(|segment| old_fragments_of(all).any(|old| segment_covers(segment, old)))
     }
+}
+
+fn old_fragments_of(all: &[RowRemap]) -> impl Iterator<Item = &Fragment> {
+    let old = all.iter().flat_map(|row_remap| &row_remap.old);
+    old.map(|(fragment, _)| fragment)
 }
 
 /// Fails with [`Error::CommitLost`] if the old fragments changed by more than deletions.
@@ -317,11 +295,8 @@ async fn carry_deletions(
 }
 
 fn count(table: &Table, all: &[RowRemap]) {
-    let bytes = all
-        .iter()
-        .flat_map(|row_remap| &row_remap.new)
-        .map(file_bytes)
-        .sum();
+    let written = all.iter().flat_map(|row_remap| &row_remap.new);
+    let bytes = written.map(file_bytes).sum();
     metrics::counter!("memwal_compacted_bytes_total", "table" => table.name().to_string())
         .increment(bytes);
 }

@@ -64,10 +64,8 @@ pub(super) fn groups(candidates: &[Candidate], effort: Effort) -> Vec<Vec<u64>> 
     let policy = Policy::of(effort);
     let mut by_coverage: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for candidate in candidates {
-        by_coverage
-            .entry(&candidate.coverage)
-            .or_default()
-            .push(candidate);
+        let class = by_coverage.entry(&candidate.coverage).or_default();
+        class.push(candidate);
     }
     by_coverage
         .into_values()
@@ -105,10 +103,8 @@ fn pack(mut chosen: Vec<&Candidate>, policy: &Policy) -> Vec<Vec<u64>> {
     chosen.sort_by_key(|candidate| candidate.id);
     let mut groups: Vec<(f64, Vec<&Candidate>)> = Vec::new();
     for candidate in chosen {
-        match groups
-            .iter_mut()
-            .find(|(fullness, _)| fullness + candidate.fullness() <= 1.0)
-        {
+        let fits = |fullness: f64| fullness + candidate.fullness() <= 1.0;
+        match groups.iter_mut().find(|(fullness, _)| fits(*fullness)) {
             Some((fullness, members)) => {
                 *fullness += candidate.fullness();
                 members.push(candidate);

@@ -19,10 +19,7 @@ fn rows_of(fragment: &Fragment) -> u32 {
 impl RowRemap {
     pub(super) fn new(old: Vec<(Fragment, RoaringBitmap)>, new: Vec<Fragment>) -> Result<Self> {
         let read: u64 = old.iter().map(|(_, live)| live.len()).sum();
-        let written: u64 = new
-            .iter()
-            .map(|fragment| u64::from(rows_of(fragment)))
-            .sum();
+        let written: u64 = new.iter().map(rows_of).map(u64::from).sum();
         if read != written {
             return Err(Error::Storage(
                 format!("a compaction read {read} rows but wrote {written}").into(),
@@ -32,21 +29,14 @@ impl RowRemap {
     }
 
     pub(super) fn for_indexes(&self) -> GroupInput {
-        let live = self.old.iter().filter(|(_, live)| !live.is_empty());
+        let id_of = |fragment: &Fragment| fragment.id as u32;
+        let moved = self.old.iter().filter(|(_, live)| !live.is_empty());
+        let moved = moved.map(|(old, live)| (id_of(old), live.clone()));
+        let new_frags = self.new.iter().map(|new| (id_of(new), rows_of(new)));
         GroupInput {
-            rewritten_old_row_addrs: RoaringTreemap::from_bitmaps(
-                live.map(|(fragment, live)| (fragment.id as u32, live.clone())),
-            ),
-            old_frag_ids: self
-                .old
-                .iter()
-                .map(|(fragment, _)| fragment.id as u32)
-                .collect(),
-            new_frags: self
-                .new
-                .iter()
-                .map(|fragment| (fragment.id as u32, rows_of(fragment)))
-                .collect(),
+            rewritten_old_row_addrs: RoaringTreemap::from_bitmaps(moved),
+            old_frag_ids: self.old.iter().map(|(old, _)| id_of(old)).collect(),
+            new_frags: new_frags.collect(),
         }
     }
 
@@ -56,11 +46,9 @@ impl RowRemap {
         let (mut rows_before, mut target, mut target_start) = (0, 0, 0);
         for ((_, moved), now) in self.old.iter().zip(live_now) {
             let dead = moved - now;
-            let positions = moved
-                .iter()
-                .zip(rows_before..)
-                .filter(|(row, _)| dead.contains(*row));
-            for (_, position) in positions.take(dead.len() as usize) {
+            let positions = moved.iter().zip(rows_before..);
+            let dead_positions = positions.filter(|(row, _)| dead.contains(*row));
+            for (_, position) in dead_positions.take(dead.len() as usize) {
                 while position >= target_start + u64::from(rows_of(&self.new[target])) {
                     target_start += u64::from(rows_of(&self.new[target]));
                     target += 1;

@@ -12,10 +12,8 @@ use memwal_table::{CommitLock, Result, Table, TableFile, gc, manifests};
 /// Must not run beside a job of this process.
 pub(crate) async fn run(table: &Table) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
-    let (intended, mut candidates) = (
-        gc::intended_files(table).await?,
-        gc::marked_files(table).await?,
-    );
+    let intended = gc::intended_files(table).await?;
+    let mut candidates = gc::marked_files(table).await?;
     drop(lock);
     table.check_owner().await?;
     gc::delete_half_written(table, &intended).await?;
@@ -42,12 +40,8 @@ async fn mark_reachable(
     let base = table.refresh().await?;
     let store = base.dataset().object_store(None).await?;
     let versions = manifests(table.storage(), table.dir()).await?;
-    for version in versions
-        .into_keys()
-        .rev()
-        .take_while(|version| *version > after)
-    {
-        if candidates.is_empty() {
+    for version in versions.into_keys().rev() {
+        if version <= after || candidates.is_empty() {
             break;
         }
         let dataset = base.dataset().checkout_version(version).await?;

@@ -16,15 +16,11 @@ pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
     };
     let versions = manifests(table.storage(), table.dir()).await?;
     let is_old = |manifest: &ObjectMeta| {
-        SystemTime::from(manifest.last_modified)
-            .elapsed()
-            .is_ok_and(|age| age >= keep_for)
+        let age = SystemTime::from(manifest.last_modified).elapsed();
+        age.is_ok_and(|age| age >= keep_for)
     };
-    let last_old = versions
-        .iter()
-        .rev()
-        .find(|(_, manifest)| is_old(manifest))
-        .map_or(0, |(version, _)| *version);
+    let last_old = versions.iter().rfind(|(_, manifest)| is_old(manifest));
+    let last_old = last_old.map_or(0, |(version, _)| *version);
     // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
     let _no_checkout = table.lock_for_expiry().await;
     let first_kept = table
@@ -33,33 +29,22 @@ pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
         .map(|held| held.version())
         .fold(last_old, u64::min);
 
-    let mut expired: HashSet<_> = versions
-        .range(..first_kept)
-        .map(|(version, _)| *version)
-        .collect();
+    let older = versions.range(..first_kept);
+    let mut expired: HashSet<_> = older.map(|(version, _)| *version).collect();
     if expired.is_empty() {
         return Ok(());
     }
-    for tag in base
-        .dataset()
-        .tags()
-        .list()
-        .await?
-        .values()
-        .filter(|tag| tag.branch.is_none())
-    {
+    let tags = base.dataset().tags().list().await?;
+    for tag in tags.values().filter(|tag| tag.branch.is_none()) {
         expired.remove(&tag.version);
     }
     // Lance knows a branch's files by the table's URI, and we open it under another. So the
     // version that a branch starts from stays, and keeps them.
     for (name, branch) in base.dataset().list_branches().await? {
-        let root = branch
-            .identifier
-            .version_mapping
-            .first()
-            .map(|(version, _)| *version)
-            .filter(|version| *version > 0);
-        let root = root.unwrap_or(branch.parent_version);
+        let root = match branch.identifier.version_mapping.first() {
+            Some((version, _)) if *version > 0 => *version,
+            _ => branch.parent_version,
+        };
         if !versions.contains_key(&root) {
             return Err(Error::Conflict(format!(
                 "branch `{name}` starts from version {root}, which is gone, so old versions must be deleted with Lance itself"

@@ -7,15 +7,17 @@ use std::sync::Arc;
 use lance::Dataset;
 use lance::index::vector::VectorIndexParams;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
-use lance_core::datatypes::format_field_path;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
 use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexParams};
 use lance_index::vector::ivf::IvfBuildParams;
 use lance_index::vector::sq::builder::SQBuildParams;
 use lance_index::{IndexParams, IndexType};
+use lance_table::format::IndexMetadata;
 use memwal_schema::{IndexDefinition, IndexKind};
-use memwal_table::{Base, Error, Job, Result, StoredIndex, Table, distance_type, segment_covers};
+use memwal_table::{
+    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, segment_covers,
+};
 use tokio::sync::Semaphore;
 
 use crate::Effort;
@@ -65,46 +67,33 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -
 
 async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Semaphore) -> Result<()> {
     let base = table.refresh().await?;
-    match next_step(&base, name, effort).await? {
-        Some(step) => {
-            let _slot = slots.acquire().await;
-            perform(table, base, name, step).await
-        }
-        None => Ok(()),
-    }
+    let Some(step) = next_step(&base, name, effort).await? else {
+        return Ok(());
+    };
+    let _slot = slots.acquire().await;
+    perform(table, base, name, step).await
 }
 
 async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Step>> {
-    let declared = base
-        .settings()
-        .indexes
-        .iter()
-        .find(|wanted| wanted.name() == name);
+    let declared = &base.settings().indexes;
     let stored = base.indexes().into_iter().find(|index| index.name == name);
-    let Some(wanted) = declared else {
-        return Ok(stored.and_then(|index| {
-            if index.is_ours() {
-                Some(Step::Drop)
-            } else {
-                catch_up(base, &index, effort)
-            }
-        }));
+    let Some(wanted) = declared.iter().find(|wanted| wanted.name() == name) else {
+        return Ok(match stored {
+            Some(index) if index.is_ours() => Some(Step::Drop),
+            Some(index) => catch_up(base, &index, effort),
+            None => None,
+        });
     };
-    if base
-        .layout()
-        .columns()
-        .field_with_name(&wanted.column)
-        .is_err()
-    {
+    if base.column(&wanted.column).is_err() {
         return Ok(None);
     }
     if wanted.kind == IndexKind::Vector {
         return vector_step(base, wanted, stored, effort).await;
     }
-    Ok(stored.map_or_else(
-        || Some(Step::Build(wanted.clone(), 0)),
-        |index| catch_up(base, &index, effort),
-    ))
+    Ok(match stored {
+        Some(index) => catch_up(base, &index, effort),
+        None => Some(Step::Build(wanted.clone(), 0)),
+    })
 }
 
 async fn vector_step(
@@ -113,61 +102,48 @@ async fn vector_step(
     stored: Option<StoredIndex<'_>>,
     effort: Effort,
 ) -> Result<Option<Step>> {
-    let column = format_field_path(&[&wanted.column]);
+    let (dataset, column) = (base.dataset(), column_path(&wanted.column));
     // An index with no live rows counts as untrained, or Lance would retrain it with its own defaults.
     let mut segments = stored.iter().flat_map(|index| &index.segments);
-    let partitions = match segments
-        .find(|segment| base.rows_in(|fragment| segment_covers(segment, fragment)) > 0)
-    {
-        Some(live) => Some(
-            base.dataset()
-                .open_vector_index(&column, &live.uuid, &NoOpMetricsCollector)
-                .await?
-                .total_partitions(),
-        ),
-        None => None,
-    };
+    let mut partitions = None;
+    if let Some(live) = segments.find(|segment| live_rows_in(base, segment) > 0) {
+        let index = dataset.open_vector_index(&column, &live.uuid, &NoOpMetricsCollector);
+        partitions = Some(index.await?.total_partitions());
+    }
     if plan::needs_training(partitions, base.rows()) {
-        let vectors = base
-            .dataset()
-            .count_rows(Some(format!("`{}` IS NOT NULL", wanted.column)))
-            .await?;
+        let has_vector = format!("`{}` IS NOT NULL", wanted.column);
+        let vectors = dataset.count_rows(Some(has_vector)).await?;
         if plan::needs_training(partitions, vectors) {
-            return Ok(Some(Step::Build(
-                wanted.clone(),
-                plan::partitions_for(vectors),
-            )));
+            let partitions = plan::partitions_for(vectors);
+            return Ok(Some(Step::Build(wanted.clone(), partitions)));
         }
     }
-    Ok(partitions
-        .and(stored)
-        .and_then(|index| catch_up(base, &index, effort)))
+    let trained = partitions.and(stored);
+    Ok(trained.and_then(|index| catch_up(base, &index, effort)))
+}
+
+fn live_rows_in(base: &Base, segment: &IndexMetadata) -> usize {
+    base.rows_in(|fragment| segment_covers(segment, fragment))
 }
 
 fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step> {
-    let segment_rows: Vec<_> = index
-        .segments
-        .iter()
-        .map(|segment| base.rows_in(|fragment| segment_covers(segment, fragment)))
+    let segments = || index.segments.iter();
+    let segment_rows: Vec<_> = segments()
+        .map(|segment| live_rows_in(base, segment))
         .collect();
     let unindexed_rows = base.rows_in(|fragment| !index.covers(fragment));
-    plan::segments_to_fold(&segment_rows, unindexed_rows, effort).map(|count| {
-        // An updated row keeps its stable id, and only a fold takes its old entry out of a segment
-        // that holds ids. Lance would otherwise find the row by its old value too.
-        let holds_ids = base.has_stable_row_ids()
-            && !index
-                .segments
-                .iter()
-                .all(|segment| segment.results_are_row_addrs());
-        let count = if holds_ids { segment_rows.len() } else { count };
-        let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
-        // We cannot know how another program's vector index was meant to be trained, so Lance
-        // splits its overgrown partitions instead.
-        options.enable_partition_rebalancing = !index.is_ours()
-            && index.kind() == Some(IndexKind::Vector)
-            && count == segment_rows.len();
-        Step::CatchUp(options)
-    })
+    let count = plan::segments_to_fold(&segment_rows, unindexed_rows, effort)?;
+    // An updated row keeps its stable id, and only a fold takes its old entry out of a segment
+    // that holds ids. Lance would otherwise find the row by its old value too.
+    let holds_ids =
+        base.has_stable_row_ids() && !segments().all(|segment| segment.results_are_row_addrs());
+    let count = if holds_ids { segment_rows.len() } else { count };
+    let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
+    // We cannot know how another program's vector index was meant to be trained, so Lance
+    // splits its overgrown partitions instead.
+    options.enable_partition_rebalancing =
+        !index.is_ours() && index.kind() == Some(IndexKind::Vector) && count == segment_rows.len();
+    Some(Step::CatchUp(options))
 }
 
 async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) -> Result<()> {
@@ -185,42 +161,26 @@ async fn build(
     wanted: &IndexDefinition,
     partitions: usize,
 ) -> lance::Result<()> {
+    let scalar = |kind| Box::new(ScalarIndexParams::for_builtin(kind));
     let (kind, parameters): (_, Box<dyn IndexParams>) = match wanted.kind {
-        IndexKind::Bitmap => (
-            IndexType::Bitmap,
-            Box::new(ScalarIndexParams::for_builtin(BuiltinIndexType::Bitmap)),
-        ),
+        IndexKind::Btree => (IndexType::BTree, scalar(BuiltinIndexType::BTree)),
+        IndexKind::Bitmap => (IndexType::Bitmap, scalar(BuiltinIndexType::Bitmap)),
         IndexKind::Fts => (
             IndexType::Inverted,
             Box::new(InvertedIndexParams::default().memory_limit_mb(TEXT_BUILD_MEMORY_MIB)),
         ),
         IndexKind::Vector => {
             let distance = distance_type(wanted.metric.unwrap_or_default());
-            // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
             let partitions = IvfBuildParams::new(partitions);
-            (
-                IndexType::Vector,
-                Box::new(VectorIndexParams::with_ivf_sq_params(
-                    distance,
-                    partitions,
-                    SQBuildParams::default(),
-                )),
-            )
+            // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
+            let quantiser = SQBuildParams::default();
+            let parameters = VectorIndexParams::with_ivf_sq_params(distance, partitions, quantiser);
+            (IndexType::Vector, Box::new(parameters))
         }
-        IndexKind::Btree => (
-            IndexType::BTree,
-            Box::new(ScalarIndexParams::for_builtin(BuiltinIndexType::BTree)),
-        ),
     };
-    let column = format_field_path(&[&wanted.column]);
+    let (column, name) = (column_path(&wanted.column), Some(wanted.name()));
     dataset
-        .create_index(
-            &[&column],
-            kind,
-            Some(wanted.name()),
-            parameters.as_ref(),
-            true,
-        )
+        .create_index(&[&column], kind, name, parameters.as_ref(), true)
         .await
         .map(drop)
 }

@@ -76,7 +76,7 @@ impl<'a> Attempt<'a> {
             self.add_rows(changes, replacements)
         );
         let (updated_fragments, removed_fragment_ids) = masked?;
-        // It may have stopped because another process is dropping it.
+        // The table may have stopped because another process is dropping it.
         self.table.check_running()?;
         let fields = self.base.dataset().schema().field_ids();
         Ok(Operation::Update {
@@ -118,23 +118,15 @@ impl<'a> Attempt<'a> {
     }
 
     async fn mask(&self, id: u64, mut offsets: Vec<u32>) -> Result<(u64, Option<Fragment>)> {
-        let fragment = self
-            .base
-            .dataset()
-            .get_fragment(id as usize)
-            .ok_or(Error::CommitLost)?;
+        let fragment = self.base.dataset().get_fragment(id as usize);
+        let fragment = fragment.ok_or(Error::CommitLost)?;
         offsets.sort_unstable();
         let deleted = deleted_rows(&fragment).await? | RoaringBitmap::from_iter(offsets);
         if deleted.len() == fragment.physical_rows().await? as u64 {
             return Ok((id, None));
         }
-        Ok((
-            id,
-            Some(
-                self.with_deletions(fragment.metadata().clone(), deleted)
-                    .await?,
-            ),
-        ))
+        let metadata = fragment.metadata().clone();
+        Ok((id, Some(self.with_deletions(metadata, deleted).await?)))
     }
 
     /// The commit is the direct successor of `base`, so the ids after its highest are free.
@@ -156,14 +148,14 @@ impl<'a> Attempt<'a> {
         for change in changes.all.iter().rev() {
             let live = change.live();
             let Some(file) = self.file_to_adopt(change, &live) else {
-                to_rewrite.extend((!live.is_empty()).then_some((change, live)));
+                if !live.is_empty() {
+                    to_rewrite.push((change, live));
+                }
                 continue;
             };
             if !to_rewrite.is_empty() {
-                fragments.push(
-                    self.rewrite(next_id, &std::mem::take(&mut to_rewrite))
-                        .await?,
-                );
+                fragments.push(self.rewrite(next_id, &to_rewrite).await?);
+                to_rewrite.clear();
                 next_id += 1;
             }
             fragments.push(self.adopt(next_id, change, &live, file).await?);
@@ -196,9 +188,8 @@ impl<'a> Attempt<'a> {
         (file.path, target) = self.new_data_file();
         self.table.storage().link(&source, &target).await?;
         if let Some(keys) = &change.generation.keys {
-            self.adopted_keys
-                .lock()
-                .insert(file.path.clone(), keys.clone());
+            let mut adopted_keys = self.adopted_keys.lock();
+            adopted_keys.insert(file.path.clone(), keys.clone());
         }
         let rows = change.generation.rows;
         let mut fragment = Fragment::new(id).with_physical_rows(rows as usize);
@@ -233,19 +224,18 @@ impl<'a> Attempt<'a> {
 
     /// Encodes the chosen rows of several generations as one fragment.
     async fn rewrite(&self, id: u64, parts: &[(&Change, RoaringBitmap)]) -> Result<Fragment> {
-        let (dataset, (name, _)) = (self.base.dataset(), self.new_data_file());
-        let mut writer =
-            FragmentWriter::create(dataset, self.table.dir(), name, dataset.schema().clone())
-                .await?;
+        let (dataset, layout) = (self.base.dataset(), self.base.layout());
+        let (name, _) = self.new_data_file();
+        let schema = dataset.schema().clone();
+        let mut writer = FragmentWriter::create(dataset, self.table.dir(), name, schema).await?;
         for (change, chosen) in parts {
-            let mut batches =
-                scan_columns(change.generation.fragment(), self.base.layout().nullable()).await?;
+            let mut batches = scan_columns(change.generation.fragment(), layout.nullable()).await?;
             let mut start = 0;
             while let Some(batch) = batches.try_next().await? {
                 let end = start + batch.num_rows() as u32;
                 let keep: BooleanArray = (start..end).map(|row| chosen.contains(row)).collect();
                 let rows = filter_record_batch(&batch, &keep)?;
-                writer.write(&self.base.layout().to_base(&rows)?).await?;
+                writer.write(&layout.to_base(&rows)?).await?;
                 start = end;
             }
         }
@@ -255,10 +245,10 @@ impl<'a> Attempt<'a> {
     async fn with_deletions(&self, fragment: Fragment, deleted: RoaringBitmap) -> Result<Fragment> {
         let dir = self.table.dir();
         let fragment = with_deletions(self.base.dataset(), dir, fragment, deleted).await?;
-        let written = fragment.deletion_file.iter();
-        self.files
-            .lock()
-            .extend(written.map(|file| deletion_file_path(dir, fragment.id, file)));
+        if let Some(file) = &fragment.deletion_file {
+            let path = deletion_file_path(dir, fragment.id, file);
+            self.files.lock().push(path);
+        }
         Ok(fragment)
     }
 

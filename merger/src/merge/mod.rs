@@ -48,26 +48,19 @@ impl Merges {
 
     #[tracing::instrument(name = "merge", level = "debug", skip_all, fields(table = %self.table.name()))]
     pub(crate) async fn merge_ready(&self) -> Result<Round> {
-        let table = self.table.clone();
-        let lock = CommitLock::acquire(&table).await;
+        let (table, shards) = (&self.table, self.table.shards());
+        let lock = CommitLock::acquire(table).await;
         // Manifests first: a generation that they no longer list is then sure to be in `base`.
-        let manifests: Vec<_> = table
-            .shards()
-            .iter()
-            .map(|shard| shard.manifest())
-            .collect();
+        let manifests: Vec<_> = shards.iter().map(|shard| shard.manifest()).collect();
         let base = table.refresh().await?;
-        let ready = plan::ready(&base, table.shards(), &manifests);
+        let ready = plan::ready(&base, shards, &manifests);
         let round = Round {
             has_merged: !ready.generations.is_empty(),
             has_more: ready.has_more,
         };
         if round.has_merged {
             let merged = self.merge(&lock, &base, &ready.generations).await;
-            if matches!(
-                merged,
-                Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_))
-            ) {
+            if let Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_)) = &merged {
                 self.look_for_damage(&ready.generations).await?;
             }
             merged?;
@@ -87,21 +80,17 @@ impl Merges {
         }
     }
 
-    /// Fails only if a generation is damaged. It reads every row, so it is rate-limited for the sake of
-    /// outages.
+    /// Fails only if a generation is damaged. It reads every row, so it is rate-limited: during a storage
+    /// outage every merge fails.
     async fn look_for_damage(&self, ready: &[(Arc<Shard>, GenerationRef)]) -> Result<()> {
-        if self
-            .looked_at
-            .lock()
-            .is_some_and(|at| at.elapsed() < DAMAGE_SEARCH_INTERVAL)
-        {
+        let looked_at = *self.looked_at.lock();
+        if looked_at.is_some_and(|at| at.elapsed() < DAMAGE_SEARCH_INTERVAL) {
             return Ok(());
         }
         *self.looked_at.lock() = Some(Instant::now());
         for (shard, listed) in ready {
-            if let Err(damage @ Error::Damaged(_)) =
-                verify_generation(&self.table, shard, listed).await
-            {
+            let verified = verify_generation(&self.table, shard, listed).await;
+            if let Err(damage @ Error::Damaged(_)) = verified {
                 return Err(damage);
             }
         }
@@ -115,10 +104,10 @@ impl Merges {
         ready: &[(Arc<Shard>, GenerationRef)],
     ) -> Result<()> {
         let started = Instant::now();
-        let table = self.table.clone();
+        let table = &self.table;
         let opening: Vec<_> = ready
             .iter()
-            .map(|(shard, listed)| open_generation(&table, shard, listed))
+            .map(|(shard, listed)| open_generation(table, shard, listed))
             .collect();
         let generations = stream::iter(opening)
             .buffered(FILES_AT_ONCE)
@@ -131,7 +120,7 @@ impl Merges {
             .iter()
             .map(|(shard, listed)| (shard.id(), listed.number))
             .collect();
-        let adopted_keys = Attempt::new(&table, base)
+        let adopted_keys = Attempt::new(table, base)
             .run(lock, &changes, &replacements, &progress)
             .await?;
         self.index.expect(adopted_keys).await;

@@ -29,15 +29,12 @@ pub(super) fn ready(base: &Base, shards: &[Arc<Shard>], manifests: &[Arc<ShardMa
     let mut waiting = Vec::new();
     for (index, (shard, manifest)) in shards.iter().zip(manifests).enumerate() {
         let merged = base.merged(shard.id());
-
         let unmerged = manifest
             .generations()
             .filter(|listed| listed.number > merged);
-        waiting.extend(
-            unmerged
-                .enumerate()
-                .map(|(age_rank, listed)| (age_rank, index, listed)),
-        );
+        for (age_rank, listed) in unmerged.enumerate() {
+            waiting.push((age_rank, index, listed));
+        }
     }
     // Every shard's oldest generation goes before any shard's second, so none starves.
     waiting.sort_by_key(|(age_rank, ..)| *age_rank);

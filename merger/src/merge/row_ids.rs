@@ -20,23 +20,14 @@ impl Inherited {
             .sort_unstable_by_key(|replacement| (replacement.old.fragment, replacement.old.offset));
         let mut inherited: HashMap<_, BTreeMap<_, _>> = HashMap::new();
         for same in replacements.chunk_by(|one, other| one.old.fragment == other.old.fragment) {
-            let fragment = base
-                .dataset()
-                .get_fragment(same[0].old.fragment as usize)
-                .ok_or(Error::CommitLost)?;
+            let fragment = base.dataset().get_fragment(same[0].old.fragment as usize);
+            let fragment = fragment.ok_or(Error::CommitLost)?;
             let ids = load_row_id_sequence(base.dataset(), fragment.metadata()).await?;
-            for (replacement, id) in same.iter().zip(
-                ids.select(
-                    same.iter()
-                        .map(|replacement| replacement.old.offset as usize),
-                ),
-            ) {
+            let offsets = same.iter().map(|each| each.old.offset as usize);
+            for (replacement, id) in same.iter().zip(ids.select(offsets)) {
                 // Of several duplicates of a key, the first passes on its id.
-                inherited
-                    .entry(replacement.change)
-                    .or_default()
-                    .entry(replacement.row)
-                    .or_insert(id);
+                let ids_by_row = inherited.entry(replacement.change).or_default();
+                ids_by_row.entry(replacement.row).or_insert(id);
             }
         }
         Ok(Self(inherited))
@@ -49,16 +40,14 @@ impl Inherited {
         live: &RoaringBitmap,
         ids: &mut Vec<u64>,
     ) -> RoaringBitmap {
-        let updated_rows = self
-            .0
-            .get(&change)
-            .into_iter()
-            .flatten()
-            .filter(|(row, _)| live.contains(**row));
+        let mut updated_rows = RoaringBitmap::new();
+        for (row, id) in self.0.get(&change).into_iter().flatten() {
+            if live.contains(*row) {
+                updated_rows.insert(*row);
+                ids.push(*id);
+            }
+        }
         updated_rows
-            .inspect(|(_, id)| ids.push(**id))
-            .map(|(row, _)| *row)
-            .collect()
     }
 }
 
