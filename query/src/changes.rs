@@ -47,16 +47,12 @@ pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Ch
         .version(request.to.unwrap_or(reader.refresh().await?.version()))
         .await?;
     if !new.has_stable_row_ids() {
-        return Err(TableError::Conflict(
-            "only a table with `stable_row_ids` has a change feed".into(),
-        )
-        .into());
+        let problem = "only a table with `stable_row_ids` has a change feed";
+        return Err(TableError::Conflict(problem.into()).into());
     }
-    if request.from > new.version() {
-        return Err(invalid(format!(
-            "`from` is after version {}",
-            new.version()
-        )));
+    let to = new.version();
+    if request.from > to {
+        return Err(invalid(format!("`from` is after version {to}")));
     }
     let old = match request.from {
         0 => None,
@@ -69,51 +65,30 @@ pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Ch
     let mut fields = columns.plain.fields().to_vec();
     fields.insert(0, Field::new(CHANGE_COLUMN, DataType::Utf8, false).into());
     let schema = Arc::new(Schema::new(fields));
-    let to = new.version();
-    let (before, after) = (
-        Arc::new(Snapshot::of_base(old.unwrap_or(new.clone()))),
-        Arc::new(Snapshot::of_base(new)),
-    );
+    let before = Arc::new(Snapshot::of_base(old.unwrap_or(new.clone())));
+    let after = Arc::new(Snapshot::of_base(new));
     let kinds = [
         ("delete", before, deletes),
         ("update", after.clone(), updates),
         ("insert", after, inserts),
     ];
 
-    let (mut to_skip, mut to_take, mut parts) = (
-        request.offset,
-        request.limit.unwrap_or(u64::MAX),
-        Vec::new(),
-    );
+    let (mut to_skip, mut to_take) = (request.offset, request.limit.unwrap_or(u64::MAX));
+    let mut parts = Vec::new();
     for (kind, snapshot, addresses) in kinds {
         let skipped = to_skip.min(addresses.len());
         let taken = to_take.min(addresses.len() - skipped);
         (to_skip, to_take) = (to_skip - skipped, to_take - taken);
-        let chosen = stream::iter(
-            addresses
-                .into_iter()
-                .skip(skipped as usize)
-                .take(taken as usize),
-        );
+        let rest = addresses.into_iter().skip(skipped as usize);
+        let chosen = stream::iter(rest.take(taken as usize));
         let (columns, schema) = (columns.clone(), schema.clone());
         parts.push(chosen.chunks(FETCH_ROWS).then(move |addresses| {
-            fetch(
-                kind,
-                snapshot.clone(),
-                columns.clone(),
-                schema.clone(),
-                addresses,
-            )
+            let (columns, schema) = (columns.clone(), schema.clone());
+            fetch(kind, snapshot.clone(), columns, schema, addresses)
         }));
     }
-    Ok(Changes {
-        to,
-        total,
-        rows: Rows {
-            schema,
-            batches: stream::iter(parts).flatten().boxed(),
-        },
-    })
+    let rows = Rows::new(schema, stream::iter(parts).flatten());
+    Ok(Changes { to, total, rows })
 }
 
 async fn fetch(
@@ -129,15 +104,13 @@ async fn fetch(
         .collect();
     let rows = snapshot.fetch(&columns, &locations).await?;
     let kinds: ArrayRef = Arc::new(StringArray::from(vec![kind; rows.num_rows()]));
-    Ok(RecordBatch::try_new(
-        schema,
-        [&[kinds], rows.columns()].concat(),
-    )?)
+    let arrays = [&[kinds], rows.columns()].concat();
+    Ok(RecordBatch::try_new(schema, arrays)?)
 }
 
 /// The addresses of the deleted rows in `old`, and of the updated and the inserted ones in `new`.
 async fn classify(old: Option<&Base>, new: &Base) -> Result<[RoaringTreemap; 3]> {
-    let (mut deletes, mut updates, mut inserts) = Default::default();
+    let [mut deletes, mut updates, mut inserts]: [RoaringTreemap; 3] = Default::default();
     let mut departed: HashMap<u64, RoaringTreemap> = HashMap::new();
     if let Some(old) = old {
         for_each_moved(old, Some(new), |_, id, updated_at| {
@@ -152,16 +125,18 @@ async fn classify(old: Option<&Base>, new: &Base) -> Result<[RoaringTreemap; 3]>
         let is_unchanged = departed
             .get(&updated_at)
             .is_some_and(|ids| ids.contains(id));
-        match unmatched.remove(id) {
-            true if is_unchanged => false,
-            true => RoaringTreemap::insert(&mut updates, address),
-            false => RoaringTreemap::insert(&mut inserts, address),
-        };
+        if !unmatched.remove(id) {
+            inserts.insert(address);
+        } else if !is_unchanged {
+            updates.insert(address);
+        }
     })
     .await?;
     if let Some(old) = old.filter(|_| !unmatched.is_empty()) {
         for_each_moved(old, Some(new), |address, id, _| {
-            RoaringTreemap::extend(&mut deletes, unmatched.contains(id).then_some(address))
+            if unmatched.contains(id) {
+                deletes.insert(address);
+            }
         })
         .await?;
     }
@@ -187,18 +162,16 @@ async fn for_each_moved(
         if moved.is_empty() {
             continue;
         }
+        let names = [ROW_ADDR, ROW_ID, ROW_LAST_UPDATED_AT_VERSION];
         let mut scanner = fragment.scan();
-        let mut batches = scanner
-            .project(&[ROW_ADDR, ROW_ID, ROW_LAST_UPDATED_AT_VERSION])?
-            .try_into_stream()
-            .await?;
+        let mut batches = scanner.project(&names)?.try_into_stream().await?;
         while let Some(batch) = batches.try_next().await? {
-            let [addresses, ids, versions] = [ROW_ADDR, ROW_ID, ROW_LAST_UPDATED_AT_VERSION]
-                .map(|name| batch[name].as_primitive::<UInt64Type>().values());
-            for row in (0..batch.num_rows())
-                .filter(|row| moved.contains(RowAddress::from(addresses[*row]).offset))
-            {
-                visit(addresses[row], ids[row], versions[row]);
+            let [addresses, ids, versions] =
+                names.map(|name| batch[name].as_primitive::<UInt64Type>().values());
+            for (row, address) in addresses.iter().enumerate() {
+                if moved.contains(RowAddress::from(*address).offset) {
+                    visit(*address, ids[row], versions[row]);
+                }
             }
         }
     }

@@ -52,9 +52,7 @@ pub(crate) fn invalid(problem: impl Into<String>) -> Error {
 impl From<lance::Error> for Error {
     fn from(error: lance::Error) -> Self {
         // A filter's failure comes back through Lance's plan.
-        let ours = causes(&error)
-            .find_map(|cause| cause.downcast_ref::<Self>())
-            .cloned();
+        let ours = causes(&error).find_map(|cause| cause.downcast_ref::<Self>().cloned());
         ours.unwrap_or_else(|| Self::Table(error.into()))
     }
 }

@@ -15,6 +15,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::invalid;
+use crate::predicate::Predicate;
 use crate::runner::ABANDONED;
 use crate::worker::{FromWorker, Lease, ToWorker, Workers, from_ipc, to_ipc};
 use crate::{Error, Result};
@@ -29,17 +30,11 @@ pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef
     else {
         return Err(Error::Crashed);
     };
-    let conditions = predicates
-        .iter()
-        .map(|predicate| predicate.to_expr(&workers.session));
-    let mut conditions = conditions.collect::<Result<Vec<_>>>()?;
+    let mut conditions = Predicate::to_exprs(&predicates, &workers.session)?;
     if let Some(needed) = needed_columns {
         let deadline = Instant::now() + workers.time_limit;
-        conditions.push(evaluated_by(
-            worker,
-            columns.project(&needed)?.into(),
-            deadline,
-        ));
+        let columns = columns.project(&needed)?.into();
+        conditions.push(evaluated_by(worker, columns, deadline));
     }
     Ok(conjunction(conditions).unwrap_or(lit(true)))
 }
@@ -72,13 +67,9 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
                     .await
             })
         });
-        Ok(ColumnarValue::Array(
-            answer
-                .and_then(|answer| answer.ok())
-                .ok_or(Error::TimedOut)??
-                .column(0)
-                .clone(),
-        ))
+        let in_time = answer.and_then(|answer| answer.ok());
+        let passes = in_time.ok_or(Error::TimedOut)??;
+        Ok(ColumnarValue::Array(passes.column(0).clone()))
     };
     create_udf(
         "passes_filter",

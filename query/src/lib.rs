@@ -21,6 +21,7 @@ mod worker;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
 
 pub use changes::{Changes, ChangesRequest, changes};
 pub use encode::encode;
@@ -37,4 +38,14 @@ pub use worker::{WORKER_COMMAND, run_worker};
 pub struct Rows {
     pub schema: SchemaRef,
     pub batches: BoxStream<'static, Result<RecordBatch>>,
+}
+
+impl Rows {
+    fn new(
+        schema: SchemaRef,
+        batches: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
+    ) -> Self {
+        let batches = batches.boxed();
+        Self { schema, batches }
+    }
 }

@@ -19,12 +19,9 @@ pub async fn lookup(
 ) -> Result<Rows> {
     let (snapshot, locations) = reader.locate_at(keys, at).await?;
     let columns = Columns::named(&snapshot.base, columns)?;
-    Ok(Rows {
-        schema: columns.plain.clone(),
-        batches: fetch_all(snapshot, columns, locations)
-            .map_ok(|(_, batch)| batch)
-            .boxed(),
-    })
+    let schema = columns.plain.clone();
+    let batches = fetch_all(snapshot, columns, locations).map_ok(|(_, batch)| batch);
+    Ok(Rows::new(schema, batches))
 }
 
 /// The rows at `locations`, a batch at a time, each with the index of its first row.
@@ -50,10 +47,8 @@ pub(crate) fn fetch_all(
         let shared = shared.clone();
         async move {
             let (snapshot, columns, locations) = &*shared;
-            Ok((
-                batch.start,
-                snapshot.fetch(columns, &locations[batch]).await?,
-            ))
+            let first = batch.start;
+            Ok((first, snapshot.fetch(columns, &locations[batch]).await?))
         }
     })
 }

@@ -91,6 +91,7 @@ impl Predicate {
     fn of(expr: &Expr, depth: usize, left: &mut Allowance) -> Option<Self> {
         left.nodes = left.nodes.checked_sub(1).filter(|_| depth < MAX_DEPTH)?;
         let mut child = |expr: &Expr| Self::of(expr, depth + 1, left);
+        let is_literal = |expr: &Expr| expr.as_literal().is_some();
         let negated_if = |is_negated: bool, test: Self| match is_negated {
             true => Self::Not(test.into()),
             false => test,
@@ -109,58 +110,42 @@ impl Predicate {
                     false => vec![&*pair.left, &*pair.right],
                 };
                 let operator = OPERATORS.iter().position(|known| *known == pair.op)?;
-                Self::Operator(
-                    operator,
-                    operands.into_iter().map(child).collect::<Option<_>>()?,
-                )
+                let operands = operands.into_iter().map(child).collect::<Option<_>>()?;
+                Self::Operator(operator, operands)
             }
             Expr::InList(test) => {
                 let operand = child(&test.expr)?;
                 let values = test.list.iter().map(|value| value.as_literal().cloned());
                 let values: Vec<_> = values.collect::<Option<_>>()?;
-                left.listed_bytes = left
-                    .listed_bytes
-                    .checked_sub(ScalarValue::size_of_vec(&values))?;
+                let bytes = ScalarValue::size_of_vec(&values);
+                left.listed_bytes = left.listed_bytes.checked_sub(bytes)?;
                 let values = Values::new(ScalarValue::iter_to_array(values).ok()?)?;
                 negated_if(test.negated, Self::In(operand.into(), values))
             }
-            Expr::Like(test) if test.pattern.as_literal().is_some() => {
-                let operands = [child(&test.expr)?, child(&test.pattern)?].into();
-                let (escape, ignores_case) = (test.escape_char, test.case_insensitive);
-                negated_if(
-                    test.negated,
-                    Self::Like {
-                        operands,
-                        escape,
-                        ignores_case,
-                    },
-                )
+            Expr::Like(test) if is_literal(&test.pattern) => {
+                let like = Self::Like {
+                    operands: [child(&test.expr)?, child(&test.pattern)?].into(),
+                    escape: test.escape_char,
+                    ignores_case: test.case_insensitive,
+                };
+                negated_if(test.negated, like)
             }
             Expr::ScalarFunction(call)
-                if FUNCTIONS.contains(&call.name())
-                    && call
-                        .args
-                        .iter()
-                        .skip(1)
-                        .all(|argument| argument.as_literal().is_some()) =>
+                if FUNCTIONS.contains(&call.name()) && call.args.iter().skip(1).all(is_literal) =>
             {
-                Self::Function(
-                    call.name().into(),
-                    call.args.iter().map(child).collect::<Option<_>>()?,
-                )
+                let arguments = call.args.iter().map(child).collect::<Option<_>>()?;
+                Self::Function(call.name().into(), arguments)
             }
             _ => return None,
         })
     }
 
-    pub(crate) fn to_expr(&self, functions: &dyn FunctionRegistry) -> Result<Expr> {
+    pub(crate) fn to_exprs(all: &[Self], functions: &dyn FunctionRegistry) -> Result<Vec<Expr>> {
+        all.iter().map(|each| each.to_expr(functions)).collect()
+    }
+
+    fn to_expr(&self, functions: &dyn FunctionRegistry) -> Result<Expr> {
         let malformed = || invalid("a worker has sent a malformed condition");
-        let all = |operands: &[Self]| {
-            operands
-                .iter()
-                .map(|operand| operand.to_expr(functions))
-                .collect::<Result<Vec<_>>>()
-        };
         Ok(match self {
             Self::Column(name) => ident(name),
             Self::Literal(value) => value.literals()?.pop().ok_or_else(malformed)?,
@@ -168,9 +153,8 @@ impl Predicate {
             Self::IsNull(operand) => operand.to_expr(functions)?.is_null(),
             Self::Operator(operator, operands) => {
                 let operator = *OPERATORS.get(*operator).ok_or_else(malformed)?;
-                let joined = all(operands)?
-                    .into_iter()
-                    .reduce(|left, right| binary_expr(left, operator, right));
+                let operands = Self::to_exprs(operands, functions)?.into_iter();
+                let joined = operands.reduce(|left, right| binary_expr(left, operator, right));
                 joined.ok_or_else(malformed)?
             }
             Self::In(operand, values) => operand
@@ -183,15 +167,12 @@ impl Predicate {
             } => {
                 let [text, pattern] = &**operands;
                 let (text, pattern) = (text.to_expr(functions)?, pattern.to_expr(functions)?);
-                Expr::Like(Like::new(
-                    false,
-                    text.into(),
-                    pattern.into(),
-                    *escape,
-                    *ignores_case,
-                ))
+                let like = Like::new(false, text.into(), pattern.into(), *escape, *ignores_case);
+                Expr::Like(like)
             }
-            Self::Function(name, arguments) => functions.udf(name)?.call(all(arguments)?),
+            Self::Function(name, arguments) => functions
+                .udf(name)?
+                .call(Self::to_exprs(arguments, functions)?),
         })
     }
 }
@@ -199,9 +180,8 @@ impl Predicate {
 impl Values {
     fn new(array: ArrayRef) -> Option<Self> {
         let batch = RecordBatch::try_from_iter([("value", array)]).ok()?;
-        Some(Self(
-            BASE64_STANDARD.encode(to_ipc(&batch.schema(), &[batch]).ok()?),
-        ))
+        let bytes = to_ipc(&batch.schema(), &[batch]).ok()?;
+        Some(Self(BASE64_STANDARD.encode(bytes)))
     }
 
     fn literals(&self) -> Result<Vec<Expr>> {

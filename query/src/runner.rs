@@ -67,14 +67,9 @@ impl Runner {
         let config = session_config().with_target_partitions(1);
         let session =
             SessionContext::new_with_config_rt(config, environment(memory_bytes)?).state();
+        let watchers = lookup_threads.handle.clone();
         Ok(Self {
-            workers: Workers::new(
-                session,
-                memory_bytes,
-                time_limit,
-                lookup_threads.handle.clone(),
-            )
-            .into(),
+            workers: Workers::new(session, memory_bytes, time_limit, watchers).into(),
             scan_threads: Threads::new("memwal-query")?,
             lookup_threads,
             scans: Semaphore::new(QUERIES_AT_ONCE).into(),
@@ -100,11 +95,8 @@ impl Runner {
         let (sender, receiver) = mpsc::channel::<Result<Option<T>>>(2);
         let produce = async move {
             let _permit = permit;
-            let items = stream::once(work)
-                .try_flatten()
-                .map_ok(Some)
-                .chain(stream::iter([Ok(None)]));
-            let mut items = items.boxed();
+            let items = stream::once(work).try_flatten().map_ok(Some);
+            let mut items = items.chain(stream::iter([Ok(None)])).boxed();
             while let Some(item) = items.next().await {
                 let has_failed = item.is_err();
                 if sender.send(item).await.is_err() || has_failed {
@@ -142,9 +134,8 @@ impl Runner {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let mut results = self
-            .run(Cost::Scan, async { Ok(stream::once(work).boxed()) })
-            .await?;
+        let as_stream = async { Ok(stream::once(work).boxed()) };
+        let mut results = self.run(Cost::Scan, as_stream).await?;
         results.try_next().await?.ok_or(Error::Crashed)
     }
 }

@@ -50,10 +50,8 @@ impl Runner {
                 let _ = &table;
                 plan.execute(partition, task.clone())
             });
-            Ok(Rows {
-                schema,
-                batches: batches.try_flatten().map_err(Error::from).boxed(),
-            })
+            let batches = batches.try_flatten().map_err(Error::from);
+            Ok(Rows::new(schema, batches))
         }
     }
 
@@ -68,12 +66,9 @@ impl Runner {
             let base = reader.base(At::Now).await?;
             let filter = filter::plan(&workers, &filter, &Columns::all(&base)?.plain).await?;
             let mut scanner = base.dataset().scan();
-            scanner
-                .empty_project()?
-                .with_row_address()
-                .filter_expr(filter);
-            let (mut batches, mut addresses) =
-                (scanner.try_into_stream().await?, RoaringTreemap::new());
+            scanner.empty_project()?.with_row_address();
+            let mut batches = scanner.filter_expr(filter).try_into_stream().await?;
+            let mut addresses = RoaringTreemap::new();
             while let Some(batch) = batches.try_next().await? {
                 addresses.extend(batch[ROW_ADDR].as_primitive::<UInt64Type>().values());
             }
@@ -94,10 +89,8 @@ impl Rows {
             Ok(batches.try_next().await?.map(|batch| {
                 let skipped = offset.min(batch.num_rows());
                 let taken = limit.min(batch.num_rows() - skipped);
-                (
-                    batch.slice(skipped, taken),
-                    (batches, offset - skipped, limit - taken),
-                )
+                let rest = (batches, offset - skipped, limit - taken);
+                (batch.slice(skipped, taken), rest)
             }))
         };
         Self {

@@ -83,28 +83,16 @@ async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: A
     let (measure, mut hits) = match (&search.vector, &search.text) {
         (None, None) => return Err(invalid("give `vector`, `text` or both")),
         (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
-        (None, Some(text)) => (
-            "_score",
-            text::search(
-                &scope,
-                &search.column_for(&snapshot.base, IndexKind::Fts)?,
-                text,
-                k,
-            )
-            .await?,
-        ),
+        (None, Some(text)) => {
+            let column = search.column_for(&snapshot.base, IndexKind::Fts)?;
+            ("_score", text::search(&scope, &column, text, k).await?)
+        }
         (Some(_), Some(text)) => {
-            let (depth, column) = (
-                k * HYBRID_DEPTH_FACTOR,
-                search.column_for(&snapshot.base, IndexKind::Fts)?,
-            );
-            (
-                "_score",
-                ranking::fuse(&[
-                    vector::search(&scope, &search, depth).await?,
-                    text::search(&scope, &column, text, depth).await?,
-                ]),
-            )
+            let column = search.column_for(&snapshot.base, IndexKind::Fts)?;
+            let depth = k * HYBRID_DEPTH_FACTOR;
+            let by_vector = vector::search(&scope, &search, depth).await?;
+            let by_text = text::search(&scope, &column, text, depth).await?;
+            ("_score", ranking::fuse(&[by_vector, by_text]))
         }
     };
     drop(scope);
@@ -115,72 +103,44 @@ async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: A
     let schema = Arc::new(Schema::new(fields));
     let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
     let with_measure = schema.clone();
-    let batches = fetch_all(
-        snapshot,
-        columns,
-        hits.iter().map(|hit| hit.location).collect(),
-    )
-    .map(move |fetched| {
+    let locations = hits.iter().map(|hit| hit.location).collect();
+    let batches = fetch_all(snapshot, columns, locations).map(move |fetched| {
         let (first, rows) = fetched?;
         let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
-        Ok(RecordBatch::try_new(
-            with_measure.clone(),
-            [rows.columns(), &[measures]].concat(),
-        )?)
+        let arrays = [rows.columns(), &[measures]].concat();
+        Ok(RecordBatch::try_new(with_measure.clone(), arrays)?)
     });
-    Ok(Rows {
-        schema,
-        batches: batches.boxed(),
-    })
+    Ok(Rows::new(schema, batches))
 }
 
 impl Search {
     /// The column that was named; or the only one with such an index; or the only one of its type.
     fn column_for(&self, base: &Base, kind: IndexKind) -> Result<String> {
         let all = base.layout().columns();
-        let fits = |name: &&String| {
+        let fits = |name: &str| {
             all.field_with_name(name)
                 .is_ok_and(|field| kind.works_on(field.data_type()))
         };
-        let what = if kind == IndexKind::Fts {
-            "string"
-        } else {
-            "vector"
+        let (what, text_column) = match kind {
+            IndexKind::Fts => ("string", self.text_column.as_deref()),
+            _ => ("vector", None),
         };
         let is_hybrid = self.vector.is_some() && self.text.is_some();
         // In a hybrid search, `column` may be meant for the other half.
-        let column = self
-            .column
-            .as_ref()
-            .filter(|name| !is_hybrid || fits(name) || all.field_with_name(name).is_err());
-        if let Some(name) = self
-            .text_column
-            .as_ref()
-            .filter(|_| kind == IndexKind::Fts)
-            .or(column)
-        {
-            return Some(name)
-                .filter(fits)
-                .cloned()
-                .ok_or_else(|| invalid(format!("there is no {what} column `{name}`")));
+        let applies = |name: &&str| !is_hybrid || fits(name) || all.field_with_name(name).is_err();
+        if let Some(name) = text_column.or(self.column.as_deref().filter(applies)) {
+            if !fits(name) {
+                return Err(invalid(format!("there is no {what} column `{name}`")));
+            }
+            return Ok(name.into());
         }
-        let indexed = base
-            .index_status()
-            .into_iter()
-            .filter(|index| index.kind == Some(kind));
-        let mut candidates: Vec<_> = indexed
-            .map(|index| index.column)
-            .filter(|name| fits(&name))
-            .collect();
+        let mut indexes = base.index_status();
+        indexes.retain(|index| index.kind == Some(kind) && fits(&index.column));
+        let mut candidates: Vec<_> = indexes.into_iter().map(|index| index.column).collect();
         candidates.dedup();
         if candidates.is_empty() {
-            candidates.extend(
-                all.fields()
-                    .iter()
-                    .map(|field| field.name())
-                    .filter(fits)
-                    .cloned(),
-            );
+            let names = all.fields().iter().map(|field| field.name());
+            candidates.extend(names.filter(|name| fits(name)).cloned());
         }
         match candidates.as_slice() {
             [only] => Ok(only.clone()),

@@ -56,9 +56,8 @@ impl Best {
     fn trim(&mut self) {
         let sign = self.sign;
         self.hits.sort_by(|one, other| {
-            (sign * one.measure)
-                .total_cmp(&(sign * other.measure))
-                .then(one.location.cmp(&other.location))
+            let by_measure = (sign * one.measure).total_cmp(&(sign * other.measure));
+            by_measure.then(one.location.cmp(&other.location))
         });
         self.hits.truncate(self.k);
     }
@@ -66,15 +65,14 @@ impl Best {
 
 pub(super) fn fuse(rankings: &[Vec<Hit>]) -> Vec<Hit> {
     let mut scores: HashMap<Location, f32> = HashMap::new();
-    for (index, hit) in rankings
-        .iter()
-        .flat_map(|ranking| ranking.iter().enumerate())
-    {
-        *scores.entry(hit.location).or_default() += 1.0 / (FUSION_OFFSET + (index + 1) as f32);
+    for ranking in rankings {
+        for (index, hit) in ranking.iter().enumerate() {
+            *scores.entry(hit.location).or_default() += 1.0 / (FUSION_OFFSET + (index + 1) as f32);
+        }
     }
     let mut best = Best::highest(scores.len());
-    scores
-        .into_iter()
-        .for_each(|(location, score)| best.offer(location, score));
+    for (location, score) in scores {
+        best.offer(location, score);
+    }
     best.finish()
 }

@@ -44,27 +44,25 @@ impl Values {
 
 impl<'a> Scope<'a> {
     pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<Expr>) -> Result<Self> {
-        let mut scope = Self {
-            snapshot,
-            filter,
-            masked_ids: snapshot.masked.clone(),
-        };
+        let dataset = snapshot.base.dataset();
+        let mut masked_ids = snapshot.masked.clone();
         if snapshot.base.has_stable_row_ids() {
-            scope.masked_ids.clear();
+            masked_ids.clear();
             for (id, offsets) in snapshot.masked.bitmaps() {
-                let Some(fragment) = snapshot.base.dataset().get_fragment(id as usize) else {
+                let Some(fragment) = dataset.get_fragment(id as usize) else {
                     continue;
                 };
                 // A deleted row shares its id with its successor, which has a mask of its own.
                 let offsets = offsets - deleted_rows(&fragment).await?;
-                let ids =
-                    load_row_id_sequence(snapshot.base.dataset(), fragment.metadata()).await?;
-                scope
-                    .masked_ids
-                    .extend(ids.select(offsets.iter().map(|offset| offset as usize)));
+                let ids = load_row_id_sequence(dataset, fragment.metadata()).await?;
+                masked_ids.extend(ids.select(offsets.iter().map(|offset| offset as usize)));
             }
         }
-        Ok(scope)
+        Ok(Self {
+            snapshot,
+            filter,
+            masked_ids,
+        })
     }
 
     /// A scanner of the base table that gives addresses, with the mask and the filter before top-k.
@@ -75,9 +73,8 @@ impl<'a> Scope<'a> {
             scanner.filter_expr(filter.clone());
         }
         if !self.masked_ids.is_empty() {
-            scanner.with_row_id_prefilter(RowAddrMask::from_block(RowAddrTreeMap::from(
-                self.masked_ids.clone(),
-            )));
+            let blocked = RowAddrTreeMap::from(self.masked_ids.clone());
+            scanner.with_row_id_prefilter(RowAddrMask::from_block(blocked));
         }
         Ok(scanner)
     }
@@ -94,11 +91,8 @@ impl<'a> Scope<'a> {
         let extent = match level {
             Level::Layer(index) => self.snapshot.layers[index].extent.clone(),
             Level::Fragment(id) => {
-                let masked = self
-                    .snapshot
-                    .masked
-                    .bitmaps()
-                    .find(|(fragment, _)| u64::from(*fragment) == id);
+                let mut masks = self.snapshot.masked.bitmaps();
+                let masked = masks.find(|(fragment, _)| u64::from(*fragment) == id);
                 let mut dead = masked.map(|(_, rows)| rows.clone()).unwrap_or_default();
                 if let Some(fragment) = self.snapshot.base.dataset().get_fragment(id as usize) {
                     dead |= deleted_rows(&fragment).await?;
@@ -110,22 +104,16 @@ impl<'a> Scope<'a> {
             }
         };
         let (columns, condition) = self.prepare(&[column.into()])?;
-        let chunks = self
-            .snapshot
-            .source(level)?
-            .scan(columns.stored.clone(), extent);
+        let source = self.snapshot.source(level)?;
+        let chunks = source.scan(columns.stored.clone(), extent);
         let values = chunks.map(move |chunk| {
             let chunk = chunk?;
             let batch = columns.to_plain(&chunk.batch)?;
+            let locations = chunk.offsets().map(|offset| Location(level, offset));
+            let passes = condition.as_ref().map(|filter| evaluate(filter, &batch));
             Ok(Values {
-                locations: chunk
-                    .offsets()
-                    .map(|offset| Location(level, offset))
-                    .collect(),
-                passes: condition
-                    .as_ref()
-                    .map(|condition| evaluate(condition, &batch))
-                    .transpose()?,
+                locations: locations.collect(),
+                passes: passes.transpose()?,
                 values: batch.column(0).clone(),
             })
         });
@@ -141,14 +129,10 @@ impl<'a> Scope<'a> {
             return Ok((Columns::named(base, Some(names))?, None));
         };
         let plan = || {
-            let used = condition
-                .column_refs()
-                .into_iter()
-                .map(|column| column.name.clone());
-            let columns = Columns::named(
-                base,
-                Some(&names.iter().cloned().chain(used).collect::<Vec<_>>()),
-            )?;
+            let used = condition.column_refs();
+            let mut names = names.to_vec();
+            names.extend(used.into_iter().map(|column| column.name.clone()));
+            let columns = Columns::named(base, Some(&names))?;
             let condition = Planner::new(columns.plain.clone()).create_physical_expr(condition)?;
             Ok((columns, Some(condition)))
         };
@@ -158,10 +142,8 @@ impl<'a> Scope<'a> {
 
 fn evaluate(condition: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<BooleanArray> {
     let outcome = condition.evaluate(batch)?.into_array(batch.num_rows())?;
-    outcome
-        .as_boolean_opt()
-        .cloned()
-        .ok_or_else(|| invalid("`filter` must be a condition"))
+    let passes = outcome.as_boolean_opt().cloned();
+    passes.ok_or_else(|| invalid("`filter` must be a condition"))
 }
 
 /// Where the rows are that [`Scope::scanner`] gave.

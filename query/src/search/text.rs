@@ -10,15 +10,14 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use futures::TryStreamExt;
 use lance::index::DatasetIndexInternalExt;
-use lance_core::datatypes::format_field_path;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::scalar::inverted::document_tokenizer::LanceTokenizer;
 use lance_index::scalar::inverted::query::collect_query_tokens;
 use lance_index::scalar::inverted::{InvertedIndex, MemBM25Scorer, Scorer};
 use lance_index::scalar::{FullTextSearchQuery, InvertedIndexParams};
 use memwal_schema::IndexKind;
-use memwal_table::segment_covers;
 use memwal_table::snapshot::{Columns, FETCH_ROWS, Level};
+use memwal_table::{column_path, segment_covers};
 use roaring::RoaringBitmap;
 
 use super::ranking::{Best, Hit};
@@ -47,50 +46,40 @@ pub(super) async fn search(
     k: usize,
 ) -> Result<Vec<Hit>> {
     let base = &scope.snapshot.base;
-    let (path, segments) = (
-        format_field_path(&[column]),
-        base.live_segments(column, IndexKind::Fts),
-    );
+    let (dataset, path) = (base.dataset(), column_path(column));
+    let segments = base.live_segments(column, IndexKind::Fts);
     let mut opened = Vec::new();
     for segment in &segments {
-        opened.push(
-            base.dataset()
-                .open_scalar_index(&path, &segment.uuid, &NoOpMetricsCollector)
-                .await?,
-        );
+        let index = dataset.open_scalar_index(&path, &segment.uuid, &NoOpMetricsCollector);
+        opened.push(index.await?);
     }
     let indexes: Vec<&InvertedIndex> = opened
         .iter()
         .filter_map(|index| index.as_any().downcast_ref())
         .collect();
-    let tokenizer = indexes.first().map_or_else(
-        || InvertedIndexParams::default().build(),
-        |index| Ok(index.tokenizer()),
-    )?;
+    let tokenizer = match indexes.first() {
+        Some(index) => index.tokenizer(),
+        None => InvertedIndexParams::default().build()?,
+    };
     let mut corpus = Corpus::new(tokenizer, query);
     if corpus.terms.is_empty() {
         return Ok(Vec::new());
     }
     for index in &indexes {
-        corpus.add_statistics(
-            index
-                .bm25_stats_for_terms(&corpus.ordered_terms(), None)
-                .await?,
-        );
+        let terms = corpus.ordered_terms();
+        corpus.add_statistics(index.bm25_stats_for_terms(&terms, None).await?);
     }
 
-    let fragments = base.dataset().fragments().iter();
-    let unindexed = fragments.filter(|fragment| {
-        !segments
-            .iter()
-            .any(|segment| segment_covers(segment, fragment))
-    });
-    let places: Vec<_> = unindexed
-        .map(|fragment| Level::Fragment(fragment.id))
-        .chain(scope.layers())
-        .collect();
+    let mut levels = Vec::new();
+    for fragment in dataset.fragments().iter() {
+        let mut indexed = segments.iter();
+        if !indexed.any(|segment| segment_covers(segment, fragment)) {
+            levels.push(Level::Fragment(fragment.id));
+        }
+    }
+    levels.extend(scope.layers());
     let mut matches = Vec::new();
-    for level in places {
+    for level in levels {
         matches.push((level, count_level(scope, level, column, &mut corpus).await?));
     }
 
@@ -99,24 +88,18 @@ pub(super) async fn search(
         let mut chunks = scope.scan(*level, column).await?;
         while let Some(chunk) = chunks.try_next().await? {
             let texts = strings(&chunk.values)?;
-            for (location, text) in chunk
-                .locations
-                .iter()
-                .zip(&texts)
-                .filter(|(location, _)| offsets.contains(location.1))
-            {
-                best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
+            for (location, text) in chunk.locations.iter().zip(&texts) {
+                if offsets.contains(location.1) {
+                    best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
+                }
             }
         }
     }
     if !indexes.is_empty() {
         let limit = (k * CANDIDATE_FACTOR).max(MIN_CANDIDATES) as i64;
         let mut scanner = scope.scanner()?;
-        scanner.full_text_search(
-            FullTextSearchQuery::new(query.into())
-                .with_column(path)?
-                .limit(Some(limit)),
-        )?;
+        let query = FullTextSearchQuery::new(query.into()).with_column(path)?;
+        scanner.full_text_search(query.limit(Some(limit)))?;
         // Told to skip unindexed rows, Lance would also skip those that the filter's index lacks.
         scanner.fast_search().use_scalar_index(false);
         let mut candidates: Vec<_> = locations(&scanner.try_into_batch().await?).collect();
@@ -125,9 +108,9 @@ pub(super) async fn search(
         let only_text = Columns::named(base, Some(&[column.into()]))?;
         for some in candidates.chunks(FETCH_ROWS) {
             let texts = strings(scope.snapshot.fetch(&only_text, some).await?.column(0))?;
-            some.iter().zip(&texts).for_each(|(location, text)| {
-                best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()))
-            });
+            for (location, text) in some.iter().zip(&texts) {
+                best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
+            }
         }
     }
     Ok(best.finish())
@@ -183,10 +166,9 @@ impl Corpus {
     fn add_statistics(&mut self, (tokens, rows, rows_with_term): (u64, usize, Vec<usize>)) {
         self.tokens += tokens;
         self.rows += rows;
-        self.rows_with_term
-            .iter_mut()
-            .zip(rows_with_term)
-            .for_each(|(total, more)| *total += more);
+        for (total, more) in self.rows_with_term.iter_mut().zip(rows_with_term) {
+            *total += more;
+        }
     }
 
     /// Returns whether the text has any of the terms. As in Lance, an empty text does not count.
@@ -194,32 +176,20 @@ impl Corpus {
         let length = self.count(text);
         self.tokens += u64::from(length);
         self.rows += usize::from(length > 0);
-        self.rows_with_term
-            .iter_mut()
-            .zip(&self.frequencies)
-            .for_each(|(total, frequency)| *total += usize::from(*frequency > 0));
+        for (total, frequency) in self.rows_with_term.iter_mut().zip(&self.frequencies) {
+            *total += usize::from(*frequency > 0);
+        }
         self.frequencies.iter().any(|frequency| *frequency > 0)
     }
 
     /// Each term's weight, in order, and Lance's formula for the rest.
     fn scorer(&self) -> (Vec<f32>, MemBM25Scorer) {
         let terms = self.ordered_terms();
-        let formula = MemBM25Scorer::new(
-            self.tokens,
-            self.rows,
-            terms
-                .iter()
-                .cloned()
-                .zip(self.rows_with_term.iter().copied())
-                .collect(),
-        );
-        (
-            terms
-                .iter()
-                .map(|term| formula.query_weight(term))
-                .collect(),
-            formula,
-        )
+        let counts = self.rows_with_term.iter().copied();
+        let rows_by_term = terms.iter().cloned().zip(counts).collect();
+        let formula = MemBM25Scorer::new(self.tokens, self.rows, rows_by_term);
+        let weights = terms.iter().map(|term| formula.query_weight(term));
+        (weights.collect(), formula)
     }
 
     fn score(&mut self, (weights, formula): &(Vec<f32>, MemBM25Scorer), text: &str) -> f32 {

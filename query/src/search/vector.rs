@@ -5,11 +5,10 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float32Type};
 use futures::TryStreamExt;
 use lance::index::DatasetIndexInternalExt;
-use lance_core::datatypes::format_field_path;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_linalg::distance::DistanceType;
 use memwal_schema::IndexKind;
-use memwal_table::{Base, distance_type};
+use memwal_table::{Base, column_path, distance_type};
 
 use super::Search;
 use super::ranking::{Best, Hit};
@@ -26,12 +25,8 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
     let base = &scope.snapshot.base;
     let column = search.column_for(base, IndexKind::Vector)?;
     let query = search.vector.clone().unwrap_or_default();
-    let DataType::FixedSizeList(item, length) = base
-        .layout()
-        .columns()
-        .field_with_name(&column)?
-        .data_type()
-    else {
+    let field = base.layout().columns().field_with_name(&column)?;
+    let DataType::FixedSizeList(item, length) = field.data_type() else {
         return Err(invalid(format!("`{column}` is not a vector column")));
     };
     // Distances are float32, whatever the column.
@@ -62,27 +57,25 @@ pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Resu
     if base.rows() > 0 {
         let mut scanner = scope.scanner()?;
         scanner
-            .nearest(&format_field_path(&[&column]), &query, k)?
+            .nearest(&column_path(&column), &query, k)?
             .distance_metric(metric)
             .use_index(!search.exact)
-            .refine(refine_factor.into());
-        let found = scanner
-            .minimum_nprobes(search.nprobes.unwrap_or(DEFAULT_PROBES).max(1))
-            .try_into_batch()
-            .await?;
+            .refine(refine_factor.into())
+            .minimum_nprobes(search.nprobes.unwrap_or(DEFAULT_PROBES).max(1));
+        let found = scanner.try_into_batch().await?;
         let distances = found["_distance"].as_primitive::<Float32Type>();
-        locations(&found)
-            .zip(distances)
-            .for_each(|(location, distance)| best.offer(location, distance.unwrap_or(f32::NAN)));
+        for (location, distance) in locations(&found).zip(distances) {
+            best.offer(location, distance.unwrap_or(f32::NAN));
+        }
     }
     for level in scope.layers() {
         let mut chunks = scope.scan(level, &column).await?;
         while let Some(chunk) = chunks.try_next().await? {
             let distances = metric.arrow_batch_func()(&query, chunk.values.as_fixed_size_list())?;
-            for row in
-                (0..distances.len()).filter(|row| chunk.values.is_valid(*row) && chunk.passes(*row))
-            {
-                best.offer(chunk.locations[row], distances.value(row));
+            for row in 0..distances.len() {
+                if chunk.values.is_valid(row) && chunk.passes(row) {
+                    best.offer(chunk.locations[row], distances.value(row));
+                }
             }
         }
     }
@@ -97,20 +90,11 @@ async fn default_metric(base: &Base, column: &str) -> Result<DistanceType> {
     {
         return Ok(distance_type(index.metric.unwrap_or_default()));
     }
-    let Some(segment) = base
-        .live_segments(column, IndexKind::Vector)
-        .first()
-        .copied()
-    else {
+    let segments = base.live_segments(column, IndexKind::Vector);
+    let Some(segment) = segments.first() else {
         return Ok(DistanceType::L2);
     };
-    Ok(base
-        .dataset()
-        .open_vector_index(
-            &format_field_path(&[column]),
-            &segment.uuid,
-            &NoOpMetricsCollector,
-        )
-        .await?
-        .metric_type())
+    let (dataset, path) = (base.dataset(), column_path(column));
+    let index = dataset.open_vector_index(&path, &segment.uuid, &NoOpMetricsCollector);
+    Ok(index.await?.metric_type())
 }

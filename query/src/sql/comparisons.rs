@@ -11,7 +11,7 @@ use datafusion::common::{DFSchema, ExprSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, SortExpr};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::{cast, lit, try_cast};
 use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value};
@@ -60,30 +60,17 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
                 vec![&mut range.expr, &mut range.low, &mut range.high],
                 schema,
             ),
-            Expr::InList(test) => for_equality(
-                [&mut *test.expr]
-                    .into_iter()
-                    .chain(&mut test.list)
-                    .collect(),
-                schema,
-            ),
+            Expr::InList(test) => {
+                let operands = std::iter::once(&mut *test.expr).chain(&mut test.list);
+                for_equality(operands.collect(), schema);
+            }
             Expr::AggregateFunction(call) => {
-                if matches!(call.func.name(), "min" | "max") {
-                    for_order(call.params.args.iter_mut().collect(), schema);
-                }
-                call.params
-                    .order_by
-                    .iter_mut()
-                    .for_each(|sort| to_own_type(&mut sort.expr, schema));
+                let (arguments, order) = (&mut call.params.args, &mut call.params.order_by);
+                for_aggregate(call.func.name(), arguments, order, schema);
             }
             Expr::WindowFunction(call) => {
-                if matches!(call.fun.name(), "min" | "max") {
-                    for_order(call.params.args.iter_mut().collect(), schema);
-                }
-                call.params
-                    .order_by
-                    .iter_mut()
-                    .for_each(|sort| to_own_type(&mut sort.expr, schema));
+                let (arguments, order) = (&mut call.params.args, &mut call.params.order_by);
+                for_aggregate(call.fun.name(), arguments, order, schema);
             }
             _ => {}
         }
@@ -92,12 +79,20 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(expr.transform_up(rewrite_node)?.data)
 }
 
+fn for_aggregate(name: &str, arguments: &mut [Expr], order: &mut [SortExpr], schema: &DFSchema) {
+    if matches!(name, "min" | "max") {
+        for_order(arguments.iter_mut().collect(), schema);
+    }
+    for sort in order {
+        to_own_type(&mut sort.expr, schema);
+    }
+}
+
 /// Among strings, a key is compared with each literal in its stored text format, which lets indexes help.
 fn for_equality(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
     let is_text = |operand: &&mut Expr| {
-        operand
-            .get_type(schema)
-            .is_ok_and(|found| found.is_string())
+        let found = operand.get_type(schema);
+        found.is_ok_and(|found| found.is_string())
     };
     let key = operands
         .iter()
@@ -134,10 +129,8 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
             Ok(text) if text.is_string() => zoned_unit.max(TimeUnit::Microsecond),
             _ => continue,
         };
-        let instant = cast(
-            operand.clone(),
-            DataType::Timestamp(unit, Some("+00:00".into())),
-        );
+        let in_utc = DataType::Timestamp(unit, Some("+00:00".into()));
+        let instant = cast(operand.clone(), in_utc);
         *operand = cast(instant, DataType::Timestamp(unit, Some(zone.clone())));
     }
 }
@@ -149,12 +142,11 @@ fn to_one_time_unit(operands: &mut [&mut Expr], schema: &DFSchema) {
         .iter()
         .map(|operand| operand.get_type(schema).ok())
         .collect();
+    if !types.contains(&Some(FINEST)) {
+        return;
+    }
     for (operand, found) in operands.iter_mut().zip(&types) {
-        if matches!(
-            found,
-            Some(DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond))
-        ) && types.contains(&Some(FINEST))
-        {
+        if let Some(DataType::Time32(_) | DataType::Time64(TimeUnit::Microsecond)) = found {
             **operand = cast(operand.clone(), FINEST);
         }
     }
@@ -177,14 +169,10 @@ fn canonical_column<'a>(operand: &Expr, schema: &'a DFSchema) -> Option<&'a Fiel
 fn stored_spelling(literal: &Expr, key: &Field) -> Option<ScalarValue> {
     let text = Value::Text(literal.as_literal()?.try_as_str()??.into());
     let columns = Schema::new(vec![key.clone()]).into();
-    let mut rows = RowsBuilder::new(&Target::new(
-        columns,
-        UnknownFields::Reject,
-        Limits::default(),
-    ));
-    let problem = rows
-        .push(&Value::Object(vec![(key.name().into(), text)]))
-        .ok()?;
+    let target = Target::new(columns, UnknownFields::Reject, Limits::default());
+    let mut rows = RowsBuilder::new(&target);
+    let row = Value::Object(vec![(key.name().into(), text)]);
+    let problem = rows.push(&row).ok()?;
     let stored = rows.finish().ok().filter(|_| problem.is_none())?;
     ScalarValue::try_from_array(stored.column(0), 0).ok()
 }

@@ -47,13 +47,8 @@ impl Runner {
         let environment = self.workers.session.runtime_env().clone();
         async move {
             let names = table_names(&*catalog).await?;
-            run(
-                Arc::new(Snapshots::new(catalog, at)),
-                names,
-                &sql,
-                environment,
-            )
-            .await
+            let source = Arc::new(Snapshots::new(catalog, at));
+            run(source, names, &sql, environment).await
         }
     }
 }
@@ -78,40 +73,30 @@ pub(crate) async fn run(
     let functions = state.table_functions().keys().cloned().collect();
     let context = SessionContext::new_with_state(state);
     if let Some(catalog) = context.catalog(CATALOG) {
-        catalog.register_schema(
-            SCHEMA,
-            Arc::new(Tables {
-                source: source.clone(),
-                names,
-                functions,
-            }),
-        )?;
+        let tables = Tables {
+            source: source.clone(),
+            names,
+            functions,
+        };
+        catalog.register_schema(SCHEMA, Arc::new(tables))?;
     }
-    let plan = context
-        .state()
-        .statement_to_plan(parse(&context, sql)?)
-        .await?;
+    let statement = parse(&context, sql)?;
+    let plan = context.state().statement_to_plan(statement).await?;
     let read_only = SQLOptions::new()
         .with_allow_ddl(false)
         .with_allow_dml(false)
         .with_allow_statements(false);
     read_only.verify_plan(&plan).map_err(|_| not_a_query())?;
 
-    let batches = context
-        .execute_logical_plan(plan)
-        .await?
-        .execute_stream()
-        .await?;
+    let frame = context.execute_logical_plan(plan).await?;
+    let batches = frame.execute_stream().await?;
     let schema = batches.schema();
     let batches = batches.map(move |batch| {
         // The snapshots keep their files for as long as the stream lives.
         let _ = &source;
         batch.map_err(Error::from)
     });
-    Ok(Rows {
-        schema,
-        batches: batches.boxed(),
-    })
+    Ok(Rows::new(schema, batches))
 }
 
 pub(crate) fn session_config() -> SessionConfig {
@@ -194,10 +179,6 @@ fn not_a_query() -> Error {
 }
 
 pub(crate) async fn table_names(catalog: &dyn Catalog) -> Result<Vec<String>> {
-    Ok(catalog
-        .names()
-        .await?
-        .iter()
-        .map(ToString::to_string)
-        .collect())
+    let names = catalog.names().await?;
+    Ok(names.iter().map(ToString::to_string).collect())
 }

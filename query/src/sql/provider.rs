@@ -24,7 +24,7 @@ use datafusion::prelude::ident;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::ROW_ADDR;
 use memwal_table::snapshot::{Columns, MaskedLayer, Snapshot, scanner_of};
-use memwal_table::{Base, RowAddress};
+use memwal_table::{Base, Router, RowAddress};
 use roaring::RoaringTreemap;
 
 use crate::{Error, Result};
@@ -49,10 +49,8 @@ impl SnapshotTable {
     /// Counts replaced rows and deletes too.
     pub(crate) fn rows(&self) -> usize {
         let layers = self.snapshot.layers.iter();
-        self.snapshot.base.rows()
-            + layers
-                .map(|layer| layer.extent.rows as usize)
-                .sum::<usize>()
+        let layer_rows: usize = layers.map(|layer| layer.extent.rows as usize).sum();
+        self.snapshot.base.rows() + layer_rows
     }
 
     async fn base_plan(
@@ -80,27 +78,24 @@ impl SnapshotTable {
         };
         // Lance's own mask would keep it from using a scalar index for the filter.
         if has_mask {
-            let is_live = session
-                .create_physical_expr(self.is_unmasked(), &DFSchema::try_from(plan.schema())?)?;
+            let schema = DFSchema::try_from(plan.schema())?;
+            let is_live = session.create_physical_expr(self.is_unmasked(), &schema)?;
             plan = Arc::new(FilterExec::try_new(is_live, plan)?);
         }
-        let columns = names
-            .iter()
-            .map(|name| Ok((col(name, &plan.schema())?, name.clone())));
-        Ok(Arc::new(ProjectionExec::try_new(
-            columns.collect::<SqlResult<Vec<_>>>()?,
-            plan,
-        )?))
+        let mut columns = Vec::new();
+        for name in names {
+            columns.push((col(name, &plan.schema())?, name.clone()));
+        }
+        Ok(Arc::new(ProjectionExec::try_new(columns, plan)?))
     }
 
     fn is_unmasked(&self) -> Expr {
         let snapshot = self.snapshot.clone();
         let check = move |arguments: &[ColumnarValue]| {
             let addresses = arguments[0].to_array(1)?;
-            Ok(ColumnarValue::Array(Arc::new(unmasked(
-                &snapshot.masked,
-                addresses.as_primitive::<UInt64Type>().values(),
-            ))))
+            let addresses = addresses.as_primitive::<UInt64Type>().values();
+            let is_live = unmasked(&snapshot.masked, addresses);
+            Ok(ColumnarValue::Array(Arc::new(is_live)))
         };
         let function = create_udf(
             "is_not_replaced",
@@ -119,10 +114,8 @@ fn unmasked(masked: &RoaringTreemap, addresses: &[u64]) -> BooleanArray {
     is_live.append_n(addresses.len(), true);
     let mut start = 0;
     for run in addresses.chunk_by(|one, next| one < next && one >> 32 == next >> 32) {
-        let (first, last) = (
-            RowAddress::from(run[0]),
-            RowAddress::from(run[run.len() - 1]),
-        );
+        let first = RowAddress::from(run[0]);
+        let last = RowAddress::from(run[run.len() - 1]);
         let dead = masked
             .bitmaps()
             .find(|(fragment, _)| u64::from(*fragment) == first.fragment);
@@ -131,11 +124,11 @@ fn unmasked(masked: &RoaringTreemap, addresses: &[u64]) -> BooleanArray {
             Some((_, dead))
                 if dead.range_cardinality(first.offset..=last.offset) > 4 * run.len() as u64 =>
             {
-                let hits = run
-                    .iter()
-                    .enumerate()
-                    .filter(|(_, address)| dead.contains(**address as u32));
-                hits.for_each(|(row, _)| is_live.set_bit(start + row, false));
+                for (row, address) in run.iter().enumerate() {
+                    if dead.contains(*address as u32) {
+                        is_live.set_bit(start + row, false);
+                    }
+                }
             }
             Some((_, dead)) => {
                 let mut row = 0;
@@ -143,10 +136,9 @@ fn unmasked(masked: &RoaringTreemap, addresses: &[u64]) -> BooleanArray {
                     while (run[row] as u32) < offset {
                         row += 1;
                     }
-                    is_live.set_bit(
-                        start + row,
-                        is_live.get_bit(start + row) && run[row] as u32 != offset,
-                    );
+                    if run[row] as u32 == offset {
+                        is_live.set_bit(start + row, false);
+                    }
                 }
             }
             None => {}
@@ -180,43 +172,30 @@ impl TableProvider for SnapshotTable {
         filters: &[Expr],
         _limit: Option<usize>,
     ) -> SqlResult<Arc<dyn ExecutionPlan>> {
-        let all: Vec<_> = (0..self.schema.fields().len()).collect();
-        let names: Vec<_> = projection
-            .unwrap_or(&all)
-            .iter()
-            .map(|index| self.schema.field(*index).name().clone())
-            .collect();
-        let mut plans = vec![
-            self.base_plan(session, &names, conjunction(filters.iter().cloned()))
-                .await?,
-        ];
+        let fields = self.schema.fields();
+        let names: Vec<_> = match projection {
+            Some(chosen) => chosen.iter().map(|at| fields[*at].name().clone()).collect(),
+            None => fields.iter().map(|field| field.name().clone()).collect(),
+        };
+        let filter = conjunction(filters.iter().cloned());
+        let mut plans = vec![self.base_plan(session, &names, filter).await?];
 
-        let shards = filters
-            .iter()
-            .find_map(|filter| shards_matching(&self.snapshot.base, filter));
+        let base = &self.snapshot.base;
         let mut layers = self.snapshot.layers.clone();
-        layers.retain(|layer| {
-            shards
-                .as_ref()
-                .is_none_or(|shards| shards.contains(&layer.shard))
-        });
+        if let Some(shards) = filters.iter().find_map(|part| shards_matching(base, part)) {
+            layers.retain(|layer| shards.contains(&layer.shard));
+        }
         if !layers.is_empty() {
-            let columns = Columns::named(&self.snapshot.base, Some(&names)).map_err(Error::from)?;
+            let columns = Columns::named(base, Some(&names)).map_err(Error::from)?;
             let per_partition = layers.len().div_ceil(session.config().target_partitions());
-            let partitions = layers.chunks(per_partition).map(|layers| {
-                Arc::new(Layers {
-                    layers: layers.to_vec(),
-                    columns: columns.clone(),
-                }) as _
-            });
-            plans.push(Arc::new(StreamingTableExec::try_new(
-                columns.plain.clone(),
-                partitions.collect(),
-                None,
-                [],
-                false,
-                None,
-            )?));
+            let mut partitions: Vec<Arc<dyn PartitionStream>> = Vec::new();
+            for chunk in layers.chunks(per_partition) {
+                let (layers, columns) = (chunk.to_vec(), columns.clone());
+                partitions.push(Arc::new(Layers { layers, columns }));
+            }
+            let plan =
+                StreamingTableExec::try_new(columns.plain, partitions, None, [], false, None)?;
+            plans.push(Arc::new(plan));
         }
         UnionExec::try_new(plans)
     }
@@ -227,26 +206,18 @@ fn shards_matching(base: &Base, filter: &Expr) -> Option<Vec<usize>> {
     let key = base.layout().key().project(&[0]).ok()?;
     let mut values = Vec::new();
     fixed_values(filter, key.field(0).name(), &mut values)?;
-    let keys =
-        RecordBatch::try_new(key.into(), vec![ScalarValue::iter_to_array(values).ok()?]).ok()?;
-    Some(
-        memwal_table::Router::shards_of(&base, &keys)
-            .ok()?
-            .into_iter()
-            .map(|(shard, _)| shard)
-            .collect(),
-    )
+    let values = ScalarValue::iter_to_array(values).ok()?;
+    let keys = RecordBatch::try_new(key.into(), vec![values]).ok()?;
+    let shards = Router::shards_of(base, &keys).ok()?;
+    Some(shards.into_iter().map(|(shard, _)| shard).collect())
 }
 
 /// Succeeds if `filter` is true only where `column` has one of the values that this collects.
 fn fixed_values(filter: &Expr, column: &str, values: &mut Vec<ScalarValue>) -> Option<()> {
     let (subject, choices) = match filter {
         Expr::BinaryExpr(both) if both.op == Operator::Or => {
-            return fixed_values(&both.left, column, values).and(fixed_values(
-                &both.right,
-                column,
-                values,
-            ));
+            fixed_values(&both.left, column, values)?;
+            return fixed_values(&both.right, column, values);
         }
         Expr::BinaryExpr(test) if test.op == Operator::Eq => {
             (&test.left, std::slice::from_ref(&*test.right))
@@ -278,10 +249,8 @@ impl PartitionStream for Layers {
         let batches = chunks
             .map(move |chunk| columns.to_plain(&chunk?.batch))
             .map_err(|error| Error::from(error).into());
-        Box::pin(RecordBatchStreamAdapter::new(
-            self.columns.plain.clone(),
-            batches,
-        ))
+        let schema = self.columns.plain.clone();
+        Box::pin(RecordBatchStreamAdapter::new(schema, batches))
     }
 }
 

@@ -55,13 +55,10 @@ impl Snapshots {
         reference: &str,
         may_be_function: bool,
     ) -> Result<Option<Arc<SnapshotTable>>> {
-        if let Some((_, table)) = self
-            .opened
-            .lock()
-            .iter()
-            .find(|(known, _)| known == reference)
-        {
-            return Ok(Some(table.clone()));
+        for (known, table) in self.opened.lock().iter() {
+            if known == reference {
+                return Ok(Some(table.clone()));
+            }
         }
         let table = match self.take_snapshot(reference).await {
             Err(Error::Forbidden) if may_be_function => None,
@@ -95,10 +92,8 @@ impl TableSource for Snapshots {
         reference: &str,
         may_be_function: bool,
     ) -> Result<Option<Arc<dyn TableProvider>>> {
-        Ok(self
-            .snapshot(reference, may_be_function)
-            .await?
-            .map(|table| table as _))
+        let table = self.snapshot(reference, may_be_function).await?;
+        Ok(table.map(|table| table as _))
     }
 }
 

@@ -17,6 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
 use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
+use crate::predicate::Predicate;
 use crate::sql::{Snapshots, table_names};
 use crate::{Catalog, Error, Result, Runner};
 
@@ -131,15 +132,9 @@ async fn plan(
     tables: &Snapshots,
     scan: &TableScan,
 ) -> Result<(SchemaRef, Arc<dyn ExecutionPlan>)> {
-    let table = tables
-        .snapshot(&scan.reference, false)
-        .await?
-        .ok_or(Error::Crashed)?;
-    let filters = scan
-        .predicates
-        .iter()
-        .map(|predicate| predicate.to_expr(&workers.session));
-    let filters = filters.collect::<Result<Vec<_>>>()?;
+    let table = tables.snapshot(&scan.reference, false).await?;
+    let table = table.ok_or(Error::Crashed)?;
+    let filters = Predicate::to_exprs(&scan.predicates, &workers.session)?;
     let plan = table
         .scan(&workers.session, Some(&scan.columns), &filters, None)
         .await?;

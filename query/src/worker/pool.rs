@@ -124,10 +124,8 @@ impl Workers {
             worker.send(&ToWorker::Release, &[]).await?;
             worker.receive().await
         };
-        let is_idle = matches!(
-            timeout(MAX_RELEASE_TIME, release).await,
-            Ok(Ok((FromWorker::Done, _)))
-        );
+        let answer = timeout(MAX_RELEASE_TIME, release).await;
+        let is_idle = matches!(answer, Ok(Ok((FromWorker::Done, _))));
         // Only the end of a process is sure to give back what a large query has used.
         if is_idle && private_bytes(worker.id) < ALLOWANCE_BYTES / 3 * 2 {
             let mut idle = self.idle.lock();
@@ -165,9 +163,8 @@ impl Worker {
     }
 
     async fn send(&mut self, message: &ToWorker, body: &[u8]) -> io::Result<()> {
-        self.socket
-            .write_all(&protocol::head(message, body)?)
-            .await?;
+        let head = protocol::head(message, body)?;
+        self.socket.write_all(&head).await?;
         self.socket.write_all(body).await
     }
 
@@ -182,10 +179,8 @@ impl Worker {
 
     /// Why its socket has failed.
     async fn cause_of_death(&self) -> Error {
-        let exit = timeout(MAX_RELEASE_TIME, async {
-            self.process.lock().await.wait().await
-        })
-        .await;
+        let wait = async { self.process.lock().await.wait().await };
+        let exit = timeout(MAX_RELEASE_TIME, wait).await;
         match exit.map(|status| status.ok()?.signal()) {
             Ok(Some(signal)) if !OUT_OF_MEMORY_SIGNALS.contains(&signal) => Error::Crashed,
             Ok(None) => Error::Crashed,
@@ -234,9 +229,8 @@ impl Drop for Lease {
         if let Some(worker) = self.worker.take() {
             self.pool.usage.lock().remove(&worker.id);
             if self.is_waiting {
-                self.pool
-                    .watchers
-                    .spawn(self.pool.clone().take_back(worker));
+                let take_back = self.pool.clone().take_back(worker);
+                self.pool.watchers.spawn(take_back);
             }
         }
     }
@@ -245,18 +239,9 @@ impl Drop for Lease {
 /// The process's resident memory, without the program's file, which it shares with the server.
 fn private_bytes(process_id: u32) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{process_id}/status")).unwrap_or_default();
-    let kib = |name| {
-        status
-            .split_once(name)?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse::<usize>()
-            .ok()
+    let kib = |name: &str| {
+        let (_, rest) = status.split_once(name)?;
+        rest.split_whitespace().next()?.parse::<usize>().ok()
     };
-    ["RssAnon:", "VmSwap:"]
-        .into_iter()
-        .filter_map(kib)
-        .sum::<usize>()
-        << 10
+    (kib("RssAnon:").unwrap_or(0) + kib("VmSwap:").unwrap_or(0)) << 10
 }

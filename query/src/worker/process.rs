@@ -60,10 +60,8 @@ pub fn run_worker() -> io::Result<()> {
     let server = Server {
         socket: BufReader::new(socket),
     };
-    let (parent, thread) = (
-        parent_id(),
-        std::thread::Builder::new().stack_size(STACK_BYTES),
-    );
+    let parent = parent_id();
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
     let jobs = thread.spawn(|| {
         drop(serve(server));
         std::process::exit(0)
@@ -97,10 +95,8 @@ fn serve(mut server: Server) -> io::Result<()> {
 fn explain(panic: &(dyn std::any::Any + Send)) -> Error {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied());
-    invalid(format!(
-        "it cannot be computed: {}",
-        text.unwrap_or("DataFusion gave up")
-    ))
+    let text = text.unwrap_or("DataFusion gave up");
+    invalid(format!("it cannot be computed: {text}"))
 }
 
 impl State {
@@ -130,12 +126,10 @@ impl State {
 
     fn plan_filter(&mut self, text: &str, columns: &SchemaRef) -> Result<FromWorker> {
         sql::check_length(text, MAX_FILTER_TOKENS)?;
-        let (planner, schema) = (
-            Planner::new(columns.clone()),
-            DFSchema::try_from(columns.clone())?,
-        );
-        let filter =
-            planner.optimize_expr(comparisons::rewrite(planner.parse_filter(text)?, &schema)?)?;
+        let planner = Planner::new(columns.clone());
+        let schema = DFSchema::try_from(columns.clone())?;
+        let filter = comparisons::rewrite(planner.parse_filter(text)?, &schema)?;
+        let filter = planner.optimize_expr(filter)?;
         if filter.get_type(&schema)? != DataType::Boolean {
             return Err(invalid("it must be a condition"));
         }
@@ -147,11 +141,10 @@ impl State {
                 needed_columns: None,
             });
         }
-        let used = filter
-            .column_refs()
-            .into_iter()
-            .map(|column| columns.index_of(&column.name));
-        let mut needed = used.collect::<std::result::Result<Vec<_>, _>>()?;
+        let mut needed = Vec::new();
+        for column in filter.column_refs() {
+            needed.push(columns.index_of(&column.name)?);
+        }
         if needed.is_empty() {
             // Any column tells how many rows there are.
             needed.push(0);
@@ -165,15 +158,12 @@ impl State {
     }
 
     fn judge(&self, rows: Vec<u8>) -> Result<Vec<u8>> {
-        let (filter, rows) = self
-            .filter
-            .as_ref()
-            .zip(from_ipc(rows)?.1.pop())
-            .ok_or(Error::Crashed)?;
+        let rows = from_ipc(rows)?.1.pop().ok_or(Error::Crashed)?;
+        let filter = self.filter.as_ref().ok_or(Error::Crashed)?;
         let passes = filter.evaluate(&rows)?.into_array(rows.num_rows())?;
-        passes
-            .as_boolean_opt()
-            .ok_or_else(|| invalid("it must be a condition"))?;
+        if passes.as_boolean_opt().is_none() {
+            return Err(invalid("it must be a condition"));
+        }
         let passes = RecordBatch::try_from_iter([("passes", passes)])?;
         to_ipc(&passes.schema(), &[passes])
     }

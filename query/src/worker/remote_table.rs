@@ -104,13 +104,12 @@ impl TableProvider for RemoteTable {
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        let (reference, predicates) = (self.reference.clone(), Predicate::of_each(filters));
         Ok(Arc::new(ServerScanExec {
             link: self.link.clone(),
             scan: TableScan {
-                reference,
+                reference: self.reference.clone(),
                 columns,
-                predicates,
+                predicates: Predicate::of_each(filters),
             },
             rows: self.rows,
             properties: properties.into(),
@@ -164,17 +163,14 @@ impl ExecutionPlan for ServerScanExec {
     /// The scan starts only when it is first read, so that the far side of a join takes no thread meanwhile.
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> SqlResult<SendableRecordBatchStream> {
         let batches = stream::iter([self.clone()]).flat_map(Self::start);
-        Ok(Box::pin(RecordBatchStreamAdapter::new(
-            self.schema(),
-            batches,
-        )))
+        let stream = RecordBatchStreamAdapter::new(self.schema(), batches);
+        Ok(Box::pin(stream))
     }
 
     /// A join holds its smaller side in memory, and needs this to tell which that is.
     fn partition_statistics(&self, _: Option<usize>) -> SqlResult<Arc<Statistics>> {
-        Ok(Statistics::new_unknown(&self.schema())
-            .with_num_rows(Precision::Inexact(self.rows))
-            .into())
+        let unknown = Statistics::new_unknown(&self.schema());
+        Ok(unknown.with_num_rows(Precision::Inexact(self.rows)).into())
     }
 }
 
