@@ -92,7 +92,7 @@ impl Definition {
 
     /// This definition with the columns of `schema`.
     pub fn with_columns(mut self, schema: &Schema) -> Self {
-        let column = |field: &Field| ColumnDefinition {
+        let column = |field: &FieldRef| ColumnDefinition {
             name: field.name().clone(),
             type_name: type_name(field),
             nullable: Some(field.is_nullable()),
@@ -100,7 +100,7 @@ impl Definition {
             is_inferred: is_inferred(field),
             exact: None,
         };
-        self.columns = schema.fields().iter().map(|field| column(field)).collect();
+        self.columns = schema.fields().iter().map(column).collect();
         self
     }
 
@@ -121,24 +121,17 @@ impl Definition {
             column.nullable = Some(is_nullable);
             column.exact = Some(field.as_ref().clone().with_nullable(is_nullable));
         }
-        columns.retain(|column| {
-            self.columns
-                .iter()
-                .all(|declared| declared.name != column.name)
-        });
+        let is_declared = |name: &str| self.columns.iter().any(|column| column.name == name);
+        columns.retain(|column| !is_declared(&column.name));
         self.columns.extend(columns);
-        Ok(Self {
-            key: Some(key),
-            ..self
-        })
+        self.key = Some(key);
+        Ok(self)
     }
 
     /// If it has no key, the table will [await one](Settings::awaits_key).
     pub fn awaiting_key(self) -> Self {
-        Self {
-            awaits_key: self.key.as_ref().is_none_or(Vec::is_empty),
-            ..self
-        }
+        let awaits_key = self.key.as_ref().is_none_or(Vec::is_empty);
+        Self { awaits_key, ..self }
     }
 
     /// Fails unless a table can be created from this alone. Returns its columns.
@@ -169,10 +162,7 @@ impl Definition {
     pub fn schema(&self) -> Result<Schema> {
         Settings::new(self)?;
         let fields: Result<Vec<_>> = self.columns.iter().map(ColumnDefinition::field).collect();
-        Ok(Schema::new_with_metadata(
-            fields?,
-            self.schema_metadata.clone(),
-        ))
+        Ok(Schema::new(fields?).with_metadata(self.schema_metadata.clone()))
     }
 }
 

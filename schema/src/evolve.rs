@@ -19,10 +19,8 @@ fn extended_fields(known: &Fields, seen: &Fields) -> Fields {
         Some((_, other)) => extended_field(field, other),
         None => field.clone(),
     });
-    let new = seen
-        .iter()
-        .filter(|field| known.find(field.name()).is_none());
-    grown.chain(new.cloned()).collect()
+    let is_new = |field: &&FieldRef| known.find(field.name()).is_none();
+    grown.chain(seen.iter().filter(is_new).cloned()).collect()
 }
 
 fn extended_field(known: &FieldRef, seen: &FieldRef) -> FieldRef {
@@ -86,10 +84,8 @@ fn needed_field(cells: &[ArrayRef], known: &FieldRef, wanted: &FieldRef) -> Fiel
 /// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string. A
 /// float becomes an integer, which takes `2.0` and rejects the row with `2.5`.
 pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
-    if let Some(absent) = key
-        .iter()
-        .find(|name| inferred.field_with_name(name).is_err())
-    {
+    let is_absent = |name: &&String| inferred.field_with_name(name).is_err();
+    if let Some(absent) = key.iter().find(is_absent) {
         return Err(Error::Invalid(format!(
             "no row has a value for the key column `{absent}`"
         )));
@@ -99,16 +95,14 @@ pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
         if !key.contains(field.name()) {
             return field;
         }
-        let data_type = field.data_type();
         if let Ok(canonical) = canonical_field(field.name(), &type_name(&field)) {
             return canonical.with_nullable(false);
         }
-        if data_type.is_floating() {
+        if field.data_type().is_floating() {
             return field.with_data_type(DataType::Int64).with_nullable(false);
         }
         field.with_nullable(false)
     };
-    Ok(Schema::new(
-        inferred.fields().iter().map(adjust).collect::<Vec<_>>(),
-    ))
+    let fields: Fields = inferred.fields().iter().map(adjust).collect();
+    Ok(Schema::new(fields))
 }

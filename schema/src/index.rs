@@ -62,11 +62,8 @@ impl IndexDefinition {
             IndexKind::Vector => format!("{:?}_", self.metric.unwrap_or_default()).to_lowercase(),
             _ => String::new(),
         };
-        format!(
-            "{INDEX_NAME_PREFIX}{}_{metric}{}",
-            self.kind.name_in_text(),
-            self.column
-        )
+        let (kind, column) = (self.kind.name_in_text(), &self.column);
+        format!("{INDEX_NAME_PREFIX}{kind}_{metric}{column}")
     }
 
     fn problem(&self, schema: &Schema) -> Option<String> {
@@ -84,16 +81,14 @@ pub fn validate_indexes(indexes: &[IndexDefinition], schema: &Schema) -> Result<
     for (position, index) in indexes.iter().enumerate() {
         let is_same =
             |other: &IndexDefinition| other.column == index.column && other.kind == index.kind;
-        let repeated = indexes[..position]
-            .iter()
-            .any(is_same)
-            .then(|| "is listed twice".into());
-        if let Some(problem) = repeated.or_else(|| index.problem(schema)) {
-            return Err(Error::Invalid(format!(
-                "the {} index on `{}` {problem}",
-                index.kind.name_in_text(),
-                index.column
-            )));
+        let problem = match indexes[..position].iter().any(is_same) {
+            true => Some("is listed twice".into()),
+            false => index.problem(schema),
+        };
+        if let Some(problem) = problem {
+            let (kind, column) = (index.kind.name_in_text(), &index.column);
+            let message = format!("the {kind} index on `{column}` {problem}");
+            return Err(Error::Invalid(message));
         }
     }
     Ok(())

@@ -163,14 +163,12 @@ impl Settings {
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
-        let names = self
-            .indexes
-            .iter_mut()
-            .map(|index| &mut index.column)
-            .chain(&mut self.sequence);
-        names
-            .filter(|name| *name == old)
-            .for_each(|name| *name = new.into());
+        let indexed = self.indexes.iter_mut().map(|index| &mut index.column);
+        for name in indexed.chain(&mut self.sequence) {
+            if *name == old {
+                *name = new.into();
+            }
+        }
     }
 
     /// The id on the shards' log entries and state files. Those with another id belong to a dropped table

@@ -46,11 +46,10 @@ pub fn timestamp_type() -> DataType {
 /// Notes whether the column's type is only a guess from its first values. Such a column takes no value
 /// that it would have to change, and may widen further than a declared one.
 pub(crate) fn with_inferred(mut field: Field, is_inferred: bool) -> Field {
+    let metadata = field.metadata_mut();
     match is_inferred {
-        true => field
-            .metadata_mut()
-            .insert(INFERRED_KEY.into(), "true".into()),
-        false => field.metadata_mut().remove(INFERRED_KEY),
+        true => metadata.insert(INFERRED_KEY.into(), "true".into()),
+        false => metadata.remove(INFERRED_KEY),
     };
     field
 }
@@ -131,16 +130,15 @@ fn spell_name(name: &str) -> String {
 pub fn parse_type(name: &str, type_text: &str) -> Result<Field, String> {
     let mut parser = Parser { rest: type_text };
     let field = parser.field(name, MAX_NESTING);
-    field
-        .filter(|_| parser.rest.trim().is_empty())
-        .ok_or_else(|| {
-            let simple = simple_types().map(|(name, _)| name).join(", ");
-            format!(
-                "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), \
+    let field = field.filter(|_| parser.rest.trim().is_empty());
+    field.ok_or_else(|| {
+        let simple = simple_types().map(|(name, _)| name).join(", ");
+        format!(
+            "`{}` is not a column type; use {simple}, json, decimal(p,s), vector(n), \
              vector(n, float64), list<T> or struct<a: T, b: T>",
-                shorten(type_text)
-            )
-        })
+            shorten(type_text)
+        )
+    })
 }
 
 struct Parser<'a> {
@@ -176,10 +174,8 @@ impl<'a> Parser<'a> {
             }
             "struct" => DataType::Struct(self.after('<')?.members(depth_left)?.into()),
             word => {
-                simple_types()
-                    .into_iter()
-                    .find(|(name, _)| *name == word)?
-                    .1
+                let (_, simple) = simple_types().into_iter().find(|(name, _)| *name == word)?;
+                simple
             }
         };
         Some(Field::new(name, data_type, true))

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 
 use crate::{Error, Result, Settings, type_name, validate_indexes};
 
@@ -41,6 +41,7 @@ pub fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
 }
 
 pub fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
+    use DataType::*;
     let Some(name) = &settings.sequence else {
         return Ok(());
     };
@@ -48,13 +49,7 @@ pub fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
         Err(_) => "is not one of the columns",
         _ if settings.key.is_empty() => "needs a table with a key",
         _ if settings.key.contains(name) => "is a part of the key",
-        Ok(
-            DataType::Date32
-            | DataType::Timestamp(..)
-            | DataType::Decimal128(..)
-            | DataType::Float32
-            | DataType::Float64,
-        ) => return Ok(()),
+        Ok(Date32 | Timestamp(..) | Decimal128(..) | Float32 | Float64) => return Ok(()),
         Ok(integer) if integer.is_integer() => return Ok(()),
         Ok(_) => "must be a number, a date or a timestamp",
     };
@@ -65,10 +60,8 @@ pub fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
 
 /// The columns of `schema` that a table can have.
 pub fn storable(schema: &Schema) -> Schema {
-    let columns = schema
-        .fields()
-        .iter()
-        .filter(|field| column_problem(field).is_none());
+    let is_storable = |field: &&FieldRef| column_problem(field).is_none();
+    let columns = schema.fields().iter().filter(is_storable);
     Schema::new(columns.cloned().collect::<Fields>())
 }
 

@@ -30,11 +30,6 @@ pub fn as_declared(schema: &Schema, name: &str) -> Schema {
     Schema::new(schema.fields().iter().map(unmark).collect::<Vec<_>>())
 }
 
-fn marked(mut field: Field, key: &str) -> Field {
-    field.metadata_mut().insert(key.into(), "true".into());
-    field
-}
-
 pub fn widens(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     match (from, to) {
@@ -57,10 +52,9 @@ fn widened(known: &Field, wanted: &Field) -> Field {
     use DataType::*;
     let data_type = match (known.data_type(), wanted.data_type()) {
         (Struct(members), Struct(others)) => {
-            let member = |member: &FieldRef| {
-                others
-                    .find(member.name())
-                    .map_or(member.clone(), |(_, other)| widened(member, other).into())
+            let member = |member: &FieldRef| match others.find(member.name()) {
+                Some((_, other)) => Arc::new(widened(member, other)),
+                None => member.clone(),
             };
             Struct(members.iter().map(member).collect())
         }
@@ -77,9 +71,13 @@ fn widened(known: &Field, wanted: &Field) -> Field {
 
 /// The column as it is stored once widened. `None` if `wanted` is no wider.
 pub fn wider_column(known: &Field, wanted: &Field) -> Option<Field> {
-    Some(widened(known, wanted))
-        .filter(|wider| wider != known)
-        .map(|wider| marked(wider, WIDENED_KEY))
+    let mut wider = widened(known, wanted);
+    if wider == *known {
+        return None;
+    }
+    let metadata = wider.metadata_mut();
+    metadata.insert(WIDENED_KEY.into(), "true".into());
+    Some(wider)
 }
 
 /// Whether `declared` is the column's type, or one that it had before it was widened.
