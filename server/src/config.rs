@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use memwal_ingest::{Options, Role};
 use memwal_kafka::{SourceConfig, Sources};
 use memwal_schema::Definition;
+use memwal_storage::TableName;
 use serde::Deserialize;
 
 use crate::auth::{self, Access, TokenConfig};
@@ -67,32 +68,24 @@ struct FileLimits {
 
 impl Config {
     pub(crate) fn load(flags: ServeFlags) -> Result<Self, Failure> {
-        let file = flags
-            .config
-            .as_deref()
-            .map(File::read)
-            .transpose()?
-            .unwrap_or_default();
+        let file = match &flags.config {
+            Some(path) => File::read(path)?,
+            None => File::default(),
+        };
         let mut options = file.options(&flags)?;
         let data = flags.data.or(file.data).unwrap_or_else(|| "./data".into());
-        let table = |(name, definition): (String, Definition)| {
+        for (name, definition) in file.tables {
             let invalid = |error: &dyn std::error::Error| format!("[tables.{name}]: {error}");
             definition.schema().map_err(|error| invalid(&error))?;
-            Ok((name.parse().map_err(|error| invalid(&error))?, definition))
-        };
-        options.tables = file
-            .tables
-            .into_iter()
-            .map(table)
-            .collect::<Result<_, String>>()?;
+            let table = name.parse::<TableName>().map_err(|error| invalid(&error))?;
+            options.tables.insert(table, definition);
+        }
         if flags.until_caught_up && !options.role.writes() {
             return Err("a merger reads no source, so it takes no --until-caught-up".into());
         }
         let cluster = kubernetes::Settings::new(flags.cluster, file.cluster)?;
-        let listen = flags
-            .listen
-            .or(file.listen)
-            .unwrap_or_else(|| "127.0.0.1:8470".into());
+        let listen = flags.listen.or(file.listen);
+        let listen = listen.unwrap_or_else(|| "127.0.0.1:8470".into());
         let access = auth::AuthFlags {
             root_token: flags.token,
             tokens: file.tokens,
@@ -145,39 +138,30 @@ impl File {
         let text = std::fs::read_to_string(path).map_err(|error| format!("{name}: {error}"))?;
         // TOML's own report quotes the line, which may hold a password.
         toml::from_str(&text).map_err(|error| {
-            let before = error
-                .span()
-                .and_then(|span| text.get(..span.start))
-                .unwrap_or_default();
-            let line = before.matches('\n').count() + 1;
-            format!(
-                "{name}, line {line}: {}",
-                with_suggestion(&without_value(error.message()))
-            )
+            let before = error.span().and_then(|span| text.get(..span.start));
+            let line = before.unwrap_or_default().matches('\n').count() + 1;
+            let problem = with_suggestion(&without_value(error.message()));
+            format!("{name}, line {line}: {problem}")
         })
     }
 
     fn options(&self, flags: &ServeFlags) -> Result<Options, String> {
         let mut options = Options::default();
-        let bytes =
-            |size: Option<ByteSize>, default| size.map_or(default, |size| size.as_u64() as usize);
-        let memory = flags.memory.or(size("memory", &self.memory)?);
-        if memory.is_some_and(|memory| memory < MIN_MEMORY) {
-            return Err(format!("`memory` must be at least {MIN_MEMORY}"));
+        if let Some(memory) = flags.memory.or(size("memory", &self.memory)?) {
+            if memory < MIN_MEMORY {
+                return Err(format!("`memory` must be at least {MIN_MEMORY}"));
+            }
+            options.memory_bytes = memory.as_u64() as usize;
         }
-        options.memory_bytes = bytes(memory, options.memory_bytes);
-        options.memtable_bytes = bytes(
-            size("memtable_size", &self.memtable_size)?,
-            options.memtable_bytes,
-        );
-        options.request_bytes = bytes(
-            size("request_size", &self.limits.request_size)?,
-            options.request_bytes,
-        );
-        options.limits.nesting = self
-            .limits
-            .nesting
-            .map_or(options.limits.nesting, usize::from);
+        if let Some(size) = size("memtable_size", &self.memtable_size)? {
+            options.memtable_bytes = size.as_u64() as usize;
+        }
+        if let Some(size) = size("request_size", &self.limits.request_size)? {
+            options.request_bytes = size.as_u64() as usize;
+        }
+        if let Some(nesting) = self.limits.nesting {
+            options.limits.nesting = nesting.into();
+        }
         options.limits.columns = self.limits.columns.unwrap_or(options.limits.columns);
         let grace = duration("gc_grace", &self.gc_grace)?;
         options.role = flags.role.or(self.role).unwrap_or_default();
@@ -192,15 +176,11 @@ impl File {
 }
 
 pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {
-    let parse = |text| {
-        humantime::parse_duration(text)
-            .ok()
-            .filter(|duration| *duration <= MAX_DURATION)
-    };
-    let parsed = text.as_deref().map(|text| {
-        parse(text).ok_or_else(|| format!("`{key}` must be a duration such as \"60s\""))
-    });
-    parsed.transpose()
+    match text.as_deref().map(humantime::parse_duration) {
+        None => Ok(None),
+        Some(Ok(duration)) if duration <= MAX_DURATION => Ok(Some(duration)),
+        _ => Err(format!("`{key}` must be a duration such as \"60s\"")),
+    }
 }
 
 fn size(key: &str, text: &Option<String>) -> Result<Option<ByteSize>, String> {
@@ -220,17 +200,15 @@ fn without_value(message: &str) -> String {
 
 /// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest instead.
 pub(crate) fn with_suggestion(message: &str) -> String {
-    let Some((problem, expected)) = message.split_once(", expected ") else {
-        return message.into();
-    };
-    let unknown = problem
-        .split_once("unknown field `")
-        .map(|(_, name)| name.trim_end_matches('`'));
-    let known = expected.split('`').skip(1).step_by(2);
-    let nearest = unknown
-        .and_then(|unknown| known.min_by_key(|known| strsim::damerau_levenshtein(unknown, known)));
-    nearest.map_or_else(
-        || message.into(),
-        |nearest| format!("{problem}; did you mean `{nearest}`?"),
-    )
+    if let Some((problem, expected)) = message.split_once(", expected ")
+        && let Some((_, unknown)) = problem.split_once("unknown field `")
+    {
+        let unknown = unknown.trim_end_matches('`');
+        let known = expected.split('`').skip(1).step_by(2);
+        let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(unknown, known));
+        if let Some(nearest) = nearest {
+            return format!("{problem}; did you mean `{nearest}`?");
+        }
+    }
+    message.into()
 }

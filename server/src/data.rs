@@ -14,10 +14,9 @@ pub(crate) async fn for_writing(data: &Path, cache_bytes: usize) -> Result<Stora
         return Ok(Storage::local(data, cache_bytes)?);
     };
     let storage = Storage::s3(url, cache_bytes).await?;
-    storage
-        .probe()
-        .await
-        .map_err(|error| format!("cannot use {url}: {error}"))?;
+    if let Err(error) = storage.probe().await {
+        return Err(format!("cannot use {url}: {error}").into());
+    }
     Ok(storage)
 }
 
@@ -26,13 +25,11 @@ pub(crate) async fn existing(data: &Path) -> Result<Storage, Failure> {
     match url(data) {
         Some(url) => {
             let storage = Storage::s3(url, COMMAND_CACHE_BYTES).await?;
-            match storage.list_dirs(storage.root()).await?.is_empty() {
-                true => Err(format!(
-                    "{url} is not a directory of tables; nothing is stored under it"
-                )
-                .into()),
-                false => Ok(storage),
+            if storage.list_dirs(storage.root()).await?.is_empty() {
+                let problem = "is not a directory of tables; nothing is stored under it";
+                return Err(format!("{url} {problem}").into());
             }
+            Ok(storage)
         }
         None if data.is_dir() => Ok(Storage::local(data, COMMAND_CACHE_BYTES)?),
         None => Err(format!("{} is not a directory", data.display()).into()),

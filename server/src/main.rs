@@ -48,13 +48,11 @@ fn main() -> ExitCode {
 
 fn query_worker() -> Result<(), Failure> {
     // A query that exhausts its memory aborts the worker, and that needs no core file.
-    setrlimit(
-        Resource::Core,
-        Rlimit {
-            current: Some(0),
-            maximum: Some(0),
-        },
-    )?;
+    let none = Rlimit {
+        current: Some(0),
+        maximum: Some(0),
+    };
+    setrlimit(Resource::Core, none)?;
     Ok(memwal_query::run_worker()?)
 }
 

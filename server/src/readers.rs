@@ -13,32 +13,19 @@ use crate::auth::Grant;
 
 #[derive(Debug)]
 pub(crate) struct Readers {
-    engine: Arc<Engine>,
-    grant: Arc<Grant>,
-}
-
-impl Readers {
-    pub(crate) fn new(engine: Arc<Engine>, grant: Arc<Grant>) -> Self {
-        Self { engine, grant }
-    }
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) grant: Arc<Grant>,
 }
 
 #[async_trait]
 impl Catalog for Readers {
     async fn names(&self) -> memwal_query::Result<Vec<TableName>> {
-        self.engine
-            .catalog()
-            .recover()
-            .await
-            .map_err(memwal_ingest::Error::into_table_error)?;
-        Ok(self
-            .engine
-            .catalog()
-            .tables()
-            .into_iter()
-            .map(|(name, _)| name)
-            .filter(|name| self.grant.may_read(name.as_str()))
-            .collect())
+        let catalog = self.engine.catalog();
+        let recovered = catalog.recover().await;
+        recovered.map_err(memwal_ingest::Error::into_table_error)?;
+        let names = catalog.tables().into_iter().map(|(name, _)| name);
+        let readable = names.filter(|name| self.grant.may_read(name.as_str()));
+        Ok(readable.collect())
     }
 
     async fn reader(&self, name: &TableName) -> memwal_query::Result<Option<Arc<TableReader>>> {

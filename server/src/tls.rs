@@ -56,17 +56,11 @@ impl Tls {
             .map_err(|error| unreadable(&key, "private key", error))?;
         let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()
-            .and_then(|builder| {
-                builder
-                    .with_no_client_auth()
-                    .with_single_cert(chain, private)
-            })
+            .map(|builder| builder.with_no_client_auth())
+            .and_then(|builder| builder.with_single_cert(chain, private))
             .map_err(|error| {
-                format!(
-                    "{} does not go with {}: {error}",
-                    key.display(),
-                    cert.display()
-                )
+                let (key, cert) = (key.display(), cert.display());
+                format!("{key} does not go with {cert}: {error}")
             })?;
         Ok(Some(Self {
             acceptor: Arc::new(config).into(),
@@ -84,14 +78,11 @@ pub(crate) fn read_authority(path: &Path) -> Result<Vec<reqwest::Certificate>, S
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let all = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    all.and_then(|all| {
-        if all.is_empty() {
-            Err(pem::Error::NoItemsFound)
-        } else {
-            Ok(all)
-        }
-    })
-    .map_err(|error| unreadable(path, "certificate", error))
+    match all {
+        Ok(all) if !all.is_empty() => Ok(all),
+        Ok(_) => Err(unreadable(path, "certificate", pem::Error::NoItemsFound)),
+        Err(error) => Err(unreadable(path, "certificate", error)),
+    }
 }
 
 /// The parser's own report may quote a line of a key.

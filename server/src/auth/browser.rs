@@ -11,8 +11,8 @@ const LANCEDB_HOSTS: &str = ".api.lancedb.com";
 pub(crate) struct BrowserGuard {
     /// In lower case, without ports.
     allowed_hosts: Vec<String>,
-    /// Set if there are no tokens, and the server's names are known. A site that points its own
-    /// name at the server is its own origin, and only `Host` gives it away.
+    /// Set if there are no tokens and the server's names are known. This stops DNS rebinding: a site
+    /// that points its own name at the server passes the origin check, and only `Host` reveals it.
     checks_host: bool,
     listening_host: Option<String>,
 }
@@ -37,11 +37,7 @@ impl BrowserGuard {
 
     /// Says why the request is refused. A link from elsewhere may lead to a route that `is_public`.
     pub(crate) fn check(&self, headers: &HeaderMap, is_public: bool) -> Result<(), &'static str> {
-        let text = |name| {
-            headers
-                .get(name)
-                .map(|value| value.to_str().unwrap_or_default())
-        };
+        let text = |name| Some(headers.get(name)?.to_str().unwrap_or_default());
         let host = text(header::HOST);
         let is_from_page =
             headers.contains_key(header::ORIGIN) || headers.contains_key("sec-fetch-site");
@@ -72,11 +68,8 @@ impl BrowserGuard {
                 host == "localhost"
                     || host.ends_with(".localhost")
                     || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-                    || self
-                        .allowed_hosts
-                        .iter()
-                        .chain(&self.listening_host)
-                        .any(|own| *own == host)
+                    || self.allowed_hosts.contains(&host)
+                    || self.listening_host.as_ref() == Some(&host)
             })
     }
 
@@ -92,11 +85,6 @@ impl BrowserGuard {
 }
 
 fn host_of(authority: &str) -> Option<String> {
-    Some(
-        authority
-            .parse::<Authority>()
-            .ok()?
-            .host()
-            .to_ascii_lowercase(),
-    )
+    let authority: Authority = authority.parse().ok()?;
+    Some(authority.host().to_ascii_lowercase())
 }

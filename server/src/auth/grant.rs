@@ -25,7 +25,7 @@ impl Right {
 #[derive(Debug)]
 pub(crate) struct Grant {
     rights: Vec<Right>,
-    /// Names, or their beginnings with a `*` after them.
+    /// Table names, or prefixes followed by `*`.
     tables: Vec<String>,
 }
 
@@ -43,12 +43,8 @@ impl Grant {
         }
         let tables = tables.unwrap_or(Self::all().tables);
         let is_valid = |pattern: &str| {
-            pattern == "*"
-                || pattern
-                    .strip_suffix('*')
-                    .unwrap_or(pattern)
-                    .parse::<TableName>()
-                    .is_ok()
+            let name = pattern.strip_suffix('*').unwrap_or(pattern);
+            pattern == "*" || name.parse::<TableName>().is_ok()
         };
         match tables.iter().find(|pattern| !is_valid(pattern)) {
             Some(pattern) => Err(format!(
@@ -58,7 +54,7 @@ impl Grant {
         }
     }
 
-    /// On the tables that it covers.
+    /// Whether the token has this right on the tables that it covers.
     pub(crate) fn has(&self, right: Right) -> bool {
         self.rights.contains(&right) || self.rights.contains(&Right::Admin)
     }

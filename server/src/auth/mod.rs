@@ -82,10 +82,8 @@ impl Access {
             let bearer = text(header::AUTHORIZATION.as_str())
                 .and_then(|value| value.split_once(' '))
                 .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-            let mut tokens = bearer
-                .map(|(_, token)| token)
-                .into_iter()
-                .chain(text("x-api-key"));
+            let bearer = bearer.map(|(_, token)| token);
+            let mut tokens = bearer.into_iter().chain(text("x-api-key"));
             tokens.find_map(|token| self.grants.get(&blake3::hash(token.trim().as_bytes())))
         })
     }

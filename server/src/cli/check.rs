@@ -2,7 +2,7 @@
 
 use memwal_storage::{Storage, TableName};
 use memwal_table::Error;
-use memwal_table::fsck::{self, Fault, SET_ASIDE_DIR};
+use memwal_table::fsck::{self, SET_ASIDE_DIR};
 
 use super::terminal::{print, printable};
 use crate::Failure;
@@ -52,29 +52,23 @@ pub(crate) async fn repair(
             .map_err(|error| about(name, error))?;
         if faults.is_empty() {
             if round > 0 {
-                say(
-                    name,
-                    &format!(
-                        "the old files are in /{}/{SET_ASIDE_DIR}; restart the server, or POST /api/v1/tables/{name}/resume",
-                        storage.table_dir(name)
-                    ),
-                )?;
+                let dir = storage.table_dir(name);
+                let advice = format!("restart the server, or POST /api/v1/tables/{name}/resume");
+                let text = format!("the old files are in /{dir}/{SET_ASIDE_DIR}; {advice}");
+                say(name, &text)?;
             }
             return say(name, "sound");
         }
         for fault in &faults {
             say(name, fault.problem())?;
-            print(
-                fault
-                    .loss()
-                    .map_or(String::new(), |loss| format!("  lost: {loss}\n")),
-            )?;
+            if let Some(loss) = fault.loss() {
+                print(format!("  lost: {loss}\n"))?;
+            }
         }
-        if faults.iter().any(|fault| Fault::loss(fault).is_none()) {
-            return Err(about(
-                name,
-                "this memwal cannot repair that; upgrade if it says so, or restore a backup",
-            ));
+        if faults.iter().any(|fault| fault.loss().is_none()) {
+            let problem =
+                "this memwal cannot repair that; upgrade if it says so, or restore a backup";
+            return Err(about(name, problem));
         }
         if !is_agreed && !ask("Set the damaged files aside, and lose that? [y/N] ")? {
             return Err(about(name, "not repaired"));
@@ -83,10 +77,8 @@ pub(crate) async fn repair(
             .await
             .map_err(|error| about(name, error))?;
     }
-    Err(about(
-        name,
-        "it still has faults; is something else writing to it?",
-    ))
+    let problem = "it still has faults; is something else writing to it?";
+    Err(about(name, problem))
 }
 
 fn ask(question: &str) -> Result<bool, Failure> {

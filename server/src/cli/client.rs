@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::IsTerminal;
 
 use reqwest::header::{AUTHORIZATION, HeaderValue};
-use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response};
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 
 use super::terminal::{cell, print, properties};
@@ -23,15 +23,11 @@ impl Report {
         answer: &Value,
         as_table: impl FnOnce() -> String,
     ) -> Result<(), Failure> {
-        let is_table = self.format.map_or_else(
-            || std::io::stdout().is_terminal(),
-            |format| format == ReportFormat::Table,
-        );
-        print(if is_table {
-            as_table()
-        } else {
-            format!("{answer:#}\n")
-        })
+        match self.format {
+            Some(ReportFormat::Table) => print(as_table()),
+            None if std::io::stdout().is_terminal() => print(as_table()),
+            _ => print(format!("{answer:#}\n")),
+        }
     }
 }
 
@@ -56,10 +52,8 @@ impl Server {
         method: Method,
         segments: &[&str],
     ) -> Result<RequestBuilder, Failure> {
-        Ok(self
-            .client()?
-            .build()?
-            .request(method, self.route(segments)?))
+        let client = self.client()?.build()?;
+        Ok(client.request(method, self.route(segments)?))
     }
 
     pub(crate) fn route(&self, segments: &[&str]) -> Result<reqwest::Url, Failure> {
@@ -77,40 +71,32 @@ impl Server {
     pub(crate) fn silence(&self, error: &reqwest::Error) -> String {
         let mut causes = std::iter::successors(error.source(), |cause| (*cause).source())
             .map(ToString::to_string);
+        let url = &self.url;
         match causes.find(|cause| cause.contains("certificate")) {
-            Some(cause) => format!(
-                "{} is not trusted ({cause}); check --url and --ca-cert",
-                self.url
-            ),
-            None => format!(
-                "no server answers at {}; start `memwal serve`, or give --url",
-                self.url
-            ),
+            Some(cause) => format!("{url} is not trusted ({cause}); check --url and --ca-cert"),
+            None => format!("no server answers at {url}; start `memwal serve`, or give --url"),
         }
     }
 
-    /// Turns an error's answer into its message.
+    /// Explains an answer that memwal cannot have given.
+    pub(crate) fn foreign(&self, status: StatusCode) -> String {
+        format!("{} answered {status}, and is not memwal", self.url)
+    }
+
+    /// Fails with the server's message, unless the status is a success.
     pub(crate) async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
         let response = request.send().await.map_err(|error| self.silence(&error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);
         }
-        let body: Value = response
-            .json()
-            .await
-            .map_err(|_| format!("{} answered {status}, and is not memwal", self.url))?;
-        Err(exit::answered(
-            Some(status),
-            cell(&body["error"]["message"]),
-        ))
+        let body: Value = response.json().await.map_err(|_| self.foreign(status))?;
+        let message = cell(&body["error"]["message"]);
+        Err(exit::answered(Some(status), message))
     }
 
     pub(crate) async fn call(&self, method: Method, segments: &[&str]) -> Result<Value, Failure> {
-        Ok(self
-            .send(self.request(method, segments)?)
-            .await?
-            .json()
-            .await?)
+        let response = self.send(self.request(method, segments)?).await?;
+        Ok(response.json().await?)
     }
 }

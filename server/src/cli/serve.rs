@@ -30,22 +30,18 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         .map_or((None, None), |tls| (Some(tls.acceptor), tls.authority));
     raise_open_files_limit();
     crate::process::allocator::keep_within(config.options.memory_bytes)?;
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
 
     // The port comes first: a server that cannot listen must not take the tables from one that does.
     let listener = TcpListener::bind(&config.listen).await;
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}", config.listen))?;
     let member = match &config.cluster {
-        Some(settings) => Some(Arc::new(Member::new(
-            settings,
-            config.options.role,
-            listener.local_addr()?,
-            authority,
-        )?)),
+        Some(settings) => {
+            let (role, address) = (config.options.role, listener.local_addr()?);
+            Some(Arc::new(Member::new(settings, role, address, authority)?))
+        }
         None => None,
     };
     let storage = tokio::select! {
@@ -67,12 +63,8 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();
-    let server = tokio::spawn(connections::serve(
-        listener,
-        acceptor,
-        app.clone().router(),
-        closing.clone(),
-    ));
+    let server = connections::serve(listener, acceptor, app.clone().router(), closing.clone());
+    let server = tokio::spawn(server);
     let outcome = tokio::select! {
         outcome = work(&app, config.until_caught_up) => outcome,
         _ = terminate.recv() => Ok(()),
@@ -91,18 +83,12 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         drop(server.await);
         app.finish_requests().await;
     };
-    if timeout(FINISH_REQUESTS, async {
-        tokio::join!(requests, app.sources.shut_down())
-    })
-    .await
-    .is_err()
-    {
+    let finishing = async { tokio::join!(requests, app.sources.shut_down()) };
+    if timeout(FINISH_REQUESTS, finishing).await.is_err() {
         tracing::warn!("some requests or sources did not finish in time");
     }
-    if timeout(FINISH_TABLES, app.engine.catalog().shut_down())
-        .await
-        .is_err()
-    {
+    let flushing = app.engine.catalog().shut_down();
+    if timeout(FINISH_TABLES, flushing).await.is_err() {
         tracing::warn!("some rows stay in the log until the next start");
     }
     outcome
@@ -135,13 +121,8 @@ async fn catch_up(app: &App) -> Result<(), Failure> {
 /// The usual soft limit of 1,024 files is soon reached with many shards, connections or files to load.
 pub(crate) fn raise_open_files_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    ) {
+    let current = maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
         tracing::debug!(%error, "could not raise the limit on open files");
     }
 }

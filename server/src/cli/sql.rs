@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -41,53 +42,38 @@ pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
 }
 
 async fn from_storage(runner: &Runner, data: &Path, sql: String) -> Result<Rows, Failure> {
-    let read = runner.sql(
-        Arc::new(StorageCatalog(crate::data::existing(data).await?)),
-        sql,
-        At::Now,
-    );
+    let catalog = Arc::new(StorageCatalog(crate::data::existing(data).await?));
+    let read = runner.sql(catalog, sql, At::Now);
     // An empty batch goes first, to carry the schema.
     let with_schema = async move {
         let Rows { schema, batches } = read.await?;
-        Ok(
-            stream::iter([Ok(arrow::array::RecordBatch::new_empty(schema))])
-                .chain(batches)
-                .boxed(),
-        )
+        let empty = RecordBatch::new_empty(schema);
+        Ok(stream::iter([Ok(empty)]).chain(batches).boxed())
     };
     let mut batches = runner.run(Cost::Scan, with_schema).await?;
-    let schema = batches
-        .try_next()
-        .await?
-        .ok_or("the query gave no answer")?
-        .schema();
+    let first = batches.try_next().await?;
+    let schema = first.ok_or("the query gave no answer")?.schema();
     Ok(Rows { schema, batches })
 }
 
 async fn from_server(server: &Server, sql: String) -> Result<Rows, Failure> {
     let request = server
         .request(Method::POST, &["sql"])?
-        .json(&serde_json::json!({ "sql": sql }));
-    let response = server
-        .send(request.header(header::ACCEPT, "application/vnd.apache.arrow.stream"))
-        .await?;
+        .json(&serde_json::json!({ "sql": sql }))
+        .header(header::ACCEPT, "application/vnd.apache.arrow.stream");
     let mut answer = ArrowAnswer {
-        response,
+        response: server.send(request).await?,
         decoder: StreamDecoder::new(),
         rest: Buffer::default(),
     };
     let first = answer.next().await?;
-    let schema = answer
-        .decoder
-        .schema()
-        .ok_or("the server's answer has no schema")?;
+    let schema = answer.decoder.schema();
+    let schema = schema.ok_or("the server's answer has no schema")?;
     let others = stream::try_unfold(answer, |mut answer| async {
         Ok(answer.next().await?.map(|batch| (batch, answer)))
     });
-    Ok(Rows {
-        schema,
-        batches: stream::iter(first.map(Ok)).chain(others).boxed(),
-    })
+    let batches = stream::iter(first.map(Ok)).chain(others).boxed();
+    Ok(Rows { schema, batches })
 }
 
 struct ArrowAnswer {
@@ -97,12 +83,9 @@ struct ArrowAnswer {
 }
 
 impl ArrowAnswer {
-    async fn next(&mut self) -> memwal_query::Result<Option<arrow::array::RecordBatch>> {
-        let cut_off = |_| {
-            memwal_table::Error::Invalid(
-                "the query failed half-way, or the server went away; its log says which".into(),
-            )
-        };
+    async fn next(&mut self) -> memwal_query::Result<Option<RecordBatch>> {
+        let message = "the query failed half-way, or the server went away; its log says which";
+        let cut_off = |_| memwal_table::Error::Invalid(message.into());
         loop {
             if let Some(batch) = self.decoder.decode(&mut self.rest)? {
                 return Ok(Some(batch));
@@ -116,20 +99,12 @@ impl ArrowAnswer {
 }
 
 async fn print_table(mut rows: Rows) -> Result<(), Failure> {
-    let mut lines = vec![
-        rows.schema
-            .fields()
-            .iter()
-            .map(|field| field.name().clone())
-            .collect::<Vec<_>>(),
-    ];
+    let titles = rows.schema.fields().iter().map(|field| field.name());
+    let mut lines: Vec<Vec<String>> = vec![titles.cloned().collect()];
     while let Some(batch) = rows.batches.try_next().await? {
         for row in 0..batch.num_rows() {
-            lines.push(
-                row_texts(&batch, row)
-                    .map(|text| text.unwrap_or_else(|| "NULL".into()))
-                    .collect(),
-            );
+            let cells = row_texts(&batch, row).map(|text| text.unwrap_or_else(|| "NULL".into()));
+            lines.push(cells.collect());
             if lines.len() >= PAGE_ROWS {
                 print(aligned(&std::mem::take(&mut lines)))?;
             }

@@ -1,5 +1,7 @@
 //! `memwal status`.
 
+use std::iter::once;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -30,16 +32,11 @@ pub(crate) async fn run(mut flags: StatusFlags) -> Result<(), Failure> {
     };
     let is_unwell =
         |item: &&Value| field(item, "state") == "stopped" || !field(item, "last_error").is_null();
-    let unwell: Vec<_> = shown
-        .iter()
-        .filter(is_unwell)
-        .map(|item| cell(&item["name"]))
-        .collect();
-    if flags.check && !unwell.is_empty() {
-        return Err(exit::unhealthy(format!(
-            "stopped or failing: {}",
-            unwell.join(", ")
-        )));
+    let unwell = shown.iter().filter(is_unwell);
+    let names: Vec<_> = unwell.map(|item| cell(&item["name"])).collect();
+    if flags.check && !names.is_empty() {
+        let message = format!("stopped or failing: {}", names.join(", "));
+        return Err(exit::unhealthy(message));
     }
     Ok(())
 }
@@ -55,20 +52,17 @@ async fn show_all(report: &Report) -> Result<Vec<Value>, Failure> {
         answer => answer?["sources"].take(),
     };
     report.print(&json!({ "tables": tables, "sources": sources }), || {
-        let listings = [
+        let text = paragraphs([
             listing("table", &tables, TABLE_FIELDS),
             listing("source", &sources, SOURCE_FIELDS),
-        ];
-        Some(paragraphs(listings))
-            .filter(|text| !text.is_empty())
-            .unwrap_or("no tables yet\n".into())
+        ]);
+        if text.is_empty() {
+            return "no tables yet\n".into();
+        }
+        text
     })?;
-    Ok([tables, sources]
-        .iter()
-        .filter_map(Value::as_array)
-        .flatten()
-        .cloned()
-        .collect())
+    let lists = [&tables, &sources].into_iter().filter_map(Value::as_array);
+    Ok(lists.flatten().cloned().collect())
 }
 
 async fn show_table(report: &Report, name: &str) -> Result<Vec<Value>, Failure> {
@@ -95,30 +89,16 @@ fn listing(kind: &str, items: &Value, fields: &[&str]) -> String {
     let Some(items) = items.as_array().filter(|items| !items.is_empty()) else {
         return String::new();
     };
-    let mut lines = vec![
-        [kind]
-            .iter()
-            .chain(fields)
-            .map(|title| title.to_uppercase())
-            .collect(),
-    ];
+    let titles = once(&kind).chain(fields).map(|title| title.to_uppercase());
+    let mut lines = vec![titles.collect()];
     for item in items {
         let values = fields.iter().map(|name| field(item, name));
-        lines.push(
-            [&item["name"]]
-                .into_iter()
-                .chain(values)
-                .map(cell)
-                .collect(),
-        );
+        lines.push(once(&item["name"]).chain(values).map(cell).collect());
     }
     aligned(&lines)
 }
 
 fn paragraphs(texts: impl IntoIterator<Item = String>) -> String {
-    texts
-        .into_iter()
-        .filter(|text| !text.is_empty())
-        .collect::<Vec<_>>()
-        .join("\n")
+    let texts: Vec<_> = texts.into_iter().filter(|text| !text.is_empty()).collect();
+    texts.join("\n")
 }

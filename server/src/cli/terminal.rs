@@ -9,10 +9,8 @@ use crate::Failure;
 /// If nobody reads the output any more, as after `| head`, the command is done.
 pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
     let mut output = std::io::stdout();
-    match output
-        .write_all(bytes.as_ref())
-        .and_then(|()| output.flush())
-    {
+    let written = output.write_all(bytes.as_ref());
+    match written.and_then(|()| output.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
         outcome => Ok(outcome?),
     }
@@ -25,34 +23,30 @@ pub(crate) fn aligned(lines: &[Vec<String>]) -> String {
         .map(|line| line.iter().map(|cell| printable(cell)).collect())
         .collect();
     let width = |column: usize| {
-        lines
-            .iter()
-            .map(|line| line[column].chars().count())
-            .max()
-            .unwrap_or(0)
-            .min(u8::MAX.into())
+        let lengths = lines.iter().map(|line| line[column].chars().count());
+        lengths.max().unwrap_or(0).min(u8::MAX.into())
     };
     let widths: Vec<_> = (0..lines.first().map_or(0, Vec::len)).map(width).collect();
-    let padded = lines.iter().map(|line| {
-        let cells: String = line
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
-        format!("{}\n", cells.trim_end())
-    });
-    padded.collect()
+    let mut text = String::new();
+    for line in &lines {
+        let cells = line.iter().zip(&widths);
+        let padded = cells.map(|(cell, width)| format!("{cell:width$}  "));
+        text += padded.collect::<String>().trim_end();
+        text.push('\n');
+    }
+    text
 }
 
-/// A line for each member of an object that has something to say, and fits on one.
+/// A line for each member of an object, except for empty ones and lists of objects.
 pub(crate) fn properties(object: &Value) -> String {
-    let members = object
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(_, value)| !value[0].is_object());
-    let lines = members.map(|(name, value)| vec![name.clone(), cell(value)]);
-    aligned(&lines.filter(|line| !line[1].is_empty()).collect::<Vec<_>>())
+    let mut lines = Vec::new();
+    for (name, value) in object.as_object().into_iter().flatten() {
+        let text = cell(value);
+        if !text.is_empty() && !value[0].is_object() {
+            lines.push(vec![name.clone(), text]);
+        }
+    }
+    aligned(&lines)
 }
 
 pub(crate) fn cell(value: &Value) -> String {
@@ -69,12 +63,9 @@ pub(crate) fn cell(value: &Value) -> String {
 
 /// Control characters in users' text must not reach a terminal.
 pub(crate) fn printable(text: &str) -> String {
-    let escape = |next: char| {
-        if next.is_control() {
-            next.escape_debug().to_string()
-        } else {
-            next.into()
-        }
+    let escape = |next: char| match next.is_control() {
+        true => next.escape_debug().to_string(),
+        false => next.into(),
     };
     text.chars().map(escape).collect()
 }

@@ -49,53 +49,43 @@ impl Incoming {
         table: Option<&TableName>,
     ) -> Result<(Bytes, Reservation)> {
         let (mut bytes, mut memory, mut is_brisk) = (Vec::new(), Reservation::default(), true);
-        let (mut lap, mut heard_at) = ((Instant::now(), 0), Instant::now());
+        let (mut lap_start, mut bytes_before_lap) = (Instant::now(), 0);
+        let mut heard_at = Instant::now();
+        let budget = engine.budget();
         loop {
             if bytes.len().max(self.declared_bytes) > limit_bytes {
-                let message = format!(
-                    "the body is larger than {}; send it in parts",
-                    ByteSize(limit_bytes as u64)
-                );
+                let limit = ByteSize(limit_bytes as u64);
+                let message = format!("the body is larger than {limit}; send it in parts");
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
             let wanted = room_for(bytes.len(), self.declared_bytes, is_brisk).min(limit_bytes);
             if wanted != memory.bytes() {
                 let asked_at = Instant::now();
-                engine
-                    .budget()
-                    .reserve_body(table, &mut memory, wanted)
-                    .await?;
+                budget.reserve_body(table, &mut memory, wanted).await?;
                 bytes.reserve_exact(wanted.saturating_sub(bytes.len()));
-                lap.0 += asked_at.elapsed();
+                lap_start += asked_at.elapsed();
             }
-            match timeout_at(lap.0 + LAP, self.next_chunk()).await {
-                Ok(chunk) => match chunk? {
-                    Some(chunk) => {
-                        bytes.extend_from_slice(&chunk);
-                        heard_at = Instant::now();
-                    }
-                    None => return Ok((bytes.into(), memory)),
-                },
-                Err(_) => {
-                    let gained = bytes.len() - lap.1;
-                    let is_in_the_way = gained < MIN_BYTES_PER_LAP && memory.is_in_the_way();
-                    if is_in_the_way || heard_at.elapsed() >= MAX_SILENCE {
-                        self.is_sending = gained > 0;
-                        return Err(match is_in_the_way {
-                            true => Error::Overloaded(
-                                "memory is short, and this body is arriving slowly",
-                            )
-                            .into(),
-                            false => ApiError::new(
-                                StatusCode::REQUEST_TIMEOUT,
-                                "the body stopped arriving",
-                            ),
-                        });
-                    }
-                    is_brisk &= gained * BRISK_LAPS >= self.declared_bytes;
-                    lap = (Instant::now(), bytes.len());
-                }
+            if let Ok(chunk) = timeout_at(lap_start + LAP, self.next_chunk()).await {
+                let Some(chunk) = chunk? else {
+                    return Ok((bytes.into(), memory));
+                };
+                bytes.extend_from_slice(&chunk);
+                heard_at = Instant::now();
+                continue;
             }
+            let gained = bytes.len() - bytes_before_lap;
+            if gained < MIN_BYTES_PER_LAP && memory.is_in_the_way() {
+                self.is_sending = gained > 0;
+                let message = "memory is short, and this body is arriving slowly";
+                return Err(Error::Overloaded(message).into());
+            }
+            if heard_at.elapsed() >= MAX_SILENCE {
+                self.is_sending = gained > 0;
+                let message = "the body stopped arriving";
+                return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+            }
+            is_brisk &= gained * BRISK_LAPS >= self.declared_bytes;
+            (lap_start, bytes_before_lap) = (Instant::now(), bytes.len());
         }
     }
 

@@ -30,10 +30,8 @@ pub(crate) async fn serve(
     router: Router,
     closing: CancellationToken,
 ) {
-    let (slots, connections) = (
-        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        TaskTracker::new(),
-    );
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let connections = TaskTracker::new();
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let (socket, _) = Listener::accept(&mut listener).await;
@@ -78,9 +76,8 @@ async fn converse(
         .timer(TokioTimer::new())
         .header_read_timeout(MAX_HEADER_TIME)
         .max_buf_size(BUFFER_BYTES);
-    let mut connection = std::pin::pin!(
-        builder.serve_connection(TokioIo::new(socket), TowerToHyperService::new(router))
-    );
+    let service = TowerToHyperService::new(router);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
     let outcome = match closing.run_until_cancelled(connection.as_mut()).await {
         Some(outcome) => outcome,
         None => {

@@ -1,6 +1,6 @@
 //! The console's files, which are part of the binary.
 
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 
 use super::error::{ApiError, Result};
@@ -13,10 +13,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 pub(super) async fn page() -> Response {
-    respond(
-        "text/html; charset=utf-8",
-        include_str!("../../console/index.html"),
-    )
+    let html = include_str!("../../console/index.html");
+    respond("text/html; charset=utf-8", html)
 }
 
 pub(super) async fn file(Name(name): Name) -> Result<Response> {
@@ -29,7 +27,7 @@ pub(super) async fn file(Name(name): Name) -> Result<Response> {
         "tables.js" => (SCRIPT, include_str!("../../console/tables.js")),
         "console.css" => ("text/css", include_str!("../../console/console.css")),
         "icon.svg" => ("image/svg+xml", include_str!("../../console/icon.svg")),
-        _ => return Err(ApiError::new(StatusCode::NOT_FOUND, "no such file")),
+        _ => return Err(ApiError::not_found("no such file")),
     };
     Ok(respond(content_type, text))
 }

@@ -1,6 +1,6 @@
 //! What a request's headers say about its body.
 
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use bytes::Bytes;
 use memwal_decode::{Body, Format};
 
@@ -19,10 +19,9 @@ pub(super) struct Declared {
 impl Declared {
     pub(super) fn new(headers: &HeaderMap) -> Result<Self> {
         let text = |name| {
-            let value = headers
-                .get(name)
-                .map(|value| String::from_utf8_lossy(value.as_bytes()));
-            value.unwrap_or_default().trim().to_ascii_lowercase()
+            let bytes = headers.get(name).map(HeaderValue::as_bytes);
+            let value = String::from_utf8_lossy(bytes.unwrap_or_default());
+            value.trim().to_ascii_lowercase()
         };
         let unsupported =
             |message: String| Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
@@ -74,19 +73,12 @@ impl Declared {
 
     /// Many libraries put a charset on every content type, and only a CSV file's can be trusted.
     pub(super) fn charset(&self) -> Option<String> {
-        let mut parameters = self
-            .content_type
-            .split(';')
-            .filter(|_| self.format == Some(Format::Csv));
-        parameters.find_map(|parameter| {
-            Some(
-                parameter
-                    .trim()
-                    .strip_prefix("charset=")?
-                    .trim_matches('"')
-                    .into(),
-            )
-        })
+        if self.format != Some(Format::Csv) {
+            return None;
+        }
+        let mut parameters = self.content_type.split(';');
+        let charset = parameters.find_map(|parameter| parameter.trim().strip_prefix("charset="))?;
+        Some(charset.trim_matches('"').into())
     }
 
     pub(super) fn body(&self, bytes: Bytes) -> Result<Body> {

@@ -70,17 +70,19 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub(super) fn not_found(message: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
     /// Says which table or source the error is about.
     pub(super) fn about(mut self, kind: &str, name: &str) -> Self {
         self.message = format!("{kind} `{name}`: {}", self.message);
         self
     }
 
-    pub(super) fn with_lance_code(self, code: ErrorCode) -> Self {
-        Self {
-            lance_code: Some(code),
-            ..self
-        }
+    pub(super) fn with_lance_code(mut self, code: ErrorCode) -> Self {
+        self.lance_code = Some(code);
+        self
     }
 
     fn with_code(self, code: &'static str) -> Self {
@@ -154,8 +156,7 @@ impl From<QueryError> for ApiError {
             QueryError::Table(error) => return error.into(),
             QueryError::InTable(name, error) => return Self::from(*error).about("table", &name),
             QueryError::Read(ReadError::NoSuchVersion(_)) => {
-                return Self::new(StatusCode::NOT_FOUND, error)
-                    .with_lance_code(ErrorCode::TableVersionNotFound);
+                return Self::not_found(error).with_lance_code(ErrorCode::TableVersionNotFound);
             }
             QueryError::Forbidden => StatusCode::FORBIDDEN,
             QueryError::Read(ReadError::Expired(_)) => StatusCode::GONE,

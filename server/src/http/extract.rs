@@ -39,9 +39,8 @@ impl Name {
         &self,
         work: impl AsyncFnOnce(TableName) -> Result<T>,
     ) -> Result<T> {
-        work(self.0.parse()?)
-            .await
-            .map_err(|error| error.about("table", &self.0))
+        let outcome = work(self.0.parse()?).await;
+        outcome.map_err(|error| error.about("table", &self.0))
     }
 }
 
@@ -69,16 +68,10 @@ impl<S: Send + Sync> FromRequestParts<S> for KeyPath {
     /// The path is split before it is decoded, so that a key can hold a `/` as `%2F`.
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let decode = |segment| percent_decode_str(segment).decode_utf8().map(String::from);
-        let segments = parts
-            .uri
-            .path()
-            .split('/')
-            .skip_while(|segment| *segment != "tables")
-            .map(decode);
-        match segments
-            .collect::<std::result::Result<Vec<_>, _>>()
-            .as_deref()
-        {
+        let segments = parts.uri.path().split('/');
+        let segments = segments.skip_while(|segment| *segment != "tables");
+        let decoded: std::result::Result<Vec<_>, _> = segments.map(decode).collect();
+        match decoded.as_deref() {
             Ok([_, table, _, key @ ..]) => Ok(Self(Name(table.clone()), KeySegments(key.to_vec()))),
             _ => Err(ApiError::bad_request("the path is not UTF-8")),
         }
@@ -90,9 +83,8 @@ impl KeySegments {
         let columns = key.fields().iter();
         if self.0.len() != columns.len() {
             let names: Vec<_> = columns.map(|column| column.name()).collect();
-            return Err(ApiError::bad_request(format!(
-                "its key is {names:?}, and the path needs one segment for each"
-            )));
+            let message = format!("its key is {names:?}, and the path needs one segment for each");
+            return Err(ApiError::bad_request(message));
         }
         let member =
             |(column, text): (&FieldRef, &String)| (column.name().clone(), as_json(column, text));
@@ -114,8 +106,7 @@ pub(super) fn as_json(column: &Field, text: &str) -> Value {
 }
 
 pub(super) fn parameters<T: DeserializeOwned>(parts: &Parts) -> Result<T> {
-    let query = Query::try_from_uri(&parts.uri);
-    query
+    Query::try_from_uri(&parts.uri)
         .map(|Query(parameters)| parameters)
         .map_err(|error| ApiError::bad_request(with_suggestion(&error.body_text())))
 }

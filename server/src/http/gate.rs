@@ -4,6 +4,7 @@
 //! as a small write.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Instant;
@@ -36,11 +37,9 @@ struct Gate {
 
 pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
     let handler = |route: Route| {
+        let table_segment = route.path.split('/').position(|part| part == "{table}");
         let gate = Arc::new(Gate {
-            table_segment: route
-                .path
-                .split('/')
-                .position(|segment| segment == "{table}"),
+            table_segment,
             metrics: RouteMetrics::new(&route.path),
             route,
         });
@@ -54,24 +53,15 @@ pub(super) fn router(routes: Vec<Route>) -> Router<Arc<App>> {
     }
     let missing = |status, message: &'static str| {
         let refuse = move |request: Request| async move {
-            let error = match lancedb::is_its_path(request.uri()) {
-                true => {
-                    lancedb::unsupported(format!("{} {}", request.method(), request.uri().path()))
-                }
-                false => ApiError::new(status, message),
+            let error = if lancedb::is_its_path(request.uri()) {
+                lancedb::unsupported(format!("{} {}", request.method(), request.uri().path()))
+            } else {
+                ApiError::new(status, message)
             };
             refuse(request, error).await
         };
-        handler(
-            Route::new(
-                Method::GET,
-                "unknown",
-                Need::OnSomeTable(&[]),
-                refuse,
-                message,
-            )
-            .for_mergers(),
-        )
+        let need = Need::OnSomeTable(&[]);
+        handler(Route::new(Method::GET, "unknown", need, refuse, message).for_mergers())
     };
     router
         .fallback(missing(StatusCode::NOT_FOUND, "no such route"))
@@ -88,12 +78,12 @@ impl Gate {
         let mut response = match self.admit(&app, &uri, request.headers()) {
             Ok(()) => {
                 let detached_tasks = (!self.route.is_read).then_some(&app.detached_tasks);
-                Running {
-                    work: Some((self.route.handle)(request, app.clone())),
+                let work = Some((self.route.handle)(request, app.clone()));
+                let running = Running {
+                    work,
                     detached_tasks,
-                }
-                .finish()
-                .await
+                };
+                running.finish().await
             }
             Err(error) => Box::pin(refuse(request, error)).await.into_response(),
         };
@@ -114,39 +104,32 @@ impl Gate {
     fn admit(&self, app: &App, uri: &Uri, headers: &HeaderMap) -> Result<()> {
         let need = self.route.need;
         if need == Need::Node {
-            let is_node = app
-                .member
-                .as_ref()
-                .is_some_and(|member| member.peers.is_from_a_node(headers));
             let message = "only nodes of this cluster may call this; they need the same MEMWAL_CLUSTER_SECRET";
-            return is_node
-                .then_some(())
-                .ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, message));
+            return match &app.member {
+                Some(member) if member.peers.is_from_a_node(headers) => Ok(()),
+                _ => Err(ApiError::new(StatusCode::UNAUTHORIZED, message)),
+            };
         }
         let from_own_page = app.access.browsers.check(headers, need == Need::Nothing);
         from_own_page.map_err(|reason| ApiError::new(StatusCode::FORBIDDEN, reason))?;
         match need {
             Need::Nothing | Need::Node => {}
             Need::OnSomeTable(rights) => {
-                require(authenticate(app, headers)?, rights, true, || {
-                    "any table".into()
-                })?
+                let grant = authenticate(app, headers)?;
+                require(grant, rights, true, "any table")?;
             }
-            Need::OnTheTable(rights) => require_on(
-                authenticate(app, headers)?,
-                rights,
-                &self.table_in(uri).unwrap_or_default(),
-            )?,
+            Need::OnTheTable(rights) => {
+                let grant = authenticate(app, headers)?;
+                require_on(grant, rights, &self.table_in(uri).unwrap_or_default())?;
+            }
             Need::OnAllTables(rights) => {
                 let grant = authenticate(app, headers)?;
-                require(grant, rights, grant.covers_all(), || "all tables".into())?;
+                require(grant, rights, grant.covers_all(), "all tables")?;
             }
         }
         if !self.route.is_for_mergers && !app.engine.options().role.writes() {
-            return Err(ApiError::new(
-                StatusCode::CONFLICT,
-                "this server is a merger; send the request to a writer",
-            ));
+            let message = "this server is a merger; send the request to a writer";
+            return Err(ApiError::new(StatusCode::CONFLICT, message));
         }
         Ok(())
     }
@@ -158,11 +141,9 @@ impl Gate {
 
     /// Whether to list this among the recent errors, which failed logins, probes and 404s must not crowd out.
     fn is_worth_keeping(&self, error: &ApiError) -> bool {
-        let is_telling = matches!(
-            error.status.as_u16(),
-            400 | 409 | 413 | 415 | 422 | 429 | 500..
-        );
-        is_telling && self.route.need != Need::Nothing
+        let status = error.status.as_u16();
+        matches!(status, 400 | 409 | 413 | 415 | 422 | 429 | 500..)
+            && self.route.need != Need::Nothing
     }
 }
 
@@ -175,29 +156,19 @@ pub(super) fn authenticate<'a>(app: &'a App, headers: &HeaderMap) -> Result<&'a 
 }
 
 pub(super) fn require_on(grant: &Grant, rights: &[Right], table: &str) -> Result<()> {
-    require(grant, rights, grant.covers(table), || {
-        format!("table `{table}`")
-    })
+    let is_covered = grant.covers(table);
+    require(grant, rights, is_covered, format_args!("table `{table}`"))
 }
 
-fn require(
-    grant: &Grant,
-    rights: &[Right],
-    is_covered: bool,
-    scope: impl Fn() -> String,
-) -> Result<()> {
-    let lacking = match rights
-        .iter()
-        .find(|right| !is_covered || !grant.has(**right))
-    {
+fn require(grant: &Grant, rights: &[Right], is_covered: bool, scope: impl Display) -> Result<()> {
+    let is_lacking = |right: &&Right| !is_covered || !grant.has(**right);
+    let lacking = match rights.iter().find(is_lacking) {
         Some(right) => format!("lacks the right `{}`", right.name()),
         None if is_covered => return Ok(()),
         None => "has no right".into(),
     };
-    Err(ApiError::new(
-        StatusCode::FORBIDDEN,
-        format!("this token {lacking} on {}", scope()),
-    ))
+    let message = format!("this token {lacking} on {scope}");
+    Err(ApiError::new(StatusCode::FORBIDDEN, message))
 }
 
 pub(super) async fn refuse(request: Request, error: ApiError) -> ApiError {

@@ -66,12 +66,12 @@ pub(super) fn install_recorder() -> Result<PrometheusHandle, BuildError> {
     let handle = PrometheusBuilder::new()
         .set_buckets(BUCKETS_SECONDS)?
         .install_recorder()?;
-    COUNTERS
-        .iter()
-        .for_each(|(name, help)| describe_counter!(*name, *help));
-    HISTOGRAMS
-        .iter()
-        .for_each(|(name, help)| describe_histogram!(*name, *help));
+    for (name, help) in COUNTERS {
+        describe_counter!(*name, *help);
+    }
+    for (name, help) in HISTOGRAMS {
+        describe_histogram!(*name, *help);
+    }
     let upkeep = handle.clone();
     // Samples pile up until they are folded into their buckets, also when nobody scrapes.
     tokio::spawn(async move {
@@ -83,7 +83,7 @@ pub(super) fn install_recorder() -> Result<PrometheusHandle, BuildError> {
     Ok(handle)
 }
 
-/// To look a route's metrics up for each request would cost more than a small write.
+/// Caches a route's metric handles, since a lookup for each request would cost more than a small write.
 pub(super) struct RouteMetrics {
     path: String,
     successes: OnceLock<Counter>,
@@ -102,10 +102,8 @@ impl RouteMetrics {
     pub(super) fn count(&self, status: StatusCode, duration: Duration) {
         let route = || ("route", self.path.clone());
         let requests = || {
-            counter!(
-                "memwal_http_requests_total",
-                &[route(), ("status", status.as_str().into())]
-            )
+            let labels = [route(), ("status", status.as_str().into())];
+            counter!("memwal_http_requests_total", &labels)
         };
         match status {
             StatusCode::OK => self.successes.get_or_init(requests).increment(1),
@@ -126,9 +124,9 @@ pub(super) async fn render(State(app): AppState) -> impl IntoResponse {
 }
 
 fn read_gauges(app: &App) {
-    GAUGES
-        .iter()
-        .for_each(|(name, help)| describe_gauge!(*name, *help));
+    for (name, help) in GAUGES {
+        describe_gauge!(*name, *help);
+    }
     gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
     gauge!("memwal_row_memory_bytes").set(app.engine.budget().used_bytes() as f64);
     gauge!("memwal_key_index_bytes").set(app.engine.catalog().key_index_bytes() as f64);
@@ -142,10 +140,9 @@ fn read_gauges(app: &App) {
                 .set(table.table().base().settings().freshness());
         }
     }
-    app.sources
-        .all()
-        .iter()
-        .for_each(|source| source_gauges(&source.status()));
+    for source in app.sources.all() {
+        source_gauges(&source.status());
+    }
 }
 
 fn table_gauges(name: &str, status: &Status) {
@@ -164,11 +161,8 @@ fn table_gauges(name: &str, status: &Status) {
     gauge!("memwal_table_lag_seconds", &[table()]).set(status.lag_seconds);
     gauge!("memwal_table_backlog_bytes", &[table()]).set(status.backlog_bytes as f64);
     for index in &status.indexes {
-        gauge!(
-            "memwal_index_unindexed_rows",
-            &[table(), ("index", index.name.clone())]
-        )
-        .set(index.unindexed_rows as f64);
+        let labels = [table(), ("index", index.name.clone())];
+        gauge!("memwal_index_unindexed_rows", &labels).set(index.unindexed_rows as f64);
     }
 }
 

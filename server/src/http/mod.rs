@@ -25,6 +25,9 @@ use axum::extract::State;
 use memwal_ingest::Engine;
 use memwal_kafka::Sources;
 use memwal_query::Runner;
+use memwal_storage::TableName;
+use memwal_table::Base;
+use memwal_table::snapshot::At;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
@@ -85,5 +88,16 @@ impl App {
     pub(crate) async fn finish_requests(&self) {
         self.detached_tasks.close();
         self.detached_tasks.wait().await;
+    }
+
+    /// The newest version of a base table that this process has seen.
+    async fn base(&self, name: &TableName) -> error::Result<Arc<Base>> {
+        Ok(self.engine.catalog().table(name).await?.table().base())
+    }
+
+    /// A version of a base table, which may be one that another process has committed.
+    async fn base_at(&self, name: &TableName, at: At) -> error::Result<Arc<Base>> {
+        let table = self.engine.catalog().latest_table(name).await?;
+        Ok(table.reader().base(at).await?)
     }
 }

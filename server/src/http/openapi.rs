@@ -49,10 +49,9 @@ fn operation(route: &Route, schemas: &mut Schemas) -> Value {
         route.need
     {
         let names: Vec<_> = rights.iter().map(|right| right.name()).collect();
-        operation["x-right"] = if names.is_empty() {
-            "any".into()
-        } else {
-            names.join(" and ").into()
+        operation["x-right"] = match names.is_empty() {
+            true => "any".into(),
+            false => names.join(" and ").into(),
         };
         operation["security"] = json!([{"bearer": []}, {"apiKey": []}]);
     }
@@ -72,29 +71,23 @@ fn operation(route: &Route, schemas: &mut Schemas) -> Value {
 }
 
 fn parameters(route: &Route, schemas: &mut Schemas) -> Vec<Value> {
-    let text = |name: &str, place| json!({"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}});
-    let in_path = route
-        .path
-        .split('/')
-        .filter(|segment| segment.starts_with('{'));
-    let mut all: Vec<_> = in_path
-        .map(|segment| text(segment.trim_matches(['{', '*', '}']), "path"))
-        .collect();
-    let query = route
-        .query
-        .map(|query| schemas.of(query))
-        .unwrap_or_default();
+    let text = |name: &str, place: &str| {
+        let is_required = place == "path";
+        json!({"name": name, "in": place, "required": is_required, "schema": {"type": "string"}})
+    };
+    let mut all = Vec::new();
+    for segment in route.path.split('/').filter(|part| part.starts_with('{')) {
+        all.push(text(segment.trim_matches(['{', '*', '}']), "path"));
+    }
+    let query = route.query.map_or(Value::Null, |query| schemas.of(query));
+    let required = query["required"].as_array();
     for (name, schema) in query["properties"].as_object().into_iter().flatten() {
-        let is_required = query["required"]
-            .as_array()
-            .is_some_and(|names| names.contains(&json!(name)));
+        let is_required = required.is_some_and(|names| names.contains(&json!(name)));
         all.push(json!({"name": name, "in": "query", "required": is_required, "schema": schema}));
     }
-    all.extend(
-        route
-            .is_repeatable
-            .then(|| text("Idempotency-Key", "header")),
-    );
+    if route.is_repeatable {
+        all.push(text("Idempotency-Key", "header"));
+    }
     all
 }
 
@@ -129,9 +122,9 @@ impl Schemas {
     }
 
     fn converted(&mut self, mut schema: schemars::schema::Schema) -> Value {
-        self.0
-            .visitors_mut()
-            .for_each(|visitor| visitor.visit_schema(&mut schema));
+        for visitor in self.0.visitors_mut() {
+            visitor.visit_schema(&mut schema);
+        }
         let mut schema = json!(schema);
         remove_null_defaults(&mut schema);
         schema

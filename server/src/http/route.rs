@@ -78,47 +78,35 @@ impl Route {
     }
 
     /// For a `POST` that changes nothing.
-    pub(super) fn read(self) -> Self {
-        Self {
-            is_read: true,
-            ..self
-        }
+    pub(super) fn read(mut self) -> Self {
+        self.is_read = true;
+        self
     }
 
-    pub(super) fn for_mergers(self) -> Self {
-        Self {
-            is_for_mergers: true,
-            ..self
-        }
+    pub(super) fn for_mergers(mut self) -> Self {
+        self.is_for_mergers = true;
+        self
     }
 
     /// It takes an `Idempotency-Key`.
-    pub(super) fn repeatable(self) -> Self {
-        Self {
-            is_repeatable: true,
-            ..self
-        }
+    pub(super) fn repeatable(mut self) -> Self {
+        self.is_repeatable = true;
+        self
     }
 
-    pub(super) fn query<T: JsonSchema>(self) -> Self {
-        Self {
-            query: Some(T::json_schema),
-            ..self
-        }
+    pub(super) fn query<T: JsonSchema>(mut self) -> Self {
+        self.query = Some(T::json_schema);
+        self
     }
 
-    pub(super) fn takes(self, content: Content) -> Self {
-        Self {
-            takes: Some(content),
-            ..self
-        }
+    pub(super) fn takes(mut self, content: Content) -> Self {
+        self.takes = Some(content);
+        self
     }
 
-    pub(super) fn gives(self, content: Content) -> Self {
-        Self {
-            gives: Some(content),
-            ..self
-        }
+    pub(super) fn gives(mut self, content: Content) -> Self {
+        self.gives = Some(content);
+        self
     }
 }
 

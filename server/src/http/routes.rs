@@ -23,10 +23,8 @@ const PATCH: Method = Method::PATCH;
 const DELETE: Method = Method::DELETE;
 
 pub(super) fn all() -> Vec<Route> {
-    let api = [of_tables(), writes(), reads(), of_the_server()]
-        .into_iter()
-        .flatten();
-    let api = api.map(|route| Route {
+    let api = [of_tables(), writes(), reads(), of_the_server()];
+    let api = api.into_iter().flatten().map(|route| Route {
         path: format!("/api/v1{}", route.path),
         ..route
     });

@@ -66,6 +66,7 @@ impl Lease {
 pub(super) struct LeaseApi {
     context: Context,
     client: Client,
+    /// The last token, if the user has one, and when it was read.
     token: Mutex<Option<(Instant, Option<String>)>>,
     url: String,
     cluster: String,
@@ -131,20 +132,18 @@ impl LeaseApi {
             "labels": {CLUSTER_LABEL: self.cluster},
             "annotations": annotations,
         });
-        let request = self
-            .client
-            .post(&self.url)
-            .json(&self.body(metadata, holder));
-        self.send(request).await.map(drop)
+        let lease = self.body(metadata, holder);
+        self.send(self.client.post(&self.url).json(&lease)).await?;
+        Ok(())
     }
 
     /// Does nothing if the Lease was renewed since it was listed.
     pub(super) async fn delete(&self, lease: &Lease) -> Result<(), Failure> {
         let unchanged = json!({"resourceVersion": lease.version(), "uid": lease.metadata.uid});
-        let request = self.client.delete(self.url_of(lease));
-        self.send(request.json(&json!({"preconditions": unchanged})))
-            .await
-            .map(drop)
+        let options = json!({"preconditions": unchanged});
+        let request = self.client.delete(self.url_of(lease)).json(&options);
+        self.send(request).await?;
+        Ok(())
     }
 
     fn url_of(&self, lease: &Lease) -> String {
@@ -152,12 +151,16 @@ impl LeaseApi {
     }
 
     fn body(&self, metadata: Value, holder: &str) -> Value {
-        let spec = json!({
-            "holderIdentity": holder,
-            "leaseDurationSeconds": self.duration.as_secs(),
-            "renewTime": humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
-        });
-        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec})
+        json!({
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": metadata,
+            "spec": {
+                "holderIdentity": holder,
+                "leaseDurationSeconds": self.duration.as_secs(),
+                "renewTime": humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            },
+        })
     }
 
     /// `None` if another node has created, changed or deleted the Lease first.
@@ -178,10 +181,10 @@ impl LeaseApi {
             StatusCode::UNAUTHORIZED => *self.token.lock() = None,
             _ => {}
         }
-        let message = status["message"].as_str();
-        Err(message
-            .map_or_else(|| code.to_string(), String::from)
-            .into())
+        match status["message"].as_str() {
+            Some(message) => Err(message.into()),
+            None => Err(code.to_string().into()),
+        }
     }
 
     async fn token(&self) -> Result<Option<String>, Failure> {

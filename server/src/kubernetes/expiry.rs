@@ -19,18 +19,13 @@ pub(super) struct LeaseExpiry {
 
 impl LeaseExpiry {
     pub(super) fn observe(&mut self, versions: impl Iterator<Item = String>, now: Instant) {
-        let step = self
-            .listed_at
-            .replace(now)
-            .map_or(Duration::ZERO, |before| MAX_STEP.min(now - before));
-        let with_expiry = |version: String| {
-            let silence = self
-                .by_version
-                .get(&version)
-                .map_or(Duration::ZERO, |silence| *silence + step);
-            (version, silence)
+        let before = self.listed_at.replace(now).unwrap_or(now);
+        let step = MAX_STEP.min(now - before);
+        let with_age = |version: String| match self.by_version.get(&version) {
+            Some(age) => (version, *age + step),
+            None => (version, Duration::ZERO),
         };
-        self.by_version = versions.map(with_expiry).collect();
+        self.by_version = versions.map(with_age).collect();
     }
 
     pub(super) fn of(&self, version: &str) -> Duration {

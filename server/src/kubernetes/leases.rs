@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use memwal_ingest::{Error, Membership, Node, Result, Role, TableLease};
+use memwal_ingest::{Error, Membership, Node, Role, TableLease};
 use memwal_storage::{TableName, root_cause};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -65,11 +65,7 @@ impl Drop for HeldTableLease {
 }
 
 impl Leases {
-    pub(super) fn new(
-        settings: &Settings,
-        address: String,
-        role: Role,
-    ) -> std::result::Result<Self, Failure> {
+    pub(super) fn new(settings: &Settings, address: String, role: Role) -> Result<Self, Failure> {
         Ok(Self {
             api: LeaseApi::new(settings)?,
             address,
@@ -87,28 +83,26 @@ impl Leases {
     }
 
     /// Returns once this node is a member, and keeps renewing its Lease in the background.
-    pub(crate) async fn join(self: &Arc<Self>) -> Result<()> {
+    pub(crate) async fn join(self: &Arc<Self>) -> Result<(), Error> {
         tokio::spawn(self.clone().run());
         self.refresh().await
     }
 
     /// Gives this node's shards up now, rather than when its Lease runs out.
-    pub(crate) async fn leave(&self) -> Result<()> {
+    pub(crate) async fn leave(&self) -> Result<(), Error> {
         self.is_leaving.store(true, Ordering::Release);
         self.refresh().await
     }
 
-    pub(super) async fn refresh(&self) -> Result<()> {
+    pub(super) async fn refresh(&self) -> Result<(), Error> {
         let (asked_at, mut rounds) = (Instant::now(), self.rounds.subscribe());
         self.hurry.notify_one();
         let round = rounds.wait_for(|(began_at, _)| *began_at >= asked_at).await;
-        round
-            .ok()
-            .and_then(|round| round.1.clone())
-            .map_or(Ok(()), |failure| Err(Error::Upstream(failure)))
+        let failure = round.ok().and_then(|round| round.1.clone());
+        failure.map_or(Ok(()), |failure| Err(Error::Upstream(failure)))
     }
 
-    pub(super) async fn lease_table(&self, table: &TableName) -> Result<TableLease> {
+    pub(super) async fn lease_table(&self, table: &TableName) -> Result<TableLease, Error> {
         let held = {
             let mut wanted = self.wanted.lock();
             let shared = wanted.get(table).and_then(Weak::upgrade);
@@ -126,9 +120,8 @@ impl Leases {
             }
             sleep(INTERVAL / 5).await;
         }
-        Err(Error::Upstream(
-            "another node is changing it, or this one is leaving; try again".into(),
-        ))
+        let message = "another node is changing it, or this one is leaving; try again";
+        Err(Error::Upstream(message.into()))
     }
 
     async fn run(self: Arc<Self>) {
@@ -152,27 +145,21 @@ impl Leases {
             let failure = failure.map(|cause| {
                 format!("cannot use the Leases of the Kubernetes API server: {cause}")
             });
-            if let (Some(failure), None) = (
-                &failure,
-                self.rounds.send_replace((began_at, failure.clone())).1,
-            ) {
+            let (_, previous_failure) = self.rounds.send_replace((began_at, failure.clone()));
+            if let (Some(failure), None) = (failure, previous_failure) {
                 tracing::warn!("{failure}; shards stay where they are");
             }
             sleep(MIN_INTERVAL).await;
-            timeout(INTERVAL - MIN_INTERVAL, self.hurry.notified())
-                .await
-                .ok();
+            let _ = timeout(INTERVAL - MIN_INTERVAL, self.hurry.notified()).await;
         }
     }
 
     /// Lists the Leases, publishes the membership, and renews, creates or deletes a Lease as needed.
     /// Returns whether the listing is now out of date.
-    async fn reconcile(&self, state: &mut State) -> std::result::Result<bool, Failure> {
+    async fn reconcile(&self, state: &mut State) -> Result<bool, Failure> {
         let leases = self.api.list().await?;
-        state.expiry.observe(
-            leases.iter().map(|lease| lease.version().into()),
-            Instant::now(),
-        );
+        let versions = leases.iter().map(|lease| lease.version().into());
+        state.expiry.observe(versions, Instant::now());
         let membership = self.publish(&leases, &state.id);
         let is_leaving = self.is_leaving.load(Ordering::Acquire);
         let own = leases
@@ -185,11 +172,9 @@ impl Leases {
                     state.id = new_id();
                 }
                 let annotations = json!({ADDRESS: self.address, ROLE: self.role});
-                return self
-                    .api
-                    .create(&state.id, "node", &self.address, annotations)
-                    .await
-                    .map(|()| true);
+                let (id, address) = (&state.id, &self.address);
+                self.api.create(id, "node", address, annotations).await?;
+                return Ok(true);
             }
             // Delete the Lease of a dead predecessor at our address, or our own if we are leaving.
             Some(own) if !state.has_joined || (is_leaving && own.holder() == state.id) => {
@@ -224,57 +209,40 @@ impl Leases {
         if let Some(lease) = leases.iter().find(is_over) {
             return self.api.delete(lease).await.map(|()| true);
         }
-        match wanted
-            .iter()
-            .find(|table| membership.has(&state.id) && !membership.leased.contains_key(table))
-        {
-            Some(table) => self
-                .api
-                .create(
-                    &state.id,
-                    "table",
-                    table.as_str(),
-                    json!({TABLE: table.as_str()}),
-                )
-                .await
-                .map(|()| true),
-            None => Ok(false),
+        for table in &wanted {
+            if membership.has(&state.id) && !membership.leased.contains_key(table) {
+                let (table, id) = (table.as_str(), &state.id);
+                let annotations = json!({TABLE: table});
+                self.api.create(id, "table", table, annotations).await?;
+                return Ok(true);
+            }
         }
+        Ok(false)
     }
 
     fn publish(&self, leases: &[Lease], own_id: &str) -> Arc<Membership> {
         let node = |lease: &Lease| {
             let role = serde_json::from_value(lease.annotation(ROLE)?.into()).ok()?;
-            Some(Node::new(
-                lease.holder().into(),
-                lease.annotation(ADDRESS)?.into(),
-                role,
-            ))
+            let address = lease.annotation(ADDRESS)?;
+            Some(Node::new(lease.holder().into(), address.into(), role))
         };
         let leased = |lease: &Lease| {
-            Some((
-                lease.annotation(TABLE)?.parse().ok()?,
-                lease.holder().into(),
-            ))
+            let table = lease.annotation(TABLE)?.parse().ok()?;
+            Some((table, lease.holder().into()))
         };
-        let mut membership = Membership {
-            own_id: own_id.into(),
-            nodes: leases.iter().filter_map(node).collect(),
-            leased: leases.iter().filter_map(leased).collect(),
-        };
-        membership
-            .nodes
-            .sort_by(|one, other| one.address.cmp(&other.address));
+        let mut nodes: Vec<_> = leases.iter().filter_map(node).collect();
+        nodes.sort_by(|one, other| one.address.cmp(&other.address));
 
-        let (known, membership) = (self.membership.borrow().clone(), Arc::new(membership));
-        if known.nodes != membership.nodes {
-            let addresses: Vec<_> = membership
-                .nodes
-                .iter()
-                .map(|node| node.address.as_str())
-                .collect();
+        let known = self.membership.borrow().clone();
+        if known.nodes != nodes {
+            let addresses: Vec<_> = nodes.iter().map(|node| node.address.as_str()).collect();
             tracing::info!("the cluster's nodes are now {addresses:?}");
         }
+        let membership = Arc::new(Membership {
+            own_id: own_id.into(),
+            nodes,
+            leased: leases.iter().filter_map(leased).collect(),
+        });
         if known != membership {
             self.membership.send_replace(membership.clone());
         }

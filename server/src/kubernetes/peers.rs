@@ -19,7 +19,7 @@ const MAX_CALL_TIME: Duration = Duration::from_secs(45);
 /// Shorter than a node keeps an idle connection, so that no call is sent into one that is closing.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(20);
 /// How long a node that has left the membership has to finish a call.
-const LAST_WORD_TIME: Duration = Duration::from_secs(2);
+const DEPARTURE_GRACE: Duration = Duration::from_secs(2);
 
 /// The key that all nodes share. It is never sent: a call carries a token derived from the receiver's node
 /// id, valid until that node leaves. So whoever inherits a dead node's address learns nothing of use.
@@ -28,10 +28,8 @@ pub(super) struct Secret([u8; 32]);
 
 impl Secret {
     pub(super) fn new(text: &str) -> Self {
-        Self(blake3::derive_key(
-            "memwal calls between nodes",
-            text.as_bytes(),
-        ))
+        let context = "memwal calls between nodes";
+        Self(blake3::derive_key(context, text.as_bytes()))
     }
 
     fn token(&self, node_id: &str) -> blake3::Hash {
@@ -60,26 +58,21 @@ impl Peers {
         membership: watch::Receiver<Arc<Membership>>,
         authority: Option<Vec<reqwest::Certificate>>,
     ) -> reqwest::Result<Self> {
-        let builder = reqwest::Client::builder()
+        let scheme = if authority.is_some() { "https" } else { "http" };
+        let mut builder = reqwest::Client::builder()
             .no_proxy()
-            .redirect(reqwest::redirect::Policy::none());
-        let (scheme, builder) = match authority {
-            // Nodes come and go at addresses that no certificate can list. The authority vouches for them.
-            Some(authority) => (
-                "https",
-                builder
-                    .tls_certs_only(authority)
-                    .tls_danger_accept_invalid_hostnames(true),
-            ),
-            None => ("http", builder),
-        };
-        let client = builder
+            .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(MAX_CONNECT_TIME)
             .timeout(MAX_CALL_TIME)
-            .pool_idle_timeout(MAX_IDLE_TIME)
-            .build()?;
+            .pool_idle_timeout(MAX_IDLE_TIME);
+        if let Some(authority) = authority {
+            // Nodes come and go at addresses that no certificate can list. The authority vouches for them.
+            builder = builder
+                .tls_certs_only(authority)
+                .tls_danger_accept_invalid_hostnames(true);
+        }
         Ok(Self {
-            client,
+            client: builder.build()?,
             scheme,
             secret: secret.clone(),
             membership,
@@ -109,12 +102,8 @@ impl Peers {
             .body(body);
         let mut membership = self.membership.clone();
         let departure = async move {
-            drop(
-                membership
-                    .wait_for(|membership| !membership.has(&node.id))
-                    .await,
-            );
-            tokio::time::sleep(LAST_WORD_TIME).await;
+            drop(membership.wait_for(|live| !live.has(&node.id)).await);
+            tokio::time::sleep(DEPARTURE_GRACE).await;
         };
         tokio::select! {
             outcome = send(request) => outcome,

@@ -44,41 +44,35 @@ pub(crate) struct Settings {
 impl Settings {
     /// `None` for a server that is in no cluster.
     pub(crate) fn new(flags: ClusterFlags, file: ClusterFlags) -> Result<Option<Self>, String> {
-        let (advertise, kubeconfig) = (
-            flags.advertise.or(file.advertise),
-            flags.kubeconfig.or(file.kubeconfig),
-        );
+        let advertise = flags.advertise.or(file.advertise);
+        let kubeconfig = flags.kubeconfig.or(file.kubeconfig);
         let Some(name) = flags.name.or(file.name) else {
             // Without a name the server would run standalone, and take every table from the cluster it
             // should join.
-            return match advertise.is_some() || kubeconfig.is_some() || file.lease.is_some() {
-                true => Err(
-                    "`advertise`, `kubeconfig` and `lease` need a cluster's name; give --cluster"
-                        .into(),
-                ),
-                false => Ok(None),
-            };
+            if advertise.is_some() || kubeconfig.is_some() || file.lease.is_some() {
+                let message =
+                    "`advertise`, `kubeconfig` and `lease` need a cluster's name; give --cluster";
+                return Err(message.into());
+            }
+            return Ok(None);
         };
         if !is_label(&name) {
-            return Err(
-                "the cluster's name must have 1 to 63 lower-case letters, digits and inner hyphens"
-                    .into(),
-            );
+            let rule = "1 to 63 lower-case letters, digits and inner hyphens";
+            return Err(format!("the cluster's name must have {rule}"));
         }
-        if advertise
-            .as_deref()
-            .is_some_and(|address| !is_host_and_port(address))
-        {
+        if !advertise.as_deref().is_none_or(is_host_and_port) {
             return Err("--advertise must be a host and a port, such as 10.0.0.7:8470".into());
         }
         let lease = crate::config::duration("lease", &file.lease)?.unwrap_or(DEFAULT_LEASE);
         if !LEASES.contains(&lease) {
             return Err("`lease` must be at least 3s, and at most 1h".into());
         }
-        let secret = std::env::var(SECRET_VARIABLE)
-            .ok()
-            .filter(|secret| secret.len() >= MIN_SECRET_LENGTH);
-        let secret = secret.ok_or(format!("a cluster needs {SECRET_VARIABLE}: at least {MIN_SECRET_LENGTH} random characters, the same on every node"))?;
+        let secret = std::env::var(SECRET_VARIABLE).unwrap_or_default();
+        if secret.len() < MIN_SECRET_LENGTH {
+            return Err(format!(
+                "a cluster needs {SECRET_VARIABLE}: at least {MIN_SECRET_LENGTH} random characters, the same on every node"
+            ));
+        }
         Ok(Some(Self {
             name,
             advertise,

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 /// # Safety
-/// No other thread may exist yet. A variable that the user has set is left to decide.
+/// No other thread may exist yet. A variable that the user has set keeps its value.
 pub(crate) unsafe fn configure() {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let settings = [

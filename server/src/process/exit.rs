@@ -35,11 +35,10 @@ pub(crate) fn unhealthy(message: String) -> Failure {
 /// A server's error. The status is `None` if no answer came.
 pub(crate) fn answered(status: Option<StatusCode>, message: String) -> Failure {
     match status {
-        Some(StatusCode::UNAUTHORIZED) => Coded(
-            REFUSED,
-            format!("{message} (this command sends MEMWAL_TOKEN or --token)"),
-        )
-        .into(),
+        Some(StatusCode::UNAUTHORIZED) => {
+            let message = format!("{message} (this command sends MEMWAL_TOKEN or --token)");
+            Coded(REFUSED, message).into()
+        }
         Some(StatusCode::FORBIDDEN) => Coded(REFUSED, message).into(),
         _ => message.into(),
     }

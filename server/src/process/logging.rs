@@ -27,10 +27,8 @@ pub(crate) fn start(format: LogFormat) -> RecentErrors {
         LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    let (recent, our_warnings) = (
-        RecentErrors::default(),
-        Targets::new().with_target("memwal", Level::WARN),
-    );
+    let recent = RecentErrors::default();
+    let our_warnings = Targets::new().with_target("memwal", Level::WARN);
     tracing_subscriber::registry()
         .with(lines.with_filter(filter))
         .with(recent.clone().with_filter(our_warnings))

@@ -22,15 +22,11 @@ pub(super) struct Input {
 impl Input {
     pub(super) fn open(path: &Path) -> Result<Self, Failure> {
         let is_standard = path == Path::new("-");
-        let name = if is_standard {
-            "standard input".into()
+        let (name, file) = if is_standard {
+            let file = io::stdin().as_fd().try_clone_to_owned().map(File::from);
+            ("standard input".to_owned(), file)
         } else {
-            path.display().to_string()
-        };
-        let file = if is_standard {
-            io::stdin().as_fd().try_clone_to_owned().map(File::from)
-        } else {
-            File::open(path)
+            (path.display().to_string(), File::open(path))
         };
         let (metadata, file) = file
             .and_then(|file| Ok((file.metadata()?, file)))
@@ -54,17 +50,15 @@ impl Input {
 
     /// Copies a pipe to a temporary file.
     pub(super) fn keep(&mut self) -> Result<(), Failure> {
-        if !self.can_be_read_again() {
-            let copied = tempfile::tempfile()
-                .and_then(|mut copy| Ok((Some(io::copy(&mut self.file, &mut copy)?), copy)));
-            let advice = |error| {
-                format!(
-                    "cannot keep {} in a temporary file ({error}); set TMPDIR, or create the table first",
-                    self.name
-                )
-            };
-            (self.bytes, self.file) = copied.map_err(advice)?;
+        if self.can_be_read_again() {
+            return Ok(());
         }
+        let copied = tempfile::tempfile()
+            .and_then(|mut copy| Ok((Some(io::copy(&mut self.file, &mut copy)?), copy)));
+        let (name, advice) = (&self.name, "set TMPDIR, or create the table first");
+        (self.bytes, self.file) = copied.map_err(|error| {
+            format!("cannot keep {name} in a temporary file ({error}); {advice}")
+        })?;
         Ok(())
     }
 
@@ -82,23 +76,22 @@ impl Input {
 pub(super) fn read_ahead(mut parts: Parts) -> impl Iterator<Item = Result<(Part, u64), Error>> {
     let (sender, receiver) = mpsc::sync_channel(1);
     std::thread::spawn(move || {
-        while let Some(part) = parts.next()
-            && sender
-                .send(part.map(|part| (part, parts.bytes_read())))
-                .is_ok()
-        {}
+        while let Some(part) = parts.next() {
+            let part = part.map(|part| (part, parts.bytes_read()));
+            if sender.send(part).is_err() {
+                break;
+            }
+        }
     });
     receiver.into_iter()
 }
 
-/// A message about a whole part names a line of that part.
+/// Changes the line number in `message`, which counts from the part's start, to that in the file.
 pub(super) fn with_file_lines(message: &str, part: &Part) -> String {
     let shifted = message.rsplit_once("at line ").and_then(|(before, rest)| {
         let (line, after) = rest.split_at(rest.find(' ').unwrap_or(rest.len()));
-        Some(format!(
-            "{before}at line {}{after}",
-            line.parse::<usize>().ok()? + part.line_shift
-        ))
+        let line = line.parse::<usize>().ok()? + part.line_shift;
+        Some(format!("{before}at line {line}{after}"))
     });
     shifted.unwrap_or_else(|| message.into())
 }

@@ -23,10 +23,10 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     let options = ReadOptions::from_pairs(flags.read_options())?;
     let part_bytes = (flags.chunk_size.as_u64() as usize).max(1);
     super::serve::raise_open_files_limit();
-    let mut inputs: Vec<_> = paths::expand(&flags.files)?
-        .iter()
-        .map(|path| Input::open(path))
-        .collect::<Result<_, _>>()?;
+    let mut inputs = Vec::new();
+    for path in paths::expand(&flags.files)? {
+        inputs.push(Input::open(&path)?);
+    }
     let mut sender = Sender::new(&flags)?;
     let existing = sender.definition().await?;
     if existing.is_none() {
@@ -34,48 +34,30 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     }
 
     let known = existing.as_ref().map_or_else(Schema::empty, known_columns);
-    let (mut found, mut progress, mut settled) = (
-        Schema::empty(),
-        Progress::new("reading", &inputs),
-        Vec::new(),
-    );
+    let mut found = Schema::empty();
+    let mut settled = Vec::new();
+    let mut progress = Progress::new("reading", &inputs);
     for input in &inputs {
-        let names: Vec<_> = flags
-            .key
-            .iter()
-            .chain(
-                found
-                    .fields()
-                    .iter()
-                    .map(|field| field.name())
-                    .filter(|name| !flags.key.contains(name)),
-            )
-            .cloned()
-            .collect();
+        let mut names = flags.key.clone();
+        let others = found.fields().iter().map(|field| field.name());
+        names.extend(others.filter(|name| !flags.key.contains(name)).cloned());
         let mut inference = Inference::for_table(&known, &names, &Limits::default());
         // A pipe can be read only once, so the server infers its types chunk by chunk.
         if input.can_be_read_again() && flags.op != "delete" {
             progress.start(input);
-            survey(
-                input.parts(&options, part_bytes)?,
-                &mut inference,
-                &progress,
-            )
-            .map_err(|error| input.unread(error))?;
+            let parts = input.parts(&options, part_bytes)?;
+            survey(parts, &mut inference, &progress).map_err(|error| input.unread(error))?;
         }
-        settled.push(
-            inference
-                .settled_options(&options)
-                .map_err(|problem| input.unread(problem))?,
-        );
+        let inferred = inference.settled_options(&options);
+        settled.push(inferred.map_err(|problem| input.unread(problem))?);
         found = joined(&found, &inference.finish());
     }
     drop(progress);
     // Infer from all paths together, since each has only one value of a column.
     let mut of_paths = Inference::for_table(&known, &[], &Limits::default());
-    inputs
-        .iter()
-        .for_each(|input| of_paths.observe_constants(&input.constants));
+    for input in &inputs {
+        of_paths.observe_constants(&input.constants);
+    }
     let found = extended(&found, &of_paths.finish());
     match &existing {
         None if found.fields().is_empty() => {
@@ -91,22 +73,14 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     let mut progress = Progress::new("writing", &inputs);
     let mut sent = Ok(());
     for (input, options) in inputs.iter().zip(&settled) {
-        sent = send(
-            input,
-            input.parts(options, part_bytes),
-            &mut sender,
-            &mut progress,
-        )
-        .await;
+        sent = send(input, options, part_bytes, &mut sender, &mut progress).await;
         if sent.is_err() {
             break;
         }
     }
     progress.summarise(&flags.table)?;
-    let advice = format!(
-        "to go on without writing a row twice, repeat the command with --id {}",
-        sender.id()
-    );
+    let id = &sender.id;
+    let advice = format!("to go on without writing a row twice, repeat the command with --id {id}");
     sent.map_err(|failure| exit::with_advice(&failure, &advice))?;
     progress.verdict()
 }
@@ -124,12 +98,14 @@ fn survey(parts: Parts, inference: &mut Inference, progress: &Progress) -> Resul
 
 async fn send(
     input: &Input,
-    parts: Result<Parts, Failure>,
+    options: &ReadOptions,
+    part_bytes: usize,
     sender: &mut Sender<'_>,
     progress: &mut Progress,
 ) -> Result<(), Failure> {
+    let parts = input.parts(options, part_bytes)?;
     progress.start(input);
-    for next in read_ahead(parts?) {
+    for next in read_ahead(parts) {
         let (part, bytes_read) = next.map_err(|error| format!("{}: {error}", input.name))?;
         sender.send(part, &input.constants, progress).await?;
         progress.reach(bytes_read);

@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memwal_decode::Part;
 use memwal_storage::TableName;
 
-use super::input::Input;
+use super::input::{Input, with_file_lines};
 use super::sender::{Reply, ServerError};
 use crate::Failure;
 use crate::cli::terminal::{print, printable};
@@ -56,8 +56,9 @@ impl Progress {
     }
 
     pub(super) fn start(&mut self, input: &Input) {
-        (self.name, self.start_bytes, self.rows_before) =
-            (input.name.clone(), self.bar.position(), 0);
+        self.name = input.name.clone();
+        self.start_bytes = self.bar.position();
+        self.rows_before = 0;
     }
 
     pub(super) fn reach(&self, bytes_read: u64) {
@@ -70,29 +71,18 @@ impl Progress {
 
     /// The refusal, with its place in the input.
     pub(super) fn locate(&self, refusal: &ServerError, part: &Part) -> String {
-        let ServerError {
-            row,
-            line,
-            column,
-            reason,
-            message,
-        } = refusal;
-        let (Some(row), Some(reason)) = (row, reason) else {
-            return format!(
-                "{}: {}",
-                self.name,
-                super::input::with_file_lines(message, part)
-            );
+        let mut text = format!("{}: ", self.name);
+        let (Some(row), Some(reason)) = (refusal.row, &refusal.reason) else {
+            return text + &with_file_lines(&refusal.message, part);
         };
-        let line = line.map(|line| format!("line {}, ", line + part.line_shift));
-        let column = column.as_ref().map(|column| format!("column `{column}`: "));
-        format!(
-            "{}: {}row {}: {}{reason}",
-            self.name,
-            line.unwrap_or_default(),
-            self.rows_before + row,
-            column.unwrap_or_default()
-        )
+        if let Some(line) = refusal.line {
+            text += &format!("line {}, ", line + part.line_shift);
+        }
+        text += &format!("row {}: ", self.rows_before + row);
+        if let Some(column) = &refusal.column {
+            text += &format!("column `{column}`: ");
+        }
+        text + reason.as_str()
     }
 
     pub(super) fn count(&mut self, reply: Reply, part: &Part) {
@@ -115,23 +105,20 @@ impl Progress {
                 "column `{column}` was left out: it holds only words for a missing value"
             ));
         }
-        let stale = if self.stale > 0 {
-            format!(", {} stale", self.stale)
-        } else {
-            String::new()
-        };
-        print(format!(
-            "{table}: {} rows written, {} rejected{stale}\n",
-            self.written, self.rejected
-        ))
+        let (written, rejected) = (self.written, self.rejected);
+        let mut summary = format!("{table}: {written} rows written, {rejected} rejected");
+        if self.stale > 0 {
+            summary += &format!(", {} stale", self.stale);
+        }
+        print(summary + "\n")
     }
 
     pub(super) fn verdict(&self) -> Result<(), Failure> {
+        let listed = self.listed;
         match self.rejected {
             0 => Ok(()),
-            count if count > self.listed => Err(format!(
-                "{count} rows were rejected; the first {} are listed above",
-                self.listed
+            count if count > listed => Err(format!(
+                "{count} rows were rejected; the first {listed} are listed above"
             )
             .into()),
             _ => Err("the rows listed above were rejected; all others were written".into()),

@@ -8,7 +8,7 @@ use memwal_decode::{Constants, Format, Part};
 use memwal_schema::Definition;
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::progress::Progress;
 use crate::Failure;
@@ -23,7 +23,7 @@ const REQUEST_TIME: Duration = Duration::from_secs(600);
 pub(super) struct Sender<'a> {
     flags: &'a LoadFlags,
     client: Client,
-    id: String,
+    pub(super) id: String,
     parts_sent: u64,
 }
 
@@ -57,19 +57,13 @@ fn failure((status, refusal): Unmet) -> Failure {
 
 impl<'a> Sender<'a> {
     pub(super) fn new(flags: &'a LoadFlags) -> Result<Self, Failure> {
+        let new_id = || uuid::Uuid::new_v4().to_string();
         Ok(Self {
             flags,
             client: flags.server.client()?.timeout(REQUEST_TIME).build()?,
-            id: flags
-                .id
-                .clone()
-                .unwrap_or_else(|| uuid::Uuid::new_v4().to_string()),
+            id: flags.id.clone().unwrap_or_else(new_id),
             parts_sent: 0,
         })
-    }
-
-    pub(super) fn id(&self) -> &str {
-        &self.id
     }
 
     /// `None` if the table is still to be created. A wrong address fails at once.
@@ -98,40 +92,28 @@ impl<'a> Sender<'a> {
             key => url.query_pairs_mut().append_pair("key", &key.join(",")),
         };
         let body = StreamWriter::try_new(Vec::new(), columns)?.into_inner()?;
-        let reply = self
-            .repeat::<Reply>(|| self.client.post(url.clone()).body(body.clone()), None)
-            .await;
-        if let Some(created) = reply.map_err(failure)?.created {
+        let request = || self.client.post(url.clone()).body(body.clone());
+        let reply: Reply = self.repeat(request, None).await.map_err(failure)?;
+        if let Some(created) = reply.created {
             self.announce("created", &created);
         }
         Ok(())
     }
 
     pub(super) async fn add_columns(&self, found: &Schema, known: &Schema) -> Result<(), Failure> {
-        let is_new =
-            |field: &&arrow::datatypes::FieldRef| known.fields().find(field.name()).is_none();
-        let additions = Definition::default().with_columns(&Schema::new(
-            found
-                .fields()
-                .iter()
-                .filter(is_new)
-                .cloned()
-                .collect::<Vec<_>>(),
-        ));
-        if !additions.columns.is_empty() {
-            let url = self.route(None)?;
-            let added = self
-                .repeat::<serde::de::IgnoredAny>(
-                    || self.client.put(url.clone()).json(&additions),
-                    None,
-                )
-                .await;
-            match added {
-                Ok(_) => self.announce("added to", &additions),
-                // Without the right to define the table, its first rows add the columns.
-                Err((Some(StatusCode::FORBIDDEN), _)) => {}
-                Err(refused) => return Err(failure(refused)),
-            }
+        let mut fields = found.fields().to_vec();
+        fields.retain(|field| known.fields().find(field.name()).is_none());
+        let additions = Definition::default().with_columns(&Schema::new(fields));
+        if additions.columns.is_empty() {
+            return Ok(());
+        }
+        let url = self.route(None)?;
+        let request = || self.client.put(url.clone()).json(&additions);
+        match self.repeat::<IgnoredAny>(request, None).await {
+            Ok(_) => self.announce("added to", &additions),
+            // Without the right to define the table, its first rows add the columns.
+            Err((Some(StatusCode::FORBIDDEN), _)) => {}
+            Err(refused) => return Err(failure(refused)),
         }
         Ok(())
     }
@@ -146,34 +128,7 @@ impl<'a> Sender<'a> {
         let mut waiting = vec![part];
         while let Some(part) = waiting.pop() {
             self.parts_sent += 1;
-            let mut url = self.route(Some("rows"))?;
-            url.query_pairs_mut()
-                .extend_pairs([("op", &self.flags.op), ("on_error", &self.flags.on_error)])
-                .extend_pairs(part.body.options().pairs());
-            // Inferred options depend on the table too, so a repeated load may infer others. Naming them
-            // lets them differ under the same idempotency key.
-            let mut inferred: Vec<_> = part
-                .body
-                .options()
-                .pairs()
-                .into_iter()
-                .map(|(name, _)| name)
-                .collect();
-            inferred.retain(|name| {
-                !self
-                    .flags
-                    .read_options()
-                    .iter()
-                    .any(|(given, value)| given == name && value.is_some())
-            });
-            if !inferred.is_empty() {
-                url.query_pairs_mut()
-                    .append_pair("inferred", &inferred.join(","));
-            }
-            if !constants.is_empty() {
-                url.query_pairs_mut()
-                    .append_pair("constants", &constants.to_string());
-            }
+            let url = self.url_for(&part, constants)?;
             let content_type = match part.body.format() {
                 Some(Format::Csv) => "text/csv",
                 Some(Format::Json) => "application/json",
@@ -190,16 +145,42 @@ impl<'a> Sender<'a> {
             match self.repeat(request, Some(progress)).await {
                 Ok(reply) => progress.count(reply, &part),
                 Err((status, refusal)) => {
-                    match (status == Some(StatusCode::PAYLOAD_TOO_LARGE)).then(|| part.split()) {
-                        Some(Ok(pieces)) if pieces.len() > 1 => {
-                            waiting.extend(pieces.into_iter().rev())
-                        }
-                        _ => return Err(exit::answered(status, progress.locate(&refusal, &part))),
+                    if status == Some(StatusCode::PAYLOAD_TOO_LARGE)
+                        && let Ok(pieces) = part.split()
+                        && pieces.len() > 1
+                    {
+                        waiting.extend(pieces.into_iter().rev());
+                    } else {
+                        return Err(exit::answered(status, progress.locate(&refusal, &part)));
                     }
                 }
             }
         }
         Ok(())
+    }
+
+    fn url_for(&self, part: &Part, constants: &Constants) -> Result<Url, Failure> {
+        let mut url = self.route(Some("rows"))?;
+        let options = part.body.options().pairs();
+        // Inferred options depend on the table too, so a repeated load may infer others. Naming them
+        // lets them differ under the same idempotency key.
+        let mut inferred: Vec<_> = options.iter().map(|(name, _)| *name).collect();
+        for (given, value) in self.flags.read_options() {
+            inferred.retain(|name| *name != given || value.is_none());
+        }
+        let mut query = vec![
+            ("op", self.flags.op.clone()),
+            ("on_error", self.flags.on_error.clone()),
+        ];
+        query.extend(options);
+        if !inferred.is_empty() {
+            query.push(("inferred", inferred.join(",")));
+        }
+        if !constants.is_empty() {
+            query.push(("constants", constants.to_string()));
+        }
+        url.query_pairs_mut().extend_pairs(query);
+        Ok(url)
     }
 
     async fn repeat<T: DeserializeOwned>(
@@ -213,17 +194,17 @@ impl<'a> Sender<'a> {
             let Err((status, refusal)) = &answer else {
                 return answer;
             };
-            let may_pass = status.is_none_or(|status| {
+            let is_transient = status.is_none_or(|status| {
                 status.is_server_error() || [408, 429].contains(&status.as_u16())
             });
-            if !may_pass
+            if !is_transient
                 || failing_since.get_or_insert_with(Instant::now).elapsed() >= self.flags.retry_for
             {
                 return answer;
             }
-            if let Some(progress) = progress.filter(|_| {
-                wait == FIRST_RETRY_WAIT && *status != Some(StatusCode::TOO_MANY_REQUESTS)
-            }) {
+            let is_news =
+                wait == FIRST_RETRY_WAIT && *status != Some(StatusCode::TOO_MANY_REQUESTS);
+            if is_news && let Some(progress) = progress {
                 progress.note(&format!("trying again: {}", refusal.message));
             }
             tokio::time::sleep(wait).await;
@@ -237,25 +218,19 @@ impl<'a> Sender<'a> {
             error: ServerError,
         }
         let failed = |status, message| {
-            (
-                status,
-                Box::new(ServerError {
-                    message,
-                    ..ServerError::default()
-                }),
-            )
+            let error = ServerError {
+                message,
+                ..ServerError::default()
+            };
+            (status, Box::new(error))
         };
         let silence = |error| failed(None, self.flags.server.silence(&error));
         let response = request.send().await.map_err(silence)?;
         let (status, body) = (response.status(), response.bytes().await.map_err(silence)?);
         let foreign = |_| {
-            failed(
-                Some(status).filter(|status| *status != StatusCode::NOT_FOUND),
-                format!(
-                    "{} answered {status}, and is not memwal",
-                    self.flags.server.url
-                ),
-            )
+            // A 404 from another program must not pass for a missing table.
+            let known = Some(status).filter(|status| *status != StatusCode::NOT_FOUND);
+            failed(known, self.flags.server.foreign(status))
         };
         if status.is_success() {
             return serde_json::from_slice(&body).map_err(foreign);
@@ -265,29 +240,19 @@ impl<'a> Sender<'a> {
     }
 
     fn route(&self, action: Option<&str>) -> Result<Url, Failure> {
-        let segments: Vec<_> = ["tables", self.flags.table.as_str()]
-            .into_iter()
-            .chain(action)
-            .collect();
+        let mut segments = vec!["tables", self.flags.table.as_str()];
+        segments.extend(action);
         self.flags.server.route(&segments)
     }
 
     fn announce(&self, action: &str, definition: &Definition) {
         eprintln!("{action} table `{}`:", self.flags.table);
         for column in &definition.columns {
-            let held = column
-                .canonical
-                .as_ref()
-                .map(|held| format!(" (each {held} in one spelling)"));
-            eprintln!(
-                "  {}",
-                printable(&format!(
-                    "{} {}{}",
-                    column.name,
-                    column.type_name,
-                    held.unwrap_or_default()
-                ))
-            );
+            let mut line = format!("  {} {}", column.name, column.type_name);
+            if let Some(held) = &column.canonical {
+                line += &format!(" (each {held} in one spelling)");
+            }
+            eprintln!("{}", printable(&line));
         }
     }
 }

@@ -18,16 +18,14 @@ pub(in crate::http) async fn health() -> &'static str {
 }
 
 pub(in crate::http) async fn readiness(State(app): AppState) -> Result<&'static str> {
-    match app.is_ready.load(Ordering::Acquire) {
-        true if app.engine.catalog().is_replaced() => {
-            Err(memwal_ingest::DirectoryOwner::lost().into())
-        }
-        true => Ok("ready\n"),
-        false => Err(ApiError::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "the tables are being recovered, or the server is shutting down",
-        )),
+    if !app.is_ready.load(Ordering::Acquire) {
+        let message = "the tables are being recovered, or the server is shutting down";
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
+    if app.engine.catalog().is_replaced() {
+        return Err(memwal_ingest::DirectoryOwner::lost().into());
+    }
+    Ok("ready\n")
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -37,11 +35,9 @@ pub(in crate::http) struct Errors {
 
 pub(in crate::http) async fn errors(State(app): AppState, Caller(grant): Caller) -> Json<Errors> {
     let mut errors = app.recent.newest_first();
-    errors.retain(|error| {
-        error
-            .table
-            .as_ref()
-            .map_or(grant.covers_all(), |table| grant.covers(table))
+    errors.retain(|error| match &error.table {
+        Some(table) => grant.covers(table),
+        None => grant.covers_all(),
     });
     Json(Errors { errors })
 }

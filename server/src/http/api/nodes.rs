@@ -24,30 +24,24 @@ pub(in crate::http) struct Nodes {
 }
 
 pub(in crate::http) async fn list(State(app): AppState) -> Json<Nodes> {
+    let member = app.member.as_ref();
     Json(Nodes {
-        node: app
-            .member
-            .as_ref()
-            .map(|member| member.leases.address.clone()),
+        node: member.map(|member| member.leases.address.clone()),
         nodes: app.engine.membership().unwrap_or_default().nodes.clone(),
     })
 }
 
 pub(in crate::http) async fn call(State(app): AppState, request: Request) -> Result<Vec<u8>> {
-    let length = request
-        .body()
-        .size_hint()
-        .exact()
-        .and_then(|length| usize::try_from(length).ok());
+    let length = request.body().size_hint().exact();
+    let length = length.and_then(|length| usize::try_from(length).ok());
     let length = length.ok_or_else(|| ApiError::bad_request("a call must state its length"))?;
     let memory = match app.engine.budget().reserve_call(length).await {
         Ok(memory) => memory,
         Err(error) => return Err(refuse(request, error.into()).await),
     };
-    let body = timeout(MAX_RECEIVE_TIME, to_bytes(request.into_body(), length))
-        .await
-        .ok()
-        .and_then(|body| body.ok());
-    let body = body.ok_or_else(|| ApiError::bad_request("the body is incomplete"))?;
+    let body = to_bytes(request.into_body(), length);
+    let Ok(Ok(body)) = timeout(MAX_RECEIVE_TIME, body).await else {
+        return Err(ApiError::bad_request("the body is incomplete"));
+    };
     Ok(app.engine.answer(body, memory).await?)
 }

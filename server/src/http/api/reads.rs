@@ -6,8 +6,8 @@ use arrow::array::RecordBatch;
 use axum::Json;
 use axum::body::Body as ResponseBody;
 use axum::extract::{FromRequestParts, State};
+use axum::http::header::{self, HeaderName};
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -20,6 +20,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::cli::terminal::printable;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
 use crate::http::{App, AppState};
@@ -57,14 +58,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Accepted {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let accept = parts
-            .headers
-            .get(header::ACCEPT)
-            .and_then(|value| value.to_str().ok());
-        let accept = accept
-            .unwrap_or_default()
-            .to_ascii_lowercase()
-            .replace(' ', "");
+        let accept = parts.headers.get(header::ACCEPT);
+        let accept = accept.and_then(|value| value.to_str().ok()).unwrap_or("");
+        let accept = accept.to_ascii_lowercase().replace(' ', "");
         let known = accept
             .split(',')
             .find_map(|choice| match choice.split(';').next()? {
@@ -86,11 +82,8 @@ impl Accepted {
         cost: Cost,
         read: impl Future<Output = memwal_query::Result<Rows>> + Send + 'static,
     ) -> Result<Response> {
-        let body = app
-            .runner
-            .run(cost, async move { encode(read.await?, self.0, &[]) })
-            .await?;
-        Ok(self.respond(streamed(body)))
+        let encoded = async move { encode(read.await?, self.0, &[]) };
+        Ok(self.respond(streamed(app.runner.run(cost, encoded).await?)))
     }
 
     fn respond(self, body: ResponseBody) -> Response {
@@ -100,23 +93,17 @@ impl Accepted {
             Encoding::ArrowFile => "application/vnd.apache.arrow.file",
             _ => "text/csv; charset=utf-8",
         };
-        (
-            [
-                (header::CONTENT_TYPE, content_type),
-                (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            ],
-            body,
-        )
-            .into_response()
+        let headers = [
+            (header::CONTENT_TYPE, content_type),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        ];
+        (headers, body).into_response()
     }
 }
 
 fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> ResponseBody {
     ResponseBody::from_stream(chunks.inspect_err(|error| {
-        tracing::warn!(
-            "a read failed half-way: {}",
-            crate::cli::terminal::printable(&error.to_string())
-        )
+        tracing::warn!("a read failed half-way: {}", printable(&error.to_string()))
     }))
 }
 
@@ -126,34 +113,23 @@ pub(in crate::http) async fn row(
     parts: Parts,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (base, at) = (
-            app.engine.catalog().table(&table).await?.table().base(),
-            parameters::<When>(&parts)?.at()?,
-        );
-        let keys = decode_keys(
-            &app,
-            &base,
-            segments.to_object(base.layout().key())?.to_string().into(),
-        )?;
+        let base = app.base(&table).await?;
+        let at = parameters::<When>(&parts)?.at()?;
+        let key = segments.to_object(base.layout().key())?.to_string();
+        let keys = decode_keys(&app, &base, key.into())?;
         let reader = app.engine.reader(&table, Some(&keys)).await?;
         let as_json = async move {
-            let rows = memwal_query::lookup(&reader, &keys, None, at)
-                .await?
-                .batches
-                .map_ok(|batch| {
-                    let mut text = String::new();
-                    write_json_row(&mut text, &batch, 0);
-                    text
-                });
-            Ok(rows.boxed())
+            let rows = memwal_query::lookup(&reader, &keys, None, at).await?;
+            let texts = rows.batches.map_ok(|batch| {
+                let mut text = String::new();
+                write_json_row(&mut text, &batch, 0);
+                text
+            });
+            Ok(texts.boxed())
         };
-        let found = app
-            .runner
-            .run(Cost::Small, as_json)
-            .await?
-            .try_next()
-            .await?;
-        let found = found.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no such row"))?;
+        let mut texts = app.runner.run(Cost::Small, as_json).await?;
+        let found = texts.try_next().await?;
+        let found = found.ok_or_else(|| ApiError::not_found("no such row"))?;
         Ok(Accepted(Encoding::Json).respond(found.into()))
     })
     .await
@@ -174,18 +150,15 @@ pub(in crate::http) async fn lookup(
     Document(lookup): Document<Lookup>,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (base, at) = (
-            app.engine.catalog().table(&table).await?.table().base(),
-            parameters::<When>(&parts)?.at()?,
-        );
+        let base = app.base(&table).await?;
+        let at = parameters::<When>(&parts)?.at()?;
         let keys = Bytes::copy_from_slice(lookup.keys.get().as_bytes());
         let keys = tokio::task::block_in_place(|| decode_keys(&app, &base, keys))?;
         let reader = app.engine.reader(&table, Some(&keys)).await?;
-        accepted
-            .answer(&app, Cost::Small, async move {
-                memwal_query::lookup(&reader, &keys, lookup.columns.as_deref(), at).await
-            })
-            .await
+        let columns = lookup.columns;
+        let rows =
+            async move { memwal_query::lookup(&reader, &keys, columns.as_deref(), at).await };
+        accepted.answer(&app, Cost::Small, rows).await
     })
     .await
 }
@@ -196,11 +169,8 @@ fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
     if !layout.is_keyed() {
         return Err(ApiError::bad_request("it has no key to look rows up by"));
     }
-    let target = Target::new(
-        layout.key().clone(),
-        UnknownFields::Ignore,
-        app.engine.options().limits,
-    );
+    let limits = app.engine.options().limits;
+    let target = Target::new(layout.key().clone(), UnknownFields::Ignore, limits);
     let decoded = Body::new(json, Format::Json).decode(&target, OnError::Reject);
     let keys = decoded.map_err(memwal_ingest::Error::from)?.batches.pop();
     Ok(keys.unwrap_or_else(|| RecordBatch::new_empty(layout.key().clone())))
@@ -214,13 +184,10 @@ pub(in crate::http) async fn search(
     Document(search): Document<Search>,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (reader, at) = (
-            app.engine.reader(&table, None).await?,
-            parameters::<When>(&parts)?.at()?,
-        );
-        accepted
-            .answer(&app, Cost::Scan, app.runner.search(reader, search, at))
-            .await
+        let reader = app.engine.reader(&table, None).await?;
+        let at = parameters::<When>(&parts)?.at()?;
+        let hits = app.runner.search(reader, search, at);
+        accepted.answer(&app, Cost::Scan, hits).await
     })
     .await
 }
@@ -239,7 +206,8 @@ pub(in crate::http) async fn sql(
     Document(Sql { sql }): Document<Sql>,
 ) -> Result<Response> {
     let at = parameters::<When>(&parts)?.at()?;
-    let tables = Arc::new(Readers::new(app.engine.clone(), grant));
+    let engine = app.engine.clone();
+    let tables = Arc::new(Readers { engine, grant });
     let answer = app.runner.sql_in_worker(tables, sql, at, accepted.0);
     Ok(accepted.respond(streamed(app.runner.run(Cost::Scan, answer).await?)))
 }
@@ -263,9 +231,8 @@ pub(in crate::http) async fn versions(State(app): AppState, name: Name) -> Resul
             version,
             timestamp: humantime::format_rfc3339_nanos(time).to_string(),
         };
-        Ok(Json(Versions {
-            versions: versions.into_iter().map(describe).collect(),
-        }))
+        let versions = versions.into_iter().map(describe).collect();
+        Ok(Json(Versions { versions }))
     })
     .await
 }
@@ -277,10 +244,8 @@ pub(in crate::http) async fn changes(
     parts: Parts,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let (reader, request) = (
-            app.engine.reader(&table, None).await?,
-            parameters::<ChangesRequest>(&parts)?,
-        );
+        let reader = app.engine.reader(&table, None).await?;
+        let request = parameters::<ChangesRequest>(&parts)?;
         let (tell, told) = tokio::sync::oneshot::channel();
         let read = async move {
             let (from, changes) = (request.from, memwal_query::changes(&reader, request).await?);
@@ -290,16 +255,12 @@ pub(in crate::http) async fn changes(
         };
         let mut response = accepted.respond(streamed(app.runner.run(Cost::Scan, read).await?));
         // Arrow and CSV have no place for these.
-        let names =
-            ["memwal-from", "memwal-to", "memwal-total"].map(header::HeaderName::from_static);
-        response.headers_mut().extend(
-            names.into_iter().zip(
-                told.await
-                    .into_iter()
-                    .flatten()
-                    .map(|(_, number)| number.into()),
-            ),
-        );
+        let names = ["memwal-from", "memwal-to", "memwal-total"].map(HeaderName::from_static);
+        if let Ok(numbers) = told.await {
+            for (name, (_, number)) in names.into_iter().zip(numbers) {
+                response.headers_mut().insert(name, number.into());
+            }
+        }
         Ok(response)
     })
     .await

@@ -80,11 +80,8 @@ pub(in crate::http) async fn write(
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
-    Ok(Json(
-        receive(&app.engine, name, request, Op::Upsert)
-            .await?
-            .into(),
-    ))
+    let written = receive(&app.engine, name, request, Op::Upsert).await?;
+    Ok(Json(written.into()))
 }
 
 pub(in crate::http) async fn backfill(
@@ -127,7 +124,7 @@ pub(in crate::http) async fn delete(
 ) -> Result<Json<Reply>> {
     name.on_table(async |table| {
         let DeleteParameters { sequence } = parameters(&parts)?;
-        let base = app.engine.catalog().table(&table).await?.table().base();
+        let base = app.base(&table).await?;
         let mut row = segments.to_object(base.layout().key())?;
         if let Some(text) = sequence {
             let column = base.sequence()?;
@@ -136,14 +133,12 @@ pub(in crate::http) async fn delete(
             row[column.name()] = as_json(column, &text);
         }
         drop(base);
-        let mut request = WriteRequest::new(
-            Body::new(row.to_string().into(), Format::Json),
-            Reservation::default(),
-        );
-        (request.op, request.idempotency_key) = (Op::Delete, idempotency_key(&parts.headers)?);
-        Ok(Json(
-            app.engine.writes().write(&table, request).await?.into(),
-        ))
+        let body = Body::new(row.to_string().into(), Format::Json);
+        let mut request = WriteRequest::new(body, Reservation::default());
+        request.op = Op::Delete;
+        request.idempotency_key = idempotency_key(&parts.headers)?;
+        let written = app.engine.writes().write(&table, request).await?;
+        Ok(Json(written.into()))
     })
     .await
 }
@@ -179,66 +174,45 @@ async fn write_body(
     incoming: &mut Incoming,
     route_op: Op,
 ) -> Result<Written> {
-    let Parameters {
-        op,
-        on_error,
-        key,
-        create,
-        delimiter,
-        header_line,
-        encoding,
-        decimal,
-        dates,
-        epoch,
-        evidence,
-        inferred,
-        constants,
-    } = parameters(parts)?;
-    if route_op == Op::Backfill && (op.is_some() || key.is_some() || create) {
-        return Err(ApiError::bad_request(
-            "a backfill takes no `op`, `key` or `create`",
-        ));
+    let query: Parameters = parameters(parts)?;
+    if route_op == Op::Backfill && (query.op.is_some() || query.key.is_some() || query.create) {
+        let message = "a backfill takes no `op`, `key` or `create`";
+        return Err(ApiError::bad_request(message));
     }
     let declared = Declared::new(&parts.headers)?;
+    let delimiter = query.delimiter.or_else(|| declared.delimiter());
+    let encoding = query.encoding.or_else(|| declared.charset());
     let options = [
-        ("delimiter", &delimiter.or_else(|| declared.delimiter())),
-        ("header_line", &header_line),
-        ("encoding", &encoding.or_else(|| declared.charset())),
-        ("decimal", &decimal),
-        ("dates", &dates),
-        ("epoch", &epoch),
-        ("evidence", &evidence),
+        ("delimiter", &delimiter),
+        ("header_line", &query.header_line),
+        ("encoding", &encoding),
+        ("decimal", &query.decimal),
+        ("dates", &query.dates),
+        ("epoch", &query.epoch),
+        ("evidence", &query.evidence),
     ];
     let options = ReadOptions::from_pairs(options).map_err(ApiError::bad_request)?;
-    let constants = constants.map_or(Ok(Constants::default()), |json| json.parse());
-    let constants = constants.map_err(ApiError::bad_request)?;
+    let constants: Constants = match query.constants {
+        Some(json) => json.parse().map_err(ApiError::bad_request)?,
+        None => Constants::default(),
+    };
     let idempotency_key = idempotency_key(&parts.headers)?;
 
-    let (bytes, memory) = incoming
-        .read(engine.options().request_bytes, engine, Some(table))
-        .await?;
-    let mut request = WriteRequest::new(
-        declared
-            .body(bytes)?
-            .with_options(options)
-            .with_constants(constants),
-        memory,
-    );
-    request.op = op.map_or(route_op, |op| match op {
+    let limit_bytes = engine.options().request_bytes;
+    let (bytes, memory) = incoming.read(limit_bytes, engine, Some(table)).await?;
+    let body = declared.body(bytes)?.with_options(options);
+    let mut request = WriteRequest::new(body.with_constants(constants), memory);
+    request.op = query.op.map_or(route_op, |op| match op {
         OpName::Upsert => Op::Upsert,
         OpName::Patch => Op::Patch,
         OpName::Delete => Op::Delete,
     });
-    if let Some(OnErrorName::Skip) = on_error {
+    if let Some(OnErrorName::Skip) = query.on_error {
         request.on_error = OnError::Skip;
     }
-    let key = key.map(|names| names.split(',').map(String::from).collect());
-    request.create_with_key = key.or(create.then(Vec::new));
+    let split = |names: String| -> Vec<String> { names.split(',').map(String::from).collect() };
+    request.create_with_key = query.key.map(split).or(query.create.then(Vec::new));
     request.idempotency_key = idempotency_key;
-    request.inferred_options = inferred
-        .iter()
-        .flat_map(|names| names.split(','))
-        .map(String::from)
-        .collect();
+    request.inferred_options = query.inferred.map(split).unwrap_or_default();
     Ok(engine.writes().write(table, request).await?)
 }

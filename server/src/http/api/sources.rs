@@ -22,12 +22,7 @@ pub(in crate::http) struct Sources {
 }
 
 pub(in crate::http) async fn list(State(app): AppState) -> Json<Sources> {
-    let sources: Vec<_> = app
-        .sources
-        .all()
-        .iter()
-        .map(|source| source.status())
-        .collect();
+    let sources = app.sources.all().iter().map(Source::status).collect();
     Json(Sources { sources })
 }
 
@@ -70,13 +65,8 @@ enum Action {
 /// Returns once every other node of the cluster has obeyed too.
 async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceStatus>> {
     if let Some((member, membership)) = app.member.as_ref().zip(app.engine.membership()) {
-        let order = Bytes::from(
-            json!(Order {
-                source: name.0.clone(),
-                action
-            })
-            .to_string(),
-        );
+        let source = name.0.clone();
+        let order = Bytes::from(json!(Order { source, action }).to_string());
         let nodes: Vec<_> = membership.other_writers().collect();
         let calls: Vec<_> = nodes
             .iter()
@@ -100,14 +90,12 @@ pub(in crate::http) async fn obey(
 ) -> Result<()> {
     let name = Name(order.source);
     let source = find(&app, &name)?;
-    answer(
-        &name,
-        match order.action {
-            Action::Pause => source.pause().await,
-            Action::Resume => source.resume().await,
-            Action::Replan => source.replan().await,
-        },
-    )
+    let outcome = match order.action {
+        Action::Pause => source.pause().await,
+        Action::Resume => source.resume().await,
+        Action::Replan => source.replan().await,
+    };
+    answer(&name, outcome)
 }
 
 pub(in crate::http) async fn replay(State(app): AppState, name: Name) -> Result<Json<Replayed>> {
@@ -115,13 +103,9 @@ pub(in crate::http) async fn replay(State(app): AppState, name: Name) -> Result<
 }
 
 fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
-    let found = app
-        .sources
-        .all()
-        .iter()
-        .find(|source| source.name() == name);
-    found
-        .ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no such source").about("source", name))
+    let mut sources = app.sources.all().iter();
+    let found = sources.find(|source| source.name() == name);
+    found.ok_or_else(|| ApiError::not_found("no such source").about("source", name))
 }
 
 fn answer<T>(Name(name): &Name, outcome: memwal_ingest::Result<T>) -> Result<T> {

@@ -58,13 +58,10 @@ type Opened = memwal_ingest::Result<Arc<LiveTable>>;
 impl Description {
     fn new(app: &App, name: &TableName, table: &Opened) -> Self {
         let definition = table.as_ref().ok().map(|table| table.definition());
-        let shards = definition
-            .as_ref()
-            .and_then(|definition| definition.shards)
-            .unwrap_or(0) as usize;
+        let shards = definition.as_ref().and_then(|definition| definition.shards);
         let address = |node: Option<&Node>| node.map(|node| node.address.clone());
         let placement = app.engine.membership().map(|membership| Placement {
-            owners: (0..shards)
+            owners: (0..shards.unwrap_or(0) as usize)
                 .map(|shard| address(membership.owner(name, shard)))
                 .collect(),
             maintainer: address(membership.maintainer(name)),
@@ -78,6 +75,10 @@ impl Description {
             },
         }
     }
+}
+
+fn described(app: &App, name: &TableName, table: Arc<LiveTable>) -> Json<Description> {
+    Json(Description::new(app, name, &Ok(table)))
 }
 
 pub(in crate::http) fn status_of(table: &Opened) -> Status {
@@ -105,11 +106,8 @@ pub(in crate::http) async fn describe(
     name: Name,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        Ok(Json(Description::new(
-            &app,
-            &name,
-            &Ok(app.engine.catalog().latest_table(&name).await?),
-        )))
+        let table = app.engine.catalog().latest_table(&name).await?;
+        Ok(described(&app, &name, table))
     })
     .await
 }
@@ -121,12 +119,11 @@ pub(in crate::http) async fn define(
 ) -> Result<(StatusCode, Json<Description>)> {
     name.on_table(async |name| {
         let (table, created) = app.engine.ddl().define(&name, &definition).await?;
-        let status = if created {
-            StatusCode::CREATED
-        } else {
-            StatusCode::OK
+        let status = match created {
+            true => StatusCode::CREATED,
+            false => StatusCode::OK,
         };
-        Ok((status, Json(Description::new(&app, &name, &Ok(table)))))
+        Ok((status, described(&app, &name, table)))
     })
     .await
 }
@@ -135,9 +132,8 @@ pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Js
     name.on_table(async |name| {
         check_unfed(&app, &name)?;
         app.engine.ddl().drop_table(&name).await?;
-        Ok(Json(Dropped {
-            dropped: name.to_string(),
-        }))
+        let dropped = name.to_string();
+        Ok(Json(Dropped { dropped }))
     })
     .await
 }
@@ -145,10 +141,8 @@ pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Js
 /// Fails if a running source writes to the table, since it would create a dropped table again.
 pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     app.sources.feeding(name).map_or(Ok(()), |source| {
-        Err(ApiError::new(
-            StatusCode::CONFLICT,
-            format!("source `{source}` feeds it; pause the source first"),
-        ))
+        let message = format!("source `{source}` feeds it; pause the source first");
+        Err(ApiError::new(StatusCode::CONFLICT, message))
     })
 }
 
@@ -158,15 +152,9 @@ pub(in crate::http) async fn change_column(
     Document(change): Document<ColumnChange>,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        Ok(Json(Description::new(
-            &app,
-            &name,
-            &Ok(app
-                .engine
-                .ddl()
-                .change_column(&name, &column, &change)
-                .await?),
-        )))
+        let ddl = app.engine.ddl();
+        let table = ddl.change_column(&name, &column, &change).await?;
+        Ok(described(&app, &name, table))
     })
     .await
 }
@@ -176,11 +164,8 @@ pub(in crate::http) async fn drop_column(
     ColumnPath(name, column): ColumnPath,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        Ok(Json(Description::new(
-            &app,
-            &name,
-            &Ok(app.engine.ddl().drop_column(&name, &column).await?),
-        )))
+        let table = app.engine.ddl().drop_column(&name, &column).await?;
+        Ok(described(&app, &name, table))
     })
     .await
 }
@@ -197,11 +182,8 @@ pub(in crate::http) async fn optimize(State(app): AppState, name: Name) -> Resul
 
 pub(in crate::http) async fn resume(State(app): AppState, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        Ok(Json(Description::new(
-            &app,
-            &name,
-            &Ok(app.engine.ddl().accept_restore(&name).await?),
-        )))
+        let table = app.engine.ddl().accept_restore(&name).await?;
+        Ok(described(&app, &name, table))
     })
     .await
 }

@@ -31,9 +31,8 @@ pub(super) struct Call {
 impl Call {
     pub(super) async fn without_body(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
         let mut options = Options::of_query(parameters(parts)?);
-        let Path(path) = Path::from_request_parts(parts, app)
-            .await
-            .map_err(ApiError::bad_request)?;
+        let path = Path::from_request_parts(parts, app).await;
+        let Path(path) = path.map_err(ApiError::bad_request)?;
         Ok(Self {
             app: app.clone(),
             grant: authenticate(app, &parts.headers)?.clone(),
@@ -50,9 +49,10 @@ impl Call {
 
     pub(super) fn check_root(&self) -> Result<()> {
         let namespace = self.segment("namespace");
-        (namespace.is_empty() || namespace == self.delimiter)
-            .then_some(())
-            .ok_or_else(other_namespace)
+        if !namespace.is_empty() && namespace != self.delimiter {
+            return Err(other_namespace());
+        }
+        Ok(())
     }
 
     /// Runs `work` on the table that the path names, and names the table in any error.
@@ -79,10 +79,8 @@ impl FromRequest<Arc<App>> for Call {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let call = Self::without_body(&mut parts, app).await;
-        let (body, mut call) = (
-            read_document(Request::from_parts(parts, body), app).await?,
-            call?,
-        );
+        let body = read_document(Request::from_parts(parts, body), app).await?;
+        let mut call = call?;
         if !body.is_empty() {
             call.options.0.extend(parse_document::<Map<_, _>>(&body)?);
         }
@@ -93,7 +91,7 @@ impl FromRequest<Arc<App>> for Call {
     }
 }
 
-/// A handler takes out those that it honours, and then [finishes](Self::finish).
+/// A handler takes out the options that it honours. [`Self::finish`] then refuses any that remain.
 #[derive(Default, serde::Deserialize)]
 pub(super) struct Options(Map<String, Value>);
 
@@ -110,7 +108,7 @@ impl Options {
         Self(options)
     }
 
-    /// In a query, a number or a flag is a text.
+    /// A query string has only text, so a string is also tried as JSON.
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.0.remove(name).unwrap_or_default();
         let parsed = serde::Deserialize::deserialize(&value).or_else(|error| match &value {
@@ -127,9 +125,8 @@ impl Options {
 
     /// One of some words, which the two dialects spell in different cases: `exist_ok`, `ExistOk`.
     pub(super) fn word(&mut self, name: &str) -> Result<Option<String>> {
-        Ok(self
-            .take::<String>(name)?
-            .map(|word| word.to_lowercase().replace('_', "")))
+        let word: Option<String> = self.take(name)?;
+        Ok(word.map(|word| word.to_lowercase().replace('_', "")))
     }
 
     pub(super) fn at(&mut self) -> Result<At> {
@@ -143,15 +140,14 @@ impl Options {
 
     /// Takes out the options that ask for what memwal does anyway, which `usual` lists as an object.
     pub(super) fn allow(&mut self, usual: &Value) {
-        let spelled = |value: &Value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), String::from)
+        let text = |value: &Value| match value {
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
         };
         self.0.retain(|name, value| {
             usual
                 .get(name)
-                .is_none_or(|usual| spelled(usual) != spelled(value))
+                .is_none_or(|usual| text(usual) != text(value))
         });
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
 use memwal_schema::{Definition, IndexDefinition, IndexKind};
 use memwal_storage::TableName;
@@ -48,13 +47,11 @@ impl Index {
     }
 
     fn named(base: &Base, name: &str) -> Result<Self> {
-        Self::all(base)
-            .into_iter()
-            .find(|index| index.name == name)
-            .ok_or_else(|| {
-                ApiError::new(StatusCode::NOT_FOUND, format!("there is no index `{name}`"))
-                    .with_lance_code(ErrorCode::TableIndexNotFound)
-            })
+        let found = Self::all(base).into_iter().find(|index| index.name == name);
+        found.ok_or_else(|| {
+            ApiError::not_found(format!("there is no index `{name}`"))
+                .with_lance_code(ErrorCode::TableIndexNotFound)
+        })
     }
 
     fn describe(&self) -> Value {
@@ -66,10 +63,8 @@ impl Index {
             Some(IndexKind::Vector) if self.declared.is_some() => "IVF_SQ",
             _ => "UNKNOWN",
         };
-        let vector = self
-            .declared
-            .as_ref()
-            .filter(|declared| declared.kind == IndexKind::Vector);
+        let declared = self.declared.as_ref();
+        let vector = declared.filter(|declared| declared.kind == IndexKind::Vector);
         json!({
             "index_name": self.name,
             "index_uuid": status.name,
@@ -91,22 +86,14 @@ fn name_for(column: &str) -> String {
 async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
     let at = options.at()?;
     options.finish()?;
-    Ok(app
-        .engine
-        .catalog()
-        .latest_table(name)
-        .await?
-        .reader()
-        .base(at)
-        .await?)
+    app.base_at(name, at).await
 }
 
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { options, .. }| {
         let base = version_asked(&app, &name, options).await?;
-        Ok(Json(
-            json!({ "indexes": Index::all(&base).iter().map(Index::describe).collect::<Vec<_>>() }),
-        ))
+        let indexes: Vec<_> = Index::all(&base).iter().map(Index::describe).collect();
+        Ok(Json(json!({ "indexes": indexes })))
     })
     .await
 }
@@ -130,23 +117,17 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
                 *column == wanted.column
                     && (kind == Some(IndexKind::Fts)) == (wanted.kind == IndexKind::Fts)
             };
-            let all = Index::all(base);
-            let old = all
-                .iter()
-                .find(|old| is_rival(&old.status.column, old.status.kind));
-            if let Some(old) = old.filter(|_| !may_replace) {
-                return Err(ApiError::bad_request(format!(
-                    "the index `{}` already exists",
-                    old.name
-                ))
-                .with_lance_code(ErrorCode::TableIndexAlreadyExists));
+            for old in Index::all(base) {
+                if !may_replace && is_rival(&old.status.column, old.status.kind) {
+                    let message = format!("the index `{}` already exists", old.name);
+                    let error = ApiError::bad_request(message);
+                    return Err(error.with_lance_code(ErrorCode::TableIndexAlreadyExists));
+                }
             }
             // Its name depends on its place in the list.
             let is_replaced = |index: &IndexDefinition| is_rival(&index.column, Some(index.kind));
-            let place = indexes
-                .iter()
-                .position(is_replaced)
-                .unwrap_or(indexes.len());
+            let place = indexes.iter().position(is_replaced);
+            let place = place.unwrap_or(indexes.len());
             indexes.retain(|index| !is_replaced(index));
             indexes.insert(place, wanted);
             Ok(())
@@ -178,18 +159,11 @@ async fn redefine(
 ) -> Result<Json<Value>> {
     {
         let _lock = app.table_locks.alone(name).await?;
-        let base = app
-            .engine
-            .catalog()
-            .latest_table(name)
-            .await?
-            .table()
-            .base();
+        let catalog = app.engine.catalog();
+        let base = catalog.latest_table(name).await?.table().base();
         let mut definition = Definition::default();
-        change(
-            &base,
-            definition.indexes.insert(base.settings().indexes.clone()),
-        )?;
+        let indexes = definition.indexes.insert(base.settings().indexes.clone());
+        change(&base, indexes)?;
         app.engine.ddl().define(name, &definition).await?;
     }
     app.engine.optimize(name).await?;
@@ -198,10 +172,8 @@ async fn redefine(
 
 /// The client sends every option, so those at its defaults count as not asked for.
 fn wanted(mut options: Options) -> Result<IndexDefinition> {
-    let column = options
-        .require::<String>("column")?
-        .trim_matches('`')
-        .to_owned();
+    let column: String = options.require("column")?;
+    let column = column.trim_matches('`');
     let spelling = options.require::<String>("index_type")?.to_uppercase();
     let (kind, defaults) = match spelling.as_str() {
         "BTREE" => (IndexKind::Btree, json!({})),
@@ -216,7 +188,7 @@ fn wanted(mut options: Options) -> Result<IndexDefinition> {
     };
     let metric = metric(&mut options, "metric_type")?.or(metric(&mut options, "distance_type")?);
     options.allow(&defaults);
-    options.allow(&json!({ "name": name_for(&column) }));
+    options.allow(&json!({ "name": name_for(column) }));
     options.finish()?;
     let definition = json!({ "column": column, "type": kind, "metric": metric });
     serde_json::from_value(definition).map_err(ApiError::bad_request)

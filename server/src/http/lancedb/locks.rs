@@ -24,15 +24,13 @@ pub(super) enum TableLock {
 impl TableLocks {
     /// Holders of a shared lock write concurrently, so they can share a group commit.
     pub(super) async fn shared(&self, table: &TableName) -> Result<TableLock> {
-        Ok(TableLock::Shared {
-            _guard: with_timeout(self.of(table).read_owned()).await?,
-        })
+        let _guard = with_timeout(self.of(table).read_owned()).await?;
+        Ok(TableLock::Shared { _guard })
     }
 
     pub(super) async fn alone(&self, table: &TableName) -> Result<TableLock> {
-        Ok(TableLock::Alone {
-            _guard: with_timeout(self.of(table).write_owned()).await?,
-        })
+        let _guard = with_timeout(self.of(table).write_owned()).await?;
+        Ok(TableLock::Alone { _guard })
     }
 
     fn of(&self, table: &TableName) -> Arc<RwLock<()>> {

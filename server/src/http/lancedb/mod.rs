@@ -29,8 +29,8 @@ pub(super) use locks::TableLocks;
 
 pub(super) const PREFIX: &str = "/v1/";
 
-/// From this version on the client sends a text query's options, which we must see to refuse them.
-/// From the next it would spread one `add` over several requests.
+/// The server version that we report. From this one on, the client sends a text query's options, which
+/// we must see to refuse them. From the next on, it would spread one `add` over several requests.
 const DIALECT_VERSION: &str = "0.3.0";
 
 pub(super) fn routes() -> impl Iterator<Item = Route> {
@@ -106,10 +106,9 @@ pub(super) fn translate(response: Response, error: Option<ApiError>) -> Response
         // The client would repeat a conflict, and take a missing column for a missing table.
         let is_bad_request =
             matches!(error.status.as_u16(), 409 | 422) || code == ErrorCode::TableColumnNotFound;
-        let status = if is_bad_request {
-            StatusCode::BAD_REQUEST
-        } else {
-            error.status
+        let status = match is_bad_request {
+            true => StatusCode::BAD_REQUEST,
+            false => error.status,
         };
         let refusal = Refusal {
             error: error.message.clone(),
@@ -117,8 +116,7 @@ pub(super) fn translate(response: Response, error: Option<ApiError>) -> Response
         };
         error.respond(status, refusal)
     });
-    response
-        .headers_mut()
-        .insert("phalanx-version", HeaderValue::from_static(DIALECT_VERSION));
+    let version = HeaderValue::from_static(DIALECT_VERSION);
+    response.headers_mut().insert("phalanx-version", version);
     response
 }

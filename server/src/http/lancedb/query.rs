@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use axum::Json;
 use axum::response::Response;
 use futures::{StreamExt, TryStreamExt};
@@ -23,19 +24,18 @@ const ROW_PLACES: [&str; 3] = ["_rowid", "_rowaddr", "_rowoffset"];
 
 pub(super) async fn count(call: Call) -> Result<Json<usize>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
-        let mut scan = Scan::default();
-        (scan.filter, scan.columns, scan.at) =
-            (options.take("predicate")?, Some(Vec::new()), options.at()?);
+        let scan = Scan {
+            filter: options.take("predicate")?,
+            columns: Some(Vec::new()),
+            at: options.at()?,
+        };
         options.finish()?;
         let rows = app.runner.scan(app.engine.reader(&name, None).await?, scan);
         let count = async {
-            rows.await?
-                .batches
-                .try_fold(
-                    0,
-                    |count, batch| async move { Ok(count + batch.num_rows()) },
-                )
-                .await
+            let batches = rows.await?.batches;
+            let add =
+                |count: usize, batch: RecordBatch| async move { Ok(count + batch.num_rows()) };
+            batches.try_fold(0, add).await
         };
         Ok(Json(app.runner.compute(count).await?))
     })
@@ -44,50 +44,41 @@ pub(super) async fn count(call: Call) -> Result<Json<usize>> {
 
 pub(super) async fn run(call: Call) -> Result<Response> {
     call.on_table(async |app, name, Call { mut options, .. }| {
-        let (at, filter, columns) = (
-            options.at()?,
-            options.take::<String>("filter")?,
-            columns(&mut options)?,
-        );
-        let (limit, offset): (usize, usize) =
-            (options.require("k")?, options.take("offset")?.unwrap_or(0));
+        let at = options.at()?;
+        let filter: Option<String> = options.take("filter")?;
+        let columns = columns(&mut options)?;
+        let limit: usize = options.require("k")?;
+        let offset: usize = options.take("offset")?.unwrap_or(0);
         let search = search(&mut options)?;
         if options.take("prefilter")? == Some(false) && search.is_some() && filter.is_some() {
-            return Err(unsupported(
-                "filtering after the search (`prefilter` = false)",
-            ));
+            let what = "filtering after the search (`prefilter` = false)";
+            return Err(unsupported(what));
         }
         options.allow(&json!({ "fast_search": false, "use_lsm": true }));
         options.finish()?;
 
-        let (reader, answer) = (
-            app.engine.reader(&name, None).await?,
-            Accepted(Encoding::ArrowFile),
-        );
+        let reader = app.engine.reader(&name, None).await?;
+        let as_file = Accepted(Encoding::ArrowFile);
         let Some(mut search) = search else {
-            let mut scan = Scan::default();
-            (scan.filter, scan.columns, scan.at) = (filter, columns, at);
+            let scan = Scan {
+                filter,
+                columns,
+                at,
+            };
             let rows = app.runner.scan(reader, scan);
-            return answer
-                .answer(&app, Cost::Scan, async move {
-                    Ok(rows.await?.page(offset, limit))
-                })
-                .await;
+            let page = async move { Ok(rows.await?.page(offset, limit)) };
+            return as_file.answer(&app, Cost::Scan, page).await;
         };
-        (search.filter, search.k) = (filter, Some(limit.saturating_add(offset).max(1)));
+        search.filter = filter;
+        search.k = Some(limit.saturating_add(offset).max(1));
         search.columns = columns.clone();
-        search
-            .columns
-            .iter_mut()
-            .for_each(|names| names.retain(|name| !MEASURES.contains(&name.as_str())));
+        if let Some(names) = &mut search.columns {
+            names.retain(|name| !MEASURES.contains(&name.as_str()));
+        }
         let hits = app.runner.search(reader, search, at);
-        let hits = async move {
-            in_order(
-                hits.await?.page(offset, limit),
-                &columns.unwrap_or_default(),
-            )
-        };
-        answer.answer(&app, Cost::Scan, hits).await
+        let columns = columns.unwrap_or_default();
+        let page = async move { in_order(hits.await?.page(offset, limit), &columns) };
+        as_file.answer(&app, Cost::Scan, page).await
     })
     .await
 }
@@ -99,40 +90,35 @@ fn columns(options: &mut Options) -> Result<Option<Vec<String>>> {
         LanceDb(Vec<String>),
         Namespace { column_names: Option<Vec<String>> },
     }
-    let names = match options
-        .take("columns")
-        .map_err(|_| unsupported("selecting anything but columns by their names"))?
-    {
-        Some(Selection::LanceDb(names)) => Some(names),
-        Some(Selection::Namespace { column_names }) => column_names,
-        None => None,
+    let names = match options.take("columns") {
+        Ok(Some(Selection::LanceDb(names))) => Some(names),
+        Ok(Some(Selection::Namespace { column_names })) => column_names,
+        Ok(None) => None,
+        Err(_) => return Err(unsupported("selecting anything but columns by their names")),
     };
-    if options.take("with_row_id")? == Some(true)
-        || names
-            .iter()
-            .flatten()
-            .any(|name| ROW_PLACES.contains(&name.as_str()))
-    {
+    let is_row_place = |name: &String| ROW_PLACES.contains(&name.as_str());
+    if options.take("with_row_id")? == Some(true) || names.iter().flatten().any(is_row_place) {
         // The client looks for this wording, and then joins the halves of a hybrid search by the key instead.
-        return Err(unsupported(
-            "the log does not support with_row_id, so asking for row ids or offsets",
-        ));
+        let what = "the log does not support with_row_id, so asking for row ids or offsets";
+        return Err(unsupported(what));
     }
     Ok(names)
 }
 
 /// `None` for a scan.
 fn search(options: &mut Options) -> Result<Option<Search>> {
-    let mut search = Search::default();
-    search.vector = vector(options)?;
-    search.column = options
-        .take::<String>("vector_column")?
-        .filter(|_| search.vector.is_some());
-    search.metric = metric(options, "distance_type")?;
-    let (least, exactly) = (options.take("minimum_nprobes")?, options.take("nprobes")?);
-    search.nprobes = least.or(exactly);
-    search.refine_factor = options.take("refine_factor")?;
-    search.exact = options.take("bypass_vector_index")?.unwrap_or(false);
+    let vector = vector(options)?;
+    let mut search = Search {
+        column: options.take("vector_column")?.filter(|_| vector.is_some()),
+        vector,
+        metric: metric(options, "distance_type")?,
+        nprobes: options
+            .take("minimum_nprobes")?
+            .or(options.take("nprobes")?),
+        refine_factor: options.take("refine_factor")?,
+        exact: options.take("bypass_vector_index")?.unwrap_or(false),
+        ..Search::default()
+    };
     // To search more partitions finds no worse rows, and `ef` tunes a kind of index that we never build.
     options.ignore(&["maximum_nprobes", "ef"]);
     if let Some(query) = options.take::<Value>("full_text_query")? {
@@ -157,10 +143,9 @@ fn vector(options: &mut Options) -> Result<Option<Vec<f64>>> {
     if given[0].is_array() || given["multi_vector"][0].is_array() {
         return Err(unsupported("a search for several vectors"));
     }
-    let numbers = if given.is_object() {
-        &given["single_vector"]
-    } else {
-        &given
+    let numbers = match given.is_object() {
+        true => &given["single_vector"],
+        false => &given,
     };
     let vector = Option::<Vec<f64>>::deserialize(numbers)
         .map_err(|error| ApiError::bad_request(format!("`vector`: {error}")))?;
@@ -179,10 +164,8 @@ fn text(query: &Value) -> Result<(String, Option<String>)> {
     };
     if query["query"].is_string() {
         let mut options = options(query)?;
-        let (words, mut columns): (_, Vec<String>) = (
-            options.require("query")?,
-            options.take("columns")?.unwrap_or_default(),
-        );
+        let words = options.require("query")?;
+        let mut columns: Vec<String> = options.take("columns")?.unwrap_or_default();
         if columns.len() > 1 {
             return Err(unsupported("a text search in several columns"));
         }
@@ -190,9 +173,8 @@ fn text(query: &Value) -> Result<(String, Option<String>)> {
     }
     let mut options = options(&query["query"]["match"])?;
     let (words, column) = (options.require("terms")?, options.take("column")?);
-    if let Some(operator) = options
-        .word("operator")?
-        .filter(|operator| operator != "or")
+    if let Some(operator) = options.word("operator")?
+        && operator != "or"
     {
         return Err(unsupported(format!("the operator `{operator}`")));
     }
@@ -210,16 +192,14 @@ fn text(query: &Value) -> Result<(String, Option<String>)> {
 fn in_order(rows: Rows, names: &[String]) -> memwal_query::Result<Rows> {
     let mut indices: Vec<_> = (0..rows.schema.fields().len()).collect();
     indices.sort_by_key(|index| {
-        names
-            .iter()
-            .position(|name| name == rows.schema.field(*index).name())
-            .unwrap_or(usize::MAX)
+        let name = rows.schema.field(*index).name();
+        let position = names.iter().position(|listed| listed == name);
+        position.unwrap_or(usize::MAX)
     });
+    let schema = Arc::new(rows.schema.project(&indices)?);
+    let batches = rows.batches.map(move |batch| Ok(batch?.project(&indices)?));
     Ok(Rows {
-        schema: Arc::new(rows.schema.project(&indices)?),
-        batches: rows
-            .batches
-            .map(move |batch| Ok(batch?.project(&indices)?))
-            .boxed(),
+        schema,
+        batches: batches.boxed(),
     })
 }

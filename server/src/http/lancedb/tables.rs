@@ -19,8 +19,8 @@ use crate::http::error::Result;
 const MAX_SYNC_TIME: Duration = Duration::from_secs(10);
 
 pub(super) async fn list_namespaces(call: Call) -> Result<Json<Value>> {
-    call.check_root()
-        .map(|()| Json(json!({ "namespaces": [] })))
+    call.check_root()?;
+    Ok(Json(json!({ "namespaces": [] })))
 }
 
 /// A page's token is its last name.
@@ -30,40 +30,45 @@ pub(super) async fn list(mut call: Call) -> Result<Json<Value>> {
     let limit = call.options.take("limit")?.unwrap_or(usize::MAX);
     call.options.ignore(&["include_declared"]);
     call.options.finish()?;
-    call.app.engine.catalog().recover().await?;
-    let names = call
-        .app
-        .engine
-        .catalog()
-        .tables()
-        .into_iter()
-        .map(|(name, _)| name.to_string());
+    let catalog = call.app.engine.catalog();
+    catalog.recover().await?;
+    let tables = catalog.tables();
+    let names = tables.iter().map(|(name, _)| name.to_string());
     let mut names = names.filter(|name| *name > after && call.grant.covers(name));
     let page: Vec<_> = names.by_ref().take(limit).collect();
-    Ok(Json(
-        json!({ "page_token": names.next().and(page.last()), "tables": page }),
-    ))
+    let token = names.next().and(page.last());
+    Ok(Json(json!({ "page_token": token, "tables": page })))
 }
 
 /// It gives no location, since a client that went there would miss the rows in the log.
 pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
         let at = call.options.at()?;
-        call.options.ignore(&["load_detailed_metadata", "check_declared"]);
-        call.options.allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
+        call.options
+            .ignore(&["load_detailed_metadata", "check_declared"]);
+        call.options
+            .allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
         call.options.finish()?;
         let is_whole = at != At::Now || try_sync(&app, &name).await;
-        let base = app.engine.catalog().latest_table(&name).await?.reader().base(at).await?;
+        let base = app.base_at(&name, at).await?;
         // The client joins the halves of a hybrid search by the marked key.
         let columns = &schema_with_key_markers(&base);
         // LanceDB's client needs a number, and no table has a version 0.
-        let version = is_whole.then(|| base.version()).or(call.is_lancedb.then_some(0));
+        let unknown = call.is_lancedb.then_some(0);
+        let version = is_whole.then(|| base.version()).or(unknown);
         let schema = match call.is_lancedb {
             true => schema_as_json(columns).ok(),
-            false => arrow_schema_to_json(columns).map(|schema| json!(schema)).ok(),
+            false => arrow_schema_to_json(columns)
+                .map(|schema| json!(schema))
+                .ok(),
         };
         let schema = schema.ok_or_else(|| unsupported("describing a column of its types"))?;
-        Ok(Json(json!({ "table": name.as_str(), "namespace": [], "version": version, "schema": schema })))
+        Ok(Json(json!({
+            "table": name.as_str(),
+            "namespace": [],
+            "version": version,
+            "schema": schema,
+        })))
     })
     .await
 }
@@ -72,13 +77,7 @@ pub(super) async fn exists(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let at = options.at()?;
         options.finish()?;
-        app.engine
-            .catalog()
-            .latest_table(&name)
-            .await?
-            .reader()
-            .base(at)
-            .await?;
+        app.base_at(&name, at).await?;
         Ok(Json(json!({})))
     })
     .await
@@ -105,16 +104,20 @@ pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
         call.options.allow(&json!({ "descending": false }));
         call.options.finish()?;
-        let describe = |(version, time): (u64, SystemTime)| json!({
-            "version": version,
-            "timestamp": humantime::format_rfc3339_nanos(time).to_string(),
-            "timestamp_millis": time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
-            "manifest_path": "",
-            "metadata": {},
-        });
         try_sync(&app, &name).await;
         let versions = app.engine.reader(&name, None).await?.versions().await?;
-        Ok(Json(json!({ "versions": versions.into_iter().map(describe).collect::<Vec<_>>() })))
+        let versions: Vec<_> = versions.into_iter().map(describe_version).collect();
+        Ok(Json(json!({ "versions": versions })))
     })
     .await
+}
+
+fn describe_version((version, time): (u64, SystemTime)) -> Value {
+    json!({
+        "version": version,
+        "timestamp": humantime::format_rfc3339_nanos(time).to_string(),
+        "timestamp_millis": time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64,
+        "manifest_path": "",
+        "metadata": {},
+    })
 }

@@ -12,7 +12,6 @@ use memwal_decode::{Body, Encoding, Format};
 use memwal_ingest::{Condition, Op, Reservation, WriteRequest, delete_by_address};
 use memwal_query::{Cost, Scan, encode};
 use memwal_storage::TableName;
-use memwal_table::Base;
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -36,18 +35,12 @@ impl FromRequest<Arc<App>> for WithRows {
         let read = async {
             let call = Call::without_body(&mut parts, app).await?;
             let table = call.segment("table").parse().ok();
-            let (bytes, memory) = incoming
-                .read(
-                    app.engine.options().request_bytes,
-                    &app.engine,
-                    table.as_ref(),
-                )
-                .await?;
+            let (engine, limit) = (&app.engine, app.engine.options().request_bytes);
+            let (bytes, memory) = incoming.read(limit, engine, table.as_ref()).await?;
             let body = Body::new(bytes, Format::Arrow);
             if body.is_compressed() {
-                return Err(unsupported(
-                    "compressing the whole body, rather than Arrow's buffers,",
-                ));
+                let what = "compressing the whole body, rather than Arrow's buffers,";
+                return Err(unsupported(what));
             }
             Ok(Self(call, WriteRequest::new(body, memory)))
         };
@@ -57,8 +50,10 @@ impl FromRequest<Arc<App>> for WithRows {
     }
 }
 
-async fn base_of(app: &App, name: &TableName) -> Result<Arc<Base>> {
-    Ok(app.engine.catalog().table(name).await?.table().base())
+/// Whether `given` lacks any of the `stored` columns.
+fn lacks_a_column(given: &Schema, stored: &Schema) -> bool {
+    let mut names = stored.fields().iter().map(|column| column.name());
+    names.any(|name| given.fields().find(name).is_none())
 }
 
 fn columns_of(app: &App, rows: &WriteRequest) -> memwal_ingest::Result<Schema> {
@@ -91,29 +86,20 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
         }
         let _lock = app.table_locks.alone(&name).await?;
         let given = columns_of(&app, &rows)?;
-        let is_created = app
-            .engine
-            .writes()
-            .create_exact(&name, rows, replace)
-            .await
-            .map_err(unrepeatable)?;
-        let base = base_of(&app, &name).await?;
-        let stored = base.layout().columns().fields();
-        let is_alike = stored.len() == given.fields().len()
-            && stored
-                .iter()
-                .all(|column| given.fields().find(column.name()).is_some());
-        let problem = match may_exist {
-            _ if is_created => None,
-            true => (!is_alike).then_some("it already exists, with other columns"),
-            false => Some("it already exists"),
-        };
-        if let Some(problem) = problem {
-            return Err(
-                ApiError::bad_request(problem).with_lance_code(ErrorCode::TableAlreadyExists)
-            );
+        let created = app.engine.writes().create_exact(&name, rows, replace).await;
+        let is_created = created.map_err(unrepeatable)?;
+        let base = app.base(&name).await?;
+        let stored = base.layout().columns();
+        let is_alike =
+            stored.fields().len() == given.fields().len() && !lacks_a_column(&given, stored);
+        if is_created || (may_exist && is_alike) {
+            return Ok(Json(json!({})));
         }
-        Ok(Json(json!({})))
+        let problem = match may_exist {
+            true => "it already exists, with other columns",
+            false => "it already exists",
+        };
+        Err(ApiError::bad_request(problem).with_lance_code(ErrorCode::TableAlreadyExists))
     })
     .await
 }
@@ -126,7 +112,7 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
         call.options.finish()?;
         // Setting a key takes the table lock exclusively, so `is_keyed` cannot change while we hold it.
         let shared = app.table_locks.shared(&name).await?;
-        let base = base_of(&app, &name).await?;
+        let base = app.base(&name).await?;
         let _lock = match base.layout().is_keyed() {
             true => {
                 drop(shared);
@@ -136,12 +122,8 @@ pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Va
         };
         // Lance would keep both rows of a key, and memwal only the new one.
         rows.condition = Some(Condition::MustBeAbsent);
-        let written = app
-            .engine
-            .writes()
-            .write(&name, rows)
-            .await
-            .map_err(unrepeatable)?;
+        let written = app.engine.writes().write(&name, rows).await;
+        let written = written.map_err(unrepeatable)?;
         Ok(Json(json!({ "num_inserted_rows": written.accepted })))
     })
     .await
@@ -151,12 +133,8 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
     call.on_table(async |app, name, Call { mut options, .. }| {
         let on: Vec<String> = options.require("on")?;
         let updates = options.take("when_matched_update_all")?.unwrap_or(false);
-        let condition = match (
-            updates,
-            options
-                .take("when_not_matched_insert_all")?
-                .unwrap_or(false),
-        ) {
+        let inserts = options.take("when_not_matched_insert_all")?;
+        let condition = match (updates, inserts.unwrap_or(false)) {
             (true, true) => Condition::Always,
             (true, false) => Condition::IfPresent,
             (false, true) => Condition::IfAbsent,
@@ -167,23 +145,13 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
         options.finish()?;
         let given = columns_of(&app, &rows)?;
         if let Some(absent) = on.iter().find(|name| given.fields().find(name).is_none()) {
-            return Err(ApiError::bad_request(format!(
-                "the rows have no column `{absent}` to merge on"
-            )));
+            let message = format!("the rows have no column `{absent}` to merge on");
+            return Err(ApiError::bad_request(message));
         }
 
-        let base = base_of(&app, &name).await?;
-        let is_partial = base
-            .layout()
-            .columns()
-            .fields()
-            .iter()
-            .any(|column| given.fields().find(column.name()).is_none());
-        rows.op = if updates && is_partial {
-            Op::Patch
-        } else {
-            Op::Upsert
-        };
+        let base = app.base(&name).await?;
+        let is_patch = updates && lacks_a_column(&given, base.layout().columns());
+        rows.op = if is_patch { Op::Patch } else { Op::Upsert };
         rows.condition = Some(condition);
         check_key(&app, &name, &on, &rows).await?;
         let _lock = match condition {
@@ -192,11 +160,8 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
         };
         let written = app.engine.writes().write(&name, rows).await?;
         // A row with a stale sequence is one that would have been an update.
-        let updated = if updates {
-            written.matched.saturating_sub(written.stale)
-        } else {
-            0
-        };
+        let matched = if updates { written.matched } else { 0 };
+        let updated = matched.saturating_sub(written.stale);
         Ok(Json(json!({
             "num_updated_rows": updated,
             "num_inserted_rows": written.accepted.saturating_sub(updated),
@@ -210,16 +175,15 @@ pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Val
 
 /// LanceDB's tables have no key, so one that its client created takes that of its first merge.
 async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteRequest) -> Result<()> {
-    if base_of(app, name).await?.settings().awaits_key {
+    if app.base(name).await?.settings().awaits_key {
         let _lock = app.table_locks.alone(name).await?;
         app.engine.writes().set_key(name, on, rows).await?;
     }
-    let base = base_of(app, name).await?;
+    let base = app.base(name).await?;
     let key = &base.settings().key;
     if key.len() != on.len() || !key.iter().all(|column| on.contains(column)) {
-        return Err(unsupported(format!(
-            "its key is {key:?}, and a merge on other columns"
-        )));
+        let what = format!("its key is {key:?}, and a merge on other columns");
+        return Err(unsupported(what));
     }
     Ok(())
 }
@@ -229,7 +193,7 @@ pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
         let filter: String = call.options.require("predicate")?;
         call.options.finish()?;
         let _lock = app.table_locks.alone(&name).await?;
-        let base = base_of(&app, &name).await?;
+        let base = app.base(&name).await?;
         let key = base.settings().key.clone();
         let deleted = match key.is_empty() {
             true => {
@@ -250,23 +214,20 @@ async fn delete_by_key(
     filter: String,
     key: Vec<String>,
 ) -> Result<u64> {
-    let mut scan = Scan::default();
-    (scan.filter, scan.columns) = (Some(filter), Some(key));
+    let scan = Scan {
+        filter: Some(filter),
+        columns: Some(key),
+        ..Scan::default()
+    };
     let keys = app.runner.scan(app.engine.reader(name, None).await?, scan);
-    let mut chunks = app
-        .runner
-        .run(Cost::Scan, async {
-            encode(keys.await?, Encoding::Arrow, &[])
-        })
-        .await?;
+    let encoded = async { encode(keys.await?, Encoding::Arrow, &[]) };
+    let mut chunks = app.runner.run(Cost::Scan, encoded).await?;
     let (mut body, mut memory) = (Vec::new(), Reservation::default());
     while let Some(chunk) = chunks.try_next().await? {
         let bytes = body.len() + chunk.len();
         if bytes > app.engine.options().request_bytes {
-            return Err(ApiError::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "the keys to delete are more than a request may hold; narrow the filter",
-            ));
+            let message = "the keys to delete are more than a request may hold; narrow the filter";
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         app.engine.budget().reserve(&mut memory, bytes).await?;
         body.extend_from_slice(&chunk);
