@@ -9,6 +9,7 @@ import pytest
 
 from support.certificates import Authority
 from support.cluster import NAMESPACE, members
+from support.waiting import eventually
 
 PLUGIN = """
 import json, os, sys
@@ -90,6 +91,22 @@ def test_a_kubeconfig_signs_in(cluster, kubernetes, node_with, token, tmp_path, 
     node = node_with(users[way]).start()
     assert members(node) == [node.address]
     assert len(cluster.leases()) == 1
+
+
+def test_a_token_that_has_been_revoked_is_read_again(
+    cluster, kubernetes, node_with, token, tmp_path
+):
+    kubectl = [cluster.name, "--namespace", NAMESPACE]
+    kubernetes.kubectl("create", "serviceaccount", *kubectl)
+    account = f"--serviceaccount={NAMESPACE}:{cluster.name}"
+    kubernetes.kubectl("create", "rolebinding", *kubectl, "--role=memwal", account)
+    (tmp_path / "token").write_text(kubernetes.kubectl("create", "token", *kubectl))
+    node = node_with({"tokenFile": "token"}).start()
+    (tmp_path / "token").write_text(token)
+    kubernetes.kubectl("delete", "serviceaccount", *kubectl)
+    eventually(lambda: "Unauthorized" in node.log)
+    before = cluster.leases()
+    eventually(lambda: cluster.leases() != before, 20)
 
 
 def test_a_pod_signs_in_with_its_service_account(cluster, kubernetes, new_server, token, tmp_path):

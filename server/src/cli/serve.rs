@@ -40,7 +40,8 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     let member = match &config.cluster {
         Some(settings) => {
             let (role, address) = (config.options.role, listener.local_addr()?);
-            Some(Arc::new(Member::new(settings, role, address, authority)?))
+            let member = Member::new(settings, role, address, authority).await?;
+            Some(Arc::new(member))
         }
         None => None,
     };

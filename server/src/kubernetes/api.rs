@@ -1,20 +1,18 @@
 //! One cluster's Leases on the Kubernetes API server.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::Settings;
 use super::kubeconfig::Context;
+use super::token::Token;
 use crate::Failure;
 
 const CLUSTER_LABEL: &str = "memwal/cluster";
-/// A pod's token is replaced minutes before it expires.
-const MAX_TOKEN_AGE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Deserialize)]
 pub(super) struct Lease {
@@ -64,17 +62,15 @@ impl Lease {
 
 /// Losing a race for a Lease is not an error: the next listing shows who has won.
 pub(super) struct LeaseApi {
-    context: Context,
     client: Client,
-    /// The last token, if the user has one, and when it was read.
-    token: Mutex<Option<(Instant, Option<String>)>>,
+    token: Token,
     url: String,
     cluster: String,
     pub(super) duration: Duration,
 }
 
 impl LeaseApi {
-    pub(super) fn new(settings: &Settings) -> Result<Self, Failure> {
+    pub(super) async fn new(settings: &Settings) -> Result<Self, Failure> {
         let connect = |context: Context| Ok((context.client()?, context));
         // Whichever cluster the user's own kubeconfig happens to name is never used.
         let (client, context) = match &settings.kubeconfig {
@@ -91,9 +87,8 @@ impl LeaseApi {
             context.namespace.trim()
         );
         Ok(Self {
-            context,
             client,
-            token: Mutex::default(),
+            token: Token::new(context).await?,
             url,
             cluster: settings.name.clone(),
             duration: settings.lease,
@@ -164,11 +159,8 @@ impl LeaseApi {
     }
 
     /// `None` if another node has created, changed or deleted the Lease first.
-    async fn send(&self, mut request: RequestBuilder) -> Result<Option<Response>, Failure> {
-        if let Some(token) = self.token().await? {
-            request = request.bearer_auth(token);
-        }
-        let response = request.send().await?;
+    async fn send(&self, request: RequestBuilder) -> Result<Option<Response>, Failure> {
+        let response = self.token.sign(request).send().await?;
         let code = response.status();
         if code.is_success() {
             return Ok(Some(response));
@@ -178,24 +170,13 @@ impl LeaseApi {
             StatusCode::CONFLICT => return Ok(None),
             // A missing namespace is "not found" too.
             StatusCode::NOT_FOUND if status["details"]["kind"] == "leases" => return Ok(None),
-            StatusCode::UNAUTHORIZED => *self.token.lock() = None,
+            StatusCode::UNAUTHORIZED => self.token.mark_refused(),
             _ => {}
         }
         match status["message"].as_str() {
             Some(message) => Err(message.into()),
             None => Err(code.to_string().into()),
         }
-    }
-
-    async fn token(&self) -> Result<Option<String>, Failure> {
-        if let Some((read_at, token)) = &*self.token.lock()
-            && read_at.elapsed() < MAX_TOKEN_AGE
-        {
-            return Ok(token.clone());
-        }
-        let token = self.context.token().await?;
-        *self.token.lock() = Some((Instant::now(), token.clone()));
-        Ok(token)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::{Certificate, Client, Identity};
@@ -9,10 +10,12 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::process::Command;
+use tokio::time::timeout;
 
 use crate::Failure;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const MAX_PLUGIN_TIME: Duration = Duration::from_secs(60);
 
 /// A kubeconfig's current context.
 pub(super) struct Context {
@@ -144,15 +147,12 @@ impl Context {
 
     /// Reads the token afresh, since a file's or a plugin's is rotated.
     pub(super) async fn token(&self) -> Result<Option<String>, Failure> {
-        if let Some(token) = &self.user.token {
-            return Ok(Some(token.clone()));
-        }
         if let Some(file) = &self.user.token_file {
             let text = String::from_utf8(read(&self.directory.join(file))?)?;
             return Ok(Some(text.trim().into()));
         }
         let Some(plugin) = &self.user.exec else {
-            return Ok(None);
+            return Ok(self.user.token.clone());
         };
         match plugin.run(&self.directory).await {
             Ok(token) => Ok(Some(token)),
@@ -190,8 +190,8 @@ impl Plugin {
             .env("KUBERNETES_EXEC_INFO", request.to_string())
             .stdin(Stdio::null())
             .kill_on_drop(true)
-            .output()
-            .await?;
+            .output();
+        let output = timeout(MAX_PLUGIN_TIME, output).await??;
         if !output.status.success() {
             let reason = String::from_utf8_lossy(&output.stderr);
             return Err(format!("{}: {}", output.status, reason.trim()).into());

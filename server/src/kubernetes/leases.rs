@@ -65,9 +65,13 @@ impl Drop for HeldTableLease {
 }
 
 impl Leases {
-    pub(super) fn new(settings: &Settings, address: String, role: Role) -> Result<Self, Failure> {
+    pub(super) async fn new(
+        settings: &Settings,
+        address: String,
+        role: Role,
+    ) -> Result<Self, Failure> {
         Ok(Self {
-            api: LeaseApi::new(settings)?,
+            api: LeaseApi::new(settings).await?,
             address,
             role,
             membership: watch::Sender::default(),

@@ -6,6 +6,7 @@ mod kubeconfig;
 mod leases;
 pub(crate) mod peers;
 mod settings;
+mod token;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -30,13 +31,13 @@ pub(crate) struct Member {
 
 impl Member {
     /// Other nodes do not see this one before [`Leases::join`].
-    pub(crate) fn new(
+    pub(crate) async fn new(
         settings: &Settings,
         role: Role,
         listening: SocketAddr,
         authority: Option<Vec<reqwest::Certificate>>,
     ) -> Result<Self, Failure> {
-        let leases = Leases::new(settings, settings.address(listening)?, role)?;
+        let leases = Leases::new(settings, settings.address(listening)?, role).await?;
         Ok(Self {
             peers: Peers::new(&settings.secret, leases.membership(), authority)?,
             leases: leases.into(),
