@@ -84,7 +84,7 @@ pub(crate) async fn copy_to_memory(
         let gone = || Error::Storage(format!("/{file} was deleted while it was being read").into());
         let bytes = storage.read(&file).await?.ok_or_else(gone)?;
         let within = file.prefix_match(dir).into_iter().flatten();
-        let target = Path::from(COPY).parts().chain(within).collect();
+        let target = within.fold(Path::from(COPY), Path::join);
         copy.create(&target, bytes.into()).await?;
     }
     Ok(copy)

@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use memwal_ingest::{Entered, Error, LiveTable, Paused, Reservation, Result};
 use memwal_memtable::batch_bytes;
 use memwal_storage::TableName;
-use memwal_table::{AddressedRows, Base, delete_addresses, retry_on_conflict};
+use memwal_table::{AddressedRows, Base, delete_addresses, retry_on_conflict, scan_rows};
 use roaring::{RoaringBitmap, RoaringTreemap};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -94,7 +94,7 @@ async fn replay_table(
 impl Scan<'_> {
     async fn run(&mut self, letters: &LiveTable, total: &mut Replayed) -> Result<()> {
         let base = self.letters.clone();
-        let mut batches = memwal_table::scan_rows(&base);
+        let mut batches = scan_rows(&base);
         while let Some(rows) = batches.try_next().await? {
             let (messages, offsets) = self.own_letters(&rows);
             let mut first = 0;
@@ -191,7 +191,7 @@ impl Scan<'_> {
         let history = match self.history.take() {
             Some(history) => history,
             None => {
-                let (mut history, mut batches) = (History::default(), self.letters.scan());
+                let (mut history, mut batches) = (History::default(), scan_rows(&self.letters));
                 while let Some(rows) = batches.try_next().await?
                     && history.letters() < MAX_KEYED_LETTERS
                 {

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use arrow::datatypes::DataType;
 use memwal_decode::{ConnectRecord, ConnectRow, Value, parse_json};
+use memwal_schema::canonical_type;
 use rdkafka::message::Headers;
 
-use super::convert::held_type;
 use super::doubts::Doubt;
 use super::message::{Change, Fields, KeyChange, Message, Reader};
 use crate::source::config::OnTruncate;
@@ -206,8 +206,8 @@ impl<'a> Reader<'a> {
             let Some((_, column)) = columns.fields().find(name) else {
                 continue;
             };
-            let data_type = held_type(column);
-            match (&data_type, &*value) {
+            let canonical = canonical_type(column);
+            match (canonical.as_ref().unwrap_or(column).data_type(), &*value) {
                 (DataType::Date32, Value::Number(days)) => {
                     *value = days
                         .parse()

@@ -10,6 +10,7 @@ use futures::TryStreamExt;
 use memwal_ingest::offsets::AppliedOffsets;
 use memwal_ingest::{Result, route_by_partition};
 use memwal_storage::TableName;
+use memwal_table::{Router, scan_rows};
 
 use super::plan::{SourcePartition, applied_offsets};
 use crate::format::convert::Converted;
@@ -41,9 +42,12 @@ impl Past {
         // The offsets that the dead letters have passed, but not every shard of the table.
         let mut behind = Vec::new();
         for (index, partition) in partitions.iter().enumerate() {
+            if &partition.table != table {
+                continue;
+            }
             let resume = partition.lowest(&past.rows).next.max(partition.passed());
             let offsets = resume..past.letters_end(partition);
-            if &partition.table == table && !offsets.is_empty() {
+            if !offsets.is_empty() {
                 behind.push((index, partition, offsets));
             }
         }
@@ -53,7 +57,7 @@ impl Past {
         engine.sync(&name).await?;
         let catalog = engine.catalog();
         let base = catalog.table(&name).await?.table().refresh().await?;
-        let mut scan = memwal_table::scan_rows(&base);
+        let mut scan = scan_rows(&base);
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
                 let found = behind.iter().find(|(_, partition, offsets)| {
@@ -114,7 +118,7 @@ impl Past {
         let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
             let messages: Vec<_> = candidates.iter().map(|at| share.messages[*at]).collect();
             let (keys, mentions) = keys_of(context, table, &messages).await?;
-            let by_shard = memwal_table::Router::new(&base).route(&keys)?;
+            let by_shard = Router::new(&base).route(&keys)?;
             let indices = mentions.iter().map(|mention| candidates[mention.index]);
             (indices.collect(), by_shard)
         } else {

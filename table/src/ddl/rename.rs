@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use arrow::datatypes::{Field, FieldRef, Schema};
+use arrow::datatypes::{FieldRef, Schema};
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::IndexMetadata;
