@@ -11,6 +11,7 @@ from lance.mem_wal import LsmPointLookupPlanner, LsmScanner, ShardSnapshot
 
 from support.server import by_key, ok, shard_id
 from support.tables import mem_wal_traces
+from support.waiting import eventually
 
 
 def snapshot(server, bucket):
@@ -60,6 +61,24 @@ def test_lances_scanner_reads_our_generations(server):
     assert by_key(LsmScanner.from_snapshots(base, shards).to_table()) == expected
     found = LsmPointLookupPlanner(base, shards).plan_lookup(pa.array([2])).to_table()
     assert found["v"].to_pylist() == ["second"]
+
+
+def test_a_merged_generation_is_unlisted_long_before_it_is_deleted(serve):
+    """Lance's LSM readers would let a listed generation hide newer rows of the base table."""
+    server = serve("--gc-grace", "1h")
+    server.create(mem_wal_index=True, freshness="1h")
+    server.upsert({1: "a"})
+    server.sync()
+    shard = server.path() / "_mem_wal" / shard_id(0)
+    [generation] = shard.glob("*_gen_*")
+
+    def listed_in_each_manifest():
+        # A manifest's name is its version in binary, lowest bit first.
+        manifests = sorted(shard.glob("manifest/*.binpb"), key=lambda path: path.stem[::-1])
+        return [generation.name.encode() in path.read_bytes() for path in manifests]
+
+    eventually(lambda: listed_in_each_manifest()[-2:] == [True, False])
+    assert generation.exists()
 
 
 def test_lances_writer_replays_our_log(server):

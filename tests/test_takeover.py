@@ -1,13 +1,14 @@
 """A second server on the same data takes every table, and the first takes nothing back."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
 from support.pausing import frozen
-from support.server import columns, error, ok
+from support.server import columns, error, ok, shard_id
 from support.waiting import eventually
 from support.workload import Workload
 
@@ -130,6 +131,36 @@ def test_a_replaced_server_never_answers_from_before_an_acknowledged_write(serve
         assert second.lookup([1]) == [{"id": 1, "v": "new"}]
         first.kill()
         first = second
+
+
+def test_a_replaced_server_calls_no_row_stale(serve):
+    first = serve()
+    first.create(columns=columns(id="int64", v="string", n="int64"), sequence="n", freshness="1h")
+    first.write({"id": 1, "n": 9, "v": "old"})
+    second = serve()
+    # A delete without a sequence lets any sequence in again.
+    second.delete([1])
+    row = {"id": 1, "n": 1, "v": "new"}
+    assert_moved(first.post(row))
+    assert second.write(row)["accepted"] == 1
+    assert second.rows() == {1: "new"}
+
+
+def test_an_entry_of_another_table_is_never_replayed(server):
+    def log_of(table):
+        return server.path(table) / "_mem_wal" / shard_id(0) / "wal"
+
+    for table in ("t", "u"):
+        server.create(table, freshness="1h")
+        server.upsert({1: table}, table)
+    before = set(log_of("u").iterdir())
+    server.upsert({1: "foreign"}, "u")
+    server.kill()
+    [entry] = set(log_of("u").iterdir()) - before
+    shutil.copy(entry, log_of("t"))
+    refusal = error(server.start().call("GET", "tables/t/rows/1"), 503)
+    assert "belongs to another table" in refusal["message"]
+    assert server.rows("u") == {1: "foreign"}
 
 
 def test_a_replaced_server_stops_being_ready(pair):

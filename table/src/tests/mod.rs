@@ -1,6 +1,7 @@
 //! The protocol, on a store in memory. Two handles on one table stand for two processes.
 
 mod commit;
+mod job;
 mod key_index;
 mod masks;
 mod takeover;
