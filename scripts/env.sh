@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sourced by the other scripts: moves to the checkout, and installs the Python packages.
-# Everything that is built or downloaded goes to one cache outside the checkout.
+# Binaries and downloads go to one cache outside the checkout. .cargo/config.toml places the rest of a build.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 export MEMWAL_CACHE="${MEMWAL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/memwal}"
