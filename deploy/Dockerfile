@@ -6,7 +6,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --release --locked --bin memwal && cp target/release/memwal /memwal
+    cargo build --release --locked --package memwal && cp target/release/memwal /memwal
 
 FROM debian:bookworm-slim
 RUN apt-get update \

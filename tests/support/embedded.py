@@ -43,7 +43,7 @@ def scored(rows, score):
 
 
 def scan(table, where=OURS):
-    """`add` repeats two keys, and a compaction may change the order in which their rows are stored."""
+    """`add` repeats two keys, and a compaction may change the order of their rows."""
     rows = table.search().where(where).to_arrow()
     return rows.sort_by([("id", "ascending"), ("v", "ascending")]).to_pylist()
 
