@@ -164,6 +164,27 @@ def test_odd_columns_can_be_indexed(server):
     assert server.dataset().to_table(full_text_query="back")["id"].to_pylist() == [1]
 
 
+@pytest.mark.parametrize("deferrals", [1, 2])
+def test_a_compaction_keeps_the_indexes_whose_remap_another_program_has_deferred(server, deferrals):
+    server.create(columns=COLUMNS, indexes=INDEXES, freshness="1h")
+    model = {}
+    write(server, model, {key: key % 9 for key in range(3000)})
+    server.optimize()
+    assert server.terminate() == 0
+    for turn in range(1, deferrals + 1):
+        server.dataset().delete(f"id < {turn * 500}")
+        server.dataset().optimize.compact_files(defer_index_remap=True)
+    model = {key: value for key, value in model.items() if key >= deferrals * 500}
+    server.start()
+    # The second compaction finds indexes that have no remap pending any more.
+    for value in (1, 2):
+        before = {fragment.fragment_id for fragment in server.dataset().get_fragments()}
+        write(server, model, dict.fromkeys(range(2000, 3000), value))
+        server.optimize()
+        assert before.isdisjoint(each.fragment_id for each in server.dataset().get_fragments())
+        check_indexes(server.dataset(), model)
+
+
 @pytest.mark.parametrize("defer_index_remap", [False, True])
 def test_pylance_deletes_appends_compacts_and_indexes_during_ingest(serve, defer_index_remap):
     server = serve("--gc-grace", "20s")

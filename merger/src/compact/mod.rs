@@ -216,12 +216,18 @@ struct Remapped {
 
 impl Remapped {
     async fn new(job: &mut Job, head: &Base, all: &[RowRemap]) -> Result<Self> {
+        check_remappable(head)?;
         let dataset = job.dataset().checkout_version(head.version()).await?;
         let mut indexes = Vec::new();
         let options = DatasetIndexRemapperOptions::default();
         if let Some(remapper) = options.create_remapper(&dataset).await? {
             let old_ids: Vec<_> = old_fragments_of(all).map(|old| old.id).collect();
-            let remap = RowAddrRemap::compact(all.iter().map(RowRemap::for_indexes))?;
+            // If another program has deferred a remap, the files of some indexes still hold the addresses
+            // from before it. Lance translates those for a query, but not for a remap.
+            let deferred = dataset.frag_reuse_index().await?;
+            let deferred = deferred.map(|reuse| reuse.row_addr_remap().clone());
+            let ours = RowAddrRemap::compact(all.iter().map(RowRemap::for_indexes))?;
+            let remap = RowAddrRemap::chained(deferred.into_iter().chain([ours]));
             for index in remapper.remap_indices(remap, &old_ids).await? {
                 indexes.push(RewrittenIndex {
                     old_id: index.old_id,
