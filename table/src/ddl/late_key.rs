@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
 use super::reshard::begin_sharding_epoch;
-use crate::{Base, Commit, Error, Result, Table, column_path};
+use crate::fragment::rows::scan_columns;
+use crate::{AddressedRows, Base, Commit, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
 const KEYS_PER_PASS: usize = 4 << 20;
@@ -50,11 +51,8 @@ async fn key_hashes(
     key: &[String],
     is_wanted: impl Fn(u128) -> bool,
 ) -> Result<Vec<u128>> {
-    let paths: Vec<_> = key.iter().map(|name| column_path(name)).collect();
-    let mut scanner = base.dataset().scan();
-    let mut batches = scanner.project(&paths)?.try_into_stream().await?;
-    let mut hashes = Vec::new();
-    while let Some(batch) = batches.try_next().await? {
+    let (mut batches, mut hashes) = (scan_columns(base, key), Vec::new());
+    while let Some(AddressedRows { batch, .. }) = batches.try_next().await? {
         if batch.columns().iter().any(|column| column.null_count() > 0) {
             return Err(unfit(key, "a row has no value"));
         }

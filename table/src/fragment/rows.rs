@@ -6,6 +6,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
+use lance_core::datatypes::Schema as LanceSchema;
 use roaring::RoaringTreemap;
 
 use super::file::read_physical_rows;
@@ -21,14 +22,29 @@ pub struct AddressedRows {
 
 /// All rows in storage order. The files stay for as long as `base` does.
 pub fn scan_rows(base: &Base) -> BoxStream<'_, Result<AddressedRows>> {
+    scan(base, base.dataset().schema().clone())
+}
+
+/// Like [`scan_rows`], for these columns only. They come in the table's order.
+pub(crate) fn scan_columns<'a>(
+    base: &'a Base,
+    names: &[String],
+) -> BoxStream<'a, Result<AddressedRows>> {
+    let mut columns = base.dataset().schema().clone();
+    columns.fields.retain(|field| names.contains(&field.name));
+    scan(base, columns)
+}
+
+fn scan(base: &Base, columns: LanceSchema) -> BoxStream<'_, Result<AddressedRows>> {
     stream::iter(base.dataset().get_fragments())
-        .then(scan_fragment)
+        .then(move |fragment| scan_fragment(fragment, columns.clone()))
         .try_flatten()
         .boxed()
 }
 
 async fn scan_fragment(
     fragment: FileFragment,
+    columns: LanceSchema,
 ) -> Result<BoxStream<'static, Result<AddressedRows>>> {
     let (id, deleted) = (fragment.metadata().id, deleted_rows(&fragment).await?);
     let mut end = 0;
@@ -47,7 +63,7 @@ async fn scan_fragment(
             batch: filter_record_batch(&batch, &is_live)?,
         })
     };
-    let batches = read_physical_rows(&fragment, fragment.schema()).await?;
+    let batches = read_physical_rows(&fragment, &columns).await?;
     Ok(batches.map(live_rows).boxed())
 }
 

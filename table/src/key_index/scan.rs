@@ -1,18 +1,19 @@
 //! Finds rows by key where the index does not fit in memory.
 
-use memwal_memtable::Key;
+use futures::TryStreamExt;
+use memwal_memtable::{Key, Keys};
 
-use crate::fragment::file::read_keys;
-use crate::{Base, Result, RowAddress, deleted_rows};
+use crate::fragment::rows::scan_columns;
+use crate::{Base, Result, RowAddress, conform};
 
-/// Visits the key of every live row. It holds one fragment's keys at a time.
+/// Visits the key of every live row.
 pub async fn scan_keys(base: &Base, mut visit: impl FnMut(Key<'_>, RowAddress)) -> Result<()> {
-    for fragment in base.dataset().get_fragments() {
-        let (keys, deleted) =
-            tokio::try_join!(read_keys(&fragment, base.layout()), deleted_rows(&fragment))?;
-        let fragment = fragment.metadata().id;
-        for offset in (0..keys.rows()).filter(|offset| !deleted.contains(*offset)) {
-            visit(keys.get(offset), RowAddress { fragment, offset });
+    let mut batches = scan_columns(base, &base.settings().key);
+    while let Some(rows) = batches.try_next().await? {
+        let keys = Keys::new(conform(&rows.batch, base.layout().key())?.columns())?;
+        let fragment = rows.fragment;
+        for (row, offset) in (0..).zip(rows.offsets) {
+            visit(keys.get(row), RowAddress { fragment, offset });
         }
     }
     Ok(())
