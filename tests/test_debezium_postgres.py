@@ -349,24 +349,29 @@ def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mir
         assert "`embedding`" in reason and "REPLICA IDENTITY FULL" in reason
 
 
-def test_a_bit_string_that_an_update_leaves_out_is_not_erased(postgres, connect, mirror, table):
+@pytest.mark.parametrize("columns", ['{name = "bits", type = "binary"}', ""])
+def test_a_bit_string_that_an_update_leaves_out_is_not_erased(
+    postgres, connect, mirror, table, columns
+):
     postgres.execute(f"""
-        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, bits bit varying);
+        CREATE TABLE {table} (id integer PRIMARY KEY, n integer, bits bit varying, note text);
         ALTER TABLE {table} ALTER COLUMN bits SET STORAGE EXTERNAL;
         INSERT INTO {table} VALUES
-            (1, 0, repeat('1', 40000)::varbit), (2, 0, repeat('1', 4000)::varbit);
+            (1, 0, repeat('1', 40000)::varbit, NULL),
+            (2, 0, repeat('1', 4000)::varbit, repeat('a long text, ', 1000));
     """)
-    declared = 'tables.t = {key = ["id"], columns = [{name = "bits", type = "binary"}]}\n'
-    servers = mirror(table, settings=declared)
+    servers = mirror(table, settings=f'tables.t = {{key = ["id"], columns = [{columns}]}}\n')
     postgres.execute(f"""
         UPDATE {table} SET n = 1 WHERE id = 1;
-        UPDATE {table} SET n = 1, bits = NULL WHERE id = 2;
+        UPDATE {table} SET n = 1, bits = NULL, note = NULL WHERE id = 2;
     """)
     catch_up(connect, servers, table)
-    for server in servers:
+    bits = b"\xff" * 5000
+    without_schema = bits if columns else base64.b64encode(bits).decode()
+    for server, stored in zip(servers, [bits, without_schema], strict=True):
         assert server.synced().sort_by("id").to_pylist() == [
-            {"id": 1, "n": 0, "bits": b"\xff" * 5000},
-            {"id": 2, "n": 1, "bits": None},
+            {"id": 1, "n": 0, "bits": stored, "note": None},
+            {"id": 2, "n": 1, "bits": None, "note": None},
         ]
         [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
         assert "`bits`" in reason and "REPLICA IDENTITY FULL" in reason

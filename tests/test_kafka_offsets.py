@@ -141,7 +141,7 @@ def test_a_log_that_was_cut_and_has_grown_again_stops_the_source(serve, broker, 
         server.kill()
     else:
         assert server.terminate() == 0
-    topic.cut(replicated)
+    broker.cut({topic: replicated})
     topic.send_ids(range(2000, 2150))
     if meanwhile == "running":
         server.wake()
@@ -160,15 +160,63 @@ def test_a_log_that_was_cut_and_has_grown_again_stops_the_source(serve, broker, 
     assert ids(server) == [*range(1000), *range(2000, 2150)]
 
 
+def test_a_cut_is_noticed_also_if_the_last_applied_offset_now_holds_no_record(serve, broker):
+    topics = marker, gap, lost_marker, intact = [broker.topic() for _ in range(4)]
+    sizes = {}
+    for topic in topics:
+        topic.send_ids(range(100))
+        sizes[topic] = topic.segment().stat().st_size
+    del sizes[intact]
+    marker.send_ids(range(100, 300))
+    gap.send_ids(range(100, 300))
+    lost_marker.send_transaction(range(199), commits=False)
+    intact.send_transaction(range(199), commits=False)
+    config = "".join(topic.source(table=topic.name) for topic in topics)
+    server = serve(config=config)
+    server.drained(4 * 300)
+    server.kill()
+
+    broker.cut(sizes)
+    marker.send_transaction(range(1000, 1199))
+    gap.send_ids([1000])
+    gap.send_transaction(range(1001, 1250), commits=False)
+    for topic in (gap, lost_marker, intact):
+        topic.send_ids(range(2000, 2250))
+    server.start()
+
+    def stopped():
+        return {s["name"]: s["last_error"] for s in server.sources() if s["state"] == "stopped"}
+
+    eventually(lambda: len(stopped()) == 3 and len(ids(server, intact.name)) == 350)
+    assert stopped().keys() == {topic.name for topic in sizes}
+    assert all("has since replaced records" in reason for reason in stopped().values())
+
+
+def test_a_paused_drop_cannot_delete_the_start_offsets_of_the_next_table(serve, broker):
+    topic = broker.topic()
+    topic.send_ids(range(3))
+    server = serve(config=topic.source())
+    server.drained(3)
+    listed = [path for path in server.data.glob("t.lance/_memwal_sources/**/*") if path.is_file()]
+    assert listed
+    ok(server.control("pause"))
+    ok(server.call("DELETE", "tables/t"))
+    ok(server.control("resume"))
+    eventually(lambda: server.call("GET", "tables/t").status_code == 200 and ids(server))
+
+    # What another node does that had listed the files, and wakes now.
+    for path in listed:
+        path.unlink(missing_ok=True)
+    server.crash_and_restart()
+    topic.send_ids([3])
+    server.drained(4)
+    assert ids(server) == [0, 1, 2, 3]
+
+
 def test_aborted_transactions_leave_no_rows_and_no_lag(serve, broker):
     topic = broker.topic()
-    producer = topic.producer(**{"transactional.id": topic.name})
-    producer.init_transactions()
-    commit, abort = producer.commit_transaction, producer.abort_transaction
-    for record, finish in enumerate([commit, abort, commit, abort]):
-        producer.begin_transaction()
-        topic.send_ids([record], producer=producer)
-        finish()
+    for record in range(4):
+        topic.send_transaction([record], commits=record % 2 == 0)
     server = serve(config=topic.source())
     server.drained(8)
     assert ids(server) == [0, 2]
@@ -183,20 +231,19 @@ def test_gaps_in_a_compacted_topic_are_no_alarm(serve, broker):
     topic.send_ids([9], keys="c", timestamp=2000)
     topic.send_ids([10], keys="d")
 
-    def offsets():
-        reader = Consumer(
-            broker.client_config(**{"group.id": "probe", "enable.auto.commit": False})
-        )
-        reader.assign([TopicPartition(topic.name, 0, 0)])
-        found = [message.offset() for message in reader.consume(20, timeout=1)]
-        reader.close()
-        return found
-
-    eventually(lambda: offsets() == [0, 5, 9, 10])
+    eventually(lambda: topic.offsets() == [0, 5, 9, 10])
     server = serve(config=topic.source())
     server.drained(11)
     assert ids(server) == [0, 5, 9, 10]
     assert server.source()["last_error"] is None
+
+    # Now the last applied record goes too.
+    server.kill()
+    topic.send_ids([11], keys="d", timestamp=int(time.time() * 1000) + 1000)
+    topic.send_ids([12], keys="e", timestamp=int(time.time() * 1000) + 2000)
+    eventually(lambda: topic.offsets() == [0, 5, 9, 11, 12])
+    server.start().drained(13)
+    assert ids(server) == [0, 5, 9, 10, 11, 12]
 
 
 def test_latest_is_fixed_once_and_new_partitions_start_at_their_first_record(serve, broker):

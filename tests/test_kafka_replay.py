@@ -80,3 +80,18 @@ def test_a_later_record_with_a_lower_sequence_supersedes_no_letter(serve, broker
     server = serve(config=f'{sequenced}sequence = "n"\n{topic.source()}')
     server.drained(4)
     assert replay_twice(server) == {1: "newest", 2: "newer"}
+
+
+def test_a_later_record_counts_also_if_another_source_has_read_it(serve, broker):
+    ours, other = broker.topic(), broker.topic()
+    other.send([good(4, "earlier")], timestamp=1000)
+    ours.send([bad(key, "letter") for key in range(1, 5)], timestamp=2000)
+    other.send([good(1, "later"), None, bad(3, "later letter")], keys="123", timestamp=3000)
+    server = serve(config=STRICT + ours.source() + other.source())
+    server.drained(8)
+    ok(server.define(columns=columns(extra="string")))
+    counts = ok(server.call("POST", f"sources/{ours.name}/replay"))
+    assert (counts["replayed"], counts["superseded"]) == (2, 2)
+    assert server.rows() == {1: "later", 3: "letter", 4: "letter"}
+    ok(server.call("POST", f"sources/{other.name}/replay"))
+    assert server.rows() == {1: "later", 3: "later letter", 4: "letter"}

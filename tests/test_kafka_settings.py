@@ -41,3 +41,36 @@ def test_a_record_ends_in_one_table_though_it_is_judged_twice(serve, broker, dis
     lettered = [letter["offset"] for letter in letters(server)]
     assert sorted(rows["id"].to_pylist() + lettered) == list(range(22))
     assert {str(day) for day in rows["day"].to_pylist()} == {"2025-01-13"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "key"),
+    [
+        pytest.param('key_format = "string"', 'key_format = "auto"', '"{}"', id="other keys"),
+        pytest.param('key_format = "string"', 'key_format = "int"', "key {}", id="no keys"),
+    ],
+)
+@pytest.mark.parametrize("shards_after", [2, 3])
+def test_a_cut_off_batch_keeps_its_keys(serve, broker, disk, before, after, key, shards_after):
+    table = '[tables.t]\nkey = ["k"]\nshards = {}\n'
+    topic = broker.topic()
+    topic.send([{"k": "first", "id": 0}])
+    server = serve(config=table.format(2) + topic.source(before), env=disk.env)
+    server.drained(1)
+    keys = [key.format(n) for n in range(1, 41)]
+    with disk.during("stall", f"/t.lance/_mem_wal/{shard_id(1)}"):
+        topic.send_ids(range(1, 41), keys=keys, producer=topic.producer(**{"linger.ms": 1000}))
+        eventually(lambda: server.source()["state"] == "stalled")
+        server.kill()
+
+    topic.send([{"k": "last", "id": 41}, {"id": 42}], keys=[None, b'"42"'])
+    server.config = table.format(shards_after) + topic.source(after)
+    server.start().drained(43)
+    rows = server.synced().sort_by("id")
+    assert rows["k"].to_pylist()[:42] == ["first", *keys, "last"]
+    # What follows the batch is read with the new settings, and an integer is no key of this table.
+    if "int" in after:
+        assert (rows.num_rows, [letter["offset"] for letter in letters(server)]) == (42, [42])
+    else:
+        assert rows["k"].to_pylist()[42:] == ["42"]
+        assert not (server.data / "t_dead_letters.lance").exists()

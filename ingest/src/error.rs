@@ -1,6 +1,6 @@
 //! Why a request was not carried out.
 
-use memwal_storage::{Cause, TableName};
+use memwal_storage::Cause;
 use memwal_table::{Error as TableError, MayConflict};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -21,15 +21,12 @@ pub enum Error {
         "there is no memory for the stored cells that these patches keep; try again, with fewer rows at a time or as a backfill"
     )]
     NoRoom,
-    /// Something that a source depends on failed, or another node did. Try again later.
+    /// Another node failed, or the cluster did. Try again later.
     #[error("{0}")]
     Upstream(String),
-    /// Read the stored offsets again, and go on from those.
-    #[error("the stored offsets or the topics have changed")]
+    /// A shard has refused a batch's offsets. Read the applied offsets again, and go on from those.
+    #[error("the applied offsets have changed")]
     OutOfStep,
-    /// A source cannot go on without losing records, until an operator decides.
-    #[error("{0}")]
-    Halted(String),
 }
 
 impl Error {
@@ -60,17 +57,6 @@ impl Error {
                 | Self::Upstream(_)
                 | Self::Table(Storage(_) | CommitLost | Resharded)
         )
-    }
-
-    /// Names the table, for a caller that works on several.
-    pub fn in_table(self, table: &TableName) -> Self {
-        let message = format!("table `{table}`: {self}");
-        match self {
-            Self::OutOfStep | Self::Halted(_) | Self::Upstream(_) => self,
-            Self::Table(TableError::NotFound) => Self::OutOfStep,
-            _ if self.is_transient() => Self::Upstream(message),
-            _ => Self::Halted(message),
-        }
     }
 }
 

@@ -31,7 +31,8 @@ pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
 pub use write::{
-    Condition, Op, WritePath, WriteRequest, Written, delete_by_address, route_by_partition, target,
+    Attempt, Condition, Input, Op, WritePath, WriteRequest, Written, delete_by_address,
+    route_by_partition, target,
 };
 
 pub fn now_ms() -> u64 {

@@ -9,6 +9,7 @@
 #![recursion_limit = "256"]
 
 mod dead_letters;
+mod error;
 mod format;
 mod offsets;
 mod registry;
@@ -20,7 +21,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use memwal_ingest::offsets::TopicPartition;
-use memwal_ingest::{Engine, Error, Result};
+use memwal_ingest::{Engine, Error as IngestError};
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
@@ -37,6 +38,7 @@ use source::status::{Mode, State};
 use source::supervisor::{Command, Supervisor};
 
 pub use dead_letters::replay::Replayed;
+pub use error::{Error, Result};
 pub use offsets::plan::Reset;
 pub use source::config::SourceConfig;
 pub use source::secrets::expand_variables;
@@ -108,12 +110,17 @@ impl Sources {
 
     /// The name of a source that writes to this table and is neither paused nor stopped.
     pub fn feeding(&self, table: &TableName) -> Option<&str> {
-        let feeds = |source: &&Source| {
-            let state = source.context.state.borrow();
-            state.mode == Mode::Running
-                && (source.context.settings.names_table(table) || state.feeds(table))
+        let feeds = |Source { context, .. }: &&Source| {
+            let is_running = context.state.borrow().mode == Mode::Running;
+            is_running && context.feeds(table)
         };
         self.all.iter().find(feeds).map(Source::name)
+    }
+
+    /// Tries the dead letters of `source` again, and removes those that now go in.
+    pub async fn replay(&self, source: &Source) -> Result<Replayed> {
+        let all: Vec<_> = self.all.iter().map(|each| each.context.clone()).collect();
+        replay::run(&source.context, &all).await
     }
 
     /// Returns once every source has applied what its topics held when it first saw them.
@@ -160,16 +167,11 @@ impl Source {
         self.ask(Command::Replan).await
     }
 
-    /// Tries the source's dead letters again, and removes those that now go in.
-    pub async fn replay(&self) -> Result<Replayed> {
-        replay::run(&self.context).await
-    }
-
     async fn ask(&self, command: Command) -> Result<()> {
         let (reply, answer) = oneshot::channel();
         self.commands
             .try_send((command, reply))
-            .map_err(|_| Error::Overloaded("the source is busy"))?;
+            .map_err(|_| IngestError::Overloaded("the source is busy"))?;
         answer.await.unwrap_or(Err(TableError::Closed.into()))
     }
 
@@ -231,5 +233,9 @@ impl Context {
             settings,
             engine,
         })
+    }
+
+    fn feeds(&self, table: &TableName) -> bool {
+        self.settings.names_table(table) || self.state.borrow().feeds(table)
     }
 }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_decode::WriterSchema;
-use memwal_ingest::Error;
 use parking_lot::Mutex;
 use reqwest::{Client, StatusCode, Url};
 use serde::Deserialize;
+
+use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CACHED_SCHEMAS: usize = 1024;

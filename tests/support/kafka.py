@@ -6,7 +6,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import (
     AdminClient,
     NewTopic,
@@ -87,6 +87,20 @@ class Broker:
         self.process.terminate()
         self.process.wait(120)
 
+    def cut(self, sizes):
+        """What an unclean election does: a leader with a higher epoch has only so many bytes of
+        each topic in `sizes`."""
+        self.stop()
+        try:
+            for topic, size in sizes.items():
+                os.truncate(topic.segment(), size)
+                # The broker builds these again from the records that are left.
+                for path in list(topic.segment().parent.iterdir()):
+                    if path.suffix in (".index", ".timeindex", ".snapshot"):
+                        path.unlink()
+        finally:
+            self.start()
+
     def add_scram_user(self, mechanism):
         info = ScramCredentialInfo(ScramMechanism[mechanism.replace("-", "_")], 4096)
         change = UserScramCredentialUpsertion(USER, info, PASSWORD.encode())
@@ -121,18 +135,6 @@ class Topic:
         [only] = (self.broker.directory / "log" / f"{self.name}-0").glob("*.log")
         return only
 
-    def cut(self, size):
-        """What an unclean election does: a leader with a higher epoch has only `size` bytes."""
-        self.broker.stop()
-        try:
-            os.truncate(self.segment(), size)
-            # The broker builds these again from the records that are left.
-            for path in list(self.segment().parent.iterdir()):
-                if path.suffix in (".index", ".timeindex", ".snapshot"):
-                    path.unlink()
-        finally:
-            self.broker.start()
-
     def await_partitions(self, count):
         def partitions():
             found = self.broker.admin.list_topics(timeout=10).topics.get(self.name)
@@ -163,6 +165,26 @@ class Topic:
 
     def send_ids(self, ids, **options):
         self.send((b'{"id":%d,"v":"v%d"}' % (n, n) for n in ids), **options)
+
+    def send_transaction(self, ids, commits=True):
+        """Its marker takes one more offset."""
+        producer = self.producer(**{"transactional.id": f"{self.name}-{uuid.uuid4()}"})
+        producer.init_transactions()
+        producer.begin_transaction()
+        self.send_ids(ids, producer=producer)
+        if commits:
+            producer.commit_transaction()
+        else:
+            producer.abort_transaction()
+
+    def offsets(self):
+        """Those that hold a record in the first partition."""
+        config = {"group.id": "probe", "enable.auto.commit": False}
+        reader = Consumer(self.broker.client_config(**config))
+        reader.assign([TopicPartition(self.name, 0, 0)])
+        found = [message.offset() for message in reader.consume(20, timeout=1)]
+        reader.close()
+        return found
 
     def source(self, settings="", properties="", table="t"):
         """A `[[kafka]]` section. Its short session spares the tests a wait after each kill."""

@@ -240,21 +240,25 @@ class Server:
         body = {"keys": [key if isinstance(key, dict) else {"id": key} for key in keys]}
         return ok(self.call("POST", f"tables/{table}/lookup", json=body, params=parameters))["rows"]
 
+    def sources(self):
+        return ok(self.call("GET", "sources"))["sources"]
+
     def source(self):
-        [only] = ok(self.call("GET", "sources"))["sources"]
+        [only] = self.sources()
         return only
 
     def control(self, action, **body):
         return self.call("POST", f"sources/{self.source()['name']}/{action}", json=body)
 
     def drained(self, records, seconds=90):
-        """Waits until the source's offsets add up to `records` and it has no lag."""
+        """Waits until the sources' offsets add up to `records` and none has lag."""
 
         def is_done():
-            source = self.source()
-            assert source["state"] != "stopped", source
-            offsets = sum(partition["offset"] or 0 for partition in source["partitions"])
-            return offsets >= records and source["lag"] == 0
+            sources = self.sources()
+            assert all(source["state"] != "stopped" for source in sources), sources
+            partitions = (each for source in sources for each in source["partitions"])
+            offsets = sum(partition["offset"] or 0 for partition in partitions)
+            return offsets >= records and all(source["lag"] == 0 for source in sources)
 
         eventually(is_done, seconds)
 

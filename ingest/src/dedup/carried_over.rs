@@ -77,6 +77,10 @@ impl ShardingEpoch {
         self.ahead.len() as u32
     }
 
+    pub(crate) fn ahead(&self) -> &[AppliedOffsets] {
+        &self.ahead
+    }
+
     pub(crate) fn last_backfill(&self) -> u64 {
         last_backfill(&self.records)
     }

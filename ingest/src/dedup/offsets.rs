@@ -24,12 +24,16 @@ pub struct AppliedOffset {
     pub last: Option<Witness>,
 }
 
-/// The last record that was applied. If the broker has a different one at its offset, the partition's log
-/// was truncated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
+/// The last record that was applied. A source compares it with the broker's log, to notice a truncation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Witness {
     pub offset: i64,
     pub digest: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader_epoch: Option<i32>,
+    /// Identifies the settings with which the record's batch was decoded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decoding: Option<u64>,
 }
 
 impl AppliedOffset {

@@ -1,17 +1,40 @@
-//! Schema evolution: decodes a request's body for its table, and creates the table, adds columns or
-//! widens them as the rows need. A request that is going to be refused changes nothing.
+//! Schema evolution: decodes rows for their table, and creates the table, adds columns or widens them as
+//! the rows need. Rows that are going to be refused change nothing.
 
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
-use memwal_decode::{Decoded, Error as DecodeError, Limits, Target, UnknownFields};
-use memwal_schema::{extended, needed_for, wider_column, with_type_at};
+use memwal_decode::{Limits, Target, UnknownFields};
+use memwal_schema::wider_column;
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError, ddl};
+use memwal_table::{Error as TableError, ddl};
 
-use super::ShardBatch;
-use super::patch::check_patches;
+use super::body::{admit_ahead, needs_key};
 use crate::{Entered, Error, LiveTable, Op, Result, WritePath, WriteRequest};
+
+/// Rows that are not decoded yet: the body of a request, or a batch of Kafka records.
+pub trait Input: Send {
+    type Rows: Send;
+
+    /// Decodes into the table's current columns, or says which columns the good rows need.
+    fn decode(
+        &mut self,
+        table: &Entered,
+    ) -> impl Future<Output = Result<Attempt<Self::Rows>>> + Send;
+
+    fn has_bad_rows(rows: &Self::Rows) -> bool;
+
+    /// Called if the table could not get the columns that were asked for. `Ok` means to decode again.
+    fn on_failed_evolution(&mut self, error: Error) -> Result<()> {
+        Err(error)
+    }
+}
+
+/// The outcome of [`Input::decode`].
+pub enum Attempt<Rows> {
+    Decoded(Rows),
+    NeedsColumns(SchemaRef),
+}
 
 /// What rows of this kind are decoded into, in a table with these columns.
 pub fn target(
@@ -95,7 +118,7 @@ impl WritePath {
         let unknown_fields = UnknownFields::Reject;
         let trial = target(Op::Upsert, &columns, key, sequence, unknown_fields, limits);
         let decoded = self.decoder.decode(request, trial).await?;
-        self.admit_ahead(name, request, &decoded).await?;
+        admit_ahead(&self.catalog, name, request, &decoded).await?;
         self.ddl.create_from_rows(name, &definition).await
     }
 
@@ -104,15 +127,15 @@ impl WritePath {
     ///
     /// A node may have missed the announcement of a change. So before it refuses a row, it makes sure that
     /// its view of the table is the latest.
-    pub(super) async fn decode_for(
+    pub async fn decode<I: Input>(
         &self,
-        table: Arc<LiveTable>,
-        request: &mut WriteRequest,
-    ) -> Result<(Entered, Decoded)> {
+        table: &Arc<LiveTable>,
+        input: &mut I,
+    ) -> Result<(Entered, I::Rows)> {
         let known = table.base();
-        let outcome = self.decode_and_evolve(&table, request).await;
+        let outcome = self.decode_and_evolve(table, input).await;
         let refuses = match &outcome {
-            Ok((_, decoded)) => decoded.rejected_count > 0,
+            Ok((_, rows)) => I::has_bad_rows(rows),
             Err(Error::Decode(_) | Error::Table(TableError::Invalid(_))) => true,
             Err(_) => false,
         };
@@ -120,51 +143,30 @@ impl WritePath {
             return outcome;
         }
         drop((outcome, known));
-        Box::pin(self.decode_and_evolve(&table, request)).await
+        Box::pin(self.decode_and_evolve(table, input)).await
     }
 
-    async fn decode_and_evolve(
+    async fn decode_and_evolve<I: Input>(
         &self,
         table: &Arc<LiveTable>,
-        request: &mut WriteRequest,
-    ) -> Result<(Entered, Decoded)> {
+        input: &mut I,
+    ) -> Result<(Entered, I::Rows)> {
         loop {
             let entered = Entered::new(&self.catalog, table.clone()).await?;
-            let base = entered.base();
-            if request.op != Op::Upsert && !base.layout().is_keyed() {
-                return Err(needs_key());
+            let wanted = match input.decode(&entered).await? {
+                Attempt::Decoded(rows) => return Ok((entered, rows)),
+                Attempt::NeedsColumns(wanted) => wanted,
+            };
+            if let Err(error) = Box::pin(self.evolve(entered, &wanted)).await {
+                input.on_failed_evolution(error)?;
             }
-            let (stored, may_evolve) = (base.layout().columns(), request.condition.is_none());
-            let (mut wanted, trial) = self
-                .try_columns(&entered, &base, request, may_evolve)
-                .await?;
-            if Arc::ptr_eq(&wanted, stored) || wanted.fields() == stored.fields() {
-                return Ok((entered, trial));
-            }
-            if trial.rejected_count > 0 {
-                wanted = needed_for(&trial.batches, stored, &wanted).into();
-            }
-            if wanted.fields() == stored.fields() {
-                let (_, decoded) =
-                    Box::pin(self.try_columns(&entered, &base, request, false)).await?;
-                return Ok((entered, with_reasons_of(trial, decoded)));
-            }
-            let own: Vec<_> = (0..entered.routed_shards())
-                .filter(|shard| entered.assignment.shards[*shard])
-                .collect();
-            Box::pin(entered.admit(&own)).await?;
-            Box::pin(self.admit_ahead(entered.name(), request, &trial)).await?;
-            drop(trial);
-
-            drop(base);
-            Box::pin(self.evolve(entered, &wanted)).await?;
         }
     }
 
-    /// Takes one step towards the columns `wanted`, and leaves the table. The caller must then enter it
-    /// and decode again, since a stored value can rule a widening out. For that reason too, no field is
-    /// added while a column is still to be widened.
-    pub async fn evolve(&self, table: Entered, wanted: &Schema) -> Result<()> {
+    /// Takes one step towards the columns `wanted`, and leaves the table. The rows must then be decoded
+    /// again, since a stored value can rule a widening out. For that reason too, no field is added while a
+    /// column is still to be widened.
+    async fn evolve(&self, table: Entered, wanted: &Schema) -> Result<()> {
         let stored = table.base().layout().columns().clone();
         let is_narrow = |column: &&FieldRef| {
             let wanted = wanted.field_with_name(column.name());
@@ -176,77 +178,4 @@ impl WritePath {
         let (table, name) = (table.leave(), narrow.name());
         self.ddl.widen_for_rows(table, wanted, name).await
     }
-
-    /// Sets the memory for these rows aside before the table is changed for them.
-    async fn admit_ahead(
-        &self,
-        name: &TableName,
-        request: &mut WriteRequest,
-        trial: &Decoded,
-    ) -> Result<()> {
-        let rows = ShardBatch::new(0, trial.batches.clone());
-        let bytes = rows.memory_bytes().max(request.body.bytes().len());
-        let (budget, memory) = (self.catalog.budget(), &mut request.memory);
-        budget.reserve_rows(name, memory, bytes).await?;
-        request.is_admitted = true;
-        Ok(())
-    }
-
-    /// Decodes into columns that, with `may_evolve`, grow until the rows fit. Returns those too.
-    async fn try_columns(
-        &self,
-        table: &LiveTable,
-        base: &Base,
-        request: &WriteRequest,
-        may_evolve: bool,
-    ) -> Result<(SchemaRef, Decoded)> {
-        let (settings, mut columns) = (base.settings(), base.layout().columns().clone());
-        let mut unknown_fields = if may_evolve && settings.evolve {
-            UnknownFields::Report
-        } else {
-            UnknownFields::Reject
-        };
-        let sequence = base.sequence()?.map(|column| column.name());
-        let (key, limits) = (&settings.key, &self.catalog.options().limits);
-        loop {
-            let mut target = target(request.op, &columns, key, sequence, unknown_fields, *limits);
-            if may_evolve {
-                target = table.widening(base, target);
-            }
-            match self.decoder.decode(request, target).await {
-                Err(Error::Decode(DecodeError::NewFields)) => {
-                    let inferred = self.decoder.infer(request, &columns, &[]).await?;
-                    columns = self.decoder.checked(extended(&columns, &inferred))?;
-                    unknown_fields = UnknownFields::Reject;
-                }
-                Err(Error::Decode(DecodeError::TooNarrow { path, to })) => {
-                    columns = with_type_at(&columns, &path, &to).into();
-                }
-                decoded => {
-                    let mut decoded = decoded?;
-                    if request.op == Op::Patch {
-                        Box::pin(check_patches(table, &mut decoded, request.on_error, limits))
-                            .await?;
-                    }
-                    return Ok((columns, decoded));
-                }
-            }
-        }
-    }
-}
-
-/// Reports each bad row's problem from the trial decode. The second decode would only blame the columns
-/// that were not added for that row.
-fn with_reasons_of(trial: Decoded, mut decoded: Decoded) -> Decoded {
-    let reasons = &trial.rejected;
-    for rejection in &mut decoded.rejected {
-        if let Ok(index) = reasons.binary_search_by_key(&rejection.row, |first| first.row) {
-            rejection.problem = reasons[index].problem.clone();
-        }
-    }
-    decoded
-}
-
-fn needs_key() -> Error {
-    TableError::Invalid("it has no key, so rows cannot be deleted or changed".into()).into()
 }

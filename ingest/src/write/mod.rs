@@ -6,6 +6,7 @@
 
 pub(crate) mod admit;
 mod backfill;
+mod body;
 mod by_address;
 mod condition;
 mod decoder;
@@ -23,7 +24,7 @@ use decoder::BodyDecoder;
 
 pub use by_address::delete_by_address;
 pub use condition::Condition;
-pub use evolve::target;
+pub use evolve::{Attempt, Input, target};
 pub use records::route_by_partition;
 pub use request::{Op, WriteRequest, Written};
 pub(crate) use route::ShardBatch;

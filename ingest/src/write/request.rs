@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 use super::ShardBatch;
 use super::admit::admit_and_reserve;
 use super::backfill::backfill;
+use super::body::BodyInput;
 use super::condition::apply_condition;
 use super::route::split_request;
 use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
@@ -191,7 +192,12 @@ impl WritePath {
             return Ok(Written::as_before(&live, record, stale));
         }
 
-        let (table, mut decoded) = self.decode_for(live.clone(), &mut request).await?;
+        let mut input = BodyInput {
+            catalog,
+            decoder: &self.decoder,
+            request: &mut request,
+        };
+        let (table, mut decoded) = self.decode(&live, &mut input).await?;
         let matched = match request.condition {
             Some(condition) => {
                 Box::pin(apply_condition(&table, &mut decoded.batches, condition)).await?

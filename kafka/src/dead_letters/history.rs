@@ -1,36 +1,35 @@
 //! Finds out whether later records have superseded a table's dead letters.
 //!
 //! A table does not know which record wrote a row, nor that a key was ever deleted. The topics do, so a
-//! replay reads them from the oldest dead letter onwards.
+//! replay reads those of all the table's sources, from the oldest dead letter onwards.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use memwal_ingest::offsets::{AppliedOffsets, TopicPartition, Witness};
-use memwal_ingest::{Error, LiveTable, Result};
+use arrow::array::RecordBatch;
+use memwal_ingest::LiveTable;
+use memwal_ingest::offsets::{AppliedOffsets, TopicPartition};
 use memwal_memtable::{Key, Keys};
-use rdkafka::consumer::Consumer;
-use rdkafka::error::KafkaError;
-use rdkafka::{Offset, TopicPartitionList};
+use rdkafka::message::OwnedMessage;
 use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::Context;
+use crate::format::convert::Converter;
 use crate::format::keys::{Mention, keys_of};
 use crate::format::message::Message;
 use crate::offsets::starts::group_id;
-use crate::source::brokers::{ClientErrors, OffsetSpec, Offsets, create_consumer};
-use crate::source::consumer::{crashed, upstream};
+use crate::source::brokers::{OffsetSpec, Offsets};
+use crate::source::config::Settings;
+use crate::source::fetcher::Fetcher;
+use crate::{Context, Error, Result, dead_letters};
 
-const MAX_SILENCE: Duration = Duration::from_secs(30);
-const POLL_WAIT: Duration = Duration::from_millis(100);
-
-/// Where a record is. `log` is a hash of its topic and partition.
+/// Where a record is. `log` is a hash of its cluster, topic and partition.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Position {
     log: u128,
-    witness: Witness,
+    offset: i64,
+    digest: u64,
     timestamp_ms: Option<i64>,
 }
 
@@ -43,49 +42,65 @@ pub(crate) enum ReplayDecision {
     Keep(String),
 }
 
-#[derive(Default)]
 pub(crate) struct History {
+    /// Every source that feeds the table, and how far each of its partitions has been read.
+    sources: Vec<(Arc<Context>, Offsets)>,
     /// The letters, and whether the topic was seen to hold each.
     letters: HashMap<Position, bool>,
-    /// By topic and partition, the offset and the time of the first letter.
-    first: BTreeMap<(String, i32), (i64, Option<i64>)>,
+    /// The offset and the time of each partition's first letter.
+    first: BTreeMap<TopicPartition, (i64, Option<i64>)>,
     /// By the hash of each letter's key, the records of that key that no later one in their partition
     /// supersedes.
     latest: HashMap<u128, Vec<(Position, Mention)>>,
-    /// How far each partition has been read.
-    read: Offsets,
 }
 
 impl Position {
-    fn of(message: &Message<'_>) -> Self {
+    fn of(settings: &Settings, message: &Message<'_>) -> Self {
+        let topic = settings.stored_name(message.topic);
         Self {
-            log: xxh3_128(message.topic.as_bytes()).wrapping_add(message.partition as u128),
-            witness: message.witness(),
+            log: xxh3_128(topic.as_bytes()).wrapping_add(message.partition as u128),
+            offset: message.offset,
+            digest: message.witness().digest,
             timestamp_ms: message.timestamp_ms,
         }
     }
 }
 
 impl History {
+    pub(crate) fn new(sources: impl IntoIterator<Item = Arc<Context>>) -> Self {
+        let unread = |context| (context, Offsets::new());
+        Self {
+            sources: sources.into_iter().map(unread).collect(),
+            letters: HashMap::new(),
+            first: BTreeMap::new(),
+            latest: HashMap::new(),
+        }
+    }
+
     pub(crate) fn letters(&self) -> usize {
         self.letters.len()
     }
 
-    /// All letters must be added before the first [`Self::catch_up`].
+    /// Takes rows of the dead-letter table. All must be added before the first [`Self::catch_up`].
     pub(crate) async fn add_letters(
         &mut self,
-        context: &Context,
         table: &LiveTable,
-        letters: &[Message<'_>],
+        rows: &RecordBatch,
     ) -> Result<()> {
-        for (key, mention) in keys(context, table, letters).await? {
-            let letter = &letters[mention.index];
-            self.latest.entry(key).or_default();
-            self.letters.insert(Position::of(letter), false);
-            let (offset, timestamp_ms) = (letter.offset, letter.timestamp_ms);
-            let place = (letter.topic.to_owned(), letter.partition);
-            let first = self.first.entry(place).or_insert((offset, timestamp_ms));
-            *first = (offset.min(first.0), timestamp_ms.min(first.1));
+        for (context, _) in &self.sources {
+            let settings = &context.settings;
+            let mut letters: Vec<_> = dead_letters::messages(settings, rows).flatten().collect();
+            letters.retain(|letter| settings.maps(letter.topic, table.name()));
+            for (key, mention) in keys(context, table, &letters).await? {
+                let letter = &letters[mention.index];
+                self.latest.entry(key).or_default();
+                self.letters.insert(Position::of(settings, letter), false);
+                let (offset, timestamp_ms) = (letter.offset, letter.timestamp_ms);
+                let partition = settings.stored_partition(letter.topic, letter.partition);
+                let first = self.first.entry(partition);
+                let first = first.or_insert((offset, timestamp_ms));
+                *first = (offset.min(first.0), timestamp_ms.min(first.1));
+            }
         }
         Ok(())
     }
@@ -93,42 +108,52 @@ impl History {
     /// Reads each partition up to the highest applied offset of any shard, and at least past its first letter.
     pub(crate) async fn catch_up(
         &mut self,
-        context: &Arc<Context>,
         table: &LiveTable,
         applied_offsets: &[AppliedOffsets],
     ) -> Result<()> {
-        if self.read.is_empty() {
-            self.read = self.starts(context, table).await?;
-        }
-        let mut unread = BTreeMap::new();
-        for (place @ (topic, partition), next) in &mut self.read {
-            let stored_as = TopicPartition {
-                topic: context.settings.stored_name(topic),
-                partition: *partition,
-            };
-            let shards = applied_offsets.iter();
-            let applied = shards.filter_map(|shard| shard.stored(&stored_as)).max();
-            let after_letter = self.first.get(place).map_or(0, |(offset, _)| offset + 1);
-            let end = applied.map_or(0, |applied| applied.next).max(after_letter);
-            if *next < end {
-                unread.insert(place.clone(), *next..end);
-                *next = end;
+        for source in 0..self.sources.len() {
+            let (context, mut read) = self.sources[source].clone();
+            if read.is_empty() {
+                read = self.starts(&context, table).await?;
             }
+            let mut unread = BTreeMap::new();
+            for (place @ (topic, partition), next) in &mut read {
+                let stored_as = context.settings.stored_partition(topic, *partition);
+                let shards = applied_offsets.iter();
+                let applied = shards.filter_map(|shard| shard.stored(&stored_as)).max();
+                let first_letter = self.first.get(&stored_as);
+                let after_letter = first_letter.map_or(0, |(offset, _)| offset + 1);
+                let end = applied.map_or(0, |applied| applied.next).max(after_letter);
+                if *next < end {
+                    unread.insert(place.clone(), *next..end);
+                    *next = end;
+                }
+            }
+            if !unread.is_empty() {
+                self.read_records(&context, table, unread).await?;
+            }
+            self.sources[source].1 = read;
         }
-        if unread.is_empty() {
-            return Ok(());
-        }
+        Ok(())
+    }
+
+    async fn read_records(
+        &mut self,
+        context: &Arc<Context>,
+        table: &LiveTable,
+        unread: BTreeMap<(String, i32), Range<i64>>,
+    ) -> Result<()> {
         let (sender, mut batches) = mpsc::channel(1);
         let (reader, group) = (context.clone(), group_id(context).await?);
         let reading = tokio::task::spawn_blocking(move || fetch(&reader, &group, unread, &sender));
         while let Some(records) = batches.recv().await {
             let messages = records.iter().map(Message::of);
             let applied: Vec<_> = messages
-                .filter(|message| !self.finds_letter(message))
+                .filter(|message| !self.finds_letter(Position::of(&context.settings, message)))
                 .collect();
             self.note_applied(context, table, &applied).await?;
         }
-        reading.await.unwrap_or_else(|_| Err(crashed()))
+        reading.await.unwrap_or_else(|_| Err(Error::crashed()))
     }
 
     /// For each partition of the table, the offset of the first record that may be later than some letter.
@@ -143,20 +168,21 @@ impl History {
         let earliest = brokers.offsets(&topics, OffsetSpec::Earliest).await?;
         let oldest = OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0));
         let mut starts = brokers.offsets(&topics, oldest).await?;
-        for (place, start) in &mut starts {
-            if let (Some((letter, _)), Some(earliest)) =
-                (self.first.get(place), earliest.get(place))
-            {
+        for (place @ (topic, partition), start) in &mut starts {
+            let first_letter = self
+                .first
+                .get(&settings.stored_partition(topic, *partition));
+            if let (Some((letter, _)), Some(earliest)) = (first_letter, earliest.get(place)) {
                 *start = (*start).min(*letter.max(earliest));
             }
         }
         Ok(starts)
     }
 
-    /// Whether the message is one of the letters. If so, notes that the topic still holds it.
-    fn finds_letter(&mut self, message: &Message<'_>) -> bool {
+    /// Whether the record is one of the letters. If so, notes that the topic still holds it.
+    fn finds_letter(&mut self, position: Position) -> bool {
         self.letters
-            .get_mut(&Position::of(message))
+            .get_mut(&position)
             .map(|is_held| *is_held = true)
             .is_some()
     }
@@ -169,10 +195,10 @@ impl History {
     ) -> Result<()> {
         for (key, new) in keys(context, table, messages).await? {
             if let Some(latest) = self.latest.get_mut(&key) {
-                let position = Position::of(&messages[new.index]);
+                let position = Position::of(&context.settings, &messages[new.index]);
                 latest.retain(|(earlier, old)| {
                     let is_earlier =
-                        earlier.log == position.log && earlier.witness < position.witness;
+                        earlier.log == position.log && earlier.offset < position.offset;
                     let is_outranked = new.sequence.is_none()
                         || (old.sequence.is_some() && old.sequence <= new.sequence);
                     !(is_earlier && is_outranked && old.kept == new.kept)
@@ -195,7 +221,8 @@ impl History {
         let mut previous = None;
         for (key, mention) in keys(context, table, letters).await? {
             let index = mention.index;
-            let mut decision = self.decision(key, Position::of(&letters[index]), &mention);
+            let position = Position::of(&context.settings, &letters[index]);
+            let mut decision = self.decision(key, position, &mention);
             // A letter that changes a key has two mentions, which must agree.
             if previous.replace(index) == Some(index) && decisions[index] != decision {
                 let reason =
@@ -215,7 +242,7 @@ impl History {
         };
         // Offsets order two records only within a partition that still has the letter. Otherwise timestamps do.
         let is_later = |record: &Position| match record.log == letter.log && is_held {
-            true => record.witness > letter.witness,
+            true => record.offset > letter.offset,
             false => record.timestamp_ms > letter.timestamp_ms,
         };
         let records = self.latest.get(&key).into_iter().flatten();
@@ -246,7 +273,8 @@ async fn keys(
     table: &LiveTable,
     messages: &[Message<'_>],
 ) -> Result<Vec<(u128, Mention)>> {
-    let (keys, mentions) = keys_of(context, table, messages).await?;
+    let converter = Converter::new(context, table.name());
+    let (keys, mentions) = keys_of(&converter, table, messages).await?;
     let keys = Keys::new(keys.columns())?;
     let hash = |row| match keys.get(row) {
         Key::Word(word) => word.into(),
@@ -255,56 +283,26 @@ async fn keys(
     Ok((0..keys.rows()).map(hash).zip(mentions).collect())
 }
 
-/// Sends the records at these offsets in batches, from a consumer outside the group.
+/// Sends the records at these offsets in batches.
 fn fetch(
     context: &Context,
     group: &str,
-    unread: BTreeMap<(String, i32), std::ops::Range<i64>>,
-    batches: &mpsc::Sender<Vec<rdkafka::message::OwnedMessage>>,
+    unread: BTreeMap<(String, i32), Range<i64>>,
+    batches: &mpsc::Sender<Vec<OwnedMessage>>,
 ) -> Result<()> {
-    let settings = &context.settings;
-    let mut config = settings.client.clone();
-    config.set("group.id", group).remove("group.instance.id");
-    config
-        .set("enable.partition.eof", "true")
-        .set("fetch.wait.max.ms", "10");
-    let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)
-        .map_err(Error::Halted)?;
-    // `PartitionEOF` does not name the topic, so partitions are read one at a time.
+    let fetcher = Fetcher::new(&context.settings, group)?;
+    let send = |records| batches.blocking_send(records).map_err(|_| Error::OutOfStep);
+    let (mut records, mut bytes) = (Vec::new(), 0);
     for ((topic, partition), offsets) in unread {
-        let mut assigned = TopicPartitionList::new();
-        assigned
-            .add_partition_offset(&topic, partition, Offset::Offset(offsets.start))
-            .map_err(upstream)?;
-        consumer.assign(&assigned).map_err(upstream)?;
-        let (mut records, mut bytes, mut heard, mut is_done) =
-            (Vec::new(), 0, Instant::now(), false);
-        while !is_done {
-            match consumer.poll(POLL_WAIT) {
-                Some(Ok(record)) => {
-                    let message = Message::of(&record);
-                    (heard, is_done) = (Instant::now(), message.offset + 1 >= offsets.end);
-                    let [key, value] = [message.key, message.value].map(Option::unwrap_or_default);
-                    bytes += size_of::<Message<'_>>() + key.len() + value.len();
-                    if offsets.contains(&message.offset) {
-                        records.push(record.detach());
-                    }
-                }
-                Some(Err(KafkaError::PartitionEOF(_))) => is_done = true,
-                Some(Err(error)) => return Err(upstream(error)),
-                None if heard.elapsed() > MAX_SILENCE => {
-                    let problem = format!("Kafka: topic `{topic}` does not answer");
-                    return Err(Error::Upstream(problem));
-                }
-                None => {}
-            }
-            if is_done || bytes >= settings.batch_bytes {
+        fetcher.read(&topic, partition, offsets, |record| {
+            bytes += size_of::<Message<'_>>() + record.key_len() + record.payload_len();
+            records.push(record.detach());
+            if bytes >= context.settings.batch_bytes {
                 bytes = 0;
-                batches
-                    .blocking_send(std::mem::take(&mut records))
-                    .map_err(|_| Error::OutOfStep)?;
+                send(std::mem::take(&mut records))?;
             }
-        }
+            Ok(())
+        })?;
     }
-    Ok(())
+    send(records)
 }

@@ -126,6 +126,7 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
         topic: topic.filter(|topic| settings.stored_name(topic) == stored_name)?,
         partition: partitions.value(row),
         offset: valid("offset")?.as_primitive_opt::<Int64Type>()?.value(row),
+        leader_epoch: None,
         timestamp_ms: timestamp.map(|micros| micros.value(row) / 1000),
         key: bytes("key"),
         value: bytes("value"),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use futures::TryStreamExt;
-use memwal_ingest::{Entered, Error, LiveTable, Paused, Reservation, Result};
+use memwal_ingest::{Entered, Error as IngestError, LiveTable, Paused, Reservation};
 use memwal_memtable::batch_bytes;
 use memwal_storage::TableName;
 use memwal_table::{AddressedRows, Base, delete_addresses, retry_on_conflict, scan_rows};
@@ -23,7 +23,7 @@ use crate::format::convert::Converter;
 use crate::format::departures::Departures;
 use crate::format::message::Message;
 use crate::offsets::plan::applied_offsets;
-use crate::{Context, dead_letters};
+use crate::{Context, Error, Result, dead_letters};
 
 /// Far fewer than the idempotency keys that a table remembers.
 const LETTERS_AT_ONCE: usize = 4096;
@@ -46,22 +46,23 @@ pub struct Replayed {
 /// One pass over the dead letters of one table.
 struct Scan<'a> {
     context: &'a Arc<Context>,
+    all_sources: &'a [Arc<Context>],
     table: &'a TableName,
     letters: Arc<Base>,
     /// Read once the table is known to have a key.
     history: Option<History>,
 }
 
-pub(crate) async fn run(context: &Arc<Context>) -> Result<Replayed> {
+pub(crate) async fn run(context: &Arc<Context>, all_sources: &[Arc<Context>]) -> Result<Replayed> {
     context.engine.catalog().recover().await?;
     let mut total = Replayed::default();
     for (name, letters) in context.engine.catalog().tables() {
         if let (Some(table), Ok(letters)) = (dead_letters::owner(&name), letters)
             && dead_letters::check(&letters).is_ok()
         {
-            replay_table(context, &table, &letters, &mut total)
+            replay_table(context, all_sources, &table, &letters, &mut total)
                 .await
-                .map_err(|error| error.in_table(&table))?;
+                .map_err(|error| error.in_table(context.engine.catalog(), &table))?;
         }
     }
     Ok(total)
@@ -70,6 +71,7 @@ pub(crate) async fn run(context: &Arc<Context>) -> Result<Replayed> {
 /// Scans again if a compaction moves the letters before they are deleted.
 async fn replay_table(
     context: &Arc<Context>,
+    all_sources: &[Arc<Context>],
     table: &TableName,
     letters: &LiveTable,
     total: &mut Replayed,
@@ -82,6 +84,7 @@ async fn replay_table(
         total.remaining = remaining_before;
         let mut scan = Scan {
             context,
+            all_sources,
             table,
             letters: letters.table().refresh().await?,
             history: None,
@@ -191,19 +194,23 @@ impl Scan<'_> {
         let history = match self.history.take() {
             Some(history) => history,
             None => {
-                let (mut history, mut batches) = (History::default(), scan_rows(&self.letters));
+                let is_relevant = |source: &&Arc<Context>| {
+                    Arc::ptr_eq(source, self.context) || source.feeds(self.table)
+                };
+                let mut history =
+                    History::new(self.all_sources.iter().filter(is_relevant).cloned());
+                let mut batches = scan_rows(&self.letters);
                 while let Some(rows) = batches.try_next().await?
                     && history.letters() < MAX_KEYED_LETTERS
                 {
-                    let (letters, _) = self.own_letters(&rows);
-                    history.add_letters(self.context, table, &letters).await?;
+                    history.add_letters(table, &rows.batch).await?;
                 }
                 history
             }
         };
         let history = self.history.insert(history);
         let applied = applied_offsets(&self.context.engine, self.table).await?;
-        history.catch_up(self.context, table, &applied).await?;
+        history.catch_up(table, &applied).await?;
         Ok(history)
     }
 }
@@ -230,11 +237,11 @@ async fn write_in_order(
     let table = Paused::new(context.engine.catalog(), table).await?;
     let base = table.table().base();
     if !fingerprint.is_extended_by(&base) {
-        return Err(Error::changed());
+        return Err(IngestError::changed().into());
     }
     let deciding = async {
         let applied = table.applied_offsets()?;
-        history.catch_up(context, &table, &applied).await?;
+        history.catch_up(&table, &applied).await?;
         let decisions = history.decisions(context, &table, letters).await?;
         let mut current = Vec::new();
         for (letter, decision) in letters.iter().zip(&decisions) {
@@ -246,7 +253,7 @@ async fn write_in_order(
         Ok::<_, Error>(decisions)
     };
     let decisions = timeout(MAX_PAUSE, deciding).await.map_err(|_| {
-        Error::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
+        IngestError::Overloaded("Kafka is slow, and the table's writes cannot wait for it")
     })??;
     let is_current: BooleanArray = decisions
         .iter()

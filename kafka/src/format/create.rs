@@ -24,7 +24,7 @@ pub(super) async fn create_table(
     let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
     let mut key = converter.key_columns(None);
     let declared = options.tables.get(name);
-    if converter.settings.format.is_debezium()
+    if converter.decoding.format.is_debezium()
         && declared.is_none_or(|definition| definition.key.is_none())
     {
         let names = converter.reader(schemas, &[]).debezium_key(messages);

@@ -145,7 +145,9 @@ impl<'a> Reader<'a> {
         let may_lack_placeholder = move |name: &str| {
             let column = self.columns.and_then(|columns| columns.fields().find(name));
             column.is_some_and(|(_, column)| match column.data_type() {
-                DataType::Binary | DataType::LargeBinary => typed.may_be_bits(name),
+                DataType::Binary | DataType::LargeBinary | DataType::Utf8 | DataType::LargeUtf8 => {
+                    typed.may_be_bits(name)
+                }
                 other => other.is_nested(),
             })
         };
@@ -192,7 +194,7 @@ impl<'a> Reader<'a> {
         event: &mut ConnectRecord<'a>,
         name: &str,
     ) -> Result<Option<ConnectRow<'a>>, String> {
-        let row = event.take_row(name, &self.settings.unavailable_value)?;
+        let row = event.take_row(name, &self.decoding.unavailable_value)?;
         row.map(|row| self.with_table_types(row)).transpose()
     }
 

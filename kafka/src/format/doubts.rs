@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, make_comparator};
 use arrow::compute::{SortOptions, filter_record_batch, take, take_record_batch};
 use arrow::datatypes::{DataType, FieldRef};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
 use memwal_decode::{KEPT_COLUMN, Value};
 use memwal_ingest::{LiveTable, Result};
 use memwal_memtable::Keys;
@@ -154,7 +155,7 @@ impl Check {
 
 /// Whether the cell is large enough for PostgreSQL to have moved it out, as the largest value of a large
 /// row. Most binary values, and most lists of text or integers, have a placeholder. So their nulls are
-/// trusted unless the value is large by itself.
+/// trusted unless the value is large by itself. Text has one too, unless it is a bit string in base64.
 fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
     let has_placeholder = match cell.data_type() {
         DataType::List(item) => {
@@ -162,6 +163,8 @@ fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
                 || item.data_type().is_integer()
         }
         DataType::Binary | DataType::LargeBinary => true,
+        DataType::Utf8 => return Ok(is_large_base64(cell.as_string::<i32>().value(0))),
+        DataType::LargeUtf8 => return Ok(is_large_base64(cell.as_string::<i64>().value(0))),
         _ => false,
     };
     // Copy the cell, since a slice of a list reports the size of all the items in its buffer.
@@ -169,6 +172,15 @@ fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
         .to_data()
         .get_slice_memory_size()?;
     Ok(cell.is_valid(0) && bytes * if has_placeholder { 1 } else { columns } >= LARGE_ROW_BYTES)
+}
+
+/// Hexadecimal text is valid base64 too, but a thousand bytes of real bits never encode to it.
+fn is_large_base64(text: &str) -> bool {
+    let is_hex = text
+        .bytes()
+        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let bytes = BASE64_STANDARD.decode(text);
+    !is_hex && bytes.is_ok_and(|bytes| bytes.len() >= LARGE_ROW_BYTES)
 }
 
 fn keeps(rows: &RecordBatch, row: usize, column: &FieldRef) -> bool {

@@ -2,13 +2,13 @@
 
 use arrow::array::RecordBatch;
 use memwal_decode::{RowsBuilder, UnknownFields, Value};
-use memwal_ingest::{LiveTable, Op, Result, Sequence, compute, sequences};
+use memwal_ingest::{LiveTable, Op, Sequence, compute, sequences};
 use memwal_table::conform;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
 use super::doubts::Doubt;
 use super::message::{Change, Message};
-use crate::Context;
+use crate::Result;
 
 /// What a message says about one key. An unreadable message has no mention, and one that changes the key two.
 #[derive(Clone)]
@@ -23,11 +23,10 @@ pub(crate) struct Mention {
 
 /// The keys, and a mention for each.
 pub(crate) async fn keys_of(
-    context: &Context,
+    converter: &Converter<'_>,
     table: &LiveTable,
     messages: &[Message<'_>],
 ) -> Result<(RecordBatch, Vec<Mention>)> {
-    let converter = Converter::new(context, table.name());
     let schemas = converter.schemas(Some(table), messages).await?;
     let (base, key) = (table.table().base(), converter.key_columns(Some(table)));
     let reader = converter.reader_for(&base, &schemas, &key);

@@ -5,17 +5,21 @@ use std::borrow::Cow;
 use arrow::datatypes::{DataType, Schema};
 use memwal_decode::{ConnectRow, Limits, Value, WriterSchema, parse_json, split_wire_header};
 use memwal_ingest::offsets::Witness;
+use rdkafka::message::BorrowedMessage;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::decoding::{Decoding, KeyFormat, Metadata};
 use super::doubts::Doubt;
 use crate::registry::Schemas;
-use crate::source::config::{KeyFormat, Metadata, Settings};
+use crate::source::config::Settings;
+use crate::source::native::leader_epoch;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Message<'a> {
     pub(crate) topic: &'a str,
     pub(crate) partition: i32,
     pub(crate) offset: i64,
+    pub(crate) leader_epoch: Option<i32>,
     pub(crate) timestamp_ms: Option<i64>,
     pub(crate) key: Option<&'a [u8]>,
     pub(crate) value: Option<&'a [u8]>,
@@ -69,6 +73,7 @@ pub(crate) struct KeyColumn {
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
     pub(crate) settings: &'a Settings,
+    pub(crate) decoding: &'a Decoding,
     pub(crate) schemas: &'a Schemas,
     pub(crate) key: &'a [KeyColumn],
     /// `None` until there is a table.
@@ -89,12 +94,20 @@ impl KeyColumn {
 }
 
 impl<'a> Message<'a> {
+    pub(crate) fn polled(record: &'a BorrowedMessage<'_>) -> Self {
+        Self {
+            leader_epoch: leader_epoch(record),
+            ..Self::of(record)
+        }
+    }
+
     /// Does not read the headers, so `key_change` is `None`.
     pub(crate) fn of(record: &'a impl rdkafka::Message) -> Self {
         Self {
             topic: record.topic(),
             partition: record.partition(),
             offset: record.offset(),
+            leader_epoch: None,
             timestamp_ms: record.timestamp().to_millis(),
             key: record.key(),
             value: record.payload(),
@@ -116,6 +129,8 @@ impl<'a> Message<'a> {
         Witness {
             offset: self.offset,
             digest: xxh3_64_with_seed(self.value.unwrap_or_default(), key_digest),
+            leader_epoch: self.leader_epoch,
+            decoding: None,
         }
     }
 
@@ -135,7 +150,7 @@ impl<'a> Reader<'a> {
         if message.seen == Seen::Lettered {
             return Ok(Change::default());
         }
-        if self.settings.format.is_debezium() {
+        if self.decoding.format.is_debezium() {
             return self.read_debezium(message);
         }
         let mut fields = match message.value.map(|bytes| self.value(bytes)).transpose()? {
@@ -157,7 +172,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn add_metadata(&self, fields: &mut Fields<'a>, message: &Message<'a>) {
-        for wanted in &self.settings.metadata {
+        for wanted in &self.decoding.metadata {
             fields.push(metadata_field(*wanted, message));
         }
     }
@@ -182,10 +197,10 @@ impl<'a> Reader<'a> {
     pub(crate) fn value(&self, bytes: &'a [u8]) -> Result<Value<'a>, String> {
         match (self.registered(bytes), split_wire_header(bytes)) {
             (Some((_, schema, payload)), _) => schema.decode(payload, &self.limits),
-            (None, Some((id, _))) if self.settings.registry.is_some() => {
+            (None, Some((id, _))) if self.decoding.has_registry => {
                 Err(format!("the registry has no schema {id}"))
             }
-            _ if self.settings.format.is_json() => {
+            _ if self.decoding.format.is_json() => {
                 parse_json(bytes, &self.limits).map_err(|error| error.to_string())
             }
             _ => Err("the value does not start with a zero byte and a schema id".into()),
@@ -238,7 +253,7 @@ impl<'a> Reader<'a> {
                 .map(typed)
                 .map_err(|_| "the message's key is not UTF-8; set `key_format`".to_owned())
         };
-        match (self.settings.key_format, self.registered(bytes)) {
+        match (self.decoding.key_format, self.registered(bytes)) {
             (KeyFormat::Auto, Some((_, schema, payload))) => schema
                 .decode(payload, &self.limits)
                 .map_err(|why| format!("the message's key: {why}")),

@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, Target, UnknownFields, Value,
 };
-use memwal_ingest::{Error, LiveTable, Op, Result, is_partial, target};
+use memwal_ingest::{LiveTable, Op, Result, is_partial, target};
 use memwal_schema::with_type_at;
 use memwal_table::Base;
 
@@ -79,7 +79,6 @@ impl<'a> Builder<'a> {
                     built.taken = index;
                     break;
                 }
-                Ok(change) if change.is_truncate => return Err(truncated(message)),
                 Ok(change) if arrival.is_none() && needs_arrival(message, &change) => {
                     Err(NO_DEPARTURE.into())
                 }
@@ -144,7 +143,7 @@ impl<'a> Builder<'a> {
     /// Reads only these columns of a row.
     fn builder_of(&self, columns: SchemaRef) -> RowsBuilder {
         let target = Target::new(columns, UnknownFields::Ignore, self.reader.limits);
-        RowsBuilder::new(&target.with_options(&self.reader.settings.text_formats))
+        RowsBuilder::new(&target.with_options(&self.reader.decoding.text_formats.0))
     }
 
     fn builder_for(&self, op: Op, columns: &SchemaRef) -> Result<RowsBuilder> {
@@ -248,10 +247,10 @@ impl Reader<'_> {
     ) -> Target {
         let key: Vec<_> = self.key.iter().map(|column| column.name.clone()).collect();
         let mut target = target(op, columns, &key, sequence, unknown_fields, self.limits);
-        if op == Op::Upsert && self.settings.format.is_debezium() && !key.is_empty() {
+        if op == Op::Upsert && self.decoding.format.is_debezium() && !key.is_empty() {
             target = target.partial(&key, false);
         }
-        target.with_options(&self.settings.text_formats)
+        target.with_options(&self.decoding.text_formats.0)
     }
 }
 
@@ -322,11 +321,4 @@ fn with_kept_cells(
     fields.push(Field::new_struct(KEPT_COLUMN, flags.fields().clone(), false).into());
     cells.push(Arc::new(flags));
     Ok(RecordBatch::try_new(Schema::new(fields).into(), cells)?)
-}
-
-fn truncated(message: &Message<'_>) -> Error {
-    let location = message.location();
-    Error::Halted(format!(
-        "{location}: the source's table was truncated; to keep the rows and go on, set `on_truncate = \"ignore\"`; to follow it, delete them and reset the source past this record"
-    ))
 }

@@ -4,3 +4,4 @@ pub(crate) mod plan;
 pub(crate) mod redelivery;
 pub(crate) mod starts;
 pub(crate) mod stored;
+pub(crate) mod truncation;

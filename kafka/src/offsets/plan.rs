@@ -7,19 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
+use memwal_ingest::Engine;
 use memwal_ingest::offsets::{self, AppliedOffset, AppliedOffsets, TopicPartition, Witness};
-use memwal_ingest::{Engine, Error, Result};
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::starts::{StartOffsets, first_topics};
-use crate::Context;
+use super::truncation::LogCheck;
 use crate::format::departures::Departures;
 use crate::source::brokers::{Brokers, OffsetSpec, Offsets};
 use crate::source::config::OnLostOffsets;
-use crate::source::topic_ids::Topic;
+use crate::source::native::Topic;
+use crate::{Context, Error, Result};
 
 const ADVICE: &str =
     "to go on from the earliest record, set `on_lost_offsets = \"earliest\"`, or reset the source";
@@ -42,8 +43,8 @@ pub(crate) struct SourcePartition {
 struct Known {
     /// The lowest applied offset among the shards, including the work of other nodes.
     passed: AtomicI64,
-    /// The last record that any shard has applied.
-    witness: Mutex<Option<Witness>>,
+    /// The highest applied offset among the shards, and the last record before it.
+    foremost: Mutex<(i64, Option<Witness>)>,
     /// Set by a new plan or a rebalance: the previous consumer may have delivered a batch to only some shards.
     is_in_doubt: AtomicBool,
 }
@@ -78,13 +79,23 @@ impl SourcePartition {
         self.known.passed.load(Relaxed)
     }
 
-    pub(crate) fn witness(&self) -> Option<Witness> {
-        *self.known.witness.lock()
+    /// What the broker's log must hold, if a record of it is known to be applied.
+    pub(crate) fn log_check(&self) -> Option<LogCheck> {
+        let (next, last) = *self.known.foremost.lock();
+        Some(LogCheck::new(last?, next))
     }
 
-    pub(crate) fn raise_witness(&self, to: Option<Witness>) {
-        let mut witness = self.known.witness.lock();
-        *witness = to.max(*witness);
+    /// Notes that this consumer has applied the offsets up to `next`. `last` is `None` if they held no record.
+    pub(crate) fn note_applied(&self, next: i64, last: Option<Witness>) {
+        let earlier = self.known.foremost.lock().1;
+        self.raise_foremost(next, last.or(earlier));
+    }
+
+    fn raise_foremost(&self, next: i64, last: Option<Witness>) {
+        let mut foremost = self.known.foremost.lock();
+        if next > foremost.0 {
+            *foremost = (next, last);
+        }
     }
 
     pub(crate) fn put_in_doubt(&self) {
@@ -136,6 +147,7 @@ pub(crate) async fn make(
     topics: &[(Topic, TableName)],
 ) -> Result<Vec<SourcePartition>> {
     let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
+    context.settings.decoding.store(context).await?;
     let mut planner = Planner {
         context,
         first_topics: first_topics(context, &all).await?,
@@ -165,10 +177,7 @@ impl Planner<'_> {
         let applied = applied_offsets(&context.engine, table).await?;
         let mut partitions = Vec::new();
         for number in 0..topic.partitions {
-            let stored_as = TopicPartition {
-                topic: context.settings.stored_name(&topic.name),
-                partition: number,
-            };
+            let stored_as = context.settings.stored_partition(&topic.name, number);
             let start = starts.of(number);
             let mut resume = offsets::lowest(&applied, &stored_as, start).next;
             let mut highest = offsets::highest(&applied, &stored_as, start);
@@ -195,13 +204,13 @@ impl Planner<'_> {
                 resume,
                 known: Arc::new(Known {
                     passed: resume.into(),
-                    witness: witness.into(),
+                    foremost: (highest.next, witness).into(),
                     is_in_doubt: true.into(),
                 }),
             });
         }
         stored.replace(&starts).await?;
-        if context.settings.format.is_debezium() {
+        if context.settings.decoding.format.is_debezium() {
             Departures::of(&context.engine, table).sweep().await?;
         }
         Ok(partitions)
@@ -266,8 +275,8 @@ pub(crate) async fn follow(context: &Context, partitions: &[SourcePartition]) ->
             if round != partition.start.round {
                 return Err(Error::OutOfStep);
             }
+            partition.raise_foremost(next, last);
             if partition.known.passed.fetch_max(next, Relaxed) < next {
-                partition.raise_witness(last);
                 state.send_modify(|state| state.raise_offset(partition, next));
             }
         }
@@ -285,7 +294,7 @@ pub(crate) async fn applied_offsets(
         Ok(None) => Ok(Vec::new()),
         Err(error) => Err(error),
     };
-    applied.map_err(|error| engine.catalog().map_to_retryable(error).in_table(table))
+    applied.map_err(|error| Error::from(error).in_table(engine.catalog(), table))
 }
 
 impl Reset {

@@ -1,23 +1,24 @@
 //! Keeps the outcome of each record the same when an interrupted batch is read again.
 //!
-//! Such a batch may have reached the dead letters and some shards. The second read may decide otherwise
-//! whether a record is bad, since the settings or the table may have changed. Where the first decision took
-//! effect, it stands.
+//! Such a batch may have reached the dead letters and some shards. If it has reached a shard, it is decoded
+//! again with the settings of the first time, so that each record goes to the same shard. The table may
+//! still have changed which records are bad. Where the first decision took effect, it stands.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use futures::TryStreamExt;
 use memwal_ingest::offsets::AppliedOffsets;
-use memwal_ingest::{Result, route_by_partition};
+use memwal_ingest::route_by_partition;
 use memwal_storage::TableName;
 use memwal_table::{Router, scan_rows};
 
 use super::plan::{SourcePartition, applied_offsets};
-use crate::format::convert::Converted;
+use crate::format::convert::{Converted, Converter};
+use crate::format::decoding::Decoding;
 use crate::format::keys::keys_of;
 use crate::format::message::Seen;
 use crate::source::share::Share;
-use crate::{Context, dead_letters};
+use crate::{Context, Error, Result, dead_letters};
 
 /// The applied offsets of a table and of its dead letters, before any record was read again.
 pub(crate) struct Past {
@@ -25,6 +26,8 @@ pub(crate) struct Past {
     letters: Vec<AppliedOffsets>,
     /// The partition index and offset of each dead letter that some shard of the table has not passed.
     lettered: HashSet<(usize, i64)>,
+    /// By partition index, the end of a batch that was begun with other settings, and those.
+    decoded_otherwise: HashMap<usize, (i64, Decoding)>,
 }
 
 impl Past {
@@ -38,7 +41,9 @@ impl Past {
             rows: applied_offsets(engine, table).await?,
             letters: applied_offsets(engine, &name).await?,
             lettered: HashSet::new(),
+            decoded_otherwise: HashMap::new(),
         };
+        past.find_decodings(context, table, partitions).await?;
         // The offsets that the dead letters have passed, but not every shard of the table.
         let mut behind = Vec::new();
         for (index, partition) in partitions.iter().enumerate() {
@@ -73,6 +78,57 @@ impl Past {
         Ok(past)
     }
 
+    async fn find_decodings(
+        &mut self,
+        context: &Context,
+        table: &TableName,
+        partitions: &[SourcePartition],
+    ) -> Result<()> {
+        let Some(live) = context.engine.catalog().existing(table).await? else {
+            return Ok(());
+        };
+        let mut of_shards = self.rows.clone();
+        of_shards.extend(live.offsets_before_resharding().cloned());
+        let current = context.settings.decoding.id();
+        for (index, partition) in partitions.iter().enumerate() {
+            if &partition.table == table
+                && let Some(last) = partition.highest(&of_shards).last
+                && last.offset >= partition.lowest(&self.rows).next
+                && let Some(id) = last.decoding.filter(|id| *id != current)
+                && let Some(decoding) = Decoding::load(context, id).await?
+            {
+                if decoding.has_registry && context.registry.is_none() {
+                    return Err(Error::Halted(format!(
+                        "table `{table}`: a batch was cut off, and needs `schema_registry` to be finished; set it again until the source has caught up"
+                    )));
+                }
+                let end = last.offset + 1;
+                self.decoded_otherwise.insert(index, (end, decoding));
+            }
+        }
+        Ok(())
+    }
+
+    /// The settings for the first message, and the number of messages from there on that have the same.
+    pub(crate) fn leading_decoding<'a>(
+        &'a self,
+        current: &'a Decoding,
+        share: &Share<'_>,
+    ) -> (&'a Decoding, usize) {
+        if self.decoded_otherwise.is_empty() {
+            return (current, share.messages.len());
+        }
+        let each = share.partition_indexes.iter().zip(&share.messages);
+        let mut decodings = each
+            .map(|(index, message)| match self.decoded_otherwise.get(index) {
+                Some((end, earlier)) if message.offset < *end => earlier,
+                _ => current,
+            })
+            .peekable();
+        let first = decodings.peek().copied().unwrap_or(current);
+        (first, decodings.take_while(|next| *next == first).count())
+    }
+
     /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
     /// letter for one is written under an idempotency key instead.
     pub(crate) fn letters_end(&self, partition: &SourcePartition) -> i64 {
@@ -100,7 +156,7 @@ impl Past {
     /// Removes from `converted.bad` the messages that their shard has already applied as rows.
     pub(crate) async fn skip_applied(
         &self,
-        context: &Context,
+        converter: &Converter<'_>,
         partitions: &[SourcePartition],
         share: &Share<'_>,
         converted: &mut Converted,
@@ -117,7 +173,7 @@ impl Past {
         // `by_shard` holds positions in `indices`, which holds the indices of messages.
         let (indices, by_shard): (Vec<_>, _) = if base.layout().is_keyed() {
             let messages: Vec<_> = candidates.iter().map(|at| share.messages[*at]).collect();
-            let (keys, mentions) = keys_of(context, table, &messages).await?;
+            let (keys, mentions) = keys_of(converter, table, &messages).await?;
             let by_shard = Router::new(&base).route(&keys)?;
             let indices = mentions.iter().map(|mention| candidates[mention.index]);
             (indices.collect(), by_shard)

@@ -3,19 +3,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use memwal_ingest::now_ms;
 use memwal_ingest::offsets::AppliedOffset;
-use memwal_ingest::{Error, Result, now_ms};
 use memwal_storage::TableName;
-use serde::de::DeserializeOwned;
+use memwal_table::ddl::last_dropped_version;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::plan::SourcePartition;
-use super::stored::{Stored, file_name};
-use crate::Context;
+use super::stored::{Stored, file_name, get_or_store};
 use crate::source::brokers::{Brokers, OffsetSpec};
 use crate::source::config::{Subscription, is_legal_in_name};
-use crate::source::topic_ids::Topic;
+use crate::source::native::Topic;
+use crate::{Context, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub(crate) struct StartOffsets {
@@ -31,7 +31,13 @@ impl StartOffsets {
         table: &TableName,
         topic: &Topic,
     ) -> Result<Stored<Self>> {
-        let name = file_name("topic", &context.settings.stored_name(&topic.name));
+        let mut name = file_name("topic", &context.settings.stored_name(&topic.name));
+        // A drop that was paused may still delete the files of the previous table, so no name is used again.
+        let storage = context.engine.catalog().storage();
+        let dropped = last_dropped_version(storage, &storage.table_dir(table)).await?;
+        if dropped > 0 {
+            name = format!("{name}-after-{dropped}");
+        }
         Stored::read(context, Some(table), &name).await
     }
 
@@ -127,16 +133,4 @@ pub(crate) async fn group_id(context: &Context) -> Result<String> {
     let is_illegal = |next: char| !is_legal_in_name(next);
     let name = context.settings.name.replace(is_illegal, "_");
     Ok(format!("memwal-{name}-{:08x}", id.as_fields().0))
-}
-
-async fn get_or_store<T: Serialize + DeserializeOwned + PartialEq>(
-    context: &Context,
-    name: &str,
-    proposed: T,
-) -> Result<T> {
-    let stored = Stored::read(context, None, name).await?;
-    match stored.value {
-        Some(value) => Ok(value),
-        None => stored.replace(&proposed).await.map(|()| proposed),
-    }
 }

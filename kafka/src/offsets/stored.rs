@@ -1,6 +1,5 @@
 //! The small values that a source keeps in storage, as JSON in versioned files.
 
-use memwal_ingest::{Error, Result};
 use memwal_storage::{Storage, TableName, VersionedFile};
 use memwal_table::Error as TableError;
 use object_store::path::Path;
@@ -8,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::Context;
+use crate::{Context, Error, Result};
 
 /// A versioned file's value, with the version that was read.
 pub(crate) struct Stored<T> {
@@ -45,6 +44,19 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         let is_stored =
             self.value.as_ref() == Some(value) || self.file.replace(self.version, bytes).await?;
         is_stored.then_some(()).ok_or(Error::OutOfStep)
+    }
+}
+
+/// The value stored as `name`, which is `proposed` if there was none.
+pub(crate) async fn get_or_store<T: Serialize + DeserializeOwned + PartialEq>(
+    context: &Context,
+    name: &str,
+    proposed: T,
+) -> Result<T> {
+    let stored = Stored::read(context, None, name).await?;
+    match stored.value {
+        Some(value) => Ok(value),
+        None => stored.replace(&proposed).await.map(|()| proposed),
     }
 }
 

@@ -18,6 +18,7 @@ pub(crate) struct Batch {
 struct Record {
     partition_index: usize,
     offset: i64,
+    leader_epoch: Option<i32>,
     timestamp_ms: Option<i64>,
     key: Option<Range<usize>>,
     value: Option<Range<usize>>,
@@ -33,6 +34,7 @@ impl Batch {
         self.records.push(Record {
             partition_index,
             offset: message.offset,
+            leader_epoch: message.leader_epoch,
             timestamp_ms: message.timestamp_ms,
             key: message.key.map(&mut keep),
             value: message.value.map(keep),
@@ -59,6 +61,7 @@ impl Batch {
                 topic: &partition.topic.name,
                 partition: partition.number(),
                 offset: record.offset,
+                leader_epoch: record.leader_epoch,
                 timestamp_ms: record.timestamp_ms,
                 key: record.key.clone().map(|range| &self.bytes[range]),
                 value: record.value.clone().map(|range| &self.bytes[range]),

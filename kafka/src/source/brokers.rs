@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use memwal_ingest::Error;
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
@@ -15,8 +14,9 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
 use super::config::{Settings, Subscription};
+use super::native::{Topic, describe};
 use super::secrets::Secrets;
-use super::topic_ids::{Topic, describe};
+use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 

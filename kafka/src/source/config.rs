@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use memwal_decode::ReadOptions;
+use memwal_ingest::offsets::TopicPartition;
 use memwal_storage::TableName;
 use rdkafka::ClientConfig;
 use regex::Regex;
@@ -12,6 +13,7 @@ use serde::Deserialize;
 use super::brokers::OffsetSpec;
 use super::secrets::{Secrets, expand_variables};
 use crate::dead_letters;
+use crate::format::decoding::{Decoding, Format, KeyFormat, Metadata, TextFormats};
 use crate::registry::Endpoint;
 
 /// Exactly-once delivery rests on these.
@@ -60,50 +62,10 @@ pub struct SourceConfig {
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Format {
-    #[default]
-    Json,
-    Avro,
-    Protobuf,
-    DebeziumJson,
-    DebeziumAvro,
-}
-
-impl Format {
-    pub(crate) fn is_json(self) -> bool {
-        matches!(self, Self::Json | Self::DebeziumJson)
-    }
-
-    pub(crate) fn is_debezium(self) -> bool {
-        matches!(self, Self::DebeziumJson | Self::DebeziumAvro)
-    }
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
 pub(crate) enum OnTruncate {
     #[default]
     Stop,
     Ignore,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum KeyFormat {
-    #[default]
-    Auto,
-    String,
-    Int,
-    Bytes,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Metadata {
-    Topic,
-    Partition,
-    Offset,
-    Timestamp,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
@@ -131,16 +93,11 @@ pub(crate) enum Subscription {
 pub(crate) struct Settings {
     pub(crate) name: String,
     pub(crate) subscription: Subscription,
-    pub(crate) format: Format,
-    pub(crate) key_format: KeyFormat,
-    pub(crate) metadata: Vec<Metadata>,
-    pub(crate) text_formats: ReadOptions,
+    pub(crate) decoding: Decoding,
     pub(crate) start: OffsetSpec,
     pub(crate) on_error: OnBadRecord,
     pub(crate) on_lost_offsets: OnLostOffsets,
     pub(crate) on_truncate: OnTruncate,
-    /// What Debezium sends for a large value that has not changed.
-    pub(crate) unavailable_value: String,
     pub(crate) registry: Option<Endpoint>,
     pub(crate) client: ClientConfig,
     pub(crate) secrets: Secrets,
@@ -177,25 +134,29 @@ impl SourceConfig {
         let auth = self.schema_registry_auth.as_deref();
         let auth = auth.map(expand_variables).transpose()?;
         let start = self.start.as_deref().unwrap_or("earliest");
-        let settings = Settings {
-            name: self.name.unwrap_or(default_name),
-            subscription,
+        let decoding = Decoding {
             format: self.format,
             key_format: self.key_format,
             metadata: self.metadata,
-            text_formats: ReadOptions::from_pairs([
+            text_formats: TextFormats(ReadOptions::from_pairs([
                 ("decimal", &self.decimal),
                 ("dates", &self.dates),
                 ("epoch", &self.epoch),
-            ])?,
-            start: start.parse().map_err(|why| format!("`start` {why}"))?,
-            on_error: self.on_error,
-            on_lost_offsets: self.on_lost_offsets,
-            on_truncate: self.on_truncate,
+            ])?),
             unavailable_value: self
                 .unavailable_value
                 .filter(|text| !text.is_empty())
                 .unwrap_or_else(|| "__debezium_unavailable_value".into()),
+            has_registry: self.schema_registry.is_some(),
+        };
+        let settings = Settings {
+            name: self.name.unwrap_or(default_name),
+            subscription,
+            decoding,
+            start: start.parse().map_err(|why| format!("`start` {why}"))?,
+            on_error: self.on_error,
+            on_lost_offsets: self.on_lost_offsets,
+            on_truncate: self.on_truncate,
             registry: self
                 .schema_registry
                 .map(|url| Endpoint::new(&expand_variables(&url)?, auth))
@@ -320,6 +281,12 @@ impl Settings {
         self.cluster
             .as_ref()
             .map_or_else(|| topic.into(), |cluster| format!("{cluster}/{topic}"))
+    }
+
+    /// A partition's name in a table's applied offsets.
+    pub(crate) fn stored_partition(&self, topic: &str, partition: i32) -> TopicPartition {
+        let topic = self.stored_name(topic);
+        TopicPartition { topic, partition }
     }
 
     fn check_topic(&self, topic: &str) -> Result<(), String> {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use memwal_ingest::{Error, Result};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{Message as _, Offset, TopicPartitionList};
@@ -15,13 +14,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::batch::Batch;
 use super::brokers::{ClientErrors, create_consumer};
+use super::fetcher::Fetcher;
 use super::group::Member;
 use super::load::Loader;
 use super::status::{Component, report};
-use crate::Context;
 use crate::format::debezium::key_change;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
+use crate::{Context, Error, Result};
 
 /// How long a batch that is not full waits for more records. Every batch costs each shard a log entry.
 const LINGER: Duration = Duration::from_millis(50);
@@ -60,23 +60,16 @@ impl Session {
         let Some(thread) = &mut self.thread else {
             return Ok(());
         };
-        let outcome = thread.await.unwrap_or_else(|_| Err(crashed()));
+        let outcome = thread.await.unwrap_or_else(|_| Err(Error::crashed()));
         self.thread = None;
         outcome
     }
 }
 
-pub(crate) fn crashed() -> Error {
-    Error::Halted("the source crashed; see the log".into())
-}
-
-pub(crate) fn upstream(error: KafkaError) -> Error {
-    Error::Upstream(format!("Kafka: {error}"))
-}
-
 struct Poller {
     context: Arc<Context>,
     consumer: BaseConsumer<Member>,
+    group: String,
     partitions: Arc<[SourcePartition]>,
     loader: Arc<Loader>,
     ending: CancellationToken,
@@ -105,12 +98,13 @@ impl Poller {
             .map_err(Error::Halted)?;
         consumer
             .subscribe(&consumer.context().topics())
-            .map_err(upstream)?;
+            .map_err(Error::Client)?;
         Ok(Self {
             loader: Loader::new(context.clone(), partitions.clone(), ending.clone()).into(),
             partitions,
             context,
             consumer,
+            group: group.into(),
             ending,
             batch: Batch::default(),
             loading: None,
@@ -165,15 +159,13 @@ impl Poller {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
                     if let Some(index) = member.index_of(record.topic(), record.partition()) {
-                        if member.is_replacement(index, &record) {
-                            let partition = &self.partitions[index];
-                            let round = (partition.stored_as.clone(), partition.start.round);
-                            self.context.cut.lock().insert(round);
-                            return Err(Error::OutOfStep);
+                        let mut message = Message::polled(&record);
+                        if member.is_replacement(index, &message) {
+                            return Err(self.note_truncation(index));
                         }
-                        if member.advance(index, record.offset() + 1) {
-                            let mut message = Message::of(&record);
-                            if self.context.settings.format.is_debezium() {
+                        self.finish_log_check(index, message.offset)?;
+                        if member.advance(index, message.offset + 1) {
+                            if self.context.settings.decoding.format.is_debezium() {
                                 message.key_change = key_change(&record);
                             }
                             self.batch.push(index, &message);
@@ -196,6 +188,28 @@ impl Poller {
         Ok(self.batch.size_bytes() > size_before)
     }
 
+    /// If the consumer has come to `position` without meeting the last applied record, checks the nearest
+    /// record before that. Compaction may have removed it, but so may a truncation.
+    fn finish_log_check(&self, index: usize, position: i64) -> Result<()> {
+        let Some(mut check) = self.consumer.context().unconfirmed(index, position) else {
+            return Ok(());
+        };
+        let partition = &self.partitions[index];
+        let fetcher = Fetcher::new(&self.context.settings, &self.group)?;
+        match fetcher.last_before(&partition.topic.name, partition.number(), check.next)? {
+            Some(found) if !check.accepts(found) => Err(self.note_truncation(index)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves it to the next plan to stop the source, or to read the partition again.
+    fn note_truncation(&self, index: usize) -> Error {
+        let partition = &self.partitions[index];
+        let round = (partition.stored_as.clone(), partition.start.round);
+        self.context.cut.lock().insert(round);
+        Error::OutOfStep
+    }
+
     /// librdkafka reconnects and rejoins by itself. Any other error may have made it skip records,
     /// such as those of a batch that it could not decompress, so the consumer ends.
     fn check_error(&self, error: KafkaError) -> Result<()> {
@@ -209,7 +223,7 @@ impl Poller {
                 | OperationTimedOut
                 | PollExceeded,
             ) => Ok(()),
-            other => Err(upstream(other)),
+            other => Err(Error::Client(other)),
         }
     }
 
@@ -223,7 +237,7 @@ impl Poller {
         };
         let outcome = match loading.recv_timeout(timeout) {
             Err(RecvTimeoutError::Timeout) => return Ok(()),
-            Err(RecvTimeoutError::Disconnected) => Err(crashed()),
+            Err(RecvTimeoutError::Disconnected) => Err(Error::crashed()),
             Ok(outcome) => outcome,
         };
         self.loading = None;
@@ -233,12 +247,14 @@ impl Poller {
 
     fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
         let member = self.consumer.context();
-        for position in self.consumer.position().map_err(upstream)?.elements() {
+        for position in self.consumer.position().map_err(Error::Client)?.elements() {
             if let Some(index) = member.index_of(position.topic(), position.partition())
                 && let Offset::Offset(next) = position.offset()
-                && member.advance(index, next)
             {
-                self.batch.reached.push((index, next));
+                self.finish_log_check(index, next)?;
+                if member.advance(index, next) {
+                    self.batch.reached.push((index, next));
+                }
             }
         }
         if has_waiting || !self.batch.is_empty() {
@@ -251,8 +267,8 @@ impl Poller {
     }
 
     fn pause(&mut self) -> Result<()> {
-        let assigned = self.consumer.assignment().map_err(upstream)?;
-        self.consumer.pause(&assigned).map_err(upstream)?;
+        let assigned = self.consumer.assignment().map_err(Error::Client)?;
+        self.consumer.pause(&assigned).map_err(Error::Client)?;
         self.paused.push(assigned);
         Ok(())
     }
@@ -270,9 +286,11 @@ impl Poller {
             list
         };
         for paused in self.paused.drain(..).chain([list_of(&self.held_back)]) {
-            self.consumer.resume(&paused).map_err(upstream)?;
+            self.consumer.resume(&paused).map_err(Error::Client)?;
         }
-        self.consumer.pause(&list_of(held_back)).map_err(upstream)?;
+        self.consumer
+            .pause(&list_of(held_back))
+            .map_err(Error::Client)?;
         self.held_back = held_back.into();
         Ok(())
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use memwal_ingest::offsets::Witness;
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
@@ -16,6 +15,7 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use super::brokers::ClientErrors;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
+use crate::offsets::truncation::LogCheck;
 
 /// Tracks how far each partition has been polled, and resumes there when it is assigned.
 pub(crate) struct Member {
@@ -24,8 +24,8 @@ pub(crate) struct Member {
     /// The index of each topic's partition 0 in `partitions`. Its other partitions follow in order.
     first_indexes: HashMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
-    /// Each partition's last applied record as of its assignment, to compare with what the broker sends.
-    expected: Mutex<Vec<Option<Witness>>>,
+    /// Begun when a partition is assigned, and ended when it has been read up to its applied offset.
+    checks: Mutex<Vec<Option<LogCheck>>>,
 }
 
 impl Member {
@@ -41,7 +41,7 @@ impl Member {
             client_errors,
             first_indexes,
             next_offsets,
-            expected: vec![None; partitions.len()].into(),
+            checks: vec![None; partitions.len()].into(),
             partitions,
         }
     }
@@ -63,12 +63,18 @@ impl Member {
         self.next_offsets[index].fetch_max(next, Relaxed) < next
     }
 
-    /// Whether this record differs from the one applied at its offset, as after a truncation of the log.
-    pub(crate) fn is_replacement(&self, index: usize, record: &impl rdkafka::Message) -> bool {
-        let expected = self.expected.lock()[index];
-        expected.is_some_and(|expected| {
-            expected.offset == record.offset() && expected != Message::of(record).witness()
-        })
+    /// Whether this record shows that the log was truncated below the applied offset.
+    pub(crate) fn is_replacement(&self, index: usize, message: &Message<'_>) -> bool {
+        let mut checks = self.checks.lock();
+        let check = checks[index].as_mut();
+        check.is_some_and(|check| message.offset < check.next && !check.accepts(message.witness()))
+    }
+
+    /// Ends a partition's check once `position` has reached its applied offset. Returns the check if the
+    /// last applied record never came.
+    pub(crate) fn unconfirmed(&self, index: usize, position: i64) -> Option<LogCheck> {
+        let ended = self.checks.lock()[index].take_if(|check| position >= check.next);
+        ended.filter(|check| !check.is_confirmed)
     }
 
     /// The offset to fetch from. It includes the last applied record, to verify that the log still has it.
@@ -78,9 +84,9 @@ impl Member {
         // What another node has applied need not be fetched again.
         self.advance(index, partition.passed());
         let next = self.next_offsets[index].load(Relaxed);
-        let witness = partition.witness();
-        self.expected.lock()[index] = witness;
-        witness.map_or(next, |witness| next.min(witness.offset))
+        let check = partition.log_check();
+        self.checks.lock()[index] = check;
+        check.map_or(next, |check| next.min(check.last.offset))
     }
 
     /// Those of the `chosen` partitions that are in the plan, each with the offset that `offset` gives.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use memwal_ingest::offsets::{AppliedOffset, OffsetRange};
-use memwal_ingest::{Entered, Error, Result};
+use memwal_ingest::offsets::{AppliedOffset, OffsetRange, Witness};
+use memwal_ingest::{Entered, Error as IngestError};
 use memwal_storage::{Backoff, TableName};
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -19,12 +19,13 @@ use super::share::{End, Share};
 use super::status::{Component, report};
 use super::waiting::Waiting;
 use crate::format::convert::{Converted, Converter};
+use crate::format::decoding::Decoding;
 use crate::format::departures::Departures;
 use crate::format::message::KeyChange;
 use crate::offsets::plan::SourcePartition;
 use crate::offsets::redelivery::Past;
 use crate::offsets::starts;
-use crate::{Context, dead_letters};
+use crate::{Context, Error, Result, dead_letters};
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 
@@ -141,7 +142,7 @@ impl Loader {
         let outcomes = join_all(loading).await;
         let catalog = self.context.engine.catalog();
         for (outcome, table) in outcomes.into_iter().zip(shares.keys()) {
-            outcome.map_err(|error| catalog.map_to_retryable(error).in_table(table))?;
+            outcome.map_err(|error| error.in_table(catalog, table))?;
         }
         Ok(())
     }
@@ -198,12 +199,14 @@ impl Loader {
         share: &mut Share<'a>,
         held: &mut Share<'a>,
     ) -> Result<()> {
-        let converter = Converter::new(&self.context, table);
         let must_stop = self.context.settings.on_error == OnBadRecord::Stop;
         let mut count = share.messages.len();
         while !share.is_empty() {
+            let (decoding, alike) = past.leading_decoding(&self.context.settings.decoding, share);
+            let converter = Converter::new(&self.context, table).with_decoding(decoding);
+            count = count.min(alike);
             let mut converted = converter.convert(&share.messages[..count]).await?;
-            past.skip_applied(&self.context, &self.partitions, share, &mut converted)
+            past.skip_applied(&converter, &self.partitions, share, &mut converted)
                 .await?;
             match converted.bad.first() {
                 _ if converted.taken == 0 && count > 0 => {
@@ -218,8 +221,10 @@ impl Loader {
                 }
                 // The records before the bad one go in first.
                 Some((index, _)) if must_stop => count = *index,
-                _ => match self.apply(table, past, share, &converted).await {
-                    Err(Error::NoRoom) if converted.taken > 1 => count = converted.taken / 2,
+                _ => match self.apply(table, past, share, decoding, &converted).await {
+                    Err(Error::Ingest(IngestError::NoRoom)) if converted.taken > 1 => {
+                        count = converted.taken / 2
+                    }
                     outcome => {
                         outcome?;
                         share.remove(converted.taken);
@@ -236,11 +241,12 @@ impl Loader {
         name: &TableName,
         past: &Past,
         share: &Share<'_>,
+        decoding: &Decoding,
         converted: &Converted,
     ) -> Result<()> {
         let (engine, bad) = (&self.context.engine, &converted.bad);
         let ends = share.ends(converted.taken);
-        let ranges = self.offset_ranges(share, &ends);
+        let ranges = self.offset_ranges(share, &ends, decoding.id());
         if !bad.is_empty() {
             self.write_letters(name, past, share, bad, &ends, &ranges)
                 .await?;
@@ -303,7 +309,7 @@ impl Loader {
             range.offsets.start = range.start.next;
         }
         let rows = dead_letters::to_rows(settings, &new)?;
-        writes.deliver(&table, &ranges, &rows, &sources).await
+        Ok(writes.deliver(&table, &ranges, &rows, &sources).await?)
     }
 
     /// Updates the cursors, the status and the metrics, once the records are durable.
@@ -316,7 +322,7 @@ impl Loader {
             if converted.rows.is_some() {
                 cursor.stored = end.next;
             }
-            partition.raise_witness(range.last);
+            partition.note_applied(end.next, range.last);
             state.send_modify(|state| state.raise_offset(partition, end.next));
         }
         let labels = [("source", settings.name.clone())];
@@ -325,12 +331,15 @@ impl Loader {
         metrics::counter!("memwal_source_dead_letters_total", &labels).increment(letters);
     }
 
-    fn offset_ranges(&self, share: &Share<'_>, ends: &[End]) -> Vec<OffsetRange> {
+    fn offset_ranges(&self, share: &Share<'_>, ends: &[End], decoding: u64) -> Vec<OffsetRange> {
         let range = |end: &End| OffsetRange {
             partition: self.partitions[end.partition_index].stored_as.clone(),
             start: self.partitions[end.partition_index].start,
             offsets: self.cursors.lock()[end.partition_index].stored..end.next,
-            last: end.last.map(|index| share.messages[index].witness()),
+            last: end.last.map(|index| Witness {
+                decoding: Some(decoding),
+                ..share.messages[index].witness()
+            }),
         };
         ends.iter().map(range).collect()
     }

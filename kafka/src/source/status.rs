@@ -6,7 +6,7 @@ use memwal_storage::TableName;
 use serde::Serialize;
 
 use super::brokers::Offsets;
-use super::topic_ids::Topic;
+use super::native::Topic;
 use crate::Context;
 use crate::offsets::plan::SourcePartition;
 

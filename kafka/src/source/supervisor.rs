@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_ingest::{Error, Result};
 use memwal_storage::TableName;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -15,12 +14,12 @@ use tokio_util::sync::CancellationToken;
 use super::brokers::OffsetSpec;
 use super::config::Subscription;
 use super::consumer::Session;
+use super::native::Topic;
 use super::status::{Component, Mode, State, report};
-use super::topic_ids::Topic;
 use crate::offsets::plan::{self, SourcePartition};
 use crate::offsets::starts::group_id;
 use crate::offsets::stored::{Stored, file_name};
-use crate::{Context, Reset};
+use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 

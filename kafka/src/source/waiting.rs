@@ -7,10 +7,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use memwal_ingest::{Result, now_ms};
+use memwal_ingest::now_ms;
 
 use super::batch::Batch;
 use super::brokers::{Brokers, OffsetSpec, Offsets};
+use crate::Result;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
 

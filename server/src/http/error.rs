@@ -144,6 +144,15 @@ impl From<Error> for ApiError {
     }
 }
 
+impl From<memwal_kafka::Error> for ApiError {
+    fn from(error: memwal_kafka::Error) -> Self {
+        match error {
+            memwal_kafka::Error::Ingest(error) => error.into(),
+            other => Self::new(StatusCode::SERVICE_UNAVAILABLE, other),
+        }
+    }
+}
+
 impl From<ReadError> for ApiError {
     fn from(error: ReadError) -> Self {
         QueryError::from(error).into()

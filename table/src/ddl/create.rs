@@ -81,7 +81,7 @@ async fn create_empty(storage: &Storage, dir: &Path, definition: &Definition) ->
         config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
         initial_bases: None,
     };
-    let first_version = drop::last_version(storage, dir).await? + 1;
+    let first_version = drop::last_dropped_version(storage, dir).await? + 1;
     // With no retries, an overwrite of version 0 cannot replace a table that appeared meanwhile.
     let uri = storage.uri(dir)?;
     let builder = CommitBuilder::new(uri.as_str())

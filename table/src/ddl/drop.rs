@@ -99,7 +99,7 @@ pub(crate) async fn is_sealed(storage: &Storage, dir: &Path) -> Result<bool> {
 }
 
 /// The highest version that a dropped table of this name has had, or 0.
-pub(crate) async fn last_version(storage: &Storage, dir: &Path) -> Result<u64> {
+pub async fn last_dropped_version(storage: &Storage, dir: &Path) -> Result<u64> {
     let records = storage.list(&dir.clone().join(DROPPED_DIR)).await?;
     let versions = records.iter().filter_map(|file| version_in(&file.location));
     Ok(versions.max().unwrap_or(0))

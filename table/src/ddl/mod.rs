@@ -13,7 +13,7 @@ pub(crate) mod upgrade;
 
 pub use alter::{add_fields, alter, columns_to_widen};
 pub use create::{check_index_columns, create, is_unmanaged};
-pub use drop::{drop_table, is_being_dropped};
+pub use drop::{drop_table, is_being_dropped, last_dropped_version};
 pub use late_key::{check_key, check_key_columns, set_key};
 pub use overwrite::{check_not_overwritten, overwrite};
 pub use rename::{check_rename, drop_column, rename_column};

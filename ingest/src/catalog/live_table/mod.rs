@@ -194,6 +194,12 @@ impl LiveTable {
             .collect()
     }
 
+    /// The applied offsets of the shards that were ahead of the others when the table was resharded.
+    pub fn offsets_before_resharding(&self) -> impl Iterator<Item = &AppliedOffsets> {
+        let epochs = self.past_sharding_epochs().iter();
+        epochs.flat_map(ShardingEpoch::ahead)
+    }
+
     /// Spreads rows without a key over the shards: over our own, if we have any.
     pub(crate) fn any_shard(&self) -> usize {
         let (shards, next) = (self.routed_shards(), self.next_shard.fetch_add(1, Relaxed));

@@ -99,7 +99,7 @@ pub(in crate::http) async fn obey(
 }
 
 pub(in crate::http) async fn replay(State(app): AppState, name: Name) -> Result<Json<Replayed>> {
-    answer(&name, find(&app, &name)?.replay().await).map(Json)
+    answer(&name, app.sources.replay(find(&app, &name)?).await).map(Json)
 }
 
 fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
@@ -108,6 +108,6 @@ fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
     found.ok_or_else(|| ApiError::not_found("no such source").about("source", name))
 }
 
-fn answer<T>(Name(name): &Name, outcome: memwal_ingest::Result<T>) -> Result<T> {
+fn answer<T>(Name(name): &Name, outcome: memwal_kafka::Result<T>) -> Result<T> {
     outcome.map_err(|error| ApiError::from(error).about("source", name))
 }

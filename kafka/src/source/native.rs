@@ -1,4 +1,4 @@
-//! Topic ids, through librdkafka's `DescribeTopics`, for which `rdkafka` has no safe call.
+//! The calls of librdkafka for which `rdkafka` has no safe wrapper: topic ids and leader epochs.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char};
@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 use rdkafka::client::Client;
+use rdkafka::message::BorrowedMessage;
 use rdkafka::types::RDKafkaRespErr as Code;
 use rdkafka::{ClientContext, bindings as native};
 use uuid::Uuid;
@@ -35,6 +36,13 @@ impl<T> Drop for Owned<T> {
         // SAFETY: the object is ours alone, and this is its type's destructor.
         unsafe { (self.1)(self.0.as_ptr()) }
     }
+}
+
+/// The epoch of the leader that wrote this record. Old record formats have none.
+pub(crate) fn leader_epoch(record: &BorrowedMessage<'_>) -> Option<i32> {
+    // SAFETY: the pointer is valid for as long as `record` is borrowed.
+    let epoch = unsafe { native::rd_kafka_message_leader_epoch(record.ptr()) };
+    (epoch >= 0).then_some(epoch)
 }
 
 /// Blocks for up to `timeout`. Topics that do not exist are left out.
