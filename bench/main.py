@@ -21,6 +21,7 @@ import merge
 import reads
 import recovery
 import report
+import scale
 import small
 import soak
 import topic
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "backfill": changes.backfill,
     "merge": merge.run,
     "reads": reads.run,
+    "scale": scale.strings,
     "memory": memory.run,
     "recovery": recovery.run,
     "bucket": bucket.run,
@@ -55,8 +57,8 @@ BENCHMARKS = {
     "tuning": tuning.run,
     "soak": soak.run,
 }
-# These need more than this checkout, so they run only by name.
-COMPARISONS = {"workers": workers.run}
+# These need more than this checkout, or 40 GB of disk, so they run only by name.
+BY_NAME_ONLY = {"workers": workers.run, "billion": scale.billion}
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
@@ -76,9 +78,9 @@ def run_part(name: str, data: Path) -> None:
 def main(names: list[str]) -> None:
     known = [*PARTS, *BENCHMARKS]
     names = [each for name in names for each in (PARTS if name == "peers" else [name])]
-    if unknown := set(names) - {*known, *COMPARISONS, "page"}:
+    if unknown := set(names) - {*known, *BY_NAME_ONLY, "page"}:
         sys.exit(
-            f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *COMPARISONS]}"
+            f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *BY_NAME_ONLY]}"
         )
     print(f"{os.cpu_count()} cores, pylance {lance.__version__}")
     with scratch() as data:
@@ -91,7 +93,7 @@ def main(names: list[str]) -> None:
                 run_part(name, Path(data))
             else:
                 with scratch() as directory:
-                    (BENCHMARKS | COMPARISONS)[name](Path(directory))
+                    (BENCHMARKS | BY_NAME_ONLY)[name](Path(directory))
             print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
 
 

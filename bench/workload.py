@@ -52,12 +52,16 @@ def rows(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
     return pa.table(columns, schema=SCHEMA)
 
 
-def with_string_keys(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+def string_keys(ids: np.ndarray) -> pa.Array:
     """32 hex digits in no order, like a UUID. Odd factors keep different ids apart."""
     factors = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
     digits = np.outer(ids.astype(np.uint64), factors).astype(">u8").tobytes().hex().encode()
-    keys = strings(digits, len(ids), 32)
-    return rows(ids, random).set_column(0, SCHEMA.field("id").with_type(pa.string()), keys)
+    return strings(digits, len(ids), 32)
+
+
+def with_string_keys(ids: np.ndarray, random: np.random.Generator) -> pa.Table:
+    field = SCHEMA.field("id").with_type(pa.string())
+    return rows(ids, random).set_column(0, field, string_keys(ids))
 
 
 def docs(ids: np.ndarray, random: np.random.Generator) -> pa.Table:

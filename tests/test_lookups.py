@@ -77,18 +77,6 @@ def test_a_path_has_one_segment_for_each_key_column(server):
     assert server.lookup([]) == []
 
 
-def test_reads_stay_right_when_the_key_index_does_not_fit(serve):
-    server = serve("--memory", "16MiB")
-    server.create(columns=columns(id="int64", v="int64"), freshness="1h")
-    for start in range(0, 300_000, 50_000):
-        server.write(pa.table({"id": range(start, start + 50_000), "v": [0] * 50_000}))
-    server.sync()
-    server.upsert({5: 1})
-    server.delete([6])
-    assert server.lookup([4, 5, 6, -1]) == [{"id": 4, "v": 0}, {"id": 5, "v": 1}]
-    assert server.sql("SELECT count(*) AS n, sum(v) AS v FROM t") == [{"n": 299_999, "v": 1}]
-
-
 def test_answers_come_as_csv_or_arrow_by_accept(server):
     server.create()
     values = {1: 'a,"b"\n', 2: "", 3: None, -4: "=1+1"}

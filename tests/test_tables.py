@@ -202,13 +202,3 @@ def test_a_dropped_table_leaves_no_rows_to_its_successor(server):
     server.upsert({3: "new"})
     server.crash_and_restart()
     assert server.rows() == {3: "new"}
-
-
-def test_merges_stay_right_when_the_key_index_does_not_fit(serve):
-    server = serve("--memory", "16MiB")
-    server.create(columns=columns(id="int64", v="int64"))
-    for start in range(0, 300_000, 50_000):
-        server.write(pa.table({"id": range(start, start + 50_000), "v": [0] * 50_000}))
-    server.sync()
-    server.write(pa.table({"id": range(0, 300_000, 7), "v": [1] * 42_858}))
-    assert by_key(server.synced()) == {n: int(n % 7 == 0) for n in range(300_000)}

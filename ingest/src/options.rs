@@ -17,6 +17,8 @@ pub struct Options {
     /// A MemTable is flushed once it is this large.
     pub memtable_bytes: usize,
     pub request_bytes: usize,
+    /// Replaces the key indexes' share of the budget, so that a simulation of few rows has key files.
+    pub key_index_bytes: Option<usize>,
     pub limits: Limits,
     /// How long a file stays after nothing refers to it, for readers in other processes.
     pub gc_grace: Duration,
@@ -33,6 +35,7 @@ impl Default for Options {
             memory_bytes: 1 << 30,
             memtable_bytes: 32 << 20,
             request_bytes: 128 << 20,
+            key_index_bytes: None,
             limits: Limits::default(),
             gc_grace: Duration::from_secs(60),
             tables: BTreeMap::new(),
@@ -51,7 +54,7 @@ impl Options {
     }
 
     pub(crate) fn key_index_bytes(&self) -> usize {
-        self.memory_bytes / 4
+        self.key_index_bytes.unwrap_or(self.memory_bytes / 4)
     }
 
     /// For the deletes that tables with a sequence column remember.

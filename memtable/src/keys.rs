@@ -33,6 +33,11 @@ impl Keys {
         Self::tuples(columns).map(|tuples| Self(Repr::Bytes(tuples)))
     }
 
+    /// Whether a single key column of this type gives [`Key::Word`]s.
+    pub fn are_words(data_type: &DataType) -> bool {
+        data_type.is_integer() || data_type == &DataType::Boolean
+    }
+
     /// The MemWAL specification's order-preserving encoding of a composite key.
     pub fn tuples(columns: &[ArrayRef]) -> Result<LargeBinaryArray> {
         let rows = columns.first().map_or(0, |column| column.len());
@@ -79,7 +84,7 @@ impl Repr {
         }
         Ok(match column.data_type() {
             UInt64 => Self::Words(column.as_primitive::<UInt64Type>().values().clone()),
-            narrower if narrower.is_integer() || narrower == &Boolean => {
+            narrower if Keys::are_words(narrower) => {
                 let wide = cast(column, &Int64)?;
                 let values = wide.as_primitive::<Int64Type>().values();
                 Self::Words(values.inner().clone().into())

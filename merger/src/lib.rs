@@ -1,8 +1,8 @@
 //! Moves generations into the base table, and keeps that table compact, indexed and free of garbage.
 //!
-//! Three tasks share a table. [`Merger`] merges. [`Maintainer`] runs the long jobs one after another, and
-//! beside them a collector of the shards' garbage. Only a commit takes the commit lock, so no job holds a
-//! merge back for longer than that.
+//! [`Merger`] merges. [`Maintainer`] runs the long jobs one after another, and beside them collects the
+//! shards' garbage and keeps the key files. Only a commit takes the commit lock, so no job holds a merge
+//! back for longer than that.
 
 // The futures of Lance's commits nest deeper than the default allows.
 #![recursion_limit = "256"]

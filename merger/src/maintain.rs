@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memwal_storage::Backoff;
-use memwal_table::{Error, Result, Table};
+use memwal_table::{Error, KeyFileUpkeep, KeyIndex, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -73,6 +73,7 @@ struct Maintenance {
     options: MaintenanceOptions,
     failures: Arc<Failures>,
     shards: tokio::sync::Mutex<ShardCollector>,
+    key_files: KeyFileUpkeep,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +107,7 @@ impl Maintainer {
     pub fn start(
         table: Arc<Table>,
         merger: Arc<Merger>,
+        key_index: Arc<KeyIndex>,
         options: MaintenanceOptions,
         tasks: &TaskTracker,
         runtime: &Handle,
@@ -119,11 +121,14 @@ impl Maintainer {
             options,
             failures: failures.clone(),
             shards,
+            key_files: KeyFileUpkeep::new(key_index),
         };
         let run = async move {
             tokio::select! {
                 () = shared.run_jobs(inbox) => {}
-                () = shared.collect_shards() => {}
+                () = shared.repeat("log collection", || shared.collect_shards()) => {}
+                () = shared.repeat("key file writing", || shared.write_key_files()) => {}
+                () = shared.repeat("key file merging", || shared.merge_key_files(false)) => {}
                 () = shared.watch() => {}
                 // A job that is cut off is like one that crashed: its files are collected later.
                 _ = shared.table.stopped() => {}
@@ -220,7 +225,9 @@ impl Maintenance {
             outcome = self.run(Job::Index, Effort::Thorough).await;
         }
         outcome = outcome.and(self.run(Job::Collect, Effort::Thorough).await);
-        outcome.and(self.shards.lock().await.run(&self.table).await)
+        let outcome = outcome.and(self.write_key_files().await);
+        let outcome = outcome.and(self.merge_key_files(true).await);
+        outcome.and(self.collect_shards().await)
     }
 
     /// Returns whether fragments were rewritten.
@@ -288,12 +295,26 @@ impl Maintenance {
         }
     }
 
-    /// The log fills as fast as rows arrive, so this does not wait for the long jobs.
-    async fn collect_shards(&self) {
+    async fn collect_shards(&self) -> Result<()> {
+        self.shards.lock().await.run(&self.table).await
+    }
+
+    async fn write_key_files(&self) -> Result<()> {
+        let written = self.key_files.write_files(&self.table.base()).await;
+        written.map_err(Error::of_job)
+    }
+
+    async fn merge_key_files(&self, is_thorough: bool) -> Result<()> {
+        let base = self.table.base();
+        self.key_files.merge_files(&base, is_thorough).await
+    }
+
+    /// For work that must keep up with the writes, and so does not wait for the long jobs.
+    async fn repeat<F: Future<Output = Result<()>>>(&self, job: &'static str, run: impl Fn() -> F) {
         let mut backoff = Backoff::up_to(MAX_RETRY_WAIT);
         loop {
-            let outcome = self.shards.lock().await.run(&self.table).await;
-            self.record("log collection", outcome.as_ref().err());
+            let outcome = Box::pin(run()).await;
+            self.record(job, outcome.as_ref().err());
             match outcome {
                 Ok(()) => backoff.reset(),
                 Err(_) => sleep(backoff.failed()).await,

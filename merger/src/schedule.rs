@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memwal_storage::Backoff;
-use memwal_table::{Error, Result, Shard, SharedKeyIndex, Table};
+use memwal_table::{Error, KeyIndex, Result, Shard, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -35,7 +35,7 @@ pub struct Merger {
 impl Merger {
     pub fn start(
         table: Arc<Table>,
-        key_index: Arc<SharedKeyIndex>,
+        key_index: Arc<KeyIndex>,
         tasks: &TaskTracker,
         runtime: &Handle,
     ) -> Arc<Self> {

@@ -10,7 +10,7 @@ use memwal_merger::Merger;
 use memwal_query::Runner;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Error as TableError, KeyIndexMemory, SharedKeyIndex, Table};
+use memwal_table::{Error as TableError, KeyIndex, KeyIndexMemory, Table};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::sleep;
@@ -42,6 +42,8 @@ pub(crate) struct Shape {
     pub(crate) large_every: i64,
     pub(crate) freshness: &'static str,
     pub(crate) gc_grace: Duration,
+    /// With little, the keys of some or all fragments go to key files.
+    pub(crate) key_index_bytes: usize,
 }
 
 impl Default for Shape {
@@ -59,6 +61,7 @@ impl Default for Shape {
             large_every: i64::MAX,
             freshness: "1h",
             gc_grace: Duration::ZERO,
+            key_index_bytes: 1 << 20,
         }
     }
 }
@@ -140,6 +143,7 @@ impl Deployment {
         let process = Process::start(&self.world, "server");
         let options = Options {
             gc_grace: self.shape.gc_grace,
+            key_index_bytes: Some(self.shape.key_index_bytes),
             ..Options::default()
         };
         let link = self
@@ -279,14 +283,13 @@ impl Deployment {
     pub(crate) fn launch_merger(&self) -> Arc<Process> {
         let process = Process::start(&self.world, "merger");
         let (storage, name) = (process.storage(), self.table.clone());
+        let key_index_bytes = self.shape.key_index_bytes;
         tokio::spawn(async move {
             let Ok(Some(table)) = Table::peek(&storage, &name).await else {
                 return;
             };
-            let (table, key_index) = (
-                Arc::new(table),
-                SharedKeyIndex::new(KeyIndexMemory::new(1 << 20)),
-            );
+            let key_index = KeyIndex::new(&table, KeyIndexMemory::new(key_index_bytes));
+            let table = Arc::new(table);
             let merger = Merger::start(
                 table.clone(),
                 key_index,

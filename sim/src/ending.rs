@@ -115,6 +115,10 @@ impl Deployment {
                 .filename()
                 .is_some_and(|name| data.contains(name))
         });
+        // Each key file that is needed answers for at least one fragment.
+        let key_files = table.dir().clone().join("_memwal_keys");
+        let key_files = table.storage().list(&key_files).await?;
+        garbage.extend(key_files.into_iter().skip(base.fragments()));
         for shard in table.shards() {
             let is_garbage = |file: &object_store::ObjectMeta| {
                 let path = file.location.as_ref();

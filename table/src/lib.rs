@@ -47,14 +47,14 @@ pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
-pub use fragment::rows::{AddressedRows, delete_addresses, scan_rows};
+pub use fragment::rows::{AddressedRows, RowAddress, delete_addresses, scan_rows};
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
     Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,
     verify_generation, write_generation,
 };
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
-pub use key_index::{KeyIndex, KeyIndexAt, KeyIndexMemory, RowAddress, SharedKeyIndex, scan_keys};
+pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, KeyIndexMemory, Probe};
 pub use lance_text::{column_path, schema_as_json};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::{
-    Base, CommitLock, Error, GenerationRef, KeyIndexAt, Result, Shard, SharedKeyIndex,
-    StoredGeneration, Table, open_generation, scan_keys, verify_generation,
+    Base, CommitLock, Error, GenerationRef, Hit, KeyIndex, Result, Shard, Table, open_generation,
+    verify_generation,
 };
 
 use attempt::Attempt;
@@ -27,7 +27,7 @@ const DAMAGE_SEARCH_INTERVAL: Duration = Duration::from_secs(60);
 /// The merges of one table.
 pub(crate) struct Merges {
     table: Arc<Table>,
-    index: Arc<SharedKeyIndex>,
+    index: Arc<KeyIndex>,
     looked_at: parking_lot::Mutex<Option<Instant>>,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct Round {
 }
 
 impl Merges {
-    pub(crate) fn new(table: Arc<Table>, index: Arc<SharedKeyIndex>) -> Self {
+    pub(crate) fn new(table: Arc<Table>, index: Arc<KeyIndex>) -> Self {
         Self {
             table,
             index,
@@ -74,7 +74,7 @@ impl Merges {
     pub(crate) async fn prepare(&self) {
         let base = self.table.base();
         if base.layout().is_keyed()
-            && let Err(error) = self.index.at(&base).await
+            && let Err(error) = self.index.prepare(&base).await
         {
             tracing::debug!(%error, "the next merge will load the key index");
         }
@@ -114,7 +114,8 @@ impl Merges {
             .try_collect()
             .await?;
 
-        let (changes, replacements) = self.find_replacements(base, generations).await?;
+        let changes = Changes::new(generations);
+        let replacements = self.find_replacements(base, &changes).await?;
 
         let progress: Vec<_> = ready
             .iter()
@@ -131,30 +132,23 @@ impl Merges {
         Ok(())
     }
 
-    async fn find_replacements(
-        &self,
-        base: &Base,
-        generations: Vec<StoredGeneration>,
-    ) -> Result<(Changes, Vec<Replacement>)> {
+    async fn find_replacements(&self, base: &Base, changes: &Changes) -> Result<Vec<Replacement>> {
         if !base.layout().is_keyed() {
-            return Ok((Changes::new(generations, false), Vec::new()));
+            return Ok(Vec::new());
         }
-        let index = self.index.at(base).await?;
-        let changes = Changes::new(generations, matches!(index, KeyIndexAt::TooLarge));
-        let replacements = match index {
-            KeyIndexAt::Ready(index) => changes.replacements(&index),
-            KeyIndexAt::TooLarge => {
-                let mut found = Vec::new();
-                scan_keys(base, |key, old| {
-                    found.extend(changes.replacement_of(key, old))
-                })
-                .await?;
-                found
-            }
-            // A reader has seen a commit of another program.
-            KeyIndexAt::Later => return Err(Error::CommitLost),
+        let (probes, change_of_probe) = changes.probes();
+        // If the index is at a later version, a reader has seen a commit of another program.
+        let hits = self.index.find(base, &probes).await?;
+        let replacement = |hit: Hit| Replacement {
+            old: hit.address,
+            change: change_of_probe[hit.probe],
+            row: hit.row,
         };
-        Ok((changes, replacements))
+        Ok(hits
+            .ok_or(Error::CommitLost)?
+            .into_iter()
+            .map(replacement)
+            .collect())
     }
 
     /// Removes merged generations from the shard manifests, going by the latest durable version. Our own

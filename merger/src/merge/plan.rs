@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_memtable::{Key, KeyMap, RowRef};
+use memwal_memtable::KeyMap;
 use memwal_table::{
-    Base, GenerationRef, KeyIndex, RowAddress, Shard, ShardManifest, StoredGeneration, all_rows,
+    Base, GenerationRef, Probe, RowAddress, Shard, ShardManifest, StoredGeneration, all_rows,
 };
 use roaring::RoaringBitmap;
 
@@ -87,14 +87,11 @@ pub(super) struct Replacement {
 /// All generations of a merge, newest first, with at most one row left for each key.
 pub(super) struct Changes {
     pub(super) all: Vec<Change>,
-    /// Run n holds the keys of change n.
-    by_key: KeyMap,
 }
 
 impl Changes {
-    /// With `findable`, [`Self::replacement_of`] works. Without it, the oldest generation's keys are not
-    /// hashed, so a merge of one generation hashes none.
-    pub(super) fn new(generations: Vec<StoredGeneration>, findable: bool) -> Self {
+    /// The oldest generation's keys are not hashed, so a merge of one generation hashes none.
+    pub(super) fn new(generations: Vec<StoredGeneration>) -> Self {
         let mut by_key = KeyMap::default();
         let mut all = Vec::new();
         let count = generations.len();
@@ -108,37 +105,26 @@ impl Changes {
                     });
                     newest -= replaced;
                 }
-                if findable || index + 1 < count {
+                if index + 1 < count {
                     let run = by_key.add_run(keys.clone());
                     by_key.insert_all(run, newest.iter());
                 }
             }
             all.push(Change { generation, newest });
         }
-        Self { all, by_key }
+        Self { all }
     }
 
     pub(super) fn rows(&self) -> u64 {
         self.all.iter().map(|change| change.newest.len()).sum()
     }
 
-    pub(super) fn replacements(&self, index: &KeyIndex) -> Vec<Replacement> {
-        let mut replacements = Vec::new();
-        for (change, Change { generation, newest }) in self.all.iter().enumerate() {
-            let Some(keys) = &generation.keys else {
-                continue;
-            };
-            index.find_all(keys, newest.iter(), |row, old| {
-                replacements.push(Replacement { old, change, row })
-            });
-        }
-        replacements
-    }
-
-    /// What happens to the base row `old`, whose key is `key`.
-    pub(super) fn replacement_of(&self, key: Key<'_>, old: RowAddress) -> Option<Replacement> {
-        let RowRef { run, row } = self.by_key.find(key).next()?;
-        let change = run.index();
-        Some(Replacement { old, change, row })
+    /// The keys to look up in the base table, and the index of each probe's change.
+    pub(super) fn probes(&self) -> (Vec<Probe<'_>>, Vec<usize>) {
+        let keyed = self.all.iter().enumerate().filter_map(|(index, change)| {
+            let (keys, rows) = (change.generation.keys.as_ref()?, change.newest.clone());
+            Some((Probe { keys, rows }, index))
+        });
+        keyed.unzip()
     }
 }

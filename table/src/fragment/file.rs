@@ -1,4 +1,4 @@
-//! Writing a fragment's data and deletion files, and reading its rows, keys and deletion vector.
+//! Writing a fragment's data and deletion files, and reading its rows and its deletion vector.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -17,14 +17,13 @@ use lance_file::writer::{FileWriter, FileWriterOptions};
 use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_decode::slot_bytes;
-use memwal_memtable::Keys;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
 use crate::error::guard;
 use crate::gc::own_files::new_deletion_file_id;
-use crate::{Error, Layout, Result};
+use crate::{Error, Result};
 
 /// Bounds what the encoder holds back, over all columns, before it writes pages.
 pub(crate) const ENCODER_BUFFER_BYTES: u64 = 32 << 20;
@@ -154,15 +153,20 @@ pub fn deleted_rows(fragment: &FileFragment) -> BoxFuture<'_, Result<RoaringBitm
     })
 }
 
-/// Every row of the fragment in order, deleted ones too, so that the nth row has offset n.
+/// Every row of the fragment in order, deleted ones too, so that the nth row has offset n. A deleted row
+/// may have a null in any column, so all are read as nullable.
 pub(crate) fn read_physical_rows<'a>(
     fragment: &'a FileFragment,
     columns: &'a LanceSchema,
 ) -> BoxFuture<'a, Result<BoxStream<'static, Result<RecordBatch>>>> {
     Box::pin(async move {
         let config = FragReadConfig::default().with_ignore_deletions(true);
-        let reader = fragment.open(columns, config).await?;
-        let batch_rows = batch_rows_of(fragment.metadata(), &columns.into());
+        let mut columns = columns.clone();
+        for field in &mut columns.fields {
+            field.nullable = true;
+        }
+        let reader = fragment.open(&columns, config).await?;
+        let batch_rows = batch_rows_of(fragment.metadata(), &(&columns).into());
         let batches = reader.read_all(batch_rows).await?;
         Ok(batches.buffered(2).map_err(Error::from).boxed())
     })
@@ -189,13 +193,6 @@ pub(crate) fn data_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
 pub(crate) fn deletion_paths(fragment: &Fragment, dir: &Path) -> Vec<Path> {
     let path = |file: &DeletionFile| deletion_file_path(dir, fragment.id, file);
     fragment.deletion_file.iter().map(path).collect()
-}
-
-/// The key of every row of the fragment, deleted ones too.
-pub(crate) async fn read_keys(fragment: &FileFragment, layout: &Layout) -> Result<Keys> {
-    let fields = layout.key().fields().iter();
-    let names: Vec<_> = fields.map(|field| field.name().as_str()).collect();
-    Ok(Keys::new(&read_columns(fragment, &names).await?)?)
 }
 
 /// Whole columns, in the order asked for.

@@ -12,6 +12,28 @@ use roaring::RoaringTreemap;
 use super::file::read_physical_rows;
 use crate::{Base, CommitLock, Error, Result, Table, deleted_rows, with_deletions};
 
+/// A row of the base table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowAddress {
+    pub fragment: u64,
+    pub offset: u32,
+}
+
+impl From<u64> for RowAddress {
+    fn from(packed: u64) -> Self {
+        Self {
+            fragment: packed >> 32,
+            offset: packed as u32,
+        }
+    }
+}
+
+impl From<RowAddress> for u64 {
+    fn from(address: RowAddress) -> Self {
+        address.fragment << 32 | Self::from(address.offset)
+    }
+}
+
 /// Live rows of one fragment.
 #[derive(Debug)]
 pub struct AddressedRows {

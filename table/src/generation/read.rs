@@ -19,7 +19,8 @@ use super::verify::verify_generation;
 use crate::dataset::load_dataset;
 use crate::ddl::check_not_overwritten;
 use crate::error::guard;
-use crate::fragment::file::{read_columns, read_keys};
+use crate::fragment::file::read_columns;
+use crate::fragment::keys::read_keys;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, GenerationRef, Result, Shard, Table, deleted_rows};
 
@@ -95,7 +96,7 @@ fn read_generation<'a>(table: &'a Table, dir: &'a Path) -> BoxFuture<'a, Result<
             fragment,
         };
         if layout.is_keyed() {
-            generation.keys = Some(read_keys(&generation.fragment, &layout).await?);
+            generation.keys = Some(read_keys(&generation.fragment, &layout).await?.keys);
         }
         if layout.is_keyed() && dataset.schema().field(TOMBSTONE).is_some() {
             let column = read_columns(&generation.fragment, &[TOMBSTONE]).await?;

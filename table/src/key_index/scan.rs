@@ -1,20 +1,46 @@
-//! Finds rows by key where the index does not fit in memory.
+//! Finds rows by key in the fragments that are not indexed yet.
 
 use futures::TryStreamExt;
-use memwal_memtable::{Key, Keys};
+use memwal_memtable::KeyMap;
 
-use crate::fragment::rows::scan_columns;
-use crate::{Base, Result, RowAddress, conform};
+use super::source::KeySource;
+use super::{Hit, Probe};
+use crate::fragment::keys::stream_keys;
+use crate::{Base, Result, RowAddress, deleted_rows};
 
-/// Visits the key of every live row.
-pub async fn scan_keys(base: &Base, mut visit: impl FnMut(Key<'_>, RowAddress)) -> Result<()> {
-    let mut batches = scan_columns(base, &base.settings().key);
-    while let Some(rows) = batches.try_next().await? {
-        let keys = Keys::new(conform(&rows.batch, base.layout().key())?.columns())?;
-        let fragment = rows.fragment;
-        for (row, offset) in (0..).zip(rows.offsets) {
-            visit(keys.get(row), RowAddress { fragment, offset });
+pub(super) async fn find(
+    base: &Base,
+    sources: &[KeySource],
+    probes: &[Probe<'_>],
+) -> Result<Vec<Hit>> {
+    let (mut wanted, mut hits) = (KeyMap::default(), Vec::new());
+    if sources.is_empty() {
+        return Ok(hits);
+    }
+    for Probe { keys, rows } in probes {
+        let run = wanted.add_run((*keys).clone());
+        wanted.insert_all(run, rows.iter());
+    }
+    for source in sources {
+        let fragment = source.open(base)?;
+        let (mut batches, deleted) = tokio::try_join!(
+            stream_keys(&fragment, base.layout()),
+            deleted_rows(&fragment)
+        )?;
+        let mut first = 0;
+        while let Some(stored) = batches.try_next().await? {
+            wanted.find_all(&stored.keys, stored.rows(), |row, at| {
+                let (fragment, offset) = (source.fragment, first + row);
+                if !deleted.contains(offset) {
+                    hits.push(Hit {
+                        probe: at.run.index(),
+                        row: at.row,
+                        address: RowAddress { fragment, offset },
+                    });
+                }
+            });
+            first += stored.keys.rows();
         }
     }
-    Ok(())
+    Ok(hits)
 }

@@ -1,20 +1,13 @@
 //! Reads by key, from the newest level down, with no query plan.
 
-use std::collections::HashMap;
-
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
-use datafusion::common::ScalarValue;
-use datafusion::prelude::{ident, lit};
-use futures::TryStreamExt;
-use lance_core::ROW_ADDR;
+use arrow::array::RecordBatch;
 use memwal_memtable::{Key, Keys};
 
-use super::error::{Result, invalid};
+use super::error::Result;
 use super::layer::Layer;
 use super::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
-use super::{At, Extent, FoundRows, Level, Location, Snapshot, TableReader, scanner_of};
-use crate::{Base, KeyIndex, KeyIndexAt, Router, RowAddress};
+use super::{At, Extent, FoundRows, Level, Location, Snapshot, TableReader};
+use crate::{Hit, Probe, Router};
 
 /// What is known of a key so far.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +36,12 @@ impl TableReader {
             }
             Some(base) => {
                 let mut found = vec![Found::Unknown; keys.num_rows()];
-                filter_base(&base, keys, &mut found).await?;
+                let keys = Keys::new(keys.columns())?;
+                let probes = unknown(&keys, &found);
+                note_hits(
+                    self.key_index.find_in_past(&base, &probes).await?,
+                    &mut found,
+                );
                 (Snapshot::of_base(base), found)
             }
         };
@@ -83,10 +81,10 @@ impl TableReader {
                 }
             }
             if found.contains(&Found::Unknown) {
-                match self.key_index.at(&snapshot.base).await? {
-                    KeyIndexAt::Later => continue,
-                    KeyIndexAt::TooLarge => filter_base(&snapshot.base, batch, &mut found).await?,
-                    KeyIndexAt::Ready(index) => look_up_base(&index, &keys, &mut found),
+                let probes = unknown(&keys, &found);
+                match self.key_index.find(&snapshot.base, &probes).await? {
+                    Some(hits) => note_hits(hits, &mut found),
+                    None => continue,
                 }
             }
             return Ok((snapshot, found));
@@ -109,49 +107,18 @@ fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
     Found::Unknown
 }
 
+/// The keys that no layer has.
+fn unknown<'a>(keys: &'a Keys, found: &[Found]) -> [Probe<'a>; 1] {
+    let rows = (0..keys.rows()).filter(|row| found[*row as usize] == Found::Unknown);
+    let rows = rows.collect();
+    [Probe { keys, rows }]
+}
+
 /// Of several rows with one key, the last counts.
-fn look_up_base(index: &KeyIndex, keys: &Keys, found: &mut [Found]) {
-    let unknown: Vec<_> = (0..keys.rows())
-        .filter(|row| found[*row as usize] == Found::Unknown)
-        .collect();
-    index.find_all(keys, unknown.into_iter(), |row, address| {
+fn note_hits(hits: Vec<Hit>, found: &mut [Found]) {
+    for Hit { row, address, .. } in hits {
         let (found, location) = (&mut found[row as usize], Location::from(address));
         let other = found.location().unwrap_or(location);
         *found = Found::At(other.max(location));
-    });
-}
-
-/// Without the key index, Lance filters on the first key column, through a `btree` if it has one.
-async fn filter_base(base: &Base, batch: &RecordBatch, found: &mut [Found]) -> Result<()> {
-    if batch.num_rows() == 0 {
-        return Ok(());
     }
-    let names = &base.settings().key;
-    let mut scanner = scanner_of(base, names)?;
-    scanner.with_row_address();
-    let mut first_values = Vec::new();
-    for row in 0..batch.num_rows() {
-        let value = ScalarValue::try_from_array(batch.column(0), row);
-        first_values.push(lit(value.map_err(|error| invalid(error.to_string()))?));
-    }
-    scanner.filter_expr(ident(&names[0]).in_list(first_values, false));
-
-    let keys = Keys::new(batch.columns())?;
-    let mut newest = vec![None; batch.num_rows()];
-    let mut matches = scanner.try_into_stream().await?;
-    while let Some(rows) = matches.try_next().await? {
-        let candidates = Keys::new(&rows.columns()[..names.len()])?;
-        let addresses = rows[ROW_ADDR].as_primitive::<UInt64Type>().values();
-        let row_keys = (0..candidates.rows()).map(|row| candidates.get(row));
-        let by_key: HashMap<_, _> = row_keys.zip(addresses.iter().copied()).collect();
-        for (newest, row) in newest.iter_mut().zip(0..) {
-            *newest = by_key.get(&keys.get(row)).copied().max(*newest);
-        }
-    }
-    for (found, address) in found.iter_mut().zip(newest) {
-        if let (Found::Unknown, Some(address)) = (*found, address) {
-            *found = Found::At(RowAddress::from(address).into());
-        }
-    }
-    Ok(())
 }

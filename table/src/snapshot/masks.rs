@@ -4,18 +4,17 @@
 //! read to the next. While its layers and the base table stay the same, only new rows are looked up.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::iter::zip;
 use std::sync::Weak;
 
-use memwal_memtable::{Key, KeyMap, Keys};
+use memwal_memtable::{Key, Keys};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::Extent;
 use super::error::Result;
 use super::layer::Layer;
 use super::reader::Levels;
-use crate::{Base, KeyIndex, KeyIndexAt, RowAddress, SharedKeyIndex, scan_keys};
+use crate::{Base, KeyIndex, Probe};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShardMasks {
@@ -72,54 +71,31 @@ fn each_key(runs: &[Keys]) -> impl Iterator<Item = Key<'_>> {
 pub(crate) async fn update(
     mut masks: Vec<ShardMasks>,
     levels: &Levels,
-    index: &SharedKeyIndex,
+    index: &KeyIndex,
 ) -> Result<Option<Vec<ShardMasks>>> {
     masks.resize_with(levels.layers.len(), Default::default);
     let shards = masks.iter_mut().zip(&levels.layers);
     let new_keys: Vec<_> = shards
         .map(|(masks, layers)| masks.follow(&levels.base, layers))
         .collect();
-    if new_keys.iter().all(Vec::is_empty) {
+    let (mut probes, mut shard_of_probe) = (Vec::new(), Vec::new());
+    for (shard, runs) in new_keys.iter().enumerate() {
+        probes.extend(runs.iter().map(Probe::all));
+        shard_of_probe.resize(probes.len(), shard);
+    }
+    if probes.is_empty() {
         return Ok(Some(masks));
     }
-    let replaced: Vec<Vec<u64>> = match index.at(&levels.base).await? {
-        KeyIndexAt::Ready(index) => new_keys.iter().map(|keys| look_up(&index, keys)).collect(),
-        KeyIndexAt::TooLarge => scan_for(&levels.base, &new_keys).await?,
-        KeyIndexAt::Later => return Ok(None),
+    let Some(hits) = index.find(&levels.base, &probes).await? else {
+        return Ok(None);
     };
+    let mut replaced = vec![Vec::<u64>::new(); masks.len()];
+    for hit in hits {
+        replaced[shard_of_probe[hit.probe]].push(hit.address.into());
+    }
     for (masks, mut addresses) in masks.iter_mut().zip(replaced) {
         addresses.sort_unstable();
         masks.base.extend(addresses);
     }
     Ok(Some(masks))
-}
-
-fn look_up(index: &KeyIndex, keys: &[Keys]) -> Vec<u64> {
-    let mut addresses = Vec::new();
-    for keys in keys {
-        index.find_all(keys, 0..keys.rows(), |_, address| {
-            addresses.push(address.into())
-        });
-    }
-    addresses
-}
-
-/// Finds each shard's keys without the key index.
-async fn scan_for(base: &Base, keys_by_shard: &[Vec<Keys>]) -> Result<Vec<Vec<u64>>> {
-    let (mut wanted, mut shard_of_run) = (KeyMap::default(), HashMap::new());
-    for (shard, runs) in keys_by_shard.iter().enumerate() {
-        for keys in runs {
-            let run = wanted.add_run(keys.clone());
-            shard_of_run.insert(run, shard);
-            wanted.replace_all(run, 0..keys.rows(), drop);
-        }
-    }
-    let mut found = vec![Vec::new(); keys_by_shard.len()];
-    let visit = |key: Key<'_>, address: RowAddress| {
-        if let Some(at) = wanted.find(key).next() {
-            found[shard_of_run[&at.run]].push(address.into());
-        }
-    };
-    scan_keys(base, visit).await?;
-    Ok(found)
 }

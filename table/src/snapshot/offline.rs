@@ -9,7 +9,7 @@ use memwal_storage::{Storage, TableName};
 use super::TableReader;
 use super::error::Result;
 use super::reader::{MAX_ATTEMPTS, keeps_changing};
-use crate::{Error as TableError, KeyIndexMemory, LogTail, Shard, SharedKeyIndex, Table};
+use crate::{Error as TableError, KeyIndex, KeyIndexMemory, LogTail, Shard, Table};
 
 impl TableReader {
     /// Opens the table and replays the tails of its logs. `None` if there is no such table.
@@ -20,7 +20,7 @@ impl TableReader {
             };
             if let Some(memtables) = read_tails(&table).await? {
                 // One read is not worth loading every key for.
-                let key_index = SharedKeyIndex::new(KeyIndexMemory::new(0));
+                let key_index = KeyIndex::new(&table, KeyIndexMemory::new(0));
                 let mut reader = Self::new(table.into(), memtables, key_index);
                 reader.is_live = false;
                 return Ok(Some(reader));

@@ -11,7 +11,7 @@ use super::follow::{Follower, Tail, TailMemory};
 use super::found::ColumnCache;
 use super::layer::{Layer, OpenGeneration};
 use super::masks::ShardMasks;
-use crate::{Base, Error as TableError, GenerationRef, SharedKeyIndex, Table, open_generation};
+use crate::{Base, Error as TableError, GenerationRef, KeyIndex, Table, open_generation};
 
 /// Each further attempt at a read means that a merge has landed during the last one.
 pub(crate) const MAX_ATTEMPTS: usize = 64;
@@ -20,7 +20,7 @@ pub(crate) const MAX_ATTEMPTS: usize = 64;
 #[derive(Debug)]
 pub struct TableReader {
     pub(crate) table: Arc<Table>,
-    pub(crate) key_index: Arc<SharedKeyIndex>,
+    pub(crate) key_index: Arc<KeyIndex>,
     pub(crate) masks: tokio::sync::Mutex<Vec<ShardMasks>>,
     pub(crate) column_cache: ColumnCache,
     /// False for an [offline](Self::offline) reader, whose view of the table is fixed when it opens.
@@ -54,7 +54,7 @@ impl TableReader {
     pub fn new(
         table: Arc<Table>,
         memtables: Vec<Arc<MemTables>>,
-        key_index: Arc<SharedKeyIndex>,
+        key_index: Arc<KeyIndex>,
     ) -> Self {
         let unflushed = memtables.into_iter().map(Unflushed::Own).collect();
         Self::of(table, unflushed, key_index, None)
@@ -64,7 +64,7 @@ impl TableReader {
     pub fn following(
         table: Arc<Table>,
         memtables: Vec<Option<Arc<MemTables>>>,
-        key_index: Arc<SharedKeyIndex>,
+        key_index: Arc<KeyIndex>,
         memory: TailMemory,
     ) -> Self {
         let follower = Follower::new(memtables.len(), memory);
@@ -78,7 +78,7 @@ impl TableReader {
     fn of(
         table: Arc<Table>,
         unflushed: Vec<Unflushed>,
-        key_index: Arc<SharedKeyIndex>,
+        key_index: Arc<KeyIndex>,
         follower: Option<Follower>,
     ) -> Self {
         let shards = unflushed.into_iter().map(|unflushed| ShardLayers {

@@ -5,19 +5,18 @@ use arrow::datatypes::Int64Type;
 use memwal_memtable::MemTables;
 use memwal_wal::Position;
 
-use super::{append, new_table, rows};
+use super::{append, ids_in, new_table, rows};
 use crate::snapshot::{At, Columns, Level, Location, TableReader};
-use crate::{KeyIndexMemory, RowAddress, SharedKeyIndex, scan_keys, write_generation};
+use crate::{KeyIndex, KeyIndexMemory, write_generation};
 
 /// The `id` and `v` of each row that no mask hides.
 async fn visible(reader: &TableReader) -> Vec<(i64, i64)> {
     let (snapshot, mut locations) = (reader.snapshot(At::Now).await.unwrap(), Vec::new());
-    let scan = scan_keys(&snapshot.base, |_, address: RowAddress| {
+    for (_, address) in ids_in(&snapshot.base).await {
         if !snapshot.masked.contains(address.into()) {
             locations.push(Location::from(address));
         }
-    });
-    scan.await.unwrap();
+    }
     for (index, layer) in snapshot.layers.iter().enumerate() {
         let live = (0..layer.extent.rows).filter(|row| !layer.extent.dead.contains(*row));
         locations.extend(live.map(|row| Location(Level::Layer(index), row)));
@@ -40,7 +39,7 @@ async fn each_key_shows_only_its_newest_row_with_the_key_index_and_without() {
         append(&table, &[1, 2, 3, 4], 0).await;
         let (shard, layout) = (&table.shards()[0], table.base().layout().clone());
         let epoch = shard.claim(true).await.unwrap().appender.epoch();
-        let index = SharedKeyIndex::new(KeyIndexMemory::new(index_bytes));
+        let index = KeyIndex::new(&table, KeyIndexMemory::new(index_bytes));
         let reader = TableReader::new(table.clone(), vec![memtables.clone()], index);
         let log = |position, batch| {
             layout

@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
 use memwal_table::snapshot::TableReader;
-use memwal_table::{Error, Result, Shard, SharedKeyIndex, Table, ddl, fence_former_owner};
+use memwal_table::{Error, KeyIndex, Result, Shard, Table, ddl, fence_former_owner};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
@@ -54,7 +54,7 @@ impl LiveTable {
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
-        let key_index = SharedKeyIndex::new(resources.key_index_memory.clone());
+        let key_index = KeyIndex::new(&table, resources.key_index_memory.clone());
         let memtables: Vec<Option<Arc<MemTables>>> = assignment
             .shards
             .iter()
@@ -118,7 +118,8 @@ impl LiveTable {
         let (table, tasks, background) = (&shared.table, &shared.tasks, &shared.background);
         let maintainer = assignment.maintains.then(|| {
             let (merger, options) = (shared.merger.clone(), resources.maintenance.clone());
-            let maintainer = Maintainer::start(table.clone(), merger, options, tasks, background);
+            let maintainer =
+                Maintainer::start(table.clone(), merger, key_index, options, tasks, background);
             Arc::new(maintainer)
         });
         let notified = Arc::<Notify>::default();

@@ -1,0 +1,128 @@
+"""Upserts, reads and starts on a table whose keys do not fit in memory, beside a small one."""
+
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+import workload
+from harness import Server, arrow_bytes, native, process_figure, serve, timed, write_posts
+from trial import number, scaled
+
+MEMORY_MIB = 1024
+SMALL, LARGE, BILLION = scaled(2_000_000), scaled(100_000_000), scaled(1_000_000_000)
+UPSERTS, POST_ROWS, PART_ROWS = scaled(4_000_000), 10_000, 1_000_000
+
+Keys = Callable[[np.ndarray], pa.Array]
+
+
+@dataclass
+class Table:
+    """Row n has the key of n. Its `v` is 0 until it is written."""
+
+    directory: Path
+    keys: Keys
+    count: int
+
+    def rows(self, ids: np.ndarray, value: int) -> pa.Table:
+        return pa.table({"id": self.keys(ids), "v": np.full(len(ids), value)})
+
+    def create(self) -> None:
+        def batches() -> Iterator[pa.RecordBatch]:
+            for first in range(0, self.count, PART_ROWS):
+                ids = np.arange(first, min(first + PART_ROWS, self.count))
+                yield from self.rows(ids, 0).to_batches()
+
+        schema = self.rows(np.arange(1), 0).schema
+        lance.write_dataset(batches(), self.directory / "t.lance", schema=schema)
+
+    def check(self, written: np.ndarray) -> None:
+        dataset = lance.dataset(self.directory / "t.lance")
+        found = dataset.count_rows(), dataset.count_rows("v > 0")
+        if found != (self.count, len(np.unique(written))):
+            raise SystemExit(f"{self.directory} does not hold what was written")
+
+    def key_file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.directory.glob("t.lance/_memwal_keys/*"))
+
+
+def scattered_integers(ids: np.ndarray) -> pa.Array:
+    """An odd factor keeps different ids apart."""
+    return pa.array((ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64))
+
+
+def measure(table: Table) -> dict[str, float]:
+    random, written, figures = np.random.default_rng(3), [], {}
+
+    def changes(count: int) -> pa.Table:
+        written.append(random.integers(table.count, size=count))
+        return table.rows(written[-1], 1)
+
+    def read(server: Server) -> float:
+        [key] = table.keys(random.integers(table.count, size=1)).to_pylist()
+        return timed(lambda: server.call("GET", f"/rows/{key}"))
+
+    def patch(server: Server) -> float:
+        body = arrow_bytes(changes(100))
+        return timed(lambda: server.call("POST", "/rows?op=patch", data=body))
+
+    def post_and_sync(server: Server) -> float:
+        rows = changes(1000)
+        return timed(lambda: (server.post(rows), server.call("POST", "/sync")))
+
+    def peak_mib(server: Server) -> float:
+        return process_figure(server.process.pid, "status", "VmHWM") / 1024
+
+    table.create()
+    posts, flags = table.directory.with_suffix(".posts"), ("--memory", f"{MEMORY_MIB}MiB")
+    write_posts(posts, changes(UPSERTS), POST_ROWS)
+    with serve(table.directory, *flags) as server:
+        server.call("PUT", json={"key": ["id"]})
+        figures["building the index, s"] = timed(lambda: server.call("POST", "/optimize"))
+        post_and_sync(server)
+        figures["index in memory, bytes/key"] = (
+            server.metric("memwal_key_index_bytes") / table.count
+        )
+        figures["index on disk, bytes/key"] = table.key_file_bytes() / table.count
+        figures["upserts until merged, rows/s"] = UPSERTS / native("post", server.table_url, posts)
+        server.call("POST", "/optimize")
+        for name, work, rounds in [
+            ("read by key", read, 301),
+            ("patch of 100 rows", patch, 31),
+            ("1,000 rows and sync", post_and_sync, 31),
+        ]:
+            figures[f"{name}, ms"] = median(work(server) for _ in range(rounds)) * 1000
+        peak = peak_mib(server)
+
+    for name, work in [("read", read), ("sync", post_and_sync)]:
+        started = time.perf_counter()
+        with serve(table.directory, *flags) as server:
+            work(server)
+            figures[f"from a start to the first {name}, s"] = time.perf_counter() - started
+            peak = max(peak, peak_mib(server))
+    figures["peak resident, in budgets"] = peak / MEMORY_MIB
+    table.check(np.concatenate(written))
+    shutil.rmtree(table.directory)
+    return figures
+
+
+def compare(directory: Path, keys: Keys, count: int) -> None:
+    small, large = (measure(Table(directory / "data", keys, rows)) for rows in (SMALL, count))
+    print(f"  | | {SMALL:,} rows | {count:,} rows | ratio |")
+    for name, figure in large.items():
+        ratio = f"{figure / small[name]:.2f}" if small[name] else ""
+        print(f"  | {name} | {number(small[name])} | {number(figure)} | {ratio} |")
+
+
+def strings(directory: Path) -> None:
+    compare(directory, workload.string_keys, LARGE)
+
+
+def billion(directory: Path) -> None:
+    compare(directory, scattered_integers, BILLION)

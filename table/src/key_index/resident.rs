@@ -1,0 +1,207 @@
+//! The part of the key index that is in memory: a hash table of the live rows of some fragments.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use lance::dataset::fragment::FileFragment;
+use lance_table::format::DeletionFile;
+use memwal_memtable::{KeyMap, Keys, RunId};
+use roaring::RoaringBitmap;
+
+use super::memory::Charge;
+use super::source::KeySource;
+use super::{Hit, KeyIndexMemory, Probe};
+use crate::fragment::keys::{StoredKeys, read_keys};
+use crate::{Base, Result, RowAddress, live_rows};
+
+/// The least that a row takes: an integer key, and a slot of a hash table that is as full as it gets.
+pub(super) const MIN_BYTES_PER_ROW: usize = 18;
+/// A start loads the keys that no file has, and must do so in a few seconds however much memory there is.
+pub(super) const MAX_ROWS: usize = 16 << 20;
+
+#[derive(Debug)]
+pub(super) struct Resident {
+    map: KeyMap,
+    /// By identity.
+    followed: HashMap<u128, Followed>,
+    /// The fragment id of each run in `map`, by the run's index.
+    fragment_of_run: Vec<u64>,
+    memory: Charge,
+    /// What a row's key was last seen to take, from which follows whether more of them fit.
+    key_bytes_per_row: usize,
+}
+
+#[derive(Debug)]
+struct Followed {
+    source: KeySource,
+    run: RunId,
+    stored: StoredKeys,
+    deletion_file: Option<DeletionFile>,
+    live: RoaringBitmap,
+}
+
+impl Resident {
+    pub(super) fn new(memory: &Arc<KeyIndexMemory>) -> Self {
+        Self {
+            map: KeyMap::default(),
+            followed: HashMap::new(),
+            fragment_of_run: Vec::new(),
+            memory: memory.charge(0),
+            key_bytes_per_row: size_of::<u64>(),
+        }
+    }
+
+    pub(super) fn find(&self, probes: &[Probe<'_>]) -> Vec<Hit> {
+        let mut hits = Vec::new();
+        for (probe, Probe { keys, rows }) in probes.iter().enumerate() {
+            self.map.find_all(keys, rows.iter(), |row, at| {
+                let (fragment, offset) = (self.fragment_of_run[at.run.index()], at.row);
+                let address = RowAddress { fragment, offset };
+                hits.push(Hit {
+                    probe,
+                    row,
+                    address,
+                });
+            });
+        }
+        hits
+    }
+
+    /// Whether its keys should move to files.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.rows() > MAX_ROWS || self.memory.is_crowding()
+    }
+
+    fn rows(&self) -> usize {
+        self.followed.values().map(|each| each.source.rows).sum()
+    }
+
+    /// Comes to hold these fragments of `base` and no others. Returns those that do not fit.
+    pub(super) async fn follow(
+        &mut self,
+        base: &Base,
+        sources: &[KeySource],
+        expected: &HashMap<String, Keys>,
+    ) -> Result<Vec<KeySource>> {
+        self.retain(&sources.iter().map(|source| source.identity).collect());
+        let mut unseen = Vec::new();
+        for source in sources {
+            let fragment = source.open(base)?;
+            if !self.follow_deletions(source, &fragment).await? {
+                unseen.push((*source, fragment));
+            }
+        }
+        let loaded = self.load(base, &unseen, expected).await;
+        self.memory.set(self.map.size_bytes());
+        Ok(unseen[loaded?..]
+            .iter()
+            .map(|(source, _)| *source)
+            .collect())
+    }
+
+    /// Returns how many of the fragments it has loaded. It stops once it is clear that not all of them fit:
+    /// a key file is due then, and to load more would only delay it.
+    async fn load(
+        &mut self,
+        base: &Base,
+        unseen: &[(KeySource, FileFragment)],
+        expected: &HashMap<String, Keys>,
+    ) -> Result<usize> {
+        let mut rows_left = unseen.iter().map(|(source, _)| source.rows).sum();
+        for (loaded, (source, fragment)) in unseen.iter().enumerate() {
+            if !self.make_room(rows_left) {
+                return Ok(loaded);
+            }
+            let file = fragment.metadata().files.first();
+            let stored = match file.and_then(|file| expected.get(&file.path)) {
+                Some(keys) => keys.clone().into(),
+                None => read_keys(fragment, base.layout()).await?,
+            };
+            self.key_bytes_per_row = stored.keys.size_bytes() / source.rows.max(1);
+            if !self.make_room(rows_left) {
+                return Ok(loaded);
+            }
+            if loaded == 0 {
+                let counts = unseen
+                    .iter()
+                    .filter_map(|(_, each)| each.metadata().num_rows());
+                self.map.reserve(counts.sum());
+            }
+            let deletion_file = fragment.metadata().deletion_file.clone();
+            let live = live_rows(fragment).await? - &stored.keyless;
+            self.add(*source, stored, deletion_file, live);
+            rows_left -= source.rows;
+        }
+        Ok(unseen.len())
+    }
+
+    /// Sets memory aside for this many more rows, if there is that much.
+    fn make_room(&mut self, rows: usize) -> bool {
+        let per_row = self.key_bytes_per_row + MIN_BYTES_PER_ROW - size_of::<u64>();
+        self.rows() + rows <= 2 * MAX_ROWS
+            && self.memory.try_set(self.map.size_bytes() + rows * per_row)
+    }
+
+    fn retain(&mut self, wanted: &HashSet<u128>) {
+        let gone = self
+            .followed
+            .extract_if(|identity, _| !wanted.contains(identity));
+        let gone: Vec<_> = gone.map(|(_, followed)| followed).collect();
+        if gone.iter().map(|each| each.source.rows).sum::<usize>() <= self.rows() {
+            for Followed { run, live, .. } in gone {
+                self.map.remove_run(run, live.iter());
+            }
+            return;
+        }
+        // Starting anew is less work, and also shrinks the hash table.
+        self.map = KeyMap::default();
+        for (_, kept) in std::mem::take(&mut self.followed) {
+            self.add(kept.source, kept.stored, kept.deletion_file, kept.live);
+        }
+    }
+
+    /// Removes the fragment's newly deleted rows. False if its keys have to be read instead.
+    async fn follow_deletions(
+        &mut self,
+        source: &KeySource,
+        fragment: &FileFragment,
+    ) -> Result<bool> {
+        let deletion_file = &fragment.metadata().deletion_file;
+        let Some(followed) = self.followed.get_mut(&source.identity) else {
+            return Ok(false);
+        };
+        if followed.deletion_file != *deletion_file {
+            let live = live_rows(fragment).await? - &followed.stored.keyless;
+            let (run, before) = (followed.run, &followed.live);
+            self.map.remove_all(run, (before - &live).iter());
+            if !live.is_subset(before) {
+                // A restore has brought rows back.
+                self.map.insert_all(run, (&live - before).iter());
+            }
+            (followed.live, followed.deletion_file) = (live, deletion_file.clone());
+        }
+        Ok(true)
+    }
+
+    fn add(
+        &mut self,
+        source: KeySource,
+        stored: StoredKeys,
+        deletion_file: Option<DeletionFile>,
+        live: RoaringBitmap,
+    ) {
+        let run = self.map.add_run(stored.keys.clone());
+        self.map.insert_all(run, live.iter());
+        self.fragment_of_run
+            .resize(self.fragment_of_run.len().max(run.index() + 1), 0);
+        self.fragment_of_run[run.index()] = source.fragment;
+        let followed = Followed {
+            source,
+            run,
+            stored,
+            deletion_file,
+            live,
+        };
+        self.followed.insert(source.identity, followed);
+    }
+}
