@@ -78,18 +78,6 @@ def test_a_delete_is_forgotten_after_its_time(server):
     assert time.monotonic() - started >= 2
 
 
-def test_deletes_are_refused_rather_than_forgotten_early(serve):
-    server = serve("--memory", "16MiB")
-    server.create(**SEQUENCED)
-    put(server, *((n, 9) for n in range(20_000)), op="delete")
-    assert "remember_deletes" in error(server.post({"id": -1, "n": 9}, op="delete"), 429)["message"]
-    assert put(server, (0, 1, "late"), (-1, 1, "new")) == (1, 1)
-    server.create("other", **SEQUENCED)
-    error(server.post({"id": -1, "n": 9}, "other", op="delete"), 429)
-    ok(server.define(remember_deletes="1ms"))
-    assert put(server, (-1, 9), table="other", op="delete") == (1, 0)
-
-
 def test_a_repeat_gets_the_answer_of_the_original(server):
     server.create(shards=3, **SEQUENCED)
     put(server, *((n, 5, "a") for n in range(0, 20, 2)))

@@ -17,8 +17,9 @@ pub struct Options {
     /// A MemTable is flushed once it is this large.
     pub memtable_bytes: usize,
     pub request_bytes: usize,
-    /// Replaces the key indexes' share of the budget, so that a simulation of few rows has key files.
-    pub key_index_bytes: Option<usize>,
+    /// Replaces the shares of key indexes and of remembered deletes, so that a simulation of few rows has
+    /// files of both.
+    pub spill_bytes: Option<usize>,
     pub limits: Limits,
     /// How long a file stays after nothing refers to it, for readers in other processes.
     pub gc_grace: Duration,
@@ -35,7 +36,7 @@ impl Default for Options {
             memory_bytes: 1 << 30,
             memtable_bytes: 32 << 20,
             request_bytes: 128 << 20,
-            key_index_bytes: None,
+            spill_bytes: None,
             limits: Limits::default(),
             gc_grace: Duration::from_secs(60),
             tables: BTreeMap::new(),
@@ -54,12 +55,12 @@ impl Options {
     }
 
     pub(crate) fn key_index_bytes(&self) -> usize {
-        self.key_index_bytes.unwrap_or(self.memory_bytes / 4)
+        self.spill_bytes.unwrap_or(self.memory_bytes / 4)
     }
 
     /// For the deletes that tables with a sequence column remember.
     pub(crate) fn deletes_bytes(&self) -> usize {
-        self.memory_bytes / 8
+        self.spill_bytes.unwrap_or(self.memory_bytes / 8)
     }
 
     pub fn query_bytes(&self) -> usize {

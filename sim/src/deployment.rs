@@ -42,8 +42,8 @@ pub(crate) struct Shape {
     pub(crate) large_every: i64,
     pub(crate) freshness: &'static str,
     pub(crate) gc_grace: Duration,
-    /// With little, the keys of some or all fragments go to key files.
-    pub(crate) key_index_bytes: usize,
+    /// With little, some or all keys and remembered deletes go to files.
+    pub(crate) spill_bytes: usize,
 }
 
 impl Default for Shape {
@@ -61,7 +61,7 @@ impl Default for Shape {
             large_every: i64::MAX,
             freshness: "1h",
             gc_grace: Duration::ZERO,
-            key_index_bytes: 1 << 20,
+            spill_bytes: 1 << 20,
         }
     }
 }
@@ -143,7 +143,7 @@ impl Deployment {
         let process = Process::start(&self.world, "server");
         let options = Options {
             gc_grace: self.shape.gc_grace,
-            key_index_bytes: Some(self.shape.key_index_bytes),
+            spill_bytes: Some(self.shape.spill_bytes),
             ..Options::default()
         };
         let link = self
@@ -283,12 +283,12 @@ impl Deployment {
     pub(crate) fn launch_merger(&self) -> Arc<Process> {
         let process = Process::start(&self.world, "merger");
         let (storage, name) = (process.storage(), self.table.clone());
-        let key_index_bytes = self.shape.key_index_bytes;
+        let spill_bytes = self.shape.spill_bytes;
         tokio::spawn(async move {
             let Ok(Some(table)) = Table::peek(&storage, &name).await else {
                 return;
             };
-            let key_index = KeyIndex::new(&table, KeyIndexMemory::new(key_index_bytes));
+            let key_index = KeyIndex::new(&table, KeyIndexMemory::new(spill_bytes));
             let table = Arc::new(table);
             let merger = Merger::start(
                 table.clone(),

@@ -44,7 +44,7 @@ pub(crate) async fn run(world: Arc<World>) -> Outcome {
         large_every: world.one_of(&[i64::MAX, i64::MAX, 5]),
         freshness: world.one_of(&["1s", "3s", "8s"]),
         gc_grace: Duration::from_millis(world.one_of(&[0, 0, 500, 3000])),
-        key_index_bytes: world.one_of(&[1 << 20, 1 << 20, 400, 0]),
+        spill_bytes: world.one_of(&[1 << 20, 1 << 20, 400, 0]),
     };
     let deployment = Deployment::new(&world, shape)?;
     let odds = Odds::draw(&mut *world.random.lock());

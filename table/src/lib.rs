@@ -32,6 +32,7 @@ mod newer_lance;
 mod shard;
 mod slim_deletes;
 pub mod snapshot;
+mod sorted_file;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -58,6 +59,9 @@ pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, KeyIndexMemory, Probe};
 pub use lance_text::{column_path, schema_as_json};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
-pub use shard::{LogTail, Ownership, Router, Shard, ShardId, ShardManifest, StateFile};
+pub use shard::{
+    DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,
+    ShardManifest, StateFile,
+};
 pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;

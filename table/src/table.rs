@@ -196,7 +196,7 @@ impl Table {
         self.shards.iter().filter(|shard| shard.is_claimed())
     }
 
-    pub(crate) fn first_shard(&self) -> Result<&Arc<Shard>> {
+    pub fn first_shard(&self) -> Result<&Arc<Shard>> {
         self.shards.first().ok_or(Error::NotFound)
     }
 

@@ -68,11 +68,14 @@ impl Log {
     /// Deletes the entries up to and including `through`, except fences. Returns how many.
     ///
     /// A replaced writer's next slot always holds a fence. Because fences stay, that writer
-    /// collides however long it was paused.
-    pub async fn trim(&self, through: Position) -> Result<usize> {
+    /// collides however long it was paused. `trimmed` is where an earlier trim ended: the small entries
+    /// that it left are fences, and are not read again.
+    pub async fn trim(&self, trimmed: Position, through: Position) -> Result<usize> {
         let mut covered = Vec::new();
         for (position, file) in self.list().await? {
-            if position <= through && !self.may_be_fence(position, &file).await? {
+            let is_known_fence = position <= trimmed && file.size <= MAX_FENCE_BYTES;
+            if position <= through && !is_known_fence && !self.may_be_fence(position, &file).await?
+            {
                 covered.push(Ok(file.location));
             }
         }

@@ -1,11 +1,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::StreamWriter;
-use object_store::ObjectStoreExt;
+use futures::FutureExt;
 use object_store::memory::InMemory;
+use object_store::throttle::{ThrottleConfig, ThrottledStore};
+use object_store::{ObjectStore, ObjectStoreExt};
 
 use super::*;
 
@@ -77,10 +80,28 @@ async fn a_replaced_writer_stays_fenced_after_a_trim() {
     let mut new = take_over(&log, u64::MAX).await;
     let last = new.append(&entry(u64::MAX, 2)).await.unwrap();
 
-    assert_eq!(log.trim(last).await.unwrap(), 2);
+    assert_eq!(log.trim(Position(0), last).await.unwrap(), 2);
     assert!(matches!(old.confirm().await, Err(Error::Fenced(_))));
     let refused = old.append(&entry(1, 3)).await;
     assert!(matches!(refused, Err(Error::Fenced(Epoch(u64::MAX)))));
+}
+
+#[tokio::test]
+async fn a_trim_does_not_read_the_fences_that_an_earlier_one_left() {
+    let (store, log) = log();
+    take_over(&log, 1).await;
+    let mut owner = take_over(&log, 2).await;
+    let fences = owner.last();
+    let last = owner.append(&entry(2, 1)).await.unwrap();
+
+    let no_reads = ThrottleConfig {
+        wait_get_per_call: Duration::from_secs(3600),
+        ..ThrottleConfig::default()
+    };
+    let store = ThrottledStore::new(store as Arc<dyn ObjectStore>, no_reads);
+    let log = Log::new(Arc::new(store), "wal".into());
+    assert!(log.trim(Position(0), last).now_or_never().is_none());
+    assert_eq!(log.trim(fences, last).now_or_never().unwrap().unwrap(), 1);
 }
 
 #[tokio::test]

@@ -68,10 +68,6 @@ impl Catalog {
         &self.resources.budget
     }
 
-    pub(crate) fn resources(&self) -> &Resources {
-        &self.resources
-    }
-
     pub(crate) fn placement(&self) -> &dyn Placement {
         &*self.placement
     }

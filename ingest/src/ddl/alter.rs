@@ -191,11 +191,15 @@ impl Ddl {
         let (table, name) = (paused.table(), paused.name());
         let _name = self.catalog.lock_name(name).await?;
         table.check_running()?;
+        let deletes = match switch {
+            Switch::Overwrite(..) => Default::default(),
+            _ => Box::pin(paused.shared.deletes.carry_over()).await?,
+        };
         let mut carried_over = CarriedOver::new(
             paused.past_sharding_epochs().to_vec(),
             paused.applied_offsets()?,
             paused.shared.records.lock().all(),
-            paused.shared.deletes.read().chosen(|_| true),
+            deletes,
             now_ms(),
         );
         if let Switch::Overwrite(..) = switch {

@@ -7,8 +7,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::deletes::Delete;
+use super::deletes::{CarriedDeletes, Delete};
 use super::idempotency::{IdempotencyRecord, LoggedRequest, last_backfill};
 use super::offsets::{AppliedOffsets, OffsetRange, TopicPartition};
 
@@ -18,6 +19,9 @@ pub(crate) struct CarriedOver {
     #[serde(rename = "marks")]
     pub(crate) applied_offsets: AppliedOffsets,
     pub(crate) deletes: Vec<Delete>,
+    /// The state directory that has the remembered deletes, if they were too many to list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) delete_file: Option<Uuid>,
     #[serde(rename = "eras")]
     pub(crate) sharding_epochs: Vec<ShardingEpoch>,
 }
@@ -37,7 +41,7 @@ impl CarriedOver {
         mut sharding_epochs: Vec<ShardingEpoch>,
         applied_offsets: Vec<AppliedOffsets>,
         records: HashMap<u128, LoggedRequest>,
-        deletes: Vec<Delete>,
+        (deletes, delete_file): CarriedDeletes,
         now_ms: u64,
     ) -> Self {
         let common = applied_by_all(&applied_offsets);
@@ -55,6 +59,7 @@ impl CarriedOver {
         Self {
             applied_offsets: common,
             deletes,
+            delete_file,
             sharding_epochs,
         }
     }
@@ -128,7 +133,7 @@ mod tests {
     fn inherit(past: Vec<ShardingEpoch>, nexts: &[i64]) -> CarriedOver {
         let of_shard = |next: &i64| vec![(partition(), AppliedOffset::at(1, *next))].into();
         let applied_offsets = nexts.iter().map(of_shard).collect();
-        CarriedOver::new(past, applied_offsets, HashMap::new(), Vec::new(), 0)
+        CarriedOver::new(past, applied_offsets, HashMap::new(), Default::default(), 0)
     }
 
     #[test]

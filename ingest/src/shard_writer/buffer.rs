@@ -13,6 +13,8 @@ use super::flush::Frozen;
 use super::group::Contents;
 use super::handle::Unflushed;
 use super::state::ShardState;
+use crate::dedup::deletes::Delete;
+use crate::memory::budget::Stage;
 use crate::{Reservation, compute};
 
 /// Entries without rows take no memory, but a restart still has to read each of them.
@@ -64,7 +66,7 @@ impl Buffer {
 
     /// Takes in a durable entry.
     pub(super) fn apply(&mut self, position: Position, contents: Contents) -> Result<()> {
-        let (batches, memory) = (contents.batches, contents.memory);
+        let (batches, mut memory) = (contents.batches, contents.memory);
         debug_assert!(
             position > self.last,
             "invariant 1: {position:?} after {:?}",
@@ -76,6 +78,22 @@ impl Buffer {
         compute(memory.bytes(), insert).map_err(|error| {
             Error::Damaged(format!("logged rows no longer fit the table: {error}"))
         })?;
+        // Remembered deletes can move to a file only with a flush. Counting them as rows brings that on,
+        // and holds writes back if flushes lag.
+        let bytes = contents
+            .delta
+            .deletes
+            .iter()
+            .map(Delete::memory_bytes)
+            .sum();
+        if bytes > 0 {
+            let (budget, name) = (&self.shared.budget, self.shared.table.name());
+            memory.absorb(
+                budget
+                    .try_reserve(name, bytes, Stage::Replayed)
+                    .unwrap_or_default(),
+            );
+        }
         self.shard_state.apply(contents.delta, self.generation);
         self.last = position;
         self.entries += 1;

@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use memwal_memtable::SharedMemTable;
 use memwal_merger::count_failure;
 use memwal_storage::Backoff;
-use memwal_table::{Error, GenerationRef, Result, Shard, StateFile, write_generation};
+use memwal_table::{Error, GenerationRef, Result, Shard, write_generation};
 use memwal_wal::{Epoch, Position};
 use tokio::sync::{mpsc, watch};
 
 use super::WriterContext;
 use super::handle::{Flushed, Unflushed};
-use super::state::StateDelta;
+use super::state::Checkpoint;
 use crate::Reservation;
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 pub(super) struct Frozen {
     pub(super) memtable: SharedMemTable,
     pub(super) through: Position,
-    pub(super) state: Option<(StateFile, StateDelta)>,
+    pub(super) state: Option<Checkpoint>,
     pub(super) memory: Reservation,
 }
 
@@ -104,7 +104,11 @@ impl Flusher {
             *written = Some(write_generation(table, shard, number, &rows, first_write).await?);
         }
         // The state goes first: once the manifest moves, these entries are never replayed.
-        if let Some((file, delta)) = &frozen.state {
+        if let Some(Checkpoint { file, delta, spill }) = &frozen.state {
+            if let Some((store, spill)) = spill {
+                Box::pin(store.finish_spill(spill)).await?;
+                self.shared.deletes.note_spill();
+            }
             let bytes =
                 serde_json::to_vec(delta).map_err(|error| Error::Invalid(error.to_string()))?;
             shard

@@ -52,11 +52,16 @@ impl Group {
     ) -> Result<Self> {
         let base = shared.table.base();
         let mut admitted = Admitted::new(&writes, shard_state, |_| true)?;
-        if !admitted.materialize(shared, &base).await? {
+        if !admitted
+            .materialize(shared, &base, shard_state.shard())
+            .await?
+        {
             // There is no memory to materialise the patches. Refuse only those, and log the other writes.
             let has_no_patch = |write: &Write| !write.batches.iter().any(is_partial);
             admitted = Admitted::new(&writes, shard_state, has_no_patch)?;
-            admitted.materialize(shared, &base).await?;
+            admitted
+                .materialize(shared, &base, shard_state.shard())
+                .await?;
         }
         let Admitted {
             mut contents,
@@ -112,12 +117,18 @@ impl Admitted {
     }
 
     /// Drops stale rows and materialises patches. False if there is no memory for the patched rows.
-    async fn materialize(&mut self, shared: &WriterContext, base: &Base) -> Result<bool> {
+    async fn materialize(
+        &mut self,
+        shared: &WriterContext,
+        base: &Base,
+        shard: usize,
+    ) -> Result<bool> {
         if !materialize::is_needed(base, &self.contents.batches) {
             return Ok(true);
         }
         let (contents, delta) = (&mut self.contents, &mut self.pending_delta);
-        let fates = materialize::resolve(shared, base, contents, self.held_bytes, delta).await?;
+        let fates =
+            materialize::resolve(shared, base, shard, contents, self.held_bytes, delta).await?;
         if let Some(fates) = &fates {
             count(&mut self.outcomes, &self.row_counts, fates, delta);
         }

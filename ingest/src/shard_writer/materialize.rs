@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use memwal_memtable::{Key, batch_bytes};
+use memwal_memtable::batch_bytes;
 use memwal_table::{Base, Result};
 
 use super::WriterContext;
@@ -32,19 +32,18 @@ pub(super) fn is_needed(base: &Base, batches: &[RecordBatch]) -> bool {
 pub(super) async fn resolve(
     shared: &WriterContext,
     base: &Base,
+    shard: usize,
     contents: &mut Contents,
     held_bytes: usize,
     pending_delta: &mut PendingDelta,
 ) -> Result<Option<Vec<Fate>>> {
     let batches = std::mem::take(&mut contents.batches);
     let changes = Changes::look_up(&shared.reader, base, &batches).await?;
-    let now_ms = now_ms();
-    let since_ms = now_ms.saturating_sub(base.settings().remember_deletes().as_millis() as u64);
-    let remembered = || {
-        let deletes = shared.deletes.read();
-        move |key: Key<'_>| deletes.get(key, since_ms)
+    let remembered = match base.settings().sequence {
+        Some(_) => shared.deletes.find(base, shard, &changes.keys).await?,
+        None => Vec::new(),
     };
-    let order = changes.order(base, remembered).await?;
+    let (order, now_ms) = (changes.order(base, &remembered).await?, now_ms());
     for &(row, sequence) in &order.deletes {
         let delete = Delete::new(changes.keys.get(row), sequence, now_ms);
         pending_delta.deletes.push(delete);

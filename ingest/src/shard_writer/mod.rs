@@ -22,7 +22,7 @@ use memwal_storage::Backoff;
 use memwal_table::snapshot::TableReader;
 use memwal_table::{Error, Result, Table};
 use memwal_wal::Appender;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -50,7 +50,7 @@ pub(crate) struct WriterContext {
     pub(crate) merger: Arc<Merger>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) records: Arc<Mutex<IdempotencyRecords>>,
-    pub(crate) deletes: Arc<RwLock<Deletes>>,
+    pub(crate) deletes: Arc<Deletes>,
     pub(crate) carried_over: CarriedOver,
     pub(crate) reader: Arc<TableReader>,
     pub(crate) memtable_bytes: usize,

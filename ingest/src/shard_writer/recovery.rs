@@ -162,6 +162,10 @@ async fn load_shard_state(
             .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
         delta.forget(|generation| base.is_undone(shard.id(), generation));
         shard_state.load(file, &delta);
+        if delta.deletes_through > 0 {
+            let store = shared.deletes.of_shard(index);
+            store.load_files(Position(delta.deletes_through)).await?;
+        }
     }
     Ok(shard_state)
 }

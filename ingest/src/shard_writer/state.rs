@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use memwal_table::{Generation, StateFile};
 use memwal_wal::Position;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::WriterContext;
-use crate::dedup::deletes::{Delete, Deletes};
-use crate::dedup::idempotency::{DuplicateCheck, IdempotencyRecord, IdempotencyRecords};
+use crate::dedup::deletes::{Delete, DeleteStore, Spill};
+use crate::dedup::idempotency::{
+    DuplicateCheck, IdempotencyRecord, IdempotencyRecords, is_default,
+};
 use crate::dedup::offsets::{AppliedOffsets, OffsetRange};
 
 /// Recovery reads at most this many state files; the next one holds the whole state.
@@ -28,6 +30,17 @@ pub(super) struct StateDelta {
     pub(super) applied_offsets: AppliedOffsets,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) deletes: Vec<Delete>,
+    /// In a whole state: the remembered deletes of the entries up to this one are in delete files.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) deletes_through: u64,
+}
+
+/// What a flush must store besides rows.
+pub(super) struct Checkpoint {
+    pub(super) file: StateFile,
+    pub(super) delta: StateDelta,
+    /// The delete file that `delta` counts on.
+    pub(super) spill: Option<(Arc<DeleteStore>, Spill)>,
 }
 
 impl StateDelta {
@@ -58,6 +71,7 @@ impl PendingDelta {
             records: self.records.into_values().collect(),
             applied_offsets: self.applied_offsets,
             deletes: self.deletes,
+            deletes_through: 0,
         }
     }
 }
@@ -66,7 +80,7 @@ impl PendingDelta {
 pub(super) struct ShardState {
     shard: u32,
     records: Arc<Mutex<IdempotencyRecords>>,
-    deletes: Arc<RwLock<Deletes>>,
+    deletes: Arc<DeleteStore>,
     /// Only the writer changes them. Sources read them, also while the writer waits on storage.
     applied_offsets: Arc<Mutex<AppliedOffsets>>,
     unsaved: StateDelta,
@@ -81,12 +95,16 @@ impl ShardState {
         Self {
             shard,
             records: shared.records.clone(),
-            deletes: shared.deletes.clone(),
+            deletes: shared.deletes.of_shard(shard as usize).clone(),
             applied_offsets: Mutex::new(shared.carried_over.applied_offsets.clone()).into(),
             unsaved: StateDelta::default(),
             unsaved_listed: 0,
             chain: Vec::new(),
         }
+    }
+
+    pub(super) fn shard(&self) -> usize {
+        self.shard as usize
     }
 
     pub(super) fn check_duplicate(
@@ -145,35 +163,31 @@ impl ShardState {
     }
 
     /// The state file that a flush up to `through` must write, if anything has changed.
-    pub(super) fn checkpoint(&mut self, through: Position) -> Option<(StateFile, StateDelta)> {
+    pub(super) fn checkpoint(&mut self, through: Position) -> Option<Checkpoint> {
         if self.unsaved.is_empty() {
             return None;
         }
         let mut delta = std::mem::take(&mut self.unsaved);
         self.unsaved_listed = 0;
-        if self.chain.len() >= MAX_CHAIN_LENGTH {
+        let spill = self.deletes.begin_spill(through);
+        if spill.is_some() || self.chain.len() >= MAX_CHAIN_LENGTH {
             self.chain.clear();
             delta.records = self.records.lock().of_shard(self.shard);
             delta.applied_offsets = self.applied_offsets.lock().clone();
-            let is_ours = |shard: Option<u32>| shard == Some(self.shard);
-            delta.deletes = self.deletes.read().chosen(is_ours);
+            (Position(delta.deletes_through), delta.deletes) = self.deletes.to_state();
         }
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };
         self.chain.push(file);
-        Some((file, delta))
+        let spill = spill.map(|spill| (self.deletes.clone(), spill));
+        Some(Checkpoint { file, delta, spill })
     }
 
     fn remember(&mut self, delta: &StateDelta) {
         self.applied_offsets
             .lock()
             .extend(delta.applied_offsets.clone());
-        if !delta.deletes.is_empty() {
-            let mut deletes = self.deletes.write();
-            for delete in &delta.deletes {
-                deletes.record(Some(self.shard), delete);
-            }
-        }
+        self.deletes.record(&delta.deletes);
         let mut records = self.records.lock();
         for record in &delta.records {
             records.record(self.shard, record);

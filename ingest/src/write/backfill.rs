@@ -9,7 +9,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::FieldRef;
 use memwal_decode::{Error as DecodeError, write_json_row};
-use memwal_memtable::{Key, batch_bytes};
+use memwal_memtable::batch_bytes;
 use memwal_table::{
     Base, CommitLock, Error as TableError, MAX_COMMIT_ATTEMPTS, conform_column, ddl,
     retry_on_conflict,
@@ -94,7 +94,7 @@ async fn overwrite(
     if changes.found.base().version() != base.version() {
         return Err(TableError::CommitLost.into());
     }
-    let order = changes.order(&base, || |_: Key<'_>| None).await?;
+    let order = changes.order(&base, &[]).await?;
     let (known, unknown): (Vec<_>, Vec<_>) =
         (0..order.is_stale.len()).partition(|row| changes.found.has_row(*row));
     let as_json = |row: &usize| {

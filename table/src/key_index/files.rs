@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::entry::{Digest, Entry};
-use super::file::{FileError, FileRow, KeyFile};
+use super::file::{FileRow, KeyFile};
 use super::source::{KeySource, open_fragment};
 use super::{Hit, KeyIndexMemory, Probe};
+use crate::sorted_file::{Digest, Entry, FileError};
 use crate::{Base, Error, Result, RowAddress, Table};
 
 const DIR: &str = "_memwal_keys";
@@ -53,7 +53,7 @@ pub(super) type Assignments = BTreeMap<usize, Vec<Option<KeySource>>>;
 impl FileSet {
     /// Where files overlap, the one of the highest rank answers.
     fn new(listing: u64, mut files: Vec<Arc<KeyFile>>) -> Self {
-        files.sort_by_cached_key(|file| (file.header.rank, file.meta.location.clone()));
+        files.sort_by_cached_key(|file| (file.header.rank, file.rows.meta.location.clone()));
         let mut owners = HashMap::new();
         for (index, file) in files.iter().enumerate() {
             for (slot, (identity, _)) in file.header.fragments.iter().enumerate() {
@@ -87,7 +87,7 @@ impl FileSet {
 
     fn get(&self, meta: &ObjectMeta) -> Option<&Arc<KeyFile>> {
         let mut files = self.files.iter();
-        files.find(|file| file.meta.location == meta.location && file.meta.size == meta.size)
+        files.find(|file| file.rows.is(meta))
     }
 }
 
@@ -151,7 +151,7 @@ impl Files {
             .try_collect()
             .await?;
         let files: Vec<_> = opened.into_iter().flatten().collect();
-        let is_known = |file: &Arc<KeyFile>| known.get(&file.meta).is_some();
+        let is_known = |file: &Arc<KeyFile>| known.get(&file.rows.meta).is_some();
         if files.len() != known.files.len() || !files.iter().all(is_known) {
             *self.current.lock() = FileSet::new(known.listing + 1, files).into();
         }
@@ -182,11 +182,11 @@ impl Files {
     /// Stops using a file that could not be read. Fails if it is intact and still there.
     pub(super) async fn discard(&self, file: &KeyFile, error: FileError) -> Result<()> {
         if let FileError::Damaged = error {
-            self.note_damage(file.meta.location.clone());
+            self.note_damage(file.rows.meta.location.clone());
         }
         self.list().await?;
         match error {
-            FileError::Failed(error) if self.current().get(&file.meta).is_some() => {
+            FileError::Failed(error) if self.current().get(&file.rows.meta).is_some() => {
                 Err(error.into())
             }
             _ => Ok(()),
@@ -216,7 +216,7 @@ impl Files {
             let wanted = &*wanted.get_or_insert_with(|| Wanted::new(probes));
             let finding: Vec<_> = assignments
                 .keys()
-                .map(|index| set.files[*index].find(&self.storage, &wanted.entries))
+                .map(|index| set.files[*index].rows.find(&wanted.entries))
                 .collect();
             let outcomes: Vec<_> = stream::iter(finding)
                 .buffered(FILES_AT_ONCE)
@@ -225,7 +225,9 @@ impl Files {
             for ((index, slots), outcome) in assignments.iter().zip(outcomes) {
                 match outcome {
                     Ok(found) => {
-                        hits.extend(found.into_iter().filter_map(|at| wanted.hit(slots, at)))
+                        for (key, row) in found {
+                            hits.extend(wanted.hit(key, slots, set.files[*index].locate(row)));
+                        }
                     }
                     Err(error) => {
                         self.discard(&set.files[*index], error).await?;
@@ -242,8 +244,8 @@ impl Files {
 
 /// The digests of some probes, sorted.
 struct Wanted {
-    /// Their rows count through the keys of all the probes.
-    entries: Vec<Entry>,
+    /// Their values count through the keys of all the probes.
+    entries: Vec<Entry<u32>>,
     first_rows: Vec<u32>,
 }
 
@@ -255,7 +257,7 @@ impl Wanted {
         for Probe { keys, rows } in probes {
             entries.extend(rows.iter().map(|row| Entry {
                 digest: Digest::of(keys.get(row)),
-                row: first + row,
+                value: first + row,
             }));
             first_rows.push(first);
             first += keys.rows();
@@ -268,7 +270,7 @@ impl Wanted {
     }
 
     /// `None` if the file does not answer for that row's fragment.
-    fn hit(&self, slots: &[Option<KeySource>], (row, found): (u32, FileRow)) -> Option<Hit> {
+    fn hit(&self, row: u32, slots: &[Option<KeySource>], found: FileRow) -> Option<Hit> {
         let (fragment, offset) = (slots[found.slot]?.fragment, found.offset);
         let probe = self.first_rows.partition_point(|first| *first <= row) - 1;
         Some(Hit {

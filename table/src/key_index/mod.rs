@@ -9,7 +9,6 @@
 //!
 //! Key files are derived data: any of them may be deleted or damaged at any time.
 
-mod entry;
 mod file;
 mod files;
 mod memory;

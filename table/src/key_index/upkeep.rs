@@ -8,10 +8,11 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 
 use super::KeyIndex;
-use super::entry::Entry;
+use super::file::Header;
 use super::resident::{MAX_ROWS, MIN_BYTES_PER_ROW};
 use super::source::KeySource;
-use super::write::{self, MergeError, MergeInput, Target};
+use super::write::{self, MergeInput, Target};
+use crate::sorted_file::{Entry, MergeError, Width, Writer};
 use crate::{Base, Result};
 
 /// This many files are merged when the largest has at most this many times the rows of the smallest.
@@ -58,7 +59,7 @@ impl KeyFileUpkeep {
         let mut rest = uncovered.as_slice();
         while !rest.is_empty() {
             let (_sorting, bytes) = memory.lock_sort_buffer().await;
-            let capacity = (bytes / size_of::<Entry>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
+            let capacity = (bytes / size_of::<Entry<u32>>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
             let some;
             (some, rest) = rest.split_at(leading_within(rest, capacity));
             write::from_fragments(self.target(base), base, some, capacity).await?;
@@ -101,7 +102,7 @@ impl KeyFileUpkeep {
             let (assignments, _) = set.assign(&KeySource::all(base));
             for (index, file) in set.files.iter().enumerate() {
                 if file.header.version <= base.version() && !assignments.contains_key(&index) {
-                    garbage.push(file.meta.location.clone());
+                    garbage.push(file.rows.meta.location.clone());
                 }
             }
         }
@@ -145,14 +146,16 @@ impl KeyFileUpkeep {
         Ok(true)
     }
 
-    fn target(&self, base: &Base) -> Target<'_> {
-        let files = &self.index.files;
+    fn target(&self, base: &Base) -> Target {
+        let (files, width) = (&self.index.files, Width::of(base.layout().key()));
         let highest = files.current().files.last().map(|file| file.header.rank);
         Target {
-            storage: &files.storage,
-            path: files.new_path(),
-            version: base.version(),
-            rank: highest.map_or(0, |rank| rank + 1),
+            writer: Writer::new(&files.storage, files.new_path(), width),
+            header: Header {
+                version: base.version(),
+                rank: highest.map_or(0, |rank| rank + 1),
+                fragments: Vec::new(),
+            },
         }
     }
 }

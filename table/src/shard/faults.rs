@@ -9,7 +9,8 @@ use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
 
-use super::{LogTail, Shard, ShardId, ShardManifest, StateFile};
+use super::deletes::LostDeletes;
+use super::{DeleteFiles, LogTail, Shard, ShardId, ShardManifest, StateFile};
 use crate::commit::Commit;
 use crate::ddl::check_not_overwritten;
 use crate::fsck::check::{Fault, Remedy};
@@ -24,6 +25,7 @@ pub(crate) enum ShardRemedy {
     /// Writes the generation again from these entries.
     Rewrite(GenerationRef, Option<RangeInclusive<u64>>),
     ForgetState(StateFile),
+    ForgetDeletes(LostDeletes),
 }
 
 pub(crate) async fn shard_manifest_fault(
@@ -69,7 +71,13 @@ pub(crate) async fn mend_shard_manifest(aside: &Aside<'_>, id: ShardId, base: &B
     next.0.current_generation = next.0.current_generation.max(merged.next().0);
     set_generations_aside(&shard, aside, |number| number >= next.next_generation()).await?;
     // Later state files would be mistaken for the state of new entries at the same positions.
-    for path in shard.state_after(state_id, next.replay_after()).await? {
+    let mut later = shard.state_after(state_id, next.replay_after()).await?;
+    later.extend(
+        delete_files(&shard, base)
+            .paths_after(next.replay_after())
+            .await?,
+    );
+    for path in later {
         aside.take(&path).await?;
     }
     shard.write_successor(next).await?;
@@ -209,6 +217,11 @@ pub(crate) async fn mend_shard(
             aside.take(&shard.state_path(id, *file)).await?;
             shard.write_state(id, *file, "{}".into()).await?;
         }
+        ShardRemedy::ForgetDeletes(lost) => {
+            delete_files(shard, &table.base())
+                .give_up(lost, aside)
+                .await?
+        }
     }
     Ok(())
 }
@@ -267,14 +280,34 @@ async fn state_faults(table: &Table, shard: &Shard) -> Result<Vec<Fault>> {
         Ok(chain) => chain,
         Err(gap) => return Ok(vec![fault(shard.missing_state(id, gap), gap)]),
     };
-    let mut faults = Vec::new();
+    let (mut faults, mut deletes_through) = (Vec::new(), 0);
     for file in chain {
         match shard.read_state(id, file).await {
             Err(damage @ Error::Damaged(_)) => faults.push(fault(damage, file)),
-            outcome => drop(outcome?),
+            state => {
+                let state: Spilled = serde_json::from_slice(&state?).unwrap_or_default();
+                deletes_through = state.deletes_through.max(deletes_through);
+            }
         }
     }
+    let deletes = delete_files(shard, &table.base());
+    for (problem, lost) in deletes.verify(Position(deletes_through)).await? {
+        let loss = "no rows, but its remembered deletes, so a late event may bring a row back";
+        let remedy = Remedy::Shard(shard.id, ShardRemedy::ForgetDeletes(lost));
+        faults.push(Fault::new(problem, loss, remedy));
+    }
     Ok(faults)
+}
+
+/// The part of a state file that says up to which entry the remembered deletes are in delete files.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Spilled {
+    deletes_through: u64,
+}
+
+fn delete_files(shard: &Shard, base: &Base) -> DeleteFiles {
+    DeleteFiles::new(shard, base.settings().state_id(), base.layout().key())
 }
 
 /// The entries that were flushed as this generation, if manifests still tell and all can be read.

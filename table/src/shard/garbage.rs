@@ -30,7 +30,9 @@ impl Shard {
             "invariant 7"
         );
         // Replay starts after these entries, and a paused writer is stopped by a fence, which stays.
-        self.log().trim(manifest.replay_after()).await?;
+        let trimmed = *self.trimmed.lock();
+        self.log().trim(trimmed, manifest.replay_after()).await?;
+        *self.trimmed.lock() = trimmed.max(manifest.replay_after());
         self.delete_old_state(table_id, manifest.replay_after())
             .await?;
 

@@ -1,5 +1,6 @@
 //! A shard in storage: its manifest, its log, and the protocol by which a writer takes it over.
 
+mod deletes;
 pub(crate) mod faults;
 mod garbage;
 mod manifest;
@@ -19,6 +20,7 @@ use uuid::Uuid;
 
 use crate::{Error, Generation, GenerationRef, Result};
 
+pub use deletes::{DeleteFiles, DeleteFilter, RememberedDelete};
 pub use manifest::ShardManifest;
 pub use routing::Router;
 pub(crate) use routing::{bucket_count, sharding_spec};
@@ -53,6 +55,8 @@ pub struct Shard {
     found: Epoch,
     /// The epoch at which this process claimed the shard, if it has.
     claimed: Mutex<Option<Epoch>>,
+    /// How far this process has trimmed the log.
+    trimmed: Mutex<Position>,
 }
 
 impl Shard {
@@ -67,6 +71,7 @@ impl Shard {
             latest: Mutex::new(ShardManifest::unwritten(id).into()),
             found: Epoch(0),
             claimed: Mutex::default(),
+            trimmed: Mutex::default(),
         }
     }
 
@@ -112,6 +117,7 @@ impl Shard {
             manifests: self.manifests.clone(),
             latest: self.manifest().into(),
             found: Epoch(0),
+            trimmed: Mutex::default(),
             claimed: Mutex::default(),
         };
         twin.refresh().await

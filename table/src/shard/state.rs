@@ -131,7 +131,7 @@ impl Shard {
     }
 
     /// The table's id keeps a dropped table's paused writer out of its successor's state.
-    fn state_dir(&self, table_id: Uuid) -> Path {
+    pub(super) fn state_dir(&self, table_id: Uuid) -> Path {
         self.state_root().join(table_id.to_string())
     }
 

@@ -147,7 +147,7 @@ pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
         Ok((current.replay_after() < fence).then_some(next))
     });
     emptying.await?;
-    shard.log().trim(fence).await?;
+    shard.log().trim(Position::default(), fence).await?;
     // No later table uses these names: they are random, or hold the table's id.
     let mut dirs = shard.state_dirs().await?;
     let generations = shard.generation_dirs().await?;

@@ -49,7 +49,7 @@ async fn a_former_owner_stays_fenced_after_the_log_is_trimmed() {
     let last = log_a_row(&table, &mut new).await.unwrap();
     let epoch = new.appender.epoch();
     shard.publish(epoch, last, None).await.unwrap();
-    assert_eq!(shard.log().trim(last).await.unwrap(), 1);
+    assert_eq!(shard.log().trim(Position(0), last).await.unwrap(), 1);
     assert_fenced(log_a_row(&former, &mut old).await);
     let flush = former.shards()[0]
         .publish(old.appender.epoch(), last.next(), None)

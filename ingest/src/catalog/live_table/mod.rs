@@ -28,7 +28,7 @@ use crate::placement::{Assignment, Peers};
 use crate::shard_writer::{Applied, Origin, ShardWriter, WriterContext};
 use crate::write::ShardBatch;
 use crate::write::request::Counters;
-use crate::{Error, Reservation, Result, now_ms};
+use crate::{Error, Reservation, Result};
 
 pub use status::Status;
 
@@ -250,11 +250,6 @@ impl LiveTable {
             }
         }
         Ok(())
-    }
-
-    pub(crate) fn forget_old_deletes(&self) {
-        let lifetime = self.base().settings().remember_deletes();
-        self.shared.deletes.write().sweep(now_ms(), lifetime);
     }
 
     /// Stops the table, and returns once none of its tasks can touch storage.

@@ -9,7 +9,7 @@ use memwal_memtable::MemTables;
 use memwal_merger::{Maintainer, Merger};
 use memwal_table::snapshot::TableReader;
 use memwal_table::{Error, KeyIndex, Result, Shard, Table, ddl, fence_former_owner};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
@@ -79,13 +79,15 @@ impl LiveTable {
             })?,
             None => CarriedOver::default(),
         };
-        let mut deletes = Deletes::new(resources.deletes_memory.clone());
-        for delete in std::mem::take(&mut carried_over.deletes) {
-            deletes.record(None, &delete);
-        }
+        let deletes = (
+            std::mem::take(&mut carried_over.deletes),
+            carried_over.delete_file,
+        );
+        let deletes =
+            Deletes::open(table.clone(), resources.deletes_memory.clone(), deletes).await?;
         let shared = Arc::new(WriterContext {
             reader: reader.into(),
-            deletes: RwLock::new(deletes).into(),
+            deletes: deletes.into(),
             carried_over,
             completed_bytes: resources.options.limits.decoded_bytes,
             merger: match assignment.maintains {
@@ -122,6 +124,9 @@ impl LiveTable {
                 Maintainer::start(table.clone(), merger, key_index, options, tasks, background);
             Arc::new(maintainer)
         });
+        let own_shards = (0..writers.len()).filter(|shard| writers[*shard].is_some());
+        let upkeep = shared.deletes.clone().keep_up(own_shards.collect());
+        tasks.spawn_on(table.clone().supervise(upkeep), background);
         let notified = Arc::<Notify>::default();
         if assignment.peers != Peers::None {
             let watcher = Watcher {

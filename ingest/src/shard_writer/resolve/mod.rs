@@ -6,11 +6,11 @@
 mod complete;
 mod order;
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use arrow::datatypes::SchemaRef;
 use memwal_decode::KEPT_COLUMN;
-use memwal_memtable::{Key, Keys};
+use memwal_memtable::Keys;
 use memwal_table::snapshot::{FoundRows, TableReader};
 use memwal_table::{Base, Result, conform, conform_column, tombstones};
 
@@ -39,14 +39,6 @@ pub(crate) struct Changes<'a> {
 pub fn is_partial(batch: &RecordBatch) -> bool {
     let last = batch.schema_ref().fields().last();
     last.is_some_and(|last| last.name() == KEPT_COLUMN)
-}
-
-pub(crate) fn has_sequenced_delete(batch: &RecordBatch, sequence: &str) -> bool {
-    let columns = tombstones(batch).zip(batch.column_by_name(sequence));
-    columns.is_some_and(|(flags, sequences)| {
-        let mut deletes = flags.values().set_indices();
-        deletes.any(|row| sequences.is_valid(row))
-    })
 }
 
 pub(crate) fn keys_of(key: &SchemaRef, batches: &[RecordBatch]) -> Result<RecordBatch> {
@@ -80,12 +72,8 @@ impl<'a> Changes<'a> {
         })
     }
 
-    /// `remembered` gives the sequence at which a key was last deleted.
-    pub(crate) async fn order<Remembered: Fn(Key<'_>) -> Sequence>(
-        &self,
-        base: &Base,
-        remembered: impl FnOnce() -> Remembered,
-    ) -> Result<Order> {
+    /// `remembered` has for each row the sequence at which its key was last deleted, or is empty.
+    pub(crate) async fn order(&self, base: &Base, remembered: &[Sequence]) -> Result<Order> {
         let rows = self.is_delete.len();
         let (mut offered, mut stored) = (Vec::with_capacity(rows), Vec::new());
         if let Some(column) = base.sequence()? {
@@ -100,7 +88,7 @@ impl<'a> Changes<'a> {
         offered.resize(rows, None);
         stored.resize(rows, None);
         Ok(compute(rows * ROW_COST_BYTES, || {
-            Order::new(&self.keys, &self.is_delete, &offered, &stored, remembered())
+            Order::new(&self.keys, &self.is_delete, &offered, &stored, remembered)
         }))
     }
 

@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, UInt64Type};
 use arrow::error::ArrowError;
 use hashbrown::HashMap;
-use memwal_memtable::{Key, Keys};
+use memwal_memtable::Keys;
 
 /// A sequence value as an integer with the same ordering. `None` is below every other.
 pub type Sequence = Option<i128>;
@@ -33,7 +33,7 @@ impl Order {
         is_delete: &[bool],
         offered: &[Sequence],
         stored: &[Sequence],
-        remembered: impl Fn(Key<'_>) -> Sequence,
+        remembered: &[Sequence],
     ) -> Self {
         let mut order = Self::default();
         let mut states = HashMap::with_capacity(offered.len());
@@ -42,7 +42,7 @@ impl Order {
             let state = states.entry(key).or_insert_with(|| KeyState {
                 last: None,
                 of_row: stored[row as usize],
-                of_delete: remembered(key),
+                of_delete: remembered.get(row as usize).copied().flatten(),
             });
             let is_stale = sequence.is_some() && *sequence < state.of_row.max(state.of_delete);
             order.is_stale.push(is_stale);
@@ -131,7 +131,13 @@ mod tests {
         let keys = Keys::new(&[Arc::new(Int64Array::from(vec![7; rows.len()]))]).unwrap();
         let (offered, is_delete): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();
         let stored = vec![stored; rows.len()];
-        Order::new(&keys, &is_delete, &offered, &stored, |_| remembered)
+        Order::new(
+            &keys,
+            &is_delete,
+            &offered,
+            &stored,
+            &vec![remembered; rows.len()],
+        )
     }
 
     #[test]

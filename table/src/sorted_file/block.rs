@@ -1,4 +1,6 @@
-//! The entries of a key file, and their encoding in blocks. There is no I/O here.
+//! The entries of a sorted file, and their encoding in blocks. There is no I/O here.
+
+use std::marker::PhantomData;
 
 use arrow::datatypes::Schema;
 use memwal_memtable::{Key, Keys};
@@ -6,41 +8,61 @@ use serde::{Deserialize, Serialize};
 
 /// A lookup reads about one block for each key, and memory holds eight bytes for each block.
 pub(super) const BLOCK_BYTES: usize = 1024;
-/// The rest of a block is its CRC-32. Entries of either width fill this exactly.
+/// The rest of a block is its CRC-32.
 const PAYLOAD_BYTES: usize = BLOCK_BYTES - 4;
 
 /// Stands for a key. An integer stands for itself, so keys that count up stay together. Any other key is
 /// hashed with BLAKE3, for whose first 128 bits nobody can find a collision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Digest {
+pub(crate) struct Digest {
     pub(super) high: u64,
     low: u64,
 }
 
-/// A key, and a row that has it.
+pub(crate) trait Value: Copy + Send + Sync {
+    const BYTES: usize;
+
+    fn encode(self, out: &mut Vec<u8>);
+
+    /// Reads the first [`Self::BYTES`].
+    fn decode(bytes: &[u8]) -> Self;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Entry {
-    pub(super) digest: Digest,
-    /// Counts through the rows of all the file's fragments.
-    pub(super) row: u32,
+pub(crate) struct Entry<V> {
+    pub(crate) digest: Digest,
+    pub(crate) value: V,
 }
 
 /// How much of a digest is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Width {
+pub(crate) enum Width {
     Integer,
     Hash,
 }
 
 /// The entries of a block whose checksum is right.
-pub(super) struct Block<'a> {
+pub(super) struct Block<'a, V> {
     bytes: &'a [u8],
     width: Width,
+    values: PhantomData<V>,
+}
+
+impl Value for u32 {
+    const BYTES: usize = 4;
+
+    fn encode(self, out: &mut Vec<u8>) {
+        out.extend(self.to_le_bytes());
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        Self::from_le_bytes(array(bytes, 0))
+    }
 }
 
 impl Digest {
-    pub(super) fn of(key: Key<'_>) -> Self {
+    pub(crate) fn of(key: Key<'_>) -> Self {
         match key {
             Key::Word(high) => Self { high, low: 0 },
             Key::Bytes(bytes) => {
@@ -55,33 +77,35 @@ impl Digest {
 }
 
 impl Width {
-    pub(super) fn of(key: &Schema) -> Self {
+    pub(crate) fn of(key: &Schema) -> Self {
         match &key.fields()[..] {
             [only] if Keys::are_words(only.data_type()) => Self::Integer,
             _ => Self::Hash,
         }
     }
 
-    fn entry_bytes(self) -> usize {
+    fn digest_bytes(self) -> usize {
         match self {
-            Self::Integer => 12,
-            Self::Hash => 20,
+            Self::Integer => 8,
+            Self::Hash => 16,
         }
     }
 
-    pub(super) fn block_entries(self) -> usize {
-        PAYLOAD_BYTES / self.entry_bytes()
+    pub(super) fn block_entries<V: Value>(self) -> usize {
+        PAYLOAD_BYTES / (self.digest_bytes() + V::BYTES)
     }
+}
 
+impl<'a, V: Value> Block<'a, V> {
     /// Appends the block numbered `number`. Only a file's last one has fewer entries than fit.
-    pub(super) fn encode_block(self, number: usize, entries: &[Entry], out: &mut Vec<u8>) {
+    pub(super) fn encode(width: Width, number: usize, entries: &[Entry<V>], out: &mut Vec<u8>) {
         let start = out.len();
-        for Entry { digest, row } in entries {
+        for Entry { digest, value } in entries {
             out.extend(digest.high.to_le_bytes());
-            if self == Self::Hash {
+            if width == Width::Hash {
                 out.extend(digest.low.to_le_bytes());
             }
-            out.extend(row.to_le_bytes());
+            value.encode(out);
         }
         out.resize(start + PAYLOAD_BYTES, 0);
         let checksum = checksum(number, &out[start..]);
@@ -89,46 +113,47 @@ impl Width {
     }
 
     /// The first `count` entries of a block. `None` if it is damaged.
-    pub(super) fn decode_block(
-        self,
+    pub(super) fn decode(
+        width: Width,
         number: usize,
-        bytes: &[u8],
+        bytes: &'a [u8],
         count: usize,
-    ) -> Option<Block<'_>> {
+    ) -> Option<Self> {
         let (payload, stored) = bytes.split_at_checked(PAYLOAD_BYTES)?;
         let is_intact = stored == checksum(number, payload).to_le_bytes();
-        is_intact.then(|| Block {
-            bytes: &payload[..count * self.entry_bytes()],
-            width: self,
+        is_intact.then(|| Self {
+            bytes: &payload[..count * (width.digest_bytes() + V::BYTES)],
+            width,
+            values: PhantomData,
         })
     }
-}
 
-impl Block<'_> {
-    fn len(&self) -> usize {
-        self.bytes.len() / self.width.entry_bytes()
+    fn entry_bytes(&self) -> usize {
+        self.width.digest_bytes() + V::BYTES
     }
 
-    fn get(&self, index: usize) -> Entry {
-        let (bytes, size) = (self.bytes, self.width.entry_bytes());
-        let start = index * size;
+    fn len(&self) -> usize {
+        self.bytes.len() / self.entry_bytes()
+    }
+
+    fn get(&self, index: usize) -> Entry<V> {
+        let bytes = &self.bytes[index * self.entry_bytes()..];
+        let high = u64::from_le_bytes(array(bytes, 0));
         let low = match self.width {
             Width::Integer => 0,
-            Width::Hash => u64::from_le_bytes(array(bytes, start + 8)),
+            Width::Hash => u64::from_le_bytes(array(bytes, 8)),
         };
-        let high = u64::from_le_bytes(array(bytes, start));
         Entry {
             digest: Digest { high, low },
-            row: u32::from_le_bytes(array(bytes, start + size - 4)),
+            value: V::decode(&bytes[self.width.digest_bytes()..]),
         }
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = Entry> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = Entry<V>> {
         (0..self.len()).map(|index| self.get(index))
     }
 
-    /// The rows of the entries with this digest.
-    pub(super) fn rows_of(&self, digest: Digest) -> impl Iterator<Item = u32> {
+    pub(super) fn values_of(&self, digest: Digest) -> impl Iterator<Item = V> {
         let (mut first, mut end) = (0, self.len());
         while first < end {
             let middle = first.midpoint(end);
@@ -138,7 +163,7 @@ impl Block<'_> {
             }
         }
         let rest = (first..self.len()).map(|index| self.get(index));
-        rest.map_while(move |entry| (entry.digest == digest).then_some(entry.row))
+        rest.map_while(move |entry| (entry.digest == digest).then_some(entry.value))
     }
 }
 
@@ -149,7 +174,7 @@ fn checksum(number: usize, payload: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-pub(super) fn array<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
+pub(crate) fn array<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
     let mut array = [0; N];
     array.copy_from_slice(&bytes[start..start + N]);
     array

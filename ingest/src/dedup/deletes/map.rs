@@ -1,0 +1,199 @@
+//! Remembered deletes in memory, and in the JSON of the shard state. There is no I/O here.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hashbrown::HashMap;
+use memwal_memtable::Key;
+use memwal_table::RememberedDelete;
+use serde::{Deserialize, Serialize};
+
+use crate::dedup::idempotency::is_default;
+
+/// The memory of a remembered delete besides its key's bytes, including its share of the hash table.
+const DELETE_BYTES: usize = 128;
+
+/// A remembered delete, as stored in the state delta of a log entry or a state file.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Delete {
+    key: StoredKey,
+    sequence: i128,
+    at_ms: u64,
+    /// The generation that holds the delete. A restore that removes it voids this record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) generation: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[serde(untagged)]
+enum StoredKey {
+    Word(u64),
+    Base64(Box<str>),
+}
+
+/// What the remembered deletes of all tables take together.
+#[derive(Debug)]
+pub(crate) struct DeletesMemory {
+    limit_bytes: usize,
+    used_bytes: AtomicUsize,
+}
+
+/// The last delete of each key.
+#[derive(Debug)]
+pub(crate) struct DeleteMap {
+    by_key: HashMap<StoredKey, RememberedDelete>,
+    bytes: usize,
+    memory: Arc<DeletesMemory>,
+}
+
+impl Delete {
+    pub(crate) fn new(key: Key<'_>, sequence: i128, at_ms: u64) -> Self {
+        Self {
+            key: key.into(),
+            sequence,
+            at_ms,
+            generation: 0,
+        }
+    }
+
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.key.memory_bytes()
+    }
+}
+
+impl From<Key<'_>> for StoredKey {
+    fn from(key: Key<'_>) -> Self {
+        match key {
+            Key::Word(word) => Self::Word(word),
+            Key::Bytes(bytes) => Self::Base64(BASE64_STANDARD.encode(bytes).into()),
+        }
+    }
+}
+
+impl StoredKey {
+    fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Word(_) => DELETE_BYTES,
+            Self::Base64(text) => DELETE_BYTES + text.len(),
+        }
+    }
+}
+
+impl DeletesMemory {
+    pub(crate) fn new(limit_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            limit_bytes,
+            used_bytes: AtomicUsize::new(0),
+        })
+    }
+}
+
+impl DeleteMap {
+    pub(crate) fn new(memory: Arc<DeletesMemory>) -> Self {
+        Self {
+            by_key: HashMap::new(),
+            bytes: 0,
+            memory,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
+    /// Whether it should move to a file. A map may grow to half of what is still free, so however many
+    /// there are, some memory is left.
+    pub(crate) fn is_too_large(&self) -> bool {
+        let used = self.memory.used_bytes.load(Relaxed);
+        self.bytes > self.memory.limit_bytes.saturating_sub(used) / 2
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, key: Key<'_>) -> Option<&RememberedDelete> {
+        self.by_key.get(&StoredKey::from(key))
+    }
+
+    /// A key's deletes arrive in the order in which they happened.
+    pub(crate) fn record(&mut self, delete: &Delete) {
+        let remembered = RememberedDelete {
+            sequence: delete.sequence,
+            at_ms: delete.at_ms,
+            generation: delete.generation,
+        };
+        if self.by_key.insert(delete.key.clone(), remembered).is_none() {
+            self.bytes += delete.memory_bytes();
+            self.memory
+                .used_bytes
+                .fetch_add(delete.memory_bytes(), Relaxed);
+        }
+    }
+
+    /// Leaves an empty map in its place.
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.memory.clone()))
+    }
+
+    pub(crate) fn forget_before(&mut self, since_ms: u64) {
+        let old = self.by_key.extract_if(|_, delete| delete.at_ms < since_ms);
+        let freed: usize = old.map(|(key, _)| key.memory_bytes()).sum();
+        self.bytes -= freed;
+        self.memory.used_bytes.fetch_sub(freed, Relaxed);
+        self.by_key.shrink_to(self.by_key.len() * 2);
+    }
+
+    pub(crate) fn to_list(&self) -> Vec<Delete> {
+        let stored = |(key, delete): (&StoredKey, &RememberedDelete)| Delete {
+            key: key.clone(),
+            sequence: delete.sequence,
+            at_ms: delete.at_ms,
+            generation: delete.generation,
+        };
+        self.by_key.iter().map(stored).collect()
+    }
+
+    pub(crate) fn for_each(&self, visit: &mut dyn FnMut(Key<'_>, RememberedDelete)) {
+        for (key, delete) in &self.by_key {
+            match key {
+                StoredKey::Word(word) => visit(Key::Word(*word), *delete),
+                StoredKey::Base64(text) => {
+                    if let Ok(bytes) = BASE64_STANDARD.decode(&**text) {
+                        visit(Key::Bytes(&bytes), *delete);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Drop for DeleteMap {
+    fn drop(&mut self) {
+        self.memory.used_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delete_is_remembered_until_it_expires_and_then_frees_its_memory() {
+        let mut deletes = DeleteMap::new(DeletesMemory::new(5 * DELETE_BYTES));
+        let written = [
+            Delete::new(Key::Word(u64::MAX), i128::MIN, 1000),
+            Delete::new(Key::Bytes(b"1"), 9, 2000),
+        ];
+        let read: Vec<Delete> =
+            serde_json::from_slice(&serde_json::to_vec(&written).unwrap()).unwrap();
+        read.iter().for_each(|delete| deletes.record(delete));
+        let sequence = |deletes: &DeleteMap, key| deletes.get(key).map(|found| found.sequence);
+        assert_eq!(sequence(&deletes, Key::Word(u64::MAX)), Some(i128::MIN));
+        assert!(deletes.is_too_large());
+        deletes.forget_before(1001);
+        assert!(!deletes.is_too_large());
+        assert_eq!(sequence(&deletes, Key::Word(u64::MAX)), None);
+        assert_eq!(sequence(&deletes, Key::Bytes(b"1")), Some(9));
+    }
+}
