@@ -61,7 +61,7 @@ pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
 pub use shard::{
     DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,
-    ShardManifest, StateFile,
+    ShardManifest, StateDir, StateFile,
 };
 pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;

@@ -112,7 +112,8 @@ impl Flusher {
             let bytes =
                 serde_json::to_vec(delta).map_err(|error| Error::Invalid(error.to_string()))?;
             shard
-                .write_state(table.base().settings().state_id(), *file, bytes)
+                .state(table.base().settings().state_id())
+                .write(*file, bytes)
                 .await?;
         }
         let generation = written.as_ref();

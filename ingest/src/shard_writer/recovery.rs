@@ -156,8 +156,8 @@ async fn load_shard_state(
     let base = shared.table.base();
     let table_id = base.settings().state_id();
     let mut shard_state = ShardState::new(index as u32, shared);
-    for file in shard.state_chain(table_id, position).await? {
-        let delta = serde_json::from_slice(&shard.read_state(table_id, file).await?);
+    for file in shard.state(table_id).chain(position).await? {
+        let delta = serde_json::from_slice(&shard.state(table_id).read(file).await?);
         let mut delta: StateDelta = delta
             .map_err(|error| Error::Damaged(format!("state of shard {}: {error}", shard.id())))?;
         delta.forget(|generation| base.is_undone(shard.id(), generation));

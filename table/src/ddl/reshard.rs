@@ -46,7 +46,7 @@ pub(crate) async fn begin_sharding_epoch(
 ) -> Result<()> {
     let sharding_epoch = Uuid::new_v4();
     let (first, id) = (table.first_shard()?, carried_over_id(sharding_epoch));
-    first.write_state(id, WHOLE, carried_over).await?;
+    first.state(id).write(WHOLE, carried_over).await?;
     table.check_claims().await?;
     // A dropped table of this name may have had more shards, and left them sealed.
     let (storage, dir, buckets) = (table.storage(), table.dir(), ShardId::buckets(shards));
@@ -74,7 +74,7 @@ pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
     match table.base().settings().sharding_epoch {
         Some(sharding_epoch) => {
             let id = carried_over_id(sharding_epoch);
-            table.first_shard()?.read_state(id, WHOLE).await.map(Some)
+            table.first_shard()?.state(id).read(WHOLE).await.map(Some)
         }
         None => Ok(None),
     }

@@ -71,7 +71,10 @@ pub(crate) async fn mend_shard_manifest(aside: &Aside<'_>, id: ShardId, base: &B
     next.0.current_generation = next.0.current_generation.max(merged.next().0);
     set_generations_aside(&shard, aside, |number| number >= next.next_generation()).await?;
     // Later state files would be mistaken for the state of new entries at the same positions.
-    let mut later = shard.state_after(state_id, next.replay_after()).await?;
+    let mut later = shard
+        .state(state_id)
+        .files_after(next.replay_after())
+        .await?;
     later.extend(
         delete_files(&shard, base)
             .paths_after(next.replay_after())
@@ -214,8 +217,8 @@ pub(crate) async fn mend_shard(
         }
         ShardRemedy::ForgetState(file) => {
             let id = table.base().settings().state_id();
-            aside.take(&shard.state_path(id, *file)).await?;
-            shard.write_state(id, *file, "{}".into()).await?;
+            aside.take(&shard.state(id).path_of(*file)).await?;
+            shard.state(id).write(*file, "{}".into()).await?;
         }
         ShardRemedy::ForgetDeletes(lost) => {
             delete_files(shard, &table.base())
@@ -276,13 +279,13 @@ async fn state_faults(table: &Table, shard: &Shard) -> Result<Vec<Fault>> {
         Fault::new(problem.to_string(), LOSS, remedy)
     };
     let flushed = shard.manifest().replay_after();
-    let chain = match shard.chain_or_gap(id, flushed).await? {
+    let chain = match shard.state(id).chain_or_gap(flushed).await? {
         Ok(chain) => chain,
-        Err(gap) => return Ok(vec![fault(shard.missing_state(id, gap), gap)]),
+        Err(gap) => return Ok(vec![fault(shard.state(id).missing(gap), gap)]),
     };
     let (mut faults, mut deletes_through) = (Vec::new(), 0);
     for file in chain {
-        match shard.read_state(id, file).await {
+        match shard.state(id).read(file).await {
             Err(damage @ Error::Damaged(_)) => faults.push(fault(damage, file)),
             state => {
                 let state: Spilled = serde_json::from_slice(&state?).unwrap_or_default();
@@ -307,7 +310,7 @@ struct Spilled {
 }
 
 fn delete_files(shard: &Shard, base: &Base) -> DeleteFiles {
-    DeleteFiles::new(shard, base.settings().state_id(), base.layout().key())
+    DeleteFiles::new(shard.state(base.settings().state_id()), base.layout().key())
 }
 
 /// The entries that were flushed as this generation, if manifests still tell and all can be read.

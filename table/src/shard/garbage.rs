@@ -33,7 +33,8 @@ impl Shard {
         let trimmed = *self.trimmed.lock();
         self.log().trim(trimmed, manifest.replay_after()).await?;
         *self.trimmed.lock() = trimmed.max(manifest.replay_after());
-        self.delete_old_state(table_id, manifest.replay_after())
+        self.state(table_id)
+            .delete_old(manifest.replay_after())
             .await?;
 
         // An older generation is merged, or is left from a failed flush whose number was used again.

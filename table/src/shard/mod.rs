@@ -24,7 +24,7 @@ pub use deletes::{DeleteFiles, DeleteFilter, RememberedDelete};
 pub use manifest::ShardManifest;
 pub use routing::Router;
 pub(crate) use routing::{bucket_count, sharding_spec};
-pub use state::StateFile;
+pub use state::{StateDir, StateFile};
 pub use tail::LogTail;
 pub use takeover::Ownership;
 pub(crate) use takeover::retire;

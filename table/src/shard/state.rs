@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
 use uuid::Uuid;
@@ -36,21 +37,50 @@ impl StateFile {
     }
 }
 
+/// Where a shard keeps its state for one table and sharding epoch.
+#[derive(Clone, Debug)]
+pub struct StateDir {
+    pub(super) storage: Storage,
+    pub(super) path: Path,
+}
+
 impl Shard {
+    /// `state_id` keeps a dropped table's paused writer out of its successor's state.
+    pub fn state(&self, state_id: Uuid) -> StateDir {
+        self.state_named(state_id.to_string())
+    }
+
+    /// Those of all tables and sharding epochs that the shard has served.
+    pub(super) async fn all_states(&self) -> Result<Vec<StateDir>> {
+        let names = self.storage.list_dirs(&self.state_root()).await?;
+        Ok(names
+            .into_iter()
+            .map(|name| self.state_named(name))
+            .collect())
+    }
+
+    fn state_named(&self, name: String) -> StateDir {
+        StateDir {
+            storage: self.storage.clone(),
+            path: self.state_root().join(name),
+        }
+    }
+
+    pub(super) fn state_root(&self) -> Path {
+        self.dir.clone().join("state")
+    }
+}
+
+impl StateDir {
     /// Returns once the file is durable.
-    pub async fn write_state(
-        &self,
-        table_id: Uuid,
-        file: StateFile,
-        mut bytes: Vec<u8>,
-    ) -> Result<()> {
+    pub async fn write(&self, file: StateFile, mut bytes: Vec<u8>) -> Result<()> {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        let path = self.state_path(table_id, file);
+        let path = self.path_of(file);
         Ok(self.storage.write(&path, bytes).await?)
     }
 
-    pub async fn read_state(&self, table_id: Uuid, file: StateFile) -> Result<Vec<u8>> {
-        let path = self.state_path(table_id, file);
+    pub async fn read(&self, file: StateFile) -> Result<Vec<u8>> {
+        let path = self.path_of(file);
         let bytes = self.storage.read(&path).await?.unwrap_or_default();
         match bytes.split_last_chunk() {
             Some((state, sum)) if crc32fast::hash(state) == u32::from_le_bytes(*sum) => {
@@ -61,23 +91,22 @@ impl Shard {
     }
 
     /// The files that make up the state at `position`, oldest first.
-    pub async fn state_chain(&self, table_id: Uuid, position: Position) -> Result<Vec<StateFile>> {
-        let chain = self.chain_or_gap(table_id, position).await?;
-        chain.map_err(|gap| self.missing_state(table_id, gap))
+    pub async fn chain(&self, position: Position) -> Result<Vec<StateFile>> {
+        let chain = self.chain_or_gap(position).await?;
+        chain.map_err(|gap| self.missing(gap))
     }
 
-    pub(super) fn missing_state(&self, table_id: Uuid, gap: StateFile) -> Error {
-        let (dir, through) = (self.state_dir(table_id), gap.through.0);
+    pub(super) fn missing(&self, gap: StateFile) -> Error {
+        let (dir, through) = (&self.path, gap.through.0);
         Error::Damaged(format!("state file /{dir}/{through}_*.state is missing"))
     }
 
     /// The chain, or a file that would close its last gap.
     pub(super) async fn chain_or_gap(
         &self,
-        table_id: Uuid,
         position: Position,
     ) -> Result<std::result::Result<Vec<StateFile>, StateFile>> {
-        let mut files = self.state_files(table_id).await?;
+        let mut files = self.list().await?;
         files.retain(|file| file.through <= position);
         // Where two writers covered one position, the file that reaches furthest back is used.
         files.sort_by_key(|file| std::cmp::Reverse(file.after));
@@ -99,50 +128,30 @@ impl Shard {
     }
 
     /// Deletes the files from before the last whole state at `position`. No later chain has them.
-    pub(super) async fn delete_old_state(&self, table_id: Uuid, position: Position) -> Result<()> {
-        let Some(whole) = self.state_chain(table_id, position).await?.first().copied() else {
+    pub(super) async fn delete_old(&self, position: Position) -> Result<()> {
+        let Some(whole) = self.chain(position).await?.first().copied() else {
             return Ok(());
         };
-        let mut files = self.state_files(table_id).await?;
+        let mut files = self.list().await?;
         files.retain(|file| file.through < whole.through);
-        let paths = files.iter().map(|file| self.state_path(table_id, *file));
+        let paths = files.iter().map(|file| self.path_of(*file));
         let paths: Vec<_> = paths.collect();
         Ok(self.storage.delete(paths).await?)
     }
 
-    pub(super) async fn state_after(
-        &self,
-        table_id: Uuid,
-        position: Position,
-    ) -> Result<Vec<Path>> {
-        let files = self.state_files(table_id).await?.into_iter();
+    pub(super) async fn files_after(&self, position: Position) -> Result<Vec<Path>> {
+        let files = self.list().await?.into_iter();
         let later = files.filter(|file| file.through > position);
-        Ok(later.map(|file| self.state_path(table_id, file)).collect())
+        Ok(later.map(|file| self.path_of(file)).collect())
     }
 
-    async fn state_files(&self, table_id: Uuid) -> Result<Vec<StateFile>> {
-        let files = self.storage.list(&self.state_dir(table_id)).await?;
+    async fn list(&self) -> Result<Vec<StateFile>> {
+        let files = self.storage.list(&self.path).await?;
         let names = files.iter().filter_map(|file| file.location.filename());
         Ok(names.filter_map(StateFile::parse).collect())
     }
 
-    pub(super) fn state_path(&self, table_id: Uuid, file: StateFile) -> Path {
-        self.state_dir(table_id).join(file.name())
-    }
-
-    /// The table's id keeps a dropped table's paused writer out of its successor's state.
-    pub(super) fn state_dir(&self, table_id: Uuid) -> Path {
-        self.state_root().join(table_id.to_string())
-    }
-
-    /// The state directories of all tables and sharding epochs that the shard has served.
-    pub(super) async fn state_dirs(&self) -> Result<Vec<Path>> {
-        let names = self.storage.list_dirs(&self.state_root()).await?;
-        let dirs = names.into_iter().map(|name| self.state_root().join(name));
-        Ok(dirs.collect())
-    }
-
-    pub(super) fn state_root(&self) -> Path {
-        self.dir.clone().join("state")
+    pub(super) fn path_of(&self, file: StateFile) -> Path {
+        self.path.clone().join(file.name())
     }
 }

@@ -149,7 +149,8 @@ pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
     emptying.await?;
     shard.log().trim(Position::default(), fence).await?;
     // No later table uses these names: they are random, or hold the table's id.
-    let mut dirs = shard.state_dirs().await?;
+    let states = shard.all_states().await?.into_iter();
+    let mut dirs: Vec<_> = states.map(|state| state.path).collect();
     let generations = shard.generation_dirs().await?;
     dirs.extend(generations.into_iter().map(|(_, dir)| dir));
     dropping.check_unfinished().await?;

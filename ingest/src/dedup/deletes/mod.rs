@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use memwal_memtable::Keys;
 use memwal_merger::count_failure;
-use memwal_table::{Base, DeleteFiles, DeleteFilter, Error, Generation, Result, Table};
+use memwal_table::{Base, DeleteFiles, DeleteFilter, Error, Generation, Result, Shard, Table};
 use memwal_wal::Position;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
@@ -52,9 +52,9 @@ impl Deletes {
         (listed, file_id): CarriedDeletes,
     ) -> Result<Self> {
         let base = table.base();
-        let store = |shard, id| {
+        let store = |shard: &Shard, id| {
             DeleteStore::new(
-                DeleteFiles::new(shard, id, base.layout().key()),
+                DeleteFiles::new(shard.state(id), base.layout().key()),
                 memory.clone(),
             )
         };
@@ -126,8 +126,7 @@ impl Deletes {
         let id = Uuid::new_v4();
         let files_in = |id| {
             Ok::<_, Error>(DeleteFiles::new(
-                self.table.first_shard()?,
-                id,
+                self.table.first_shard()?.state(id),
                 base.layout().key(),
             ))
         };

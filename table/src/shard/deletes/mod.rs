@@ -19,9 +19,8 @@ use object_store::ObjectMeta;
 use object_store::path::Path;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
-use super::Shard;
+use super::StateDir;
 use crate::sorted_file::{Digest, Entry, FileError, SortedFile, Value, Width, Writer, array};
 use crate::{Error, Result};
 use range::{LogRange, first_gap};
@@ -98,15 +97,11 @@ impl DeleteFilter<'_> {
 
 impl DeleteFiles {
     /// Knows of no file until it is loaded or written to. `key` has the table's key columns.
-    pub fn new(shard: &Shard, state_id: Uuid, key: &Schema) -> Self {
-        Self::in_dir(&shard.storage, shard.state_dir(state_id), Width::of(key))
-    }
-
-    fn in_dir(storage: &Storage, dir: Path, width: Width) -> Self {
+    pub fn new(StateDir { storage, path }: StateDir, key: &Schema) -> Self {
         Self {
-            storage: storage.clone(),
-            dir,
-            width,
+            storage,
+            dir: path,
+            width: Width::of(key),
             current: Mutex::default(),
             through: Default::default(),
         }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use memwal_wal::Position;
 use uuid::Uuid;
 
 use super::range::LogRange;
 use super::{DeleteFile, DeleteFiles, DeleteFilter, Header, RememberedDelete, unreadable};
-use crate::sorted_file::{Entry, MergeError, Width};
+use crate::sorted_file::{Entry, MergeError};
 use crate::{Result, Shard};
 
 /// This many neighbours are merged, if none has more than twice the deletes of those before it together.
@@ -97,10 +98,11 @@ impl DeleteFiles {
     /// epochs keep theirs until then, for a restore.
     pub async fn expire_others(shard: &Shard, in_use: &[Uuid], since_ms: u64) -> Result<()> {
         let is_undone = &|_| false;
-        for dir in shard.state_dirs().await? {
-            if !in_use.iter().any(|id| shard.state_dir(*id) == dir) {
-                let mut files = Self::in_dir(&shard.storage, dir, Width::Hash);
+        for state in shard.all_states().await? {
+            if !in_use.iter().any(|id| shard.state(*id).path == state.path) {
+                let mut files = Self::new(state, &Schema::empty());
                 files.collect().await?;
+                // The key may have been another then.
                 if let Some(file) = files.current().first() {
                     files.width = file.deletes.width;
                 }
