@@ -353,3 +353,18 @@ def test_a_source_table_without_a_key_can_only_be_appended_to(serve, broker):
     server.drained(2)
     assert by_key(server.synced()) == {1: "a"}
     assert "no key" in letters(server)[0]["reason"]
+
+
+def test_without_schemas_a_later_null_supersedes_a_letters_text_but_not_its_bits(serve, broker):
+    topic, bits = broker.topic(), "/" * 2000
+    send(topic, *((key, event("c", {"id": key, "v": "first"})) for key in (1, 2)))
+    send(topic, (1, event("u", {"id": 1, "v": "x", "extra": 1})))
+    send(topic, (2, event("u", {"id": 2, "v": bits, "extra": 1})))
+    send(topic, *((key, event("u", {"id": key, "v": None})) for key in (1, 2)))
+    types = '[{name = "id", type = "int64"}, {name = "v", type = "string"}]'
+    strict = f'tables.t = {{key = ["id"], evolve = false, columns = {types}}}\n'
+    server = serve(config=strict + topic.source(JSON))
+    server.drained(6)
+    counts = ok(server.control("replay"))
+    assert (counts["superseded"], counts["remaining"]) == (1, 1)
+    assert "only the letter has `v`" in counts["reason"]

@@ -114,8 +114,41 @@ def test_a_lost_delete_file_stops_the_table_until_it_is_repaired(serve, way):
     refusal = error(server.post(table.rows(range(0, DELETES, 5), lambda n: n - 1)), 503)
     assert "delete file" in refusal["message"]
     server.kill()
-    command = [BINARY, "repair", "t", "--yes", "--data", server.data]
-    repair = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert repair.returncode == 0 and "remembered deletes" in repair.stdout, repair
+    assert "remembered deletes" in repair(server)
     server.start().check()
     assert table.stale(range(0, DELETES, 5)) < DELETES // 5
+
+
+def repair(server):
+    command = [BINARY, "repair", "t", "--yes", "--data", server.data]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result
+    return result.stdout
+
+
+@pytest.mark.parametrize("part", ["manifest/*.binpb", "state/*/*_0.state"])
+def test_a_repair_of_another_file_keeps_the_delete_files(serve, part):
+    table = Table(serve(*SMALL, "--gc-grace", "1h"))
+    table.server.kill()
+    paths = table.server.path().glob(f"_mem_wal/*/{part}")
+    max(paths, key=lambda path: path.stat().st_mtime_ns).write_bytes(b"")
+    repair(table.server)
+
+    table.server.start()
+    table.delete(range(DELETES, 2 * DELETES))
+    table.server.crash_and_restart()
+    assert table.stale(range(0, DELETES // 2, 5)) == DELETES // 10
+
+
+def test_only_the_delete_files_in_use_matter_after_a_resharding(serve):
+    table = Table(serve(*SMALL))
+    ok(table.server.define(shards=2))
+    table.server.kill()
+    for path in table.files():
+        path.write_bytes(b"")
+    assert repair(table.server).count("is damaged") == 1
+
+    ok(table.server.start().define(remember_deletes="4s"))
+    table.server.crash_and_restart()
+    eventually(lambda: "but is not in use" in table.server.log)
+    assert table.stale([1]) == 0

@@ -95,3 +95,17 @@ def test_a_later_record_counts_also_if_another_source_has_read_it(serve, broker)
     assert server.rows() == {1: "later", 3: "letter", 4: "letter"}
     ok(server.call("POST", f"sources/{other.name}/replay"))
     assert server.rows() == {1: "later", 3: "later letter", 4: "letter"}
+
+
+def test_a_later_record_that_its_source_has_skipped_supersedes_no_letter(serve, broker):
+    ours, other = broker.topic(), broker.topic()
+    ours.send([bad(1, "letter")], timestamp=2000)
+    other.send([good(1, "skipped")], timestamp=3000)
+    server = serve(config=STRICT + ours.source() + other.source('start = "latest"'))
+    server.drained(2)
+    other.send([good(2, "read")])
+    server.drained(3)
+    ok(server.define(columns=columns(extra="string")))
+    counts = ok(server.call("POST", f"sources/{ours.name}/replay"))
+    assert (counts["superseded"], counts["remaining"]) == (0, 1)
+    assert "may not be applied" in counts["reason"]

@@ -18,7 +18,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::format::convert::Converter;
 use crate::format::keys::{Mention, keys_of};
 use crate::format::message::Message;
-use crate::offsets::starts::group_id;
+use crate::offsets::starts::{StartOffsets, group_id};
 use crate::source::brokers::{OffsetSpec, Offsets};
 use crate::source::config::Settings;
 use crate::source::fetcher::Fetcher;
@@ -47,6 +47,10 @@ pub(crate) struct History {
     sources: Vec<(Arc<Context>, Offsets)>,
     /// The letters, and whether the topic was seen to hold each.
     letters: HashMap<Position, bool>,
+    /// The letters of the same keys that this replay does not take.
+    other_letters: HashSet<Position>,
+    /// By `log`, where the current round began. An earlier record may have been skipped.
+    start_offsets: HashMap<u128, i64>,
     /// The offset and the time of each partition's first letter.
     first: BTreeMap<TopicPartition, (i64, Option<i64>)>,
     /// By the hash of each letter's key, the records of that key that no later one in their partition
@@ -56,14 +60,17 @@ pub(crate) struct History {
 
 impl Position {
     fn of(settings: &Settings, message: &Message<'_>) -> Self {
-        let topic = settings.stored_name(message.topic);
         Self {
-            log: xxh3_128(topic.as_bytes()).wrapping_add(message.partition as u128),
+            log: log_id(settings, message.topic, message.partition),
             offset: message.offset,
             digest: message.witness().digest,
             timestamp_ms: message.timestamp_ms,
         }
     }
+}
+
+fn log_id(settings: &Settings, topic: &str, partition: i32) -> u128 {
+    xxh3_128(settings.stored_name(topic).as_bytes()).wrapping_add(partition as u128)
 }
 
 impl History {
@@ -72,6 +79,8 @@ impl History {
         Self {
             sources: sources.into_iter().map(unread).collect(),
             letters: HashMap::new(),
+            other_letters: HashSet::new(),
+            start_offsets: HashMap::new(),
             first: BTreeMap::new(),
             latest: HashMap::new(),
         }
@@ -81,8 +90,31 @@ impl History {
         self.letters.len()
     }
 
-    /// Takes rows of the dead-letter table. All must be added before the first [`Self::catch_up`].
+    /// Takes letters that are to be replayed. All must be added before any others.
     pub(crate) async fn add_letters(
+        &mut self,
+        context: &Context,
+        table: &LiveTable,
+        letters: &[Message<'_>],
+    ) -> Result<()> {
+        for (key, mention) in keys(context, table, letters).await? {
+            let (letter, settings) = (&letters[mention.index], &context.settings);
+            self.latest.entry(key).or_default();
+            self.letters.insert(Position::of(settings, letter), false);
+            let (offset, timestamp_ms) = (letter.offset, letter.timestamp_ms);
+            let partition = settings.stored_partition(letter.topic, letter.partition);
+            let first = self
+                .first
+                .entry(partition)
+                .or_insert((offset, timestamp_ms));
+            *first = (offset.min(first.0), timestamp_ms.min(first.1));
+        }
+        Ok(())
+    }
+
+    /// Takes rows of the dead-letter table, so that no source's letter is taken for an applied record. All
+    /// must be added before the first [`Self::catch_up`].
+    pub(crate) async fn add_other_letters(
         &mut self,
         table: &LiveTable,
         rows: &RecordBatch,
@@ -90,16 +122,15 @@ impl History {
         for (context, _) in &self.sources {
             let settings = &context.settings;
             let mut letters: Vec<_> = dead_letters::messages(settings, rows).flatten().collect();
-            letters.retain(|letter| settings.maps(letter.topic, table.name()));
+            letters.retain(|letter| {
+                settings.maps(letter.topic, table.name())
+                    && !self.letters.contains_key(&Position::of(settings, letter))
+            });
             for (key, mention) in keys(context, table, &letters).await? {
-                let letter = &letters[mention.index];
-                self.latest.entry(key).or_default();
-                self.letters.insert(Position::of(settings, letter), false);
-                let (offset, timestamp_ms) = (letter.offset, letter.timestamp_ms);
-                let partition = settings.stored_partition(letter.topic, letter.partition);
-                let first = self.first.entry(partition);
-                let first = first.or_insert((offset, timestamp_ms));
-                *first = (offset.min(first.0), timestamp_ms.min(first.1));
+                if self.latest.contains_key(&key) {
+                    self.other_letters
+                        .insert(Position::of(settings, &letters[mention.index]));
+                }
             }
         }
         Ok(())
@@ -157,7 +188,7 @@ impl History {
     }
 
     /// For each partition of the table, the offset of the first record that may be later than some letter.
-    async fn starts(&self, context: &Context, table: &LiveTable) -> Result<Offsets> {
+    async fn starts(&mut self, context: &Context, table: &LiveTable) -> Result<Offsets> {
         let times = self.first.values().map(|(_, timestamp_ms)| *timestamp_ms);
         let Some(oldest_ms) = times.min() else {
             return Ok(Offsets::new());
@@ -165,6 +196,17 @@ impl History {
         let (brokers, settings) = (&context.brokers, &context.settings);
         let mut topics = brokers.topics(settings).await?;
         topics.retain(|topic| settings.maps(&topic.name, table.name()));
+        for topic in &topics {
+            if let Some(stored) = StartOffsets::read(context, table.name(), topic)
+                .await?
+                .value
+            {
+                for partition in 0..topic.partitions {
+                    let log = log_id(settings, &topic.name, partition);
+                    self.start_offsets.insert(log, stored.of(partition).next);
+                }
+            }
+        }
         let earliest = brokers.offsets(&topics, OffsetSpec::Earliest).await?;
         let oldest = OffsetSpec::Time(oldest_ms.unwrap_or(0).max(0));
         let mut starts = brokers.offsets(&topics, oldest).await?;
@@ -181,10 +223,8 @@ impl History {
 
     /// Whether the record is one of the letters. If so, notes that the topic still holds it.
     fn finds_letter(&mut self, position: Position) -> bool {
-        self.letters
-            .get_mut(&position)
-            .map(|is_held| *is_held = true)
-            .is_some()
+        let own = self.letters.get_mut(&position);
+        own.map(|is_held| *is_held = true).is_some() || self.other_letters.contains(&position)
     }
 
     pub(crate) async fn note_applied(
@@ -201,7 +241,7 @@ impl History {
                         earlier.log == position.log && earlier.offset < position.offset;
                     let is_outranked = new.sequence.is_none()
                         || (old.sequence.is_some() && old.sequence <= new.sequence);
-                    !(is_earlier && is_outranked && old.kept == new.kept)
+                    !(is_earlier && is_outranked && old.keeps_the_same(&new))
                 });
                 latest.push((position, new));
             }
@@ -249,10 +289,19 @@ impl History {
         let later = records.filter(|(record, other)| {
             is_later(record) && (other.sequence.is_none() || other.sequence >= own.sequence)
         });
-        // The columns that the letter has a value for, and that every later record leaves unchanged.
-        let has_value = |name: &&String| !own.kept.contains(name) && !own.nulls.contains(name);
-        let only_in_letter = later
-            .map(|(_, other)| other.kept.iter().filter(has_value).collect::<HashSet<_>>())
+        let (maybe_skipped, applied): (Vec<_>, Vec<_>) = later.partition(|(record, _)| {
+            self.start_offsets
+                .get(&record.log)
+                .is_some_and(|start| record.offset < *start)
+        });
+        if applied.is_empty() && !maybe_skipped.is_empty() {
+            return ReplayDecision::Keep(
+                "its key has a later record from before its source's start or reset, which may not be applied".into(),
+            );
+        }
+        let only_in_letter = applied
+            .iter()
+            .map(|(_, other)| other.leaves_of(own))
             .reduce(|all, next| &all & &next);
         match only_in_letter.map(|columns| columns.into_iter().min()) {
             Some(None) => ReplayDecision::Superseded,

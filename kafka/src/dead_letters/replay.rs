@@ -203,7 +203,12 @@ impl Scan<'_> {
                 while let Some(rows) = batches.try_next().await?
                     && history.letters() < MAX_KEYED_LETTERS
                 {
-                    history.add_letters(table, &rows.batch).await?;
+                    let (letters, _) = self.own_letters(&rows);
+                    history.add_letters(self.context, table, &letters).await?;
+                }
+                let mut batches = scan_rows(&self.letters);
+                while let Some(rows) = batches.try_next().await? {
+                    history.add_other_letters(table, &rows.batch).await?;
                 }
                 history
             }

@@ -175,7 +175,7 @@ fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
 }
 
 /// Hexadecimal text is valid base64 too, but a thousand bytes of real bits never encode to it.
-fn is_large_base64(text: &str) -> bool {
+pub(super) fn is_large_base64(text: &str) -> bool {
     let is_hex = text
         .bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));

@@ -43,7 +43,7 @@ pub(crate) struct SourcePartition {
 struct Known {
     /// The lowest applied offset among the shards, including the work of other nodes.
     passed: AtomicI64,
-    /// The highest applied offset among the shards, and the last record before it.
+    /// The highest offset that any shard is known to have applied, and the last record before it.
     foremost: Mutex<(i64, Option<Witness>)>,
     /// Set by a new plan or a rebalance: the previous consumer may have delivered a batch to only some shards.
     is_in_doubt: AtomicBool,
@@ -85,13 +85,16 @@ impl SourcePartition {
         Some(LogCheck::new(last?, next))
     }
 
-    /// Notes that this consumer has applied the offsets up to `next`. `last` is `None` if they held no record.
-    pub(crate) fn note_applied(&self, next: i64, last: Option<Witness>) {
-        let earlier = self.known.foremost.lock().1;
-        self.raise_foremost(next, last.or(earlier));
+    /// The last record that is known to be applied, if it lies before `next`.
+    pub(crate) fn last_applied_before(&self, next: i64) -> Option<Witness> {
+        self.known
+            .foremost
+            .lock()
+            .1
+            .filter(|last| last.offset < next)
     }
 
-    fn raise_foremost(&self, next: i64, last: Option<Witness>) {
+    pub(crate) fn raise_foremost(&self, next: i64, last: Option<Witness>) {
         let mut foremost = self.known.foremost.lock();
         if next > foremost.0 {
             *foremost = (next, last);

@@ -1,6 +1,6 @@
 //! The thread that polls one consumer. It fills a batch while the one before is being loaded.
 //!
-//! It never waits long for anything, so it stays in its group however slow storage is.
+//! It never waits long for storage, so it stays in its group however slow that is.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};

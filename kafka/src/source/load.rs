@@ -322,7 +322,7 @@ impl Loader {
             if converted.rows.is_some() {
                 cursor.stored = end.next;
             }
-            partition.note_applied(end.next, range.last);
+            partition.raise_foremost(end.next, range.last);
             state.send_modify(|state| state.raise_offset(partition, end.next));
         }
         let labels = [("source", settings.name.clone())];
@@ -332,14 +332,19 @@ impl Loader {
     }
 
     fn offset_ranges(&self, share: &Share<'_>, ends: &[End], decoding: u64) -> Vec<OffsetRange> {
-        let range = |end: &End| OffsetRange {
-            partition: self.partitions[end.partition_index].stored_as.clone(),
-            start: self.partitions[end.partition_index].start,
-            offsets: self.cursors.lock()[end.partition_index].stored..end.next,
-            last: end.last.map(|index| Witness {
+        let range = |end: &End| {
+            let partition = &self.partitions[end.partition_index];
+            let last = end.last.map(|index| Witness {
                 decoding: Some(decoding),
                 ..share.messages[index].witness()
-            }),
+            });
+            OffsetRange {
+                partition: partition.stored_as.clone(),
+                start: partition.start,
+                offsets: self.cursors.lock()[end.partition_index].stored..end.next,
+                // The range may include records from before there was a table, which no shard knows of.
+                last: last.or_else(|| partition.last_applied_before(end.next)),
+            }
         };
         ends.iter().map(range).collect()
     }

@@ -1,7 +1,10 @@
 //! Finds rows by key in the fragments that are not indexed yet.
 
+use std::collections::HashMap;
+use std::iter::successors;
+
 use futures::TryStreamExt;
-use memwal_memtable::KeyMap;
+use memwal_memtable::{KeyMap, RowRef};
 
 use super::source::KeySource;
 use super::{Hit, Probe};
@@ -17,10 +20,17 @@ pub(super) async fn find(
     if sources.is_empty() {
         return Ok(hits);
     }
+    // The map has each key once, since many rows of one key would make inserts quadratic.
+    let mut earlier_of_same_key = HashMap::new();
     for Probe { keys, rows } in probes {
         let run = wanted.add_run((*keys).clone());
-        wanted.insert_all(run, rows.iter());
+        for row in rows {
+            if let Some(earlier) = wanted.replace(RowRef { run, row }) {
+                earlier_of_same_key.insert((run, row), earlier);
+            }
+        }
     }
+    let earlier = |at: &RowRef| earlier_of_same_key.get(&(at.run, at.row)).copied();
     for source in sources {
         let fragment = source.open(base)?;
         let (mut batches, deleted) = tokio::try_join!(
@@ -32,11 +42,11 @@ pub(super) async fn find(
             wanted.find_all(&stored.keys, stored.rows(), |row, at| {
                 let (fragment, offset) = (source.fragment, first + row);
                 if !deleted.contains(offset) {
-                    hits.push(Hit {
+                    hits.extend(successors(Some(at), earlier).map(|at| Hit {
                         probe: at.run.index(),
                         row: at.row,
                         address: RowAddress { fragment, offset },
-                    });
+                    }));
                 }
             });
             first += stored.keys.rows();

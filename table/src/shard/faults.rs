@@ -8,11 +8,13 @@ use memwal_memtable::MemTable;
 use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
+use serde_json::json;
+use uuid::Uuid;
 
 use super::deletes::LostDeletes;
 use super::{DeleteFiles, LogTail, Shard, ShardId, ShardManifest, StateFile};
 use crate::commit::Commit;
-use crate::ddl::check_not_overwritten;
+use crate::ddl::{carried_over, check_not_overwritten};
 use crate::fsck::check::{Fault, Remedy};
 use crate::fsck::repair::Aside;
 use crate::generation::verify::{generation_problem, problem_in};
@@ -25,7 +27,7 @@ pub(crate) enum ShardRemedy {
     /// Writes the generation again from these entries.
     Rewrite(GenerationRef, Option<RangeInclusive<u64>>),
     ForgetState(StateFile),
-    ForgetDeletes(LostDeletes),
+    ForgetDeletes(Uuid, LostDeletes),
 }
 
 pub(crate) async fn shard_manifest_fault(
@@ -71,16 +73,14 @@ pub(crate) async fn mend_shard_manifest(aside: &Aside<'_>, id: ShardId, base: &B
     next.0.current_generation = next.0.current_generation.max(merged.next().0);
     set_generations_aside(&shard, aside, |number| number >= next.next_generation()).await?;
     // Later state files would be mistaken for the state of new entries at the same positions.
-    let mut later = shard
+    delete_files(&shard, state_id, base)
+        .cut_at(next.replay_after(), aside)
+        .await?;
+    for path in shard
         .state(state_id)
         .files_after(next.replay_after())
-        .await?;
-    later.extend(
-        delete_files(&shard, base)
-            .paths_after(next.replay_after())
-            .await?,
-    );
-    for path in later {
+        .await?
+    {
         aside.take(&path).await?;
     }
     shard.write_successor(next).await?;
@@ -218,10 +218,19 @@ pub(crate) async fn mend_shard(
         ShardRemedy::ForgetState(file) => {
             let id = table.base().settings().state_id();
             aside.take(&shard.state(id).path_of(*file)).await?;
-            shard.state(id).write(*file, "{}".into()).await?;
+            // The delete files are intact, and only a whole state says that there are any.
+            let end = delete_files(shard, id, &table.base()).end().await?;
+            let state = match file.after {
+                None => json!({"deletes_through": end.min(file.through).0}),
+                Some(_) => json!({}),
+            };
+            shard
+                .state(id)
+                .write(*file, state.to_string().into())
+                .await?;
         }
-        ShardRemedy::ForgetDeletes(lost) => {
-            delete_files(shard, &table.base())
+        ShardRemedy::ForgetDeletes(id, lost) => {
+            delete_files(shard, *id, &table.base())
                 .give_up(lost, aside)
                 .await?
         }
@@ -293,24 +302,53 @@ async fn state_faults(table: &Table, shard: &Shard) -> Result<Vec<Fault>> {
             }
         }
     }
-    let deletes = delete_files(shard, &table.base());
-    for (problem, lost) in deletes.verify(Position(deletes_through)).await? {
-        let loss = "no rows, but its remembered deletes, so a late event may bring a row back";
-        let remedy = Remedy::Shard(shard.id, ShardRemedy::ForgetDeletes(lost));
-        faults.push(Fault::new(problem, loss, remedy));
-    }
+    faults.extend(delete_faults(table, shard, id, Position(deletes_through)).await?);
+    faults.extend(carried_delete_faults(table, shard).await?);
     Ok(faults)
 }
 
-/// The part of a state file that says up to which entry the remembered deletes are in delete files.
+/// The faults of the deletes that are carried over from before a resharding, if `shard` has them.
+async fn carried_delete_faults(table: &Table, shard: &Shard) -> Result<Vec<Fault>> {
+    if table.first_shard()?.id != shard.id {
+        return Ok(Vec::new());
+    }
+    let carried = match carried_over(table).await {
+        Err(Error::Damaged(_)) => None,
+        bytes => bytes?.and_then(|bytes| serde_json::from_slice::<Spilled>(&bytes).ok()),
+    };
+    match carried.and_then(|carried| carried.delete_file) {
+        Some(id) => delete_faults(table, shard, id, DeleteFiles::CARRIED).await,
+        None => Ok(Vec::new()),
+    }
+}
+
+async fn delete_faults(
+    table: &Table,
+    shard: &Shard,
+    id: Uuid,
+    through: Position,
+) -> Result<Vec<Fault>> {
+    const LOSS: &str = "no rows, but its remembered deletes, so a late event may bring a row back";
+    let fault = |(problem, lost)| {
+        let remedy = Remedy::Shard(shard.id, ShardRemedy::ForgetDeletes(id, lost));
+        Fault::new(problem, LOSS, remedy)
+    };
+    let found = delete_files(shard, id, &table.base())
+        .verify(through)
+        .await?;
+    Ok(found.into_iter().map(fault).collect())
+}
+
+/// What a state file, or the carried-over state, says about delete files.
 #[derive(Default, serde::Deserialize)]
 #[serde(default)]
 struct Spilled {
     deletes_through: u64,
+    delete_file: Option<Uuid>,
 }
 
-fn delete_files(shard: &Shard, base: &Base) -> DeleteFiles {
-    DeleteFiles::new(shard.state(base.settings().state_id()), base.layout().key())
+fn delete_files(shard: &Shard, state_id: Uuid, base: &Base) -> DeleteFiles {
+    DeleteFiles::new(shard.state(state_id), base.layout().key())
 }
 
 /// The entries that were flushed as this generation, if manifests still tell and all can be read.

@@ -105,10 +105,14 @@ impl DeleteMap {
     }
 
     /// Whether it should move to a file. A map may grow to half of what is still free, so however many
-    /// there are, some memory is left.
+    /// there are, some memory is left. One that is tiny stays, so that idle shards cannot make
+    /// a busy one write a file at every flush.
     pub(crate) fn is_too_large(&self) -> bool {
-        let used = self.memory.used_bytes.load(Relaxed);
-        self.bytes > self.memory.limit_bytes.saturating_sub(used) / 2
+        let (limit, used) = (
+            self.memory.limit_bytes,
+            self.memory.used_bytes.load(Relaxed),
+        );
+        self.bytes > (limit.saturating_sub(used) / 2).max(limit / 256)
     }
 
     #[inline]

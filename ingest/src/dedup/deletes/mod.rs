@@ -24,8 +24,6 @@ const MIN_REST: Duration = Duration::from_secs(1);
 const MAX_REST: Duration = Duration::from_secs(60);
 /// A thorough round takes listings, so it is done seldom.
 const ROUNDS_BETWEEN_SEARCHES: u32 = 60;
-/// Carried-over deletes come from no log, so their file names this entry.
-const CARRIED: Position = Position(1);
 
 /// The remembered deletes of one table.
 #[derive(Debug)]
@@ -63,7 +61,7 @@ impl Deletes {
         let carried = store(table.first_shard()?, file_id.unwrap_or_default());
         carried.record(&listed);
         if file_id.is_some() {
-            carried.load_files(CARRIED).await?;
+            carried.load_files(DeleteFiles::CARRIED).await?;
         }
         Ok(Self {
             shards: shards.collect(),
@@ -139,7 +137,9 @@ impl Deletes {
             let mut map = DeleteMap::new(self.memory.clone());
             list.iter().for_each(|delete| map.record(delete));
             files
-                .write((Position::default(), CARRIED), |visit| map.for_each(visit))
+                .write((Position::default(), DeleteFiles::CARRIED), |visit| {
+                    map.for_each(visit)
+                })
                 .await?;
         }
         let undone: Vec<_> = (0..self.shards.len())
@@ -150,7 +150,10 @@ impl Deletes {
             sources.push((&store.files, filter(&base, is_undone)));
         }
         sources.extend([&from_older, &older.files].map(|files| (files, filter(&base, &never))));
-        merged.write_merged(CARRIED, &sources).await?;
+        merged.write_merged(DeleteFiles::CARRIED, &sources).await?;
+        for scratch in [from_older, from_newer] {
+            scratch.delete_all().await?;
+        }
         Ok((Vec::new(), Some(id)))
     }
 
@@ -181,17 +184,19 @@ impl Deletes {
         let since_ms = filter(&base, &never).since_ms;
         carried.forget_before(since_ms);
         if own_shards.contains(&0) {
-            carried.files.tidy(filter(&base, &never)).await?;
+            carried
+                .files
+                .tidy(self.table.first_shard()?, filter(&base, &never))
+                .await?;
         }
         for &index in own_shards {
             let (store, is_undone) = (&self.shards[index], self.is_undone(&base, index));
+            let shard = &self.table.shards()[index];
             store.forget_before(since_ms);
-            store.files.tidy(filter(&base, &is_undone)).await?;
+            store.files.tidy(shard, filter(&base, &is_undone)).await?;
             if is_thorough && base.settings().sequence.is_some() {
-                // To a former owner, the files of a later sharding epoch or table would look like old ones.
-                self.table.check_owner().await?;
                 let in_use = [base.settings().state_id(), carried_id.unwrap_or_default()];
-                DeleteFiles::expire_others(&self.table.shards()[index], &in_use, since_ms).await?;
+                DeleteFiles::expire_others(shard, &in_use, since_ms).await?;
                 store.files.collect().await?;
             }
         }

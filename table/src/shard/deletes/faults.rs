@@ -53,10 +53,31 @@ impl DeleteFiles {
         }
     }
 
-    /// The files that reach past `position`.
-    pub(crate) async fn paths_after(&self, position: Position) -> Result<Vec<Path>> {
+    /// The last entry that any file covers.
+    pub(crate) async fn end(&self) -> Result<Position> {
         let listed = self.list().await?.into_iter();
-        let later = listed.filter(|(range, _)| range.through > position);
-        Ok(later.map(|(_, meta)| meta.location).collect())
+        Ok(listed
+            .map(|(range, _)| range.through)
+            .max()
+            .unwrap_or_default())
+    }
+
+    /// Makes no file reach past `position`, since later positions may be used again. One that begins
+    /// before it may be the only copy of earlier deletes, so it is kept under a shorter range.
+    pub(crate) async fn cut_at(&self, position: Position, aside: &Aside<'_>) -> Result<()> {
+        for (LogRange { after, through }, meta) in self.list().await? {
+            if through <= position {
+                continue;
+            }
+            if after < position {
+                let through = position;
+                let name = LogRange { after, through }.new_file_name();
+                self.storage
+                    .link(&meta.location, &self.dir.clone().join(name))
+                    .await?;
+            }
+            aside.take(&meta.location).await?;
+        }
+        Ok(())
     }
 }

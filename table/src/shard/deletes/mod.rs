@@ -96,6 +96,9 @@ impl DeleteFilter<'_> {
 }
 
 impl DeleteFiles {
+    /// Deletes that are carried over a resharding come from no log, so their file names this entry.
+    pub const CARRIED: Position = Position(1);
+
     /// Knows of no file until it is loaded or written to. `key` has the table's key columns.
     pub fn new(StateDir { storage, path }: StateDir, key: &Schema) -> Self {
         Self {

@@ -7,10 +7,10 @@ use arrow::datatypes::Schema;
 use memwal_wal::Position;
 use uuid::Uuid;
 
-use super::range::LogRange;
+use super::range::{LogRange, first_gap};
 use super::{DeleteFile, DeleteFiles, DeleteFilter, Header, RememberedDelete, unreadable};
 use crate::sorted_file::{Entry, MergeError};
-use crate::{Result, Shard};
+use crate::{Error, Result, Shard};
 
 /// This many neighbours are merged, if none has more than twice the deletes of those before it together.
 const MIN_FILES_PER_MERGE: usize = 4;
@@ -19,9 +19,20 @@ type Input<'a> = (Arc<DeleteFile>, DeleteFilter<'a>);
 
 impl DeleteFiles {
     /// Merges and empties files until none is left to. It touches storage only if there is such a file.
-    pub async fn tidy(&self, filter: DeleteFilter<'_>) -> Result<()> {
+    /// `shard` must still be ours: a former owner's filter may rest on a lifetime that has been raised since.
+    pub async fn tidy(&self, shard: &Shard, filter: DeleteFilter<'_>) -> Result<()> {
         loop {
             let files = self.current();
+            let newest = files.first().map(|file| file.range.through);
+            if first_gap(
+                files.iter().map(|file| file.range),
+                newest.unwrap_or_default(),
+            )
+            .is_some()
+            {
+                // The listing has missed a file. A merge would claim its range, without its deletes.
+                return self.collect().await;
+            }
             let has_expired = |file: &Arc<DeleteFile>| {
                 file.deletes.entries > 0 && file.header.newest_ms < filter.since_ms
             };
@@ -37,6 +48,7 @@ impl DeleteFiles {
                 after: oldest.range.after,
                 through: newest.range.through,
             };
+            shard.check_claim().await?;
             // An expired file gives way to an empty one, so that its range is not taken for lost.
             let inputs = chosen.iter().filter(|_| are_needed);
             let inputs: Vec<_> = inputs.map(|file| (file.clone(), filter)).collect();
@@ -56,6 +68,11 @@ impl DeleteFiles {
             self.storage.delete(covered).await?;
         }
         Ok(())
+    }
+
+    /// For a directory that only served to build another's files.
+    pub async fn delete_all(self) -> Result<()> {
+        Ok(self.storage.delete_dir(&self.dir).await?)
     }
 
     /// Stores the deletes of `sources` as the range `(0, through]`. Where two have a key, the first counts.
@@ -97,24 +114,36 @@ impl DeleteFiles {
     /// Drops the expired deletes in all of a shard's state directories but those named. Earlier sharding
     /// epochs keep theirs until then, for a restore.
     pub async fn expire_others(shard: &Shard, in_use: &[Uuid], since_ms: u64) -> Result<()> {
-        let is_undone = &|_| false;
         for state in shard.all_states().await? {
-            if !in_use.iter().any(|id| shard.state(*id).path == state.path) {
-                let mut files = Self::new(state, &Schema::empty());
-                files.collect().await?;
-                // The key may have been another then.
-                if let Some(file) = files.current().first() {
-                    files.width = file.deletes.width;
-                }
-                files
-                    .tidy(DeleteFilter {
-                        since_ms,
-                        is_undone,
-                    })
-                    .await?;
+            if in_use.iter().any(|id| shard.state(*id).path == state.path) {
+                continue;
+            }
+            match Self::new(state, &Schema::empty())
+                .expire(shard, since_ms)
+                .await
+            {
+                Err(Error::Damaged(problem)) => tracing::warn!("{problem}, but is not in use"),
+                outcome => outcome?,
             }
         }
         Ok(())
+    }
+
+    async fn expire(mut self, shard: &Shard, since_ms: u64) -> Result<()> {
+        self.collect().await?;
+        // The table's key may have been another then.
+        if let Some(file) = self.current().first() {
+            self.width = file.deletes.width;
+        }
+        let is_undone = &|_| false;
+        self.tidy(
+            shard,
+            DeleteFilter {
+                since_ms,
+                is_undone,
+            },
+        )
+        .await
     }
 }
 
