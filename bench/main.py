@@ -50,6 +50,7 @@ BENCHMARKS = {
     "merge": merge.run,
     "reads": reads.run,
     "scale": scale.strings,
+    "deletes": scale.deletes,
     "memory": memory.run,
     "recovery": recovery.run,
     "bucket": bucket.run,

@@ -1,4 +1,4 @@
-"""Upserts, reads and starts on a table whose keys do not fit in memory, beside a small one."""
+"""Tables whose keys or remembered deletes do not fit in memory."""
 
 import shutil
 import time
@@ -18,6 +18,7 @@ from trial import number, scaled
 MEMORY_MIB = 1024
 SMALL, LARGE, BILLION = scaled(2_000_000), scaled(100_000_000), scaled(1_000_000_000)
 UPSERTS, POST_ROWS, PART_ROWS = scaled(4_000_000), 10_000, 1_000_000
+DELETES = scaled(20_000_000)
 
 Keys = Callable[[np.ndarray], pa.Array]
 
@@ -76,6 +77,10 @@ def measure(table: Table) -> dict[str, float]:
         rows = changes(1000)
         return timed(lambda: (server.post(rows), server.call("POST", "/sync")))
 
+    def build_index(server: Server) -> None:
+        server.call("POST", "/optimize")
+        post_and_sync(server)
+
     def peak_mib(server: Server) -> float:
         return process_figure(server.process.pid, "status", "VmHWM") / 1024
 
@@ -84,8 +89,7 @@ def measure(table: Table) -> dict[str, float]:
     write_posts(posts, changes(UPSERTS), POST_ROWS)
     with serve(table.directory, *flags) as server:
         server.call("PUT", json={"key": ["id"]})
-        figures["building the index, s"] = timed(lambda: server.call("POST", "/optimize"))
-        post_and_sync(server)
+        figures["building the index, s"] = timed(lambda: build_index(server))
         figures["index in memory, bytes/key"] = (
             server.metric("memwal_key_index_bytes") / table.count
         )
@@ -118,6 +122,45 @@ def compare(directory: Path, keys: Keys, count: int) -> None:
     for name, figure in large.items():
         ratio = f"{figure / small[name]:.2f}" if small[name] else ""
         print(f"  | {name} | {number(small[name])} | {number(figure)} | {ratio} |")
+
+
+def deletes(directory: Path) -> None:
+    """Each delete has the sequence 9, and a late upsert has 1."""
+
+    def rows(ids: np.ndarray, sequence: int) -> pa.Table:
+        return pa.table({"id": workload.string_keys(ids), "n": np.full(len(ids), sequence)})
+
+    def is_late_upsert_stale(server: Server) -> bool:
+        ids = np.random.default_rng().integers(DELETES, size=100)
+        return bool(server.call("POST", "/rows", data=arrow_bytes(rows(ids, 1)))["stale"] == 100)
+
+    def delete_all(server: Server) -> None:
+        # Any refusal ends the run.
+        for first in range(0, DELETES, POST_ROWS):
+            ids = np.arange(first, min(first + POST_ROWS, DELETES))
+            server.call("POST", "/rows?op=delete", data=arrow_bytes(rows(ids, 9)))
+        server.call("POST", "/sync")
+
+    columns = [{"name": "id", "type": "string"}, {"name": "n", "type": "int64"}]
+    data, flags = directory / "data", ("--memory", f"{MEMORY_MIB}MiB")
+    with serve(data, *flags) as server:
+        server.call("PUT", json={"columns": columns, "key": ["id"], "sequence": "n"})
+        seconds = timed(lambda: delete_all(server))
+        are_stale = [is_late_upsert_stale(server)]
+        peak = process_figure(server.process.pid, "status", "VmHWM") / 1024
+    started = time.perf_counter()
+    with serve(data, *flags) as server:
+        are_stale.append(is_late_upsert_stale(server))
+        start = time.perf_counter() - started
+        late = median(timed(lambda: is_late_upsert_stale(server)) for _ in range(31))
+    if not all(are_stale):
+        raise SystemExit("a late upsert has brought a row back")
+    stored = sum(path.stat().st_size for path in data.rglob("*.deletes"))
+    print(
+        f"  {DELETES:,} deletes at {number(DELETES / seconds)} a second, none refused\n"
+        f"  {stored / DELETES:.0f} bytes each stored; peak {peak / MEMORY_MIB:.2f} budgets\n"
+        f"  100 late upserts: {late * 1000:.1f} ms, and {start:.2f} s from a start"
+    )
 
 
 def strings(directory: Path) -> None:

@@ -80,19 +80,12 @@ impl Buffer {
         })?;
         // Remembered deletes can move to a file only with a flush. Counting them as rows brings that on,
         // and holds writes back if flushes lag.
-        let bytes = contents
-            .delta
-            .deletes
-            .iter()
-            .map(Delete::memory_bytes)
-            .sum();
+        let deletes = contents.delta.deletes.iter();
+        let bytes = deletes.map(Delete::memory_bytes).sum();
         if bytes > 0 {
             let (budget, name) = (&self.shared.budget, self.shared.table.name());
-            memory.absorb(
-                budget
-                    .try_reserve(name, bytes, Stage::Replayed)
-                    .unwrap_or_default(),
-            );
+            let more = budget.try_reserve(name, bytes, Stage::Replayed);
+            memory.absorb(more.unwrap_or_default());
         }
         self.shard_state.apply(contents.delta, self.generation);
         self.last = position;

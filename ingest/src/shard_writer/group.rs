@@ -50,18 +50,13 @@ impl Group {
         shard_state: &ShardState,
         epoch: Epoch,
     ) -> Result<Self> {
-        let base = shared.table.base();
+        let (base, shard) = (shared.table.base(), shard_state.shard());
         let mut admitted = Admitted::new(&writes, shard_state, |_| true)?;
-        if !admitted
-            .materialize(shared, &base, shard_state.shard())
-            .await?
-        {
+        if !admitted.materialize(shared, &base, shard).await? {
             // There is no memory to materialise the patches. Refuse only those, and log the other writes.
             let has_no_patch = |write: &Write| !write.batches.iter().any(is_partial);
             admitted = Admitted::new(&writes, shard_state, has_no_patch)?;
-            admitted
-                .materialize(shared, &base, shard_state.shard())
-                .await?;
+            admitted.materialize(shared, &base, shard).await?;
         }
         let Admitted {
             mut contents,

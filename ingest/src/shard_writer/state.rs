@@ -174,7 +174,8 @@ impl ShardState {
             self.chain.clear();
             delta.records = self.records.lock().of_shard(self.shard);
             delta.applied_offsets = self.applied_offsets.lock().clone();
-            (Position(delta.deletes_through), delta.deletes) = self.deletes.to_state();
+            delta.deletes = self.deletes.listed();
+            delta.deletes_through = self.deletes.spilled_through().0;
         }
         let after = self.chain.last().map(|file| file.through);
         let file = StateFile { through, after };

@@ -3,6 +3,7 @@
 
 mod log;
 mod merge;
+mod spill;
 mod takeover;
 
 use std::sync::Arc;
@@ -41,6 +42,8 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     merge::a_generation_is_merged_before_its_flush_returns,
     merge::a_reader_elsewhere_is_overtaken_by_a_collection,
     merge::a_backfill_lands_after_its_failure_was_reported,
+    spill::keys_are_found_while_they_move_to_key_files,
+    spill::a_late_write_meets_a_delete_file_after_a_takeover,
     takeover::a_writer_wakes_after_its_log_was_collected,
     takeover::a_writer_wakes_after_its_table_was_dropped_and_created_again,
     takeover::a_claimant_wakes_before_its_manifest,

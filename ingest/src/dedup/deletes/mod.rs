@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use memwal_memtable::Keys;
 use memwal_merger::count_failure;
-use memwal_table::{Base, DeleteFiles, DeleteFilter, Error, Generation, Result, Shard, Table};
+use memwal_table::{Base, DeleteFiles, DeleteFilter, Generation, Result, Shard, Table};
 use memwal_wal::Position;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
@@ -32,8 +32,10 @@ pub(crate) struct Deletes {
     memory: Arc<DeletesMemory>,
     /// One for each shard. Those of other processes stay empty.
     shards: Vec<Arc<DeleteStore>>,
-    /// Those from before the table was resharded, and the id under which they are stored if they are in a file.
-    carried: (DeleteStore, Option<Uuid>),
+    /// Those from before the table was resharded.
+    carried: DeleteStore,
+    /// The state directory of their file, if they have one.
+    carried_id: Option<Uuid>,
     has_spilled: Notify,
     /// Keeps a merge from deleting the files that are being carried over.
     merging: Mutex<()>,
@@ -50,12 +52,7 @@ impl Deletes {
         (listed, file_id): CarriedDeletes,
     ) -> Result<Self> {
         let base = table.base();
-        let store = |shard: &Shard, id| {
-            DeleteStore::new(
-                DeleteFiles::new(shard.state(id), base.layout().key()),
-                memory.clone(),
-            )
-        };
+        let store = |shard, id| DeleteStore::new(files_of(shard, id, &base), memory.clone());
         let shards = table.shards().iter();
         let shards = shards.map(|shard| store(shard, base.settings().state_id()).into());
         let carried = store(table.first_shard()?, file_id.unwrap_or_default());
@@ -65,7 +62,8 @@ impl Deletes {
         }
         Ok(Self {
             shards: shards.collect(),
-            carried: (carried, file_id),
+            carried,
+            carried_id: file_id,
             has_spilled: Notify::new(),
             merging: Mutex::default(),
             table,
@@ -84,18 +82,12 @@ impl Deletes {
         shard: usize,
         keys: &Keys,
     ) -> Result<Vec<Sequence>> {
-        let (mut sequences, is_undone) = (
-            vec![None; keys.rows() as usize],
-            self.is_undone(base, shard),
-        );
-        self.shards[shard]
-            .find(keys, filter(base, &is_undone), &mut sequences)
-            .await?;
-        self.carried
-            .0
-            .find(keys, filter(base, &never), &mut sequences)
-            .await?;
-        Ok(sequences)
+        let mut found = vec![None; keys.rows() as usize];
+        let is_undone = self.is_undone(base, shard);
+        let (own, carried) = (filter(base, &is_undone), filter(base, &never));
+        self.shards[shard].find(keys, own, &mut found).await?;
+        self.carried.find(keys, carried, &mut found).await?;
+        Ok(found)
     }
 
     fn is_undone<'a>(&self, base: &'a Base, shard: usize) -> impl Fn(u64) -> bool + Sync + use<'a> {
@@ -110,51 +102,51 @@ impl Deletes {
     /// What the next sharding epoch starts with. All shards must be ours, and flushed.
     pub(crate) async fn carry_over(&self) -> Result<CarriedDeletes> {
         let _merging = self.merging.lock().await;
-        let (base, older) = (self.table.base(), &self.carried.0);
+        let mut stores = self.shards.iter().map(Arc::as_ref).chain([&self.carried]);
+        let fit_in_a_list = stores.all(|store| store.files.is_empty() && !store.is_too_large());
+        let older = self.carried.listed();
         let newer: Vec<_> = self
             .shards
             .iter()
-            .flat_map(|store| store.to_state().1)
+            .flat_map(|store| store.listed())
             .collect();
-        let mut stores = self.shards.iter().map(Arc::as_ref).chain([older]);
-        if stores.all(|store| store.files.is_empty() && !store.is_too_large()) {
-            return Ok(([older.to_state().1, newer].concat(), None));
+        match fit_in_a_list {
+            true => Ok(([older, newer].concat(), None)),
+            false => Ok((Vec::new(), Some(self.write_carried(&older, &newer).await?))),
         }
+    }
+
+    /// Merges all files into one, with the deletes in memory: those carried over before, and the shards'.
+    async fn write_carried(&self, older: &[Delete], newer: &[Delete]) -> Result<Uuid> {
+        let base = self.table.base();
+        let older = self.write_scratch(&base, older).await?;
+        let newer = self.write_scratch(&base, newer).await?;
+        let shards = 0..self.shards.len();
+        let undone: Vec<_> = shards.map(|shard| self.is_undone(&base, shard)).collect();
+        let unexpired = filter(&base, &never);
+        let mut newest_first = vec![(&newer, unexpired)];
+        for (store, is_undone) in self.shards.iter().zip(&undone) {
+            newest_first.push((&store.files, filter(&base, is_undone)));
+        }
+        newest_first.extend([(&older, unexpired), (&self.carried.files, unexpired)]);
 
         let id = Uuid::new_v4();
-        let files_in = |id| {
-            Ok::<_, Error>(DeleteFiles::new(
-                self.table.first_shard()?.state(id),
-                base.layout().key(),
-            ))
-        };
-        let (from_older, from_newer, merged) = (
-            files_in(Uuid::new_v4())?,
-            files_in(Uuid::new_v4())?,
-            files_in(id)?,
-        );
-        for (files, list) in [(&from_older, older.to_state().1), (&from_newer, newer)] {
-            let mut map = DeleteMap::new(self.memory.clone());
-            list.iter().for_each(|delete| map.record(delete));
-            files
-                .write((Position::default(), DeleteFiles::CARRIED), |visit| {
-                    map.for_each(visit)
-                })
-                .await?;
-        }
-        let undone: Vec<_> = (0..self.shards.len())
-            .map(|shard| self.is_undone(&base, shard))
-            .collect();
-        let mut sources = vec![(&from_newer, filter(&base, &never))];
-        for (store, is_undone) in self.shards.iter().zip(&undone) {
-            sources.push((&store.files, filter(&base, is_undone)));
-        }
-        sources.extend([&from_older, &older.files].map(|files| (files, filter(&base, &never))));
-        merged.write_merged(DeleteFiles::CARRIED, &sources).await?;
-        for scratch in [from_older, from_newer] {
-            scratch.delete_all().await?;
-        }
-        Ok((Vec::new(), Some(id)))
+        let merged = files_of(self.table.first_shard()?, id, &base);
+        merged
+            .write_merged(DeleteFiles::CARRIED, &newest_first)
+            .await?;
+        older.delete_all().await?;
+        newer.delete_all().await?;
+        Ok(id)
+    }
+
+    async fn write_scratch(&self, base: &Base, deletes: &[Delete]) -> Result<DeleteFiles> {
+        let mut map = DeleteMap::new(self.memory.clone());
+        deletes.iter().for_each(|delete| map.record(delete));
+        let files = files_of(self.table.first_shard()?, Uuid::new_v4(), base);
+        let entries = (Position::default(), DeleteFiles::CARRIED);
+        files.write(entries, |visit| map.for_each(visit)).await?;
+        Ok(files)
     }
 
     /// Merges delete files and drops expired deletes, for the shards that are ours, until the table stops.
@@ -180,14 +172,12 @@ impl Deletes {
     /// With `is_thorough`, it also looks for the files of earlier sharding epochs and of crashes.
     async fn tidy(&self, own_shards: &[usize], is_thorough: bool) -> Result<()> {
         let _merging = self.merging.lock().await;
-        let (base, (carried, carried_id)) = (self.table.base(), &self.carried);
-        let since_ms = filter(&base, &never).since_ms;
-        carried.forget_before(since_ms);
+        let base = self.table.base();
+        let unexpired @ DeleteFilter { since_ms, .. } = filter(&base, &never);
+        self.carried.forget_before(since_ms);
         if own_shards.contains(&0) {
-            carried
-                .files
-                .tidy(self.table.first_shard()?, filter(&base, &never))
-                .await?;
+            let first = self.table.first_shard()?;
+            self.carried.files.tidy(first, unexpired).await?;
         }
         for &index in own_shards {
             let (store, is_undone) = (&self.shards[index], self.is_undone(&base, index));
@@ -195,13 +185,18 @@ impl Deletes {
             store.forget_before(since_ms);
             store.files.tidy(shard, filter(&base, &is_undone)).await?;
             if is_thorough && base.settings().sequence.is_some() {
-                let in_use = [base.settings().state_id(), carried_id.unwrap_or_default()];
+                let carried_id = self.carried_id.unwrap_or_default();
+                let in_use = [base.settings().state_id(), carried_id];
                 DeleteFiles::expire_others(shard, &in_use, since_ms).await?;
                 store.files.collect().await?;
             }
         }
         Ok(())
     }
+}
+
+fn files_of(shard: &Shard, state_id: Uuid, base: &Base) -> DeleteFiles {
+    DeleteFiles::new(shard.state(state_id), base.layout().key())
 }
 
 fn filter<'a>(base: &Base, is_undone: &'a (dyn Fn(u64) -> bool + Sync)) -> DeleteFilter<'a> {

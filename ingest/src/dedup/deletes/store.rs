@@ -60,10 +60,14 @@ impl DeleteStore {
         }
     }
 
-    /// What a whole state must hold: how far the files reach, and the deletes after that.
-    pub(crate) fn to_state(&self) -> (Position, Vec<Delete>) {
-        let maps = self.maps.read();
-        (maps.spilled_through, maps.active.to_list())
+    /// The last entry whose deletes are in a file, or on their way to one.
+    pub(crate) fn spilled_through(&self) -> Position {
+        self.maps.read().spilled_through
+    }
+
+    /// The deletes of the entries after that.
+    pub(crate) fn listed(&self) -> Vec<Delete> {
+        self.maps.read().active.to_list()
     }
 
     pub(super) fn is_too_large(&self) -> bool {

@@ -1,0 +1,62 @@
+//! Keys and remembered deletes in files, which are written, merged and deleted under their readers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::{KEYS, expect, start};
+use crate::Outcome;
+use crate::deployment::Shape;
+use crate::model::{Kind, Write};
+use crate::world::World;
+use crate::writes::Identity;
+
+pub(super) async fn keys_are_found_while_they_move_to_key_files(world: Arc<World>) -> Outcome {
+    let shape = Shape {
+        spill_bytes: 0,
+        ..Shape::default()
+    };
+    let (deployment, server) = start(&world, shape).await?;
+    // Each round adds a fragment and a key file, and the fourth makes the files merge.
+    for round in 0..5 {
+        let keys = [KEYS[round], 100 + round as i64, 200 + round as i64];
+        deployment.write(&server, Kind::Upsert, &keys).await?;
+        expect(deployment.sync(&server).await, "a sync succeeds")?;
+        sleep(Duration::from_millis(1100)).await;
+    }
+    for kind in [Kind::Delete, Kind::Patch, Kind::Upsert] {
+        deployment.write(&server, kind, &KEYS[..4]).await?;
+        expect(deployment.sync(&server).await, "a sync succeeds")?;
+        expect(deployment.look_up(&server).await, "a read succeeds")?;
+    }
+    deployment.finish().await
+}
+
+pub(super) async fn a_late_write_meets_a_delete_file_after_a_takeover(
+    world: Arc<World>,
+) -> Outcome {
+    let shape = Shape {
+        spill_bytes: 0,
+        has_sequence: true,
+        ..Shape::default()
+    };
+    let (deployment, first) = start(&world, shape).await?;
+    let at = |kind, keys: &[_], sequence| -> Write {
+        deployment
+            .model
+            .lock()
+            .begin(kind, keys.to_vec(), Some(sequence))
+    };
+    for key in KEYS {
+        let delete = at(Kind::Delete, &[*key], 9);
+        let is_done = deployment.send(&first, &delete, Identity::Anonymous).await
+            && deployment.sync(&first).await;
+        expect(is_done, "a delete is flushed")?;
+    }
+    let second = deployment.serve().await?;
+    let late = at(Kind::Upsert, KEYS, 1);
+    let is_answered = deployment.send(&second, &late, Identity::Anonymous).await;
+    expect(is_answered, "the late write is answered")?;
+    deployment.finish().await
+}
