@@ -1,8 +1,9 @@
 //! Keeps the process's resident memory near what it uses.
 //!
-//! Rows are made on one thread and freed on another, so under load the C library's allocator holds far
-//! more than is in use. It gives all that is free back when it is asked to. Asking costs page faults
-//! later, so it is done only while the process is past its budget.
+//! mimalloc is the faster for small blocks. But it keeps large ones with the thread that made them,
+//! and rows are made on one thread and freed on another, so under load it holds several times what
+//! is in use. Those go to the C library, which can give back all that is free when it is asked to.
+//! Asking costs page faults later, so it is done only while the process is past its budget.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -10,8 +11,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use mimalloc::MiMalloc;
+
 pub(crate) use c_library::tune;
 
+const LARGE_BYTES: usize = 8 << 10;
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
 /// The watcher sleeps for as long as the process would need to reach its budget at this pace.
 const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
@@ -22,32 +26,57 @@ const MIN_BUDGET_FOR_HUGE_PAGES: usize = 512 << 20;
 
 static HAS_ROOM_FOR_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
-/// The C library's allocator, with huge pages for large blocks. They save page faults and TLB misses.
-struct WithHugePages;
+struct BySize;
 
+/// mimalloc is built without huge pages: with them, one touch brings back 2 MiB of freed memory.
 #[global_allocator]
-static ALLOCATOR: WithHugePages = WithHugePages;
+static ALLOCATOR: BySize = BySize;
 
-// SAFETY: every call goes to `System` unchanged.
-unsafe impl GlobalAlloc for WithHugePages {
+fn for_size(bytes: usize) -> &'static dyn GlobalAlloc {
+    if bytes < LARGE_BYTES {
+        &MiMalloc
+    } else {
+        &System
+    }
+}
+
+/// Asks for huge pages for a large block, which saves page faults and TLB misses.
+fn in_huge_pages(block: *mut u8, bytes: usize) -> *mut u8 {
+    if bytes >= HUGE_BYTES && !block.is_null() && HAS_ROOM_FOR_HUGE_PAGES.load(Relaxed) {
+        c_library::ask_for_huge_pages(block, bytes);
+    }
+    block
+}
+
+// SAFETY: a block's size decides its allocator, and a block that crosses the line is moved.
+unsafe impl GlobalAlloc for BySize {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let (block, bytes) = (unsafe { System.alloc(layout) }, layout.size());
-        if bytes >= HUGE_BYTES && !block.is_null() && HAS_ROOM_FOR_HUGE_PAGES.load(Relaxed) {
-            c_library::ask_for_huge_pages(block, bytes);
-        }
-        block
+        in_huge_pages(
+            unsafe { for_size(layout.size()).alloc(layout) },
+            layout.size(),
+        )
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        unsafe { System.alloc_zeroed(layout) }
+        unsafe { for_size(layout.size()).alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        unsafe { System.dealloc(block, layout) }
+        unsafe { for_size(layout.size()).dealloc(block, layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, bytes: usize) -> *mut u8 {
-        unsafe { System.realloc(block, layout, bytes) }
+        unsafe {
+            if (layout.size() < LARGE_BYTES) == (bytes < LARGE_BYTES) {
+                return for_size(bytes).realloc(block, layout, bytes);
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(bytes, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(bytes));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
     }
 }
 
@@ -58,6 +87,8 @@ pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {
         loop {
             let resident = resident_bytes().unwrap_or(0);
             if resident > budget_bytes {
+                // SAFETY: any thread may call it at any time.
+                unsafe { libmimalloc_sys::mi_collect(true) };
                 c_library::give_back();
             }
             let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;

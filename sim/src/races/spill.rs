@@ -19,8 +19,8 @@ pub(super) async fn keys_are_found_while_they_move_to_key_files(world: Arc<World
     };
     let (deployment, server) = start(&world, shape).await?;
     // Each round adds a fragment and a key file, and the fourth makes the files merge.
-    for round in 0..5 {
-        let keys = [KEYS[round], 100 + round as i64, 200 + round as i64];
+    for key in &KEYS[..5] {
+        let keys = [*key, 100 + key, 200 + key];
         deployment.write(&server, Kind::Upsert, &keys).await?;
         expect(deployment.sync(&server).await, "a sync succeeds")?;
         sleep(Duration::from_millis(1100)).await;
