@@ -75,7 +75,7 @@ def measure(table: Table) -> dict[str, float]:
 
     def post_and_sync(server: Server) -> float:
         rows = changes(1000)
-        return timed(lambda: (server.post(rows), server.call("POST", "/sync")))
+        return timed(lambda: server.post(rows)) + timed(lambda: server.call("POST", "/sync"))
 
     def build_index(server: Server) -> None:
         server.call("POST", "/optimize")
