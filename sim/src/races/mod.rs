@@ -56,6 +56,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     takeover::a_node_is_fenced_while_it_reshards,
     takeover::a_drop_is_cut_off_by_a_power_loss,
     takeover::a_node_wakes_after_its_table_got_a_key,
+    takeover::a_replaced_server_wakes_after_its_table_got_a_key,
 ];
 
 /// Enough keys to reach each of a few shards.

@@ -236,3 +236,26 @@ pub(super) async fn a_node_wakes_after_its_table_got_a_key(world: Arc<World>) ->
     )?;
     deployment.finish().await
 }
+
+pub(super) async fn a_replaced_server_wakes_after_its_table_got_a_key(
+    world: Arc<World>,
+) -> Outcome {
+    let shape = Shape {
+        has_late_key: true,
+        ..Shape::default()
+    };
+    let (deployment, paused) = start(&world, shape).await?;
+    let rows = deployment.write(&paused, Kind::Record, KEYS).await?;
+    paused.process.set(Life::Paused);
+    let (other, request) = (deployment.serve().await?, deployment.request_of(&rows)?);
+    let writes = other.engine.writes();
+    writes
+        .set_key(&deployment.table, &["id".into()], &request)
+        .await?;
+    paused.process.set(Life::Running);
+    // It must answer that it was replaced, which a client retries, and not that the request is invalid.
+    deployment
+        .fail_to_write(&paused, Kind::Delete, KEYS)
+        .await?;
+    deployment.finish().await
+}

@@ -109,8 +109,10 @@ impl LiveTable {
     }
 
     /// Whether another node has changed the table's columns, key or settings since the version `known`.
+    /// Outside a cluster only a server that has replaced this one can have, and then this fails.
     pub(crate) async fn has_changed_elsewhere(&self, known: &Base) -> memwal_table::Result<bool> {
         if self.assignment.peers != Peers::Writers {
+            self.table().check_owner().await?;
             return Ok(false);
         }
         match self.table().refresh().await {
