@@ -114,7 +114,7 @@ def test_a_replaced_writer_gets_nothing_acknowledged_even_after_collection(serve
     old = serve()
     old.create()
     old.upsert({1: "old"})
-    old.process.send_signal(signal.SIGSTOP)
+    old.suspend()
     new = serve("--gc-grace", "0s")
     if dropped:
         ok(new.call("DELETE", "tables/t"))

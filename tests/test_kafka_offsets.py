@@ -66,12 +66,24 @@ def test_a_consumer_that_wakes_after_a_takeover_adds_nothing(serve, broker, disk
     with disk.during("stall", "/wal"):
         topic.send_ids(range(300, 1000))
         in_state(first, "stalled")
-        first.process.send_signal(signal.SIGSTOP)
+        first.suspend()
     second = serve(config=topic.source())
     second.drained(1000)
     first.process.send_signal(signal.SIGCONT)
     assert "no longer writes" in in_state(first, "stopped")["last_error"]
     assert ids(second) == list(range(1000))
+
+
+def test_an_idle_source_stops_when_its_server_is_replaced(serve, broker):
+    topic = broker.topic(partitions=2)
+    topic.send_ids(range(300))
+    first = serve(config=topic.source())
+    first.drained(300)
+    second = serve(config=topic.source())
+    assert "no longer writes" in in_state(first, "stopped")["last_error"]
+    topic.send_ids(range(300, 400))
+    second.drained(400)
+    assert ids(second) == list(range(400))
 
 
 @pytest.mark.parametrize("second_life", [5, 150])
@@ -136,7 +148,7 @@ def test_a_log_that_was_cut_and_has_grown_again_stops_the_source(serve, broker, 
 
     # The server must not see the log while it is shorter, which is easy to notice.
     if meanwhile == "running":
-        server.process.send_signal(signal.SIGSTOP)
+        server.suspend()
     elif meanwhile == "crashed":
         server.kill()
     else:

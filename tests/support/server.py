@@ -112,9 +112,14 @@ class Server:
     def wake(self):
         self.process.send_signal(signal.SIGCONT)
 
+    def suspend(self):
+        """Returns once every thread has stopped, which is some time after the signal."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+
     @contextlib.contextmanager
     def suspended(self):
-        self.process.send_signal(signal.SIGSTOP)
+        self.suspend()
         yield
         self.wake()
 

@@ -92,19 +92,22 @@ impl Catalog {
         self.open(name).await
     }
 
+    /// A server that we replace may be opening the table too, and can win a claim. We try again at once,
+    /// or it would go on acknowledging writes after we have said that we are ready.
     #[tracing::instrument(name = "open", level = "debug", skip_all, fields(table = %name))]
     pub(crate) async fn open(&self, name: &TableName) -> Slot {
-        let loading = async {
-            self.check_directory().await?;
-            self.placement.load(name).await
-        };
-        let crashed = |_| TableError::Damaged("opening it crashed; see the log".into());
-        let loaded = AssertUnwindSafe(loading).catch_unwind().await;
-        let Some(loaded) = loaded.map_err(crashed).flatten().transpose() else {
-            self.set_slot(name, None);
-            return Err(TableError::NotFound);
-        };
-        self.serve(name, loaded).await
+        let mut attempts_left = self.placement.claim_attempts();
+        loop {
+            attempts_left -= 1;
+            let Some(loaded) = self.load(name).await.transpose() else {
+                self.set_slot(name, None);
+                return Err(TableError::NotFound);
+            };
+            match self.start(loaded).await {
+                Err(TableError::Fenced(_)) if attempts_left > 0 => {}
+                started => return self.publish(name, started).await,
+            }
+        }
     }
 
     pub(crate) async fn serve(
@@ -112,17 +115,32 @@ impl Catalog {
         name: &TableName,
         loaded: memwal_table::Result<Table>,
     ) -> Slot {
-        let start = async {
-            let table = loaded?;
-            // A claim succeeds only on top of the epochs that were just loaded. The directory owner and
-            // the membership are read after that load, so a newer rightful owner either shows up there or
-            // makes the claim fail.
+        self.publish(name, self.start(loaded).await).await
+    }
+
+    async fn load(&self, name: &TableName) -> memwal_table::Result<Option<Table>> {
+        let loading = async {
             self.check_directory().await?;
-            let assignment = self.placement.assign(&table).await;
-            let started = LiveTable::start(table, assignment, &self.resources).await;
-            started.map(Arc::new)
+            self.placement.load(name).await
         };
-        let slot = match start.await {
+        let crashed = |_| TableError::Damaged("opening it crashed; see the log".into());
+        let loaded = AssertUnwindSafe(loading).catch_unwind().await;
+        loaded.map_err(crashed).flatten()
+    }
+
+    async fn start(&self, loaded: memwal_table::Result<Table>) -> Slot {
+        let table = loaded?;
+        // A claim succeeds only on top of the epochs that were just loaded. The directory owner and
+        // the membership are read after that load, so a newer rightful owner either shows up there or
+        // makes the claim fail.
+        self.check_directory().await?;
+        let assignment = self.placement.assign(&table).await;
+        let started = LiveTable::start(table, assignment, &self.resources).await;
+        started.map(Arc::new)
+    }
+
+    async fn publish(&self, name: &TableName, started: Slot) -> Slot {
+        let slot = match started {
             // A fatal error may be another server's doing. A successor deletes the log that we were
             // replaying: report that we were replaced. A predecessor can fence us once: make that
             // retryable.

@@ -66,6 +66,9 @@ pub(crate) trait Placement: ShardAccess + Debug + Send + Sync {
 
     async fn assign(&self, table: &Table) -> Assignment;
 
+    /// How often in a row a table is opened while other processes win its shards. At least 1.
+    fn claim_attempts(&self) -> usize;
+
     /// What the catalog answers for a name that it does not have.
     async fn find_unknown(&self, catalog: &Catalog, name: &TableName) -> Slot;
 

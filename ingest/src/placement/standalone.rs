@@ -19,6 +19,8 @@ use crate::{Catalog, Entered, LiveTable, Reservation, Result, Role, TableLease};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const POLLS_PER_CHECK: u32 = 30;
+/// How many earlier servers may still be starting when this one does.
+const MAX_RIVALS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct Standalone {
@@ -77,6 +79,11 @@ impl Placement for Standalone {
             },
             node_id: String::new(),
         }
+    }
+
+    /// An earlier server claims a table once at most, since it then sees that it has been replaced.
+    fn claim_attempts(&self) -> usize {
+        MAX_RIVALS + 1
     }
 
     /// The table does not exist, unless a server that has replaced us created it. So check for that first.

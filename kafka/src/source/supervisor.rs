@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use memwal_ingest::DirectoryOwner;
 use memwal_storage::TableName;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -81,6 +82,11 @@ impl Supervisor {
             self.end_session().await;
         }
         let engine = &self.context.engine;
+        if engine.catalog().is_replaced() {
+            // An idle consumer would keep its partitions from the new server.
+            self.end_session().await;
+            return Err(DirectoryOwner::lost().into());
+        }
         let node_id = engine.membership().map(|members| members.own_id.clone());
         if self.pause_read_as.as_ref() != Some(&node_id) {
             self.follow_stored_pause().await?;
@@ -233,9 +239,14 @@ impl Supervisor {
                 report(&self.context, part, Some(error.to_string()))
             }
             Err(error) => {
-                let source = &self.context.settings.name;
-                tracing::error!(source, "source stopped: {error}");
-                self.update(|state| state.mode = Mode::Stopped(error.to_string()));
+                let (source, stopped) = (
+                    &self.context.settings.name,
+                    Mode::Stopped(error.to_string()),
+                );
+                if self.context.state.borrow().mode != stopped {
+                    tracing::error!(source, "source stopped: {error}");
+                    self.update(|state| state.mode = stopped);
+                }
             }
         }
     }

@@ -144,6 +144,11 @@ impl Placement for Clustered {
         self.assignment(table)
     }
 
+    /// The node that won may know a newer membership, so the next attempt waits for ours to catch up.
+    fn claim_attempts(&self) -> usize {
+        1
+    }
+
     /// Looks in storage, since another node may have created the table.
     async fn find_unknown(&self, catalog: &Catalog, name: &TableName) -> Slot {
         catalog.open(name).await
