@@ -141,11 +141,14 @@ def measure(data: Path, case: Case) -> None:
     shutil.rmtree(data)
     print(
         f"  {case.name}, {case.connections:,} connections: peak {peak_mib:,.0f} MiB of "
-        f"{case.memory_mib:,}, {peak_mib / case.memory_mib:.2f} times (target: under 1.5)\n"
+        f"{case.memory_mib:,}, {peak_mib / case.memory_mib:.2f} times\n"
         f"    {len(accepted) * stream.post_bytes / 1e9:.2f} GB in {seconds:.0f} s, with "
         f"{refusals:,} 429s, {merges:.0f} merges and {compacted / 1e9:.2f} GB compacted",
         flush=True,
     )
+    target_mib = max(1.2 * case.memory_mib, case.memory_mib + 128)
+    if peak_mib > target_mib:
+        print(f"    target missed: the peak may be {target_mib:,.0f} MiB")
     if len(accepted) < stream.posts:
         print(f"    target missed: only {len(accepted):,} of {stream.posts:,} posts got in")
 

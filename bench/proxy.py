@@ -19,6 +19,8 @@ from wire import Connection, read_message
 KINDS = {
     "log": re.compile(r"/_mem_wal/[^/]+/wal(/|$)"),
     "shard manifest": re.compile(r"/_mem_wal/[^/]+/manifest(/|$)"),
+    "key files": re.compile(r"/_memwal_keys(/|$)"),
+    "deletion files": re.compile(r"\.lance/_deletions/"),
     # A generation has a `_versions` too.
     "base versions": re.compile(r"\.lance/_versions(/|$)"),
 }

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import lance
 import requests
+from pyarrow.fs import S3FileSystem, copy_files
 
 from harness import Server, launch
 
@@ -91,6 +92,16 @@ class Prefix:
     def dataset(self) -> Any:
         options = settings(self.s3_url) | {"aws_provider_scheme": "token"}
         return lance.dataset(f"s3://{BUCKET}/{self.name}/t.lance", storage_options=options)
+
+    def move_in(self, directory: Path) -> None:
+        """Moves a data directory here, a file at a time, so that the disk never holds it twice."""
+        bucket = S3FileSystem(
+            access_key=KEY, secret_key=SECRET, region=REGION, endpoint_override=self.s3_url
+        )
+        for path in [path for path in directory.rglob("*") if path.is_file()]:
+            key = f"{BUCKET}/{self.name}/{path.relative_to(directory)}"
+            copy_files(str(path), key, destination_filesystem=bucket)
+            path.unlink()
 
     def counts(self) -> Counter[tuple[str, str]]:
         """The requests so far, by price class and kind of file."""

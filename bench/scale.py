@@ -1,9 +1,11 @@
 """Tables whose keys or remembered deletes do not fit in memory."""
 
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -11,6 +13,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 
+import s3
 import workload
 from harness import Server, arrow_bytes, native, process_figure, serve, timed, write_posts
 from trial import number, scaled
@@ -21,6 +24,7 @@ UPSERTS, POST_ROWS, PART_ROWS = scaled(4_000_000), 10_000, 1_000_000
 DELETES = scaled(20_000_000)
 
 Keys = Callable[[np.ndarray], pa.Array]
+Figures = dict[str, float]
 
 
 @dataclass
@@ -58,7 +62,12 @@ def scattered_integers(ids: np.ndarray) -> pa.Array:
     return pa.array((ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64))
 
 
-def measure(table: Table) -> dict[str, float]:
+def post_and_sync(server: Server, rows: pa.Table) -> None:
+    server.post(rows)
+    server.call("POST", "/sync")
+
+
+def measure(table: Table) -> Figures:
     random, written, figures = np.random.default_rng(3), [], {}
 
     def changes(count: int) -> pa.Table:
@@ -73,13 +82,12 @@ def measure(table: Table) -> dict[str, float]:
         body = arrow_bytes(changes(100))
         return timed(lambda: server.call("POST", "/rows?op=patch", data=body))
 
-    def post_and_sync(server: Server) -> float:
-        rows = changes(1000)
-        return timed(lambda: server.post(rows)) + timed(lambda: server.call("POST", "/sync"))
+    def small_merge(server: Server) -> float:
+        return timed(partial(post_and_sync, server, changes(1000)))
 
     def build_index(server: Server) -> None:
         server.call("POST", "/optimize")
-        post_and_sync(server)
+        small_merge(server)
 
     def peak_mib(server: Server) -> float:
         return process_figure(server.process.pid, "status", "VmHWM") / 1024
@@ -99,12 +107,12 @@ def measure(table: Table) -> dict[str, float]:
         for name, work, rounds in [
             ("read by key", read, 301),
             ("patch of 100 rows", patch, 31),
-            ("1,000 rows and sync", post_and_sync, 31),
+            ("1,000 rows and sync", small_merge, 31),
         ]:
             figures[f"{name}, ms"] = median(work(server) for _ in range(rounds)) * 1000
         peak = peak_mib(server)
 
-    for name, work in [("read", read), ("sync", post_and_sync)]:
+    for name, work in [("read", read), ("sync", small_merge)]:
         started = time.perf_counter()
         with serve(table.directory, *flags) as server:
             work(server)
@@ -112,12 +120,43 @@ def measure(table: Table) -> dict[str, float]:
             peak = max(peak, peak_mib(server))
     figures["peak resident, in budgets"] = peak / MEMORY_MIB
     table.check(np.concatenate(written))
-    shutil.rmtree(table.directory)
     return figures
 
 
-def compare(directory: Path, keys: Keys, count: int) -> None:
-    small, large = (measure(Table(directory / "data", keys, rows)) for rows in (SMALL, count))
+def count_requests(table: Table) -> Figures:
+    """Moves the table to a bucket. The first merge there finds Lance's caches empty too."""
+    random, figures = np.random.default_rng(4), {}
+    merges = {"the first, of 1,000 rows": 1000, "1,000 rows": 1000, "1,000,000 rows": 1_000_000}
+    merges["1,000 rows after that"] = 1000
+    with (
+        tempfile.TemporaryDirectory(dir=table.directory.parent) as scratch,
+        s3.store(Path(scratch)) as port,
+        s3.delayed_prefix(port, "data") as prefix,
+    ):
+        prefix.move_in(table.directory)
+        with prefix.serve(Path(scratch, "log"), "--memory", f"{MEMORY_MIB}MiB") as server:
+            server.call("PUT", json={"freshness": "1h"})
+            server.call("POST", "/optimize")
+            for name, count in merges.items():
+                rows, before = (
+                    table.rows(random.integers(table.count, size=count), 1),
+                    prefix.counts(),
+                )
+                seconds = timed(partial(post_and_sync, server, rows))
+                made = prefix.counts() - before
+                figures[f"in a bucket, {name}: s"] = seconds
+                figures[f"in a bucket, {name}: requests"] = made.total()
+                figures[f"in a bucket, {name}: to key files"] = made["GET", "key files"]
+    return figures
+
+
+def compare(directory: Path, keys: Keys, count: int, *parts: Callable[[Table], Figures]) -> None:
+    def figures_of(table: Table) -> Figures:
+        figures = {name: figure for part in parts for name, figure in part(table).items()}
+        shutil.rmtree(table.directory)
+        return figures
+
+    small, large = (figures_of(Table(directory / "data", keys, rows)) for rows in (SMALL, count))
     print(f"  | | {SMALL:,} rows | {count:,} rows | ratio |")
     for name, figure in large.items():
         ratio = f"{figure / small[name]:.2f}" if small[name] else ""
@@ -164,8 +203,8 @@ def deletes(directory: Path) -> None:
 
 
 def strings(directory: Path) -> None:
-    compare(directory, workload.string_keys, LARGE)
+    compare(directory, workload.string_keys, LARGE, measure)
 
 
 def billion(directory: Path) -> None:
-    compare(directory, scattered_integers, BILLION)
+    compare(directory, scattered_integers, BILLION, measure, count_requests)

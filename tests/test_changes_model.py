@@ -5,6 +5,7 @@ import random
 import pytest
 
 from support.server import columns, ok
+from support.tables import add_ballast
 
 KEYS = 300
 WIDER = {"int8": "int16", "int16": "int32", "int32": "int64", "int64": "float64"}
@@ -77,10 +78,11 @@ def change_columns(server, model, chance, action, step):
 
 
 @pytest.mark.parametrize(
-    ("seed", "stable_row_ids", "memory"),
-    [(1, False, "1GiB"), (2, True, "1GiB"), (3, False, "16MiB")],
+    ("seed", "stable_row_ids", "has_key_files"),
+    [(1, False, False), (2, True, False), (3, False, True)],
 )
-def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, memory):
+def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, has_key_files):
+    memory = "16MiB" if has_key_files else "1GiB"
     server = serve("--gc-grace", "0s", "--memory", memory, env=disk.env)
     server.create(
         columns=columns(id="int64", n="int64", a="int8", b="int8"),
@@ -90,6 +92,9 @@ def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, memory):
         freshness="1h",
         retain="0s",
     )
+    if has_key_files:
+        add_ballast(server, n=0)
+    own = "WHERE id >= 0" if has_key_files else ""
     chance, model = random.Random(seed), Model()
     actions = ["upsert", "patch"] * 12 + ["delete"] * 8 + ["backfill"] * 5
     actions += ["add", "widen", "rename", "drop", "reshard", "optimize", "restart", "sync"] * 3
@@ -115,7 +120,7 @@ def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, memory):
             server.call("POST", "tables/t/sync")
 
         expected = model.table()
-        assert {row["id"]: row for row in server.sql("SELECT * FROM t")} == expected
+        assert {row["id"]: row for row in server.sql(f"SELECT * FROM t {own}")} == expected
         assert server.lookup(range(KEYS)) == [expected[key] for key in sorted(expected)]
         for name in model.types:
             found = server.sql(f"SELECT id FROM t WHERE {name} = 3 ORDER BY id")
@@ -124,6 +129,8 @@ def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, memory):
             ]
 
     disk.set("fail", "never")
-    assert {row["id"]: row for row in server.synced().to_pylist()} == model.table()
+    server.sync()
+    merged = server.dataset().to_table(filter="id >= 0").to_pylist()
+    assert {row["id"]: row for row in merged} == model.table()
     assert server.types() == {"id": "int64", "n": "int64"} | model.types
     server.dataset().validate()

@@ -138,7 +138,7 @@ def test_paused_work_whose_files_were_collected_never_lands(serve, disk, work):
     with disk.during("stall", "t.lance/_transactions/"):
         thread = optimize_in_background(old)
         eventually(lambda: list(old.path().glob("_transactions/*#*")))
-        old.process.send_signal(signal.SIGSTOP)
+        old.suspend()
     new = serve(*NO_GRACE)
     new.optimize()
     old.wake()
@@ -229,3 +229,26 @@ def test_a_restore_stops_the_table_until_it_is_resumed(server, restart, undone):
     server.upsert({3: "new"})
     server.crash_and_restart()
     assert server.rows() == ({1: "late", 2: "late"} if undone else {1: "early"}) | {3: "new"}
+
+
+def test_a_sweep_after_a_start_reads_only_recent_versions(server):
+    server.create(retain="forever", freshness="1h")
+    server.upsert({1: "first"})
+    first = server.sync()
+    server.upsert({1: "second"})
+    server.sync()
+    dataset = server.dataset()
+    for number in range(1100):
+        dataset.update_config({"number": str(number)})
+    server.crash_and_restart()
+    server.optimize()
+    server.kill()
+
+    # These names count down. A sweep that read this version would fail.
+    (server.path() / "_versions" / f"{2**64 - 1 - 50}.manifest").write_bytes(b"unreadable")
+    orphan = server.path() / "data" / f"{'0' * 32}-{dataset.version}-memwal.lance"
+    orphan.write_bytes(b"left by a crash")
+    server.start()
+    server.optimize()
+    assert not orphan.exists()
+    assert server.lookup([1], version=first) == [{"id": 1, "v": "first"}]

@@ -124,6 +124,25 @@ def test_a_key_of_several_columns_is_found_in_key_files(serve):
     assert (rows.num_rows, rows["v"].null_count) == (200_001, 199_999)
 
 
+def test_a_writer_with_less_memory_than_the_merger_writes_the_key_files_itself(serve):
+    serve("--role", "merger", "--memory", "1GiB")
+    writer = serve("--role", "writer", *SMALL)
+    fill(writer)
+    assert writer.lookup([4, -1]) == [{"id": 4, "v": 0}]
+    eventually(lambda: key_files(writer))
+    assert writer.lookup([ROWS - 1, -1]) == [{"id": ROWS - 1, "v": 0}]
+
+
+def test_one_huge_key_does_not_send_a_small_table_to_files(serve, tmp_path):
+    for keys in (["x" * 100_000], [str(n) for n in range(1000)]):
+        lance.write_dataset(pa.table({"id": keys}), tmp_path / "data" / "t.lance", mode="append")
+    server = serve(*SMALL)
+    ok(server.define(key=["id"]), 201)
+    assert server.lookup(["7"]) == [{"id": "7"}]
+    server.optimize()
+    assert not key_files(server)
+
+
 def test_key_files_go_with_the_fragments_that_they_cover(serve, tmp_path):
     server = take_on(serve, tmp_path, range(ROWS))
     server.optimize()

@@ -114,10 +114,10 @@ def test_a_query_that_needs_too_much_memory_is_refused(serve, query):
     assert_is_unharmed(server)
 
 
-def test_a_sort_has_a_share_of_memory(serve):
+def test_an_aggregate_that_cannot_spill_has_a_share_of_memory(serve):
     server = filled(serve, memory="32MiB")
-    sort = "SELECT value FROM generate_series(1, 5000000) ORDER BY value DESC"
-    assert "memory" in error(ask(server, sort), 413)["message"]
+    collect = "SELECT cardinality(array_agg(value)) FROM generate_series(1, 5000000)"
+    assert "memory" in error(ask(server, collect), 413)["message"]
     assert_is_unharmed(server)
 
 

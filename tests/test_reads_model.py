@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support.server import BINARY, ok
-from support.tables import COLUMNS, INDEXES, indexed_rows, vector_of
+from support.tables import COLUMNS, INDEXES, add_ballast, indexed_rows, vector_of
 
 KEYS = 2500
 
@@ -26,7 +26,7 @@ def pairs(rows):
     return sorted((row["id"], row["v"]) for row in rows)
 
 
-def check_reads(server, model, chance):
+def check_reads(server, model, chance, select_all):
     keys = chance.sample(range(KEYS), 200)
     assert [(row["id"], row["v"]) for row in server.lookup(keys)] == [
         (k, model[k]) for k in keys if k in model
@@ -35,7 +35,7 @@ def check_reads(server, model, chance):
     assert response.json().get("v") == model.get(keys[0])
 
     everything = sorted(model.items())
-    assert pairs(server.sql("SELECT id, v FROM t")) == everything
+    assert pairs(server.sql(select_all)) == everything
     color = chance.randrange(3)
     colored = [(key, value) for key, value in everything if value % 3 == color]
     assert pairs(server.sql(f"SELECT id, v FROM t WHERE color = 'c{color}'")) == colored
@@ -61,10 +61,15 @@ def check_reads(server, model, chance):
 
 
 @pytest.mark.parametrize(
-    ("seed", "shards", "stable_row_ids"), [(1, 1, False), (2, 3, False), (3, 2, True)]
+    ("seed", "shards", "stable_row_ids", "has_key_files"),
+    [(1, 1, False, False), (2, 3, False, False), (3, 2, True, False), (4, 2, False, True)],
 )
-def test_reads_agree_with_a_model_through_every_move(serve, disk, seed, shards, stable_row_ids):
-    server = serve("--gc-grace", "0s", env=disk.env)
+def test_reads_agree_with_a_model_through_every_move(
+    serve, disk, seed, shards, stable_row_ids, has_key_files
+):
+    server = serve(
+        "--gc-grace", "0s", "--memory", "16MiB" if has_key_files else "1GiB", env=disk.env
+    )
     options = {
         "shards": shards,
         "stable_row_ids": stable_row_ids,
@@ -74,6 +79,9 @@ def test_reads_agree_with_a_model_through_every_move(serve, disk, seed, shards, 
     server.create(columns=COLUMNS, indexes=INDEXES, **options)
     chance, model = random.Random(seed), dict.fromkeys(range(2000), 0)
     server.write(indexed_rows(model))
+    if has_key_files:
+        add_ballast(server)
+    select_all = "SELECT id, v FROM t" + (" WHERE id >= 0" if has_key_files else "")
     steps = (
         ["upsert"] * 10 + ["delete"] * 5 + ["freeze", "flush", "merge", "optimize", "restart"] * 3
     )
@@ -98,13 +106,13 @@ def test_reads_agree_with_a_model_through_every_move(serve, disk, seed, shards, 
             model = {key: model[key] for key in model.keys() - keys}
         elif step == "restart":
             server.kill()
-            assert pairs(offline(server, "SELECT id, v FROM t")) == sorted(model.items())
+            assert pairs(offline(server, select_all)) == sorted(model.items())
             server.start()
         elif step == "optimize":
             server.optimize()
         else:
             server.call("POST", "tables/t/sync")
-        check_reads(server, model, chance)
+        check_reads(server, model, chance, select_all)
 
 
 @pytest.mark.parametrize(("keyed", "grace"), [(True, "0s"), (True, "1h"), (False, "1h")])

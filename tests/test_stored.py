@@ -23,6 +23,11 @@ def send_last_stored(topic):
     topic.send_ids([4], timestamp=1_700_000_000_000)
 
 
+def long_key(number):
+    """A few hundred of these do not fit in a small memory."""
+    return f"{number:05}" * 2000
+
+
 @pytest.fixture(scope="module")
 def topic(broker):
     topic = broker.topic(name=TOPIC)
@@ -83,6 +88,15 @@ def test_a_published_index_and_endless_retention_are_kept(serve, tmp_path):
     definition = server.definition("published")
     assert (definition["mem_wal_index"], definition["retain"]) == (True, "forever")
     assert mem_wal_traces(server.dataset("published")) == {"index", "marker"}
+
+
+def test_stored_key_files_and_delete_files_answer(serve, clock, tmp_path):
+    server = serve("--memory", "16MiB", env=set_back(clock, unpack(3, tmp_path)))
+    files = set(server.path("spilled").glob("_memwal_keys/*"))
+    late = [{"id": long_key(number), "n": 4} for number in range(0, 810, 10)]
+    assert server.write(late, "spilled")["stale"] == 80
+    assert server.synced("spilled").num_rows == 601
+    assert files and files == set(server.path("spilled").glob("_memwal_keys/*"))
 
 
 @pytest.mark.parametrize("number", [1, 2])

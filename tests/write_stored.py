@@ -8,11 +8,23 @@ import tarfile
 from pathlib import Path
 
 from support.server import columns, error, ok
-from test_stored import ONCE, TOPIC, format_of, send_last_stored
+from test_stored import ONCE, TOPIC, format_of, long_key, send_last_stored
+
+
+def write_key_and_delete_files(server):
+    server.create("spilled", columns=columns(id="string", n="int64"), sequence="n")
+    for first in range(0, 800, 100):
+        rows = [{"id": long_key(number), "n": 5} for number in range(first, first + 100)]
+        server.write(rows, "spilled", op="delete" if first < 200 else "upsert")
+    server.optimize("spilled")
+    assert {".keys", ".deletes"} <= {path.suffix for path in server.path("spilled").rglob("*")}
+    assert server.terminate() == 0
 
 
 def test_write_a_directory_with_rows_at_every_level(serve, broker, disk):
     number = int(os.environ["STORED_FORMAT"])
+    if number >= 3:
+        write_key_and_delete_files(serve("--memory", "16MiB", "--gc-grace", "0s"))
     topic = broker.topic(name=TOPIC)
     topic.send_ids(range(3))
     server = serve(config=topic.source(table="records"), env=disk.env)

@@ -12,8 +12,8 @@ use crate::placement::cluster::{Clustered, LoneMerger};
 use crate::placement::{Placement, Standalone};
 use crate::resources::Resources;
 use crate::{
-    Budget, Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Reservation, Result,
-    Role, WritePath,
+    Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Reservation, Result, Role,
+    RowPool, WritePath,
 };
 
 /// Bounds the retries of an operation during which shards keep moving.
@@ -75,8 +75,8 @@ impl Engine {
     }
 
     /// The memory for rows.
-    pub fn budget(&self) -> &Budget {
-        self.catalog.budget()
+    pub fn row_pool(&self) -> &RowPool {
+        self.catalog.row_pool()
     }
 
     /// `None` outside a cluster.

@@ -12,10 +12,10 @@ mod ddl;
 mod dedup;
 mod engine;
 mod error;
-mod memory;
 mod options;
 mod placement;
 mod resources;
+mod row_pool;
 mod shard_writer;
 mod write;
 
@@ -25,10 +25,10 @@ pub use dedup::idempotency::Remarks;
 pub use dedup::offsets;
 pub use engine::Engine;
 pub use error::{Error, Result};
-pub use memory::budget::{Budget, Reservation};
 pub use options::Options;
 pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
+pub use row_pool::{Reservation, RowPool};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
 pub use write::{
     Attempt, Condition, Input, Op, WritePath, WriteRequest, Written, delete_by_address,

@@ -2,27 +2,17 @@
 
 use std::sync::Arc;
 
+use memwal_memory::PoolName;
 use memwal_merger::MaintenanceOptions;
-use memwal_table::KeyIndexMemory;
-use memwal_table::snapshot::TailMemory;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::Options;
-use crate::dedup::deletes::DeletesMemory;
-use crate::memory::budget::Budget;
-
-/// With two, one table's long job does not keep all others waiting.
-const MAX_JOBS_AT_ONCE: usize = 2;
-/// A job's buffers are outside the budget, so a small one allows only one job.
-const MEMORY_PER_JOB: usize = 512 << 20;
+use crate::row_pool::RowPool;
 
 #[derive(Debug)]
 pub(crate) struct Resources {
     pub(crate) options: Options,
-    pub(crate) budget: Arc<Budget>,
-    pub(crate) key_index_memory: Arc<KeyIndexMemory>,
-    pub(crate) deletes_memory: Arc<DeletesMemory>,
-    pub(crate) tail_memory: TailMemory,
+    pub(crate) row_pool: Arc<RowPool>,
     pub(crate) maintenance: MaintenanceOptions,
     runtime: Option<Runtime>,
 }
@@ -39,13 +29,9 @@ impl Resources {
         let runtime = (!crate::has_one_thread())
             .then(|| builder.build())
             .transpose()?;
-        let jobs_at_once = (options.memory_bytes / MEMORY_PER_JOB).clamp(1, MAX_JOBS_AT_ONCE);
         Ok(Self {
-            budget: Budget::new(options.row_bytes()).into(),
-            key_index_memory: KeyIndexMemory::new(options.key_index_bytes()),
-            tail_memory: TailMemory::new(options.tail_bytes()),
-            deletes_memory: DeletesMemory::new(options.deletes_bytes()),
-            maintenance: MaintenanceOptions::new(options.gc_grace, jobs_at_once),
+            row_pool: RowPool::new(&options.memory.pool(PoolName::Rows)).into(),
+            maintenance: MaintenanceOptions::new(options.gc_grace, &options.memory),
             runtime,
             options,
         })

@@ -76,7 +76,7 @@ struct Context {
 impl Sources {
     /// Checks the configurations. Nothing is read before [`Self::start`].
     pub fn new(engine: Arc<Engine>, configs: Vec<SourceConfig>) -> Result<Self> {
-        let checked = settle_all(configs, engine.options().memory_bytes)?;
+        let checked = settle_all(configs, engine.options().memory.budget_bytes())?;
         let (mut all, mut unstarted) = (Vec::new(), Vec::new());
         for (index, settings) in checked.into_iter().enumerate() {
             let context = Context::new(engine.clone(), settings);

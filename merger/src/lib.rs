@@ -15,11 +15,14 @@ mod maintain;
 mod merge;
 mod remote;
 mod schedule;
+mod slots;
+mod stand_in;
 
 pub use attempts::{AttemptCount, Attempts};
 pub use maintain::{Maintainer, MaintenanceOptions};
 pub use remote::optimize_elsewhere;
 pub use schedule::Merger;
+pub use stand_in::stand_in_for_key_files;
 
 /// How far a round of maintenance goes.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memwal_memory::{Accountant, PoolName};
 use memwal_storage::Backoff;
 use memwal_table::{Error, KeyFileUpkeep, KeyIndex, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
-use crate::gc::{self, ShardCollector};
+use crate::gc::{Expiry, ShardCollector, Sweeper};
+use crate::slots::Slots;
 use crate::{Effort, Merger, compact, count_failure, index};
 
 /// Between rounds a table rests for its `freshness`, within these bounds.
@@ -33,17 +35,16 @@ const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct MaintenanceOptions {
     grace: Duration,
-    slots: Arc<Semaphore>,
+    slots: Slots,
     /// Rests end a whole number of seconds after this.
     origin: tokio::time::Instant,
 }
 
 impl MaintenanceOptions {
-    /// `jobs_at_once` bounds the compactions and index builds, and so the memory that they take.
-    pub fn new(gc_grace: Duration, jobs_at_once: usize) -> Self {
+    pub fn new(gc_grace: Duration, memory: &Accountant) -> Self {
         Self {
             grace: gc_grace,
-            slots: Semaphore::new(jobs_at_once).into(),
+            slots: Slots::new(memory.pool(PoolName::Maintenance)),
             origin: tokio::time::Instant::now(),
         }
     }
@@ -73,6 +74,8 @@ struct Maintenance {
     options: MaintenanceOptions,
     failures: Arc<Failures>,
     shards: tokio::sync::Mutex<ShardCollector>,
+    orphans: tokio::sync::Mutex<Sweeper>,
+    versions: tokio::sync::Mutex<Expiry>,
     key_files: KeyFileUpkeep,
 }
 
@@ -121,6 +124,8 @@ impl Maintainer {
             options,
             failures: failures.clone(),
             shards,
+            orphans: Default::default(),
+            versions: Default::default(),
             key_files: KeyFileUpkeep::new(key_index),
         };
         let run = async move {
@@ -202,7 +207,6 @@ impl Maintenance {
                 schedule.backoff.reset();
                 schedule.done_at = version;
                 match job {
-                    // Lance reads every version to delete any, so that is done in batches.
                     Job::Collect => {
                         let retain = self.table.base().settings().retain();
                         let retain = retain.unwrap_or(Duration::MAX);
@@ -270,11 +274,12 @@ impl Maintenance {
             }
             Job::Index => index::run(table, effort, &self.options.slots).await?,
             Job::Collect => {
-                if table.take_suspicion_of_orphans() {
-                    let swept = gc::orphans::run(table).await;
-                    swept.inspect_err(|_| table.suspect_orphans())?;
-                }
-                gc::versions::run(table, self.options.grace).await?;
+                self.orphans.lock().await.run(table).await?;
+                self.versions
+                    .lock()
+                    .await
+                    .run(table, self.options.grace, effort)
+                    .await?;
             }
         }
         Ok(false)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use memwal_memory::{Accountant, PoolName};
 use memwal_storage::Backoff;
 use memwal_table::{Error, KeyIndex, Result, Shard, Table};
 use parking_lot::Mutex;
@@ -36,6 +37,7 @@ impl Merger {
     pub fn start(
         table: Arc<Table>,
         key_index: Arc<KeyIndex>,
+        memory: &Accountant,
         tasks: &TaskTracker,
         runtime: &Handle,
     ) -> Arc<Self> {
@@ -44,7 +46,7 @@ impl Merger {
         if table.shards().iter().any(has_generations) {
             merger.wake();
         }
-        let merges = Merges::new(table.clone(), key_index);
+        let merges = Merges::new(table.clone(), key_index, memory.pool(PoolName::Merges));
         tasks.spawn_on(table.supervise(merger.clone().run(merges)), runtime);
         merger
     }

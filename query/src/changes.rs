@@ -44,7 +44,8 @@ pub struct Changes {
 
 pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Changes> {
     let new = reader
-        .version(request.to.unwrap_or(reader.refresh().await?.version()))
+        .versions()
+        .get(request.to.unwrap_or(reader.refresh().await?.version()))
         .await?;
     if !new.has_stable_row_ids() {
         let problem = "only a table with `stable_row_ids` has a change feed";
@@ -56,7 +57,7 @@ pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Ch
     }
     let old = match request.from {
         0 => None,
-        from => Some(reader.version(from).await?),
+        from => Some(reader.versions().get(from).await?),
     };
     let [deletes, updates, inserts] = classify(old.as_deref(), &new).await?;
     let total = deletes.len() + updates.len() + inserts.len();

@@ -15,8 +15,12 @@ pub enum Error {
     Read(ReadError),
     #[error("the query took longer than `limits.query_time` allows")]
     TimedOut,
-    #[error("the query needs more than its share of the memory budget")]
+    #[error(
+        "the query needs more than its share of the memory budget, or more disk than `limits.query_spill`"
+    )]
     OutOfMemory,
+    #[error("the query could not spill to the directory that TMPDIR names: {0}")]
+    NoSpill(String),
     #[error("overloaded: too many queries are running; try again shortly")]
     Busy,
     #[error("the query crashed; see the log")]
@@ -105,6 +109,7 @@ impl From<DataFusionError> for Error {
         }
         match error.find_root() {
             DataFusionError::ResourcesExhausted(_) => Self::OutOfMemory,
+            DataFusionError::IoError(cause) => Self::NoSpill(cause.to_string()),
             root => invalid(root.strip_backtrace()),
         }
     }

@@ -32,7 +32,7 @@ pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef
     };
     let mut conditions = Predicate::to_exprs(&predicates, &workers.session)?;
     if let Some(needed) = needed_columns {
-        let deadline = Instant::now() + workers.time_limit;
+        let deadline = Instant::now() + workers.limits.time;
         let columns = columns.project(&needed)?.into();
         conditions.push(evaluated_by(worker, columns, deadline));
     }

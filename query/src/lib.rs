@@ -15,6 +15,7 @@ mod predicate;
 mod runner;
 mod scan;
 mod search;
+mod spill;
 mod sql;
 mod worker;
 
@@ -28,9 +29,10 @@ pub use encode::encode;
 pub use error::{Error, Result};
 pub use lookup::lookup;
 pub use offline::StorageCatalog;
-pub use runner::{Cost, Runner};
+pub use runner::{Cost, Limits, Runner};
 pub use scan::Scan;
 pub use search::Search;
+pub use spill::SpillDir;
 pub use sql::Catalog;
 pub use worker::{WORKER_COMMAND, run_worker};
 

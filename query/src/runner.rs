@@ -3,18 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memory::{Accountant, PoolName};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::sql::session_config;
+use crate::sql::{Resources, Strategy};
 use crate::worker::Workers;
 use crate::{Error, Result};
 
@@ -35,6 +34,16 @@ pub enum Cost {
     Scan,
 }
 
+/// What one query may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub time: Duration,
+    /// For its sorts, joins and aggregates.
+    pub memory_bytes: usize,
+    /// On disk, for what they cannot hold in memory.
+    pub spill_bytes: u64,
+}
+
 #[derive(Debug)]
 pub struct Runner {
     scan_threads: Threads,
@@ -50,26 +59,32 @@ struct Threads {
     runtime: Option<Runtime>,
 }
 
-/// Sorts, joins and aggregates may hold `memory_bytes` in it. They never spill to disk.
-pub(crate) fn environment(memory_bytes: usize) -> Result<Arc<RuntimeEnv>> {
-    let no_disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Disabled);
-    let environment = RuntimeEnvBuilder::new()
-        .with_memory_limit(memory_bytes, 1.0)
-        .with_disk_manager_builder(no_disk);
-    Ok(environment.build_arc()?)
+impl Limits {
+    /// For a query that has the memory to itself.
+    pub(crate) fn alone(&self) -> Resources {
+        Resources {
+            fair_bytes: self.memory_bytes,
+            max_bytes: self.memory_bytes,
+            spill_bytes: self.spill_bytes,
+        }
+    }
 }
 
 impl Runner {
-    /// `memory_bytes` is for all queries together. To run a filter or [`Self::sql_in_worker`], this
-    /// program must call [`crate::run_worker`] when its argument is [`crate::WORKER_COMMAND`].
-    pub fn new(memory_bytes: usize, time_limit: Duration) -> Result<Self> {
+    /// Workers count against `memory`. To run a filter or [`Self::sql_in_worker`], this program must call
+    /// [`crate::run_worker`] when its argument is [`crate::WORKER_COMMAND`].
+    pub fn new(limits: Limits, memory: &Accountant) -> Result<Self> {
         let lookup_threads = Threads::new("memwal-lookup")?;
-        let config = session_config().with_target_partitions(1);
-        let session =
-            SessionContext::new_with_config_rt(config, environment(memory_bytes)?).state();
-        let watchers = lookup_threads.handle.clone();
+        let resources = limits.alone();
+        let config = resources.config(Strategy::Fast).with_target_partitions(1);
+        let environment = resources.environment(resources.pool(Strategy::Fast))?;
+        let session = SessionContext::new_with_config_rt(config, environment).state();
+        let (pool, watchers) = (
+            memory.pool(PoolName::Queries),
+            lookup_threads.handle.clone(),
+        );
         Ok(Self {
-            workers: Workers::new(session, memory_bytes, time_limit, watchers).into(),
+            workers: Workers::new(session, limits, pool, watchers).into(),
             scan_threads: Threads::new("memwal-query")?,
             lookup_threads,
             scans: Semaphore::new(QUERIES_AT_ONCE).into(),
@@ -90,7 +105,7 @@ impl Runner {
                 .map_err(|_| Error::Busy)?
                 .ok(),
         };
-        let deadline = Instant::now() + self.workers.time_limit;
+        let deadline = Instant::now() + self.workers.limits.time;
         // `None` marks the end, so that a task which dies is not taken for one that finished.
         let (sender, receiver) = mpsc::channel::<Result<Option<T>>>(2);
         let produce = async move {

@@ -63,7 +63,7 @@ impl Runner {
     ) -> Result<RoaringTreemap> {
         let workers = self.workers.clone();
         let find = async move {
-            let base = reader.base(At::Now).await?;
+            let base = reader.refresh().await?;
             let filter = filter::plan(&workers, &filter, &Columns::all(&base)?.plain).await?;
             let mut scanner = base.dataset().scan();
             scanner.empty_project()?.with_row_address();

@@ -7,6 +7,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use memwal_ingest::{Options, Role};
 use memwal_kafka::{SourceConfig, Sources};
+use memwal_memory::Accountant;
+use memwal_query::Limits;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use serde::Deserialize;
@@ -14,10 +16,13 @@ use serde::Deserialize;
 use crate::auth::{self, Access, TokenConfig};
 use crate::cli::ServeFlags;
 use crate::process::logging::LogFormat;
+use crate::process::machine::default_budget_bytes;
 use crate::tls::{self, Tls};
 use crate::{Failure, kubernetes};
 
 const DEFAULT_QUERY_TIME: Duration = Duration::from_secs(60);
+pub(crate) const DEFAULT_QUERY_SPILL: ByteSize = ByteSize::gib(10);
+const DEFAULT_DISK_CACHE: ByteSize = ByteSize::gib(10);
 const MAX_DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
 /// Well below the time after which a write is given up.
 const MAX_WRITE_INTERVAL: Duration = Duration::from_secs(10);
@@ -33,7 +38,8 @@ pub(crate) struct Config {
     pub(crate) sources: Vec<SourceConfig>,
     pub(crate) until_caught_up: bool,
     pub(crate) cluster: Option<kubernetes::Settings>,
-    pub(crate) query_time: Duration,
+    pub(crate) query_limits: Limits,
+    pub(crate) disk_cache_bytes: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -42,6 +48,7 @@ struct File {
     data: Option<PathBuf>,
     listen: Option<String>,
     memory: Option<String>,
+    disk_cache: Option<String>,
     memtable_size: Option<String>,
     gc_grace: Option<String>,
     write_interval: Option<String>,
@@ -64,6 +71,7 @@ struct FileLimits {
     nesting: Option<u8>,
     columns: Option<usize>,
     query_time: Option<String>,
+    query_spill: Option<String>,
 }
 
 impl Config {
@@ -98,7 +106,14 @@ impl Config {
         } else {
             Vec::new()
         };
-        Sources::check(sources.clone(), options.memory_bytes)?;
+        Sources::check(sources.clone(), options.memory.budget_bytes())?;
+        let query_spill = size("query_spill", &file.limits.query_spill)?;
+        let query_limits = Limits {
+            time: duration("query_time", &file.limits.query_time)?.unwrap_or(DEFAULT_QUERY_TIME),
+            memory_bytes: options.memory.budget_bytes() / 8,
+            spill_bytes: query_spill.unwrap_or(DEFAULT_QUERY_SPILL).as_u64(),
+        };
+        let disk_cache = size("disk_cache", &file.disk_cache)?.unwrap_or(DEFAULT_DISK_CACHE);
         Ok(Self {
             data,
             access: Access::new(access, &listen)?,
@@ -109,8 +124,8 @@ impl Config {
             sources,
             options,
             until_caught_up: flags.until_caught_up,
-            query_time: duration("query_time", &file.limits.query_time)?
-                .unwrap_or(DEFAULT_QUERY_TIME),
+            query_limits,
+            disk_cache_bytes: disk_cache.as_u64(),
         })
     }
 
@@ -147,12 +162,12 @@ impl File {
 
     fn options(&self, flags: &ServeFlags) -> Result<Options, String> {
         let mut options = Options::default();
-        if let Some(memory) = flags.memory.or(size("memory", &self.memory)?) {
-            if memory < MIN_MEMORY {
-                return Err(format!("`memory` must be at least {MIN_MEMORY}"));
-            }
-            options.memory_bytes = memory.as_u64() as usize;
+        let memory = flags.memory.or(size("memory", &self.memory)?);
+        let memory = memory.unwrap_or_else(|| ByteSize(default_budget_bytes()).max(MIN_MEMORY));
+        if memory < MIN_MEMORY {
+            return Err(format!("`memory` must be at least {MIN_MEMORY}"));
         }
+        options.memory = Accountant::new(memory.as_u64() as usize);
         if let Some(size) = size("memtable_size", &self.memtable_size)? {
             options.memtable_bytes = size.as_u64() as usize;
         }

@@ -7,108 +7,22 @@ use std::time::Duration;
 
 use memwal_ingest::{Cluster, Engine, Error, LiveTable, Options};
 use memwal_merger::Merger;
-use memwal_query::Runner;
-use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Error as TableError, KeyIndex, KeyIndexMemory, Table};
+use memwal_table::{Error as TableError, KeyIndex, Table};
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use crate::Outcome;
-use crate::model::Model;
 use crate::network::{Link, Network};
 use crate::process::{Life, Process};
+use crate::shape::Shape;
 use crate::world::World;
-
-/// How the table is defined and served.
-#[derive(Clone, Debug)]
-pub(crate) struct Shape {
-    pub(crate) shards: u32,
-    /// How many nodes a cluster should have. `None` for servers that each want the directory alone.
-    pub(crate) nodes: Option<usize>,
-    pub(crate) is_keyed: bool,
-    /// The table is created without its key, and gets it while it takes writes.
-    pub(crate) has_late_key: bool,
-    /// Upserts bring a column `c`, which is renamed and dropped, and `b` starts as `int32` and is widened.
-    pub(crate) changes_columns: bool,
-    pub(crate) has_sequence: bool,
-    pub(crate) has_index: bool,
-    pub(crate) has_stable_row_ids: bool,
-    /// If not, the first write that has `b` adds it.
-    pub(crate) declares_b: bool,
-    /// Every so many writes are large enough for a merge to adopt their generation.
-    pub(crate) large_every: i64,
-    pub(crate) freshness: &'static str,
-    pub(crate) gc_grace: Duration,
-    /// With little, some or all keys and remembered deletes go to files.
-    pub(crate) spill_bytes: usize,
-}
-
-impl Default for Shape {
-    fn default() -> Self {
-        Self {
-            shards: 1,
-            nodes: None,
-            is_keyed: true,
-            has_late_key: false,
-            changes_columns: false,
-            has_sequence: false,
-            has_index: false,
-            has_stable_row_ids: false,
-            declares_b: true,
-            large_every: i64::MAX,
-            freshness: "1h",
-            gc_grace: Duration::ZERO,
-            spill_bytes: 1 << 20,
-        }
-    }
-}
-
-impl Shape {
-    pub(crate) fn definition(&self) -> Outcome<Definition> {
-        let column = |name, spelling| json!({"name": name, "type": spelling});
-        let mut columns = vec![
-            column("id", "int64"),
-            column("a", "int64"),
-            column("seq", "int64"),
-            column("pad", "binary"),
-        ];
-        if self.declares_b {
-            columns.push(column(
-                "b",
-                if self.changes_columns {
-                    "int32"
-                } else {
-                    "int64"
-                },
-            ));
-        }
-        let definition: Definition = serde_json::from_value(json!({
-            "columns": columns,
-            "key": Vec::from_iter((self.is_keyed && !self.has_late_key).then_some("id")),
-            "sequence": self.has_sequence.then_some("seq"),
-            "indexes": Vec::from_iter(self.has_index.then(|| json!({"column": "a", "type": "btree"}))),
-            "stable_row_ids": self.has_stable_row_ids,
-            "shards": self.shards,
-            "freshness": self.freshness,
-            "retain": "0s",
-        }))?;
-        Ok(if self.has_late_key {
-            definition.awaiting_key()
-        } else {
-            definition
-        })
-    }
-}
 
 pub(crate) struct Deployment {
     pub(crate) world: Arc<World>,
     pub(crate) shape: Shape,
     pub(crate) table: TableName,
-    pub(crate) model: Mutex<Model>,
-    pub(crate) runner: Runner,
     /// While servers are started as nodes.
     network: Mutex<Option<Arc<Network>>>,
     servers: Mutex<Vec<Server>>,
@@ -131,8 +45,6 @@ impl Deployment {
             network: Mutex::new(shape.nodes.map(|_| Arc::default())),
             shape,
             table: "t".parse()?,
-            model: Mutex::default(),
-            runner: Runner::new(64 << 20, Duration::from_secs(3600))?,
             servers: Mutex::default(),
             serving: AtomicUsize::new(0),
         }))
@@ -143,7 +55,7 @@ impl Deployment {
         let process = Process::start(&self.world, "server");
         let options = Options {
             gc_grace: self.shape.gc_grace,
-            spill_bytes: Some(self.shape.spill_bytes),
+            memory: self.shape.memory(),
             ..Options::default()
         };
         let link = self
@@ -237,62 +149,21 @@ impl Deployment {
         !self.is_cluster() && server.rank < self.serving.load(Relaxed)
     }
 
-    /// Waits for an answer until the server is dead or replaced. The request itself goes on.
-    pub(crate) async fn ask<T: Send + 'static>(
-        self: &Arc<Self>,
-        server: &Server,
-        request: impl Future<Output = memwal_ingest::Result<T>> + Send + 'static,
-    ) -> Option<T> {
-        let (this, name) = (self.clone(), server.process.name.clone());
-        let answer = tokio::spawn(async move {
-            request
-                .await
-                .inspect_err(|error| this.judge(&name, error))
-                .ok()
-        });
-        let replaced = async {
-            loop {
-                sleep(Duration::from_millis(500)).await;
-                if self.is_replaced(server) {
-                    break;
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            answer = answer => answer.ok().flatten(),
-            () = server.process.until(Life::Dead) => None,
-            () = replaced => None,
-        }
-    }
-
-    /// No fault damages a file and no request is wrong, so a table must never say so.
-    pub(crate) fn judge(&self, who: &str, error: &Error) {
-        self.world.note(who, format_args!("answers: {error}"));
-        if let Error::Table(TableError::Damaged(_) | TableError::Invalid(_))
-        | Error::Decode(_)
-        | Error::KeyReused = error
-            && !error.to_string().contains("a background task crashed")
-        {
-            self.world
-                .require(Err(format!("{who} answers: {error}").into()));
-        }
-    }
-
     /// Starts a process that only merges, beside the server's own merger.
     pub(crate) fn launch_merger(&self) -> Arc<Process> {
         let process = Process::start(&self.world, "merger");
         let (storage, name) = (process.storage(), self.table.clone());
-        let spill_bytes = self.shape.spill_bytes;
+        let memory = self.shape.memory();
         tokio::spawn(async move {
             let Ok(Some(table)) = Table::peek(&storage, &name).await else {
                 return;
             };
-            let key_index = KeyIndex::new(&table, KeyIndexMemory::new(spill_bytes));
+            let key_index = KeyIndex::new(&table, &memory);
             let table = Arc::new(table);
             let merger = Merger::start(
                 table.clone(),
                 key_index,
+                &memory,
                 &TaskTracker::new(),
                 &tokio::runtime::Handle::current(),
             );

@@ -7,6 +7,7 @@
 #![recursion_limit = "256"]
 
 mod batch;
+mod clients;
 mod deployment;
 mod disk;
 mod ending;
@@ -17,11 +18,10 @@ mod network;
 mod process;
 mod races;
 mod random;
-mod reads;
+mod shape;
 mod source;
 mod store;
 mod world;
-mod writes;
 
 use std::process::ExitCode;
 use std::sync::Arc;

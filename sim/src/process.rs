@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use memwal_memory::Accountant;
 use memwal_storage::Storage;
 use object_store::path::Path;
 use parking_lot::Mutex;
@@ -14,7 +15,8 @@ use crate::store::Store;
 use crate::world::World;
 
 const LONGEST_CALL: std::time::Duration = std::time::Duration::from_millis(10);
-const CACHE_BYTES: usize = 8 << 20;
+/// The budget of which Lance's caches get their part.
+const CACHE_BUDGET_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Life {
@@ -58,7 +60,10 @@ impl Process {
     }
 
     pub(crate) fn storage(self: &Arc<Self>) -> Storage {
-        Storage::on(Arc::new(Store::Faulty(self.clone())), CACHE_BYTES)
+        Storage::on(
+            Arc::new(Store::Faulty(self.clone())),
+            &Accountant::new(CACHE_BUDGET_BYTES),
+        )
     }
 
     pub(crate) fn life(&self) -> Life {

@@ -8,14 +8,17 @@ use memwal_ingest::ColumnChange;
 use memwal_schema::Definition;
 
 use crate::Outcome;
-use crate::deployment::{Deployment, Server, Shape};
+use crate::clients::Clients;
+use crate::clients::reads::{KEYS_PER_CLIENT, MAX_SHARDS};
+use crate::clients::writes::Identity;
+use crate::deployment::Server;
+use crate::ending::finish;
 use crate::faults::Odds;
 use crate::model::{Key, Kind, ReadStart, Write};
 use crate::process::{Life, Process};
-use crate::reads::{KEYS_PER_CLIENT, MAX_SHARDS};
+use crate::shape::Shape;
 use crate::source::next_offset;
 use crate::world::World;
-use crate::writes::Identity;
 
 const CLIENTS: i64 = 3;
 const WRITES_PER_CLIENT: i64 = 7;
@@ -46,7 +49,7 @@ pub(crate) async fn run(world: Arc<World>) -> Outcome {
         gc_grace: Duration::from_millis(world.one_of(&[0, 0, 500, 3000])),
         spill_bytes: world.one_of(&[1 << 20, 1 << 20, 400, 0]),
     };
-    let deployment = Deployment::new(&world, shape)?;
+    let clients = Clients::new(&world, shape)?;
     let odds = Odds::draw(&mut *world.random.lock());
     world.note(
         "faults",
@@ -56,56 +59,60 @@ pub(crate) async fn run(world: Arc<World>) -> Outcome {
         ),
     );
     *world.odds.lock() = odds;
-    for _ in 0..deployment.shape.nodes.unwrap_or(1) {
-        deployment.launch()?;
+    for _ in 0..clients.deployment.shape.nodes.unwrap_or(1) {
+        clients.deployment.launch()?;
     }
     let work = async {
-        create(&deployment).await?;
+        create(&clients).await?;
         if has_late_key {
-            give_key(&deployment).await;
+            give_key(&clients).await;
         }
-        let clients = try_join_all((0..CLIENTS).map(|number| client(&deployment, number)));
+        let writers = try_join_all((0..CLIENTS).map(|number| client(&clients, number)));
         tokio::select! {
-                   done = async { tokio::try_join!(clients, source(&deployment)) } => done.map(drop),
-                   failed = reader(&deployment) => failed,
-                   failed = offline_reader(&deployment) => failed,
-                   failed = administrator(&deployment) => failed,
-        failed = column_changer(&deployment), if deployment.shape.changes_columns => failed,
-               }
+            done = async { tokio::try_join!(writers, source(&clients)) } => done.map(drop),
+            failed = reader(&clients) => failed,
+            failed = offline_reader(&clients) => failed,
+            failed = administrator(&clients) => failed,
+            failed = column_changer(&clients), if clients.deployment.shape.changes_columns => failed,
+        }
     };
     tokio::select! {
         done = work => done?,
-        failed = operator(&deployment) => failed?,
+        failed = operator(&clients) => failed?,
     }
-    deployment.finish().await
+    finish(&clients).await
 }
 
 /// Any node. Outside a cluster it is usually the newest server, but some clients have not heard of it yet.
-fn choose_server(deployment: &Deployment) -> Server {
-    let any = deployment.world.one_of(&deployment.servers());
-    if (deployment.is_cluster() || deployment.world.chance(0.3)) && any.process.life() != Life::Dead
+fn choose_server(clients: &Clients) -> Server {
+    let any = clients.world.one_of(&clients.deployment.servers());
+    if (clients.deployment.is_cluster() || clients.world.chance(0.3))
+        && any.process.life() != Life::Dead
     {
         any
     } else {
-        deployment.newest()
+        clients.deployment.newest()
     }
 }
 
-async fn create(deployment: &Arc<Deployment>) -> Outcome {
+async fn create(clients: &Arc<Clients>) -> Outcome {
     loop {
-        let (server, definition) = (deployment.newest(), deployment.shape.definition()?);
-        if define(deployment, &server, definition).await {
+        let (server, definition) = (
+            clients.deployment.newest(),
+            clients.deployment.shape.definition()?,
+        );
+        if define(clients, &server, definition).await {
             return Ok(());
         }
-        deployment.world.wait(50..500).await;
+        clients.world.wait(50..500).await;
     }
 }
 
 /// Gives the table its key while each client appends rows, which it repeats across the switch.
-async fn give_key(deployment: &Arc<Deployment>) {
-    let world = &deployment.world;
+async fn give_key(clients: &Arc<Clients>) {
+    let world = &clients.world;
     let first_rows = |client| {
-        deployment.begin(
+        clients.begin(
             Kind::Record,
             &[client * KEYS_PER_CLIENT, client * KEYS_PER_CLIENT + 1],
         )
@@ -113,8 +120,8 @@ async fn give_key(deployment: &Arc<Deployment>) {
     let writes: Vec<_> = (0..CLIENTS).map(first_rows).collect();
     let append = async |write: &Write| {
         world.wait(0..1000).await;
-        while !deployment
-            .send(&choose_server(deployment), write, Identity::IdempotencyKey)
+        while !clients
+            .send(&choose_server(clients), write, Identity::IdempotencyKey)
             .await
         {
             world.wait(50..500).await;
@@ -124,19 +131,19 @@ async fn give_key(deployment: &Arc<Deployment>) {
         loop {
             world.wait(0..1000).await;
             let (this, server, rows) = (
-                deployment.clone(),
-                choose_server(deployment),
-                deployment.request_of(&writes[0]),
+                clients.clone(),
+                choose_server(clients),
+                clients.request_of(&writes[0]),
             );
             world.note(&server.process.name, "is asked to set the key");
             let engine = server.engine.clone();
             let request = async move {
                 engine
                     .writes()
-                    .set_key(&this.table, &["id".into()], &rows?)
+                    .set_key(&this.deployment.table, &["id".into()], &rows?)
                     .await
             };
-            if deployment.ask(&server, request).await.is_some() {
+            if clients.ask(&server, request).await.is_some() {
                 return world.count("late keys");
             }
         }
@@ -145,7 +152,7 @@ async fn give_key(deployment: &Arc<Deployment>) {
 }
 
 /// Widens `b`, renames `c` to `d`, or drops either. The column may not be there.
-async fn change_a_column(deployment: &Arc<Deployment>, server: &Server) {
+async fn change_a_column(clients: &Arc<Clients>, server: &Server) {
     let change = |name: Option<&str>, type_name: Option<&str>| {
         Some(ColumnChange {
             name: name.map(Into::into),
@@ -158,12 +165,12 @@ async fn change_a_column(deployment: &Arc<Deployment>, server: &Server) {
         ("c", None),
         ("d", None),
     ];
-    let (column, change) = deployment.world.one_of(&changes);
-    deployment.world.note(
+    let (column, change) = clients.world.one_of(&changes);
+    clients.world.note(
         &server.process.name,
         format_args!("is asked to change `{column}`: {change:?}"),
     );
-    let (engine, name) = (server.engine.clone(), deployment.table.clone());
+    let (engine, name) = (server.engine.clone(), clients.deployment.table.clone());
     let request = async move {
         match change {
             Some(change) => engine
@@ -174,14 +181,14 @@ async fn change_a_column(deployment: &Arc<Deployment>, server: &Server) {
             None => engine.ddl().drop_column(&name, column).await.map(drop),
         }
     };
-    if deployment.ask(server, request).await.is_some() {
-        deployment.world.count("column changes");
+    if clients.ask(server, request).await.is_some() {
+        clients.world.count("column changes");
     }
 }
 
-async fn define(deployment: &Arc<Deployment>, server: &Server, definition: Definition) -> bool {
-    let (engine, name) = (server.engine.clone(), deployment.table.clone());
-    deployment
+async fn define(clients: &Arc<Clients>, server: &Server, definition: Definition) -> bool {
+    let (engine, name) = (server.engine.clone(), clients.deployment.table.clone());
+    clients
         .ask(server, async move {
             engine.ddl().define(&name, &definition).await.map(drop)
         })
@@ -190,24 +197,27 @@ async fn define(deployment: &Arc<Deployment>, server: &Server, definition: Defin
 }
 
 /// In a table without a key, every write has keys of its own, so that a doubled row shows.
-fn choose_keys(deployment: &Deployment, client: i64, turn: i64) -> Vec<Key> {
+fn choose_keys(clients: &Clients, client: i64, turn: i64) -> Vec<Key> {
     let first = client * KEYS_PER_CLIENT
-        + if deployment.shape.is_keyed {
+        + if clients.deployment.shape.is_keyed {
             0
         } else {
             turn * KEYS_IN_USE
         };
     let mut keys: Vec<_> = (0..3)
-        .map(|_| first + deployment.world.pick(0..KEYS_IN_USE))
+        .map(|_| first + clients.world.pick(0..KEYS_IN_USE))
         .collect();
     keys.sort_unstable();
     keys.dedup();
     keys
 }
 
-async fn client(deployment: &Arc<Deployment>, number: i64) -> Outcome {
-    let (world, shape, mut repeatable) =
-        (&deployment.world, &deployment.shape, Vec::<Write>::new());
+async fn client(clients: &Arc<Clients>, number: i64) -> Outcome {
+    let (world, shape, mut repeatable) = (
+        &clients.world,
+        &clients.deployment.shape,
+        Vec::<Write>::new(),
+    );
     for turn in 0..WRITES_PER_CLIENT {
         world.wait(0..1500).await;
         let kind = match world.pick(0..20) {
@@ -217,17 +227,17 @@ async fn client(deployment: &Arc<Deployment>, number: i64) -> Outcome {
             8 if !shape.has_sequence => Kind::Backfill,
             _ => Kind::Upsert,
         };
-        let write = deployment.begin(kind, &choose_keys(deployment, number, turn));
+        let write = clients.begin(kind, &choose_keys(clients, number, turn));
         // A forwarded write that got no answer may land after the client's next, which the model lacks.
-        if !deployment.is_cluster() && world.chance(0.4) {
-            deployment
-                .send(&choose_server(deployment), &write, Identity::Anonymous)
+        if !clients.deployment.is_cluster() && world.chance(0.4) {
+            clients
+                .send(&choose_server(clients), &write, Identity::Anonymous)
                 .await;
             continue;
         }
         let send = async |write: &Write| {
-            deployment
-                .send(&choose_server(deployment), write, Identity::IdempotencyKey)
+            clients
+                .send(&choose_server(clients), write, Identity::IdempotencyKey)
                 .await
         };
         let impatient_repeat = async { world.chance(0.15) && send(&write).await };
@@ -244,25 +254,25 @@ async fn client(deployment: &Arc<Deployment>, number: i64) -> Outcome {
 }
 
 /// Stands for a Kafka consumer, and for a stale one that sends old records again.
-async fn source(deployment: &Arc<Deployment>) -> Outcome {
-    let (world, mut partition) = (&deployment.world, Vec::new());
+async fn source(clients: &Arc<Clients>) -> Outcome {
+    let (world, mut partition) = (&clients.world, Vec::new());
     for turn in 0..WRITES_PER_CLIENT {
         world.wait(0..1500).await;
         let acknowledged = partition.len();
         partition.extend(
-            choose_keys(deployment, CLIENTS, turn)
+            choose_keys(clients, CLIENTS, turn)
                 .iter()
-                .map(|key| deployment.begin(Kind::Record, &[*key])),
+                .map(|key| clients.begin(Kind::Record, &[*key])),
         );
         loop {
-            let server = choose_server(deployment);
-            let (engine, name) = (server.engine.clone(), deployment.table.clone());
-            let offset = deployment
+            let server = choose_server(clients);
+            let (engine, name) = (server.engine.clone(), clients.deployment.table.clone());
+            let offset = clients
                 .ask(&server, async move { next_offset(&engine, &name).await })
                 .await;
             if let Some(offset) = offset.map(|offset| offset as usize) {
                 if offset > partition.len()
-                    || offset < acknowledged && deployment.is_newest(&server)
+                    || offset < acknowledged && clients.deployment.is_newest(&server)
                 {
                     return Err(format!(
                         "{} resumes at offset {offset}, after {acknowledged} records",
@@ -276,7 +286,7 @@ async fn source(deployment: &Arc<Deployment>) -> Outcome {
                     offset
                 }
                 .min(partition.len() - 1);
-                if deployment
+                if clients
                     .send_records(&server, first, &partition[first..])
                     .await
                 {
@@ -289,40 +299,40 @@ async fn source(deployment: &Arc<Deployment>) -> Outcome {
     Ok(())
 }
 
-async fn reader(deployment: &Arc<Deployment>) -> Outcome {
+async fn reader(clients: &Arc<Clients>) -> Outcome {
     loop {
-        deployment.world.wait(0..2000).await;
-        match deployment.world.pick(0..4) {
-            0 => deployment.check_base(&ReadStart::default()).await?,
-            1 | 2 if deployment.shape.is_keyed => {
-                deployment.look_up(&choose_server(deployment)).await;
+        clients.world.wait(0..2000).await;
+        match clients.world.pick(0..4) {
+            0 => clients.check_base(&ReadStart::default()).await?,
+            1 | 2 if clients.deployment.shape.is_keyed => {
+                clients.look_up(&choose_server(clients)).await;
             }
-            _ => drop(deployment.scan(&choose_server(deployment)).await),
+            _ => drop(clients.scan(&choose_server(clients)).await),
         }
     }
 }
 
-async fn offline_reader(deployment: &Arc<Deployment>) -> Outcome {
+async fn offline_reader(clients: &Arc<Clients>) -> Outcome {
     loop {
-        let process = Process::start(&deployment.world, "reader");
+        let process = Process::start(&clients.world, "reader");
         while process.life() != Life::Dead {
-            deployment.world.wait(0..8000).await;
+            clients.world.wait(0..8000).await;
             tokio::select! {
-                _ = deployment.scan_offline(&process) => {}
+                _ = clients.scan_offline(&process) => {}
                 () = process.until(Life::Dead) => {}
             }
         }
     }
 }
 
-async fn administrator(deployment: &Arc<Deployment>) -> Outcome {
-    let world = &deployment.world;
+async fn administrator(clients: &Arc<Clients>) -> Outcome {
+    let world = &clients.world;
     if world.chance(0.3) {
-        deployment.launch_merger();
+        clients.deployment.launch_merger();
     }
     loop {
         world.wait(0..7000).await;
-        let (this, server) = (deployment.clone(), choose_server(deployment));
+        let (this, server) = (clients.clone(), choose_server(clients));
         match world.pick(0..6) {
             0 => {
                 let definition = Definition {
@@ -333,46 +343,58 @@ async fn administrator(deployment: &Arc<Deployment>) -> Outcome {
                     &server.process.name,
                     format_args!("is asked for {:?} shards", definition.shards),
                 );
-                define(deployment, &server, definition).await;
+                define(clients, &server, definition).await;
             }
             1..4 => {
                 world.note(&server.process.name, "is asked to optimize");
-                deployment
+                clients
                     .ask(&server.clone(), async move {
-                        this.open(&server).await?;
-                        server.engine.optimize(&this.table).await
+                        this.deployment.open(&server).await?;
+                        server.engine.optimize(&this.deployment.table).await
                     })
                     .await;
             }
-            _ => drop(deployment.sync(&server).await),
+            _ => drop(clients.sync(&server).await),
         }
     }
 }
 
-async fn column_changer(deployment: &Arc<Deployment>) -> Outcome {
+async fn column_changer(clients: &Arc<Clients>) -> Outcome {
     loop {
-        deployment.world.wait(0..5000).await;
-        change_a_column(deployment, &choose_server(deployment)).await;
+        clients.world.wait(0..5000).await;
+        change_a_column(clients, &choose_server(clients)).await;
     }
 }
 
 /// Replaces servers that have stopped, and now and then one that has not. Wakes whatever is paused.
-async fn operator(deployment: &Arc<Deployment>) -> Outcome {
-    let world = &deployment.world;
+async fn operator(clients: &Arc<Clients>) -> Outcome {
+    let world = &clients.world;
     loop {
         world.wait(100..600).await;
         let is_running = |server: &&Server| server.process.life() == Life::Running;
-        let running = deployment.servers().iter().filter(is_running).count();
-        let odds = match deployment.newest().process.life() {
-            _ if deployment.shape.nodes.is_some_and(|nodes| running < nodes) => 0.3,
-            _ if deployment.is_cluster() => 0.0,
+        let running = clients
+            .deployment
+            .servers()
+            .iter()
+            .filter(is_running)
+            .count();
+        let odds = match clients.deployment.newest().process.life() {
+            _ if clients
+                .deployment
+                .shape
+                .nodes
+                .is_some_and(|nodes| running < nodes) =>
+            {
+                0.3
+            }
+            _ if clients.deployment.is_cluster() => 0.0,
             Life::Dead => 1.0,
             Life::Paused => 0.7,
-            Life::Running if deployment.servers().len() < MAX_SERVERS_BY_CHOICE => 0.02,
+            Life::Running if clients.deployment.servers().len() < MAX_SERVERS_BY_CHOICE => 0.02,
             Life::Running => 0.0,
         };
         if world.chance(odds) {
-            deployment.launch()?;
+            clients.deployment.launch()?;
         }
         for process in world.processes.lock().iter().filter(|_| world.chance(0.08)) {
             process.set(Life::Running);

@@ -2,8 +2,10 @@
 
 mod backoff;
 mod bucket;
+mod cache;
 mod disk;
 mod error;
+mod immutable_file;
 mod name;
 mod notifications;
 mod storage;
@@ -11,6 +13,7 @@ mod versioned_file;
 
 pub use backoff::Backoff;
 pub use error::{Cause, Error, Result, root_cause};
+pub use immutable_file::ImmutableFile;
 pub use name::TableName;
 pub use notifications::ChangeNotifications;
 pub use storage::{Backend, Storage};

@@ -9,6 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::builder::DatasetBuilder;
 use lance::session::Session;
 use lance_io::object_store::{ObjectStoreParams, WrappingObjectStore};
+use memwal_memory::Accountant;
 use object_store::list::PaginatedListStore;
 use object_store::local::LocalFileSystem;
 use object_store::memory::InMemory;
@@ -16,7 +17,9 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
 
+use crate::cache::Caches;
 use crate::error::at;
+use crate::immutable_file::DiskCache;
 use crate::{Cause, Error, Result, TableName, bucket, disk};
 
 const TABLE_SUFFIX: &str = ".lance";
@@ -42,9 +45,10 @@ struct Inner {
     backend: Arc<dyn Backend>,
     /// Set if the backend is a local disk, which has directories and half-written files besides its objects.
     disk: Option<Arc<LocalFileSystem>>,
-    is_bucket: bool,
+    /// Set if the backend is a bucket.
+    disk_cache: Option<DiskCache>,
     params: ObjectStoreParams,
-    cache_bytes: usize,
+    caches: Caches,
     session: Mutex<Arc<Session>>,
     verification: tokio::sync::Mutex<()>,
 }
@@ -67,28 +71,29 @@ impl WrappingObjectStore for UseStore {
 }
 
 impl Inner {
-    fn new(backend: Arc<dyn Backend>, root: Path, cache_bytes: usize) -> Self {
+    fn new(backend: Arc<dyn Backend>, root: Path, memory: &Accountant) -> Self {
+        let caches = Caches::new(memory);
         Self {
             root,
             params: with_store(ObjectStoreParams::default(), backend.clone()),
             backend,
             disk: None,
-            is_bucket: false,
-            cache_bytes,
-            session: Mutex::new(new_session(cache_bytes)),
+            disk_cache: None,
+            session: caches.new_session().into(),
+            caches,
             verification: Default::default(),
         }
     }
 }
 
 impl Storage {
-    /// Opens a local directory, creating it if need be. Lance's caches may use `cache_bytes`.
-    pub fn local(dir: &std::path::Path, cache_bytes: usize) -> Result<Self> {
+    /// Opens a local directory, creating it if need be.
+    pub fn local(dir: &std::path::Path, memory: &Accountant) -> Result<Self> {
         let in_dir = |error| Error::Failed(Cause::new(error).context(dir.display()));
         let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let inner = Inner::new(Arc::new(disk::Disk(disk.clone())), root, cache_bytes);
+        let inner = Inner::new(Arc::new(disk::Disk(disk.clone())), root, memory);
         Ok(Self(Arc::new(Inner {
             disk: Some(disk),
             ..inner
@@ -96,22 +101,26 @@ impl Storage {
     }
 
     /// Opens `s3://bucket/prefix`, with the settings and credentials that AWS's tools would find.
-    pub async fn s3(url: &str, cache_bytes: usize) -> Result<Self> {
+    pub async fn s3(url: &str, memory: &Accountant, disk_cache_bytes: u64) -> Result<Self> {
         let (bucket, habits) = bucket::Bucket::connect(url).await?;
-        let mut inner = Inner::new(Arc::new(bucket), Path::default(), cache_bytes);
+        let mut inner = Inner::new(Arc::new(bucket), Path::default(), memory);
         inner.params = with_store(habits, inner.backend.clone());
-        inner.is_bucket = true;
+        inner.disk_cache = Some(DiskCache::new(disk_cache_bytes));
         Ok(Self(inner.into()))
     }
 
     /// A data directory at the root of any backend.
-    pub fn on(backend: Arc<dyn Backend>, cache_bytes: usize) -> Self {
-        Self(Inner::new(backend, Path::default(), cache_bytes).into())
+    pub fn on(backend: Arc<dyn Backend>, memory: &Accountant) -> Self {
+        Self(Inner::new(backend, Path::default(), memory).into())
     }
 
     /// Whether each call is a request that is paid for.
     pub fn is_bucket(&self) -> bool {
-        self.0.is_bucket
+        self.0.disk_cache.is_some()
+    }
+
+    pub(crate) fn disk_cache(&self) -> Option<&DiskCache> {
+        self.0.disk_cache.as_ref()
     }
 
     /// The names of all table directories, whether or not memwal manages them.
@@ -284,7 +293,12 @@ impl Storage {
     /// Empties Lance's caches. They are keyed by path and version, which a table reuses after a drop or a
     /// repair.
     pub fn forget_cached(&self) {
-        *self.0.session.lock() = new_session(self.0.cache_bytes);
+        *self.0.session.lock() = self.0.caches.new_session();
+    }
+
+    /// Evicts what Lance's caches have borrowed and must now give back.
+    pub fn fit_caches(&self) {
+        self.0.caches.fit();
     }
 }
 
@@ -293,12 +307,4 @@ fn with_store(params: ObjectStoreParams, store: Arc<dyn ObjectStore>) -> ObjectS
         object_store_wrapper: Some(Arc::new(UseStore(store))),
         ..params
     }
-}
-
-fn new_session(cache_bytes: usize) -> Arc<Session> {
-    Arc::new(Session::new(
-        cache_bytes / 2,
-        cache_bytes / 2,
-        Arc::default(),
-    ))
 }

@@ -147,7 +147,13 @@ mod tests {
 
     #[tokio::test]
     async fn a_write_into_an_emptied_slot_does_not_count() -> Result<()> {
-        let file = VersionedFile::new(&Storage::on(Arc::new(InMemory::new()), 0), "a".into());
+        let file = VersionedFile::new(
+            &Storage::on(
+                Arc::new(InMemory::new()),
+                &memwal_memory::Accountant::new(0),
+            ),
+            "a".into(),
+        );
         assert!(file.replace(0, "first".into()).await?);
         assert!(!file.replace(0, "taken".into()).await?);
         assert!(file.replace(1, "second".into()).await?);

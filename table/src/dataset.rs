@@ -79,7 +79,10 @@ pub(crate) async fn copy_to_memory(
     dir: &Path,
     files: Vec<Path>,
 ) -> Result<Storage> {
-    let copy = Storage::on(Arc::new(InMemory::new()), 0);
+    let copy = Storage::on(
+        Arc::new(InMemory::new()),
+        &memwal_memory::Accountant::new(0),
+    );
     for file in files {
         let gone = || Error::Storage(format!("/{file} was deleted while it was being read").into());
         let bytes = storage.read(&file).await?.ok_or_else(gone)?;

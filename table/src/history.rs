@@ -3,6 +3,8 @@
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
+use lance::Dataset;
+use object_store::ObjectStoreExt;
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockWriteGuard};
 
@@ -51,14 +53,39 @@ impl Table {
         if version == latest.version() {
             return Ok(Some(latest));
         }
-        // Lance may have a version cached that storage no longer has.
-        let stored = latest.dataset().version_refs().await?;
-        if !stored.iter().any(|stored| stored.version == version) {
+        let Some(dataset) = self.stored_version(&latest, version).await? else {
             return Ok(None);
-        }
-        let dataset = latest.dataset().checkout_version(version).await?;
+        };
         let base = Arc::new(latest.earlier(dataset).await?);
         self.history.track(&base);
         Ok(Some(base))
+    }
+
+    /// The numbers of the versions in storage, ascending.
+    pub(crate) async fn version_numbers(&self) -> Result<Vec<u64>> {
+        let stored = self.base().dataset().version_refs().await?;
+        Ok(stored.iter().map(|stored| stored.version).collect())
+    }
+
+    /// When a version was committed. `None` if it has been deleted.
+    pub(crate) async fn committed_at(&self, version: u64) -> Result<Option<SystemTime>> {
+        let _no_expiry = self.history.expiry.read().await;
+        let dataset = self.stored_version(&self.base(), version).await?;
+        Ok(dataset.map(|dataset| dataset.manifest().timestamp().into()))
+    }
+
+    /// Asks storage first, since Lance may have a version cached that is gone.
+    async fn stored_version(&self, latest: &Base, version: u64) -> Result<Option<Dataset>> {
+        let naming = latest.dataset().manifest_location().naming_scheme;
+        match self
+            .storage()
+            .store()
+            .head(&naming.manifest_path(self.dir(), version))
+            .await
+        {
+            Ok(_) => Ok(Some(latest.dataset().checkout_version(version).await?)),
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 }

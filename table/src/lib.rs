@@ -55,7 +55,7 @@ pub use generation::{
     verify_generation, write_generation,
 };
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
-pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, KeyIndexMemory, Probe};
+pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, Probe};
 pub use lance_text::{column_path, schema_as_json};
 pub use layout::{Layout, conform, conform_column, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};

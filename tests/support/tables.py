@@ -83,3 +83,12 @@ def mem_wal_traces(dataset):
         "marker": any(key.startswith(b"lance-schema:unenforced-primary-key") for key in marks),
     }
     return {name for name, is_there in found.items() if is_there}
+
+
+def add_ballast(server, **cells):
+    """Adds rows with negative keys and these cells: too many for a key index in 16 MiB."""
+    same = {name: [value] * 50_000 for name, value in cells.items()}
+    for first in range(-250_000, 0, 50_000):
+        server.write(pa.table({"id": range(first, first + 50_000)} | same))
+    server.optimize()
+    assert list(server.path().glob("_memwal_keys/*"))

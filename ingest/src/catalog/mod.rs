@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 
 use crate::placement::Placement;
 use crate::resources::Resources;
-use crate::{Budget, Error, Options, Result, TableLease};
+use crate::{Error, Options, Result, RowPool, TableLease};
 use locks::{NameGuard, NameLocks};
 
 pub use barrier::{Entered, Paused};
@@ -64,16 +64,12 @@ impl Catalog {
         &self.resources.options
     }
 
-    pub(crate) fn budget(&self) -> &Budget {
-        &self.resources.budget
+    pub(crate) fn row_pool(&self) -> &RowPool {
+        &self.resources.row_pool
     }
 
     pub(crate) fn placement(&self) -> &dyn Placement {
         &*self.placement
-    }
-
-    pub fn key_index_bytes(&self) -> usize {
-        self.resources.key_index_memory.used_bytes()
     }
 
     /// Every table by name, with the reason if it could not be opened.

@@ -14,7 +14,7 @@ use super::group::Contents;
 use super::handle::Unflushed;
 use super::state::ShardState;
 use crate::dedup::deletes::Delete;
-use crate::memory::budget::Stage;
+use crate::row_pool::Stage;
 use crate::{Reservation, compute};
 
 /// Entries without rows take no memory, but a restart still has to read each of them.
@@ -83,8 +83,8 @@ impl Buffer {
         let deletes = contents.delta.deletes.iter();
         let bytes = deletes.map(Delete::memory_bytes).sum();
         if bytes > 0 {
-            let (budget, name) = (&self.shared.budget, self.shared.table.name());
-            let more = budget.try_reserve(name, bytes, Stage::Replayed);
+            let (row_pool, name) = (&self.shared.row_pool, self.shared.table.name());
+            let more = row_pool.try_reserve(name, bytes, Stage::Replayed);
             memory.absorb(more.unwrap_or_default());
         }
         self.shard_state.apply(contents.delta, self.generation);
@@ -97,7 +97,7 @@ impl Buffer {
         let bytes_before = self.memory.bytes();
         self.memory.absorb(memory);
         let bytes = self.memory.bytes();
-        self.shared.budget.memtable_resized(bytes_before, bytes);
+        self.shared.row_pool.memtable_resized(bytes_before, bytes);
 
         if self.state == State::Empty {
             self.state = State::FillingSince(Instant::now());
@@ -134,13 +134,15 @@ impl Buffer {
     }
 
     pub(super) fn relieve_pressure(&mut self) {
-        if self.shared.budget.is_large(self.memory.bytes()) {
+        if self.shared.row_pool.is_large(self.memory.bytes()) {
             self.make_due();
         }
     }
 
     pub(super) fn freeze(&mut self) -> Frozen {
-        self.shared.budget.memtable_resized(self.memory.bytes(), 0);
+        self.shared
+            .row_pool
+            .memtable_resized(self.memory.bytes(), 0);
         (self.state, self.entries) = (State::Empty, 0);
         let memtable = self.unflushed.memtables.freeze();
         if memtable.read().rows() > 0 {
@@ -157,6 +159,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.shared.budget.memtable_resized(self.memory.bytes(), 0);
+        self.shared
+            .row_pool
+            .memtable_resized(self.memory.bytes(), 0);
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use memwal_memory::PoolName;
 use memwal_memtable::SharedMemTable;
 use memwal_merger::count_failure;
 use memwal_storage::Backoff;
@@ -20,6 +21,8 @@ use super::state::Checkpoint;
 use crate::Reservation;
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
+/// What a flush takes besides an encoded copy of its rows: Lance's buffers for the files that it writes.
+const FILE_BUFFER_BYTES: usize = 4 << 20;
 
 /// The entries of a shard up to `through`, no longer changing.
 pub(super) struct Frozen {
@@ -99,6 +102,13 @@ impl Flusher {
         let (table, shard) = (&self.shared.table, &self.shard);
         if written.is_none() && frozen.memtable.read().rows() > 0 {
             let number = shard.manifest().next_generation();
+            let bytes = frozen.memory.bytes() + FILE_BUFFER_BYTES;
+            let _memory = self
+                .shared
+                .memory
+                .pool(PoolName::Flushes)
+                .admit(bytes)
+                .await;
             let rows = frozen.memtable.read().snapshot();
             let first_write = self.unflushed.lag.lock().oldest_unflushed();
             *written = Some(write_generation(table, shard, number, &rows, first_write).await?);

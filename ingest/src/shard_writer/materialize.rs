@@ -12,8 +12,8 @@ use super::group::Contents;
 use super::resolve::{Changes, Completed, is_partial};
 use super::state::PendingDelta;
 use crate::dedup::deletes::Delete;
-use crate::memory::budget::Stage;
 use crate::now_ms;
+use crate::row_pool::Stage;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fate {
@@ -56,7 +56,10 @@ pub(super) async fn resolve(
 
     if batches.iter().any(is_partial) {
         let (columns, limit_bytes) = (base.layout().nullable(), shared.completed_bytes);
-        let Some(completed) = changes.complete(&order, columns, limit_bytes).await? else {
+        let Some(completed) = changes
+            .complete(&order, columns, limit_bytes, &shared.memory)
+            .await?
+        else {
             return Ok(None);
         };
         for (row, is_lacking) in completed.rows.iter().zip(&completed.had_nothing_to_keep) {
@@ -67,7 +70,7 @@ pub(super) async fn resolve(
         let whole = to_stored(base, completed, &mut fates)?;
         let bytes = batch_bytes(&whole).saturating_sub(held_bytes);
         let name = shared.table.name();
-        let Some(more) = shared.budget.try_reserve(name, bytes, Stage::Decoded) else {
+        let Some(more) = shared.row_pool.try_reserve(name, bytes, Stage::Decoded) else {
             return Ok(None);
         };
         contents.memory.absorb(more);

@@ -17,6 +17,7 @@ mod state;
 use std::sync::Arc;
 use std::time::Duration;
 
+use memwal_memory::Accountant;
 use memwal_merger::Merger;
 use memwal_storage::Backoff;
 use memwal_table::snapshot::TableReader;
@@ -31,7 +32,7 @@ use tokio_util::task::TaskTracker;
 use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::deletes::Deletes;
 use crate::dedup::idempotency::IdempotencyRecords;
-use crate::memory::budget::Budget;
+use crate::row_pool::RowPool;
 use buffer::Buffer;
 use flush::Frozen;
 use group::{Group, PendingEntry};
@@ -48,7 +49,8 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct WriterContext {
     pub(crate) table: Arc<Table>,
     pub(crate) merger: Arc<Merger>,
-    pub(crate) budget: Arc<Budget>,
+    pub(crate) row_pool: Arc<RowPool>,
+    pub(crate) memory: Accountant,
     pub(crate) records: Arc<Mutex<IdempotencyRecords>>,
     pub(crate) deletes: Arc<Deletes>,
     pub(crate) carried_over: CarriedOver,
@@ -102,7 +104,7 @@ impl Writer {
         flusher: mpsc::Sender<Frozen>,
     ) {
         let table = self.shared.table.clone();
-        let mut pressure = self.shared.budget.pressure();
+        let mut pressure = self.shared.row_pool.pressure();
         let mut stopped = std::pin::pin!(table.stopped());
         loop {
             let deadline = self.buffer.deadline();

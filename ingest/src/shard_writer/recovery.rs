@@ -17,7 +17,7 @@ use super::handle::{Flushed, Unflushed};
 use super::lag::Lag;
 use super::state::{ShardState, StateDelta};
 use super::{ShardWriter, Writer, WriterContext};
-use crate::memory::budget::Stage;
+use crate::row_pool::Stage;
 
 impl ShardWriter {
     /// Returns once every write that any earlier writer acknowledged is recovered.
@@ -115,7 +115,7 @@ impl ShardWriter {
             // Acknowledged rows cannot be refused. Without room for them, they are flushed at once.
             let bytes = contents.batches.iter().map(batch_bytes).sum();
             let name = shared.table.name();
-            let memory = shared.budget.try_reserve(name, bytes, Stage::Replayed);
+            let memory = shared.row_pool.try_reserve(name, bytes, Stage::Replayed);
             let must_flush = memory.is_none();
             contents.memory = memory.unwrap_or_default();
             buffer.apply(position, contents)?;

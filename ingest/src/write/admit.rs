@@ -13,8 +13,8 @@ pub(super) async fn admit_and_reserve<'a>(
 ) -> Result<()> {
     let bytes: usize = parts.clone().map(ShardBatch::memory_bytes).sum();
     admit(catalog, table, parts).await?;
-    let (budget, bytes) = (catalog.budget(), bytes.max(min_bytes));
-    budget.reserve_rows(table.name(), memory, bytes).await
+    let (row_pool, bytes) = (catalog.row_pool(), bytes.max(min_bytes));
+    row_pool.reserve_rows(table.name(), memory, bytes).await
 }
 
 /// Refuses parts that the table cannot take now.

@@ -44,8 +44,8 @@ pub(crate) async fn backfill(
     let decoded_for = table.base().layout().clone();
     if !request.is_admitted {
         let bytes = request.memory.bytes() + batches.iter().map(batch_bytes).sum::<usize>();
-        let (budget, memory) = (catalog.budget(), &mut request.memory);
-        budget.reserve_rows(table.name(), memory, bytes).await?;
+        let (row_pool, memory) = (catalog.row_pool(), &mut request.memory);
+        row_pool.reserve_rows(table.name(), memory, bytes).await?;
     }
     let table = Paused::new(catalog, table.leave()).await?;
     let now = table.base().layout().clone();
@@ -115,7 +115,10 @@ async fn overwrite(
     }
     let columns = Arc::new(base.layout().nullable().project(&given)?);
     let limit_bytes = catalog.options().limits.decoded_bytes;
-    let Some(completed) = changes.complete(&order, &columns, limit_bytes).await? else {
+    let Some(completed) = changes
+        .complete(&order, &columns, limit_bytes, &catalog.options().memory)
+        .await?
+    else {
         let advice = "these columns would not fit in memory; send fewer rows at a time";
         return Err(DecodeError::TooLarge(advice.into()).into());
     };

@@ -110,8 +110,8 @@ pub(super) async fn admit_ahead(
 ) -> Result<()> {
     let rows = ShardBatch::new(0, trial.batches.clone());
     let bytes = rows.memory_bytes().max(request.body.bytes().len());
-    let (budget, memory) = (catalog.budget(), &mut request.memory);
-    budget.reserve_rows(name, memory, bytes).await?;
+    let (row_pool, memory) = (catalog.row_pool(), &mut request.memory);
+    row_pool.reserve_rows(name, memory, bytes).await?;
     request.is_admitted = true;
     Ok(())
 }

@@ -11,7 +11,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use super::condition::refuse_repeats;
 use super::target;
 use crate::shard_writer::resolve::keys_of;
-use crate::{Budget, Options, Reservation, Result, WriteRequest, compute};
+use crate::{Options, Reservation, Result, RowPool, WriteRequest, compute};
 
 /// Smaller bodies are decoded without waiting for a permit.
 const LARGE_BODY_BYTES: usize = 4 << 10;
@@ -35,12 +35,16 @@ impl BodyDecoder {
     }
 
     /// The permit is held until the budget covers the result, which may be far larger than the body.
-    pub(super) async fn unpack(&self, budget: &Budget, request: &mut WriteRequest) -> Result<()> {
+    pub(super) async fn unpack(
+        &self,
+        row_pool: &RowPool,
+        request: &mut WriteRequest,
+    ) -> Result<()> {
         let (_permit, cost) = self.permit_for(&request.body).await;
         request.body = compute(cost, || request.body.unpacked(self.request_bytes))?;
         let bytes = request.body.bytes().len();
         if bytes > request.memory.bytes().max(Reservation::FREE_BYTES) {
-            budget.reserve(&mut request.memory, bytes).await?;
+            row_pool.reserve(&mut request.memory, bytes).await?;
         }
         Ok(())
     }

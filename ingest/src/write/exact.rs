@@ -20,8 +20,8 @@ impl WritePath {
         if !replace && self.catalog.existing(name).await?.is_some() {
             return Ok(false);
         }
-        let (budget, options) = (self.catalog.budget(), self.catalog.options());
-        self.decoder.unpack(budget, &mut request).await?;
+        let (row_pool, options) = (self.catalog.row_pool(), self.catalog.options());
+        self.decoder.unpack(row_pool, &mut request).await?;
         let columns = request.body.arrow_schema(&options.limits)?;
         let marked = marked_key(&columns)?;
         let definition = match options.tables.get(name) {
@@ -40,7 +40,7 @@ impl WritePath {
             .await?;
         let rows = ShardBatch::new(0, batches);
         let bytes = rows.memory_bytes().max(request.memory.bytes());
-        budget
+        row_pool
             .reserve_rows(name, &mut request.memory, bytes)
             .await?;
         if replace && let Some(table) = self.catalog.existing(name).await? {

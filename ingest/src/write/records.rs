@@ -103,8 +103,8 @@ impl WritePath {
         }
         let mut memory = Reservation::default();
         let bytes = writes.iter().map(|(part, _)| part.memory_bytes()).sum();
-        let (budget, name) = (self.catalog.budget(), table.name());
-        budget.reserve_rows(name, &mut memory, bytes).await?;
+        let (row_pool, name) = (self.catalog.row_pool(), table.name());
+        row_pool.reserve_rows(name, &mut memory, bytes).await?;
         self.log_parts(table, writes, memory).await.map(drop)
     }
 }

@@ -174,9 +174,9 @@ impl WritePath {
     // Every request moves this future several times, so its rare branches are boxed.
     pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
         let started = Instant::now();
-        let (catalog, budget) = (&*self.catalog, self.catalog.budget());
-        budget.assign(&mut request.memory, Some(name));
-        self.decoder.unpack(budget, &mut request).await?;
+        let (catalog, row_pool) = (&*self.catalog, self.catalog.row_pool());
+        row_pool.assign(&mut request.memory, Some(name));
+        self.decoder.unpack(row_pool, &mut request).await?;
         let (live, has_created) = self.table_for(name, &mut request).await?;
         let mut record = compute(request.body.bytes().len(), || request.record());
         let earlier = match &mut record {

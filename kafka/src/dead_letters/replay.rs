@@ -235,8 +235,8 @@ async fn write_in_order(
 ) -> Result<Vec<ReplayDecision>> {
     let (fingerprint, mut memory) = (table.fingerprint_of_rows()?, Reservation::default());
     let table = table.leave();
-    let (budget, bytes) = (context.engine.budget(), batch_bytes(rows));
-    budget
+    let (row_pool, bytes) = (context.engine.row_pool(), batch_bytes(rows));
+    row_pool
         .reserve_rows(table.name(), &mut memory, bytes)
         .await?;
     let table = Paused::new(context.engine.catalog(), table).await?;

@@ -22,10 +22,11 @@ use memwal_table::{
     retry_on_conflict, segment_covers, with_deletions,
 };
 use roaring::RoaringBitmap;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use crate::Effort;
+use crate::slots::Slots;
 use plan::Candidate;
 use remap::RowRemap;
 
@@ -34,16 +35,24 @@ const GROUPS_PER_COMMIT: usize = 4;
 /// A lost commit costs only its deletion files, so it is worth many more tries than a rewrite.
 const MAX_COMMIT_ATTEMPTS: usize = 100;
 const READ_AHEAD_BYTES: u64 = 16 << 20;
+/// What is read ahead, the decoded batches, and the pages that the encoder is filling.
+const MAX_MEMORY_BYTES: u64 = 128 << 20;
 /// Lance holds many batches at a time here, so each is this much smaller than in other reads.
 const BATCH_DIVISOR: usize = 4;
 
 /// Compacts what is due now. Returns whether it changed the table.
-pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<bool> {
-    let groups = plan::groups(&candidates(&*table.refresh().await?), effort);
+pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Result<bool> {
+    let candidates = candidates(&*table.refresh().await?);
+    let groups = plan::groups(&candidates, effort);
     // Groups that fail do not keep the others back.
     let mut outcome = Ok(!groups.is_empty());
     for some in groups.chunks(GROUPS_PER_COMMIT) {
-        let _slot = slots.acquire().await;
+        let ids: HashSet<_> = some.iter().flatten().collect();
+        let inputs = candidates
+            .iter()
+            .filter(|fragment| ids.contains(&fragment.id));
+        let input_bytes = inputs.map(|fragment| fragment.file_bytes).sum();
+        let _slot = slots.take(input_bytes, MAX_MEMORY_BYTES).await;
         let base = table.refresh().await?;
         check_remappable(&base)?;
         let mut job = Job::begin(table, base).await?;

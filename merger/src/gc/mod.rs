@@ -1,7 +1,9 @@
 //! Garbage collection. Each part says why nobody can still need what it deletes.
 
-pub(crate) mod orphans;
+mod orphans;
 mod shards;
-pub(crate) mod versions;
+mod versions;
 
+pub(crate) use orphans::Sweeper;
 pub(crate) use shards::ShardCollector;
+pub(crate) use versions::Expiry;

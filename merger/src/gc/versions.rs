@@ -2,14 +2,40 @@
 //! files that no version names once they are seven days old.
 
 use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use lance::dataset::cleanup::CleanupPolicy;
 use memwal_table::{Error, Result, Table, manifests};
 use object_store::ObjectMeta;
 
+use crate::Effort;
+
+#[derive(Default)]
+pub(crate) struct Expiry {
+    began_at: Option<Instant>,
+}
+
+impl Expiry {
+    /// Lance reads every version to delete any. With a pause of a tenth of `retain` between rounds, each
+    /// is read about ten times in its life, however long that is.
+    pub(crate) async fn run(
+        &mut self,
+        table: &Table,
+        grace: Duration,
+        effort: Effort,
+    ) -> Result<()> {
+        let pause = table.base().settings().retain().unwrap_or_default() / 10;
+        if effort == Effort::Thorough || self.began_at.is_none_or(|at| at.elapsed() >= pause) {
+            let began_at = Instant::now();
+            delete_expired(table, grace).await?;
+            self.began_at = Some(began_at);
+        }
+        Ok(())
+    }
+}
+
 /// A version's retention starts when its successor is committed, since until then readers still open it.
-pub(crate) async fn run(table: &Table, grace: Duration) -> Result<()> {
+async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
     let base = table.refresh().await?;
     let Some(keep_for) = base.settings().retain().map(|retain| retain.max(grace)) else {
         return Ok(());

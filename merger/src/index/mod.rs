@@ -16,13 +16,16 @@ use lance_index::{IndexParams, IndexType};
 use lance_table::format::IndexMetadata;
 use memwal_schema::{IndexDefinition, IndexKind};
 use memwal_table::{
-    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, segment_covers,
+    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, file_bytes,
+    segment_covers,
 };
-use tokio::sync::Semaphore;
 
 use crate::Effort;
+use crate::slots::Slots;
 
 const TEXT_BUILD_MEMORY_MIB: u64 = 64;
+/// Lance's sorts and shuffles spill at about this size.
+const MAX_MEMORY_BYTES: u64 = 256 << 20;
 
 enum Step {
     Drop,
@@ -32,7 +35,7 @@ enum Step {
 }
 
 /// One index that fails does not keep the others back. The first failure is returned.
-pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -> Result<()> {
+pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Result<()> {
     let base = table.refresh().await?;
     // Existing indexes go first, so that one is dropped before its replacement is built.
     let mut names: Vec<_> = base
@@ -65,12 +68,13 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Semaphore) -
     outcome.and(perform(table, base, "", Step::CatchUp(nothing)).await)
 }
 
-async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Semaphore) -> Result<()> {
+async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots) -> Result<()> {
     let base = table.refresh().await?;
     let Some(step) = next_step(&base, name, effort).await? else {
         return Ok(());
     };
-    let _slot = slots.acquire().await;
+    let input_bytes = base.dataset().fragments().iter().map(file_bytes).sum();
+    let _slot = slots.take(input_bytes, MAX_MEMORY_BYTES).await;
     perform(table, base, name, step).await
 }
 

@@ -253,7 +253,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn new_data_file(&self) -> (String, Path) {
-        let name = new_data_file_name();
+        let name = new_data_file_name(self.base.version());
         let path = self.base.dataset().data_dir().join(name.as_str());
         self.files.lock().push(path.clone());
         (name, path)

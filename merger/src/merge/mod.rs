@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memory::Pool;
 use memwal_table::{
     Base, CommitLock, Error, GenerationRef, Hit, KeyIndex, Result, Shard, Table, open_generation,
     verify_generation,
@@ -28,6 +29,7 @@ const DAMAGE_SEARCH_INTERVAL: Duration = Duration::from_secs(60);
 pub(crate) struct Merges {
     table: Arc<Table>,
     index: Arc<KeyIndex>,
+    memory: Pool,
     looked_at: parking_lot::Mutex<Option<Instant>>,
 }
 
@@ -38,10 +40,11 @@ pub(crate) struct Round {
 }
 
 impl Merges {
-    pub(crate) fn new(table: Arc<Table>, index: Arc<KeyIndex>) -> Self {
+    pub(crate) fn new(table: Arc<Table>, index: Arc<KeyIndex>, memory: Pool) -> Self {
         Self {
             table,
             index,
+            memory,
             looked_at: None.into(),
         }
     }
@@ -53,12 +56,13 @@ impl Merges {
         // Manifests first: a generation that they no longer list is then sure to be in `base`.
         let manifests: Vec<_> = shards.iter().map(|shard| shard.manifest()).collect();
         let base = table.refresh().await?;
-        let ready = plan::ready(&base, shards, &manifests);
+        let ready = plan::ready(&base, shards, &manifests, self.memory.ceiling_bytes() / 2);
         let round = Round {
             has_merged: !ready.generations.is_empty(),
             has_more: ready.has_more,
         };
         if round.has_merged {
+            let _memory = self.memory.admit(ready.memory_bytes()).await;
             let merged = self.merge(&lock, &base, &ready.generations).await;
             if let Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_)) = &merged {
                 self.look_for_damage(&ready.generations).await?;

@@ -11,6 +11,10 @@ use roaring::RoaringBitmap;
 
 /// A merge holds the keys of all its rows in memory.
 const MAX_ROWS: u64 = 1 << 20;
+/// What a merge takes for a row: its key, its place in the hash table, and the base row that it replaces.
+const BYTES_PER_ROW: u64 = 128;
+/// The most that the encoder holds while it rewrites generations.
+const MAX_REWRITE_BYTES: u64 = 32 << 20;
 /// Below this size a rewrite is cheap, and saves the base table a fragment.
 const MIN_ADOPTED_BYTES: u64 = 256 << 10;
 /// S3 copies no more in one request.
@@ -25,7 +29,23 @@ pub(super) struct Ready {
     pub(super) has_more: bool,
 }
 
-pub(super) fn ready(base: &Base, shards: &[Arc<Shard>], manifests: &[Arc<ShardManifest>]) -> Ready {
+impl Ready {
+    pub(super) fn memory_bytes(&self) -> usize {
+        let listed = || self.generations.iter().map(|(_, listed)| listed);
+        let rows: u64 = listed().map(|listed| listed.rows).sum();
+        let bytes: u64 = listed().map(|listed| listed.memory_bytes).sum();
+        (rows * BYTES_PER_ROW + bytes.min(MAX_REWRITE_BYTES)) as usize
+    }
+}
+
+/// Takes no further generation once the rows need `memory_bytes`.
+pub(super) fn ready(
+    base: &Base,
+    shards: &[Arc<Shard>],
+    manifests: &[Arc<ShardManifest>],
+    memory_bytes: usize,
+) -> Ready {
+    let max_rows = (memory_bytes as u64 / BYTES_PER_ROW).clamp(1, MAX_ROWS);
     let mut waiting = Vec::new();
     for (index, (shard, manifest)) in shards.iter().zip(manifests).enumerate() {
         let merged = base.merged(shard.id());
@@ -41,7 +61,7 @@ pub(super) fn ready(base: &Base, shards: &[Arc<Shard>], manifests: &[Arc<ShardMa
     let total = waiting.len();
     let mut rows = 0;
     waiting.retain(|(.., listed)| {
-        let fits = rows < MAX_ROWS;
+        let fits = rows < max_rows;
         rows += listed.rows;
         fits
     });

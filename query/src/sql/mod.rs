@@ -2,6 +2,8 @@
 
 pub(crate) mod comparisons;
 mod provider;
+mod resources;
+mod spill_pool;
 mod tables;
 
 use std::ops::ControlFlow;
@@ -15,7 +17,7 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::snapshot::At;
 
 use crate::error::invalid;
@@ -24,6 +26,7 @@ use comparisons::TypedComparisons;
 use tables::Tables;
 
 pub(crate) use provider::SnapshotTable;
+pub(crate) use resources::{Resources, Strategy};
 pub use tables::Catalog;
 pub(crate) use tables::{Snapshots, TableSource};
 
@@ -44,22 +47,53 @@ impl Runner {
         sql: String,
         at: At,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let environment = self.workers.session.runtime_env().clone();
+        let resources = self.workers.limits.alone();
         async move {
             let names = table_names(&*catalog).await?;
             let source = Arc::new(Snapshots::new(catalog, at));
-            run(source, names, &sql, environment).await
+            run(source, &names, &sql, resources).await
         }
     }
 }
 
+/// Returns once there is a first batch. A query that runs out of memory before that is planned again.
 pub(crate) async fn run(
+    source: Arc<dyn TableSource>,
+    names: &[String],
+    sql: &str,
+    resources: Resources,
+) -> Result<Rows> {
+    let attempt = async |strategy| {
+        let pool = resources.pool(strategy);
+        let (config, environment) = (
+            resources.config(strategy),
+            resources.environment(pool.clone())?,
+        );
+        let Rows { schema, batches } =
+            start(source.clone(), names.to_vec(), sql, config, environment).await?;
+        let mut batches = batches.fuse();
+        let first = batches.try_next().await?;
+        // From here on, a refusal would end the answer half-way.
+        pool.allow_unspillable(resources.max_bytes);
+        Ok(Rows::new(
+            schema,
+            stream::iter(first.map(Ok)).chain(batches),
+        ))
+    };
+    match attempt(Strategy::Fast).await {
+        Err(Error::OutOfMemory) => attempt(Strategy::Frugal).await,
+        outcome => outcome,
+    }
+}
+
+async fn start(
     source: Arc<dyn TableSource>,
     names: Vec<String>,
     sql: &str,
+    config: SessionConfig,
     environment: Arc<RuntimeEnv>,
 ) -> Result<Rows> {
-    let config = session_config()
+    let config = config
         .with_default_catalog_and_schema(CATALOG, SCHEMA)
         .with_information_schema(true);
     let mut rules = Analyzer::new().rules;
@@ -97,16 +131,6 @@ pub(crate) async fn run(
         batch.map_err(Error::from)
     });
     Ok(Rows::new(schema, batches))
-}
-
-pub(crate) fn session_config() -> SessionConfig {
-    let mut config = SessionConfig::new();
-    let execution = &mut config.options_mut().execution;
-    // Lance's plans and ours agree on names and types, but not on metadata.
-    execution.skip_physical_aggregate_schema_check = true;
-    // Nothing spills, so no memory is set aside for that.
-    execution.sort_spill_reservation_bytes = 0;
-    config
 }
 
 pub(crate) fn check_length(sql: &str, max_tokens: usize) -> Result<()> {

@@ -49,7 +49,7 @@ impl Runner {
                 sql,
                 tables,
                 encoding,
-                memory_bytes: workers.memory_bytes,
+                resources: workers.resources(),
             };
             let mut worker = workers.lease()?;
             worker.send(&ToWorker::Sql(job), &[]).await?;

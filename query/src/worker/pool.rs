@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::execution::SessionState;
+use memwal_memory::{Charge, Pool};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -21,7 +22,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::WORKER_COMMAND;
 use super::protocol::{self, FromWorker, LENGTHS_BYTES, ToWorker};
 use crate::error::invalid;
-use crate::{Error, Result};
+use crate::sql::Resources;
+use crate::{Error, Limits, Result, SpillDir};
 
 /// A worker can fill only some tens of megabytes in this time.
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
@@ -42,12 +44,12 @@ const OUT_OF_MEMORY_SIGNALS: [i32; 2] = [9, 6];
 pub(crate) struct Workers {
     /// For the scans and predicates that the server runs for workers.
     pub(crate) session: SessionState,
-    pub(crate) time_limit: Duration,
-    pub(super) memory_bytes: usize,
+    pub(crate) limits: Limits,
+    memory: Pool,
     pub(super) extra_scans: Arc<Semaphore>,
     idle: Mutex<Vec<Worker>>,
     /// What each busy worker holds, by process id.
-    usage: Mutex<HashMap<u32, usize>>,
+    usage: Mutex<HashMap<u32, Charge>>,
     /// The runtime that watches the workers' memory. Its threads are never busy for long.
     watchers: Handle,
 }
@@ -58,6 +60,8 @@ struct Worker {
     id: u32,
     process: Arc<tokio::sync::Mutex<Child>>,
     socket: BufReader<UnixStream>,
+    /// `None` if it could not be made, which only a query that spills is told.
+    _spill_dir: Option<SpillDir>,
 }
 
 /// A worker for one query. It is killed when this is dropped, unless it has answered all that it was asked.
@@ -72,18 +76,30 @@ pub(crate) struct Lease {
 impl Workers {
     pub(crate) fn new(
         session: SessionState,
-        memory_bytes: usize,
-        time_limit: Duration,
+        limits: Limits,
+        memory: Pool,
         watchers: Handle,
     ) -> Self {
         Self {
             session,
-            time_limit,
-            memory_bytes,
+            limits,
+            memory,
             extra_scans: Semaphore::new(EXTRA_SCANS).into(),
             idle: Mutex::default(),
             usage: Mutex::default(),
             watchers,
+        }
+    }
+
+    /// For a query that starts now. The more are running, the sooner it spills.
+    pub(super) fn resources(&self) -> Resources {
+        let free_bytes = self
+            .limits
+            .memory_bytes
+            .min(self.memory.limit_bytes() / OVERSHOOT);
+        Resources {
+            fair_bytes: free_bytes / (self.usage.lock().len() + 1),
+            ..self.limits.alone()
         }
     }
 
@@ -92,7 +108,7 @@ impl Workers {
         let worker = idle
             .map_or_else(Worker::start, Ok)
             .map_err(|error| Error::NoWorker(error.to_string()))?;
-        self.usage.lock().insert(worker.id, 0);
+        self.usage.lock().insert(worker.id, self.memory.charge(0));
         let watch = self.clone().watch(worker.id, worker.process.clone());
         Ok(Lease {
             pool: self.clone(),
@@ -113,10 +129,10 @@ impl Workers {
     /// Records a worker's memory. True if all hold too much together, and none holds more than this one.
     fn is_to_blame(&self, id: u32, bytes: usize) -> bool {
         let mut usage = self.usage.lock();
-        usage.entry(id).and_modify(|known| *known = bytes);
+        usage.entry(id).and_modify(|charge| charge.set(bytes));
         let allowance = ALLOWANCE_BYTES + usage.len().saturating_sub(1) * FURTHER_ALLOWANCE_BYTES;
-        usage.values().sum::<usize>() > self.memory_bytes * OVERSHOOT + allowance
-            && usage.values().all(|other| *other <= bytes)
+        self.memory.used_bytes() > self.limits.memory_bytes * OVERSHOOT + allowance
+            && usage.values().all(|other| other.bytes() <= bytes)
     }
 
     async fn take_back(self: Arc<Self>, mut worker: Worker) {
@@ -139,12 +155,17 @@ impl Worker {
     fn start() -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
+        let spill_dir = SpillDir::create().ok();
+        let temp_dir = spill_dir
+            .as_ref()
+            .map_or_else(std::env::temp_dir, |dir| dir.path().into());
         // This path stays valid when an upgrade replaces the file. No secret is passed on, and in its own
         // group a worker does not get the Ctrl-C that lets the server finish its requests.
         let process = Command::new("/proc/self/exe")
             .arg0("memwal")
             .arg(WORKER_COMMAND)
             .env_clear()
+            .env("TMPDIR", temp_dir)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .process_group(0)
@@ -154,6 +175,7 @@ impl Worker {
             id: process.id().unwrap_or_default(),
             process: Arc::new(process.into()),
             socket: BufReader::new(UnixStream::from_std(ours)?),
+            _spill_dir: spill_dir,
         })
     }
 
@@ -219,6 +241,7 @@ impl Lease {
         match message {
             FromWorker::Invalid(problem) => Err(invalid(problem)),
             FromWorker::OutOfMemory => Err(Error::OutOfMemory),
+            FromWorker::NoSpill(cause) => Err(Error::NoSpill(cause)),
             message => Ok((message, body)),
         }
     }

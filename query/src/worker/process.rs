@@ -24,14 +24,12 @@ use super::remote_table::RemoteTables;
 use super::{FromWorker, ToWorker, from_ipc, to_ipc};
 use crate::error::invalid;
 use crate::predicate::Predicate;
-use crate::runner::{STACK_BYTES, environment};
+use crate::runner::STACK_BYTES;
 use crate::sql::{self, comparisons};
 use crate::{Error, Result, encode};
 
 /// The argument with which a server starts its own program as a worker.
 pub const WORKER_COMMAND: &str = "query-worker";
-/// Each takes a thread here, and buffers in the server.
-const SCANS_AT_ONCE: usize = 32;
 const MAX_FILTER_TOKENS: usize = 256;
 const MAX_MESSAGE_CHARS: usize = 4096;
 
@@ -82,6 +80,7 @@ fn serve(mut server: Server) -> io::Result<()> {
         let (answer, body) = match outcome.unwrap_or_else(|panic| Err(explain(&*panic))) {
             Ok(answer) => answer,
             Err(Error::OutOfMemory) => (FromWorker::OutOfMemory, Vec::new()),
+            Err(Error::NoSpill(cause)) => (FromWorker::NoSpill(cause), Vec::new()),
             Err(error) => {
                 let message = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
                 (FromWorker::Invalid(message), Vec::new())
@@ -105,7 +104,6 @@ impl State {
             ToWorker::Sql(job) => {
                 let runtime = tokio::runtime::Builder::new_multi_thread()
                     .thread_stack_size(STACK_BYTES)
-                    .max_blocking_threads(SCANS_AT_ONCE)
                     .build();
                 let runtime = runtime.map_err(|error| Error::NoWorker(error.to_string()))?;
                 self.runtime.insert(runtime).block_on(run_sql(job, link))?;
@@ -171,7 +169,7 @@ impl State {
 
 async fn run_sql(job: SqlJob, link: &Link) -> Result<()> {
     let tables = Arc::new(RemoteTables(link.clone()));
-    let rows = sql::run(tables, job.tables, &job.sql, environment(job.memory_bytes)?).await?;
+    let rows = sql::run(tables, &job.tables, &job.sql, job.resources).await?;
     let mut answer = encode(rows, job.encoding, &[])?;
     while let Some(bytes) = answer.try_next().await? {
         for chunk in bytes.chunks(CHUNK_BYTES) {

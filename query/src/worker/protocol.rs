@@ -11,6 +11,7 @@ use memwal_decode::Encoding;
 use serde::{Deserialize, Serialize};
 
 use crate::predicate::Predicate;
+use crate::sql::Resources;
 use crate::{Error, Result};
 
 /// A worker sends an answer in pieces of this size, and the server sends rows in about as much.
@@ -40,8 +41,7 @@ pub(crate) struct SqlJob {
     pub(super) sql: String,
     pub(super) tables: Vec<String>,
     pub(super) encoding: Encoding,
-    /// For sorts, joins and aggregates.
-    pub(super) memory_bytes: usize,
+    pub(super) resources: Resources,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -69,6 +69,7 @@ pub(crate) enum FromWorker {
     Done,
     Invalid(String),
     OutOfMemory,
+    NoSpill(String),
 }
 
 impl FromWorker {
@@ -77,7 +78,7 @@ impl FromWorker {
         use FromWorker::*;
         matches!(
             self,
-            Planned { .. } | Judged | Done | Invalid(_) | OutOfMemory
+            Planned { .. } | Judged | Done | Invalid(_) | OutOfMemory | NoSpill(_)
         )
     }
 }

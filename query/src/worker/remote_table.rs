@@ -20,6 +20,8 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
 use futures::{StreamExt, stream};
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 
 use super::process::Link;
 use super::protocol::TableScan;
@@ -27,6 +29,9 @@ use super::{FromWorker, ToWorker, from_ipc};
 use crate::predicate::Predicate;
 use crate::sql::TableSource;
 use crate::{Error, Result};
+
+/// Each takes a thread here, and buffers in the server.
+const SCANS_AT_ONCE: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct RemoteTables(pub(super) Link);
@@ -120,10 +125,11 @@ impl TableProvider for RemoteTable {
 impl ServerScanExec {
     /// Fetches on a thread of its own, ahead of the plan that reads the rows.
     fn start(self) -> SendableRecordBatchStream {
+        static SLOTS: Semaphore = Semaphore::const_new(SCANS_AT_ONCE);
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), 2);
         let (sender, id) = (stream.tx(), NEXT_ID.fetch_add(1, Relaxed));
-        stream.spawn_blocking(move || {
+        let scan = move || {
             self.link.tell(&FromWorker::Scan(id, self.scan))?;
             while !sender.is_closed() {
                 let (_, rows) = self.link.ask(&FromWorker::Next(id))?;
@@ -135,6 +141,14 @@ impl ServerScanExec {
                 }
             }
             Ok(self.link.tell(&FromWorker::Close(id))?)
+        };
+        stream.spawn(async move {
+            let slot = SLOTS.acquire().await;
+            let in_slot = move || {
+                let _slot = slot;
+                scan()
+            };
+            spawn_blocking(in_slot).await.map_err(|_| Error::Crashed)?
         });
         stream.build()
     }

@@ -108,7 +108,7 @@ pub(crate) struct ServeFlags {
     /// A TOML file with settings, tables and Kafka sources
     #[arg(long, env = "MEMWAL_CONFIG", value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
-    /// The budget for all buffers, indexes and caches [default: 1GiB]
+    /// The budget for all buffers, indexes and caches [default: a quarter of the machine's memory, or half of the container's]
     #[arg(long, env = "MEMWAL_MEMORY", value_name = "SIZE")]
     pub(crate) memory: Option<ByteSize>,
     /// How long a file stays after nothing refers to it, for readers elsewhere [default: 60s]
@@ -213,6 +213,9 @@ pub(crate) struct StatusFlags {
     /// Exit with 3 if a table or source is stopped or has an error
     #[arg(long)]
     pub(crate) check: bool,
+    /// Show the pools of the memory budget instead
+    #[arg(long, conflicts_with_all = ["table", "check"])]
+    pub(crate) memory: bool,
     #[command(flatten)]
     pub(crate) report: Report,
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use memwal_ingest::{Cluster, Engine};
 use memwal_kafka::Sources;
+use memwal_memory::PoolName;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::Config;
 use crate::http::{App, connections};
 use crate::kubernetes::Member;
-use crate::process::logging;
+use crate::process::{allocator, logging};
 use crate::{Failure, data};
 
 /// Together these stay under the 30 seconds that Kubernetes allows by default.
@@ -29,7 +30,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         .tls
         .map_or((None, None), |tls| (Some(tls.acceptor), tls.authority));
     raise_open_files_limit();
-    crate::process::allocator::keep_within(config.options.memory_bytes)?;
+    let memory = config.options.memory.clone();
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
@@ -46,10 +47,11 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         None => None,
     };
     let storage = tokio::select! {
-        storage = data::for_writing(&config.data, config.options.cache_bytes()) => storage?,
+        storage = data::for_writing(&config.data, &memory, config.disk_cache_bytes) => storage?,
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
     };
+    allocator::keep_within(memory.clone(), storage.clone())?;
     let cluster = member.clone().map(|member| member as Arc<dyn Cluster>);
     let engine = Arc::new(Engine::new(storage, config.options, cluster)?);
     let sources = Sources::new(engine.clone(), config.sources)?;
@@ -59,12 +61,13 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         member,
         config.access,
         recent,
-        config.query_time,
+        config.query_limits,
     )?);
     tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();
-    let server = connections::serve(listener, acceptor, app.clone().router(), closing.clone());
+    let (router, pool) = (app.clone().router(), memory.pool(PoolName::Connections));
+    let server = connections::serve(listener, acceptor, router, pool, closing.clone());
     let server = tokio::spawn(server);
     let outcome = tokio::select! {
         outcome = work(&app, config.until_caught_up) => outcome,

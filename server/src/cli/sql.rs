@@ -9,13 +9,15 @@ use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoding, row_texts};
-use memwal_query::{Cost, Rows, Runner, StorageCatalog, encode};
+use memwal_memory::Accountant;
+use memwal_query::{Cost, Limits, Rows, Runner, SpillDir, StorageCatalog, encode};
 use memwal_table::snapshot::At;
 use reqwest::{Method, header};
 
 use super::terminal::{aligned, print};
 use super::{OutputFormat, Server, SqlFlags};
 use crate::Failure;
+use crate::config::DEFAULT_QUERY_SPILL;
 
 /// In effect no limit, since the user can interrupt the command.
 const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -23,7 +25,24 @@ const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 const PAGE_ROWS: usize = 1000;
 
 pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
-    let runner = Runner::new(flags.memory.as_u64() as usize, TIME_LIMIT)?;
+    let spill_dir = flags.data.as_ref().and_then(|_| SpillDir::create().ok());
+    if let Some(dir) = &spill_dir {
+        drop(tempfile::env::override_temp_dir(dir.path()));
+    }
+    // Returning, unlike the signal's default, removes what the query has spilled.
+    tokio::select! {
+        outcome = print_answer(flags) => outcome,
+        Ok(()) = tokio::signal::ctrl_c(), if spill_dir.is_some() => Err("interrupted".into()),
+    }
+}
+
+async fn print_answer(flags: SqlFlags) -> Result<(), Failure> {
+    let limits = Limits {
+        time: TIME_LIMIT,
+        memory_bytes: flags.memory.as_u64() as usize,
+        spill_bytes: DEFAULT_QUERY_SPILL.as_u64(),
+    };
+    let runner = Runner::new(limits, &Accountant::new(0))?;
     let rows = match &flags.data {
         Some(data) => from_storage(&runner, data, flags.sql).await?,
         None => from_server(&flags.server, flags.sql).await?,

@@ -19,10 +19,14 @@ const TABLE_FIELDS: &[&str] = &[
     "last_error",
 ];
 const SOURCE_FIELDS: &[&str] = &["state", "lag", "last_error"];
+const POOL_FIELDS: &[&str] = &["used_bytes", "share_bytes", "limit_bytes"];
 const COLUMN_FIELDS: &[&str] = &["type", "nullable"];
 const INDEX_FIELDS: &[&str] = &["column", "type", "indexed_rows", "unindexed_rows"];
 
 pub(crate) async fn run(mut flags: StatusFlags) -> Result<(), Failure> {
+    if flags.memory {
+        return show_memory(flags.report).await;
+    }
     let shown = match &flags.table {
         Some(table) => show_table(&flags.report, table.as_str()).await?,
         None => {
@@ -77,6 +81,15 @@ async fn show_table(report: &Report, name: &str) -> Result<Vec<Value>, Failure> 
         ])
     })?;
     Ok(vec![table])
+}
+
+async fn show_memory(mut report: Report) -> Result<(), Failure> {
+    report.format.get_or_insert(ReportFormat::Table);
+    let memory = report.server.call(Method::GET, &["memory"]).await?;
+    report.print(&memory, || {
+        let budget = properties(&json!({ "budget_bytes": memory["budget_bytes"] }));
+        paragraphs([budget, listing("pool", &memory["pools"], POOL_FIELDS)])
+    })
 }
 
 /// A table has its status in a member of that name.

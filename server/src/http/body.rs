@@ -51,7 +51,7 @@ impl Incoming {
         let (mut bytes, mut memory, mut is_brisk) = (Vec::new(), Reservation::default(), true);
         let (mut lap_start, mut bytes_before_lap) = (Instant::now(), 0);
         let mut heard_at = Instant::now();
-        let budget = engine.budget();
+        let row_pool = engine.row_pool();
         loop {
             if bytes.len().max(self.declared_bytes) > limit_bytes {
                 let limit = ByteSize(limit_bytes as u64);
@@ -61,7 +61,7 @@ impl Incoming {
             let wanted = room_for(bytes.len(), self.declared_bytes, is_brisk).min(limit_bytes);
             if wanted != memory.bytes() {
                 let asked_at = Instant::now();
-                budget.reserve_body(table, &mut memory, wanted).await?;
+                row_pool.reserve_body(table, &mut memory, wanted).await?;
                 bytes.reserve_exact(wanted.saturating_sub(bytes.len()));
                 lap_start += asked_at.elapsed();
             }

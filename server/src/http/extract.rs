@@ -125,7 +125,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<App>> for Document<T> {
 pub(super) async fn read_document(request: Request, app: &App) -> Result<Bytes> {
     let (parts, body) = request.into_parts();
     let mut incoming = Incoming::new(&parts, body);
-    let limit_bytes = MAX_DOCUMENT_BYTES.min(app.engine.options().memory_bytes / 4);
+    let limit_bytes = MAX_DOCUMENT_BYTES.min(app.engine.options().memory.budget_bytes() / 4);
     let read = incoming.read(limit_bytes, &app.engine, None).await;
     incoming.discard().await;
     Ok(read?.0)

@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use memwal_ingest::Status;
 use memwal_kafka::SourceStatus;
+use memwal_memory::{Accountant, PoolName};
 use metrics::{
     Counter, Histogram, counter, describe_counter, describe_gauge, describe_histogram, gauge,
     histogram,
@@ -43,6 +44,8 @@ const HISTOGRAMS: &[(&str, &str)] = &[
 #[rustfmt::skip]
 const GAUGES: &[(&str, &str)] = &[
     ("memwal_memory_budget_bytes", "The setting `memory`."),
+    ("memwal_memory_pool_bytes", "Memory that a pool of the budget holds."),
+    ("memwal_memory_pool_limit_bytes", "Memory that the pool may hold at present: its share, and what it can borrow."),
     ("memwal_row_memory_bytes", "Memory that rows take, from the socket until they are flushed."),
     ("memwal_key_index_bytes", "Memory that key indexes take."),
     ("memwal_cluster_nodes", "Live nodes of the cluster."),
@@ -127,9 +130,7 @@ fn read_gauges(app: &App) {
     for (name, help) in GAUGES {
         describe_gauge!(*name, *help);
     }
-    gauge!("memwal_memory_budget_bytes").set(app.engine.options().memory_bytes as f64);
-    gauge!("memwal_row_memory_bytes").set(app.engine.budget().used_bytes() as f64);
-    gauge!("memwal_key_index_bytes").set(app.engine.catalog().key_index_bytes() as f64);
+    memory_gauges(&app.engine.options().memory);
     if let Some(membership) = app.engine.membership() {
         gauge!("memwal_cluster_nodes").set(membership.nodes.len() as f64);
     }
@@ -143,6 +144,18 @@ fn read_gauges(app: &App) {
     for source in app.sources.all() {
         source_gauges(&source.status());
     }
+}
+
+fn memory_gauges(memory: &Accountant) {
+    gauge!("memwal_memory_budget_bytes").set(memory.budget_bytes() as f64);
+    for pool in memory.pools() {
+        let labels = [("pool", pool.name().label())];
+        gauge!("memwal_memory_pool_bytes", &labels).set(pool.used_bytes() as f64);
+        gauge!("memwal_memory_pool_limit_bytes", &labels).set(pool.limit_bytes() as f64);
+    }
+    let used = |name| memory.pool(name).used_bytes() as f64;
+    gauge!("memwal_row_memory_bytes").set(used(PoolName::Rows));
+    gauge!("memwal_key_index_bytes").set(used(PoolName::KeyIndexes));
 }
 
 fn table_gauges(name: &str, status: &Status) {

@@ -18,13 +18,12 @@ mod routes;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
 use memwal_ingest::Engine;
 use memwal_kafka::Sources;
-use memwal_query::Runner;
+use memwal_query::{Limits, Runner};
 use memwal_storage::TableName;
 use memwal_table::Base;
 use memwal_table::snapshot::At;
@@ -60,10 +59,10 @@ impl App {
         member: Option<Arc<Member>>,
         access: Access,
         recent: RecentErrors,
-        query_time: Duration,
+        query_limits: Limits,
     ) -> Result<Self, Failure> {
         Ok(Self {
-            runner: Runner::new(engine.options().query_bytes(), query_time)?,
+            runner: Runner::new(query_limits, &engine.options().memory)?,
             engine,
             sources,
             member,
@@ -98,6 +97,6 @@ impl App {
     /// A version of a base table, which may be one that another process has committed.
     async fn base_at(&self, name: &TableName, at: At) -> error::Result<Arc<Base>> {
         let table = self.engine.catalog().latest_table(name).await?;
-        Ok(table.reader().base(at).await?)
+        Ok(table.reader().versions().at(at).await?)
     }
 }

@@ -106,6 +106,8 @@ fn of_the_server() -> Vec<Route> {
             .gives(json::<Replayed>()),
         Route::new(GET, "/cluster", read, nodes::list, "List the nodes of the cluster")
             .gives(json::<nodes::Nodes>()).for_mergers(),
+        Route::new(GET, "/memory", read, monitoring::memory, "Show the pools of the memory budget")
+            .gives(json::<monitoring::Memory>()).for_mergers(),
         Route::new(GET, "/errors", OnSomeTable(&[Read]), monitoring::errors, "List the last errors, newest first")
             .gives(json::<monitoring::Errors>()).for_mergers(),
     ]

@@ -11,12 +11,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use memwal_memory::Accountant;
+use memwal_storage::Storage;
 use mimalloc::MiMalloc;
 
 pub(crate) use c_library::tune;
 
 const LARGE_BYTES: usize = 8 << 10;
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The watcher sleeps for as long as the process would need to reach its budget at this pace.
 const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
 
@@ -80,19 +83,27 @@ unsafe impl GlobalAlloc for BySize {
     }
 }
 
-/// From now on, free memory goes back to the system whenever the process holds more than this.
-pub(crate) fn keep_within(budget_bytes: usize) -> std::io::Result<()> {
+/// From now on, the accountant is told what the process really holds, caches give back what they may no
+/// longer borrow, and free memory goes back to the system whenever the process is past its budget.
+pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Result<()> {
+    let budget_bytes = memory.budget_bytes();
     HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= MIN_BUDGET_FOR_HUGE_PAGES, Relaxed);
     let watch = move || {
         loop {
-            let resident = resident_bytes().unwrap_or(0);
+            let mut resident = resident_bytes().unwrap_or(0);
             if resident > budget_bytes {
                 // SAFETY: any thread may call it at any time.
                 unsafe { libmimalloc_sys::mi_collect(true) };
                 c_library::give_back();
+                resident = resident_bytes().unwrap_or(0);
             }
+            memory.observe(resident);
+            storage.fit_caches();
             let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;
-            std::thread::sleep(Duration::from_millis(spare_ms as u64).max(MIN_WATCH_INTERVAL));
+            std::thread::sleep(
+                Duration::from_millis(spare_ms as u64)
+                    .clamp(MIN_WATCH_INTERVAL, MAX_WATCH_INTERVAL),
+            );
         }
     };
     std::thread::Builder::new()

@@ -4,4 +4,5 @@ pub(crate) mod allocator;
 pub(crate) mod environment;
 pub(crate) mod exit;
 pub(crate) mod logging;
+pub(crate) mod machine;
 pub(crate) mod recent;

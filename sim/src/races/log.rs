@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{KEYS, expect, start};
+use super::{KEYS, expect, fail_to_write, must_write, start};
 use crate::Outcome;
-use crate::deployment::Shape;
+use crate::clients::Clients;
+use crate::clients::writes::Identity;
+use crate::ending::finish;
 use crate::faults::{Call, Fault, Moment};
 use crate::model::Kind;
 use crate::process::Process;
+use crate::shape::Shape;
 use crate::world::World;
-use crate::writes::Identity;
 
 fn append_only() -> Shape {
     Shape {
@@ -20,67 +22,61 @@ fn append_only() -> Shape {
 }
 
 pub(super) async fn an_entry_lands_after_its_failure_was_reported(world: Arc<World>) -> Outcome {
-    let (deployment, server) = start(&world, append_only()).await?;
+    let (clients, server) = start(&world, append_only()).await?;
     server.process.trap(
         Call::Put,
         "/wal/",
         Fault::LandLate(Duration::from_millis(20)),
     );
-    let write = deployment
-        .fail_to_write(&server, Kind::Upsert, &[1])
-        .await?;
+    let write = fail_to_write(&clients, &server, Kind::Upsert, &[1]).await?;
     world.wait(30..31).await;
-    deployment.write(&server, Kind::Upsert, &[2]).await?;
+    must_write(&clients, &server, Kind::Upsert, &[2]).await?;
     expect(
-        deployment
+        clients
             .send(&server, &write, Identity::IdempotencyKey)
             .await,
         "the repeat succeeds",
     )?;
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn an_entry_is_visible_but_not_synced(world: Arc<World>) -> Outcome {
-    let (deployment, server) = start(&world, append_only()).await?;
+    let (clients, server) = start(&world, append_only()).await?;
     server
         .process
         .trap(Call::Put, "/wal/", Fault::Fail(Moment::Unsynced));
-    let write = deployment
-        .fail_to_write(&server, Kind::Upsert, &[1])
-        .await?;
+    let write = fail_to_write(&clients, &server, Kind::Upsert, &[1]).await?;
     expect(
-        deployment
+        clients
             .send(&server, &write, Identity::IdempotencyKey)
             .await,
         "the repeat succeeds",
     )?;
     world.lose_all_unsynced();
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_patch_follows_a_write_that_is_in_doubt(world: Arc<World>) -> Outcome {
-    let (deployment, server) = start(&world, Shape::default()).await?;
-    deployment.write(&server, Kind::Upsert, KEYS).await?;
+    let (clients, server) = start(&world, Shape::default()).await?;
+    must_write(&clients, &server, Kind::Upsert, KEYS).await?;
     for moment in [Moment::Before, Moment::Unsynced, Moment::After] {
         server.process.trap(Call::Put, "/wal/", Fault::Fail(moment));
-        deployment
-            .fail_to_write(&server, Kind::Upsert, KEYS)
-            .await?;
+        fail_to_write(&clients, &server, Kind::Upsert, KEYS).await?;
         expect(
-            deployment
+            clients
                 .scan_offline(&Process::start(&world, "reader"))
                 .await,
             "it can be read",
         )?;
-        deployment.write(&server, Kind::Patch, KEYS).await?;
+        must_write(&clients, &server, Kind::Patch, KEYS).await?;
     }
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_repeat_reaches_the_shards_that_a_crash_left_out(
     world: Arc<World>,
 ) -> Outcome {
-    let (deployment, first) = start(
+    let (clients, first) = start(
         &world,
         Shape {
             shards: 3,
@@ -91,44 +87,42 @@ pub(super) async fn a_repeat_reaches_the_shards_that_a_crash_left_out(
     first
         .process
         .trap(Call::Put, "/wal/", Fault::Crash(Moment::After));
-    let write = deployment.fail_to_write(&first, Kind::Upsert, KEYS).await?;
-    let second = deployment.serve().await?;
+    let write = fail_to_write(&clients, &first, Kind::Upsert, KEYS).await?;
+    let second = clients.deployment.serve().await?;
     expect(
-        deployment.sync(&second).await
-            && deployment
+        clients.sync(&second).await
+            && clients
                 .send(&second, &write, Identity::IdempotencyKey)
                 .await,
         "the repeat succeeds",
     )?;
-    deployment.write(&second, Kind::Delete, KEYS).await?;
+    must_write(&clients, &second, Kind::Delete, KEYS).await?;
     expect(
-        deployment
+        clients
             .send(&second, &write, Identity::IdempotencyKey)
             .await,
         "a late repeat succeeds",
     )?;
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_reader_elsewhere_cannot_sync_the_log(world: Arc<World>) -> Outcome {
-    let (deployment, server) = start(&world, Shape::default()).await?;
+    let (clients, server) = start(&world, Shape::default()).await?;
     server
         .process
         .trap(Call::Put, "/wal/", Fault::Crash(Moment::Unsynced));
-    deployment
-        .fail_to_write(&server, Kind::Upsert, KEYS)
-        .await?;
+    fail_to_write(&clients, &server, Kind::Upsert, KEYS).await?;
     let reader = Process::start(&world, "reader");
     reader.trap(Call::Sync, "/wal", Fault::Fail(Moment::Before));
-    expect(!deployment.scan_offline(&reader).await, "the read fails")?;
+    expect(!clients.scan_offline(&reader).await, "the read fails")?;
     world.lose_all_unsynced();
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_column_is_added_while_a_reader_elsewhere_begins(
     world: Arc<World>,
 ) -> Outcome {
-    let (deployment, server) = start(
+    let (clients, server) = start(
         &world,
         Shape {
             declares_b: false,
@@ -140,15 +134,15 @@ pub(super) async fn a_column_is_added_while_a_reader_elsewhere_begins(
     let has_columns = reader.trap(Call::List, "/wal", Fault::Slow(Duration::from_secs(1)));
     let write = async {
         has_columns.await?;
-        deployment.write(&server, Kind::Upsert, KEYS).await
+        must_write(&clients, &server, Kind::Upsert, KEYS).await
     };
-    let (has_read, written) = tokio::join!(deployment.scan_offline(&reader), write);
+    let (has_read, written) = tokio::join!(clients.scan_offline(&reader), write);
     expect(has_read && written.is_ok(), "both succeed")?;
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_column_is_added_by_a_commit_that_is_not_synced(world: Arc<World>) -> Outcome {
-    let (deployment, server) = start(
+    let (clients, server) = start(
         &world,
         Shape {
             declares_b: false,
@@ -159,17 +153,17 @@ pub(super) async fn a_column_is_added_by_a_commit_that_is_not_synced(world: Arc<
     server
         .process
         .trap(Call::Put, "_versions/", Fault::Fail(Moment::Unsynced));
-    let write = deployment.begin(Kind::Upsert, KEYS);
-    while !deployment
+    let write = clients.begin(Kind::Upsert, KEYS);
+    while !clients
         .send(&server, &write, Identity::IdempotencyKey)
         .await
     {}
     world.lose_all_unsynced();
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_background_task_panics(world: Arc<World>) -> Outcome {
-    let deployment = crate::deployment::Deployment::new(&world, Shape::default())?;
+    let clients = Clients::new(&world, Shape::default())?;
     let tasks = [
         (Call::Put, "/wal/"),
         (Call::Put, "/state/"),
@@ -177,18 +171,18 @@ pub(super) async fn a_background_task_panics(world: Arc<World>) -> Outcome {
         (Call::List, "/wal"),
     ];
     for (call, part_of_path) in tasks {
-        let server = deployment.serve().await?;
-        let table = deployment.open(&server).await?;
+        let server = clients.deployment.serve().await?;
+        let table = clients.deployment.open(&server).await?;
         table.optimize().await?;
         let sprung = server.process.trap(call, part_of_path, Fault::Panic);
-        deployment
+        clients
             .send(
                 &server,
-                &deployment.begin(Kind::Upsert, KEYS),
+                &clients.begin(Kind::Upsert, KEYS),
                 Identity::IdempotencyKey,
             )
             .await;
-        deployment.sync(&server).await;
+        clients.sync(&server).await;
         sprung.await?;
         table.table().stopped().await;
         let status = table.status();
@@ -199,10 +193,8 @@ pub(super) async fn a_background_task_panics(world: Arc<World>) -> Outcome {
                     .is_some_and(|error| error.contains("crashed")),
             "the status says so",
         )?;
-        deployment
-            .fail_to_write(&server, Kind::Upsert, KEYS)
-            .await?;
+        fail_to_write(&clients, &server, Kind::Upsert, KEYS).await?;
     }
-    deployment.serve().await?;
-    deployment.finish().await
+    clients.deployment.serve().await?;
+    finish(&clients).await
 }

@@ -12,10 +12,12 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 
-use crate::deployment::{Deployment, Server, Shape};
+use crate::clients::Clients;
+use crate::clients::writes::Identity;
+use crate::deployment::Server;
 use crate::model::{Key, Kind, Write};
+use crate::shape::Shape;
 use crate::world::World;
-use crate::writes::Identity;
 use crate::{Outcome, Script};
 
 macro_rules! scripts {
@@ -62,10 +64,10 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
 /// Enough keys to reach each of a few shards.
 const KEYS: &[Key] = &[1, 2, 3, 4, 5, 6];
 
-async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Deployment>, Server)> {
-    let deployment = Deployment::new(world, shape)?;
-    let server = deployment.serve().await?;
-    Ok((deployment, server))
+async fn start(world: &Arc<World>, shape: Shape) -> Outcome<(Arc<Clients>, Server)> {
+    let clients = Clients::new(world, shape)?;
+    let server = clients.deployment.serve().await?;
+    Ok((clients, server))
 }
 
 fn expect(is_true: bool, claim: &str) -> Outcome {
@@ -74,54 +76,57 @@ fn expect(is_true: bool, claim: &str) -> Outcome {
         .ok_or_else(|| format!("it is not true that {claim}").into())
 }
 
-impl Deployment {
-    /// The write must be acknowledged.
-    async fn write(self: &Arc<Self>, server: &Server, kind: Kind, keys: &[Key]) -> Outcome<Write> {
-        let write = self.begin(kind, keys);
-        expect(
-            self.send(server, &write, Identity::IdempotencyKey).await,
-            "a write is acknowledged",
-        )
-        .map(|()| write)
-    }
+/// The write must be acknowledged.
+async fn must_write(
+    clients: &Arc<Clients>,
+    server: &Server,
+    kind: Kind,
+    keys: &[Key],
+) -> Outcome<Write> {
+    let write = clients.begin(kind, keys);
+    expect(
+        clients.send(server, &write, Identity::IdempotencyKey).await,
+        "a write is acknowledged",
+    )
+    .map(|()| write)
+}
 
-    /// The write must fail.
-    async fn fail_to_write(
-        self: &Arc<Self>,
-        server: &Server,
-        kind: Kind,
-        keys: &[Key],
-    ) -> Outcome<Write> {
-        let write = self.begin(kind, keys);
-        expect(
-            !self.send(server, &write, Identity::IdempotencyKey).await,
-            "a write fails",
-        )
-        .map(|()| write)
-    }
+/// The write must fail.
+async fn fail_to_write(
+    clients: &Arc<Clients>,
+    server: &Server,
+    kind: Kind,
+    keys: &[Key],
+) -> Outcome<Write> {
+    let write = clients.begin(kind, keys);
+    expect(
+        !clients.send(server, &write, Identity::IdempotencyKey).await,
+        "a write fails",
+    )
+    .map(|()| write)
+}
 
-    fn write_meanwhile(
-        self: &Arc<Self>,
-        server: &Server,
-        kind: Kind,
-        keys: &[Key],
-    ) -> JoinHandle<bool> {
-        let (this, server, write) = (self.clone(), server.clone(), self.begin(kind, keys));
-        tokio::spawn(async move { this.send(&server, &write, Identity::Anonymous).await })
-    }
+fn write_meanwhile(
+    clients: &Arc<Clients>,
+    server: &Server,
+    kind: Kind,
+    keys: &[Key],
+) -> JoinHandle<bool> {
+    let (this, server, write) = (clients.clone(), server.clone(), clients.begin(kind, keys));
+    tokio::spawn(async move { this.send(&server, &write, Identity::Anonymous).await })
+}
 
-    /// Writes and merges several times, and collects all that this leaves behind.
-    async fn churn(self: &Arc<Self>, server: &Server) -> Outcome {
-        for round in 0..4 {
-            self.write(server, Kind::Upsert, &[100 + round]).await?;
-            self.open(server).await?.optimize().await?;
-        }
-        Ok(())
+/// Writes and merges several times, and collects all that this leaves behind.
+async fn churn(clients: &Arc<Clients>, server: &Server) -> Outcome {
+    for round in 0..4 {
+        must_write(clients, server, Kind::Upsert, &[100 + round]).await?;
+        clients.deployment.open(server).await?.optimize().await?;
     }
+    Ok(())
+}
 
-    /// Lets whatever is paused run on for a while.
-    async fn wake_all(&self) {
-        self.world.wake_all();
-        sleep(Duration::from_secs(3)).await;
-    }
+/// Lets whatever is paused run on for a while.
+async fn wake_all(clients: &Clients) {
+    clients.world.wake_all();
+    sleep(Duration::from_secs(3)).await;
 }

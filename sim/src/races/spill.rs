@@ -5,32 +5,33 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{KEYS, expect, start};
+use super::{KEYS, expect, must_write, start};
 use crate::Outcome;
-use crate::deployment::Shape;
+use crate::clients::writes::Identity;
+use crate::ending::finish;
 use crate::model::{Kind, Write};
+use crate::shape::Shape;
 use crate::world::World;
-use crate::writes::Identity;
 
 pub(super) async fn keys_are_found_while_they_move_to_key_files(world: Arc<World>) -> Outcome {
     let shape = Shape {
         spill_bytes: 0,
         ..Shape::default()
     };
-    let (deployment, server) = start(&world, shape).await?;
+    let (clients, server) = start(&world, shape).await?;
     // Each round adds a fragment and a key file, and the fourth makes the files merge.
     for key in &KEYS[..5] {
         let keys = [*key, 100 + key, 200 + key];
-        deployment.write(&server, Kind::Upsert, &keys).await?;
-        expect(deployment.sync(&server).await, "a sync succeeds")?;
+        must_write(&clients, &server, Kind::Upsert, &keys).await?;
+        expect(clients.sync(&server).await, "a sync succeeds")?;
         sleep(Duration::from_millis(1100)).await;
     }
     for kind in [Kind::Delete, Kind::Patch, Kind::Upsert] {
-        deployment.write(&server, kind, &KEYS[..4]).await?;
-        expect(deployment.sync(&server).await, "a sync succeeds")?;
-        expect(deployment.look_up(&server).await, "a read succeeds")?;
+        must_write(&clients, &server, kind, &KEYS[..4]).await?;
+        expect(clients.sync(&server).await, "a sync succeeds")?;
+        expect(clients.look_up(&server).await, "a read succeeds")?;
     }
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_late_write_meets_a_delete_file_after_a_takeover(
@@ -41,22 +42,22 @@ pub(super) async fn a_late_write_meets_a_delete_file_after_a_takeover(
         has_sequence: true,
         ..Shape::default()
     };
-    let (deployment, first) = start(&world, shape).await?;
+    let (clients, first) = start(&world, shape).await?;
     let at = |kind, keys: &[_], sequence| -> Write {
-        deployment
+        clients
             .model
             .lock()
             .begin(kind, keys.to_vec(), Some(sequence))
     };
     for key in KEYS {
         let delete = at(Kind::Delete, &[*key], 9);
-        let is_done = deployment.send(&first, &delete, Identity::Anonymous).await
-            && deployment.sync(&first).await;
+        let is_done =
+            clients.send(&first, &delete, Identity::Anonymous).await && clients.sync(&first).await;
         expect(is_done, "a delete is flushed")?;
     }
-    let second = deployment.serve().await?;
+    let second = clients.deployment.serve().await?;
     let late = at(Kind::Upsert, KEYS, 1);
-    let is_answered = deployment.send(&second, &late, Identity::Anonymous).await;
+    let is_answered = clients.send(&second, &late, Identity::Anonymous).await;
     expect(is_answered, "the late write is answered")?;
-    deployment.finish().await
+    finish(&clients).await
 }

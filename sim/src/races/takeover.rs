@@ -6,45 +6,53 @@ use std::time::Duration;
 use memwal_schema::Definition;
 use tokio::time::sleep;
 
-use super::{KEYS, expect, start};
+use super::{KEYS, churn, expect, fail_to_write, must_write, start, wake_all, write_meanwhile};
 use crate::Outcome;
-use crate::deployment::Shape;
+use crate::clients::Clients;
+use crate::clients::writes::Identity;
+use crate::ending::finish;
 use crate::faults::{Call, Fault, Moment};
 use crate::model::{Kind, Model};
 use crate::process::Life;
+use crate::shape::Shape;
 use crate::world::World;
-use crate::writes::Identity;
 
 const PAUSE: Fault = Fault::Pause(Moment::Before);
 
 pub(super) async fn a_writer_wakes_after_its_log_was_collected(world: Arc<World>) -> Outcome {
-    let (deployment, old) = start(&world, Shape::default()).await?;
+    let (clients, old) = start(&world, Shape::default()).await?;
     let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
-    deployment.write_meanwhile(&old, Kind::Upsert, KEYS);
+    write_meanwhile(&clients, &old, Kind::Upsert, KEYS);
     stopped.await?;
-    deployment.churn(&deployment.serve().await?).await?;
-    deployment.wake_all().await;
-    deployment.finish().await
+    churn(&clients, &clients.deployment.serve().await?).await?;
+    wake_all(&clients).await;
+    finish(&clients).await
 }
 
 pub(super) async fn a_writer_wakes_after_its_table_was_dropped_and_created_again(
     world: Arc<World>,
 ) -> Outcome {
-    let (deployment, old) = start(&world, Shape::default()).await?;
-    deployment.write(&old, Kind::Upsert, KEYS).await?;
+    let (clients, old) = start(&world, Shape::default()).await?;
+    must_write(&clients, &old, Kind::Upsert, KEYS).await?;
     let stopped = old.process.trap(Call::Put, "/wal/", PAUSE);
-    deployment.write_meanwhile(&old, Kind::Upsert, KEYS);
+    write_meanwhile(&clients, &old, Kind::Upsert, KEYS);
     stopped.await?;
-    let new = deployment.serve().await?;
-    new.engine.ddl().drop_table(&deployment.table).await?;
-    *deployment.model.lock() = Model::default();
+    let new = clients.deployment.serve().await?;
     new.engine
         .ddl()
-        .define(&deployment.table, &deployment.shape.definition()?)
+        .drop_table(&clients.deployment.table)
         .await?;
-    deployment.churn(&new).await?;
-    deployment.wake_all().await;
-    deployment.finish().await
+    *clients.model.lock() = Model::default();
+    new.engine
+        .ddl()
+        .define(
+            &clients.deployment.table,
+            &clients.deployment.shape.definition()?,
+        )
+        .await?;
+    churn(&clients, &new).await?;
+    wake_all(&clients).await;
+    finish(&clients).await
 }
 
 /// The claimant stops at the last of `traps`. The server that overtakes it must not be disturbed.
@@ -53,7 +61,7 @@ async fn overtake_a_claimant(
     shards: u32,
     traps: &[(Call, &'static str, Fault)],
 ) -> Outcome {
-    let (deployment, first) = start(
+    let (clients, first) = start(
         &world,
         Shape {
             shards,
@@ -61,21 +69,19 @@ async fn overtake_a_claimant(
         },
     )
     .await?;
-    deployment.write(&first, Kind::Upsert, KEYS).await?;
-    let claimant = deployment.launch()?;
+    must_write(&clients, &first, Kind::Upsert, KEYS).await?;
+    let claimant = clients.deployment.launch()?;
     let traps: Vec<_> = traps
         .iter()
         .map(|(call, part, fault)| claimant.process.trap(*call, part, *fault))
         .collect();
     futures::future::try_join_all(traps).await?;
-    let last = deployment.serve().await?;
-    deployment.churn(&last).await?;
-    deployment.wake_all().await;
-    deployment
-        .fail_to_write(&claimant, Kind::Upsert, KEYS)
-        .await?;
-    deployment.write(&last, Kind::Upsert, KEYS).await?;
-    deployment.finish().await
+    let last = clients.deployment.serve().await?;
+    churn(&clients, &last).await?;
+    wake_all(&clients).await;
+    fail_to_write(&clients, &claimant, Kind::Upsert, KEYS).await?;
+    must_write(&clients, &last, Kind::Upsert, KEYS).await?;
+    finish(&clients).await
 }
 
 pub(super) async fn a_claimant_wakes_before_its_manifest(world: Arc<World>) -> Outcome {
@@ -101,24 +107,22 @@ pub(super) async fn a_claimant_wakes_in_its_replay(world: Arc<World>) -> Outcome
 }
 
 pub(super) async fn a_replaced_server_is_asked_for_a_repeat(world: Arc<World>) -> Outcome {
-    let (deployment, old) = start(&world, Shape::default()).await?;
-    let write = deployment.write(&old, Kind::Upsert, KEYS).await?;
-    deployment.serve().await?;
+    let (clients, old) = start(&world, Shape::default()).await?;
+    let write = must_write(&clients, &old, Kind::Upsert, KEYS).await?;
+    clients.deployment.serve().await?;
     expect(
-        deployment.open(&old).await?.status().state == "running",
+        clients.deployment.open(&old).await?.status().state == "running",
         "the old server has not noticed yet",
     )?;
     expect(
-        !deployment
-            .send(&old, &write, Identity::IdempotencyKey)
-            .await,
+        !clients.send(&old, &write, Identity::IdempotencyKey).await,
         "the repeat fails",
     )?;
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_backfill_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
-    let (deployment, old) = start(
+    let (clients, old) = start(
         &world,
         Shape {
             gc_grace: std::time::Duration::from_secs(10),
@@ -126,30 +130,38 @@ pub(super) async fn a_backfill_wakes_after_a_takeover(world: Arc<World>) -> Outc
         },
     )
     .await?;
-    deployment.write(&old, Kind::Upsert, KEYS).await?;
-    deployment.open(&old).await?.optimize().await?;
+    must_write(&clients, &old, Kind::Upsert, KEYS).await?;
+    clients.deployment.open(&old).await?.optimize().await?;
     let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
-    deployment.write_meanwhile(&old, Kind::Backfill, KEYS);
+    write_meanwhile(&clients, &old, Kind::Backfill, KEYS);
     stopped.await?;
-    deployment
-        .write(&deployment.serve().await?, Kind::Patch, KEYS)
-        .await?;
-    deployment.wake_all().await;
-    deployment.finish().await
+    must_write(
+        &clients,
+        &clients.deployment.serve().await?,
+        Kind::Patch,
+        KEYS,
+    )
+    .await?;
+    wake_all(&clients).await;
+    finish(&clients).await
 }
 
 pub(super) async fn a_resharding_wakes_after_a_takeover(world: Arc<World>) -> Outcome {
-    let (deployment, old) = start(&world, Shape::default()).await?;
+    let (clients, old) = start(&world, Shape::default()).await?;
     let stopped = old.process.trap(Call::Put, "_versions/", PAUSE);
-    let (name, mut definition) = (deployment.table.clone(), Definition::default());
+    let (name, mut definition) = (clients.deployment.table.clone(), Definition::default());
     definition.shards = Some(2);
     tokio::spawn(async move { old.engine.ddl().define(&name, &definition).await.is_ok() });
     stopped.await?;
-    deployment
-        .write(&deployment.serve().await?, Kind::Upsert, KEYS)
-        .await?;
-    deployment.wake_all().await;
-    deployment.finish().await
+    must_write(
+        &clients,
+        &clients.deployment.serve().await?,
+        Kind::Upsert,
+        KEYS,
+    )
+    .await?;
+    wake_all(&clients).await;
+    finish(&clients).await
 }
 
 pub(super) async fn a_node_is_fenced_while_it_reshards(world: Arc<World>) -> Outcome {
@@ -157,27 +169,31 @@ pub(super) async fn a_node_is_fenced_while_it_reshards(world: Arc<World>) -> Out
         nodes: Some(2),
         ..Shape::default()
     };
-    let (deployment, node) = start(&world, shape).await?;
+    let (clients, node) = start(&world, shape).await?;
     let stopped = node.process.trap(Call::Put, "_versions/", PAUSE);
-    let (name, mut definition) = (deployment.table.clone(), Definition::default());
+    let (name, mut definition) = (clients.deployment.table.clone(), Definition::default());
     definition.shards = Some(2);
     let engine = node.engine.clone();
     let resharding =
         tokio::spawn(async move { engine.ddl().define(&name, &definition).await.is_ok() });
     stopped.await?;
     sleep(Duration::from_secs(3)).await;
-    deployment
-        .write(&deployment.serve().await?, Kind::Upsert, KEYS)
-        .await?;
-    deployment.wake_all().await;
+    must_write(
+        &clients,
+        &clients.deployment.serve().await?,
+        Kind::Upsert,
+        KEYS,
+    )
+    .await?;
+    wake_all(&clients).await;
     expect(!resharding.await?, "the resharding fails")?;
     sleep(Duration::from_secs(3)).await;
-    deployment.write(&node, Kind::Upsert, KEYS).await?;
-    deployment.finish().await
+    must_write(&clients, &node, Kind::Upsert, KEYS).await?;
+    finish(&clients).await
 }
 
 pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outcome {
-    let deployment = crate::deployment::Deployment::new(
+    let clients = Clients::new(
         &world,
         Shape {
             shards: 2,
@@ -193,21 +209,18 @@ pub(super) async fn a_drop_is_cut_off_by_a_power_loss(world: Arc<World>) -> Outc
         (Call::Delete, "_dropping"),
     ];
     for (call, part_of_path) in steps {
-        let server = deployment.serve().await?;
-        expect(
-            deployment.scan(&server).await,
-            "the table is there, and empty",
-        )?;
-        deployment.write(&server, Kind::Upsert, KEYS).await?;
+        let server = clients.deployment.serve().await?;
+        expect(clients.scan(&server).await, "the table is there, and empty")?;
+        must_write(&clients, &server, Kind::Upsert, KEYS).await?;
         let sprung = server
             .process
             .trap(call, part_of_path, Fault::PowerLoss(Moment::After));
-        let name = deployment.table.clone();
+        let name = clients.deployment.table.clone();
         tokio::spawn(async move { server.engine.ddl().drop_table(&name).await });
         sprung.await?;
-        *deployment.model.lock() = Model::default();
+        *clients.model.lock() = Model::default();
     }
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_node_wakes_after_its_table_got_a_key(world: Arc<World>) -> Outcome {
@@ -216,25 +229,25 @@ pub(super) async fn a_node_wakes_after_its_table_got_a_key(world: Arc<World>) ->
         has_late_key: true,
         ..Shape::default()
     };
-    let (deployment, other) = start(&world, shape).await?;
-    let rows = deployment.write(&other, Kind::Record, KEYS).await?;
-    let paused = deployment.serve().await?;
+    let (clients, other) = start(&world, shape).await?;
+    let rows = must_write(&clients, &other, Kind::Record, KEYS).await?;
+    let paused = clients.deployment.serve().await?;
     sleep(Duration::from_secs(3)).await;
     paused.process.set(Life::Paused);
     sleep(Duration::from_secs(5)).await;
-    let request = deployment.request_of(&rows)?;
+    let request = clients.request_of(&rows)?;
     other
         .engine
         .writes()
-        .set_key(&deployment.table, &["id".into()], &request)
+        .set_key(&clients.deployment.table, &["id".into()], &request)
         .await?;
     paused.process.set(Life::Running);
-    let delete = deployment.begin(Kind::Delete, KEYS);
+    let delete = clients.begin(Kind::Delete, KEYS);
     expect(
-        deployment.send(&paused, &delete, Identity::Anonymous).await,
+        clients.send(&paused, &delete, Identity::Anonymous).await,
         "the node takes a delete",
     )?;
-    deployment.finish().await
+    finish(&clients).await
 }
 
 pub(super) async fn a_replaced_server_wakes_after_its_table_got_a_key(
@@ -244,18 +257,19 @@ pub(super) async fn a_replaced_server_wakes_after_its_table_got_a_key(
         has_late_key: true,
         ..Shape::default()
     };
-    let (deployment, paused) = start(&world, shape).await?;
-    let rows = deployment.write(&paused, Kind::Record, KEYS).await?;
+    let (clients, paused) = start(&world, shape).await?;
+    let rows = must_write(&clients, &paused, Kind::Record, KEYS).await?;
     paused.process.set(Life::Paused);
-    let (other, request) = (deployment.serve().await?, deployment.request_of(&rows)?);
+    let (other, request) = (
+        clients.deployment.serve().await?,
+        clients.request_of(&rows)?,
+    );
     let writes = other.engine.writes();
     writes
-        .set_key(&deployment.table, &["id".into()], &request)
+        .set_key(&clients.deployment.table, &["id".into()], &request)
         .await?;
     paused.process.set(Life::Running);
     // It must answer that it was replaced, which a client retries, and not that the request is invalid.
-    deployment
-        .fail_to_write(&paused, Kind::Delete, KEYS)
-        .await?;
-    deployment.finish().await
+    fail_to_write(&clients, &paused, Kind::Delete, KEYS).await?;
+    finish(&clients).await
 }

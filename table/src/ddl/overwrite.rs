@@ -27,7 +27,7 @@ pub async fn overwrite(
     let mut fragments = Vec::new();
     if !rows.is_empty() {
         let layout = Layout::new(&schema, &[])?;
-        let name = new_data_file_name();
+        let name = new_data_file_name(base.version());
         let mut writer =
             FragmentWriter::create(base.dataset(), table.dir(), name, schema.clone()).await?;
         for batch in rows {

@@ -214,7 +214,7 @@ async fn rewrite(
 ) -> Result<Fragment> {
     let (schema, deleted) = (LanceSchema::try_from(new)?, deleted_rows(fragment).await?);
     let ids = LanceSchema::try_from(old.as_ref())?.field_ids();
-    let name = new_data_file_name();
+    let name = new_data_file_name(fragment.dataset().version_id());
     let mut writer = FragmentWriter::create(fragment.dataset(), table.dir(), name, schema).await?;
     let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
     while let Some(batch) = batches.try_next().await? {

@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 
+use futures::TryStreamExt;
 use lance_table::format::{IndexMetadata, Manifest};
 use object_store::path::Path;
 use uuid::Uuid;
@@ -29,8 +30,9 @@ pub struct TableFile {
     name: String,
 }
 
-pub fn new_data_file_name() -> String {
-    format!("{}-memwal.lance", Uuid::new_v4().simple())
+/// For a file that a version after `planned_on` will name.
+pub fn new_data_file_name(planned_on: u64) -> String {
+    format!("{}-{planned_on}-memwal.lance", Uuid::new_v4().simple())
 }
 
 pub(crate) fn new_deletion_file_id() -> u64 {
@@ -86,6 +88,13 @@ impl TableFile {
         })
     }
 
+    /// The version that a marked file was written on top of. It is 0 for a data file of format 1 or 2.
+    fn planned_on(&self) -> u64 {
+        let position = usize::from(self.dir != TRANSACTIONS_DIR);
+        let version = self.name.split('-').nth(position);
+        version.and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
     fn is_marked(&self) -> bool {
         match self.dir {
             DATA_DIR => self.name.ends_with("-memwal.lance"),
@@ -111,15 +120,18 @@ pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
     Ok(intended.collect())
 }
 
-/// The files whose names carry our marker.
-pub async fn marked_files(table: &Table) -> Result<HashSet<TableFile>> {
+/// The files whose names carry our marker, and that were planned on version `floor` or a later one.
+pub async fn marked_files(table: &Table, floor: u64) -> Result<HashSet<TableFile>> {
     let mut marked = HashSet::new();
     for dir in [DATA_DIR, DELETIONS_DIR, TRANSACTIONS_DIR] {
-        let listed = table.storage().list(&table.dir().clone().join(dir)).await?;
-        let files = listed
-            .iter()
-            .filter_map(|file| TableFile::containing(table.dir(), &file.location));
-        marked.extend(files.filter(TableFile::is_marked));
+        let mut listing = table
+            .storage()
+            .store()
+            .list(Some(&table.dir().clone().join(dir)));
+        while let Some(listed) = listing.try_next().await? {
+            let file = TableFile::containing(table.dir(), &listed.location);
+            marked.extend(file.filter(|file| file.is_marked() && file.planned_on() >= floor));
+        }
     }
     Ok(marked)
 }

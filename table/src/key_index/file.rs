@@ -1,12 +1,10 @@
 //! A key file: a sorted file with an entry for every row of some fragments, deleted rows too.
 
-use std::sync::Arc;
-
+use memwal_memory::{Charge, Pool};
 use memwal_storage::Storage;
 use object_store::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use super::memory::{Charge, KeyIndexMemory};
 use crate::sorted_file::{FileError, SortedFile};
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -40,7 +38,7 @@ impl KeyFile {
     pub(super) async fn open(
         storage: &Storage,
         meta: ObjectMeta,
-        memory: &Arc<KeyIndexMemory>,
+        memory: &Pool,
     ) -> Result<Self, FileError> {
         let (rows, header): (_, Header) = SortedFile::open(storage, meta).await?;
         let (mut first_rows, mut next_row) = (Vec::new(), 0);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memory::Pool;
 use memwal_storage::Storage;
 use object_store::ObjectMeta;
 use object_store::path::Path;
@@ -14,7 +15,7 @@ use uuid::Uuid;
 
 use super::file::{FileRow, KeyFile};
 use super::source::{KeySource, open_fragment};
-use super::{Hit, KeyIndexMemory, Probe};
+use super::{Hit, Probe};
 use crate::sorted_file::{Digest, Entry, FileError};
 use crate::{Base, Error, Result, RowAddress, Table};
 
@@ -29,7 +30,7 @@ const MAX_ROUNDS: usize = 8;
 pub(super) struct Files {
     pub(super) storage: Storage,
     dir: Path,
-    memory: Arc<KeyIndexMemory>,
+    memory: Pool,
     current: Mutex<Arc<FileSet>>,
     /// When the last listing began. It is locked for the length of one.
     listed_at: tokio::sync::Mutex<Option<Instant>>,
@@ -53,7 +54,7 @@ pub(super) type Assignments = BTreeMap<usize, Vec<Option<KeySource>>>;
 impl FileSet {
     /// Where files overlap, the one of the highest rank answers.
     fn new(listing: u64, mut files: Vec<Arc<KeyFile>>) -> Self {
-        files.sort_by_cached_key(|file| (file.header.rank, file.rows.meta.location.clone()));
+        files.sort_by_cached_key(|file| (file.header.rank, file.rows.meta().location.clone()));
         let mut owners = HashMap::new();
         for (index, file) in files.iter().enumerate() {
             for (slot, (identity, _)) in file.header.fragments.iter().enumerate() {
@@ -92,7 +93,7 @@ impl FileSet {
 }
 
 impl Files {
-    pub(super) fn new(table: &Table, memory: Arc<KeyIndexMemory>) -> Self {
+    pub(super) fn new(table: &Table, memory: Pool) -> Self {
         Self {
             storage: table.storage().clone(),
             dir: table.dir().clone().join(DIR),
@@ -151,7 +152,7 @@ impl Files {
             .try_collect()
             .await?;
         let files: Vec<_> = opened.into_iter().flatten().collect();
-        let is_known = |file: &Arc<KeyFile>| known.get(&file.rows.meta).is_some();
+        let is_known = |file: &Arc<KeyFile>| known.get(file.rows.meta()).is_some();
         if files.len() != known.files.len() || !files.iter().all(is_known) {
             *self.current.lock() = FileSet::new(known.listing + 1, files).into();
         }
@@ -182,11 +183,11 @@ impl Files {
     /// Stops using a file that could not be read. Fails if it is intact and still there.
     pub(super) async fn discard(&self, file: &KeyFile, error: FileError) -> Result<()> {
         if let FileError::Damaged = error {
-            self.note_damage(file.rows.meta.location.clone());
+            self.note_damage(file.rows.meta().location.clone());
         }
         self.list().await?;
         match error {
-            FileError::Failed(error) if self.current().get(&file.rows.meta).is_some() => {
+            FileError::Failed(error) if self.current().get(file.rows.meta()).is_some() => {
                 Err(error.into())
             }
             _ => Ok(()),

@@ -11,7 +11,6 @@
 
 mod file;
 mod files;
-mod memory;
 mod resident;
 mod scan;
 mod source;
@@ -21,6 +20,7 @@ mod write;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::Keys;
 use roaring::RoaringBitmap;
 use tokio::sync::{RwLock, RwLockReadGuard};
@@ -30,8 +30,6 @@ use files::Files;
 use resident::Resident;
 use source::KeySource;
 
-pub use memory::KeyIndexMemory;
-pub(crate) use memory::Loan;
 pub use upkeep::KeyFileUpkeep;
 
 /// Keys to look up: these rows of `keys`.
@@ -55,7 +53,7 @@ pub struct Hit {
 pub struct KeyIndex {
     state: RwLock<State>,
     files: Files,
-    memory: Arc<KeyIndexMemory>,
+    memory: Accountant,
 }
 
 /// The index at one version of the base table. It only ever moves forwards.
@@ -80,19 +78,20 @@ impl<'a> Probe<'a> {
 }
 
 impl KeyIndex {
-    pub fn new(table: &Table, memory: Arc<KeyIndexMemory>) -> Arc<Self> {
+    pub fn new(table: &Table, memory: &Accountant) -> Arc<Self> {
+        let pool = memory.pool(PoolName::KeyIndexes);
         let state = State {
             version: 0,
             listing: None,
-            resident: Resident::new(&memory),
+            resident: Resident::new(&pool),
             others: Arc::default(),
             has_unindexed: false,
             expected: HashMap::new(),
         };
         Arc::new(Self {
             state: state.into(),
-            files: Files::new(table, memory.clone()),
-            memory,
+            files: Files::new(table, pool),
+            memory: memory.clone(),
         })
     }
 
@@ -128,11 +127,6 @@ impl KeyIndex {
     /// Supplies the keys of fragments that are about to be committed, by data file name, to save reading them.
     pub async fn expect(&self, keys: HashMap<String, Keys>) {
         self.state.write().await.expected = keys;
-    }
-
-    /// Memory for a cache beside the key indexes.
-    pub(crate) fn lend(&self, bytes: usize) -> Option<Loan> {
-        self.memory.lend(bytes)
     }
 
     /// Finds the keys among these fragments, without the hash table.

@@ -1,23 +1,25 @@
 //! The part of the key index that is in memory: a hash table of the live rows of some fragments.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
+use futures::TryStreamExt;
 use lance::dataset::fragment::FileFragment;
 use lance_table::format::DeletionFile;
+use memwal_memory::{Charge, Pool};
 use memwal_memtable::{KeyMap, Keys, RunId};
 use roaring::RoaringBitmap;
 
-use super::memory::Charge;
 use super::source::KeySource;
-use super::{Hit, KeyIndexMemory, Probe};
-use crate::fragment::keys::{StoredKeys, read_keys};
+use super::{Hit, Probe};
+use crate::fragment::keys::{StoredKeys, read_keys, stream_keys};
 use crate::{Base, Result, RowAddress, live_rows};
 
 /// The least that a row takes: an integer key, and a slot of a hash table that is as full as it gets.
 pub(super) const MIN_BYTES_PER_ROW: usize = 18;
 /// A start loads the keys that no file has, and must do so in a few seconds however much memory there is.
 pub(super) const MAX_ROWS: usize = 16 << 20;
+const MIN_KEY_BYTES: usize = size_of::<u64>();
+const MIN_SAMPLED_ROWS: usize = 128 << 10;
 
 #[derive(Debug)]
 pub(super) struct Resident {
@@ -27,8 +29,6 @@ pub(super) struct Resident {
     /// The fragment id of each run in `map`, by the run's index.
     fragment_of_run: Vec<u64>,
     memory: Charge,
-    /// What a row's key was last seen to take, from which follows whether more of them fit.
-    key_bytes_per_row: usize,
 }
 
 #[derive(Debug)]
@@ -41,13 +41,12 @@ struct Followed {
 }
 
 impl Resident {
-    pub(super) fn new(memory: &Arc<KeyIndexMemory>) -> Self {
+    pub(super) fn new(memory: &Pool) -> Self {
         Self {
             map: KeyMap::default(),
             followed: HashMap::new(),
             fragment_of_run: Vec::new(),
             memory: memory.charge(0),
-            key_bytes_per_row: size_of::<u64>(),
         }
     }
 
@@ -67,9 +66,14 @@ impl Resident {
         hits
     }
 
-    /// Whether its keys should move to files.
+    /// Whether its keys should move to files: the pool is running short, and this is one of its larger
+    /// indexes. The pool's last quarter is left for the keys that arrive meanwhile.
     pub(super) fn is_crowded(&self) -> bool {
-        self.rows() > MAX_ROWS || self.memory.is_crowding()
+        let (used, limit) = (
+            self.memory.pool().used_bytes(),
+            self.memory.pool().limit_bytes(),
+        );
+        self.rows() > MAX_ROWS || (used > limit / 4 * 3 && self.memory.bytes() > used / 8)
     }
 
     fn rows(&self) -> usize {
@@ -109,16 +113,16 @@ impl Resident {
     ) -> Result<usize> {
         let mut rows_left = unseen.iter().map(|(source, _)| source.rows).sum();
         for (loaded, (source, fragment)) in unseen.iter().enumerate() {
-            if !self.make_room(rows_left) {
-                return Ok(loaded);
-            }
             let file = fragment.metadata().files.first();
             let stored = match file.and_then(|file| expected.get(&file.path)) {
                 Some(keys) => keys.clone().into(),
-                None => read_keys(fragment, base.layout()).await?,
+                None if self.may_fit(base, source, fragment, rows_left).await? => {
+                    read_keys(fragment, base.layout()).await?
+                }
+                None => return Ok(loaded),
             };
-            self.key_bytes_per_row = stored.keys.size_bytes() / source.rows.max(1);
-            if !self.make_room(rows_left) {
+            let later_key_bytes = (rows_left - source.rows) * MIN_KEY_BYTES;
+            if !self.make_room(rows_left, stored.keys.size_bytes() + later_key_bytes) {
                 return Ok(loaded);
             }
             if loaded == 0 {
@@ -135,11 +139,31 @@ impl Resident {
         Ok(unseen.len())
     }
 
-    /// Sets memory aside for this many more rows, if there is that much.
-    fn make_room(&mut self, rows: usize) -> bool {
-        let per_row = self.key_bytes_per_row + MIN_BYTES_PER_ROW - size_of::<u64>();
-        self.rows() + rows <= 2 * MAX_ROWS
-            && self.memory.try_set(self.map.size_bytes() + rows * per_row)
+    /// Whether this many rows may fit, if their keys are like those of `fragment`. Only a large fragment is
+    /// sampled, so that a few huge keys do not stand for the rest.
+    async fn may_fit(
+        &mut self,
+        base: &Base,
+        source: &KeySource,
+        fragment: &FileFragment,
+        rows: usize,
+    ) -> Result<bool> {
+        let fits = self.make_room(rows, rows * MIN_KEY_BYTES);
+        if !fits || source.rows < MIN_SAMPLED_ROWS {
+            return Ok(fits);
+        }
+        let sample = stream_keys(fragment, base.layout())
+            .await?
+            .try_next()
+            .await?;
+        let key_bytes = |StoredKeys { keys, .. }| keys.size_bytes() / keys.rows().max(1) as usize;
+        Ok(self.make_room(rows, rows * sample.map_or(0, key_bytes)))
+    }
+
+    /// Sets memory aside for this many more rows with their keys, if there is that much.
+    fn make_room(&mut self, rows: usize, key_bytes: usize) -> bool {
+        let more = key_bytes + rows * (MIN_BYTES_PER_ROW - MIN_KEY_BYTES);
+        self.rows() + rows <= 2 * MAX_ROWS && self.memory.try_set(self.map.size_bytes() + more)
     }
 
     fn retain(&mut self, wanted: &HashSet<u128>) {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use memwal_memory::PoolName;
 use tokio::sync::Mutex;
 
 use super::KeyIndex;
@@ -57,20 +58,36 @@ impl KeyFileUpkeep {
         files.list().await?;
         let (_, uncovered) = files.current().assign(&KeySource::all(base));
         let mut rest = uncovered.as_slice();
+        let sort_bytes = memory.pool(PoolName::KeyIndexes).ceiling_bytes() / 4;
+        let capacity = (sort_bytes / size_of::<Entry<u32>>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
         while !rest.is_empty() {
-            let (_sorting, bytes) = memory.lock_sort_buffer().await;
-            let capacity = (bytes / size_of::<Entry<u32>>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
             let some;
             (some, rest) = rest.split_at(leading_within(rest, capacity));
+            let rows = capacity.min(some.iter().map(|source| source.rows).sum());
+            let _memory = memory
+                .pool(PoolName::Merges)
+                .admit(rows * size_of::<Entry<u32>>())
+                .await;
             write::from_fragments(self.target(base), base, some, capacity).await?;
             files.list().await?;
         }
         Ok(())
     }
 
+    /// If lookups are scanning fragments that no file covers, the number of the listing that lacks them.
+    /// It changes whenever any process adds or removes a file.
+    pub async fn listing_with_gaps(&self) -> Result<Option<u64>> {
+        if !self.index.state.read().await.has_unindexed {
+            return Ok(None);
+        }
+        self.index.files.list().await?;
+        Ok(Some(self.index.files.current().listing))
+    }
+
     async fn needs_files(&self, base: &Base) -> Result<bool> {
         let index = &self.index;
-        let most_rows = MAX_ROWS.min(index.memory.limit_bytes() / MIN_BYTES_PER_ROW);
+        let limit_bytes = index.memory.pool(PoolName::KeyIndexes).limit_bytes();
+        let most_rows = MAX_ROWS.min(limit_bytes / MIN_BYTES_PER_ROW);
         if base.rows() > most_rows || !index.files.current().files.is_empty() {
             // Otherwise nothing would notice a missing file, or free memory, before the next lookup.
             index.prepare(base).await?;
@@ -102,7 +119,7 @@ impl KeyFileUpkeep {
             let (assignments, _) = set.assign(&KeySource::all(base));
             for (index, file) in set.files.iter().enumerate() {
                 if file.header.version <= base.version() && !assignments.contains_key(&index) {
-                    garbage.push(file.rows.meta.location.clone());
+                    garbage.push(file.rows.meta().location.clone());
                 }
             }
         }

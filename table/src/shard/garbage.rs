@@ -1,5 +1,6 @@
 //! Deleting the files of a shard that a manifest has made unreachable.
 
+use memwal_wal::Position;
 use object_store::path::Path;
 use uuid::Uuid;
 
@@ -29,8 +30,9 @@ impl Shard {
             manifest.version() <= self.manifest().version(),
             "invariant 7"
         );
+        let versions = self.manifests.versions().await?;
+        let trimmed = self.trimmed_through(versions.first().copied()).await?;
         // Replay starts after these entries, and a paused writer is stopped by a fence, which stays.
-        let trimmed = *self.trimmed.lock();
         self.log().trim(trimmed, manifest.replay_after()).await?;
         *self.trimmed.lock() = trimmed.max(manifest.replay_after());
         self.state(table_id)
@@ -45,8 +47,17 @@ impl Shard {
             }
         }
 
-        let versions = self.manifests.versions().await?;
         let current = manifest.version();
         Ok(self.manifests.delete_old(&versions, current).await?)
+    }
+
+    /// Manifests are deleted only after a trim, so the oldest one shows how far earlier processes have got.
+    async fn trimmed_through(&self, oldest_version: Option<u64>) -> Result<Position> {
+        let known = *self.trimmed.lock();
+        let Some(version) = oldest_version.filter(|_| known == Position::default()) else {
+            return Ok(known);
+        };
+        let oldest = self.read_manifest(version).await?;
+        Ok(oldest.map_or(known, |manifest| manifest.replay_after()))
     }
 }

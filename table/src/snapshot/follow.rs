@@ -1,6 +1,6 @@
 //! Reading shards that other nodes write.
 //!
-//! Before a read, the reader catches up: it reads each such log on from where it had stopped, then the
+//! Before a read, the follower catches up: it reads each such log on from where it had stopped, then the
 //! shard's manifest, then the base table. So it has every write that was acknowledged before, whether or
 //! not the shard's owner is alive. For this node's own shards, it checks that it still owns them.
 
@@ -11,12 +11,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memory::{Charge, Pool};
 use memwal_memtable::{SharedMemTable, batch_bytes};
 use memwal_wal::{Entry, Position};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::TableReader;
 use super::error::{Error, Result};
 use super::reader::{MAX_ATTEMPTS, Unflushed, keeps_changing};
 use crate::{LogTail, Router, Shard, ShardManifest, Table};
@@ -25,49 +24,19 @@ const SHARDS_AT_ONCE: usize = 16;
 /// What a row takes in a MemTable besides its values.
 const BYTES_PER_ROW: usize = 16;
 
-/// Bounds the entries of other nodes' logs that all readers hold together.
-#[derive(Clone, Debug)]
-pub struct TailMemory {
-    kibibytes: Arc<Semaphore>,
-}
-
-impl TailMemory {
-    pub fn new(limit_bytes: usize) -> Self {
-        Self {
-            kibibytes: Semaphore::new(limit_bytes >> 10).into(),
-        }
-    }
-
-    fn take(&self, batches: &[RecordBatch]) -> Result<OwnedSemaphorePermit> {
-        let size = |batch: &RecordBatch| batch_bytes(batch) + batch.num_rows() * BYTES_PER_ROW;
-        let bytes: usize = batches.iter().map(size).sum();
-        let permits = u32::try_from(bytes.div_ceil(1 << 10)).map_err(|_| Error::TailsTooLarge)?;
-        let taken = self.kibibytes.clone().try_acquire_many_owned(permits);
-        taken.map_err(|_| Error::TailsTooLarge)
-    }
-}
-
-/// Lets reads that wait together share one catch-up.
+/// Keeps up with the logs of one table's shards. Reads that wait together share one catch-up.
 #[derive(Debug)]
-pub(crate) struct Follower {
-    memory: TailMemory,
+pub struct Follower {
+    table: Arc<Table>,
+    /// For each shard. `None` if it is ours.
+    tails: Vec<Option<Arc<Mutex<Tail>>>>,
+    memory: Pool,
     /// Issues an increasing ticket to each read.
     clock: AtomicU64,
     /// For each shard, the highest ticket that has asked for it; `served` has the highest that a catch-up
     /// has covered.
     wanted: Vec<AtomicU64>,
     served: tokio::sync::Mutex<Vec<u64>>,
-}
-
-impl Follower {
-    pub(crate) fn new(shards: usize, memory: TailMemory) -> Self {
-        Self {
-            memory,
-            clock: AtomicU64::new(0),
-            wanted: (0..shards).map(|_| AtomicU64::new(0)).collect(),
-            served: vec![0; shards].into(),
-        }
-    }
 }
 
 /// The unflushed entries of another node's shard.
@@ -85,7 +54,7 @@ pub(crate) struct Tail {
 struct TailEntry {
     position: Position,
     batches: Vec<RecordBatch>,
-    _memory: OwnedSemaphorePermit,
+    _memory: Charge,
 }
 
 impl Tail {
@@ -115,36 +84,47 @@ impl Tail {
     }
 }
 
-impl TableReader {
-    /// After this returns, a read sees every write that was acknowledged before the call, or only those
-    /// to the shards of `keys` if given. Outside a cluster that always holds, and this does nothing.
-    pub async fn catch_up(&self, keys: Option<&RecordBatch>) -> Result<()> {
-        let Some(follower) = &self.follower else {
-            return Ok(());
+impl Follower {
+    pub(super) fn new(table: Arc<Table>, shards: &[Unflushed], memory: Pool) -> Self {
+        let tail = |unflushed: &Unflushed| match unflushed {
+            Unflushed::Followed(tail) => Some(tail.clone()),
+            Unflushed::Own(_) => None,
         };
+        Self {
+            table,
+            tails: shards.iter().map(tail).collect(),
+            memory,
+            clock: AtomicU64::new(0),
+            wanted: shards.iter().map(|_| AtomicU64::new(0)).collect(),
+            served: vec![0; shards.len()].into(),
+        }
+    }
+
+    /// After this returns, a read sees every write that was acknowledged before the call, or only those
+    /// to the shards of `keys` if given.
+    pub(super) async fn catch_up(&self, keys: Option<&RecordBatch>) -> Result<()> {
         let shards = match keys {
             Some(keys) => {
                 let routed = Router::shards_of(&self.table.base(), keys)?;
                 routed.into_iter().map(|(shard, _)| shard).collect()
             }
-            None => self.all_shards(),
+            None => Vec::from_iter(0..self.tails.len()),
         };
-        let ticket = follower.clock.fetch_add(1, SeqCst) + 1;
+        let ticket = self.clock.fetch_add(1, SeqCst) + 1;
         for shard in &shards {
-            follower.wanted[*shard].fetch_max(ticket, SeqCst);
+            self.wanted[*shard].fetch_max(ticket, SeqCst);
         }
-        let mut served = follower.served.lock().await;
+        let mut served = self.served.lock().await;
         if shards.iter().all(|shard| served[*shard] >= ticket) {
             return Ok(());
         }
 
-        let now = follower.clock.load(SeqCst);
-        let mut due = self.all_shards();
+        let now = self.clock.load(SeqCst);
+        let mut due = Vec::from_iter(0..self.tails.len());
         due.retain(|shard| {
-            shards.contains(shard) || follower.wanted[*shard].swap(0, SeqCst) > served[*shard]
+            shards.contains(shard) || self.wanted[*shard].swap(0, SeqCst) > served[*shard]
         });
-        let memory = &follower.memory;
-        let reads = due.iter().map(|shard| self.read_on(*shard, memory));
+        let reads = due.iter().map(|shard| self.read_on(*shard));
         let reading = stream::iter(reads.collect::<Vec<_>>()).buffered(SHARDS_AT_ONCE);
         let news: Vec<_> = reading.try_collect().await?;
         // The entries may have a column that we do not know yet, so refresh the schema before adding them.
@@ -169,22 +149,15 @@ impl TableReader {
                 !tail.entries.is_empty()
             })
         };
-        self.all_shards().into_iter().filter(has_more).collect()
+        (0..self.tails.len()).filter(has_more).collect()
     }
 
     fn tail(&self, shard: usize) -> Option<&Mutex<Tail>> {
-        match self.unflushed(shard) {
-            Unflushed::Followed(tail) => Some(tail),
-            Unflushed::Own(_) => None,
-        }
+        self.tails[shard].as_deref()
     }
 
     /// The end of the shard's log, and the entries up to it that we lack.
-    async fn read_on(
-        &self,
-        index: usize,
-        memory: &TailMemory,
-    ) -> Result<(Position, Vec<TailEntry>)> {
+    async fn read_on(&self, index: usize) -> Result<(Position, Vec<TailEntry>)> {
         let (shard, mut entries) = (&self.table.shards()[index], Vec::new());
         let Some(tail) = self.tail(index) else {
             self.table.refresh_shards([index]).await?;
@@ -196,7 +169,7 @@ impl TableReader {
             entries.retain(|entry: &TailEntry| entry.position > flushed);
             reached = reached.max(flushed);
             let before = reached;
-            let outcome = read_to_a_gap(shard, &mut reached, &mut entries, memory).await;
+            let outcome = read_to_a_gap(shard, &mut reached, &mut entries, &self.memory).await;
             if reached > before {
                 // On a disk, an entry is visible a moment before it is durable.
                 shard.sync_log().await?;
@@ -218,12 +191,14 @@ async fn read_to_a_gap(
     shard: &Shard,
     reached: &mut Position,
     entries: &mut Vec<TailEntry>,
-    memory: &TailMemory,
+    memory: &Pool,
 ) -> Result<()> {
     let mut tail = LogTail::to_first_gap(shard.log(), *reached);
     while let Some((position, Entry { batches, .. })) = tail.next().await? {
         if !batches.is_empty() {
-            let _memory = memory.take(&batches)?;
+            let size = |batch: &RecordBatch| batch_bytes(batch) + batch.num_rows() * BYTES_PER_ROW;
+            let charge = memory.try_charge(batches.iter().map(size).sum());
+            let _memory = charge.ok_or(Error::TailsTooLarge)?;
             entries.push(TailEntry {
                 position,
                 batches,

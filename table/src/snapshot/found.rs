@@ -8,11 +8,11 @@ use arrow::compute::{concat_batches, interleave};
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
+use memwal_memory::{Charge, Pool};
 use parking_lot::Mutex;
 
 use super::error::Result;
 use super::{Columns, FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
-use crate::key_index::Loan;
 use crate::{Base, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
@@ -25,14 +25,17 @@ pub struct FoundRows<'a> {
 
 /// Whole columns of fragments. Taking scattered cells from a file costs microseconds each, which is
 /// more than all the rest of a write.
-#[derive(Debug, Default)]
-pub(crate) struct ColumnCache(Mutex<Cached>);
+#[derive(Debug)]
+pub(crate) struct ColumnCache {
+    cached: Mutex<Cached>,
+    memory: Pool,
+}
 
 #[derive(Debug, Default)]
 struct Cached {
     base_version: u64,
     /// By the name of the fragment's last data file, which is new whenever any of its columns is.
-    columns: HashMap<String, (FieldRef, ArrayRef, Loan)>,
+    columns: HashMap<String, (FieldRef, ArrayRef, Charge)>,
 }
 
 impl FoundRows<'_> {
@@ -124,21 +127,26 @@ impl FoundRows<'_> {
         }
         let (rows, width) = (metadata.physical_rows, field.data_type().primitive_width());
         let bytes = rows.zip(width).map(|(rows, width)| rows * width);
-        let Some(loan) = bytes.and_then(|bytes| self.reader.key_index.lend(bytes)) else {
+        let Some(charge) = bytes.and_then(|bytes| cache.memory.try_charge(bytes)) else {
             return Ok(None);
         };
         let batches: Vec<_> = scan_columns(fragment, schema).await?.try_collect().await?;
         let whole = concat_batches(schema, &batches)?.column(0).clone();
-        let entry = (field.clone(), whole.clone(), loan);
-        cache.0.lock().columns.insert(name.clone(), entry);
+        let entry = (field.clone(), whole.clone(), charge);
+        cache.cached.lock().columns.insert(name.clone(), entry);
         Ok(Some(whole))
     }
 }
 
 impl ColumnCache {
+    pub(crate) fn new(memory: Pool) -> Self {
+        let cached = Mutex::default();
+        Self { cached, memory }
+    }
+
     /// A new base version evicts all but its own fragments' columns, since most generations are merged by then.
     fn get(&self, base: &Base, name: &str, field: &FieldRef) -> Option<ArrayRef> {
-        let mut cached = self.0.lock();
+        let mut cached = self.cached.lock();
         if cached.base_version < base.version() {
             cached.base_version = base.version();
             let fragments = base.dataset().fragments().iter();

@@ -29,7 +29,7 @@ impl Found {
 impl TableReader {
     /// Finds the row of each key as of `at`, for a read. The snapshot is good only for fetching those.
     pub async fn locate_at(&self, keys: &RecordBatch, at: At) -> Result<(Snapshot, Vec<Location>)> {
-        let (snapshot, found) = match self.past(at).await? {
+        let (snapshot, found) = match self.versions().past(at).await? {
             None => {
                 self.check_current().await?;
                 self.locate(keys).await?

@@ -30,11 +30,11 @@ use error::{Result, invalid};
 use reader::{MAX_ATTEMPTS, keeps_changing};
 
 pub use error::Error;
-pub use follow::TailMemory;
+pub use follow::Follower;
 pub use found::FoundRows;
 pub use layer::{Chunk, Extent, RowStore};
 pub use reader::TableReader;
-pub use versions::At;
+pub use versions::{At, Versions};
 
 /// Rows are fetched this many at a time, however many a read asks for.
 pub const FETCH_ROWS: usize = 1024;
@@ -117,7 +117,7 @@ impl Columns {
 
 impl TableReader {
     pub async fn snapshot(&self, at: At) -> Result<Snapshot> {
-        if let Some(base) = self.past(at).await? {
+        if let Some(base) = self.versions().past(at).await? {
             return Ok(Snapshot::of_base(base));
         }
         self.refresh().await?;

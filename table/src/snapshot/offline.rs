@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
+use memwal_memory::Accountant;
 use memwal_memtable::MemTables;
 use memwal_storage::{Storage, TableName};
 
 use super::TableReader;
 use super::error::Result;
 use super::reader::{MAX_ATTEMPTS, keeps_changing};
-use crate::{Error as TableError, KeyIndex, KeyIndexMemory, LogTail, Shard, Table};
+use crate::{Error as TableError, KeyIndex, LogTail, Shard, Table};
 
 impl TableReader {
     /// Opens the table and replays the tails of its logs. `None` if there is no such table.
@@ -20,8 +21,9 @@ impl TableReader {
             };
             if let Some(memtables) = read_tails(&table).await? {
                 // One read is not worth loading every key for.
-                let key_index = KeyIndex::new(&table, KeyIndexMemory::new(0));
-                let mut reader = Self::new(table.into(), memtables, key_index);
+                let memory = Accountant::new(0);
+                let key_index = KeyIndex::new(&table, &memory);
+                let mut reader = Self::new(table.into(), memtables, key_index, &memory);
                 reader.is_live = false;
                 return Ok(Some(reader));
             }

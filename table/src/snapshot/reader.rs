@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
+use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::MemTables;
 use parking_lot::Mutex;
 
 use super::error::{Error, Result};
-use super::follow::{Follower, Tail, TailMemory};
+use super::follow::{Follower, Tail};
 use super::found::ColumnCache;
 use super::layer::{Layer, OpenGeneration};
 use super::masks::ShardMasks;
@@ -26,7 +28,7 @@ pub struct TableReader {
     /// False for an [offline](Self::offline) reader, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
     /// On a node of a cluster.
-    pub(crate) follower: Option<Follower>,
+    follower: Option<Follower>,
     shards: Vec<ShardLayers>,
 }
 
@@ -40,7 +42,7 @@ struct ShardLayers {
 #[derive(Debug)]
 pub(crate) enum Unflushed {
     Own(Arc<MemTables>),
-    Followed(Mutex<Tail>),
+    Followed(Arc<Mutex<Tail>>),
 }
 
 pub(crate) struct Levels {
@@ -55,31 +57,36 @@ impl TableReader {
         table: Arc<Table>,
         memtables: Vec<Arc<MemTables>>,
         key_index: Arc<KeyIndex>,
+        memory: &Accountant,
     ) -> Self {
         let unflushed = memtables.into_iter().map(Unflushed::Own).collect();
-        Self::of(table, unflushed, key_index, None)
+        Self::of(table, unflushed, key_index, memory)
     }
 
-    /// For a node of a cluster, which has no MemTables of other nodes' shards. See [`Self::catch_up`].
+    /// For a node of a cluster, which has no MemTables of other nodes' shards.
     pub fn following(
         table: Arc<Table>,
         memtables: Vec<Option<Arc<MemTables>>>,
         key_index: Arc<KeyIndex>,
-        memory: TailMemory,
+        memory: &Accountant,
     ) -> Self {
-        let follower = Follower::new(memtables.len(), memory);
         let unflushed = memtables.into_iter().map(|own| match own {
             Some(memtables) => Unflushed::Own(memtables),
-            None => Unflushed::Followed(Mutex::default()),
+            None => Unflushed::Followed(Arc::default()),
         });
-        Self::of(table, unflushed.collect(), key_index, Some(follower))
+        let unflushed: Vec<_> = unflushed.collect();
+        let follower = Follower::new(table.clone(), &unflushed, memory.pool(PoolName::LogTails));
+        Self {
+            follower: Some(follower),
+            ..Self::of(table, unflushed, key_index, memory)
+        }
     }
 
     fn of(
         table: Arc<Table>,
         unflushed: Vec<Unflushed>,
         key_index: Arc<KeyIndex>,
-        follower: Option<Follower>,
+        memory: &Accountant,
     ) -> Self {
         let shards = unflushed.into_iter().map(|unflushed| ShardLayers {
             unflushed,
@@ -89,9 +96,9 @@ impl TableReader {
             table,
             key_index,
             masks: Default::default(),
-            column_cache: ColumnCache::default(),
+            column_cache: ColumnCache::new(memory.pool(PoolName::SequenceColumns)),
             is_live: true,
-            follower,
+            follower: None,
             shards: shards.collect(),
         }
     }
@@ -104,8 +111,17 @@ impl TableReader {
         (0..self.shards.len()).collect()
     }
 
-    pub(crate) fn unflushed(&self, shard: usize) -> &Unflushed {
-        &self.shards[shard].unflushed
+    /// See [`Follower::catch_up`]. Outside a cluster a reader has every write, and this does nothing.
+    pub async fn catch_up(&self, keys: Option<&RecordBatch>) -> Result<()> {
+        match &self.follower {
+            Some(follower) => follower.catch_up(keys).await,
+            None => Ok(()),
+        }
+    }
+
+    /// `None` outside a cluster.
+    pub fn follower(&self) -> Option<&Follower> {
+        self.follower.as_ref()
     }
 
     /// Catches up with other programs' commits, and fails if another server has taken the table.
@@ -157,7 +173,7 @@ impl TableReader {
         let mut gathered = Vec::with_capacity(shards.len());
         for index in shards {
             let shard = &self.table.shards()[*index];
-            let (mut memtables, manifest) = match self.unflushed(*index) {
+            let (mut memtables, manifest) = match &self.shards[*index].unflushed {
                 Unflushed::Own(memtables) => (memtables.list(), shard.manifest()),
                 Unflushed::Followed(tail) => {
                     let (memtable, manifest) = tail.lock().view(&self.table, shard)?;

@@ -33,17 +33,27 @@ impl FromStr for At {
     }
 }
 
+/// The versions of the base table, up to the latest that a reader knows.
+#[derive(Debug)]
+pub struct Versions<'a>(&'a TableReader);
+
 impl TableReader {
+    pub fn versions(&self) -> Versions<'_> {
+        Versions(self)
+    }
+}
+
+impl Versions<'_> {
     /// The versions that have not expired, oldest first, each with the time of its commit.
-    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
-        Ok(self.table.versions().await?)
+    pub async fn list(&self) -> Result<Vec<(u64, SystemTime)>> {
+        Ok(self.0.table.versions().await?)
     }
 
     /// The base table alone.
-    pub async fn base(&self, at: At) -> Result<Arc<Base>> {
+    pub async fn at(&self, at: At) -> Result<Arc<Base>> {
         match self.past(at).await? {
             Some(base) => Ok(base),
-            None => self.refresh().await,
+            None => self.0.refresh().await,
         }
     }
 
@@ -51,36 +61,68 @@ impl TableReader {
     pub(crate) async fn past(&self, at: At) -> Result<Option<Arc<Base>>> {
         match at {
             At::Now => Ok(None),
-            At::Version(version) => self.version(version).await.map(Some),
-            At::Time(time) => {
-                let mut versions = self.versions().await?;
-                // An offline reader knows no version after the one that it opened.
-                let latest = self.refresh().await?.version();
-                versions.retain(|(version, _)| *version <= latest);
-                self.version(version_at(&versions, time)?).await.map(Some)
-            }
+            At::Version(version) => self.get(version).await.map(Some),
+            At::Time(time) => self.latest_at(time).await.map(Some),
         }
     }
 
-    pub async fn version(&self, version: u64) -> Result<Arc<Base>> {
-        let latest = self.refresh().await?.version();
+    /// It reads a few manifests, and lists them all only if the search ends among expired versions.
+    async fn latest_at(&self, time: SystemTime) -> Result<Arc<Base>> {
+        // An offline reader knows no version after the one that it opened.
+        let (table, latest) = (&self.0.table, self.0.refresh().await?.version());
+        let found = self
+            .count_until(time, latest as usize, |index| index as u64 + 1)
+            .await?;
+        if found > 0
+            && let Some(base) = table.checkout(found as u64).await?
+        {
+            return Ok(base);
+        }
+        let mut stored = table.version_numbers().await?;
+        stored.retain(|version| *version <= latest);
+        let before = self
+            .count_until(time, stored.len(), |index| stored[index])
+            .await?;
+        self.get(last_before(&stored, before)?).await
+    }
+
+    /// By bisection, how many of `count` ascending versions have expired or were committed by `time`.
+    async fn count_until(
+        &self,
+        time: SystemTime,
+        count: usize,
+        version: impl Fn(usize) -> u64,
+    ) -> Result<usize> {
+        let (mut low, mut high) = (0, count);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.0.table.committed_at(version(middle)).await? {
+                Some(committed) if committed > time => high = middle,
+                _ => low = middle + 1,
+            }
+        }
+        Ok(low)
+    }
+
+    pub async fn get(&self, version: u64) -> Result<Arc<Base>> {
+        let latest = self.0.refresh().await?.version();
         if !(1..=latest).contains(&version) {
             return Err(Error::NoSuchVersion(format!(
                 "there is no version {version}; the latest is {latest}"
             )));
         }
-        let base = self.table.checkout(version).await?;
+        let base = self.0.table.checkout(version).await?;
         base.ok_or_else(|| Error::Expired(format!("version {version}")))
     }
 }
 
-fn version_at(versions: &[(u64, SystemTime)], time: SystemTime) -> Result<u64> {
-    let (before, after) =
-        versions.split_at(versions.partition_point(|(_, committed)| *committed <= time));
-    let last_before = before.last().map_or(0, |(version, _)| *version);
+/// The version that was the latest at a time by which the first `count` of the stored ones were committed.
+fn last_before(stored: &[u64], count: usize) -> Result<u64> {
+    let (before, after) = stored.split_at(count);
+    let last_before = before.last().copied().unwrap_or(0);
     match after.first() {
         // An expired version between these two may have been the latest at that time.
-        Some((next, _)) if *next != last_before + 1 => {
+        Some(next) if *next != last_before + 1 => {
             Err(Error::Expired("the version of that time".into()))
         }
         _ if last_before == 0 => Err(Error::NoSuchVersion("it did not exist at that time".into())),
@@ -90,16 +132,11 @@ fn version_at(versions: &[(u64, SystemTime)], time: SystemTime) -> Result<u64> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]
     fn a_time_in_a_gap_is_not_answered_with_the_tagged_version_before_it() {
-        let time = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-        let versions = [(1, time(10)), (2, time(20)), (5, time(50)), (6, time(60))];
-        let found =
-            [5, 10, 19, 30, 55, 99].map(|seconds| version_at(&versions, time(seconds)).ok());
-        assert_eq!(found, [None, Some(1), Some(1), None, Some(5), Some(6)]);
+        let found = [0, 1, 2, 3, 4].map(|count| last_before(&[1, 2, 5, 6], count).ok());
+        assert_eq!(found, [None, Some(1), None, Some(5), Some(6)]);
     }
 }

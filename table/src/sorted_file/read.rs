@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_storage::Storage;
+use memwal_storage::{ImmutableFile, Storage};
 use object_store::{ObjectMeta, ObjectStoreExt};
 use serde::de::DeserializeOwned;
 
@@ -12,6 +12,8 @@ use super::block::{BLOCK_BYTES, Block};
 use super::{Entry, Header, TRAILER_BYTES, Value, Width, array};
 
 const BLOCKS_PER_READ: usize = 512;
+/// Reading this many needless blocks costs less than another read.
+const GAP_BLOCKS: usize = 4;
 
 type Result<T> = std::result::Result<T, FileError>;
 
@@ -24,8 +26,7 @@ pub(crate) enum FileError {
 
 #[derive(Debug)]
 pub(crate) struct SortedFile<V> {
-    storage: Storage,
-    pub(crate) meta: ObjectMeta,
+    file: ImmutableFile,
     pub(crate) entries: usize,
     pub(crate) width: Width,
     fences: Vec<u64>,
@@ -34,20 +35,15 @@ pub(crate) struct SortedFile<V> {
 
 /// How to divide the blocks that a lookup needs among calls to storage.
 struct ReadPolicy {
-    /// Reading this many needless blocks costs less than another read.
-    gap_blocks: usize,
     call_blocks: usize,
     calls_at_once: usize,
 }
 
 const ON_DISK: ReadPolicy = ReadPolicy {
-    gap_blocks: 4,
     call_blocks: 512,
     calls_at_once: 2,
 };
-/// The gap is the one below which `object_store` would join two ranges anyway.
 const IN_BUCKET: ReadPolicy = ReadPolicy {
-    gap_blocks: 1024,
     call_blocks: 2048,
     calls_at_once: 4,
 };
@@ -88,8 +84,7 @@ impl<V: Value> SortedFile<V> {
         check(entries.div_ceil(width.block_entries::<V>()) == blocks as usize)?;
         let fence = |bytes: &[u8]| u64::from_le_bytes(array(bytes, 0));
         let file = Self {
-            storage: storage.clone(),
-            meta,
+            file: ImmutableFile::new(storage, meta),
             entries,
             width,
             fences: fences.chunks_exact(8).map(fence).collect(),
@@ -98,18 +93,29 @@ impl<V: Value> SortedFile<V> {
         Ok((file, details))
     }
 
+    pub(crate) fn meta(&self) -> &ObjectMeta {
+        &self.file.meta
+    }
+
     pub(crate) fn memory_bytes(&self) -> usize {
         size_of_val(self.fences.as_slice())
     }
 
     /// Whether a listing's `meta` is this file as it was opened.
     pub(crate) fn is(&self, meta: &ObjectMeta) -> bool {
-        self.meta.location == meta.location && self.meta.size == meta.size
+        self.meta().location == meta.location && self.meta().size == meta.size
     }
 
     /// Joins the file with `wanted`, which is sorted: for each pair of entries with one digest, their values.
     pub(crate) async fn find(&self, wanted: &[Entry<u32>]) -> Result<Vec<(u32, V)>> {
-        let policy = match self.storage.is_bucket() {
+        match self.find_once(wanted).await {
+            Err(FileError::Damaged) if self.file.forget_copy() => self.find_once(wanted).await,
+            found => found,
+        }
+    }
+
+    async fn find_once(&self, wanted: &[Entry<u32>]) -> Result<Vec<(u32, V)>> {
+        let policy = match self.file.storage().is_bucket() {
             true => IN_BUCKET,
             false => ON_DISK,
         };
@@ -128,8 +134,7 @@ impl<V: Value> SortedFile<V> {
         mut wanted: &[Entry<u32>],
     ) -> Result<Vec<(u32, V)>> {
         let in_bytes: Vec<_> = ranges.iter().map(byte_range).collect();
-        let store = self.storage.store();
-        let buffers = store.get_ranges(&self.meta.location, &in_bytes).await?;
+        let buffers = self.file.read(&in_bytes).await?;
         let lowest = self.fences[ranges[0].start];
         wanted = &wanted[wanted.partition_point(|entry| entry.digest.high < lowest)..];
         let mut found = Vec::new();
@@ -162,9 +167,9 @@ impl<V: Value> SortedFile<V> {
             return Ok(None);
         }
         *next_block = blocks.end;
-        let store = self.storage.store();
+        let store = self.file.storage().store();
         let buffer = store
-            .get_range(&self.meta.location, byte_range(&blocks))
+            .get_range(&self.meta().location, byte_range(&blocks))
             .await?;
         check(buffer.len() == blocks.len() * BLOCK_BYTES)?;
         let mut entries = Vec::with_capacity(blocks.len() * self.width.block_entries::<V>());
@@ -220,7 +225,7 @@ fn plan_calls(blocks: impl Iterator<Item = usize>, policy: &ReadPolicy) -> Vec<V
             size = 0;
         }
         match call.last_mut() {
-            Some(range) if block - range.end <= policy.gap_blocks => {
+            Some(range) if block - range.end <= GAP_BLOCKS => {
                 size += block + 1 - range.end;
                 range.end = block + 1;
             }

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use lance::dataset::optimize::{CompactionOptions, compact_files};
+use memwal_memory::PoolName;
 use memwal_memtable::Keys;
 use object_store::ObjectMeta;
 use rand::rngs::StdRng;
@@ -8,11 +9,11 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use roaring::RoaringTreemap;
 
-use super::{append, ids_in, key_column, new_table, new_table_with_key};
-use crate::{Base, Hit, KeyFileUpkeep, KeyIndex, KeyIndexMemory, Probe, Table, delete_addresses};
+use super::{append, ids_in, key_column, memory_for_keys, new_table, new_table_with_key};
+use crate::{Base, Hit, KeyFileUpkeep, KeyIndex, Probe, Table, delete_addresses};
 
 fn index_with(table: &Table, bytes: usize) -> (Arc<KeyIndex>, KeyFileUpkeep) {
-    let index = KeyIndex::new(table, KeyIndexMemory::new(bytes));
+    let index = KeyIndex::new(table, &memory_for_keys(bytes));
     (index.clone(), KeyFileUpkeep::new(index))
 }
 
@@ -84,11 +85,11 @@ async fn the_index_never_goes_back_to_an_earlier_version() {
 
 #[tokio::test]
 async fn keys_that_do_not_fit_go_to_files_that_the_next_process_uses() {
-    let (table, memory) = (new_table().await, KeyIndexMemory::new(50_000));
-    let index = KeyIndex::new(&table, memory.clone());
+    let (table, memory) = (new_table().await, memory_for_keys(50_000));
+    let index = KeyIndex::new(&table, &memory);
     append(&table, &Vec::from_iter(0..10_000), 0).await;
     assert_eq!(find(&table, &index, &[7, -1]).await, [(7, 7)]);
-    assert_eq!(memory.used_bytes(), 0);
+    assert_eq!(memory.pool(PoolName::KeyIndexes).used_bytes(), 0);
     keep_up(&table, &KeyFileUpkeep::new(index)).await;
 
     // Without its data files, only a key file can answer.
@@ -101,7 +102,7 @@ async fn keys_that_do_not_fit_go_to_files_that_the_next_process_uses() {
     let paths = data.into_iter().map(|file| file.location);
     table.storage().delete(paths).await.unwrap();
     let keys = Keys::new(&[key_column(&base, &[9_999, 10_000])]).unwrap();
-    let index = KeyIndex::new(&table, memory.clone());
+    let index = KeyIndex::new(&table, &memory);
     let hits = index
         .find(&base, &[Probe::all(&keys)])
         .await
@@ -111,7 +112,7 @@ async fn keys_that_do_not_fit_go_to_files_that_the_next_process_uses() {
         Vec::from_iter(hits.iter().map(|hit| hit.address.offset)),
         [9_999]
     );
-    assert!(memory.used_bytes() < 2_000);
+    assert!(memory.pool(PoolName::KeyIndexes).used_bytes() < 2_000);
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use memwal_wal::Position;
 
 use super::{append, ids_in, new_table, rows};
 use crate::snapshot::{At, Columns, Level, Location, TableReader};
-use crate::{KeyIndex, KeyIndexMemory, write_generation};
+use crate::{KeyIndex, write_generation};
 
 /// The `id` and `v` of each row that no mask hides.
 async fn visible(reader: &TableReader) -> Vec<(i64, i64)> {
@@ -39,8 +39,9 @@ async fn each_key_shows_only_its_newest_row_with_the_key_index_and_without() {
         append(&table, &[1, 2, 3, 4], 0).await;
         let (shard, layout) = (&table.shards()[0], table.base().layout().clone());
         let epoch = shard.claim(true).await.unwrap().appender.epoch();
-        let index = KeyIndex::new(&table, KeyIndexMemory::new(index_bytes));
-        let reader = TableReader::new(table.clone(), vec![memtables.clone()], index);
+        let memory = super::memory_for_keys(index_bytes);
+        let index = KeyIndex::new(&table, &memory);
+        let reader = TableReader::new(table.clone(), vec![memtables.clone()], index, &memory);
         let log = |position, batch| {
             layout
                 .insert(

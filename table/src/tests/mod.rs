@@ -13,6 +13,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use futures::TryStreamExt;
 use lance::dataset::transaction::Operation;
+use memwal_memory::{Accountant, PoolName};
 use memwal_storage::Storage;
 use object_store::memory::InMemory;
 use serde_json::json;
@@ -27,7 +28,7 @@ async fn new_table() -> Arc<Table> {
 }
 
 async fn new_table_with_key(key_type: &str) -> Arc<Table> {
-    let storage = Storage::on(Arc::new(InMemory::new()), 0);
+    let storage = Storage::on(Arc::new(InMemory::new()), &Accountant::new(0));
     let columns =
         [("id", key_type), ("v", "int64")].map(|(name, of)| json!({"name": name, "type": of}));
     let definition = serde_json::from_value(json!({"columns": columns, "key": ["id"]})).unwrap();
@@ -77,7 +78,7 @@ async fn ids_in(base: &Base) -> Vec<(i64, RowAddress)> {
 /// Adds one fragment to the base table, as another program would.
 async fn append(table: &Table, ids: &[i64], value: i64) {
     let base = table.refresh().await.unwrap();
-    let (dataset, name) = (base.dataset(), new_data_file_name());
+    let (dataset, name) = (base.dataset(), new_data_file_name(base.version()));
     let mut writer = FragmentWriter::create(dataset, table.dir(), name, dataset.schema().clone())
         .await
         .unwrap();
@@ -92,4 +93,8 @@ async fn append(table: &Table, ids: &[i64], value: i64) {
     let append = Operation::Append { fragments };
     let lock = CommitLock::acquire(table).await;
     lock.commit(&base, append).await.unwrap();
+}
+
+fn memory_for_keys(bytes: usize) -> Accountant {
+    Accountant::with_fixed(1 << 30, &[(PoolName::KeyIndexes, bytes)])
 }

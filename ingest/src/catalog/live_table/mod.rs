@@ -23,8 +23,8 @@ use tokio::time::timeout;
 use super::barrier::Barrier;
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::offsets::AppliedOffsets;
-use crate::memory::budget::MAX_WAIT_FOR_ROOM;
 use crate::placement::{Assignment, Peers};
+use crate::row_pool::MAX_WAIT_FOR_ROOM;
 use crate::shard_writer::{Applied, Origin, ShardWriter, WriterContext};
 use crate::write::ShardBatch;
 use crate::write::request::Counters;
@@ -236,7 +236,7 @@ impl LiveTable {
         self.table().check_running()?;
         let flush_error = |shard: &usize| self.writers[*shard].as_ref()?.flush_error();
         if let Some(error) = shards.iter().find_map(flush_error)
-            && self.unflushed_bytes() > self.shared.budget.total_bytes() / 4
+            && self.unflushed_bytes() > self.shared.row_pool.ceiling_bytes() / 4
         {
             return Err(error.into());
         }

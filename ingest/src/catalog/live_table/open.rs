@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicUsize;
 
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_memory::PoolName;
 use memwal_memtable::MemTables;
-use memwal_merger::{Maintainer, Merger};
+use memwal_merger::{Maintainer, Merger, stand_in_for_key_files};
 use memwal_table::snapshot::TableReader;
 use memwal_table::{Error, KeyIndex, Result, Shard, Table, ddl, fence_former_owner};
 use parking_lot::Mutex;
@@ -54,23 +55,22 @@ impl LiveTable {
         let table = Arc::new(table);
         let tasks = TaskTracker::new();
         let background = resources.background();
-        let key_index = KeyIndex::new(&table, resources.key_index_memory.clone());
+        let memory = &resources.options.memory;
+        let key_index = KeyIndex::new(&table, memory);
         let memtables: Vec<Option<Arc<MemTables>>> = assignment
             .shards
             .iter()
             .map(|is_ours| is_ours.then(Arc::default))
             .collect();
         let reader = match assignment.peers == Peers::Writers {
-            true => TableReader::following(
-                table.clone(),
-                memtables.clone(),
-                key_index.clone(),
-                resources.tail_memory.clone(),
-            ),
+            true => {
+                TableReader::following(table.clone(), memtables.clone(), key_index.clone(), memory)
+            }
             false => TableReader::new(
                 table.clone(),
                 memtables.iter().flatten().cloned().collect(),
                 key_index.clone(),
+                memory,
             ),
         };
         let mut carried_over: CarriedOver = match ddl::carried_over(&table).await? {
@@ -83,19 +83,25 @@ impl LiveTable {
             std::mem::take(&mut carried_over.deletes),
             carried_over.delete_file,
         );
-        let deletes =
-            Deletes::open(table.clone(), resources.deletes_memory.clone(), deletes).await?;
+        let deletes = Deletes::open(table.clone(), memory.pool(PoolName::Deletes), deletes).await?;
         let shared = Arc::new(WriterContext {
             reader: reader.into(),
             deletes: deletes.into(),
             carried_over,
             completed_bytes: resources.options.limits.decoded_bytes,
             merger: match assignment.maintains {
-                true => Merger::start(table.clone(), key_index.clone(), &tasks, &background),
+                true => Merger::start(
+                    table.clone(),
+                    key_index.clone(),
+                    memory,
+                    &tasks,
+                    &background,
+                ),
                 false => Merger::elsewhere(table.clone()),
             },
             table,
-            budget: resources.budget.clone(),
+            row_pool: resources.row_pool.clone(),
+            memory: memory.clone(),
             records: Arc::default(),
             memtable_bytes: resources.options.memtable_bytes,
             write_interval: resources.options.write_interval,
@@ -118,12 +124,16 @@ impl LiveTable {
         };
         unfinished.disarm();
         let (table, tasks, background) = (&shared.table, &shared.tasks, &shared.background);
-        let maintainer = assignment.maintains.then(|| {
+        let maintainer = if assignment.maintains {
             let (merger, options) = (shared.merger.clone(), resources.maintenance.clone());
             let maintainer =
                 Maintainer::start(table.clone(), merger, key_index, options, tasks, background);
-            Arc::new(maintainer)
-        });
+            Some(Arc::new(maintainer))
+        } else {
+            let stand_in = stand_in_for_key_files(table.clone(), key_index);
+            tasks.spawn_on(table.clone().supervise(stand_in), background);
+            None
+        };
         let own_shards = (0..writers.len()).filter(|shard| writers[*shard].is_some());
         let upkeep = shared.deletes.clone().keep_up(own_shards.collect());
         tasks.spawn_on(table.clone().supervise(upkeep), background);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use memwal_merger::{Maintainer, count_failure};
 use memwal_table::Result;
+use memwal_table::snapshot::Follower;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -58,7 +59,8 @@ impl Watcher {
 
     async fn step(&self, is_full_refresh: bool) -> Result<()> {
         let (table, reader) = (&self.shared.table, &self.shared.reader);
-        let (shards, followed) = (table.shards(), reader.release_flushed());
+        let followed = reader.follower().map(Follower::release_flushed);
+        let (shards, followed) = (table.shards(), followed.unwrap_or_default());
         let (maintains, is_ours) = (self.assignment.maintains, &self.assignment.shards);
         let has_generations =
             |index: usize| shards[index].manifest().generations().next().is_some();

@@ -1,12 +1,9 @@
 //! Remembered deletes in memory, and in the JSON of the shard state. There is no I/O here.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hashbrown::HashMap;
+use memwal_memory::{Charge, Pool};
 use memwal_memtable::Key;
 use memwal_table::RememberedDelete;
 use serde::{Deserialize, Serialize};
@@ -34,19 +31,11 @@ enum StoredKey {
     Base64(Box<str>),
 }
 
-/// What the remembered deletes of all tables take together.
-#[derive(Debug)]
-pub(crate) struct DeletesMemory {
-    limit_bytes: usize,
-    used_bytes: AtomicUsize,
-}
-
 /// The last delete of each key.
 #[derive(Debug)]
 pub(crate) struct DeleteMap {
     by_key: HashMap<StoredKey, RememberedDelete>,
-    bytes: usize,
-    memory: Arc<DeletesMemory>,
+    memory: Charge,
 }
 
 impl Delete {
@@ -82,21 +71,11 @@ impl StoredKey {
     }
 }
 
-impl DeletesMemory {
-    pub(crate) fn new(limit_bytes: usize) -> Arc<Self> {
-        Arc::new(Self {
-            limit_bytes,
-            used_bytes: AtomicUsize::new(0),
-        })
-    }
-}
-
 impl DeleteMap {
-    pub(crate) fn new(memory: Arc<DeletesMemory>) -> Self {
+    pub(crate) fn new(memory: &Pool) -> Self {
         Self {
             by_key: HashMap::new(),
-            bytes: 0,
-            memory,
+            memory: memory.charge(0),
         }
     }
 
@@ -109,10 +88,10 @@ impl DeleteMap {
     /// a busy one write a file at every flush.
     pub(crate) fn is_too_large(&self) -> bool {
         let (limit, used) = (
-            self.memory.limit_bytes,
-            self.memory.used_bytes.load(Relaxed),
+            self.memory.pool().limit_bytes(),
+            self.memory.pool().used_bytes(),
         );
-        self.bytes > (limit.saturating_sub(used) / 2).max(limit / 256)
+        self.memory.bytes() > (limit.saturating_sub(used) / 2).max(limit / 256)
     }
 
     #[inline]
@@ -128,23 +107,19 @@ impl DeleteMap {
             generation: delete.generation,
         };
         if self.by_key.insert(delete.key.clone(), remembered).is_none() {
-            self.bytes += delete.memory_bytes();
-            self.memory
-                .used_bytes
-                .fetch_add(delete.memory_bytes(), Relaxed);
+            self.memory.set(self.memory.bytes() + delete.memory_bytes());
         }
     }
 
     /// Leaves an empty map in its place.
     pub(crate) fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::new(self.memory.clone()))
+        std::mem::replace(self, Self::new(self.memory.pool()))
     }
 
     pub(crate) fn forget_before(&mut self, since_ms: u64) {
         let old = self.by_key.extract_if(|_, delete| delete.at_ms < since_ms);
         let freed: usize = old.map(|(key, _)| key.memory_bytes()).sum();
-        self.bytes -= freed;
-        self.memory.used_bytes.fetch_sub(freed, Relaxed);
+        self.memory.set(self.memory.bytes() - freed);
         self.by_key.shrink_to(self.by_key.len() * 2);
     }
 
@@ -172,19 +147,16 @@ impl DeleteMap {
     }
 }
 
-impl Drop for DeleteMap {
-    fn drop(&mut self) {
-        self.memory.used_bytes.fetch_sub(self.bytes, Relaxed);
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use memwal_memory::{Accountant, PoolName};
+
     use super::*;
 
     #[test]
     fn a_delete_is_remembered_until_it_expires_and_then_frees_its_memory() {
-        let mut deletes = DeleteMap::new(DeletesMemory::new(5 * DELETE_BYTES));
+        let memory = Accountant::with_fixed(0, &[(PoolName::Deletes, 5 * DELETE_BYTES)]);
+        let mut deletes = DeleteMap::new(&memory.pool(PoolName::Deletes));
         let written = [
             Delete::new(Key::Word(u64::MAX), i128::MIN, 1000),
             Delete::new(Key::Bytes(b"1"), 9, 2000),

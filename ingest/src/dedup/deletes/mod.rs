@@ -6,6 +6,7 @@ mod store;
 use std::sync::Arc;
 use std::time::Duration;
 
+use memwal_memory::Pool;
 use memwal_memtable::Keys;
 use memwal_merger::count_failure;
 use memwal_table::{Base, DeleteFiles, DeleteFilter, Generation, Result, Shard, Table};
@@ -17,7 +18,7 @@ use uuid::Uuid;
 use crate::{Sequence, now_ms};
 use map::DeleteMap;
 
-pub(crate) use map::{Delete, DeletesMemory};
+pub(crate) use map::Delete;
 pub(crate) use store::{DeleteStore, Spill};
 
 const MIN_REST: Duration = Duration::from_secs(1);
@@ -29,7 +30,7 @@ const ROUNDS_BETWEEN_SEARCHES: u32 = 60;
 #[derive(Debug)]
 pub(crate) struct Deletes {
     table: Arc<Table>,
-    memory: Arc<DeletesMemory>,
+    memory: Pool,
     /// One for each shard. Those of other processes stay empty.
     shards: Vec<Arc<DeleteStore>>,
     /// Those from before the table was resharded.
@@ -48,11 +49,11 @@ pub(crate) type CarriedDeletes = (Vec<Delete>, Option<Uuid>);
 impl Deletes {
     pub(crate) async fn open(
         table: Arc<Table>,
-        memory: Arc<DeletesMemory>,
+        memory: Pool,
         (listed, file_id): CarriedDeletes,
     ) -> Result<Self> {
         let base = table.base();
-        let store = |shard, id| DeleteStore::new(files_of(shard, id, &base), memory.clone());
+        let store = |shard, id| DeleteStore::new(files_of(shard, id, &base), &memory);
         let shards = table.shards().iter();
         let shards = shards.map(|shard| store(shard, base.settings().state_id()).into());
         let carried = store(table.first_shard()?, file_id.unwrap_or_default());
@@ -141,7 +142,7 @@ impl Deletes {
     }
 
     async fn write_scratch(&self, base: &Base, deletes: &[Delete]) -> Result<DeleteFiles> {
-        let mut map = DeleteMap::new(self.memory.clone());
+        let mut map = DeleteMap::new(&self.memory);
         deletes.iter().for_each(|delete| map.record(delete));
         let files = files_of(self.table.first_shard()?, Uuid::new_v4(), base);
         let entries = (Position::default(), DeleteFiles::CARRIED);

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use memwal_memory::Pool;
 use memwal_memtable::Keys;
 use memwal_table::{DeleteFiles, DeleteFilter, Result};
 use memwal_wal::Position;
 use parking_lot::RwLock;
 
-use super::map::{Delete, DeleteMap, DeletesMemory};
+use super::map::{Delete, DeleteMap};
 use crate::{Sequence, compute};
 
 /// What looking one key up in memory costs, in the measure of [`compute`].
@@ -36,7 +37,7 @@ pub(crate) struct Spill {
 }
 
 impl DeleteStore {
-    pub(super) fn new(files: DeleteFiles, memory: Arc<DeletesMemory>) -> Self {
+    pub(super) fn new(files: DeleteFiles, memory: &Pool) -> Self {
         let maps = Maps {
             active: DeleteMap::new(memory),
             spilling: VecDeque::new(),

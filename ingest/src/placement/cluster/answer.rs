@@ -9,7 +9,7 @@ use memwal_table::{Base, Error as TableError, Fingerprint};
 use super::Cluster;
 use super::wire::{Answers, Call, Reply, Request, Task, TaskError, malformed, memory_bytes};
 use crate::dedup::repeats::record_of;
-use crate::memory::budget::Stage;
+use crate::row_pool::Stage;
 use crate::write::ShardBatch;
 use crate::write::admit::admit;
 use crate::{Catalog, Entered, Error, LiveTable, Reservation, Result, compute};
@@ -69,10 +69,12 @@ pub(super) async fn carry_out(
         }
         if is_write {
             admit(catalog, table, tasks.iter().map(|(part, _)| part)).await?;
-            let budget = catalog.budget();
-            let bytes = memory_bytes(&tasks).min(budget.total_bytes() / 2);
-            budget.assign(&mut memory, Some(table.name()));
-            budget.resize(&mut memory, bytes, Stage::Forwarded).await?;
+            let row_pool = catalog.row_pool();
+            let bytes = memory_bytes(&tasks).min(row_pool.ceiling_bytes() / 2);
+            row_pool.assign(&mut memory, Some(table.name()));
+            row_pool
+                .resize(&mut memory, bytes, Stage::Forwarded)
+                .await?;
         }
         let mut started = Vec::new();
         for (part, task) in tasks {

@@ -9,8 +9,9 @@ use arrow::compute::interleave;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use futures::TryStreamExt;
 use memwal_decode::{KEPT_COLUMN, slot_bytes};
+use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::batch_bytes;
-use memwal_table::{Result, conform_column};
+use memwal_table::{Base, Result, conform_column, file_bytes};
 
 use super::{Changes, Order, is_partial};
 use crate::compute;
@@ -52,6 +53,7 @@ impl Changes<'_> {
         order: &Order,
         columns: &SchemaRef,
         limit_bytes: usize,
+        memory: &Accountant,
     ) -> Result<Option<Completed>> {
         let rows = order.last_rows();
         let mut bytes = rows.len().saturating_mul(row_bytes(columns));
@@ -82,6 +84,12 @@ impl Changes<'_> {
             .filter_map(|(row, is_needed)| is_needed.then_some(*row))
             .collect();
         let to_read = Arc::new(columns.project(&stored_columns)?);
+        // The stored cells are held twice: as they were read, and in the final rows.
+        let expected_bytes = bytes + wanted.len() * stored_row_bytes(self.found.base(), &to_read);
+        let mut admission = memory
+            .pool(PoolName::Patches)
+            .admit(2 * expected_bytes.min(limit_bytes))
+            .await;
         let mut reading = self.found.rows(&wanted, &to_read);
         let (mut stored, mut stored_places) = (Vec::new(), Vec::with_capacity(wanted.len()));
         while let Some(batch) = reading.try_next().await? {
@@ -91,6 +99,7 @@ impl Changes<'_> {
             if bytes > limit_bytes {
                 return Ok(None);
             }
+            admission.raise_to(2 * bytes);
             stored_places.extend((0..batch.num_rows()).map(|row| (stored.len(), row)));
             stored.push(batch);
         }
@@ -177,4 +186,14 @@ impl Changes<'_> {
 /// What a row of these columns takes, apart from its values of variable size.
 fn row_bytes(columns: &SchemaRef) -> usize {
     slot_bytes(&DataType::Struct(columns.fields().clone()))
+}
+
+/// A guess at what the values of varying size take in a row of these columns, from the base table's files.
+fn stored_row_bytes(base: &Base, columns: &SchemaRef) -> usize {
+    let is_fixed = |field: &FieldRef| field.data_type().is_primitive();
+    if columns.fields().iter().all(is_fixed) {
+        return 0;
+    }
+    let table_bytes: u64 = base.dataset().fragments().iter().map(file_bytes).sum();
+    (table_bytes as usize / base.rows().max(1)).saturating_sub(row_bytes(columns))
 }

@@ -1,4 +1,4 @@
-//! Health, readiness and the last errors.
+//! Health, readiness, memory and the last errors.
 
 use std::sync::atomic::Ordering;
 
@@ -26,6 +26,36 @@ pub(in crate::http) async fn readiness(State(app): AppState) -> Result<&'static 
         return Err(memwal_ingest::DirectoryOwner::lost().into());
     }
     Ok("ready\n")
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(in crate::http) struct Memory {
+    budget_bytes: usize,
+    pools: Vec<MemoryPool>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MemoryPool {
+    name: &'static str,
+    used_bytes: usize,
+    /// What it can always take. The shares add up to the budget.
+    share_bytes: usize,
+    /// What it may hold at present, with what it can borrow.
+    limit_bytes: usize,
+}
+
+pub(in crate::http) async fn memory(State(app): AppState) -> Json<Memory> {
+    let memory = &app.engine.options().memory;
+    let pools = memory.pools().map(|pool| MemoryPool {
+        name: pool.name().label(),
+        used_bytes: pool.used_bytes(),
+        share_bytes: pool.share_bytes(),
+        limit_bytes: pool.limit_bytes(),
+    });
+    Json(Memory {
+        budget_bytes: memory.budget_bytes(),
+        pools: pools.collect(),
+    })
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -35,7 +35,7 @@ pub(in crate::http) async fn call(State(app): AppState, request: Request) -> Res
     let length = request.body().size_hint().exact();
     let length = length.and_then(|length| usize::try_from(length).ok());
     let length = length.ok_or_else(|| ApiError::bad_request("a call must state its length"))?;
-    let memory = match app.engine.budget().reserve_call(length).await {
+    let memory = match app.engine.row_pool().reserve_call(length).await {
         Ok(memory) => memory,
         Err(error) => return Err(refuse(request, error.into()).await),
     };

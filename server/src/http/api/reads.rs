@@ -226,7 +226,13 @@ struct Commit {
 
 pub(in crate::http) async fn versions(State(app): AppState, name: Name) -> Result<Json<Versions>> {
     name.on_table(async |table| {
-        let versions = app.engine.reader(&table, None).await?.versions().await?;
+        let versions = app
+            .engine
+            .reader(&table, None)
+            .await?
+            .versions()
+            .list()
+            .await?;
         let describe = |(version, time)| Commit {
             version,
             timestamp: humantime::format_rfc3339_nanos(time).to_string(),

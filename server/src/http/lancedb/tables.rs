@@ -105,7 +105,13 @@ pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
         call.options.allow(&json!({ "descending": false }));
         call.options.finish()?;
         try_sync(&app, &name).await;
-        let versions = app.engine.reader(&name, None).await?.versions().await?;
+        let versions = app
+            .engine
+            .reader(&name, None)
+            .await?
+            .versions()
+            .list()
+            .await?;
         let versions: Vec<_> = versions.into_iter().map(describe_version).collect();
         Ok(Json(json!({ "versions": versions })))
     })

@@ -229,7 +229,7 @@ async fn delete_by_key(
             let message = "the keys to delete are more than a request may hold; narrow the filter";
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        app.engine.budget().reserve(&mut memory, bytes).await?;
+        app.engine.row_pool().reserve(&mut memory, bytes).await?;
         body.extend_from_slice(&chunk);
     }
     let mut request = WriteRequest::new(Body::new(body.into(), Format::Arrow), memory);

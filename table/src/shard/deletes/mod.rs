@@ -134,7 +134,7 @@ impl DeleteFiles {
             gap = first_gap(files.iter().map(|file| file.range), *needed);
             if gap.is_none() {
                 *self.current.lock() = files.into();
-                let path = |file: &Arc<DeleteFile>| file.deletes.meta.location.clone();
+                let path = |file: &Arc<DeleteFile>| file.deletes.meta().location.clone();
                 return Ok(covered.iter().map(path).collect());
             }
         }
@@ -261,7 +261,7 @@ impl DeleteFile {
         wanted: &[Entry<u32>],
     ) -> std::result::Result<Vec<(u32, RememberedDelete)>, (Path, FileError)> {
         let found = self.deletes.find(wanted).await;
-        found.map_err(|error| (self.deletes.meta.location.clone(), error))
+        found.map_err(|error| (self.deletes.meta().location.clone(), error))
     }
 }
 

@@ -38,7 +38,7 @@ pub(super) fn without_covered(
     mut files: Vec<Arc<DeleteFile>>,
 ) -> (Vec<Arc<DeleteFile>>, Vec<Arc<DeleteFile>>) {
     files.sort_by_cached_key(|file| {
-        let (range, name) = (file.range, file.deletes.meta.location.clone());
+        let (range, name) = (file.range, file.deletes.meta().location.clone());
         (
             Reverse(range.through),
             range.after,

@@ -106,7 +106,7 @@ impl DeleteFiles {
             Ok(()) => writer.finish(header).await,
             Err(MergeError::Output(error)) => Err(error),
             Err(MergeError::Input(index, error)) => {
-                Err(unreadable(&files[index].meta.location, error))
+                Err(unreadable(&files[index].meta().location, error))
             }
         }
     }

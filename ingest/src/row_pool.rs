@@ -1,5 +1,5 @@
 //! The memory for rows. A reservation follows its rows from the socket to the flush, so this one
-//! budget bounds every queue on the way.
+//! pool bounds every queue on the way.
 //!
 //! No stage or table may take all of it. Arriving bodies leave room for the rows that are decoded from
 //! them, or they would deadlock, and each table leaves room for the others.
@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use memwal_memory::{Charge, Pool};
 use memwal_storage::TableName;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -27,8 +28,7 @@ pub(crate) enum Stage {
     Arriving,
     /// Rows of an admitted request, or too few to matter.
     Decoded,
-    /// Rows from the log. They may exceed the budget, borrowing from key indexes and queries, which have
-    /// not begun.
+    /// Rows from the log. They may exceed the ceiling, since key indexes and queries have not begun.
     Replayed,
     /// Rows from another node. They may exceed it too, or two nodes that are full of rows for each other
     /// would deadlock.
@@ -36,7 +36,7 @@ pub(crate) enum Stage {
 }
 
 impl Stage {
-    /// How many eighths of the budget may be in use after a reservation: in all, and by its table.
+    /// How many eighths of the ceiling may be in use after a reservation: in all, and by its table.
     fn eighths(self) -> (usize, usize) {
         match self {
             Self::Arriving => (6, 5),
@@ -47,24 +47,25 @@ impl Stage {
 }
 
 #[derive(Debug)]
-pub struct Budget {
-    pool: Arc<Pool>,
-    total_bytes: usize,
-    shares: Mutex<HashMap<Option<TableName>, Weak<Share>>>,
+pub struct RowPool {
+    totals: Arc<Totals>,
+    ceiling_bytes: usize,
+    quotas: Mutex<HashMap<Option<TableName>, Weak<Quota>>>,
     /// The MemTables that take writes: how many have rows, and their size together.
     memtables: AtomicUsize,
     memtable_bytes: AtomicUsize,
     pressure: watch::Sender<()>,
 }
 
-#[derive(Debug, Default)]
-struct Pool {
-    used_bytes: Mutex<usize>,
+/// What all tables hold together.
+#[derive(Debug)]
+struct Totals {
+    charge: Mutex<Charge>,
     released: Notify,
     queue: Queue,
 }
 
-/// New reservations wait in order: first for room in their table's share, and then in the pool.
+/// New reservations wait in order: first for room in their table's quota, and then in the pool.
 #[derive(Debug, Default)]
 struct Queue {
     lock: tokio::sync::Mutex<()>,
@@ -74,8 +75,8 @@ struct Queue {
 
 /// What one table has taken from the pool.
 #[derive(Debug)]
-pub(crate) struct Share {
-    pool: Arc<Pool>,
+pub(crate) struct Quota {
+    totals: Arc<Totals>,
     used_bytes: AtomicUsize,
     queue: Queue,
 }
@@ -83,28 +84,29 @@ pub(crate) struct Share {
 /// Memory that is set aside until this is dropped.
 #[derive(Debug, Default)]
 pub struct Reservation {
-    share: Option<Arc<Share>>,
+    quota: Option<Arc<Quota>>,
     bytes: usize,
 }
 
-impl Budget {
-    pub(crate) fn new(total_bytes: usize) -> Self {
+impl RowPool {
+    pub(crate) fn new(pool: &Pool) -> Self {
+        let totals = Totals {
+            charge: pool.charge(0).into(),
+            released: Notify::new(),
+            queue: Queue::default(),
+        };
         Self {
-            pool: Arc::default(),
-            total_bytes,
-            shares: Mutex::default(),
+            totals: totals.into(),
+            ceiling_bytes: pool.ceiling_bytes(),
+            quotas: Mutex::default(),
             memtables: AtomicUsize::new(0),
             memtable_bytes: AtomicUsize::new(0),
             pressure: watch::Sender::new(()),
         }
     }
 
-    pub(crate) fn total_bytes(&self) -> usize {
-        self.total_bytes
-    }
-
-    pub fn used_bytes(&self) -> usize {
-        *self.pool.used_bytes.lock()
+    pub(crate) fn ceiling_bytes(&self) -> usize {
+        self.ceiling_bytes
     }
 
     /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
@@ -112,7 +114,7 @@ impl Budget {
         self.resize(reservation, bytes, Stage::Decoded).await
     }
 
-    /// Like [`Self::reserve`], for a body that is arriving. It counts against its table's share, and
+    /// Like [`Self::reserve`], for a body that is arriving. It counts against its table's quota, and
     /// gives way to rows that are further along.
     pub async fn reserve_body(
         &self,
@@ -125,7 +127,7 @@ impl Budget {
     }
 
     /// Like [`Self::reserve`], for rows that are decoded already. `bytes` includes an estimate for their
-    /// keys, so it is capped at half the budget to keep the reservation satisfiable.
+    /// keys, so it is capped at half the ceiling to keep the reservation satisfiable.
     pub async fn reserve_rows(
         &self,
         table: &TableName,
@@ -139,7 +141,7 @@ impl Budget {
             Stage::Decoded
         };
         self.assign(reservation, Some(table));
-        self.resize(reservation, bytes.min(self.total_bytes / 2), stage)
+        self.resize(reservation, bytes.min(self.ceiling_bytes / 2), stage)
             .await
     }
 
@@ -150,27 +152,27 @@ impl Budget {
         Ok(memory)
     }
 
-    /// Charges the reservation to this table's share, unless it has a share already.
+    /// Charges the reservation to this table's quota, unless it has a quota already.
     pub(crate) fn assign(
         &self,
         reservation: &mut Reservation,
         table: Option<&TableName>,
-    ) -> Arc<Share> {
+    ) -> Arc<Quota> {
         let find = || {
-            let mut shares = self.shares.lock();
-            if let Some(share) = shares.get(&table.cloned()).and_then(Weak::upgrade) {
-                return share;
+            let mut quotas = self.quotas.lock();
+            if let Some(quota) = quotas.get(&table.cloned()).and_then(Weak::upgrade) {
+                return quota;
             }
-            let share = Arc::new(Share {
-                pool: self.pool.clone(),
+            let quota = Arc::new(Quota {
+                totals: self.totals.clone(),
                 used_bytes: 0.into(),
                 queue: Queue::default(),
             });
-            shares.retain(|_, share| share.strong_count() > 0);
-            shares.insert(table.cloned(), Arc::downgrade(&share));
-            share
+            quotas.retain(|_, quota| quota.strong_count() > 0);
+            quotas.insert(table.cloned(), Arc::downgrade(&quota));
+            quota
         };
-        reservation.share.get_or_insert_with(find).clone()
+        reservation.quota.get_or_insert_with(find).clone()
     }
 
     /// Grows or shrinks a reservation. Growing waits briefly.
@@ -185,18 +187,20 @@ impl Budget {
             drop(reservation.split(held - bytes));
             return Ok(());
         }
-        let (share, more) = (self.assign(reservation, None), bytes - held);
+        let (quota, more) = (self.assign(reservation, None), bytes - held);
         let is_new = held == 0 && stage == Stage::Arriving;
-        if !is_new && self.take(&share, more, stage) {
+        if !is_new && self.take(&quota, held, more, stage) {
             reservation.bytes = bytes;
             return Ok(());
         }
         let wait = async {
             let (_, of_table) = stage.eighths();
-            let fits_share = || self.has_room(share.used_bytes.load(Relaxed), more, of_table);
-            let _in_share = self.wait_in(&share.queue, is_new, fits_share).await;
-            self.wait_in(&self.pool.queue, is_new, || self.take(&share, more, stage))
-                .await;
+            let fits_quota = || self.has_room(quota.used_bytes.load(Relaxed), more, of_table);
+            let _in_quota = self.wait_in(&quota.queue, is_new, fits_quota).await;
+            self.wait_in(&self.totals.queue, is_new, || {
+                self.take(&quota, held, more, stage)
+            })
+            .await;
         };
         timeout(MAX_WAIT_FOR_ROOM, wait)
             .await
@@ -212,8 +216,8 @@ impl Budget {
         stage: Stage,
     ) -> Option<Reservation> {
         let mut reservation = Reservation::default();
-        let share = self.assign(&mut reservation, Some(table));
-        if !self.take(&share, bytes, stage) {
+        let quota = self.assign(&mut reservation, Some(table));
+        if !self.take(&quota, 0, bytes, stage) {
             self.pressure.send_replace(());
             return None;
         }
@@ -239,7 +243,7 @@ impl Budget {
         let total = self
             .memtable_bytes
             .fetch_add(to_bytes.wrapping_sub(from_bytes), Relaxed);
-        if to_bytes > from_bytes && total > self.total_bytes / 2 {
+        if to_bytes > from_bytes && total > self.ceiling_bytes / 2 {
             self.pressure.send_replace(());
         }
     }
@@ -257,7 +261,7 @@ impl Budget {
         };
         let (mut waiting, mut nudged_at) = (None, None);
         loop {
-            let released = self.pool.released.notified();
+            let released = self.totals.released.notified();
             if is_done() {
                 return lock;
             }
@@ -271,16 +275,23 @@ impl Budget {
     }
 
     fn has_room(&self, used_bytes: usize, more_bytes: usize, eighths: usize) -> bool {
-        used_bytes.saturating_add(more_bytes) <= self.total_bytes / 8 * eighths
+        used_bytes.saturating_add(more_bytes) <= self.ceiling_bytes / 8 * eighths
     }
 
-    fn take(&self, share: &Share, bytes: usize, stage: Stage) -> bool {
-        let (mut used, (of_all, of_table)) = (self.pool.used_bytes.lock(), stage.eighths());
-        let has_room = self.has_room(*used, bytes, of_all)
-            && self.has_room(share.used_bytes.load(Relaxed), bytes, of_table);
+    /// Adds `bytes` to a reservation that has `held`, if there is room.
+    ///
+    /// When the pool has to give memory back, only arriving bodies are held back, since rows that are
+    /// further along are freed by going on. A table's only reservation is exempt, so that none starves.
+    fn take(&self, quota: &Quota, held: usize, bytes: usize, stage: Stage) -> bool {
+        let (mut charge, (of_all, of_table)) = (self.totals.charge.lock(), stage.eighths());
+        let (used, used_by_table) = (charge.bytes(), quota.used_bytes.load(Relaxed));
+        let must_yield = stage == Stage::Arriving && used_by_table > held;
+        let has_room = self.has_room(used, bytes, of_all)
+            && self.has_room(used_by_table, bytes, of_table)
+            && (!must_yield || used + bytes <= charge.pool().limit_bytes());
         if has_room {
-            *used += bytes;
-            share.used_bytes.fetch_add(bytes, Relaxed);
+            charge.set(used + bytes);
+            quota.used_bytes.fetch_add(bytes, Relaxed);
         }
         has_room
     }
@@ -297,8 +308,8 @@ impl Reservation {
     /// Whether somebody is waiting for memory that this holds.
     pub fn is_in_the_way(&self) -> bool {
         let has_waiter = |queue: &Queue| Arc::strong_count(&queue.waiting) > 1;
-        let share = self.share.as_ref().filter(|_| self.bytes > 0);
-        share.is_some_and(|share| has_waiter(&share.queue) || has_waiter(&share.pool.queue))
+        let quota = self.quota.as_ref().filter(|_| self.bytes > 0);
+        quota.is_some_and(|quota| has_waiter(&quota.queue) || has_waiter(&quota.totals.queue))
     }
 
     /// Moves up to `bytes` into a reservation of their own.
@@ -306,16 +317,16 @@ impl Reservation {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
         Self {
-            share: self.share.clone(),
+            quota: self.quota.clone(),
             bytes,
         }
     }
 
     pub(crate) fn absorb(&mut self, mut other: Self) {
-        let Some(theirs) = other.share.take() else {
+        let Some(theirs) = other.quota.take() else {
             return;
         };
-        let ours = self.share.get_or_insert_with(|| theirs.clone());
+        let ours = self.quota.get_or_insert_with(|| theirs.clone());
         if !Arc::ptr_eq(ours, &theirs) {
             theirs.used_bytes.fetch_sub(other.bytes, Relaxed);
             ours.used_bytes.fetch_add(other.bytes, Relaxed);
@@ -326,10 +337,13 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if let Some(share) = self.share.as_ref().filter(|_| self.bytes > 0) {
-            share.used_bytes.fetch_sub(self.bytes, Relaxed);
-            *share.pool.used_bytes.lock() -= self.bytes;
-            share.pool.released.notify_waiters();
+        if let Some(quota) = self.quota.as_ref().filter(|_| self.bytes > 0) {
+            quota.used_bytes.fetch_sub(self.bytes, Relaxed);
+            let mut charge = quota.totals.charge.lock();
+            let used = charge.bytes();
+            charge.set(used - self.bytes);
+            drop(charge);
+            quota.totals.released.notify_waiters();
         }
     }
 }
@@ -337,40 +351,55 @@ impl Drop for Reservation {
 #[cfg(test)]
 #[allow(clippy::unwrap_used)]
 mod tests {
+    use memwal_memory::{Accountant, PoolName};
+
     use super::*;
 
     async fn reserve(
-        budget: &Budget,
+        pool: &RowPool,
         table: &str,
         bytes: usize,
         stage: Stage,
     ) -> Result<Reservation> {
         let mut reservation = Reservation::default();
-        budget.assign(&mut reservation, Some(&table.parse().unwrap()));
-        budget.resize(&mut reservation, bytes, stage).await?;
+        pool.assign(&mut reservation, Some(&table.parse().unwrap()));
+        pool.resize(&mut reservation, bytes, stage).await?;
         Ok(reservation)
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_table_leaves_room_for_its_decoded_rows_and_for_other_tables() {
-        let budget = Budget::new(800);
-        let mut body = reserve(&budget, "a", 500, Stage::Arriving).await.unwrap();
-        assert!(reserve(&budget, "a", 1, Stage::Arriving).await.is_err());
-        let other = reserve(&budget, "b", 100, Stage::Arriving).await.unwrap();
-        budget.resize(&mut body, 700, Stage::Decoded).await.unwrap();
+        let rows = Accountant::new(1600).pool(PoolName::Rows);
+        let pool = RowPool::new(&rows);
+        let mut body = reserve(&pool, "a", 500, Stage::Arriving).await.unwrap();
+        assert!(reserve(&pool, "a", 1, Stage::Arriving).await.is_err());
+        let other = reserve(&pool, "b", 100, Stage::Arriving).await.unwrap();
+        pool.resize(&mut body, 700, Stage::Decoded).await.unwrap();
         body.absorb(other);
         let part = body.split(300);
         drop(body);
-        assert_eq!((part.bytes(), budget.used_bytes()), (300, 300));
+        assert_eq!((part.bytes(), rows.used_bytes()), (300, 300));
         drop(part);
-        let again = reserve(&budget, "a", 500, Stage::Arriving).await.unwrap();
+        let again = reserve(&pool, "a", 500, Stage::Arriving).await.unwrap();
         assert_eq!(again.bytes(), 500);
     }
 
     #[tokio::test(start_paused = true)]
+    async fn while_memory_is_lent_out_bodies_wait_but_each_table_still_gets_one_in() {
+        let memory = Accountant::new(1600);
+        let pool = RowPool::new(&memory.pool(PoolName::Rows));
+        let merge = memory.pool(PoolName::Merges).charge(1500);
+        let _first = reserve(&pool, "a", 400, Stage::Arriving).await.unwrap();
+        assert!(reserve(&pool, "a", 50, Stage::Arriving).await.is_err());
+        let _other = reserve(&pool, "b", 50, Stage::Arriving).await.unwrap();
+        drop(merge);
+        assert!(reserve(&pool, "a", 50, Stage::Arriving).await.is_ok());
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_large_body_is_not_overtaken_by_smaller_ones() {
-        let budget = Budget::new(800);
-        let held = reserve(&budget, "a", 300, Stage::Arriving).await.unwrap();
+        let pool = RowPool::new(&Accountant::new(1600).pool(PoolName::Rows));
+        let held = reserve(&pool, "a", 300, Stage::Arriving).await.unwrap();
         let stream = async {
             tokio::time::sleep(NUDGE_INTERVAL).await;
             assert!(held.is_in_the_way());
@@ -378,9 +407,9 @@ mod tests {
                 tokio::time::sleep(NUDGE_INTERVAL).await;
                 drop(held);
             };
-            tokio::join!(reserve(&budget, "c", 300, Stage::Arriving), release).0
+            tokio::join!(reserve(&pool, "c", 300, Stage::Arriving), release).0
         };
-        let (large, small) = tokio::join!(reserve(&budget, "b", 400, Stage::Arriving), stream);
+        let (large, small) = tokio::join!(reserve(&pool, "b", 400, Stage::Arriving), stream);
         assert_eq!((large.is_ok(), small.is_ok()), (true, false));
     }
 }

@@ -9,7 +9,8 @@ use memwal_ingest::{Op, Reservation, WriteRequest};
 use rand::rngs::SmallRng;
 use rand::{RngCore, SeedableRng};
 
-use crate::deployment::{Deployment, Server};
+use super::Clients;
+use crate::deployment::Server;
 use crate::model::{Key, Kind, Write};
 use crate::source::write_records;
 
@@ -27,9 +28,10 @@ pub(crate) fn cell_of_c(key: Key) -> i64 {
     -1 - key
 }
 
-impl Deployment {
+impl Clients {
     pub(crate) fn begin(&self, kind: Kind, keys: &[Key]) -> Write {
         let sequence = self
+            .deployment
             .shape
             .has_sequence
             .then(|| crate::host::elapsed().as_secs() as i64 + self.world.pick(0..8));
@@ -61,7 +63,7 @@ impl Deployment {
                 (identity == Identity::IdempotencyKey).then(|| write.id.to_string().into());
             engine
                 .writes()
-                .write(&this.table, request)
+                .write(&this.deployment.table, request)
                 .await
                 .map(|_| acknowledge())
         })
@@ -83,7 +85,7 @@ impl Deployment {
         let (this, engine, rows) = (self.clone(), server.engine.clone(), self.rows_of(records));
         let acknowledge = self.acknowledgement(server, records.to_vec());
         self.ask(server, async move {
-            write_records(&engine, &this.table, first_offset as i64, &rows?)
+            write_records(&engine, &this.deployment.table, first_offset as i64, &rows?)
                 .await
                 .map(|()| acknowledge())
         })
@@ -100,7 +102,7 @@ impl Deployment {
         let (this, name, was_replaced) = (
             self.clone(),
             server.process.name.clone(),
-            self.is_replaced(server),
+            self.deployment.is_replaced(server),
         );
         move || {
             if was_replaced {
@@ -141,7 +143,7 @@ impl Deployment {
             ) as ArrayRef
         };
         let pad = |(_, write): (Key, &Write)| {
-            (write.id % self.shape.large_every == 0).then(|| {
+            (write.id % self.deployment.shape.large_every == 0).then(|| {
                 let mut noise = vec![0; LARGE_CELL_BYTES];
                 SmallRng::seed_from_u64(write.id as u64).fill_bytes(&mut noise);
                 noise
@@ -149,7 +151,8 @@ impl Deployment {
         };
         let mut columns = vec![("id", numbers(|key, _| Some(key)))];
         columns.extend(
-            self.shape
+            self.deployment
+                .shape
                 .has_sequence
                 .then(|| ("seq", numbers(|_, write| write.sequence))),
         );
@@ -167,7 +170,9 @@ impl Deployment {
             Some(Kind::Backfill) => columns.push(("b", id)),
             Some(Kind::Delete) | None => {}
         }
-        if self.shape.changes_columns && writes.iter().all(|write| write.kind == Kind::Upsert) {
+        if self.deployment.shape.changes_columns
+            && writes.iter().all(|write| write.kind == Kind::Upsert)
+        {
             columns.push(("c", numbers(|key, _| Some(cell_of_c(key)))));
         }
         RecordBatch::try_from_iter(columns)

@@ -8,17 +8,19 @@ use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::{DataType, Int64Type};
 use async_trait::async_trait;
 use futures::TryStreamExt;
+use memwal_memory::Accountant;
 use memwal_query::{Catalog, StorageCatalog};
 use memwal_storage::{Cause, Storage, TableName};
 use memwal_table::snapshot::{At, TableReader};
 use memwal_table::{Error as TableError, Table, live_rows, scan_columns};
 
+use super::Clients;
+use super::writes::cell_of_c;
 use crate::Outcome;
-use crate::deployment::{Deployment, Server};
+use crate::deployment::Server;
 use crate::model::{Bearing, Key, ReadStart, Row, Rows};
 use crate::process::Process;
 use crate::store::Store;
-use crate::writes::cell_of_c;
 
 /// The keys of client n are those from n times this on.
 pub(crate) const KEYS_PER_CLIENT: Key = 1000;
@@ -38,16 +40,16 @@ impl Catalog for OneTable {
     }
 }
 
-impl Deployment {
+impl Clients {
     async fn reader(&self, server: &Server) -> memwal_ingest::Result<Arc<TableReader>> {
-        self.open(server).await?;
-        let reader = server.engine.reader(&self.table, None).await;
+        self.deployment.open(server).await?;
+        let reader = server.engine.reader(&self.deployment.table, None).await;
         Ok(reader.map_err(TableError::from)?)
     }
 
     /// A node reads other nodes' logs, and so can see an entry before its writer knows that it has landed.
     fn bearing(&self) -> Bearing {
-        if self.shape.nodes.is_some() {
+        if self.deployment.shape.nodes.is_some() {
             Bearing::Durable
         } else {
             Bearing::Binding
@@ -130,8 +132,8 @@ impl Deployment {
         let (this, asked) = (self.clone(), server.clone());
         let sync = async move {
             let start = this.model.lock().begin_read();
-            this.open(&asked).await?;
-            let version = asked.engine.sync(&this.table).await?;
+            this.deployment.open(&asked).await?;
+            let version = asked.engine.sync(&this.deployment.table).await?;
             this.world.note(
                 &asked.process.name,
                 format_args!("has synced to version {version}"),
@@ -143,12 +145,15 @@ impl Deployment {
     }
 
     pub(crate) fn observer(&self) -> Storage {
-        Storage::on(Arc::new(Store::Observing(self.world.clone())), 0)
+        Storage::on(
+            Arc::new(Store::Observing(self.world.clone())),
+            &Accountant::new(0),
+        )
     }
 
     /// The latest version must be readable, and hold a prefix of each client's writes to each shard.
     pub(crate) async fn check_base(&self, start: &ReadStart) -> Outcome {
-        let table = Table::peek(&self.observer(), &self.table)
+        let table = Table::peek(&self.observer(), &self.deployment.table)
             .await?
             .ok_or("the table is gone")?;
         let (base, mut batches) = (table.base(), Vec::new());
@@ -183,7 +188,7 @@ impl Deployment {
         };
         let keys = model.keys();
         let mut places: Vec<_> = keys.iter().map(|key| vec![key / KEYS_PER_CLIENT]).collect();
-        for count in counts.filter(|_| self.shape.is_keyed) {
+        for count in counts.filter(|_| self.deployment.shape.is_keyed) {
             for (indices, shard) in memwal_table::Router::with_shards(&base, count)
                 .route(&key_batch(&keys)?)?
                 .iter()
@@ -201,7 +206,7 @@ impl Deployment {
             .zip(keys)
             .for_each(|(place, key)| groups.entry(place).or_default().push(key));
         // Without a key, a row may be in any shard.
-        let is_comparable = self.shape.is_keyed
+        let is_comparable = self.deployment.shape.is_keyed
             || base.settings().shards == 1 && base.settings().sharding_epoch.is_none();
         groups
             .values()

@@ -1,3 +1,0 @@
-//! How memory is accounted for.
-
-pub(crate) mod budget;

@@ -1,0 +1,60 @@
+//! The directories that queries spill to.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+const PREFIX: &str = "memwal-spill-";
+
+/// A directory among the system's temporary files, which is removed when this is dropped.
+#[derive(Debug)]
+pub struct SpillDir {
+    dir: TempDir,
+    /// Tells other processes that its owner is alive.
+    _lock: File,
+}
+
+impl SpillDir {
+    /// Also removes the directories of processes that were killed.
+    pub fn create() -> io::Result<Self> {
+        remove_abandoned()?;
+        loop {
+            let dir = tempfile::Builder::new().prefix(PREFIX).tempdir()?;
+            // Until it is locked, another process may take it for abandoned.
+            match lock(dir.path()) {
+                Ok(Some(_lock)) if dir.path().exists() => return Ok(Self { dir, _lock }),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.dir.path()
+    }
+}
+
+/// `None` if somebody else has the lock.
+fn lock(dir: &Path) -> io::Result<Option<File>> {
+    let file = File::open(dir)?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(std::fs::TryLockError::WouldBlock) => Ok(None),
+        Err(std::fs::TryLockError::Error(error)) => Err(error),
+    }
+}
+
+fn remove_abandoned() -> io::Result<()> {
+    for entry in std::fs::read_dir(tempfile::env::temp_dir())?.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && let Ok(Some(_lock)) = lock(&entry.path())
+        {
+            // It may be another user's.
+            drop(std::fs::remove_dir_all(entry.path()));
+        }
+    }
+    Ok(())
+}
