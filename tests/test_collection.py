@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import signal
 import threading
 import time
 
@@ -251,4 +250,13 @@ def test_a_sweep_after_a_start_reads_only_recent_versions(server):
     server.start()
     server.optimize()
     assert not orphan.exists()
+
+    # A backup can bring an old write intent back, for a file that only old versions have.
+    server.kill()
+    (server.path() / "_versions" / f"{2**64 - 1 - 50}.manifest").unlink()
+    [fragment] = server.dataset(version=first).get_fragments()
+    (server.path() / "_memwal_claims").mkdir(exist_ok=True)
+    (server.path() / "_memwal_claims" / f"data+{fragment.metadata.files[0].path}").touch()
+    server.start()
+    server.optimize()
     assert server.lookup([1], version=first) == [{"id": 1, "v": "first"}]

@@ -33,7 +33,7 @@ def test_the_shares_add_up_to_the_budget_in_the_status_and_the_metrics(serve):
     assert metrics["memwal_row_memory_bytes"] == found["rows"]["used_bytes"]
     assert metrics['memwal_memory_pool_limit_bytes{pool="key_indexes"}'] == 64 * MIB
     lines = [line.split() for line in server.command("status", "--memory").stdout.splitlines()]
-    assert ["key_indexes", "0", str(48 * MIB), str(64 * MIB)] in lines
+    assert ["key_indexes", "0", str(32 * MIB), str(64 * MIB)] in lines
 
 
 def test_the_default_budget_follows_the_machine(server):

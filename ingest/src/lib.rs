@@ -8,6 +8,7 @@
 #![recursion_limit = "256"]
 
 mod catalog;
+mod compute;
 mod ddl;
 mod dedup;
 mod engine;
@@ -20,6 +21,7 @@ mod shard_writer;
 mod write;
 
 pub use catalog::{Catalog, Entered, LiveTable, Paused, Status};
+pub use compute::compute;
 pub use ddl::{ColumnChange, Ddl};
 pub use dedup::idempotency::Remarks;
 pub use dedup::offsets;
@@ -38,21 +40,4 @@ pub use write::{
 pub fn now_ms() -> u64 {
     let since_1970 = std::time::SystemTime::UNIX_EPOCH.elapsed();
     since_1970.unwrap_or_default().as_millis() as u64
-}
-
-/// Runs CPU work on `bytes` of data. If that is a lot, the runtime first moves its other tasks
-/// off this thread, so that acknowledgements do not queue behind it.
-pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    const INLINE_BYTES: usize = 64 << 10;
-    if bytes <= INLINE_BYTES || has_one_thread() {
-        work()
-    } else {
-        tokio::task::block_in_place(work)
-    }
-}
-
-fn has_one_thread() -> bool {
-    use tokio::runtime::{Handle, RuntimeFlavor};
-    Handle::try_current()
-        .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::CurrentThread)
 }

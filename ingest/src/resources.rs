@@ -7,7 +7,13 @@ use memwal_merger::MaintenanceOptions;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::Options;
+use crate::compute::{cores, has_one_thread};
 use crate::row_pool::RowPool;
+
+/// Each thread for the local disk keeps most of a megabyte in its allocator's heap.
+const BUDGET_PER_IO_THREAD: usize = 16 << 20;
+const MIN_IO_THREADS: usize = 32;
+const MAX_IO_THREADS: usize = 512;
 
 #[derive(Debug)]
 pub(crate) struct Resources {
@@ -19,16 +25,15 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub(crate) fn new(options: Options) -> std::io::Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let io_threads = options.memory.budget_bytes() / BUDGET_PER_IO_THREAD;
         // The spare threads keep flushes going while merges compute.
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder
-            .worker_threads(cores + 2)
+            .worker_threads(cores() + 2)
+            .max_blocking_threads(io_threads.clamp(MIN_IO_THREADS, MAX_IO_THREADS))
             .thread_name("memwal-background")
             .enable_all();
-        let runtime = (!crate::has_one_thread())
-            .then(|| builder.build())
-            .transpose()?;
+        let runtime = (!has_one_thread()).then(|| builder.build()).transpose()?;
         Ok(Self {
             row_pool: RowPool::new(&options.memory.pool(PoolName::Rows)).into(),
             maintenance: MaintenanceOptions::new(options.gc_grace, &options.memory),

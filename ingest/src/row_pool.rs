@@ -48,8 +48,9 @@ impl Stage {
 
 #[derive(Debug)]
 pub struct RowPool {
+    pool: Pool,
+    /// Each table's quota holds a clone.
     totals: Arc<Totals>,
-    ceiling_bytes: usize,
     quotas: Mutex<HashMap<Option<TableName>, Weak<Quota>>>,
     /// The MemTables that take writes: how many have rows, and their size together.
     memtables: AtomicUsize,
@@ -97,7 +98,7 @@ impl RowPool {
         };
         Self {
             totals: totals.into(),
-            ceiling_bytes: pool.ceiling_bytes(),
+            pool: pool.clone(),
             quotas: Mutex::default(),
             memtables: AtomicUsize::new(0),
             memtable_bytes: AtomicUsize::new(0),
@@ -106,7 +107,7 @@ impl RowPool {
     }
 
     pub(crate) fn ceiling_bytes(&self) -> usize {
-        self.ceiling_bytes
+        self.pool.ceiling_bytes()
     }
 
     /// Grows or shrinks a reservation. If memory is short, waits briefly and then refuses.
@@ -141,7 +142,7 @@ impl RowPool {
             Stage::Decoded
         };
         self.assign(reservation, Some(table));
-        self.resize(reservation, bytes.min(self.ceiling_bytes / 2), stage)
+        self.resize(reservation, bytes.min(self.ceiling_bytes() / 2), stage)
             .await
     }
 
@@ -194,8 +195,7 @@ impl RowPool {
             return Ok(());
         }
         let wait = async {
-            let (_, of_table) = stage.eighths();
-            let fits_quota = || self.has_room(quota.used_bytes.load(Relaxed), more, of_table);
+            let fits_quota = || self.has_quota(&quota, held, more, stage);
             let _in_quota = self.wait_in(&quota.queue, is_new, fits_quota).await;
             self.wait_in(&self.totals.queue, is_new, || {
                 self.take(&quota, held, more, stage)
@@ -243,7 +243,7 @@ impl RowPool {
         let total = self
             .memtable_bytes
             .fetch_add(to_bytes.wrapping_sub(from_bytes), Relaxed);
-        if to_bytes > from_bytes && total > self.ceiling_bytes / 2 {
+        if to_bytes > from_bytes && total > self.pool.limit_bytes() / 2 {
             self.pressure.send_replace(());
         }
     }
@@ -275,20 +275,29 @@ impl RowPool {
     }
 
     fn has_room(&self, used_bytes: usize, more_bytes: usize, eighths: usize) -> bool {
-        used_bytes.saturating_add(more_bytes) <= self.ceiling_bytes / 8 * eighths
+        used_bytes.saturating_add(more_bytes) <= self.ceiling_bytes() / 8 * eighths
     }
 
-    /// Adds `bytes` to a reservation that has `held`, if there is room.
+    /// Whether a table may add `bytes` to a reservation that has `held`.
     ///
-    /// When the pool has to give memory back, only arriving bodies are held back, since rows that are
-    /// further along are freed by going on. A table's only reservation is exempt, so that none starves.
+    /// When the pool has to give memory back, the tables that hold more than their part of its limit get no
+    /// new bodies. Rows that are further along are freed by going on, and a table's only reservation is
+    /// exempt, so that none starves.
+    fn has_quota(&self, quota: &Quota, held: usize, bytes: usize, stage: Stage) -> bool {
+        let (used, (_, of_table)) = (quota.used_bytes.load(Relaxed), stage.eighths());
+        let must_yield = || {
+            let (limit, tables) = (self.pool.limit_bytes(), Arc::strong_count(&self.totals) - 1);
+            self.pool.used_bytes() + bytes > limit && used + bytes > limit / tables
+        };
+        self.has_room(used, bytes, of_table)
+            && !(stage == Stage::Arriving && used > held && must_yield())
+    }
+
     fn take(&self, quota: &Quota, held: usize, bytes: usize, stage: Stage) -> bool {
-        let (mut charge, (of_all, of_table)) = (self.totals.charge.lock(), stage.eighths());
-        let (used, used_by_table) = (charge.bytes(), quota.used_bytes.load(Relaxed));
-        let must_yield = stage == Stage::Arriving && used_by_table > held;
-        let has_room = self.has_room(used, bytes, of_all)
-            && self.has_room(used_by_table, bytes, of_table)
-            && (!must_yield || used + bytes <= charge.pool().limit_bytes());
+        let (mut charge, (of_all, _)) = (self.totals.charge.lock(), stage.eighths());
+        let used = charge.bytes();
+        let has_room =
+            self.has_room(used, bytes, of_all) && self.has_quota(quota, held, bytes, stage);
         if has_room {
             charge.set(used + bytes);
             quota.used_bytes.fetch_add(bytes, Relaxed);
@@ -385,13 +394,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn while_memory_is_lent_out_bodies_wait_but_each_table_still_gets_one_in() {
+    async fn while_memory_is_lent_out_only_the_largest_table_waits() {
         let memory = Accountant::new(1600);
         let pool = RowPool::new(&memory.pool(PoolName::Rows));
         let merge = memory.pool(PoolName::Merges).charge(1500);
         let _first = reserve(&pool, "a", 400, Stage::Arriving).await.unwrap();
         assert!(reserve(&pool, "a", 50, Stage::Arriving).await.is_err());
         let _other = reserve(&pool, "b", 50, Stage::Arriving).await.unwrap();
+        let _more = reserve(&pool, "b", 50, Stage::Arriving).await.unwrap();
         drop(merge);
         assert!(reserve(&pool, "a", 50, Stage::Arriving).await.is_ok());
     }

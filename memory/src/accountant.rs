@@ -8,9 +8,6 @@ use crate::admission::Queue;
 use crate::policy::{PARTS, POLICIES, Policy};
 use crate::{Pool, PoolName};
 
-/// The program's code and its threads' stacks, which are outside the budget.
-const PROGRAM_BYTES: usize = 64 << 20;
-
 /// A handle on one budget. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Accountant {
@@ -63,13 +60,13 @@ impl Accountant {
         self.accounts.iter().map(|account| self.pool(account.name))
     }
 
-    /// Notes the process's resident memory. What no charge explains is not lent to anyone.
+    /// Notes the process's resident memory, without the program's code. What no charge explains is not lent to anyone.
     pub fn observe(&self, resident_bytes: usize) {
         let is_charged_here =
             |account: &&Account| !matches!(account.name, PoolName::Queries | PoolName::Untracked);
         let charged = self.accounts.iter().filter(is_charged_here);
         let charged: usize = charged.map(|each| each.used_bytes.load(Relaxed)).sum();
-        let untracked = resident_bytes.saturating_sub(charged + PROGRAM_BYTES);
+        let untracked = resident_bytes.saturating_sub(charged);
         let account = self.account(PoolName::Untracked);
         account.used_bytes.store(untracked, Relaxed);
     }
@@ -132,12 +129,12 @@ mod tests {
         let memory = Accountant::new(3200);
         let (rows, _worker) = (memory.pool(Rows), memory.pool(Queries).charge(100));
         let _written = rows.charge(500);
-        memory.observe(PROGRAM_BYTES + 2500);
+        memory.observe(2500);
         assert_eq!(
             (memory.pool(Untracked).used_bytes(), rows.limit_bytes()),
             (2000, 1100)
         );
-        memory.observe(PROGRAM_BYTES + 9000);
+        memory.observe(9000);
         assert_eq!(rows.limit_bytes(), rows.share_bytes());
     }
 }

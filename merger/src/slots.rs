@@ -32,8 +32,13 @@ impl Slots {
     pub(crate) async fn take(&self, input_bytes: u64, max_bytes: u64) -> Slot<'_> {
         let bytes = (input_bytes * BYTES_PER_INPUT_BYTE).min(max_bytes);
         Slot {
-            _job: self.jobs.acquire().await.ok(),
             _memory: self.memory.admit_long(bytes as usize).await,
+            _job: self.jobs.acquire().await.ok(),
         }
+    }
+
+    /// What a job can count on while all others run too.
+    pub(crate) fn bytes_per_job(&self) -> u64 {
+        (self.memory.ceiling_bytes() / MAX_JOBS_AT_ONCE) as u64
     }
 }

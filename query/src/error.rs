@@ -1,5 +1,6 @@
 //! Why a read has no answer.
 
+use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 use memwal_table::Error as TableError;
 use memwal_table::snapshot::Error as ReadError;
@@ -67,8 +68,8 @@ fn causes<'a>(
     std::iter::successors(Some(error), |cause| cause.source())
 }
 
-impl From<arrow::error::ArrowError> for Error {
-    fn from(error: arrow::error::ArrowError) -> Self {
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
         Self::Table(error.into())
     }
 }
@@ -110,6 +111,9 @@ impl From<DataFusionError> for Error {
         match error.find_root() {
             DataFusionError::ResourcesExhausted(_) => Self::OutOfMemory,
             DataFusionError::IoError(cause) => Self::NoSpill(cause.to_string()),
+            DataFusionError::ArrowError(cause, _) if matches!(**cause, ArrowError::IoError(..)) => {
+                Self::NoSpill(cause.to_string())
+            }
             root => invalid(root.strip_backtrace()),
         }
     }

@@ -1,5 +1,6 @@
-//! The directories that queries spill to.
+//! The directories that queries and index builds spill to.
 
+use std::env::temp_dir;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -17,11 +18,21 @@ pub struct SpillDir {
 }
 
 impl SpillDir {
+    /// From now on, Lance and DataFusion put this process's temporary files there. `None` if it cannot be
+    /// made, which only work that spills needs to be told.
+    pub fn for_this_process() -> Option<Self> {
+        let dir = Self::create().ok()?;
+        drop(tempfile::env::override_temp_dir(dir.path()));
+        Some(dir)
+    }
+
     /// Also removes the directories of processes that were killed.
-    pub fn create() -> io::Result<Self> {
+    pub(crate) fn create() -> io::Result<Self> {
         remove_abandoned()?;
         loop {
-            let dir = tempfile::Builder::new().prefix(PREFIX).tempdir()?;
+            let dir = tempfile::Builder::new()
+                .prefix(PREFIX)
+                .tempdir_in(temp_dir())?;
             // Until it is locked, another process may take it for abandoned.
             match lock(dir.path()) {
                 Ok(Some(_lock)) if dir.path().exists() => return Ok(Self { dir, _lock }),
@@ -31,7 +42,7 @@ impl SpillDir {
         }
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         self.dir.path()
     }
 }
@@ -47,7 +58,7 @@ fn lock(dir: &Path) -> io::Result<Option<File>> {
 }
 
 fn remove_abandoned() -> io::Result<()> {
-    for entry in std::fs::read_dir(tempfile::env::temp_dir())?.flatten() {
+    for entry in std::fs::read_dir(temp_dir())?.flatten() {
         if entry.file_name().to_string_lossy().starts_with(PREFIX)
             && entry.file_type().is_ok_and(|kind| kind.is_dir())
             && let Ok(Some(_lock)) = lock(&entry.path())

@@ -55,7 +55,11 @@ impl Default for Shape {
 impl Shape {
     /// The budget of one process.
     pub(crate) fn memory(&self) -> Accountant {
-        let small = [PoolName::KeyIndexes, PoolName::Deletes].map(|pool| (pool, self.spill_bytes));
+        let small = [
+            (PoolName::KeyIndexes, self.spill_bytes),
+            (PoolName::KeySorts, self.spill_bytes / 4),
+            (PoolName::Deletes, self.spill_bytes),
+        ];
         Accountant::with_fixed(1 << 30, &small)
     }
 

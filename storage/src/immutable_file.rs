@@ -104,9 +104,9 @@ impl ImmutableFile {
         Ok(found.into_iter().map(Option::unwrap_or_default).collect())
     }
 
-    /// Drops the local copy, which may be what is damaged. Returns whether there was one.
-    pub fn forget_copy(&self) -> bool {
-        self.copy.lock().take().is_some()
+    /// Drops the local copy, which may be what is damaged.
+    pub fn forget_copy(&self) {
+        *self.copy.lock() = None;
     }
 
     /// `None` for each range that the copy lacks, or cannot give.

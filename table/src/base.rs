@@ -167,6 +167,17 @@ impl Base {
         self.rows_in(|_| true)
     }
 
+    /// What a row takes in the data files, on average.
+    pub fn row_bytes(&self) -> usize {
+        let bytes: u64 = self
+            .dataset()
+            .fragments()
+            .iter()
+            .map(crate::file_bytes)
+            .sum();
+        bytes as usize / self.rows().max(1)
+    }
+
     /// The live rows of the fragments that `chosen` picks.
     pub fn rows_in(&self, chosen: impl Fn(&Fragment) -> bool) -> usize {
         let fragments = self.dataset.fragments().iter();

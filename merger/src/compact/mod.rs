@@ -34,16 +34,17 @@ use remap::RowRemap;
 const GROUPS_PER_COMMIT: usize = 4;
 /// A lost commit costs only its deletion files, so it is worth many more tries than a rewrite.
 const MAX_COMMIT_ATTEMPTS: usize = 100;
-const READ_AHEAD_BYTES: u64 = 16 << 20;
-/// What is read ahead, the decoded batches, and the pages that the encoder is filling.
-const MAX_MEMORY_BYTES: u64 = 128 << 20;
-/// Lance holds many batches at a time here, so each is this much smaller than in other reads.
-const BATCH_DIVISOR: usize = 4;
+/// Lance's writer fills a page of 8 MiB for each column, and copies it to encode it.
+const BYTES_PER_COLUMN: u64 = 16 << 20;
+/// Lance holds many batches at a time here. With this much memory each is a quarter of its size in other reads.
+const AMPLE_BYTES: u64 = 256 << 20;
+const SCANT_BYTES: u64 = 64 << 20;
 
 /// Compacts what is due now. Returns whether it changed the table.
 pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Result<bool> {
     let candidates = candidates(&*table.refresh().await?);
-    let groups = plan::groups(&candidates, effort);
+    let memory_bytes = slots.bytes_per_job().clamp(SCANT_BYTES, AMPLE_BYTES);
+    let groups = plan::groups(&candidates, effort, memory_bytes);
     // Groups that fail do not keep the others back.
     let mut outcome = Ok(!groups.is_empty());
     for some in groups.chunks(GROUPS_PER_COMMIT) {
@@ -52,11 +53,13 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
             .iter()
             .filter(|fragment| ids.contains(&fragment.id));
         let input_bytes = inputs.map(|fragment| fragment.file_bytes).sum();
-        let _slot = slots.take(input_bytes, MAX_MEMORY_BYTES).await;
+        let columns = table.base().dataset().schema().fields_pre_order().count() as u64;
+        let buffer_bytes = memory_bytes / 4 + memory_bytes.min(columns * BYTES_PER_COLUMN);
+        let _slot = slots.take(input_bytes, buffer_bytes).await;
         let base = table.refresh().await?;
         check_remappable(&base)?;
         let mut job = Job::begin(table, base).await?;
-        let compacted = compact(table, &mut job, some).await;
+        let compacted = compact(table, &mut job, some, memory_bytes).await;
         outcome = job.finish(compacted).await.and(outcome);
     }
     outcome
@@ -96,10 +99,15 @@ fn check_remappable(base: &Base) -> Result<()> {
     Ok(())
 }
 
-async fn compact(table: &Table, job: &mut Job, groups: &[Vec<u64>]) -> Result<()> {
+async fn compact(
+    table: &Table,
+    job: &mut Job,
+    groups: &[Vec<u64>],
+    memory_bytes: u64,
+) -> Result<()> {
     let mut all = Vec::new();
     for ids in groups {
-        all.extend(rewrite(job, ids).await?);
+        all.extend(rewrite(job, ids, memory_bytes).await?);
     }
     drop_vanished(&mut all, &table.base());
     if all.is_empty() {
@@ -170,7 +178,7 @@ fn drop_vanished(all: &mut Vec<RowRemap>, head: &Base) -> bool {
 }
 
 /// `None` if the fragments have all gone since they were chosen.
-async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<RowRemap>> {
+async fn rewrite(job: &mut Job, ids: &[u64], memory_bytes: u64) -> Result<Option<RowRemap>> {
     let base = job.base().clone();
     let mut old = Vec::new();
     for id in ids {
@@ -184,8 +192,8 @@ async fn rewrite(job: &mut Job, ids: &[u64]) -> Result<Option<RowRemap>> {
     };
     let options = CompactionOptions {
         target_rows_per_fragment: plan::MAX_ROWS,
-        batch_size: Some((batch_size as usize).div_ceil(BATCH_DIVISOR)),
-        io_buffer_size: Some(READ_AHEAD_BYTES),
+        batch_size: Some(u64::from(batch_size).div_ceil(4 * AMPLE_BYTES / memory_bytes) as usize),
+        io_buffer_size: Some(memory_bytes / 16),
         ..CompactionOptions::default()
     };
     let task = CompactionTask {

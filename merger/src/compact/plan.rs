@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use crate::Effort;
 
 pub(super) const MAX_ROWS: usize = 1 << 20;
-const MAX_BYTES: f64 = (256 << 20) as f64;
 
 #[derive(Clone, Debug)]
 pub(super) struct Candidate {
@@ -24,24 +23,27 @@ struct Policy {
     growth: f64,
     /// Smaller fragments count as this size. Rewriting them is cheaper than keeping their tiers.
     least_bytes: f64,
+    max_bytes: f64,
 }
 
 impl Policy {
-    fn of(effort: Effort) -> Self {
+    fn of(effort: Effort, max_bytes: f64) -> Self {
         match effort {
             Effort::Routine => Self {
                 max_deleted_share: 0.2,
                 growth: 3.9,
                 least_bytes: (1 << 20) as f64,
+                max_bytes,
             },
             Effort::Quiet => Self {
                 max_deleted_share: 0.01,
-                ..Self::of(Effort::Routine)
+                ..Self::of(Effort::Routine, max_bytes)
             },
             Effort::Thorough => Self {
                 max_deleted_share: 0.01,
                 growth: 1.9,
                 least_bytes: (16 << 20) as f64,
+                max_bytes,
             },
         }
     }
@@ -53,15 +55,16 @@ impl Candidate {
     }
 
     /// 1 for a fragment that is at the limit of rows or of bytes.
-    fn fullness(&self) -> f64 {
+    fn fullness(&self, policy: &Policy) -> f64 {
         (self.live_rows as f64 / MAX_ROWS as f64)
-            .max(self.file_bytes as f64 * self.live_share() / MAX_BYTES)
+            .max(self.file_bytes as f64 * self.live_share() / policy.max_bytes)
     }
 }
 
-/// Groups of fragment ids, each ascending.
-pub(super) fn groups(candidates: &[Candidate], effort: Effort) -> Vec<Vec<u64>> {
-    let policy = Policy::of(effort);
+/// Groups of fragment ids, each ascending. Lance's writer may buffer all of a group with many columns, so
+/// `max_bytes` bounds the rows that are joined.
+pub(super) fn groups(candidates: &[Candidate], effort: Effort, max_bytes: u64) -> Vec<Vec<u64>> {
+    let policy = Policy::of(effort, max_bytes as f64);
     let mut by_coverage: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for candidate in candidates {
         let class = by_coverage.entry(&candidate.coverage).or_default();
@@ -82,10 +85,14 @@ fn choose<'a>(class: Vec<&'a Candidate>, policy: &Policy) -> Vec<&'a Candidate> 
     let (mut chosen, mut small): (Vec<_>, Vec<_>) = class
         .into_iter()
         .partition(|candidate| is_dirty(candidate, policy));
-    small.retain(|candidate| candidate.fullness() <= 0.5);
-    small.sort_by(|one, other| one.fullness().total_cmp(&other.fullness()));
+    small.retain(|candidate| candidate.fullness(policy) <= 0.5);
+    small.sort_by(|one, other| one.fullness(policy).total_cmp(&other.fullness(policy)));
 
-    let size = |candidate: &Candidate| candidate.fullness().max(policy.least_bytes / MAX_BYTES);
+    let size = |candidate: &Candidate| {
+        candidate
+            .fullness(policy)
+            .max(policy.least_bytes / policy.max_bytes)
+    };
     let mut total: f64 = chosen.iter().map(|candidate| size(candidate)).sum();
     let mut worthwhile = 0;
     for (index, candidate) in small.iter().enumerate() {
@@ -103,13 +110,13 @@ fn pack(mut chosen: Vec<&Candidate>, policy: &Policy) -> Vec<Vec<u64>> {
     chosen.sort_by_key(|candidate| candidate.id);
     let mut groups: Vec<(f64, Vec<&Candidate>)> = Vec::new();
     for candidate in chosen {
-        let fits = |fullness: f64| fullness + candidate.fullness() <= 1.0;
+        let fits = |fullness: f64| fullness + candidate.fullness(policy) <= 1.0;
         match groups.iter_mut().find(|(fullness, _)| fits(*fullness)) {
             Some((fullness, members)) => {
-                *fullness += candidate.fullness();
+                *fullness += candidate.fullness(policy);
                 members.push(candidate);
             }
-            None => groups.push((candidate.fullness(), vec![candidate])),
+            None => groups.push((candidate.fullness(policy), vec![candidate])),
         }
     }
     groups.retain(|(_, members)| members.len() > 1 || is_dirty(members[0], policy));
@@ -122,6 +129,10 @@ fn pack(mut chosen: Vec<&Candidate>, policy: &Policy) -> Vec<Vec<u64>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn groups(candidates: &[Candidate], effort: Effort) -> Vec<Vec<u64>> {
+        super::groups(candidates, effort, 256 << 20)
+    }
 
     fn clean(id: u64, rows: usize, row_bytes: u64) -> Candidate {
         Candidate {
@@ -165,7 +176,7 @@ mod tests {
         assert!(
             table
                 .iter()
-                .all(|fragment| fragment.file_bytes as f64 <= MAX_BYTES)
+                .all(|fragment| fragment.file_bytes <= 256 << 20)
         );
     }
 

@@ -5,7 +5,7 @@
 //! Beginning a sweep makes a fence commit, so after that no candidate listed before it can be committed.
 //!
 //! A sweep does not read the table's whole history. The stored *floor* is a version below which no orphans
-//! are left: a sweep takes only files that were planned on it or later, which only later versions can name.
+//! are left: a sweep takes only the marked files that were planned on it or later, which only later versions can name.
 
 use std::collections::HashSet;
 
@@ -34,17 +34,14 @@ impl Sweeper {
             return swept.inspect_err(|_| table.suspect_orphans());
         }
         // Nothing has failed since the last sweep, so the floor can follow without one.
-        if latest >= self.floor + 2 * FLOOR_LAG && gc::intended_files(table).await?.is_empty() {
+        if latest >= self.floor + 2 * FLOOR_LAG {
             self.store_floor(table, latest).await?;
         }
         Ok(())
     }
 
     async fn sweep(&mut self, table: &Table, latest: u64) -> Result<()> {
-        let stored = table.storage().read(&floor_path(table)).await?;
-        self.floor = stored
-            .and_then(|text| str::from_utf8(&text).ok()?.parse().ok())
-            .unwrap_or(0);
+        self.floor = gc::read_version(table, &floor_path(table)).await?;
         // A repair can take versions away.
         let floor = self.floor.min(latest.saturating_sub(FLOOR_LAG));
 
@@ -59,9 +56,12 @@ impl Sweeper {
             return gc::settle_files(table, [].iter(), &intended).await;
         }
 
-        // Every write intent is newer than the floor, which rises only when there is none.
-        candidates.extend(intended.iter().cloned());
-        let checked = mark_reachable(table, &mut candidates, floor).await?;
+        let mut oldest_plan = floor;
+        for file in &intended {
+            oldest_plan = oldest_plan.min(gc::intended_on(table, file).await?);
+            candidates.insert(file.clone());
+        }
+        let checked = mark_reachable(table, &mut candidates, oldest_plan).await?;
         if !candidates.is_empty() {
             gc::begin_sweep(table).await?;
             mark_reachable(table, &mut candidates, checked).await?;

@@ -16,8 +16,7 @@ use lance_index::{IndexParams, IndexType};
 use lance_table::format::IndexMetadata;
 use memwal_schema::{IndexDefinition, IndexKind};
 use memwal_table::{
-    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, file_bytes,
-    segment_covers,
+    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, segment_covers,
 };
 
 use crate::Effort;
@@ -31,7 +30,8 @@ enum Step {
     Drop,
     /// With the number of partitions, if it is a vector index.
     Build(IndexDefinition, usize),
-    CatchUp(OptimizeOptions),
+    /// With the number of rows that it reads.
+    CatchUp(OptimizeOptions, usize),
 }
 
 /// One index that fails does not keep the others back. The first failure is returned.
@@ -65,7 +65,7 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
     // Lance records an index as caught up with the merges before the version that a commit read, and a
     // compaction's commit loses that record. An empty optimize restores it, and commits only if needed.
     let nothing = OptimizeOptions::append().index_names(Vec::new());
-    outcome.and(perform(table, base, "", Step::CatchUp(nothing)).await)
+    outcome.and(perform(table, base, "", Step::CatchUp(nothing, 0)).await)
 }
 
 async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots) -> Result<()> {
@@ -73,7 +73,12 @@ async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots)
     let Some(step) = next_step(&base, name, effort).await? else {
         return Ok(());
     };
-    let input_bytes = base.dataset().fragments().iter().map(file_bytes).sum();
+    let rows = match step {
+        Step::Drop => 0,
+        Step::Build(..) => base.rows(),
+        Step::CatchUp(_, rows) => rows,
+    };
+    let input_bytes = (rows * base.row_bytes()) as u64;
     let _slot = slots.take(input_bytes, MAX_MEMORY_BYTES).await;
     perform(table, base, name, step).await
 }
@@ -147,7 +152,8 @@ fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step
     // splits its overgrown partitions instead.
     options.enable_partition_rebalancing =
         !index.is_ours() && index.kind() == Some(IndexKind::Vector) && count == segment_rows.len();
-    Some(Step::CatchUp(options))
+    let folded_rows: usize = segment_rows.iter().rev().take(count).sum();
+    Some(Step::CatchUp(options, unindexed_rows + folded_rows))
 }
 
 async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) -> Result<()> {
@@ -155,7 +161,7 @@ async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) ->
     let outcome = match step {
         Step::Drop => job.dataset().drop_index(name).await,
         Step::Build(wanted, partitions) => build(job.dataset(), &wanted, partitions).await,
-        Step::CatchUp(options) => job.dataset().optimize_indices(&options).await,
+        Step::CatchUp(options, _) => job.dataset().optimize_indices(&options).await,
     };
     job.finish(outcome.map_err(Error::from)).await
 }

@@ -52,24 +52,32 @@ impl Merges {
     #[tracing::instrument(name = "merge", level = "debug", skip_all, fields(table = %self.table.name()))]
     pub(crate) async fn merge_ready(&self) -> Result<Round> {
         let (table, shards) = (&self.table, self.table.shards());
+        // Memory comes before the commit lock, which writers may be waiting for.
+        let room_bytes = self
+            .memory
+            .limit_bytes()
+            .min(self.memory.ceiling_bytes() / 2);
+        let manifests = || -> Vec<_> { shards.iter().map(|shard| shard.manifest()).collect() };
+        let expected = plan::ready(&table.base(), shards, &manifests(), room_bytes);
+        let mut memory = self.memory.admit(expected.memory_bytes).await;
         let lock = CommitLock::acquire(table).await;
         // Manifests first: a generation that they no longer list is then sure to be in `base`.
-        let manifests: Vec<_> = shards.iter().map(|shard| shard.manifest()).collect();
+        let manifests = manifests();
         let base = table.refresh().await?;
-        let ready = plan::ready(&base, shards, &manifests, self.memory.ceiling_bytes() / 2);
+        let ready = plan::ready(&base, shards, &manifests, room_bytes);
         let round = Round {
             has_merged: !ready.generations.is_empty(),
             has_more: ready.has_more,
         };
         if round.has_merged {
-            let _memory = self.memory.admit(ready.memory_bytes()).await;
+            memory.raise_to(ready.memory_bytes);
             let merged = self.merge(&lock, &base, &ready.generations).await;
             if let Err(Error::Storage(_) | Error::Invalid(_) | Error::Damaged(_)) = &merged {
                 self.look_for_damage(&ready.generations).await?;
             }
             merged?;
         }
-        drop(lock);
+        drop((lock, memory));
         self.unlist_merged().await?;
         Ok(round)
     }

@@ -27,25 +27,18 @@ pub(super) struct Ready {
     /// A prefix of each shard's unmerged generations, grouped by shard, newest first.
     pub(super) generations: Vec<(Arc<Shard>, GenerationRef)>,
     pub(super) has_more: bool,
+    /// An estimate of what their merge takes.
+    pub(super) memory_bytes: usize,
 }
 
-impl Ready {
-    pub(super) fn memory_bytes(&self) -> usize {
-        let listed = || self.generations.iter().map(|(_, listed)| listed);
-        let rows: u64 = listed().map(|listed| listed.rows).sum();
-        let bytes: u64 = listed().map(|listed| listed.memory_bytes).sum();
-        (rows * BYTES_PER_ROW + bytes.min(MAX_REWRITE_BYTES)) as usize
-    }
-}
-
-/// Takes no further generation once the rows need `memory_bytes`.
+/// Takes no further generation once the rows need `room_bytes`.
 pub(super) fn ready(
     base: &Base,
     shards: &[Arc<Shard>],
     manifests: &[Arc<ShardManifest>],
-    memory_bytes: usize,
+    room_bytes: usize,
 ) -> Ready {
-    let max_rows = (memory_bytes as u64 / BYTES_PER_ROW).clamp(1, MAX_ROWS);
+    let max_rows = (room_bytes as u64 / BYTES_PER_ROW).clamp(1, MAX_ROWS);
     let mut waiting = Vec::new();
     for (index, (shard, manifest)) in shards.iter().zip(manifests).enumerate() {
         let merged = base.merged(shard.id());
@@ -66,7 +59,15 @@ pub(super) fn ready(
         fits
     });
     waiting.sort_by_key(|(_, index, listed)| (*index, std::cmp::Reverse(listed.number)));
+    let (mut memory_bytes, mut rewritten_bytes) = (0, 0);
+    for (.., listed) in &waiting {
+        memory_bytes += listed.rows * BYTES_PER_ROW;
+        if base.has_stable_row_ids() || listed.memory_bytes < MIN_ADOPTED_BYTES {
+            rewritten_bytes += listed.memory_bytes;
+        }
+    }
     Ready {
+        memory_bytes: (memory_bytes + rewritten_bytes.min(MAX_REWRITE_BYTES)) as usize,
         has_more: waiting.len() < total,
         generations: waiting
             .into_iter()

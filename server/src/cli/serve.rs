@@ -6,6 +6,7 @@ use std::time::Duration;
 use memwal_ingest::{Cluster, Engine};
 use memwal_kafka::Sources;
 use memwal_memory::PoolName;
+use memwal_query::SpillDir;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -30,6 +31,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         .tls
         .map_or((None, None), |tls| (Some(tls.acceptor), tls.authority));
     raise_open_files_limit();
+    let _spill_dir = SpillDir::for_this_process();
     let memory = config.options.memory.clone();
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;

@@ -25,10 +25,10 @@ const TIME_LIMIT: Duration = Duration::from_secs(365 * 24 * 3600);
 const PAGE_ROWS: usize = 1000;
 
 pub(crate) async fn run(flags: SqlFlags) -> Result<(), Failure> {
-    let spill_dir = flags.data.as_ref().and_then(|_| SpillDir::create().ok());
-    if let Some(dir) = &spill_dir {
-        drop(tempfile::env::override_temp_dir(dir.path()));
-    }
+    let spill_dir = flags
+        .data
+        .as_ref()
+        .and_then(|_| SpillDir::for_this_process());
     // Returning, unlike the signal's default, removes what the query has spilled.
     tokio::select! {
         outcome = print_answer(flags) => outcome,

@@ -11,6 +11,7 @@ mod error;
 mod extract;
 mod gate;
 mod lancedb;
+mod metered;
 mod metrics;
 mod openapi;
 mod route;

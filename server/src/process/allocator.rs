@@ -25,7 +25,7 @@ const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
 
 const HUGE_BYTES: usize = 2 << 20;
 /// Huge pages round each block up, which a smaller budget would notice.
-const MIN_BUDGET_FOR_HUGE_PAGES: usize = 512 << 20;
+const MIN_BUDGET_FOR_HUGE_PAGES: usize = 1 << 30;
 
 static HAS_ROOM_FOR_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
@@ -90,14 +90,14 @@ pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Resu
     HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= MIN_BUDGET_FOR_HUGE_PAGES, Relaxed);
     let watch = move || {
         loop {
-            let mut resident = resident_bytes().unwrap_or(0);
+            let [mut resident, mut heap] = resident_bytes();
             if resident > budget_bytes {
                 // SAFETY: any thread may call it at any time.
                 unsafe { libmimalloc_sys::mi_collect(true) };
                 c_library::give_back();
-                resident = resident_bytes().unwrap_or(0);
+                [resident, heap] = resident_bytes();
             }
-            memory.observe(resident);
+            memory.observe(heap);
             storage.fit_caches();
             let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;
             std::thread::sleep(
@@ -112,10 +112,19 @@ pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Resu
         .map(drop)
 }
 
-fn resident_bytes() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
-    Some(kib.parse::<usize>().ok()? << 10)
+/// All that is resident, and the part of it that is not the program's file.
+fn resident_bytes() -> [usize; 2] {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib = |name| {
+        status
+            .split_once(name)?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<usize>()
+            .ok()
+    };
+    ["VmRSS:", "RssAnon:"].map(|name| kib(name).unwrap_or(0) << 10)
 }
 
 #[cfg(target_env = "gnu")]

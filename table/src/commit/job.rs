@@ -42,6 +42,7 @@ impl Job {
         let store = Arc::new(WriteIntentStore {
             inner: table.storage().store(),
             table_dir: table.dir().clone(),
+            began_on: base.version(),
             intended: Default::default(),
         });
         let gate = Arc::new(Gate {

@@ -20,6 +20,8 @@ use crate::TableFile;
 pub(crate) struct WriteIntentStore {
     pub(crate) inner: Arc<dyn ObjectStore>,
     pub(crate) table_dir: Path,
+    /// The version that the job began on.
+    pub(crate) began_on: u64,
     pub(crate) intended: tokio::sync::Mutex<HashSet<TableFile>>,
 }
 
@@ -31,7 +33,9 @@ impl WriteIntentStore {
         {
             let intent = file.intent_path(&self.table_dir);
             intended.insert(file);
-            self.inner.put(&intent, PutPayload::new()).await?;
+            self.inner
+                .put(&intent, self.began_on.to_string().into())
+                .await?;
         }
         Ok(())
     }

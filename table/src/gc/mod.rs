@@ -3,5 +3,7 @@
 pub(crate) mod own_files;
 pub(crate) mod sweeps;
 
-pub use own_files::{delete_half_written, intended_files, marked_files, settle_files};
+pub use own_files::{
+    delete_half_written, intended_files, intended_on, marked_files, read_version, settle_files,
+};
 pub use sweeps::begin_sweep;

@@ -2,7 +2,7 @@
 //! after seven days.
 //!
 //! Where we choose a file's name, the name carries a marker. Where Lance chooses it, a job first records
-//! a *write intent*: an empty file named for the path that it is about to write.
+//! a *write intent*: a file that is named for the path that it is about to write, and holds its base version.
 
 use std::collections::HashSet;
 
@@ -118,6 +118,17 @@ pub async fn intended_files(table: &Table) -> Result<HashSet<TableFile>> {
         TableFile::new(dir, name)
     });
     Ok(intended.collect())
+}
+
+/// The version that the job of a write intent began on, or 0 if that is not known.
+pub async fn intended_on(table: &Table, file: &TableFile) -> Result<u64> {
+    read_version(table, &file.intent_path(table.dir())).await
+}
+
+/// The number in a file, or 0 if there is none.
+pub async fn read_version(table: &Table, path: &Path) -> Result<u64> {
+    let text = table.storage().read(path).await?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(&text).parse().unwrap_or(0))
 }
 
 /// The files whose names carry our marker, and that were planned on version `floor` or a later one.

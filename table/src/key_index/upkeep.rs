@@ -54,20 +54,20 @@ impl KeyFileUpkeep {
         if !base.layout().is_keyed() || !self.needs_files(base).await? {
             return Ok(());
         }
-        let (files, memory) = (&self.index.files, &self.index.memory);
+        let (files, memory) = (
+            &self.index.files,
+            self.index.memory.pool(PoolName::KeySorts),
+        );
         files.list().await?;
         let (_, uncovered) = files.current().assign(&KeySource::all(base));
         let mut rest = uncovered.as_slice();
-        let sort_bytes = memory.pool(PoolName::KeyIndexes).ceiling_bytes() / 4;
-        let capacity = (sort_bytes / size_of::<Entry<u32>>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
+        let capacity =
+            (memory.limit_bytes() / size_of::<Entry<u32>>()).clamp(MIN_SORTED_ENTRIES, MAX_ROWS);
         while !rest.is_empty() {
             let some;
             (some, rest) = rest.split_at(leading_within(rest, capacity));
             let rows = capacity.min(some.iter().map(|source| source.rows).sum());
-            let _memory = memory
-                .pool(PoolName::Merges)
-                .admit(rows * size_of::<Entry<u32>>())
-                .await;
+            let _memory = memory.admit_long(rows * size_of::<Entry<u32>>()).await;
             write::from_fragments(self.target(base), base, some, capacity).await?;
             files.list().await?;
         }

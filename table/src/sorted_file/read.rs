@@ -109,7 +109,10 @@ impl<V: Value> SortedFile<V> {
     /// Joins the file with `wanted`, which is sorted: for each pair of entries with one digest, their values.
     pub(crate) async fn find(&self, wanted: &[Entry<u32>]) -> Result<Vec<(u32, V)>> {
         match self.find_once(wanted).await {
-            Err(FileError::Damaged) if self.file.forget_copy() => self.find_once(wanted).await,
+            Err(FileError::Damaged) if self.file.storage().is_bucket() => {
+                self.file.forget_copy();
+                self.find_once(wanted).await
+            }
             found => found,
         }
     }

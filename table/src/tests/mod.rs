@@ -96,5 +96,11 @@ async fn append(table: &Table, ids: &[i64], value: i64) {
 }
 
 fn memory_for_keys(bytes: usize) -> Accountant {
-    Accountant::with_fixed(1 << 30, &[(PoolName::KeyIndexes, bytes)])
+    Accountant::with_fixed(
+        1 << 30,
+        &[
+            (PoolName::KeyIndexes, bytes),
+            (PoolName::KeySorts, bytes / 4),
+        ],
+    )
 }

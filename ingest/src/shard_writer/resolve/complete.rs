@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use memwal_decode::{KEPT_COLUMN, slot_bytes};
 use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::batch_bytes;
-use memwal_table::{Base, Result, conform_column, file_bytes};
+use memwal_table::{Base, Result, conform_column};
 
 use super::{Changes, Order, is_partial};
 use crate::compute;
@@ -194,6 +194,5 @@ fn stored_row_bytes(base: &Base, columns: &SchemaRef) -> usize {
     if columns.fields().iter().all(is_fixed) {
         return 0;
     }
-    let table_bytes: u64 = base.dataset().fragments().iter().map(file_bytes).sum();
-    (table_bytes as usize / base.rows().max(1)).saturating_sub(row_bytes(columns))
+    base.row_bytes().saturating_sub(row_bytes(columns))
 }
