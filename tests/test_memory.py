@@ -31,9 +31,9 @@ def test_the_shares_add_up_to_the_budget_in_the_status_and_the_metrics(serve):
     assert sum(pool["share_bytes"] for pool in found.values()) == 256 * MIB
     assert MIB < found["rows"]["used_bytes"] == metrics['memwal_memory_pool_bytes{pool="rows"}']
     assert metrics["memwal_row_memory_bytes"] == found["rows"]["used_bytes"]
-    assert metrics['memwal_memory_pool_limit_bytes{pool="key_indexes"}'] == 64 * MIB
+    assert metrics['memwal_memory_pool_limit_bytes{pool="deletes"}'] == 32 * MIB
     lines = [line.split() for line in server.command("status", "--memory").stdout.splitlines()]
-    assert ["key_indexes", "0", str(32 * MIB), str(64 * MIB)] in lines
+    assert ["deletes", "0", str(16 * MIB), str(32 * MIB)] in lines
 
 
 def test_the_default_budget_follows_the_machine(server):
@@ -75,7 +75,7 @@ def test_work_counts_while_it_runs_and_keeps_no_other_table_waiting(serve, disk,
     place, start = WORK[pool]
     with ThreadPoolExecutor() as background, disk.during("stall", place):
         done = background.submit(start, server)
-        eventually(lambda: used(server, pool) > 2 * MIB)
+        eventually(lambda: used(server, pool) > 300_000)
         server.write(wide_rows(range(3000)), "other")
         assert server.synced("other").num_rows == 3000
     done.result()

@@ -28,6 +28,7 @@ API = {
     "sources/{}/reset": "POST",
     "sources/{}/replay": "POST",
     "cluster": "GET",
+    "memory": "GET",
     "errors": "GET",
 }
 

@@ -60,7 +60,7 @@ impl Accountant {
         self.accounts.iter().map(|account| self.pool(account.name))
     }
 
-    /// Notes the process's resident memory, without the program's code. What no charge explains is not lent to anyone.
+    /// Notes the process's resident memory. What no charge explains is not lent to anyone.
     pub fn observe(&self, resident_bytes: usize) {
         let is_charged_here =
             |account: &&Account| !matches!(account.name, PoolName::Queries | PoolName::Untracked);

@@ -12,7 +12,7 @@ pub enum PoolName {
     LogTails,
     /// The query workers, which are other processes.
     Queries,
-    /// What the process holds beyond all charges: gaps in the heap, and whatever an estimate has missed.
+    /// What the process holds beyond all charges: its code, gaps in the heap, and what estimates have missed.
     Untracked,
     Patches,
     Flushes,

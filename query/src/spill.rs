@@ -8,6 +8,7 @@ use std::path::Path;
 use tempfile::TempDir;
 
 const PREFIX: &str = "memwal-spill-";
+const MAX_REMOVALS: usize = 10;
 
 /// A directory among the system's temporary files, which is removed when this is dropped.
 #[derive(Debug)]
@@ -44,6 +45,17 @@ impl SpillDir {
 
     pub(crate) fn path(&self) -> &Path {
         self.dir.path()
+    }
+}
+
+impl Drop for SpillDir {
+    /// Work that is being stopped can still add a file while the others are removed.
+    fn drop(&mut self) {
+        for _ in 0..MAX_REMOVALS {
+            if std::fs::remove_dir_all(self.path()).is_ok() {
+                return;
+            }
+        }
     }
 }
 

@@ -37,6 +37,8 @@ const SCHEMA: &str = "public";
 const MAX_TOKENS: usize = 4096;
 /// The time that planning takes grows with the square of an expression's depth.
 const MAX_DEPTH: usize = 256;
+/// For the batches that the final merge of a sort holds of each partition. A worker's allowance covers it.
+const MERGING_BYTES: usize = 64 << 20;
 
 impl Runner {
     /// Plans `sql` in this process; pass the future to [`Runner::run`]. `at` applies to the tables whose
@@ -74,7 +76,7 @@ pub(crate) async fn run(
         let mut batches = batches.fuse();
         let first = batches.try_next().await?;
         // From here on, a refusal would end the answer half-way.
-        pool.allow_unspillable(resources.max_bytes);
+        pool.allow_unspillable(resources.max_bytes + MERGING_BYTES);
         Ok(Rows::new(
             schema,
             stream::iter(first.map(Ok)).chain(batches),

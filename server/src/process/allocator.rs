@@ -24,8 +24,9 @@ const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
 
 const HUGE_BYTES: usize = 2 << 20;
-/// Huge pages round each block up, which a smaller budget would notice.
-const MIN_BUDGET_FOR_HUGE_PAGES: usize = 1 << 30;
+/// A smaller budget would notice huge pages, which round each block up, and freed buffers that are kept
+/// for reuse until the watcher comes.
+const ROOMY_BUDGET_BYTES: usize = 1 << 30;
 
 static HAS_ROOM_FOR_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
@@ -87,17 +88,20 @@ unsafe impl GlobalAlloc for BySize {
 /// longer borrow, and free memory goes back to the system whenever the process is past its budget.
 pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Result<()> {
     let budget_bytes = memory.budget_bytes();
-    HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= MIN_BUDGET_FOR_HUGE_PAGES, Relaxed);
+    HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= ROOMY_BUDGET_BYTES, Relaxed);
+    if budget_bytes < ROOMY_BUDGET_BYTES {
+        c_library::map_buffers_singly();
+    }
     let watch = move || {
         loop {
-            let [mut resident, mut heap] = resident_bytes();
+            let mut resident = resident_bytes().unwrap_or(0);
             if resident > budget_bytes {
                 // SAFETY: any thread may call it at any time.
                 unsafe { libmimalloc_sys::mi_collect(true) };
                 c_library::give_back();
-                [resident, heap] = resident_bytes();
+                resident = resident_bytes().unwrap_or(0);
             }
-            memory.observe(heap);
+            memory.observe(resident);
             storage.fit_caches();
             let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;
             std::thread::sleep(
@@ -112,19 +116,10 @@ pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Resu
         .map(drop)
 }
 
-/// All that is resident, and the part of it that is not the program's file.
-fn resident_bytes() -> [usize; 2] {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kib = |name| {
-        status
-            .split_once(name)?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse::<usize>()
-            .ok()
-    };
-    ["VmRSS:", "RssAnon:"].map(|name| kib(name).unwrap_or(0) << 10)
+fn resident_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<usize>().ok()? << 10)
 }
 
 #[cfg(target_env = "gnu")]
@@ -152,6 +147,10 @@ mod c_library {
         mallopt(M_TRIM_THRESHOLD, 16 << 20);
     }
 
+    pub(super) fn map_buffers_singly() {
+        mallopt(M_MMAP_THRESHOLD, 512 << 10);
+    }
+
     pub(super) fn give_back() {
         malloc_trim(0);
     }
@@ -167,6 +166,7 @@ mod c_library {
 #[cfg(not(target_env = "gnu"))]
 mod c_library {
     pub(crate) fn tune() {}
+    pub(super) fn map_buffers_singly() {}
     pub(super) fn give_back() {}
     pub(super) fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }

@@ -10,6 +10,7 @@ use super::{KEYS, churn, expect, fail_to_write, must_write, start, wake_all, wri
 use crate::Outcome;
 use crate::clients::Clients;
 use crate::clients::writes::Identity;
+use crate::deployment::Server;
 use crate::ending::finish;
 use crate::faults::{Call, Fault, Moment};
 use crate::model::{Kind, Model};
@@ -104,6 +105,30 @@ pub(super) async fn a_claimant_wakes_between_two_shards(world: Arc<World>) -> Ou
 
 pub(super) async fn a_claimant_wakes_in_its_replay(world: Arc<World>) -> Outcome {
     overtake_a_claimant(world, 1, &[(Call::Get, "/wal/", PAUSE)]).await
+}
+
+pub(super) async fn an_earlier_server_wins_the_claim_of_a_later_one(world: Arc<World>) -> Outcome {
+    let (clients, first) = start(&world, Shape::default()).await?;
+    must_write(&clients, &first, Kind::Upsert, KEYS).await?;
+    let paused_before_its_claim = async || -> Outcome<Server> {
+        sleep(Duration::from_millis(1)).await;
+        let server = clients.deployment.launch()?;
+        server.process.trap(Call::Put, ".binpb", PAUSE).await?;
+        Ok(server)
+    };
+    let earlier = paused_before_its_claim().await?;
+    let later = paused_before_its_claim().await?;
+    for server in [&earlier, &later] {
+        server.process.set(Life::Running);
+        server.engine.catalog().recover().await?;
+    }
+    let slot = later.engine.catalog().slot(&clients.deployment.table);
+    expect(
+        matches!(slot, Some(Ok(_))),
+        "the later server has the table once it is ready",
+    )?;
+    fail_to_write(&clients, &earlier, Kind::Upsert, KEYS).await?;
+    finish(&clients).await
 }
 
 pub(super) async fn a_replaced_server_is_asked_for_a_repeat(world: Arc<World>) -> Outcome {
