@@ -115,6 +115,7 @@ def test_the_files_of_a_query_go_when_it_times_out_or_its_server_is_killed(serve
 
 def test_the_command_spills_too_and_cleans_up_when_it_is_interrupted(filled, temp):
     server = filled()
+    assert server.terminate() == 0
     command = [BINARY, "sql", "--data", server.data, "--memory", "4MiB", "--format", "json"]
     answer = subprocess.check_output([*command, SORT], env=server.environment())
     assert json.loads(answer)["rows"] == [{"x": SORTED}]

@@ -53,7 +53,7 @@ fn query_worker() -> Result<(), Failure> {
         maximum: Some(0),
     };
     setrlimit(Resource::Core, none)?;
-    Ok(memwal_query::run_worker()?)
+    Ok(memwal_query::run_worker(allocator::map_buffers_singly)?)
 }
 
 fn run(command: Command) -> Result<(), Failure> {

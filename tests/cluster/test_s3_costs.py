@@ -43,7 +43,7 @@ def test_a_read_of_the_past_reads_few_versions(serve, proxy):
     server.crash_and_restart()
     server.optimize()
     proxy.seen.clear()
-    assert server.lookup([1], at=time) == [{"id": 1, "v": "old"}]
+    assert server.lookup([1], as_of=time) == [{"id": 1, "v": "old"}]
     assert proxy.count("GET", ".manifest") < VERSIONS / 4
 
 

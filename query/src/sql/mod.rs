@@ -3,7 +3,7 @@
 pub(crate) mod comparisons;
 mod provider;
 mod resources;
-mod spill_pool;
+pub(crate) mod spill_pool;
 mod tables;
 
 use std::ops::ControlFlow;

@@ -4,6 +4,7 @@
 //! operator has nothing to spill, so the query fails. Here an operator that holds little may always grow.
 
 use std::fmt;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +12,16 @@ use datafusion::error::Result;
 use datafusion::execution::memory_pool::{
     FairSpillPool, MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
 };
+
+/// Tells a worker's allocator whether its query spills. A heap that keeps the freed batches of a spilling
+/// query grows to many times the pool.
+pub(crate) static ON_SPILLING: OnceLock<fn(bool)> = OnceLock::new();
+
+pub(crate) fn note_spilling(is_spilling: bool) {
+    if let Some(tell) = ON_SPILLING.get() {
+        tell(is_spilling);
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct SpillPool {
@@ -46,7 +57,10 @@ impl MemoryPool for SpillPool {
         let is_allowed = !reservation.consumer().can_spill()
             && reservation.size() < self.unspillable_bytes.load(Relaxed);
         if reservation.size() >= self.little_bytes && !is_allowed {
-            return self.fair.try_grow(reservation, bytes);
+            return self
+                .fair
+                .try_grow(reservation, bytes)
+                .inspect_err(|_| note_spilling(true));
         }
         self.fair.grow(reservation, bytes);
         Ok(())

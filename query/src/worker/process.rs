@@ -25,6 +25,7 @@ use super::{FromWorker, ToWorker, from_ipc, to_ipc};
 use crate::error::invalid;
 use crate::predicate::Predicate;
 use crate::runner::STACK_BYTES;
+use crate::sql::spill_pool::{ON_SPILLING, note_spilling};
 use crate::sql::{self, comparisons};
 use crate::{Error, Result, encode};
 
@@ -48,8 +49,10 @@ struct State {
     filter: Option<Arc<dyn PhysicalExpr>>,
 }
 
-/// Serves the process that started this one, until that ends.
-pub fn run_worker() -> io::Result<()> {
+/// Serves the process that started this one, until that ends. `on_spilling` is told when a query begins to
+/// spill, and when that is over.
+pub fn run_worker(on_spilling: fn(bool)) -> io::Result<()> {
+    ON_SPILLING.get_or_init(|| on_spilling);
     // A panic is reported as the query's failure.
     std::panic::set_hook(Box::new(|_| {}));
     // If the machine runs out of memory, the kernel takes a worker before the server.
@@ -116,6 +119,7 @@ impl State {
             ToWorker::Release => {
                 // This waits for the runtime's tasks.
                 *self = Self::default();
+                note_spilling(false);
                 Ok((FromWorker::Done, Vec::new()))
             }
             _ => Err(Error::Crashed),

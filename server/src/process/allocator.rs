@@ -15,7 +15,7 @@ use memwal_memory::Accountant;
 use memwal_storage::Storage;
 use mimalloc::MiMalloc;
 
-pub(crate) use c_library::tune;
+pub(crate) use c_library::{map_buffers_singly, tune};
 
 const LARGE_BYTES: usize = 8 << 10;
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(20);
@@ -89,9 +89,7 @@ unsafe impl GlobalAlloc for BySize {
 pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Result<()> {
     let budget_bytes = memory.budget_bytes();
     HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= ROOMY_BUDGET_BYTES, Relaxed);
-    if budget_bytes < ROOMY_BUDGET_BYTES {
-        c_library::map_buffers_singly();
-    }
+    map_buffers_singly(budget_bytes < ROOMY_BUDGET_BYTES);
     let watch = move || {
         loop {
             let mut resident = resident_bytes().unwrap_or(0);
@@ -143,12 +141,13 @@ mod c_library {
     pub(crate) fn tune() {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         mallopt(M_ARENA_MAX, cores.min(8) as c_int);
-        mallopt(M_MMAP_THRESHOLD, 32 << 20);
+        map_buffers_singly(false);
         mallopt(M_TRIM_THRESHOLD, 16 << 20);
     }
 
-    pub(super) fn map_buffers_singly() {
-        mallopt(M_MMAP_THRESHOLD, 512 << 10);
+    /// While this is on, a freed buffer goes back to the system at once, and a new one costs page faults.
+    pub(crate) fn map_buffers_singly(is_on: bool) {
+        mallopt(M_MMAP_THRESHOLD, if is_on { 512 << 10 } else { 32 << 20 });
     }
 
     pub(super) fn give_back() {
@@ -166,7 +165,7 @@ mod c_library {
 #[cfg(not(target_env = "gnu"))]
 mod c_library {
     pub(crate) fn tune() {}
-    pub(super) fn map_buffers_singly() {}
+    pub(crate) fn map_buffers_singly(_: bool) {}
     pub(super) fn give_back() {}
     pub(super) fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }
