@@ -52,6 +52,7 @@ pub(crate) const ALL: &[(&str, Script)] = scripts![
     takeover::a_claimant_wakes_before_its_fence,
     takeover::a_claimant_wakes_between_two_shards,
     takeover::a_claimant_wakes_in_its_replay,
+    takeover::a_node_wakes_in_its_replay_and_cannot_check_its_claim,
     takeover::an_earlier_server_wins_the_claim_of_a_later_one,
     takeover::a_replaced_server_is_asked_for_a_repeat,
     takeover::a_backfill_wakes_after_a_takeover,

@@ -107,6 +107,29 @@ pub(super) async fn a_claimant_wakes_in_its_replay(world: Arc<World>) -> Outcome
     overtake_a_claimant(world, 1, &[(Call::Get, "/wal/", PAUSE)]).await
 }
 
+pub(super) async fn a_node_wakes_in_its_replay_and_cannot_check_its_claim(
+    world: Arc<World>,
+) -> Outcome {
+    let shape = Shape {
+        nodes: Some(2),
+        ..Shape::default()
+    };
+    let (clients, first) = start(&world, shape).await?;
+    must_write(&clients, &first, Kind::Upsert, KEYS).await?;
+    first.process.set(Life::Dead);
+    sleep(Duration::from_secs(3)).await;
+    let claimant = clients.deployment.launch()?;
+    claimant.process.trap(Call::Get, "/wal/", PAUSE).await?;
+    sleep(Duration::from_secs(3)).await;
+    churn(&clients, &clients.deployment.serve().await?).await?;
+    let _failed = claimant
+        .process
+        .trap(Call::List, "/manifest", Fault::Fail(Moment::Before));
+    wake_all(&clients).await;
+    must_write(&clients, &claimant, Kind::Upsert, KEYS).await?;
+    finish(&clients).await
+}
+
 pub(super) async fn an_earlier_server_wins_the_claim_of_a_later_one(world: Arc<World>) -> Outcome {
     let (clients, first) = start(&world, Shape::default()).await?;
     must_write(&clients, &first, Kind::Upsert, KEYS).await?;

@@ -113,11 +113,12 @@ impl LiveTable {
             Ok(writers) => writers,
             Err(error) => {
                 shared.close(Error::Closed).await;
-                // If another process has claimed a shard since, its cleanup can look like damage. Report
-                // the fencing instead.
+                // If another process has claimed a shard since, its cleanup can look like damage. So
+                // damage is reported only once the claims are confirmed.
                 let claims = shared.table.refresh_shards(0..memtables.len()).await;
                 return Err(match claims {
                     Err(lost @ Error::Fenced(_)) => lost,
+                    Err(unconfirmed) if matches!(error, Error::Damaged(_)) => unconfirmed,
                     _ => error,
                 });
             }
