@@ -125,6 +125,7 @@ pub(super) async fn a_node_wakes_in_its_replay_and_cannot_check_its_claim(
     let _failed = claimant
         .process
         .trap(Call::List, "/manifest", Fault::Fail(Moment::Before));
+    write_meanwhile(&clients, &claimant, Kind::Upsert, KEYS);
     wake_all(&clients).await;
     must_write(&clients, &claimant, Kind::Upsert, KEYS).await?;
     finish(&clients).await
