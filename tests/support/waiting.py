@@ -13,10 +13,13 @@ def eventually(condition, seconds=60):
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
+    """Each is left in TIME_WAIT. A server can bind it, but for a minute nobody is given it."""
+    ports = []
+    for _ in range(count):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            ports.append(listener.getsockname()[1])
+            with socket.create_connection(listener.getsockname()):
+                listener.accept()[0].close()
     return ports
 
 
