@@ -34,6 +34,8 @@ pub struct Table {
     commits: Commits,
     opened_at: SystemTime,
     may_have_orphans: AtomicBool,
+    /// Set once its claims have been confirmed after it was closed for a new sharding epoch.
+    was_owner_when_closed: AtomicBool,
     stopped: watch::Sender<Option<Error>>,
 }
 
@@ -111,6 +113,7 @@ impl Table {
                 commits: Commits::default(),
                 opened_at: SystemTime::now(),
                 may_have_orphans: AtomicBool::new(true),
+                was_owner_when_closed: AtomicBool::new(false),
                 stopped: watch::Sender::new(None),
             }))
         })
@@ -179,6 +182,20 @@ impl Table {
         }
     }
 
+    /// Fails unless no other process had taken the table when a read began.
+    ///
+    /// A read may outlast this handle. Its own process then claims the shards again, which looks like a
+    /// takeover, so the claims that were confirmed after the closing count instead.
+    pub(crate) async fn check_owner_for_read(&self) -> Result<()> {
+        match (self.check_owner().await, self.check_running()) {
+            (Ok(()), Ok(()) | Err(Error::Resharded)) => Ok(()),
+            (_, Err(Error::Resharded)) if self.was_owner_when_closed.load(Ordering::Acquire) => {
+                Ok(())
+            }
+            (checked, running) => running.and(checked),
+        }
+    }
+
     /// Reads these shards' manifests anew. The table stops if it was dropped, or has lost one of them.
     pub async fn refresh_shards(&self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
         let check = |index: usize| self.shards[index].check_claim();
@@ -189,7 +206,11 @@ impl Table {
 
     /// Like [`Self::check_owner`], for every shard.
     pub(crate) async fn check_claims(&self) -> Result<()> {
-        self.refresh_shards(0..self.shards.len()).await
+        let is_closed = matches!(self.check_running(), Err(Error::Resharded));
+        self.refresh_shards(0..self.shards.len()).await?;
+        self.was_owner_when_closed
+            .fetch_or(is_closed, Ordering::Release);
+        Ok(())
     }
 
     pub(crate) fn claimed_shards(&self) -> impl Iterator<Item = &Arc<Shard>> {

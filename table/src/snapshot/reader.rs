@@ -129,12 +129,9 @@ impl TableReader {
         if !self.is_live || self.follower.is_some() {
             return Ok(self.table.base());
         }
-        let latest = async {
-            self.table.check_running()?;
-            self.table.check_owner().await?;
-            self.table.refresh().await
-        };
-        match (latest.await, self.table.check_running()) {
+        self.check_readable()?;
+        self.table.check_owner_for_read().await?;
+        match (self.table.refresh().await, self.table.check_running()) {
             (_, Err(TableError::Resharded)) => Ok(self.table.base()),
             (latest, _) => Ok(latest?),
         }
@@ -145,10 +142,13 @@ impl TableReader {
         if !self.is_live || self.follower.is_some() {
             return Ok(());
         }
-        let checked = tokio::try_join!(self.table.check_owner(), self.table.refresh_if_stale());
-        match self.table.check_running() {
+        let table = &self.table;
+        let (owned, refreshed) =
+            tokio::join!(table.check_owner_for_read(), table.refresh_if_stale());
+        owned?;
+        match table.check_running() {
             Err(TableError::Resharded) => Ok(()),
-            _ => Ok(checked.map(drop)?),
+            _ => Ok(refreshed?),
         }
     }
 

@@ -1,7 +1,10 @@
+use std::sync::Arc;
+
 use memwal_wal::{EncodedEntry, Position};
 
-use super::{new_table, open_again, rows};
-use crate::{Error, LogTail, Ownership, Result, Table, ddl};
+use super::{memory_for_keys, new_table, open_again, rows};
+use crate::snapshot::TableReader;
+use crate::{Error, KeyIndex, LogTail, Ownership, Result, Table, ddl};
 
 async fn claim(table: &Table) -> Result<Ownership> {
     table.shards()[0].claim(true).await
@@ -89,4 +92,23 @@ async fn a_version_hint_that_went_backwards_hides_no_owner() {
     assert_fenced(former.check_owner().await);
     let manifest = open_again(&former).await.shards()[0].manifest();
     assert_eq!(manifest.epoch(), owner.appender.epoch());
+}
+
+#[tokio::test]
+async fn a_read_outlasts_a_resharding_only_if_no_takeover_came_first() {
+    for is_replaced_first in [false, true] {
+        let (table, memory) = (new_table().await, memory_for_keys(1 << 20));
+        claim(&table).await.unwrap();
+        let key_index = KeyIndex::new(&table, &memory);
+        let reader = TableReader::new(table.clone(), vec![Arc::default()], key_index, &memory);
+        if is_replaced_first {
+            claim(&*open_again(&table).await).await.unwrap();
+        }
+        table.stop(Error::Resharded);
+        let resharded = ddl::reshard(&table, 2, Vec::new()).await;
+        assert_eq!(resharded.is_err(), is_replaced_first);
+        claim(&*open_again(&table).await).await.unwrap();
+        assert_eq!(reader.refresh().await.is_err(), is_replaced_first);
+        assert_eq!(reader.check_current().await.is_err(), is_replaced_first);
+    }
 }
