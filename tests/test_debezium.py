@@ -85,11 +85,18 @@ def test_logical_types_are_read_by_their_schema(serve, broker):
     server = serve(config=topic.source(JSON))
     server.drained(3)
     assert list(server.types().values())[1:] == [
-        *("decimal(38,2)", "date", "timestamp", "timestamp", "string", "float64")
+        *(
+            "decimal(38,2)",
+            "date",
+            "timestamp(us, local)",
+            "timestamp(ms, local)",
+            "string",
+            "float64",
+        )
     ]
     assert [list(row.values())[1:5] for row in server.lookup([1, 2])] == [
-        ["12.34", "2024-01-01", "2024-01-01T00:00:00.123456Z", "1970-01-01T00:00:00.001Z"],
-        ["-0.01", "1969-12-31", "1970-01-01T00:00:00.000001Z", None],
+        ["12.34", "2024-01-01", "2024-01-01T00:00:00.123456", "1970-01-01T00:00:00.001"],
+        ["-0.01", "1969-12-31", "1970-01-01T00:00:00.000001", None],
     ]
     assert "no scale" in letters(server)[0]["reason"]
 
@@ -339,9 +346,9 @@ def test_avro_events_create_their_table_with_its_key(serve, broker, registry):
     send_avro("d", -1)
     server = serve(config=topic.source(registered(registry, "debezium-avro")))
     server.drained(5)
-    moment = dt.datetime(2024, 1, 1, microsecond=123456, tzinfo=dt.UTC)
+    moment = dt.datetime(2024, 1, 1, microsecond=123456)
     assert server.synced().to_pylist() == [
-        {"day": "2024-01-01", "price": Decimal("-0.01"), "at": moment, "body": "big"}
+        {"day": moment.date(), "price": Decimal("-0.01"), "at": moment, "body": "big"}
     ]
     assert (server.definition()["key"], tables(server)) == (["day"], ["t"])
 

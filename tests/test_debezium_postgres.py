@@ -148,15 +148,15 @@ TYPED = {
         "amount": trimmed,
         "day": datetime.date.fromisoformat,
         "clock": datetime.time.fromisoformat,
-        "seen": utc,
-        "seen_ms": utc,
+        "seen": datetime.datetime.fromisoformat,
+        "seen_ms": datetime.datetime.fromisoformat,
         "seen_zoned": utc,
-        "token": str,
+        "token": uuid.UUID,
         "details": str,
         "raw": lambda text: bytes.fromhex(text.removeprefix("\\x")),
         "counts": json.loads,
     },
-    "visits": SELF_DESCRIBING["visits"] | {"day": str},
+    "visits": SELF_DESCRIBING["visits"] | {"day": datetime.date.fromisoformat},
 }
 # Without schemas, dates and times are counts since 1970 or since midnight, and bytes are base64.
 BARE = {
@@ -179,14 +179,14 @@ BARE = {
 SELECTED_AS = {"details": "details::text"}
 ITEM_TYPES = {
     "stock": pa.int64(),
-    "price": pa.decimal128(38, 2),
+    "price": pa.decimal128(10, 2),
     "amount": pa.string(),
     "day": pa.date32(),
     "clock": pa.time64("us"),
-    "seen": pa.timestamp("us", "UTC"),
-    "seen_ms": pa.timestamp("us", "UTC"),
+    "seen": pa.timestamp("us"),
+    "seen_ms": pa.timestamp("ms"),
     "seen_zoned": pa.timestamp("us", "UTC"),
-    "token": pa.string(),
+    "token": pa.uuid(),
     "details": pa.string(),
     "raw": pa.binary(),
 }
@@ -375,6 +375,31 @@ def test_a_bit_string_that_an_update_leaves_out_is_not_erased(
         ]
         [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
         assert "`bits`" in reason and "REPLICA IDENTITY FULL" in reason
+
+
+def test_intervals_and_long_numbers_keep_their_meaning_as_columns_change(
+    postgres, connect, mirror, table
+):
+    longest = 10**78 - 1
+    postgres.execute(f"""
+        CREATE TABLE {table} (
+            id integer PRIMARY KEY, span interval, wei numeric(78, 0), price numeric(6, 2), code int
+        );
+        INSERT INTO {table} VALUES (1, '1 day 90 seconds', {longest}, 1234.56, 7);
+    """)
+    servers = mirror(table)
+    postgres.execute(f"""
+        ALTER TABLE {table} ALTER price TYPE numeric(12, 4), ALTER code TYPE text;
+        INSERT INTO {table} VALUES (2, '-0.5 seconds', -1, 1.2345, 'anon-1');
+    """)
+    catch_up(connect, servers, table)
+    assert servers[0].synced().sort_by("id").to_pydict() == {
+        "id": [1, 2],
+        "span": [datetime.timedelta(days=1, seconds=90), datetime.timedelta(seconds=-0.5)],
+        "wei": [str(longest), "-1"],
+        "price": [decimal.Decimal("1234.56"), decimal.Decimal("1.2345")],
+        "code": ["7", "anon-1"],
+    }
 
 
 def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):

@@ -70,7 +70,7 @@ def test_other_changes_of_type_are_rejected_by_name(server):
     assert (
         "9007199254740993" in error(server.column("PATCH", "large", type="float64"), 409)["message"]
     )
-    for name, wanted in [("declared", "int32"), ("declared", "string"), ("id", "int64")]:
+    for name, wanted in [("declared", "int32"), ("declared", "date"), ("id", "int64")]:
         assert name in error(server.column("PATCH", name, type=wanted), 409)["message"]
     ok(server.define(evolve=False))
     error(server.post({"id": 2, "n": 0.5}), 422)
@@ -137,11 +137,12 @@ def test_a_declared_vector_rounds_and_keeps_its_length(server):
     assert server.rows() == dict.fromkeys((1, 2), np.float32(DOUBLES).tolist())
 
 
-def test_a_large_list_of_another_program_keeps_its_type(server):
+def test_a_large_list_of_another_program_widens_and_stays_large(server):
     kind = pa.large_list(pa.int32())
     lance.write_dataset(pa.table({"id": [1], "v": pa.array([[1]], kind)}), server.path())
     ok(server.define(key=["id"]), 201)
-    assert server.write({"id": 2, "v": [2**40]}, on_error="skip")["accepted"] == 0
+    server.write({"id": 2, "v": [2**40]})
+    assert (server.types()["v"], server.rows()) == ("large_list<int64>", {1: [1], 2: [2**40]})
 
 
 def test_only_a_record_that_is_stored_widens_a_column(serve, broker):

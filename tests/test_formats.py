@@ -84,7 +84,7 @@ def test_every_format_is_detected_and_creates_the_same_table(server):
     ],
 )
 def test_a_value_is_stored_as_meant_or_rejected_in_every_format(server, spelling, values, stored):
-    server.create(columns=columns(id="int64", v=spelling))
+    server.create(columns=columns(id="int64", v=spelling), evolve=False)
     for name, encode in FORMATS.items():
         reply = server.write(encode(pa.table({"v": values, "id": [1, 2]})), on_error="skip")
         assert [(bad["row"], bad["column"]) for bad in reply["rejected"]] == [(1, "v")], name
@@ -282,14 +282,20 @@ def test_a_column_waits_for_its_first_value(server):
     assert server.synced().to_pydict() == {"id": [1, 2], "speed": [None, 90]}
 
 
-def test_all_spellings_of_a_time_in_a_key_name_one_row(server):
-    reply = server.write(b"at,v\n2025-03-14 17:00:00,a\n", key="at")
-    key = {"name": "at", "type": "string", "nullable": False, "canonical": "timestamp"}
-    assert reply["created"]["columns"][0] == key
+@pytest.mark.parametrize("is_text", [False, True])
+def test_all_spellings_of_a_time_in_a_key_name_one_row(server, is_text):
+    stored = dt.datetime(2025, 3, 14, 17, tzinfo=dt.UTC)
+    if is_text:
+        stored, key = (
+            "2025-03-14T17:00:00Z",
+            {"name": "at", "type": "string", "canonical": "timestamp"},
+        )
+        server.create(columns=[key], key=["at"])
+    server.write(b"at,v\n2025-03-14 17:00:00,a\n", key="at")
     server.crash_and_restart()
     server.write({"at": "2025-03-14T18:00:00+01:00", "v": "b"})
     assert server.lookup([{"at": "3/14/2025 5:00 PM"}])[0]["v"] == "b"
-    assert server.synced().to_pylist() == [{"at": "2025-03-14T17:00:00Z", "v": "b"}]
+    assert server.synced().to_pylist() == [{"at": stored, "v": "b"}]
 
 
 def test_a_compressed_body_is_limited_by_its_full_size(serve):

@@ -94,7 +94,7 @@ def test_bad_records_become_dead_letters_once_and_take_no_others_with_them(serve
         b"",
         b"[]",
         b'{"id": "x"}',
-        b'{"id":4,"a.b":1}',
+        b'{"id":4,"_rowid":1}',
         b"\xff",
         None,
     ]
@@ -285,7 +285,7 @@ def test_avro_logical_types_references_and_keys(serve, broker, registry):
     topic.send([avro(registry, topic, schema, value)] * 2 + [None], keys=keys)
     server = serve(config=KEYED + topic.source(registered(registry)))
     server.drained(3)
-    assert server.synced().to_pylist() == [value | {"id": 2, "counts": '{"a":1}'}]
+    assert server.synced().to_pylist() == [value | {"id": 2, "counts": [("a", 1)]}]
 
 
 def test_protobuf_from_confluents_serializer(serve, broker, registry):

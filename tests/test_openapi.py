@@ -12,6 +12,7 @@ API = {
     "tables/{}": "GET PUT DELETE",
     "tables/{}/rows": "POST",
     "tables/{}/rows/{}": "GET DELETE",
+    "tables/{}/blobs/{}/{}": "GET",
     "tables/{}/lookup": "POST",
     "tables/{}/sync": "POST",
     "tables/{}/optimize": "POST",

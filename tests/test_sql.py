@@ -28,7 +28,7 @@ def test_tables_are_joined_across_their_levels(server):
     assert twice == [{"id": 1, "v": "new", "id:1": 1, "v:1": "new"}]
     assert {"users", "Order.Lines"} <= {row["table_name"] for row in server.sql("SHOW TABLES")}
     assert [row["column_name"] for row in server.sql("DESCRIBE users")] == ["id", "v"]
-    assert server.sql("SELECT interval '1 day' AS i, 1 / 2 AS n") == [{"i": "1 days", "n": 0}]
+    assert server.sql("SELECT interval '1 day' AS i, 1 / 2 AS n") == [{"i": "P1D", "n": 0}]
     assert "nope" in refusal(server, "SELECT * FROM nope")
     assert "zero" in refusal(server, 'SELECT 1 / (n - 5) FROM "Order.Lines" ORDER BY 1')
 
@@ -141,7 +141,7 @@ def test_a_filter_compares_an_inferred_timestamp_key_as_a_timestamp(server):
     found = server.search(text="word", text_column="v", filter=late)
     assert [row["ts"] for row in found] == [rows[1]["ts"]]
     ok(server.request("POST", "/v1/table/t/delete", json={"predicate": late}))
-    assert server.synced().to_pylist() == rows[:1]
+    assert server.sql("SELECT * FROM t") == rows[:1]
 
 
 def test_nothing_but_queries_runs_and_no_file_is_touched(server, tmp_path):

@@ -50,7 +50,7 @@ def test_a_put_may_add_columns_but_not_contradict(server):
     [
         ({"columns": []}, "at least one column"),
         ({"columns": columns(id="int64"), "key": ["other"]}, "`other`"),
-        ({"columns": columns(id="timestamp"), "key": ["id"]}, "use `string`"),
+        ({"columns": columns(id="float64"), "key": ["id"]}, "use `string`"),
         ({"columns": columns(id="integer")}, "integer"),
         ({"columns": columns(id="int64"), "shards": 1025}, "1024"),
         ({"columns": columns(id="int64"), "shard": 2}, "did you mean `shards`"),

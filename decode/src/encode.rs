@@ -1,5 +1,6 @@
 //! Encodes batches as JSON, CSV or Arrow IPC. The JSON can be posted again as it is.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Write;
 
@@ -7,9 +8,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use arrow::util::display::array_value_to_string;
 use arrow_ipc::writer::{FileWriter, StreamWriter};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use memwal_schema::is_json;
+use memwal_schema::{children, is_json};
 
 use crate::value::cell;
 use crate::{Error, Limits, Value, parse_json};
@@ -109,7 +108,7 @@ impl Encoder {
     fn csv_line<'a>(&mut self, values: impl Iterator<Item = Value<'a>>) {
         for (index, value) in values.enumerate() {
             self.text.push_str(if index > 0 { "," } else { "" });
-            let Some(text) = plain_text(&value) else {
+            let Some(text) = value.plain_text() else {
                 continue;
             };
             let is_formula = matches!(value, Value::Text(_))
@@ -154,39 +153,35 @@ fn write_object(out: &mut String, names: &[String], batch: &RecordBatch, row: us
 
 /// Each cell of a row as a table or CSV shows it. A null has no text.
 pub fn row_texts(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Option<String>> {
-    cells(batch, row).map(|value| plain_text(&value))
-}
-
-fn plain_text(value: &Value<'_>) -> Option<String> {
-    Some(match value {
-        Value::Null => return None,
-        Value::Text(text) | Value::Quoted(text) => text.to_string(),
-        Value::Bytes(bytes) => BASE64_STANDARD.encode(bytes),
-        Value::Float32(number) => format!("{number:?}"),
-        Value::Float64(number) => format!("{number:?}"),
-        other => other.canonical_text().unwrap_or_else(|| other.to_string()),
-    })
+    cells(batch, row).map(|value| value.plain_text())
 }
 
 fn cells(batch: &RecordBatch, row: usize) -> impl Iterator<Item = Value<'_>> {
     let columns = batch.schema_ref().fields().iter().zip(batch.columns());
-    columns.map(move |(field, column)| for_output(read(column, row), field))
+    columns.map(move |(field, column)| for_output(read(field, column, row), field))
 }
 
-/// SQL can make types that no column has, such as intervals. Arrow formats those as text.
-fn read(column: &ArrayRef, row: usize) -> Value<'_> {
+/// SQL can make types that no column has, such as unions. Arrow formats those as text.
+fn read<'a>(field: &Field, column: &'a ArrayRef, row: usize) -> Value<'a> {
     let spelled = |_| {
         array_value_to_string(column, row).map_or(Value::Null, |text| Value::Quoted(text.into()))
     };
-    cell::read(column, row, &mut { usize::MAX }).unwrap_or_else(spelled)
+    cell::read(field, column, row, &mut { usize::MAX }).unwrap_or_else(spelled)
 }
 
 /// Decimals become strings, which no reader rounds, and `json` cells become the JSON that they hold.
-fn for_output<'a>(value: Value<'a>, field: &Field) -> Value<'a> {
+/// A timestamp without a zone is written without one.
+pub(crate) fn for_output<'a>(value: Value<'a>, field: &Field) -> Value<'a> {
     use DataType::*;
     match (value, field.data_type()) {
-        (decimal @ Value::Decimal { .. }, _) => Value::Quoted(decimal.to_string().into()),
-        (Value::Text(std::borrow::Cow::Borrowed(text)), _) if is_json(field) => {
+        (decimal @ (Value::Decimal { .. } | Value::LongDecimal(_)), _) => {
+            Value::Quoted(decimal.to_string().into())
+        }
+        (local @ Value::Timestamp { .. }, Timestamp(_, None)) => match local.canonical_text() {
+            Some(text) => Value::Quoted(text.trim_end_matches('Z').to_owned().into()),
+            None => local,
+        },
+        (Value::Text(Cow::Borrowed(text)), _) if is_json(field) => {
             let limits = Limits {
                 nesting: u8::MAX.into(),
                 ..Limits::default()
@@ -202,9 +197,24 @@ fn for_output<'a>(value: Value<'a>, field: &Field) -> Value<'a> {
             Value::List(items.collect())
         }
         (Value::Object(members), Struct(fields)) => {
-            let typed = members.into_iter().zip(fields);
-            let members = typed.map(|((name, value), field)| (name, for_output(value, field)));
-            Value::Object(members.collect())
+            // The members come in the order of their fields, but some may have been left out.
+            let mut fields = fields.iter();
+            let typed = |(name, value): (Cow<'a, str>, _)| match fields
+                .find(|field| *field.name() == name)
+            {
+                Some(field) => (name, for_output(value, field)),
+                None => (name, value),
+            };
+            Value::Object(members.into_iter().map(typed).collect())
+        }
+        (Value::Map(entries), Map(parts, _)) => {
+            let field = &children(parts)[1];
+            Value::Map(
+                entries
+                    .into_iter()
+                    .map(|(name, value)| (name, for_output(value, field)))
+                    .collect(),
+            )
         }
         (other, _) => other,
     }

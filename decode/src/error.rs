@@ -35,6 +35,13 @@ impl Error {
         ))
     }
 
+    pub(crate) fn named_twice(column: &str) -> Self {
+        let column = shorten(column);
+        Self::Malformed(format!(
+            "two fields would both fill column `{column}`; rename it, and the other gets a new one"
+        ))
+    }
+
     pub(crate) fn too_many_columns(limit: usize) -> Self {
         Self::TooLarge(format!("more than {limit} columns"))
     }

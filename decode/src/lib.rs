@@ -28,8 +28,10 @@ pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;
 pub use infer::join::joined;
 pub use value::Value;
+pub use value::blob::blob_cells;
 pub use value::column::slot_bytes;
-pub use value::partial::KEPT_COLUMN;
+pub use value::convert::convert_column;
+pub use value::partial::{KEPT_COLUMN, kept_flag};
 pub use value::rows::{RowsBuilder, Target, UnknownFields};
 pub use value::widening::Widening;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use arrow::datatypes::Schema;
 use memwal_decode::Limits;
 use memwal_memory::{Accountant, PoolName};
-use memwal_schema::{Definition, columns_for_key, extended};
+use memwal_schema::{Definition, columns_for_key, extended, key_columns};
 use memwal_storage::TableName;
 
 use crate::{Result, Role};
@@ -68,8 +68,10 @@ impl Options {
             key
         };
         let mut definition = self.tables.get(name).cloned().unwrap_or_default();
-        let schema = columns_for_key(&extended(&definition.schema()?, inferred), key)?;
-        definition.key = Some(key.to_vec());
+        let columns = extended(&definition.schema()?, inferred);
+        let key = key_columns(&columns, key);
+        let schema = columns_for_key(&columns, &key)?;
+        definition.key = Some(key);
         Ok(definition.with_columns(&schema))
     }
 

@@ -1,9 +1,9 @@
 //! The keys of a run of rows, in a form that compares exactly and cheaply.
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, LargeBinaryBuilder};
-use arrow::buffer::ScalarBuffer;
+use arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type, UInt64Type};
+use arrow::datatypes::{DataType, Int64Type, UInt64Type, i256};
 use arrow::error::{ArrowError, Result};
 
 /// One row's key. Keys of the same table are equal exactly when their columns are.
@@ -35,7 +35,7 @@ impl Keys {
 
     /// Whether a single key column of this type gives [`Key::Word`]s.
     pub fn are_words(data_type: &DataType) -> bool {
-        data_type.is_integer() || data_type == &DataType::Boolean
+        data_type.is_integer() || data_type.is_temporal() || data_type == &DataType::Boolean
     }
 
     /// The MemWAL specification's order-preserving encoding of a composite key.
@@ -92,11 +92,21 @@ impl Repr {
             Utf8 | LargeUtf8 | Binary | LargeBinary => {
                 Self::Bytes(cast(column, &LargeBinary)?.as_binary().clone())
             }
+            FixedSizeBinary(width) => Self::of_fixed_width(column, *width as usize),
+            Decimal128(..) => Self::of_fixed_width(column, size_of::<i128>()),
+            Decimal256(..) => Self::of_fixed_width(column, size_of::<i256>()),
             other => {
                 let problem = format!("{other} cannot be a key");
                 return Err(ArrowError::InvalidArgumentError(problem));
             }
         })
+    }
+
+    fn of_fixed_width(column: &ArrayRef, width: usize) -> Self {
+        let data = column.to_data();
+        let bytes = data.buffers()[0].slice_with_length(data.offset() * width, data.len() * width);
+        let offsets = OffsetBuffer::from_repeated_length(width, data.len());
+        Self::Bytes(LargeBinaryArray::new(offsets, bytes, None))
     }
 
     #[inline]

@@ -11,12 +11,13 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::{ROW_ADDR, ROW_ID, ROW_LAST_UPDATED_AT_VERSION};
-use memwal_table::snapshot::{Columns, FETCH_ROWS, Location, Snapshot, TableReader};
+use memwal_table::snapshot::{Columns, FETCH_ROWS, Snapshot, TableReader};
 use memwal_table::{Base, Error as TableError, RowAddress, live_rows};
 use roaring::RoaringTreemap;
 use serde::Deserialize;
 
 use crate::error::invalid;
+use crate::lookup::fetch_all;
 use crate::{Result, Rows};
 
 const CHANGE_COLUMN: &str = "_change";
@@ -83,30 +84,25 @@ pub async fn changes(reader: &TableReader, request: ChangesRequest) -> Result<Ch
         let rest = addresses.into_iter().skip(skipped as usize);
         let chosen = stream::iter(rest.take(taken as usize));
         let (columns, schema) = (columns.clone(), schema.clone());
-        parts.push(chosen.chunks(FETCH_ROWS).then(move |addresses| {
-            let (columns, schema) = (columns.clone(), schema.clone());
-            fetch(kind, snapshot.clone(), columns, schema, addresses)
+        parts.push(chosen.chunks(FETCH_ROWS).flat_map(move |addresses| {
+            let locations = addresses
+                .into_iter()
+                .map(|address| RowAddress::from(address).into());
+            let schema = schema.clone();
+            fetch_all(snapshot.clone(), columns.clone(), locations.collect())
+                .map(move |fetched| with_kind(kind, &fetched?.1, &schema))
         }));
     }
     let rows = Rows::new(schema, stream::iter(parts).flatten());
     Ok(Changes { to, total, rows })
 }
 
-async fn fetch(
-    kind: &'static str,
-    snapshot: Arc<Snapshot>,
-    columns: Columns,
-    schema: SchemaRef,
-    addresses: Vec<u64>,
-) -> Result<RecordBatch> {
-    let locations: Vec<Location> = addresses
-        .into_iter()
-        .map(|address| RowAddress::from(address).into())
-        .collect();
-    let rows = snapshot.fetch(&columns, &locations).await?;
+fn with_kind(kind: &str, rows: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let kinds: ArrayRef = Arc::new(StringArray::from(vec![kind; rows.num_rows()]));
-    let arrays = [&[kinds], rows.columns()].concat();
-    Ok(RecordBatch::try_new(schema, arrays)?)
+    Ok(RecordBatch::try_new(
+        schema.clone(),
+        [&[kinds], rows.columns()].concat(),
+    )?)
 }
 
 /// The addresses of the deleted rows in `old`, and of the updated and the inserted ones in `new`.

@@ -6,10 +6,13 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{ColumnarValue, Volatility, create_udf};
+use datafusion::logical_expr::{Case, ColumnarValue, ExprSchemable, Volatility, create_udf};
 use datafusion::prelude::{Expr, ident, lit};
+use lance_datafusion::planner::Planner;
+use memwal_schema::{contains, decimal_digits, is_blob_bytes, is_lance_json, is_uuid};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
@@ -17,8 +20,51 @@ use tokio::time::{Instant, timeout_at};
 use crate::error::invalid;
 use crate::predicate::Predicate;
 use crate::runner::ABANDONED;
+use crate::sql::{check_length, comparisons};
 use crate::worker::{FromWorker, Lease, ToWorker, Workers, from_ipc, to_ipc};
-use crate::{Error, Result};
+use crate::{Error, Result, json, stored_form};
+
+const MAX_TOKENS: usize = 256;
+
+/// The worker's part of the planning.
+pub(crate) fn parse(text: &str, columns: &SchemaRef) -> Result<Expr> {
+    check_length(text, MAX_TOKENS)?;
+    let text = json::for_lance(text)?;
+    let (planner, schema) = (
+        Planner::new(columns.clone()),
+        DFSchema::try_from(columns.clone())?,
+    );
+    let filter = match planner.parse_filter(&text) {
+        Ok(filter) => filter,
+        Err(error) => with_literals_as_written(&planner, &text, columns).ok_or(error)?,
+    };
+    stored_form::check_blobs(&filter, columns)?;
+    let filter = json::encode_for_lance_functions(filter, &schema)?;
+    let filter = planner.optimize_expr(comparisons::rewrite(filter, &schema)?)?;
+    match filter.get_type(&schema)? {
+        DataType::Boolean => Ok(filter),
+        _ => Err(invalid("it must be a condition")),
+    }
+}
+
+/// Lance converts each literal to its column's type, and fails for a UUID, JSON, a decimal or a time. Within
+/// `IS TRUE` it converts none. `None` unless the filter has such a column.
+fn with_literals_as_written(planner: &Planner, text: &str, columns: &Schema) -> Option<Expr> {
+    fn is_beyond_lance(field: &Field) -> bool {
+        let data_type = field.data_type();
+        data_type.is_temporal()
+            || decimal_digits(data_type).is_some()
+            || is_uuid(field)
+            || is_lance_json(field)
+    }
+    let Ok(Expr::IsTrue(filter)) = planner.parse_filter(&format!("({text}) IS TRUE")) else {
+        return None;
+    };
+    let used = filter.column_refs().into_iter();
+    let mut used = used.filter_map(|column| columns.field_with_name(&column.name).ok());
+    let is_needed = used.any(|column| contains(column, is_beyond_lance));
+    is_needed.then_some(*filter)
+}
 
 pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef) -> Result<Expr> {
     let mut worker = workers.lease()?;
@@ -42,7 +88,7 @@ pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef
 fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
     let fields = columns.fields().iter();
     let (types, arguments) = fields
-        .map(|field| (field.data_type().clone(), ident(field.name())))
+        .map(|field| (field.data_type().clone(), argument_for(field)))
         .unzip();
     let (worker, runtime) = (Mutex::new(worker), Handle::current());
     let abandoned = ABANDONED.try_with(Clone::clone).unwrap_or_default();
@@ -79,6 +125,20 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
         Arc::new(evaluate),
     )
     .call(arguments)
+}
+
+/// An empty value stands in for each blob, which may be a descriptor or a place where the filter is applied.
+fn argument_for(column: &Field) -> Expr {
+    let value = ident(column.name());
+    if !is_blob_bytes(column) {
+        return value;
+    }
+    let stand_in = lit(ScalarValue::LargeBinary(Some(Vec::new())));
+    Expr::Case(Case::new(
+        None,
+        vec![(value.is_not_null().into(), stand_in.into())],
+        None,
+    ))
 }
 
 pub(crate) fn blame(error: Error) -> Error {

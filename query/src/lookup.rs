@@ -5,10 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::DataType;
 use futures::{StreamExt, TryStreamExt, stream};
+use memwal_schema::{is_binary, type_name};
+use memwal_table::blob::Blob;
 use memwal_table::snapshot::{At, Columns, FETCH_ROWS, Location, Snapshot, TableReader};
 
-use crate::{Result, Rows};
+use crate::error::invalid;
+use crate::{Error, Result, Rows};
 
 /// The rows of those `keys` that have one, in their order. The batch has the key's columns.
 pub async fn lookup(
@@ -20,13 +24,13 @@ pub async fn lookup(
     let (snapshot, locations) = reader.locate_at(keys, at).await?;
     let columns = Columns::named(&snapshot.base, columns)?;
     let schema = columns.plain.clone();
-    let batches = fetch_all(snapshot, columns, locations).map_ok(|(_, batch)| batch);
+    let batches = fetch_all(snapshot.into(), columns, locations).map_ok(|(_, batch)| batch);
     Ok(Rows::new(schema, batches))
 }
 
 /// The rows at `locations`, a batch at a time, each with the index of its first row.
 pub(crate) fn fetch_all(
-    snapshot: Snapshot,
+    snapshot: Arc<Snapshot>,
     columns: Columns,
     locations: Vec<Location>,
 ) -> impl futures::Stream<Item = Result<(usize, RecordBatch)>> + Send + 'static {
@@ -43,12 +47,45 @@ pub(crate) fn fetch_all(
         }
     }
     let shared = Arc::new((snapshot, columns, locations));
-    stream::iter(batches).then(move |batch| {
+    let fetched = stream::iter(batches).then(move |batch| {
         let shared = shared.clone();
         async move {
             let (snapshot, columns, locations) = &*shared;
-            let first = batch.start;
-            Ok((first, snapshot.fetch(columns, &locations[batch]).await?))
+            let stored = snapshot.fetch(&columns.stored, &locations[batch]).await?;
+            Result::Ok(
+                columns
+                    .to_plain(&snapshot.base, stored)
+                    .map_err(Error::from),
+            )
         }
+    });
+    let mut end = 0;
+    fetched.try_flatten().map_ok(move |rows: RecordBatch| {
+        let first = end;
+        end += rows.num_rows();
+        (first, rows)
     })
+}
+
+/// The value in a blob or binary column of the row with this key. `None` if there is no row, or a null.
+pub async fn blob(
+    reader: &TableReader,
+    key: &RecordBatch,
+    column: &str,
+    at: At,
+) -> Result<Option<Blob>> {
+    let (snapshot, locations) = reader.locate_at(key, at).await?;
+    let columns = Columns::named(&snapshot.base, Some(&[column.into()]))?;
+    let field = columns.plain.field(0);
+    if !is_binary(field) && !matches!(field.data_type(), DataType::FixedSizeBinary(_)) {
+        return Err(invalid(format!(
+            "column `{column}` is {}, not a blob or binary",
+            type_name(field)
+        )));
+    }
+    let row = snapshot.fetch(&columns.stored, &locations).await?;
+    match row.num_rows() {
+        0 => Ok(None),
+        _ => Ok(Blob::new(&snapshot.base, row.column(0), 0)?),
+    }
 }

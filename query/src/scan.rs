@@ -12,7 +12,7 @@ use memwal_table::snapshot::{At, Columns, TableReader};
 use roaring::RoaringTreemap;
 
 use crate::sql::SnapshotTable;
-use crate::{Error, Result, Rows, Runner, filter};
+use crate::{Error, Result, Rows, Runner, filter, stored_form};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
@@ -64,7 +64,9 @@ impl Runner {
         let workers = self.workers.clone();
         let find = async move {
             let base = reader.refresh().await?;
-            let filter = filter::plan(&workers, &filter, &Columns::all(&base)?.plain).await?;
+            let plain = Columns::all(&base)?.plain;
+            let filter = filter::plan(&workers, &filter, &plain).await?;
+            let filter = stored_form::for_scanner(filter, &plain)?;
             let mut scanner = base.dataset().scan();
             scanner.empty_project()?.with_row_address();
             let mut batches = scanner.filter_expr(filter).try_into_stream().await?;

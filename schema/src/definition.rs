@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use arrow::datatypes::{Field, FieldRef, Schema};
 use serde::{Deserialize, Serialize};
 
-use crate::types::{canonical_field, with_inferred};
+use crate::names::with_source_name;
+use crate::types::canonical_field;
 use crate::{
-    Error, IndexDefinition, Result, Settings, canonical_type, is_inferred, parse_type, type_name,
-    validate,
+    Error, IndexDefinition, Origin, Result, Settings, canonical_type, is_inferred, parse_type,
+    source_name, stored_field, type_name, validate, with_origin,
 };
-
-/// The field metadata in which Lance keeps a field's id.
-pub const FIELD_ID_KEY: &str = "lance:field_id";
 
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, schemars::JsonSchema)]
@@ -50,9 +48,10 @@ pub struct ColumnDefinition {
     /// For a string column: the type whose values it stores, each in one spelling.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub canonical: Option<String>,
-    #[serde(skip)]
-    pub is_inferred: bool,
-    /// Stands in for `type_name`, which cannot spell every Arrow type.
+    /// The name with dots that rows have for this column.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_name: Option<String>,
+    /// Stands in for the other fields, which cannot spell every Arrow type, nor its metadata.
     #[serde(skip)]
     exact: Option<Field>,
 }
@@ -68,28 +67,16 @@ impl ColumnDefinition {
             Some(held) if self.type_name == "string" => canonical_field(&self.name, held),
             Some(_) => Err("only a string column can have `canonical`".into()),
         };
-        let field = with_inferred(field.map_err(invalid)?, self.is_inferred);
+        let field = with_source_name(field.map_err(invalid)?, self.source_name.as_ref());
         Ok(field.with_nullable(self.nullable.unwrap_or(true)))
+    }
+
+    pub fn is_inferred(&self) -> bool {
+        self.exact.as_ref().is_some_and(is_inferred)
     }
 }
 
 impl Definition {
-    /// A definition that names one column's type, and nothing else.
-    pub fn of_column(name: &str, type_name: &str) -> Self {
-        let column = ColumnDefinition {
-            name: name.into(),
-            type_name: type_name.into(),
-            nullable: None,
-            canonical: None,
-            is_inferred: false,
-            exact: None,
-        };
-        Self {
-            columns: vec![column],
-            ..Self::default()
-        }
-    }
-
     /// This definition with the columns of `schema`.
     pub fn with_columns(mut self, schema: &Schema) -> Self {
         let column = |field: &FieldRef| ColumnDefinition {
@@ -97,8 +84,8 @@ impl Definition {
             type_name: type_name(field),
             nullable: Some(field.is_nullable()),
             canonical: canonical_type(field).as_ref().map(type_name),
-            is_inferred: is_inferred(field),
-            exact: None,
+            source_name: source_name(field).cloned(),
+            exact: Some(Field::clone(field)),
         };
         self.columns = schema.fields().iter().map(column).collect();
         self
@@ -114,13 +101,12 @@ impl Definition {
             )));
         }
         self.schema_metadata = schema.metadata().clone();
-        let schema = Schema::new(schema.fields().iter().map(to_be_stored).collect::<Vec<_>>());
-        let mut columns = Self::default().with_columns(&schema).columns;
-        for (column, field) in columns.iter_mut().zip(schema.fields()) {
+        let declared = |field: &FieldRef| {
             let is_nullable = field.is_nullable() && !key.contains(field.name());
-            column.nullable = Some(is_nullable);
-            column.exact = Some(field.as_ref().clone().with_nullable(is_nullable));
-        }
+            with_origin(stored_field(field), Origin::Declared).with_nullable(is_nullable)
+        };
+        let schema = Schema::new(schema.fields().iter().map(declared).collect::<Vec<_>>());
+        let mut columns = Self::default().with_columns(&schema).columns;
         let is_declared = |name: &str| self.columns.iter().any(|column| column.name == name);
         columns.retain(|column| !is_declared(&column.name));
         self.columns.extend(columns);
@@ -164,20 +150,4 @@ impl Definition {
         let fields: Result<Vec<_>> = self.columns.iter().map(ColumnDefinition::field).collect();
         Ok(Schema::new(fields?).with_metadata(self.schema_metadata.clone()))
     }
-}
-
-/// Strips field ids, which belong to the table that the schema came from, and dictionary encoding, since
-/// each write would bring its own dictionary. The type counts as declared, not inferred.
-fn to_be_stored(field: &FieldRef) -> FieldRef {
-    use DataType::*;
-    let data_type = match field.data_type() {
-        Dictionary(_, values) => values.as_ref().clone(),
-        Struct(members) => Struct(members.iter().map(to_be_stored).collect()),
-        List(item) => List(to_be_stored(item)),
-        LargeList(item) => LargeList(to_be_stored(item)),
-        other => other.clone(),
-    };
-    let mut field = field.as_ref().clone().with_data_type(data_type);
-    field.metadata_mut().remove(FIELD_ID_KEY);
-    with_inferred(field, false).into()
 }

@@ -6,31 +6,63 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 
-use crate::types::canonical_field;
-use crate::{Error, Result, type_name};
+use crate::names::as_columns;
+use crate::nested::{element, with_element};
+use crate::{
+    Error, Origin, Result, converted, decimal_digits, is_blob, is_converted, is_json, json_field,
+    origin, with_origin,
+};
+
+/// An inferred object with more fields than this, of which its rows have only a small part, becomes `json`.
+/// Its names are probably data, and would go on growing.
+pub const MAX_SPARSE_MEMBERS: usize = 256;
 
 /// `known` plus the fields, nested ones included, that only `seen` has.
 pub fn extended(known: &Schema, seen: &Schema) -> Schema {
-    Schema::new(extended_fields(known.fields(), seen.fields()))
+    let seen = as_columns(known.fields(), seen.fields());
+    let extend = |known: &Field, seen: &Field| extended_field(known, seen, origin(known));
+    Schema::new(extended_fields(known.fields(), &seen, &extend))
 }
 
-fn extended_fields(known: &Fields, seen: &Fields) -> Fields {
+fn extended_fields(
+    known: &Fields,
+    seen: &Fields,
+    extend: &dyn Fn(&Field, &Field) -> Field,
+) -> Fields {
     let grown = known.iter().map(|field| match seen.find(field.name()) {
-        Some((_, other)) => extended_field(field, other),
+        Some((_, other)) => extend(field, other).into(),
         None => field.clone(),
     });
     let is_new = |field: &&FieldRef| known.find(field.name()).is_none();
-    grown.chain(seen.iter().filter(is_new).cloned()).collect()
+    let added = seen.iter().filter(is_new);
+    grown
+        .chain(added.map(|field| Field::clone(field).with_nullable(true).into()))
+        .collect()
 }
 
-fn extended_field(known: &FieldRef, seen: &FieldRef) -> FieldRef {
-    use DataType::*;
-    let data_type = match (known.data_type(), seen.data_type()) {
-        (Struct(known), Struct(seen)) => Struct(extended_fields(known, seen)),
-        (List(known), List(seen)) => List(extended_field(known, seen)),
-        _ => return known.clone(),
-    };
-    Arc::new(known.as_ref().clone().with_data_type(data_type))
+fn extended_field(known: &Field, seen: &Field, origin: Origin) -> Field {
+    use DataType::Struct;
+    let as_json = || converted(known, json_field(known.name()));
+    match (known.data_type(), seen.data_type()) {
+        _ if is_blob(known) || is_blob(seen) => known.clone(),
+        (Struct(_), _) if origin == Origin::Values && is_json(seen) && is_converted(seen) => {
+            as_json()
+        }
+        (Struct(members), Struct(others)) => {
+            let all = extended_fields(members, others, &|known, seen| {
+                extended_field(known, seen, origin)
+            });
+            let is_sparse = all.len() > members.len().max(MAX_SPARSE_MEMBERS).max(2 * others.len());
+            match origin == Origin::Values && is_sparse {
+                true => as_json(),
+                false => known.clone().with_data_type(Struct(all)),
+            }
+        }
+        _ => match (element(known), element(seen)) {
+            (Some(item), Some(other)) => with_element(known, extended_field(item, other, origin)),
+            _ => known.clone(),
+        },
+    }
 }
 
 /// `wanted`, which extends and widens `known`, without the changes that none of `rows` needs.
@@ -50,39 +82,52 @@ fn needed_fields(structs: &[ArrayRef], known: &Fields, wanted: &Fields) -> Field
         let cells: Vec<_> = members.cloned().collect();
         match known.find(wanted.name()) {
             Some((_, known)) => Some(needed_field(&cells, known, wanted)),
-            None if cells.iter().all(|cells| cells.null_count() == cells.len()) => None,
-            None => Some(wanted.clone()),
+            None if are_null(&cells) => None,
+            None => Some(Field::clone(wanted)),
         }
     };
     wanted.iter().filter_map(needed).collect()
 }
 
-fn needed_field(cells: &[ArrayRef], known: &FieldRef, wanted: &FieldRef) -> FieldRef {
+fn needed_field(cells: &[ArrayRef], known: &Field, wanted: &Field) -> Field {
     use DataType::*;
     let survives_narrowing = |cells: &ArrayRef| {
         let back =
             cast(cells, known.data_type()).and_then(|narrow| cast(&narrow, cells.data_type()));
         back.is_ok_and(|back| &back == cells)
     };
-    let data_type = match (known.data_type(), wanted.data_type()) {
-        (same, to) if same == to => return known.clone(),
-        (Struct(known), Struct(wanted)) => Struct(needed_fields(cells, known, wanted)),
-        (List(known), List(wanted)) => {
-            let items: Vec<_> = cells
-                .iter()
-                .map(|lists| lists.as_list::<i32>().values().clone())
-                .collect();
-            List(needed_field(&items, known, wanted))
+    match (
+        known.data_type(),
+        wanted.data_type(),
+        element(known).zip(element(wanted)),
+    ) {
+        (same, to, _) if same == to || are_null(cells) => known.clone(),
+        (Struct(members), Struct(others), _) => known
+            .clone()
+            .with_data_type(Struct(needed_fields(cells, members, others))),
+        (List(_) | LargeList(_) | Map(..), _, Some((item, other))) => {
+            let items: Vec<_> = cells.iter().filter_map(elements).collect();
+            with_element(known, needed_field(&items, item, other))
         }
-        _ if cells.iter().all(survives_narrowing) => return known.clone(),
-        (_, wider) => wider.clone(),
-    };
-    Arc::new(Field::clone(known).with_data_type(data_type))
+        _ if !is_converted(wanted) && cells.iter().all(survives_narrowing) => known.clone(),
+        _ => wanted.clone(),
+    }
 }
 
-/// Adjusts inferred columns to serve a key. Key columns become non-null, and one of a type that
-/// Lance does not allow in a key (a date, a time or a decimal) becomes its canonical string. A
-/// float becomes an integer, which takes `2.0` and rejects the row with `2.5`.
+fn are_null(cells: &[ArrayRef]) -> bool {
+    cells.iter().all(|cells| cells.null_count() == cells.len())
+}
+
+fn elements(cells: &ArrayRef) -> Option<ArrayRef> {
+    let items = cells.as_list_opt::<i32>().map(|lists| lists.values());
+    let items = items.or_else(|| Some(cells.as_list_opt::<i64>()?.values()));
+    items
+        .or_else(|| Some(cells.as_map_opt()?.values()))
+        .cloned()
+}
+
+/// Adjusts inferred columns to serve a key. Key columns become non-null. A float becomes an integer, which
+/// takes `2.0` and rejects the row with `2.5`.
 pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
     let is_absent = |name: &&String| inferred.field_with_name(name).is_err();
     if let Some(absent) = key.iter().find(is_absent) {
@@ -95,8 +140,9 @@ pub fn columns_for_key(inferred: &Schema, key: &[String]) -> Result<Schema> {
         if !key.contains(field.name()) {
             return field;
         }
-        if let Ok(canonical) = canonical_field(field.name(), &type_name(&field)) {
-            return canonical.with_nullable(false);
+        // As in a declared column, each spelling of such a value names its row.
+        if field.data_type().is_temporal() || decimal_digits(field.data_type()).is_some() {
+            return with_origin(field, Origin::Declared).with_nullable(false);
         }
         if field.data_type().is_floating() {
             return field.with_data_type(DataType::Int64).with_nullable(false);

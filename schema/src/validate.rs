@@ -2,9 +2,14 @@
 
 use std::collections::HashSet;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
+use arrow::array::timezone::Tz;
+use arrow::datatypes::{DataType, Field, Schema};
 
-use crate::{Error, Result, Settings, type_name, validate_indexes};
+use crate::types::stored::fits_fixed_list;
+use crate::{
+    Error, Result, Settings, children, is_blob, is_blob_bytes, is_lance_json, type_name,
+    validate_indexes,
+};
 
 /// The names of Lance's own columns.
 pub const RESERVED_NAMES: [&str; 6] = [
@@ -58,11 +63,9 @@ pub fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
     )))
 }
 
-/// The columns of `schema` that a table can have.
-pub fn storable(schema: &Schema) -> Schema {
-    let is_storable = |field: &&FieldRef| column_problem(field).is_none();
-    let columns = schema.fields().iter().filter(is_storable);
-    Schema::new(columns.cloned().collect::<Fields>())
+/// Whether a table can have a column for this field of its rows.
+pub fn is_storable(field: &Field) -> bool {
+    column_problem(&field.clone().with_name(field.name().replace('.', "_"))).is_none()
 }
 
 fn column_problem(field: &Field) -> Option<&'static str> {
@@ -77,21 +80,26 @@ fn column_problem(field: &Field) -> Option<&'static str> {
 }
 
 fn field_problem(field: &Field, depth: usize) -> Option<&'static str> {
-    let extension = field.extension_type_name().unwrap_or_default();
-    let is_blob = field.metadata().contains_key("lance-encoding:blob");
+    use DataType::*;
     if field.name().is_empty() || field.name().contains('`') {
         return Some("has a name that is empty or holds a backtick");
     }
-    if is_blob || extension.starts_with("lance.blob") || extension.ends_with(".json") {
-        return Some("has Lance's blob or JSON encoding, which memwal cannot write");
+    if depth > 1 && (is_blob(field) || is_blob_bytes(field)) {
+        return Some("has a blob within it; a blob must be a column of its own");
     }
     if depth > MAX_TYPE_DEPTH {
         return Some("nests more than 32 deep; declare it as `json`");
     }
     match field.data_type() {
-        DataType::Struct(members) => members.iter().find_map(|f| field_problem(f, depth + 1)),
-        DataType::List(item) | DataType::LargeList(item) => field_problem(item, depth + 1),
-        _ => None,
+        Union(..) => Some("holds a union, which Lance does not store"),
+        Struct(members) if members.is_empty() => Some("holds a struct without fields"),
+        Timestamp(_, Some(zone)) if zone.parse::<Tz>().is_err() => Some("has an unknown time zone"),
+        FixedSizeList(item, _) if !fits_fixed_list(item) => Some(
+            "is an array of items that vary in width, which Lance cannot read back; use a list",
+        ),
+        _ => children(field)
+            .iter()
+            .find_map(|child| field_problem(child, depth + 1)),
     }
 }
 
@@ -103,13 +111,9 @@ fn validate_key(schema: &Schema, settings: &Settings) -> Result<()> {
         if settings.key[..index].contains(name) {
             return Err(invalid("is listed twice"));
         }
-        let is_plain = matches!(
-            field.data_type(),
-            DataType::Boolean | DataType::Utf8 | DataType::LargeUtf8
-        );
-        if !(is_plain || is_binary(field) || field.data_type().is_integer()) {
+        if !can_be_key(field) {
             return Err(invalid(&format!(
-                "is {}, but a key must be an integer, bool, string or binary; use `string`",
+                "is {}, but a key must be an integer, bool, string, binary, UUID, decimal, date or time; use `string`",
                 type_name(field)
             )));
         }
@@ -118,4 +122,13 @@ fn validate_key(schema: &Schema, settings: &Settings) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn can_be_key(field: &Field) -> bool {
+    use DataType::*;
+    match field.data_type() {
+        _ if is_blob_bytes(field) || is_lance_json(field) => false,
+        Boolean | Utf8 | LargeUtf8 | Binary | LargeBinary | FixedSizeBinary(_) => true,
+        other => other.is_primitive() && !other.is_floating(),
+    }
 }

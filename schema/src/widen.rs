@@ -1,43 +1,30 @@
-//! Which types widen into which.
+//! Which types widen into which, and which are converted.
 
-use std::sync::Arc;
+use arrow::datatypes::{DataType, Field, Schema};
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-
-use crate::type_name;
-use crate::types::with_inferred;
+use crate::names::with_source_name;
+use crate::nested::{element, with_element};
+use crate::{
+    FIELD_ID_KEY, FieldPath, decimal_digits, is_blob, is_json, map_children, origin, source_name,
+    type_name, with_origin,
+};
 
 /// On a column that has been widened. A definition may still name its old type.
 const WIDENED_KEY: &str = "memwal:widened";
-
-/// Marks the columns' types as inferred, except for strings and binaries, where it makes no difference.
-pub fn as_inferred(schema: &Schema) -> Schema {
-    let mark = |field: &FieldRef| {
-        let matters = !matches!(field.data_type(), DataType::Utf8 | DataType::Binary);
-        with_inferred(Field::clone(field), matters)
-    };
-    Schema::new(schema.fields().iter().map(mark).collect::<Vec<_>>())
-}
-
-/// `schema`, with this column's type marked as declared rather than inferred.
-pub fn as_declared(schema: &Schema, name: &str) -> Schema {
-    let unmark = |field: &FieldRef| {
-        if field.name() != name {
-            return field.clone();
-        }
-        with_inferred(Field::clone(field), false).into()
-    };
-    Schema::new(schema.fields().iter().map(unmark).collect::<Vec<_>>())
-}
+/// On a field that was changed to text or from text. As text, it takes a value of any kind.
+const CONVERTED_KEY: &str = "memwal:converted";
 
 pub fn widens(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
+    if let Some(((whole, scale), (wider, finer))) = decimal_digits(from).zip(decimal_digits(to)) {
+        return whole <= wider && scale <= finer && (whole, scale) != (wider, finer);
+    }
     match (from, to) {
-        (Float32, Float64) => true,
+        (Float16, Float32 | Float64) | (Float32, Float64) => true,
         (integer, Float64) => integer.is_integer(),
-        (Decimal128(precision, scale), Decimal128(wider, same)) => {
-            precision < wider && scale == same
-        }
+        (Timestamp(unit, zone), Timestamp(finer, same)) => unit < finer && zone == same,
+        (Time32(unit) | Time64(unit), Time32(finer) | Time64(finer))
+        | (Duration(unit), Duration(finer)) => unit < finer,
         _ => {
             from.is_integer()
                 && to.is_integer()
@@ -47,26 +34,47 @@ pub fn widens(from: &DataType, to: &DataType) -> bool {
     }
 }
 
-/// `known`, with every type in it that widens into its counterpart in `wanted` replaced by that.
+/// `to`, as the field that `from` is converted into.
+pub fn converted(from: &Field, to: Field) -> Field {
+    let mut field = with_source_name(with_origin(to, origin(from)), source_name(from));
+    let id = from.metadata().get_key_value(FIELD_ID_KEY);
+    let metadata = field.metadata_mut();
+    metadata.extend(id.map(|(key, id)| (key.clone(), id.clone())));
+    metadata.insert(CONVERTED_KEY.into(), "true".into());
+    field
+        .with_name(from.name())
+        .with_nullable(from.is_nullable())
+}
+
+pub fn is_converted(field: &Field) -> bool {
+    field.metadata().contains_key(CONVERTED_KEY)
+}
+
+/// `known`, with every type in it that widens into its counterpart in `wanted` replaced by that. A field
+/// that `wanted` has [`converted`] to text counts as wider.
 fn widened(known: &Field, wanted: &Field) -> Field {
     use DataType::*;
-    let data_type = match (known.data_type(), wanted.data_type()) {
-        (Struct(members), Struct(others)) => {
-            let member = |member: &FieldRef| match others.find(member.name()) {
-                Some((_, other)) => Arc::new(widened(member, other)),
+    match (known.data_type(), wanted.data_type()) {
+        _ if is_blob(known) => known.clone(),
+        (from, Utf8) if is_converted(wanted) && (from.is_numeric() || from.is_nested()) => {
+            converted(known, wanted.clone())
+        }
+        (Struct(_), Struct(others)) => {
+            map_children(known, |member| match others.find(member.name()) {
+                Some((_, other)) => widened(member, other),
                 None => member.clone(),
-            };
-            Struct(members.iter().map(member).collect())
+            })
         }
-        (List(item), List(other)) => List(widened(item, other).into()),
-        (FixedSizeList(item, length), FixedSizeList(other, same)) if length == same => {
-            FixedSizeList(widened(item, other).into(), *length)
-        }
-        (FixedSizeList(item, _), List(other)) => List(widened(item, other).into()),
-        (from, to) if widens(from, to) => to.clone(),
-        (same, _) => same.clone(),
-    };
-    known.clone().with_data_type(data_type)
+        (FixedSizeList(_, length), FixedSizeList(_, other)) if length != other => known.clone(),
+        (FixedSizeList(item, _), List(other)) => known
+            .clone()
+            .with_data_type(List(widened(item, other).into())),
+        (from, to) if widens(from, to) => known.clone().with_data_type(to.clone()),
+        _ => match (element(known), element(wanted)) {
+            (Some(item), Some(other)) => with_element(known, widened(item, other)),
+            _ => known.clone(),
+        },
+    }
 }
 
 /// The column as it is stored once widened. `None` if `wanted` is no wider.
@@ -80,37 +88,48 @@ pub fn wider_column(known: &Field, wanted: &Field) -> Option<Field> {
     Some(wider)
 }
 
-/// Whether `declared` is the column's type, or one that it had before it was widened.
+/// Whether `declared` is the column's type, or one that it may have had before it was widened or
+/// converted. The large variant of a type counts as that type.
 pub fn satisfies(stored: &Field, declared: &Field) -> bool {
-    let wanted = if stored.metadata().contains_key(WIDENED_KEY) {
-        widened(declared, stored)
-    } else {
-        declared.clone()
-    };
+    fn brought_up(declared: &Field, stored: &Field) -> Field {
+        use DataType::*;
+        match (declared.data_type(), stored.data_type()) {
+            _ if is_converted(stored) => stored.clone(),
+            (Utf8, LargeUtf8) if !is_json(declared) => stored.clone(),
+            (Binary, LargeBinary) => stored.clone(),
+            (List(item), LargeList(other)) => with_element(stored, brought_up(item, other)),
+            (Struct(_), Struct(others)) => {
+                map_children(declared, |member| match others.find(member.name()) {
+                    Some((_, other)) => brought_up(member, other),
+                    None => member.clone(),
+                })
+            }
+            _ => match (element(declared), element(stored)) {
+                (Some(item), Some(other)) => with_element(declared, brought_up(item, other)),
+                _ => declared.clone(),
+            },
+        }
+    }
+    let mut wanted = brought_up(declared, stored);
+    if stored.metadata().contains_key(WIDENED_KEY) {
+        wanted = widened(&wanted, stored);
+    }
     type_name(&wanted) == type_name(stored)
 }
 
 /// `schema`, with the type `to` for the field at `path`. The items of a list or a vector share its path:
 /// a scalar `to` replaces the item type, and a list `to` replaces the vector itself.
 pub fn with_type_at(schema: &Schema, path: &[String], to: &DataType) -> Schema {
-    fn replace(field: &FieldRef, path: &[String], to: &DataType) -> FieldRef {
-        let data_type = match field.data_type() {
-            DataType::List(item) => DataType::List(replace(item, path, to)),
-            DataType::FixedSizeList(item, length) if !to.is_nested() => {
-                DataType::FixedSizeList(replace(item, path, to), *length)
-            }
-            DataType::Struct(members) => {
-                DataType::Struct(with_type_at(&Schema::new(members.clone()), path, to).fields)
-            }
-            _ => to.clone(),
-        };
-        Arc::new(field.as_ref().clone().with_data_type(data_type))
+    fn replace(field: &Field, to: &DataType) -> Field {
+        let is_replaced =
+            to.is_nested() && matches!(field.data_type(), DataType::FixedSizeList(..));
+        match element(field) {
+            Some(item) if !is_replaced => with_element(field, replace(item, to)),
+            _ if to == &DataType::Utf8 => converted(field, Field::new("", DataType::Utf8, true)),
+            _ => field.clone().with_data_type(to.clone()),
+        }
     }
-    let at_path = |field: &FieldRef| match path.split_first() {
-        Some((name, rest)) if name == field.name() => replace(field, rest, to),
-        _ => field.clone(),
-    };
-    Schema::new(schema.fields().iter().map(at_path).collect::<Vec<_>>())
+    FieldPath(path.to_vec()).change(schema, |field| Some(replace(field, to)))
 }
 
 #[cfg(test)]
@@ -130,7 +149,11 @@ mod tests {
             ("int64", "float32", "int64"),
             ("float64", "float32", "float64"),
             ("decimal(5,2)", "decimal(9,2)", "decimal(9,2)"),
-            ("decimal(5,2)", "decimal(9,3)", "decimal(5,2)"),
+            ("decimal(5,2)", "decimal(50,3)", "decimal(50,3)"),
+            ("decimal(5,2)", "decimal(5,3)", "decimal(5,2)"),
+            ("timestamp(ms)", "timestamp(ns)", "timestamp(ns)"),
+            ("timestamp(ms)", "timestamp(ns, local)", "timestamp(ms)"),
+            ("map<int8, int8>", "map<int64, int64>", "map<int8, int64>"),
             ("int64", "string", "int64"),
             ("vector(3)", "vector(3, float64)", "vector(3, float64)"),
             ("vector(3, float64)", "list<float32>", "list<float64>"),

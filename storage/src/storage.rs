@@ -57,8 +57,12 @@ struct Inner {
 struct UseStore(Arc<dyn ObjectStore>);
 
 impl WrappingObjectStore for UseStore {
-    fn wrap(&self, _: &str, _: Arc<dyn ObjectStore>) -> Arc<dyn ObjectStore> {
-        self.0.clone()
+    /// Our own tables have no URL of a bucket. The source of a shallow clone may, and Lance then reaches it.
+    fn wrap(&self, store_prefix: &str, original: Arc<dyn ObjectStore>) -> Arc<dyn ObjectStore> {
+        match store_prefix.starts_with("s3") {
+            true => original,
+            false => self.0.clone(),
+        }
     }
 
     fn wrap_paginated(
@@ -147,6 +151,14 @@ impl Storage {
         match self.0.backend.get(path).await {
             Ok(found) => Ok(Some(found.bytes().await?)),
             Err(object_store::Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn exists(&self, path: &Path) -> Result<bool> {
+        match self.0.backend.head(path).await {
+            Ok(_) => Ok(true),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
             Err(error) => Err(error.into()),
         }
     }

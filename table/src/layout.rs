@@ -3,23 +3,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, GenericListArray, OffsetSizeTrait,
-    RecordBatch, RecordBatchOptions, StructArray, new_null_array,
-};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::cast;
-use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Field, FieldRef, Fields, Int64Type, Schema, SchemaRef, UInt64Type,
-};
-use lance::dataset::mem_wal::{
-    arrow_schema_with_field_ids, relax_non_pk_nullability, schema_with_tombstone,
-};
-use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
+use lance::dataset::mem_wal::{relax_non_pk_nullability, schema_with_tombstone};
+use lance_core::datatypes::Schema as LanceSchema;
 use memwal_memtable::{Keys, MemTable};
-use memwal_schema::{widens, wider_column};
+use memwal_schema::{contains, is_blob, is_converted, type_name, wider_column};
 use memwal_wal::Position;
 
+use crate::conform::{conform, conform_columns, is_same};
+use crate::lance_schema::{columns_of, plain_columns_of};
 use crate::{Error, Result};
 
 pub(crate) use lance::dataset::mem_wal::TOMBSTONE;
@@ -38,7 +32,7 @@ pub struct Layout {
 
 impl Layout {
     pub(crate) fn new(schema: &LanceSchema, key: &[String]) -> Result<Self> {
-        let columns = Schema::new(arrow_schema_with_field_ids(schema).fields);
+        let columns = columns_of(schema);
         let key_indices = key.iter().map(|name| {
             let gone = |_| Error::Damaged(format!("the key column `{name}` is gone"));
             columns.index_of(name).map_err(gone)
@@ -47,7 +41,7 @@ impl Layout {
         let nullable = relax_non_pk_nullability(&columns, key);
         let key: SchemaRef = columns.project(&key_indices)?.into();
         Ok(Self {
-            plain: Schema::from(schema).into(),
+            plain: plain_columns_of(schema).into(),
             key_only: schema_with_tombstone(&key),
             key,
             stored: schema_with_tombstone(&nullable),
@@ -62,7 +56,7 @@ impl Layout {
         &self.columns
     }
 
-    /// The table's columns as Lance's scans give them.
+    /// The table's columns as readers see them.
     pub fn plain(&self) -> &SchemaRef {
         &self.plain
     }
@@ -139,13 +133,23 @@ impl Layout {
         conform(stored, &self.columns)
     }
 
-    pub(crate) fn has_wider_column_than(&self, earlier: &Self) -> bool {
-        let is_wider = |now: &FieldRef| {
-            let is_narrower =
-                |then: &FieldRef| is_same(then, now) && wider_column(then, now).is_some();
-            earlier.columns.fields().iter().any(is_narrower)
+    pub fn has_blobs(&self) -> bool {
+        self.columns.fields().iter().any(|column| is_blob(column))
+    }
+
+    pub(crate) fn has_retyped_column_since(&self, earlier: &Self) -> bool {
+        let is_retyped = |now: &FieldRef| {
+            let differs = |then: &FieldRef| {
+                wider_column(then, now).is_some()
+                    || (contains(now, is_converted) && type_name(then) != type_name(now))
+            };
+            earlier
+                .columns
+                .fields()
+                .iter()
+                .any(|then| is_same(then, now) && differs(then))
         };
-        self.columns.fields().iter().any(is_wider)
+        self.columns.fields().iter().any(is_retyped)
     }
 
     pub(crate) fn key_columns(&self, stored: &RecordBatch) -> Vec<ArrayRef> {
@@ -195,131 +199,10 @@ pub(crate) fn all_true(rows: usize) -> ArrayRef {
     Arc::new(BooleanArray::from(BooleanBuffer::new_set(rows)))
 }
 
-/// Brings rows to `wanted`. Fields are matched by id where both have one, and otherwise by name.
-pub fn conform(batch: &RecordBatch, wanted: &SchemaRef) -> Result<RecordBatch> {
-    let columns = conform_columns(batch, wanted.fields())?;
-    new_batch(wanted.clone(), columns, batch.num_rows())
-}
-
-/// Unlike [`RecordBatch::try_new`], this allows rows without columns.
-pub(crate) fn new_batch(
-    schema: SchemaRef,
-    columns: Vec<ArrayRef>,
-    rows: usize,
-) -> Result<RecordBatch> {
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    RecordBatch::try_new_with_options(schema, columns, &options).map_err(Error::from)
-}
-
-/// One column of [`conform`]'s result. `None` if the rows lack it.
-pub fn conform_column(batch: &RecordBatch, wanted: &Field) -> Result<Option<ArrayRef>> {
-    let fields = batch.schema_ref().fields();
-    match fields.iter().position(|field| is_same(field, wanted)) {
-        Some(position) => conform_array(batch.column(position), wanted).map(Some),
-        None => Ok(None),
-    }
-}
-
-fn conform_columns(batch: &RecordBatch, wanted: &[FieldRef]) -> Result<Vec<ArrayRef>> {
-    let fields = batch.schema_ref().fields();
-    conform_members(fields, batch.columns(), wanted, batch.num_rows())
-}
-
-/// Picks the `wanted` fields from `arrays`. One that was added since is null, and one that was
-/// dropped since is left out.
-fn conform_members(
-    fields: &Fields,
-    arrays: &[ArrayRef],
-    wanted: &[FieldRef],
-    rows: usize,
-) -> Result<Vec<ArrayRef>> {
-    let pick = |(index, wanted): (usize, &FieldRef)| {
-        let found = match fields.get(index) {
-            Some(in_place) if is_same(in_place, wanted) => Some(index),
-            _ => fields.iter().position(|field| is_same(field, wanted)),
-        };
-        match found {
-            Some(found) => conform_array(&arrays[found], wanted),
-            None => Ok(new_null_array(wanted.data_type(), rows)),
-        }
-    };
-    wanted.iter().enumerate().map(pick).collect()
-}
-
-/// The id identifies a field across renames. A generation's `_tombstone` has an id that the base
-/// table may give to a later column.
-fn is_same(field: &Field, wanted: &Field) -> bool {
-    match [field, wanted].map(|field| field.metadata().get(LANCE_FIELD_ID_KEY)) {
-        [Some(id), Some(wanted_id)] => id == wanted_id && field.name() != TOMBSTONE,
-        _ => field.name() == wanted.name(),
-    }
-}
-
-fn conform_array(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
-    use DataType::*;
-    Ok(match (array.data_type(), wanted.data_type()) {
-        (from, to) if from == to => array.clone(),
-        (Struct(from), Struct(to)) => {
-            let members = conform_members(from, array.as_struct().columns(), to, array.len())?;
-            let nulls = array.nulls().cloned();
-            Arc::new(StructArray::try_new(to.clone(), members, nulls)?)
-        }
-        (List(_), List(item)) => conform_list(array.as_list::<i32>(), item)?,
-        (LargeList(_), LargeList(item)) => conform_list(array.as_list::<i64>(), item)?,
-        (FixedSizeList(_, length), FixedSizeList(item, same)) if length == same => {
-            let items = conform_array(array.as_fixed_size_list().values(), item)?;
-            let (item, nulls) = (item.clone(), array.nulls().cloned());
-            Arc::new(FixedSizeListArray::try_new(item, *length, items, nulls)?)
-        }
-        (FixedSizeList(own, _), List(item)) => {
-            conform_list(cast(array, &List(own.clone()))?.as_list::<i32>(), item)?
-        }
-        (from, to) if from.equals_datatype(to) => cast(array, to)?,
-        (from, to) if widens(from, to) => cast_wider(array, wanted)?,
-        (from, to) => {
-            let name = wanted.name();
-            return Err(Error::Conflict(format!(
-                "`{name}` is {to}, but these rows have {from}"
-            )));
-        }
-    })
-}
-
-fn conform_list<O: OffsetSizeTrait>(
-    list: &GenericListArray<O>,
-    item: &FieldRef,
-) -> Result<ArrayRef> {
-    let items = conform_array(list.values(), item)?;
-    let (offsets, nulls) = (list.offsets().clone(), list.nulls().cloned());
-    let list = GenericListArray::try_new(item.clone(), offsets, items, nulls)?;
-    Ok(Arc::new(list))
-}
-
-/// Fails rather than round an integer.
-fn cast_wider(array: &ArrayRef, wanted: &Field) -> Result<ArrayRef> {
-    let rounded = match (array.data_type(), wanted.data_type()) {
-        (DataType::Int64, DataType::Float64) => first_rounded::<Int64Type>(array),
-        (DataType::UInt64, DataType::Float64) => first_rounded::<UInt64Type>(array),
-        _ => None,
-    };
-    match rounded {
-        Some(number) => Err(Error::Conflict(format!(
-            "`{}` holds {number}, which float64 would round",
-            wanted.name()
-        ))),
-        None => Ok(cast(array, wanted.data_type())?),
-    }
-}
-
-/// The first of these integers that a float64 cannot hold exactly.
-fn first_rounded<T: ArrowPrimitiveType<Native: Into<i128>>>(array: &ArrayRef) -> Option<i128> {
-    let numbers = array.as_primitive::<T>().iter().flatten();
-    let is_rounded = |number: &i128| *number as f64 as i128 != *number;
-    numbers.map(Into::<i128>::into).find(is_rounded)
-}
-
 #[cfg(test)]
 mod tests {
+    use lance_core::datatypes::LANCE_FIELD_ID_KEY;
+
     use super::*;
 
     #[test]

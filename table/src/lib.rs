@@ -13,7 +13,9 @@
 #![recursion_limit = "256"]
 
 mod base;
+pub mod blob;
 mod commit;
+mod conform;
 mod dataset;
 pub mod ddl;
 mod error;
@@ -25,6 +27,7 @@ mod generation;
 mod history;
 mod index;
 mod key_index;
+mod lance_schema;
 mod lance_text;
 mod layout;
 mod mem_wal_index;
@@ -41,6 +44,7 @@ pub use base::Base;
 pub use commit::job::Job;
 pub use commit::lock::{fence_former_owner, resolve_indeterminate_commit};
 pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
+pub use conform::{conform, conform_array, conform_column};
 pub use dataset::manifests;
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
@@ -57,7 +61,7 @@ pub use generation::{
 pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
 pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, Probe};
 pub use lance_text::{column_path, schema_as_json};
-pub use layout::{Layout, conform, conform_column, tombstones};
+pub use layout::{Layout, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
 pub use shard::{
     DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,

@@ -3,6 +3,7 @@
 //! That takes the MemWAL system index, and a marker on each key column. Both change how LanceDB reads
 //! and writes a table, so a table has them only on request.
 
+use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::{
     LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION, Schema as LanceSchema,
@@ -10,22 +11,35 @@ use lance_core::datatypes::{
 use lance_table::system_index::mem_wal::{
     MEM_WAL_INDEX_NAME, MemWalIndexDetails, new_mem_wal_index_meta,
 };
+use memwal_schema::{contains, is_binary, is_blob, is_lance_json, stored_field, type_name};
 
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
+use crate::lance_schema::to_lance;
 use crate::shard::sharding_spec;
 use crate::{Base, Error, Result};
 
 /// The table's schema, with its key marked as Lance marks one.
-pub fn schema_with_key_markers(base: &Base) -> arrow::datatypes::Schema {
+pub fn schema_with_key_markers(base: &Base) -> Schema {
     let mut schema = base.dataset().schema().clone();
     mark_key(&mut schema, &base.settings().key);
-    (&schema).into()
+    let stored = Schema::from(&schema);
+    let for_clients = stored
+        .fields()
+        .iter()
+        .map(|field| lance_arrow::json::lance_json_to_arrow_json(field));
+    Schema::new_with_metadata(for_clients.collect::<Vec<_>>(), stored.metadata)
 }
 
 /// The columns that Lance's metadata marks as the key.
-pub fn marked_key(schema: &arrow::datatypes::Schema) -> Result<Vec<String>> {
-    let schema = LanceSchema::try_from(schema)?;
+pub fn marked_key(schema: &Schema) -> Result<Vec<String>> {
+    let schema = to_lance(&Schema::new(
+        schema
+            .fields()
+            .iter()
+            .map(|field| stored_field(field))
+            .collect::<Vec<_>>(),
+    ))?;
     let marked = schema.unenforced_primary_key();
     if marked.iter().any(|field| !schema.fields.contains(field)) {
         return Err(Error::Invalid(
@@ -33,6 +47,32 @@ pub fn marked_key(schema: &arrow::datatypes::Schema) -> Result<Vec<String>> {
         ));
     }
     Ok(marked.iter().map(|field| field.name.clone()).collect())
+}
+
+/// Whether Lance's own writers allow a key column of this type.
+pub(crate) fn is_lance_key(column: &Field) -> bool {
+    let data_type = column.data_type();
+    data_type.is_integer()
+        || data_type.is_string()
+        || is_binary(column)
+        || data_type == &DataType::Boolean
+}
+
+/// Fails if Lance's own readers and writers could not use the log of a table with these columns.
+pub(crate) fn check_publishable(columns: &Schema, key: &[String]) -> Result<()> {
+    let is_foreign = |column: &&FieldRef| {
+        is_blob(column)
+            || contains(column, is_lance_json)
+            || (key.contains(column.name()) && !is_lance_key(column))
+    };
+    match columns.fields().iter().find(is_foreign) {
+        Some(column) => Err(Error::Invalid(format!(
+            "with `mem_wal_index`, column `{}` cannot be {}",
+            column.name(),
+            type_name(column)
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Adds the index, or brings its shards and key up to date.

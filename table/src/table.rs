@@ -12,9 +12,9 @@ use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 use tokio::sync::watch;
 
-use crate::base::stored_settings;
 use crate::commit::lock::Commits;
 use crate::dataset::{blame_manifest, open_dataset};
+use crate::ddl::create::is_managed;
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{check_not_overwritten, drop, is_being_dropped, upgrade};
 use crate::error::guard;
@@ -77,7 +77,7 @@ impl Table {
             let Some(mut dataset) = open_dataset(storage, &dir).await? else {
                 return Ok(None);
             };
-            if stored_settings(&dataset)?.is_none() {
+            if !is_managed(storage, &dir, &dataset).await? {
                 return Ok(None);
             }
             let is_created = upgrade::is_created(&dataset).await?;
@@ -159,9 +159,16 @@ impl Table {
         })
     }
 
-    /// Like [`Self::refresh`], but costs one storage request while nobody has committed.
-    pub(crate) async fn refresh_if_stale(&self) -> Result<()> {
-        if self.base().dataset().has_successor_version().await? {
+    /// Like [`Self::refresh`], but costs two small requests, side by side, while nobody has committed.
+    pub async fn refresh_if_stale(&self) -> Result<()> {
+        let base = self.base();
+        // Another program's cleanup may have removed the next version, and then it has removed this one too.
+        let (has_next, is_there) = tokio::join!(
+            base.dataset().has_successor_version(),
+            self.storage
+                .exists(&base.dataset().manifest_location().path)
+        );
+        if has_next? || !is_there? {
             self.refresh().await?;
         }
         Ok(())

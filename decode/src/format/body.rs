@@ -11,8 +11,8 @@ use super::csv::Sheet;
 use super::unpack::{self, Stream, Utf8Text};
 use super::{ipc, json, parquet};
 use crate::decoded::Tally;
-use crate::value::cell;
-use crate::value::column::Context;
+use crate::value::arrow_input;
+use crate::value::rules::Context;
 use crate::{
     Constants, Decoded, Error, Inference, Limits, OnError, ReadOptions, RowsBuilder, Target,
 };
@@ -45,6 +45,8 @@ impl Format {
         let is_visible = |byte: &&u8| **byte != 0 && !byte.is_ascii_whitespace();
         match bytes[mark..].iter().find(is_visible) {
             None | Some(b'{' | b'[') => Self::Json,
+            // JSON allows no such lines, but its error names the line, and that of CSV would not.
+            Some(_) if is_json_after_remarks(&bytes[mark..]) => Self::Json,
             Some(_) => Self::Csv,
         }
     }
@@ -56,6 +58,18 @@ impl Format {
             detected => detected,
         }
     }
+}
+
+/// Whether JSON follows some comments or a Markdown fence.
+fn is_json_after_remarks(text: &[u8]) -> bool {
+    const REMARKS: [&[u8]; 6] = [b"#", b"//", b"/*", b"*", b"--", b"```"];
+    let is_remark =
+        |line: &&[u8]| line.is_empty() || REMARKS.iter().any(|mark| line.starts_with(mark));
+    let mut lines = text
+        .split(|byte| *byte == b'\n')
+        .map(<[u8]>::trim_ascii)
+        .skip_while(is_remark);
+    matches!(lines.next(), Some([b'{', ..] | [b'['] | [b'[', b'{', ..]))
 }
 
 /// Rows that have not been decoded yet.
@@ -225,7 +239,7 @@ fn decode_batches(
     let mut converted = Vec::new();
     for batch in batches {
         let (good, problems) =
-            cell::convert(&batch, target, &mut context, on_error == OnError::Reject)?;
+            arrow_input::convert(&batch, target, &mut context, on_error == OnError::Reject)?;
         tally.count_batch(batch.num_rows(), problems)?;
         converted.push(good);
     }

@@ -1,10 +1,12 @@
 //! Values that all rows of a body share, and that stand outside it, as in the path `region=EU/1.parquet`.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use memwal_schema::shorten;
+use arrow::datatypes::Fields;
+use memwal_schema::{column_for, shorten};
 
-use crate::value::column::Context;
+use crate::value::rules::Context;
 use crate::{Error, Rejection, Target, Value};
 
 /// Each column's value, for the rows that do not name the column. It is read like a field of a CSV file.
@@ -27,17 +29,20 @@ impl Constants {
         all.filter_map(|(name, text)| Some((name, text.as_deref()?)))
     }
 
-    pub(crate) fn get(&self, column: &str) -> Option<Value<'static>> {
-        let (_, text) = self.0.iter().find(|(name, _)| name == column)?;
-        let cell = text.clone().map(|text| Value::Cell(text.into()));
-        Some(cell.unwrap_or(Value::Null))
+    /// The values by the index of their column.
+    pub(crate) fn by_column(&self, columns: &Fields) -> BTreeMap<usize, Value<'static>> {
+        let placed = |(name, text): &(String, Option<String>)| {
+            let cell = text.clone().map(|text| Value::Cell(text.into()));
+            Some((column_for(columns, name)?.0, cell.unwrap_or(Value::Null)))
+        };
+        self.0.iter().filter_map(placed).collect()
     }
 
     /// Treats a column that the target lacks like such a field of the first row.
     pub(crate) fn check_known(&self, target: &Target) -> Result<(), Error> {
         let context = Context::new(target);
         for (name, _) in self.texts() {
-            if target.schema.fields().find(name).is_none()
+            if column_for(target.schema.fields(), name).is_none()
                 && let Err(refusal) = context.unknown_field(name)
             {
                 let problem = refusal.into_problem()?;

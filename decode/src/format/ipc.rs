@@ -16,24 +16,36 @@ use bytes::Bytes;
 use lz4_flex::frame::FrameDecoder;
 use memwal_schema::shorten;
 
-use super::unpack::{Stream, read_within};
+use super::ipc_file::IpcFile;
+use super::unpack::Stream;
 use crate::guard::guarded;
 use crate::{Error, Limits};
 
 pub(crate) const FILE_MAGIC: &[u8] = b"ARROW1";
 pub(crate) const CONTINUATION: &[u8] = &[0xff; 4];
-const MAX_FOOTER_BYTES: usize = 64 << 20;
 const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
+    if body.starts_with(FILE_MAGIC) {
+        let (mut allowance, mut batches) = (Allowance::of_body(limits), Vec::new());
+        let mut file = IpcFile::open(body.clone(), &mut allowance)?;
+        while let Some(batch) = file.next_batch(&mut allowance)? {
+            batches.push(batch);
+        }
+        return Ok((file.schema, batches));
+    }
     let stream = body.slice_ref(checked_stream(body, limits)?);
     guarded(|| decode(stream)).ok_or_else(mismatched)?
 }
 
 /// Reads no batch.
-pub(crate) fn schema(body: &[u8], limits: &Limits) -> Result<Schema, Error> {
-    let stream = checked_stream(body, limits)?;
-    let schema = guarded(|| try_schema_from_ipc_buffer(stream)).ok_or_else(mismatched)??;
+pub(crate) fn schema(body: &Bytes, limits: &Limits) -> Result<Schema, Error> {
+    let schema = if body.starts_with(FILE_MAGIC) {
+        Schema::clone(&IpcFile::open(body.clone(), &mut Allowance::of_body(limits))?.schema)
+    } else {
+        let stream = checked_stream(body, limits)?;
+        guarded(|| try_schema_from_ipc_buffer(stream)).ok_or_else(mismatched)??
+    };
     check_names(&schema, limits).map(|()| schema)
 }
 
@@ -51,34 +63,23 @@ pub(crate) fn check_names(schema: &Schema, limits: &Limits) -> Result<(), Error>
     Ok(())
 }
 
-/// The batches of a stream or file of any length, one message at a time.
+/// The batches of a stream of any length, one message at a time.
 pub(crate) struct Batches {
     source: BufReader<Stream>,
     decoder: StreamDecoder,
     /// The decoder emits a batch with an empty body only once it has the next message, which it leaves here.
     unread: Buffer,
-    is_file: bool,
     has_ended: bool,
 }
 
 impl Batches {
-    /// Beyond this, a header is more likely damaged than true.
-    const MAX_MESSAGE_BYTES: u64 = 8 << 30;
-
-    pub(crate) fn new(source: Stream) -> Result<Self, Error> {
-        let mut source = BufReader::new(source);
-        let is_file = source.fill_buf()?.starts_with(FILE_MAGIC);
-        if let Some(padded) = source.fill_buf()?.strip_prefix(FILE_MAGIC) {
-            let padding = padded.iter().take_while(|byte| **byte == 0).count();
-            source.consume(FILE_MAGIC.len() + padding);
-        }
-        Ok(Self {
-            source,
+    pub(crate) fn new(source: Stream) -> Self {
+        Self {
+            source: BufReader::new(source),
             decoder: StreamDecoder::new(),
             unread: Buffer::default(),
-            is_file,
             has_ended: false,
-        })
+        }
     }
 
     pub(crate) fn next_batch(&mut self) -> Result<Option<RecordBatch>, Error> {
@@ -90,20 +91,13 @@ impl Batches {
             }
             self.unread = match self.next_message()? {
                 Some(message) => Buffer::from_vec(message),
+                None if !self.source.fill_buf()?.is_empty() => return Err(incomplete()),
                 None => {
-                    self.check_end()?;
                     self.has_ended = true;
                     Buffer::from(END_OF_STREAM)
                 }
             };
         }
-    }
-
-    fn check_end(&mut self) -> Result<(), Error> {
-        let footer_bytes = if self.is_file { MAX_FOOTER_BYTES } else { 0 };
-        let rest = read_within(&mut self.source, footer_bytes)?;
-        let is_complete = rest.is_some_and(|rest| !self.is_file || rest.ends_with(FILE_MAGIC));
-        is_complete.then_some(()).ok_or_else(incomplete)
     }
 
     fn next_message(&mut self) -> Result<Option<Vec<u8>>, Error> {
@@ -125,12 +119,8 @@ impl Batches {
         let message = parse_header(&header)?;
         append(&mut bytes, message.bodyLength() as u64)?;
         let buffers = &bytes[END_OF_STREAM.len() + length..];
-        match claimed_bytes(&message, buffers) {
-            Some(..=Self::MAX_MESSAGE_BYTES) if check_lz4(&message, buffers).is_some() => {
-                Ok(Some(bytes))
-            }
-            _ => Err(mismatched()),
-        }
+        Allowance::of_one_message().check(&message, buffers)?;
+        Ok(Some(bytes))
     }
 }
 
@@ -147,17 +137,9 @@ fn decode(stream: Bytes) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
     Ok((decoder.schema().ok_or_else(no_schema)?, batches))
 }
 
-/// The messages of the body, without the end marker, once their claimed sizes are known to fit.
-fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error> {
-    // A file is a stream between a padded magic number and a footer.
-    let file = body.strip_prefix(FILE_MAGIC).map(|padded| {
-        let padding = padded.iter().take_while(|byte| **byte == 0).count();
-        &padded[padding..]
-    });
-    let stream = file.unwrap_or(body);
-
-    let mut rest = stream;
-    let mut inflated: u64 = 0;
+/// The messages of the stream, without the end marker, once their claimed sizes are known to fit.
+fn checked_stream<'a>(stream: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error> {
+    let (mut rest, mut allowance) = (stream, Allowance::of_body(limits));
     while !rest.is_empty() && !rest.starts_with(END_OF_STREAM) {
         let (length, framed) = header_length(rest)?;
         let (header, framed) = framed.split_at_checked(length).ok_or_else(cut_short)?;
@@ -165,24 +147,54 @@ fn checked_stream<'a>(body: &'a [u8], limits: &Limits) -> Result<&'a [u8], Error
         let length = usize::try_from(message.bodyLength()).map_err(|_| cut_short())?;
         let buffers;
         (buffers, rest) = framed.split_at_checked(length).ok_or_else(cut_short)?;
+        allowance.check(&message, buffers)?;
+    }
+    if rest.len() > END_OF_STREAM.len() {
+        return Err(incomplete());
+    }
+    Ok(&stream[..stream.len() - rest.len()])
+}
 
-        inflated = inflated.saturating_add(claimed_bytes(&message, buffers).ok_or_else(cut_short)?);
-        if inflated > limits.decoded_bytes as u64 {
-            let limit = limits.decoded_bytes;
+/// Bounds the memory that messages claim, once they are decompressed.
+pub(crate) struct Allowance {
+    limit_bytes: u64,
+    used_bytes: u64,
+}
+
+impl Allowance {
+    fn of_body(limits: &Limits) -> Self {
+        Self {
+            limit_bytes: limits.decoded_bytes as u64,
+            used_bytes: 0,
+        }
+    }
+
+    /// For input of any length. Beyond this, a header is more likely damaged than true.
+    pub(crate) fn of_one_message() -> Self {
+        Self {
+            limit_bytes: 8 << 30,
+            used_bytes: 0,
+        }
+    }
+
+    /// `framed` is a message's header, with the marker and the length before it.
+    pub(super) fn check_framed(&mut self, framed: &[u8], buffers: &[u8]) -> Result<(), Error> {
+        // A file may name one message many times, so even an empty one must cost something.
+        self.used_bytes += framed.len() as u64;
+        self.check(&parse_header(header_length(framed)?.1)?, buffers)
+    }
+
+    fn check(&mut self, message: &arrow_ipc::Message<'_>, buffers: &[u8]) -> Result<(), Error> {
+        let claimed = claimed_bytes(message, buffers).ok_or_else(cut_short)?;
+        self.used_bytes = self.used_bytes.saturating_add(claimed);
+        if self.used_bytes > self.limit_bytes {
+            let limit = self.limit_bytes;
             return Err(Error::TooLarge(format!(
                 "the Arrow data is over {limit} bytes once decompressed; send fewer rows at a time"
             )));
         }
-        check_lz4(&message, buffers).ok_or_else(mismatched)?;
+        check_lz4(message, buffers).ok_or_else(mismatched)
     }
-    let complete = match file {
-        Some(_) => body.ends_with(FILE_MAGIC),
-        None => rest.len() <= END_OF_STREAM.len(),
-    };
-    if !complete {
-        return Err(incomplete());
-    }
-    Ok(&stream[..stream.len() - rest.len()])
 }
 
 /// The memory that the message's buffers will take, with a byte for every eight values so that
@@ -254,18 +266,18 @@ fn parse_header(header: &[u8]) -> Result<arrow_ipc::Message<'_>, Error> {
     arrow_ipc::root_as_message(header).map_err(|_| malformed("a message header is damaged"))
 }
 
-fn incomplete() -> Error {
+pub(super) fn incomplete() -> Error {
     malformed("its end is missing, or other data follows it")
 }
 
-fn cut_short() -> Error {
+pub(super) fn cut_short() -> Error {
     malformed("it is cut short")
 }
 
-fn mismatched() -> Error {
+pub(super) fn mismatched() -> Error {
     malformed("its headers do not match its buffers")
 }
 
-fn malformed(problem: &str) -> Error {
+pub(super) fn malformed(problem: &str) -> Error {
     Error::Malformed(format!("invalid Arrow IPC data: {problem}"))
 }

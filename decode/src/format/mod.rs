@@ -5,6 +5,7 @@ pub(crate) mod constants;
 pub(crate) mod csv;
 mod flat;
 pub(crate) mod ipc;
+mod ipc_file;
 pub(crate) mod json;
 pub(crate) mod lines;
 pub(crate) mod options;

@@ -92,7 +92,7 @@ fn a_column_gets_the_type_that_holds_all_its_values() {
         ("NO", "string"),
         ("no yes", "bool"),
         ("2025-03-04 2025-03-04T05:06:07Z", "timestamp"),
-        ("2025-03-04T05:06:07.123456789Z", "string"),
+        ("2025-03-04T05:06:07.123456789Z", "timestamp(ns)"),
         ("20250304", "int64"),
         ("12:30 5:06:07", "time"),
     ];
@@ -175,7 +175,7 @@ fn the_header_is_never_mistaken_for_a_title() {
     );
     assert_eq!(
         table("\u{feff}a.b,c\n1,x\n\u{feff}a.b,c\n2,y\n"),
-        ["a_b int64|c string", "1|x", "2|y"]
+        ["a.b int64|c string", "1|x", "2|y"]
     );
     assert!(refusal("name\nSmith, John\nDoe, Jane\n").contains("expected 1 fields"));
     assert!(refusal("a,b\nx,y,z\nu,v,w\n").contains("expected 2 fields"));

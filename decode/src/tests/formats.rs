@@ -162,9 +162,12 @@ fn arrow_that_is_cut_short_or_goes_on_is_not_taken_for_whole() {
     let [stream, file] = [ipc::CONTINUATION, ipc::FILE_MAGIC]
         .map(|start| bodies.iter().find(|body| body.starts_with(start)).unwrap());
     for bytes in [stream.repeat(2), file[..file.len() - 20].to_vec()] {
-        let mut parts =
-            Parts::of_stream(std::io::Cursor::new(bytes), &options(""), 1 << 20).unwrap();
-        assert!(parts.any(|part| part.is_err()));
+        let parts = Parts::of_stream(std::io::Cursor::new(bytes), &options(""), 1 << 20);
+        assert!(
+            parts
+                .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+                .is_err()
+        );
     }
 }
 

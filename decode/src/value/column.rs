@@ -3,67 +3,28 @@
 //! Arrow's own builders cannot take a row back. These can, so a row that fails in its last
 //! column leaves nothing behind and costs no more than a good one.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use arrow::array::{
-    ArrayData, ArrayRef, BooleanBufferBuilder, NullBufferBuilder, make_array, new_null_array,
+    ArrayData, ArrayRef, BooleanBufferBuilder, NullBufferBuilder, StructArray, make_array,
+    new_null_array,
 };
 use arrow::buffer::Buffer;
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
-use memwal_schema::{canonical_type, is_json, type_name};
+use memwal_schema::{
+    blob_bytes_field, children, is_blob, is_lance_json, is_uuid, is_vector_number, type_name,
+};
 
-use super::fixed::{FixedCells, Rounding};
+use super::blob::blob_cells;
+use super::bytes::BytesRule;
+use super::fixed::FixedCells;
 use super::members::Members;
-use super::{scalar, text_format};
+use super::rules::{Context, Rules};
+use super::{duration, scalar, text_format};
 use crate::error::ValueError;
-use crate::format::options::Conventions;
-use crate::{Error, Limits, Target, UnknownFields, Value, Widening};
-
-/// What all the columns of one body share.
-#[derive(Debug)]
-pub(crate) struct Context {
-    unknown_fields: UnknownFields,
-    limits: Limits,
-    limit_bytes: usize,
-    used_bytes: usize,
-    /// Whether some text was not plain, so that other rows may tell how to read it.
-    pub(crate) has_respelled: bool,
-}
-
-impl Context {
-    pub(crate) fn new(target: &Target) -> Self {
-        Self {
-            unknown_fields: target.unknown_fields,
-            // Offsets are 32 bits wide.
-            limit_bytes: target.limits.decoded_bytes.min(i32::MAX as usize),
-            used_bytes: 0,
-            limits: target.limits,
-            has_respelled: false,
-        }
-    }
-
-    /// Accounts for memory before it is allocated.
-    #[inline]
-    pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), Error> {
-        self.used_bytes = self.used_bytes.saturating_add(bytes);
-        if self.used_bytes > self.limit_bytes {
-            return Err(Error::too_many_rows(self.limit_bytes));
-        }
-        Ok(())
-    }
-
-    /// Decides on a value, other than null, in a field that the table lacks.
-    pub(crate) fn unknown_field(&self, name: &str) -> Result<(), ValueError> {
-        match self.unknown_fields {
-            UnknownFields::Ignore => Ok(()),
-            UnknownFields::Report => Err(Error::NewFields.into()),
-            UnknownFields::Reject => {
-                Err(ValueError::from("the table has no such column").within(name))
-            }
-        }
-    }
-}
+use crate::{Value, Widening};
 
 /// The memory that one row of this type takes even when it is null.
 pub fn slot_bytes(data_type: &DataType) -> usize {
@@ -78,38 +39,12 @@ pub fn slot_bytes(data_type: &DataType) -> usize {
     }
 }
 
-/// What decides a column's cells besides its type. Nested fields share it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rules {
-    pub(crate) conventions: Conventions,
-    pub(crate) widening: Widening,
-    pub(crate) is_inferred: bool,
-}
-
-impl Rules {
-    fn rounding(self) -> Rounding {
-        match self.widening {
-            _ if self.is_inferred => Rounding::None,
-            Widening::Never => Rounding::All,
-            _ => Rounding::OnlyText,
-        }
-    }
-
-    /// A value that its format declares to be text may be a code, such as `007` or `NA`. Only a user can
-    /// say otherwise: by declaring the column, or by an option on how to read values of its type.
-    fn takes_text_literally(self, field: &Field) -> bool {
-        let given = self.conventions;
-        let has_option = match canonical_type(field).as_ref().unwrap_or(field).data_type() {
-            temporal if temporal.is_temporal() => given.dates.is_some() || given.epoch.is_some(),
-            number => given.decimal.is_some() && number.is_numeric() && !number.is_integer(),
-        };
-        self.is_inferred && !has_option
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Column {
+    /// Of the values that are pushed.
     field: FieldRef,
+    /// The dictionary or the blob that those values are put in at the end.
+    wrapper: Option<FieldRef>,
     slot_bytes: usize,
     rules: Rules,
     respells_all_text: bool,
@@ -125,7 +60,7 @@ enum Cells {
     Bytes {
         ends: Vec<i32>,
         bytes: Vec<u8>,
-        json: bool,
+        rule: BytesRule,
     },
     List {
         ends: Vec<i32>,
@@ -136,6 +71,12 @@ enum Cells {
         items: Box<Column>,
     },
     Struct(Members),
+    /// Its entries are structs of a key and a value.
+    Map {
+        ends: Vec<i32>,
+        keys: Box<Column>,
+        values: Box<Column>,
+    },
     /// A type that only another program can create. It takes Arrow input of exactly that type.
     OnlyNulls,
 }
@@ -147,32 +88,43 @@ impl Column {
             widening: Widening::Never,
             ..rules
         };
+        if let Some(plain) = unwrapped(field) {
+            let wrapper = Some(field.clone());
+            return Self {
+                wrapper,
+                ..Self::new(&plain.into(), fixed)
+            };
+        }
         let cells = match field.data_type() {
             Boolean => Cells::Bits(BooleanBufferBuilder::new(0)),
-            Utf8 | LargeUtf8 | Binary | LargeBinary => Cells::Bytes {
-                ends: vec![0],
-                bytes: Vec::new(),
-                json: is_json(field),
-            },
-            List(item) => Cells::List {
+            List(item) | LargeList(item) => Cells::List {
                 ends: vec![0],
                 items: Self::new(item, rules).into(),
             },
-            LargeList(item) => Cells::List {
+            Map(entries, _) if children(entries).len() == 2 => Cells::Map {
                 ends: vec![0],
-                items: Self::new(item, fixed).into(),
+                keys: Self::new(&children(entries)[0], Rules::default()).into(),
+                values: Self::new(&children(entries)[1], rules).into(),
             },
             FixedSizeList(item, length) => Cells::Vector {
                 length: *length as usize,
-                items: Self::new(item, if rules.is_inferred { rules } else { fixed }).into(),
+                items: Self::new(item, if rules.is_inferred() { rules } else { fixed }).into(),
             },
             Struct(fields) => Cells::Struct(Members::new(fields, |_, _| rules)),
-            other => {
-                FixedCells::new(other, rules.rounding()).map_or(Cells::OnlyNulls, Cells::Fixed)
-            }
+            other => match BytesRule::of(field) {
+                Some(rule) => Cells::Bytes {
+                    ends: vec![0],
+                    bytes: Vec::new(),
+                    rule,
+                },
+                None => {
+                    FixedCells::new(other, rules.rounding()).map_or(Cells::OnlyNulls, Cells::Fixed)
+                }
+            },
         };
         Self {
             field: field.clone(),
+            wrapper: None,
             slot_bytes: slot_bytes(field.data_type()),
             rules,
             respells_all_text: text_format::is_always_needed(field, rules.conventions),
@@ -188,6 +140,10 @@ impl Column {
 
     pub(crate) fn len(&self) -> usize {
         self.valid.len()
+    }
+
+    pub(crate) fn is_valid(&self, row: usize) -> bool {
+        self.valid.is_valid(row)
     }
 
     /// After a refusal the column may hold part of the value, until it is truncated.
@@ -219,6 +175,20 @@ impl Column {
         };
         if is_spelled_as_text && self.push_plain(value, context)? {
             return Ok(());
+        }
+        let is_declared_text = matches!(value, Value::Text(_));
+        let data_type = self.field.data_type();
+        // The source's own schema has changed from a number to text.
+        if is_declared_text && data_type.is_numeric() && self.rules.follows_source() {
+            return Err(ValueError::too_narrow(DataType::Utf8));
+        }
+        if let Some(to) = self
+            .rules
+            .widening
+            .wider(data_type, value)
+            .filter(|_| is_spelled_as_text)
+        {
+            return Err(ValueError::too_narrow(to));
         }
         let advice = "to have text read as that type, name the column in the table's definition";
         Err(format!("{}; {advice}", mismatch(&self.field, value)).into())
@@ -268,8 +238,8 @@ impl Column {
                 context.spend(self.slot_bytes)?;
                 cells.push(bits);
             }
-            (Cells::Bytes { ends, bytes, json }, _) => {
-                let Some(cell) = variable_bytes(value, self.field.data_type(), *json) else {
+            (Cells::Bytes { ends, bytes, rule }, _) => {
+                let Some(cell) = rule.cell(value) else {
                     return Ok(false);
                 };
                 context.spend(self.slot_bytes + cell.len())?;
@@ -305,8 +275,10 @@ impl Column {
                 ends.push(items.len() as i32);
             }
             (Cells::Vector { length, items }, Value::List(values)) => {
-                let is_vector = || values.len() == *length && !values.contains(&Value::Null);
-                if self.rules.widening == Widening::Kind && !is_vector() {
+                let allows_nulls = !is_vector_number(items.field.data_type());
+                let fits =
+                    || values.len() == *length && (allows_nulls || !values.contains(&Value::Null));
+                if self.rules.widening == Widening::Kind && !fits() {
                     return Err(ValueError::too_narrow(DataType::List(items.field.clone())));
                 }
                 if values.len() != *length {
@@ -315,13 +287,41 @@ impl Column {
                 }
                 for item in values {
                     items.push(item, context)?;
-                    if !items.valid.is_valid(items.len() - 1) {
+                    if !allows_nulls && !items.is_valid(items.len() - 1) {
                         return Err("a vector cannot hold a null".into());
                     }
                 }
             }
+            (Cells::Map { ends, keys, values }, Value::Object(entries) | Value::Map(entries)) => {
+                context.spend(self.slot_bytes)?;
+                for (name, value) in entries {
+                    keys.push(&Value::Cell(name.as_ref().into()), context)?;
+                    values.push(value, context)?;
+                }
+                ends.push(keys.len() as i32);
+            }
+            // Polars and LanceDB's client have a map as the list of its entries.
+            (Cells::Map { ends, keys, values }, Value::List(entries)) => {
+                context.spend(self.slot_bytes)?;
+                for entry in entries {
+                    let (key, value) = key_and_value(entry)
+                        .ok_or("expected entries with a `key` and a `value`")?;
+                    keys.push(key, context)?;
+                    values.push(value, context)?;
+                }
+                ends.push(keys.len() as i32);
+            }
             (Cells::Struct(members), Value::Object(fields) | Value::Map(fields)) => {
                 members.push(fields, self.valid.len(), context)?;
+            }
+            (Cells::Struct(members), Value::Duration { count, unit })
+                if duration::is_protobuf_struct(&self.field) =>
+            {
+                members.push(
+                    &duration::protobuf_members(*count, *unit),
+                    self.valid.len(),
+                    context,
+                )?;
             }
             _ => return Ok(false),
         }
@@ -338,7 +338,13 @@ impl Column {
         match &mut self.cells {
             Cells::Bits(bits) => bits.append_n(rows, false),
             Cells::Fixed(cells) => cells.buffer.extend_zeros(rows * self.slot_bytes),
-            Cells::Bytes { ends, .. } | Cells::List { ends, .. } => {
+            Cells::Bytes { ends, bytes, rule } if rule.is_fixed() => {
+                for _ in 0..rows {
+                    bytes.resize(bytes.len() + self.slot_bytes, 0);
+                    ends.push(bytes.len() as i32);
+                }
+            }
+            Cells::Bytes { ends, .. } | Cells::List { ends, .. } | Cells::Map { ends, .. } => {
                 let end = ends[ends.len() - 1];
                 ends.resize(ends.len() + rows, end);
             }
@@ -361,6 +367,11 @@ impl Column {
                 ends.truncate(rows + 1);
                 items.truncate(ends[rows] as usize);
             }
+            Cells::Map { ends, keys, values } => {
+                ends.truncate(rows + 1);
+                keys.truncate(ends[rows] as usize);
+                values.truncate(ends[rows] as usize);
+            }
             Cells::Vector { length, items } => items.truncate(rows * *length),
             Cells::Struct(members) => members.truncate(rows),
             Cells::OnlyNulls => {}
@@ -376,11 +387,14 @@ impl Column {
             }
             _ => Buffer::from_vec(ends),
         };
-        let (buffers, children) = match self.cells {
+        let (buffers, nested) = match self.cells {
             Cells::Bits(mut bits) => (vec![bits.finish().into_inner()], vec![]),
             Cells::Fixed(FixedCells { mut buffer, .. }) => {
                 buffer.shrink_to_fit();
                 (vec![buffer.into()], vec![])
+            }
+            Cells::Bytes { bytes, rule, .. } if rule.is_fixed() => {
+                (vec![Buffer::from_slice_ref(bytes)], vec![])
             }
             Cells::Bytes {
                 ends, mut bytes, ..
@@ -391,32 +405,45 @@ impl Column {
             Cells::List { ends, items } => (vec![offsets(ends)], vec![items.finish()?]),
             Cells::Vector { items, .. } => (vec![], vec![items.finish()?]),
             Cells::Struct(members) => (vec![], members.finish()?),
+            Cells::Map { ends, keys, values } => {
+                let parts = children(&children(&self.field)[0]).into();
+                let entries =
+                    StructArray::try_new(parts, vec![keys.finish()?, values.finish()?], None)?;
+                (vec![offsets(ends)], vec![Arc::new(entries) as _])
+            }
             Cells::OnlyNulls => return Ok(new_null_array(data_type, rows)),
         };
         let data = ArrayData::builder(data_type.clone())
             .len(rows)
             .nulls(self.valid.finish())
             .buffers(buffers)
-            .child_data(children.iter().map(|child| child.to_data()).collect());
-        Ok(make_array(data.build()?))
+            .child_data(nested.iter().map(|child| child.to_data()).collect());
+        let cells = make_array(data.build()?);
+        match self.wrapper {
+            Some(blob) if is_blob(&blob) => blob_cells(&cells),
+            Some(dictionary) => cast(&cells, dictionary.data_type()),
+            None => Ok(cells),
+        }
     }
 }
 
-#[inline]
-fn variable_bytes<'a>(
-    value: &'a Value<'_>,
-    data_type: &DataType,
-    json: bool,
-) -> Option<Cow<'a, [u8]>> {
-    let text = match data_type {
-        DataType::Binary | DataType::LargeBinary => return scalar::bytes(value),
-        _ if json => scalar::json(value)?,
-        _ => scalar::text(value)?,
+fn key_and_value<'v, 'a>(entry: &'v Value<'a>) -> Option<(&'v Value<'a>, &'v Value<'a>)> {
+    let Value::Object(members) = entry else {
+        return None;
     };
-    Some(match text {
-        Cow::Borrowed(text) => text.as_bytes().into(),
-        Cow::Owned(text) => text.into_bytes().into(),
-    })
+    let member = |wanted: &str| members.iter().find(|(name, _)| name == wanted);
+    (members.len() == 2).then_some((&member("key")?.1, &member("value")?.1))
+}
+
+/// The field of the values in a dictionary or a blob.
+fn unwrapped(field: &Field) -> Option<Field> {
+    match field.data_type() {
+        DataType::Dictionary(_, values) => Some(field.clone().with_data_type(*values.clone())),
+        _ if is_blob(field) => {
+            Some(blob_bytes_field(field.name()).with_nullable(field.is_nullable()))
+        }
+        _ => None,
+    }
 }
 
 #[cold]
@@ -424,7 +451,12 @@ fn mismatch(field: &FieldRef, value: &Value<'_>) -> String {
     let form = match field.data_type() {
         DataType::Timestamp(..) => ", such as \"2025-03-04T05:06:07.123456Z\"",
         DataType::Date32 => ", such as \"2025-03-04\"",
-        DataType::Binary => " (base64 in JSON and CSV)",
+        DataType::Duration(_) => ", such as \"PT1M30S\"",
+        _ if is_lance_json(field) => " with no repeated name, and no number beyond 64 bits",
+        _ if is_uuid(field) => "",
+        DataType::Binary | DataType::LargeBinary | DataType::FixedSizeBinary(_) => {
+            " (base64 in JSON and CSV)"
+        }
         _ => "",
     };
     let expected = type_name(field);

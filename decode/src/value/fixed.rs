@@ -1,10 +1,10 @@
-//! The cells of fixed width: numbers, dates and times.
+//! The cells of fixed width that fit 128 bits: numbers, dates, times and durations.
 
 use arrow::buffer::MutableBuffer;
 use arrow::datatypes::DataType;
 
-use super::scalar;
 use super::temporal::{self, NANOS_PER_DAY, nanos_per};
+use super::{duration, scalar};
 use crate::Value;
 
 /// A column's cells, and what its type asks of a value, worked out once.
@@ -17,7 +17,7 @@ pub(crate) struct FixedCells {
     highest: i128,
 }
 
-/// Which numbers a float32 column rounds, rather than refuse.
+/// Which numbers a float16 or float32 column rounds, rather than refuse.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rounding {
     All,
@@ -26,13 +26,26 @@ pub(crate) enum Rounding {
     None,
 }
 
+impl Rounding {
+    #[inline(always)]
+    fn allows(self, value: &Value<'_>) -> bool {
+        match self {
+            Self::All => true,
+            Self::OnlyText => !matches!(value, Value::Float64(_)),
+            Self::None => false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Rule {
     Exact { scale: i8 },
+    Float16(Rounding),
     Float32(Rounding),
     Float64,
     Instant { step_nanos: i128, factor: i128 },
     Time { step_nanos: i128 },
+    Duration { step_nanos: i128 },
 }
 
 impl FixedCells {
@@ -41,6 +54,7 @@ impl FixedCells {
         use DataType::*;
         let instant = |step_nanos, factor| Rule::Instant { step_nanos, factor };
         let rule = match data_type {
+            Float16 => Rule::Float16(rounding),
             Float32 => Rule::Float32(rounding),
             Float64 => Rule::Float64,
             Decimal128(_, scale) => Rule::Exact { scale: *scale },
@@ -48,6 +62,9 @@ impl FixedCells {
             Date64 => instant(NANOS_PER_DAY, 86_400_000),
             Timestamp(unit, _) => instant(nanos_per(unit), 1),
             Time32(unit) | Time64(unit) => Rule::Time {
+                step_nanos: nanos_per(unit),
+            },
+            Duration(unit) => Rule::Duration {
                 step_nanos: nanos_per(unit),
             },
             integer if integer.is_integer() => Rule::Exact { scale: 0 },
@@ -77,19 +94,20 @@ impl FixedCells {
     pub(crate) fn bits(&self, value: &Value<'_>) -> Option<i128> {
         let bits = match self.rule {
             Rule::Exact { scale } => scalar::exact(value, scale)?,
+            Rule::Float16(rounding) => {
+                let float = scalar::float16(value)?;
+                let fits = rounding.allows(value) || scalar::reads_back(value, float.to_f32());
+                fits.then_some(float.to_bits())?.into()
+            }
             Rule::Float32(rounding) => {
                 let float = scalar::float32(value)?;
-                let may_round = match rounding {
-                    Rounding::All => true,
-                    Rounding::OnlyText => !matches!(value, Value::Float64(_)),
-                    Rounding::None => false,
-                };
-                let fits = may_round || scalar::reads_back(value, float);
+                let fits = rounding.allows(value) || scalar::reads_back(value, float);
                 fits.then_some(float.to_bits())?.into()
             }
             Rule::Float64 => scalar::float64(value)?.to_bits().into(),
             Rule::Instant { step_nanos, factor } => temporal::instant(value, step_nanos)? * factor,
             Rule::Time { step_nanos } => temporal::time_of_day(value, step_nanos)?,
+            Rule::Duration { step_nanos } => duration::steps(value, step_nanos)?,
         };
         (self.lowest <= bits && bits <= self.highest).then_some(bits)
     }

@@ -7,9 +7,11 @@ use arrow::array::{ArrayRef, BooleanBufferBuilder};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{Field, Fields};
 use arrow::error::ArrowError;
+use memwal_schema::column_for;
 
-use super::column::{Column, Context, Rules};
+use super::column::Column;
 use super::partial::Partial;
+use super::rules::{Context, Rules};
 use crate::error::ValueError;
 use crate::{Constants, Error, Value};
 
@@ -17,6 +19,8 @@ use crate::{Constants, Error, Value};
 pub(crate) struct Members {
     columns: Vec<Column>,
     by_name: HashMap<String, usize>,
+    /// Set if the members are a table's columns.
+    of_table: Option<Fields>,
     /// Set if rows may leave cells as they are stored.
     keeping: Option<Keeping>,
     /// The columns that have a value for the rows which do not name them.
@@ -41,16 +45,19 @@ impl Members {
         Self {
             columns: columns.collect(),
             by_name: names.zip(0..).collect(),
+            of_table: None,
             keeping: None,
             constants: Vec::new(),
         }
     }
 
-    pub(crate) fn fill_absent_with(&mut self, constants: &Constants) {
-        let columns = self.columns.iter().enumerate();
-        self.constants = columns
-            .filter_map(|(index, column)| Some((index, constants.get(column.field().name())?)))
-            .collect();
+    pub(crate) fn fill_absent_with(&mut self, constants: &Constants, columns: &Fields) {
+        self.constants = constants.by_column(columns).into_iter().collect();
+    }
+
+    /// Lets fields with a dot in their name find their columns.
+    pub(crate) fn follow_source_names(&mut self, columns: &Fields) {
+        self.of_table = Some(columns.clone());
     }
 
     pub(crate) fn allow_keeping(&mut self, partial: &Partial) {
@@ -77,7 +84,7 @@ impl Members {
             // Fields nearly always come in the table's order, which spares the hash lookup.
             let index = match self.columns.get(expected) {
                 Some(column) if column.field().name() == name => Some(expected),
-                _ => self.by_name.get(name.as_ref()).copied(),
+                _ => self.find(name),
             };
             let Some(index) = index else {
                 if !matches!(value, Value::Null | Value::Unchanged) {
@@ -92,6 +99,16 @@ impl Members {
             expected = index + 1;
         }
         self.fill_absent(row, context)
+    }
+
+    fn find(&mut self, name: &str) -> Option<usize> {
+        if let Some(index) = self.by_name.get(name) {
+            return Some(*index);
+        }
+        let columns = self.of_table.as_ref().filter(|_| name.contains('.'))?;
+        let (index, _) = column_for(columns, name)?;
+        self.by_name.insert(name.into(), index);
+        Some(index)
     }
 
     /// Like [`Self::push`], for values whose columns are known by index.

@@ -1,11 +1,18 @@
 //! [`Value`], which every format is read into, and the rules that turn values into Arrow columns.
 
+pub(crate) mod arrow_input;
+pub(crate) mod blob;
+mod bytes;
 pub(crate) mod cell;
 pub(crate) mod column;
+pub(crate) mod convert;
+pub(crate) mod decimal;
+pub(crate) mod duration;
 mod fixed;
 mod members;
 pub(crate) mod partial;
 pub(crate) mod rows;
+pub(crate) mod rules;
 pub(crate) mod scalar;
 pub(crate) mod temporal;
 pub(crate) mod text_format;
@@ -14,9 +21,11 @@ pub(crate) mod widening;
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+use arrow::datatypes::TimeUnit;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use memwal_schema::shorten;
+use uuid::Uuid;
 
 /// One value as its source gave it, before any conversion.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +49,9 @@ pub enum Value<'a> {
         unscaled: i128,
         scale: i8,
     },
+    /// A decimal that [`Self::Decimal`] cannot hold, in decimal notation.
+    LongDecimal(String),
+    Uuid(Uuid),
     Date {
         days: i64,
     },
@@ -48,6 +60,10 @@ pub enum Value<'a> {
     },
     Timestamp {
         nanos: i128,
+    },
+    Duration {
+        count: i64,
+        unit: TimeUnit,
     },
     List(Vec<Value<'a>>),
     /// Named fields, in the source's order and with its duplicates.
@@ -67,15 +83,32 @@ impl Value<'_> {
         }
     }
 
-    /// A decimal, date or time in its canonical text format, as stored in a string column.
+    /// A decimal, UUID, date, time or duration in its canonical text format, as stored in a string column.
     pub(crate) fn canonical_text(&self) -> Option<String> {
         match *self {
-            Self::Decimal { unscaled, scale } => Some(decimal_text(unscaled, scale)),
+            Self::Decimal { unscaled, scale } => Some(decimal::text(unscaled, scale.into())),
+            Self::LongDecimal(ref text) => Some(text.clone()),
+            Self::Uuid(uuid) => Some(uuid.to_string()),
+            Self::Duration { count, unit } => {
+                Some(duration::text(0, 0, duration::in_nanos(count, unit)))
+            }
             Self::Date { days } => temporal::date_text(days),
             Self::Time { nanos } => temporal::time_text(nanos),
             Self::Timestamp { nanos } => temporal::timestamp_text(nanos),
             _ => None,
         }
+    }
+
+    /// The value as a table or CSV shows it. A null has no text.
+    pub(crate) fn plain_text(&self) -> Option<String> {
+        Some(match self {
+            Self::Null => return None,
+            Self::Text(text) | Self::Quoted(text) | Self::Cell(text) => text.to_string(),
+            Self::Bytes(bytes) => BASE64_STANDARD.encode(bytes),
+            Self::Float32(number) => format!("{number:?}"),
+            Self::Float64(number) => format!("{number:?}"),
+            other => other.canonical_text().unwrap_or_else(|| other.to_string()),
+        })
     }
 
     /// The value as it appears in a rejection.
@@ -107,8 +140,14 @@ impl fmt::Display for Value<'_> {
             Self::Float64(number) if number.is_finite() => write!(f, "{number:?}"),
             Self::Float32(number) => write!(f, "\"{number}\""),
             Self::Float64(number) => write!(f, "\"{number}\""),
-            Self::Decimal { unscaled, scale } => f.write_str(&decimal_text(*unscaled, *scale)),
-            Self::Date { days: raw } | Self::Time { nanos: raw } => self.write_time(raw, f),
+            Self::Decimal { unscaled, scale } => {
+                f.write_str(&decimal::text(unscaled, (*scale).into()))
+            }
+            Self::LongDecimal(text) => f.write_str(text),
+            Self::Uuid(uuid) => write!(f, "\"{uuid}\""),
+            Self::Date { days: raw }
+            | Self::Time { nanos: raw }
+            | Self::Duration { count: raw, .. } => self.write_time(raw, f),
             Self::Timestamp { nanos } => self.write_time(nanos, f),
             Self::List(items) => {
                 f.write_char('[')?;
@@ -132,21 +171,4 @@ impl fmt::Display for Value<'_> {
 
 fn write_quoted(text: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     f.write_str(&serde_json::to_string(text).map_err(|_| fmt::Error)?)
-}
-
-fn decimal_text(unscaled: i128, scale: i8) -> String {
-    scaled_text(&unscaled.to_string(), scale.into())
-}
-
-/// The whole number `unscaled`, divided by ten to the power of `scale`.
-pub(crate) fn scaled_text(unscaled: &str, scale: i16) -> String {
-    let places = usize::from(scale.unsigned_abs());
-    if scale <= 0 {
-        let zeros = if unscaled == "0" { 0 } else { places };
-        return format!("{unscaled}{}", "0".repeat(zeros));
-    }
-    let (sign, digits) = unscaled.split_at(usize::from(unscaled.starts_with('-')));
-    let digits = format!("{digits:0>width$}", width = places + 1);
-    let (whole, fraction) = digits.split_at(digits.len() - places);
-    format!("{sign}{whole}.{fraction}")
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, StructArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Field, Schema};
+use memwal_schema::FIELD_ID_KEY;
 
 use super::rows::new_batch;
 use crate::Error;
@@ -26,6 +27,13 @@ impl Partial {
     }
 }
 
+/// The member of [`KEPT_COLUMN`] for this column. It has the column's id, and so follows a rename.
+pub fn kept_flag(column: &Field) -> Field {
+    let mut metadata = column.metadata().clone();
+    metadata.retain(|key, _| key == FIELD_ID_KEY);
+    Field::new(column.name(), DataType::Boolean, true).with_metadata(metadata)
+}
+
 /// `columns` has, for each field of `schema` that some row gives, its cells and the rows that keep it.
 pub(crate) fn to_batch(
     schema: &Schema,
@@ -37,7 +45,7 @@ pub(crate) fn to_batch(
     for (field, column) in schema.fields().iter().zip(columns) {
         if let Some((values, kept)) = column {
             let field = field.as_ref().clone().with_nullable(true);
-            flag_fields.push(field.clone().with_data_type(DataType::Boolean));
+            flag_fields.push(kept_flag(&field));
             flags.push(Arc::new(BooleanArray::from(kept)) as ArrayRef);
             fields.push(field);
             cells.push(values);

@@ -4,11 +4,11 @@ use std::borrow::Borrow;
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, SchemaRef};
-use memwal_schema::is_inferred;
+use memwal_schema::origin;
 
-use super::column::{Context, Rules};
 use super::members::Members;
 use super::partial::{self, Partial};
+use super::rules::{Context, Rules};
 use crate::error::ValueError;
 use crate::format::options::Conventions;
 use crate::{Constants, Error, Limits, Problem, ReadOptions, Value, Widening};
@@ -69,7 +69,7 @@ impl Target {
         Rules {
             conventions: self.conventions,
             widening: self.widening.get(column).copied().unwrap_or_default(),
-            is_inferred: is_inferred(self.schema.field(column)),
+            origin: origin(self.schema.field(column)),
         }
     }
 
@@ -107,7 +107,8 @@ impl RowsBuilder {
         if let Some(partial) = &target.partial {
             members.allow_keeping(partial);
         }
-        members.fill_absent_with(&target.constants);
+        members.follow_source_names(target.schema.fields());
+        members.fill_absent_with(&target.constants, target.schema.fields());
         Self {
             schema: target.schema.clone(),
             members,

@@ -3,12 +3,16 @@
 //! Each function returns `None` for a value that the column cannot hold as meant.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
+use arrow::datatypes::{ArrowPrimitiveType, Float16Type};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use uuid::Uuid;
 
-use crate::Value;
+use super::decimal;
 use crate::format::json::is_document;
+use crate::{Limits, Value, parse_json};
 
 pub(crate) fn boolean(value: &Value<'_>) -> Option<bool> {
     match value {
@@ -26,57 +30,8 @@ pub(crate) fn exact(value: &Value<'_>, scale: i8) -> Option<i128> {
     };
     match text.map(str::parse::<i64>) {
         Some(Ok(whole)) if scale == 0 => Some(whole.into()),
-        _ => scaled(value, scale),
+        _ => decimal::scaled(value, scale),
     }
-}
-
-fn scaled(value: &Value<'_>, scale: i8) -> Option<i128> {
-    let (digits, exponent) = match value {
-        Value::Int(number) => (i128::from(*number), 0),
-        Value::UInt(number) => (i128::from(*number), 0),
-        Value::Decimal { unscaled, scale } => (*unscaled, -i32::from(*scale)),
-        Value::Float32(number) => float_digits(f64::from(*number), || number.to_string())?,
-        Value::Float64(number) => float_digits(*number, || number.to_string())?,
-        Value::Number(text) => parse_digits(text)?,
-        other => parse_digits(other.as_text()?)?,
-    };
-    let shift = exponent.checked_add(i32::from(scale))?;
-    if shift == 0 || digits == 0 {
-        return Some(digits);
-    }
-    let factor = 10_i128.checked_pow(shift.unsigned_abs())?;
-    if shift > 0 {
-        return digits.checked_mul(factor);
-    }
-    (digits % factor == 0).then(|| digits / factor)
-}
-
-/// A whole float is its exact value. A fraction means its shortest decimal form, so 0.1 is a tenth.
-fn float_digits(number: f64, shortest: impl FnOnce() -> String) -> Option<(i128, i32)> {
-    if number.fract() == 0.0 && number.abs() < 1e38 {
-        return Some((number as i128, 0));
-    }
-    parse_digits(&shortest())
-}
-
-/// Splits decimal notation into its significant digits and a power of ten.
-fn parse_digits(text: &str) -> Option<(i128, i32)> {
-    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
-    let unsigned = mantissa.strip_prefix(['-', '+']).unwrap_or(mantissa);
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    if whole.is_empty() && fraction.is_empty() {
-        return None;
-    }
-    let fraction = fraction.trim_end_matches('0');
-    let mut digits: i128 = 0;
-    for digit in whole.chars().chain(fraction.chars()) {
-        digits = digits.checked_mul(10)?;
-        digits = digits.checked_add(digit.to_digit(10)?.into())?;
-    }
-    let places = i32::try_from(fraction.len()).ok()?;
-    let exponent = exponent.parse::<i32>().ok()?.checked_sub(places)?;
-    let negative = mantissa.starts_with('-');
-    Some((if negative { -digits } else { digits }, exponent))
 }
 
 /// A fraction becomes the nearest float. A whole number must be exact, and nothing may overflow.
@@ -110,7 +65,7 @@ macro_rules! float_rule {
                 Value::UInt(number) => whole((*number).into()),
                 Value::Float32(number) => narrowed((*number).into()),
                 Value::Float64(number) => narrowed(*number),
-                Value::Decimal { .. } => parsed(&value.canonical_text()?),
+                Value::Decimal { .. } | Value::LongDecimal(_) => parsed(&value.canonical_text()?),
                 other => parsed(other.as_text()?),
             }
         }
@@ -118,6 +73,14 @@ macro_rules! float_rule {
 }
 float_rule!(float32, f32);
 float_rule!(float64, f64);
+
+pub(crate) type Float16 = <Float16Type as ArrowPrimitiveType>::Native;
+
+/// Like [`float32`]. Whole numbers are rounded too, since a float16 holds so few of them.
+pub(crate) fn float16(value: &Value<'_>) -> Option<Float16> {
+    let number = float64(value)?;
+    Some(Float16::from_f64(number)).filter(|float| float.is_finite() || !number.is_finite())
+}
 
 /// Whether `float`, the float32 nearest to the number, still is that number: exactly, or for a number that
 /// came as text, in its shortest decimal form.
@@ -147,10 +110,50 @@ pub(crate) fn json<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
     }
 }
 
+/// For a `json` column that was converted from another type, whose sources may still send plain text.
+pub(crate) fn any_json<'a>(value: &'a Value<'_>) -> Cow<'a, str> {
+    json(value).unwrap_or_else(|| value.to_string().into())
+}
+
+/// Like [`json`], unless Lance's binary encoding would change the document. It has no place for a name
+/// that appears twice, and keeps a number as an integer of 64 bits or as a float64.
+pub(crate) fn lance_json<'a>(value: &'a Value<'_>) -> Option<Cow<'a, str>> {
+    fn survives(value: &Value<'_>) -> bool {
+        match value {
+            Value::Number(text) => {
+                text.parse::<i64>().is_ok()
+                    || text.parse::<u64>().is_ok()
+                    || float64(value).is_some()
+            }
+            Value::List(items) => items.iter().all(survives),
+            Value::Object(members) => {
+                let mut names = HashSet::new();
+                members
+                    .iter()
+                    .all(|(name, member)| names.insert(name) && survives(member))
+            }
+            _ => true,
+        }
+    }
+    let is_kept = |text: &Cow<'_, str>| {
+        parse_json(text.as_bytes(), &Limits::default()).is_ok_and(|parsed| survives(&parsed))
+    };
+    json(value).filter(is_kept)
+}
+
+pub(crate) fn uuid(value: &Value<'_>) -> Option<Uuid> {
+    match value {
+        Value::Uuid(uuid) => Some(*uuid),
+        Value::Bytes(bytes) => Uuid::from_slice(bytes).ok(),
+        other => other.as_text()?.trim().parse().ok(),
+    }
+}
+
 /// JSON and CSV hold bytes as base64.
 pub(crate) fn bytes<'a>(value: &'a Value<'_>) -> Option<Cow<'a, [u8]>> {
     match value {
         Value::Bytes(bytes) => Some(Cow::Borrowed(bytes)),
+        Value::Uuid(uuid) => Some(Cow::Borrowed(uuid.as_bytes())),
         Value::Quoted(text) | Value::Cell(text) => {
             BASE64_STANDARD.decode(text.as_bytes()).ok().map(Cow::Owned)
         }

@@ -83,13 +83,29 @@ fn parse_utc(text: &[u8]) -> Option<i128> {
 }
 
 fn parse_iso(text: &str) -> Option<i128> {
-    if text.as_bytes().get(4) != Some(&b'-') || !fits_nanoseconds(text) {
-        return None;
-    }
-    let instant = string_to_datetime(&Utc, text).ok()?;
+    let instant = match text.as_bytes() {
+        _ if !fits_nanoseconds(text) => return None,
+        [
+            b'+' | b'-',
+            b'0'..=b'9',
+            b'0'..=b'9',
+            b'0'..=b'9',
+            b'0'..=b'9',
+            ..,
+        ] => parse_far(text)?,
+        [_, _, _, _, b'-', ..] => string_to_datetime(&Utc, text).ok()?,
+        _ => return None,
+    };
     let fraction = i128::from(instant.timestamp_subsec_nanos());
     let is_leap_second = fraction >= NANOS_PER_SECOND;
     (!is_leap_second).then(|| i128::from(instant.timestamp()) * NANOS_PER_SECOND + fraction)
+}
+
+/// A year before 0 or after 9999 has a sign, as answers write it.
+fn parse_far(text: &str) -> Option<DateTime<Utc>> {
+    let midnight = || text.parse::<NaiveDate>().ok()?.and_hms_opt(0, 0, 0);
+    let local = text.trim_end_matches('Z').parse().ok().or_else(midnight)?;
+    Some(local.and_utc())
 }
 
 /// Arrow's parser drops the digits after the ninth without a word.

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::dedup::carried_over::CarriedOver;
 use crate::{Ddl, LiveTable, Paused, Result, now_ms};
 
-/// A new name for a column, a wider type, or both.
+/// A new name for a column or a member of a struct, another type, or both.
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ColumnChange {
@@ -64,7 +64,7 @@ impl Ddl {
         }
     }
 
-    /// Widens a column, then renames it. Both are checked before either is done.
+    /// Changes a field's type, then its name. Both are checked before either is done.
     pub async fn change_column(
         &self,
         table: &TableName,
@@ -76,21 +76,22 @@ impl Ddl {
             return Err(TableError::Invalid(advice.into()).into());
         }
         let new_name = change.name.as_deref().filter(|name| *name != column);
-        let plan = |base: &Base| {
-            base.column(column)?;
+        let check = |base: &Base| {
+            ddl::find_field(base, column)?;
             if let Some(name) = new_name {
                 ddl::check_rename(base, column, name)?;
             }
             match &change.type_name {
-                Some(wider) => ddl::columns_to_widen(base, &Definition::of_column(column, wider)),
-                None => Ok(Vec::new()),
+                Some(type_name) => ddl::retyped_column(base, column, type_name).map(drop),
+                None => Ok(()),
             }
         };
         let table = self.catalog.table(table).await?;
-        plan(&table.base())?;
+        check(&table.base())?;
         let paused = Paused::new(&self.catalog, table).await?;
-        for wider in plan(&paused.base())? {
-            ddl::widen_column(paused.table(), &wider).await?;
+        check(&paused.base())?;
+        if let Some(type_name) = &change.type_name {
+            ddl::retype_field(paused.table(), column, type_name).await?;
         }
         if let Some(name) = new_name {
             ddl::rename_column(paused.table(), column, name).await?;
@@ -100,7 +101,7 @@ impl Ddl {
 
     pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
         let table = self.catalog.table(table).await?;
-        table.base().column(column)?;
+        ddl::find_field(&table.base(), column)?;
         let paused = Paused::new(&self.catalog, table).await?;
         ddl::drop_column(paused.table(), column).await?;
         Ok(self.unpause(paused).await)

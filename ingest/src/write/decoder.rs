@@ -5,7 +5,7 @@ use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use memwal_decode::{
     Body, Decoded, Error as DecodeError, Format, Inference, Limits, Target, UnknownFields,
 };
-use memwal_schema::as_inferred;
+use memwal_schema::count_fields;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::condition::refuse_repeats;
@@ -51,7 +51,7 @@ impl BodyDecoder {
 
     pub(super) fn checked(&self, columns: Schema) -> Result<SchemaRef> {
         let limit = self.limits.columns;
-        if columns.fields().len() > limit {
+        if count_fields(columns.fields()) > limit {
             return Err(DecodeError::TooLarge(format!("more than {limit} columns")).into());
         }
         Ok(columns.into())
@@ -66,7 +66,7 @@ impl BodyDecoder {
         let mut inference = Inference::for_table(known, key, &self.limits);
         self.read_body(request, |body| inference.observe_body(body))
             .await?;
-        Ok(as_inferred(&inference.finish()))
+        Ok(inference.finish())
     }
 
     pub(super) async fn decode(&self, request: &WriteRequest, target: Target) -> Result<Decoded> {

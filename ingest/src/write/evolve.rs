@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{Limits, Target, UnknownFields};
-use memwal_schema::wider_column;
+use memwal_schema::{key_columns, wider_column};
 use memwal_storage::TableName;
 use memwal_table::{Error as TableError, ddl};
 
@@ -88,7 +88,7 @@ impl WritePath {
             found => (found?, false),
         };
         let stored_key = table.base().settings().key.clone();
-        if !key.is_empty() && key != &stored_key {
+        if !key.is_empty() && key_columns(table.base().layout().columns(), key) != stored_key {
             let problem = format!("its key is {stored_key:?}, not {key:?}");
             return Err(TableError::Conflict(problem).into());
         }
@@ -116,6 +116,7 @@ impl WritePath {
         let columns = self.decoder.checked(definition.schema()?)?;
         let (sequence, limits) = (definition.sequence.as_ref(), options.limits);
         let unknown_fields = UnknownFields::Reject;
+        let key = definition.key.as_deref().unwrap_or_default();
         let trial = target(Op::Upsert, &columns, key, sequence, unknown_fields, limits);
         let decoded = self.decoder.decode(request, trial).await?;
         admit_ahead(&self.catalog, name, request, &decoded).await?;

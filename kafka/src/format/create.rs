@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
-use memwal_decode::{RowsBuilder, UnknownFields};
+use arrow::datatypes::{
+    DECIMAL128_MAX_PRECISION, DataType, Field, FieldRef, Fields, Schema, SchemaRef,
+};
+use memwal_decode::{RowsBuilder, UnknownFields, Widening};
 use memwal_ingest::{LiveTable, Op, Result, compute};
+use memwal_schema::{Origin, origin};
 
 use super::convert::{Converted, Converter, TYPICAL_MESSAGE_BYTES, held_type};
 use super::infer::infer_from_good;
@@ -47,9 +50,26 @@ pub(super) async fn create_table(
         if !is_enough(inferred) {
             return Ok(Vec::new());
         }
-        let columns = SchemaRef::new(options.definition_for(name, inferred, &key)?.schema()?);
+        let columns = SchemaRef::new(
+            options
+                .definition_for(name, &with_roomy_key(inferred, &key), &key)?
+                .schema()?,
+        );
         let target = |columns: &SchemaRef| {
-            reader.target(Op::Upsert, columns, sequence, UnknownFields::Ignore)
+            let target = reader.target(Op::Upsert, columns, sequence, UnknownFields::Ignore);
+            // A schema's type can be too narrow for its own values, and the new table will then widen.
+            let may_widen = |column: &Field| {
+                origin(column) == Origin::Schema
+                    && !key.contains(column.name())
+                    && sequence != Some(column.name())
+            };
+            target.widening(|column| {
+                if may_widen(column) {
+                    Widening::Width
+                } else {
+                    Widening::Never
+                }
+            })
         };
         let reader = Reader {
             columns: Some(&columns),
@@ -63,14 +83,24 @@ pub(super) async fn create_table(
     if !is_enough(&inferred) {
         return Ok(Err(compute(cost, || without_table(&reader, messages, bad))));
     }
-    let definition = options.definition_for(name, &inferred, &key)?;
-    for column in &definition.columns {
-        if column.canonical.is_some() {
-            tracing::info!(table = %name, "key column `{}` stores each value as a string, in one spelling", column.name);
-        }
-    }
+    let definition = options.definition_for(name, &with_roomy_key(&inferred, &key), &key)?;
     let (table, _) = engine.ddl().create_from_rows(name, &definition).await?;
     Ok(Ok(table))
+}
+
+/// A source's key can grow, as from `int` to `bigint`, but ours never changes its type.
+fn with_roomy_key(columns: &Schema, key: &[String]) -> Schema {
+    use DataType::*;
+    let roomy = |column: &FieldRef| {
+        let data_type = match column.data_type() {
+            _ if !key.contains(column.name()) => return column.clone(),
+            Int8 | Int16 | Int32 | UInt32 => Int64,
+            Decimal128(_, scale) => Decimal128(DECIMAL128_MAX_PRECISION, *scale),
+            _ => return column.clone(),
+        };
+        Field::clone(column).with_data_type(data_type).into()
+    };
+    Schema::new(columns.fields().iter().map(roomy).collect::<Fields>())
 }
 
 /// A delete has nothing to remove from a table that does not exist. Everything else is bad.

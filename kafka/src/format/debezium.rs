@@ -291,6 +291,7 @@ fn is_zero(value: &Value<'_>) -> bool {
                 | Value::Date { days: 0 }
                 | Value::Timestamp { nanos: 0 }
                 | Value::Decimal { unscaled: 0, .. }
+                | Value::Duration { count: 0, .. }
                 | Value::Unchanged
         ),
     }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use arrow::datatypes::Schema;
 use memwal_decode::Inference;
 use memwal_ingest::Result;
-use memwal_schema::{as_inferred, storable};
+use memwal_schema::is_storable;
 
 use super::message::{Message, Reader};
 use crate::source::config::OnBadRecord;
@@ -32,7 +32,7 @@ pub(crate) fn infer_from_good<'a>(
 
 /// The columns of those messages that a table can hold.
 fn infer<'a>(reader: &Reader<'a>, messages: &[Message<'a>]) -> Schema {
-    let is_storable = |schema: &Schema| storable(schema).fields() == schema.fields();
+    let is_storable = |schema: &Schema| schema.fields().iter().all(|field| is_storable(field));
     if let Some(all) = observe(reader, messages).ok().filter(is_storable) {
         return all;
     }
@@ -58,15 +58,13 @@ fn observe<'a>(
         };
         let registered = message.value.and_then(|bytes| reader.registered(bytes));
         if let Some(typed) = change.typed {
-            inference.expect(&typed.sample()).map_err(|_| index)?;
+            inference.expect(&typed.typed_fields());
         } else if let Some((_, schema, payload)) =
             registered.filter(|(id, ..)| expected.insert(*id))
         {
-            inference
-                .expect(&schema.sample(payload))
-                .map_err(|_| index)?;
+            inference.expect(&schema.fields(payload));
         }
         inference.observe(&row).map_err(|_| index)?;
     }
-    Ok(as_inferred(&inference.finish()))
+    Ok(inference.finish())
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use arrow::datatypes::SchemaRef;
 use memwal_decode::{Error as DecodeError, UnknownFields};
 use memwal_ingest::{Attempt, Entered, Error, Input, Result, compute};
-use memwal_schema::{extended, with_type_at};
+use memwal_schema::{count_fields, extended, with_type_at};
 use memwal_table::Error as TableError;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
@@ -136,7 +136,7 @@ impl Input for RecordsInput<'_> {
                 }
                 Err(Error::Decode(DecodeError::NewFields)) => {
                     let wanted = self.infer_columns(&builder)?;
-                    if wanted.fields().len() <= reader.limits.columns {
+                    if count_fields(wanted.fields()) <= reader.limits.columns {
                         self.is_adding_columns = true;
                         return Ok(Attempt::NeedsColumns(wanted));
                     }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StructArray};
 use arrow::compute::interleave_record_batch;
-use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
 use memwal_decode::{
     Error as DecodeError, KEPT_COLUMN, Problem, RowsBuilder, Target, UnknownFields, Value,
+    kept_flag,
 };
 use memwal_ingest::{LiveTable, Op, Result, is_partial, target};
 use memwal_schema::with_type_at;
@@ -308,7 +309,7 @@ fn with_kept_cells(
             *source == UPSERTS && given.is_none_or(|flags| flags.value(*row))
         };
         let flags: BooleanArray = order.iter().map(is_kept).collect();
-        let field = column.as_ref().clone().with_data_type(DataType::Boolean);
+        let field = kept_flag(column);
         (Arc::new(field), Arc::new(flags) as ArrayRef)
     };
     let flags = StructArray::from(columns.iter().map(flags_of).collect::<Vec<_>>());

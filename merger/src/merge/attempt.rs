@@ -9,6 +9,7 @@ use lance::dataset::transaction::{Operation, UpdateMode};
 use lance_table::format::{DataFile, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_memtable::Keys;
+use memwal_table::blob::link_generation_pack;
 use memwal_table::{
     Base, Commit, CommitLock, Error, FragmentWriter, Generation, Result, ShardId, Table, all_rows,
     deleted_rows, new_data_file_name, scan_columns, with_deletions,
@@ -71,6 +72,12 @@ impl<'a> Attempt<'a> {
         changes: &Changes,
         replacements: &[Replacement],
     ) -> Result<Operation> {
+        if self.base.layout().has_blobs() {
+            // Also those of replaced rows, since a later patch may point into them.
+            for change in &changes.all {
+                link_generation_pack(self.table, change.generation.dir()).await?;
+            }
+        }
         let (masked, added) = tokio::join!(
             self.mask_replaced(replacements),
             self.add_rows(changes, replacements)

@@ -104,7 +104,7 @@ async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: A
     let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
     let with_measure = schema.clone();
     let locations = hits.iter().map(|hit| hit.location).collect();
-    let batches = fetch_all(snapshot, columns, locations).map(move |fetched| {
+    let batches = fetch_all(snapshot.into(), columns, locations).map(move |fetched| {
         let (first, rows) = fetched?;
         let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
         let arrays = [rows.columns(), &[measures]].concat();

@@ -17,7 +17,7 @@ use memwal_table::{RowAddress, deleted_rows};
 use roaring::RoaringTreemap;
 
 use crate::error::invalid;
-use crate::{Result, filter};
+use crate::{Result, filter, stored_form};
 
 pub(super) struct Scope<'a> {
     pub(super) snapshot: &'a Snapshot,
@@ -70,7 +70,8 @@ impl<'a> Scope<'a> {
         let mut scanner = self.snapshot.base.dataset().scan();
         scanner.empty_project()?.with_row_address().prefilter(true);
         if let Some(filter) = &self.filter {
-            scanner.filter_expr(filter.clone());
+            let plain = Columns::all(&self.snapshot.base)?.plain;
+            scanner.filter_expr(stored_form::for_scanner(filter.clone(), &plain)?);
         }
         if !self.masked_ids.is_empty() {
             let blocked = RowAddrTreeMap::from(self.masked_ids.clone());
@@ -105,12 +106,12 @@ impl<'a> Scope<'a> {
         };
         let (columns, condition) = self.prepare(&[column.into()])?;
         let source = self.snapshot.source(level)?;
-        let chunks = source.scan(columns.stored.clone(), extent);
+        let chunks = source.scan(columns.stored, extent);
         let values = chunks.map(move |chunk| {
             let chunk = chunk?;
-            let batch = columns.to_plain(&chunk.batch)?;
+            let batch = &chunk.batch;
             let locations = chunk.offsets().map(|offset| Location(level, offset));
-            let passes = condition.as_ref().map(|filter| evaluate(filter, &batch));
+            let passes = condition.as_ref().map(|filter| evaluate(filter, batch));
             Ok(Values {
                 locations: locations.collect(),
                 passes: passes.transpose()?,
@@ -133,7 +134,7 @@ impl<'a> Scope<'a> {
             let mut names = names.to_vec();
             names.extend(used.into_iter().map(|column| column.name.clone()));
             let columns = Columns::named(base, Some(&names))?;
-            let condition = Planner::new(columns.plain.clone()).create_physical_expr(condition)?;
+            let condition = Planner::new(columns.stored.clone()).create_physical_expr(condition)?;
             Ok((columns, Some(condition)))
         };
         plan().map_err(filter::blame)

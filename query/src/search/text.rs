@@ -107,7 +107,13 @@ pub(super) async fn search(
         candidates.dedup();
         let only_text = Columns::named(base, Some(&[column.into()]))?;
         for some in candidates.chunks(FETCH_ROWS) {
-            let texts = strings(scope.snapshot.fetch(&only_text, some).await?.column(0))?;
+            let texts = strings(
+                scope
+                    .snapshot
+                    .fetch(&only_text.stored, some)
+                    .await?
+                    .column(0),
+            )?;
             for (location, text) in some.iter().zip(&texts) {
                 best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
             }

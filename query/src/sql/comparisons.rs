@@ -1,10 +1,11 @@
 //! Rewrites the comparisons that DataFusion would get wrong for memwal's columns. There is no I/O here.
 //!
 //! - A key of dates, times or decimals is stored as text, and must compare as its own type.
+//! - A literal for a UUID or a decimal is text or a float, and must be read as the column would read it.
 //! - A time without a zone is UTC, as it is on the way in. DataFusion would read it in the zone of the
 //!   column that it is compared with, even after it has converted an offset to UTC.
 
-use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, TimeUnit};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ExprSchema, ScalarValue};
@@ -15,7 +16,7 @@ use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, SortE
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::{cast, lit, try_cast};
 use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value};
-use memwal_schema::canonical_type;
+use memwal_schema::{canonical_type, decimal_digits, is_uuid};
 
 /// It must run before DataFusion's own type coercion.
 #[derive(Debug)]
@@ -51,9 +52,8 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
                 Eq | NotEq | IsDistinctFrom | IsNotDistinctFrom => {
                     for_equality(vec![&mut pair.left, &mut pair.right], schema)
                 }
-                Lt | LtEq | Gt | GtEq | Plus | Minus => {
-                    for_order(vec![&mut pair.left, &mut pair.right], schema)
-                }
+                Lt | LtEq | Gt | GtEq => for_order(vec![&mut pair.left, &mut pair.right], schema),
+                Plus | Minus => for_arithmetic(vec![&mut pair.left, &mut pair.right], schema),
                 _ => {}
             },
             Expr::Between(range) => for_order(
@@ -108,6 +108,11 @@ fn for_equality(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
 }
 
 fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
+    to_exact_literals(&mut operands, schema);
+    for_arithmetic(operands, schema);
+}
+
+fn for_arithmetic(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
     operands
         .iter_mut()
         .for_each(|operand| to_own_type(operand, schema));
@@ -132,6 +137,22 @@ fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
         let in_utc = DataType::Timestamp(unit, Some("+00:00".into()));
         let instant = cast(operand.clone(), in_utc);
         *operand = cast(instant, DataType::Timestamp(unit, Some(zone.clone())));
+    }
+}
+
+fn to_exact_literals(operands: &mut [&mut Expr], schema: &DFSchema) {
+    let is_exact = |field: &FieldRef| is_uuid(field) || decimal_digits(field.data_type()).is_some();
+    let others = operands
+        .iter()
+        .filter(|operand| operand.as_literal().is_none());
+    let mut fields = others.filter_map(|operand| Some(operand.to_field(schema).ok()?.1));
+    let Some(field) = fields.find(is_exact) else {
+        return;
+    };
+    for operand in operands {
+        if let Some(stored) = stored_spelling(operand, &field) {
+            **operand = lit(stored);
+        }
     }
 }
 
@@ -167,7 +188,10 @@ fn canonical_column<'a>(operand: &Expr, schema: &'a DFSchema) -> Option<&'a Fiel
 }
 
 fn stored_spelling(literal: &Expr, key: &Field) -> Option<ScalarValue> {
-    let text = Value::Text(literal.as_literal()?.try_as_str()??.into());
+    let text = match literal.as_literal()? {
+        ScalarValue::Float64(number) => Value::Float64((*number)?),
+        other => Value::Text(other.try_as_str()??.into()),
+    };
     let columns = Schema::new(vec![key.clone()]).into();
     let target = Target::new(columns, UnknownFields::Reject, Limits::default());
     let mut rows = RowsBuilder::new(&target);

@@ -1,6 +1,7 @@
 //! Read-only SQL over all tables.
 
 pub(crate) mod comparisons;
+mod partitions;
 mod provider;
 mod resources;
 pub(crate) mod spill_pool;
@@ -21,8 +22,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::snapshot::At;
 
 use crate::error::invalid;
-use crate::{Error, Result, Rows, Runner};
+use crate::{Error, Result, Rows, Runner, json};
 use comparisons::TypedComparisons;
+use datafusion::config::Dialect;
 use tables::Tables;
 
 pub(crate) use provider::SnapshotTable;
@@ -100,12 +102,13 @@ async fn start(
         .with_information_schema(true);
     let mut rules = Analyzer::new().rules;
     rules.insert(0, Arc::new(TypedComparisons));
-    let state = SessionStateBuilder::new()
+    let mut state = SessionStateBuilder::new()
         .with_config(config)
         .with_runtime_env(environment)
         .with_default_features()
         .with_analyzer_rules(rules)
         .build();
+    json::register_for_sql(&mut state)?;
     let functions = state.table_functions().keys().cloned().collect();
     let context = SessionContext::new_with_state(state);
     if let Some(catalog) = context.catalog(CATALOG) {
@@ -155,25 +158,33 @@ pub(crate) fn check_length(sql: &str, max_tokens: usize) -> Result<()> {
 
 fn parse(context: &SessionContext, sql: &str) -> Result<Statement> {
     check_length(sql, MAX_TOKENS)?;
-    let statement = context.state().sql_to_statement(sql, &Default::default())?;
-    check(&statement)?;
+    // The generic dialect would read `a->>'b' = 'c'` as `a->>('b' = 'c')`.
+    let dialect = if json::has_operators(sql) {
+        Dialect::PostgreSQL
+    } else {
+        Dialect::Generic
+    };
+    let mut statement = context.state().sql_to_statement(sql, &dialect)?;
+    let query = query_in(&mut statement)?;
+    if let ControlFlow::Break(too_deep) = ast::Visit::visit(query, &mut Depth(0)) {
+        return Err(too_deep);
+    }
+    json::operators_to_calls(query);
     Ok(statement)
 }
 
 /// Other statements are refused before they are planned, since planning some looks at files.
-fn check(statement: &Statement) -> Result<()> {
+fn query_in(statement: &mut Statement) -> Result<&mut ast::Statement> {
     use ast::Statement::*;
     match statement {
-        Statement::Explain(explain) => check(&explain.statement),
+        Statement::Explain(explain) => query_in(&mut explain.statement),
         Statement::Statement(inner)
             if matches!(
                 **inner,
                 Query(_) | ExplainTable { .. } | ShowTables { .. } | ShowColumns { .. }
             ) =>
         {
-            ast::Visit::visit(&**inner, &mut Depth(0))
-                .break_value()
-                .map_or(Ok(()), Err)
+            Ok(inner)
         }
         _ => Err(not_a_query()),
     }

@@ -3,31 +3,29 @@
 use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, BooleanBufferBuilder, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
+use arrow::datatypes::{DataType, Fields, SchemaRef, UInt64Type};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result as SqlResult;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, Operator, TableProviderFilterPushDown, TableType, Volatility, create_udf,
 };
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::expressions::col;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::prelude::ident;
-use futures::{StreamExt, TryStreamExt, stream};
 use lance_core::ROW_ADDR;
-use memwal_table::snapshot::{Columns, MaskedLayer, Snapshot, scanner_of};
+use memwal_schema::is_blob_bytes;
+use memwal_table::snapshot::{Columns, Snapshot, scanner_of};
 use memwal_table::{Base, Router, RowAddress};
 use roaring::RoaringTreemap;
 
-use crate::{Error, Result};
+use super::partitions::{Fetched, Layers};
+use crate::{Error, Result, stored_form};
 
 const READ_AHEAD_BYTES: u64 = 32 << 20;
 const BATCH_BYTES: u64 = 4 << 20;
@@ -53,7 +51,54 @@ impl SnapshotTable {
         self.snapshot.base.rows() + layer_rows
     }
 
+    fn suits_stored_form(&self, filter: &Expr) -> bool {
+        let mut used = filter.column_refs().into_iter();
+        !used.any(|column| {
+            self.schema
+                .field_with_name(&column.name)
+                .is_ok_and(stored_form::differs)
+        })
+    }
+
+    /// Lance finds the rows, and their blobs are loaded only as the plan is read.
+    async fn fetching_plan(
+        &self,
+        session: &dyn Session,
+        columns: &Columns,
+        filter: Option<Expr>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let addresses = self.lance_plan(session, &[], filter).await?;
+        let partitions = 0..addresses.properties().partitioning.partition_count();
+        streaming(
+            columns,
+            partitions.map(|partition| Fetched {
+                snapshot: self.snapshot.clone(),
+                addresses: addresses.clone(),
+                partition,
+                columns: columns.clone(),
+            }),
+        )
+    }
+
     async fn base_plan(
+        &self,
+        session: &dyn Session,
+        plain: &Fields,
+        filter: Option<Expr>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let names: Vec<_> = plain.iter().map(|field| field.name().clone()).collect();
+        let plan = self.lance_plan(session, &names, filter).await?;
+        let (scanned, mut columns) = (DFSchema::try_from(plan.schema())?, Vec::new());
+        for field in plain {
+            let column =
+                session.create_physical_expr(stored_form::plain_column(field), &scanned)?;
+            columns.push((column, field.name().clone()));
+        }
+        Ok(Arc::new(ProjectionExec::try_new(columns, plan)?))
+    }
+
+    /// The live rows of the base table. With no `names`, it gives their addresses.
+    async fn lance_plan(
         &self,
         session: &dyn Session,
         names: &[String],
@@ -82,11 +127,7 @@ impl SnapshotTable {
             let is_live = session.create_physical_expr(self.is_unmasked(), &schema)?;
             plan = Arc::new(FilterExec::try_new(is_live, plan)?);
         }
-        let mut columns = Vec::new();
-        for name in names {
-            columns.push((col(name, &plan.schema())?, name.clone()));
-        }
-        Ok(Arc::new(ProjectionExec::try_new(columns, plan)?))
+        Ok(plan)
     }
 
     fn is_unmasked(&self) -> Expr {
@@ -106,6 +147,23 @@ impl SnapshotTable {
         );
         function.call(vec![ident(ROW_ADDR)])
     }
+}
+
+fn streaming(
+    columns: &Columns,
+    partitions: impl Iterator<Item = impl PartitionStream + 'static>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let partitions = partitions
+        .map(|partition| Arc::new(partition) as _)
+        .collect();
+    Ok(Arc::new(StreamingTableExec::try_new(
+        columns.plain.clone(),
+        partitions,
+        None,
+        [],
+        false,
+        None,
+    )?))
 }
 
 /// A scan gives ascending runs of addresses, which are walked in step with the mask.
@@ -177,25 +235,47 @@ impl TableProvider for SnapshotTable {
             Some(chosen) => chosen.iter().map(|at| fields[*at].name().clone()).collect(),
             None => fields.iter().map(|field| field.name().clone()).collect(),
         };
-        let filter = conjunction(filters.iter().cloned());
-        let mut plans = vec![self.base_plan(session, &names, filter).await?];
-
         let base = &self.snapshot.base;
+        let columns = Columns::named(base, Some(&names)).map_err(Error::from)?;
+        let has_blobs = columns
+            .plain
+            .fields()
+            .iter()
+            .any(|field| is_blob_bytes(field));
+        let filter = conjunction(
+            filters
+                .iter()
+                .filter(|filter| self.suits_stored_form(filter))
+                .cloned(),
+        );
+        let mut plans = vec![match has_blobs {
+            true => {
+                self.fetching_plan(session, &columns, filter.clone())
+                    .await?
+            }
+            false => {
+                self.base_plan(session, columns.plain.fields(), filter.clone())
+                    .await?
+            }
+        }];
+
         let mut layers = self.snapshot.layers.clone();
         if let Some(shards) = filters.iter().find_map(|part| shards_matching(base, part)) {
             layers.retain(|layer| shards.contains(&layer.shard));
         }
         if !layers.is_empty() {
-            let columns = Columns::named(base, Some(&names)).map_err(Error::from)?;
+            let stored = DFSchema::try_from(columns.stored.clone())?;
+            let filter = filter
+                .filter(|_| has_blobs)
+                .and_then(|filter| session.create_physical_expr(filter, &stored).ok());
             let per_partition = layers.len().div_ceil(session.config().target_partitions());
-            let mut partitions: Vec<Arc<dyn PartitionStream>> = Vec::new();
-            for chunk in layers.chunks(per_partition) {
-                let (layers, columns) = (chunk.to_vec(), columns.clone());
-                partitions.push(Arc::new(Layers { layers, columns }));
-            }
-            let plan =
-                StreamingTableExec::try_new(columns.plain, partitions, None, [], false, None)?;
-            plans.push(Arc::new(plan));
+            let partitions = layers.chunks(per_partition).map(|layers| Layers {
+                snapshot: self.snapshot.clone(),
+                layers: layers.to_vec(),
+                columns: columns.clone(),
+                filter: filter.clone(),
+            });
+            plans.push(streaming(&columns, partitions)?);
         }
         UnionExec::try_new(plans)
     }
@@ -229,29 +309,6 @@ fn fixed_values(filter: &Expr, column: &str, values: &mut Vec<ScalarValue>) -> O
         values.push(choice.as_literal()?.clone());
     }
     (subject.try_as_col()?.name == column).then_some(())
-}
-
-#[derive(Debug)]
-struct Layers {
-    layers: Vec<MaskedLayer>,
-    columns: Columns,
-}
-
-impl PartitionStream for Layers {
-    fn schema(&self) -> &SchemaRef {
-        &self.columns.plain
-    }
-
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let (columns, stored) = (self.columns.clone(), self.columns.stored.clone());
-        let chunks = stream::iter(self.layers.clone())
-            .flat_map(move |layer| layer.source.scan(stored.clone(), layer.extent));
-        let batches = chunks
-            .map(move |chunk| columns.to_plain(&chunk?.batch))
-            .map_err(|error| Error::from(error).into());
-        let schema = self.columns.plain.clone();
-        Box::pin(RecordBatchStreamAdapter::new(schema, batches))
-    }
 }
 
 #[cfg(test)]

@@ -9,9 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
-use datafusion::common::DFSchema;
-use datafusion::logical_expr::ExprSchemable;
+use arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::physical_plan::PhysicalExpr;
 use futures::TryStreamExt;
@@ -26,12 +24,10 @@ use crate::error::invalid;
 use crate::predicate::Predicate;
 use crate::runner::STACK_BYTES;
 use crate::sql::spill_pool::{ON_SPILLING, note_spilling};
-use crate::sql::{self, comparisons};
-use crate::{Error, Result, encode};
+use crate::{Error, Result, encode, filter, sql};
 
 /// The argument with which a server starts its own program as a worker.
 pub const WORKER_COMMAND: &str = "query-worker";
-const MAX_FILTER_TOKENS: usize = 256;
 const MAX_MESSAGE_CHARS: usize = 4096;
 
 pub(super) struct Server {
@@ -127,14 +123,7 @@ impl State {
     }
 
     fn plan_filter(&mut self, text: &str, columns: &SchemaRef) -> Result<FromWorker> {
-        sql::check_length(text, MAX_FILTER_TOKENS)?;
-        let planner = Planner::new(columns.clone());
-        let schema = DFSchema::try_from(columns.clone())?;
-        let filter = comparisons::rewrite(planner.parse_filter(text)?, &schema)?;
-        let filter = planner.optimize_expr(filter)?;
-        if filter.get_type(&schema)? != DataType::Boolean {
-            return Err(invalid("it must be a condition"));
-        }
+        let filter = filter::parse(text, columns)?;
         let parts = split_conjunction(&filter);
         let predicates = Predicate::of_each(parts.iter().copied());
         if predicates.len() == parts.len() {

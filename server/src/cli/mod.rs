@@ -1,5 +1,6 @@
 //! The command line.
 
+pub(crate) mod blob;
 pub(crate) mod check;
 mod client;
 pub(crate) mod load;
@@ -38,6 +39,9 @@ pub(crate) enum Command {
     /// Run a read-only SQL query
     #[command(after_help = examples(&["memwal sql 'SELECT count(*) FROM orders'", "memwal sql 'SELECT * FROM orders' --data ./data --format csv"]))]
     Sql(SqlFlags),
+    /// Write one blob or binary value to standard output
+    #[command(after_help = examples(&["memwal blob photos image 17 > 17.jpg", "memwal blob clips video eu 17 --range 0-1023 | file -"]))]
+    Blob(BlobFlags),
     /// Show all tables and sources, or one table in full
     #[command(after_help = examples(&["memwal status", "memwal status orders --format json", "memwal status --check"]))]
     Status(StatusFlags),
@@ -193,6 +197,20 @@ pub(crate) struct SqlFlags {
     /// With --data, the memory for sorts, joins and aggregates
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     pub(crate) memory: ByteSize,
+    #[command(flatten)]
+    pub(crate) server: Server,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct BlobFlags {
+    pub(crate) table: TableName,
+    pub(crate) column: String,
+    /// One value for each key column
+    #[arg(required = true, allow_negative_numbers = true)]
+    pub(crate) key: Vec<String>,
+    /// Only these bytes, as in HTTP: 0-1023, 1024- or -512
+    #[arg(long, value_name = "FIRST-LAST", allow_hyphen_values = true, value_parser = blob::parse_range)]
+    pub(crate) range: Option<String>,
     #[command(flatten)]
     pub(crate) server: Server,
 }

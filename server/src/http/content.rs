@@ -14,6 +14,8 @@ pub(super) struct Declared {
     /// `None` if it is left to be detected.
     format: Option<Format>,
     is_compressed: bool,
+    /// Set for a multipart form.
+    pub(super) boundary: Option<String>,
 }
 
 impl Declared {
@@ -35,6 +37,7 @@ impl Declared {
             }
         };
         let content_type = text(header::CONTENT_TYPE);
+        let mut boundary = None;
         let format = match content_type.split(';').next().unwrap_or_default().trim() {
             "application/json"
             | "application/x-ndjson"
@@ -46,6 +49,16 @@ impl Declared {
             }
             "application/vnd.apache.parquet" | "application/parquet" | "application/x-parquet" => {
                 Some(Format::Parquet)
+            }
+            "multipart/form-data" if !is_compressed => {
+                let header = headers
+                    .get(header::CONTENT_TYPE)
+                    .and_then(|value| value.to_str().ok());
+                boundary = Some(
+                    multer::parse_boundary(header.unwrap_or_default())
+                        .map_err(ApiError::bad_request)?,
+                );
+                None
             }
             ""
             | "application/x-www-form-urlencoded"
@@ -64,6 +77,7 @@ impl Declared {
             content_type,
             format,
             is_compressed,
+            boundary,
         })
     }
 

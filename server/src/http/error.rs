@@ -39,7 +39,7 @@ pub(super) struct ApiError {
 impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
         let code = match status.as_u16() {
-            400 => "bad_request",
+            400 | 416 => "bad_request",
             401 => "unauthorized",
             403 => "forbidden",
             404 => "not_found",

@@ -57,7 +57,7 @@ impl<S: Send + Sync> FromRequestParts<S> for ColumnPath {
     }
 }
 
-/// A table's name, and the segments after `rows/`.
+/// A table's name, and the segments after `rows/` or `blobs/`.
 pub(super) struct KeyPath(pub(super) Name, pub(super) KeySegments);
 
 pub(super) struct KeySegments(Vec<String>);
@@ -79,6 +79,11 @@ impl<S: Send + Sync> FromRequestParts<S> for KeyPath {
 }
 
 impl KeySegments {
+    /// For a route that has a name before the key.
+    pub(super) fn take_first(&mut self) -> String {
+        self.0.drain(..self.0.len().min(1)).collect()
+    }
+
     pub(super) fn to_object(&self, key: &Schema) -> Result<Value> {
         let columns = key.fields().iter();
         if self.0.len() != columns.len() {

@@ -9,6 +9,7 @@ mod console;
 mod content;
 mod error;
 mod extract;
+mod form;
 mod gate;
 mod lancedb;
 mod metered;

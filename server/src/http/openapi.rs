@@ -103,6 +103,7 @@ fn content(content: Content, is_request: bool, schemas: &mut Schemas) -> Value {
             "text/csv": {},
             ARROW_STREAM: {},
             "application/vnd.apache.parquet": {},
+            "multipart/form-data": {},
         }),
         Content::Rows => json!({
             "application/json": {"schema": {"type": "object", "properties": {"rows": rows}}},

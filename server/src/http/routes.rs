@@ -8,7 +8,7 @@ use memwal_schema::Definition;
 use serde_json::{Map, Value};
 
 use super::api::tables::{self, Description, Version};
-use super::api::{monitoring, nodes, reads, rows, sources};
+use super::api::{blobs, monitoring, nodes, reads, rows, sources};
 use super::route::Content::{Other, Rows};
 use super::route::Need::{Node, Nothing, OnAllTables, OnSomeTable, OnTheTable};
 use super::route::{Route, json};
@@ -45,9 +45,9 @@ fn of_tables() -> Vec<Route> {
             .takes(json::<Definition>()).gives(described),
         Route::new(DELETE, "/tables/{table}", admin, tables::drop, "Drop a table")
             .gives(json::<tables::Dropped>()),
-        Route::new(PATCH, "/tables/{table}/columns/{column}", admin, tables::change_column, "Rename or widen a column")
+        Route::new(PATCH, "/tables/{table}/columns/{column}", admin, tables::change_column, "Rename a column or a nested field, or change its type")
             .takes(json::<ColumnChange>()).gives(described),
-        Route::new(DELETE, "/tables/{table}/columns/{column}", admin, tables::drop_column, "Drop a column")
+        Route::new(DELETE, "/tables/{table}/columns/{column}", admin, tables::drop_column, "Drop a column or a nested field")
             .gives(described),
         Route::new(POST, "/tables/{table}/optimize", admin, tables::optimize, "Sync, then run all maintenance")
             .gives(json::<Version>()),
@@ -77,6 +77,8 @@ fn reads() -> Vec<Route> {
     vec![
         Route::new(GET, "/tables/{table}/rows/{*key}", read, reads::row, "Get a row; one segment per key column")
             .query::<reads::When>().gives(json::<Map<String, Value>>()),
+        Route::new(GET, "/tables/{table}/blobs/{column}/{*key}", read, blobs::get, "Get a blob or binary value as raw bytes; takes `Range`")
+            .query::<reads::When>().gives(Other("application/octet-stream")),
         Route::new(POST, "/tables/{table}/lookup", read, reads::lookup, "Get rows by their keys")
             .read().query::<reads::When>().takes(json::<reads::Lookup>()).gives(Rows),
         Route::new(POST, "/tables/{table}/search", read, reads::search, "Search by vector, text or both")

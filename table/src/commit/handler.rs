@@ -11,6 +11,7 @@ use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode};
 
 use super::Amendment;
+use crate::blob::mark_managed;
 
 pub(super) struct OnlyVersion {
     pub(super) version: u64,
@@ -54,13 +55,16 @@ impl CommitHandler for OnlyVersion {
 /// later version. So unlike Lance's own handler, this moves the hint only while the predecessor exists.
 pub(super) async fn put_manifest(
     manifest: &mut Manifest,
-    indices: Option<Vec<IndexMetadata>>,
+    mut indices: Option<Vec<IndexMetadata>>,
     dir: &Path,
     store: &ObjectStore,
     writer: ManifestWriter,
     naming: ManifestNamingScheme,
     transaction: Option<format::Transaction>,
 ) -> std::result::Result<ManifestLocation, CommitError> {
+    mark_managed(manifest);
+    let has_corrected =
+        correct_index_places(indices.as_deref_mut().unwrap_or_default(), dir, store).await?;
     let (version, memory) = (manifest.version, ObjectStore::memory());
     let path = naming.manifest_path(dir, version);
     writer(&memory, manifest, indices, &path, transaction).await?;
@@ -70,7 +74,8 @@ pub(super) async fn put_manifest(
         .inner
         .put_opts(&path, bytes.into(), PutMode::Create.into());
     let e_tag = match create.await {
-        Ok(created) => created.e_tag,
+        // Lance caches its own list of indexes under this tag, where no reader may find a wrong one.
+        Ok(created) => created.e_tag.filter(|_| !has_corrected),
         Err(
             object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. },
         ) => return Err(CommitError::CommitConflict),
@@ -88,4 +93,21 @@ pub(super) async fn put_manifest(
         e_tag,
         identity: None,
     })
+}
+
+/// When a shallow clone remaps an index of its source, Lance writes the new files here, but still says
+/// that they lie in the source. Returns whether that was so for any.
+async fn correct_index_places(
+    indices: &mut [IndexMetadata],
+    dir: &Path,
+    store: &ObjectStore,
+) -> lance::Result<bool> {
+    let mut has_corrected = false;
+    for index in indices.iter_mut().filter(|index| index.base_id.is_some()) {
+        let here = dir.clone().join("_indices").join(index.uuid.to_string());
+        if !store.read_dir(here).await?.is_empty() {
+            (index.base_id, has_corrected) = (None, true);
+        }
+    }
+    Ok(has_corrected)
 }

@@ -187,10 +187,14 @@ impl CommitHandler for Gate {
         if settings.is_none_or(|settings| settings.id != table.base().settings().id) {
             return Err(refused(Error::Fenced("it was dropped".into())));
         }
-        if table.base().layout().has_wider_column_than(&self.began_on) {
+        if table
+            .base()
+            .layout()
+            .has_retyped_column_since(&self.began_on)
+        {
             // An index segment of the old type could never be merged with one of the new type.
             return Err(refused(Error::Conflict(
-                "a column was widened meanwhile".into(),
+                "a column changed its type meanwhile".into(),
             )));
         }
         let files = TableFile::of_version(manifest, indices.as_deref().unwrap_or_default());

@@ -52,6 +52,20 @@ impl Progress {
         manifest.config.contains_key(MERGED_KEY)
     }
 
+    /// Whether the manifest says that some generation was merged.
+    pub(crate) fn has_merged(manifest: &Manifest) -> bool {
+        manifest
+            .config
+            .get(MERGED_KEY)
+            .is_some_and(|merged| merged != "{}")
+    }
+
+    pub(crate) fn remove(manifest: &mut Manifest) {
+        manifest
+            .config
+            .retain(|key, _| ![MERGED_KEY, UNDONE_KEY, BACKFILLS_KEY].contains(&key.as_str()));
+    }
+
     pub(crate) fn write(&self, manifest: &mut Manifest) {
         let config = &mut manifest.config;
         config.insert(MERGED_KEY.into(), json!(self.merged).to_string());

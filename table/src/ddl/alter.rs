@@ -3,18 +3,20 @@
 //! Neither needs the writers to pause. Rows that were logged before a field existed read as null
 //! in it, wherever they are.
 
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{DataType, Field, Schema};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
-use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
+use lance_core::datatypes::Schema as LanceSchema;
 use lance_file::version::ConcreteFileVersion::{V2_0, V2_1};
 use memwal_schema::{
-    Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, extended, satisfies,
-    type_name, validate, validate_indexes, validate_sequence, wider_column,
+    Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, contains, extended, is_blob,
+    is_lance_json, json_field, map_children, origin, satisfies, type_name, validate,
+    validate_indexes, validate_sequence, wider_column, with_origin,
 };
 
-use super::rewrite::check_widening;
+use super::retype::check_retyping;
 use crate::commit::config_update;
+use crate::lance_schema::to_lance_field;
 use crate::{Base, Commit, CommitLock, Error, Result, Table, mem_wal_index};
 
 /// Applies `definition`. If any part of it is not allowed, nothing changes.
@@ -44,8 +46,35 @@ pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
 
 /// Adds the fields that only `seen` has.
 pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
-    let plan = |base: &Base| schema_update(base, &extended(base.layout().columns(), seen));
+    let plan = |base: &Base| {
+        let seen = seen.fields().iter().map(|field| within_format(base, field));
+        schema_update(
+            base,
+            &extended(
+                base.layout().columns(),
+                &Schema::new(seen.collect::<Vec<_>>()),
+            ),
+        )
+    };
     CommitLock::acquire(table).await.commit_plan(plan).await
+}
+
+/// The field in the nearest types that this table can have.
+fn within_format(base: &Base, field: &Field) -> Field {
+    let instead = |nearest: Field| with_origin(nearest, origin(field));
+    match field.data_type() {
+        _ if is_blob(field) && (has_old_format(base.dataset()) || base.has_mem_wal_index()) => {
+            instead(Field::new(field.name(), DataType::LargeBinary, true))
+        }
+        _ if is_lance_json(field) && base.has_mem_wal_index() => instead(json_field(field.name())),
+        DataType::Map(..) if has_old_format(base.dataset()) => instead(json_field(field.name())),
+        _ => map_children(field, |child| within_format(base, child)),
+    }
+}
+
+/// Whether its file format is from before maps, managed blobs and new nested fields.
+pub(super) fn has_old_format(dataset: &Dataset) -> bool {
+    matches!(dataset.manifest().data_storage_format.version, V2_0 | V2_1)
 }
 
 /// The columns that `definition` asks to widen. Fails if it asks for anything that is not allowed.
@@ -58,8 +87,11 @@ fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Ve
     let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
     validate_indexes(&settings.indexes, &grown)?;
     validate_sequence(&grown, &settings)?;
+    if definition.mem_wal_index.unwrap_or(base.has_mem_wal_index()) {
+        mem_wal_index::check_publishable(&grown, &settings.key)?;
+    }
     for field in &wider {
-        check_widening(base, field)?;
+        check_retyping(base, field)?;
     }
     Ok((settings, grown, wider))
 }
@@ -96,7 +128,7 @@ pub(crate) fn declared_changes(
             return Err(conflict("cannot change its `canonical`".into()));
         }
         let is_named_as_stored = existing.is_some_and(|field| type_name(field) == column.type_name);
-        if !column.is_inferred {
+        if !column.is_inferred() {
             grown = as_declared(&grown, name);
         }
         // Comparing names first also accepts the types that a definition cannot create.
@@ -132,9 +164,15 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     let manifest = base.dataset().manifest();
     let mut pairs = current.fields().iter().zip(grown.fields());
     let adds_nested = pairs.any(|(old, new)| old.data_type() != new.data_type());
-    if adds_nested && matches!(manifest.data_storage_format.version, V2_0 | V2_1) {
+    let is_recent =
+        |field: &Field| is_blob(field) || matches!(field.data_type(), DataType::Map(..));
+    let adds_recent = grown
+        .fields()
+        .iter()
+        .any(|column| contains(column, is_recent));
+    if (adds_nested || adds_recent) && has_old_format(base.dataset()) {
         return Err(Error::Conflict(
-            "a new nested field needs Lance's file format 2.2".into(),
+            "a map, a blob or a new nested field needs Lance's file format 2.2".into(),
         ));
     }
     Ok(Some(Operation::Merge {
@@ -148,9 +186,9 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
 pub(crate) fn lance_schema(base: &Base, columns: &Schema) -> Result<LanceSchema> {
     let manifest = base.dataset().manifest();
     let fields = columns.fields().iter();
-    let fields = fields.map(|field| LanceField::try_from(field.as_ref()));
+    let fields = fields.map(|field| to_lance_field(field));
     let mut schema = LanceSchema {
-        fields: fields.collect::<lance::Result<_>>()?,
+        fields: fields.collect::<Result<_>>()?,
         metadata: manifest.schema.metadata.clone(),
     };
     schema.try_set_field_id(Some(manifest.max_field_id()))?;

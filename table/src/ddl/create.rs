@@ -3,7 +3,6 @@
 //! Both end with two commits: one stores the settings, the next the merge progress. Opening a table
 //! makes the second if a crash came between them.
 
-use arrow::datatypes::Schema;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
@@ -15,12 +14,15 @@ use memwal_schema::{Definition, SETTINGS_KEY, Settings, validate};
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
+use super::alter::has_old_format;
 use super::alter::{alter, declared_changes, settings_update};
 use super::drop;
 use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
 use crate::dataset::{open_dataset, top_level_field};
+use crate::lance_schema::{columns_of, to_lance};
+use crate::mem_wal_index::check_publishable;
 use crate::newer_lance::{check_writable, refuse_newer_layout};
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
 use crate::{Error, Result, Shard, ShardId, Table};
@@ -67,17 +69,29 @@ pub async fn check_index_columns(
 
 /// Whether there is a Lance table of this name that memwal has not taken on.
 pub async fn is_unmanaged(storage: &Storage, name: &TableName) -> Result<bool> {
-    match open_dataset(storage, &storage.table_dir(name)).await? {
-        Some(dataset) => Ok(stored_settings(&dataset)?.is_none()),
+    let dir = storage.table_dir(name);
+    match open_dataset(storage, &dir).await? {
+        Some(dataset) => Ok(!is_managed(storage, &dir, &dataset).await?),
         None => Ok(false),
     }
 }
 
+/// A shallow clone of one of our tables inherits its settings and merge progress, but not its shards.
+pub(crate) async fn is_managed(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result<bool> {
+    let manifest = dataset.manifest();
+    let may_be_inherited = !manifest.base_paths.is_empty() && Progress::has_merged(manifest);
+    Ok(stored_settings(dataset)?.is_some()
+        && !(may_be_inherited && shards_on_disk(storage, dir).await?.is_empty()))
+}
+
 async fn create_empty(storage: &Storage, dir: &Path, definition: &Definition) -> Result<()> {
-    let settings = Settings::new(definition)?;
+    let (settings, columns) = (Settings::new(definition)?, definition.stored_schema()?);
+    if definition.mem_wal_index == Some(true) {
+        check_publishable(&columns, &settings.key)?;
+    }
     let operation = Operation::Overwrite {
         fragments: Vec::new(),
-        schema: (&definition.stored_schema()?).try_into()?,
+        schema: to_lance(&columns)?,
         config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
         initial_bases: None,
     };
@@ -102,12 +116,23 @@ async fn take_on(
     mut dataset: Dataset,
     definition: &Definition,
 ) -> Result<()> {
-    if stored_settings(&dataset)?.is_some() {
+    if is_managed(storage, dir, &dataset).await? {
         return Ok(());
     }
     if dataset.manifest().data_storage_format.version == ConcreteFileVersion::V1 {
         return Err(Error::Conflict(
             "it has Lance's legacy file format; rewrite it first".into(),
+        ));
+    }
+    if has_old_format(&dataset)
+        && dataset
+            .schema()
+            .fields
+            .iter()
+            .any(|field| field.is_blob_v2())
+    {
+        return Err(Error::Conflict(
+            "it has blobs of file format 2.2 in an older format; rewrite it first".into(),
         ));
     }
     refuse_newer_layout(storage, dir, &dataset).await?;
@@ -126,7 +151,7 @@ async fn take_on(
     let stored_shards = details.as_ref().and_then(bucket_count);
     fixed.shards = stored_shards.or(definition.shards);
     let settings = Settings::taking_on(&fixed)?.updated(definition)?;
-    let schema = Schema::from(dataset.schema());
+    let schema = columns_of(dataset.schema());
     validate(&schema, &settings)?;
     if let (_, wider) = declared_changes(&dataset, &schema, definition)?
         && let Some(field) = wider.first()
@@ -138,7 +163,7 @@ async fn take_on(
     }
 
     require_key_values(&mut dataset, &settings.key).await?;
-    let commit = Commit::from(settings_update(&settings)?);
+    let commit = Commit::from(settings_update(&settings)?).amend(Progress::remove);
     commit.apply(dataset.into()).await.map(|_| ())
 }
 

@@ -6,12 +6,13 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{FieldRef, Schema};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
-use lance_core::datatypes::{LANCE_FIELD_ID_KEY, Schema as LanceSchema};
+use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use memwal_schema::{Definition, SETTINGS_KEY};
 
 use super::reshard::begin_sharding_epoch;
 use crate::base::stored_settings;
 use crate::gc::sweeps::count_sweeps;
+use crate::lance_schema::to_lance;
 use crate::layout::TOMBSTONE;
 use crate::{Base, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
 
@@ -23,7 +24,7 @@ pub async fn overwrite(
     carried_over: Vec<u8>,
 ) -> Result<()> {
     let (base, sweeps) = (table.refresh().await?, count_sweeps(table).await?);
-    let schema = LanceSchema::try_from(&definition.stored_schema()?)?;
+    let schema = to_lance(&definition.stored_schema()?)?;
     let mut fragments = Vec::new();
     if !rows.is_empty() {
         let layout = Layout::new(&schema, &[])?;
@@ -51,7 +52,7 @@ pub async fn overwrite(
 /// Fails if an overwrite, or a restore across one, has given a field id of `written_for` to a column
 /// of another name. Unmerged rows are matched to columns by id, so they would land in the wrong one.
 pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<()> {
-    let Ok(old) = LanceSchema::try_from(written_for) else {
+    let Ok(old) = to_lance(written_for) else {
         return Ok(());
     };
     let has_ids = |field: &FieldRef| field.metadata().contains_key(LANCE_FIELD_ID_KEY);

@@ -1,12 +1,12 @@
-//! Renaming and dropping columns. Neither rewrites a row.
+//! Renaming and dropping columns, and the members of their structs. Neither rewrites a row.
 
 use std::collections::HashMap;
 
-use arrow::datatypes::{FieldRef, Schema};
+use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::format::IndexMetadata;
-use memwal_schema::{Settings, validate};
+use memwal_schema::{FieldPath, Settings, validate};
 
 use super::alter::{lance_schema, settings_update};
 use crate::base::stored_text;
@@ -15,6 +15,10 @@ use crate::{Base, CommitLock, Error, Result, Table};
 
 /// Fails if the column cannot take the name.
 pub fn check_rename(base: &Base, old: &str, new: &str) -> Result<()> {
+    let (path, _) = find_field(base, old)?;
+    if path.is_nested() {
+        return renamed_member(base, &path, new).map(drop);
+    }
     check_not_key(base, old)?;
     if base.column(new).is_ok() {
         return Err(Error::Conflict(format!(
@@ -24,6 +28,47 @@ pub fn check_rename(base: &Base, old: &str, new: &str) -> Result<()> {
     let mut settings = base.settings().clone();
     settings.rename(old, new);
     Ok(validate(&renamed(base, old, new), &settings)?)
+}
+
+/// The column, or the member of a struct, that a name such as `address.city` stands for.
+pub fn find_field<'a>(base: &'a Base, dotted: &str) -> Result<(FieldPath, &'a Field)> {
+    FieldPath::find(base.layout().columns(), dotted)
+        .ok_or_else(|| Error::NoSuchColumn(dotted.into()))
+}
+
+fn renamed_member(base: &Base, path: &FieldPath, new: &str) -> Result<Schema> {
+    let sibling = [&path.0[..path.0.len() - 1], &[new.to_owned()]]
+        .concat()
+        .join(".");
+    if find_field(base, &sibling).is_ok() {
+        return Err(Error::Conflict(format!(
+            "there is a field `{sibling}` already"
+        )));
+    }
+    let columns = path.change(base.layout().columns(), |member| {
+        Some(member.clone().with_name(new))
+    });
+    validate(&columns, base.settings())?;
+    Ok(columns)
+}
+
+/// Commits the columns that `change` makes, for as long as there is a member at `dotted`. No setting names
+/// a member, so this takes one commit.
+async fn change_member(
+    lock: &CommitLock<'_>,
+    dotted: &str,
+    change: impl Fn(&Base, &FieldPath) -> Result<Schema>,
+) -> Result<()> {
+    lock.commit_plan(|base| {
+        let Ok((path, _)) = find_field(base, dotted) else {
+            return Ok(None);
+        };
+        Ok(Some(Operation::Project {
+            schema: lance_schema(base, &change(base, &path)?)?,
+            preserves_nullability: true,
+        }))
+    })
+    .await
 }
 
 pub(super) fn check_not_key(base: &Base, name: &str) -> Result<()> {
@@ -75,6 +120,9 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
     let before = table.refresh().await?;
     check_rename(&before, old, new)?;
+    if find_field(&before, old)?.0.is_nested() {
+        return change_member(&lock, old, |base, path| renamed_member(base, path, new)).await;
+    }
     let id = field_id(&before, old);
     let rename = |base: &Base| {
         if field_id(base, new) == id {
@@ -119,7 +167,18 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
 /// Call it only while every row is merged: the column's field id may later be given to another column.
 pub async fn drop_column(table: &Table, name: &str) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
-    check_not_key(&*table.refresh().await?, name)?;
+    let before = table.refresh().await?;
+    if find_field(&before, name)?.0.is_nested() {
+        let without_it = |base: &Base, path: &FieldPath| {
+            let columns = path.change(base.layout().columns(), |_| None);
+            let last = |_| Error::Conflict(format!("`{name}` is the only field of its struct"));
+            validate(&columns, base.settings())
+                .map_err(last)
+                .map(|()| columns)
+        };
+        return change_member(&lock, name, without_it).await;
+    }
+    check_not_key(&before, name)?;
     lock.commit_plan(|base| {
         let Some(id) = field_id(base, name) else {
             return Ok(None);

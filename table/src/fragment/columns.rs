@@ -9,11 +9,13 @@ use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream};
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
-use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
-use super::file::{batch_rows_of, read_physical_rows};
-use crate::layout::{TOMBSTONE, new_batch};
+use super::file::{batch_rows_of, read_physical_rows, with_descriptors};
+use crate::blob::as_places;
+use crate::conform::new_batch;
+use crate::lance_schema::columns_of;
+use crate::layout::TOMBSTONE;
 use crate::{Result, conform};
 
 /// Every row in order, deleted ones too. `wanted` is a part of [`crate::Layout::nullable`].
@@ -28,7 +30,7 @@ pub async fn scan_columns(
         let nulls = move |first: usize| only_nulls(&wanted, step.min(rows - first));
         return Ok(stream::iter((0..rows).step_by(step)).map(nulls).boxed());
     }
-    let with_ids = Arc::new(arrow_schema_with_field_ids(&present));
+    let with_ids = Arc::new(columns_of(&present));
     let batches = read_physical_rows(fragment, &present).await?;
     let batches = batches.map(move |batch| conform(&conform(&batch?, &with_ids)?, &wanted));
     Ok(batches.boxed())
@@ -46,9 +48,14 @@ pub(crate) fn take_columns<'a>(
             return only_nulls(wanted, offsets.len());
         }
         let config = FragReadConfig::default().with_ignore_deletions(true);
-        let reader = fragment.open(&present, config).await?;
-        let batch = reader.take_as_batch(offsets, None).await?;
-        let with_ids = Arc::new(arrow_schema_with_field_ids(&present));
+        let reader = fragment.open(&with_descriptors(&present), config).await?;
+        let batch = as_places(
+            fragment,
+            &present,
+            reader.take_as_batch(offsets, None).await?,
+        )
+        .await?;
+        let with_ids = Arc::new(columns_of(&present));
         conform(&conform(&batch, &with_ids)?, wanted)
     })
 }

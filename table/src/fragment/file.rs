@@ -5,25 +5,29 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
-use lance_core::datatypes::Schema as LanceSchema;
+use lance_arrow::json::is_json_field;
+use lance_core::datatypes::{BlobHandling, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
 use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_decode::slot_bytes;
+use memwal_schema::{contains, is_blob};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
+use crate::blob::{Pack, PackWriter, as_places};
 use crate::error::guard;
 use crate::gc::own_files::new_deletion_file_id;
-use crate::{Error, Result};
+use crate::lance_schema::file_columns_of;
+use crate::{Error, Result, conform};
 
 /// Bounds what the encoder holds back, over all columns, before it writes pages.
 pub(crate) const ENCODER_BUFFER_BYTES: u64 = 32 << 20;
@@ -32,6 +36,8 @@ const READ_BATCH_BYTES: u64 = 8 << 20;
 /// Writes one data file, in the base table's file format and with the field ids it is given.
 pub struct FragmentWriter {
     writer: FileWriter,
+    /// Set if rows in memory differ from what the file takes.
+    recoding: Option<(SchemaRef, PackWriter)>,
     name: String,
     format: ConcreteFileVersion,
 }
@@ -44,7 +50,8 @@ impl FragmentWriter {
         name: String,
         schema: LanceSchema,
     ) -> Result<Self> {
-        Self::with_buffer(base, dir, name, schema, ENCODER_BUFFER_BYTES).await
+        let pack = Pack::beside(dir, &name);
+        Self::with_buffer(base, dir, name, schema, pack, ENCODER_BUFFER_BYTES).await
     }
 
     /// With no buffer, each batch becomes a page.
@@ -53,11 +60,16 @@ impl FragmentWriter {
         dir: &Path,
         name: String,
         schema: LanceSchema,
+        pack: Pack,
         buffer_bytes: u64,
     ) -> Result<Self> {
         let format = base.manifest().data_storage_format.version;
         let path = dir.clone().join("data").join(name.as_str());
-        let file = base.object_store(None).await?.create(&path).await?;
+        let store = base.object_store(None).await?;
+        let (file, in_file) = (store.create(&path).await?, file_columns_of(&schema));
+        let differs = |column: &FieldRef| is_blob(column) || contains(column, is_json_field);
+        let needs_recoding = in_file.fields().iter().any(differs);
+        let recoding = needs_recoding.then(|| (in_file.into(), PackWriter::new(store, pack)));
         let options = FileWriterOptions {
             data_cache_bytes: Some(buffer_bytes),
             keep_original_array: Some(true),
@@ -66,21 +78,29 @@ impl FragmentWriter {
         let writer = lance_file::versions::create_writer(format, file, schema, options)?;
         Ok(Self {
             writer,
+            recoding,
             name,
             format,
         })
     }
 
     pub async fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        Ok(self.writer.write_batch(batch).await?)
+        let Some((in_file, blobs)) = &mut self.recoding else {
+            return Ok(self.writer.write_batch(batch).await?);
+        };
+        let rows = blobs.write(&conform(batch, in_file)?).await?;
+        Ok(self.writer.write_batch(&rows).await?)
     }
 
-    /// Returns once the file is durable.
+    /// Returns once the file and its blobs are durable.
     pub async fn finish(mut self, fragment_id: u64) -> Result<Fragment> {
         let columns = self.writer.field_id_to_column_indices().iter();
         let (fields, indices) = columns
             .map(|(field, index)| (*field as i32, *index as i32))
             .unzip();
+        if let Some((_, blobs)) = self.recoding {
+            blobs.finish().await?;
+        }
         let written = self.writer.finish().await?;
         let size = NonZero::new(written.size_bytes);
         let fragment =
@@ -165,11 +185,32 @@ pub(crate) fn read_physical_rows<'a>(
         for field in &mut columns.fields {
             field.nullable = true;
         }
-        let reader = fragment.open(&columns, config).await?;
+        let reader = fragment.open(&with_descriptors(&columns), config).await?;
         let batch_rows = batch_rows_of(fragment.metadata(), &(&columns).into());
         let batches = reader.read_all(batch_rows).await?;
-        Ok(batches.buffered(2).map_err(Error::from).boxed())
+        let shared = Arc::new((fragment.clone(), columns));
+        let in_memory = batches
+            .buffered(2)
+            .map_err(Error::from)
+            .and_then(move |rows| {
+                let shared = shared.clone();
+                async move { as_places(&shared.0, &shared.1, rows).await }
+            });
+        Ok(in_memory.boxed())
     })
+}
+
+/// The projection that reads a descriptor for each blob, and not its bytes.
+pub(super) fn with_descriptors(columns: &LanceSchema) -> LanceSchema {
+    let mut projection = columns.clone();
+    for field in projection
+        .fields
+        .iter_mut()
+        .filter(|field| field.is_blob_v2())
+    {
+        *field = BlobHandling::BlobsDescriptions.unload_if_needed(field.clone());
+    }
+    projection
 }
 
 /// Reads all of a fragment of the dataset in `dir`. If that fails, returns the files that may be at fault.

@@ -149,6 +149,15 @@ async fn fragment_fault(table: &Table, fragment: &FileFragment) -> Result<Option
     let Some(paths) = unreadable_file(fragment, table.dir()).await else {
         return Ok(None);
     };
+    // The source of a shallow clone may only be out of reach, and its files are not ours to judge.
+    let mut files = fragment.metadata().files.iter();
+    if let Some(id) = files.find_map(|file| file.base_id) {
+        let source = fragment.dataset().manifest().base_paths.get(&id);
+        let source = source.map_or("", |source| source.path.as_str());
+        return Err(Error::Storage(
+            format!("it is a shallow clone, and a file of {source} cannot be read").into(),
+        ));
+    }
     let mut state = "damaged";
     for path in &paths {
         // A storage failure is not damage: fail the check rather than offer to drop the fragment.

@@ -109,6 +109,10 @@ fn read_generation<'a>(table: &'a Table, dir: &'a Path) -> BoxFuture<'a, Result<
 }
 
 impl StoredGeneration {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     pub fn fragment(&self) -> &FileFragment {
         &self.fragment
     }

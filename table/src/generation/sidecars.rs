@@ -16,6 +16,7 @@ use memwal_memtable::Keys;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
+use crate::mem_wal_index::is_lance_key;
 use crate::{Base, Error, Result};
 
 const PAGE_ROWS: u64 = 8192;
@@ -24,7 +25,14 @@ const FALSE_POSITIVE_RATE: f64 = 0.01;
 
 pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> Result<()> {
     let layout = base.layout();
-    if !layout.is_keyed() {
+    // Only Lance's own readers use these files, and they know fewer types of key.
+    if !layout.is_keyed()
+        || !layout
+            .key()
+            .fields()
+            .iter()
+            .all(|column| is_lance_key(column))
+    {
         return Ok(());
     }
     let pieces = batches.iter().map(|batch| layout.key_columns(batch));

@@ -19,7 +19,9 @@ use roaring::RoaringBitmap;
 use uuid::Uuid;
 
 use super::{FIRST_WRITE_KEY, sidecars};
+use crate::blob::{Pack, mark_managed};
 use crate::fragment::file::ENCODER_BUFFER_BYTES;
+use crate::lance_schema::to_lance;
 use crate::{
     Base, FragmentWriter, Generation, GenerationRef, Result, Shard, Table, with_deletions,
 };
@@ -82,11 +84,18 @@ async fn write_dataset(
     first_write: Option<SystemTime>,
     buffer_bytes: u64,
 ) -> Result<()> {
-    let schema = LanceSchema::try_from(base.layout().stored().as_ref())?;
+    let schema = to_lance(base.layout().stored())?;
     let name = format!("{}.lance", Uuid::new_v4().simple());
     let encoded = for_encoder(&schema, batches);
-    let mut writer =
-        FragmentWriter::with_buffer(base.dataset(), dir, name, encoded, buffer_bytes).await?;
+    let mut writer = FragmentWriter::with_buffer(
+        base.dataset(),
+        dir,
+        name,
+        encoded,
+        Pack::of_generation(dir),
+        buffer_bytes,
+    )
+    .await?;
     for batch in batches {
         writer.write(batch).await?;
     }
@@ -121,7 +130,12 @@ async fn write_manifest(
     first_write: Option<SystemTime>,
 ) -> Result<()> {
     let format = base.dataset().manifest().data_storage_format.clone();
-    let mut manifest = Manifest::new(schema, Arc::new(vec![fragment]), format, Default::default());
+    // In a shallow clone, a patched row may point to a blob of the source.
+    let sources = match base.layout().has_blobs() {
+        true => base.dataset().manifest().base_paths.clone(),
+        false => Default::default(),
+    };
+    let mut manifest = Manifest::new(schema, Arc::new(vec![fragment]), format, sources);
     let now = SystemTime::now().duration_since(UNIX_EPOCH);
     manifest.set_timestamp(now.unwrap_or_default().as_nanos());
     if let Some(time) = first_write {
@@ -130,6 +144,7 @@ async fn write_manifest(
     }
     manifest.update_max_fragment_id();
     apply_feature_flags(&mut manifest, false, false)?;
+    mark_managed(&mut manifest);
 
     let store = base.dataset().object_store(None).await?;
     let path = ManifestNamingScheme::V2.manifest_path(dir, manifest.version);

@@ -5,11 +5,14 @@ use arrow::datatypes::Int32Type;
 use lance::dataset::mem_wal::evaluate_sharding_spec_with_embedded_columns;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_table::system_index::mem_wal::{MemWalIndexDetails, ShardingField, ShardingSpec};
+use memwal_memtable::Keys;
 use memwal_schema::is_binary;
 use uuid::{Uuid, uuid};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::ShardId;
 use crate::dataset::top_level_field;
+use crate::mem_wal_index::is_lance_key;
 use crate::{Base, Result};
 
 const BUCKET: &str = "bucket";
@@ -39,6 +42,8 @@ impl ShardId {
 pub struct Router {
     shards: u32,
     spec: Option<ShardingSpec>,
+    /// Set if the specification has no hash for the type of the first key column, which has this name.
+    own_hash_of: Option<String>,
 }
 
 impl Router {
@@ -54,13 +59,30 @@ impl Router {
             let parameters = &mut spec.fields[0].parameters;
             parameters.insert("column".into(), key[0].clone());
         }
-        Self { shards, spec }
+        let first = base.layout().key().fields().first();
+        let own_hash_of = first
+            .filter(|column| !is_lance_key(column))
+            .map(|column| column.name().clone());
+        Self {
+            shards,
+            spec,
+            own_hash_of,
+        }
     }
 
     /// For each shard, the indices of the rows that belong to it, ascending.
     pub fn route(&self, stored: &RecordBatch) -> Result<Vec<UInt32Array>> {
         let mut rows_by_shard = vec![Vec::new(); self.shards as usize];
-        if let Some(spec) = &self.spec {
+        if let Some(name) = &self.own_hash_of {
+            let column = stored.column(stored.schema_ref().index_of(name)?);
+            for (key, row) in Keys::tuples(std::slice::from_ref(column))?
+                .iter()
+                .flatten()
+                .zip(0..)
+            {
+                rows_by_shard[(xxh3_64(key) % u64::from(self.shards)) as usize].push(row);
+            }
+        } else if let Some(spec) = &self.spec {
             let buckets = evaluate_sharding_spec_with_embedded_columns(stored, spec)?;
             let buckets = buckets.column(0).as_primitive::<Int32Type>();
             for (bucket, row) in buckets.values().iter().zip(0..) {

@@ -12,7 +12,7 @@ use memwal_memory::{Charge, Pool};
 use parking_lot::Mutex;
 
 use super::error::Result;
-use super::{Columns, FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
+use super::{FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
 use crate::{Base, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
@@ -61,10 +61,7 @@ impl FoundRows<'_> {
         keys: &'a [usize],
         columns: &SchemaRef,
     ) -> impl Stream<Item = Result<RecordBatch>> + Send + use<'a> {
-        let columns = Arc::new(Columns {
-            stored: columns.clone(),
-            plain: columns.clone(),
-        });
+        let columns = columns.clone();
         let batches = stream::iter((0..keys.len()).step_by(FETCH_ROWS)).then(move |first| {
             let (columns, some) = (columns.clone(), keys[first..].iter().take(FETCH_ROWS));
             let locations: Vec<_> = some.filter_map(|key| self.locations[*key]).collect();

@@ -20,12 +20,13 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::scanner::Scanner;
 use roaring::RoaringTreemap;
 
-use crate::layout::new_batch;
-use crate::{Base, Error as TableError, RowAddress, conform};
+use crate::conform::new_batch;
+use crate::{Base, Error as TableError, RowAddress, blob, conform};
 use error::{Result, invalid};
 use reader::{MAX_ATTEMPTS, keeps_changing};
 
@@ -109,9 +110,16 @@ impl Columns {
         })
     }
 
-    /// Takes live rows in the stored form.
-    pub fn to_plain(&self, stored: &RecordBatch) -> Result<RecordBatch> {
-        Ok(conform(stored, &self.plain)?)
+    /// Takes live rows in the stored form, and loads their blobs a batch at a time.
+    pub fn to_plain(
+        &self,
+        base: &Arc<Base>,
+        stored: RecordBatch,
+    ) -> BoxStream<'static, Result<RecordBatch>> {
+        let plain = self.plain.clone();
+        blob::load(base.clone(), stored)
+            .map(move |rows| Ok(conform(&rows?, &plain)?))
+            .boxed()
     }
 }
 
@@ -168,10 +176,10 @@ impl Snapshot {
         }
     }
 
-    /// The rows at `locations`, in that order.
-    pub async fn fetch(&self, columns: &Columns, locations: &[Location]) -> Result<RecordBatch> {
-        if locations.is_empty() || columns.plain.fields().is_empty() {
-            let empty = RecordBatch::new_empty(columns.plain.clone());
+    /// The rows at `locations`, in that order. `columns` is a part of the stored form.
+    pub async fn fetch(&self, columns: &SchemaRef, locations: &[Location]) -> Result<RecordBatch> {
+        if locations.is_empty() || columns.fields().is_empty() {
+            let empty = RecordBatch::new_empty(columns.clone());
             let arrays = empty.columns().to_vec();
             return Ok(new_batch(empty.schema(), arrays, locations.len())?);
         }
@@ -185,13 +193,13 @@ impl Snapshot {
             }
             let source = self.source(same[0].0)?;
             let offsets: Vec<_> = same.iter().map(|location| location.1).collect();
-            takes.push(async move { source.take(&columns.stored, &offsets).await });
+            takes.push(async move { source.take(columns, &offsets).await });
         }
         let taking = stream::iter(takes).buffered(FILES_AT_ONCE);
         let parts: Vec<_> = taking.try_collect().await?;
         let picks: Vec<_> = locations.iter().map(|location| picks[location]).collect();
         let parts: Vec<_> = parts.iter().collect();
-        columns.to_plain(&interleave_record_batch(&parts, &picks)?)
+        Ok(interleave_record_batch(&parts, &picks)?)
     }
 }
 

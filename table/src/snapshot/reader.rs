@@ -137,7 +137,7 @@ impl TableReader {
         }
     }
 
-    /// Like [`Self::refresh`], at the least cost: two small requests to storage, side by side.
+    /// Like [`Self::refresh`], at the least cost: three small requests to storage, side by side.
     pub(crate) async fn check_current(&self) -> Result<()> {
         if !self.is_live || self.follower.is_some() {
             return Ok(());

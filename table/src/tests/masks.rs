@@ -22,7 +22,7 @@ async fn visible(reader: &TableReader) -> Vec<(i64, i64)> {
         locations.extend(live.map(|row| Location(Level::Layer(index), row)));
     }
     let columns = Columns::all(&snapshot.base).unwrap();
-    let batch = snapshot.fetch(&columns, &locations).await.unwrap();
+    let batch = snapshot.fetch(&columns.stored, &locations).await.unwrap();
     let [ids, values] = [0, 1].map(|index| {
         let column = batch.column(index).as_primitive::<Int64Type>();
         column.values().to_vec()

@@ -102,12 +102,12 @@ async fn a_read_outlasts_a_resharding_only_if_no_takeover_came_first() {
         let key_index = KeyIndex::new(&table, &memory);
         let reader = TableReader::new(table.clone(), vec![Arc::default()], key_index, &memory);
         if is_replaced_first {
-            claim(&*open_again(&table).await).await.unwrap();
+            claim(&open_again(&table).await).await.unwrap();
         }
         table.stop(Error::Resharded);
         let resharded = ddl::reshard(&table, 2, Vec::new()).await;
         assert_eq!(resharded.is_err(), is_replaced_first);
-        claim(&*open_again(&table).await).await.unwrap();
+        claim(&open_again(&table).await).await.unwrap();
         assert_eq!(reader.refresh().await.is_err(), is_replaced_first);
         assert_eq!(reader.check_current().await.is_err(), is_replaced_first);
     }

@@ -214,8 +214,7 @@ fn is_all_data(record: &Record<'_>) -> bool {
     record.flaw.is_none() && record.cells.iter().all(is_typed)
 }
 
-/// A column with no name is called by its place, so that its values are not lost. Lance allows no
-/// dot in a name.
+/// A column with no name is called by its place, so that its values are not lost.
 fn names(header: &Record<'_>, limits: &Limits) -> Result<Vec<String>, Error> {
     if header.width() > limits.columns || header.flaw == Some(Flaw::TooManyFields) {
         return Err(Error::too_many_columns(limits.columns));
@@ -225,7 +224,7 @@ fn names(header: &Record<'_>, limits: &Limits) -> Result<Vec<String>, Error> {
     }
     let name = |(index, cell): (usize, &Value<'_>)| match cell.as_text().map(str::trim) {
         None | Some("") => format!("column_{}", index + 1),
-        Some(name) => name.replace('.', "_"),
+        Some(name) => name.to_owned(),
     };
     let names: Vec<_> = header.cells.iter().enumerate().map(name).collect();
     let mut seen = HashSet::new();

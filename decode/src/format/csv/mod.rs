@@ -9,9 +9,10 @@ mod profile;
 mod records;
 mod survey;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use arrow::datatypes::Fields;
+use arrow::datatypes::{FieldRef, Fields};
+use memwal_schema::{column_for, takes_dotted_name};
 
 use super::lines::Lines;
 use crate::decoded::Tally;
@@ -90,7 +91,7 @@ impl<'a> Sheet<'a> {
         on_error: OnError,
         only_plain: bool,
     ) -> Result<Option<Decoded>, Error> {
-        let names = self.column_names(target.schema.fields());
+        let names = self.column_names(target.schema.fields())?;
         let place = |name: &String| target.schema.fields().find(name).map(|(place, _)| place);
         let places: Vec<_> = names.iter().map(place).collect();
         let is_wanted = |field: &usize| {
@@ -150,22 +151,36 @@ impl<'a> Sheet<'a> {
         Ok(Some(decoded))
     }
 
-    /// The header's names. One that differs from a single known column only in case takes its name.
-    fn column_names(&self, known: &Fields) -> Vec<String> {
+    /// The header's names, each replaced by that of its column among `known`. A name that differs from a
+    /// single column's only in case counts as that.
+    fn column_names(&self, known: &Fields) -> Result<Vec<String>, Error> {
         let names = &self.dialect.names;
-        let mut by_case: HashMap<String, (Vec<&String>, usize)> = HashMap::new();
-        for field in known {
-            let (columns, _) = by_case.entry(field.name().to_lowercase()).or_default();
-            columns.push(field.name());
+        let folded = |name: &str| name.to_lowercase().replace('.', "_");
+        let mut by_case: HashMap<String, (Vec<&FieldRef>, usize)> = HashMap::new();
+        for column in known {
+            by_case
+                .entry(folded(column.name()))
+                .or_default()
+                .0
+                .push(column);
         }
         for name in names {
-            by_case.entry(name.to_lowercase()).or_default().1 += 1;
+            by_case.entry(folded(name)).or_default().1 += 1;
         }
-        let column = |name: &String| match by_case.get(&name.to_lowercase()) {
-            Some((columns, 1)) if columns.len() == 1 => columns[0].clone(),
-            _ => name.clone(),
+        let column = |name: &String| {
+            let found = match (column_for(known, name), by_case.get(&folded(name))) {
+                (Some((_, column)), _) => Some(column),
+                (None, Some((columns, 1))) if columns.len() == 1 => Some(columns[0])
+                    .filter(|column| !name.contains('.') || takes_dotted_name(column)),
+                _ => None,
+            };
+            found.map_or(name, |column| column.name()).clone()
         };
-        names.iter().map(column).collect()
+        let (columns, mut seen): (Vec<_>, _) = (names.iter().map(column).collect(), HashSet::new());
+        match columns.iter().find(|name| !seen.insert(*name)) {
+            Some(twice) => Err(Error::named_twice(twice)),
+            None => Ok(columns),
+        }
     }
 
     /// Whether this line repeats the header, as in files that were joined with `cat`.

@@ -3,10 +3,10 @@
 use std::net::Ipv4Addr;
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
-use memwal_schema::{canonical_type, shorten, timestamp_type};
+use memwal_schema::{canonical_type, shorten};
 
 use crate::format::options::{Conventions, DateOrder, DecimalMark};
-use crate::infer::{MIN_VECTOR_LENGTH, is_double, vector, whole_type};
+use crate::infer::shape::{Instants, MIN_VECTOR_LENGTH, is_double, vector, whole_type};
 use crate::value::text_format::{self, DATES_DOUBT, DECIMAL_DOUBT, DateTime, Digits};
 use crate::{Limits, Value, parse_json};
 
@@ -24,6 +24,7 @@ pub(super) struct Profile {
     /// Some vector has a number that float32 would change.
     has_doubles: bool,
     numbers: Numbers,
+    instants: Instants,
     evidence: Evidence,
     /// The first value of each sort that the evidence must settle.
     doubtful_point: Option<String>,
@@ -182,8 +183,9 @@ impl Profile {
         self.is_sure |= !datetime.has_short_year()
             || datetime.has_time
             || text.contains(|next: char| next == '/' || next.is_alphabetic());
+        self.instants
+            .observe(datetime.any_nanos(), datetime.has_time);
         match datetime.has_time {
-            _ if !datetime.fits_microseconds() => None,
             true => Some(Kind::Timestamp),
             false => Some(Kind::Date),
         }
@@ -292,8 +294,7 @@ impl Profile {
             _ if self.is_text() => DataType::Utf8,
             Kind::Bool => DataType::Boolean,
             Kind::Number => self.numbers.data_type(has_doubtful_fraction),
-            Kind::Date => DataType::Date32,
-            Kind::Timestamp => timestamp_type(),
+            Kind::Date | Kind::Timestamp => self.instants.data_type(),
             Kind::Time => DataType::Time64(TimeUnit::Microsecond),
             Kind::Vector(length) => vector(length, self.has_doubles).unwrap_or(DataType::Utf8),
             Kind::Text => DataType::Utf8,

@@ -25,7 +25,7 @@ impl Survey {
     ) -> Result<(), Error> {
         self.given = given;
         self.has_semicolons |= sheet.dialect.delimiter == b';';
-        let names = sheet.column_names(known).into_iter();
+        let names = sheet.column_names(known)?.into_iter();
         let places: Vec<_> = names.map(|name| self.place_of(name, known)).collect();
         if self.columns.len() > limits.columns.saturating_add(1) {
             return Err(Error::too_many_columns(limits.columns));

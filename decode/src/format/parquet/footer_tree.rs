@@ -40,15 +40,15 @@ const LOGICAL_TYPE: Kind = Struct(&[
 ]);
 #[rustfmt::skip]
 const SCHEMA_ELEMENT: Kind = Struct(&[
-    (1, I32), (2, I32), (3, I32), (NAME, Binary), (NUM_CHILDREN, I32), (6, I32), (7, I32), (8, I32), (9, I32),
-    (10, LOGICAL_TYPE),
+    (1, I32), (2, I32), (3, I32), (NAME, Binary), (NUM_CHILDREN, I32), (CONVERTED_TYPE, I32), (7, I32), (8, I32), (9, I32),
+    (LOGICAL, LOGICAL_TYPE),
 ]);
 #[rustfmt::skip]
 const COLUMN_METADATA: Kind = Struct(&[
-    (1, I32), (2, List(&I32)), (3, List(&Binary)), (4, I32), (5, I64), (6, I64), (7, I64), (9, I64), (11, I64),
+    (1, I32), (2, List(&I32)), (3, List(&Binary)), (4, I32), (5, I64), (6, I64), (7, I64), (9, I64), (DICTIONARY_OFFSET, I64),
 ]);
-const COLUMN_CHUNK: Kind = Struct(&[(1, Binary), (2, I64), (3, COLUMN_METADATA)]);
-const ROW_GROUP: Kind = Struct(&[(1, List(&COLUMN_CHUNK)), (2, I64), (NUM_ROWS, I64)]);
+const COLUMN_CHUNK: Kind = Struct(&[(1, Binary), (2, I64), (METADATA, COLUMN_METADATA)]);
+const ROW_GROUP: Kind = Struct(&[(COLUMNS, List(&COLUMN_CHUNK)), (2, I64), (NUM_ROWS, I64)]);
 const KEY_VALUE: Kind = Struct(&[(1, Binary), (2, Binary)]);
 #[rustfmt::skip]
 const FILE_METADATA: Kind = Struct(&[
@@ -62,6 +62,11 @@ pub(super) const NUM_ROWS: i16 = 3;
 pub(super) const ROW_GROUPS: i16 = 4;
 pub(super) const NAME: i16 = 4;
 pub(super) const NUM_CHILDREN: i16 = 5;
+pub(super) const CONVERTED_TYPE: i16 = 6;
+pub(super) const LOGICAL: i16 = 10;
+pub(super) const COLUMNS: i16 = 1;
+pub(super) const METADATA: i16 = 3;
+pub(super) const DICTIONARY_OFFSET: i16 = 11;
 
 pub(super) enum Node {
     Bool(bool),
@@ -177,13 +182,27 @@ impl Node {
         }
     }
 
-    /// Replaces a field that the struct has.
-    pub(super) fn replace(&mut self, id: i16, value: Self) {
-        if let Self::Struct(fields) = self
-            && let Some((_, stored)) = fields.iter_mut().find(|(own, _)| *own == id)
-        {
-            *stored = value;
+    /// The items of a struct's list, or the field itself if it is no list. One that is absent has none.
+    pub(super) fn each_mut(&mut self, id: i16) -> &mut [Self] {
+        let Self::Struct(fields) = self else {
+            return &mut [];
+        };
+        match fields.iter_mut().find(|(own, _)| *own == id) {
+            Some((_, Self::List(_, items))) => items,
+            Some((_, field)) => std::slice::from_mut(field),
+            None => &mut [],
         }
+    }
+
+    /// Returns whether the struct had the field, and it passed the test.
+    pub(super) fn remove_if(&mut self, id: i16, test: impl Fn(&Self) -> bool) -> bool {
+        let Self::Struct(fields) = self else {
+            return false;
+        };
+        fields
+            .extract_if(.., |(own, value)| *own == id && test(value))
+            .count()
+            > 0
     }
 
     fn field(&self, id: i16) -> Option<&Self> {

@@ -13,8 +13,9 @@ use std::fs::File;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use bytes::Bytes;
+use memwal_schema::{INTERVAL_EXTENSION, map_children, timestamp_type, with_extension};
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder,
@@ -36,9 +37,9 @@ const MAX_FILE_FOOTER_BYTES: usize = 256 << 20;
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
     guard(|| {
         let max_footer_bytes = (limits.decoded_bytes / FOOTER_SHARE).max(1 << 16);
-        let metadata = footer::read(body, max_footer_bytes, limits)?;
+        let (metadata, intervals) = footer::read(body, max_footer_bytes, limits)?;
         let file = metadata.file_metadata();
-        let declared = declared_schema(file)?;
+        let declared = declared_schema(file, &intervals)?;
         let bounded: Fields = declared.fields().iter().map(bounded_field).collect();
         let all = ProjectionMask::all();
         let levels = parquet_to_arrow_field_levels(file.schema_descr(), all, Some(&bounded))?;
@@ -55,14 +56,15 @@ pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<Reco
     })
 }
 
-/// Reads a file of any size in batches of about `batch_bytes`. Also returns its number of rows.
+/// Reads a file of any size in batches of about `batch_bytes`. Also returns its number of rows, and its
+/// own schema, since the batches have views in place of text and bytes.
 pub(crate) fn open(
     file: File,
     batch_bytes: usize,
     limits: &Limits,
-) -> Result<(ParquetRecordBatchReader, usize), Error> {
+) -> Result<(ParquetRecordBatchReader, usize, Schema), Error> {
     guard(|| {
-        let metadata = footer::read(&file, MAX_FILE_FOOTER_BYTES, limits)?;
+        let (metadata, intervals) = footer::read(&file, MAX_FILE_FOOTER_BYTES, limits)?;
         let rows = usize::try_from(metadata.file_metadata().num_rows()).unwrap_or(0);
         let groups = metadata.row_groups().iter();
         let group_bytes = groups.map(|group| group.total_byte_size());
@@ -75,18 +77,18 @@ pub(crate) fn open(
                 bounded_field(field)
             }
         };
-        let declared = declared_schema(metadata.file_metadata())?;
+        let declared = declared_schema(metadata.file_metadata(), &intervals)?;
         let fields: Fields = declared.fields().iter().map(flat_as_views).collect();
         let options = ArrowReaderOptions::new().with_schema(Schema::new(fields).into());
         let metadata = ArrowReaderMetadata::try_new(metadata.into(), options)?;
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
         let builder = builder.with_batch_size(batch_rows.clamp(1, BATCH_ROWS));
-        Ok((builder.build()?, rows))
+        Ok((builder.build()?, rows, declared))
     })
 }
 
 /// Spark stores microseconds in a type of nanoseconds, which Arrow's cannot hold after the year 2262.
-fn declared_schema(file: &FileMetaData) -> Result<Schema, Error> {
+fn declared_schema(file: &FileMetaData, intervals: &[bool]) -> Result<Schema, Error> {
     let schema = parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata())?;
     let mut entries = file.key_value_metadata().into_iter().flatten();
     let is_sparks = entries.any(|entry| entry.key.starts_with("org.apache.spark."));
@@ -96,11 +98,34 @@ fn declared_schema(file: &FileMetaData) -> Result<Schema, Error> {
             .any(|column| column.physical_type() == Type::INT96 && column.path().parts() == [name])
     };
     let adjust = |field: &FieldRef| match is_sparks && is_int96(field.name()) {
-        true => with_type(field, DataType::Timestamp(TimeUnit::Microsecond, None)),
+        true => with_type(field, timestamp_type()),
         false => field.clone(),
     };
-    let fields: Fields = schema.fields().iter().map(adjust).collect();
+    let mut intervals = intervals.iter();
+    let fields = schema.fields().iter().map(adjust);
+    let fields: Fields = fields
+        .map(|field| mark_intervals(&field, &mut intervals))
+        .collect();
     Ok(Schema::new(fields))
+}
+
+/// `intervals` has a flag for each leaf, in their order.
+fn mark_intervals(field: &Field, intervals: &mut std::slice::Iter<'_, bool>) -> Field {
+    match field.data_type() {
+        DataType::Struct(members) => {
+            let members = members
+                .iter()
+                .map(|member| mark_intervals(member, intervals));
+            field
+                .clone()
+                .with_data_type(DataType::Struct(members.collect()))
+        }
+        nested if nested.is_nested() => {
+            map_children(field, |child| mark_intervals(child, intervals))
+        }
+        _ if intervals.next() == Some(&true) => with_extension(field.clone(), INTERVAL_EXTENSION),
+        _ => field.clone(),
+    }
 }
 
 pub(crate) fn guard<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {

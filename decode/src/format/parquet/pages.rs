@@ -152,25 +152,30 @@ fn decompress(
         Compression::ZSTD(_) => read_within(zstd::Decoder::with_buffer(stored)?, limit_bytes),
         Compression::BROTLI(_) => read_within(brotli::Decompressor::new(stored, 4096), limit_bytes),
         Compression::LZ4_RAW => lz4_block(stored, limit_bytes),
-        // Hadoop's framing: each block follows its two lengths.
+        // Writers disagree on what this one means.
         Compression::LZ4 => {
-            let (mut rest, mut page) = (stored, Vec::new());
-            while !rest.is_empty() {
-                let mut lengths = [0; 8];
-                rest.read_exact(&mut lengths)?;
-                let length = u64::from_be_bytes(lengths) as u32 as usize;
-                let block = rest
-                    .split_off(..length)
-                    .ok_or(io::ErrorKind::UnexpectedEof)?;
-                match lz4_block(block, limit_bytes - page.len())? {
-                    Some(bytes) => page.extend(bytes),
-                    None => return Ok(None),
-                }
-            }
-            Ok(Some(page))
+            hadoop_lz4(stored, limit_bytes).or_else(|_| lz4_block(stored, limit_bytes))
         }
         _ => Err(io::ErrorKind::Unsupported.into()),
     }
+}
+
+/// Each block follows its two lengths.
+fn hadoop_lz4(stored: &[u8], limit_bytes: usize) -> io::Result<Option<Vec<u8>>> {
+    let (mut rest, mut page) = (stored, Vec::new());
+    while !rest.is_empty() {
+        let mut lengths = [0; 8];
+        rest.read_exact(&mut lengths)?;
+        let length = u64::from_be_bytes(lengths) as u32 as usize;
+        let block = rest
+            .split_off(..length)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
+        match lz4_block(block, limit_bytes - page.len())? {
+            Some(bytes) => page.extend(bytes),
+            None => return Ok(None),
+        }
+    }
+    Ok(Some(page))
 }
 
 /// A block does not state its size, so it is tried with ever more room.

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Fields, Schema};
 use arrow_ipc::writer::StreamWriter;
 
 use super::Part;
@@ -15,6 +17,7 @@ pub(super) struct BatchParts {
     /// What is left of a batch, and the size of one of its rows.
     rest: Option<(RecordBatch, usize)>,
     part_bytes: usize,
+    declared: Fields,
 }
 
 impl BatchParts {
@@ -26,7 +29,35 @@ impl BatchParts {
             source: Some(Box::new(source)),
             rest: None,
             part_bytes,
+            declared: Fields::empty(),
         }
+    }
+
+    /// A new column takes its type from the parts, so a view that stands for a large type is sent as that.
+    pub(super) fn with_large_types_of(mut self, declared: Schema) -> Self {
+        self.declared = declared.fields;
+        self
+    }
+
+    fn for_sending(&self, rows: &RecordBatch) -> Result<RecordBatch, Error> {
+        let mut schema = Schema::clone(rows.schema_ref());
+        let (mut fields, mut columns) = (schema.fields.to_vec(), Vec::new());
+        for (index, column) in rows.columns().iter().enumerate() {
+            columns.push(match self.declared.get(index) {
+                Some(large)
+                    if matches!(
+                        large.data_type(),
+                        DataType::LargeUtf8 | DataType::LargeBinary
+                    ) =>
+                {
+                    fields[index] = large.clone();
+                    cast(column, large.data_type())?
+                }
+                _ => without_other_rows(column),
+            });
+        }
+        schema.fields = fields.into();
+        Ok(RecordBatch::try_new(schema.into(), columns)?)
     }
 
     pub(super) fn next_part(&mut self) -> Result<Option<Part>, Error> {
@@ -35,13 +66,12 @@ impl BatchParts {
             && let Some((batch, row_bytes)) = self.next_rows()?
         {
             let rows = ((self.part_bytes - bytes).div_ceil(row_bytes)).min(batch.num_rows());
+            let slice = self.for_sending(&batch.slice(0, rows))?;
             let writer = match &mut writer {
                 Some(writer) => writer,
-                None => writer.insert(StreamWriter::try_new(Vec::new(), batch.schema_ref())?),
+                None => writer.insert(StreamWriter::try_new(Vec::new(), slice.schema_ref())?),
             };
-            let slice = batch.slice(0, rows);
-            let columns = slice.columns().iter().map(without_other_rows).collect();
-            writer.write(&RecordBatch::try_new(batch.schema(), columns)?)?;
+            writer.write(&slice)?;
             bytes += rows * row_bytes;
             self.rest = (rows < batch.num_rows())
                 .then(|| (batch.slice(rows, batch.num_rows() - rows), row_bytes));

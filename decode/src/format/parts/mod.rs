@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::ipc::Allowance;
+use super::ipc_file::IpcFile;
 use super::unpack::{self, Stream, Utf8Text};
 use super::{ipc, parquet};
 use crate::{Body, Error, Format, Limits, ReadOptions};
@@ -48,12 +50,14 @@ impl Parts {
         file.rewind()?;
         let (start, stream) = unpack::peek(Box::new(file.try_clone()?), START_BYTES)?;
         match Format::detect(&start) {
-            Format::Parquet => Self::of_parquet(file, part_bytes),
+            format if has_footer(format, &start) => {
+                Self::of_footer_format(file, format, part_bytes)
+            }
             _ => Self::of_stream(stream, options, part_bytes),
         }
     }
 
-    /// Parquet is read from its end, so it is first copied to a temporary file.
+    /// A format that is read from its end is first copied to a temporary file.
     pub fn of_stream(
         stream: impl Read + Send + 'static,
         options: &ReadOptions,
@@ -63,13 +67,13 @@ impl Parts {
         let stream = unpack::decompressed(Box::new(Counted(stream, bytes_read.clone())))?;
         let (start, mut stream) = unpack::peek(stream, START_BYTES)?;
         let cutter = match Format::detect_with(&start, options) {
-            Format::Parquet => {
+            format if has_footer(format, &start) => {
                 let mut copy = tempfile::tempfile()?;
                 io::copy(&mut stream, &mut copy)?;
-                return Self::of_parquet(copy, part_bytes);
+                return Self::of_footer_format(copy, format, part_bytes);
             }
             Format::Arrow => {
-                let mut batches = ipc::Batches::new(stream)?;
+                let mut batches = ipc::Batches::new(stream);
                 Cutter::Batches(BatchParts::new(move || batches.next_batch(), part_bytes))
             }
             format => {
@@ -84,21 +88,29 @@ impl Parts {
         })
     }
 
-    fn of_parquet(file: File, part_bytes: usize) -> Result<Self, Error> {
-        let file_bytes = file.metadata()?.len();
-        let (mut reader, rows) = parquet::open(file, part_bytes, &Limits::default())?;
-        let bytes_read = Arc::<AtomicU64>::default();
+    fn of_footer_format(file: File, format: Format, part_bytes: usize) -> Result<Self, Error> {
+        let (file_bytes, bytes_read) = (file.metadata()?.len(), Arc::<AtomicU64>::default());
         let progress = bytes_read.clone();
-        let next_batch = move || {
-            let batch = parquet::guard(|| Ok(reader.next().transpose()?))?;
-            let share = batch
-                .as_ref()
-                .map_or(0.0, |batch| batch.num_rows() as f64 / rows as f64);
-            progress.fetch_add((share * file_bytes as f64) as u64, Relaxed);
-            Ok(batch)
+        let advance =
+            move |share: f64| progress.fetch_add((share * file_bytes as f64) as u64, Relaxed);
+        let batches = if format == Format::Parquet {
+            let (mut reader, rows, declared) = parquet::open(file, part_bytes, &Limits::default())?;
+            let next_batch = move || {
+                let batch = parquet::guard(|| Ok(reader.next().transpose()?))?;
+                Ok(batch.inspect(|batch| _ = advance(batch.num_rows() as f64 / rows as f64)))
+            };
+            BatchParts::new(next_batch, part_bytes).with_large_types_of(declared)
+        } else {
+            let mut reader = IpcFile::open(file, &mut Allowance::of_one_message())?;
+            let count = reader.batches_left();
+            let next_batch = move || {
+                let batch = reader.next_batch(&mut Allowance::of_one_message())?;
+                Ok(batch.inspect(|_| _ = advance(1.0 / count as f64)))
+            };
+            BatchParts::new(next_batch, part_bytes)
         };
         Ok(Self {
-            cutter: Some(Cutter::Batches(BatchParts::new(next_batch, part_bytes))),
+            cutter: Some(Cutter::Batches(batches)),
             bytes_read,
         })
     }
@@ -137,6 +149,10 @@ impl Part {
             .map(|part| part.map(shifted))
             .collect()
     }
+}
+
+fn has_footer(format: Format, start: &[u8]) -> bool {
+    format == Format::Parquet || start.starts_with(ipc::FILE_MAGIC)
 }
 
 struct Counted<R>(R, Arc<AtomicU64>);

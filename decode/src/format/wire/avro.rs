@@ -6,13 +6,18 @@
 use std::collections::HashMap;
 
 use apache_avro::Schema;
-use apache_avro::schema::Name;
+use apache_avro::schema::{FixedSchema, Name};
+use arrow::datatypes::{DataType, Field, TimeUnit};
+use memwal_schema::uuid_field;
 use serde_json::Value as Json;
 
-use super::{ANYTHING, MAX_SAMPLE_RECORDS, read_zigzag};
+use super::{MAX_RECORDS, anything, decimal_of, list_of, map_of, read_zigzag, record_of, unnamed};
+use crate::value::{decimal, duration};
 use crate::{Limits, MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
+
+const MEANING_KEY: &str = "memwalMeaning";
 
 #[derive(Debug)]
 pub(super) struct Avro {
@@ -46,60 +51,92 @@ impl Avro {
         }
     }
 
-    pub(super) fn sample(&self) -> Value<'_> {
-        self.sample_of(&self.root, &mut Vec::new(), &mut { MAX_SAMPLE_RECORDS })
+    pub(super) fn field(&self) -> Field {
+        self.field_of(&self.root, &mut Vec::new(), &mut { MAX_RECORDS })
     }
 
-    fn sample_of<'a>(
+    fn field_of<'a>(
         &'a self,
         schema: &'a Schema,
         within: &mut Vec<&'a Name>,
         records_left: &mut usize,
-    ) -> Value<'a> {
+    ) -> Field {
         match schema {
-            Schema::Ref { name } => self.named.get(name).map_or(ANYTHING, |named| {
-                self.sample_of(named, within, records_left)
-            }),
+            Schema::Ref { name } => match self.named.get(name) {
+                Some(named) => self.field_of(named, within, records_left),
+                None => anything(),
+            },
             Schema::Record(record) if *records_left > 0 && !within.contains(&&record.name) => {
                 *records_left -= 1;
                 within.push(&record.name);
-                let fields = record.fields.iter().map(|field| {
-                    let sample = self.sample_of(&field.schema, within, records_left);
-                    (field.name.as_str().into(), sample)
-                });
-                let object = Value::Object(fields.collect());
+                let members = record.fields.iter();
+                let record = record_of(members.map(|member| {
+                    (
+                        member.name.clone(),
+                        self.field_of(&member.schema, within, records_left),
+                    )
+                }));
                 within.pop();
-                object
+                record
             }
-            Schema::Array(array) => {
-                Value::List(vec![self.sample_of(&array.items, within, records_left)])
-            }
+            Schema::Array(array) => list_of(self.field_of(&array.items, within, records_left)),
+            Schema::Map(map) => map_of(
+                unnamed(DataType::Utf8),
+                self.field_of(&map.types, within, records_left),
+            ),
             Schema::Union(union) => {
                 let variants = union.variants().iter();
                 let mut branches = variants.filter(|branch| !matches!(branch, Schema::Null));
                 match (branches.next(), branches.next()) {
-                    (Some(only), None) => self.sample_of(only, within, records_left),
-                    _ => ANYTHING,
+                    (Some(only), None) => self.field_of(only, within, records_left),
+                    _ => anything(),
                 }
             }
-            Schema::Record(_) | Schema::Map(_) => ANYTHING,
-            Schema::Fixed(_) => Value::Bytes(Default::default()),
-            // Its scale differs from value to value, so only its text holds them all.
-            Schema::BigDecimal => Value::Text("".into()),
-            Schema::Decimal(decimal) => Value::Decimal {
-                unscaled: 0,
-                scale: decimal.scale.try_into().unwrap_or(i8::MAX),
-            },
-            // Zeros are a valid encoding of every other type.
-            scalar => Reader {
-                avro: self,
-                rest: &[0; 8],
-                values_left: 1,
-            }
-            .value(scalar, 0)
-            .unwrap_or(ANYTHING),
+            scalar => scalar_field(scalar),
         }
     }
+}
+
+pub(super) fn scalar_field(schema: &Schema) -> Field {
+    use DataType::*;
+    use TimeUnit::*;
+    let in_utc = |unit| Timestamp(unit, Some("UTC".into()));
+    unnamed(match schema {
+        Schema::Null => Null,
+        Schema::Boolean => Boolean,
+        Schema::Int => Int32,
+        Schema::Long => Int64,
+        Schema::Float => Float32,
+        Schema::Double => Float64,
+        Schema::Bytes => Binary,
+        // A big decimal's scale differs from value to value, so only its text holds them all.
+        Schema::String | Schema::Enum(_) | Schema::BigDecimal => Utf8,
+        Schema::Uuid => return uuid_field("item"),
+        Schema::Fixed(fixed) => match (meaning(fixed), i32::try_from(fixed.size)) {
+            (Some("uuid"), Ok(16)) => return uuid_field("item"),
+            (Some("duration"), Ok(12)) => Utf8,
+            (_, Ok(size @ 1..)) => FixedSizeBinary(size),
+            _ => Binary,
+        },
+        Schema::Decimal(decimal) => {
+            return decimal_of(decimal.precision as i64, decimal.scale as i64);
+        }
+        Schema::Date => Date32,
+        Schema::TimeMillis => Time32(Millisecond),
+        Schema::TimeMicros => Time64(Microsecond),
+        Schema::TimestampMillis => in_utc(Millisecond),
+        Schema::TimestampMicros => in_utc(Microsecond),
+        Schema::TimestampNanos => in_utc(Nanosecond),
+        Schema::LocalTimestampMillis => Timestamp(Millisecond, None),
+        Schema::LocalTimestampMicros => Timestamp(Microsecond, None),
+        Schema::LocalTimestampNanos => Timestamp(Nanosecond, None),
+        _ => return anything(),
+    })
+}
+
+/// The logical type that [`simplified`] has moved out of the parser's way.
+fn meaning(fixed: &FixedSchema) -> Option<&str> {
+    fixed.attributes.get(MEANING_KEY)?.as_str()
 }
 
 /// Removes what does not change the encoding but can mislead the parser: defaults, which it checks
@@ -109,10 +146,14 @@ fn simplified(text: &str) -> Result<String> {
         match schema {
             Json::Array(items) => items.iter_mut().for_each(simplify),
             Json::Object(members) => {
-                members.retain(|key, value| {
-                    key != "default"
-                        && !(key == "logicalType" && (value == "uuid" || value == "duration"))
-                });
+                members.remove("default");
+                let is = |key, text: &str| members.get(key).is_some_and(|value| value == text);
+                if is("logicalType", "duration")
+                    || (is("logicalType", "uuid") && !is("type", "string"))
+                {
+                    let meaning = members.remove("logicalType").unwrap_or_default();
+                    members.insert(MEANING_KEY.into(), meaning);
+                }
                 members.values_mut().for_each(simplify);
             }
             _ => {}
@@ -166,17 +207,22 @@ impl<'a> Reader<'a> {
             Schema::Float => Value::Float32(f32::from_le_bytes(self.array()?)),
             Schema::Double => Value::Float64(f64::from_le_bytes(self.array()?)),
             Schema::Bytes => Value::Bytes(self.bytes()?.into()),
-            Schema::String => Value::Text(self.text()?.into()),
-            Schema::Fixed(fixed) => Value::Bytes(self.take(fixed.size)?.into()),
+            Schema::String | Schema::Uuid => Value::Text(self.text()?.into()),
+            Schema::Fixed(fixed) => {
+                let bytes = self.take(fixed.size)?;
+                let interval = duration::interval_of_bytes(bytes)
+                    .filter(|_| meaning(fixed) == Some("duration"));
+                interval.unwrap_or(Value::Bytes(bytes.into()))
+            }
             Schema::Enum(choices) => Value::Text(self.choose(&choices.symbols)?.into()),
             Schema::Decimal(decimal) => match self.value(&decimal.inner, depth_left)? {
-                Value::Bytes(digits) => decimal_value(&digits, decimal.scale as i64)?,
+                Value::Bytes(digits) => decimal::from_bytes(&digits, decimal.scale as i64)?,
                 other => other,
             },
             Schema::BigDecimal => {
                 let rest = self.bytes()?;
                 let mut inner = Reader { rest, ..*self };
-                decimal_value(inner.bytes()?, inner.long()?)?
+                decimal::from_bytes(inner.bytes()?, inner.long()?)?
             }
             Schema::Date => Value::Date { days: self.long()? },
             Schema::TimeMillis => Value::Time {
@@ -210,7 +256,7 @@ impl<'a> Reader<'a> {
                 let named = named.ok_or_else(|| format!("type {name} is not defined"))?;
                 self.value(named, depth_left)?
             }
-            Schema::Uuid | Schema::Duration => return Err("its schema was not simplified".into()),
+            Schema::Duration => return Err("its schema was not simplified".into()),
         })
     }
 
@@ -262,16 +308,5 @@ impl<'a> Reader<'a> {
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         let taken = self.rest.split_off(..length);
         taken.ok_or_else(|| "it is cut short".into())
-    }
-}
-
-/// `digits` is big-endian two's complement, of any width.
-pub(super) fn decimal_value(digits: &[u8], scale: i64) -> Result<Value<'static>> {
-    let is_negative = matches!(digits, [0x80..=0xff, ..]);
-    let sign = if is_negative { -1 } else { 0 };
-    let append = |sum: i128, byte: &u8| sum.checked_mul(256)?.checked_add((*byte).into());
-    match (digits.iter().try_fold(sign, append), scale.try_into()) {
-        (Some(unscaled), Ok(scale)) => Ok(Value::Decimal { unscaled, scale }),
-        _ => Err("a decimal has more than 38 digits".into()),
     }
 }

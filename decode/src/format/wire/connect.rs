@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::WriterSchema;
 use super::connect_type::{Fields, Type, items, member, text_of};
+use super::{WriterSchema, members_of};
 use crate::Value;
 use crate::value::scalar;
 
@@ -119,9 +119,9 @@ impl<'a> ConnectRow<'a> {
         matches!(self.row_type.member(name, 0), Some(Type::Bits) | None)
     }
 
-    /// A row of this type with a value in every field, for [`crate::Inference::expect`].
-    pub fn sample(&self) -> Value<'_> {
-        self.row_type.sample()
+    /// The fields that its schema describes, for [`crate::Inference::expect`].
+    pub fn typed_fields(&self) -> arrow::datatypes::Fields {
+        members_of(self.row_type.field())
     }
 }
 

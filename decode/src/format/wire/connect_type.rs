@@ -6,13 +6,15 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use arrow::datatypes::i256;
+use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, TimeUnit};
+use memwal_schema::{timestamp_type, uuid_field};
 use serde_json::Value as Json;
 
-use super::avro::decimal_value;
-use super::{ANYTHING, MAX_SAMPLE_RECORDS};
+use super::avro::scalar_field;
+use super::{MAX_RECORDS, anything, decimal_of, list_of, map_of, record_of, unnamed};
 use crate::Value;
-use crate::value::{scalar, scaled_text};
+use crate::value::temporal::nanos_per;
+use crate::value::{decimal, scalar};
 
 pub(super) type Fields<'a> = Vec<(Cow<'a, str>, Value<'a>)>;
 
@@ -21,8 +23,8 @@ pub(super) enum Type {
     /// No schema describes it.
     #[default]
     Unknown,
-    Bool,
-    Int,
+    /// Its values need no conversion.
+    Plain(Field),
     Float32,
     Float64,
     Text,
@@ -31,70 +33,80 @@ pub(super) enum Type {
     Bits,
     Json,
     Date,
-    /// A count of units, each of this many nanoseconds.
-    Time(i64),
-    /// A count of units, each of this many nanoseconds.
-    Timestamp(i64),
-    /// A date, time or timestamp that is already text, with a value of its kind.
-    Spelled(Value<'static>),
+    Time(TimeUnit),
+    /// With its zone.
+    Timestamp(TimeUnit, Option<&'static str>),
+    Duration(TimeUnit),
+    /// A date, time or timestamp that is already text.
+    Spelled(DataType),
     Decimal {
-        scale: Option<i8>,
+        precision: Option<i64>,
+        scale: Option<i64>,
     },
     /// Its scale differs from value to value, so only its text holds them all.
     VariableDecimal,
     List(Box<Type>),
-    Map,
+    Map(Box<(Type, Type)>),
     Struct(Vec<(String, Type)>),
 }
 
 impl Type {
-    /// `base` and `name` are Connect's; `scale` is a decimal's.
-    fn scalar(base: &str, name: &str, scale: Option<&str>) -> Self {
+    /// `base` and `name` are Connect's. `parameter` gives a decimal's scale and precision.
+    fn scalar(base: &str, name: &str, parameter: impl Fn(&str) -> Option<i64>) -> Self {
+        use TimeUnit::*;
         let logical = name
             .strip_prefix("io.debezium.")
             .or(name.strip_prefix("org.apache.kafka.connect."));
+        let plain = |data_type| Self::Plain(unnamed(data_type));
         match (logical.unwrap_or_default(), base) {
             ("time.Date" | "data.Date", _) => Self::Date,
-            ("time.Time" | "data.Time", _) => Self::Time(1_000_000),
-            ("time.MicroTime", _) => Self::Time(1_000),
-            ("time.NanoTime", _) => Self::Time(1),
-            ("time.Timestamp" | "data.Timestamp", _) => Self::Timestamp(1_000_000),
-            ("time.MicroTimestamp", _) => Self::Timestamp(1_000),
-            ("time.NanoTimestamp", _) => Self::Timestamp(1),
-            ("time.ZonedTimestamp" | "time.IsoTimestamp", _) => {
-                Self::Spelled(Value::Timestamp { nanos: 0 })
-            }
-            ("time.IsoDate", _) => Self::Spelled(Value::Date { days: 0 }),
-            ("time.IsoTime", _) => Self::Spelled(Value::Time { nanos: 0 }),
+            ("time.Time" | "data.Time", _) => Self::Time(Millisecond),
+            ("time.MicroTime", _) => Self::Time(Microsecond),
+            ("time.NanoTime", _) => Self::Time(Nanosecond),
+            ("data.Timestamp", _) => Self::Timestamp(Millisecond, Some("UTC")),
+            ("time.Timestamp", _) => Self::Timestamp(Millisecond, None),
+            ("time.MicroTimestamp", _) => Self::Timestamp(Microsecond, None),
+            ("time.NanoTimestamp", _) => Self::Timestamp(Nanosecond, None),
+            ("time.MicroDuration", "int64" | "long") => Self::Duration(Microsecond),
+            ("time.NanoDuration", "int64" | "long") => Self::Duration(Nanosecond),
+            ("time.ZonedTimestamp", _) => Self::Spelled(timestamp_type()),
+            ("time.IsoTimestamp", _) => Self::Spelled(DataType::Timestamp(Microsecond, None)),
+            ("time.IsoDate", _) => Self::Spelled(DataType::Date32),
+            ("time.IsoTime", _) => Self::Spelled(DataType::Time64(Microsecond)),
             ("data.Decimal", _) => Self::Decimal {
-                scale: scale.and_then(|scale| scale.parse().ok()),
+                precision: parameter("connect.decimal.precision"),
+                scale: parameter("scale"),
             },
             ("data.VariableScaleDecimal", _) => Self::VariableDecimal,
             ("data.Bits", _) => Self::Bits,
             ("data.Json", _) => Self::Json,
-            (_, "boolean") => Self::Bool,
-            (_, "int8" | "int16" | "int32" | "int64" | "int" | "long") => Self::Int,
+            ("data.Uuid", _) => Self::Plain(uuid_field("item")),
+            (_, "boolean") => plain(DataType::Boolean),
+            (_, "int8") => plain(DataType::Int8),
+            (_, "int16") => plain(DataType::Int16),
+            (_, "int32" | "int") => plain(DataType::Int32),
+            (_, "int64" | "long") => plain(DataType::Int64),
             (_, "float" | "float32") => Self::Float32,
             (_, "double" | "float64") => Self::Float64,
             (_, "string" | "enum") => Self::Text,
             (_, "bytes") => Self::Bytes,
-            (_, "map") => Self::Map,
             _ => Self::Unknown,
         }
     }
 
     pub(super) fn of_connect(schema: &Value<'_>) -> Self {
-        let scale = member(member(schema, "parameters"), "scale").as_text();
+        let parameter = |name: &str| text_of(member(schema, "parameters"), name).parse().ok();
         let field =
             |field: &Value<'_>| (text_of(field, "field").to_owned(), Self::of_connect(field));
-        let base = text_of(schema, "type");
-        match (Self::scalar(base, text_of(schema, "name"), scale), base) {
+        let (base, part) = (text_of(schema, "type"), |name| {
+            Self::of_connect(member(schema, name))
+        });
+        match (Self::scalar(base, text_of(schema, "name"), parameter), base) {
             (Self::Unknown, "struct") => {
                 Self::Struct(items(member(schema, "fields")).iter().map(field).collect())
             }
-            (Self::Unknown, "array") => {
-                Self::List(Self::of_connect(member(schema, "items")).into())
-            }
+            (Self::Unknown, "array") => Self::List(part("items").into()),
+            (Self::Unknown, "map") => Self::Map((part("keys"), part("values")).into()),
             (scalar, _) => scalar,
         }
     }
@@ -102,7 +114,7 @@ impl Type {
     /// From the text of an Avro schema.
     pub(super) fn of_avro(text: &str) -> Self {
         let schema = serde_json::from_str(text).unwrap_or_default();
-        let (mut named, mut records_left) = (HashMap::new(), MAX_SAMPLE_RECORDS);
+        let (mut named, mut records_left) = (HashMap::new(), MAX_RECORDS);
         Self::of_avro_part(&schema, &mut named, &mut records_left, &mut Vec::new())
     }
 
@@ -131,10 +143,19 @@ impl Type {
         if base == "record" {
             named.insert(name, schema);
         }
-        let scale = schema["connect.parameters"]["scale"]
-            .as_str()
-            .map_or_else(|| schema["scale"].to_string(), String::from);
-        match (Self::scalar(base, text("connect.name"), Some(&scale)), base) {
+        let parameter = |name: &str| match schema["connect.parameters"][name].as_str() {
+            Some(number) => number.parse().ok(),
+            None => schema[name].as_i64(),
+        };
+        let connect_base = schema["connect.type"].as_str().unwrap_or(base);
+        match (
+            Self::scalar(connect_base, text("connect.name"), parameter),
+            base,
+        ) {
+            (Self::Unknown, "map") => {
+                let value = Self::of_avro_part(&schema["values"], named, records_left, within);
+                Self::Map((Self::Text, value).into())
+            }
             (Self::Unknown, "array") => {
                 Self::List(Self::of_avro_part(&schema["items"], named, records_left, within).into())
             }
@@ -153,7 +174,10 @@ impl Type {
                 Self::Struct(members)
             }
             // Avro's own logical types are decoded already.
-            (Self::Int | Self::Bytes, _) if schema["logicalType"].is_string() => Self::Unknown,
+            (Self::Plain(_) | Self::Bytes, _) if schema["logicalType"].is_string() => {
+                let parsed = apache_avro::Schema::parse(schema);
+                parsed.map_or(Self::Unknown, |logical| Self::Plain(scalar_field(&logical)))
+            }
             (scalar, _) => scalar,
         }
     }
@@ -187,20 +211,23 @@ impl Type {
         };
         let typed: Option<Value<'a>> = match (self, &value) {
             (Self::Date, _) => count().map(|days: i64| Value::Date { days }),
-            (Self::Time(unit_nanos), _) => count().map(|units: i64| Value::Time {
-                nanos: units.saturating_mul(*unit_nanos),
+            (Self::Time(unit), _) => count().map(|units: i64| Value::Time {
+                nanos: units.saturating_mul(nanos_per(unit) as i64),
             }),
-            (Self::Timestamp(unit_nanos), _) => count().map(|units: i64| Value::Timestamp {
-                nanos: i128::from(units) * i128::from(*unit_nanos),
+            (Self::Timestamp(unit, _), _) => count().map(|units: i64| Value::Timestamp {
+                nanos: i128::from(units) * nanos_per(unit),
             }),
+            (Self::Duration(unit), _) => {
+                count().map(|count| Value::Duration { count, unit: *unit })
+            }
             (Self::Float32, _) => scalar::float32(&value).map(Value::Float32),
             (Self::Float64, _) => scalar::float64(&value).map(Value::Float64),
             (Self::Bytes | Self::Bits, Value::Quoted(_)) => {
                 Some(Value::Bytes(bytes_of(&value)?.into_owned().into()))
             }
-            (Self::Decimal { scale }, Value::Quoted(_) | Value::Bytes(_)) => {
+            (Self::Decimal { scale, .. }, Value::Quoted(_) | Value::Bytes(_)) => {
                 let scale = scale.ok_or("its schema gives the decimal no scale")?;
-                Some(decimal_value(&bytes_of(&value)?, scale.into())?)
+                Some(decimal::from_bytes(&bytes_of(&value)?, scale)?)
             }
             (Self::VariableDecimal, Value::Object(_)) => Some(variable_decimal(&value)?),
             (Self::Unknown, Value::Object(fields)) if is_variable_decimal(fields) => {
@@ -214,43 +241,80 @@ impl Type {
             // ISO dates and times end with a `Z` that only a timestamp may have.
             (
                 _,
-                Self::Spelled(Value::Date { .. } | Value::Time { .. }),
+                Self::Spelled(DataType::Date32 | DataType::Time64(_)),
                 Value::Quoted(text) | Value::Text(text),
             ) => Value::Text(text.trim_end_matches('Z').to_owned().into()),
             (_, Self::List(item), Value::List(values)) => {
                 let values = values.into_iter().map(|value| item.read(value));
                 Value::List(values.collect::<Result<_, _>>()?)
             }
+            (_, Self::Map(parts), Value::Object(entries) | Value::Map(entries)) => {
+                let read = |(name, value)| Ok((name, parts.1.read(value)?));
+                Value::Map(
+                    entries
+                        .into_iter()
+                        .map(read)
+                        .collect::<Result<_, String>>()?,
+                )
+            }
+            (_, Self::Map(parts), Value::List(pairs)) => {
+                let entries = pairs.into_iter().map(|pair| entry_of(pair, &parts.0));
+                self.read(Value::Map(entries.collect::<Result<_, _>>()?))?
+            }
             (_, Self::Struct(_), Value::Object(fields)) => Value::Object(self.read_fields(fields)?),
             (.., value) => value,
         })
     }
 
-    pub(super) fn sample(&self) -> Value<'_> {
-        match self {
-            Self::Unknown => Value::Null,
-            Self::Bool => Value::Bool(false),
-            Self::Int => Value::Int(0),
-            Self::Float32 => Value::Float32(0.0),
-            Self::Float64 => Value::Float64(0.0),
-            Self::Text | Self::VariableDecimal => Value::Text("".into()),
-            Self::Bytes | Self::Bits => Value::Bytes(Cow::default()),
-            Self::Json | Self::Map => ANYTHING,
-            Self::Date => Value::Date { days: 0 },
-            Self::Time(_) => Value::Time { nanos: 0 },
-            Self::Timestamp(_) => Value::Timestamp { nanos: 0 },
-            Self::Spelled(kind) => kind.clone(),
-            Self::Decimal { scale } => {
-                scale.map_or(Value::Null, |scale| Value::Decimal { unscaled: 0, scale })
+    pub(super) fn field(&self) -> Field {
+        use DataType::*;
+        unnamed(match self {
+            Self::Unknown => Null,
+            Self::Plain(field) => return field.clone(),
+            Self::Float32 => Float32,
+            Self::Float64 => Float64,
+            Self::Text | Self::VariableDecimal => Utf8,
+            Self::Bytes | Self::Bits => Binary,
+            Self::Json => return anything(),
+            Self::Date => Date32,
+            Self::Time(unit @ (TimeUnit::Second | TimeUnit::Millisecond)) => Time32(*unit),
+            Self::Time(unit) => Time64(*unit),
+            Self::Timestamp(unit, zone) => Timestamp(*unit, zone.map(Into::into)),
+            Self::Duration(unit) => Duration(*unit),
+            Self::Spelled(data_type) => data_type.clone(),
+            Self::Decimal { scale: None, .. } => Null,
+            Self::Decimal {
+                precision,
+                scale: Some(scale),
+            } => {
+                return decimal_of(precision.unwrap_or(DECIMAL128_MAX_PRECISION.into()), *scale);
             }
-            Self::List(item) => Value::List(vec![item.sample()]),
+            Self::List(item) => return list_of(item.field()),
+            Self::Map(parts) => return map_of(parts.0.field(), parts.1.field()),
             Self::Struct(members) => {
-                let members = members.iter();
-                let samples = members.map(|(name, member)| (name.into(), member.sample()));
-                Value::Object(samples.collect())
+                return record_of(
+                    members
+                        .iter()
+                        .map(|(name, member)| (name.clone(), member.field())),
+                );
             }
-        }
+        })
     }
+}
+
+/// Connect's JSON has a map whose keys are not strings as a list of pairs.
+fn entry_of<'a>(pair: Value<'a>, key: &Type) -> Result<(Cow<'a, str>, Value<'a>), String> {
+    let Value::List(pair) = pair else {
+        return Err(format!(
+            "expected a key and a value, found {}",
+            pair.shown()
+        ));
+    };
+    let [name, value] = pair.try_into().map_err(|_| "expected a key and a value")?;
+    Ok((
+        key.read(name)?.plain_text().unwrap_or_default().into(),
+        value,
+    ))
 }
 
 fn bytes_of<'v>(value: &'v Value<'_>) -> Result<Cow<'v, [u8]>, String> {
@@ -263,16 +327,9 @@ fn is_variable_decimal(fields: &Fields<'_>) -> bool {
 
 fn variable_decimal(value: &Value<'_>) -> Result<Value<'static>, String> {
     let digits = bytes_of(member(value, "value"))?;
-    let scale =
-        scalar::exact(member(value, "scale"), 0).and_then(|scale| i16::try_from(scale).ok());
-    let is_negative = digits.first().is_some_and(|first| *first >= 0x80);
-    let mut wide = [if is_negative { 0xff } else { 0 }; 32];
-    let (Some(scale), Some(start)) = (scale, wide.len().checked_sub(digits.len())) else {
-        return Err("a decimal has no scale, or more than 76 digits".into());
-    };
-    wide[start..].copy_from_slice(&digits);
-    let unscaled = i256::from_be_bytes(wide).to_string();
-    Ok(Value::Text(scaled_text(&unscaled, scale).into()))
+    let scale = scalar::exact(member(value, "scale"), 0).and_then(|scale| scale.try_into().ok());
+    let number = decimal::from_bytes(&digits, scale.ok_or("a decimal has no scale")?)?;
+    Ok(Value::Text(number.to_string().into()))
 }
 
 pub(super) fn member<'v, 'a>(object: &'v Value<'a>, name: &str) -> &'v Value<'a> {

@@ -3,9 +3,13 @@
 mod avro;
 mod connect;
 mod connect_type;
+mod json_schema;
 mod protobuf;
 #[cfg(test)]
 mod tests;
+
+use arrow::datatypes::{DataType, Field, Fields};
+use memwal_schema::{decimal_type, json_field, map_field};
 
 use crate::{Limits, Value, parse_json};
 
@@ -23,7 +27,7 @@ pub struct WriterSchema(Kind);
 
 #[derive(Debug)]
 enum Kind {
-    Json,
+    Json(Fields),
     Avro(Box<avro::Avro>, connect_type::Type),
     Protobuf(protobuf::Protobuf),
 }
@@ -42,14 +46,14 @@ impl WriterSchema {
                 connect_type::Type::of_avro(text),
             ),
             "PROTOBUF" => Kind::Protobuf(protobuf::Protobuf::new(text, references)?),
-            "JSON" => Kind::Json,
+            "JSON" => Kind::Json(json_schema::fields(text, references)),
             other => return Err(format!("its type is {other}")),
         }))
     }
 
     pub fn decode<'a>(&'a self, payload: &'a [u8], limits: &Limits) -> Result<Value<'a>, String> {
         match &self.0 {
-            Kind::Json => parse_json(payload, limits).map_err(|error| error.to_string()),
+            Kind::Json(_) => parse_json(payload, limits).map_err(|error| error.to_string()),
             Kind::Avro(avro, _) => avro
                 .decode(payload, limits)
                 .map_err(|why| format!("invalid Avro: {why}")),
@@ -66,21 +70,60 @@ impl WriterSchema {
         }
     }
 
-    /// A row of the type of `payload` with a value in every field, for [`crate::Inference::expect`].
-    pub fn sample(&self, payload: &[u8]) -> Value<'_> {
+    /// The fields of a row of the type of `payload`, for [`crate::Inference::expect`].
+    pub fn fields(&self, payload: &[u8]) -> Fields {
         match &self.0 {
-            Kind::Json => Value::Null,
-            Kind::Avro(avro, _) => avro.sample(),
-            Kind::Protobuf(protobuf) => protobuf.sample(payload),
+            Kind::Json(fields) => fields.clone(),
+            Kind::Avro(avro, _) => members_of(avro.field()),
+            Kind::Protobuf(protobuf) => protobuf.field(payload).map(members_of).unwrap_or_default(),
         }
     }
 }
 
-/// Stands for a value that no column type describes. Its column is `json`.
-const ANYTHING: Value<'static> = Value::Map(Vec::new());
+fn members_of(record: Field) -> Fields {
+    match record.data_type() {
+        DataType::Struct(members) => members.clone(),
+        _ => Fields::empty(),
+    }
+}
+
+/// A field that is still to be named.
+fn unnamed(data_type: DataType) -> Field {
+    Field::new("item", data_type, true)
+}
+
+/// For a value that no other column type describes.
+fn anything() -> Field {
+    json_field("item")
+}
+
+fn list_of(item: Field) -> Field {
+    unnamed(DataType::List(item.into()))
+}
+
+fn map_of(key: Field, value: Field) -> Field {
+    map_field("item", key, value)
+}
+
+fn record_of(members: impl Iterator<Item = (String, Field)>) -> Field {
+    unnamed(DataType::Struct(
+        members.map(|(name, field)| field.with_name(name)).collect(),
+    ))
+}
+
+/// Only text holds more than 76 digits.
+fn decimal_of(precision: i64, scale: i64) -> Field {
+    let digits = precision
+        .max(scale)
+        .try_into()
+        .ok()
+        .zip(scale.try_into().ok());
+    let decimal = digits.and_then(|(precision, scale)| decimal_type(precision, scale));
+    unnamed(decimal.unwrap_or(DataType::Utf8))
+}
 
 /// A schema can name a type twice at every level, so its expansion needs a bound.
-const MAX_SAMPLE_RECORDS: usize = 1024;
+const MAX_RECORDS: usize = 1024;
 
 /// The zigzag integer of both Avro and the wire format's message indexes.
 fn read_zigzag(bytes: &mut &[u8]) -> Result<i64, String> {

@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use arrow::datatypes::{DataType, Field, TimeUnit};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use memwal_schema::timestamp_type;
 use prost::Message;
 use prost_reflect::prost_types::FileDescriptorProto;
 use prost_reflect::{
@@ -13,12 +15,16 @@ use prost_reflect::{
 };
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
-use super::{ANYTHING, MAX_SAMPLE_RECORDS, read_zigzag};
+use super::{MAX_RECORDS, anything, list_of, map_of, read_zigzag, record_of, unnamed};
+use crate::value::duration;
 use crate::{MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
 
 const ROOT_FILE: &str = "registered-schema.proto";
+const TIMESTAMP_FILE: &str = "google/protobuf/timestamp.proto";
+const DURATION_FILE: &str = "google/protobuf/duration.proto";
+const WRAPPERS_FILE: &str = "google/protobuf/wrappers.proto";
 
 #[derive(Debug)]
 pub(super) struct Protobuf(FileDescriptor);
@@ -64,11 +70,9 @@ impl Protobuf {
         message_value(&message)
     }
 
-    pub(super) fn sample(&self, mut payload: &[u8]) -> Value<'static> {
-        let descriptor = self.message_type(&mut payload);
-        descriptor.map_or(Value::Null, |root| {
-            sample_of(root, &mut Vec::new(), &mut { MAX_SAMPLE_RECORDS })
-        })
+    pub(super) fn field(&self, mut payload: &[u8]) -> Option<Field> {
+        let root = self.message_type(&mut payload).ok()?;
+        Some(message_field(root, &mut Vec::new(), &mut { MAX_RECORDS }))
     }
 
     /// The payload starts with a path of indexes to its type. The empty path means the first.
@@ -87,34 +91,50 @@ impl Protobuf {
     }
 }
 
-fn sample_of(
+fn message_field(
     descriptor: MessageDescriptor,
     within: &mut Vec<MessageDescriptor>,
     records_left: &mut usize,
-) -> Value<'static> {
-    if let Some(plain) = well_known(&DynamicMessage::new(descriptor.clone())) {
-        return plain.unwrap_or(ANYTHING);
+) -> Field {
+    match (descriptor.parent_file().name(), descriptor.get_field(1)) {
+        // Nanoseconds reach fewer years than these types do, so a column takes them only once it must.
+        (TIMESTAMP_FILE, _) => return unnamed(timestamp_type()),
+        (DURATION_FILE, _) => return unnamed(DataType::Duration(TimeUnit::Microsecond)),
+        (WRAPPERS_FILE, Some(wrapped)) => return kind_field(wrapped.kind(), within, records_left),
+        _ if *records_left == 0 || within.contains(&descriptor) => return anything(),
+        _ => *records_left -= 1,
     }
-    if *records_left == 0 || within.contains(&descriptor) {
-        return ANYTHING;
-    }
-    *records_left -= 1;
     within.push(descriptor.clone());
-    let fields = descriptor.fields().map(|field| {
-        let one = match field.kind() {
-            _ if field.is_map() => ANYTHING,
-            Kind::Message(inner) => sample_of(inner, within, records_left),
-            scalar => field_value(&field, &Proto::default_value(&scalar)).unwrap_or(ANYTHING),
+    let member = |field: FieldDescriptor| {
+        let mut of = |field: &FieldDescriptor| kind_field(field.kind(), within, records_left);
+        let member = match field.kind() {
+            Kind::Message(entry) if field.is_map() => map_of(
+                of(&entry.map_entry_key_field()),
+                of(&entry.map_entry_value_field()),
+            ),
+            _ if field.is_list() => list_of(of(&field)),
+            _ => of(&field),
         };
-        let name = field.name().to_owned().into();
-        match field.is_list() {
-            true => (name, Value::List(vec![one])),
-            false => (name, one),
-        }
-    });
-    let object = Value::Object(fields.collect());
+        (field.name().to_owned(), member)
+    };
+    let record = record_of(descriptor.fields().map(member));
     within.pop();
-    object
+    record
+}
+
+fn kind_field(kind: Kind, within: &mut Vec<MessageDescriptor>, records_left: &mut usize) -> Field {
+    unnamed(match kind {
+        Kind::Message(inner) => return message_field(inner, within, records_left),
+        Kind::Bool => DataType::Boolean,
+        Kind::Int32 | Kind::Sint32 | Kind::Sfixed32 => DataType::Int32,
+        Kind::Int64 | Kind::Sint64 | Kind::Sfixed64 => DataType::Int64,
+        Kind::Uint32 | Kind::Fixed32 => DataType::UInt32,
+        Kind::Uint64 | Kind::Fixed64 => DataType::UInt64,
+        Kind::Float => DataType::Float32,
+        Kind::Double => DataType::Float64,
+        Kind::String | Kind::Enum(_) => DataType::Utf8,
+        Kind::Bytes => DataType::Binary,
+    })
 }
 
 /// An absent field takes no bytes in the message, but is a value in the row.
@@ -153,17 +173,19 @@ fn message_value(message: &DynamicMessage) -> Result<Value<'static>> {
     fields.collect::<Result<_>>().map(Value::Object)
 }
 
-/// A timestamp, or a wrapper of one scalar.
+/// A timestamp, a duration, or a wrapper of one scalar.
 fn well_known(message: &DynamicMessage) -> Option<Result<Value<'static>>> {
     let descriptor = message.descriptor();
+    let nanos = || {
+        let seconds = i128::from(message.get_field_by_number(1)?.as_i64()?);
+        Some(seconds * 1_000_000_000 + i128::from(message.get_field_by_number(2)?.as_i32()?))
+    };
     match descriptor.parent_file().name() {
-        "google/protobuf/timestamp.proto" => {
-            let seconds = i128::from(message.get_field_by_number(1)?.as_i64()?);
-            let nanos =
-                seconds * 1_000_000_000 + i128::from(message.get_field_by_number(2)?.as_i32()?);
-            Some(Ok(Value::Timestamp { nanos }))
-        }
-        "google/protobuf/wrappers.proto" => {
+        TIMESTAMP_FILE => Some(Ok(Value::Timestamp { nanos: nanos()? })),
+        DURATION_FILE => Some(
+            duration::from_nanos(nanos()?).ok_or("a duration is too long for its precision".into()),
+        ),
+        WRAPPERS_FILE => {
             let field = descriptor.get_field(1)?;
             Some(field_value(&field, &message.get_field(&field)))
         }

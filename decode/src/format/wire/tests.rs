@@ -44,7 +44,7 @@ fn messages_decode_to_their_values() {
 fn the_schema_types_columns_that_have_no_value_yet() {
     let types = schemas().map(|(schema, row)| {
         let mut inference = Inference::new(&Limits::default());
-        inference.expect(&schema.sample(row)).unwrap();
+        inference.expect(&schema.fields(row));
         inference
             .finish()
             .fields()
@@ -54,9 +54,9 @@ fn the_schema_types_columns_that_have_no_value_yet() {
     });
     assert_eq!(
         types[0],
-        ["decimal(38,2)", "list<string>", "json", "json", "string"]
+        ["decimal(9,2)", "list<string>", "json", "json", "string"]
     );
-    assert_eq!(types[1], ["int64", "string", "list<float32>", "timestamp"]);
+    assert_eq!(types[1], ["int32", "string", "list<float32>", "timestamp"]);
 }
 
 #[test]

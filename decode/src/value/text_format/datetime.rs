@@ -118,8 +118,11 @@ impl DateTime {
         matches!(self.day, Day::Short { .. })
     }
 
-    pub(crate) fn fits_microseconds(&self) -> bool {
-        self.offset_nanos % 1000 == 0
+    /// Nanoseconds since 1970, in the first order that fits.
+    pub(crate) fn any_nanos(&self) -> i128 {
+        let mut orders = [DayFirst, MonthFirst, YearFirst].into_iter();
+        let days = orders.find_map(|order| self.day.days(order));
+        i128::from(days.unwrap_or(0)) * NANOS_PER_DAY + self.offset_nanos
     }
 
     fn has_dots(&self) -> bool {

@@ -9,8 +9,8 @@ mod number;
 use arrow::datatypes::{DataType, Field};
 use memwal_schema::{canonical_type, is_json};
 
-use super::scalar;
 use super::temporal::{self, NANOS_PER_DAY, nanos_per};
+use super::{duration, scalar};
 use crate::format::options::{Conventions, DecimalMark};
 use crate::{Limits, Value, parse_json};
 
@@ -64,11 +64,16 @@ pub(crate) fn respell<'a>(
     let text = value.as_text().map(str::trim);
     let plain = match (field.data_type(), text) {
         (Timestamp(..) | Date32 | Date64, _) => instant(value, field.data_type(), conventions)?,
+        (Duration(_), _) => conventions.epoch.and_then(|unit| {
+            duration::from_nanos(scalar::exact(value, nanos_per(&unit).ilog10() as i8)?)
+        }),
         (_, None) | (Binary | LargeBinary, _) => return Ok(None),
         (Utf8 | LargeUtf8, _) if !is_json(field) => return Ok(None),
         (Boolean, Some(text)) => flag(text).map(Value::Bool),
         (Time32(_) | Time64(_), Some(text)) => clock(text).map(|nanos| Value::Time { nanos }),
-        (Float32 | Float64, Some(text)) if is_not_finite(text) => Some(Value::Text(text.into())),
+        (Float16 | Float32 | Float64, Some(text)) if is_not_finite(text) => {
+            Some(Value::Text(text.into()))
+        }
         (numeric, Some(text)) if numeric.is_numeric() => number::read(text, conventions.decimal)?
             .map(|digits| Value::Text(digits.plain().into())),
         (nested, Some(text)) if nested.is_nested() && text.starts_with(['[', '{']) => {

@@ -8,7 +8,7 @@ use arrow::array::{
 use arrow::compute::interleave;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use futures::TryStreamExt;
-use memwal_decode::{KEPT_COLUMN, slot_bytes};
+use memwal_decode::{KEPT_COLUMN, kept_flag, slot_bytes};
 use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::batch_bytes;
 use memwal_table::{Base, Result, conform_column};
@@ -141,7 +141,7 @@ impl Changes<'_> {
     }
 
     fn given(&self, column: &FieldRef) -> Result<OfferedCells> {
-        let flag = column.as_ref().clone().with_data_type(DataType::Boolean);
+        let flag = kept_flag(column);
         let of_batch = |batch: &RecordBatch| {
             let kept = batch.column_by_name(KEPT_COLUMN);
             let keeps = match kept.filter(|_| is_partial(batch)) {

@@ -10,7 +10,7 @@ mod sender;
 
 use arrow::datatypes::{DataType, Field, Schema};
 use memwal_decode::{Inference, Limits, Parts, ReadOptions, joined};
-use memwal_schema::{ColumnDefinition, Definition, extended, parse_type};
+use memwal_schema::{ColumnDefinition, Definition, extended};
 
 use super::LoadFlags;
 use crate::Failure;
@@ -116,8 +116,8 @@ async fn send(
 /// A type that memwal cannot parse is treated as a string, which implies no text format.
 fn known_columns(definition: &Definition) -> Schema {
     let field = |column: &ColumnDefinition| {
-        let type_text = column.canonical.as_ref().unwrap_or(&column.type_name);
-        parse_type(&column.name, type_text)
+        column
+            .field()
             .unwrap_or_else(|_| Field::new(&column.name, DataType::Utf8, true))
     };
     Schema::new(definition.columns.iter().map(field).collect::<Vec<_>>())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::Schema;
 use arrow::ipc::writer::StreamWriter;
 use memwal_decode::{Constants, Format, Part};
-use memwal_schema::Definition;
+use memwal_schema::{Definition, extended};
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -101,8 +101,7 @@ impl<'a> Sender<'a> {
     }
 
     pub(super) async fn add_columns(&self, found: &Schema, known: &Schema) -> Result<(), Failure> {
-        let mut fields = found.fields().to_vec();
-        fields.retain(|field| known.fields().find(field.name()).is_none());
+        let fields = extended(known, found).fields()[known.fields().len()..].to_vec();
         let additions = Definition::default().with_columns(&Schema::new(fields));
         if additions.columns.is_empty() {
             return Ok(());

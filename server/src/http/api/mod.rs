@@ -1,5 +1,6 @@
 //! The handlers of `/api/v1`.
 
+pub(crate) mod blobs;
 pub(crate) mod monitoring;
 pub(crate) mod nodes;
 pub(crate) mod reads;

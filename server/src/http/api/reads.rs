@@ -37,7 +37,7 @@ pub(in crate::http) struct When {
 }
 
 impl When {
-    fn at(&self) -> Result<At> {
+    pub(super) fn at(&self) -> Result<At> {
         match (self.version, &self.as_of) {
             (None, None) => Ok(At::Now),
             (Some(version), None) => Ok(At::Version(version)),
@@ -101,7 +101,7 @@ impl Accepted {
     }
 }
 
-fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> ResponseBody {
+pub(super) fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> ResponseBody {
     ResponseBody::from_stream(chunks.inspect_err(|error| {
         tracing::warn!("a read failed half-way: {}", printable(&error.to_string()))
     }))
@@ -164,7 +164,7 @@ pub(in crate::http) async fn lookup(
 }
 
 /// Keys follow the same rules as the rows that they name.
-fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
+pub(super) fn decode_keys(app: &App, base: &Base, json: Bytes) -> Result<RecordBatch> {
     let layout = base.layout();
     if !layout.is_keyed() {
         return Err(ApiError::bad_request("it has no key to look rows up by"));

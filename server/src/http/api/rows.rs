@@ -2,21 +2,23 @@
 
 use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::HeaderMap;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
+use bytes::Bytes;
 use memwal_decode::{Body, Constants, Format, OnError, ReadOptions};
-use memwal_ingest::{Engine, Op, Reservation, WriteRequest, Written};
-use memwal_schema::Definition;
+use memwal_ingest::{Op, Reservation, WriteRequest, Written};
+use memwal_schema::{Definition, is_binary};
 use memwal_storage::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::http::AppState;
 use crate::http::body::Incoming;
 use crate::http::content::Declared;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{KeyPath, Name, as_json, parameters};
+use crate::http::form::Form;
+use crate::http::{App, AppState};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -80,7 +82,7 @@ pub(in crate::http) async fn write(
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
-    let written = receive(&app.engine, name, request, Op::Upsert).await?;
+    let written = receive(&app, name, request, Op::Upsert).await?;
     Ok(Json(written.into()))
 }
 
@@ -89,7 +91,7 @@ pub(in crate::http) async fn backfill(
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
-    let mut written = receive(&app.engine, name, request, Op::Backfill).await?;
+    let mut written = receive(&app, name, request, Op::Backfill).await?;
     let keys = std::mem::take(&mut written.remarks.unknown_keys)
         .into_iter()
         .filter_map(|key| RawValue::from_string(key).ok());
@@ -101,11 +103,11 @@ pub(in crate::http) async fn backfill(
 }
 
 /// `route_op` is what the route does if the request names no `op`.
-async fn receive(engine: &Engine, name: Name, request: Request, route_op: Op) -> Result<Written> {
+async fn receive(app: &App, name: Name, request: Request, route_op: Op) -> Result<Written> {
     let (parts, body) = request.into_parts();
     let mut incoming = Incoming::new(&parts, body);
     let written = name
-        .on_table(async |table| write_body(engine, &table, &parts, &mut incoming, route_op).await)
+        .on_table(async |table| write_body(app, &table, &parts, &mut incoming, route_op).await)
         .await;
     incoming.discard().await;
     written
@@ -168,7 +170,7 @@ fn idempotency_key(headers: &HeaderMap) -> Result<Option<Vec<u8>>> {
 }
 
 async fn write_body(
-    engine: &Engine,
+    app: &App,
     table: &TableName,
     parts: &Parts,
     incoming: &mut Incoming,
@@ -198,10 +200,16 @@ async fn write_body(
     };
     let idempotency_key = idempotency_key(&parts.headers)?;
 
+    let engine = &app.engine;
     let limit_bytes = engine.options().request_bytes;
     let (bytes, memory) = incoming.read(limit_bytes, engine, Some(table)).await?;
-    let body = declared.body(bytes)?.with_options(options);
-    let mut request = WriteRequest::new(body.with_constants(constants), memory);
+    let body = match &declared.boundary {
+        Some(boundary) => read_form(app, table, bytes, boundary)
+            .await?
+            .into_body(constants)?,
+        None => declared.body(bytes)?.with_constants(constants),
+    };
+    let mut request = WriteRequest::new(body.with_options(options), memory);
     request.op = query.op.map_or(route_op, |op| match op {
         OpName::Upsert => Op::Upsert,
         OpName::Patch => Op::Patch,
@@ -215,4 +223,20 @@ async fn write_body(
     request.idempotency_key = idempotency_key;
     request.inferred_options = query.inferred.map(split).unwrap_or_default();
     Ok(engine.writes().write(table, request).await?)
+}
+
+/// A lone file that no blob column awaits is most likely a file of rows, sent with `curl -F`.
+async fn read_form(app: &App, table: &TableName, bytes: Bytes, boundary: &str) -> Result<Form> {
+    let form = Form::parse(bytes, boundary, app.engine.options().limits.columns).await?;
+    if let Some(name) = form.lone_file() {
+        let base = app.base(table).await.ok();
+        let column = base
+            .as_ref()
+            .and_then(|base| base.layout().plain().field_with_name(name).ok());
+        if !column.is_some_and(is_binary) {
+            let message = "a form is one row, whose files are blobs; send JSON, NDJSON, CSV, Arrow or Parquet as the whole body";
+            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+        }
+    }
+    Ok(form)
 }
