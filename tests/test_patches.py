@@ -1,6 +1,7 @@
 """Patches and backfills set some columns, and leave the others."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -149,3 +150,15 @@ def test_a_backfill_works_on_adopted_files_with_deletes_and_required_columns(ser
     server.optimize()
     assert by_key(server.synced(), value="b") == dict.fromkeys(range(2, 2000), "b") | {1: "B"}
     server.dataset().validate()
+
+
+@pytest.mark.parametrize("is_cleaned_up", [False, True])
+def test_a_patch_keeps_what_another_program_has_just_committed(server, is_cleaned_up):
+    server.write({"id": 1, "a": "old", "b": "old"}, key="id")
+    server.sync()
+    for value in ["'newer'", "'newest'"]:
+        server.dataset().update({"b": value})
+    if is_cleaned_up:
+        server.dataset().cleanup_old_versions(timedelta(0), delete_unverified=True)
+    server.write({"id": 1, "a": "patched"}, op="patch")
+    assert server.synced().to_pylist() == [{"id": 1, "a": "patched", "b": "newest"}]

@@ -38,6 +38,8 @@ pub(super) async fn resolve(
     pending_delta: &mut PendingDelta,
 ) -> Result<Option<Vec<Fate>>> {
     let batches = std::mem::take(&mut contents.batches);
+    // Cells that another program has just committed must not be taken for older ones.
+    shared.reader.table().refresh_if_stale().await?;
     let changes = Changes::look_up(&shared.reader, base, &batches).await?;
     let remembered = match base.settings().sequence {
         Some(_) => shared.deletes.find(base, shard, &changes.keys).await?,
