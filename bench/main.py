@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lance
 
+import blobs
 import bucket
 import changes
 import cost
@@ -47,6 +48,7 @@ BENCHMARKS = {
     "load": formats.load,
     "sequence": changes.sequence,
     "backfill": changes.backfill,
+    "blobs": blobs.run,
     "merge": merge.run,
     "reads": reads.run,
     "scale": scale.strings,
