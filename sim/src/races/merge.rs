@@ -215,6 +215,11 @@ pub(super) async fn a_backfill_lands_after_its_failure_was_reported(world: Arc<W
     fail_to_write(&clients, &server, Kind::Backfill, KEYS).await?;
     must_write(&clients, &server, Kind::Upsert, &[100]).await?;
     world.wait(5000..5001).await;
+    let table = clients.deployment.open(&server).await?;
+    expect(
+        table.table().refresh().await?.last_backfill() == 0,
+        "no backfill lands after a later write",
+    )?;
     expect(
         clients
             .scan_offline(&Process::start(&world, "reader"))
