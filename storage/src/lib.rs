@@ -3,6 +3,7 @@
 mod backoff;
 mod bucket;
 mod cache;
+mod deletion;
 mod disk;
 mod error;
 mod immutable_file;
@@ -12,6 +13,7 @@ mod storage;
 mod versioned_file;
 
 pub use backoff::Backoff;
+pub use deletion::Deletion;
 pub use error::{Cause, Error, Result, root_cause};
 pub use immutable_file::ImmutableFile;
 pub use name::TableName;

@@ -123,6 +123,10 @@ impl Storage {
         self.0.disk_cache.is_some()
     }
 
+    pub(crate) fn disk(&self) -> Option<&LocalFileSystem> {
+        self.0.disk.as_deref()
+    }
+
     pub(crate) fn disk_cache(&self) -> Option<&DiskCache> {
         self.0.disk_cache.as_ref()
     }

@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_storage::{Storage, TableName};
+use memwal_storage::{Deletion, Storage, TableName};
 use object_store::path::Path;
 use uuid::Uuid;
 
@@ -25,6 +25,8 @@ use crate::{Error, Result, Shard, ShardId};
 
 /// Holds empty files, each named for the last version of a dropped table.
 const DROPPED_DIR: &str = "_memwal_dropped";
+/// Where Lance keeps tags and branches.
+const REFS_DIR: &str = "_refs";
 
 /// A drop that has begun.
 pub(crate) struct Dropping<'a> {
@@ -155,6 +157,10 @@ impl Dropping<'_> {
         if let Some(last) = last {
             self.record_last_version(last).await?;
         }
+        let refs = dir.clone().join(REFS_DIR);
+        for path in files.extract_if(.., |path| path.prefix_matches(&refs)) {
+            self.delete_ref(path).await?;
+        }
         storage.delete(files).await?;
         for child in &children {
             storage.delete_staged(child, started, |_| true).await?;
@@ -163,6 +169,15 @@ impl Dropping<'_> {
         }
         storage.forget_cached();
         Ok(storage.sync_dir(dir).await?)
+    }
+
+    /// Users name tags and branches, so only these files can have a namesake in the next table.
+    async fn delete_ref(&self, path: Path) -> Result<()> {
+        if let Some(deletion) = Deletion::prepare(self.storage, path).await? {
+            self.check_unfinished().await?;
+            deletion.run().await?;
+        }
+        Ok(())
     }
 
     async fn record_last_version(&self, last: u64) -> Result<()> {
