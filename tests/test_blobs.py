@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import subprocess
 from datetime import timedelta
 from random import Random
@@ -278,3 +279,72 @@ def test_a_shallow_clone_is_taken_on_and_its_source_is_not_touched(serve, locati
     ok(server.call("DELETE", "tables/t"))
     assert source_files() == before
     assert taken(server.dataset("source")) == blobs
+
+
+def nested_rows(blobs, version="2.2"):
+    """Each blob is in a struct, and twice in a list. Both are null for the key 0."""
+    is_null, values = pa.array(key == 0 for key in blobs), list(blobs.values())
+    field, cells = lance.blob_field("image"), lance.blob_array(values)
+    if version != "2.2":
+        field, cells = MARKED, pa.array(values, pa.large_binary())
+    media = pa.StructArray.from_arrays(
+        [pa.array(f"n{key}" for key in blobs), cells],
+        fields=[pa.field("name", pa.string()), field],
+        mask=is_null,
+    )
+    twice = lance.blob_array([value for key, value in blobs.items() if key for _ in range(2)])
+    ends = itertools.accumulate((2 if key else 0 for key in blobs), initial=0)
+    frames = pa.ListArray.from_arrays(
+        list(ends), twice, pa.list_(lance.blob_field("item")), mask=is_null
+    )
+    table = {"id": list(blobs), "media": media, "vector": [[1.0, 0.0]] * len(blobs)}
+    table["vector"] = pa.array(table["vector"], pa.list_(pa.float32(), 2))
+    return pa.table(table | {"frames": frames} if version == "2.2" else table)
+
+
+@pytest.mark.parametrize("first", ["posted", "2.1", "2.2"])
+def test_blobs_within_structs_and_lists_are_kept_and_served(serve, location, first):
+    blobs = {0: b"under a null", 1: b"small", 2: content(2), 3: None, 4: content(4, 5 << 20)}
+    version = "2.2" if first == "posted" else first
+    if first != "posted":
+        table = nested_rows(blobs, version)
+        lance.write_dataset(table, location / "t.lance", data_storage_version=version)
+    server = serve("--gc-grace", "0s")
+    if first == "posted":
+        server.write(nested_rows(blobs), key="id")
+    assert server.define(key=["id"], retain="0s").ok
+    assert server.types()["media"] == "struct<name: string, image: blob>"
+    server.write([{"id": 2, "label": "patched"}], op="patch")
+    server.write(nested_rows({5: content(5)}, version))
+    expected = blobs | {0: None, 5: content(5)}
+
+    def check_reads():
+        answers = {key: get(server, key, "media.image") for key in expected}
+        assert {
+            key: found.content if found.ok else None for key, found in answers.items()
+        } == expected
+        text = base64.b64encode(content(2)).decode()
+        [row] = server.sql("SELECT * FROM t WHERE id = 2")
+        assert row["media"] == {"name": "n2", "image": text}
+        assert row.get("frames") == ([text, text] if version == "2.2" else None)
+        for condition, keys in [
+            ("media.name = 'n1'", [1]),
+            ("media.name = 'n1' OR abs(id) = 5", [1, 5]),
+            ("id > 0 AND media.image IS NULL", [3]),
+        ]:
+            found = server.search(vector=[1, 0], filter=condition, columns=["id"])
+            assert sorted(row["id"] for row in found) == keys
+
+    check_reads()
+    server.crash_and_restart()
+    server.optimize()
+    server.optimize()
+    check_reads()
+    stored = server.dataset().scanner(blob_handling="all_binary").to_table().sort_by("id")
+    assert [media and media["image"] for media in stored["media"].to_pylist()] == [
+        *expected.values()
+    ]
+    if version == "2.2":
+        frames = [[blob, blob] if key else None for key, blob in expected.items()]
+        assert stored["frames"].to_pylist() == frames
+    server.check()

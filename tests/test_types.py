@@ -148,6 +148,41 @@ def test_a_key_keeps_its_type_and_compares_as_it(server, keys, spellings, betwee
     assert (stored["id"].type, stored.num_rows) == (keys.type, 2)
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"type": "decimal(38,2)"},
+        {"type": "decimal(60,2)"},
+        {"type": "string", "canonical": "decimal(38,2)"},
+    ],
+)
+def test_a_decimal_compares_with_every_digit_of_a_number(server, column):
+    whole = "12345678901234567890123456789012345"
+    prices = [f"-{whole}.01", f"{whole}.00", f"{whole}.01", f"{whole}.02"]
+    others = columns(n="int64", f="float64", vector="vector(1)")
+    server.create(columns=[{"name": "p", **column}, *others], key=["p"], freshness="1h")
+    server.write([{"p": p, "n": n, "f": n / 10, "vector": [n]} for n, p in enumerate(prices)])
+    expected = {
+        f"p = {whole}.01": [2],
+        f"p = -{whole}.01": [0],
+        f"p = {whole}": [1],
+        f"{whole}.005 < p": [2, 3],
+        f"p IN ({whole}.02, 1.5)": [3],
+        f"p BETWEEN {whole}.001 AND {whole}.01999999": [2],
+        f"p = CAST({whole}.02 AS DECIMAL(38,2))": [3],
+        f"p - {whole}.01 = 0": [2],
+        "p > 0.123456": [1, 2, 3],
+        "f = 0.10000000000000000000001": [1],
+    }
+    for _ in ["in a MemTable", "in the base table"]:
+        for condition, places in expected.items():
+            by_sql = server.sql(f"SELECT n FROM t WHERE {condition} ORDER BY n")
+            by_filter = server.search(vector=[0], filter=condition, columns=["n"])
+            assert [row["n"] for row in by_sql] == places, condition
+            assert [row["n"] for row in by_filter] == places, condition
+        server.sync()
+
+
 def test_a_name_with_a_dot_has_one_column_in_every_format_and_takes_no_others(server):
     server.write([{"id": 1, "user.name": "dotted", "user_name": "plain"}], key="id")
     server.write(b"id,user.name,user_name\n2,dotted,plain\n")

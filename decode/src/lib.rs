@@ -31,6 +31,7 @@ pub use value::Value;
 pub use value::blob::blob_cells;
 pub use value::column::slot_bytes;
 pub use value::convert::convert_column;
+pub use value::decimal::decimal_type_with;
 pub use value::partial::{KEPT_COLUMN, kept_flag};
 pub use value::rows::{RowsBuilder, Target, UnknownFields};
 pub use value::widening::Widening;

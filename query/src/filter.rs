@@ -7,17 +7,18 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Case, ColumnarValue, ExprSchemable, Volatility, create_udf};
-use datafusion::prelude::{Expr, ident, lit};
+use datafusion::logical_expr::{ColumnarValue, ExprSchemable, Volatility, create_udf};
+use datafusion::prelude::{Expr, lit};
 use lance_datafusion::planner::Planner;
-use memwal_schema::{contains, decimal_digits, is_blob_bytes, is_lance_json, is_uuid};
+use memwal_schema::{canonical_type, contains, decimal_digits, is_lance_json, is_uuid};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::error::invalid;
+use crate::lance_dialect::for_lance;
 use crate::predicate::Predicate;
 use crate::runner::ABANDONED;
 use crate::sql::{check_length, comparisons};
@@ -29,7 +30,8 @@ const MAX_TOKENS: usize = 256;
 /// The worker's part of the planning.
 pub(crate) fn parse(text: &str, columns: &SchemaRef) -> Result<Expr> {
     check_length(text, MAX_TOKENS)?;
-    let text = json::for_lance(text)?;
+    json::register_for_lance();
+    let text = for_lance(text)?;
     let (planner, schema) = (
         Planner::new(columns.clone()),
         DFSchema::try_from(columns.clone())?,
@@ -54,6 +56,7 @@ fn with_literals_as_written(planner: &Planner, text: &str, columns: &Schema) -> 
         let data_type = field.data_type();
         data_type.is_temporal()
             || decimal_digits(data_type).is_some()
+            || canonical_type(field).is_some()
             || is_uuid(field)
             || is_lance_json(field)
     }
@@ -88,7 +91,7 @@ pub(crate) async fn plan(workers: &Arc<Workers>, text: &str, columns: &SchemaRef
 fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
     let fields = columns.fields().iter();
     let (types, arguments) = fields
-        .map(|field| (field.data_type().clone(), argument_for(field)))
+        .map(|field| (field.data_type().clone(), stored_form::plain_column(field)))
         .unzip();
     let (worker, runtime) = (Mutex::new(worker), Handle::current());
     let abandoned = ABANDONED.try_with(Clone::clone).unwrap_or_default();
@@ -125,20 +128,6 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
         Arc::new(evaluate),
     )
     .call(arguments)
-}
-
-/// An empty value stands in for each blob, which may be a descriptor or a place where the filter is applied.
-fn argument_for(column: &Field) -> Expr {
-    let value = ident(column.name());
-    if !is_blob_bytes(column) {
-        return value;
-    }
-    let stand_in = lit(ScalarValue::LargeBinary(Some(Vec::new())));
-    Expr::Case(Case::new(
-        None,
-        vec![(value.is_not_null().into(), stand_in.into())],
-        None,
-    ))
 }
 
 pub(crate) fn blame(error: Error) -> Error {

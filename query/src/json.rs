@@ -2,7 +2,6 @@
 //!
 //! The operators mean what they do in PostgreSQL: `->` gives JSON, and `->>` gives text.
 
-use std::any::TypeId;
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -17,14 +16,12 @@ use datafusion::logical_expr::expr_rewriter::FunctionRewrite;
 use datafusion::logical_expr::{Expr, ExprSchemable, ScalarUDF};
 use datafusion::prelude::try_cast;
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, VisitMut};
-use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, Precedence};
-use datafusion::sql::sqlparser::parser::{Parser, ParserError, ParserOptions};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use datafusion_functions_json::udfs;
 use lance_arrow::json::json_field;
 use lance_datafusion::exec::{LanceExecutionOptions, get_session_context};
 
-use crate::error::invalid;
 use crate::{Result, stored_form};
 
 /// Lance's functions for JSON. They take its binary encoding.
@@ -102,7 +99,7 @@ pub(crate) fn has_operators(sql: &str) -> bool {
     tokens.is_ok_and(|tokens| tokens.iter().any(is_operator))
 }
 
-fn is_operator(token: &Token) -> bool {
+pub(crate) fn is_operator(token: &Token) -> bool {
     matches!(token, Token::Arrow | Token::LongArrow)
 }
 
@@ -137,26 +134,12 @@ fn call(name: &str, arguments: [&ast::Expr; 2]) -> ast::Expr {
     })
 }
 
-/// The filter as Lance's planner takes it: that knows no JSON operators, and finds functions in one shared session.
-pub(crate) fn for_lance(filter: &str) -> Result<String> {
+/// Lance's planner finds its functions in one shared session.
+pub(crate) fn register_for_lance() {
     let session = get_session_context(&LanceExecutionOptions::default());
     for function in shared_functions() {
         session.register_udf(ScalarUDF::clone(&function));
     }
-    if !has_operators(filter) {
-        return Ok(filter.into());
-    }
-    let parse = || {
-        // Strings keep their escapes, so that they are printed as they were written.
-        let parser =
-            Parser::new(&FilterDialect).with_options(ParserOptions::new().with_unescape(false));
-        let mut parser = parser.try_with_sql(filter)?;
-        let condition = parser.parse_expr()?;
-        parser.expect_token(&Token::EOF).map(|_| condition)
-    };
-    let mut condition = parse().map_err(|error| invalid(error.to_string()))?;
-    operators_to_calls(&mut condition);
-    Ok(condition.to_string())
 }
 
 /// Lets Lance's functions take JSON as text, which is how memwal's readers have it.
@@ -173,48 +156,4 @@ pub(crate) fn encode_for_lance_functions(filter: Expr, schema: &DFSchema) -> Res
         Ok(Transformed::yes(expr))
     };
     Ok(filter.transform_up(encode)?.data)
-}
-
-/// Lance's dialect, in which the JSON operators bind more tightly than any other but `::`.
-#[derive(Debug)]
-struct FilterDialect;
-
-impl Dialect for FilterDialect {
-    fn dialect(&self) -> TypeId {
-        GenericDialect.dialect()
-    }
-
-    fn is_identifier_start(&self, sign: char) -> bool {
-        GenericDialect.is_identifier_start(sign)
-    }
-
-    fn is_identifier_part(&self, sign: char) -> bool {
-        GenericDialect.is_identifier_part(sign)
-    }
-
-    fn is_delimited_identifier_start(&self, sign: char) -> bool {
-        sign == '`'
-    }
-
-    fn supports_bitwise_shift_operators(&self) -> bool {
-        true
-    }
-
-    fn get_next_precedence(&self, parser: &Parser) -> Option<std::result::Result<u8, ParserError>> {
-        is_operator(&parser.peek_token_ref().token)
-            .then(|| Ok(self.prec_value(Precedence::DoubleColon) - 1))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn operators_in_a_filter_become_calls_and_all_else_stays() {
-        let filter = r#"1 = `a b`->'x'->>0 AND name <> 'it''s -> \' AND tag = "t""#;
-        let expected = r#"1 = json_as_text(json_get_json(`a b`, 'x'), 0) AND name <> 'it''s -> \' AND tag = "t""#;
-        assert_eq!(for_lance(filter).unwrap(), expected);
-        assert!(for_lance("a->>'x' = 'y' trailing").is_err());
-    }
 }

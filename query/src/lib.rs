@@ -10,6 +10,7 @@ mod encode;
 mod error;
 mod filter;
 mod json;
+mod lance_dialect;
 mod lookup;
 mod offline;
 mod predicate;

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::DataType;
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_schema::{is_binary, type_name};
+use memwal_schema::{FieldPath, is_binary, type_name};
 use memwal_table::blob::Blob;
 use memwal_table::snapshot::{At, Columns, FETCH_ROWS, Location, Snapshot, TableReader};
 
@@ -67,7 +67,7 @@ pub(crate) fn fetch_all(
     })
 }
 
-/// The value in a blob or binary column of the row with this key. `None` if there is no row, or a null.
+/// The value in a blob or binary column, or struct member, of the row with this key. `None` if there is no row, or a null.
 pub async fn blob(
     reader: &TableReader,
     key: &RecordBatch,
@@ -75,17 +75,32 @@ pub async fn blob(
     at: At,
 ) -> Result<Option<Blob>> {
     let (snapshot, locations) = reader.locate_at(key, at).await?;
-    let columns = Columns::named(&snapshot.base, Some(&[column.into()]))?;
-    let field = columns.plain.field(0);
+    let Some((path, field)) = FieldPath::find(snapshot.base.layout().plain(), column) else {
+        return Err(invalid(format!("there is no column `{column}`")));
+    };
     if !is_binary(field) && !matches!(field.data_type(), DataType::FixedSizeBinary(_)) {
         return Err(invalid(format!(
             "column `{column}` is {}, not a blob or binary",
             type_name(field)
         )));
     }
+    let columns = Columns::named(&snapshot.base, Some(&[path.column().into()]))?;
     let row = snapshot.fetch(&columns.stored, &locations).await?;
-    match row.num_rows() {
+    let mut cell = row.column(0);
+    for member in &path.0[1..] {
+        let in_list = || {
+            invalid(format!(
+                "`{column}` is within a list, so it is not one value"
+            ))
+        };
+        let members = cell.as_struct_opt().ok_or_else(in_list)?;
+        if members.null_count() > 0 {
+            return Ok(None);
+        }
+        cell = &members[member.as_str()];
+    }
+    match cell.len() {
         0 => Ok(None),
-        _ => Ok(Blob::new(&snapshot.base, row.column(0), 0)?),
+        _ => Ok(Blob::new(&snapshot.base, cell, 0)?),
     }
 }

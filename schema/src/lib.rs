@@ -24,8 +24,8 @@ pub use types::name::{parse_type, type_name};
 pub use types::stored::{FIELD_ID_KEY, stored_field};
 pub use types::{
     INTERVAL_EXTENSION, blob_bytes_field, blob_field, canonical_type, decimal_digits, decimal_type,
-    is_blob, is_blob_bytes, is_json, is_lance_json, is_uuid, is_vector_number, json_field,
-    map_field, timestamp_type, uuid_field, vector_type, with_extension,
+    is_any_blob, is_blob, is_blob_bytes, is_json, is_lance_json, is_uuid, is_vector_number,
+    json_field, map_field, timestamp_type, uuid_field, vector_type, with_extension,
 };
 pub use validate::{RESERVED_NAMES, is_binary, is_storable, validate, validate_sequence};
 pub use widen::{converted, is_converted, satisfies, widens, wider_column, with_type_at};

@@ -7,8 +7,8 @@ use arrow::datatypes::{DataType, Field, Schema};
 
 use crate::types::stored::fits_fixed_list;
 use crate::{
-    Error, Result, Settings, children, is_blob, is_blob_bytes, is_lance_json, type_name,
-    validate_indexes,
+    Error, Result, Settings, children, contains, is_any_blob, is_blob_bytes, is_lance_json,
+    type_name, validate_indexes,
 };
 
 /// The names of Lance's own columns.
@@ -84,9 +84,6 @@ fn field_problem(field: &Field, depth: usize) -> Option<&'static str> {
     if field.name().is_empty() || field.name().contains('`') {
         return Some("has a name that is empty or holds a backtick");
     }
-    if depth > 1 && (is_blob(field) || is_blob_bytes(field)) {
-        return Some("has a blob within it; a blob must be a column of its own");
-    }
     if depth > MAX_TYPE_DEPTH {
         return Some("nests more than 32 deep; declare it as `json`");
     }
@@ -94,6 +91,9 @@ fn field_problem(field: &Field, depth: usize) -> Option<&'static str> {
         Union(..) => Some("holds a union, which Lance does not store"),
         Struct(members) if members.is_empty() => Some("holds a struct without fields"),
         Timestamp(_, Some(zone)) if zone.parse::<Tz>().is_err() => Some("has an unknown time zone"),
+        Map(entries, _) if contains(entries, is_any_blob) => {
+            Some("has a blob within a map, which Lance does not store; use a list of structs")
+        }
         FixedSizeList(item, _) if !fits_fixed_list(item) => Some(
             "is an array of items that vary in width, which Lance cannot read back; use a list",
         ),

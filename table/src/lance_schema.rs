@@ -3,12 +3,12 @@
 //! Two types differ between them. Lance's JSON is binary in a file and text in memory. A blob has one
 //! struct in the manifest, and another, [`blob_field`], in memory.
 
-use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
 use lance::dataset::mem_wal::arrow_schema_with_field_ids;
 use lance_arrow::json::{arrow_json_to_lance_json, lance_json_to_arrow_json};
 use lance_core::datatypes::{Field as LanceField, Schema as LanceSchema};
 use memwal_schema::{
-    FIELD_ID_KEY, blob_bytes_field, blob_field, is_blob, is_blob_bytes, map_children,
+    FIELD_ID_KEY, blob_bytes_field, blob_field, contains, is_any_blob, is_blob, map_children,
 };
 
 use crate::Result;
@@ -18,38 +18,44 @@ const BLOB_MEMBERS_KEY: &str = "memwal:blob_members";
 
 /// The columns in memory, with their field ids.
 pub(crate) fn columns_of(schema: &LanceSchema) -> Schema {
-    let in_memory = |stored: &FieldRef| match stored.data_type() {
+    let stored = arrow_schema_with_field_ids(schema);
+    let columns = stored.fields().iter().map(|field| in_memory(field));
+    Schema::new(columns.collect::<Fields>())
+}
+
+fn in_memory(stored: &Field) -> Field {
+    match stored.data_type() {
         DataType::Struct(members) if is_blob(stored) => {
             let ids = members
                 .iter()
                 .filter_map(|member| member.metadata().get(FIELD_ID_KEY));
-            let mut blob = Field::clone(stored).with_data_type(blob_field("").data_type().clone());
+            let mut blob = stored
+                .clone()
+                .with_data_type(blob_field("").data_type().clone());
             let ids = ids.cloned().collect::<Vec<_>>().join(",");
             blob.metadata_mut().insert(BLOB_MEMBERS_KEY.into(), ids);
             blob
         }
+        _ if contains(stored, is_blob) => map_children(stored, in_memory),
         _ => lance_json_to_arrow_json(stored),
-    };
-    Schema::new(
-        arrow_schema_with_field_ids(schema)
-            .fields()
-            .iter()
-            .map(in_memory)
-            .collect::<Fields>(),
-    )
+    }
 }
 
 /// The columns as readers see them: without field ids, and each blob as its bytes.
 pub(crate) fn plain_columns_of(schema: &LanceSchema) -> Schema {
     let stored = Schema::from(schema);
-    let plain = |field: &FieldRef| match is_blob(field) || is_blob_bytes(field) {
-        true => blob_bytes_field(field.name()).with_nullable(field.is_nullable()),
-        false => lance_json_to_arrow_json(field),
-    };
-    Schema::new_with_metadata(
-        stored.fields().iter().map(plain).collect::<Fields>(),
-        stored.metadata,
-    )
+    let columns = stored.fields().iter().map(|field| plain(field));
+    Schema::new_with_metadata(columns.collect::<Fields>(), stored.metadata.clone())
+}
+
+fn plain(stored: &Field) -> Field {
+    match stored {
+        blob if is_any_blob(blob) => {
+            blob_bytes_field(blob.name()).with_nullable(blob.is_nullable())
+        }
+        _ if contains(stored, is_any_blob) => map_children(stored, plain),
+        _ => lance_json_to_arrow_json(stored),
+    }
 }
 
 /// The columns as Lance's file writer takes them.
@@ -81,8 +87,11 @@ pub(crate) fn to_lance_field(column: &Field) -> Result<LanceField> {
 
 fn in_manifest(column: &Field) -> Field {
     use DataType::*;
-    if !is_blob(column) {
+    if !contains(column, is_blob) {
         return arrow_json_to_lance_json(column);
+    }
+    if !is_blob(column) {
+        return map_children(column, in_manifest);
     }
     let mut blob = column.clone();
     let members = [

@@ -134,7 +134,10 @@ impl Layout {
     }
 
     pub fn has_blobs(&self) -> bool {
-        self.columns.fields().iter().any(|column| is_blob(column))
+        self.columns
+            .fields()
+            .iter()
+            .any(|column| contains(column, is_blob))
     }
 
     pub(crate) fn has_retyped_column_since(&self, earlier: &Self) -> bool {

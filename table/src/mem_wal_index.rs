@@ -61,7 +61,7 @@ pub(crate) fn is_lance_key(column: &Field) -> bool {
 /// Fails if Lance's own readers and writers could not use the log of a table with these columns.
 pub(crate) fn check_publishable(columns: &Schema, key: &[String]) -> Result<()> {
     let is_foreign = |column: &&FieldRef| {
-        is_blob(column)
+        contains(column, is_blob)
             || contains(column, is_lance_json)
             || (key.contains(column.name()) && !is_lance_key(column))
     };

@@ -97,7 +97,7 @@ fn parse_digits<T: Unscaled>(text: &str) -> Option<(T, i32)> {
 }
 
 /// The narrowest decimal type that holds both the values of `data_type` and this one.
-pub(crate) fn type_with(data_type: &DataType, value: &Value<'_>) -> Option<DataType> {
+pub fn decimal_type_with(data_type: &DataType, value: &Value<'_>) -> Option<DataType> {
     let ((whole, scale), (digits, exponent)) = (decimal_digits(data_type)?, digits::<i256>(value)?);
     let text = digits.to_string();
     let text = text.trim_start_matches('-');

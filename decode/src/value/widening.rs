@@ -37,7 +37,7 @@ impl Widening {
                 return None;
             }
             (_, Decimal128(..) | Decimal256(..)) => {
-                return decimal::type_with(data_type, value)
+                return decimal::decimal_type_with(data_type, value)
                     .filter(|wider| widens(data_type, wider));
             }
             (_, Timestamp(unit, zone)) => finer(unit, &|unit| Timestamp(unit, zone.clone())),

@@ -5,18 +5,22 @@
 //! - A time without a zone is UTC, as it is on the way in. DataFusion would read it in the zone of the
 //!   column that it is compared with, even after it has converted an offset to UTC.
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchema, ExprSchema, ScalarValue};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{DFSchema, ExprSchema};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, SortExpr};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::{cast, lit, try_cast};
-use memwal_decode::{Limits, RowsBuilder, Target, UnknownFields, Value};
-use memwal_schema::{canonical_type, decimal_digits, is_uuid};
+use memwal_schema::{canonical_type, contains, decimal_digits, is_uuid};
+
+use super::literals::{as_decimal, as_stored, is_literal, long_number};
+
+const ONE_DIGIT: DataType = DataType::Decimal128(1, 0);
+const ANY_INTEGER: DataType = DataType::Decimal128(20, 0);
 
 /// It must run before DataFusion's own type coercion.
 #[derive(Debug)]
@@ -74,7 +78,7 @@ pub(crate) fn rewrite(expr: Expr, schema: &DFSchema) -> Result<Expr> {
             }
             _ => {}
         }
-        Ok(Transformed::yes(expr))
+        with_long_numbers_exact(expr, schema).map(Transformed::yes)
     };
     Ok(expr.transform_up(rewrite_node)?.data)
 }
@@ -101,13 +105,16 @@ fn for_equality(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
         return for_order(operands, schema);
     };
     for operand in &mut operands {
-        if let Some(stored) = stored_spelling(operand, key) {
+        if let Some(stored) = as_stored(operand, key) {
             **operand = lit(stored);
         }
     }
 }
 
 fn for_order(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
+    for operand in &mut operands {
+        to_own_type(operand, schema);
+    }
     to_exact_literals(&mut operands, schema);
     for_arithmetic(operands, schema);
 }
@@ -141,19 +148,52 @@ fn for_arithmetic(mut operands: Vec<&mut Expr>, schema: &DFSchema) {
 }
 
 fn to_exact_literals(operands: &mut [&mut Expr], schema: &DFSchema) {
-    let is_exact = |field: &FieldRef| is_uuid(field) || decimal_digits(field.data_type()).is_some();
-    let others = operands
-        .iter()
-        .filter(|operand| operand.as_literal().is_none());
+    let others = operands.iter().filter(|operand| !is_literal(operand));
     let mut fields = others.filter_map(|operand| Some(operand.to_field(schema).ok()?.1));
+    let is_exact =
+        |field: &FieldRef| is_uuid(field) || is_decimal(field) || field.data_type().is_integer();
     let Some(field) = fields.find(is_exact) else {
         return;
     };
     for operand in operands {
-        if let Some(stored) = stored_spelling(operand, &field) {
-            **operand = lit(stored);
+        let exact = match field.data_type() {
+            _ if is_uuid(&field) => as_stored(operand, &field),
+            decimal if is_decimal(&field) => as_decimal(operand, decimal),
+            _ => long_number(operand).and_then(|_| as_decimal(operand, &ANY_INTEGER)),
+        };
+        if let Some(exact) = exact {
+            **operand = lit(exact);
         }
     }
+}
+
+/// Makes decimals of the long numbers among the operands of anything that takes or gives a decimal.
+fn with_long_numbers_exact(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let has_decimals = |expr: &Expr| {
+        let field = expr.to_field(schema);
+        field.is_ok_and(|(_, field)| contains(&field, is_decimal))
+    };
+    let any_operand = |test: &dyn Fn(&Expr) -> bool| {
+        let visit = |operand| match test(operand) {
+            true => Ok(TreeNodeRecursion::Stop),
+            false => Ok(TreeNodeRecursion::Continue),
+        };
+        matches!(expr.apply_children(visit), Ok(TreeNodeRecursion::Stop))
+    };
+    if !any_operand(&|operand| long_number(operand).is_some())
+        || !(any_operand(&has_decimals) || has_decimals(&expr))
+    {
+        return Ok(expr);
+    }
+    let to_exact = |operand: Expr| {
+        let exact = long_number(&operand).and_then(|_| as_decimal(&operand, &ONE_DIGIT));
+        Ok(Transformed::yes(exact.map_or(operand, lit)))
+    };
+    Ok(expr.map_children(to_exact)?.data)
+}
+
+fn is_decimal(field: &Field) -> bool {
+    decimal_digits(field.data_type()).is_some()
 }
 
 /// A `TIME` literal is in nanoseconds, and DataFusion compares no two units of time.
@@ -185,18 +225,4 @@ fn canonical_column<'a>(operand: &Expr, schema: &'a DFSchema) -> Option<&'a Fiel
     canonical_type(field)
         .filter(|_| field.data_type().is_string())
         .map(|_| field.as_ref())
-}
-
-fn stored_spelling(literal: &Expr, key: &Field) -> Option<ScalarValue> {
-    let text = match literal.as_literal()? {
-        ScalarValue::Float64(number) => Value::Float64((*number)?),
-        other => Value::Text(other.try_as_str()??.into()),
-    };
-    let columns = Schema::new(vec![key.clone()]).into();
-    let target = Target::new(columns, UnknownFields::Reject, Limits::default());
-    let mut rows = RowsBuilder::new(&target);
-    let row = Value::Object(vec![(key.name().into(), text)]);
-    let problem = rows.push(&row).ok()?;
-    let stored = rows.finish().ok().filter(|_| problem.is_none())?;
-    ScalarValue::try_from_array(stored.column(0), 0).ok()
 }

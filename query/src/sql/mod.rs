@@ -1,6 +1,7 @@
 //! Read-only SQL over all tables.
 
 pub(crate) mod comparisons;
+pub(crate) mod literals;
 mod partitions;
 mod provider;
 mod resources;
@@ -170,6 +171,7 @@ fn parse(context: &SessionContext, sql: &str) -> Result<Statement> {
         return Err(too_deep);
     }
     json::operators_to_calls(query);
+    literals::cast_long_numbers(query);
     Ok(statement)
 }
 

@@ -19,7 +19,7 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::prelude::ident;
 use lance_core::ROW_ADDR;
-use memwal_schema::is_blob_bytes;
+use memwal_schema::{contains, is_blob_bytes};
 use memwal_table::snapshot::{Columns, Snapshot, scanner_of};
 use memwal_table::{Base, Router, RowAddress};
 use roaring::RoaringTreemap;
@@ -241,7 +241,7 @@ impl TableProvider for SnapshotTable {
             .plain
             .fields()
             .iter()
-            .any(|field| is_blob_bytes(field));
+            .any(|field| contains(field, is_blob_bytes));
         let filter = conjunction(
             filters
                 .iter()

@@ -116,6 +116,11 @@ pub fn blob_bytes_field(name: &str) -> Field {
     Field::new(name, DataType::LargeBinary, true).with_metadata(marker.into())
 }
 
+/// Whether this is a blob, in any of its forms.
+pub fn is_any_blob(field: &Field) -> bool {
+    is_blob(field) || is_blob_bytes(field)
+}
+
 pub fn is_blob_bytes(field: &Field) -> bool {
     use DataType::*;
     matches!(field.data_type(), Binary | LargeBinary | BinaryView)

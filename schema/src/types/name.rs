@@ -6,8 +6,8 @@ use arrow::array::timezone::Tz;
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 
 use super::{
-    blob_field, decimal_type, is_blob, is_blob_bytes, is_json, is_uuid, is_vector_number,
-    json_field, map_field, timestamp_type, uuid_field, vector_type,
+    blob_field, decimal_type, is_any_blob, is_json, is_uuid, is_vector_number, json_field,
+    map_field, timestamp_type, uuid_field, vector_type,
 };
 use crate::{children, shorten};
 
@@ -59,7 +59,7 @@ pub fn type_name(field: &Field) -> String {
     match (data_type, simple) {
         _ if is_json(field) => "json".into(),
         _ if is_uuid(field) => "uuid".into(),
-        _ if is_blob(field) || is_blob_bytes(field) => "blob".into(),
+        _ if is_any_blob(field) => "blob".into(),
         (_, Some((name, _))) => name.into(),
         (Decimal128(precision, scale) | Decimal256(precision, scale), _) => {
             format!("decimal({precision},{scale})")

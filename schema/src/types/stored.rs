@@ -3,8 +3,8 @@
 use arrow::datatypes::{DataType, Field, FieldRef};
 
 use super::{
-    BLOB_KEY, EXTENSION_KEY, EXTENSION_METADATA_KEY, INTERVAL_EXTENSION, blob_field, is_blob,
-    is_blob_bytes, is_lance_json, with_extension,
+    BLOB_KEY, EXTENSION_KEY, EXTENSION_METADATA_KEY, INTERVAL_EXTENSION, blob_field, is_any_blob,
+    is_lance_json, with_extension,
 };
 use crate::{children, map_children};
 
@@ -17,7 +17,7 @@ pub fn stored_field(field: &Field) -> Field {
     use DataType::*;
     let mut field = field.clone();
     field.metadata_mut().remove(FIELD_ID_KEY);
-    if is_blob(&field) || is_blob_bytes(&field) {
+    if is_any_blob(&field) {
         let blob = blob_field(field.name());
         field.metadata_mut().remove(BLOB_KEY);
         field.metadata_mut().extend(blob.metadata().clone());

@@ -5,12 +5,14 @@
 //! and compactions copy only the place. These are Lance's *managed* blobs, so its cleanup keeps a pack
 //! for as long as a row of any retained version points into it.
 
+mod nested;
 mod pack;
 mod read;
 
 use lance_table::feature_flags::{FLAG_MANAGED_BLOBS, MANAGED_BLOBS_META_KEY};
 use lance_table::format::Manifest;
 
+pub use nested::emptied;
 pub use pack::link_generation_pack;
 pub(crate) use pack::{Pack, PackWriter};
 pub use read::Blob;
@@ -20,8 +22,7 @@ pub(crate) use read::{as_places, load};
 pub(crate) fn mark_managed(manifest: &mut Manifest) {
     if manifest
         .schema
-        .fields
-        .iter()
+        .fields_pre_order()
         .any(|field| field.is_blob_v2())
     {
         manifest

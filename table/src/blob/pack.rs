@@ -11,6 +11,7 @@ use memwal_schema::is_blob;
 use object_store::path::Path;
 use tokio::io::AsyncWriteExt;
 
+use super::nested;
 use crate::{Result, Table};
 
 const PACKS_DIR: &str = "_blobs";
@@ -99,13 +100,14 @@ impl PackWriter {
 
     /// Returns the rows with places instead of bytes.
     pub(crate) async fn write(&mut self, rows: &RecordBatch) -> Result<RecordBatch> {
-        let mut columns = rows.columns().to_vec();
-        for (field, column) in rows.schema_ref().fields().iter().zip(&mut columns) {
-            if is_blob(field) {
-                *column = self.write_column(column).await?;
-            }
+        let (columns, mut places) = (rows.schema_ref().fields(), Vec::new());
+        for (field, cells) in nested::find(columns, rows)? {
+            places.push(match is_blob(&field) {
+                true => self.write_column(&cells).await?,
+                false => cells,
+            });
         }
-        Ok(RecordBatch::try_new(rows.schema(), columns)?)
+        nested::replace(columns, rows, places)
     }
 
     async fn write_column(&mut self, cells: &ArrayRef) -> Result<ArrayRef> {

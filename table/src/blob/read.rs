@@ -4,21 +4,23 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, RecordBatch, StructArray};
-use arrow::datatypes::{Field, Schema, UInt8Type, UInt32Type, UInt64Type};
+use arrow::datatypes::{UInt8Type, UInt32Type, UInt64Type};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::preserve_managed_descriptors;
 use lance_core::datatypes::{BlobKind, Schema as LanceSchema};
-use memwal_schema::{blob_field, is_blob};
+use memwal_schema::{FIELD_ID_KEY, blob_field, contains, is_blob};
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
+use super::nested;
 use super::pack::unmerged_path;
+use crate::lance_schema::columns_of;
 use crate::{Base, Error, Result, RowAddress};
 
-/// A batch with loaded blobs has about this size, or one row.
+/// A batch with loaded blobs has at most this size, or one row.
 const BATCH_BYTES: u64 = 8 << 20;
 const READS_AT_ONCE: usize = 8;
 
@@ -29,7 +31,7 @@ pub(crate) async fn as_places(
     columns: &LanceSchema,
     rows: RecordBatch,
 ) -> Result<RecordBatch> {
-    if !columns.fields.iter().any(|field| field.is_blob_v2()) {
+    if !columns.fields_pre_order().any(|field| field.is_blob_v2()) {
         return Ok(rows);
     }
     let dataset = Arc::new(fragment.dataset().clone());
@@ -38,57 +40,67 @@ pub(crate) async fn as_places(
         fragment: fragment.metadata().id,
         offset: 0,
     };
-    let addresses = vec![u64::from(first); rows.num_rows()];
-    let (mut fields, mut cells) = (rows.schema_ref().fields().to_vec(), rows.columns().to_vec());
-    for column in columns.fields.iter().filter(|field| field.is_blob_v2()) {
-        let (index, blob) = (
-            rows.schema_ref().index_of(&column.name)?,
-            blob_field(&column.name),
+    let (columns, mut places) = (columns_of(columns), Vec::new());
+    for (field, cells) in nested::find(columns.fields(), &rows)? {
+        let id = field.metadata().get(FIELD_ID_KEY);
+        let Some(id) = id
+            .and_then(|id| id.parse().ok())
+            .filter(|_| is_blob(&field))
+        else {
+            places.push(cells);
+            continue;
+        };
+        let (addresses, blob) = (
+            vec![u64::from(first); cells.len()],
+            blob_field(field.name()),
         );
-        let (id, descriptors) = (column.id as u32, cells[index].as_struct());
-        cells[index] =
+        let descriptors = cells.as_struct();
+        places.push(
             preserve_managed_descriptors(&dataset, id, descriptors, &addresses, &blob, None)
-                .await?;
-        fields[index] = blob.into();
+                .await?,
+        );
     }
-    Ok(RecordBatch::try_new(Schema::new(fields).into(), cells)?)
+    nested::replace(columns.fields(), &rows, places)
 }
 
 /// The rows, with the bytes of each blob in its place, in batches of bounded size.
 pub(crate) fn load(base: Arc<Base>, rows: RecordBatch) -> BoxStream<'static, Result<RecordBatch>> {
-    let fields = rows.schema_ref().fields().iter();
-    let blobs: Vec<_> = fields
-        .zip(rows.columns())
-        .filter(|(field, _)| is_blob(field))
-        .collect();
-    if blobs.is_empty() {
+    let columns = rows.schema_ref().fields();
+    if !columns.iter().any(|column| contains(column, is_blob)) {
         return stream::iter([Ok(rows)]).boxed();
     }
-    let (mut parts, mut first, mut bytes) = (Vec::new(), 0, 0);
-    for row in 0..rows.num_rows() {
-        bytes += blobs
-            .iter()
-            .map(|(_, cells)| size_of_cell(cells.as_struct(), row))
-            .sum::<u64>();
-        if bytes >= BATCH_BYTES || row + 1 == rows.num_rows() {
-            parts.push(rows.slice(first, row + 1 - first));
-            (first, bytes) = (row + 1, 0);
-        }
+    let mut parts = Vec::new();
+    if let Err(error) = split(rows, &mut parts) {
+        return stream::iter([Err(error)]).boxed();
     }
     stream::iter(parts)
         .then(move |part| load_whole(base.clone(), part))
         .boxed()
 }
 
+/// Halves the rows until each part's blobs fit in a batch.
+fn split(rows: RecordBatch, parts: &mut Vec<RecordBatch>) -> Result<()> {
+    let mut bytes = 0;
+    for (_, cells) in nested::find(rows.schema_ref().fields(), &rows)? {
+        if let Some(places) = cells.as_struct_opt() {
+            let sizes = (0..places.len()).map(|row| size_of_cell(places, row));
+            bytes = sizes.fold(bytes, u64::saturating_add);
+        }
+    }
+    let half = rows.num_rows() / 2;
+    if bytes <= BATCH_BYTES || half == 0 {
+        parts.push(rows);
+        return Ok(());
+    }
+    split(rows.slice(0, half), parts)?;
+    split(rows.slice(half, rows.num_rows() - half), parts)
+}
+
 async fn load_whole(base: Arc<Base>, rows: RecordBatch) -> Result<RecordBatch> {
-    let (mut fields, mut columns) = (rows.schema_ref().fields().to_vec(), rows.columns().to_vec());
-    for (field, cells) in fields
-        .iter_mut()
-        .zip(&mut columns)
-        .filter(|(field, _)| is_blob(field))
-    {
+    let (columns, mut loaded) = (rows.schema_ref().fields(), Vec::new());
+    for (_, cells) in nested::find(columns, &rows)? {
         let blobs: Result<Vec<_>> = (0..cells.len())
-            .map(|row| Blob::new(&base, cells, row))
+            .map(|row| Blob::new(&base, &cells, row))
             .collect();
         let reading = stream::iter(blobs?).map(|blob| async move {
             match blob {
@@ -97,12 +109,9 @@ async fn load_whole(base: Arc<Base>, rows: RecordBatch) -> Result<RecordBatch> {
             }
         });
         let values: Vec<_> = reading.buffered(READS_AT_ONCE).try_collect().await?;
-        *cells = Arc::new(LargeBinaryArray::from_iter(values));
-        *field = Field::clone(field)
-            .with_data_type(cells.data_type().clone())
-            .into();
+        loaded.push(Arc::new(LargeBinaryArray::from_iter(values)) as ArrayRef);
     }
-    Ok(RecordBatch::try_new(Schema::new(fields).into(), columns)?)
+    nested::replace(columns, &rows, loaded)
 }
 
 fn size_of_cell(cells: &StructArray, row: usize) -> u64 {

@@ -127,8 +127,7 @@ async fn take_on(
     if has_old_format(&dataset)
         && dataset
             .schema()
-            .fields
-            .iter()
+            .fields_pre_order()
             .any(|field| field.is_blob_v2())
     {
         return Err(Error::Conflict(

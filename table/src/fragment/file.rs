@@ -12,7 +12,7 @@ use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_arrow::json::is_json_field;
-use lance_core::datatypes::{BlobHandling, Schema as LanceSchema};
+use lance_core::datatypes::{BlobHandling, Field as LanceField, Schema as LanceSchema};
 use lance_file::version::ConcreteFileVersion;
 use lance_file::writer::{FileWriter, FileWriterOptions};
 use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
@@ -67,7 +67,8 @@ impl FragmentWriter {
         let path = dir.clone().join("data").join(name.as_str());
         let store = base.object_store(None).await?;
         let (file, in_file) = (store.create(&path).await?, file_columns_of(&schema));
-        let differs = |column: &FieldRef| is_blob(column) || contains(column, is_json_field);
+        let differs =
+            |column: &FieldRef| contains(column, is_blob) || contains(column, is_json_field);
         let needs_recoding = in_file.fields().iter().any(differs);
         let recoding = needs_recoding.then(|| (in_file.into(), PackWriter::new(store, pack)));
         let options = FileWriterOptions {
@@ -202,14 +203,14 @@ pub(crate) fn read_physical_rows<'a>(
 
 /// The projection that reads a descriptor for each blob, and not its bytes.
 pub(super) fn with_descriptors(columns: &LanceSchema) -> LanceSchema {
-    let mut projection = columns.clone();
-    for field in projection
-        .fields
-        .iter_mut()
-        .filter(|field| field.is_blob_v2())
-    {
-        *field = BlobHandling::BlobsDescriptions.unload_if_needed(field.clone());
+    fn unload(field: &mut LanceField) {
+        match field.is_blob_v2() {
+            true => *field = BlobHandling::BlobsDescriptions.unload_if_needed(field.clone()),
+            false => field.children.iter_mut().for_each(unload),
+        }
     }
+    let mut projection = columns.clone();
+    projection.fields.iter_mut().for_each(unload);
     projection
 }
 
