@@ -43,12 +43,12 @@ impl Default for Decoded {
 }
 
 impl Decoded {
-    /// Takes out the rows that turned out bad after decoding. `judge` gets each in turn, by its batch
+    /// Takes out the rows that turned out bad after decoding. `check` gets each in turn, by its batch
     /// and its index there. Call it only once.
     pub fn reject_further(
         &mut self,
         on_error: OnError,
-        mut judge: impl FnMut(usize, usize) -> Option<Problem>,
+        mut check: impl FnMut(usize, usize) -> Option<Problem>,
     ) -> Result<(), Error> {
         let mut numbers =
             (0..).filter(|index| *index >= self.skipped.len() || !self.skipped.value(*index));
@@ -56,7 +56,7 @@ impl Decoded {
         for (position, batch) in self.batches.iter_mut().enumerate() {
             let mut is_good = vec![true; batch.num_rows()];
             for (index, number) in (0..batch.num_rows()).zip(&mut numbers) {
-                let Some(problem) = judge(position, index) else {
+                let Some(problem) = check(position, index) else {
                     continue;
                 };
                 let rejection = Rejection {

@@ -3,18 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::prelude::SessionContext;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_memory::{Accountant, PoolName};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::sql::{Resources, Strategy};
-use crate::worker::Workers;
 use crate::{Error, Result};
 
 const QUERIES_AT_ONCE: usize = 16;
@@ -34,23 +30,13 @@ pub enum Cost {
     Scan,
 }
 
-/// What one query may take.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub time: Duration,
-    /// For its sorts, joins and aggregates.
-    pub memory_bytes: usize,
-    /// On disk, for what they cannot hold in memory.
-    pub spill_bytes: u64,
-}
-
 #[derive(Debug)]
 pub struct Runner {
     scan_threads: Threads,
     /// A scan can keep its thread for long, so reads by key have their own.
     lookup_threads: Threads,
     scans: Arc<Semaphore>,
-    pub(crate) workers: Arc<Workers>,
+    time_limit: Duration,
 }
 
 #[derive(Debug)]
@@ -59,36 +45,19 @@ struct Threads {
     runtime: Option<Runtime>,
 }
 
-impl Limits {
-    /// For a query that has the memory to itself.
-    pub(crate) fn alone(&self) -> Resources {
-        Resources {
-            fair_bytes: self.memory_bytes,
-            max_bytes: self.memory_bytes,
-            spill_bytes: self.spill_bytes,
-        }
-    }
-}
-
 impl Runner {
-    /// Workers count against `memory`. To run a filter or [`Self::sql_in_worker`], this program must call
-    /// [`crate::run_worker`] when its argument is [`crate::WORKER_COMMAND`].
-    pub fn new(limits: Limits, memory: &Accountant) -> Result<Self> {
-        let lookup_threads = Threads::new("memwal-lookup")?;
-        let resources = limits.alone();
-        let config = resources.config(Strategy::Fast).with_target_partitions(1);
-        let environment = resources.environment(resources.pool(Strategy::Fast))?;
-        let session = SessionContext::new_with_config_rt(config, environment).state();
-        let (pool, watchers) = (
-            memory.pool(PoolName::Queries),
-            lookup_threads.handle.clone(),
-        );
+    pub fn new(time_limit: Duration) -> Result<Self> {
         Ok(Self {
-            workers: Workers::new(session, limits, pool, watchers).into(),
             scan_threads: Threads::new("memwal-query")?,
-            lookup_threads,
+            lookup_threads: Threads::new("memwal-lookup")?,
             scans: Semaphore::new(QUERIES_AT_ONCE).into(),
+            time_limit,
         })
+    }
+
+    /// Threads that no scan can keep busy.
+    pub(crate) fn prompt_threads(&self) -> Handle {
+        self.lookup_threads.handle.clone()
     }
 
     /// Returns once `work` has produced its first item, so that an early failure is this call's.
@@ -105,7 +74,7 @@ impl Runner {
                 .map_err(|_| Error::Busy)?
                 .ok(),
         };
-        let deadline = Instant::now() + self.workers.limits.time;
+        let deadline = Instant::now() + self.time_limit;
         // `None` marks the end, so that a task which dies is not taken for one that finished.
         let (sender, receiver) = mpsc::channel::<Result<Option<T>>>(2);
         let produce = async move {

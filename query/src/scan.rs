@@ -12,7 +12,7 @@ use memwal_table::snapshot::{At, Columns, TableReader};
 use roaring::RoaringTreemap;
 
 use crate::sql::SnapshotTable;
-use crate::{Error, Result, Rows, Runner, filter, stored_form};
+use crate::{Error, Queries, Result, Rows, filter, stored_form};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
@@ -23,8 +23,8 @@ pub struct Scan {
     pub at: At,
 }
 
-impl Runner {
-    /// Pass the future to [`Runner::run`]. The order is the same from one scan to the next while
+impl Queries {
+    /// Pass the future to [`crate::Runner::run`]. The order is the same from one scan to the next while
     /// the table stays as it is.
     pub fn scan(
         &self,
@@ -56,13 +56,13 @@ impl Runner {
     }
 
     /// Where the base table has rows that pass `filter`. The levels above it are not read.
-    pub async fn base_addresses(
+    pub fn base_addresses(
         &self,
         reader: Arc<TableReader>,
         filter: String,
-    ) -> Result<RoaringTreemap> {
+    ) -> impl Future<Output = Result<RoaringTreemap>> + Send + use<> {
         let workers = self.workers.clone();
-        let find = async move {
+        async move {
             let base = reader.refresh().await?;
             let plain = Columns::all(&base)?.plain;
             let filter = filter::plan(&workers, &filter, &plain).await?;
@@ -75,8 +75,7 @@ impl Runner {
                 addresses.extend(batch[ROW_ADDR].as_primitive::<UInt64Type>().values());
             }
             Ok(addresses)
-        };
-        self.compute(find).await
+        }
     }
 }
 

@@ -21,7 +21,7 @@ use serde::Deserialize;
 use crate::error::invalid;
 use crate::lookup::fetch_all;
 use crate::worker::Workers;
-use crate::{Result, Rows, Runner, filter};
+use crate::{Queries, Result, Rows, filter};
 use scope::Scope;
 
 const DEFAULT_K: usize = 10;
@@ -52,8 +52,8 @@ pub struct Search {
     pub exact: bool,
 }
 
-impl Runner {
-    /// Pass the future to [`Runner::run`]. The best rows come first, with `_distance` for a vector search
+impl Queries {
+    /// Pass the future to [`crate::Runner::run`]. The best rows come first, with `_distance` for a vector search
     /// and `_score` for the others.
     pub fn search(
         &self,

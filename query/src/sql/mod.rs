@@ -23,7 +23,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::snapshot::At;
 
 use crate::error::invalid;
-use crate::{Error, Result, Rows, Runner, json};
+use crate::{Error, Queries, Result, Rows, json};
 use comparisons::TypedComparisons;
 use datafusion::config::Dialect;
 use tables::Tables;
@@ -43,8 +43,8 @@ const MAX_DEPTH: usize = 256;
 /// For the batches that the final merge of a sort holds of each partition. A worker's allowance covers it.
 const MERGING_BYTES: usize = 64 << 20;
 
-impl Runner {
-    /// Plans `sql` in this process; pass the future to [`Runner::run`]. `at` applies to the tables whose
+impl Queries {
+    /// Plans `sql` in this process; pass the future to [`crate::Runner::run`]. `at` applies to the tables whose
     /// names have no `@version` or `@time` of their own.
     pub fn sql(
         &self,

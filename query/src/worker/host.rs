@@ -19,7 +19,7 @@ use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
 use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
 use crate::predicate::Predicate;
 use crate::sql::{Snapshots, table_names};
-use crate::{Catalog, Error, Result, Runner};
+use crate::{Catalog, Error, Queries, Result};
 
 /// Each open scan reads ahead, in the server's memory. Scans beyond these need a permit from a shared pool.
 const OWN_SCANS: usize = 2;
@@ -33,7 +33,7 @@ struct Host {
     extra_scans: Vec<OwnedSemaphorePermit>,
 }
 
-impl Runner {
+impl Queries {
     /// Like [`Self::sql`], for an untrusted query. It runs, and is encoded, in a worker.
     pub fn sql_in_worker(
         &self,

@@ -111,7 +111,7 @@ impl State {
             ToWorker::Filter(text) => {
                 Ok((self.plan_filter(&text, &from_ipc(body)?.0)?, Vec::new()))
             }
-            ToWorker::Evaluate => Ok((FromWorker::Judged, self.judge(body)?)),
+            ToWorker::Evaluate => Ok((FromWorker::Evaluated, self.evaluate(body)?)),
             ToWorker::Release => {
                 // This waits for the runtime's tasks.
                 *self = Self::default();
@@ -148,7 +148,7 @@ impl State {
         })
     }
 
-    fn judge(&self, rows: Vec<u8>) -> Result<Vec<u8>> {
+    fn evaluate(&self, rows: Vec<u8>) -> Result<Vec<u8>> {
         let rows = from_ipc(rows)?.1.pop().ok_or(Error::Crashed)?;
         let filter = self.filter.as_ref().ok_or(Error::Crashed)?;
         let passes = filter.evaluate(&rows)?.into_array(rows.num_rows())?;

@@ -24,7 +24,7 @@ pub(crate) enum ToWorker {
     Sql(SqlJob),
     /// The body has the table's columns. The answer is [`FromWorker::Planned`].
     Filter(String),
-    /// The body has rows to evaluate the last filter on. The answer is [`FromWorker::Judged`].
+    /// The body has rows to evaluate the last filter on. The answer is [`FromWorker::Evaluated`].
     Evaluate,
     /// The answer is [`FromWorker::Done`], once nothing of the job runs any more.
     Release,
@@ -63,7 +63,7 @@ pub(crate) enum FromWorker {
         needed_columns: Option<Vec<usize>>,
     },
     /// The body says which rows pass.
-    Judged,
+    Evaluated,
     /// The body is the next piece of the query's answer.
     Chunk,
     Done,
@@ -78,7 +78,7 @@ impl FromWorker {
         use FromWorker::*;
         matches!(
             self,
-            Planned { .. } | Judged | Done | Invalid(_) | OutOfMemory | NoSpill(_)
+            Planned { .. } | Evaluated | Done | Invalid(_) | OutOfMemory | NoSpill(_)
         )
     }
 }

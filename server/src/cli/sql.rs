@@ -10,7 +10,7 @@ use arrow::ipc::reader::StreamDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use memwal_decode::{Encoding, row_texts};
 use memwal_memory::Accountant;
-use memwal_query::{Cost, Limits, Rows, Runner, SpillDir, StorageCatalog, encode};
+use memwal_query::{Cost, Limits, Queries, Rows, Runner, SpillDir, StorageCatalog, encode};
 use memwal_table::snapshot::At;
 use reqwest::{Method, header};
 
@@ -42,9 +42,10 @@ async fn print_answer(flags: SqlFlags) -> Result<(), Failure> {
         memory_bytes: flags.memory.as_u64() as usize,
         spill_bytes: DEFAULT_QUERY_SPILL.as_u64(),
     };
-    let runner = Runner::new(limits, &Accountant::new(0))?;
+    let runner = Runner::new(limits.time)?;
+    let queries = Queries::new(&runner, limits, &Accountant::new(0))?;
     let rows = match &flags.data {
-        Some(data) => from_storage(&runner, data, flags.sql).await?,
+        Some(data) => from_storage(&runner, &queries, data, flags.sql).await?,
         None => from_server(&flags.server, flags.sql).await?,
     };
     let encoding = match flags.format {
@@ -60,9 +61,14 @@ async fn print_answer(flags: SqlFlags) -> Result<(), Failure> {
     print(if encoding == Encoding::Json { "\n" } else { "" })
 }
 
-async fn from_storage(runner: &Runner, data: &Path, sql: String) -> Result<Rows, Failure> {
+async fn from_storage(
+    runner: &Runner,
+    queries: &Queries,
+    data: &Path,
+    sql: String,
+) -> Result<Rows, Failure> {
     let catalog = Arc::new(StorageCatalog(crate::data::existing(data).await?));
-    let read = runner.sql(catalog, sql, At::Now);
+    let read = queries.sql(catalog, sql, At::Now);
     // An empty batch goes first, to carry the schema.
     let with_schema = async move {
         let Rows { schema, batches } = read.await?;

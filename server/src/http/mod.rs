@@ -25,7 +25,7 @@ use axum::Router;
 use axum::extract::State;
 use memwal_ingest::Engine;
 use memwal_kafka::Sources;
-use memwal_query::{Limits, Runner};
+use memwal_query::{Limits, Queries, Runner};
 use memwal_storage::TableName;
 use memwal_table::Base;
 use memwal_table::snapshot::At;
@@ -45,6 +45,7 @@ pub(crate) struct App {
     access: Access,
     recent: RecentErrors,
     runner: Runner,
+    queries: Queries,
     table_locks: lancedb::TableLocks,
     metrics: PrometheusHandle,
     /// The requests whose clients have left.
@@ -63,8 +64,10 @@ impl App {
         recent: RecentErrors,
         query_limits: Limits,
     ) -> Result<Self, Failure> {
+        let runner = Runner::new(query_limits.time)?;
         Ok(Self {
-            runner: Runner::new(query_limits, &engine.options().memory)?,
+            queries: Queries::new(&runner, query_limits, &engine.options().memory)?,
+            runner,
             engine,
             sources,
             member,

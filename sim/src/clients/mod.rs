@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_ingest::Error;
-use memwal_query::{Limits, Runner};
+use memwal_query::{Limits, Queries, Runner};
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -29,15 +29,16 @@ pub(crate) struct Clients {
     pub(crate) world: Arc<World>,
     pub(crate) deployment: Arc<Deployment>,
     pub(crate) model: Mutex<Model>,
-    runner: Runner,
+    queries: Queries,
 }
 
 impl Clients {
     /// Their deployment has no server yet.
     pub(crate) fn new(world: &Arc<World>, shape: Shape) -> Outcome<Arc<Self>> {
+        let runner = Runner::new(QUERY_LIMITS.time)?;
         Ok(Arc::new(Self {
             world: world.clone(),
-            runner: Runner::new(QUERY_LIMITS, &shape.memory())?,
+            queries: Queries::new(&runner, QUERY_LIMITS, &shape.memory())?,
             deployment: Deployment::new(world, shape)?,
             model: Mutex::default(),
         }))

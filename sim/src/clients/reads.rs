@@ -219,7 +219,7 @@ impl Clients {
         catalog: Arc<dyn Catalog>,
     ) -> memwal_table::Result<Vec<RecordBatch>> {
         let rows = async {
-            self.runner
+            self.queries
                 .sql(catalog, "SELECT * EXCEPT (pad) FROM t".into(), At::Now)
                 .await?
                 .batches

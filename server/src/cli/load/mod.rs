@@ -82,7 +82,7 @@ pub(crate) async fn run(flags: LoadFlags) -> Result<(), Failure> {
     let id = &sender.id;
     let advice = format!("to go on without writing a row twice, repeat the command with --id {id}");
     sent.map_err(|failure| exit::with_advice(&failure, &advice))?;
-    progress.verdict()
+    progress.check_none_rejected()
 }
 
 fn survey(parts: Parts, inference: &mut Inference, progress: &Progress) -> Result<(), String> {

@@ -113,7 +113,7 @@ impl Progress {
         print(summary + "\n")
     }
 
-    pub(super) fn verdict(&self) -> Result<(), Failure> {
+    pub(super) fn check_none_rejected(&self) -> Result<(), Failure> {
         let listed = self.listed;
         match self.rejected {
             0 => Ok(()),

@@ -186,7 +186,7 @@ pub(in crate::http) async fn search(
     name.on_table(async |table| {
         let reader = app.engine.reader(&table, None).await?;
         let at = parameters::<When>(&parts)?.at()?;
-        let hits = app.runner.search(reader, search, at);
+        let hits = app.queries.search(reader, search, at);
         accepted.answer(&app, Cost::Scan, hits).await
     })
     .await
@@ -208,7 +208,7 @@ pub(in crate::http) async fn sql(
     let at = parameters::<When>(&parts)?.at()?;
     let engine = app.engine.clone();
     let tables = Arc::new(Readers { engine, grant });
-    let answer = app.runner.sql_in_worker(tables, sql, at, accepted.0);
+    let answer = app.queries.sql_in_worker(tables, sql, at, accepted.0);
     Ok(accepted.respond(streamed(app.runner.run(Cost::Scan, answer).await?)))
 }
 

@@ -30,7 +30,9 @@ pub(super) async fn count(call: Call) -> Result<Json<usize>> {
             at: options.at()?,
         };
         options.finish()?;
-        let rows = app.runner.scan(app.engine.reader(&name, None).await?, scan);
+        let rows = app
+            .queries
+            .scan(app.engine.reader(&name, None).await?, scan);
         let count = async {
             let batches = rows.await?.batches;
             let add =
@@ -65,7 +67,7 @@ pub(super) async fn run(call: Call) -> Result<Response> {
                 columns,
                 at,
             };
-            let rows = app.runner.scan(reader, scan);
+            let rows = app.queries.scan(reader, scan);
             let page = async move { Ok(rows.await?.page(offset, limit)) };
             return as_file.answer(&app, Cost::Scan, page).await;
         };
@@ -75,7 +77,7 @@ pub(super) async fn run(call: Call) -> Result<Response> {
         if let Some(names) = &mut search.columns {
             names.retain(|name| !MEASURES.contains(&name.as_str()));
         }
-        let hits = app.runner.search(reader, search, at);
+        let hits = app.queries.search(reader, search, at);
         let columns = columns.unwrap_or_default();
         let page = async move { in_order(hits.await?.page(offset, limit), &columns) };
         as_file.answer(&app, Cost::Scan, page).await

@@ -197,7 +197,10 @@ pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
         let key = base.settings().key.clone();
         let deleted = match key.is_empty() {
             true => {
-                let find = |reader| app.runner.base_addresses(reader, filter.clone());
+                let find = |reader| {
+                    app.runner
+                        .compute(app.queries.base_addresses(reader, filter.clone()))
+                };
                 delete_by_address::<_, _, ApiError>(&app.engine, &name, find).await?
             }
             false => delete_by_key(&app, &name, filter, key).await?,
@@ -219,7 +222,7 @@ async fn delete_by_key(
         columns: Some(key),
         ..Scan::default()
     };
-    let keys = app.runner.scan(app.engine.reader(name, None).await?, scan);
+    let keys = app.queries.scan(app.engine.reader(name, None).await?, scan);
     let encoded = async { encode(keys.await?, Encoding::Arrow, &[]) };
     let mut chunks = app.runner.run(Cost::Scan, encoded).await?;
     let (mut body, mut memory) = (Vec::new(), Reservation::default());
