@@ -31,9 +31,10 @@ pub use options::Options;
 pub use placement::DirectoryOwner;
 pub use placement::cluster::{CallFailure, Cluster, Membership, Node, Role, TableLease};
 pub use row_pool::{Reservation, RowPool};
+pub use shard_writer::expected::{Current, Expected, KeyDigest};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
 pub use write::{
-    Attempt, Condition, Input, Op, WritePath, WriteRequest, Written, delete_by_address,
+    Attempt, Condition, Decision, IfExists, Input, Op, WritePath, WriteRequest, Written,
     route_by_partition, target,
 };
 

@@ -49,6 +49,18 @@ pub(crate) fn parse(text: &str, columns: &SchemaRef) -> Result<Expr> {
     }
 }
 
+/// Like [`parse`], for an expression of any type.
+pub(crate) fn parse_value(text: &str, columns: &SchemaRef) -> Result<Expr> {
+    check_length(text, MAX_TOKENS)?;
+    json::register_for_lance();
+    let (planner, schema) = (
+        Planner::new(columns.clone()),
+        DFSchema::try_from(columns.clone())?,
+    );
+    let value = json::encode_for_lance_functions(planner.parse_expr(&for_lance(text)?)?, &schema)?;
+    Ok(planner.optimize_expr(comparisons::rewrite(value, &schema)?)?)
+}
+
 /// Lance converts each literal to its column's type, and fails for a UUID, JSON, a decimal or a time. Within
 /// `IS TRUE` it converts none. `None` unless the filter has such a column.
 fn with_literals_as_written(planner: &Planner, text: &str, columns: &Schema) -> Option<Expr> {

@@ -2,25 +2,39 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
+use arrow::array::RecordBatch;
 use datafusion::prelude::{SessionContext, ident};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use lance_core::ROW_ADDR;
-use memwal_table::snapshot::{At, Columns, TableReader};
-use roaring::RoaringTreemap;
+use memwal_table::snapshot::{At, Columns, Snapshot, TableReader};
 
+use crate::output::Input;
+use crate::search::scope::{Scope, locations};
 use crate::sql::SnapshotTable;
-use crate::{Error, Queries, Result, Rows, filter, stored_form};
+use crate::worker::Workers;
+use crate::{Error, Output, Queries, Result, Rows, filter, row_ids};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
     /// As in a [search](crate::Search::filter).
     pub filter: Option<String>,
-    /// With none listed, the batches have only their numbers of rows.
-    pub columns: Option<Vec<String>>,
-    pub at: At,
+    pub output: Output,
+}
+
+impl Scan {
+    /// A scan of some columns.
+    pub fn of(columns: Vec<String>, filter: Option<String>) -> Self {
+        let output = Output {
+            columns: Some(columns),
+            ..Output::default()
+        };
+        Self { filter, output }
+    }
+
+    /// Whether it can read only the base table. To be fresh, it must then read the version that a sync gives.
+    pub fn needs_version(&self) -> bool {
+        self.output.uses_row_ids() || self.filter.as_deref().is_some_and(row_ids::are_named_in)
+    }
 }
 
 impl Queries {
@@ -30,73 +44,68 @@ impl Queries {
         &self,
         reader: Arc<TableReader>,
         scan: Scan,
+        at: At,
     ) -> impl Future<Output = Result<Rows>> + Send + use<> {
         let workers = self.workers.clone();
         async move {
-            let snapshot = reader.snapshot(scan.at).await?;
-            let all = Columns::all(&snapshot.base)?.plain;
-            let schema = Columns::named(&snapshot.base, scan.columns.as_deref())?.plain;
-            let table = Arc::new(SnapshotTable::new(snapshot)?);
-            let context = SessionContext::new_with_state(workers.session.clone());
-            let mut frame = context.read_table(table.clone())?;
-            if let Some(text) = &scan.filter {
-                frame = frame.filter(filter::plan(&workers, text, &all).await?)?;
-            }
-            let frame = frame.select(schema.fields().iter().map(|field| ident(field.name())))?;
-            let (plan, task) = (frame.create_physical_plan().await?, context.task_ctx());
-            let partitions = 0..plan.properties().partitioning.partition_count();
-            let batches = stream::iter(partitions).map(move |partition| {
-                // The snapshot keeps its files for as long as the stream lives.
-                let _ = &table;
-                plan.execute(partition, task.clone())
-            });
-            let batches = batches.try_flatten().map_err(Error::from);
-            Ok(Rows::new(schema, batches))
-        }
-    }
-
-    /// Where the base table has rows that pass `filter`. The levels above it are not read.
-    pub fn base_addresses(
-        &self,
-        reader: Arc<TableReader>,
-        filter: String,
-    ) -> impl Future<Output = Result<RoaringTreemap>> + Send + use<> {
-        let workers = self.workers.clone();
-        async move {
-            let base = reader.refresh().await?;
-            let plain = Columns::all(&base)?.plain;
-            let filter = filter::plan(&workers, &filter, &plain).await?;
-            let filter = stored_form::for_scanner(filter, &plain)?;
-            let mut scanner = base.dataset().scan();
-            scanner.empty_project()?.with_row_address();
-            let mut batches = scanner.filter_expr(filter).try_into_stream().await?;
-            let mut addresses = RoaringTreemap::new();
-            while let Some(batch) = batches.try_next().await? {
-                addresses.extend(batch[ROW_ADDR].as_primitive::<UInt64Type>().values());
-            }
-            Ok(addresses)
+            let snapshot = reader.snapshot(at).await?;
+            let output = scan.output.plan(&workers, &snapshot.base, &[]).await?;
+            let (filter, input) = (scan.filter.as_deref(), output.input.clone());
+            output.apply(match scan.needs_version() {
+                true => scan_base(&workers, snapshot, filter, input).await?,
+                false => scan_levels(&workers, snapshot, filter, input).await?,
+            })
         }
     }
 }
 
-impl Rows {
-    /// At most `limit` rows, after the first `offset`. Nothing is read beyond them.
-    pub fn page(self, offset: usize, limit: usize) -> Self {
-        type Batches = BoxStream<'static, Result<RecordBatch>>;
-        let next = |(mut batches, offset, limit): (Batches, usize, usize)| async move {
-            if limit == 0 {
-                return Ok(None);
-            }
-            Ok(batches.try_next().await?.map(|batch| {
-                let skipped = offset.min(batch.num_rows());
-                let taken = limit.min(batch.num_rows() - skipped);
-                let rest = (batches, offset - skipped, limit - taken);
-                (batch.slice(skipped, taken), rest)
-            }))
-        };
-        Self {
-            batches: stream::try_unfold((self.batches, offset, limit), next).boxed(),
-            ..self
-        }
+async fn scan_levels(
+    workers: &Arc<Workers>,
+    snapshot: Snapshot,
+    filter: Option<&str>,
+    input: Input,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let all = Columns::all(&snapshot.base)?.plain;
+    let table = Arc::new(SnapshotTable::new(snapshot)?);
+    let context = SessionContext::new_with_state(workers.session.clone());
+    let mut frame = context.read_table(table.clone())?;
+    if let Some(text) = filter {
+        frame = frame.filter(filter::plan(workers, text, &all).await?)?;
     }
+    let frame = frame.select(
+        input
+            .columns
+            .plain
+            .fields()
+            .iter()
+            .map(|field| ident(field.name())),
+    )?;
+    let (plan, task) = (frame.create_physical_plan().await?, context.task_ctx());
+    let partitions = 0..plan.properties().partitioning.partition_count();
+    let batches = stream::iter(partitions).map(move |partition| {
+        // The snapshot keeps its files for as long as the stream lives.
+        let _ = &table;
+        plan.execute(partition, task.clone())
+    });
+    Ok(batches.try_flatten().map_err(Error::from).boxed())
+}
+
+/// Lance finds the rows' addresses, since only it can evaluate a filter on row ids.
+async fn scan_base(
+    workers: &Arc<Workers>,
+    snapshot: Snapshot,
+    filter: Option<&str>,
+    input: Input,
+) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+    let scanner = Scope::new(workers, &snapshot, filter).await?.scanner()?;
+    let (addresses, snapshot) = (scanner.try_into_stream().await?, Arc::new(snapshot));
+    let batches = addresses.map_err(Error::from).and_then(move |found| {
+        let (input, snapshot) = (input.clone(), snapshot.clone());
+        async move {
+            input
+                .fetch(snapshot, locations(&found).collect(), Vec::new())
+                .await
+        }
+    });
+    Ok(batches.try_flatten().boxed())
 }

@@ -15,7 +15,9 @@ mod widen;
 pub use definition::{ColumnDefinition, Definition};
 pub use error::{Error, Result, shorten};
 pub use evolve::{MAX_SPARSE_MEMBERS, columns_for_key, extended, needed_for};
-pub use index::{INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric, validate_indexes};
+pub use index::{
+    INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric, validate_indexes, vector_shape,
+};
 pub use names::{column_for, key_columns, source_name, takes_dotted_name};
 pub use nested::{FieldPath, children, contains, count_fields, map_children};
 pub use origin::{Origin, as_declared, is_inferred, origin, with_origin};

@@ -82,6 +82,17 @@ impl FieldPath {
         Some((Self(names), field))
     }
 
+    /// The columns and all members of structs within them, each with its path.
+    pub fn all(columns: &Schema) -> Vec<(Self, &Field)> {
+        let mut found = Vec::new();
+        collect(columns.fields(), &[], &mut found);
+        found
+    }
+
+    pub fn dotted(&self) -> String {
+        self.0.join(".")
+    }
+
     pub fn column(&self) -> &str {
         self.0.first().map_or("", String::as_str)
     }
@@ -96,16 +107,29 @@ impl FieldPath {
     }
 }
 
+fn collect<'a>(
+    members: &'a [FieldRef],
+    parents: &[String],
+    found: &mut Vec<(FieldPath, &'a Field)>,
+) {
+    for member in members {
+        let path = [parents, std::slice::from_ref(member.name())].concat();
+        found.push((FieldPath(path.clone()), member));
+        collect(members_of(member), &path, found);
+    }
+}
+
+/// The members of a struct, or of the structs in a list or a map.
+fn members_of(field: &Field) -> &[FieldRef] {
+    element(field).map_or(children(field), |inner| members_of(inner))
+}
+
 fn find_among<'a>(members: &'a [FieldRef], dotted: &str) -> Option<(Vec<String>, &'a Field)> {
     members.iter().find_map(|member| {
         let rest = dotted.strip_prefix(member.name().as_str())?;
-        let mut inner = member;
-        while let Some(next) = element(inner) {
-            inner = next;
-        }
         let (mut names, field) = match rest {
             "" => (Vec::new(), member.as_ref()),
-            _ => find_among(children(inner), rest.strip_prefix('.')?)?,
+            _ => find_among(members_of(member), rest.strip_prefix('.')?)?,
         };
         names.insert(0, member.name().clone());
         Some((names, field))

@@ -35,17 +35,17 @@ pub struct Settings {
     pub sequence: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     remember_deletes_ms: Option<u64>,
-    /// Identifies the current shard count and key. `None` until the first resharding, late key or overwrite.
+    /// Identifies the current shard count and key. `None` until the first resharding, late key, overwrite or restore.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "era")]
     pub sharding_epoch: Option<Uuid>,
     /// The table has no key because its creator could not be asked for one. It may be given one later.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_key: bool,
-    /// The id and the old name of a column that is being renamed. Lance cannot change the schema and
-    /// these settings in one commit, so they follow the schema's name for that id.
+    /// The id and the old name of a column that was being renamed. Formats 1 and 2 changed the schema and
+    /// these settings in separate commits, so the settings follow the schema's name for that id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub renaming: Option<(i32, String)>,
+    renaming: Option<(i32, String)>,
 }
 
 impl Settings {
@@ -125,6 +125,18 @@ impl Settings {
         settings.updated(definition)
     }
 
+    /// The settings after a restore. What describes the rows is as it was `then`.
+    pub fn restored(&self, then: &Self, sharding_epoch: Uuid) -> Self {
+        Self {
+            key: then.key.clone(),
+            awaits_key: then.awaits_key,
+            sequence: then.sequence.clone(),
+            indexes: then.indexes.clone(),
+            sharding_epoch: Some(sharding_epoch),
+            ..self.clone()
+        }
+    }
+
     pub fn has_current_format(&self) -> bool {
         self.format == FORMAT
     }
@@ -152,22 +164,21 @@ impl Settings {
         })
     }
 
-    /// Applies a pending rename once the schema has the new name. `name_of` looks up a field by its id.
+    /// Applies a pending rename if the schema has the new name. `name_of` looks up a field by its id.
     pub fn follow_rename(&mut self, name_of: impl Fn(i32) -> Option<String>) {
-        let new_name = |(id, old): &(i32, String)| name_of(*id).filter(|new| new != old);
-        if let Some(new) = self.renaming.as_ref().and_then(new_name)
-            && let Some((_, old)) = self.renaming.take()
+        if let Some((id, old)) = self.renaming.take()
+            && let Some(new) = name_of(id)
         {
             self.rename(&old, &new);
         }
     }
 
     pub fn rename(&mut self, old: &str, new: &str) {
-        let indexed = self.indexes.iter_mut().map(|index| &mut index.column);
-        for name in indexed.chain(&mut self.sequence) {
-            if *name == old {
-                *name = new.into();
-            }
+        for index in self.indexes.iter_mut().filter(|index| index.is_within(old)) {
+            index.column.replace_range(..old.len(), new);
+        }
+        if self.sequence.as_deref() == Some(old) {
+            self.sequence = Some(new.into());
         }
     }
 

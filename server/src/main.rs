@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use cli::{Cli, Command, ConfigCommand, blob, check, load, serve, sql, status, terminal};
+use cli::{Cli, Command, ConfigCommand, blob, change, check, load, serve, sql, status, terminal};
 use config::Config;
 use process::{allocator, environment, exit};
 
@@ -67,6 +67,7 @@ fn run(command: Command) -> Result<(), Failure> {
             Command::Load(flags) => load::run(*flags).await,
             Command::Sql(flags) => sql::run(flags).await,
             Command::Blob(flags) => blob::run(flags).await,
+            Command::Change(command) => change::run(command).await,
             Command::Check { table, data } => {
                 check::check(&data::existing(&data.data).await?, table).await
             }

@@ -157,6 +157,7 @@ async fn change_a_column(clients: &Arc<Clients>, server: &Server) {
         Some(ColumnChange {
             name: name.map(Into::into),
             type_name: type_name.map(Into::into),
+            ..ColumnChange::default()
         })
     };
     let changes = [
@@ -178,7 +179,11 @@ async fn change_a_column(clients: &Arc<Clients>, server: &Server) {
                 .change_column(&name, column, &change)
                 .await
                 .map(drop),
-            None => engine.ddl().drop_column(&name, column).await.map(drop),
+            None => engine
+                .ddl()
+                .drop_columns(&name, &[column.into()])
+                .await
+                .map(drop),
         }
     };
     if clients.ask(server, request).await.is_some() {

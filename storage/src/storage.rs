@@ -47,6 +47,8 @@ struct Inner {
     disk: Option<Arc<LocalFileSystem>>,
     /// Set if the backend is a bucket.
     disk_cache: Option<DiskCache>,
+    /// The bucket and the prefix, as `s3://bucket/prefix`.
+    bucket_url: Option<String>,
     params: ObjectStoreParams,
     caches: Caches,
     session: Mutex<Arc<Session>>,
@@ -83,6 +85,7 @@ impl Inner {
             backend,
             disk: None,
             disk_cache: None,
+            bucket_url: None,
             session: caches.new_session().into(),
             caches,
             verification: Default::default(),
@@ -110,6 +113,7 @@ impl Storage {
         let mut inner = Inner::new(Arc::new(bucket), Path::default(), memory);
         inner.params = with_store(habits, inner.backend.clone());
         inner.disk_cache = Some(DiskCache::new(disk_cache_bytes));
+        inner.bucket_url = Some(url.trim_end_matches('/').into());
         Ok(Self(inner.into()))
     }
 
@@ -295,6 +299,15 @@ impl Storage {
         match &self.0.disk {
             Some(disk) => disk::uri(disk, dir),
             None => Ok(format!("memory:///{dir}")),
+        }
+    }
+
+    /// The URI under which other programs open `dir`.
+    pub fn public_uri(&self, dir: &Path) -> Result<String> {
+        match (&self.0.disk, &self.0.bucket_url) {
+            (Some(disk), _) => Ok(disk.path_to_filesystem(dir)?.display().to_string()),
+            (_, Some(url)) => Ok(format!("{url}/{dir}")),
+            _ => self.uri(dir),
         }
     }
 

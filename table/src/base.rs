@@ -13,6 +13,7 @@ use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 
 use crate::commit::progress::Progress;
 use crate::dataset::top_level_field;
+use crate::gc::own_files::is_own_transaction;
 use crate::{Error, Generation, Layout, Result, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
@@ -49,14 +50,17 @@ impl Base {
             previous.settings.sharding_epoch != settings.sharding_epoch
                 && previous.version() < dataset.version_id()
         }) {
-            let made = dataset.read_transaction().await?.map(|made| made.operation);
-            return Err(match made {
+            let made = dataset
+                .read_transaction()
+                .await?
+                .filter(|made| !is_own_transaction(&made.uuid));
+            return Err(match made.map(|made| made.operation) {
                 Some(Operation::Restore { version }) => Error::Damaged(format!(
                     "it was restored to version {version}, from before an overwrite or a change of \
                      its key or shards; resume it to go on from there"
                 )),
                 _ => Error::Fenced(
-                    "it was overwritten, or its key or its number of shards was changed".into(),
+                    "it was overwritten or restored, or its key or its number of shards was changed".into(),
                 ),
             });
         }
@@ -204,14 +208,10 @@ impl Base {
 
 /// `None` for a Lance table that memwal has not taken on.
 pub(crate) fn stored_settings(dataset: &Dataset) -> Result<Option<Settings>> {
-    let Some(text) = stored_text(dataset) else {
+    let Some(text) = dataset.manifest().config.get(SETTINGS_KEY) else {
         return Ok(None);
     };
     let mut settings = Settings::decode(text)?;
     settings.follow_rename(|id| Some(dataset.schema().field_by_id(id)?.name.clone()));
     Ok(Some(settings))
-}
-
-pub(crate) fn stored_text(dataset: &Dataset) -> Option<&String> {
-    dataset.manifest().config.get(SETTINGS_KEY)
 }

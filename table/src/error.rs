@@ -14,6 +14,9 @@ pub enum Error {
     NotFound,
     #[error("there is no column `{0}`")]
     NoSuchColumn(String),
+    /// There is no such tag or branch.
+    #[error("{0}")]
+    NoSuchRef(String),
     /// The request contradicts the table as it is.
     #[error("{0}")]
     Conflict(String),
@@ -117,7 +120,11 @@ impl From<lance::Error> for Error {
             CommitConflict { .. }
             | RetryableCommitConflict { .. }
             | IncompatibleTransaction { .. } => Self::CommitLost,
-            InvalidInput { .. } | Schema { .. } | NotSupported { .. } => Self::Invalid(message),
+            InvalidInput { .. } | InvalidRef { .. } | Schema { .. } | NotSupported { .. } => {
+                Self::Invalid(message)
+            }
+            RefConflict { .. } => Self::Conflict(message),
+            RefNotFound { .. } | VersionNotFound { .. } => Self::NoSuchRef(message),
             CorruptFile { .. } => Self::Damaged(message),
             _ => Self::Storage(Cause::new(LanceError { message, error })),
         }

@@ -32,6 +32,7 @@ mod lance_text;
 mod layout;
 mod mem_wal_index;
 mod newer_lance;
+mod refs;
 mod shard;
 mod slim_deletes;
 pub mod snapshot;
@@ -52,17 +53,20 @@ pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
-pub use fragment::rows::{AddressedRows, RowAddress, delete_addresses, scan_rows};
+pub use fragment::rows::{AddressedRows, RowAddress, check_unchanged, delete_addresses, scan_rows};
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
     Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,
     verify_generation, write_generation,
 };
-pub use index::{IndexStatus, StoredIndex, distance_type, segment_covers};
+pub use index::describe::IndexDetails;
+pub use index::params::{VectorParams, distance_type, lance_params, text_params};
+pub use index::{IndexStatus, StoredIndex, segment_covers};
 pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, Probe};
-pub use lance_text::{column_path, schema_as_json};
+pub use lance_text::{dotted_name, field_path, schema_as_json, type_from_json};
 pub use layout::{Layout, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
+pub use refs::{Refs, VersionRef};
 pub use shard::{
     DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,
     ShardManifest, StateDir, StateFile,

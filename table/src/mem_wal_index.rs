@@ -22,7 +22,16 @@ use crate::{Base, Error, Result};
 /// The table's schema, with its key marked as Lance marks one.
 pub fn schema_with_key_markers(base: &Base) -> Schema {
     let mut schema = base.dataset().schema().clone();
-    mark_key(&mut schema, &base.settings().key);
+    // Lance takes no nullable column for a key. A table that was given its key later may have one.
+    if base
+        .layout()
+        .key()
+        .fields()
+        .iter()
+        .all(|column| !column.is_nullable())
+    {
+        mark_key(&mut schema, &base.settings().key);
+    }
     let stored = Schema::from(&schema);
     let for_clients = stored
         .fields()
@@ -124,6 +133,7 @@ fn mark_key(schema: &mut LanceSchema, key: &[String]) {
     for field in &mut schema.fields {
         if let Some(index) = key.iter().position(|name| *name == field.name) {
             let position = index as u32 + 1;
+            field.nullable = false;
             field.unenforced_primary_key_position = Some(position);
             let metadata = &mut field.metadata;
             metadata.insert(LANCE_UNENFORCED_PRIMARY_KEY.into(), "true".into());

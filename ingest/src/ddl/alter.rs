@@ -1,4 +1,4 @@
-//! Changes to a table's columns, settings and shards, while it takes writes.
+//! Changes to a table's definition, shards, key and whole contents, while it takes writes.
 
 use std::sync::Arc;
 
@@ -7,26 +7,16 @@ use arrow::datatypes::Schema;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
-use serde::Deserialize;
 
 use crate::dedup::carried_over::CarriedOver;
 use crate::{Ddl, LiveTable, Paused, Result, now_ms};
-
-/// A new name for a column or a member of a struct, another type, or both.
-#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ColumnChange {
-    #[serde(alias = "rename")]
-    pub name: Option<String>,
-    #[serde(rename = "type")]
-    pub type_name: Option<String>,
-}
 
 /// A change after which the shards log or route rows differently.
 enum Switch<'a> {
     Shards(u32),
     Key(&'a [String]),
     Overwrite(&'a Definition, &'a [RecordBatch]),
+    Restore(&'a Base),
 }
 
 impl Ddl {
@@ -62,57 +52,6 @@ impl Ddl {
             Some(switch) => self.begin_sharding_epoch(paused, switch).await,
             None => Ok(paused.resume()),
         }
-    }
-
-    /// Changes a field's type, then its name. Both are checked before either is done.
-    pub async fn change_column(
-        &self,
-        table: &TableName,
-        column: &str,
-        change: &ColumnChange,
-    ) -> Result<Arc<LiveTable>> {
-        if change.name.is_none() && change.type_name.is_none() {
-            let advice = "give the column's new `name`, its new `type`, or both";
-            return Err(TableError::Invalid(advice.into()).into());
-        }
-        let new_name = change.name.as_deref().filter(|name| *name != column);
-        let check = |base: &Base| {
-            ddl::find_field(base, column)?;
-            if let Some(name) = new_name {
-                ddl::check_rename(base, column, name)?;
-            }
-            match &change.type_name {
-                Some(type_name) => ddl::retyped_column(base, column, type_name).map(drop),
-                None => Ok(()),
-            }
-        };
-        let table = self.catalog.table(table).await?;
-        check(&table.base())?;
-        let paused = Paused::new(&self.catalog, table).await?;
-        check(&paused.base())?;
-        if let Some(type_name) = &change.type_name {
-            ddl::retype_field(paused.table(), column, type_name).await?;
-        }
-        if let Some(name) = new_name {
-            ddl::rename_column(paused.table(), column, name).await?;
-        }
-        Ok(self.unpause(paused).await)
-    }
-
-    pub async fn drop_column(&self, table: &TableName, column: &str) -> Result<Arc<LiveTable>> {
-        let table = self.catalog.table(table).await?;
-        ddl::find_field(&table.base(), column)?;
-        let paused = Paused::new(&self.catalog, table).await?;
-        ddl::drop_column(paused.table(), column).await?;
-        Ok(self.unpause(paused).await)
-    }
-
-    /// Ends a pause in which the columns have changed.
-    async fn unpause(&self, paused: Paused) -> Arc<LiveTable> {
-        paused.unwidenable.lock().clear();
-        let table = paused.resume();
-        self.catalog.placement().announce(table.name()).await;
-        table
     }
 
     /// Widens the column `name` to its type in `wanted`, because rows need that. If it cannot be, such
@@ -163,12 +102,35 @@ impl Ddl {
         outcome
     }
 
+    /// Commits a new version with the columns and rows of `earlier`, and returns its number. Writes wait
+    /// meanwhile. Kafka sources go on where they were.
+    pub async fn restore(&self, name: &TableName, earlier: &Base) -> Result<u64> {
+        let table = self.catalog.table(name).await?;
+        ddl::check_restore(&table.base(), earlier)?;
+        let paused = Paused::new(&self.catalog, table).await?;
+        let is_published = paused.base().has_mem_wal_index();
+        let restore = async {
+            let reopened = self
+                .begin_sharding_epoch(paused, Switch::Restore(earlier))
+                .await?;
+            // A restored MemWAL index has the merge progress of its time, so it is published anew.
+            for mem_wal_index in [Some(false), Some(is_published)] {
+                reopened
+                    .alter(&Definition {
+                        mem_wal_index,
+                        ..Definition::default()
+                    })
+                    .await?;
+            }
+            Ok(reopened.base().version())
+        };
+        let outcome = restore.await;
+        self.catalog.placement().announce(name).await;
+        outcome
+    }
+
     /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key).
-    pub(crate) async fn set_key(
-        &self,
-        table: Arc<LiveTable>,
-        key: &[String],
-    ) -> Result<Arc<LiveTable>> {
+    pub async fn set_key(&self, table: Arc<LiveTable>, key: &[String]) -> Result<Arc<LiveTable>> {
         let name = &table.name().clone();
         let paused = Paused::new(&self.catalog, table).await?;
         let base = paused.base();
@@ -192,9 +154,10 @@ impl Ddl {
         let (table, name) = (paused.table(), paused.name());
         let _name = self.catalog.lock_name(name).await?;
         table.check_running()?;
-        let deletes = match switch {
-            Switch::Overwrite(..) => Default::default(),
-            _ => Box::pin(paused.shared.deletes.carry_over()).await?,
+        let replaces_rows = matches!(switch, Switch::Overwrite(..) | Switch::Restore(_));
+        let deletes = match replaces_rows {
+            true => Default::default(),
+            false => Box::pin(paused.shared.deletes.carry_over()).await?,
         };
         let mut carried_over = CarriedOver::new(
             paused.past_sharding_epochs().to_vec(),
@@ -203,7 +166,7 @@ impl Ddl {
             deletes,
             now_ms(),
         );
-        if let Switch::Overwrite(..) = switch {
+        if replaces_rows {
             // Idempotency records and remembered deletes describe rows that are gone. Only the applied
             // offsets carry over, so that sources resume where they were.
             carried_over = CarriedOver {
@@ -218,6 +181,7 @@ impl Ddl {
         let switched = match switch {
             Switch::Shards(shards) => ddl::reshard(table, shards, carried_over).await,
             Switch::Key(key) => Box::pin(ddl::set_key(table, key, carried_over)).await,
+            Switch::Restore(earlier) => Box::pin(ddl::restore(table, earlier, carried_over)).await,
             Switch::Overwrite(definition, rows) => {
                 Box::pin(ddl::overwrite(table, definition, rows, carried_over)).await
             }

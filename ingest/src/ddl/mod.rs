@@ -1,10 +1,12 @@
 //! Creating, changing and dropping tables while they take writes.
 
 mod alter;
+mod columns;
 mod declared;
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::{Error as TableError, Table, ddl};
@@ -12,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::{Catalog, LiveTable, Result};
 
-pub use alter::ColumnChange;
+pub use columns::ColumnChange;
 
 #[derive(Debug)]
 pub struct Ddl {
@@ -45,7 +47,7 @@ impl Ddl {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
-        let (table, created) = self.find_or_create(name, definition).await?;
+        let (table, created) = self.find_or_create(name, definition, None).await?;
         if created {
             return Ok((table, true));
         }
@@ -61,18 +63,29 @@ impl Ddl {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
+        self.create_new(name, definition, None).await
+    }
+
+    /// Like [`Self::create_from_rows`]. A table that it creates has `rows` in its first version.
+    pub(crate) async fn create_new(
+        &self,
+        name: &TableName,
+        definition: &Definition,
+        rows: Option<&[RecordBatch]>,
+    ) -> Result<(Arc<LiveTable>, bool)> {
         if ddl::is_unmanaged(self.catalog.storage(), name).await? {
             let advice =
                 "a Lance table of this name exists; PUT a definition with its key to take it on";
             return Err(TableError::Conflict(advice.into()).into());
         }
-        self.find_or_create(name, definition).await
+        self.find_or_create(name, definition, rows).await
     }
 
     async fn find_or_create(
         &self,
         name: &TableName,
         definition: &Definition,
+        rows: Option<&[RecordBatch]>,
     ) -> Result<(Arc<LiveTable>, bool)> {
         if let Some(table) = self.catalog.existing(name).await? {
             return Ok((table, false));
@@ -82,7 +95,8 @@ impl Ddl {
                 Err(TableError::NotFound) => {}
                 found => return Ok((found?, false)),
             }
-            let table = ddl::create(self.catalog.storage(), name, definition).await?;
+            let table =
+                ddl::create_with_rows(self.catalog.storage(), name, definition, rows).await?;
             Ok((self.catalog.serve(name, Ok(table)).await?, true))
         };
         self.catalog.change_exclusively(name, create).await

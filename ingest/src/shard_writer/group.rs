@@ -143,6 +143,7 @@ fn admit(
             origin,
             stale: stale as usize,
             had_nothing_to_keep: 0,
+            conflicts: Vec::new(),
         })
     };
     Ok(match &write.origin {

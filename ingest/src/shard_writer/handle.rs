@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
+use super::expected::{Expected, KeyDigest};
 use super::lag::Lag;
 use crate::Reservation;
 use crate::dedup::idempotency::IdempotencyRecord;
@@ -27,6 +28,7 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 pub(crate) struct Write {
     /// Rows in the stored form, or partial ones.
     pub(crate) batches: Vec<RecordBatch>,
+    pub(crate) expected: Option<Box<Expected>>,
     pub(crate) origin: Origin,
     pub(crate) memory: Reservation,
 }
@@ -60,6 +62,9 @@ pub(crate) struct Applied {
     pub(crate) stale: usize,
     /// The rows that kept a cell although their key had no row.
     pub(crate) had_nothing_to_keep: usize,
+    /// The keys that were not written, because they did not have what the write expected.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) conflicts: Vec<KeyDigest>,
 }
 
 impl Outcome {

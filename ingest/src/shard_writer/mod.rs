@@ -5,6 +5,7 @@
 //! nothing enters the MemTable, until its entry is durable.
 
 mod buffer;
+pub(crate) mod expected;
 mod flush;
 mod group;
 mod handle;
@@ -25,7 +26,7 @@ use memwal_table::{Error, Result, Table};
 use memwal_wal::Appender;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::TaskTracker;
 
@@ -137,6 +138,10 @@ impl Writer {
         while let Some(command) = next {
             match command {
                 Command::Write(write, reply) => {
+                    // Its expectations are checked against what is readable, so it must be first in its group.
+                    if write.expected.is_some() {
+                        self.answer(std::mem::take(&mut writes)).await;
+                    }
                     bytes += write.memory.bytes();
                     writes.push((write, reply));
                 }
@@ -147,6 +152,10 @@ impl Writer {
                 .then(|| commands.try_recv().ok())
                 .flatten();
         }
+        self.answer(writes).await;
+    }
+
+    async fn answer(&mut self, writes: Vec<(Write, oneshot::Sender<Result<Outcome>>)>) {
         if writes.is_empty() {
             return;
         }
@@ -160,11 +169,25 @@ impl Writer {
     }
 
     /// All outcomes of a group stand or fall together, since later ones can rest on earlier ones.
-    async fn commit(&mut self, writes: Vec<Write>) -> Result<Vec<Outcome>> {
+    async fn commit(&mut self, mut writes: Vec<Write>) -> Result<Vec<Outcome>> {
         self.settle().await?;
+        let mut conflicts = Vec::new();
+        if let Some(Write {
+            expected: Some(expected),
+            batches,
+            ..
+        }) = writes.first_mut()
+        {
+            conflicts = Box::pin(expected.enforce(&self.shared.reader, batches)).await?;
+        }
         let (epoch, shard_state) = (self.appender.epoch(), self.buffer.shard_state());
-        let Group { outcomes, logged } =
-            Group::resolve(writes, &self.shared, shard_state, epoch).await?;
+        let Group {
+            mut outcomes,
+            logged,
+        } = Group::resolve(writes, &self.shared, shard_state, epoch).await?;
+        if let Some(Outcome::Durable(applied)) = outcomes.first_mut() {
+            applied.conflicts = conflicts;
+        }
         match logged {
             Some(logged) => {
                 self.indeterminate = Some(logged);

@@ -128,7 +128,7 @@ async fn overwrite(
     let values = filter_record_batch(&completed.cells, &has_row.collect())?;
     let addresses: Vec<_> = addresses.into_iter().flatten().collect();
     let number = table.next_backfill(&base);
-    ddl::overwrite_cells(&lock, &base, &addresses, &values, number).await?;
+    ddl::overwrite_cells(&lock, &base, &addresses, &values, Some(number)).await?;
     table.shared.merger.wake();
     Ok(Backfilled { number, ..counts })
 }

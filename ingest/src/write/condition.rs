@@ -1,36 +1,65 @@
-//! Writes that depend on whether their keys have a row.
+//! Writes that depend on what their keys have.
 
 use std::collections::HashSet;
 
-use arrow::array::{BooleanArray, RecordBatch};
-use arrow::compute::filter_record_batch;
+use arrow::array::RecordBatch;
 use memwal_decode::write_json_row;
 use memwal_memtable::Keys;
-use memwal_table::Error as TableError;
+use memwal_table::{Base, Error as TableError};
 
 use crate::shard_writer::resolve::keys_of;
-use crate::{Error, LiveTable, Result, compute};
+use crate::{Error, Expected, KeyDigest, LiveTable, Result, compute};
 
 /// What one key costs to hash, in the measure of [`compute`].
 const KEY_COST_BYTES: usize = 32;
 
-/// Which rows of a request are written. Under each, a key that comes twice fails the request.
+/// What a request asks of its keys. Under each, a key that comes twice fails the request.
 ///
-/// A table without a key takes all rows. Otherwise the keys are looked up before the rows are logged. The
-/// caller must keep other writes from coming in between.
+/// A table without a key takes all rows. Otherwise the keys are looked up before the rows are logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Always,
-    IfPresent,
-    IfAbsent,
     /// A key that has a row fails the request.
     MustBeAbsent,
 }
 
-/// Takes out the rows that are not to be written. Returns how many of all had a row.
-pub(super) async fn apply_condition(
+/// What a read-modify-write has decided, and what that rests on.
+#[derive(Debug, Default)]
+pub struct Decision {
+    pub expected: Expected,
+    /// The keys of the request's rows that are to be written. `None` for all.
+    pub only: Option<HashSet<KeyDigest>>,
+    /// Keys to delete in the same log entries, but for those of the request's rows.
+    pub deletes: Vec<RecordBatch>,
+}
+
+impl Decision {
+    /// Takes out the rows that are not to be written, and the deletes that must not be made.
+    pub(super) fn narrow(&mut self, base: &Base, batches: &mut Vec<RecordBatch>) -> Result<()> {
+        let mut given = HashSet::new();
+        for batch in batches.iter_mut() {
+            given.extend(KeyDigest::of_rows(base, batch)?);
+            if let Some(only) = &self.only {
+                *batch = KeyDigest::filter(base, batch, |key| only.contains(key))?;
+            }
+        }
+        if self.only.is_none() {
+            // These rows are written whatever their keys have, even if those were read for a delete.
+            self.expected.forget(&given);
+        }
+        for keys in &mut self.deletes {
+            *keys = KeyDigest::filter(base, keys, |key| !given.contains(key))?;
+        }
+        batches.retain(|batch| batch.num_rows() > 0);
+        self.deletes.retain(|keys| keys.num_rows() > 0);
+        Ok(())
+    }
+}
+
+/// Returns how many of the rows' keys have a row.
+pub(super) async fn check_condition(
     table: &LiveTable,
-    batches: &mut Vec<RecordBatch>,
+    batches: &[RecordBatch],
     condition: Condition,
 ) -> Result<usize> {
     let base = table.base();
@@ -40,23 +69,12 @@ pub(super) async fn apply_condition(
     let keys = keys_of(base.layout().key(), batches)?;
     refuse_repeats(&keys)?;
     let is_present = have_rows(table, &keys).await?;
-    let first_present = is_present.iter().position(|is_present| *is_present);
-    match (condition, first_present) {
-        (Condition::MustBeAbsent, Some(row)) => {
-            return Err(clash(&keys, row, "has a row already"));
+    match is_present.iter().position(|is_present| *is_present) {
+        Some(row) if condition == Condition::MustBeAbsent => {
+            Err(clash(&keys, row, "has a row already"))
         }
-        (Condition::IfPresent | Condition::IfAbsent, _) => {
-            let wanted = condition == Condition::IfPresent;
-            let mut is_kept = is_present.iter().map(|is_present| *is_present == wanted);
-            for batch in batches.iter_mut() {
-                let kept: BooleanArray = is_kept.by_ref().take(batch.num_rows()).collect();
-                *batch = filter_record_batch(batch, &kept)?;
-            }
-            batches.retain(|batch| batch.num_rows() > 0);
-        }
-        _ => {}
+        _ => Ok(is_present.iter().filter(|is_present| **is_present).count()),
     }
-    Ok(is_present.iter().filter(|is_present| **is_present).count())
 }
 
 /// For each key, whether an acknowledged write has left it with a row.

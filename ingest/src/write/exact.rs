@@ -1,6 +1,8 @@
 //! DDL that comes with rows: creating or overwriting a table with a body's exact Arrow columns, and
 //! setting a first key.
 
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::{ddl, marked_key};
@@ -8,24 +10,44 @@ use memwal_table::{ddl, marked_key};
 use super::ShardBatch;
 use crate::{Result, WritePath, WriteRequest};
 
+/// What becomes of a table that is to be created, and exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    Keep,
+    /// It gets the new columns, key and rows in place of its own, in one commit.
+    Replace,
+    /// Like `Replace`, but it keeps its key, sequence and shards if the rows have the key's columns.
+    ReplaceRows,
+}
+
 impl WritePath {
-    /// Creates the table from an Arrow body, and writes the rows. False if it exists and stays as it is.
-    /// With `replace`, one that exists gets these columns and rows in place of its own, in one commit.
+    /// Creates the table from an Arrow body, with its rows. False if it exists and stays as it is.
     pub async fn create_exact(
         &self,
         name: &TableName,
         mut request: WriteRequest,
-        replace: bool,
+        if_exists: IfExists,
     ) -> Result<bool> {
-        if !replace && self.catalog.existing(name).await?.is_some() {
+        let existing = self.catalog.existing(name).await?;
+        if existing.is_some() && if_exists == IfExists::Keep {
             return Ok(false);
         }
         let (row_pool, options) = (self.catalog.row_pool(), self.catalog.options());
         self.decoder.unpack(row_pool, &mut request).await?;
         let columns = request.body.arrow_schema(&options.limits)?;
         let marked = marked_key(&columns)?;
-        let definition = match options.tables.get(name) {
-            Some(declared) => declared.clone().with_arrow_schema(&columns, marked)?,
+        let has_column = |name: &String| columns.field_with_name(name).is_ok();
+        let kept = existing
+            .filter(|_| if_exists == IfExists::ReplaceRows)
+            .map(|table| table.base());
+        let kept = kept
+            .filter(|base| base.layout().is_keyed() && base.settings().key.iter().all(has_column));
+        let kept = kept.map(|base| Definition {
+            indexes: None,
+            ..base.settings().definition()
+        });
+        let definition = match options.tables.get(name).cloned().or(kept) {
+            Some(declared) => declared.with_arrow_schema(&columns, marked)?,
             None => {
                 let mut definition = Definition::default().with_arrow_schema(&columns, marked)?;
                 definition.evolve = Some(false);
@@ -43,17 +65,30 @@ impl WritePath {
         row_pool
             .reserve_rows(name, &mut request.memory, bytes)
             .await?;
-        if replace && let Some(table) = self.catalog.existing(name).await? {
+        if if_exists != IfExists::Keep
+            && let Some(table) = self.catalog.existing(name).await?
+        {
             self.ddl
                 .overwrite(table, &definition, &rows.batches)
                 .await?;
             return Ok(true);
         }
-        drop(rows);
-        if !self.ddl.create_from_rows(name, &definition).await?.1 {
-            return Ok(false);
-        }
-        self.write(name, request).await.map(|_| true)
+        Ok(self
+            .ddl
+            .create_new(name, &definition, Some(&rows.batches))
+            .await?
+            .1)
+    }
+
+    /// The request's rows in these columns, as they would be written. Fails if one does not fit, or if a
+    /// value of `key` comes twice.
+    pub async fn preview(
+        &self,
+        rows: &WriteRequest,
+        columns: &Schema,
+        key: &[String],
+    ) -> Result<Vec<RecordBatch>> {
+        self.decoder.try_rows(rows, columns, key, None).await
     }
 
     /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key), for the sake of
@@ -70,8 +105,7 @@ impl WritePath {
             return Ok(());
         }
         ddl::check_key_columns(&base, key)?;
-        let columns = base.layout().columns();
-        self.decoder.try_rows(rows, columns, key, None).await?;
+        self.preview(rows, base.layout().columns(), key).await?;
         drop(base);
         self.ddl.set_key(table, key).await.map(drop)
     }

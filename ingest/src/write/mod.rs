@@ -7,7 +7,6 @@
 pub(crate) mod admit;
 mod backfill;
 mod body;
-mod by_address;
 mod condition;
 mod decoder;
 mod evolve;
@@ -22,9 +21,9 @@ use std::sync::Arc;
 use crate::{Catalog, Ddl};
 use decoder::BodyDecoder;
 
-pub use by_address::delete_by_address;
-pub use condition::Condition;
+pub use condition::{Condition, Decision};
 pub use evolve::{Attempt, Input, target};
+pub use exact::IfExists;
 pub use records::route_by_partition;
 pub use request::{Op, WriteRequest, Written};
 pub(crate) use route::ShardBatch;

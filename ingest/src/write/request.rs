@@ -1,5 +1,6 @@
 //! A write request, from its body to its acknowledgement.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,12 +16,15 @@ use super::ShardBatch;
 use super::admit::admit_and_reserve;
 use super::backfill::backfill;
 use super::body::BodyInput;
-use super::condition::apply_condition;
+use super::condition::check_condition;
 use super::route::split_request;
 use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
 use crate::dedup::repeats::{Earlier, earlier_attempt};
 use crate::shard_writer::Origin;
-use crate::{Condition, Entered, LiveTable, Reservation, Result, WritePath, compute, now_ms};
+use crate::{
+    Condition, Decision, Entered, KeyDigest, LiveTable, Reservation, Result, WritePath, compute,
+    now_ms,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Op {
@@ -48,6 +52,9 @@ pub struct WriteRequest {
     pub inferred_options: Vec<String>,
     /// With one, the table gains and widens no column.
     pub condition: Option<Condition>,
+    pub decision: Option<Box<Decision>>,
+    /// The filter of the rows that the request replaces. A repeat must have the same.
+    pub replaces: Option<String>,
     /// Set once memory is reserved ahead of a change to the table. After that the request is not refused
     /// for overload.
     pub(crate) is_admitted: bool,
@@ -61,8 +68,20 @@ pub struct Written {
     pub remarks: Remarks,
     /// With a condition: the rows, written or not, whose keys had a row.
     pub matched: usize,
+    /// With a decision: the deletes that were made, and the keys that did not have what was expected.
+    pub deleted: usize,
+    pub conflicts: HashSet<KeyDigest>,
     /// The table's definition, if this request created it.
     pub created: Option<Definition>,
+}
+
+/// What the shards made of a request's rows.
+#[derive(Default)]
+struct Logged {
+    stale: usize,
+    deleted: usize,
+    rows_in_conflict: usize,
+    conflicts: HashSet<KeyDigest>,
 }
 
 /// A table's metrics about requests. To look them up for each would cost more than a small write.
@@ -104,6 +123,8 @@ impl WriteRequest {
             idempotency_key: None,
             inferred_options: Vec::new(),
             condition: None,
+            decision: None,
+            replaces: None,
             is_admitted: false,
         }
     }
@@ -128,6 +149,9 @@ impl WriteRequest {
         if !self.body.constants().is_empty() {
             options.push(("constants", self.body.constants().to_string()));
         }
+        if let Some(filter) = &self.replaces {
+            options.push(("replace", filter.clone()));
+        }
         for (name, value) in options {
             body = xxh3_64_with_seed(format!("{name}={value}").as_bytes(), body);
         }
@@ -147,6 +171,8 @@ impl Written {
             accepted: rows.saturating_sub(stale + remarks.unknown_count),
             stale,
             matched: 0,
+            deleted: 0,
+            conflicts: HashSet::new(),
             created: remarks.has_created.then(|| table.definition()),
             remarks,
         }
@@ -200,10 +226,13 @@ impl WritePath {
         let (table, mut decoded) = self.decode(&live, &mut input).await?;
         let matched = match request.condition {
             Some(condition) => {
-                Box::pin(apply_condition(&table, &mut decoded.batches, condition)).await?
+                Box::pin(check_condition(&table, &decoded.batches, condition)).await?
             }
             None => 0,
         };
+        if let Some(decision) = &mut request.decision {
+            decision.narrow(&table.base(), &mut decoded.batches)?;
+        }
         let rows = decoded.batches.iter().map(RecordBatch::num_rows).sum();
         let mut remarks = Remarks {
             rejected: decoded.rejected,
@@ -212,17 +241,20 @@ impl WritePath {
             has_created,
             ..Remarks::default()
         };
-        let stale = match request.op {
+        let logged = match request.op {
             Op::Backfill => {
-                Box::pin(backfill(
+                let backfill = backfill(
                     catalog,
                     table,
                     request,
                     record,
                     decoded.batches,
                     &mut remarks,
-                ))
-                .await?
+                );
+                Logged {
+                    stale: Box::pin(backfill).await?,
+                    ..Logged::default()
+                }
             }
             _ => {
                 let record = record.map(|record| record.with_reply(rows, &remarks));
@@ -231,10 +263,12 @@ impl WritePath {
             }
         };
         let written = match earlier {
-            Some(first) => Written::as_before(&live, first.record, stale),
+            Some(first) => Written::as_before(&live, first.record, logged.stale),
             None => Written {
                 matched,
-                ..Written::new(&live, rows, stale, remarks)
+                deleted: logged.deleted,
+                conflicts: logged.conflicts,
+                ..Written::new(&live, rows - logged.rows_in_conflict, logged.stale, remarks)
             },
         };
         live.counters.count(&written);
@@ -252,20 +286,37 @@ impl WritePath {
         self.log_parts(&table, nothing, memory).await.map(drop)
     }
 
-    /// Returns the number of stale rows.
     async fn log_rows(
         &self,
         table: &Entered,
         mut request: WriteRequest,
         record: Option<IdempotencyRecord>,
         batches: Vec<RecordBatch>,
-    ) -> Result<usize> {
-        let body_bytes = request.body.bytes().len();
+    ) -> Result<Logged> {
+        let (body_bytes, decision) = (request.body.bytes().len(), request.decision.take());
+        let mut deleted_keys = Vec::new();
         let (parts, stale_before) = compute(body_bytes, || {
             let base = table.base();
             let for_writer = |batch| request.op.for_writer(&base, batch);
-            let rows: memwal_table::Result<Vec<_>> = batches.into_iter().map(for_writer).collect();
-            split_request(table, &base, rows?, record.as_ref())
+            let mut rows = batches
+                .into_iter()
+                .map(for_writer)
+                .collect::<memwal_table::Result<Vec<_>>>()?;
+            let Some(decision) = decision else {
+                return split_request(table, &base, rows, record.as_ref());
+            };
+            for keys in &decision.deletes {
+                deleted_keys.extend(KeyDigest::of_rows(&base, keys)?);
+                rows.push(to_deletes(&base, keys)?);
+            }
+            let (mut parts, stale) = split_request(table, &base, rows, record.as_ref())?;
+            for part in &mut parts {
+                part.expected = decision
+                    .expected
+                    .of_part(&base, &part.batches)?
+                    .map(Box::new);
+            }
+            Ok((parts, stale))
         })?;
         drop(request.body);
 
@@ -279,10 +330,24 @@ impl WritePath {
                 ..record
             })
         });
-        let stale = self
+        let applied = self
             .write_parts(table, parts, origin, request.memory)
             .await?;
-        Ok(stale_before + stale)
+        let conflicts: HashSet<_> = applied
+            .iter()
+            .flat_map(|part| &part.conflicts)
+            .copied()
+            .collect();
+        let deletes_in_conflict = deleted_keys
+            .iter()
+            .filter(|key| conflicts.contains(key))
+            .count();
+        Ok(Logged {
+            stale: stale_before + applied.iter().map(|part| part.stale).sum::<usize>(),
+            deleted: deleted_keys.len() - deletes_in_conflict,
+            rows_in_conflict: conflicts.len() - deletes_in_conflict,
+            conflicts,
+        })
     }
 }
 

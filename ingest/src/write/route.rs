@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::shard_writer::{Applied, Origin, Write};
-use crate::{Entered, Error, LiveTable, Reservation, Result, WritePath};
+use crate::{Entered, Error, Expected, LiveTable, Reservation, Result, WritePath};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
 const BYTES_PER_ROW: usize = 16;
@@ -21,11 +21,17 @@ pub(crate) struct ShardBatch {
     /// Between nodes, these travel in frames of their own.
     #[serde(skip)]
     pub(crate) batches: Vec<RecordBatch>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) expected: Option<Box<Expected>>,
 }
 
 impl ShardBatch {
     pub(crate) fn new(shard: usize, batches: Vec<RecordBatch>) -> Self {
-        Self { shard, batches }
+        Self {
+            shard,
+            batches,
+            expected: None,
+        }
     }
 
     pub(crate) fn empty(shard: usize) -> Self {
@@ -46,6 +52,7 @@ impl ShardBatch {
         let memory = memory.split(self.memory_bytes());
         Write {
             batches: self.batches,
+            expected: self.expected,
             origin,
             memory,
         }
@@ -140,7 +147,7 @@ impl WritePath {
             .await
     }
 
-    /// Returns the number of stale rows, once every part is durable. With an idempotency key, the first
+    /// Returns what became of each part, once all are durable. With an idempotency key, the first
     /// part is that of the key's home shard: it is written alone first, so that its duplicate check
     /// decides before any other shard writes.
     pub(crate) async fn write_parts(
@@ -149,22 +156,21 @@ impl WritePath {
         mut parts: Vec<ShardBatch>,
         mut origin: Origin,
         mut memory: Reservation,
-    ) -> Result<usize> {
-        let mut stale = 0;
+    ) -> Result<Vec<Applied>> {
+        let mut applied = Vec::new();
         if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
             let home = parts.remove(0);
             let of_home = memory.split(home.memory_bytes());
             let first = vec![(home, origin.clone())];
-            for applied in self.log_parts(table, first, of_home).await? {
-                Applied { origin, stale, .. } = applied;
-            }
+            applied = self.log_parts(table, first, of_home).await?;
+            origin = applied.first().map_or(origin, |home| home.origin.clone());
             if let Origin::Request(record) = &mut origin {
                 // Each shard counts its own stale rows, and only the home shard logs the remarks.
                 (record.stale, record.remarks) = (0, None);
             }
         }
         let parts = parts.into_iter().map(|part| (part, origin.clone()));
-        let applied = self.log_parts(table, parts.collect(), memory).await?;
-        Ok(stale + applied.iter().map(|applied| applied.stale).sum::<usize>())
+        applied.extend(self.log_parts(table, parts.collect(), memory).await?);
+        Ok(applied)
     }
 }

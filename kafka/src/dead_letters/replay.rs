@@ -122,7 +122,7 @@ impl Scan<'_> {
                 }
                 if !done.is_empty() {
                     let addresses = RoaringTreemap::from_bitmaps([(rows.fragment as u32, done)]);
-                    delete_addresses(letters.table(), &addresses).await?;
+                    delete_addresses(letters.table(), &base, &addresses).await?;
                 }
                 total.replayed += replayed;
                 total.superseded += superseded;

@@ -4,25 +4,21 @@ mod plan;
 
 use std::sync::Arc;
 
-use lance::Dataset;
-use lance::index::vector::VectorIndexParams;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
-use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexParams};
-use lance_index::vector::ivf::IvfBuildParams;
-use lance_index::vector::sq::builder::SQBuildParams;
-use lance_index::{IndexParams, IndexType};
 use lance_table::format::IndexMetadata;
-use memwal_schema::{IndexDefinition, IndexKind};
+use memwal_schema::{IndexDefinition, IndexKind, vector_shape};
+use memwal_table::ddl::find_field;
 use memwal_table::{
-    Base, Error, Job, Result, StoredIndex, Table, column_path, distance_type, segment_covers,
+    Base, Error, Job, Result, StoredIndex, Table, VectorParams, field_path, lance_params,
+    segment_covers,
 };
 
 use crate::Effort;
 use crate::slots::Slots;
+use plan::Training;
 
-const TEXT_BUILD_MEMORY_MIB: u64 = 64;
 /// Lance's sorts and shuffles spill at about this size.
 const MAX_MEMORY_BYTES: u64 = 256 << 20;
 
@@ -84,19 +80,18 @@ async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots)
 }
 
 async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Step>> {
-    let declared = &base.settings().indexes;
     let stored = base.indexes().into_iter().find(|index| index.name == name);
-    let Some(wanted) = declared.iter().find(|wanted| wanted.name() == name) else {
+    let Some(wanted) = base.index_definition(name) else {
         return Ok(match stored {
-            Some(index) if index.is_ours() => Some(Step::Drop),
+            Some(index) if index.is_unnamed() => Some(Step::Drop),
             Some(index) => catch_up(base, &index, effort),
             None => None,
         });
     };
-    if base.column(&wanted.column).is_err() {
+    if find_field(base, &wanted.column).is_err() {
         return Ok(None);
     }
-    if wanted.kind == IndexKind::Vector {
+    if wanted.kind.is_vector() {
         return vector_step(base, wanted, stored, effort).await;
     }
     Ok(match stored {
@@ -111,7 +106,8 @@ async fn vector_step(
     stored: Option<StoredIndex<'_>>,
     effort: Effort,
 ) -> Result<Option<Step>> {
-    let (dataset, column) = (base.dataset(), column_path(&wanted.column));
+    let (dataset, column) = (base.dataset(), field_path(base, &wanted.column));
+    let training = Training::new(wanted.kind, &VectorParams::of(wanted)?);
     // An index with no live rows counts as untrained, or Lance would retrain it with its own defaults.
     let mut segments = stored.iter().flat_map(|index| &index.segments);
     let mut partitions = None;
@@ -119,16 +115,28 @@ async fn vector_step(
         let index = dataset.open_vector_index(&column, &live.uuid, &NoOpMetricsCollector);
         partitions = Some(index.await?.total_partitions());
     }
-    if plan::needs_training(partitions, base.rows()) {
-        let has_vector = format!("`{}` IS NOT NULL", wanted.column);
+    let trained = partitions.and(stored);
+    let step = trained
+        .as_ref()
+        .and_then(|index| catch_up(base, index, effort));
+    // When every row is read anyway, a model that was trained on few rows is replaced.
+    let is_rough = matches!(step, Some(Step::CatchUp(_, rows)) if rows == base.rows())
+        && trained.is_some_and(|index| {
+            training.is_rough(base.rows_in(|fragment| index.covers(fragment)))
+        });
+    let partitions = partitions.filter(|_| !is_rough);
+    if training.is_due(partitions, base.rows()) {
+        let (path, _) = find_field(base, &wanted.column)?;
+        let has_vector = format!("`{}` IS NOT NULL", path.0.join("`.`"));
         let vectors = dataset.count_rows(Some(has_vector)).await?;
-        if plan::needs_training(partitions, vectors) {
-            let partitions = plan::partitions_for(vectors);
-            return Ok(Some(Step::Build(wanted.clone(), partitions)));
+        if training.is_due(partitions, vectors) {
+            return Ok(Some(Step::Build(
+                wanted.clone(),
+                training.partitions(vectors),
+            )));
         }
     }
-    let trained = partitions.and(stored);
-    Ok(trained.and_then(|index| catch_up(base, &index, effort)))
+    Ok(step)
 }
 
 fn live_rows_in(base: &Base, segment: &IndexMetadata) -> usize {
@@ -150,47 +158,33 @@ fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step
     let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
     // We cannot know how another program's vector index was meant to be trained, so Lance
     // splits its overgrown partitions instead.
-    options.enable_partition_rebalancing =
-        !index.is_ours() && index.kind() == Some(IndexKind::Vector) && count == segment_rows.len();
+    options.enable_partition_rebalancing = base.index_definition(index.name).is_none()
+        && index.kind() == Some(IndexKind::Vector)
+        && count == segment_rows.len();
     let folded_rows: usize = segment_rows.iter().rev().take(count).sum();
     Some(Step::CatchUp(options, unindexed_rows + folded_rows))
 }
 
 async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) -> Result<()> {
     let mut job = Job::begin(table, base).await?;
-    let outcome = match step {
-        Step::Drop => job.dataset().drop_index(name).await,
-        Step::Build(wanted, partitions) => build(job.dataset(), &wanted, partitions).await,
-        Step::CatchUp(options, _) => job.dataset().optimize_indices(&options).await,
-    };
-    job.finish(outcome.map_err(Error::from)).await
-}
-
-async fn build(
-    dataset: &mut Dataset,
-    wanted: &IndexDefinition,
-    partitions: usize,
-) -> lance::Result<()> {
-    let scalar = |kind| Box::new(ScalarIndexParams::for_builtin(kind));
-    let (kind, parameters): (_, Box<dyn IndexParams>) = match wanted.kind {
-        IndexKind::Btree => (IndexType::BTree, scalar(BuiltinIndexType::BTree)),
-        IndexKind::Bitmap => (IndexType::Bitmap, scalar(BuiltinIndexType::Bitmap)),
-        IndexKind::Fts => (
-            IndexType::Inverted,
-            Box::new(InvertedIndexParams::default().memory_limit_mb(TEXT_BUILD_MEMORY_MIB)),
-        ),
-        IndexKind::Vector => {
-            let distance = distance_type(wanted.metric.unwrap_or_default());
-            let partitions = IvfBuildParams::new(partitions);
-            // Scalar quantisation needs no codebook, so it trains quickly and on any dimension.
-            let quantiser = SQBuildParams::default();
-            let parameters = VectorIndexParams::with_ivf_sq_params(distance, partitions, quantiser);
-            (IndexType::Vector, Box::new(parameters))
+    let outcome = async {
+        match step {
+            Step::Drop => Ok(job.dataset().drop_index(name).await?),
+            Step::Build(wanted, partitions) => build(&mut job, &wanted, partitions).await,
+            Step::CatchUp(options, _) => Ok(job.dataset().optimize_indices(&options).await?),
         }
     };
-    let (column, name) = (column_path(&wanted.column), Some(wanted.name()));
-    dataset
+    let outcome = outcome.await;
+    job.finish(outcome).await
+}
+
+async fn build(job: &mut Job, wanted: &IndexDefinition, partitions: usize) -> Result<()> {
+    let (_, field) = find_field(job.base(), &wanted.column)?;
+    let dimension = vector_shape(field).map_or(0, |(_, length)| length);
+    let (kind, parameters) = lance_params(wanted, partitions, dimension)?;
+    let (column, name) = (field_path(job.base(), &wanted.column), Some(wanted.name()));
+    job.dataset()
         .create_index(&[&column], kind, name, parameters.as_ref(), true)
-        .await
-        .map(drop)
+        .await?;
+    Ok(())
 }

@@ -1,21 +1,76 @@
 //! When an index is trained, and which of its segments are folded together. There is no I/O here.
 
+use memwal_schema::IndexKind;
+use memwal_table::VectorParams;
+
 use crate::Effort;
 
-/// A vector index waits for this many rows, and has at least this many in each partition.
+/// By default a vector index has at least this many rows in each partition.
 const ROWS_PER_PARTITION: usize = 1024;
+/// A graph is searched quickly however large it is, so it gains little from partitions.
+const ROWS_PER_GRAPH: usize = 1 << 20;
+/// What Lance samples to find each centroid.
+const SAMPLE_PER_PARTITION: usize = 256;
 /// A vector index is trained again once the table has this many times the rows it was made for.
 const OUTGROWN_FACTOR: usize = 4;
 
-pub(super) fn partitions_for(rows: usize) -> usize {
-    (rows / ROWS_PER_PARTITION).min(rows.isqrt()).max(1)
+/// When a vector index is trained, and with how many partitions.
+pub(super) struct Training {
+    min_rows: usize,
+    partitioning: Partitioning,
 }
 
-/// `partitions` is `None` for an index that is not trained.
-pub(super) fn needs_training(partitions: Option<usize>, rows: usize) -> bool {
-    let outgrown_at =
-        |partitions: usize| OUTGROWN_FACTOR * partitions * partitions.max(ROWS_PER_PARTITION);
-    rows >= partitions.map_or(ROWS_PER_PARTITION, outgrown_at)
+enum Partitioning {
+    Count(usize),
+    RowsEach(usize),
+    SquareRoot,
+}
+
+impl Training {
+    pub(super) fn new(kind: IndexKind, params: &VectorParams) -> Self {
+        use IndexKind::*;
+        let partitioning = match (params.num_partitions, params.target_partition_size, kind) {
+            (Some(count), ..) => Partitioning::Count(count as usize),
+            (_, Some(rows), _) => Partitioning::RowsEach(rows as usize),
+            (.., IvfHnswFlat | IvfHnswPq | IvfHnswSq) => Partitioning::RowsEach(ROWS_PER_GRAPH),
+            _ => Partitioning::SquareRoot,
+        };
+        let min_rows = match kind {
+            Vector => ROWS_PER_PARTITION,
+            IvfPq | IvfHnswPq => params.codebook_size(),
+            _ => 1,
+        };
+        Self {
+            min_rows: min_rows.max(params.num_partitions.unwrap_or(0) as usize),
+            partitioning,
+        }
+    }
+
+    pub(super) fn partitions(&self, rows: usize) -> usize {
+        match self.partitioning {
+            Partitioning::Count(count) => count,
+            Partitioning::RowsEach(each) => (rows / each).max(1),
+            Partitioning::SquareRoot => (rows / ROWS_PER_PARTITION).min(rows.isqrt()).max(1),
+        }
+    }
+
+    /// `partitions` is `None` for an index that is not trained.
+    pub(super) fn is_due(&self, partitions: Option<usize>, rows: usize) -> bool {
+        let Some(partitions) = partitions else {
+            return rows >= self.min_rows;
+        };
+        let rows_each = match self.partitioning {
+            Partitioning::Count(_) => return false,
+            Partitioning::RowsEach(each) => each,
+            Partitioning::SquareRoot => partitions.max(ROWS_PER_PARTITION),
+        };
+        rows >= OUTGROWN_FACTOR * partitions * rows_each
+    }
+
+    /// Whether an index of this many rows was trained on less than a full sample.
+    pub(super) fn is_rough(&self, rows: usize) -> bool {
+        rows < ROWS_PER_PARTITION.max(self.partitions(rows) * SAMPLE_PER_PARTITION)
+    }
 }
 
 /// How many of the newest segments to fold into one with the unindexed rows, or `None` if there is
@@ -62,12 +117,14 @@ mod tests {
 
     #[test]
     fn a_freshly_trained_index_is_not_outgrown() {
+        let training = Training {
+            min_rows: 1,
+            partitioning: Partitioning::SquareRoot,
+        };
         for rows in [1024, 2047, 5000, 1_000_000, 1_000_000_000] {
-            assert!(!needs_training(Some(partitions_for(rows)), rows));
-            assert!(needs_training(
-                Some(partitions_for(rows)),
-                rows * OUTGROWN_FACTOR
-            ));
+            let partitions = Some(training.partitions(rows));
+            assert!(!training.is_due(partitions, rows) && !training.is_rough(rows));
+            assert!(training.is_due(partitions, rows * OUTGROWN_FACTOR));
         }
     }
 }

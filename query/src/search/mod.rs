@@ -1,56 +1,40 @@
 //! Vector, full-text and hybrid search.
 //!
 //! Each half ranks locations in a snapshot: Lance's indexes do that for the rows they cover, and a
-//! scan for the rest. Only the rows of the final answer are fetched.
+//! scan for the rest. Only the rows of the final answer are fetched. A search that only Lance can make,
+//! such as for a phrase, is made on a version, which has no other levels.
 
+mod bm25;
+mod explain;
 mod ranking;
-mod scope;
+mod request;
+pub(crate) mod scope;
 mod text;
 mod vector;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Float32Array, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema};
-use futures::StreamExt;
-use memwal_schema::{IndexKind, Metric};
-use memwal_table::Base;
-use memwal_table::snapshot::{At, Columns, TableReader};
-use serde::Deserialize;
+use arrow::array::{ArrayRef, Float32Array, Int32Array};
+use arrow::datatypes::{DataType, Field};
+use memwal_table::snapshot::{At, TableReader};
 
 use crate::error::invalid;
-use crate::lookup::fetch_all;
+use crate::output::QUERY_INDEX;
 use crate::worker::Workers;
-use crate::{Queries, Result, Rows, filter};
+use crate::{Queries, Result, Rows};
+use ranking::Hit;
 use scope::Scope;
 
+pub use explain::{Explain, Read};
+pub use request::Search;
+
 const DEFAULT_K: usize = 10;
+/// The most rows that a search finds, for all its vectors together.
 const MAX_K: usize = 10_000;
 /// A row that neither half ranks first can still be the best of both.
 const HYBRID_DEPTH_FACTOR: usize = 4;
-
-#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Search {
-    pub vector: Option<Vec<f64>>,
-    pub text: Option<String>,
-    /// The column to search, where the table has more than one that fits.
-    pub column: Option<String>,
-    /// For a hybrid search in which `column` names the vector column.
-    pub text_column: Option<String>,
-    pub k: Option<usize>,
-    /// An SQL condition, applied before the top `k` are chosen.
-    pub filter: Option<String>,
-    pub columns: Option<Vec<String>>,
-    /// By default that of the column's index, or else `l2`.
-    pub metric: Option<Metric>,
-    /// The least number of a vector index's partitions to search.
-    pub nprobes: Option<usize>,
-    /// This many times `k` of a vector index's hits are measured exactly.
-    pub refine_factor: Option<u16>,
-    /// Measures every row, and uses no vector index.
-    pub exact: bool,
-}
+const DISTANCE: &str = "_distance";
+const SCORE: &str = "_score";
 
 impl Queries {
     /// Pass the future to [`crate::Runner::run`]. The best rows come first, with `_distance` for a vector search
@@ -67,87 +51,84 @@ impl Queries {
 }
 
 async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
-    let k = search.k.unwrap_or(DEFAULT_K);
-    if !(1..=MAX_K).contains(&k) {
-        return Err(invalid(format!("`k` must be from 1 to {MAX_K}")));
-    }
+    let depth = depth(&search)?;
     let snapshot = reader.snapshot(at).await?;
-    let columns = Columns::named(&snapshot.base, search.columns.as_deref())?;
-    let filter = match &search.filter {
-        Some(text) => {
-            Some(filter::plan(workers, text, &Columns::all(&snapshot.base)?.plain).await?)
-        }
-        None => None,
-    };
-    let scope = Scope::new(&snapshot, filter).await?;
-    let (measure, mut hits) = match (&search.vector, &search.text) {
-        (None, None) => return Err(invalid("give `vector`, `text` or both")),
-        (Some(_), None) => ("_distance", vector::search(&scope, &search, k).await?),
-        (None, Some(text)) => {
-            let column = search.column_for(&snapshot.base, IndexKind::Fts)?;
-            ("_score", text::search(&scope, &column, text, k).await?)
-        }
-        (Some(_), Some(text)) => {
-            let column = search.column_for(&snapshot.base, IndexKind::Fts)?;
-            let depth = k * HYBRID_DEPTH_FACTOR;
-            let by_vector = vector::search(&scope, &search, depth).await?;
-            let by_text = text::search(&scope, &column, text, depth).await?;
-            ("_score", ranking::fuse(&[by_vector, by_text]))
-        }
-    };
+    let scope = Scope::new(workers, &snapshot, search.filter.as_deref()).await?;
+    let mut rankings = rank(&scope, &search, depth).await?;
     drop(scope);
-    hits.truncate(k);
 
-    let mut fields = columns.plain.fields().to_vec();
-    fields.push(Field::new(measure, DataType::Float32, false).into());
-    let schema = Arc::new(Schema::new(fields));
-    let measures = Float32Array::from_iter_values(hits.iter().map(|hit| hit.measure));
-    let with_measure = schema.clone();
-    let locations = hits.iter().map(|hit| hit.location).collect();
-    let batches = fetch_all(snapshot.into(), columns, locations).map(move |fetched| {
-        let (first, rows) = fetched?;
-        let measures: ArrayRef = Arc::new(measures.slice(first, rows.num_rows()));
-        let arrays = [rows.columns(), &[measures]].concat();
-        Ok(RecordBatch::try_new(with_measure.clone(), arrays)?)
-    });
-    Ok(Rows::new(schema, batches))
+    let measure = if search.has_text() { SCORE } else { DISTANCE };
+    let mut fields = vec![Field::new(measure, DataType::Float32, true)];
+    if search.order_by.is_empty() {
+        for hits in &mut rankings {
+            hits.drain(..search.offset.min(hits.len()));
+        }
+    }
+    let hits = || rankings.iter().flatten();
+    let mut added: Vec<ArrayRef> = vec![Arc::new(Float32Array::from_iter_values(
+        hits().map(|hit| hit.measure),
+    ))];
+    if rankings.len() > 1 {
+        let indices = (0..)
+            .zip(&rankings)
+            .flat_map(|(index, hits)| vec![index; hits.len()]);
+        fields.push(Field::new(QUERY_INDEX, DataType::Int32, false));
+        added.push(Arc::new(Int32Array::from_iter_values(indices)));
+    }
+    let output = search
+        .output()
+        .plan(workers, &snapshot.base, &fields)
+        .await?;
+    let locations = hits().map(|hit| hit.location).collect();
+    let batches = output
+        .input
+        .fetch(snapshot.into(), locations, added)
+        .await?;
+    output.apply(batches)
 }
 
-impl Search {
-    /// The column that was named; or the only one with such an index; or the only one of its type.
-    fn column_for(&self, base: &Base, kind: IndexKind) -> Result<String> {
-        let all = base.layout().columns();
-        let fits = |name: &str| {
-            all.field_with_name(name)
-                .is_ok_and(|field| kind.works_on(field.data_type()))
-        };
-        let (what, text_column) = match kind {
-            IndexKind::Fts => ("string", self.text_column.as_deref()),
-            _ => ("vector", None),
-        };
-        let is_hybrid = self.vector.is_some() && self.text.is_some();
-        // In a hybrid search, `column` may be meant for the other half.
-        let applies = |name: &&str| !is_hybrid || fits(name) || all.field_with_name(name).is_err();
-        if let Some(name) = text_column.or(self.column.as_deref().filter(applies)) {
-            if !fits(name) {
-                return Err(invalid(format!("there is no {what} column `{name}`")));
-            }
-            return Ok(name.into());
-        }
-        let mut indexes = base.index_status();
-        indexes.retain(|index| index.kind == Some(kind) && fits(&index.column));
-        let mut candidates: Vec<_> = indexes.into_iter().map(|index| index.column).collect();
-        candidates.dedup();
-        if candidates.is_empty() {
-            let names = all.fields().iter().map(|field| field.name());
-            candidates.extend(names.filter(|name| fits(name)).cloned());
-        }
-        match candidates.as_slice() {
-            [only] => Ok(only.clone()),
-            [] => Err(invalid(format!("it has no {what} column to search"))),
-            several => Err(invalid(format!(
-                "name the {what} column to search: one of {several:?}"
-            ))),
-        }
+/// How many rows each ranking needs.
+fn depth(search: &Search) -> Result<usize> {
+    let k = search.limit.or(search.k).unwrap_or(DEFAULT_K);
+    match k.saturating_add(search.offset) {
+        depth if search.limit.is_some() => Ok(depth.clamp(1, MAX_K + 1)),
+        depth if k > 0 && depth <= MAX_K => Ok(depth),
+        _ => Err(invalid(format!("`k` must be from 1 to {MAX_K}"))),
     }
+}
+
+/// One ranking for each query vector, or else a single one.
+async fn rank(scope: &Scope<'_>, search: &Search, depth: usize) -> Result<Vec<Vec<Hit>>> {
+    if !search.has_vector() && !search.has_text() {
+        return Err(invalid("give `vector`, `text` or both"));
+    }
+    let is_hybrid = search.has_vector() && search.has_text();
+    let half_depth = depth * if is_hybrid { HYBRID_DEPTH_FACTOR } else { 1 };
+    let by_text = match search.has_text() {
+        true => Some(text::search(scope, search, half_depth).await?),
+        false => None,
+    };
+    let (mut rankings, mut found) = (Vec::new(), 0);
+    let mut add = |mut hits: Vec<Hit>| {
+        hits.truncate(depth);
+        found += hits.len();
+        rankings.push(hits);
+        match found > MAX_K {
+            true => Err(invalid(format!(
+                "it finds more than {MAX_K} rows; ask for fewer"
+            ))),
+            false => Ok(()),
+        }
+    };
+    if !search.has_vector() {
+        add(by_text.clone().unwrap_or_default())?;
+    }
+    for query in vector::queries(&scope.snapshot.base, search).await? {
+        let nearest = query.search(scope, search, half_depth).await?;
+        add(match &by_text {
+            Some(by_text) => ranking::fuse(&[nearest, by_text.clone()]),
+            None => nearest,
+        })?;
+    }
+    Ok(rankings)
 }

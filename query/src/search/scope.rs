@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{Float32Type, UInt64Type};
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::prelude::Expr;
 use futures::stream::BoxStream;
@@ -16,10 +16,12 @@ use memwal_table::snapshot::{Columns, Extent, Level, Location, Snapshot};
 use memwal_table::{RowAddress, deleted_rows};
 use roaring::RoaringTreemap;
 
+use super::ranking::Best;
 use crate::error::invalid;
-use crate::{Result, filter, stored_form};
+use crate::worker::Workers;
+use crate::{Result, filter, row_ids, stored_form};
 
-pub(super) struct Scope<'a> {
+pub(crate) struct Scope<'a> {
     pub(super) snapshot: &'a Snapshot,
     filter: Option<Expr>,
     /// The snapshot's mask, by `_rowid`.
@@ -43,7 +45,18 @@ impl Values {
 }
 
 impl<'a> Scope<'a> {
-    pub(super) async fn new(snapshot: &'a Snapshot, filter: Option<Expr>) -> Result<Self> {
+    pub(crate) async fn new(
+        workers: &Arc<Workers>,
+        snapshot: &'a Snapshot,
+        filter: Option<&str>,
+    ) -> Result<Self> {
+        let filter = match filter {
+            Some(text) => {
+                let columns = row_ids::filter_columns(&snapshot.base, text)?;
+                Some(filter::plan(workers, text, &columns).await?)
+            }
+            None => None,
+        };
         let dataset = snapshot.base.dataset();
         let mut masked_ids = snapshot.masked.clone();
         if snapshot.base.has_stable_row_ids() {
@@ -66,7 +79,7 @@ impl<'a> Scope<'a> {
     }
 
     /// A scanner of the base table that gives addresses, with the mask and the filter before top-k.
-    pub(super) fn scanner(&self) -> Result<Scanner> {
+    pub(crate) fn scanner(&self) -> Result<Scanner> {
         let mut scanner = self.snapshot.base.dataset().scan();
         scanner.empty_project()?.with_row_address().prefilter(true);
         if let Some(filter) = &self.filter {
@@ -147,8 +160,20 @@ fn evaluate(condition: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<Bo
     passes.ok_or_else(|| invalid("`filter` must be a condition"))
 }
 
+/// Runs a search on [`Scope::scanner`], and offers what it finds with the values of the column `measure`.
+pub(super) async fn offer_found(scanner: &Scanner, measure: &str, best: &mut Best) -> Result<()> {
+    let found = scanner.try_into_batch().await?;
+    // Lance leaves the column out if it has no index to search.
+    let measures = found.column_by_name(measure).into_iter();
+    let measures = measures.flat_map(|column| column.as_primitive::<Float32Type>());
+    for (location, measure) in locations(&found).zip(measures) {
+        best.offer(location, measure.unwrap_or(f32::NAN));
+    }
+    Ok(())
+}
+
 /// Where the rows are that [`Scope::scanner`] gave.
-pub(super) fn locations(found: &RecordBatch) -> impl Iterator<Item = Location> + '_ {
+pub(crate) fn locations(found: &RecordBatch) -> impl Iterator<Item = Location> + '_ {
     let addresses = found[ROW_ADDR].as_primitive::<UInt64Type>().values();
     addresses
         .iter()

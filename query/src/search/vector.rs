@@ -1,18 +1,20 @@
 //! The nearest rows. All distances are exact, so those of different levels compare.
 
-use arrow::array::{Array, AsArray, Float64Array};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float32Type};
-use futures::TryStreamExt;
-use lance::index::DatasetIndexInternalExt;
-use lance_index::metrics::NoOpMetricsCollector;
-use lance_linalg::distance::DistanceType;
-use memwal_schema::IndexKind;
-use memwal_table::{Base, column_path, distance_type};
+use std::sync::Arc;
 
-use super::Search;
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float64Array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field};
+use futures::TryStreamExt;
+use lance::dataset::scanner::Scanner;
+use lance_linalg::distance::DistanceType;
+use memwal_schema::{IndexKind, vector_shape};
+use memwal_table::ddl::find_field;
+use memwal_table::{Base, distance_type, field_path};
+
 use super::ranking::{Best, Hit};
-use super::scope::{Scope, locations};
+use super::scope::{Scope, offer_found};
+use super::{DISTANCE, Search};
 use crate::Result;
 use crate::error::invalid;
 
@@ -21,80 +23,149 @@ const DEFAULT_PROBES: usize = 20;
 const DEFAULT_REFINE_FACTOR: u16 = 4;
 const MAX_REFINE_FACTOR: u16 = 100;
 
-pub(super) async fn search(scope: &Scope<'_>, search: &Search, k: usize) -> Result<Vec<Hit>> {
-    let base = &scope.snapshot.base;
+/// What one ranking is near to.
+pub(super) struct VectorQuery {
+    column: String,
+    /// The numbers of a vector, or a list of vectors if the column has such lists.
+    values: ArrayRef,
+    metric: DistanceType,
+}
+
+pub(super) async fn queries(base: &Base, search: &Search) -> Result<Vec<VectorQuery>> {
+    if !search.has_vector() {
+        return Ok(Vec::new());
+    }
     let column = search.column_for(base, IndexKind::Vector)?;
-    let query = search.vector.clone().unwrap_or_default();
-    let field = base.layout().columns().field_with_name(&column)?;
-    let DataType::FixedSizeList(item, length) = field.data_type() else {
-        return Err(invalid(format!("`{column}` is not a vector column")));
-    };
-    // Distances are float32, whatever the column.
-    if query.len() != *length as usize || !query.iter().all(|number| (*number as f32).is_finite()) {
-        return Err(invalid(format!(
-            "`vector` has {} numbers, but `{column}` takes {length} finite ones",
-            query.len()
-        )));
-    }
-    let refine_factor = search.refine_factor.unwrap_or(DEFAULT_REFINE_FACTOR);
-    if !(1..=MAX_REFINE_FACTOR).contains(&refine_factor) {
-        return Err(invalid(format!(
-            "`refine_factor` must be from 1 to {MAX_REFINE_FACTOR}"
-        )));
-    }
+    let (_, field) = find_field(base, &column)?;
+    let (number, length) =
+        vector_shape(field).ok_or_else(|| invalid(format!("`{column}` is not a vector column")))?;
     let metric = match search.metric {
         Some(metric) => distance_type(metric),
-        None => default_metric(base, &column).await?,
+        None if *number == DataType::UInt8 => DistanceType::Hamming,
+        None => base.default_metric(&column).await?,
     };
-    if metric == DistanceType::Cosine && query.iter().all(|number| *number == 0.0) {
+    if (metric == DistanceType::Hamming) != (*number == DataType::UInt8) {
         return Err(invalid(
-            "a zero `vector` has no cosine distance to anything",
+            "`hamming` is the distance of uint8 vectors, and of no others",
         ));
     }
-    let query = cast(&Float64Array::from(query), item.data_type())?;
-    let mut best = Best::nearest(k);
-
-    if base.rows() > 0 {
-        let mut scanner = scope.scanner()?;
-        scanner
-            .nearest(&column_path(&column), &query, k)?
-            .distance_metric(metric)
-            .use_index(!search.exact)
-            .refine(refine_factor.into())
-            .minimum_nprobes(search.nprobes.unwrap_or(DEFAULT_PROBES).max(1));
-        let found = scanner.try_into_batch().await?;
-        let distances = found["_distance"].as_primitive::<Float32Type>();
-        for (location, distance) in locations(&found).zip(distances) {
-            best.offer(location, distance.unwrap_or(f32::NAN));
-        }
+    for vector in search.all_vectors() {
+        check(vector, &column, length, metric)?;
     }
-    for level in scope.layers() {
-        let mut chunks = scope.scan(level, &column).await?;
-        while let Some(chunk) = chunks.try_next().await? {
-            let distances = metric.arrow_batch_func()(&query, chunk.values.as_fixed_size_list())?;
-            for row in 0..distances.len() {
-                if chunk.values.is_valid(row) && chunk.passes(row) {
-                    best.offer(chunk.locations[row], distances.value(row));
+    let numbers = cast(
+        &Float64Array::from_iter_values(search.all_vectors().flatten().copied()),
+        number,
+    )?;
+    let item = Field::new_list_field(number.clone(), true);
+    let vectors = FixedSizeListArray::try_new(item.into(), length as i32, numbers, None)?;
+    let queries = match field.data_type() {
+        DataType::FixedSizeList(..) => vectors.iter().flatten().collect(),
+        _ => vec![Arc::new(vectors) as ArrayRef],
+    };
+    let query = |values| VectorQuery {
+        column: column.clone(),
+        values,
+        metric,
+    };
+    Ok(queries.into_iter().map(query).collect())
+}
+
+fn check(vector: &[f64], column: &str, length: usize, metric: DistanceType) -> Result<()> {
+    // Distances are float32, whatever the column.
+    if vector.len() != length || !vector.iter().all(|number| (*number as f32).is_finite()) {
+        return Err(invalid(format!(
+            "`vector` has {} numbers, but `{column}` takes {length} finite ones",
+            vector.len()
+        )));
+    }
+    match metric {
+        DistanceType::Cosine if vector.iter().all(|number| *number == 0.0) => Err(invalid(
+            "a zero `vector` has no cosine distance to anything",
+        )),
+        DistanceType::Hamming
+            if vector
+                .iter()
+                .any(|number| f64::from(*number as u8) != *number) =>
+        {
+            Err(invalid(format!(
+                "`{column}` takes whole numbers from 0 to 255"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl VectorQuery {
+    pub(super) async fn search(
+        &self,
+        scope: &Scope<'_>,
+        search: &Search,
+        k: usize,
+    ) -> Result<Vec<Hit>> {
+        let (scanner, mut best) = (self.scanner(scope, search, k)?, Best::nearest(k));
+        if scope.snapshot.base.rows() > 0 {
+            offer_found(&scanner, DISTANCE, &mut best).await?;
+        }
+        let is_in_range = |distance: f32| {
+            search.lower_bound.is_none_or(|bound| distance >= bound)
+                && search.upper_bound.is_none_or(|bound| distance < bound)
+        };
+        for level in scope.layers().filter(|_| !search.fast_search) {
+            let mut chunks = scope.scan(level, &self.column).await?;
+            while let Some(chunk) = chunks.try_next().await? {
+                let distances = self.metric.arrow_batch_func()(
+                    &self.values,
+                    chunk.values.as_fixed_size_list(),
+                )?;
+                for row in 0..distances.len() {
+                    if chunk.values.is_valid(row)
+                        && chunk.passes(row)
+                        && is_in_range(distances.value(row))
+                    {
+                        best.offer(chunk.locations[row], distances.value(row));
+                    }
                 }
             }
         }
+        Ok(best.finish())
     }
-    Ok(best.finish())
-}
 
-/// The definition decides even while its index is not trained yet.
-async fn default_metric(base: &Base, column: &str) -> Result<DistanceType> {
-    let mut declared = base.settings().indexes.iter();
-    if let Some(index) =
-        declared.find(|index| index.kind == IndexKind::Vector && index.column == column)
-    {
-        return Ok(distance_type(index.metric.unwrap_or_default()));
+    /// The search of the base table.
+    pub(super) fn scanner(&self, scope: &Scope<'_>, search: &Search, k: usize) -> Result<Scanner> {
+        let refine_factor = search.refine_factor.unwrap_or(DEFAULT_REFINE_FACTOR);
+        if !(1..=MAX_REFINE_FACTOR).contains(&refine_factor) {
+            return Err(invalid(format!(
+                "`refine_factor` must be from 1 to {MAX_REFINE_FACTOR}"
+            )));
+        }
+        let probes = search.nprobes.unwrap_or(DEFAULT_PROBES).max(1);
+        let mut scanner = scope.scanner()?;
+        scanner
+            .prefilter(!search.postfilter || search.filter.is_none())
+            .nearest(
+                &field_path(&scope.snapshot.base, &self.column),
+                &self.values,
+                k,
+            )?
+            .distance_metric(self.metric)
+            .distance_range(search.lower_bound, search.upper_bound)
+            .use_index(!search.exact)
+            .refine(refine_factor.into())
+            .minimum_nprobes(
+                search
+                    .max_nprobes
+                    .map_or(probes, |most| probes.min(most.max(1))),
+            );
+        if let Some(most) = search.max_nprobes {
+            scanner.maximum_nprobes(most.max(1));
+        }
+        if let Some(ef) = search.ef {
+            // A graph's search must keep at least the candidates that are refined.
+            scanner.ef(usize::from(ef).max(k * usize::from(refine_factor)));
+        }
+        if search.fast_search {
+            scanner.fast_search();
+        }
+        Ok(scanner)
     }
-    let segments = base.live_segments(column, IndexKind::Vector);
-    let Some(segment) = segments.first() else {
-        return Ok(DistanceType::L2);
-    };
-    let (dataset, path) = (base.dataset(), column_path(column));
-    let index = dataset.open_vector_index(&path, &segment.uuid, &NoOpMetricsCollector);
-    Ok(index.await?.metric_type())
 }

@@ -23,7 +23,7 @@ pub trait Catalog: std::fmt::Debug + Send + Sync {
 
 #[async_trait]
 pub(crate) trait TableSource: std::fmt::Debug + Send + Sync {
-    /// `reference` is a name, perhaps with `@version` or `@time`. DataFusion first asks for a table
+    /// `reference` is a name, perhaps with `@version`, `@time` or `@tag`. DataFusion first asks for a table
     /// function as if it were a table, and that must not be forbidden.
     async fn open(
         &self,
@@ -73,7 +73,7 @@ impl Snapshots {
     async fn take_snapshot(&self, reference: &str) -> Result<Option<Arc<SnapshotTable>>> {
         let (name, at) = match reference.split_once('@') {
             Some((name, at)) => (name, at.parse()?),
-            None => (reference, self.at),
+            None => (reference, self.at.clone()),
         };
         let Ok(name) = name.parse() else {
             return Ok(None);

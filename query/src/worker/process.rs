@@ -22,6 +22,7 @@ use super::remote_table::RemoteTables;
 use super::{FromWorker, ToWorker, from_ipc, to_ipc};
 use crate::error::invalid;
 use crate::predicate::Predicate;
+use crate::projection::Evaluator;
 use crate::runner::STACK_BYTES;
 use crate::sql::spill_pool::{ON_SPILLING, note_spilling};
 use crate::{Error, Result, encode, filter, sql};
@@ -43,6 +44,7 @@ pub(super) struct Link(Arc<Mutex<Option<Server>>>);
 struct State {
     runtime: Option<Runtime>,
     filter: Option<Arc<dyn PhysicalExpr>>,
+    projection: Option<Evaluator>,
 }
 
 /// Serves the process that started this one, until that ends. `on_spilling` is told when a query begins to
@@ -111,6 +113,16 @@ impl State {
             ToWorker::Filter(text) => {
                 Ok((self.plan_filter(&text, &from_ipc(body)?.0)?, Vec::new()))
             }
+            ToWorker::Project(job) => {
+                let projection = self
+                    .projection
+                    .insert(Evaluator::new(&job, &from_ipc(body)?.0)?);
+                let planned = FromWorker::Planned {
+                    predicates: Vec::new(),
+                    needed_columns: Some(projection.needed.clone()),
+                };
+                Ok((planned, to_ipc(&projection.schema, &[])?))
+            }
             ToWorker::Evaluate => Ok((FromWorker::Evaluated, self.evaluate(body)?)),
             ToWorker::Release => {
                 // This waits for the runtime's tasks.
@@ -150,6 +162,9 @@ impl State {
 
     fn evaluate(&self, rows: Vec<u8>) -> Result<Vec<u8>> {
         let rows = from_ipc(rows)?.1.pop().ok_or(Error::Crashed)?;
+        if let Some(projection) = &self.projection {
+            return to_ipc(&projection.schema, &[projection.evaluate(rows)?]);
+        }
         let filter = self.filter.as_ref().ok_or(Error::Crashed)?;
         let passes = filter.evaluate(&rows)?.into_array(rows.num_rows())?;
         if passes.as_boolean_opt().is_none() {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::predicate::Predicate;
 use crate::sql::Resources;
-use crate::{Error, Result};
+use crate::{Error, Expressions, Result};
 
 /// A worker sends an answer in pieces of this size, and the server sends rows in about as much.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
@@ -24,7 +24,9 @@ pub(crate) enum ToWorker {
     Sql(SqlJob),
     /// The body has the table's columns. The answer is [`FromWorker::Planned`].
     Filter(String),
-    /// The body has rows to evaluate the last filter on. The answer is [`FromWorker::Evaluated`].
+    /// The body has the input's columns. The answer is [`FromWorker::Planned`], with the output's in its body.
+    Project(Expressions),
+    /// The body has rows to evaluate the last filter or projection on. The answer is [`FromWorker::Evaluated`].
     Evaluate,
     /// The answer is [`FromWorker::Done`], once nothing of the job runs any more.
     Release,
@@ -62,7 +64,7 @@ pub(crate) enum FromWorker {
         predicates: Vec<Predicate>,
         needed_columns: Option<Vec<usize>>,
     },
-    /// The body says which rows pass.
+    /// The body says which rows pass, and has what a projection computed for them.
     Evaluated,
     /// The body is the next piece of the query's answer.
     Chunk,

@@ -14,7 +14,21 @@ use crate::{Failure, tls};
 
 impl Report {
     pub(crate) async fn post(&self, segments: &[&str]) -> Result<(), Failure> {
-        let answer = self.server.call(Method::POST, segments).await?;
+        self.send(Method::POST, segments, None).await
+    }
+
+    /// Makes one call, and prints its answer.
+    pub(crate) async fn send(
+        &self,
+        method: Method,
+        segments: &[&str],
+        body: Option<Value>,
+    ) -> Result<(), Failure> {
+        let mut request = self.server.request(method, segments)?;
+        if let Some(body) = body {
+            request = request.json(&body);
+        }
+        let answer = self.server.send(request).await?.json().await?;
         self.print(&answer, || properties(&answer))
     }
 

@@ -1,6 +1,7 @@
 //! The command line.
 
 pub(crate) mod blob;
+pub(crate) mod change;
 pub(crate) mod check;
 mod client;
 pub(crate) mod load;
@@ -42,6 +43,8 @@ pub(crate) enum Command {
     /// Write one blob or binary value to standard output
     #[command(after_help = examples(&["memwal blob photos image 17 > 17.jpg", "memwal blob clips video eu 17 --range 0-1023 | file -"]))]
     Blob(BlobFlags),
+    #[command(flatten)]
+    Change(change::ChangeCommand),
     /// Show all tables and sources, or one table in full
     #[command(after_help = examples(&["memwal status", "memwal status orders --format json", "memwal status --check"]))]
     Status(StatusFlags),

@@ -112,6 +112,9 @@ impl From<TableError> for ApiError {
             TableError::NoSuchColumn(_) => {
                 with(StatusCode::NOT_FOUND).with_lance_code(ErrorCode::TableColumnNotFound)
             }
+            TableError::NoSuchRef(_) => {
+                with(StatusCode::NOT_FOUND).with_lance_code(ErrorCode::TableTagNotFound)
+            }
             TableError::Conflict(_) => with(StatusCode::CONFLICT),
             TableError::Fenced(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("moved"),
             TableError::Damaged(_) => with(StatusCode::SERVICE_UNAVAILABLE).with_code("stopped"),

@@ -44,15 +44,15 @@ impl Name {
     }
 }
 
-/// A table's name, and a column's.
-pub(super) struct ColumnPath(pub(super) Name, pub(super) String);
+/// A table's name, and that of one of its columns, tags or branches.
+pub(super) struct MemberPath(pub(super) Name, pub(super) String);
 
-impl<S: Send + Sync> FromRequestParts<S> for ColumnPath {
+impl<S: Send + Sync> FromRequestParts<S> for MemberPath {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
         let path = Path::from_request_parts(parts, state).await;
-        path.map(|Path((table, column))| Self(Name(table), column))
+        path.map(|Path((table, member))| Self(Name(table), member))
             .map_err(ApiError::bad_request)
     }
 }

@@ -4,6 +4,8 @@
 
 mod api;
 mod body;
+mod computed;
+mod conditional;
 pub(crate) mod connections;
 mod console;
 mod content;
@@ -11,7 +13,9 @@ mod error;
 mod extract;
 mod form;
 mod gate;
+mod history;
 mod lancedb;
+mod locks;
 mod metered;
 mod metrics;
 mod openapi;
@@ -46,7 +50,7 @@ pub(crate) struct App {
     recent: RecentErrors,
     runner: Runner,
     queries: Queries,
-    table_locks: lancedb::TableLocks,
+    table_locks: locks::TableLocks,
     metrics: PrometheusHandle,
     /// The requests whose clients have left.
     detached_tasks: TaskTracker,
@@ -73,7 +77,7 @@ impl App {
             member,
             access,
             recent,
-            table_locks: lancedb::TableLocks::default(),
+            table_locks: locks::TableLocks::default(),
             metrics: metrics::install_recorder()?,
             detached_tasks: TaskTracker::new(),
             is_ready: AtomicBool::new(false),
@@ -97,6 +101,14 @@ impl App {
     /// The newest version of a base table that this process has seen.
     async fn base(&self, name: &TableName) -> error::Result<Arc<Base>> {
         Ok(self.engine.catalog().table(name).await?.table().base())
+    }
+
+    /// When to make a read that only the base table can answer, so that it misses no acknowledged write.
+    async fn as_version(&self, name: &TableName, at: At) -> error::Result<At> {
+        match at {
+            At::Now => Ok(At::Version(self.engine.sync(name).await?)),
+            past => Ok(past),
+        }
     }
 
     /// A version of a base table, which may be one that another process has committed.

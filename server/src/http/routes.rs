@@ -8,7 +8,7 @@ use memwal_schema::Definition;
 use serde_json::{Map, Value};
 
 use super::api::tables::{self, Description, Version};
-use super::api::{blobs, monitoring, nodes, reads, rows, sources};
+use super::api::{blobs, changes, history, monitoring, nodes, reads, rows, sources};
 use super::route::Content::{Other, Rows};
 use super::route::Need::{Node, Nothing, OnAllTables, OnSomeTable, OnTheTable};
 use super::route::{Route, json};
@@ -23,7 +23,13 @@ const PATCH: Method = Method::PATCH;
 const DELETE: Method = Method::DELETE;
 
 pub(super) fn all() -> Vec<Route> {
-    let api = [of_tables(), writes(), reads(), of_the_server()];
+    let api = [
+        of_tables(),
+        of_history(),
+        writes(),
+        reads(),
+        of_the_server(),
+    ];
     let api = api.into_iter().flatten().map(|route| Route {
         path: format!("/api/v1{}", route.path),
         ..route
@@ -45,7 +51,9 @@ fn of_tables() -> Vec<Route> {
             .takes(json::<Definition>()).gives(described),
         Route::new(DELETE, "/tables/{table}", admin, tables::drop, "Drop a table")
             .gives(json::<tables::Dropped>()),
-        Route::new(PATCH, "/tables/{table}/columns/{column}", admin, tables::change_column, "Rename a column or a nested field, or change its type")
+        Route::new(POST, "/tables/{table}/columns", admin, tables::add_columns, "Add columns that expressions compute")
+            .takes(json::<tables::NewColumns>()).gives(described),
+        Route::new(PATCH, "/tables/{table}/columns/{column}", admin, tables::change_column, "Change the name, type or metadata of a column or a nested field")
             .takes(json::<ColumnChange>()).gives(described),
         Route::new(DELETE, "/tables/{table}/columns/{column}", admin, tables::drop_column, "Drop a column or a nested field")
             .gives(described),
@@ -57,13 +65,41 @@ fn of_tables() -> Vec<Route> {
 }
 
 #[rustfmt::skip]
+fn of_history() -> Vec<Route> {
+    let (read, admin) = (OnTheTable(&[Read]), OnTheTable(&[Admin]));
+    let (when, place, removed) = (json::<reads::When>(), json::<history::Place>(), json::<history::Removed>());
+    vec![
+        Route::new(GET, "/tables/{table}/tags", read, history::tags, "List the tags")
+            .gives(json::<history::Tags>()),
+        Route::new(PUT, "/tables/{table}/tags/{name}", admin, history::put_tag, "Tag a version, by default one with every write")
+            .takes(when).gives(place),
+        Route::new(DELETE, "/tables/{table}/tags/{name}", admin, history::delete_tag, "Delete a tag")
+            .gives(removed),
+        Route::new(GET, "/tables/{table}/branches", read, history::branches, "List the branches")
+            .gives(json::<history::Branches>()),
+        Route::new(PUT, "/tables/{table}/branches/{name}", admin, history::put_branch, "Start a branch, by default with every write")
+            .takes(when).gives(place),
+        Route::new(DELETE, "/tables/{table}/branches/{name}", admin, history::delete_branch, "Delete a branch")
+            .gives(removed),
+        Route::new(POST, "/tables/{table}/restore", admin, history::restore, "Go on from an earlier version")
+            .takes(when).gives(json::<Version>()),
+    ]
+}
+
+#[rustfmt::skip]
 fn writes() -> Vec<Route> {
+    // The count would tell a token that may not read what the rows hold.
+    let by_filter = OnTheTable(&[Read, Write]);
     let (write, reply) = (OnTheTable(&[Write]), json::<rows::Reply>());
     vec![
         Route::new(POST, "/tables/{table}/rows", write, rows::write, "Write rows, and answer once they are durable")
             .query::<rows::Parameters>().repeatable().takes(Rows).gives(reply),
         Route::new(DELETE, "/tables/{table}/rows/{*key}", write, rows::delete, "Delete a row; one segment per key column")
             .query::<rows::DeleteParameters>().repeatable().gives(reply),
+        Route::new(POST, "/tables/{table}/update", by_filter, changes::update, "Update the rows that pass a filter")
+            .takes(json::<changes::Update>()).gives(json::<changes::Updated>()),
+        Route::new(POST, "/tables/{table}/delete", by_filter, changes::delete, "Delete the rows that pass a filter")
+            .takes(json::<changes::Delete>()).gives(json::<changes::Deleted>()),
         Route::new(POST, "/tables/{table}/backfill", write, rows::backfill, "Write some columns of existing rows")
             .query::<rows::Parameters>().repeatable().takes(Rows).gives(reply),
         Route::new(POST, "/tables/{table}/sync", write, tables::sync, "Wait until the base table has every write")

@@ -13,9 +13,9 @@ use object_store::{ObjectStoreExt, PutMode};
 use super::Amendment;
 use crate::blob::mark_managed;
 
-pub(super) struct OnlyVersion {
-    pub(super) version: u64,
-    pub(super) amendments: Vec<Amendment>,
+pub(crate) struct OnlyVersion {
+    pub(crate) version: u64,
+    pub(crate) amendments: Vec<Amendment>,
 }
 
 impl std::fmt::Debug for OnlyVersion {

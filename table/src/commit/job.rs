@@ -15,7 +15,7 @@ use lance_table::format::{IndexMetadata, Manifest, Transaction};
 use lance_table::io::commit::{
     CommitError, CommitHandler, ManifestLocation, ManifestNamingScheme, ManifestWriter,
 };
-use memwal_schema::{SETTINGS_KEY, Settings};
+use memwal_schema::{IndexDefinition, SETTINGS_KEY, Settings};
 use object_store::path::Path;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
@@ -25,6 +25,7 @@ use super::write_intent::WriteIntentStore;
 use super::{Commit, CommitLock};
 use crate::gc::own_files::settle_files;
 use crate::gc::sweeps::{Sweeps, check_unswept, count_sweeps};
+use crate::index::redefined_names;
 use crate::{Base, Error, Layout, Result, Table, TableFile};
 
 #[derive(Debug)]
@@ -48,6 +49,7 @@ impl Job {
         let gate = Arc::new(Gate {
             table: Arc::downgrade(table),
             began_on: base.layout().clone(),
+            declared: base.settings().indexes.clone(),
             sweeps: count_sweeps(table).await?,
             lock: Mutex::default(),
             commits: Mutex::default(),
@@ -125,6 +127,8 @@ impl Drop for Job {
 struct Gate {
     table: Weak<Table>,
     began_on: Arc<Layout>,
+    /// The definition's indexes when the job began.
+    declared: Vec<IndexDefinition>,
     sweeps: Sweeps,
     /// The commit lock. It is kept after a conflict, so that a stream of merges cannot starve Lance's retry.
     lock: Mutex<Option<OwnedMutexGuard<()>>>,
@@ -184,8 +188,24 @@ impl CommitHandler for Gate {
         // Lance rebases on the latest version, which may be that of a new table of the same name.
         let settings = manifest.config.get(SETTINGS_KEY);
         let settings = settings.and_then(|text| Settings::decode(text).ok());
-        if settings.is_none_or(|settings| settings.id != table.base().settings().id) {
+        let Some(settings) = settings.filter(|found| found.id == table.base().settings().id) else {
             return Err(refused(Error::Fenced("it was dropped".into())));
+        };
+        // Nothing would tell a segment that was built for the old definition from one for the new.
+        let (redefined, latest) = (
+            redefined_names(&self.declared, &settings.indexes),
+            table.base(),
+        );
+        let is_outdated = |segment: &IndexMetadata| {
+            redefined.contains(&segment.name)
+                && !latest
+                    .index_segments()
+                    .any(|known| known.uuid == segment.uuid)
+        };
+        if indices.iter().flatten().any(is_outdated) {
+            return Err(refused(Error::Conflict(
+                "the index was redefined meanwhile".into(),
+            )));
         }
         if table
             .base()

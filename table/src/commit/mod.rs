@@ -4,7 +4,7 @@
 //! merge would keep both rows of a key, so ours land only as the direct successor of the version
 //! they were planned on.
 
-mod handler;
+pub(crate) mod handler;
 pub(crate) mod job;
 pub(crate) mod lock;
 pub(crate) mod progress;
@@ -29,7 +29,7 @@ use progress::Progress;
 pub use lock::CommitLock;
 pub use retry::{MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
 
-type Amendment = Box<dyn Fn(&mut Manifest) + Send + Sync>;
+pub(crate) type Amendment = Box<dyn Fn(&mut Manifest) + Send + Sync>;
 
 /// One of Lance's operations, and what must change with it that no operation can express.
 pub struct Commit {

@@ -16,6 +16,8 @@ use memwal_schema::{
 
 use super::retype::check_retyping;
 use crate::commit::config_update;
+use crate::index::params::check_params;
+use crate::index::redefined_names;
 use crate::lance_schema::to_lance_field;
 use crate::{Base, Commit, CommitLock, Error, Result, Table, mem_wal_index};
 
@@ -33,12 +35,35 @@ pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
             return Ok(Some(update.into()));
         }
         if &settings != base.settings() {
-            return Ok(Some(settings_update(&settings)?.into()));
+            return settings_commit(base, &settings).map(Some);
         }
         match (definition.mem_wal_index, base.has_mem_wal_index()) {
             (Some(true), false) => mem_wal_index::publish(base).map(Some),
             (Some(false), true) => mem_wal_index::withdraw(base).map(Some),
             _ => Ok(None),
+        }
+    };
+    CommitLock::acquire(table).await.commit_plan(plan).await
+}
+
+/// Stores `settings`, and drops each named index whose definition they change. Maintenance builds it anew.
+fn settings_commit(base: &Base, settings: &Settings) -> Result<Commit> {
+    let names = redefined_names(&base.settings().indexes, &settings.indexes);
+    match base.without_indexes(&names) {
+        Some(removal) => Commit::from(removal).with_settings(settings),
+        None => Ok(settings_update(settings)?.into()),
+    }
+}
+
+/// Drops the index of this name, whoever created it, and takes it out of the definition.
+pub async fn drop_index(table: &Table, name: &str) -> Result<()> {
+    let plan = |base: &Base| {
+        let mut settings = base.settings().clone();
+        settings.indexes.retain(|index| index.name() != name);
+        match base.without_indexes(&[name.into()]) {
+            Some(removal) => Commit::from(removal).with_settings(&settings).map(Some),
+            None if settings == *base.settings() => Ok(None),
+            None => Ok(Some(settings_update(&settings)?.into())),
         }
     };
     CommitLock::acquire(table).await.commit_plan(plan).await
@@ -86,6 +111,7 @@ fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Ve
     let settings = base.settings().updated(definition)?;
     let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
     validate_indexes(&settings.indexes, &grown)?;
+    check_params(definition.indexes.as_deref().unwrap_or_default())?;
     validate_sequence(&grown, &settings)?;
     if definition.mem_wal_index.unwrap_or(base.has_mem_wal_index()) {
         mem_wal_index::check_publishable(&grown, &settings.key)?;

@@ -1,8 +1,10 @@
 //! Creating a table, and taking on a Lance table that is already there.
 //!
-//! Both end with two commits: one stores the settings, the next the merge progress. Opening a table
+//! As a rule both end with two commits: one stores the settings, the next the merge progress. Opening a table
 //! makes the second if a crash came between them.
 
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
@@ -10,7 +12,7 @@ use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::dataset::{ColumnAlteration, CommitBuilder};
 use lance_file::version::ConcreteFileVersion;
-use memwal_schema::{Definition, SETTINGS_KEY, Settings, validate};
+use memwal_schema::{ColumnDefinition, Definition, FieldPath, SETTINGS_KEY, Settings, validate};
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
@@ -20,12 +22,13 @@ use super::drop;
 use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
-use crate::dataset::{open_dataset, top_level_field};
+use crate::dataset::open_dataset;
+use crate::index::params::check_params;
 use crate::lance_schema::{columns_of, to_lance};
 use crate::mem_wal_index::check_publishable;
 use crate::newer_lance::{check_writable, refuse_newer_layout};
 use crate::shard::{SHARDS_AT_ONCE, bucket_count, shards_on_disk};
-use crate::{Error, Result, Shard, ShardId, Table};
+use crate::{Error, FragmentWriter, Layout, Result, Shard, ShardId, Table, new_data_file_name};
 
 /// Creates the table, or takes on the Lance table of that name without rewriting it.
 pub fn create<'a>(
@@ -33,12 +36,27 @@ pub fn create<'a>(
     name: &'a TableName,
     definition: &'a Definition,
 ) -> BoxFuture<'a, Result<Table>> {
+    create_with_rows(storage, name, definition, None)
+}
+
+/// Like [`create`]. `rows` have the columns of `definition` and no key twice. They are in the table's first
+/// version, which unless a table of this name was dropped is also its only one, as with Lance's own writer.
+pub fn create_with_rows<'a>(
+    storage: &'a Storage,
+    name: &'a TableName,
+    definition: &'a Definition,
+    rows: Option<&'a [RecordBatch]>,
+) -> BoxFuture<'a, Result<Table>> {
     Box::pin(async move {
+        check_params(definition.indexes.as_deref().unwrap_or_default())?;
         drop::clear_remains(storage, name).await?;
         let dir = storage.table_dir(name);
         match open_dataset(storage, &dir).await? {
+            Some(_) if rows.is_some() => {
+                return Err(Error::Conflict("it has just been created".into()));
+            }
             Some(dataset) => take_on(storage, &dir, dataset, definition).await?,
-            None => create_empty(storage, &dir, definition).await?,
+            None => first_commit(storage, &dir, definition, rows).await?,
         }
         let table = Table::open(storage, name).await?.ok_or(Error::NotFound)?;
         alter(&table, definition).await?;
@@ -52,14 +70,20 @@ pub async fn check_index_columns(
     name: &TableName,
     definition: &Definition,
 ) -> Result<()> {
-    let declared = &definition.columns;
     for index in definition.indexes.iter().flatten() {
         let column = &index.column;
-        if declared.iter().any(|declared| declared.name == *column) {
+        let has_it = |columns: &Schema| FieldPath::find(columns, column).is_some();
+        let is_declared = |declared: &ColumnDefinition| {
+            declared.name == *column
+                || declared
+                    .field()
+                    .is_ok_and(|field| has_it(&Schema::new(vec![field])))
+        };
+        if definition.columns.iter().any(is_declared) {
             continue;
         }
         let dataset = open_dataset(storage, &storage.table_dir(name)).await?;
-        if dataset.is_none_or(|dataset| top_level_field(dataset.schema(), column).is_none()) {
+        if dataset.is_none_or(|dataset| !has_it(&columns_of(dataset.schema()))) {
             let problem = format!("there is no column `{column}` to index");
             return Err(Error::Invalid(problem));
         }
@@ -84,18 +108,39 @@ pub(crate) async fn is_managed(storage: &Storage, dir: &Path, dataset: &Dataset)
         && !(may_be_inherited && shards_on_disk(storage, dir).await?.is_empty()))
 }
 
-async fn create_empty(storage: &Storage, dir: &Path, definition: &Definition) -> Result<()> {
+async fn first_commit(
+    storage: &Storage,
+    dir: &Path,
+    definition: &Definition,
+    rows: Option<&[RecordBatch]>,
+) -> Result<()> {
     let (settings, columns) = (Settings::new(definition)?, definition.stored_schema()?);
     if definition.mem_wal_index == Some(true) {
         check_publishable(&columns, &settings.key)?;
     }
+    let first_version = drop::last_dropped_version(storage, dir).await? + 1;
+    let (schema, mut fragments) = (to_lance(&columns)?, Vec::new());
+    if let Some(rows @ [_, ..]) = rows {
+        let (layout, name) = (
+            Layout::new(&schema, &[])?,
+            new_data_file_name(first_version - 1),
+        );
+        let mut writer = FragmentWriter::for_new_table(storage, dir, name, schema.clone()).await?;
+        for batch in rows {
+            writer.write(&layout.to_base(batch)?).await?;
+        }
+        fragments.push(writer.finish(0).await?);
+    }
     let operation = Operation::Overwrite {
-        fragments: Vec::new(),
-        schema: to_lance(&columns)?,
+        fragments,
+        schema,
         config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
         initial_bases: None,
     };
-    let first_version = drop::last_dropped_version(storage, dir).await? + 1;
+    let mut commit = Commit::from(operation);
+    if rows.is_some() && first_version == 1 && shards_on_disk(storage, dir).await?.is_empty() {
+        commit = commit.with_progress(Progress::default());
+    }
     // With no retries, an overwrite of version 0 cannot replace a table that appeared meanwhile.
     let uri = storage.uri(dir)?;
     let builder = CommitBuilder::new(uri.as_str())
@@ -103,7 +148,7 @@ async fn create_empty(storage: &Storage, dir: &Path, definition: &Definition) ->
         .with_session(storage.session())
         .use_stable_row_ids(definition.stable_row_ids.unwrap_or(false))
         .with_max_retries(0);
-    Commit::from(operation)
+    commit
         .amend(move |manifest| manifest.version = first_version)
         .execute(builder, 0)
         .await?;

@@ -3,7 +3,6 @@
 //! The shards then log rows differently, so this begins a new sharding epoch, as a resharding does.
 
 use futures::TryStreamExt;
-use lance::dataset::transaction::Operation;
 use memwal_memtable::Keys;
 use memwal_schema::validate;
 use uuid::Uuid;
@@ -12,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::alter::settings_update;
 use super::reshard::begin_sharding_epoch;
 use crate::fragment::rows::scan_columns;
-use crate::{AddressedRows, Base, Commit, Error, Result, Table};
+use crate::{AddressedRows, Base, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
 const KEYS_PER_PASS: usize = 4 << 20;
@@ -63,24 +62,12 @@ async fn key_hashes(
     Ok(hashes)
 }
 
-/// Like [`super::reshard()`], for a key that has passed [`check_key`].
+/// Like [`super::reshard()`], for a key that has passed [`check_key`]. The schema stays as it is.
 pub async fn set_key(table: &Table, key: &[String], carried_over: Vec<u8>) -> Result<()> {
-    let base = table.refresh().await?;
-    table.check_claims().await?;
-    // Makes the key columns non-null. Lance's own call for that refuses a table with a log, although ours
-    // is empty. This commit stays even if the switch fails.
-    let mut schema = base.dataset().schema().clone();
-    for field in &mut schema.fields {
-        field.nullable &= !key.contains(&field.name);
-    }
-    let commit = Commit::from(Operation::Project {
-        schema,
-        preserves_nullability: false,
-    });
-    commit.apply(base.dataset().clone()).await?;
+    let shards = table.refresh().await?.settings().shards;
     let switch =
         |base: &Base, sharding_epoch| settings_update(&base.settings().keyed(key, sharding_epoch)?);
-    begin_sharding_epoch(table, base.settings().shards, carried_over, None, switch).await
+    begin_sharding_epoch(table, shards, carried_over, None, switch).await
 }
 
 fn unfit(key: &[String], problem: &str) -> Error {

@@ -1,10 +1,9 @@
-//! Beginning a sharding epoch, for a new shard count, a late key or an overwrite. The shards must be empty.
+//! Beginning a sharding epoch, for a new shard count, a late key, an overwrite or a restore. The shards must be empty.
 //!
 //! One commit of the settings makes the switch. Opening the table then brings its MemWAL index, if any,
 //! up to date. Shards that are no longer routed to stay on disk, so that a paused writer still hits their
 //! fences.
 
-use lance::dataset::transaction::Operation;
 use memwal_schema::validate;
 use uuid::Uuid;
 
@@ -37,12 +36,12 @@ pub async fn reshard(table: &Table, shards: u32, carried_over: Vec<u8>) -> Resul
 
 /// Stores `carried_over`, then commits `switch`. If that adds files, `sweeps` is the sweep count from
 /// before they were written.
-pub(crate) async fn begin_sharding_epoch(
+pub(crate) async fn begin_sharding_epoch<C: Into<Commit>>(
     table: &Table,
     shards: u32,
     carried_over: Vec<u8>,
     sweeps: Option<Sweeps>,
-    switch: impl Fn(&Base, Uuid) -> Result<Operation>,
+    switch: impl Fn(&Base, Uuid) -> Result<C>,
 ) -> Result<()> {
     let sharding_epoch = Uuid::new_v4();
     let (first, id) = (table.first_shard()?, carried_over_id(sharding_epoch));
@@ -63,7 +62,7 @@ pub(crate) async fn begin_sharding_epoch(
         if let Some(noted) = sweeps {
             check_unswept(table, noted).await?;
         }
-        let commit = Commit::from(switch(&base, sharding_epoch)?);
+        let commit: Commit = switch(&base, sharding_epoch)?.into();
         commit.apply(base.dataset().clone()).await.map(|_| Some(()))
     })
     .await

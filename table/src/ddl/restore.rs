@@ -1,12 +1,57 @@
-//! Detecting and accepting another program's restore of the base table to before some of our merges.
+//! Restoring an earlier version of the base table, and detecting and accepting another program's restore.
 
 use lance::dataset::transaction::Operation;
 use lance_table::io::commit::ManifestNamingScheme;
+use memwal_schema::{Settings, validate};
+use uuid::Uuid;
 
+use super::reshard::begin_sharding_epoch;
+use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::dataset::load_dataset;
 use crate::generation::read::check_columns_of;
 use crate::{Base, CommitLock, Error, Generation, Result, ShardId, Table};
+
+/// Like [`super::reshard()`]. The new version has the columns, rows and indexes of `earlier`, and the key
+/// that the table had then.
+pub async fn restore(table: &Table, earlier: &Base, carried_over: Vec<u8>) -> Result<()> {
+    let switch = |base: &Base, sharding_epoch| {
+        let settings = restored_settings(base, earlier, sharding_epoch)?;
+        let commit = Commit::from(Operation::Restore {
+            version: earlier.version(),
+        });
+        commit
+            .with_progress(base.progress().clone())
+            .with_settings(&settings)
+    };
+    begin_sharding_epoch(
+        table,
+        table.base().settings().shards,
+        carried_over,
+        None,
+        switch,
+    )
+    .await
+}
+
+/// Fails if the table cannot go on from `earlier`.
+pub fn check_restore(base: &Base, earlier: &Base) -> Result<()> {
+    restored_settings(base, earlier, Uuid::nil()).map(drop)
+}
+
+fn restored_settings(base: &Base, earlier: &Base, sharding_epoch: Uuid) -> Result<Settings> {
+    let then = stored_settings(earlier.dataset())?;
+    let settings = base
+        .settings()
+        .restored(then.as_ref().unwrap_or(base.settings()), sharding_epoch);
+    validate(earlier.layout().columns(), &settings).map_err(|problem| {
+        Error::Conflict(format!(
+            "version {} cannot be restored: {problem}",
+            earlier.version()
+        ))
+    })?;
+    Ok(settings)
+}
 
 /// For each shard, the last generation that was merged and then removed from the shard's manifest.
 pub(crate) struct Unlisted(Vec<(ShardId, Generation)>);

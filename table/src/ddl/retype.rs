@@ -48,9 +48,9 @@ pub fn allowed_widening(base: &Base, column: &Field) -> Widening {
 /// Such a column must not widen into a list, on which vector search does not work.
 fn is_indexed_vector(base: &Base, column: &Field) -> bool {
     let is_its_index = |index: &IndexStatus| {
-        index.kind == Some(IndexKind::Vector) && index.column == *column.name()
+        index.kind.is_some_and(IndexKind::is_vector) && index.column == *column.name()
     };
-    IndexKind::Vector.works_on(column.data_type()) && base.index_status().iter().any(is_its_index)
+    IndexKind::Vector.works_on(column) && base.index_status().iter().any(is_its_index)
 }
 
 /// Fails if the column of that name cannot become `wanted`.
@@ -84,9 +84,13 @@ pub fn retyped_column(base: &Base, dotted: &str, type_text: &str) -> Result<Opti
     let involves_text = [stored, &wanted]
         .iter()
         .any(|field| field.data_type().is_string());
+    let are_numbers = [stored, &wanted]
+        .iter()
+        .all(|field| field.data_type().is_numeric());
     let changed = match wider_column(stored, &wanted) {
         Some(wider) if satisfies(&wider, &wanted) => wider,
         _ if involves_text && !is_blob(stored) && !is_blob(&wanted) => converted(stored, wanted),
+        _ if are_numbers => converted(stored, wanted),
         _ if satisfies(stored, &wanted) => return Ok(None),
         _ => {
             return Err(Error::Conflict(format!(

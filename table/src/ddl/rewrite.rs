@@ -1,7 +1,8 @@
 //! Rewrites some columns of the base table, and leaves the others' files alone.
 //!
 //! A fragment gets one more data file, with those columns for all its rows, and their old copies are
-//! tombstoned. The caller must have merged all earlier writes, and must block new ones meanwhile.
+//! tombstoned. If the table has a key, the caller must have merged all earlier writes, and must block new
+//! ones meanwhile.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -25,15 +26,15 @@ use crate::{
     new_data_file_name, scan_columns,
 };
 
-/// Commits a backfill: puts row n of `values`, whose columns are from [`crate::Layout::nullable`], at
-/// `addresses[n]`. The caller has found the addresses in `base`. The commit records the backfill's
+/// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from [`crate::Layout::nullable`], at
+/// `addresses[n]`. The caller has found the addresses in `base`. The commit records a backfill's
 /// `number`, which must be above [`Base::last_backfill`].
 pub fn overwrite_cells<'a>(
     lock: &'a CommitLock<'a>,
     base: &'a Base,
     addresses: &'a [RowAddress],
     values: &'a RecordBatch,
-    number: u64,
+    number: Option<u64>,
 ) -> BoxFuture<'a, Result<()>> {
     let table = lock.table();
     let overwrite = async move {
@@ -70,7 +71,9 @@ pub fn overwrite_cells<'a>(
             updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
         };
         let mut progress = base.progress().clone();
-        progress.add_backfill(number);
+        if let Some(number) = number {
+            progress.add_backfill(number);
+        }
         let commit = Commit::from(operation).with_progress(progress);
         let commit = commit.requiring(Precondition::OwnsShards);
         lock.commit(base, commit).await.map(drop)

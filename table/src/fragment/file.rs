@@ -13,12 +13,14 @@ use lance::Dataset;
 use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_arrow::json::is_json_field;
 use lance_core::datatypes::{BlobHandling, Field as LanceField, Schema as LanceSchema};
-use lance_file::version::ConcreteFileVersion;
+use lance_file::version::{ConcreteFileVersion, LanceFileVersion};
 use lance_file::writer::{FileWriter, FileWriterOptions};
+use lance_io::object_store::ObjectStore as LanceStore;
 use lance_table::format::{DataFile, DeletionFile, DeletionFileType, Fragment};
 use lance_table::io::deletion::deletion_file_path;
 use memwal_decode::slot_bytes;
 use memwal_schema::{contains, is_blob};
+use memwal_storage::Storage;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
@@ -63,9 +65,39 @@ impl FragmentWriter {
         pack: Pack,
         buffer_bytes: u64,
     ) -> Result<Self> {
-        let format = base.manifest().data_storage_format.version;
+        let (store, format) = (
+            base.object_store(None).await?,
+            base.manifest().data_storage_format.version,
+        );
+        Self::open(store, format, dir, name, schema, pack, buffer_bytes).await
+    }
+
+    /// Like [`Self::create`], for the first version of a table, which has Lance's default format.
+    pub(crate) async fn for_new_table(
+        storage: &Storage,
+        dir: &Path,
+        name: String,
+        schema: LanceSchema,
+    ) -> Result<Self> {
+        let (registry, uri) = (storage.session().store_registry(), storage.uri(dir)?);
+        let (store, _) = LanceStore::from_uri_and_params(registry, &uri, &storage.params()).await?;
+        let (format, pack) = (
+            LanceFileVersion::default().resolve(),
+            Pack::beside(dir, &name),
+        );
+        Self::open(store, format, dir, name, schema, pack, ENCODER_BUFFER_BYTES).await
+    }
+
+    async fn open(
+        store: Arc<LanceStore>,
+        format: ConcreteFileVersion,
+        dir: &Path,
+        name: String,
+        schema: LanceSchema,
+        pack: Pack,
+        buffer_bytes: u64,
+    ) -> Result<Self> {
         let path = dir.clone().join("data").join(name.as_str());
-        let store = base.object_store(None).await?;
         let (file, in_file) = (store.create(&path).await?, file_columns_of(&schema));
         let differs =
             |column: &FieldRef| contains(column, is_blob) || contains(column, is_json_field);

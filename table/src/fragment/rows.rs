@@ -95,12 +95,29 @@ pub(crate) fn planned_fragment(base: &Base, id: u64) -> Result<FileFragment> {
     fragment.ok_or(Error::CommitLost)
 }
 
-/// Deletes rows of the base table in one commit, and returns how many were live. [`Error::CommitLost`]
-/// means that they may have moved.
-pub async fn delete_addresses(table: &Table, addresses: &RoaringTreemap) -> Result<u64> {
+/// Fails with [`Error::CommitLost`] unless the fragments with these ids have the same cells in both versions.
+pub fn check_unchanged(read: &Base, now: &Base, ids: impl IntoIterator<Item = u64>) -> Result<()> {
+    for id in ids {
+        let (old, new) = (planned_fragment(read, id)?, planned_fragment(now, id)?);
+        let (old, new) = (old.metadata(), new.metadata());
+        if old.files != new.files || old.overlays != new.overlays {
+            return Err(Error::CommitLost);
+        }
+    }
+    Ok(())
+}
+
+/// Deletes rows that were found in `read` in one commit, and returns how many were live.
+/// [`Error::CommitLost`] means that they may have moved or changed.
+pub async fn delete_addresses(
+    table: &Table,
+    read: &Base,
+    addresses: &RoaringTreemap,
+) -> Result<u64> {
     let lock = CommitLock::acquire(table).await;
     table.check_running()?;
     let base = table.refresh().await?;
+    check_unchanged(read, &base, addresses.bitmaps().map(|(id, _)| id.into()))?;
     let (mut updated_fragments, mut deleted_fragment_ids, mut count) = (Vec::new(), Vec::new(), 0);
     for (id, offsets) in addresses.bitmaps() {
         let fragment = planned_fragment(&base, id.into())?;

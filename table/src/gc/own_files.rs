@@ -45,6 +45,10 @@ pub(crate) fn new_transaction_id() -> String {
     Uuid::from_fields(MARK, second, third, rest).to_string()
 }
 
+pub(crate) fn is_own_transaction(id: &str) -> bool {
+    Uuid::parse_str(id).is_ok_and(|id| id.as_fields().0 == MARK)
+}
+
 impl TableFile {
     /// The file that `path` is, or is a part of.
     pub(crate) fn containing(table_dir: &Path, path: &Path) -> Option<Self> {

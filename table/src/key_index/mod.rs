@@ -112,7 +112,8 @@ impl KeyIndex {
 
     /// Like [`Self::find`] for any version, and without moving the index to it.
     pub async fn find_in_past(&self, base: &Base, probes: &[Probe<'_>]) -> Result<Vec<Hit>> {
-        let is_followed = self.state.read().await.version == base.version();
+        let is_main = base.dataset().manifest().branch.is_none();
+        let is_followed = is_main && self.state.read().await.version == base.version();
         if is_followed && let Some(hits) = self.find(base, probes).await? {
             return Ok(hits);
         }

@@ -4,12 +4,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use lance::dataset::refs::check_valid_tag;
+
 use super::TableReader;
 use super::error::{Error, Result, invalid};
 use crate::Base;
 
 /// When to read a table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum At {
     /// With every acknowledged write.
     #[default]
@@ -17,6 +19,19 @@ pub enum At {
     Version(u64),
     /// The version of the base table that was the latest at that time.
     Time(SystemTime),
+    Tag(String),
+    /// A version of a branch, or its latest.
+    Branch(String, Option<u64>),
+}
+
+impl At {
+    /// Without a `version`, the latest. Lance calls the table itself the branch `main`.
+    pub fn on_branch(branch: Option<String>, version: Option<u64>) -> Self {
+        match branch.filter(|name| name != "main") {
+            Some(name) => Self::Branch(name, version),
+            None => version.map_or(Self::Now, Self::Version),
+        }
+    }
 }
 
 impl FromStr for At {
@@ -26,8 +41,9 @@ impl FromStr for At {
         match (text.parse(), chrono::DateTime::parse_from_rfc3339(text)) {
             (Ok(version), _) => Ok(Self::Version(version)),
             (_, Ok(time)) => Ok(Self::Time(time.into())),
+            _ if check_valid_tag(text).is_ok() => Ok(Self::Tag(text.into())),
             _ => Err(invalid(format!(
-                "`{text}` is neither a version nor a time such as 2025-03-04T12:00:00Z"
+                "`{text}` is neither a version, a tag nor a time such as 2025-03-04T12:00:00Z"
             ))),
         }
     }
@@ -63,6 +79,22 @@ impl Versions<'_> {
             At::Now => Ok(None),
             At::Version(version) => self.get(version).await.map(Some),
             At::Time(time) => self.latest_at(time).await.map(Some),
+            At::Tag(name) => {
+                let tag = self.0.table.refs().tag(&name).await?;
+                Ok(Some(match tag.branch {
+                    Some(branch) => {
+                        self.0
+                            .table
+                            .refs()
+                            .checkout(&branch, Some(tag.version))
+                            .await?
+                    }
+                    None => self.get(tag.version).await?,
+                }))
+            }
+            At::Branch(name, version) => {
+                Ok(Some(self.0.table.refs().checkout(&name, version).await?))
+            }
         }
     }
 

@@ -65,7 +65,9 @@ async fn the_index_follows_appends_deletes_and_a_restore() {
 
         let mut before = table.base().dataset().as_ref().clone();
         let addresses = RoaringTreemap::from([1, 1 << 32]);
-        delete_addresses(&table, &addresses).await.unwrap();
+        delete_addresses(&table, &table.base(), &addresses)
+            .await
+            .unwrap();
         keep_up(&table, &upkeep).await;
         assert_eq!(key_files(&table).await.len(), usize::from(bytes == 0));
         assert_eq!(find(&table, &index, &[2, 3]).await, [(3, 2)]);
@@ -158,7 +160,7 @@ async fn lookups_match_a_scan_whatever_happens_to_the_table_and_its_key_files() 
 
         let all = ids_in(&table.base()).await.into_iter();
         let all = all.map(|(_, address)| u64::from(address)).collect();
-        delete_addresses(&table, &all).await.unwrap();
+        delete_addresses(&table, &table.base(), &all).await.unwrap();
         keep_up(&table, &upkeep).await;
         assert!(key_files(&table).await.is_empty(), "seed {seed}");
     }
@@ -183,7 +185,9 @@ async fn change_something(table: &Table, versions: &[Arc<Base>], random: &mut St
             let rows = ids_in(&table.base()).await.into_iter();
             let chosen = rows.filter(|_| random.random_bool(0.3));
             let addresses = chosen.map(|(_, address)| u64::from(address)).collect();
-            delete_addresses(table, &addresses).await.unwrap();
+            delete_addresses(table, &table.base(), &addresses)
+                .await
+                .unwrap();
         }
         (5, Some(file)) => storage.delete([file.location.clone()]).await.unwrap(),
         (6..9, Some(file)) => {

@@ -28,24 +28,34 @@ use crate::readers::Readers;
 
 pub(in crate::http) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 
-/// When to read a table: `?version=` takes a number, and `?as_of=` a time.
+/// When to read a table: `version` takes a number, `as_of` a time, and `tag` and `branch` a name.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(in crate::http) struct When {
     version: Option<u64>,
     as_of: Option<String>,
+    tag: Option<String>,
+    branch: Option<String>,
 }
 
 impl When {
     pub(super) fn at(&self) -> Result<At> {
-        match (self.version, &self.as_of) {
-            (None, None) => Ok(At::Now),
-            (Some(version), None) => Ok(At::Version(version)),
+        match (self.version, &self.as_of, &self.tag, &self.branch) {
+            (version, None, None, branch) => Ok(At::on_branch(branch.clone(), version)),
+            (None, None, Some(tag), None) => Ok(At::Tag(tag.clone())),
             // An unescaped `+` in a query string arrives as a space.
-            (None, Some(time)) => Ok(time
+            (None, Some(time), None, None) => match time
                 .parse()
-                .or_else(|error| time.replace(' ', "+").parse().map_err(|_| error))?),
-            _ => Err(ApiError::bad_request("give `version` or `as_of`, not both")),
+                .or_else(|error| time.replace(' ', "+").parse().map_err(|_| error))?
+            {
+                At::Tag(_) => Err(ApiError::bad_request(format!(
+                    "`{time}` is neither a version nor a time such as 2025-03-04T12:00:00Z"
+                ))),
+                at => Ok(at),
+            },
+            _ => Err(ApiError::bad_request(
+                "give one of `version`, `as_of`, `tag` and `branch`, or a `version` of a `branch`",
+            )),
         }
     }
 }
@@ -184,8 +194,11 @@ pub(in crate::http) async fn search(
     Document(search): Document<Search>,
 ) -> Result<Response> {
     name.on_table(async |table| {
+        let mut at = parameters::<When>(&parts)?.at()?;
+        if search.needs_version(&*app.base(&table).await?) {
+            at = app.as_version(&table, at).await?;
+        }
         let reader = app.engine.reader(&table, None).await?;
-        let at = parameters::<When>(&parts)?.at()?;
         let hits = app.queries.search(reader, search, at);
         accepted.answer(&app, Cost::Scan, hits).await
     })

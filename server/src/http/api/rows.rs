@@ -9,15 +9,19 @@ use memwal_decode::{Body, Constants, Format, OnError, ReadOptions};
 use memwal_ingest::{Op, Reservation, WriteRequest, Written};
 use memwal_schema::{Definition, is_binary};
 use memwal_storage::TableName;
+use memwal_table::Error as TableError;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::auth::Right;
 use crate::http::body::Incoming;
+use crate::http::conditional::{self, Merge, Rule};
 use crate::http::content::Declared;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{KeyPath, Name, as_json, parameters};
 use crate::http::form::Form;
+use crate::http::gate::{authenticate, require_on};
 use crate::http::{App, AppState};
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -25,6 +29,8 @@ use crate::http::{App, AppState};
 pub(in crate::http) struct Parameters {
     op: Option<OpName>,
     on_error: Option<OnErrorName>,
+    /// A filter. The rows that pass it, and whose keys are not in the body, are deleted.
+    replace: Option<String>,
     /// Creates a missing table from the rows, with these columns, parted by commas, as its key.
     key: Option<String>,
     /// Creates a missing table without a key.
@@ -62,6 +68,9 @@ enum OnErrorName {
 pub(in crate::http) struct Reply {
     accepted: usize,
     stale: usize,
+    /// Only with `replace`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deleted: Option<usize>,
     rejected: Vec<ApiError>,
     /// Given when there are more than `rejected` lists.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,8 +91,7 @@ pub(in crate::http) async fn write(
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
-    let written = receive(&app, name, request, Op::Upsert).await?;
-    Ok(Json(written.into()))
+    receive(&app, name, request, Op::Upsert).await.map(Json)
 }
 
 pub(in crate::http) async fn backfill(
@@ -91,19 +99,11 @@ pub(in crate::http) async fn backfill(
     name: Name,
     request: Request,
 ) -> Result<Json<Reply>> {
-    let mut written = receive(&app, name, request, Op::Backfill).await?;
-    let keys = std::mem::take(&mut written.remarks.unknown_keys)
-        .into_iter()
-        .filter_map(|key| RawValue::from_string(key).ok());
-    Ok(Json(Reply {
-        unknown_keys: Some(keys.collect()),
-        unknown_count: Some(written.remarks.unknown_count),
-        ..written.into()
-    }))
+    receive(&app, name, request, Op::Backfill).await.map(Json)
 }
 
 /// `route_op` is what the route does if the request names no `op`.
-async fn receive(app: &App, name: Name, request: Request, route_op: Op) -> Result<Written> {
+async fn receive(app: &App, name: Name, request: Request, route_op: Op) -> Result<Reply> {
     let (parts, body) = request.into_parts();
     let mut incoming = Incoming::new(&parts, body);
     let written = name
@@ -151,6 +151,7 @@ impl From<Written> for Reply {
         Self {
             accepted: written.accepted,
             stale: written.stale,
+            deleted: None,
             unknown_keys: None,
             unknown_count: None,
             rejected_count: Some(remarks.rejected_count)
@@ -175,7 +176,7 @@ async fn write_body(
     parts: &Parts,
     incoming: &mut Incoming,
     route_op: Op,
-) -> Result<Written> {
+) -> Result<Reply> {
     let query: Parameters = parameters(parts)?;
     if route_op == Op::Backfill && (query.op.is_some() || query.key.is_some() || query.create) {
         let message = "a backfill takes no `op`, `key` or `create`";
@@ -222,7 +223,65 @@ async fn write_body(
     request.create_with_key = query.key.map(split).or(query.create.then(Vec::new));
     request.idempotency_key = idempotency_key;
     request.inferred_options = query.inferred.map(split).unwrap_or_default();
-    Ok(engine.writes().write(table, request).await?)
+    if let Some(filter) = query.replace {
+        // The count would tell a token that may not read what the rows hold.
+        require_on(
+            authenticate(app, &parts.headers)?,
+            &[Right::Read],
+            table.as_str(),
+        )?;
+        return replace(app, table, request, filter).await;
+    }
+    let mut written = engine.writes().write(table, request).await?;
+    if route_op != Op::Backfill {
+        return Ok(written.into());
+    }
+    let keys = std::mem::take(&mut written.remarks.unknown_keys).into_iter();
+    Ok(Reply {
+        unknown_keys: Some(
+            keys.filter_map(|key| RawValue::from_string(key).ok())
+                .collect(),
+        ),
+        unknown_count: Some(written.remarks.unknown_count),
+        ..written.into()
+    })
+}
+
+async fn replace(
+    app: &App,
+    table: &TableName,
+    mut request: WriteRequest,
+    filter: String,
+) -> Result<Reply> {
+    // A skipped row would have its stored row deleted.
+    if request.op != Op::Upsert || request.on_error == OnError::Skip {
+        return Err(ApiError::bad_request(
+            "`replace` is only for upserts, and not with `on_error=skip`",
+        ));
+    }
+    let _lock = app.table_locks.alone(table).await?;
+    request.replaces = Some(filter.clone());
+    let merge = Merge {
+        update: Rule::Always,
+        inserts: true,
+        delete: Rule::Where(filter),
+    };
+    let written = match app.engine.catalog().table(table).await {
+        Ok(_) => {
+            conditional::merge(app, table, request, &merge)
+                .await?
+                .written
+        }
+        // The request may create it.
+        Err(memwal_ingest::Error::Table(TableError::NotFound)) => {
+            app.engine.writes().write(table, request).await?
+        }
+        Err(error) => return Err(error.into()),
+    };
+    Ok(Reply {
+        deleted: Some(written.deleted),
+        ..written.into()
+    })
 }
 
 /// A lone file that no blob column awaits is most likely a file of rows, sent with `curl -F`.

@@ -1,5 +1,6 @@
 //! The routes about whole tables.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
@@ -9,11 +10,11 @@ use memwal_ingest::{ColumnChange, LiveTable, Node, Status};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::http::error::{ApiError, Result};
-use crate::http::extract::{Caller, ColumnPath, Document, Name};
-use crate::http::{App, AppState};
+use crate::http::extract::{Caller, Document, MemberPath, Name};
+use crate::http::{App, AppState, computed};
 
 #[derive(Serialize, JsonSchema)]
 pub(in crate::http) struct Description {
@@ -146,9 +147,32 @@ pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     })
 }
 
+/// The new columns by their names, each with the SQL expression that gives its values.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::http) struct NewColumns {
+    select: BTreeMap<String, String>,
+}
+
+pub(in crate::http) async fn add_columns(
+    State(app): AppState,
+    name: Name,
+    Document(NewColumns { select }): Document<NewColumns>,
+) -> Result<Json<Description>> {
+    name.on_table(async |name| {
+        computed::add_columns(&app, &name, select.into_iter().collect()).await?;
+        Ok(described(
+            &app,
+            &name,
+            app.engine.catalog().table(&name).await?,
+        ))
+    })
+    .await
+}
+
 pub(in crate::http) async fn change_column(
     State(app): AppState,
-    ColumnPath(name, column): ColumnPath,
+    MemberPath(name, column): MemberPath,
     Document(change): Document<ColumnChange>,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
@@ -161,10 +185,10 @@ pub(in crate::http) async fn change_column(
 
 pub(in crate::http) async fn drop_column(
     State(app): AppState,
-    ColumnPath(name, column): ColumnPath,
+    MemberPath(name, column): MemberPath,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        let table = app.engine.ddl().drop_column(&name, &column).await?;
+        let table = app.engine.ddl().drop_columns(&name, &[column]).await?;
         Ok(described(&app, &name, table))
     })
     .await
@@ -188,6 +212,6 @@ pub(in crate::http) async fn resume(State(app): AppState, name: Name) -> Result<
     .await
 }
 
-fn version(version: u64) -> Json<Version> {
+pub(super) fn version(version: u64) -> Json<Version> {
     Json(Version { version })
 }

@@ -130,7 +130,7 @@ impl Options {
     }
 
     pub(super) fn at(&mut self) -> Result<At> {
-        Ok(self.take("version")?.map_or(At::Now, At::Version))
+        Ok(At::on_branch(self.take("branch")?, self.take("version")?))
     }
 
     /// For options that make no difference to the outcome.
@@ -149,6 +149,12 @@ impl Options {
                 .get(name)
                 .is_none_or(|usual| text(usual) != text(value))
         });
+    }
+
+    /// All that remain.
+    pub(super) fn into_rest(mut self, keeps_nulls: bool) -> Map<String, Value> {
+        self.0.retain(|_, value| keeps_nulls || !value.is_null());
+        self.0
     }
 
     pub(super) fn finish(&self) -> Result<()> {

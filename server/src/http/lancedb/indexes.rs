@@ -6,7 +6,8 @@ use axum::Json;
 use lance_namespace::ErrorCode;
 use memwal_schema::{Definition, IndexDefinition, IndexKind};
 use memwal_storage::TableName;
-use memwal_table::{Base, IndexStatus, column_path};
+use memwal_table::{Base, IndexDetails, IndexStatus, dotted_name, field_path};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};
@@ -18,30 +19,24 @@ use crate::http::error::{ApiError, Result};
 struct Index {
     name: String,
     status: IndexStatus,
-    /// `None` for another program's.
-    declared: Option<IndexDefinition>,
 }
 
 impl Index {
-    /// The first index that the definition has on a column takes the column's name.
+    /// If the definition's first index on a column has no name, it takes the column's.
     fn all(base: &Base) -> Vec<Self> {
-        let definitions = &base.settings().indexes;
         let index = |status: IndexStatus| {
-            let declared = definitions
-                .iter()
-                .find(|declared| declared.name() == status.name);
-            let first = definitions
+            let first = base
+                .settings()
+                .indexes
                 .iter()
                 .find(|declared| declared.column == status.column);
-            let name = match declared {
-                Some(_) if declared == first => name_for(&status.column),
+            let name = match first {
+                Some(first) if first.name.is_none() && first.name() == status.name => {
+                    name_for(base, &status.column)
+                }
                 _ => status.name.clone(),
             };
-            Self {
-                name,
-                declared: declared.cloned(),
-                status,
-            }
+            Self { name, status }
         };
         base.index_status().into_iter().map(index).collect()
     }
@@ -54,33 +49,54 @@ impl Index {
         })
     }
 
-    fn describe(&self) -> Value {
+    async fn describe(&self, base: &Base, details: &[IndexDetails]) -> Result<Value> {
         let status = &self.status;
-        let index_type = match status.kind {
-            Some(IndexKind::Btree) => "BTREE",
-            Some(IndexKind::Bitmap) => "BITMAP",
-            Some(IndexKind::Fts) => "FTS",
-            Some(IndexKind::Vector) if self.declared.is_some() => "IVF_SQ",
-            _ => "UNKNOWN",
+        let details = details.iter().find(|details| details.name == status.name);
+        let declared = base.index_definition(&status.name);
+        let index_type = match (status.kind, details) {
+            (Some(IndexKind::Vector), Some(details)) if declared.is_none() => {
+                details.lance_type.clone()
+            }
+            (Some(IndexKind::Vector), _) => "IVF_SQ".into(),
+            (Some(IndexKind::Bloomfilter), _) => "BLOOM_FILTER".into(),
+            (kind, _) => json!(kind).as_str().unwrap_or("unknown").to_uppercase(),
         };
-        let declared = self.declared.as_ref();
-        let vector = declared.filter(|declared| declared.kind == IndexKind::Vector);
-        json!({
+        let distance = match (status.kind.is_some_and(IndexKind::is_vector), declared) {
+            (false, _) => Value::Null,
+            (true, Some(declared)) => json!(declared.metric.unwrap_or_default()),
+            (true, None) => base
+                .default_metric(&status.column)
+                .await?
+                .to_string()
+                .into(),
+        };
+        let segments: Vec<_> = base
+            .index_segments()
+            .filter(|segment| segment.name == status.name)
+            .collect();
+        let first = segments.first();
+        Ok(json!({
             "index_name": self.name,
-            "index_uuid": status.name,
-            "columns": [column_path(&status.column)],
+            "index_uuid": first.map_or(status.name.clone(), |first| first.uuid.to_string()),
+            "columns": [field_path(base, &status.column)],
             "status": if status.unindexed_rows == 0 { "done" } else { "pending" },
             "index_type": index_type,
-            "distance_type": vector.map(|declared| declared.metric.unwrap_or_default()),
+            "distance_type": distance,
             "num_indexed_rows": status.indexed_rows,
             "num_unindexed_rows": status.unindexed_rows,
             "num_indices": status.segments,
-        })
+            "num_segments": status.segments,
+            "size_bytes": segments.iter().map(|segment| segment.total_size_bytes()).sum::<Option<u64>>(),
+            "created_at": segments.iter().filter_map(|segment| segment.created_at).min(),
+            "index_version": first.map(|first| first.index_version),
+            "type_url": first.and_then(|first| first.index_details.as_ref()).map(|details| &details.type_url),
+            "index_details": details.and_then(|details| details.parameters.as_ref()),
+        }))
     }
 }
 
-fn name_for(column: &str) -> String {
-    format!("{column}_idx")
+fn name_for(base: &Base, column: &str) -> String {
+    format!("{}_idx", field_path(base, column))
 }
 
 async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
@@ -92,7 +108,10 @@ async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Res
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { options, .. }| {
         let base = version_asked(&app, &name, options).await?;
-        let indexes: Vec<_> = Index::all(&base).iter().map(Index::describe).collect();
+        let (details, mut indexes) = (base.index_details().await?, Vec::new());
+        for index in Index::all(&base) {
+            indexes.push(index.describe(&base, &details).await?);
+        }
         Ok(Json(json!({ "indexes": indexes })))
     })
     .await
@@ -101,38 +120,22 @@ pub(super) async fn list(call: Call) -> Result<Json<Value>> {
 pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
         let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
-        Ok(Json(Index::named(&base, call.segment("index"))?.describe()))
+        let index = Index::named(&base, call.segment("index"))?;
+        Ok(Json(
+            index.describe(&base, &base.index_details().await?).await?,
+        ))
     })
     .await
 }
 
-/// Returns once the index covers the rows that were acknowledged before.
-pub(super) async fn create(call: Call) -> Result<Json<Value>> {
-    call.on_table(async |app, name, Call { mut options, .. }| {
-        let may_replace = options.take("replace")?.unwrap_or(true);
-        let wanted = wanted(options)?;
-        redefine(&app, &name, |base, indexes| {
-            // A column can have a text index beside another kind.
-            let is_rival = |column: &String, kind: Option<IndexKind>| {
-                *column == wanted.column
-                    && (kind == Some(IndexKind::Fts)) == (wanted.kind == IndexKind::Fts)
-            };
-            for old in Index::all(base) {
-                if !may_replace && is_rival(&old.status.column, old.status.kind) {
-                    let message = format!("the index `{}` already exists", old.name);
-                    let error = ApiError::bad_request(message);
-                    return Err(error.with_lance_code(ErrorCode::TableIndexAlreadyExists));
-                }
-            }
-            // Its name depends on its place in the list.
-            let is_replaced = |index: &IndexDefinition| is_rival(&index.column, Some(index.kind));
-            let place = indexes.iter().position(is_replaced);
-            let place = place.unwrap_or(indexes.len());
-            indexes.retain(|index| !is_replaced(index));
-            indexes.insert(place, wanted);
-            Ok(())
-        })
-        .await
+pub(super) async fn prewarm(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, mut call| {
+        let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
+        let Index { status, .. } = Index::named(&base, call.segment("index"))?;
+        if status.segments > 0 {
+            base.prewarm_index(&status.name).await?;
+        }
+        Ok(Json(json!({})))
     })
     .await
 }
@@ -140,67 +143,132 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
 pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
-        redefine(&app, &name, |base, indexes| {
-            let declared = Index::named(base, call.segment("index"))?.declared;
-            let declared =
-                declared.ok_or_else(|| unsupported("dropping another program's index"))?;
-            indexes.retain(|index| *index != declared);
-            Ok(())
-        })
-        .await
+        let _lock = app.table_locks.alone(&name).await?;
+        let base = app
+            .engine
+            .catalog()
+            .latest_table(&name)
+            .await?
+            .table()
+            .base();
+        let index = Index::named(&base, call.segment("index"))?;
+        app.engine
+            .ddl()
+            .drop_index(&name, &index.status.name)
+            .await?;
+        Ok(Json(json!({})))
     })
     .await
 }
 
-async fn redefine(
-    app: &App,
-    name: &TableName,
-    change: impl FnOnce(&Base, &mut Vec<IndexDefinition>) -> Result<()>,
-) -> Result<Json<Value>> {
-    {
-        let _lock = app.table_locks.alone(name).await?;
-        let catalog = app.engine.catalog();
-        let base = catalog.latest_table(name).await?.table().base();
-        let mut definition = Definition::default();
-        let indexes = definition.indexes.insert(base.settings().indexes.clone());
-        change(&base, indexes)?;
-        app.engine.ddl().define(name, &definition).await?;
-    }
-    app.engine.optimize(name).await?;
-    Ok(Json(json!({})))
-}
+/// Returns once the index covers the rows that were acknowledged before. One that cannot be built is taken
+/// out of the definition again.
+pub(super) async fn create(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let may_replace = options.take("replace")?.unwrap_or(true);
+        let lock = app.table_locks.alone(&name).await?;
+        let base = app
+            .engine
+            .catalog()
+            .latest_table(&name)
+            .await?
+            .table()
+            .base();
+        let wanted = wanted(&base, options)?;
+        let mut indexes = base.settings().indexes.clone();
+        if let Ok(old) = Index::named(&base, &wanted.name()) {
+            if !may_replace || old.status.column != wanted.column {
+                let error =
+                    ApiError::bad_request(format!("the index `{}` already exists", old.name));
+                return Err(error.with_lance_code(ErrorCode::TableIndexAlreadyExists));
+            }
+            indexes.retain(|index| index.name() != old.status.name);
+        }
+        indexes.push(wanted.clone());
+        declare(&app, &name, indexes).await?;
+        std::mem::drop(lock);
 
-/// The client sends every option, so those at its defaults count as not asked for.
-fn wanted(mut options: Options) -> Result<IndexDefinition> {
-    let column: String = options.require("column")?;
-    let column = column.trim_matches('`');
-    let spelling = options.require::<String>("index_type")?.to_uppercase();
-    let (kind, defaults) = match spelling.as_str() {
-        "BTREE" => (IndexKind::Btree, json!({})),
-        "BITMAP" => (IndexKind::Bitmap, json!({})),
-        "FTS" | "INVERTED" => (IndexKind::Fts, text_defaults()),
-        // The first is what the client asks for when its caller names no type.
-        "IVF_PQ" | "IVF_SQ" => (
-            IndexKind::Vector,
-            json!({ "sample_rate": 256, "max_iterations": 50, "num_bits": 8 }),
-        ),
-        other => return Err(unsupported(format!("the index type `{other}`"))),
-    };
-    let metric = metric(&mut options, "metric_type")?.or(metric(&mut options, "distance_type")?);
-    options.allow(&defaults);
-    options.allow(&json!({ "name": name_for(column) }));
-    options.finish()?;
-    let definition = json!({ "column": column, "type": kind, "metric": metric });
-    serde_json::from_value(definition).map_err(ApiError::bad_request)
-}
-
-/// Every text index of memwal is built with Lance's defaults.
-fn text_defaults() -> Value {
-    json!({
-        "base_tokenizer": "simple", "language": "English", "max_token_length": 40, "block_size": 128,
-        "lower_case": true, "stem": true, "remove_stop_words": true, "ascii_folding": true,
-        "with_position": false, "min_ngram_length": 3, "max_ngram_length": 3, "prefix_only": false,
-        "split_identifiers": false, "split_on_numerics": false, "preserve_original": false,
-        "index_operators": false,
+        let Err(failure) = app.engine.optimize(&name).await else {
+            return Ok(Json(json!({})));
+        };
+        let _lock = app.table_locks.alone(&name).await?;
+        let now = app
+            .engine
+            .catalog()
+            .latest_table(&name)
+            .await?
+            .table()
+            .base();
+        if !now.missing_indexes().contains(&&wanted) {
+            return Err(failure.into());
+        }
+        let mut indexes = now.settings().indexes.clone();
+        indexes.retain(|index| *index != wanted);
+        indexes.extend(
+            base.index_definition(&wanted.name())
+                .filter(|old| **old != wanted)
+                .cloned(),
+        );
+        declare(&app, &name, indexes).await?;
+        Err(ApiError::bad_request(format!(
+            "the index was not built: {failure}"
+        )))
     })
+    .await
+}
+
+async fn declare(app: &App, name: &TableName, indexes: Vec<IndexDefinition>) -> Result<()> {
+    let mut definition = Definition::default();
+    definition.indexes = Some(indexes);
+    app.engine.ddl().define(name, &definition).await?;
+    Ok(())
+}
+
+/// All options but those that name the index go to Lance.
+fn wanted(base: &Base, mut options: Options) -> Result<IndexDefinition> {
+    let column = dotted_name(&options.require::<String>("column")?)?;
+    let kind = match options
+        .require::<String>("index_type")?
+        .to_lowercase()
+        .as_str()
+    {
+        "inverted" => IndexKind::Fts,
+        "bloom_filter" => IndexKind::Bloomfilter,
+        other => IndexKind::deserialize(json!(other))
+            .map_err(|_| unsupported(format!("the index type `{other}`")))?,
+    };
+    if options.take::<String>("branch")?.is_some() {
+        return Err(unsupported("building an index on a branch"));
+    }
+    Ok(IndexDefinition {
+        metric: metric(&mut options, "metric_type")?.or(metric(&mut options, "distance_type")?),
+        name: Some(
+            options
+                .take("name")?
+                .unwrap_or_else(|| free_name(base, &column, kind)),
+        ),
+        // For a text index, a null lifts a limit.
+        params: options.into_rest(kind == IndexKind::Fts),
+        column,
+        kind,
+    })
+}
+
+/// As in Lance: the column's name, with a number if an index of another family or column has that.
+fn free_name(base: &Base, column: &str, kind: IndexKind) -> String {
+    let (first, indexes) = (name_for(base, column), Index::all(base));
+    let is_other = |index: &Index| {
+        index.status.column != column
+            || index.status.kind.map(IndexKind::family) != Some(kind.family())
+    };
+    let is_free = |name: &String| {
+        !indexes
+            .iter()
+            .any(|index| index.name == *name && is_other(index))
+    };
+    let numbered = (2..indexes.len() + 2).map(|number| format!("{first}_{number}"));
+    std::iter::once(first.clone())
+        .chain(numbered)
+        .find(is_free)
+        .unwrap_or(first.clone())
 }

@@ -4,8 +4,9 @@
 //! Both get the same handlers. An option that no handler takes is refused, never ignored.
 
 mod call;
+mod columns;
+mod history;
 mod indexes;
-mod locks;
 mod query;
 mod tables;
 mod writes;
@@ -25,12 +26,10 @@ use super::route::Need::{OnSomeTable, OnTheTable};
 use super::route::Route;
 use crate::auth::Right::{Admin, Read, Write};
 
-pub(super) use locks::TableLocks;
-
 pub(super) const PREFIX: &str = "/v1/";
 
-/// The server version that we report. From this one on, the client sends a text query's options, which
-/// we must see to refuse them. From the next on, it would spread one `add` over several requests.
+/// The server version that we report. From this one on, the client sends structured text queries.
+/// From the next on, it would spread one `add` over several requests.
 const DIALECT_VERSION: &str = "0.3.0";
 
 pub(super) fn routes() -> impl Iterator<Item = Route> {
@@ -49,6 +48,8 @@ fn table() -> Vec<Route> {
     const POST: Method = Method::POST;
     let (some, any) = (OnSomeTable(&[]), OnTheTable(&[]));
     let (read, write, admin) = (OnTheTable(&[Read]), OnTheTable(&[Write]), OnTheTable(&[Admin]));
+    // The count would tell a token that may not read what the rows hold.
+    let by_filter = OnTheTable(&[Read, Write]);
     let (rows, json) = (Other(ARROW_STREAM), Other("application/json"));
     vec![
         Route::new(GET, "namespace/{namespace}/list", some, tables::list_namespaces, "List the namespaces in the root: none"),
@@ -61,8 +62,24 @@ fn table() -> Vec<Route> {
         Route::new(POST, "table/{table}/version/list", read, tables::versions, "List the base table's versions").read(),
         Route::new(POST, "table/{table}/insert", write, writes::insert, "Add rows").takes(rows),
         Route::new(POST, "table/{table}/merge_insert", write, writes::merge, "Update and insert rows by key").takes(rows),
-        // The count would tell a token that may not read what the rows hold.
-        Route::new(POST, "table/{table}/delete", OnTheTable(&[Read, Write]), writes::delete, "Delete by a filter").takes(json),
+        Route::new(POST, "table/{table}/update", by_filter, writes::update, "Update by a filter").takes(json),
+        Route::new(POST, "table/{table}/delete", by_filter, writes::delete, "Delete by a filter").takes(json),
+        Route::new(POST, "table/{table}/add_columns", admin, columns::add, "Add columns").takes(json),
+        Route::new(POST, "table/{table}/alter_columns", admin, columns::alter, "Change columns").takes(json),
+        Route::new(POST, "table/{table}/update_field_metadata", admin, columns::update_metadata, "Change the metadata of fields").takes(json),
+        Route::new(POST, "table/{table}/drop_columns", admin, columns::drop, "Drop columns").takes(json),
+        Route::new(POST, "table/{table}/tags/list", read, history::tags, "List the tags").read(),
+        Route::new(POST, "table/{table}/tags/version", read, history::tag, "Get a tag's version").read().takes(json),
+        Route::new(POST, "table/{table}/tags/create", admin, history::create_tag, "Tag a version").takes(json),
+        Route::new(POST, "table/{table}/tags/update", admin, history::move_tag, "Move a tag").takes(json),
+        Route::new(POST, "table/{table}/tags/delete", admin, history::delete_tag, "Delete a tag").takes(json),
+        Route::new(POST, "table/{table}/branches/list", read, history::branches, "List the branches").read(),
+        Route::new(POST, "table/{table}/branches/create", admin, history::create_branch, "Start a branch").takes(json),
+        Route::new(POST, "table/{table}/branches/delete", admin, history::delete_branch, "Delete a branch").takes(json),
+        Route::new(POST, "table/{table}/restore", admin, history::restore, "Go on from an earlier version").takes(json),
+        Route::new(POST, "table/{table}/stats", any, tables::stats, "Count rows, bytes and fragments").read(),
+        Route::new(POST, "table/{table}/explain_plan", read, query::explain, "Get a query's plan").read().takes(json),
+        Route::new(POST, "table/{table}/analyze_plan", read, query::analyze, "Run a query, and get its plan with times").read().takes(json),
         Route::new(POST, "table/{table}/count_rows", read, query::count, "Count rows").read(),
         Route::new(POST, "table/{table}/query", read, query::run, "Scan or search").read().takes(json)
             .gives(Other("application/vnd.apache.arrow.file")),
@@ -70,6 +87,7 @@ fn table() -> Vec<Route> {
         Route::new(POST, "table/{table}/create_scalar_index", admin, indexes::create, "Build an index").takes(json),
         Route::new(POST, "table/{table}/index/list", any, indexes::list, "List the indexes").read(),
         Route::new(POST, "table/{table}/index/{index}/stats", any, indexes::stats, "Get an index's coverage").read(),
+        Route::new(POST, "table/{table}/index/{index}/prewarm", read, indexes::prewarm, "Load an index into the cache").read(),
         Route::new(POST, "table/{table}/index/{index}/drop", admin, indexes::drop, "Drop an index"),
     ]
 }

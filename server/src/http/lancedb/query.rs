@@ -1,38 +1,39 @@
-//! Scans, counts and searches.
+//! Scans, counts and searches, and their plans.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
 use axum::Json;
 use axum::response::Response;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, TryStreamExt};
 use memwal_decode::Encoding;
-use memwal_query::{Cost, Rows, Scan, Search};
-use memwal_schema::Metric;
+use memwal_query::{Cost, Explain, Ordering, Output, Read, Scan, Search};
+use memwal_schema::{IndexKind, Metric};
+use memwal_storage::TableName;
+use memwal_table::snapshot::At;
+use memwal_table::{Base, dotted_name};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};
 use super::unsupported;
+use crate::http::App;
 use crate::http::api::reads::Accepted;
 use crate::http::error::{ApiError, Result};
 
-/// What a search adds to each row.
-const MEASURES: [&str; 2] = ["_distance", "_score"];
-/// Row ids and addresses, which change as a row is flushed and merged.
-const ROW_PLACES: [&str; 3] = ["_rowid", "_rowaddr", "_rowoffset"];
-
 pub(super) async fn count(call: Call) -> Result<Json<usize>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
-        let scan = Scan {
-            filter: options.take("predicate")?,
-            columns: Some(Vec::new()),
-            at: options.at()?,
-        };
+        let (scan, mut at) = (
+            Scan::of(Vec::new(), options.take("predicate")?),
+            options.at()?,
+        );
         options.finish()?;
+        if scan.needs_version() {
+            at = app.as_version(&name, at).await?;
+        }
         let rows = app
             .queries
-            .scan(app.engine.reader(&name, None).await?, scan);
+            .scan(app.engine.reader(&name, None).await?, scan, at);
         let count = async {
             let batches = rows.await?.batches;
             let add =
@@ -45,92 +46,161 @@ pub(super) async fn count(call: Call) -> Result<Json<usize>> {
 }
 
 pub(super) async fn run(call: Call) -> Result<Response> {
-    call.on_table(async |app, name, Call { mut options, .. }| {
-        let at = options.at()?;
-        let filter: Option<String> = options.take("filter")?;
-        let columns = columns(&mut options)?;
-        let limit: usize = options.require("k")?;
-        let offset: usize = options.take("offset")?.unwrap_or(0);
-        let search = search(&mut options)?;
-        if options.take("prefilter")? == Some(false) && search.is_some() && filter.is_some() {
-            let what = "filtering after the search (`prefilter` = false)";
-            return Err(unsupported(what));
-        }
-        options.allow(&json!({ "fast_search": false, "use_lsm": true }));
-        options.finish()?;
-
-        let reader = app.engine.reader(&name, None).await?;
-        let as_file = Accepted(Encoding::ArrowFile);
-        let Some(mut search) = search else {
-            let scan = Scan {
-                filter,
-                columns,
-                at,
-            };
-            let rows = app.queries.scan(reader, scan);
-            let page = async move { Ok(rows.await?.page(offset, limit)) };
-            return as_file.answer(&app, Cost::Scan, page).await;
+    call.on_table(async |app, name, call| {
+        let base = app.base(&name).await?;
+        let (read, mut at) = parse(&base, call.options)?;
+        let needs_version = match &read {
+            Read::Scan(scan) => scan.needs_version(),
+            Read::Search(search) => search.needs_version(&base),
         };
-        search.filter = filter;
-        search.k = Some(limit.saturating_add(offset).max(1));
-        search.columns = columns.clone();
-        if let Some(names) = &mut search.columns {
-            names.retain(|name| !MEASURES.contains(&name.as_str()));
+        if needs_version {
+            at = app.as_version(&name, at).await?;
         }
-        let hits = app.queries.search(reader, search, at);
-        let columns = columns.unwrap_or_default();
-        let page = async move { in_order(hits.await?.page(offset, limit), &columns) };
-        as_file.answer(&app, Cost::Scan, page).await
+        let reader = app.engine.reader(&name, None).await?;
+        let rows = match read {
+            Read::Scan(scan) => app.queries.scan(reader, scan, at).boxed(),
+            Read::Search(search) => app.queries.search(reader, *search, at).boxed(),
+        };
+        Accepted(Encoding::ArrowFile)
+            .answer(&app, Cost::Scan, rows)
+            .await
     })
     .await
 }
 
-fn columns(options: &mut Options) -> Result<Option<Vec<String>>> {
+pub(super) async fn explain(call: Call) -> Result<Json<String>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let (verbose, query) = (
+            options.take("verbose")?.unwrap_or(false),
+            options.require("query")?,
+        );
+        options.finish()?;
+        plan(&app, &name, query, Explain::Plan { verbose }).await
+    })
+    .await
+}
+
+pub(super) async fn analyze(call: Call) -> Result<Json<String>> {
+    call.on_table(async |app, name, call| plan(&app, &name, call.options, Explain::Analyze).await)
+        .await
+}
+
+async fn plan(app: &App, name: &TableName, query: Options, how: Explain) -> Result<Json<String>> {
+    let (read, at) = parse(&*app.base(name).await?, query)?;
+    let at = app.as_version(name, at).await?;
+    let plan = app
+        .queries
+        .explain(app.engine.reader(name, None).await?, read, at, how);
+    Ok(Json(app.runner.compute(plan).await?))
+}
+
+fn parse(base: &Base, mut options: Options) -> Result<(Read, At)> {
+    let (at, filter, output) = (
+        options.at()?,
+        options.take("filter")?,
+        output(&mut options)?,
+    );
+    let search = search(base, &mut options)?;
+    options.allow(&json!({ "use_lsm": true, "use_rte": true, "approx_mode": "normal" }));
+    options.finish()?;
+    if search.vectors.is_empty() && search.text.is_none() && search.text_query.is_none() {
+        return Ok((Read::Scan(Scan { filter, output }), at));
+    }
+    let search = Search {
+        limit: output.limit,
+        filter,
+        columns: output.columns,
+        select: output.expressions.into_iter().collect(),
+        with_row_id: output.with_row_id,
+        order_by: output.order_by,
+        offset: output.offset,
+        ..search
+    };
+    Ok((Read::Search(search.into()), at))
+}
+
+fn output(options: &mut Options) -> Result<Output> {
     #[derive(Deserialize)]
     #[serde(untagged, deny_unknown_fields)]
     enum Selection {
-        LanceDb(Vec<String>),
-        Namespace { column_names: Option<Vec<String>> },
+        Names(Vec<String>),
+        Namespace {
+            column_names: Option<Vec<String>>,
+            column_aliases: Option<BTreeMap<String, String>>,
+        },
+        Expressions(BTreeMap<String, String>),
     }
-    let names = match options.take("columns") {
-        Ok(Some(Selection::LanceDb(names))) => Some(names),
-        Ok(Some(Selection::Namespace { column_names })) => column_names,
-        Ok(None) => None,
-        Err(_) => return Err(unsupported("selecting anything but columns by their names")),
+    #[derive(Deserialize)]
+    struct SortKey {
+        column_name: String,
+        ascending: bool,
+        nulls_first: bool,
+    }
+    let (columns, expressions) = match options.take("columns")? {
+        Some(Selection::Names(names)) => (Some(names), None),
+        Some(Selection::Namespace {
+            column_names,
+            column_aliases,
+        }) => (column_names, column_aliases),
+        Some(Selection::Expressions(expressions)) => (None, Some(expressions)),
+        None => (None, None),
     };
-    let is_row_place = |name: &String| ROW_PLACES.contains(&name.as_str());
-    if options.take("with_row_id")? == Some(true) || names.iter().flatten().any(is_row_place) {
-        // The client looks for this wording, and then joins the halves of a hybrid search by the key instead.
-        let what = "the log does not support with_row_id, so asking for row ids or offsets";
-        return Err(unsupported(what));
-    }
-    Ok(names)
+    let ordering = |key: SortKey| Ordering {
+        column: key.column_name,
+        descending: !key.ascending,
+        nulls_first: key.nulls_first,
+    };
+    let keys: Vec<SortKey> = options.take("order_by")?.unwrap_or_default();
+    Ok(Output {
+        columns,
+        expressions: expressions.into_iter().flatten().collect(),
+        with_row_id: options.take("with_row_id")?.unwrap_or(false),
+        order_by: keys.into_iter().map(ordering).collect(),
+        offset: options.take("offset")?.unwrap_or(0),
+        limit: Some(options.require("k")?),
+    })
 }
 
-/// `None` for a scan.
-fn search(options: &mut Options) -> Result<Option<Search>> {
-    let vector = vector(options)?;
+/// What to search for. For a scan it has neither vectors nor text.
+fn search(base: &Base, options: &mut Options) -> Result<Search> {
+    let (vectors, column) = (vectors(options)?, options.take::<String>("vector_column")?);
+    let nprobes = options.take("nprobes")?;
     let mut search = Search {
-        column: options.take("vector_column")?.filter(|_| vector.is_some()),
-        vector,
+        column: column
+            .filter(|_| !vectors.is_empty())
+            .map(|path| dotted_name(&path))
+            .transpose()?,
+        vectors,
         metric: metric(options, "distance_type")?,
-        nprobes: options
-            .take("minimum_nprobes")?
-            .or(options.take("nprobes")?),
+        lower_bound: options.take("lower_bound")?,
+        upper_bound: options.take("upper_bound")?,
+        nprobes: options.take("minimum_nprobes")?.or(nprobes),
+        // 0 stands for no limit.
+        max_nprobes: options
+            .take("maximum_nprobes")?
+            .or(nprobes)
+            .filter(|most| *most > 0),
+        ef: options.take("ef")?,
         refine_factor: options.take("refine_factor")?,
         exact: options.take("bypass_vector_index")?.unwrap_or(false),
+        fast_search: options.take("fast_search")?.unwrap_or(false),
+        postfilter: options.take("prefilter")? == Some(false),
         ..Search::default()
     };
-    // To search more partitions finds no worse rows, and `ef` tunes a kind of index that we never build.
-    options.ignore(&["maximum_nprobes", "ef"]);
     if let Some(query) = options.take::<Value>("full_text_query")? {
-        if search.vector.is_some() {
+        if !search.vectors.is_empty() {
             return Err(unsupported("a vector and a text in one query"));
         }
-        let (text, column) = text(&query)?;
-        (search.text, search.column) = (Some(text), column);
+        let query = structured(&query)?;
+        match plain_match(base, &query) {
+            Some((words, column)) => {
+                (search.text, search.column) =
+                    (Some(words.into()), column.map(dotted_name).transpose()?)
+            }
+            None => search.text_query = Some(query),
+        }
     }
-    Ok((search.vector.is_some() || search.text.is_some()).then_some(search))
+    Ok(search)
 }
 
 pub(super) fn metric(options: &mut Options, name: &str) -> Result<Option<Metric>> {
@@ -140,68 +210,68 @@ pub(super) fn metric(options: &mut Options, name: &str) -> Result<Option<Metric>
     options.word(name)?.map(parse).transpose()
 }
 
-fn vector(options: &mut Options) -> Result<Option<Vec<f64>>> {
-    let given: Value = options.take("vector")?.unwrap_or_default();
-    if given[0].is_array() || given["multi_vector"][0].is_array() {
-        return Err(unsupported("a search for several vectors"));
+fn vectors(options: &mut Options) -> Result<Vec<Vec<f64>>> {
+    let mut given: Value = options.take("vector")?.unwrap_or_default();
+    if given.is_object() {
+        let name = if given["multi_vector"][0].is_array() {
+            "multi_vector"
+        } else {
+            "single_vector"
+        };
+        given = given[name].take();
     }
-    let numbers = match given.is_object() {
-        true => &given["single_vector"],
-        false => &given,
+    let list = match &given[0] {
+        Value::Null if given.is_null() || given == json!([]) => json!([]),
+        Value::Array(_) => given,
+        _ => json!([given]),
     };
-    let vector = Option::<Vec<f64>>::deserialize(numbers)
-        .map_err(|error| ApiError::bad_request(format!("`vector`: {error}")))?;
-    Ok(vector.filter(|vector| !vector.is_empty()))
+    serde_json::from_value(list)
+        .map_err(|error| ApiError::bad_request(format!("`vector`: {error}")))
 }
 
-/// The words of a plain query, and the column if it names one.
-fn text(query: &Value) -> Result<(String, Option<String>)> {
-    let query = ["string_query", "structured_query"]
+/// A text query of either dialect as one of Lance's.
+fn structured(query: &Value) -> Result<Value> {
+    let wrappers = ["string_query", "structured_query"];
+    let query = wrappers
         .iter()
-        .find_map(|name| query.get(name))
+        .find_map(|name| query.get(name).filter(|inner| !inner.is_null()))
         .unwrap_or(query);
-    let options = |value| {
-        Options::deserialize(value)
-            .map_err(|_| unsupported("a text query other than a plain match"))
+    let Some(words) = query["query"].as_str() else {
+        return Ok(query["query"].clone());
     };
-    if query["query"].is_string() {
-        let mut options = options(query)?;
-        let words = options.require("query")?;
-        let mut columns: Vec<String> = options.take("columns")?.unwrap_or_default();
-        if columns.len() > 1 {
-            return Err(unsupported("a text search in several columns"));
+    let columns =
+        Option::<Vec<String>>::deserialize(&query["columns"]).map_err(ApiError::bad_request)?;
+    Ok(match columns.unwrap_or_default().as_slice() {
+        columns @ [_, _, ..] => json!({ "multi_match": { "query": words, "columns": columns } }),
+        columns => {
+            json!({ "match": { "terms": words, "column": columns.first(), "fuzziness": 0 } })
         }
-        return options.finish().map(|()| (words, columns.pop()));
-    }
-    let mut options = options(&query["query"]["match"])?;
-    let (words, column) = (options.require("terms")?, options.take("column")?);
-    if let Some(operator) = options.word("operator")?
-        && operator != "or"
-    {
-        return Err(unsupported(format!("the operator `{operator}`")));
-    }
-    // A null leaves the fuzziness to the words' lengths.
-    if query["query"]["match"].get("fuzziness") == Some(&Value::Null) {
-        return Err(unsupported("a fuzzy search"));
-    }
-    // These two bound a fuzzy search.
-    options.ignore(&["max_expansions", "prefix_length"]);
-    options.allow(&json!({ "boost": 1.0, "fuzziness": 0 }));
-    options.finish().map(|()| (words, column))
+    })
 }
 
-/// A search puts its measure last, unless `names` lists it elsewhere.
-fn in_order(rows: Rows, names: &[String]) -> memwal_query::Result<Rows> {
-    let mut indices: Vec<_> = (0..rows.schema.fields().len()).collect();
-    indices.sort_by_key(|index| {
-        let name = rows.schema.field(*index).name();
-        let position = names.iter().position(|listed| listed == name);
-        position.unwrap_or(usize::MAX)
-    });
-    let schema = Arc::new(rows.schema.project(&indices)?);
-    let batches = rows.batches.map(move |batch| Ok(batch?.project(&indices)?));
-    Ok(Rows {
-        schema,
-        batches: batches.boxed(),
-    })
+/// The words of a query that asks for nothing more, and its column. Such a search needs no sync.
+fn plain_match<'a>(base: &Base, query: &'a Value) -> Option<(&'a str, Option<&'a str>)> {
+    let is_plain = |(name, value): (&String, &Value)| match name.as_str() {
+        // The last two bound a fuzzy search.
+        "terms" | "column" | "max_expansions" | "prefix_length" => true,
+        "operator" => value
+            .as_str()
+            .is_some_and(|word| word.eq_ignore_ascii_case("or")),
+        "boost" => *value == 1.0,
+        // A null leaves the fuzziness to the words' lengths.
+        "fuzziness" => *value == 0,
+        _ => value.is_null(),
+    };
+    let (options, column) = (
+        query["match"].as_object()?,
+        query["match"]["column"].as_str(),
+    );
+    // With no column, Lance searches all that have a text index.
+    let indexes = base
+        .index_status()
+        .into_iter()
+        .filter(|index| index.kind == Some(IndexKind::Fts));
+    let is_one_column = column.is_some() || indexes.count() < 2;
+    let words = options.get("terms")?.as_str()?;
+    (is_one_column && options.iter().all(is_plain)).then_some((words, column))
 }

@@ -1,4 +1,4 @@
-//! Listing, describing and dropping tables.
+//! Listing, describing and dropping tables, and naming the version that holds a change.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -6,7 +6,7 @@ use axum::Json;
 use lance_namespace::schema::arrow_schema_to_json;
 use memwal_storage::TableName;
 use memwal_table::snapshot::At;
-use memwal_table::{schema_as_json, schema_with_key_markers};
+use memwal_table::{file_bytes, schema_as_json, schema_with_key_markers};
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -17,6 +17,9 @@ use crate::http::error::Result;
 
 /// Opening a table is a read, and must not hang on a merger that is down.
 const MAX_SYNC_TIME: Duration = Duration::from_secs(10);
+
+/// As LanceDB counts them.
+const SMALL_FRAGMENT_ROWS: usize = 100_000;
 
 pub(super) async fn list_namespaces(call: Call) -> Result<Json<Value>> {
     call.check_root()?;
@@ -49,9 +52,8 @@ pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
         call.options
             .allow(&json!({ "with_table_uri": false, "vend_credentials": false }));
         call.options.finish()?;
-        let is_whole = at != At::Now || try_sync(&app, &name).await;
+        let is_whole = at != At::Now || try_sync(&app, &name).await.is_some();
         let base = app.base_at(&name, at).await?;
-        // The client joins the halves of a hybrid search by the marked key.
         let columns = &schema_with_key_markers(&base);
         // LanceDB's client needs a number, and no table has a version 0.
         let unknown = call.is_lancedb.then_some(0);
@@ -83,10 +85,52 @@ pub(super) async fn exists(call: Call) -> Result<Json<Value>> {
     .await
 }
 
-/// Returns whether the base table holds every acknowledged write. Only then may a reply name its version.
-async fn try_sync(app: &App, name: &TableName) -> bool {
-    let synced = tokio::time::timeout(MAX_SYNC_TIME, app.engine.sync(name)).await;
-    matches!(synced, Ok(Ok(_)))
+/// A version that holds every acknowledged write. A reply may name no other.
+async fn try_sync(app: &App, name: &TableName) -> Option<u64> {
+    tokio::time::timeout(MAX_SYNC_TIME, app.engine.sync(name))
+        .await
+        .ok()?
+        .ok()
+}
+
+/// The reply to a change, with a version that holds it. The change is durable even if none does yet.
+pub(super) async fn with_version(
+    app: &App,
+    name: &TableName,
+    mut reply: Value,
+) -> Result<Json<Value>> {
+    // No table has a version 0.
+    reply["version"] = try_sync(app, name).await.unwrap_or(0).into();
+    Ok(Json(reply))
+}
+
+pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let at = options.at()?;
+        options.finish()?;
+        let base = app.base_at(&name, app.as_version(&name, at).await?).await?;
+        let fragments = base.dataset().fragments().iter();
+        let mut lengths: Vec<_> = fragments.clone().filter_map(|fragment| fragment.physical_rows).collect();
+        lengths.sort_unstable();
+        let stored: usize = lengths.iter().sum();
+        let at_percent = |percent: usize| lengths.get(lengths.len() * percent / 100).unwrap_or(&0);
+        let index_bytes = base.index_segments().filter_map(|segment| segment.total_size_bytes());
+        Ok(Json(json!({
+            "total_bytes": fragments.map(file_bytes).chain(index_bytes).sum::<u64>(),
+            "num_rows": base.rows(),
+            "num_deleted_rows": stored - base.rows(),
+            "num_indices": base.indexes().len(),
+            "fragment_stats": {
+                "num_fragments": lengths.len(),
+                "num_small_fragments": lengths.partition_point(|rows| *rows < SMALL_FRAGMENT_ROWS),
+                "lengths": {
+                    "min": at_percent(0), "p25": at_percent(25), "p50": at_percent(50), "p75": at_percent(75),
+                    "p99": at_percent(99), "max": lengths.last().unwrap_or(&0), "mean": stored / lengths.len().max(1),
+                },
+            },
+        })))
+    })
+    .await
 }
 
 pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
@@ -103,15 +147,20 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
 pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
         call.options.allow(&json!({ "descending": false }));
+        let at = At::on_branch(call.options.take("branch")?, None);
         call.options.finish()?;
-        try_sync(&app, &name).await;
-        let versions = app
-            .engine
-            .reader(&name, None)
-            .await?
-            .versions()
-            .list()
-            .await?;
+        let versions = match at {
+            At::Now => {
+                try_sync(&app, &name).await;
+                app.engine
+                    .reader(&name, None)
+                    .await?
+                    .versions()
+                    .list()
+                    .await?
+            }
+            branch => app.base_at(&name, branch).await?.versions().await?,
+        };
         let versions: Vec<_> = versions.into_iter().map(describe_version).collect();
         Ok(Json(json!({ "versions": versions })))
     })

@@ -1,4 +1,4 @@
-//! The calls that write rows. No reply names a version, since none holds the write yet.
+//! The calls that write rows. Each goes through the log, and then waits for a version that holds it.
 
 use std::sync::Arc;
 
@@ -6,25 +6,26 @@ use arrow::datatypes::Schema;
 use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-use futures::TryStreamExt;
 use lance_namespace::ErrorCode;
-use memwal_decode::{Body, Encoding, Format};
-use memwal_ingest::{Condition, Op, Reservation, WriteRequest, delete_by_address};
-use memwal_query::{Cost, Scan, encode};
+use memwal_decode::{Body, Format};
+use memwal_ingest::{Condition, IfExists, Op, WriteRequest};
 use memwal_storage::TableName;
+use memwal_table::snapshot::At;
 use serde_json::{Value, json};
 
-use super::call::Call;
+use super::call::{Call, Options};
+use super::tables::with_version;
 use super::unsupported;
 use crate::auth::Right;
 use crate::http::App;
 use crate::http::api::tables::check_unfed;
 use crate::http::body::Incoming;
+use crate::http::conditional::{self, Merge, Merged, Rule};
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::require_on;
 
 /// A call whose body is Arrow rows.
-pub(super) struct WithRows(Call, WriteRequest);
+pub(super) struct WithRows(pub(super) Call, pub(super) WriteRequest);
 
 impl FromRequest<Arc<App>> for WithRows {
     type Rejection = ApiError;
@@ -56,14 +57,14 @@ fn lacks_a_column(given: &Schema, stored: &Schema) -> bool {
     names.any(|name| given.fields().find(name).is_none())
 }
 
-fn columns_of(app: &App, rows: &WriteRequest) -> memwal_ingest::Result<Schema> {
+pub(super) fn columns_of(app: &App, rows: &WriteRequest) -> memwal_ingest::Result<Schema> {
     Ok(rows.body.arrow_schema(&app.engine.options().limits)?)
 }
 
 /// The client repeats a call after a 503, but not after a 507. If the rows have landed, a repeat would
-/// add them twice.
-fn unrepeatable(error: memwal_ingest::Error) -> ApiError {
-    let mut error = ApiError::from(error);
+/// add or update them twice.
+fn unrepeatable(error: impl Into<ApiError>) -> ApiError {
+    let mut error = error.into();
     if error.status == StatusCode::SERVICE_UNAVAILABLE {
         error.status = StatusCode::INSUFFICIENT_STORAGE;
         error.message += "; the rows may have been written, so look before you repeat the call";
@@ -86,7 +87,16 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
         }
         let _lock = app.table_locks.alone(&name).await?;
         let given = columns_of(&app, &rows)?;
-        let created = app.engine.writes().create_exact(&name, rows, replace).await;
+        let if_exists = if replace {
+            IfExists::Replace
+        } else {
+            IfExists::Keep
+        };
+        let created = app
+            .engine
+            .writes()
+            .create_exact(&name, rows, if_exists)
+            .await;
         let is_created = created.map_err(unrepeatable)?;
         let base = app.base(&name).await?;
         let stored = base.layout().columns();
@@ -104,73 +114,146 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
     .await
 }
 
-pub(super) async fn insert(WithRows(call, mut rows): WithRows) -> Result<Json<Value>> {
+pub(super) async fn insert(WithRows(call, rows): WithRows) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
-        if let Some(mode) = call.options.word("mode")?.filter(|mode| mode != "append") {
-            return Err(unsupported(format!("adding rows in the mode `{mode}`")));
-        }
+        let mode = call.options.word("mode")?;
+        let at = At::on_branch(call.options.take("branch")?, None);
         call.options.finish()?;
-        // Setting a key takes the table lock exclusively, so `is_keyed` cannot change while we hold it.
-        let shared = app.table_locks.shared(&name).await?;
-        let base = app.base(&name).await?;
-        let _lock = match base.layout().is_keyed() {
-            true => {
-                drop(shared);
-                app.table_locks.alone(&name).await?
+        match (mode.as_deref().unwrap_or("append"), at) {
+            ("append", At::Branch(branch, _)) => append_to_branch(&app, &name, &branch, rows).await,
+            ("append", _) => {
+                let inserted = append(&app, &name, rows).await?;
+                with_version(&app, &name, json!({ "num_inserted_rows": inserted })).await
             }
-            false => shared,
-        };
-        // Lance would keep both rows of a key, and memwal only the new one.
-        rows.condition = Some(Condition::MustBeAbsent);
-        let written = app.engine.writes().write(&name, rows).await;
-        let written = written.map_err(unrepeatable)?;
-        Ok(Json(json!({ "num_inserted_rows": written.accepted })))
+            ("overwrite", At::Now) => {
+                require_on(&call.grant, &[Right::Admin], name.as_str())?;
+                check_unfed(&app, &name)?;
+                let _lock = app.table_locks.alone(&name).await?;
+                app.base(&name).await?;
+                let replaced = app
+                    .engine
+                    .writes()
+                    .create_exact(&name, rows, IfExists::ReplaceRows)
+                    .await;
+                replaced.map_err(unrepeatable)?;
+                with_version(&app, &name, json!({})).await
+            }
+            (mode, _) => Err(unsupported(format!(
+                "adding rows here in the mode `{mode}`"
+            ))),
+        }
     })
     .await
 }
 
-pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Value>> {
-    call.on_table(async |app, name, Call { mut options, .. }| {
-        let on: Vec<String> = options.require("on")?;
-        let updates = options.take("when_matched_update_all")?.unwrap_or(false);
-        let inserts = options.take("when_not_matched_insert_all")?;
-        let condition = match (updates, inserts.unwrap_or(false)) {
-            (true, true) => Condition::Always,
-            (true, false) => Condition::IfPresent,
-            (false, true) => Condition::IfAbsent,
-            (false, false) => return Err(unsupported("a merge that neither updates nor inserts")),
-        };
-        options.ignore(&["use_index", "timeout"]);
-        options.allow(&json!({ "when_not_matched_by_source_delete": false, "use_lsm": true }));
-        options.finish()?;
-        let given = columns_of(&app, &rows)?;
-        if let Some(absent) = on.iter().find(|name| given.fields().find(name).is_none()) {
-            let message = format!("the rows have no column `{absent}` to merge on");
-            return Err(ApiError::bad_request(message));
+async fn append(app: &App, name: &TableName, mut rows: WriteRequest) -> Result<usize> {
+    // Setting a key takes the table lock exclusively, so `is_keyed` cannot change while we hold it.
+    let shared = app.table_locks.shared(name).await?;
+    let _lock = match app.base(name).await?.layout().is_keyed() {
+        true => {
+            drop(shared);
+            app.table_locks.alone(name).await?
         }
+        false => shared,
+    };
+    // Lance would keep both rows of a key, and memwal only the new one.
+    rows.condition = Some(Condition::MustBeAbsent);
+    Ok(app
+        .engine
+        .writes()
+        .write(name, rows)
+        .await
+        .map_err(unrepeatable)?
+        .accepted)
+}
 
-        let base = app.base(&name).await?;
-        let is_patch = updates && lacks_a_column(&given, base.layout().columns());
-        rows.op = if is_patch { Op::Patch } else { Op::Upsert };
-        rows.condition = Some(condition);
-        check_key(&app, &name, &on, &rows).await?;
-        let _lock = match condition {
-            Condition::Always => app.table_locks.shared(&name).await?,
-            _ => app.table_locks.alone(&name).await?,
-        };
-        let written = app.engine.writes().write(&name, rows).await?;
-        // A row with a stale sequence is one that would have been an update.
-        let matched = if updates { written.matched } else { 0 };
-        let updated = matched.saturating_sub(written.stale);
-        Ok(Json(json!({
-            "num_updated_rows": updated,
-            "num_inserted_rows": written.accepted.saturating_sub(updated),
-            "num_deleted_rows": 0,
-            "num_attempts": 1,
-            "num_rows": written.accepted,
-        })))
-    })
+async fn append_to_branch(
+    app: &App,
+    name: &TableName,
+    branch: &str,
+    rows: WriteRequest,
+) -> Result<Json<Value>> {
+    let table = app.engine.catalog().table(name).await?;
+    let refs = table.table().refs();
+    let base = refs.checkout(branch, None).await?;
+    let batches = app
+        .engine
+        .writes()
+        .preview(&rows, base.layout().columns(), &[])
+        .await?;
+    let version = refs
+        .append(branch, &base, &batches)
+        .await
+        .map_err(unrepeatable)?;
+    Ok(Json(json!({ "version": version })))
+}
+
+pub(super) async fn merge(WithRows(call, mut rows): WithRows) -> Result<Json<Value>> {
+    call.on_table(
+        async |app,
+               name,
+               Call {
+                   mut options, grant, ..
+               }| {
+            let on: Vec<String> = options.require("on")?;
+            let merge = Merge {
+                update: rule(&mut options, "when_matched_update_all")?,
+                inserts: options
+                    .take("when_not_matched_insert_all")?
+                    .unwrap_or(false),
+                delete: rule(&mut options, "when_not_matched_by_source_delete")?,
+            };
+            options.ignore(&["use_index", "timeout"]);
+            options.allow(&json!({ "use_lsm": true, "use_rte": true }));
+            options.finish()?;
+            if merge.update == Rule::Never && !merge.inserts && merge.delete == Rule::Never {
+                return Err(unsupported(
+                    "a merge that neither updates nor inserts nor deletes",
+                ));
+            }
+            if matches!(merge.update, Rule::Where(_)) || merge.delete != Rule::Never {
+                require_on(&grant, &[Right::Read], name.as_str())?;
+            }
+            let given = columns_of(&app, &rows)?;
+            if let Some(absent) = on.iter().find(|name| given.fields().find(name).is_none()) {
+                let message = format!("the rows have no column `{absent}` to merge on");
+                return Err(ApiError::bad_request(message));
+            }
+
+            let is_partial = lacks_a_column(&given, app.base(&name).await?.layout().columns());
+            rows.op = if is_partial { Op::Patch } else { Op::Upsert };
+            rows.condition = Some(Condition::Always);
+            check_key(&app, &name, &on, &rows).await?;
+            let is_upsert =
+                merge.update == Rule::Always && merge.inserts && merge.delete == Rule::Never;
+            let lock = match is_upsert {
+                true => app.table_locks.shared(&name).await?,
+                false => app.table_locks.alone(&name).await?,
+            };
+            let Merged { written, updated } = conditional::merge(&app, &name, rows, &merge).await?;
+            drop(lock);
+            let reply = json!({
+                "num_updated_rows": updated,
+                "num_inserted_rows": written.accepted.saturating_sub(updated),
+                "num_deleted_rows": written.deleted,
+                "num_attempts": 1,
+                "num_rows": written.accepted,
+            });
+            with_version(&app, &name, reply).await
+        },
+    )
     .await
+}
+
+/// A flag, and the filter that narrows it.
+fn rule(options: &mut Options, name: &str) -> Result<Rule> {
+    Ok(
+        match (options.take(name)?, options.take(&format!("{name}_filt"))?) {
+            (Some(true), Some(filter)) => Rule::Where(filter),
+            (Some(true), None) => Rule::Always,
+            _ => Rule::Never,
+        },
+    )
 }
 
 /// LanceDB's tables have no key, so one that its client created takes that of its first merge.
@@ -188,54 +271,39 @@ async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteReque
     Ok(())
 }
 
-pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
-    call.on_table(async |app, name, mut call| {
-        let filter: String = call.options.require("predicate")?;
-        call.options.finish()?;
-        let _lock = app.table_locks.alone(&name).await?;
-        let base = app.base(&name).await?;
-        let key = base.settings().key.clone();
-        let deleted = match key.is_empty() {
-            true => {
-                let find = |reader| {
-                    app.runner
-                        .compute(app.queries.base_addresses(reader, filter.clone()))
-                };
-                delete_by_address::<_, _, ApiError>(&app.engine, &name, find).await?
-            }
-            false => delete_by_key(&app, &name, filter, key).await?,
-        };
-        Ok(Json(json!({ "num_deleted_rows": deleted })))
-    })
+pub(super) async fn update(call: Call) -> Result<Json<Value>> {
+    call.on_table(
+        async |app,
+               name,
+               Call {
+                   mut options,
+                   is_lancedb,
+                   ..
+               }| {
+            let (set, filter) = (options.require("updates")?, options.take("predicate")?);
+            options.finish()?;
+            let _lock = app.table_locks.alone(&name).await?;
+            let updated = conditional::update(&app, &name, set, filter)
+                .await
+                .map_err(unrepeatable)?;
+            let count = if is_lancedb {
+                "rows_updated"
+            } else {
+                "updated_rows"
+            };
+            with_version(&app, &name, json!({ count: updated })).await
+        },
+    )
     .await
 }
 
-/// All keys are found first, so that a filter which fails half-way deletes nothing.
-async fn delete_by_key(
-    app: &App,
-    name: &TableName,
-    filter: String,
-    key: Vec<String>,
-) -> Result<u64> {
-    let scan = Scan {
-        filter: Some(filter),
-        columns: Some(key),
-        ..Scan::default()
-    };
-    let keys = app.queries.scan(app.engine.reader(name, None).await?, scan);
-    let encoded = async { encode(keys.await?, Encoding::Arrow, &[]) };
-    let mut chunks = app.runner.run(Cost::Scan, encoded).await?;
-    let (mut body, mut memory) = (Vec::new(), Reservation::default());
-    while let Some(chunk) = chunks.try_next().await? {
-        let bytes = body.len() + chunk.len();
-        if bytes > app.engine.options().request_bytes {
-            let message = "the keys to delete are more than a request may hold; narrow the filter";
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
-        app.engine.row_pool().reserve(&mut memory, bytes).await?;
-        body.extend_from_slice(&chunk);
-    }
-    let mut request = WriteRequest::new(Body::new(body.into(), Format::Arrow), memory);
-    request.op = Op::Delete;
-    Ok(app.engine.writes().write(name, request).await?.accepted as u64)
+pub(super) async fn delete(call: Call) -> Result<Json<Value>> {
+    call.on_table(async |app, name, Call { mut options, .. }| {
+        let filter = options.require("predicate")?;
+        options.finish()?;
+        let _lock = app.table_locks.alone(&name).await?;
+        let deleted = conditional::delete(&app, &name, filter).await?;
+        with_version(&app, &name, json!({ "num_deleted_rows": deleted })).await
+    })
+    .await
 }

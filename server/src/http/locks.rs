@@ -1,4 +1,4 @@
-//! Table locks, which isolate a read-modify-write from this protocol's other writes to the same table.
+//! Table locks, which isolate a read-modify-write from this server's other conditional writes to the table.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -14,7 +14,7 @@ const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// Take a table lock before calling the engine: that lock order rules out deadlock with the engine's locks.
 #[derive(Default)]
-pub(in crate::http) struct TableLocks(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
+pub(super) struct TableLocks(Mutex<HashMap<TableName, Weak<RwLock<()>>>>);
 
 pub(super) enum TableLock {
     Shared { _guard: OwnedRwLockReadGuard<()> },

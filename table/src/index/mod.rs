@@ -1,11 +1,15 @@
 //! The indexes that the base table has, and how much of it each covers.
 
+pub(crate) mod describe;
+pub(crate) mod params;
+
 use std::collections::BTreeMap;
 
-use lance_linalg::distance::DistanceType;
+use arrow::datatypes::DataType;
+use lance::dataset::transaction::Operation;
 use lance_table::format::{Fragment, IndexMetadata};
 use lance_table::system_index::is_system_index;
-use memwal_schema::{INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric};
+use memwal_schema::{INDEX_NAME_PREFIX, IndexDefinition, IndexKind};
 use serde::Serialize;
 
 use crate::Base;
@@ -31,24 +35,24 @@ pub struct IndexStatus {
     pub segments: usize,
 }
 
-pub fn distance_type(metric: Metric) -> DistanceType {
-    match metric {
-        Metric::L2 => DistanceType::L2,
-        Metric::Cosine => DistanceType::Cosine,
-        Metric::Dot => DistanceType::Dot,
-    }
-}
-
 impl StoredIndex<'_> {
-    pub fn is_ours(&self) -> bool {
+    /// Whether its name was made from a definition. It then lasts only as long as that does.
+    pub fn is_unnamed(&self) -> bool {
         self.name.starts_with(INDEX_NAME_PREFIX)
     }
 
+    /// Every vector index is [`IndexKind::Vector`] here.
     pub fn kind(&self) -> Option<IndexKind> {
         let details = self.segments.first()?.index_details.as_ref()?;
         match details.type_url.rsplit('.').next()? {
             "BTreeIndexDetails" => Some(IndexKind::Btree),
             "BitmapIndexDetails" => Some(IndexKind::Bitmap),
+            "LabelListIndexDetails" => Some(IndexKind::LabelList),
+            "NGramIndexDetails" => Some(IndexKind::Ngram),
+            "ZoneMapIndexDetails" => Some(IndexKind::Zonemap),
+            "BloomFilterIndexDetails" => Some(IndexKind::Bloomfilter),
+            "FMIndexDetails" => Some(IndexKind::Fm),
+            "RTreeIndexDetails" => Some(IndexKind::Rtree),
             "InvertedIndexDetails" => Some(IndexKind::Fts),
             "VectorIndexDetails" => Some(IndexKind::Vector),
             _ => None,
@@ -61,7 +65,7 @@ impl StoredIndex<'_> {
     }
 }
 
-/// For each of other programs' indexes among `segments`, one segment that covers nothing. It keeps the
+/// For each index with a name of its own among `segments`, one segment that covers nothing. It keeps the
 /// index's name and parameters, from which Lance builds it anew when it is next caught up.
 pub(crate) fn emptied(segments: &[IndexMetadata]) -> Vec<IndexMetadata> {
     let mut newest = BTreeMap::new();
@@ -105,13 +109,19 @@ impl Base {
             .first()
             .and_then(|first| first.fields.first());
         let path = id.and_then(|id| schema.field_ancestry_by_id(*id));
-        let fields = path.iter().flatten();
-        let names: Vec<_> = fields.map(|field| field.name.as_str()).collect();
+        let (mut names, mut is_member) = (Vec::new(), true);
+        for field in path.iter().flatten() {
+            if is_member {
+                names.push(field.name.as_str());
+            }
+            // The item of a list has no part in a path.
+            is_member = matches!(field.data_type(), DataType::Struct(_));
+        }
         names.join(".")
     }
 
     fn is_index_on(&self, index: &StoredIndex<'_>, column: &str, kind: IndexKind) -> bool {
-        index.kind() == Some(kind) && self.indexed_column(index) == column
+        index.kind() == Some(kind.family()) && self.indexed_column(index) == column
     }
 
     /// The segments of the column's index of this kind that cover any row. The others may have no files.
@@ -123,12 +133,43 @@ impl Base {
         segments
     }
 
-    /// The declared indexes that the table lacks. Another program's index of the same type and column counts.
+    /// The definition's first index of this family on the column.
+    pub fn declared_index(&self, column: &str, family: IndexKind) -> Option<&IndexDefinition> {
+        let mut declared = self.settings().indexes.iter();
+        declared.find(|index| index.kind.family() == family && index.column == column)
+    }
+
+    /// The definition's index of this name.
+    pub fn index_definition(&self, name: &str) -> Option<&IndexDefinition> {
+        self.settings()
+            .indexes
+            .iter()
+            .find(|index| index.name() == name)
+    }
+
+    /// The commit that drops the indexes with these names, if the table has any.
+    pub(crate) fn without_indexes(&self, names: &[String]) -> Option<Operation> {
+        let named = self
+            .index_segments()
+            .filter(|segment| names.contains(&segment.name));
+        let removed_indices: Vec<_> = named.cloned().collect();
+        (!removed_indices.is_empty()).then_some(Operation::CreateIndex {
+            new_indices: Vec::new(),
+            removed_indices,
+        })
+    }
+
+    /// The declared indexes that the table lacks. For one that asks for nothing but a type and a column,
+    /// another program's such index counts.
     pub fn missing_indexes(&self) -> Vec<&IndexDefinition> {
         let stored = self.indexes();
-        let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| match index.is_ours() {
-            true => index.name == wanted.name(),
-            false => self.is_index_on(index, &wanted.column, wanted.kind),
+        let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| {
+            let is_plain = wanted.name.is_none()
+                && wanted.params.is_empty()
+                && wanted.kind == wanted.kind.family();
+            let is_foreign = !index.is_unnamed() && self.index_definition(index.name).is_none();
+            index.name == wanted.name()
+                || (is_plain && is_foreign && self.is_index_on(index, &wanted.column, wanted.kind))
         };
         let declared = self.settings().indexes.iter();
         declared
@@ -143,7 +184,10 @@ impl Base {
             statuses.push(IndexStatus {
                 name: index.name.into(),
                 column: self.indexed_column(&index),
-                kind: index.kind(),
+                kind: self
+                    .index_definition(index.name)
+                    .map(|declared| declared.kind)
+                    .or(index.kind()),
                 indexed_rows,
                 unindexed_rows: self.rows() - indexed_rows,
                 segments: index.segments.len(),
@@ -161,4 +205,13 @@ impl Base {
         }
         statuses
     }
+}
+
+/// The given names that stand for one index in `old`, and for another or none in `new`.
+pub(crate) fn redefined_names(old: &[IndexDefinition], new: &[IndexDefinition]) -> Vec<String> {
+    let gone = old.iter().filter(|index| !new.contains(index));
+    let added = new.iter().filter(|index| !old.contains(index));
+    gone.chain(added)
+        .filter_map(|index| index.name.clone())
+        .collect()
 }
