@@ -20,6 +20,7 @@ pub use encode::{Encoder, Encoding, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
 pub use format::body::{Body, Format};
 pub use format::constants::Constants;
+pub use format::ipc::join_streams;
 pub use format::json::parse_json;
 pub use format::options::ReadOptions;
 pub use format::parts::{Part, Parts};

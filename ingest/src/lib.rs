@@ -22,7 +22,7 @@ mod write;
 
 pub use catalog::{Catalog, Entered, LiveTable, Paused, Status};
 pub use compute::compute;
-pub use ddl::{ColumnChange, Ddl};
+pub use ddl::{Checkpoint, ColumnChange, Ddl};
 pub use dedup::idempotency::Remarks;
 pub use dedup::offsets;
 pub use engine::Engine;
@@ -34,7 +34,7 @@ pub use row_pool::{Reservation, RowPool};
 pub use shard_writer::expected::{Current, Expected, KeyDigest};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
 pub use write::{
-    Attempt, Condition, Decision, IfExists, Input, Op, WritePath, WriteRequest, Written,
+    Attempt, Chosen, Condition, Decision, IfExists, Input, Op, WritePath, WriteRequest, Written,
     route_by_partition, target,
 };
 

@@ -110,10 +110,7 @@ impl Sources {
 
     /// The name of a source that writes to this table and is neither paused nor stopped.
     pub fn feeding(&self, table: &TableName) -> Option<&str> {
-        let feeds = |Source { context, .. }: &&Source| {
-            let is_running = context.state.borrow().mode == Mode::Running;
-            is_running && context.feeds(table)
-        };
+        let feeds = |source: &&Source| source.is_running() && source.feeds(table);
         self.all.iter().find(feeds).map(Source::name)
     }
 
@@ -160,6 +157,20 @@ impl Source {
     /// Returns once the new positions are durable. A source that had stopped goes on from them.
     pub async fn reset(&self, reset: Reset) -> Result<()> {
         self.ask(Command::Reset(reset)).await
+    }
+
+    /// Like [`Self::reset`], to the offsets that `table` had applied at a checkpoint.
+    pub async fn rewind(&self, table: &TableName, to: &memwal_ingest::Checkpoint) -> Result<()> {
+        self.ask(Command::Rewind(table.clone(), to.clone())).await
+    }
+
+    /// Whether it writes to the table when it runs.
+    pub fn feeds(&self, table: &TableName) -> bool {
+        self.context.feeds(table)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.context.state.borrow().mode == Mode::Running
     }
 
     /// Restarts from the stored positions, after another node has run [`Self::reset`].

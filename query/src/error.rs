@@ -58,7 +58,15 @@ impl From<lance::Error> for Error {
     fn from(error: lance::Error) -> Self {
         // A filter's failure comes back through Lance's plan.
         let ours = causes(&error).find_map(|cause| cause.downcast_ref::<Self>().cloned());
-        ours.unwrap_or_else(|| Self::Table(error.into()))
+        use lance::Error::{Arrow, Execution, FieldNotFound, Index};
+        let is_of_query = matches!(
+            error,
+            Arrow { .. } | Execution { .. } | FieldNotFound { .. } | Index { .. }
+        );
+        ours.unwrap_or_else(|| match TableError::from(error) {
+            TableError::Storage(cause) if is_of_query => invalid(cause.to_string()),
+            other => other.into(),
+        })
     }
 }
 

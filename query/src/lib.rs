@@ -5,6 +5,7 @@
 // The futures of Lance's scanner nest deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod blobs;
 mod changes;
 mod encode;
 mod error;
@@ -31,10 +32,11 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 
+pub use blobs::{blob, blob_by_id, blobs_by_id};
 pub use changes::{Changes, ChangesRequest, changes};
 pub use encode::encode;
 pub use error::{Error, Result};
-pub use lookup::{blob, lookup};
+pub use lookup::lookup;
 pub use offline::StorageCatalog;
 pub use output::{Ordering, Output};
 pub use projection::{Expressions, Projected, Projection};

@@ -4,14 +4,10 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::DataType;
+use arrow::array::RecordBatch;
 use futures::{StreamExt, TryStreamExt, stream};
-use memwal_schema::{FieldPath, is_binary, type_name};
-use memwal_table::blob::Blob;
 use memwal_table::snapshot::{At, Columns, FETCH_ROWS, Location, Snapshot, TableReader};
 
-use crate::error::invalid;
 use crate::{Error, Result, Rows};
 
 /// The rows of those `keys` that have one, in their order. The batch has the key's columns.
@@ -65,42 +61,4 @@ pub(crate) fn fetch_all(
         end += rows.num_rows();
         (first, rows)
     })
-}
-
-/// The value in a blob or binary column, or struct member, of the row with this key. `None` if there is no row, or a null.
-pub async fn blob(
-    reader: &TableReader,
-    key: &RecordBatch,
-    column: &str,
-    at: At,
-) -> Result<Option<Blob>> {
-    let (snapshot, locations) = reader.locate_at(key, at).await?;
-    let Some((path, field)) = FieldPath::find(snapshot.base.layout().plain(), column) else {
-        return Err(invalid(format!("there is no column `{column}`")));
-    };
-    if !is_binary(field) && !matches!(field.data_type(), DataType::FixedSizeBinary(_)) {
-        return Err(invalid(format!(
-            "column `{column}` is {}, not a blob or binary",
-            type_name(field)
-        )));
-    }
-    let columns = Columns::named(&snapshot.base, Some(&[path.column().into()]))?;
-    let row = snapshot.fetch(&columns.stored, &locations).await?;
-    let mut cell = row.column(0);
-    for member in &path.0[1..] {
-        let in_list = || {
-            invalid(format!(
-                "`{column}` is within a list, so it is not one value"
-            ))
-        };
-        let members = cell.as_struct_opt().ok_or_else(in_list)?;
-        if members.null_count() > 0 {
-            return Ok(None);
-        }
-        cell = &members[member.as_str()];
-    }
-    match cell.len() {
-        0 => Ok(None),
-        _ => Ok(Blob::new(&snapshot.base, cell, 0)?),
-    }
 }

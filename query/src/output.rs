@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt};
 use lance_core::ROW_ID;
 use lance_datafusion::exec::OneShotExec;
 use lance_datafusion::planner::Planner;
-use memwal_schema::FieldPath;
+use memwal_schema::{FieldPath, contains, is_blob_bytes};
 use memwal_table::snapshot::{Columns, Location, Snapshot};
 use memwal_table::{Base, dotted_name};
 use serde::Deserialize;
@@ -25,7 +25,7 @@ use crate::error::invalid;
 use crate::lookup::fetch_all;
 use crate::projection::with_rows;
 use crate::worker::Workers;
-use crate::{Error, Expressions, Projection, Result, Rows, row_ids};
+use crate::{Error, Expressions, Projection, Result, Rows, blobs, row_ids};
 
 /// Which of several query vectors a row was found for.
 pub(crate) const QUERY_INDEX: &str = "query_index";
@@ -38,6 +38,8 @@ pub struct Output {
     /// Further columns, each with its name and the expression that computes it.
     pub expressions: Vec<(String, String)>,
     pub with_row_id: bool,
+    /// Gives Lance's descriptor of each blob, and not its bytes.
+    pub describes_blobs: bool,
     pub order_by: Vec<Ordering>,
     pub offset: usize,
     pub limit: Option<usize>,
@@ -63,23 +65,44 @@ pub(crate) struct OutputPlan {
     limit: usize,
 }
 
-/// The columns that an output reads: the table's, then those that a search adds, then row ids.
+/// The columns that an output reads: the table's, then those that a search adds, then
+/// those that only the base table has.
 #[derive(Clone)]
 pub(crate) struct Input {
     pub(crate) columns: Columns,
-    row_ids: Vec<&'static str>,
+    /// Descriptors of blobs, and row ids.
+    of_base: Fields,
     schema: SchemaRef,
 }
 
 impl Output {
-    pub(crate) fn uses_row_ids(&self) -> bool {
-        let names = self
-            .columns
-            .iter()
-            .flatten()
-            .chain(self.order_by.iter().map(|key| &key.column));
-        let mut texts = names.chain(self.expressions.iter().map(|(_, text)| text));
-        self.with_row_id || texts.any(|text| row_ids::are_named_in(text))
+    /// Whether it has columns that only a row of the base table can fill.
+    pub(crate) fn needs_version(&self, base: &Base) -> bool {
+        let texts = || {
+            let names = self
+                .columns
+                .iter()
+                .flatten()
+                .chain(self.order_by.iter().map(|key| &key.column));
+            names.chain(self.expressions.iter().map(|(_, text)| text))
+        };
+        let is_selected =
+            |name: &String| self.selects_all() || texts().any(|text| text.contains(name));
+        self.with_row_id
+            || texts().any(|text| row_ids::are_named_in(text))
+            || self.described(base).iter().any(is_selected)
+    }
+
+    fn selects_all(&self) -> bool {
+        self.columns.is_none() && self.expressions.is_empty()
+    }
+
+    /// The columns whose blobs are to be described.
+    fn described(&self, base: &Base) -> Vec<String> {
+        let columns = base.layout().plain().fields().iter();
+        let with_blobs =
+            columns.filter(|column| self.describes_blobs && contains(column, is_blob_bytes));
+        with_blobs.map(|column| column.name().clone()).collect()
     }
 
     /// `added` are the columns that a search adds. They are returned whether or not they are selected.
@@ -89,22 +112,30 @@ impl Output {
         base: &Base,
         added: &[Field],
     ) -> Result<OutputPlan> {
+        let described = blobs::described_fields(base, &self.described(base)).await?;
         let is_own = |field: &&FieldRef| added.iter().all(|added| added.name() != field.name());
-        let plain = Columns::all(base)?.plain;
-        let own: Vec<_> = plain.fields().iter().filter(is_own).cloned().collect();
-        let with_extras = |own: &[FieldRef], ids: &[&str]| {
-            let extras = added
-                .iter()
-                .cloned()
-                .chain(ids.iter().map(|name| row_ids::field(name)));
-            SchemaRef::new(Schema::new(
-                own.iter()
-                    .cloned()
-                    .chain(extras.map(Arc::new))
-                    .collect::<Fields>(),
-            ))
+        let as_given = |field: &FieldRef| {
+            described
+                .find(field.name())
+                .map_or(field, |(_, found)| found)
+                .clone()
         };
-        let all = with_extras(&own, &row_ids::NAMES);
+        let own: Vec<_> = Columns::all(base)?
+            .plain
+            .fields()
+            .iter()
+            .filter(is_own)
+            .map(as_given)
+            .collect();
+        let added_fields = || added.iter().cloned().map(Arc::new);
+        let ids = row_ids::NAMES.map(|name| Arc::new(row_ids::field(name)));
+        let all = Schema::new(
+            own.iter()
+                .cloned()
+                .chain(added_fields())
+                .chain(ids.clone())
+                .collect::<Fields>(),
+        );
         let expressions = Expressions {
             condition: None,
             columns: self.selected(&all, &own, added)?,
@@ -113,23 +144,37 @@ impl Output {
 
         let keys = self.order_by.iter().map(|key| find(&all, &key.column));
         let keys = keys.collect::<Result<Vec<_>>>()?;
-        let is_read = |name: &str| {
-            projection.inputs().iter().any(|input| input == name)
-                || keys.iter().any(|key| key.column() == name)
+        let is_read = |field: &&FieldRef| {
+            projection.inputs().contains(field.name())
+                || keys.iter().any(|key| key.column() == field.name())
         };
-        let mut names: Vec<_> = own.iter().map(|field| field.name().clone()).collect();
-        names.retain(|name| is_read(name));
-        let columns = Columns::named(base, Some(&names))?;
-        let row_ids: Vec<_> = row_ids::NAMES
-            .into_iter()
-            .filter(|name| is_read(name))
+        let stored = own
+            .iter()
+            .filter(is_read)
+            .filter(|field| described.find(field.name()).is_none());
+        let columns = Columns::named(
+            base,
+            Some(&stored.map(|field| field.name().clone()).collect::<Vec<_>>()),
+        )?;
+        let of_base: Fields = described
+            .iter()
+            .chain(&ids)
+            .filter(is_read)
+            .cloned()
             .collect();
-        let schema = with_extras(columns.plain.fields(), &row_ids);
+        let fields = columns
+            .plain
+            .fields()
+            .iter()
+            .cloned()
+            .chain(added_fields())
+            .chain(of_base.iter().cloned());
+        let schema = SchemaRef::new(Schema::new(fields.collect::<Fields>()));
         Ok(OutputPlan {
             ordering: self.ordering(&keys, &schema)?,
             input: Input {
                 columns,
-                row_ids,
+                of_base,
                 schema,
             },
             workers: workers.clone(),
@@ -148,7 +193,7 @@ impl Output {
     ) -> Result<Vec<(String, String)>> {
         let copy = |name: &str| (name.to_owned(), format!("`{name}`"));
         let mut selected = Vec::new();
-        if self.columns.is_none() && self.expressions.is_empty() {
+        if self.selects_all() {
             selected.extend(own.iter().map(|field| copy(field.name())));
         }
         for name in self.columns.iter().flatten() {
@@ -213,8 +258,11 @@ impl Input {
         locations: Vec<Location>,
         mut added: Vec<ArrayRef>,
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-        for name in &self.row_ids {
-            added.push(row_ids::column(&snapshot.base, name, &locations).await?);
+        for field in &self.of_base {
+            added.push(match row_ids::NAMES.contains(&field.name().as_str()) {
+                true => row_ids::column(&snapshot.base, field.name(), &locations).await?,
+                false => blobs::described_column(&snapshot.base, field, &locations).await?,
+            });
         }
         let schema = self.schema.clone();
         let batches = fetch_all(snapshot, self.columns.clone(), locations).map(move |fetched| {

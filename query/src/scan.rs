@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use datafusion::prelude::{SessionContext, ident};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use memwal_table::Base;
 use memwal_table::snapshot::{At, Columns, Snapshot, TableReader};
 
 use crate::output::Input;
@@ -32,8 +33,8 @@ impl Scan {
     }
 
     /// Whether it can read only the base table. To be fresh, it must then read the version that a sync gives.
-    pub fn needs_version(&self) -> bool {
-        self.output.uses_row_ids() || self.filter.as_deref().is_some_and(row_ids::are_named_in)
+    pub fn needs_version(&self, base: &Base) -> bool {
+        self.output.needs_version(base) || self.filter.as_deref().is_some_and(row_ids::are_named_in)
     }
 }
 
@@ -51,7 +52,7 @@ impl Queries {
             let snapshot = reader.snapshot(at).await?;
             let output = scan.output.plan(&workers, &snapshot.base, &[]).await?;
             let (filter, input) = (scan.filter.as_deref(), output.input.clone());
-            output.apply(match scan.needs_version() {
+            output.apply(match scan.needs_version(&snapshot.base) {
                 true => scan_base(&workers, snapshot, filter, input).await?,
                 false => scan_levels(&workers, snapshot, filter, input).await?,
             })

@@ -7,7 +7,11 @@ use crate::Error;
 
 const MAX_LENGTH: usize = 128;
 
-/// Matches `[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}`, so it can never leave the data directory.
+/// Stands between a namespace and a name in it, as in the Lance Namespace protocol.
+pub const NAMESPACE_SEPARATOR: char = '$';
+
+/// One or more parts that match `[A-Za-z0-9_][A-Za-z0-9_.-]*`, so it can never leave the data directory.
+/// All but the last are namespaces.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TableName(String);
 
@@ -22,13 +26,14 @@ impl FromStr for TableName {
 
     fn from_str(name: &str) -> Result<Self, Error> {
         let allowed = |next: char| next.is_ascii_alphanumeric() || "_.-".contains(next);
-        let is_valid = (1..=MAX_LENGTH).contains(&name.len())
-            && name.chars().all(allowed)
-            && !name.starts_with(['.', '-']);
+        let is_part = |part: &str| {
+            !part.is_empty() && part.chars().all(allowed) && !part.starts_with(['.', '-'])
+        };
+        let is_valid = name.len() <= MAX_LENGTH && name.split(NAMESPACE_SEPARATOR).all(is_part);
         is_valid.then(|| Self(name.into())).ok_or_else(|| {
             Error::Invalid(format!(
                 "a table name has 1 to {MAX_LENGTH} letters, digits, `_`, `.` or `-`, and does \
-                 not start with `.` or `-`"
+                 not start with `.` or `-`; `$` comes only after a namespace"
             ))
         })
     }

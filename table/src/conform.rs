@@ -131,6 +131,10 @@ pub fn conform_array(field: &Field, array: &ArrayRef, wanted: &Field) -> Result<
         }
         (from, to) if from.equals_datatype(to) => cast(array, to)?,
         (from, to) if widens(from, to) => cast_wider(array, wanted)?,
+        (from, to) if is_converted(wanted) && from.is_numeric() && to.is_numeric() => {
+            convert_column(array, field, wanted)
+                .map_err(|error| Error::Conflict(error.to_string()))?
+        }
         (from, to) => {
             let name = wanted.name();
             return Err(Error::Conflict(format!(

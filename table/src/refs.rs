@@ -67,6 +67,11 @@ impl Refs<'_> {
             .await?)
     }
 
+    /// Replaces the tag's metadata.
+    pub async fn annotate_tag(&self, name: &str, metadata: HashMap<String, String>) -> Result<()> {
+        Ok(self.dataset.tags().replace_metadata(name, metadata).await?)
+    }
+
     pub async fn delete_tag(&self, name: &str) -> Result<()> {
         Ok(self.dataset.tags().delete(name).await?)
     }

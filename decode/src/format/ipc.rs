@@ -38,6 +38,26 @@ pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<Reco
     guarded(|| decode(stream)).ok_or_else(mismatched)?
 }
 
+/// One stream with the messages of all, which must begin with the same schema. Only their framing is read.
+pub fn join_streams(streams: Vec<Bytes>) -> Result<Bytes, Error> {
+    let (mut joined, mut schema_bytes) = (Vec::new(), 0);
+    for stream in streams {
+        let messages = stream.strip_suffix(END_OF_STREAM).ok_or_else(cut_short)?;
+        if joined.is_empty() {
+            schema_bytes = END_OF_STREAM.len() + header_length(&stream)?.0;
+            joined.extend(messages.get(..schema_bytes).ok_or_else(cut_short)?);
+        }
+        let differs = || Error::Malformed("its parts have different columns".into());
+        joined.extend(
+            messages
+                .strip_prefix(&joined[..schema_bytes])
+                .ok_or_else(differs)?,
+        );
+    }
+    joined.extend(END_OF_STREAM);
+    Ok(joined.into())
+}
+
 /// Reads no batch.
 pub(crate) fn schema(body: &Bytes, limits: &Limits) -> Result<Schema, Error> {
     let schema = if body.starts_with(FILE_MAGIC) {

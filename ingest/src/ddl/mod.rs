@@ -1,6 +1,7 @@
 //! Creating, changing and dropping tables while they take writes.
 
 mod alter;
+mod checkpoint;
 mod columns;
 mod declared;
 
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{Catalog, LiveTable, Result};
 
+pub use checkpoint::Checkpoint;
 pub use columns::ColumnChange;
 
 #[derive(Debug)]

@@ -49,6 +49,9 @@ pub(crate) struct IdempotencyRecord {
 /// What a reply says besides its counts of accepted and stale rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Remarks {
+    /// The rows that the request was to delete besides writing its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replaced: usize,
     /// The first rows that were skipped.
     pub rejected: Vec<Rejection>,
     pub rejected_count: usize,

@@ -27,10 +27,21 @@ pub enum Condition {
 #[derive(Debug, Default)]
 pub struct Decision {
     pub expected: Expected,
-    /// The keys of the request's rows that are to be written. `None` for all.
-    pub only: Option<HashSet<KeyDigest>>,
+    pub rows: Chosen,
     /// Keys to delete in the same log entries, but for those of the request's rows.
     pub deletes: Vec<RecordBatch>,
+}
+
+/// Which of a request's rows are written.
+#[derive(Debug, Default)]
+pub enum Chosen {
+    /// Each whose key has what is expected.
+    #[default]
+    AsExpected,
+    /// Like `AsExpected`, among those with these keys.
+    Among(HashSet<KeyDigest>),
+    /// All, whatever their keys have.
+    All,
 }
 
 impl Decision {
@@ -39,12 +50,12 @@ impl Decision {
         let mut given = HashSet::new();
         for batch in batches.iter_mut() {
             given.extend(KeyDigest::of_rows(base, batch)?);
-            if let Some(only) = &self.only {
+            if let Chosen::Among(only) = &self.rows {
                 *batch = KeyDigest::filter(base, batch, |key| only.contains(key))?;
             }
         }
-        if self.only.is_none() {
-            // These rows are written whatever their keys have, even if those were read for a delete.
+        if matches!(self.rows, Chosen::All) {
+            // Their keys may have been read for a delete.
             self.expected.forget(&given);
         }
         for keys in &mut self.deletes {

@@ -21,7 +21,7 @@ use std::sync::Arc;
 use crate::{Catalog, Ddl};
 use decoder::BodyDecoder;
 
-pub use condition::{Condition, Decision};
+pub use condition::{Chosen, Condition, Decision};
 pub use evolve::{Attempt, Input, target};
 pub use exact::IfExists;
 pub use records::route_by_partition;

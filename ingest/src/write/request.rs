@@ -171,7 +171,7 @@ impl Written {
             accepted: rows.saturating_sub(stale + remarks.unknown_count),
             stale,
             matched: 0,
-            deleted: 0,
+            deleted: remarks.replaced,
             conflicts: HashSet::new(),
             created: remarks.has_created.then(|| table.definition()),
             remarks,
@@ -239,6 +239,12 @@ impl WritePath {
             rejected_count: decoded.rejected_count,
             left_out: decoded.left_out,
             has_created,
+            replaced: request
+                .decision
+                .iter()
+                .flat_map(|decision| &decision.deletes)
+                .map(RecordBatch::num_rows)
+                .sum(),
             ..Remarks::default()
         };
         let logged = match request.op {

@@ -3,8 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use memwal_ingest::now_ms;
 use memwal_ingest::offsets::AppliedOffset;
+use memwal_ingest::{Checkpoint, now_ms};
 use memwal_storage::TableName;
 use memwal_table::ddl::last_dropped_version;
 use serde::{Deserialize, Serialize};
@@ -106,6 +106,28 @@ pub(crate) async fn advance(
     }
     starts.partitions.insert(partition.number(), now.max(to));
     stored.replace(&starts).await
+}
+
+/// Begins a new round at the checkpoint's offsets, for each of the `topics` that goes to `table`.
+pub(crate) async fn rewind(
+    context: &Context,
+    topics: &[(Topic, TableName)],
+    table: &TableName,
+    to: &Checkpoint,
+) -> Result<()> {
+    for (topic, _) in topics.iter().filter(|(_, fed)| fed == table) {
+        let stored = StartOffsets::read(context, table, topic).await?;
+        // Without start offsets, nothing of the topic has been read.
+        let Some(mut starts) = stored.for_topic(topic.id) else {
+            continue;
+        };
+        for number in 0..topic.partitions {
+            let partition = context.settings.stored_partition(&topic.name, number);
+            starts.reset(number, to.next_offset(&partition, starts.of(number)));
+        }
+        stored.replace(&starts).await?;
+    }
+    Ok(())
 }
 
 /// The topics that existed when this subscription first ran. `start` applies only to them: all

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use memwal_ingest::DirectoryOwner;
+use memwal_ingest::{Checkpoint, DirectoryOwner};
 use memwal_storage::TableName;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -18,7 +18,7 @@ use super::consumer::Session;
 use super::native::Topic;
 use super::status::{Component, Mode, State, report};
 use crate::offsets::plan::{self, SourcePartition};
-use crate::offsets::starts::group_id;
+use crate::offsets::starts::{group_id, rewind};
 use crate::offsets::stored::{Stored, file_name};
 use crate::{Context, Error, Reset, Result};
 
@@ -28,6 +28,7 @@ pub(crate) enum Command {
     Pause,
     Resume,
     Reset(Reset),
+    Rewind(TableName, Checkpoint),
     /// Another node has reset the source.
     Replan,
 }
@@ -201,11 +202,13 @@ impl Supervisor {
                 self.end_session().await;
                 Mode::Paused
             }
-            Command::Reset(_) | Command::Replan => {
+            Command::Reset(_) | Command::Rewind(..) | Command::Replan => {
                 self.end_session().await;
                 let topics = self.survey().await?;
-                if let Command::Reset(reset) = &command {
-                    reset.store(&self.context, &topics).await?;
+                match &command {
+                    Command::Reset(reset) => reset.store(&self.context, &topics).await?,
+                    Command::Rewind(table, to) => rewind(&self.context, &topics, table, to).await?,
+                    _ => {}
                 }
                 drop(self.show_offsets(&topics).await);
                 match self.context.state.borrow().mode {

@@ -38,6 +38,9 @@ pub struct Search {
     /// Further columns by their names, each computed by an SQL expression.
     pub select: BTreeMap<String, String>,
     pub with_row_id: bool,
+    /// See [`Output::describes_blobs`].
+    #[serde(skip)]
+    pub describes_blobs: bool,
     /// The order in which to return the rows that were found. By default the best come first.
     pub order_by: Vec<Ordering>,
     /// By default that of the column's index, or else `l2`.
@@ -62,7 +65,7 @@ pub struct Search {
 impl Search {
     /// Whether it can read only the base table. To be fresh, it must then read the version that a sync gives.
     pub fn needs_version(&self, base: &Base) -> bool {
-        let uses_row_ids = self.output().uses_row_ids()
+        let reads_base = self.output().needs_version(base)
             || self.filter.as_deref().is_some_and(row_ids::are_named_in);
         let is_nested = |kind| {
             self.column_for(base, kind)
@@ -72,7 +75,7 @@ impl Search {
             || (self.postfilter && self.filter.is_some())
             || (self.has_vector() && is_nested(IndexKind::Vector))
             || (self.text.is_some() && is_nested(IndexKind::Fts));
-        uses_row_ids || (needs_lance && !self.fast_search)
+        reads_base || (needs_lance && !self.fast_search)
     }
 
     pub(super) fn output(&self) -> Output {
@@ -80,6 +83,7 @@ impl Search {
             columns: self.columns.clone(),
             expressions: self.select.clone().into_iter().collect(),
             with_row_id: self.with_row_id,
+            describes_blobs: self.describes_blobs,
             order_by: self.order_by.clone(),
             // Without an order, each ranking leaves out its own first rows.
             offset: if self.order_by.is_empty() {

@@ -44,6 +44,9 @@ pub(crate) enum ChangeCommand {
         table: TableName,
         #[command(flatten)]
         source: Source,
+        /// Move the table's Kafka sources back to where they were when the tag was made
+        #[arg(long, conflicts_with = "version")]
+        rewind: bool,
         #[command(flatten)]
         report: Report,
     },
@@ -97,8 +100,13 @@ pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
         ChangeCommand::Restore {
             table,
             source,
+            rewind,
             report,
-        } => (table, "restore", source.body(), report),
+        } => {
+            let mut body = source.body();
+            body["rewind"] = rewind.into();
+            (table, "restore", body, report)
+        }
     };
     report
         .send(

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::{Field, FieldRef, Fields, Schema};
 use futures::{FutureExt, StreamExt};
 use memwal_query::{Error as QueryError, Expressions, Scan};
 use memwal_storage::TableName;
@@ -12,11 +13,13 @@ use memwal_table::snapshot::{At, Columns};
 use super::App;
 use super::error::{ApiError, Result};
 
-/// `columns` has each one's name and expression.
+/// `columns` has each one's name and expression. Without `are_nullable`, a column takes nulls only if its
+/// expression can give one, and otherwise every later write must have it.
 pub(super) async fn add_columns(
     app: &Arc<App>,
     name: &TableName,
     columns: Vec<(String, String)>,
+    are_nullable: bool,
 ) -> Result<()> {
     if columns.is_empty() {
         return Err(ApiError::bad_request("name at least one column to add"));
@@ -45,8 +48,17 @@ pub(super) async fn add_columns(
             let reader = app.engine.reader(&name, None).await?;
             let rows = app.queries.scan(reader, scan, At::Version(version)).await?;
             let new: Vec<_> = (1..rows.schema.fields().len()).collect();
+            let declared = |field: &FieldRef| {
+                Field::clone(field).with_nullable(are_nullable || field.is_nullable())
+            };
             Ok(Computed {
-                columns: rows.schema.project(&new)?.into(),
+                columns: Schema::new(
+                    rows.schema.fields()[1..]
+                        .iter()
+                        .map(declared)
+                        .collect::<Fields>(),
+                )
+                .into(),
                 rows: rows
                     .batches
                     .map(move |batch| Ok(batch.map_err(of_table)?.project(&new)?))

@@ -82,7 +82,7 @@ fn of_history() -> Vec<Route> {
         Route::new(DELETE, "/tables/{table}/branches/{name}", admin, history::delete_branch, "Delete a branch")
             .gives(removed),
         Route::new(POST, "/tables/{table}/restore", admin, history::restore, "Go on from an earlier version")
-            .takes(when).gives(json::<Version>()),
+            .takes(json::<history::Restore>()).gives(json::<Version>()),
     ]
 }
 

@@ -111,7 +111,7 @@ fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Ve
     let settings = base.settings().updated(definition)?;
     let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
     validate_indexes(&settings.indexes, &grown)?;
-    check_params(definition.indexes.as_deref().unwrap_or_default())?;
+    check_params(definition.indexes.as_deref().unwrap_or_default(), &grown)?;
     validate_sequence(&grown, &settings)?;
     if definition.mem_wal_index.unwrap_or(base.has_mem_wal_index()) {
         mem_wal_index::check_publishable(&grown, &settings.key)?;

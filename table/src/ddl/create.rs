@@ -48,7 +48,10 @@ pub fn create_with_rows<'a>(
     rows: Option<&'a [RecordBatch]>,
 ) -> BoxFuture<'a, Result<Table>> {
     Box::pin(async move {
-        check_params(definition.indexes.as_deref().unwrap_or_default())?;
+        check_params(
+            definition.indexes.as_deref().unwrap_or_default(),
+            &definition.schema()?,
+        )?;
         drop::clear_remains(storage, name).await?;
         let dir = storage.table_dir(name);
         match open_dataset(storage, &dir).await? {

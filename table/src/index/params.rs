@@ -1,6 +1,8 @@
 //! Turns an index's definition into Lance's parameters. There is no I/O here.
 
+use arrow::datatypes::Schema;
 use lance::index::vector::VectorIndexParams;
+use lance_index::registry::IndexPluginRegistry;
 use lance_index::scalar::{BuiltinIndexType, InvertedIndexParams, ScalarIndexParams};
 use lance_index::vector::bq::RQBuildParams;
 use lance_index::vector::hnsw::builder::HnswBuildParams;
@@ -9,11 +11,11 @@ use lance_index::vector::pq::PQBuildParams;
 use lance_index::vector::sq::builder::SQBuildParams;
 use lance_index::{IndexParams, IndexType};
 use lance_linalg::distance::DistanceType;
-use memwal_schema::{IndexDefinition, IndexKind, Metric};
+use memwal_schema::{FieldPath, IndexDefinition, IndexKind, Metric, vector_shape};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::Result;
+use crate::{Error, Result};
 
 const TEXT_BUILD_MEMORY_MIB: u64 = 64;
 /// It splits at spaces and signs as `simple` does, and also finds words in scripts that have no spaces.
@@ -53,10 +55,31 @@ pub fn distance_type(metric: Metric) -> DistanceType {
 }
 
 /// Fails unless Lance takes the parameters, as far as that can be told without rows.
-pub(crate) fn check_params(indexes: &[IndexDefinition]) -> Result<()> {
-    indexes
-        .iter()
-        .try_for_each(|index| lance_params(index, 1, 0).map(drop))
+pub(crate) fn check_params(indexes: &[IndexDefinition], columns: &Schema) -> Result<()> {
+    for index in indexes {
+        let (_, params) = lance_params(index, 1, 0)?;
+        let Some((_, field)) = FieldPath::find(columns, &index.column) else {
+            continue;
+        };
+        if let Some((_, dimension)) = vector_shape(field).filter(|_| index.kind.is_vector()) {
+            VectorParams::of(index)?.check(index, dimension)?;
+        }
+        if let Some(ScalarIndexParams {
+            index_type,
+            params: Some(json),
+        }) = params.as_any().downcast_ref()
+        {
+            let plugins = IndexPluginRegistry::with_default_plugins();
+            let trainer = plugins.get_plugin_by_name(index_type)?.basic_trainer();
+            let request = trainer
+                .map(|trainer| trainer.new_training_request(json, field))
+                .transpose();
+            request.map_err(|error| {
+                index.invalid(format!("has bad `params`: {}", Error::from(error)))
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// `partitions` and `dimension` matter only for a vector index.
@@ -123,6 +146,20 @@ impl VectorParams {
             Some((name, _)) => Err(index.invalid(format!("needs a `{name}` above 0")).into()),
             None => Ok(params),
         }
+    }
+
+    fn check(&self, index: &IndexDefinition, dimension: usize) -> Result<()> {
+        let is_product = matches!(index.kind, IndexKind::IvfPq | IndexKind::IvfHnswPq);
+        let problem = match (self.num_sub_vectors, self.num_bits) {
+            (Some(parts), _) if is_product && !dimension.is_multiple_of(parts as usize) => {
+                format!("needs a `num_sub_vectors` that divides {dimension}")
+            }
+            (_, Some(bits)) if is_product && ![4, 8].contains(&bits) => {
+                "needs a `num_bits` of 4 or 8".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(index.invalid(problem).into())
     }
 
     /// How many centroids each codebook of a product quantiser has. It trains on at least as many rows.

@@ -4,16 +4,23 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::{Request, State};
+use memwal_ingest::Checkpoint;
+use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use memwal_table::snapshot::At;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::reads::When;
+use super::sources::rewinding;
 use super::tables::{Version, version};
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Document, MemberPath, Name, parse_document, read_document};
 use crate::http::{App, AppState, history};
+
+/// The entry of a tag's metadata that has the Kafka offsets of its version.
+const CHECKPOINT_KEY: &str = "memwal.checkpoint";
 
 /// The version that a tag names, or that a branch starts from.
 #[derive(Serialize, JsonSchema)]
@@ -81,12 +88,24 @@ pub(in crate::http) async fn put_tag(
 ) -> Result<Json<Place>> {
     let at = asked(&app, request).await;
     name.on_table(async |name| {
-        let (at, _held) = history::resolve(&app, &name, at?).await?;
+        let (mut at, mut checkpoint) = (at?, None);
+        if at == At::Now && app.sources.all().iter().any(|source| source.feeds(&name)) {
+            let (made, held) = app.engine.ddl().checkpoint(&name).await?;
+            (at, checkpoint) = (At::Version(made.version), Some((made, held)));
+        }
+        let (at, _held) = history::resolve(&app, &name, at).await?;
         let table = app.engine.catalog().table(&name).await?;
         let refs = table.table().refs();
         match refs.create_tag(&tag, at.clone()).await {
             Err(TableError::Conflict(_)) => refs.move_tag(&tag, at.clone()).await?,
             outcome => outcome?,
+        }
+        if let Some((checkpoint, _)) = checkpoint {
+            refs.annotate_tag(
+                &tag,
+                [(CHECKPOINT_KEY.into(), json!(checkpoint).to_string())].into(),
+            )
+            .await?;
         }
         Ok(Json(Place {
             version: at.version,
@@ -180,16 +199,63 @@ pub(in crate::http) async fn delete_branch(
     .await
 }
 
+/// Give `version` or `tag`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::http) struct Restore {
+    version: Option<u64>,
+    tag: Option<String>,
+    /// Moves the table's Kafka sources back to where they were when the tag was made.
+    #[serde(default)]
+    rewind: bool,
+}
+
 pub(in crate::http) async fn restore(
     State(app): AppState,
     name: Name,
-    Document(when): Document<When>,
+    Document(asked): Document<Restore>,
 ) -> Result<Json<Version>> {
-    name.on_table(async |name| match when.at()? {
-        At::Now => Err(ApiError::bad_request(
-            "give the `version` or the `tag` to restore",
-        )),
-        at => Ok(version(history::restore(&app, &name, at).await?)),
+    name.on_table(async |name| {
+        let restore = |at| history::restore(&app, &name, at);
+        Ok(version(match (asked.version, asked.tag, asked.rewind) {
+            (Some(number), None, false) => restore(At::Version(number)).await?,
+            (None, Some(tag), false) => restore(At::Tag(tag)).await?,
+            (None, Some(tag), true) => {
+                let checkpoint = checkpoint_of(&app, &name, &tag).await?;
+                rewinding(
+                    &app,
+                    &name,
+                    &checkpoint,
+                    restore(At::Version(checkpoint.version)),
+                )
+                .await?
+            }
+            _ => {
+                return Err(ApiError::bad_request(
+                    "give the `version` or the `tag` to restore; `rewind` needs a tag",
+                ));
+            }
+        }))
     })
     .await
+}
+
+async fn checkpoint_of(app: &App, name: &TableName, tag: &str) -> Result<Checkpoint> {
+    let tag = app
+        .engine
+        .catalog()
+        .table(name)
+        .await?
+        .table()
+        .refs()
+        .tag(tag)
+        .await?;
+    let stored = tag
+        .metadata
+        .get(CHECKPOINT_KEY)
+        .and_then(|json| serde_json::from_str::<Checkpoint>(json).ok());
+    // A tag that is moved keeps its metadata.
+    let checkpoint = stored.filter(|stored| stored.version == tag.version && tag.branch.is_none());
+    let advice = "the tag has no Kafka offsets; only one that is made without a `version`, on a table with a source, has";
+    checkpoint.ok_or_else(|| TableError::Conflict(advice.into()).into())
 }

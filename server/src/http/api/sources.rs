@@ -5,8 +5,9 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use bytes::Bytes;
 use futures::future::join_all;
-use memwal_ingest::CallFailure;
+use memwal_ingest::{CallFailure, Checkpoint};
 use memwal_kafka::{Replayed, Reset, Source, SourceStatus};
+use memwal_storage::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -46,6 +47,37 @@ pub(in crate::http) async fn reset(
 ) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.reset(reset).await)?;
     pass_on(&app, &name, Action::Replan).await
+}
+
+/// Runs `restore` while the table's sources are paused, and moves them back to `checkpoint`. After a failure
+/// they stay paused, so that the table gets no records from beyond a gap.
+pub(super) async fn rewinding(
+    app: &App,
+    table: &TableName,
+    checkpoint: &Checkpoint,
+    restore: impl Future<Output = Result<u64>>,
+) -> Result<u64> {
+    let sources = app
+        .sources
+        .all()
+        .iter()
+        .filter(|source| source.feeds(table));
+    let sources: Vec<_> = sources
+        .map(|source| (source, Name(source.name().into()), source.is_running()))
+        .collect();
+    for (source, name, _) in &sources {
+        answer(name, source.pause().await)?;
+        drop(pass_on(app, name, Action::Pause).await?);
+    }
+    let version = restore.await?;
+    for (source, name, _) in &sources {
+        answer(name, source.rewind(table, checkpoint).await)?;
+    }
+    for (source, name, _) in sources.iter().filter(|(.., was_running)| *was_running) {
+        answer(name, source.resume().await)?;
+        drop(pass_on(app, name, Action::Resume).await?);
+    }
+    Ok(version)
 }
 
 /// What the node that got a command tells the others.

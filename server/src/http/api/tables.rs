@@ -160,7 +160,7 @@ pub(in crate::http) async fn add_columns(
     Document(NewColumns { select }): Document<NewColumns>,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
-        computed::add_columns(&app, &name, select.into_iter().collect()).await?;
+        computed::add_columns(&app, &name, select.into_iter().collect(), true).await?;
         Ok(described(
             &app,
             &name,

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 
 use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
 use memwal_ingest::{Condition, Decision, Expected, KeyDigest, Op, WriteRequest};
 use memwal_memtable::batch_bytes;
 use memwal_query::{Expressions, Projection};
 use memwal_storage::TableName;
-use memwal_table::Base;
 use memwal_table::snapshot::{Columns, FETCH_ROWS};
+use memwal_table::{Base, Error as TableError};
 
 use super::{Contention, Found, as_request, quoted};
 use crate::http::App;
@@ -46,13 +47,7 @@ pub(super) async fn plan(
     set: &[(String, String)],
     filter: Option<String>,
 ) -> Result<Projection> {
-    let settings = base.settings();
-    // A patch must give its sequence. With the stored one it is not stale.
-    let is_kept = |name: &&String| !set.is_empty() && set.iter().all(|(column, _)| column != *name);
-    let copied = settings
-        .key
-        .iter()
-        .chain(settings.sequence.iter().filter(is_kept));
+    let copied = base.settings().key.iter();
     let expressions = Expressions {
         condition: filter,
         columns: copied
@@ -83,7 +78,8 @@ pub(super) async fn change(
         op: if set.is_some() { Op::Patch } else { Op::Delete },
         projection: plan(app, &base, &set.unwrap_or_default(), filter).await?,
     };
-    let (mut pending, writes) = (Pending::new(&found.batches), app.engine.writes());
+    let keys = concat_batches(&found.schema, &found.batches).map_err(TableError::from)?;
+    let (mut pending, writes) = (Pending::new(&[keys]), app.engine.writes());
     if change.op == Op::Patch && found.rows() > FETCH_ROWS {
         // A value that does not fit must fail the call before its first step is written.
         let mut untried = pending.clone();

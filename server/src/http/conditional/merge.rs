@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StructArray};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{DataType, Field, Schema};
-use memwal_ingest::{Decision, Expected, KeyDigest, Reservation, WriteRequest, Written};
+use memwal_ingest::{Chosen, Decision, Expected, KeyDigest, Reservation, WriteRequest, Written};
 use memwal_query::{Expressions, Projection};
 use memwal_storage::TableName;
 use memwal_table::snapshot::Columns;
@@ -217,11 +217,11 @@ impl<'a> Judge<'a> {
             let matched = filter_record_batch(&rows, &current.has_row).map_err(TableError::from)?;
             updates.extend(self.updates(&matched, current.rows).await?);
         }
-        let only = sources.map(|_| &updates | &inserts);
+        let rows = sources.map_or(Chosen::All, |_| Chosen::Among(&updates | &inserts));
         Ok((
             Decision {
                 expected,
-                only,
+                rows,
                 deletes,
             },
             updates,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
-use memwal_storage::TableName;
+use memwal_storage::{NAMESPACE_SEPARATOR, Namespace, TableName};
 use memwal_table::snapshot::At;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -37,7 +37,9 @@ impl Call {
             app: app.clone(),
             grant: authenticate(app, &parts.headers)?.clone(),
             is_lancedb: parts.uri.path().ends_with('/'),
-            delimiter: options.take("delimiter")?.unwrap_or("$".into()),
+            delimiter: options
+                .take("delimiter")?
+                .unwrap_or(NAMESPACE_SEPARATOR.into()),
             options,
             path,
         })
@@ -47,12 +49,22 @@ impl Call {
         self.path.get(name).map_or("", String::as_str)
     }
 
-    pub(super) fn check_root(&self) -> Result<()> {
-        let namespace = self.segment("namespace");
-        if !namespace.is_empty() && namespace != self.delimiter {
-            return Err(other_namespace());
+    /// The namespace that the path names.
+    pub(super) fn namespace(&self) -> Result<Namespace> {
+        match self.segment("namespace") {
+            root if root.is_empty() || root == self.delimiter => Ok(Namespace::default()),
+            id => Ok(Namespace::new(self.parse_id(id)?)),
         }
-        Ok(())
+    }
+
+    /// Rights are checked on the path as it is, so it must spell a name as memwal does.
+    fn parse_id(&self, id: &str) -> Result<TableName> {
+        if self.delimiter != NAMESPACE_SEPARATOR.to_string() && id.contains(&self.delimiter) {
+            return Err(unsupported(format!(
+                "a namespace with a delimiter other than `{NAMESPACE_SEPARATOR}`"
+            )));
+        }
+        Ok(id.parse()?)
     }
 
     /// Runs `work` on the table that the path names, and names the table in any error.
@@ -60,17 +72,10 @@ impl Call {
         self,
         work: impl AsyncFnOnce(Arc<App>, TableName, Self) -> Result<T>,
     ) -> Result<T> {
-        if self.segment("table").contains(&self.delimiter) {
-            return Err(other_namespace());
-        }
-        let name: TableName = self.segment("table").parse()?;
+        let name = self.parse_id(self.segment("table"))?;
         let outcome = work(self.app.clone(), name.clone(), self).await;
         outcome.map_err(|error| error.about("table", name.as_str()))
     }
-}
-
-fn other_namespace() -> ApiError {
-    unsupported("a namespace other than the root")
 }
 
 impl FromRequest<Arc<App>> for Call {

@@ -1,6 +1,6 @@
 //! Adding, changing and dropping columns.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::Field;
@@ -18,7 +18,7 @@ use super::call::Call;
 use super::tables::with_version;
 use super::writes::{WithRows, columns_of};
 use crate::http::api::reads::ARROW_STREAM;
-use crate::http::error::Result;
+use crate::http::error::{ApiError, Result};
 use crate::http::{App, AppState, computed};
 
 /// How the metadata entries begin that make a field a part of the key.
@@ -80,7 +80,7 @@ async fn add_computed(call: Call) -> Result<Json<Value>> {
         let columns = columns
             .into_iter()
             .map(|column| (column.name, column.expression));
-        computed::add_columns(&app, &name, columns.collect()).await?;
+        computed::add_columns(&app, &name, columns.collect(), false).await?;
         with_version(&app, &name, json!({})).await
     })
     .await
@@ -154,7 +154,15 @@ async fn apply(
     name: &TableName,
     changes: Vec<(String, ColumnChange)>,
 ) -> Result<Json<Value>> {
+    let mut new_names = HashSet::new();
     for (column, change) in &changes {
+        let parent = column.rfind('.').map_or("", |end| &column[..=end]);
+        let renamed = change.name.as_ref().map(|new| format!("{parent}{new}"));
+        if renamed.is_some_and(|new| !new_names.insert(new)) {
+            return Err(ApiError::bad_request(format!(
+                "`{column}` and another column are given the same name"
+            )));
+        }
         change.check(&*app.base(name).await?, column)?;
     }
     for (column, change) in &changes {

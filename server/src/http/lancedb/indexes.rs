@@ -1,12 +1,13 @@
 //! A table's indexes, under the names that LanceDB would give them.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use axum::Json;
 use lance_namespace::ErrorCode;
 use memwal_schema::{Definition, IndexDefinition, IndexKind};
 use memwal_storage::TableName;
-use memwal_table::{Base, IndexDetails, IndexStatus, dotted_name, field_path};
+use memwal_table::{Base, IndexDetails, IndexStatus, dotted_name, field_path, text_params};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -70,6 +71,11 @@ impl Index {
                 .to_string()
                 .into(),
         };
+        let mut parameters = details.and_then(|details| details.parameters.clone());
+        if let (Some(IndexKind::Fts), Some(_)) = (status.kind, declared) {
+            // The client tokenizes by these, and Lance's summary leaves some out.
+            parameters = Some(json!(text_params(declared)?).to_string());
+        }
         let segments: Vec<_> = base
             .index_segments()
             .filter(|segment| segment.name == status.name)
@@ -90,7 +96,7 @@ impl Index {
             "created_at": segments.iter().filter_map(|segment| segment.created_at).min(),
             "index_version": first.map(|first| first.index_version),
             "type_url": first.and_then(|first| first.index_details.as_ref()).map(|details| &details.type_url),
-            "index_details": details.and_then(|details| details.parameters.as_ref()),
+            "index_details": parameters,
         }))
     }
 }
@@ -185,7 +191,12 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
             indexes.retain(|index| index.name() != old.status.name);
         }
         indexes.push(wanted.clone());
-        declare(&app, &name, indexes).await?;
+        let refusal =
+            |why: &dyn Display| format!("a {:?} index cannot be created: {why}", wanted.kind);
+        if let Err(mut error) = declare(&app, &name, indexes).await {
+            error.message = refusal(&error.message);
+            return Err(error);
+        }
         std::mem::drop(lock);
 
         let Err(failure) = app.engine.optimize(&name).await else {
@@ -210,9 +221,7 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
                 .cloned(),
         );
         declare(&app, &name, indexes).await?;
-        Err(ApiError::bad_request(format!(
-            "the index was not built: {failure}"
-        )))
+        Err(ApiError::bad_request(refusal(&failure)))
     })
     .await
 }

@@ -3,12 +3,15 @@
 //! The dialect ends its paths with a slash, and spells schemas, vectors and columns otherwise.
 //! Both get the same handlers. An option that no handler takes is refused, never ignored.
 
+mod blobs;
 mod call;
 mod columns;
 mod history;
 mod indexes;
+mod namespaces;
 mod query;
 mod tables;
+mod uploads;
 mod writes;
 
 use std::fmt::Display;
@@ -22,15 +25,15 @@ use serde::Serialize;
 use super::api::reads::ARROW_STREAM;
 use super::error::ApiError;
 use super::route::Content::Other;
-use super::route::Need::{OnSomeTable, OnTheTable};
+use super::route::Need::{OnAllTables, OnSomeTable, OnTheTable};
 use super::route::Route;
 use crate::auth::Right::{Admin, Read, Write};
 
 pub(super) const PREFIX: &str = "/v1/";
 
-/// The server version that we report. From this one on, the client sends structured text queries.
-/// From the next on, it would spread one `add` over several requests.
-const DIALECT_VERSION: &str = "0.3.0";
+/// The server version that we report. From this one on, the client fetches blobs by row id. From the next
+/// on, it would search the items of a list as documents of their own.
+const DIALECT_VERSION: &str = "0.5.0";
 
 pub(super) fn routes() -> impl Iterator<Item = Route> {
     let spelled = |end: &'static str| {
@@ -52,15 +55,26 @@ fn table() -> Vec<Route> {
     let by_filter = OnTheTable(&[Read, Write]);
     let (rows, json) = (Other(ARROW_STREAM), Other("application/json"));
     vec![
-        Route::new(GET, "namespace/{namespace}/list", some, tables::list_namespaces, "List the namespaces in the root: none"),
-        Route::new(GET, "namespace/{namespace}/table/list", some, tables::list, "List the tables"),
-        Route::new(GET, "table", some, tables::list, "List the tables"),
+        Route::new(GET, "namespace/{namespace}/list", some, namespaces::list, "List the namespaces in one"),
+        Route::new(POST, "namespace/{namespace}/describe", some, namespaces::describe, "Get a namespace's properties").read(),
+        Route::new(POST, "namespace/{namespace}/exists", some, namespaces::describe, "Fail unless the namespace exists").read(),
+        Route::new(POST, "namespace/{namespace}/create", OnAllTables(&[Admin]), namespaces::create, "Create a namespace").takes(json),
+        Route::new(POST, "namespace/{namespace}/drop", OnAllTables(&[Admin]), namespaces::drop, "Drop a namespace").takes(json),
+        Route::new(GET, "namespace/{namespace}/table/list", some, namespaces::list_tables, "List the tables"),
+        Route::new(GET, "table", some, namespaces::list_tables, "List the tables"),
         Route::new(POST, "table/{table}/create", write, writes::create, "Create a table from its first rows").takes(rows),
         Route::new(POST, "table/{table}/describe", any, tables::describe, "Get the schema and the version").read(),
         Route::new(POST, "table/{table}/exists", any, tables::exists, "Fail unless the table exists").read(),
         Route::new(POST, "table/{table}/drop", admin, tables::drop, "Drop a table"),
         Route::new(POST, "table/{table}/version/list", read, tables::versions, "List the base table's versions").read(),
         Route::new(POST, "table/{table}/insert", write, writes::insert, "Add rows").takes(rows),
+        Route::new(POST, "table/{table}/multipart_write/create", write, uploads::create, "Begin to add rows in parts"),
+        Route::new(POST, "table/{table}/multipart_write/complete", write, uploads::complete, "Add the rows of all parts"),
+        Route::new(POST, "table/{table}/multipart_write/abort", write, uploads::abort, "Delete the parts"),
+        Route::new(POST, "table/{table}/fetch_blobs", read, blobs::fetch, "Get blobs by row id").read().takes(json)
+            .gives(Other("application/vnd.apache.arrow.file")),
+        Route::new(GET, "table/{table}/blob/{column}/{row}/bytes", read, blobs::bytes, "Get a blob as raw bytes; takes `Range`")
+            .gives(Other("application/octet-stream")),
         Route::new(POST, "table/{table}/merge_insert", write, writes::merge, "Update and insert rows by key").takes(rows),
         Route::new(POST, "table/{table}/update", by_filter, writes::update, "Update by a filter").takes(json),
         Route::new(POST, "table/{table}/delete", by_filter, writes::delete, "Delete by a filter").takes(json),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::array::RecordBatch;
 use axum::Json;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use futures::{FutureExt, TryStreamExt};
 use memwal_decode::Encoding;
 use memwal_query::{Cost, Explain, Ordering, Output, Read, Scan, Search};
@@ -16,10 +16,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};
-use super::unsupported;
-use crate::http::App;
+use super::{blobs, unsupported};
 use crate::http::api::reads::Accepted;
 use crate::http::error::{ApiError, Result};
+use crate::http::{App, history};
 
 pub(super) async fn count(call: Call) -> Result<Json<usize>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
@@ -28,7 +28,7 @@ pub(super) async fn count(call: Call) -> Result<Json<usize>> {
             options.at()?,
         );
         options.finish()?;
-        if scan.needs_version() {
+        if scan.needs_version(&*app.base(&name).await?) {
             at = app.as_version(&name, at).await?;
         }
         let rows = app
@@ -48,22 +48,26 @@ pub(super) async fn count(call: Call) -> Result<Json<usize>> {
 pub(super) async fn run(call: Call) -> Result<Response> {
     call.on_table(async |app, name, call| {
         let base = app.base(&name).await?;
-        let (read, mut at) = parse(&base, call.options)?;
+        let (read, mut at) = parse(&base, call.options, call.is_lancedb)?;
         let needs_version = match &read {
-            Read::Scan(scan) => scan.needs_version(),
+            Read::Scan(scan) => scan.needs_version(&base),
             Read::Search(search) => search.needs_version(&base),
         };
+        let mut headers = None;
         if needs_version {
-            at = app.as_version(&name, at).await?;
+            let (found, base) = history::resolve(&app, &name, at).await?;
+            at = At::on_branch(found.branch, Some(found.version));
+            headers = Some(blobs::snapshot_headers(&base));
         }
         let reader = app.engine.reader(&name, None).await?;
         let rows = match read {
             Read::Scan(scan) => app.queries.scan(reader, scan, at).boxed(),
             Read::Search(search) => app.queries.search(reader, *search, at).boxed(),
         };
-        Accepted(Encoding::ArrowFile)
+        let answer = Accepted(Encoding::ArrowFile)
             .answer(&app, Cost::Scan, rows)
-            .await
+            .await?;
+        Ok((headers, answer).into_response())
     })
     .await
 }
@@ -86,7 +90,7 @@ pub(super) async fn analyze(call: Call) -> Result<Json<String>> {
 }
 
 async fn plan(app: &App, name: &TableName, query: Options, how: Explain) -> Result<Json<String>> {
-    let (read, at) = parse(&*app.base(name).await?, query)?;
+    let (read, at) = parse(&*app.base(name).await?, query, false)?;
     let at = app.as_version(name, at).await?;
     let plan = app
         .queries
@@ -94,14 +98,16 @@ async fn plan(app: &App, name: &TableName, query: Options, how: Explain) -> Resu
     Ok(Json(app.runner.compute(plan).await?))
 }
 
-fn parse(base: &Base, mut options: Options) -> Result<(Read, At)> {
+fn parse(base: &Base, mut options: Options, describes_blobs: bool) -> Result<(Read, At)> {
     let (at, filter, output) = (
         options.at()?,
         options.take("filter")?,
-        output(&mut options)?,
+        output(&mut options, describes_blobs)?,
     );
     let search = search(base, &mut options)?;
-    options.allow(&json!({ "use_lsm": true, "use_rte": true, "approx_mode": "normal" }));
+    // They choose whether a read sees the log, and here every read does.
+    options.ignore(&["use_lsm", "use_rte"]);
+    options.allow(&json!({ "approx_mode": "normal" }));
     options.finish()?;
     if search.vectors.is_empty() && search.text.is_none() && search.text_query.is_none() {
         return Ok((Read::Scan(Scan { filter, output }), at));
@@ -112,6 +118,7 @@ fn parse(base: &Base, mut options: Options) -> Result<(Read, At)> {
         columns: output.columns,
         select: output.expressions.into_iter().collect(),
         with_row_id: output.with_row_id,
+        describes_blobs,
         order_by: output.order_by,
         offset: output.offset,
         ..search
@@ -119,7 +126,7 @@ fn parse(base: &Base, mut options: Options) -> Result<(Read, At)> {
     Ok((Read::Search(search.into()), at))
 }
 
-fn output(options: &mut Options) -> Result<Output> {
+fn output(options: &mut Options, describes_blobs: bool) -> Result<Output> {
     #[derive(Deserialize)]
     #[serde(untagged, deny_unknown_fields)]
     enum Selection {
@@ -155,6 +162,7 @@ fn output(options: &mut Options) -> Result<Output> {
         columns,
         expressions: expressions.into_iter().flatten().collect(),
         with_row_id: options.take("with_row_id")?.unwrap_or(false),
+        describes_blobs,
         order_by: keys.into_iter().map(ordering).collect(),
         offset: options.take("offset")?.unwrap_or(0),
         limit: Some(options.require("k")?),
@@ -193,6 +201,10 @@ fn search(base: &Base, options: &mut Options) -> Result<Search> {
         }
         let query = structured(&query)?;
         match plain_match(base, &query) {
+            Some((_, None)) if text_indexes(base) == 0 => {
+                let advice = "Cannot perform full text search unless an INVERTED index has been created, or a column is named";
+                return Err(ApiError::bad_request(advice));
+            }
             Some((words, column)) => {
                 (search.text, search.column) =
                     (Some(words.into()), column.map(dotted_name).transpose()?)
@@ -267,11 +279,14 @@ fn plain_match<'a>(base: &Base, query: &'a Value) -> Option<(&'a str, Option<&'a
         query["match"]["column"].as_str(),
     );
     // With no column, Lance searches all that have a text index.
-    let indexes = base
-        .index_status()
-        .into_iter()
-        .filter(|index| index.kind == Some(IndexKind::Fts));
-    let is_one_column = column.is_some() || indexes.count() < 2;
+    let is_one_column = column.is_some() || text_indexes(base) < 2;
     let words = options.get("terms")?.as_str()?;
     (is_one_column && options.iter().all(is_plain)).then_some((words, column))
+}
+
+fn text_indexes(base: &Base) -> usize {
+    let indexes = base.index_status().into_iter();
+    indexes
+        .filter(|index| index.kind == Some(IndexKind::Fts))
+        .count()
 }

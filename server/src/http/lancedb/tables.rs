@@ -1,10 +1,10 @@
-//! Listing, describing and dropping tables, and naming the version that holds a change.
+//! Describing and dropping tables, and naming the version that holds a change.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::Json;
 use lance_namespace::schema::arrow_schema_to_json;
-use memwal_storage::TableName;
+use memwal_storage::{Namespace, TableName};
 use memwal_table::snapshot::At;
 use memwal_table::{file_bytes, schema_as_json, schema_with_key_markers};
 use serde_json::{Value, json};
@@ -20,28 +20,6 @@ const MAX_SYNC_TIME: Duration = Duration::from_secs(10);
 
 /// As LanceDB counts them.
 const SMALL_FRAGMENT_ROWS: usize = 100_000;
-
-pub(super) async fn list_namespaces(call: Call) -> Result<Json<Value>> {
-    call.check_root()?;
-    Ok(Json(json!({ "namespaces": [] })))
-}
-
-/// A page's token is its last name.
-pub(super) async fn list(mut call: Call) -> Result<Json<Value>> {
-    call.check_root()?;
-    let after: String = call.options.take("page_token")?.unwrap_or_default();
-    let limit = call.options.take("limit")?.unwrap_or(usize::MAX);
-    call.options.ignore(&["include_declared"]);
-    call.options.finish()?;
-    let catalog = call.app.engine.catalog();
-    catalog.recover().await?;
-    let tables = catalog.tables();
-    let names = tables.iter().map(|(name, _)| name.to_string());
-    let mut names = names.filter(|name| *name > after && call.grant.covers(name));
-    let page: Vec<_> = names.by_ref().take(limit).collect();
-    let token = names.next().and(page.last());
-    Ok(Json(json!({ "page_token": token, "tables": page })))
-}
 
 /// It gives no location, since a client that went there would miss the rows in the log.
 pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
@@ -65,9 +43,10 @@ pub(super) async fn describe(call: Call) -> Result<Json<Value>> {
                 .ok(),
         };
         let schema = schema.ok_or_else(|| unsupported("describing a column of its types"))?;
+        let (namespace, last) = Namespace::split(&name);
         Ok(Json(json!({
-            "table": name.as_str(),
-            "namespace": [],
+            "table": last,
+            "namespace": namespace.parts(),
             "version": version,
             "schema": schema,
         })))
@@ -139,7 +118,7 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
         check_unfed(&app, &name)?;
         let _lock = app.table_locks.alone(&name).await?;
         app.engine.ddl().drop_table(&name).await?;
-        Ok(Json(json!({ "id": [name.as_str()] })))
+        Ok(Json(json!({ "id": Namespace::new(name).parts() })))
     })
     .await
 }

@@ -9,14 +9,14 @@ use axum::http::StatusCode;
 use lance_namespace::ErrorCode;
 use memwal_decode::{Body, Format};
 use memwal_ingest::{Condition, IfExists, Op, WriteRequest};
-use memwal_storage::TableName;
+use memwal_storage::{Namespace, TableName};
 use memwal_table::snapshot::At;
 use serde_json::{Value, json};
 
 use super::call::{Call, Options};
 use super::tables::with_version;
-use super::unsupported;
-use crate::auth::Right;
+use super::{namespaces, unsupported, uploads};
+use crate::auth::{Grant, Right};
 use crate::http::App;
 use crate::http::api::tables::check_unfed;
 use crate::http::body::Incoming;
@@ -81,6 +81,7 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
             Some(other) => return Err(unsupported(format!("the mode `{other}`"))),
         };
         call.options.finish()?;
+        namespaces::check_exists(&app, &Namespace::split(&name).0).await?;
         if replace {
             require_on(&call.grant, &[Right::Admin], name.as_str())?;
             check_unfed(&app, &name)?;
@@ -114,36 +115,87 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
     .await
 }
 
-pub(super) async fn insert(WithRows(call, rows): WithRows) -> Result<Json<Value>> {
-    call.on_table(async |app, name, mut call| {
-        let mode = call.options.word("mode")?;
-        let at = At::on_branch(call.options.take("branch")?, None);
-        call.options.finish()?;
-        match (mode.as_deref().unwrap_or("append"), at) {
-            ("append", At::Branch(branch, _)) => append_to_branch(&app, &name, &branch, rows).await,
-            ("append", _) => {
-                let inserted = append(&app, &name, rows).await?;
-                with_version(&app, &name, json!({ "num_inserted_rows": inserted })).await
-            }
-            ("overwrite", At::Now) => {
-                require_on(&call.grant, &[Right::Admin], name.as_str())?;
-                check_unfed(&app, &name)?;
-                let _lock = app.table_locks.alone(&name).await?;
-                app.base(&name).await?;
-                let replaced = app
-                    .engine
-                    .writes()
-                    .create_exact(&name, rows, IfExists::ReplaceRows)
-                    .await;
-                replaced.map_err(unrepeatable)?;
-                with_version(&app, &name, json!({})).await
-            }
-            (mode, _) => Err(unsupported(format!(
-                "adding rows here in the mode `{mode}`"
-            ))),
+#[derive(Clone, Copy)]
+pub(super) enum AddMode {
+    Append,
+    Overwrite,
+}
+
+impl AddMode {
+    pub(super) fn parse(word: Option<&str>) -> Result<Self> {
+        match word {
+            None | Some("append") => Ok(Self::Append),
+            Some("overwrite") => Ok(Self::Overwrite),
+            Some(other) => Err(unsupported(format!("adding rows in the mode `{other}`"))),
         }
-    })
+    }
+
+    pub(super) fn word(self) -> &'static str {
+        match self {
+            Self::Append => "append",
+            Self::Overwrite => "overwrite",
+        }
+    }
+}
+
+pub(super) async fn insert(WithRows(call, rows): WithRows) -> Result<Json<Value>> {
+    call.on_table(
+        async |app,
+               name,
+               Call {
+                   mut options, grant, ..
+               }| {
+            let (mode, branch) = (
+                AddMode::parse(options.word("mode")?.as_deref())?,
+                options.take("branch")?,
+            );
+            let (upload, part) = (
+                options.take("upload_id")?,
+                options.take::<String>("upload_part_id")?,
+            );
+            options.finish()?;
+            let Some(upload) = upload else {
+                return add(&app, &grant, &name, branch, mode, rows).await;
+            };
+            let part = part.ok_or_else(|| ApiError::bad_request("`upload_part_id` is missing"))?;
+            uploads::add_part(&app, &name, upload, &part, mode, rows).await?;
+            Ok(Json(json!({})))
+        },
+    )
     .await
+}
+
+pub(super) async fn add(
+    app: &App,
+    grant: &Grant,
+    name: &TableName,
+    branch: Option<String>,
+    mode: AddMode,
+    rows: WriteRequest,
+) -> Result<Json<Value>> {
+    match (mode, At::on_branch(branch, None)) {
+        (AddMode::Append, At::Branch(branch, _)) => {
+            append_to_branch(app, name, &branch, rows).await
+        }
+        (AddMode::Append, _) => {
+            let inserted = append(app, name, rows).await?;
+            with_version(app, name, json!({ "num_inserted_rows": inserted })).await
+        }
+        (AddMode::Overwrite, At::Now) => {
+            require_on(grant, &[Right::Admin], name.as_str())?;
+            check_unfed(app, name)?;
+            let _lock = app.table_locks.alone(name).await?;
+            app.base(name).await?;
+            let replaced = app
+                .engine
+                .writes()
+                .create_exact(name, rows, IfExists::ReplaceRows)
+                .await;
+            replaced.map_err(unrepeatable)?;
+            with_version(app, name, json!({})).await
+        }
+        (AddMode::Overwrite, _) => Err(unsupported("overwriting a branch")),
+    }
 }
 
 async fn append(app: &App, name: &TableName, mut rows: WriteRequest) -> Result<usize> {

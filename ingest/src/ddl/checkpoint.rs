@@ -1,0 +1,59 @@
+//! A version of a table together with the Kafka offsets that it holds, so that a restore can rewind both.
+
+use std::sync::Arc;
+
+use memwal_storage::TableName;
+use memwal_table::Base;
+use serde::{Deserialize, Serialize};
+
+use crate::offsets::{AppliedOffset, AppliedOffsets, TopicPartition};
+use crate::{Ddl, Error, Paused, Result, now_ms};
+
+/// Each further attempt means that a batch of records had reached only some shards.
+const MAX_ATTEMPTS: usize = 8;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Checkpoint {
+    pub version: u64,
+    at_ms: u64,
+    offsets: AppliedOffsets,
+}
+
+impl Checkpoint {
+    /// The first offset that the version lacks. `start` is where the partition's present round began.
+    pub fn next_offset(&self, partition: &TopicPartition, start: AppliedOffset) -> i64 {
+        // A round is numbered by the time at which it began.
+        match self.offsets.stored(partition) {
+            Some(applied) if start.round > self.at_ms => applied.next,
+            _ => self.offsets.get(partition, start).next,
+        }
+    }
+}
+
+impl Ddl {
+    /// Pauses the table until a version holds exactly what its shards have applied.
+    pub async fn checkpoint(&self, name: &TableName) -> Result<(Checkpoint, Arc<Base>)> {
+        for _ in 0..MAX_ATTEMPTS {
+            let paused = Paused::new(&self.catalog, self.catalog.table(name).await?).await?;
+            let (base, mut of_shards) =
+                (paused.table().refresh().await?, paused.applied_offsets()?);
+            let offsets = of_shards.pop().unwrap_or_default();
+            let agrees = |other: &AppliedOffsets| other.follow(&offsets) && offsets.follow(other);
+            if of_shards.iter().all(agrees)
+                && paused
+                    .offsets_before_resharding()
+                    .all(|ahead| offsets.follow(ahead))
+            {
+                let checkpoint = Checkpoint {
+                    version: base.version(),
+                    at_ms: now_ms(),
+                    offsets,
+                };
+                return Ok((checkpoint, base));
+            }
+        }
+        Err(Error::Overloaded(
+            "a source is half-way through a batch; if it is paused, resume it",
+        ))
+    }
+}
