@@ -8,6 +8,7 @@ from support.server import columns, ok
 from support.tables import add_ballast
 
 KEYS = 300
+BY_FILTER = ["update", "delete where", "replace"]
 WIDER = {"int8": "int16", "int16": "int32", "int32": "int64", "int64": "float64"}
 
 
@@ -59,6 +60,28 @@ def write(server, model, chance, op, step):
         assert reply.get(count, 0) == fates.count(count), count
 
 
+def change_by_filter(server, model, chance, action, step):
+    name, bound = chance.choice(list(model.types)), chance.randrange(9)
+    where = f"id >= 0 AND {name} <= {bound}"
+    found = [key for key, row in model.table().items() if row[name] in range(bound + 1)]
+    if action == "update":
+        body = {"set": {name: f"8 - {name}"}, "where": where}
+        assert ok(server.call("POST", "tables/t/update", json=body)) == {"updated": len(found)}
+        for key in found:
+            model.rows[key][name] = 8 - model.rows[key][name]
+        return
+    if action == "replace":
+        keys = chance.sample(range(KEYS), 30)
+        rows = [{"id": key, "n": step + chance.randrange(-15, 15), name: bound} for key in keys]
+        reply, found = server.write(rows, replace=where), set(found) - set(keys)
+        assert reply["stale"] == [model.apply("upsert", row) for row in rows].count("stale")
+    else:
+        reply = ok(server.call("POST", "tables/t/delete", json={"where": where}))
+    assert reply["deleted"] == len(found)
+    for key in found:
+        model.apply("delete", {"id": key})
+
+
 def change_columns(server, model, chance, action, step):
     name = chance.choice(list(model.types))
     if action == "add" or (action == "drop" and len(model.types) == 1):
@@ -98,16 +121,18 @@ def test_changes_agree_with_a_model(serve, disk, seed, stable_row_ids, has_key_f
     chance, model = random.Random(seed), Model()
     actions = ["upsert", "patch"] * 12 + ["delete"] * 8 + ["backfill"] * 5
     actions += ["add", "widen", "rename", "drop", "reshard", "optimize", "restart", "sync"] * 3
-    actions += ["freeze", "flush"] * 4
+    actions += ["freeze", "flush", *BY_FILTER] * 4
     chance.shuffle(actions)
     # Failing syncs hold rows in frozen MemTables or in generations.
     holds = {"freeze": "_gen_", "flush": "t.lance/_transactions"}
     for step, action in enumerate(actions):
         print(step, action)
-        if action not in ("upsert", "patch", "delete"):
+        if action not in ("upsert", "patch", "delete", *BY_FILTER):
             disk.set("fail", holds.get(action, "never"))
         if action in ("upsert", "patch", "delete", "backfill"):
             write(server, model, chance, action, step)
+        elif action in BY_FILTER:
+            change_by_filter(server, model, chance, action, step)
         elif action in ("add", "widen", "rename", "drop"):
             change_columns(server, model, chance, action, step)
         elif action == "reshard":

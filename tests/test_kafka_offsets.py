@@ -319,6 +319,29 @@ def test_partitions_that_leave_in_a_rebalance_come_back_where_they_were(serve, b
     assert ids(server) == list(range(200))
 
 
+@pytest.mark.parametrize("rewind", [False, True])
+def test_a_restore_rewinds_the_source_only_when_asked(serve, broker, rewind):
+    topic = broker.topic(partitions=2)
+    topic.send_ids(range(10))
+    server = serve(config=topic.source())
+    server.drained(10)
+    tagged = ok(server.call("PUT", "tables/t/tags/ten"))["version"]
+    topic.send_ids(range(10, 20))
+    server.drained(20)
+    ok(server.call("POST", "tables/t/delete", json={"where": "true"}))
+
+    ok(server.call("PUT", "tables/t/tags/bare", json={"version": tagged}))
+    bare = server.call("POST", "tables/t/restore", json={"tag": "bare", "rewind": True})
+    assert "no Kafka offsets" in error(bare, 409)["message"]
+    ok(server.call("POST", "tables/t/restore", json={"tag": "ten", "rewind": rewind}))
+    topic.send_ids([20])
+    expected = list(range(21)) if rewind else [*range(10), 20]
+    eventually(lambda: ids(server) == expected)
+    server.crash_and_restart()
+    server.drained(21)
+    assert ids(server) == expected
+
+
 def test_pause_reset_and_resume(serve, broker):
     topic = broker.topic()
     start = datetime.datetime.now(datetime.UTC).replace(microsecond=0)

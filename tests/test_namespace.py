@@ -106,17 +106,22 @@ def test_indexes_and_searches(namespace):
         assert by_key(query(namespace, full_text_query=text)) == {1: "red shoes", 4: "red hat"}
 
 
+def test_an_update_counts_its_rows(namespace):
+    create(namespace, {1: "a", 2: "a"})
+    request = models.UpdateTableRequest(id=["t"], updates=[["v", "'b'"]], predicate="id = 2")
+    assert namespace.update_table(request).updated_rows == 1
+    assert by_key(query(namespace)) == {1: "a", 2: "b"}
+
+
 def test_errors_carry_the_protocols_codes(namespace):
     create(namespace, {1: "a"})
     assert namespace.list_namespaces(models.ListNamespacesRequest(id=[])).namespaces == []
-    for call in (
-        lambda: namespace.create_namespace(models.CreateNamespaceRequest(id=["other"])),
-        lambda: namespace.update_table(models.UpdateTableRequest(id=["t"], updates=[["v", "'b'"]])),
-        lambda: query(namespace, branch="other"),
-        lambda: query(namespace, vector={"multi_vector": [[1, 0], [2, 0]]}),
-    ):
-        with pytest.raises(errors.UnsupportedOperationError, match="not supported"):
-            call()
+    with pytest.raises(errors.UnsupportedOperationError, match="not supported"):
+        namespace.create_namespace(models.CreateNamespaceRequest(id=["other"], mode="merge"))
+    with pytest.raises(errors.NamespaceNotFoundError):
+        namespace.list_tables(models.ListTablesRequest(id=["other"]))
+    with pytest.raises(errors.LanceNamespaceError, match="other"):
+        query(namespace, branch="other")
     with pytest.raises(errors.InvalidInputError):
         query(namespace, filter="id >")
     with pytest.raises(errors.LanceNamespaceError, match="extra"):

@@ -94,7 +94,7 @@ def test_a_bad_search_says_what_is_wrong(server):
         ({"vector": [0] * 8, "filter": "nope = 1"}, "nope"),
         ({"vector": [0] * 8, "filter": "v +"}, "`filter`"),
         ({"vector": [0] * 8, "columns": ["nope"]}, "no column `nope`"),
-        ({"vectors": [0] * 8}, "did you mean `vector`"),
+        ({"vecter": [0] * 8}, "did you mean `vector`"),
     ]:
         assert advice in error(server.call("POST", "tables/t/search", json=request), 400)["message"]
 

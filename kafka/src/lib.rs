@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use memwal_ingest::offsets::TopicPartition;
-use memwal_ingest::{Engine, Error as IngestError};
+use memwal_ingest::{Checkpoint, Engine, Error as IngestError};
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
 use parking_lot::Mutex;
@@ -160,7 +160,7 @@ impl Source {
     }
 
     /// Like [`Self::reset`], to the offsets that `table` had applied at a checkpoint.
-    pub async fn rewind(&self, table: &TableName, to: &memwal_ingest::Checkpoint) -> Result<()> {
+    pub async fn rewind(&self, table: &TableName, to: &Checkpoint) -> Result<()> {
         self.ask(Command::Rewind(table.clone(), to.clone())).await
     }
 

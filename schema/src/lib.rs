@@ -30,4 +30,6 @@ pub use types::{
     json_field, map_field, timestamp_type, uuid_field, vector_type, with_extension,
 };
 pub use validate::{RESERVED_NAMES, is_binary, is_storable, validate, validate_sequence};
-pub use widen::{converted, is_converted, satisfies, widens, wider_column, with_type_at};
+pub use widen::{
+    converted, is_converted, satisfies, widens, wider_column, with_type_at, without_history,
+};

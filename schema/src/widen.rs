@@ -14,6 +14,15 @@ const WIDENED_KEY: &str = "memwal:widened";
 /// On a field that was changed to text or from text. As text, it takes a value of any kind.
 const CONVERTED_KEY: &str = "memwal:converted";
 
+/// The field without the metadata that records its earlier types, which only memwal's own readers need.
+pub fn without_history(field: &Field) -> Field {
+    let mut field = map_children(field, without_history);
+    field
+        .metadata_mut()
+        .retain(|key, _| key != WIDENED_KEY && key != CONVERTED_KEY);
+    field
+}
+
 pub fn widens(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     if let Some(((whole, scale), (wider, finer))) = decimal_digits(from).zip(decimal_digits(to)) {

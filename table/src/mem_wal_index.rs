@@ -11,7 +11,9 @@ use lance_core::datatypes::{
 use lance_table::system_index::mem_wal::{
     MEM_WAL_INDEX_NAME, MemWalIndexDetails, new_mem_wal_index_meta,
 };
-use memwal_schema::{contains, is_binary, is_blob, is_lance_json, stored_field, type_name};
+use memwal_schema::{
+    contains, is_binary, is_blob, is_lance_json, stored_field, type_name, without_history,
+};
 
 use crate::commit::Commit;
 use crate::commit::progress::Progress;
@@ -36,7 +38,7 @@ pub fn schema_with_key_markers(base: &Base) -> Schema {
     let for_clients = stored
         .fields()
         .iter()
-        .map(|field| lance_arrow::json::lance_json_to_arrow_json(field));
+        .map(|field| without_history(&lance_arrow::json::lance_json_to_arrow_json(field)));
     Schema::new_with_metadata(for_clients.collect::<Vec<_>>(), stored.metadata)
 }
 

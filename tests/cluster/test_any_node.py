@@ -220,3 +220,33 @@ def test_a_node_refuses_reads_until_rows_that_it_cannot_hold_are_flushed(cluster
         assert owner.sql(count) == [{"n": rows + 160}]
         owner.sync(table)
         assert reader.sql(count) == [{"n": rows + 160}]
+
+
+def test_increments_through_every_node_all_count(nodes):
+    nodes[0].create(columns=columns(id="int64", v="int64"), shards=3)
+    nodes[0].upsert({1: 0})
+
+    def count(client):
+        body = {"set": {"v": "v + 1"}, "where": "id = 1"}
+        for _ in range(100):
+            assert ok(nodes[client % 3].call("POST", "tables/t/update", json=body))["updated"] == 1
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(count, range(16)))
+    assert_all_read(nodes, [{"id": 1, "v": 1600}])
+
+
+def test_a_replace_and_a_restore_through_any_node_are_seen_on_every_node(nodes):
+    nodes[0].create(**UNMERGED)
+    nodes[0].upsert(dict.fromkeys(KEYS, "tagged"))
+    ok(nodes[1].call("PUT", "tables/t/tags/good"))
+    for node, other in itertools.pairwise([*nodes, nodes[0]]):
+        rows = [{"id": key, "v": "later"} for key in KEYS[:10]]
+        assert other.write(rows, replace="v = 'tagged'")["deleted"] == 20
+        assert_all_read(nodes, rows)
+        ok(node.call("POST", "tables/t/restore", json={"tag": "good"}))
+        assert_all_read(nodes, [{"id": key, "v": "tagged"} for key in KEYS])
+    for turn, node in enumerate(nodes):
+        node.upsert(dict.fromkeys(KEYS[turn::3], "after"))
+    assert nodes[0].rows() == dict.fromkeys(KEYS, "after")
+    nodes[0].check()

@@ -31,6 +31,10 @@ from test_tables import (
     test_a_dropped_table_leaves_no_rows_to_its_successor,
     test_deletes_work_with_nested_and_required_columns,
 )
+from test_tags_and_restore import (
+    test_pylance_reads_our_tags_and_branches,
+    test_we_read_pylances_tags_and_branches,
+)
 from test_takeover import test_a_takeover_under_load_loses_nothing_and_is_final
 from test_writes import test_a_repeat_writes_nothing_across_crashes_and_flushes
 

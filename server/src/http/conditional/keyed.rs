@@ -18,7 +18,7 @@ use crate::http::error::Result;
 /// A larger change is written in steps of about this size.
 const STEP_BYTES: usize = 4 << 20;
 /// What the expectation of one key takes.
-const KEY_BYTES: usize = 64;
+pub(super) const KEY_BYTES: usize = 64;
 
 /// The keys that are still to be read, in batches of at most [`FETCH_ROWS`].
 #[derive(Clone, Default)]

@@ -12,8 +12,8 @@ use memwal_storage::TableName;
 use memwal_table::snapshot::Columns;
 use memwal_table::{Base, Error as TableError, conform};
 
-use super::keyed::{self, Pending};
-use super::{Contention, Found};
+use super::keyed::{self, KEY_BYTES, Pending};
+use super::{Contention, Found, too_many_rows};
 use crate::http::App;
 use crate::http::error::{ApiError, Result};
 
@@ -77,6 +77,9 @@ pub(in crate::http) async fn merge(
         Rule::Never => None,
         rule => Some(Found::keys(app, name, rule.filter()).await?),
     };
+    if found.as_ref().map_or(0, Found::rows) * KEY_BYTES > app.engine.options().request_bytes {
+        return Err(too_many_rows());
+    }
     let mut doomed = found
         .as_ref()
         .map_or(Vec::new(), |found| found.batches.clone());

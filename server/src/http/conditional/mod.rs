@@ -97,9 +97,7 @@ impl Found {
         while let Some(batch) = found.try_next().await? {
             bytes += memwal_memtable::batch_bytes(&batch);
             if bytes > app.engine.options().request_bytes {
-                let message =
-                    "the rows to change are more than a request may hold; narrow the filter";
-                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+                return Err(too_many_rows());
             }
             app.engine.row_pool().reserve(&mut memory, bytes).await?;
             batches.push(batch);
@@ -120,6 +118,11 @@ impl Found {
     fn rows(&self) -> usize {
         self.batches.iter().map(RecordBatch::num_rows).sum()
     }
+}
+
+fn too_many_rows() -> ApiError {
+    let message = "the rows to change are more than a request may hold; narrow the filter";
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
 /// Computed rows are written as a user's are, so the same rules convert and check their values.
