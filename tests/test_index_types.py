@@ -4,9 +4,9 @@ import pyarrow as pa
 import pytest
 from lancedb import index
 
-from support.server import columns, ok
+from support.server import columns, error, ok
 from support.tables import COLUMNS, indexed_rows, vector_of
-from support.twins import assert_refused, assert_same, twins_fixture, with_key
+from support.twins import assert_refused, assert_same, connect, twins_fixture, with_key
 
 twins = twins_fixture()
 NEAR = vector_of(0, 99)
@@ -185,3 +185,26 @@ def test_a_bad_index_is_explained_and_not_kept(server):
         ]
     )
     assert server.definition()["indexes"] == []
+
+
+def test_an_rtree_index_is_built_on_points_and_refused_on_other_structs(serve):
+    server = serve()
+    point = pa.struct([pa.field("x", pa.float64(), False), pa.field("y", pa.float64(), False)])
+    schema = pa.schema(
+        [
+            pa.field("at", point, metadata={"ARROW:extension:name": "geoarrow.point"}),
+            ("bare", point),
+        ]
+    )
+    places = [{"x": float(n), "y": -float(n)} for n in range(50)]
+    connect(server).create_table("t", pa.table({"at": places, "bare": places}, schema=schema))
+
+    def define(column):
+        index = {"column": column, "type": "rtree", "name": "places"}
+        return server.call("PUT", "tables/t", json={"indexes": [index]})
+
+    assert "rtree index on `bare`" in error(define("bare"), 400)["message"]
+    ok(define("at"))
+    ok(server.call("POST", "tables/t/optimize"))
+    [built] = server.dataset().describe_indices()
+    assert (built.name, built.index_type, built.num_rows_indexed) == ("places", "RTree", 50)

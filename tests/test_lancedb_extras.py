@@ -49,7 +49,7 @@ def test_blobs_are_described_and_fetched_as_from_a_local_table(serve, tmp_path):
         large = table.fetch_blob_files("data", hits["_rowid"].to_pylist())[0]
         assert large.read_range(255, 3) == b"\xff\x00\x01"
         seen.append([blob and blob["size"] for blob in hits["data"].to_pylist()])
-        with pytest.raises(Exception, match="(?i)row"):
+        with pytest.raises(Exception, match=r"(?i)row"):
             table.fetch_blobs("data", [1 << 40])
     assert seen[0] == seen[1]
 

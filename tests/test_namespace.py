@@ -127,7 +127,7 @@ def test_errors_carry_the_protocols_codes(namespace):
     with pytest.raises(errors.LanceNamespaceError, match="extra"):
         unknown = arrow_bytes(pa.table({"id": [2], "extra": [2]}))
         namespace.insert_into_table(models.InsertIntoTableRequest(id=["t"]), unknown)
-    with pytest.raises(errors.LanceNamespaceError, match="namespace"):
+    with pytest.raises(errors.TableNotFoundError, match="other"):
         namespace.drop_table(models.DropTableRequest(id=["other", "t"]))
     assert by_key(query(namespace)) == {1: "a"}
 

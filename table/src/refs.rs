@@ -25,22 +25,22 @@ pub struct VersionRef {
 }
 
 #[derive(Debug)]
-pub struct Refs<'a> {
-    table: &'a Table,
+pub struct Refs {
+    table: Arc<Table>,
     dataset: Arc<Dataset>,
 }
 
 impl Table {
-    pub fn refs(&self) -> Refs<'_> {
+    pub fn refs(self: &Arc<Self>) -> Refs {
         let dataset = self.base().dataset().clone();
         Refs {
-            table: self,
+            table: self.clone(),
             dataset,
         }
     }
 }
 
-impl Refs<'_> {
+impl Refs {
     pub async fn tags(&self) -> Result<HashMap<String, TagContents>> {
         Ok(self.dataset.tags().list().await?)
     }

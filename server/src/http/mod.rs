@@ -31,8 +31,8 @@ use memwal_ingest::Engine;
 use memwal_kafka::Sources;
 use memwal_query::{Limits, Queries, Runner};
 use memwal_storage::TableName;
-use memwal_table::Base;
 use memwal_table::snapshot::At;
+use memwal_table::{Base, Refs};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
@@ -101,6 +101,10 @@ impl App {
     /// The newest version of a base table that this process has seen.
     async fn base(&self, name: &TableName) -> error::Result<Arc<Base>> {
         Ok(self.engine.catalog().table(name).await?.table().base())
+    }
+
+    async fn refs(&self, name: &TableName) -> error::Result<Refs> {
+        Ok(self.engine.catalog().table(name).await?.table().refs())
     }
 
     /// When to make a read that only the base table can answer, so that it misses no acknowledged write.

@@ -64,18 +64,23 @@ pub(crate) fn check_params(indexes: &[IndexDefinition], columns: &Schema) -> Res
         if let Some((_, dimension)) = vector_shape(field).filter(|_| index.kind.is_vector()) {
             VectorParams::of(index)?.check(index, dimension)?;
         }
-        if let Some(ScalarIndexParams {
-            index_type,
-            params: Some(json),
-        }) = params.as_any().downcast_ref()
+        // For these, `IndexKind::works_on` is the whole rule.
+        let is_judged =
+            matches!(index.kind, IndexKind::Btree | IndexKind::Bitmap) && index.params.is_empty();
+        if !is_judged
+            && let Some(ScalarIndexParams { index_type, params }) = params.as_any().downcast_ref()
         {
+            let json = params.as_deref().unwrap_or("{}");
             let plugins = IndexPluginRegistry::with_default_plugins();
             let trainer = plugins.get_plugin_by_name(index_type)?.basic_trainer();
             let request = trainer
                 .map(|trainer| trainer.new_training_request(json, field))
                 .transpose();
             request.map_err(|error| {
-                index.invalid(format!("has bad `params`: {}", Error::from(error)))
+                index.invalid(format!(
+                    "cannot have this column or these `params`: {}",
+                    Error::from(error)
+                ))
             })?;
         }
     }

@@ -56,15 +56,7 @@ async fn asked(app: &App, request: Request) -> Result<At> {
 
 pub(in crate::http) async fn tags(State(app): AppState, name: Name) -> Result<Json<Tags>> {
     name.on_table(async |name| {
-        let tags = app
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .tags()
-            .await?;
+        let tags = app.refs(&name).await?.tags().await?;
         let tags = tags.into_iter().map(|(name, tag)| {
             (
                 name,
@@ -94,8 +86,7 @@ pub(in crate::http) async fn put_tag(
             (at, checkpoint) = (At::Version(made.version), Some((made, held)));
         }
         let (at, _held) = history::resolve(&app, &name, at).await?;
-        let table = app.engine.catalog().table(&name).await?;
-        let refs = table.table().refs();
+        let refs = app.refs(&name).await?;
         match refs.create_tag(&tag, at.clone()).await {
             Err(TableError::Conflict(_)) => refs.move_tag(&tag, at.clone()).await?,
             outcome => outcome?,
@@ -120,14 +111,7 @@ pub(in crate::http) async fn delete_tag(
     MemberPath(name, tag): MemberPath,
 ) -> Result<Json<Removed>> {
     name.on_table(async |name| {
-        app.engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .delete_tag(&tag)
-            .await?;
+        app.refs(&name).await?.delete_tag(&tag).await?;
         Ok(Json(Removed { deleted: tag }))
     })
     .await
@@ -136,16 +120,7 @@ pub(in crate::http) async fn delete_tag(
 pub(in crate::http) async fn branches(State(app): AppState, name: Name) -> Result<Json<Branches>> {
     name.on_table(async |name| {
         let mut branches = BTreeMap::new();
-        for (name, start) in app
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .branches()
-            .await?
-        {
+        for (name, start) in app.refs(&name).await?.branches().await? {
             branches.insert(
                 name,
                 Place {
@@ -167,12 +142,8 @@ pub(in crate::http) async fn put_branch(
     let at = asked(&app, request).await;
     name.on_table(async |name| {
         let (at, _held) = history::resolve(&app, &name, at?).await?;
-        let table = app.engine.catalog().table(&name).await?;
-        table
-            .table()
-            .refs()
-            .create_branch(&branch, at.clone())
-            .await?;
+        let refs = app.refs(&name).await?;
+        refs.create_branch(&branch, at.clone()).await?;
         Ok(Json(Place {
             version: at.version,
             branch: at.branch,
@@ -186,14 +157,7 @@ pub(in crate::http) async fn delete_branch(
     MemberPath(name, branch): MemberPath,
 ) -> Result<Json<Removed>> {
     name.on_table(async |name| {
-        app.engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .delete_branch(&branch)
-            .await?;
+        app.refs(&name).await?.delete_branch(&branch).await?;
         Ok(Json(Removed { deleted: branch }))
     })
     .await
@@ -241,15 +205,7 @@ pub(in crate::http) async fn restore(
 }
 
 async fn checkpoint_of(app: &App, name: &TableName, tag: &str) -> Result<Checkpoint> {
-    let tag = app
-        .engine
-        .catalog()
-        .table(name)
-        .await?
-        .table()
-        .refs()
-        .tag(tag)
-        .await?;
+    let tag = app.refs(name).await?.tag(tag).await?;
     let stored = tag
         .metadata
         .get(CHECKPOINT_KEY)

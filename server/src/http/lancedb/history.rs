@@ -11,15 +11,7 @@ use crate::http::history;
 pub(super) async fn tags(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
-        let tags = app
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .tags()
-            .await?;
+        let tags = app.refs(&name).await?.tags().await?;
         Ok(Json(if call.is_lancedb {
             json!(tags)
         } else {
@@ -33,15 +25,7 @@ pub(super) async fn tag(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let tag: String = options.require("tag")?;
         options.finish()?;
-        let tag = app
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .tag(&tag)
-            .await?;
+        let tag = app.refs(&name).await?.tag(&tag).await?;
         Ok(Json(
             json!({ "version": tag.version, "branch": tag.branch }),
         ))
@@ -62,10 +46,10 @@ async fn put_tag(call: Call, exists: bool) -> Result<Json<Value>> {
         let (tag, at): (String, _) = (options.require("tag")?, options.at()?);
         options.finish()?;
         let (at, _held) = history::resolve(&app, &name, at).await?;
-        let table = app.engine.catalog().table(&name).await?;
+        let refs = app.refs(&name).await?;
         match exists {
-            true => table.table().refs().move_tag(&tag, at).await?,
-            false => table.table().refs().create_tag(&tag, at).await?,
+            true => refs.move_tag(&tag, at).await?,
+            false => refs.create_tag(&tag, at).await?,
         }
         Ok(Json(json!({})))
     })
@@ -76,14 +60,7 @@ pub(super) async fn delete_tag(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let tag: String = options.require("tag")?;
         options.finish()?;
-        app.engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .delete_tag(&tag)
-            .await?;
+        app.refs(&name).await?.delete_tag(&tag).await?;
         Ok(Json(json!({})))
     })
     .await
@@ -92,15 +69,7 @@ pub(super) async fn delete_tag(call: Call) -> Result<Json<Value>> {
 pub(super) async fn branches(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
-        let branches = app
-            .engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .branches()
-            .await?;
+        let branches = app.refs(&name).await?.branches().await?;
         Ok(Json(json!({ "branches": branches })))
     })
     .await
@@ -112,14 +81,7 @@ pub(super) async fn create_branch(call: Call) -> Result<Json<Value>> {
         let from = At::on_branch(options.take("from_branch")?, options.take("from_version")?);
         options.finish()?;
         let (from, _held) = history::resolve(&app, &name, from).await?;
-        app.engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .create_branch(&branch, from)
-            .await?;
+        app.refs(&name).await?.create_branch(&branch, from).await?;
         Ok(Json(json!({})))
     })
     .await
@@ -129,14 +91,7 @@ pub(super) async fn delete_branch(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let branch: String = options.require("name")?;
         options.finish()?;
-        app.engine
-            .catalog()
-            .table(&name)
-            .await?
-            .table()
-            .refs()
-            .delete_branch(&branch)
-            .await?;
+        app.refs(&name).await?.delete_branch(&branch).await?;
         Ok(Json(json!({})))
     })
     .await

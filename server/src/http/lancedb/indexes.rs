@@ -227,8 +227,10 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
 }
 
 async fn declare(app: &App, name: &TableName, indexes: Vec<IndexDefinition>) -> Result<()> {
-    let mut definition = Definition::default();
-    definition.indexes = Some(indexes);
+    let definition = Definition {
+        indexes: Some(indexes),
+        ..Definition::default()
+    };
     app.engine.ddl().define(name, &definition).await?;
     Ok(())
 }

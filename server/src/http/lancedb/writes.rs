@@ -225,8 +225,7 @@ async fn append_to_branch(
     branch: &str,
     rows: WriteRequest,
 ) -> Result<Json<Value>> {
-    let table = app.engine.catalog().table(name).await?;
-    let refs = table.table().refs();
+    let refs = app.refs(name).await?;
     let base = refs.checkout(branch, None).await?;
     let batches = app
         .engine
