@@ -190,9 +190,10 @@ def test_a_bad_index_is_explained_and_not_kept(server):
 def test_an_rtree_index_is_built_on_points_and_refused_on_other_structs(serve):
     server = serve()
     point = pa.struct([pa.field("x", pa.float64(), False), pa.field("y", pa.float64(), False)])
+    geoarrow = {"ARROW:extension:name": "geoarrow.point", "ARROW:extension:metadata": "{}"}
     schema = pa.schema(
         [
-            pa.field("at", point, metadata={"ARROW:extension:name": "geoarrow.point"}),
+            pa.field("at", point, metadata=geoarrow),
             ("bare", point),
         ]
     )

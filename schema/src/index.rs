@@ -85,7 +85,9 @@ impl IndexKind {
             LabelList => item.is_some_and(|item| !item.data_type().is_nested()),
             Ngram => data_type.is_string(),
             Fm => data_type.is_string() || data_type.is_binary(),
-            Rtree => data_type.is_nested(),
+            Rtree => field
+                .extension_type_name()
+                .is_some_and(|name| name.starts_with("geoarrow.")),
             Fts => {
                 data_type.is_string()
                     || is_lance_json(field)
