@@ -70,7 +70,7 @@ def test_other_changes_of_type_are_rejected_by_name(server):
     assert (
         "9007199254740993" in error(server.column("PATCH", "large", type="float64"), 409)["message"]
     )
-    for name, wanted in [("declared", "int32"), ("declared", "date"), ("id", "int64")]:
+    for name, wanted in [("large", "int32"), ("declared", "date"), ("id", "int64")]:
         assert name in error(server.column("PATCH", name, type=wanted), 409)["message"]
     ok(server.define(evolve=False))
     error(server.post({"id": 2, "n": 0.5}), 422)
@@ -79,6 +79,20 @@ def test_other_changes_of_type_are_rejected_by_name(server):
     ok(server.column("PATCH", "small", type="int16"))
     ok(server.define(columns=columns(declared="float64")))
     server.write({"id": 2, "small": 128, "declared": 5.7})
+
+
+def test_a_number_is_narrowed_only_if_every_value_fits(server):
+    row = {"id": 1, "count": 300, "whole": 2.0, "half": 0.5, "fine": 51.507351234567, "huge": 1e300}
+    server.write(row, key="id")
+    for name, wanted in [("count", "int8"), ("half", "int64"), ("huge", "float32")]:
+        assert name in error(server.column("PATCH", name, type=wanted), 409)["message"]
+    narrower = {"count": "int16", "whole": "int8", "half": "float32"}
+    for name, wanted in narrower.items():
+        ok(server.column("PATCH", name, type=wanted))
+    assert server.types().items() >= narrower.items()
+    assert server.lookup([1]) == [row]
+    ok(server.column("PATCH", "fine", type="float32"))
+    assert server.lookup([1])[0]["fine"] == 51.50735
 
 
 def test_a_new_member_may_widen_and_a_declared_column_stops_widening(server):

@@ -4,6 +4,7 @@ import datetime
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, TopicPartition
@@ -317,6 +318,27 @@ def test_partitions_that_leave_in_a_rebalance_come_back_where_they_were(serve, b
     other.close()
     server.drained(200)
     assert ids(server) == list(range(200))
+
+
+def test_an_update_by_filter_never_undoes_a_record(serve, broker):
+    topic = broker.topic()
+    topic.send([{"id": 1, "n": 0}])
+    server = serve(config=KEYED + topic.source())
+    server.drained(1)
+
+    def produce():
+        producer = topic.producer()
+        for turn in range(1, 41):
+            topic.send([{"id": 1, "n": turn * MILLION}], producer=producer)
+            eventually(lambda turn=turn: server.lookup([1])[0]["n"] // MILLION == turn)
+            time.sleep(0.02)
+            assert server.lookup([1])[0]["n"] // MILLION == turn
+
+    with ThreadPoolExecutor() as pool:
+        producing = pool.submit(produce)
+        while not producing.done():
+            ok(server.call("POST", "tables/t/update", json={"set": {"n": "n + 1"}}))
+        producing.result()
 
 
 @pytest.mark.parametrize("rewind", [False, True])
