@@ -15,6 +15,8 @@ from confluent_kafka.admin import (
     UserScramCredentialUpsertion,
 )
 
+from support.certificates import Authority
+from support.identity import AUDIENCE, ISSUER, Signer
 from support.install import install
 from support.waiting import eventually, free_ports
 
@@ -24,23 +26,37 @@ SECURITY = "org.apache.kafka.common.security"
 
 
 class Broker:
-    """It has a plain listener, and one with TLS and SASL."""
+    """It has a plain listener, and three with TLS: `secure_address` takes passwords,
+    `token_address` the tokens of `signer`, and `mutual_address` the certificates of `authority`."""
 
     def __init__(self, directory):
         install("kafka")
         self.directory = directory
-        self.port, self.controller_port, secure_port = free_ports(3)
-        self.address, self.secure_address = f"127.0.0.1:{self.port}", f"127.0.0.1:{secure_port}"
+        self.port, self.controller_port, *ports = free_ports(5)
+        self.address, self.secure_address, self.token_address, self.mutual_address = (
+            f"127.0.0.1:{port}" for port in [self.port, *ports]
+        )
+        self.signer, self.authority = Signer(), Authority(directory)
+        self.key_set = directory / "keys.json"
+        self.key_set.write_text(json.dumps(self.signer.key_set()))
         self.certificate = directory / "certificate.pem"
         listeners = (
             f"PLAINTEXT://{self.address},SASL_SSL://{self.secure_address},"
+            f"TOKEN://{self.token_address},MUTUAL://{self.mutual_address},"
             f"CONTROLLER://127.0.0.1:{self.controller_port}"
         )
         properties = {
             "listeners": listeners,
             "advertised.listeners": listeners,
+            "listener.security.protocol.map": (
+                "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,TOKEN:SASL_SSL,MUTUAL:SSL,CONTROLLER:PLAINTEXT"
+            ),
             "auto.create.topics.enable": "false",
             "group.min.session.timeout.ms": "1000",
+            "group.consumer.min.heartbeat.interval.ms": "300",
+            "group.consumer.heartbeat.interval.ms": "300",
+            "group.consumer.min.session.timeout.ms": "3000",
+            "group.consumer.session.timeout.ms": "3000",
             "log.cleaner.backoff.ms": "200",
             "ssl.keystore.location": self.make_keystore(),
             "ssl.keystore.password": PASSWORD,
@@ -49,12 +65,31 @@ class Broker:
             "listener.name.sasl_ssl.plain.sasl.jaas.config": (
                 f'{SECURITY}.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
             ),
+            "listener.name.mutual.ssl.client.auth": "required",
+            "listener.name.mutual.ssl.truststore.type": "PEM",
+            "listener.name.mutual.ssl.truststore.location": self.authority.certificate,
+            "listener.name.token.sasl.enabled.mechanisms": "OAUTHBEARER",
         }
+        for key, value in self.token_properties().items():
+            properties[f"listener.name.token.oauthbearer.{key}"] = value
         for bits in (256, 512):
             key = f"listener.name.sasl_ssl.scram-sha-{bits}.sasl.jaas.config"
             properties[key] = f"{SECURITY}.scram.ScramLoginModule required;"
         lines = (f"{key}={value}\n" for key, value in properties.items())
         (directory / "extra.properties").write_text("".join(lines))
+
+    def token_properties(self):
+        module = f"{SECURITY}.oauthbearer.OAuthBearer"
+        return {
+            "sasl.jaas.config": f"{module}LoginModule required;",
+            "sasl.server.callback.handler.class": f"{module}ValidatorCallbackHandler",
+            "sasl.oauthbearer.jwks.endpoint.url": self.key_set.as_uri(),
+            "sasl.oauthbearer.expected.issuer": ISSUER,
+            "sasl.oauthbearer.expected.audience": AUDIENCE,
+            "sasl.oauthbearer.clock.skew.seconds": 0,
+            # Without a limit, a connection would outlive its token.
+            "connections.max.reauth.ms": 3_600_000,
+        }
 
     def make_keystore(self):
         store = self.directory / "broker.p12"
@@ -71,8 +106,10 @@ class Broker:
 
     def start(self):
         command = [SCRIPT, self.directory, str(self.port), str(self.controller_port)]
+        allowed = f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={self.key_set.as_uri()}"
+        env = os.environ | {"JDK_JAVA_OPTIONS": allowed}
         with open(self.directory / "output", "a") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output)
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
         self.admin = AdminClient(self.client_config())
         eventually(self.answers, 180)
 
@@ -146,7 +183,8 @@ class Topic:
         return Producer(self.broker.client_config(**{"enable.idempotence": True} | config))
 
     def send(self, values, keys=None, producer=None, **options):
-        """Dictionaries go as JSON; bytes and None as they are."""
+        """Dictionaries go as JSON; bytes and None as they are. `options` are for every record,
+        such as `partition`, `timestamp` or `headers=[(name, value)]`."""
         producer, failures = self.producer() if producer is None else producer, []
         for index, value in enumerate(values):
             value = json.dumps(value) if isinstance(value, dict) else value
@@ -185,6 +223,12 @@ class Topic:
         found = [message.offset() for message in reader.consume(20, timeout=1)]
         reader.close()
         return found
+
+    def definition(self, properties=None, **settings):
+        """What `source` says, as the body of a request."""
+        short = {"session.timeout.ms": 2000, "heartbeat.interval.ms": 300}
+        plain = {"brokers": self.broker.address, "topic": self.name, "table": "t"}
+        return plain | settings | {"properties": short | (properties or {})}
 
     def source(self, settings="", properties="", table="t"):
         """A `[[kafka]]` section. Its short session spares the tests a wait after each kill."""
