@@ -45,6 +45,7 @@ EVERYTHING = {
     "image": {"repository": "a/b", "tag": "1.10", "pullPolicy": "Always", "pullSecrets": ["1"]},
     "config": ODD,
     "env": [{"name": "MEMWAL_LOG", "value": "off"}],
+    "secretFiles": ["1", "kafka.example"],
     "writers": {"replicas": 3, "memoryMiB": 1048576, "cpu": 0.5},
     "mergers": {"replicas": 2, "memoryMiB": 17, "cpu": "250m"},
     "ipFamily": "IPv6",
@@ -187,6 +188,21 @@ def test_existing_secrets_and_no_mergers(release):
     assert pod(objects)["spec"]["volumes"][-1]["secret"]["secretName"] == "789"
 
 
+def test_a_source_gets_its_secrets_as_files_and_variables(release):
+    password = {"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "kafka", "key": "a"}}}
+    names = ["kafka", "1", "registry.example"]
+    objects = release.apply(EXISTING | {"secretFiles": names, "env": [password]})
+    assert password in container(objects)["env"]
+    volumes = {volume["name"]: volume.get("secret") for volume in pod(objects)["spec"]["volumes"]}
+    mounted = {
+        mount["mountPath"]: volumes[mount["name"]]["secretName"]
+        for mount in container(objects)["volumeMounts"]
+        if volumes[mount["name"]] and mount["readOnly"]
+    }
+    files = {f"/etc/memwal-secrets/{name}": name for name in names}
+    assert mounted == files | {"/etc/memwal-tls": "789"}
+
+
 def test_a_new_config_or_secret_replaces_the_pods(release):
     objects = release.apply(LEAST)
     assert container(objects)["image"] == f"memwal:{VERSION}"
@@ -213,6 +229,8 @@ def test_bad_values_are_named(release):
         ({"s3": {"accessKeyId": "a"}}, "both s3.accessKeyId and s3.secretAccessKey"),
         ({"s3": keys | {"existingSecret": "c"}}, "not both"),
         ({"writers": {"memoryMiB": "1GiB"}}, "writers/memoryMiB.*want integer"),
+        ({"secretFiles": ["../memwal"]}, "secretFiles/0.*does not match"),
+        ({"secretFiles": ["a", "a"]}, "secretFiles.*are equal"),
         ({"writer": {}}, "'writer' not allowed"),
     ]:
         with pytest.raises(AssertionError, match=message):

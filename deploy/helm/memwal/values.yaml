@@ -23,6 +23,7 @@ s3:
   secretAccessKey: ""
   existingSecret: "" # a Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
 
+# A role named here also signs in to Amazon MSK, unless s3 has keys.
 serviceAccount:
   annotations: {}
 
@@ -37,6 +38,10 @@ config: ""
 
 # More variables, as in a container's `env`.
 env: []
+
+# Names of Secrets. Each key becomes the file /etc/memwal-secrets/SECRET/KEY, for example a
+# certificate for a Kafka source.
+secretFiles: []
 
 # memoryMiB is --memory. A pod requests, and is limited to, 1.5 times that plus 512 MiB.
 writers:

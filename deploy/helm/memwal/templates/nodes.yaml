@@ -138,6 +138,9 @@ spec:
             {{- if $tls }}
             - {name: tls, mountPath: /etc/memwal-tls, readOnly: true}
             {{- end }}
+            {{- range $index, $secret := $.Values.secretFiles }}
+            - {name: secret-{{ $index }}, mountPath: /etc/memwal-secrets/{{ $secret }}, readOnly: true}
+            {{- end }}
       volumes:
         - name: config
           configMap:
@@ -148,6 +151,11 @@ spec:
         - name: tls
           secret:
             secretName: {{ quote . }}
+        {{- end }}
+        {{- range $index, $secret := $.Values.secretFiles }}
+        - name: secret-{{ $index }}
+          secret:
+            secretName: {{ quote $secret }}
         {{- end }}
       {{- with $.Values.image.pullSecrets }}
       imagePullSecrets:
