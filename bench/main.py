@@ -26,6 +26,8 @@ import scale
 import small
 import soak
 import topic
+import topic_avro
+import topic_debezium
 import tuning
 import workers
 from trial import STORED, Trial
@@ -40,6 +42,8 @@ PARTS = {
     "latency": latency.run,
     "small": small.run,
     "kafka": topic.run,
+    "avro": topic_avro.run,
+    "debezium": topic_debezium.run,
     "large": events.large,
     "idle": idle.run,
 }

@@ -128,6 +128,28 @@ SECTIONS = {
             Measure("against Python", "memwal", ("Python consumer",)),
         ],
     ),
+    "avro": Section(
+        "Avro",
+        "As `kafka`, with 1.5M rows and as many changes, in Confluent's wire format. Both Python "
+        "consumers know the schema, decode 10,000 records in one call, and `merge_insert` every "
+        "500,000 on a second thread. One decodes with fastavro. The other wraps each batch as an "
+        "Avro file for Polars, and so makes no Python object of a value.",
+        [
+            Measure("against Python with fastavro", "memwal", ("Python, fastavro",), at_least=3),
+            Measure("against Python with Polars", "memwal", ("Python, Polars",)),
+        ],
+    ),
+    "debezium": Section(
+        "Debezium",
+        "A table of 600,000 `events` rows takes as many changes from PostgreSQL: 40% creates, 50% "
+        "updates, and 10% deletes with their tombstones. They are JSON with schemas, about 3 kB "
+        "each, and the rates count records. The Python consumers work as in `avro`, and cut off "
+        "each record's schema unread. One parses with orjson, the other with Arrow's JSON reader.",
+        [
+            Measure("against Python with orjson", "memwal", ("Python, orjson",), at_least=3),
+            Measure("against Python with Arrow", "memwal", ("Python, Arrow",)),
+        ],
+    ),
     "large": Section(
         "A large table",
         "The posts of `events`, with `--memory 2GiB`. The rebuild of the key index is timed first, "

@@ -41,11 +41,23 @@ def broker(directory: Path) -> Iterator[str]:
             process.terminate()
 
 
-def produce(brokers: str, rows: pa.Table) -> None:
+def new_topic(brokers: str) -> Producer:
     config = {"bootstrap.servers": brokers, "log_level": 0}
     admin = AdminClient(config)
     admin.create_topics([NewTopic(TOPIC, 8)], request_timeout=120)[TOPIC].result()
-    producer = Producer(config | {"enable.idempotence": True, "linger.ms": 50})
+    return Producer(config | {"enable.idempotence": True, "linger.ms": 50})
+
+
+def new_consumer(brokers: str) -> Consumer:
+    settings = {"auto.offset.reset": "earliest", "enable.auto.commit": False}
+    settings |= {"bootstrap.servers": brokers, "group.id": str(uuid.uuid4())}
+    consumer = Consumer(settings | {"fetch.queue.backoff.ms": 10})
+    consumer.subscribe([TOPIC])
+    return consumer
+
+
+def produce(brokers: str, rows: pa.Table) -> None:
+    producer = new_topic(brokers)
     for batch in rows.to_batches(50_000):
         keys, amounts = (batch[name].cast(pa.string()) for name in ("id", "amount"))
         times = pc.strftime(batch["at"].cast(pa.timestamp("us")), "%Y-%m-%dT%H:%M:%S+00:00")
@@ -59,10 +71,7 @@ def produce(brokers: str, rows: pa.Table) -> None:
 
 def python_consumer(brokers: str, path: Path, case: data.Case) -> None:
     """Parses with Arrow rather than row by row, and keeps the last record of each key."""
-    settings = {"auto.offset.reset": "earliest", "enable.auto.commit": False}
-    settings |= {"bootstrap.servers": brokers, "group.id": str(uuid.uuid4())}
-    consumer = Consumer(settings | {"fetch.queue.backoff.ms": 10})
-    consumer.subscribe([TOPIC])
+    consumer = new_consumer(brokers)
     dataset, left, held = lance.dataset(path), len(case.changes), []
     parsing = pyarrow.json.ParseOptions(explicit_schema=workload.SCHEMA)
     while left:
@@ -77,24 +86,33 @@ def python_consumer(brokers: str, path: Path, case: data.Case) -> None:
     consumer.close()
 
 
+def drain(trial: Trial, name: str, place: Path, brokers: str, records: int, more: str = "") -> None:
+    """Times memwal from its start to its exit. `more` are settings of its source."""
+    config, log = place / "memwal.toml", place.with_suffix(".log")
+    source = f'[[kafka]]\nbrokers = "{brokers}"\ntopic = "{TOPIC}"\ntable = "t"\n{more}'
+    config.write_text(f'listen = "127.0.0.1:0"\n[tables.t]\nkey = ["id"]\n{source}')
+    command = [str(BINARIES / "memwal"), "serve", f"--data={place}", f"--config={config}"]
+    peak_kib, started = 0, time.perf_counter()
+    with (
+        log.open("w") as output,
+        subprocess.Popen([*command, "--until-caught-up"], stderr=output) as process,
+    ):
+        while process.poll() is None:
+            peak_kib = max(peak_kib, process_figure(process.pid, "status", "VmHWM"))
+            time.sleep(0.01)
+    if process.returncode:
+        raise SystemExit(log.read_text())
+    trial.add(name, records / (time.perf_counter() - started), "rows/s")
+    trial.add(f"{name}, peak memory", peak_kib * 1024 / 1e6, "MB")
+
+
 def run(trial: Trial) -> None:
     case = data.events(trial.directory)
     records = len(case.changes)
 
     def memwal(name: str, place: Path) -> None:
-        path, config = case.start.copy(place), place / "memwal.toml"
-        source = f'[[kafka]]\nbrokers = "{brokers}"\ntopic = "{TOPIC}"\ntable = "t"'
-        config.write_text(f'listen = "127.0.0.1:0"\n[tables.t]\nkey = ["id"]\n{source}')
-        command = [str(BINARIES / "memwal"), "serve", f"--data={place}", f"--config={config}"]
-        peak_kib, started = 0, time.perf_counter()
-        with subprocess.Popen(
-            [*command, "--until-caught-up"], stderr=subprocess.DEVNULL
-        ) as process:
-            while process.poll() is None:
-                peak_kib = max(peak_kib, process_figure(process.pid, "status", "VmHWM"))
-                time.sleep(0.01)
-        trial.add(name, records / (time.perf_counter() - started), "rows/s")
-        trial.add(f"{name}, peak memory", peak_kib * 1024 / 1e6, "MB")
+        path = case.start.copy(place)
+        drain(trial, name, place, brokers, records)
         case.check_lance(path, in_order=True)
 
     def python(name: str, place: Path) -> None:
