@@ -8,21 +8,10 @@ from decimal import Decimal
 import pytest
 from confluent_kafka.serialization import MessageField
 
-from support.records import avro, letters, record, registered
+from support.envelopes import DECIMAL, JSON, UNCHANGED, struct
+from support.records import avro, letters, record, registered, tables
 from support.server import by_key, columns, ok
 from support.waiting import eventually
-
-JSON = 'format = "debezium-json"'
-UNCHANGED = "__debezium_unavailable_value"
-DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal"}
-
-
-def struct(**fields):
-    spelled = ({"type": kind} if isinstance(kind, str) else kind for kind in fields.values())
-    return {
-        "type": "struct",
-        "fields": [k | {"field": n} for n, k in zip(fields, spelled, strict=True)],
-    }
 
 
 def event(op, after=None, before=None, types=None, lsn=0):
@@ -38,10 +27,6 @@ def send(topic, *events, **options):
     """Each event is an id, or None, and a value."""
     keys = [None if key is None else json.dumps({"id": key}) for key, _ in events]
     topic.send([value for _, value in events], keys=keys, **options)
-
-
-def tables(server):
-    return sorted(path.stem for path in server.data.glob("*.lance"))
 
 
 @pytest.mark.parametrize("types", [None, {"id": "int32", "v": "string"}])

@@ -28,6 +28,7 @@ class Registry(ThreadingHTTPServer):
 
     `fetches` has each id or GUID that was asked for. `outage` is a status for all requests, and
     `outages` maps an id to a status for it alone. `deleted` has the soft-deleted subjects.
+    With `is_old` it does not say in which subject it found an id, like releases before 8.0.
     """
 
     def __init__(self):
@@ -35,7 +36,7 @@ class Registry(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.schemas, self.subjects, self.fetches = [], {}, []
         self.contexts, self.deleted = {"": self.schemas}, set()
-        self.outage, self.outages = None, {}
+        self.outage, self.outages, self.is_old = None, {}, False
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def register(self, subject, schema):
@@ -69,6 +70,8 @@ class Registry(ThreadingHTTPServer):
         return [each for each in found if context_of(each["subject"]) == context_of(subject)]
 
     def answer(self, path, body, query):
+        asked = query.get("subject", "")
+
         def shows(subject):
             is_hidden = subject in self.deleted and query.get("deleted") != "true"
             return subject in self.subjects and not is_hidden
@@ -76,24 +79,32 @@ class Registry(ThreadingHTTPServer):
         def first(versions):
             if not versions:
                 return NO_SCHEMA
-            return 200, {key: value for key, value in versions[0].items() if key != "id"}
+            hidden = ["id", "subject", "version"] if self.is_old or not asked else ["id"]
+            return 200, {key: value for key, value in versions[0].items() if key not in hidden}
 
         match path:
             case ["schemas", "ids", schema_id] if int(schema_id) < 2**31:
                 self.fetches.append(int(schema_id))
                 if status := self.outages.get(int(schema_id)):
                     return status, {"error_code": status}
-                return first(self.by_id(int(schema_id), query.get("subject", "")))
+                return first(self.by_id(int(schema_id), asked))
+            case ["schemas", "ids", schema_id, "versions"]:
+                found = [v for v in self.by_id(int(schema_id), asked) if shows(v["subject"])]
+                return 200, [{"subject": v["subject"], "version": v["version"]} for v in found]
             case ["schemas", "guids", guid]:
                 self.fetches.append(guid)
                 return first([each for each in self.versions() if each["guid"] == guid])
             case ["subjects", subject] | ["subjects", subject, "versions"] if body:
                 return 200, self.register(subject, body)
-            case ["subjects", subject, "versions", *_] if not shows(subject):
-                return NO_SUBJECT
             case ["subjects", subject, "versions"]:
+                if not shows(subject):
+                    return NO_SUBJECT
                 return 200, list(range(1, len(self.subjects[subject]) + 1))
-            case ["subjects", subject, "versions", number]:
+            case ["subjects", name, "versions", number]:
+                # Unlike the list of versions, one version is sought in the other contexts too.
+                subject = next((c + name for c in self.contexts if shows(c + name)), None)
+                if subject is None:
+                    return NO_SUBJECT
                 count = len(self.subjects[subject])
                 number = count if number in ("latest", "-1") else int(number)
                 return (200, self.version(subject, number)) if 1 <= number <= count else NO_VERSION
