@@ -52,6 +52,14 @@ use_s3() {
     use_conda s3 seaweedfs=4.18
 }
 
+use_mysql() {
+    use_conda mysql mysql-server=9.6.0 mysql-client=9.6.0
+}
+
+use_mongodb() {
+    use_conda mongodb mongodb=8.0.23
+}
+
 use_kubernetes() {
     use_conda kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
         kubernetes-helm=4.2.0 docker-compose=5.5.1

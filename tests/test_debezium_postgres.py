@@ -10,8 +10,10 @@ import uuid
 import pyarrow as pa
 import pytest
 
-from support.debezium import UNAVAILABLE, Connect, Postgres
-from support.waiting import eventually, started
+from support.debezium import UNAVAILABLE, Connect, Postgres, kill_once_past
+from support.waiting import started
+
+APPLY = 'on_truncate = "apply"'
 
 BEFORE_THE_SNAPSHOT = r"""
     CREATE TABLE items (
@@ -45,6 +47,15 @@ BEFORE_THE_SNAPSHOT = r"""
     INSERT INTO items (id) VALUES (9);
     INSERT INTO visits VALUES
         ('home', '2024-02-28', 1), ('home', '2024-02-29', 2), ('shop', '2024-02-29', 3);
+
+    CREATE TABLE limits (
+        id integer PRIMARY KEY, day date, seen timestamp, seen_ms timestamp(3),
+        zoned timestamptz, declared timestamptz
+    );
+    CREATE PROCEDURE add_limit(id integer, v timestamp) LANGUAGE sql
+        AS $$ INSERT INTO limits VALUES (id, v, v, v, v, v) $$;
+    CALL add_limit(1, 'infinity');
+    CALL add_limit(2, '-infinity');
 """
 
 FIRST_CHANGES = r"""
@@ -218,32 +229,13 @@ def mirror(serve, connect, tmp_path):
     def start(*tables, into="t", settings=""):
         connect.flush()
         servers = [
-            serve(config=settings + source(connect, prefix, tables, into), data=tmp_path / prefix)
-            for prefix in connect.prefixes
+            serve(config=settings + connect.source(p, tables, into, APPLY), data=tmp_path / p)
+            for p in connect.prefixes
         ]
-        catch_up(connect, servers, *tables)
+        connect.catch_up(servers, *tables)
         return servers
 
     return start
-
-
-def source(connect, prefix, tables, into):
-    return f"""
-        [[kafka]]
-        brokers = "{connect.broker.address}"
-        topic_pattern = '^{prefix}\\.public\\.({"|".join(tables)})$'
-        table = "{into}"
-        format = "debezium-json"
-        [kafka.properties]
-        "session.timeout.ms" = 2000
-        "heartbeat.interval.ms" = 300
-    """
-
-
-def catch_up(connect, servers, *tables):
-    connect.flush()
-    for prefix, server in zip(connect.prefixes, servers, strict=True):
-        server.drained(sum(len(connect.messages(prefix, table)) for table in tables))
 
 
 def in_order(rows):
@@ -267,12 +259,12 @@ def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
         server.sync("items")
 
     postgres.execute(FIRST_CHANGES)
-    catch_up(connect, servers, *TYPED)
+    connect.catch_up(servers, *TYPED)
     postgres.execute(CHANGES_DURING_THE_CRASH)
     for server in servers:
         server.crash_and_restart()
     postgres.execute(LAST_CHANGES)
-    catch_up(connect, servers, *TYPED)
+    connect.catch_up(servers, *TYPED)
 
     for prefix, server in zip(connect.prefixes, servers, strict=True):
         values = (message.value() or b"" for message in connect.messages(prefix, "items"))
@@ -287,11 +279,6 @@ def test_lance_tables_follow_postgres_through_changes_of_rows_keys_and_columns(
     schema = typed.dataset("items").schema
     assert {name: schema.field(name).type for name in ITEM_TYPES} == ITEM_TYPES
     assert pa.types.is_list(schema.field("counts").type)
-
-
-def kill_once_past(server, records):
-    eventually(lambda: sum(each["offset"] or 0 for each in server.source()["partitions"]) > records)
-    server.kill()
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -313,7 +300,7 @@ def test_large_values_follow_their_rows_to_keys_in_other_partitions(
                 kill_once_past(server, 40)
             for server in servers:
                 server.start()
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
 
     wanted = {int(row["id"]): row["v"] for row in postgres.rows(f"SELECT * FROM {table}")}
     for server in servers:
@@ -338,7 +325,7 @@ def test_an_array_that_an_update_leaves_out_is_not_erased(postgres, connect, mir
         ALTER TABLE {table} REPLICA IDENTITY FULL;
         UPDATE {table} SET n = 1, embedding = NULL WHERE id = 3;
     """)
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     for server in servers:
         assert server.synced().sort_by("id").to_pylist() == [
             {"id": 1, "n": 0, "embedding": [n / 8 for n in range(1, 1537)]},
@@ -365,7 +352,7 @@ def test_a_bit_string_that_an_update_leaves_out_is_not_erased(
         UPDATE {table} SET n = 1 WHERE id = 1;
         UPDATE {table} SET n = 1, bits = NULL, note = NULL WHERE id = 2;
     """)
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     bits = b"\xff" * 5000
     without_schema = bits if columns else base64.b64encode(bits).decode()
     for server, stored in zip(servers, [bits, without_schema], strict=True):
@@ -392,7 +379,7 @@ def test_intervals_and_long_numbers_keep_their_meaning_as_columns_change(
         ALTER TABLE {table} ALTER price TYPE numeric(12, 4), ALTER code TYPE text;
         INSERT INTO {table} VALUES (2, '-0.5 seconds', -1, 1.2345, 'anon-1');
     """)
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     assert servers[0].synced().sort_by("id").to_pydict() == {
         "id": [1, 2],
         "span": [datetime.timedelta(days=1, seconds=90), datetime.timedelta(seconds=-0.5)],
@@ -411,7 +398,7 @@ def test_an_unchanged_hstore_is_kept(postgres, connect, mirror, table):
     """)
     servers = mirror(table)
     postgres.execute(f"UPDATE {table} SET n = 1")
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     text = postgres.execute("SELECT long_text(1)").strip()
     for server in servers:
         assert server.synced().to_pylist() == [{"id": 1, "n": 1, "v": f'{{"text":"{text}"}}'}]
@@ -431,14 +418,59 @@ def test_a_delete_that_lacks_the_tables_key_removes_no_other_row(
     servers = mirror(table, settings='[tables.t]\nkey = ["code"]\n')
     # Outside the primary key, `before` has each column's default or its type's zero.
     postgres.execute(f"DELETE FROM {table} WHERE id = 2")
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     for server in servers:
         assert server.rows() == {1: "bystander", 2: "deleted"}
         [reason] = server.synced("t_dead_letters")["reason"].to_pylist()
         assert "`code`" in reason and "REPLICA IDENTITY FULL" in reason
 
     postgres.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL; DELETE FROM {table}")
-    catch_up(connect, servers, table)
+    connect.catch_up(servers, table)
     for server in servers:
         assert server.rows() == {2: "deleted"}
         assert server.synced("t_dead_letters").num_rows == 1
+
+
+def test_infinite_dates_and_times_are_the_last_and_first_that_readers_can_load(
+    postgres, connect, mirror
+):
+    declared = 'tables.t = {key = ["id"], columns = [{name = "declared", type = "timestamp"}]}\n'
+    typed, bare = servers = mirror("limits", settings=declared)
+    postgres.execute("CALL add_limit(3, 'infinity'); CALL add_limit(4, '-infinity')")
+    connect.catch_up(servers, "limits")
+
+    def cells(server, column):
+        return list(server.synced().sort_by("id").to_pandas()[column])
+
+    last, first = datetime.datetime.max, datetime.datetime.min
+    zoned = [each.replace(tzinfo=datetime.UTC) for each in (last, first)] * 2
+    assert cells(typed, "day") == [last.date(), first.date()] * 2
+    assert cells(typed, "seen") == [last, first] * 2
+    assert cells(typed, "seen_ms") == [last.replace(microsecond=999000), first] * 2
+    assert cells(typed, "zoned") == cells(typed, "declared") == cells(bare, "declared") == zoned
+
+
+def test_a_truncate_takes_its_place_among_the_rows_of_all_partitions(
+    postgres, connect, mirror, table
+):
+    postgres.execute(f"""
+        CREATE TABLE {table} (id integer PRIMARY KEY, v text);
+        INSERT INTO {table} SELECT generate_series(1, 40), 'merged';
+    """)
+    servers = mirror(table, settings="[tables.t]\nshards = 3\n")
+    for server in servers:
+        server.sync()
+    with servers[0].suspended(), servers[1].suspended():
+        # All events of a transaction have the same time.
+        postgres.execute(f"""
+            BEGIN;
+            INSERT INTO {table} SELECT generate_series(41, 300), 'before';
+            TRUNCATE {table};
+            INSERT INTO {table} SELECT generate_series(1, 400, 7), 'after';
+            COMMIT;
+        """)
+        connect.flush()
+    connect.catch_up(servers, table)
+    for server in servers:
+        assert server.rows() == dict.fromkeys(range(1, 401, 7), "after")
+        assert not server.path("t_dead_letters").exists()

@@ -1,20 +1,18 @@
-<!-- The jars that scripts/debezium runs. Nothing is built from this file. -->
+<!-- The jars that scripts/debezium runs, with a profile for each connector. Nothing is built from this file. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>memwal</groupId>
   <artifactId>debezium-connect</artifactId>
   <version>1</version>
   <packaging>pom</packaging>
+  <properties>
+    <connect.version>4.4.0</connect.version>
+  </properties>
   <dependencies>
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>connect-runtime</artifactId>
-      <version>4.4.0</version>
-    </dependency>
-    <dependency>
-      <groupId>io.debezium</groupId>
-      <artifactId>debezium-connector-postgres</artifactId>
-      <version>3.7.1.Final</version>
+      <version>${connect.version}</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>
@@ -22,4 +20,40 @@
       <version>1.7.36</version>
     </dependency>
   </dependencies>
+  <profiles>
+    <profile>
+      <id>postgres</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-postgres</artifactId>
+          <version>3.7.1.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>mysql</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-mysql</artifactId>
+          <version>3.7.1.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>mongodb</id>
+      <!-- This release of Debezium needs a class that Kafka 4.4 has moved. -->
+      <properties>
+        <connect.version>4.3.0</connect.version>
+      </properties>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-mongodb</artifactId>
+          <version>3.6.1.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
 </project>

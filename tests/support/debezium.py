@@ -116,15 +116,22 @@ class Postgres:
         return json.loads(self.execute(rows))
 
 
-class Connect:
-    """One worker with two connectors, which both publish every table of the database.
+def kill_once_past(server, records):
+    eventually(lambda: sum(each["offset"] or 0 for each in server.source()["partitions"]) > records)
+    server.kill()
 
-    Their topics are `PREFIX.public.TABLE`, where PREFIX is `with_schemas` or `without_schemas`.
-    Further `settings` go to both connectors.
+
+class Worker:
+    """Kafka Connect with a connector for each of `prefixes`. A subclass knows the database.
+
+    The topics are `PREFIX.NAMESPACE.TABLE`. Unless a subclass has others, the prefixes are
+    `with_schemas` and `without_schemas`. Further `settings` go to all connectors.
     """
 
-    def __init__(self, directory, broker, postgres, settings=None):
-        self.directory, self.broker, self.postgres = directory, broker, postgres
+    flags, namespace, partitions = (), "shop", 6
+
+    def __init__(self, directory, broker, database, settings=None):
+        self.directory, self.broker, self.database = directory, broker, database
         self.settings = settings or {}
         [self.port] = free_ports(1)
         name = uuid.uuid4().hex[:8]
@@ -145,26 +152,18 @@ class Connect:
         has_schemas = prefix == self.with_schemas
         properties = {
             "name": prefix,
-            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-            "database.hostname": "127.0.0.1",
-            "database.port": self.postgres.port,
-            "database.user": self.postgres.user,
-            "database.password": self.postgres.password,
-            "database.dbname": self.postgres.database,
-            "plugin.name": "pgoutput",
-            "slot.name": prefix,
-            "publication.name": prefix,
             "topic.prefix": prefix,
             # The broker creates no topics by itself, so Connect has to ask for them.
-            "topic.creation.default.partitions": 6,
+            "topic.creation.default.partitions": self.partitions,
             "topic.creation.default.replication.factor": 1,
             "poll.interval.ms": 50,
+            "skipped.operations": "none",
             "decimal.handling.mode": "precise" if has_schemas else "string",
         }
         for part in ("key", "value"):
             properties[f"{part}.converter"] = JSON_CONVERTER
             properties[f"{part}.converter.schemas.enable"] = str(has_schemas).lower()
-        return properties | self.settings
+        return properties | self.database_properties(prefix) | self.settings
 
     def write_properties(self, name, properties):
         path = self.directory / f"{name}.properties"
@@ -172,18 +171,13 @@ class Connect:
         return path
 
     def start(self):
-        """Returns when both snapshots have been read, so that later writes arrive as changes."""
+        """Returns when all snapshots have been read, so that later writes arrive as changes."""
         files = [self.write_properties("worker", self.worker_properties())]
         files += [self.write_properties(p, self.connector_properties(p)) for p in self.prefixes]
         with open(self.directory / "output", "a") as output:
-            command = [SCRIPT, str(self.port), *files]
+            command = [SCRIPT, *self.flags, str(self.port), *files]
             self.process = subprocess.Popen(command, stdout=output, stderr=output)
         eventually(self.is_streaming, 240)
-
-    def is_streaming(self):
-        self.check()
-        senders = self.postgres.rows("SELECT pid FROM pg_stat_replication WHERE state <> 'startup'")
-        return len(senders) == len(self.prefixes)
 
     def check(self):
         """Fails if the worker has ended, or a connector has failed."""
@@ -199,24 +193,14 @@ class Connect:
             http.trust_env = False
             return http.get(f"http://127.0.0.1:{self.port}/{path}", timeout=timeout)
 
-    def flush(self):
-        """Waits until Kafka has every change so far, in whatever partition.
+    def have_stored(self, condition):
+        """Whether each connector has stored a position that meets `condition`.
 
         Connect stores a position only once Kafka has acknowledged all the records before it.
         """
-        lsn = int(self.postgres.execute("SELECT pg_current_wal_insert_lsn() - '0/0'"))
-        self.postgres.execute("""
-            CREATE SCHEMA IF NOT EXISTS progress;
-            CREATE TABLE IF NOT EXISTS progress.markers (id serial PRIMARY KEY);
-            INSERT INTO progress.markers DEFAULT VALUES;
-        """)
-
-        def has_passed(prefix):
-            self.check()
-            stored = self.get(f"connectors/{prefix}/offsets").json()["offsets"]
-            return any(each["offset"]["lsn"] >= lsn for each in stored)
-
-        eventually(lambda: all(map(has_passed, self.prefixes)))
+        self.check()
+        answers = (self.get(f"connectors/{prefix}/offsets").json() for prefix in self.prefixes)
+        return all(any(condition(each["offset"]) for each in a["offsets"]) for a in answers)
 
     def stop(self):
         if self.process:
@@ -226,7 +210,7 @@ class Connect:
     def messages(self, prefix, table):
         """All that the table's topic holds now, in order within each partition."""
         self.check()
-        name = f"{prefix}.public.{table}"
+        name = f"{prefix}.{self.namespace}.{table}"
         topic = self.broker.admin.list_topics(timeout=30).topics.get(name)
         if topic is None:
             return []
@@ -246,3 +230,57 @@ class Connect:
         finally:
             consumer.close()
         return messages
+
+    def source(self, prefix, tables, into, settings=""):
+        """A `[[kafka]]` section for the topics of `tables`."""
+        return f"""
+            [[kafka]]
+            brokers = "{self.broker.address}"
+            topic_pattern = '^{prefix}\\.{self.namespace}\\.({"|".join(tables)})$'
+            table = "{into}"
+            format = "debezium-json"
+            {settings}
+            [kafka.properties]
+            "session.timeout.ms" = 2000
+            "heartbeat.interval.ms" = 300
+        """
+
+    def catch_up(self, servers, *tables):
+        """Waits until each connector's server has read every change of `tables` so far."""
+        self.flush()
+        for prefix, server in zip(self.prefixes, servers, strict=True):
+            server.drained(sum(len(self.messages(prefix, table)) for table in tables))
+
+
+class Connect(Worker):
+    """Its connectors publish every table of a `Postgres`."""
+
+    namespace = "public"
+
+    def database_properties(self, prefix):
+        return {
+            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+            "database.hostname": "127.0.0.1",
+            "database.port": self.database.port,
+            "database.user": self.database.user,
+            "database.password": self.database.password,
+            "database.dbname": self.database.database,
+            "plugin.name": "pgoutput",
+            "slot.name": prefix,
+            "publication.name": prefix,
+        }
+
+    def is_streaming(self):
+        self.check()
+        senders = self.database.rows("SELECT pid FROM pg_stat_replication WHERE state <> 'startup'")
+        return len(senders) == len(self.prefixes)
+
+    def flush(self):
+        """Waits until Kafka has every change so far, in whatever partition."""
+        lsn = int(self.database.execute("SELECT pg_current_wal_insert_lsn() - '0/0'"))
+        self.database.execute("""
+            CREATE SCHEMA IF NOT EXISTS progress;
+            CREATE TABLE IF NOT EXISTS progress.markers (id serial PRIMARY KEY);
+            INSERT INTO progress.markers DEFAULT VALUES;
+        """)
+        eventually(lambda: self.have_stored(lambda offset: offset["lsn"] >= lsn))
