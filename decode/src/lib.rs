@@ -24,7 +24,10 @@ pub use format::ipc::join_streams;
 pub use format::json::parse_json;
 pub use format::options::ReadOptions;
 pub use format::parts::{Part, Parts};
-pub use format::wire::{ConnectRecord, ConnectRow, WriterSchema, split_wire_header};
+pub use format::wire::{
+    ConnectRecord, ConnectRow, ConnectSchemas, Payload, SchemaId, WriterSchema, finite_date,
+    parse_extended_json, split_schema_id,
+};
 pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;
 pub use infer::join::joined;

@@ -75,10 +75,28 @@ pub enum Value<'a> {
 }
 
 impl Value<'_> {
+    /// An object's field of this name. Null if there is none.
+    pub fn member(&self, name: &str) -> &Self {
+        const NULL: &Value<'static> = &Value::Null;
+        let Self::Object(fields) = self else {
+            return NULL;
+        };
+        let found = fields.iter().find(|(field, _)| field == name);
+        found.map_or(NULL, |(_, value)| value)
+    }
+
     #[inline]
-    pub(crate) fn as_text(&self) -> Option<&str> {
+    pub fn as_text(&self) -> Option<&str> {
         match self {
             Self::Quoted(text) | Self::Text(text) | Self::Cell(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn as_integer(&self) -> Option<i64> {
+        match *self {
+            Self::Int(number) => Some(number),
+            Self::Number(_) => scalar::exact(self, 0)?.try_into().ok(),
             _ => None,
         }
     }
@@ -100,7 +118,7 @@ impl Value<'_> {
     }
 
     /// The value as a table or CSV shows it. A null has no text.
-    pub(crate) fn plain_text(&self) -> Option<String> {
+    pub fn plain_text(&self) -> Option<String> {
         Some(match self {
             Self::Null => return None,
             Self::Text(text) | Self::Quoted(text) | Self::Cell(text) => text.to_string(),

@@ -4,9 +4,10 @@
 //! is cut short into nulls, and allocates whatever length a damaged message claims.
 
 use std::collections::HashMap;
+use std::sync::Once;
 
-use apache_avro::Schema;
-use apache_avro::schema::{FixedSchema, Name};
+use apache_avro::schema::{FixedSchema, Name, Namespace};
+use apache_avro::{AvroResult, Schema, validator};
 use arrow::datatypes::{DataType, Field, TimeUnit};
 use memwal_schema::uuid_field;
 use serde_json::Value as Json;
@@ -27,6 +28,7 @@ pub(super) struct Avro {
 
 impl Avro {
     pub(super) fn new(text: &str, references: &[(String, String)]) -> Result<Self> {
+        AnyName::install();
         let references = references.iter().map(|(_, text)| simplified(text));
         let references = references.collect::<Result<Vec<_>>>()?;
         let parsed = Schema::parse_str_with_list(&simplified(text)?, references);
@@ -94,6 +96,49 @@ impl Avro {
             }
             scalar => scalar_field(scalar),
         }
+    }
+}
+
+/// The specification allows only ASCII letters, digits and `_` in names, but Java and the registry accept more.
+struct AnyName;
+
+impl AnyName {
+    /// The parser takes its validators once for the process, before its first schema.
+    fn install() {
+        static ONCE: Once = Once::new();
+        ONCE.call_once(|| {
+            drop(validator::set_schema_name_validator(Box::new(Self)));
+            drop(validator::set_schema_namespace_validator(Box::new(Self)));
+            drop(validator::set_record_field_name_validator(Box::new(Self)));
+            drop(validator::set_enum_symbol_name_validator(Box::new(Self)));
+        });
+    }
+}
+
+impl validator::SchemaNameValidator for AnyName {
+    fn validate(&self, full_name: &str) -> AvroResult<(String, Namespace)> {
+        Ok(match full_name.rsplit_once('.') {
+            Some((namespace, name)) => (name.into(), Some(namespace.into())),
+            None => (full_name.into(), None),
+        })
+    }
+}
+
+impl validator::SchemaNamespaceValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl validator::RecordFieldNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
+    }
+}
+
+impl validator::EnumSymbolNameValidator for AnyName {
+    fn validate(&self, _: &str) -> AvroResult<()> {
+        Ok(())
     }
 }
 
@@ -241,11 +286,12 @@ impl<'a> Reader<'a> {
                 Ok((reader.text()?.into(), reader.value(&map.types, deeper()?)?))
             })?),
             Schema::Record(record) => {
-                let fields = record.fields.iter().map(|field| {
+                let mut fields = Vec::with_capacity(record.fields.len());
+                for field in &record.fields {
                     let value = self.value(&field.schema, deeper()?)?;
-                    Ok((field.name.as_str().into(), value))
-                });
-                Value::Object(fields.collect::<Result<_>>()?)
+                    fields.push((field.name.as_str().into(), value));
+                }
+                Value::Object(fields)
             }
             Schema::Union(union) => {
                 let branch = self.choose(union.variants())?;

@@ -1,22 +1,25 @@
 //! The keys and values that Kafka Connect writes, with or without an envelope that holds their schema.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::connect_type::{Fields, Type, items, member, text_of};
+use super::connect_type::{Fields, Type, items, text_of};
 use super::{WriterSchema, members_of};
-use crate::Value;
 use crate::value::scalar;
+use crate::{Limits, Value, parse_json};
 
+const MAX_REMEMBERED_SCHEMAS: usize = 16;
 /// What PostgreSQL's arrays of UUIDs hold in place of the usual placeholder.
 const UNAVAILABLE_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 
 /// A key or a value that Kafka Connect wrote.
 #[derive(Debug)]
 pub struct ConnectRecord<'a> {
-    fields: Fields<'a>,
+    /// As it was written. Null in a tombstone.
+    pub payload: Value<'a>,
     schema: Schema<'a>,
 }
 
@@ -24,7 +27,7 @@ pub struct ConnectRecord<'a> {
 enum Schema<'a> {
     /// Only the parts that are needed are turned into types.
     Envelope(Value<'a>),
-    Registered(&'a Type),
+    Known(&'a Type),
     None,
 }
 
@@ -35,33 +38,73 @@ pub struct ConnectRow<'a> {
     row_type: Cow<'a, Type>,
 }
 
-impl<'a> ConnectRecord<'a> {
-    /// `registered` is the schema that `value` was decoded with. `None` if the record is null.
-    pub fn new(
-        value: Value<'a>,
-        registered: Option<&'a WriterSchema>,
-    ) -> Result<Option<Self>, String> {
-        let mut schema = registered
-            .and_then(WriterSchema::connect_type)
-            .map_or(Schema::None, Schema::Registered);
-        let payload = match value {
-            Value::Object(mut fields) if fields.len() == 2 && is_envelope(&fields) => {
-                schema = Schema::Envelope(take(&mut fields, "schema"));
-                take(&mut fields, "payload")
+/// Remembers the schemas in JSON envelopes. Every message repeats its schema, which is most of its bytes.
+#[derive(Debug, Default)]
+pub struct ConnectSchemas([OnceLock<Remembered>; MAX_REMEMBERED_SCHEMAS]);
+
+#[derive(Debug)]
+struct Remembered {
+    /// All that precedes the payload.
+    prefix: Box<[u8]>,
+    root: Type,
+}
+
+impl ConnectSchemas {
+    /// Parses JSON, with or without an envelope.
+    pub fn parse<'a>(
+        &'a self,
+        json: &'a [u8],
+        limits: &Limits,
+    ) -> Result<ConnectRecord<'a>, String> {
+        for known in self.0.iter().map_while(OnceLock::get) {
+            if let Some([payload @ .., b'}']) = json.strip_prefix(&*known.prefix)
+                && let Ok(payload) = parse_json(payload, limits)
+            {
+                let schema = Schema::Known(&known.root);
+                return Ok(ConnectRecord { payload, schema });
             }
-            bare => bare,
-        };
-        match payload {
-            Value::Object(fields) => Ok(Some(Self { fields, schema })),
-            Value::Null => Ok(None),
-            other => Err(format!("expected an object, found {}", other.shown())),
+        }
+        let value = parse_json(json, limits).map_err(|error| error.to_string())?;
+        let record = ConnectRecord::new(value, None);
+        if let Schema::Envelope(schema) = &record.schema
+            && let Some(free) = self.0.iter().find(|slot| slot.get().is_none())
+            && let Some(prefix) = envelope_prefix(json, limits)
+        {
+            let (prefix, root) = (prefix.into(), Type::of_connect(schema));
+            free.get_or_init(|| Remembered { prefix, root });
+        }
+        Ok(record)
+    }
+}
+
+/// `None` unless the payload comes last.
+fn envelope_prefix<'j>(json: &'j [u8], limits: &Limits) -> Option<&'j [u8]> {
+    const NAME: &[u8] = br#""payload":"#;
+    let prefix = &json[..memchr::memmem::find(json, NAME)? + NAME.len()];
+    let emptied = [prefix, b"null}"].concat();
+    let is_whole = parse_json(&emptied, limits).is_ok_and(|emptied| is_envelope(&emptied));
+    is_whole.then_some(prefix)
+}
+
+impl<'a> ConnectRecord<'a> {
+    /// `registered` is the schema that `value` was decoded with.
+    pub fn new(mut value: Value<'a>, registered: Option<&'a WriterSchema>) -> Self {
+        if is_envelope(&value) {
+            return Self {
+                schema: Schema::Envelope(take(&mut value, "schema")),
+                payload: take(&mut value, "payload"),
+            };
+        }
+        let root = registered.and_then(WriterSchema::connect_type);
+        Self {
+            schema: root.map_or(Schema::None, Schema::Known),
+            payload: value,
         }
     }
 
-    /// A field as it was written.
-    pub fn get(&self, name: &str) -> Option<&Value<'a>> {
-        let (_, value) = self.fields.iter().find(|(field, _)| field == name)?;
-        Some(value)
+    /// Takes out the field `name`, as it was written.
+    pub fn take(&mut self, name: &str) -> Value<'a> {
+        take(&mut self.payload, name)
     }
 
     /// Takes out the row in the field `name`. A value equal to `placeholder` becomes [`Value::Unchanged`].
@@ -70,42 +113,64 @@ impl<'a> ConnectRecord<'a> {
         name: &str,
         placeholder: &str,
     ) -> Result<Option<ConnectRow<'a>>, String> {
-        let Value::Object(mut fields) = take(&mut self.fields, name) else {
+        let Value::Object(fields) = self.take(name) else {
             return Ok(None);
         };
+        let row_type = match &self.schema {
+            Schema::Envelope(schema) => {
+                let mut members = items(schema.member("fields")).iter();
+                let found = members.find(|field| text_of(field, "field") == name);
+                Cow::Owned(found.map(Type::of_connect).unwrap_or_default())
+            }
+            Schema::Known(root) => root
+                .member(name, 0)
+                .map_or_else(Cow::default, Cow::Borrowed),
+            Schema::None => Cow::default(),
+        };
+        ConnectRow::new(fields, row_type, placeholder).map(Some)
+    }
+
+    /// The whole record as a row, as a key or a flattened event is. `placeholder` is as in [`Self::take_row`].
+    pub fn into_row(self, placeholder: &str) -> Result<ConnectRow<'a>, String> {
+        match self.payload {
+            Value::Object(fields) => ConnectRow::new(fields, self.schema.root(), placeholder),
+            other => Err(format!("expected an object, found {}", other.shown())),
+        }
+    }
+
+    /// The whole record as the one value that it means.
+    pub fn into_value(self) -> Result<Value<'a>, String> {
+        self.schema.root().read(self.payload)
+    }
+}
+
+impl<'a> Schema<'a> {
+    fn root(self) -> Cow<'a, Type> {
+        match self {
+            Self::Envelope(schema) => Cow::Owned(Type::of_connect(&schema)),
+            Self::Known(root) => Cow::Borrowed(root),
+            Self::None => Cow::default(),
+        }
+    }
+}
+
+impl<'a> ConnectRow<'a> {
+    pub fn untyped(fields: Fields<'a>) -> Self {
+        let row_type = Cow::default();
+        Self { fields, row_type }
+    }
+
+    fn new(
+        mut fields: Fields<'a>,
+        row_type: Cow<'a, Type>,
+        placeholder: &str,
+    ) -> Result<Self, String> {
         for (_, value) in &mut fields {
             if is_placeholder(value, placeholder) {
                 *value = Value::Unchanged;
             }
         }
-        let row_type = match &self.schema {
-            Schema::Envelope(schema) => {
-                let mut members = items(member(schema, "fields")).iter();
-                let found = members.find(|field| text_of(field, "field") == name);
-                Cow::Owned(found.map(Type::of_connect).unwrap_or_default())
-            }
-            Schema::Registered(root) => root
-                .member(name, 0)
-                .map_or_else(Cow::default, Cow::Borrowed),
-            Schema::None => Cow::default(),
-        };
-        ConnectRow::new(fields, row_type).map(Some)
-    }
-
-    /// The whole record as a row, as a key is.
-    pub fn into_row(self) -> Result<ConnectRow<'a>, String> {
-        let row_type = match self.schema {
-            Schema::Envelope(schema) => Cow::Owned(Type::of_connect(&schema)),
-            Schema::Registered(root) => Cow::Borrowed(root),
-            Schema::None => Cow::default(),
-        };
-        ConnectRow::new(self.fields, row_type)
-    }
-}
-
-impl<'a> ConnectRow<'a> {
-    fn new(fields: Fields<'a>, row_type: Cow<'a, Type>) -> Result<Self, String> {
-        let fields = row_type.read_fields(fields)?;
+        row_type.read_fields(&mut fields)?;
         Ok(Self { fields, row_type })
     }
 
@@ -155,16 +220,22 @@ fn is_placeholder(value: &Value<'_>, placeholder: &str) -> bool {
     }
 }
 
-fn is_envelope(fields: &Fields<'_>) -> bool {
-    let has = |name: &str| {
-        fields
-            .iter()
-            .any(|(field, value)| field == name && matches!(value, Value::Object(_) | Value::Null))
+fn is_envelope(value: &Value<'_>) -> bool {
+    let Value::Object(fields) = value else {
+        return false;
     };
-    has("schema") && has("payload")
+    let has = |name: &str| fields.iter().any(|(field, _)| field == name);
+    let fits = || match (value.member("schema"), value.member("payload")) {
+        (Value::Object(_) | Value::Null, Value::Object(_) | Value::Null) => true,
+        (schema, _) => schema.member("type").as_text().is_some(),
+    };
+    fields.len() == 2 && has("schema") && has("payload") && fits()
 }
 
-fn take<'a>(fields: &mut Fields<'a>, name: &str) -> Value<'a> {
+fn take<'a>(object: &mut Value<'a>, name: &str) -> Value<'a> {
+    let Value::Object(fields) = object else {
+        return Value::Null;
+    };
     match fields.iter_mut().find(|(field, _)| field == name) {
         Some((_, value)) => std::mem::replace(value, Value::Null),
         None => Value::Null,

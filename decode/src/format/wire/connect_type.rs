@@ -11,7 +11,7 @@ use memwal_schema::{timestamp_type, uuid_field};
 use serde_json::Value as Json;
 
 use super::avro::scalar_field;
-use super::{MAX_RECORDS, anything, decimal_of, list_of, map_of, record_of, unnamed};
+use super::{MAX_RECORDS, anything, decimal_of, infinity, list_of, map_of, record_of, unnamed};
 use crate::Value;
 use crate::value::temporal::nanos_per;
 use crate::value::{decimal, scalar};
@@ -95,15 +95,15 @@ impl Type {
     }
 
     pub(super) fn of_connect(schema: &Value<'_>) -> Self {
-        let parameter = |name: &str| text_of(member(schema, "parameters"), name).parse().ok();
+        let parameter = |name: &str| text_of(schema.member("parameters"), name).parse().ok();
         let field =
             |field: &Value<'_>| (text_of(field, "field").to_owned(), Self::of_connect(field));
         let (base, part) = (text_of(schema, "type"), |name| {
-            Self::of_connect(member(schema, name))
+            Self::of_connect(schema.member(name))
         });
         match (Self::scalar(base, text_of(schema, "name"), parameter), base) {
             (Self::Unknown, "struct") => {
-                Self::Struct(items(member(schema, "fields")).iter().map(field).collect())
+                Self::Struct(items(schema.member("fields")).iter().map(field).collect())
             }
             (Self::Unknown, "array") => Self::List(part("items").into()),
             (Self::Unknown, "map") => Self::Map((part("keys"), part("values")).into()),
@@ -192,31 +192,31 @@ impl Type {
         Some(found)
     }
 
-    pub(super) fn read_fields<'a>(&self, fields: Fields<'a>) -> Result<Fields<'a>, String> {
-        let read = |(position, (name, value)): (usize, (Cow<'a, str>, Value<'a>))| {
-            let member = self.member(&name, position).unwrap_or(&Self::Unknown);
-            match member.read(value) {
-                Ok(value) => Ok((name, value)),
-                Err(problem) => Err(format!("column `{name}`: {problem}")),
+    pub(super) fn read_fields(&self, fields: &mut Fields<'_>) -> Result<(), String> {
+        for (position, (name, value)) in fields.iter_mut().enumerate() {
+            let member = self.member(name, position).unwrap_or(&Self::Unknown);
+            if !matches!(member, Self::Plain(_)) {
+                let meant = member.read(std::mem::replace(value, Value::Null));
+                *value = meant.map_err(|problem| format!("column `{name}`: {problem}"))?;
             }
-        };
-        fields.into_iter().enumerate().map(read).collect()
+        }
+        Ok(())
     }
 
     /// A value that does not look like its type is passed on, for its column to accept or reject.
-    fn read<'a>(&self, value: Value<'a>) -> Result<Value<'a>, String> {
-        let count = || match value {
-            Value::Number(_) | Value::Int(_) => i64::try_from(scalar::exact(&value, 0)?).ok(),
-            _ => None,
-        };
+    pub(super) fn read<'a>(&self, value: Value<'a>) -> Result<Value<'a>, String> {
+        let count = || value.as_integer();
         let typed: Option<Value<'a>> = match (self, &value) {
-            (Self::Date, _) => count().map(|days: i64| Value::Date { days }),
+            (Self::Date, _) => count().map(infinity::finite_date),
             (Self::Time(unit), _) => count().map(|units: i64| Value::Time {
                 nanos: units.saturating_mul(nanos_per(unit) as i64),
             }),
-            (Self::Timestamp(unit, _), _) => count().map(|units: i64| Value::Timestamp {
-                nanos: i128::from(units) * nanos_per(unit),
-            }),
+            (Self::Timestamp(unit, _), _) => {
+                count().map(|count| infinity::finite_timestamp(count, unit))
+            }
+            (Self::Spelled(data_type), _) => value
+                .as_text()
+                .and_then(|text| infinity::spelled(text, data_type)),
             (Self::Duration(unit), _) => {
                 count().map(|count| Value::Duration { count, unit: *unit })
             }
@@ -261,7 +261,10 @@ impl Type {
                 let entries = pairs.into_iter().map(|pair| entry_of(pair, &parts.0));
                 self.read(Value::Map(entries.collect::<Result<_, _>>()?))?
             }
-            (_, Self::Struct(_), Value::Object(fields)) => Value::Object(self.read_fields(fields)?),
+            (_, Self::Struct(_), Value::Object(mut fields)) => {
+                self.read_fields(&mut fields)?;
+                Value::Object(fields)
+            }
             (.., value) => value,
         })
     }
@@ -326,25 +329,14 @@ fn is_variable_decimal(fields: &Fields<'_>) -> bool {
 }
 
 fn variable_decimal(value: &Value<'_>) -> Result<Value<'static>, String> {
-    let digits = bytes_of(member(value, "value"))?;
-    let scale = scalar::exact(member(value, "scale"), 0).and_then(|scale| scale.try_into().ok());
+    let digits = bytes_of(value.member("value"))?;
+    let scale = scalar::exact(value.member("scale"), 0).and_then(|scale| scale.try_into().ok());
     let number = decimal::from_bytes(&digits, scale.ok_or("a decimal has no scale")?)?;
     Ok(Value::Text(number.to_string().into()))
 }
 
-pub(super) fn member<'v, 'a>(object: &'v Value<'a>, name: &str) -> &'v Value<'a> {
-    const NULL: &Value<'static> = &Value::Null;
-    match object {
-        Value::Object(fields) => fields
-            .iter()
-            .find(|(field, _)| field == name)
-            .map_or(NULL, |(_, value)| value),
-        _ => NULL,
-    }
-}
-
 pub(super) fn text_of<'v>(object: &'v Value<'_>, name: &str) -> &'v str {
-    member(object, name).as_text().unwrap_or_default()
+    object.member(name).as_text().unwrap_or_default()
 }
 
 pub(super) fn items<'v, 'a>(list: &'v Value<'a>) -> &'v [Value<'a>] {

@@ -1,24 +1,80 @@
-//! Confluent's wire format: a zero byte, the id of a registered schema, then the payload.
+//! Confluent's wire format: the id of a registered schema, then the payload.
 
 mod avro;
 mod connect;
 mod connect_type;
+mod extended_json;
+mod infinity;
 mod json_schema;
 mod protobuf;
+mod protobuf_imports;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
+
 use arrow::datatypes::{DataType, Field, Fields};
 use memwal_schema::{decimal_type, json_field, map_field};
+use uuid::Uuid;
 
 use crate::{Limits, Value, parse_json};
 
-pub use connect::{ConnectRecord, ConnectRow};
+pub use connect::{ConnectRecord, ConnectRow, ConnectSchemas};
+pub use extended_json::parse_extended_json;
+pub use infinity::finite_date;
 
-/// The schema id and the payload, or `None` if the bytes are not in the wire format.
-pub fn split_wire_header(message: &[u8]) -> Option<(u32, &[u8])> {
-    let (id, payload) = message.strip_prefix(&[0])?.split_first_chunk()?;
-    Some((u32::from_be_bytes(*id), payload))
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum SchemaId {
+    Number(u32),
+    Guid(Uuid),
+}
+
+/// The encoded part of a key or a value.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload<'a> {
+    /// Protobuf's message indexes, if they came in a header. Otherwise `bytes` starts with them.
+    indexes: Option<&'a [u8]>,
+    bytes: &'a [u8],
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        let indexes = None;
+        Self { indexes, bytes }
+    }
+}
+
+impl fmt::Display for SchemaId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Guid(guid) => guid.fmt(f),
+        }
+    }
+}
+
+/// The schema id and the payload, or `None` if the bytes are not in the wire format. The id is in
+/// `header`, the record's header for it, or else at the start of `bytes`.
+pub fn split_schema_id<'a>(
+    bytes: &'a [u8],
+    header: Option<&'a [u8]>,
+) -> Option<(SchemaId, Payload<'a>)> {
+    let (id, rest) = match header.unwrap_or(bytes) {
+        [0, rest @ ..] => {
+            let (number, rest) = rest.split_first_chunk()?;
+            (SchemaId::Number(u32::from_be_bytes(*number)), rest)
+        }
+        [1, rest @ ..] if header.is_some() => {
+            let (guid, rest) = rest.split_first_chunk()?;
+            (SchemaId::Guid(Uuid::from_bytes(*guid)), rest)
+        }
+        _ => return None,
+    };
+    let indexes = Some(rest);
+    Some((
+        id,
+        header.map_or(rest.into(), |_| Payload { indexes, bytes }),
+    ))
 }
 
 /// The schema that a producer wrote its messages with.
@@ -51,11 +107,15 @@ impl WriterSchema {
         }))
     }
 
-    pub fn decode<'a>(&'a self, payload: &'a [u8], limits: &Limits) -> Result<Value<'a>, String> {
+    pub fn decode<'a>(
+        &'a self,
+        payload: Payload<'a>,
+        limits: &Limits,
+    ) -> Result<Value<'a>, String> {
         match &self.0 {
-            Kind::Json(_) => parse_json(payload, limits).map_err(|error| error.to_string()),
+            Kind::Json(_) => parse_json(payload.bytes, limits).map_err(|error| error.to_string()),
             Kind::Avro(avro, _) => avro
-                .decode(payload, limits)
+                .decode(payload.bytes, limits)
                 .map_err(|why| format!("invalid Avro: {why}")),
             Kind::Protobuf(protobuf) => protobuf
                 .decode(payload)
@@ -71,7 +131,7 @@ impl WriterSchema {
     }
 
     /// The fields of a row of the type of `payload`, for [`crate::Inference::expect`].
-    pub fn fields(&self, payload: &[u8]) -> Fields {
+    pub fn fields(&self, payload: Payload<'_>) -> Fields {
         match &self.0 {
             Kind::Json(fields) => fields.clone(),
             Kind::Avro(avro, _) => members_of(avro.field()),

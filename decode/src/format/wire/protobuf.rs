@@ -4,19 +4,15 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use memwal_schema::timestamp_type;
-use prost::Message;
-use prost_reflect::prost_types::FileDescriptorProto;
 use prost_reflect::{
     DynamicMessage, FieldDescriptor, FileDescriptor, Kind, MapKey, MessageDescriptor,
     ReflectMessage, Value as Proto,
 };
-use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
 
-use super::{MAX_RECORDS, anything, list_of, map_of, read_zigzag, record_of, unnamed};
-use crate::value::duration;
+use super::protobuf_imports::resolver;
+use super::{MAX_RECORDS, Payload, anything, list_of, map_of, read_zigzag, record_of, unnamed};
+use crate::value::{decimal, duration};
 use crate::{MAX_VALUES_PER_ROW, Value};
 
 type Result<T> = std::result::Result<T, String>;
@@ -25,68 +21,71 @@ const ROOT_FILE: &str = "registered-schema.proto";
 const TIMESTAMP_FILE: &str = "google/protobuf/timestamp.proto";
 const DURATION_FILE: &str = "google/protobuf/duration.proto";
 const WRAPPERS_FILE: &str = "google/protobuf/wrappers.proto";
+const DECIMAL_TYPE: &str = "confluent.type.Decimal";
 
 #[derive(Debug)]
-pub(super) struct Protobuf(FileDescriptor);
-
-/// Schemas by import name. Each is `.proto` text, or a file descriptor in base64.
-struct Registered(HashMap<String, String>);
-
-impl FileResolver for Registered {
-    fn open_file(&self, name: &str) -> std::result::Result<File, protox::Error> {
-        let Some(text) = self.0.get(name) else {
-            return Err(protox::Error::file_not_found(name));
-        };
-        let Ok(encoded) = BASE64_STANDARD.decode(text) else {
-            return File::from_source(name, text);
-        };
-        let mut descriptor =
-            FileDescriptorProto::decode(encoded.as_slice()).map_err(protox::Error::new)?;
-        descriptor.name = Some(name.into());
-        Ok(File::from_file_descriptor_proto(descriptor))
-    }
+pub(super) struct Protobuf {
+    root: FileDescriptor,
+    /// A map field declares a hidden nested type. Message indexes count it if the schema shows it: if that
+    /// is a descriptor, or text that spells the type out.
+    counts_maps: bool,
 }
 
 impl Protobuf {
     pub(super) fn new(text: &str, references: &[(String, String)]) -> Result<Self> {
         let mut files: HashMap<_, _> = references.iter().cloned().collect();
         files.insert(ROOT_FILE.into(), text.into());
-        let mut resolver = ChainFileResolver::new();
-        resolver.add(GoogleFileResolver::new());
-        resolver.add(Registered(files));
-        let mut compiler = protox::Compiler::with_file_resolver(resolver);
+        let mut compiler = protox::Compiler::with_file_resolver(resolver(files));
         compiler
             .open_file(ROOT_FILE)
             .map_err(|error| error.to_string())?;
         let root = compiler.descriptor_pool().get_file_by_name(ROOT_FILE);
-        root.map(Self).ok_or_else(|| "it defines nothing".into())
+        Ok(Self {
+            root: root.ok_or("it defines nothing")?,
+            counts_maps: text.contains("map_entry") || !text.contains('{'),
+        })
     }
 
-    pub(super) fn decode(&self, mut payload: &[u8]) -> Result<Value<'static>> {
-        let descriptor = self.message_type(&mut payload)?;
-        let message =
-            DynamicMessage::decode(descriptor, payload).map_err(|error| error.to_string())?;
-        count_values(&message, &mut { MAX_VALUES_PER_ROW }).ok_or("it holds too many values")?;
-        message_value(&message)
+    pub(super) fn decode(&self, payload: Payload<'_>) -> Result<Value<'static>> {
+        self.read(payload).map(|(_, value)| value)
     }
 
-    pub(super) fn field(&self, mut payload: &[u8]) -> Option<Field> {
-        let root = self.message_type(&mut payload).ok()?;
+    pub(super) fn field(&self, payload: Payload<'_>) -> Option<Field> {
+        let (root, _) = self.read(payload).ok()?;
         Some(message_field(root, &mut Vec::new(), &mut { MAX_RECORDS }))
     }
 
-    /// The payload starts with a path of indexes to its type. The empty path means the first.
-    fn message_type(&self, payload: &mut &[u8]) -> Result<MessageDescriptor> {
-        let length = read_zigzag(payload)?;
-        let mut found = self.0.messages().next().filter(|_| length >= 0);
+    /// Some clients count maps whatever the schema's text, so the other count is tried if the first leads to no type.
+    fn read(&self, payload: Payload<'_>) -> Result<(MessageDescriptor, Value<'static>)> {
+        let find = |counts_maps| {
+            let Payload {
+                mut indexes,
+                mut bytes,
+            } = payload;
+            let descriptor = self.message_type(indexes.as_mut().unwrap_or(&mut bytes), counts_maps);
+            descriptor.map(|descriptor| (descriptor, bytes))
+        };
+        let (descriptor, bytes) = find(self.counts_maps).or_else(|_| find(!self.counts_maps))?;
+        let message = DynamicMessage::decode(descriptor.clone(), bytes);
+        let message = message.map_err(|error| error.to_string())?;
+        count_values(&message, &mut { MAX_VALUES_PER_ROW }).ok_or("it holds too many values")?;
+        Ok((descriptor, message_value(&message)?))
+    }
+
+    /// Takes a path of indexes from the start of `bytes`. The empty path means the first type.
+    fn message_type(&self, bytes: &mut &[u8], counts_maps: bool) -> Result<MessageDescriptor> {
+        let length = read_zigzag(bytes)?;
+        let mut found = self.root.messages().next().filter(|_| length >= 0);
+        let is_counted = |nested: &MessageDescriptor| counts_maps || !nested.is_map_entry();
         for step in 0..length {
-            let index = read_zigzag(payload)?.try_into().unwrap_or(usize::MAX);
+            let index = read_zigzag(bytes)?.try_into().unwrap_or(usize::MAX);
             found = match found {
-                Some(_) if step == 0 => self.0.messages().nth(index),
-                Some(outer) => outer.child_messages().nth(index),
+                Some(_) if step == 0 => self.root.messages().nth(index),
+                Some(outer) => outer.child_messages().filter(is_counted).nth(index),
                 None => break,
             };
         }
+        let found = found.filter(|found| !found.is_map_entry());
         found.ok_or_else(|| "its schema has no such message type".into())
     }
 }
@@ -101,6 +100,8 @@ fn message_field(
         (TIMESTAMP_FILE, _) => return unnamed(timestamp_type()),
         (DURATION_FILE, _) => return unnamed(DataType::Duration(TimeUnit::Microsecond)),
         (WRAPPERS_FILE, Some(wrapped)) => return kind_field(wrapped.kind(), within, records_left),
+        // Each value has its own scale, so only text holds them all.
+        _ if descriptor.full_name() == DECIMAL_TYPE => return unnamed(DataType::Utf8),
         _ if *records_left == 0 || within.contains(&descriptor) => return anything(),
         _ => *records_left -= 1,
     }
@@ -173,7 +174,7 @@ fn message_value(message: &DynamicMessage) -> Result<Value<'static>> {
     fields.collect::<Result<_>>().map(Value::Object)
 }
 
-/// A timestamp, a duration, or a wrapper of one scalar.
+/// A timestamp, a duration, a decimal, or a wrapper of one scalar.
 fn well_known(message: &DynamicMessage) -> Option<Result<Value<'static>>> {
     let descriptor = message.descriptor();
     let nanos = || {
@@ -188,6 +189,13 @@ fn well_known(message: &DynamicMessage) -> Option<Result<Value<'static>>> {
         WRAPPERS_FILE => {
             let field = descriptor.get_field(1)?;
             Some(field_value(&field, &message.get_field(&field)))
+        }
+        _ if descriptor.full_name() == DECIMAL_TYPE => {
+            let digits = message.get_field_by_number(1)?;
+            let scale = message.get_field_by_number(3)?.as_i32()?;
+            let digits = Some(&digits.as_bytes()?[..]).filter(|digits| !digits.is_empty());
+            let number = decimal::from_bytes(digits.unwrap_or(&[0]), scale.into());
+            Some(number.map(|number| Value::Text(number.to_string().into())))
         }
         _ => None,
     }

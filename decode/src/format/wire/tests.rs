@@ -28,8 +28,12 @@ fn schemas() -> [(WriterSchema, &'static [u8]); 2] {
 
 #[test]
 fn messages_decode_to_their_values() {
-    let decoded =
-        schemas().map(|(schema, row)| schema.decode(row, &Limits::default()).unwrap().to_string());
+    let decoded = schemas().map(|(schema, row)| {
+        schema
+            .decode(row.into(), &Limits::default())
+            .unwrap()
+            .to_string()
+    });
     assert_eq!(
         decoded[0],
         r#"{"price":-0.01,"tags":["a"],"either":3,"next":null,"note":"hi"}"#
@@ -44,7 +48,7 @@ fn messages_decode_to_their_values() {
 fn the_schema_types_columns_that_have_no_value_yet() {
     let types = schemas().map(|(schema, row)| {
         let mut inference = Inference::new(&Limits::default());
-        inference.expect(&schema.fields(row));
+        inference.expect(&schema.fields(row.into()));
         inference
             .finish()
             .fields()
@@ -64,13 +68,15 @@ fn an_avro_record_that_is_cut_short_or_padded_is_refused() {
     let [(schema, row), _] = schemas();
     for length in 0..row.len() {
         assert!(
-            schema.decode(&row[..length], &Limits::default()).is_err(),
+            schema
+                .decode(row[..length].into(), &Limits::default())
+                .is_err(),
             "{length}"
         );
     }
     assert!(
         schema
-            .decode(&[row, b"\0"].concat(), &Limits::default())
+            .decode([row, b"\0"].concat()[..].into(), &Limits::default())
             .is_err()
     );
 }
@@ -82,7 +88,9 @@ fn damaged_messages_never_panic() {
         let refused = (0..5000).filter(|_| {
             let mut damaged = row.to_vec();
             damaged[random.random_range(0..row.len())] = random.random();
-            schema.decode(&damaged, &Limits::default()).is_err()
+            schema
+                .decode(damaged[..].into(), &Limits::default())
+                .is_err()
         });
         assert!(refused.count() > 1000);
     }
@@ -97,7 +105,9 @@ fn absent_protobuf_fields_count_towards_the_limit_on_values() {
     let schema = WriterSchema::new("PROTOBUF", &text, &[]).unwrap();
     let payload = [b"\0".as_slice(), &b"\x0a\0".repeat(30_000)].concat();
     assert_eq!(
-        schema.decode(&payload, &Limits::default()).unwrap_err(),
+        schema
+            .decode(payload[..].into(), &Limits::default())
+            .unwrap_err(),
         "invalid Protobuf: it holds too many values"
     );
 }

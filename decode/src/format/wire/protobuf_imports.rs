@@ -1,0 +1,105 @@
+//! Finds the files that a Protobuf schema imports.
+
+use std::collections::HashMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use prost::Message;
+use prost_reflect::prost_types::FileDescriptorProto;
+use protox::Error;
+use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
+
+/// The files that Confluent's registry has built in, so that no schema lists them as references. Each is
+/// given by its name and its declarations. Its directory is its package.
+#[rustfmt::skip]
+const BUILT_IN: [(&str, &str); 20] = [
+    ("confluent/meta.proto", r#"import "google/protobuf/descriptor.proto";
+        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; repeated Rule rules = 4; }
+        message Rule { string name = 1; string doc = 2; string expr = 3; string sql = 4; }
+        extend google.protobuf.FileOptions { Meta file_meta = 1088; }
+        extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
+        extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
+        extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
+        extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }"#),
+    ("confluent/type/decimal.proto", "message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }"),
+    ("confluent/type/variant.proto", "message Variant { bytes metadata = 1; bytes value = 2; }"),
+    ("google/type/calendar_period.proto", "enum CalendarPeriod { CALENDAR_PERIOD_UNSPECIFIED = 0;
+        DAY = 1; WEEK = 2; FORTNIGHT = 3; MONTH = 4; QUARTER = 5; HALF = 6; YEAR = 7; }"),
+    ("google/type/color.proto", r#"import "google/protobuf/wrappers.proto";
+        message Color { float red = 1; float green = 2; float blue = 3; google.protobuf.FloatValue alpha = 4; }"#),
+    ("google/type/date.proto", "message Date { int32 year = 1; int32 month = 2; int32 day = 3; }"),
+    ("google/type/datetime.proto", r#"import "google/protobuf/duration.proto";
+        message DateTime { int32 year = 1; int32 month = 2; int32 day = 3;
+            int32 hours = 4; int32 minutes = 5; int32 seconds = 6; int32 nanos = 7;
+            oneof time_offset { google.protobuf.Duration utc_offset = 8; TimeZone time_zone = 9; } }
+        message TimeZone { string id = 1; string version = 2; }"#),
+    ("google/type/dayofweek.proto", "enum DayOfWeek { DAY_OF_WEEK_UNSPECIFIED = 0;
+        MONDAY = 1; TUESDAY = 2; WEDNESDAY = 3; THURSDAY = 4; FRIDAY = 5; SATURDAY = 6; SUNDAY = 7; }"),
+    ("google/type/decimal.proto", "message Decimal { string value = 1; }"),
+    ("google/type/expr.proto", "message Expr { string expression = 1; string title = 2; string description = 3; string location = 4; }"),
+    ("google/type/fraction.proto", "message Fraction { int64 numerator = 1; int64 denominator = 2; }"),
+    ("google/type/interval.proto", r#"import "google/protobuf/timestamp.proto";
+        message Interval { google.protobuf.Timestamp start_time = 1; google.protobuf.Timestamp end_time = 2; }"#),
+    ("google/type/latlng.proto", "message LatLng { double latitude = 1; double longitude = 2; }"),
+    ("google/type/localized_text.proto", "message LocalizedText { string text = 1; string language_code = 2; }"),
+    ("google/type/money.proto", "message Money { string currency_code = 1; int64 units = 2; int32 nanos = 3; }"),
+    ("google/type/month.proto", "enum Month { MONTH_UNSPECIFIED = 0; JANUARY = 1; FEBRUARY = 2; MARCH = 3; APRIL = 4;
+        MAY = 5; JUNE = 6; JULY = 7; AUGUST = 8; SEPTEMBER = 9; OCTOBER = 10; NOVEMBER = 11; DECEMBER = 12; }"),
+    ("google/type/phone_number.proto", "message PhoneNumber { message ShortCode { string region_code = 1; string number = 2; }
+        oneof kind { string e164_number = 1; ShortCode short_code = 2; } string extension = 3; }"),
+    ("google/type/postal_address.proto", "message PostalAddress { int32 revision = 1; string region_code = 2;
+        string language_code = 3; string postal_code = 4; string sorting_code = 5; string administrative_area = 6;
+        string locality = 7; string sublocality = 8; repeated string address_lines = 9; repeated string recipients = 10;
+        string organization = 11; }"),
+    ("google/type/quaternion.proto", "message Quaternion { double x = 1; double y = 2; double z = 3; double w = 4; }"),
+    ("google/type/timeofday.proto", "message TimeOfDay { int32 hours = 1; int32 minutes = 2; int32 seconds = 3; int32 nanos = 4; }"),
+];
+
+/// `registered` has schemas by import name. Each is `.proto` text, or a file descriptor in base64.
+pub(super) fn resolver(registered: HashMap<String, String>) -> ChainFileResolver {
+    let mut resolver = ChainFileResolver::new();
+    resolver.add(GoogleFileResolver::new());
+    resolver.add(Registered(registered));
+    resolver.add(BuiltIn);
+    resolver
+}
+
+struct Registered(HashMap<String, String>);
+
+impl FileResolver for Registered {
+    fn open_file(&self, name: &str) -> Result<File, Error> {
+        let Some(text) = self.0.get(name) else {
+            return Err(Error::file_not_found(name));
+        };
+        let Ok(encoded) = BASE64_STANDARD.decode(text) else {
+            return File::from_source(name, text);
+        };
+        let mut descriptor = FileDescriptorProto::decode(encoded.as_slice()).map_err(Error::new)?;
+        descriptor.name = Some(name.into());
+        Ok(File::from_file_descriptor_proto(descriptor))
+    }
+}
+
+struct BuiltIn;
+
+impl FileResolver for BuiltIn {
+    fn open_file(&self, name: &str) -> Result<File, Error> {
+        // Confluent's Python client has the decimal under this name.
+        let known_as = name.replace("confluent/types/", "confluent/type/");
+        let found = BUILT_IN.iter().find(|(known, _)| *known == known_as);
+        let Some(((directory, _), (_, declarations))) = known_as.rsplit_once('/').zip(found) else {
+            return Err(Error::file_not_found(name));
+        };
+        let package = directory.replace('/', ".");
+        let text = format!(r#"syntax = "proto3"; package {package}; {declarations}"#);
+        File::from_source(name, &text)
+    }
+}
+
+#[test]
+fn every_built_in_file_compiles() {
+    let mut compiler = protox::Compiler::with_file_resolver(resolver(HashMap::new()));
+    for (name, _) in BUILT_IN {
+        assert!(compiler.open_file(name).is_ok(), "{name}");
+    }
+}
