@@ -9,6 +9,7 @@ use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError, ddl};
 
 use crate::dedup::carried_over::CarriedOver;
+use crate::dedup::offsets::AppliedOffsets;
 use crate::{Ddl, LiveTable, Paused, Result, now_ms};
 
 /// A change after which the shards log or route rows differently.
@@ -17,6 +18,8 @@ enum Switch<'a> {
     Key(&'a [String]),
     Overwrite(&'a Definition, &'a [RecordBatch]),
     Restore(&'a Base),
+    /// With the applied offsets that the emptied table starts from.
+    Truncate(AppliedOffsets),
 }
 
 impl Ddl {
@@ -129,6 +132,27 @@ impl Ddl {
         outcome
     }
 
+    /// Deletes all rows, and in the same commit moves the applied offsets to `starts`, which fences off
+    /// writers of earlier rounds. It does nothing if `is_done` holds of the shards' applied offsets, which
+    /// is checked while writes are paused.
+    pub async fn truncate(
+        &self,
+        table: Arc<LiveTable>,
+        starts: AppliedOffsets,
+        is_done: impl Fn(&[AppliedOffsets]) -> bool,
+    ) -> Result<()> {
+        let name = table.name().clone();
+        let paused = Paused::new(&self.catalog, table).await?;
+        if is_done(&paused.applied_offsets()?) {
+            return Ok(());
+        }
+        let emptied = self
+            .begin_sharding_epoch(paused, Switch::Truncate(starts))
+            .await;
+        self.catalog.placement().announce(&name).await;
+        emptied.map(drop)
+    }
+
     /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key).
     pub async fn set_key(&self, table: Arc<LiveTable>, key: &[String]) -> Result<Arc<LiveTable>> {
         let name = &table.name().clone();
@@ -154,7 +178,10 @@ impl Ddl {
         let (table, name) = (paused.table(), paused.name());
         let _name = self.catalog.lock_name(name).await?;
         table.check_running()?;
-        let replaces_rows = matches!(switch, Switch::Overwrite(..) | Switch::Restore(_));
+        let replaces_rows = matches!(
+            switch,
+            Switch::Overwrite(..) | Switch::Restore(_) | Switch::Truncate(_)
+        );
         let deletes = match replaces_rows {
             true => Default::default(),
             false => Box::pin(paused.shared.deletes.carry_over()).await?,
@@ -174,6 +201,9 @@ impl Ddl {
                 ..CarriedOver::default()
             };
         }
+        if let Switch::Truncate(starts) = &switch {
+            carried_over.applied_offsets.extend(starts.clone());
+        }
         let carried_over = serde_json::to_vec(&carried_over)
             .map_err(|error| TableError::Invalid(error.to_string()))?;
 
@@ -182,6 +212,7 @@ impl Ddl {
             Switch::Shards(shards) => ddl::reshard(table, shards, carried_over).await,
             Switch::Key(key) => Box::pin(ddl::set_key(table, key, carried_over)).await,
             Switch::Restore(earlier) => Box::pin(ddl::restore(table, earlier, carried_over)).await,
+            Switch::Truncate(_) => Box::pin(ddl::truncate(table, carried_over)).await,
             Switch::Overwrite(definition, rows) => {
                 Box::pin(ddl::overwrite(table, definition, rows, carried_over)).await
             }

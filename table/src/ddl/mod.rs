@@ -12,6 +12,7 @@ mod reshard;
 pub(crate) mod restore;
 mod retype;
 mod rewrite;
+mod truncate;
 pub(crate) mod upgrade;
 
 pub use alter::{add_fields, alter, columns_to_widen, drop_index};
@@ -26,4 +27,5 @@ pub use reshard::{carried_over, check_shards, reshard};
 pub use restore::{accept_restore, check_restore, restore};
 pub use retype::{allowed_widening, retype_field, retyped_column, widen_column};
 pub use rewrite::overwrite_cells;
+pub use truncate::truncate;
 pub use upgrade::needs_upgrade;

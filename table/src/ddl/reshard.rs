@@ -1,4 +1,5 @@
-//! Beginning a sharding epoch, for a new shard count, a late key, an overwrite or a restore. The shards must be empty.
+//! Beginning a sharding epoch, for a new shard count, a late key, an overwrite, a truncate or a restore.
+//! The shards must be empty.
 //!
 //! One commit of the settings makes the switch. Opening the table then brings its MemWAL index, if any,
 //! up to date. Shards that are no longer routed to stay on disk, so that a paused writer still hits their
