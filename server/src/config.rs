@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use memwal_ingest::{Options, Role};
-use memwal_kafka::{SourceConfig, Sources};
+use memwal_kafka::{Allowed, SourceConfig, Sources};
 use memwal_memory::Accountant;
 use memwal_query::Limits;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::auth::{self, Access, TokenConfig};
 use crate::cli::ServeFlags;
@@ -36,6 +37,7 @@ pub(crate) struct Config {
     pub(crate) tls: Option<Tls>,
     pub(crate) log_format: LogFormat,
     pub(crate) sources: Vec<SourceConfig>,
+    pub(crate) allowed_to_sources: Allowed,
     pub(crate) until_caught_up: bool,
     pub(crate) cluster: Option<kubernetes::Settings>,
     pub(crate) query_limits: Limits,
@@ -62,6 +64,7 @@ struct File {
     limits: FileLimits,
     tables: BTreeMap<String, Definition>,
     kafka: Vec<SourceConfig>,
+    sources: Allowed,
 }
 
 #[derive(Default, Deserialize)]
@@ -77,7 +80,7 @@ struct FileLimits {
 impl Config {
     pub(crate) fn load(flags: ServeFlags) -> Result<Self, Failure> {
         let file = match &flags.config {
-            Some(path) => File::read(path)?,
+            Some(path) => parse_toml(path, std::fs::read_to_string(path))?,
             None => File::default(),
         };
         let mut options = file.options(&flags)?;
@@ -122,6 +125,7 @@ impl Config {
             cluster,
             listen,
             sources,
+            allowed_to_sources: file.sources,
             options,
             until_caught_up: flags.until_caught_up,
             query_limits,
@@ -148,18 +152,6 @@ impl Config {
 }
 
 impl File {
-    fn read(path: &Path) -> Result<Self, String> {
-        let name = path.display();
-        let text = std::fs::read_to_string(path).map_err(|error| format!("{name}: {error}"))?;
-        // TOML's own report quotes the line, which may hold a password.
-        toml::from_str(&text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start));
-            let line = before.unwrap_or_default().matches('\n').count() + 1;
-            let problem = with_suggestion(&without_value(error.message()));
-            format!("{name}, line {line}: {problem}")
-        })
-    }
-
     fn options(&self, flags: &ServeFlags) -> Result<Options, String> {
         let mut options = Options::default();
         let memory = flags.memory.or(size("memory", &self.memory)?);
@@ -188,6 +180,22 @@ impl File {
         options.gc_grace = flags.gc_grace.or(grace).unwrap_or(options.gc_grace);
         Ok(options)
     }
+}
+
+/// `text` is what reading `path` gave.
+pub(crate) fn parse_toml<T: DeserializeOwned>(
+    path: &Path,
+    text: std::io::Result<String>,
+) -> Result<T, String> {
+    let name = path.display();
+    let text = text.map_err(|error| format!("{name}: {error}"))?;
+    // TOML's own report quotes the line, which may hold a password.
+    toml::from_str(&text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start));
+        let line = before.unwrap_or_default().matches('\n').count() + 1;
+        let problem = with_suggestion(&without_value(error.message()));
+        format!("{name}, line {line}: {problem}")
+    })
 }
 
 pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {

@@ -18,7 +18,9 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use cli::{Cli, Command, ConfigCommand, blob, change, check, load, serve, sql, status, terminal};
+use cli::{
+    Cli, Command, ConfigCommand, blob, change, check, load, serve, source, sql, status, terminal,
+};
 use config::Config;
 use process::{allocator, environment, exit};
 
@@ -81,6 +83,7 @@ fn run(command: Command) -> Result<(), Failure> {
             Command::Optimize { table, report } => {
                 report.post(&["tables", table.as_str(), "optimize"]).await
             }
+            Command::Source(command) => source::run(command).await,
             Command::Replay { source, report } => {
                 report.post(&["sources", &source, "replay"]).await
             }

@@ -11,17 +11,18 @@ use arrow::array::RecordBatch;
 use memwal_ingest::LiveTable;
 use memwal_ingest::offsets::{AppliedOffsets, TopicPartition};
 use memwal_memtable::{Key, Keys};
-use rdkafka::message::OwnedMessage;
 use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::config::Settings;
 use crate::format::convert::Converter;
 use crate::format::keys::{Mention, keys_of};
 use crate::format::message::Message;
 use crate::offsets::starts::{StartOffsets, group_id};
+use crate::source::batch::Batch;
 use crate::source::brokers::{OffsetSpec, Offsets};
-use crate::source::config::Settings;
 use crate::source::fetcher::Fetcher;
+use crate::source::native::Described;
 use crate::{Context, Error, Result, dead_letters};
 
 /// Where a record is. `log` is a hash of its cluster, topic and partition.
@@ -177,11 +178,9 @@ impl History {
         let (sender, mut batches) = mpsc::channel(1);
         let (reader, group) = (context.clone(), group_id(context).await?);
         let reading = tokio::task::spawn_blocking(move || fetch(&reader, &group, unread, &sender));
-        while let Some(records) = batches.recv().await {
-            let messages = records.iter().map(Message::of);
-            let applied: Vec<_> = messages
-                .filter(|message| !self.finds_letter(Position::of(&context.settings, message)))
-                .collect();
+        while let Some((topic, partition, batch)) = batches.recv().await {
+            let mut applied = batch.messages_of(&topic, partition);
+            applied.retain(|message| !self.finds_letter(Position::of(&context.settings, message)));
             self.note_applied(context, table, &applied).await?;
         }
         reading.await.unwrap_or_else(|_| Err(Error::crashed()))
@@ -194,10 +193,19 @@ impl History {
             return Ok(Offsets::new());
         };
         let (brokers, settings) = (&context.brokers, &context.settings);
-        let mut topics = brokers.topics(settings).await?;
+        let Described {
+            mut topics,
+            refused,
+        } = brokers.topics(settings).await?;
+        if let Some((topic, reason)) = refused
+            .iter()
+            .find(|(topic, _)| settings.maps(topic, table.name()))
+        {
+            return Err(Error::Upstream(format!("Kafka: topic `{topic}`: {reason}")));
+        }
         topics.retain(|topic| settings.maps(&topic.name, table.name()));
         for topic in &topics {
-            if let Some(stored) = StartOffsets::read(context, table.name(), topic)
+            if let Some(stored) = StartOffsets::read(context, table.name(), &topic.name)
                 .await?
                 .value
             {
@@ -337,21 +345,22 @@ fn fetch(
     context: &Context,
     group: &str,
     unread: BTreeMap<(String, i32), Range<i64>>,
-    batches: &mpsc::Sender<Vec<OwnedMessage>>,
+    batches: &mpsc::Sender<(String, i32, Batch)>,
 ) -> Result<()> {
     let fetcher = Fetcher::new(&context.settings, group)?;
-    let send = |records| batches.blocking_send(records).map_err(|_| Error::OutOfStep);
-    let (mut records, mut bytes) = (Vec::new(), 0);
     for ((topic, partition), offsets) in unread {
-        fetcher.read(&topic, partition, offsets, |record| {
-            bytes += size_of::<Message<'_>>() + record.key_len() + record.payload_len();
-            records.push(record.detach());
-            if bytes >= context.settings.batch_bytes {
-                bytes = 0;
-                send(std::mem::take(&mut records))?;
-            }
-            Ok(())
-        })?;
+        let send = |batch| {
+            batches
+                .blocking_send((topic.clone(), partition, batch))
+                .map_err(|_| Error::OutOfStep)
+        };
+        fetcher.read_batches(
+            &topic,
+            partition,
+            offsets,
+            context.settings.batch_bytes,
+            send,
+        )?;
     }
-    send(records)
+    Ok(())
 }

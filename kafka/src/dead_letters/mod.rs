@@ -16,13 +16,17 @@ use memwal_ingest::{Engine, LiveTable, Result};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::Error as TableError;
+use memwal_table::ddl::add_fields;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::config::Settings;
+use crate::format::headers::{self, Headers};
 use crate::format::message::{KeyChange, Message, Seen};
 use crate::format::rows::NO_DEPARTURE;
-use crate::source::config::Settings;
 
 const SUFFIX: &str = "_dead_letters";
+/// The column that older dead-letter tables lack.
+const HEADERS: &str = "headers";
 
 static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
     let timestamp = DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()));
@@ -34,6 +38,7 @@ static COLUMNS: LazyLock<SchemaRef> = LazyLock::new(|| {
         Field::new("key", DataType::Binary, true),
         Field::new("value", DataType::Binary, true),
         Field::new("reason", DataType::Utf8, true),
+        Field::new(HEADERS, headers::column_type(), true),
     ]))
 });
 
@@ -57,6 +62,16 @@ pub(crate) async fn open(engine: &Engine, table: &TableName) -> Result<Arc<LiveT
         }
     };
     check(&letters)?;
+    if letters
+        .table()
+        .base()
+        .layout()
+        .columns()
+        .index_of(HEADERS)
+        .is_err()
+    {
+        add_fields(letters.table(), &COLUMNS).await?;
+    }
     Ok(letters)
 }
 
@@ -65,7 +80,9 @@ pub(crate) fn check(letters: &LiveTable) -> Result<()> {
     let layout = letters.table().base().layout().clone();
     let has = |wanted: &Arc<Field>| {
         let found = layout.columns().field_with_name(wanted.name());
-        found.is_ok_and(|found| found.data_type() == wanted.data_type())
+        found.map_or(wanted.name() == HEADERS, |found| {
+            found.data_type().equals_datatype(wanted.data_type())
+        })
     };
     if layout.is_keyed() || !COLUMNS.fields().iter().all(has) {
         let columns = Definition::default().with_columns(&COLUMNS).columns;
@@ -93,6 +110,7 @@ pub(crate) fn to_rows(settings: &Settings, letters: &[(Message<'_>, &str)]) -> R
         Arc::new(BinaryArray::from_iter(each().map(|message| message.key))),
         Arc::new(BinaryArray::from_iter(each().map(|message| message.value))),
         Arc::new(StringArray::from(reasons)),
+        headers::to_column(each().map(|message| message.headers)),
     ];
     Ok(RecordBatch::try_new(COLUMNS.clone(), columns)?)
 }
@@ -130,6 +148,9 @@ fn message_at<'a>(settings: &Settings, rows: &'a RecordBatch, row: usize) -> Opt
         timestamp_ms: timestamp.map(|micros| micros.value(row) / 1000),
         key: bytes("key"),
         value: bytes("value"),
+        headers: valid(HEADERS)
+            .and_then(|column| column.as_list_opt())
+            .map_or(Headers::NONE, |lists| Headers::Stored(lists, row)),
     })
 }
 

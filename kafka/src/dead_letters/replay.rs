@@ -20,9 +20,13 @@ use tokio::time::timeout;
 use super::history::{History, ReplayDecision};
 use super::idempotency_key;
 use crate::format::convert::Converter;
-use crate::format::departures::Departures;
+use crate::format::debezium::departures::Departures;
+use crate::format::debezium::lineage::Lineage;
 use crate::format::message::Message;
 use crate::offsets::plan::applied_offsets;
+use crate::offsets::starts::StartOffsets;
+use crate::offsets::truncate::Truncate;
+use crate::registry::Registry;
 use crate::{Context, Error, Result, dead_letters};
 
 /// Far fewer than the idempotency keys that a table remembers.
@@ -35,7 +39,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 pub struct Replayed {
     pub replayed: usize,
-    /// The letters that were removed unwritten, since a later record of their key is applied.
+    /// The letters that were removed unwritten, since a later record of their key, or a truncate, is applied.
     pub superseded: usize,
     /// The letters that still fail, and stay.
     pub remaining: usize,
@@ -55,6 +59,7 @@ struct Scan<'a> {
 
 pub(crate) async fn run(context: &Arc<Context>, all_sources: &[Arc<Context>]) -> Result<Replayed> {
     context.engine.catalog().recover().await?;
+    context.registry.iter().for_each(Registry::forget);
     let mut total = Replayed::default();
     for (name, letters) in context.engine.catalog().tables() {
         if let (Some(table), Ok(letters)) = (dead_letters::owner(&name), letters)
@@ -156,11 +161,24 @@ impl Scan<'_> {
             }
             None => vec![ReplayDecision::Write; letters.len()],
         };
+        let converter = Converter::new(context, self.table);
+        if let Some(truncate) = self.truncate(letters[0].topic).await? {
+            for (letter, decision) in letters.iter().zip(&mut decisions) {
+                let position = converter.source_position(letter).await?;
+                if position.is_some_and(|position| position.is_at_or_before(&truncate.position)) {
+                    *decision = ReplayDecision::Superseded;
+                }
+            }
+        }
         let indices: Vec<_> = (0..letters.len())
             .filter(|index| decisions[*index] == ReplayDecision::Write)
             .collect();
         let wanted: Vec<_> = indices.iter().map(|index| letters[*index]).collect();
-        let converted = Converter::new(context, self.table).convert(&wanted).await?;
+        let mut converted = converter.convert(&wanted).await?;
+        if converted.interruption.is_some() {
+            let reason = "it is a truncate, which cannot be replayed; reset the source to it";
+            (converted.taken, converted.bad) = (1, vec![(0, reason.into())]);
+        }
         let good = converted.good;
         let good_letters: Vec<_> = good.iter().map(|index| wanted[*index]).collect();
         match (converted.rows, &mut self.history) {
@@ -187,6 +205,18 @@ impl Scan<'_> {
             decisions.truncate(first_left);
         }
         Ok(decisions)
+    }
+
+    /// The latest truncate, if it was of the one source table that feeds the mirror.
+    async fn truncate(&self, topic: &str) -> Result<Option<Truncate>> {
+        let starts = StartOffsets::read(self.context, self.table, topic).await?;
+        let is_only = Lineage::read(self.context, self.table)
+            .await?
+            .is_only(topic);
+        Ok(starts
+            .value
+            .and_then(|starts| starts.truncate)
+            .filter(|_| is_only))
     }
 
     /// The history, built on first use and caught up to the table's current applied offsets.

@@ -1,7 +1,6 @@
 //! Turns messages into a table's rows, creating the table or changing its columns as they require.
 //! Each message stands alone: a bad one never takes another with it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -12,13 +11,18 @@ use memwal_storage::TableName;
 use memwal_table::Base;
 
 use super::create::create_table;
+use super::debezium::departures::{Departures, stored_row};
+use super::debezium::lineage::Lineage;
+use super::debezium::position::SourcePosition;
+use super::debezium::position_of;
 use super::decoding::{Decoding, KeyFormat};
-use super::departures::{Departures, stored_row};
 use super::input::{Decoded, Half, RecordsInput};
-use super::message::{KeyColumn, Message, Reader, Seen};
+use super::message::{Interruption, Message, Part, Seen};
+use super::reader::{KeyColumn, Reader};
+use crate::config::Settings;
+use crate::offsets::truncate::Truncate;
 use crate::registry::{Registry, Schemas};
-use crate::source::config::Settings;
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
 /// The estimated cost of converting one message, in the bytes that [`memwal_ingest::compute`] takes.
 pub(crate) const TYPICAL_MESSAGE_BYTES: usize = 256;
@@ -34,6 +38,8 @@ pub(crate) struct Converted {
     pub(crate) bad: Vec<(usize, String)>,
     /// Set if the rows complete a change of key: the position of its saved row in [`Departures`].
     pub(crate) arrived: Option<String>,
+    /// Set if none was taken, since the source must first act on the first message.
+    pub(crate) interruption: Option<Interruption>,
 }
 
 /// Converts a source's messages for the table `name`, which may not exist yet.
@@ -43,6 +49,8 @@ pub(crate) struct Converter<'a> {
     pub(super) settings: &'a Settings,
     pub(crate) decoding: &'a Decoding,
     registry: Option<&'a Registry>,
+    lineage: Option<&'a Lineage>,
+    truncated_at: Option<SourcePosition>,
 }
 
 impl<'c> Converter<'c> {
@@ -53,6 +61,8 @@ impl<'c> Converter<'c> {
             settings: &context.settings,
             decoding: &context.settings.decoding,
             registry: context.registry.as_ref(),
+            lineage: None,
+            truncated_at: None,
         }
     }
 
@@ -61,6 +71,21 @@ impl<'c> Converter<'c> {
         Self {
             decoding,
             registry: self.registry.filter(|_| decoding.has_registry),
+            ..self
+        }
+    }
+
+    /// Has events of an origin that `lineage` lacks interrupt the conversion.
+    pub(crate) fn with_lineage(self, lineage: &'c Lineage) -> Self {
+        let lineage = Some(lineage);
+        Self { lineage, ..self }
+    }
+
+    /// Drops the events that precede `truncate`.
+    pub(crate) fn after(self, truncate: Option<&Truncate>) -> Self {
+        let truncated_at = truncate.map(|truncate| truncate.position);
+        Self {
+            truncated_at,
             ..self
         }
     }
@@ -82,7 +107,7 @@ impl<'c> Converter<'c> {
         let (built, half) = match decoded {
             Decoded::Rows { built, half } => (built, half),
             Decoded::MustWait => return Ok(Converted::default()),
-            Decoded::Truncate => return Err(truncated(&messages[0])),
+            Decoded::Interrupted(interruption) => return Ok(interruption.into()),
         };
         let mut arrived = None;
         match half {
@@ -104,6 +129,7 @@ impl<'c> Converter<'c> {
             good: built.good,
             bad: built.bad,
             arrived,
+            interruption: None,
             rows: Some((table, built.rows)),
         })
     }
@@ -114,15 +140,23 @@ impl<'c> Converter<'c> {
         messages: &[Message<'_>],
     ) -> Result<Schemas> {
         let Some(registry) = self.registry else {
-            return Ok(Schemas::new());
+            return Ok(Schemas::default());
         };
         let is_keyed = self.decoding.format.is_debezium() || !self.key_columns(table).is_empty();
-        let with_key = is_keyed && self.decoding.key_format == KeyFormat::Auto;
-        let mut ids = BTreeSet::new();
-        for message in messages {
-            ids.extend(message.schema_ids(with_key));
-        }
-        registry.schemas(ids).await
+        let parts: &[Part] = match is_keyed && self.decoding.key_format == KeyFormat::Auto {
+            true => &[Part::Value, Part::Key],
+            false => &[Part::Value],
+        };
+        registry.schemas(messages, parts).await
+    }
+
+    /// Where a Debezium event stands in its database's log. `None` if the message does not say.
+    pub(crate) async fn source_position(
+        &self,
+        message: &Message<'_>,
+    ) -> Result<Option<SourcePosition>> {
+        let schemas = self.schemas(None, &[*message]).await?;
+        Ok(position_of(&self.reader(&schemas, &[]), message))
     }
 
     pub(super) fn key_columns(&self, table: Option<&LiveTable>) -> Vec<KeyColumn> {
@@ -147,6 +181,7 @@ impl<'c> Converter<'c> {
         Reader {
             columns: Some(base.layout().columns()),
             sequence: base.settings().sequence.as_deref(),
+            lineage: self.lineage,
             ..self.reader(schemas, key)
         }
     }
@@ -159,7 +194,18 @@ impl<'c> Converter<'c> {
             key,
             columns: None,
             sequence: None,
+            lineage: None,
+            truncated_at: self.truncated_at,
             limits: self.engine.options().limits,
+        }
+    }
+}
+
+impl From<Interruption> for Converted {
+    fn from(interruption: Interruption) -> Self {
+        Self {
+            interruption: Some(interruption),
+            ..Self::default()
         }
     }
 }
@@ -168,11 +214,4 @@ impl<'c> Converter<'c> {
 pub(super) fn held_type(column: &Field) -> DataType {
     let canonical = canonical_type(column);
     canonical.as_ref().unwrap_or(column).data_type().clone()
-}
-
-fn truncated(message: &Message<'_>) -> Error {
-    let location = message.location();
-    Error::Halted(format!(
-        "{location}: the source's table was truncated; to keep the rows and go on, set `on_truncate = \"ignore\"`; to follow it, delete them and reset the source past this record"
-    ))
 }

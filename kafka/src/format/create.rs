@@ -7,14 +7,17 @@ use arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DataType, Field, FieldRef, Fields, Schema, SchemaRef,
 };
 use memwal_decode::{RowsBuilder, UnknownFields, Widening};
-use memwal_ingest::{LiveTable, Op, Result, compute};
+use memwal_ingest::{LiveTable, Op, compute};
 use memwal_schema::{Origin, origin};
 
 use super::convert::{Converted, Converter, TYPICAL_MESSAGE_BYTES, held_type};
+use super::debezium::key_columns;
 use super::infer::infer_from_good;
-use super::message::{Change, KeyColumn, Message, Reader};
+use super::message::{Change, Message};
+use super::reader::{KeyColumn, Reader};
 use super::rows::problems;
 use crate::registry::Schemas;
+use crate::{Error, Result};
 
 /// The new table, or what becomes of the messages if none can be made from them.
 pub(super) async fn create_table(
@@ -26,11 +29,23 @@ pub(super) async fn create_table(
     let options = engine.options();
     let cost = messages.len() * TYPICAL_MESSAGE_BYTES;
     let mut key = converter.key_columns(None);
+    let mut messages = messages;
+    if converter.decoding.format.is_debezium() {
+        // A truncate must be noted even with no table, since other partitions may still hold rows from before it.
+        let reader = converter.reader(schemas, &key);
+        let interrupts = |(index, message)| Some((index, reader.read(message).ok()?.interruption?));
+        match compute(cost, || messages.iter().enumerate().find_map(interrupts)) {
+            Some((0, interruption)) => return Ok(Err(interruption.into())),
+            Some((index, _)) => messages = &messages[..index],
+            None => {}
+        }
+    }
     let declared = options.tables.get(name);
     if converter.decoding.format.is_debezium()
         && declared.is_none_or(|definition| definition.key.is_none())
     {
-        let names = converter.reader(schemas, &[]).debezium_key(messages);
+        let names = key_columns(&converter.reader(schemas, &[]), messages);
+        let names = names.map_err(|problem| Error::Halted(format!("table `{name}`: {problem}")))?;
         key = names.into_iter().map(KeyColumn::untyped).collect();
     }
     let declared_columns = options.declared_columns(name)?;

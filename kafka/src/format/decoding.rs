@@ -6,9 +6,12 @@
 use std::collections::BTreeMap;
 
 use memwal_decode::ReadOptions;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::filter::Filter;
+use super::projection::Projection;
 use crate::offsets::stored::{Stored, get_or_store};
 use crate::{Context, Result};
 
@@ -21,9 +24,13 @@ pub(crate) struct Decoding {
     /// What Debezium sends for a large value that has not changed.
     pub(crate) unavailable_value: String,
     pub(crate) has_registry: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) projection: Option<Projection>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) filter: Option<Filter>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Format {
     #[default]
@@ -34,7 +41,7 @@ pub(crate) enum Format {
     DebeziumAvro,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum KeyFormat {
     #[default]
@@ -44,13 +51,14 @@ pub(crate) enum KeyFormat {
     Bytes,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Metadata {
     Topic,
     Partition,
     Offset,
     Timestamp,
+    Headers,
 }
 
 /// How ambiguous numbers and dates are read.
@@ -73,7 +81,9 @@ impl Decoding {
     }
 
     pub(crate) async fn load(context: &Context, id: u64) -> Result<Option<Self>> {
-        Ok(Stored::read(context, None, &file_name(id)).await?.value)
+        Ok(Stored::read(&context.engine, None, &file_name(id))
+            .await?
+            .value)
     }
 }
 

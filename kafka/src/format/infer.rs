@@ -7,8 +7,9 @@ use memwal_decode::Inference;
 use memwal_ingest::Result;
 use memwal_schema::is_storable;
 
-use super::message::{Message, Reader};
-use crate::source::config::OnBadRecord;
+use super::message::{Message, Part};
+use super::reader::Reader;
+use crate::config::OnBadRecord;
 
 /// Infers columns from only the messages that will be written, since a bad one must not change the table.
 /// Also returns the bad ones, which `trial` finds, in ascending order, given the columns of all messages.
@@ -53,18 +54,18 @@ fn observe<'a>(
     let mut expected = HashSet::new();
     for (index, message) in messages.iter().enumerate() {
         let change = reader.read(message).unwrap_or_default();
-        let Some(row) = change.upsert.filter(|row| !reader.has_nested_key(row)) else {
+        let Some(row) = change
+            .upsert
+            .as_ref()
+            .filter(|row| !reader.has_nested_key(row))
+        else {
             continue;
         };
-        let registered = message.value.and_then(|bytes| reader.registered(bytes));
-        if let Some(typed) = change.typed {
-            inference.expect(&typed.typed_fields());
-        } else if let Some((_, schema, payload)) =
-            registered.filter(|(id, ..)| expected.insert(*id))
-        {
-            inference.expect(&schema.fields(payload));
+        let schema = (message.topic, message.framed(Part::Value).map(|(id, _)| id));
+        if change.typed.is_some() || expected.insert(schema) {
+            inference.expect(&reader.typed_fields(message, &change));
         }
-        inference.observe(&row).map_err(|_| index)?;
+        inference.observe(row).map_err(|_| index)?;
     }
     Ok(inference.finish())
 }

@@ -9,10 +9,10 @@ use memwal_schema::{count_fields, extended, with_type_at};
 use memwal_table::Error as TableError;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
-use super::departures::Departures;
-use super::doubts::without_refused;
+use super::debezium::departures::Departures;
+use super::debezium::doubts::without_refused;
 use super::infer::infer_from_good;
-use super::message::{KeyChange, Message};
+use super::message::{Interruption, KeyChange, Message};
 use super::rows::{Builder, Built};
 use crate::registry::Schemas;
 
@@ -35,8 +35,8 @@ pub(super) enum Decoded {
     },
     /// The first message is the create of a change of key, whose delete has not been applied.
     MustWait,
-    /// The first message says that the source's table was emptied.
-    Truncate,
+    /// The source must act on the first message.
+    Interrupted(Interruption),
 }
 
 /// The first message's part in a change of key, with the position that both halves share.
@@ -97,8 +97,10 @@ impl Input for RecordsInput<'_> {
         let (mut half, mut arrival) = (None, None);
         if let Some(first) = self.messages.first() {
             let change = reader.read(first).unwrap_or_default();
+            if let Some(interruption) = change.interruption {
+                return Ok(Attempt::Decoded(Decoded::Interrupted(interruption)));
+            }
             match change.position {
-                _ if change.is_truncate => return Ok(Attempt::Decoded(Decoded::Truncate)),
                 Some(position) if first.key_change == KeyChange::Delete => {
                     half = Some(Half::Delete(position));
                 }

@@ -9,7 +9,7 @@ use memwal_ingest::{LiveTable, Op, Sequence, compute, sequences};
 use memwal_table::conform;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
-use super::doubts::{Doubt, is_large_base64};
+use super::debezium::doubts::{Doubt, is_large_base64};
 use super::message::{Change, Message};
 use crate::Result;
 

@@ -13,8 +13,9 @@ use memwal_ingest::{LiveTable, Op, Result, is_partial, target};
 use memwal_schema::with_type_at;
 use memwal_table::Base;
 
-use super::doubts::{Check, Doubt, Test};
-use super::message::{Change, KeyChange, Message, Reader};
+use super::debezium::doubts::{Check, Doubt, Test};
+use super::message::{Change, KeyChange, Message};
+use super::reader::Reader;
 
 /// Bounds the padding in a batch that also has upserts, where each delete is a whole row of nulls.
 const MAX_NULL_BYTES: usize = 8 << 20;
@@ -124,7 +125,7 @@ impl<'a> Builder<'a> {
     fn must_come_first(&self, rows: &Rows, change: &Change<'_>) -> bool {
         let [(_, upserts), (_, deletes)] = rows.builders;
         let is_mixed = upserts > 0 || change.upsert.is_some();
-        change.is_truncate
+        change.interruption.is_some()
             || change.position.is_some()
             || rows.checks.len() >= MAX_CHECKS
             || (is_mixed && deletes * self.base.layout().null_row_bytes() > MAX_NULL_BYTES)

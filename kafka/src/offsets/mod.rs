@@ -1,7 +1,8 @@
 //! Where a source reads from, and what it has applied.
 
+pub(crate) mod log_check;
 pub(crate) mod plan;
 pub(crate) mod redelivery;
 pub(crate) mod starts;
 pub(crate) mod stored;
-pub(crate) mod truncation;
+pub(crate) mod truncate;

@@ -1,12 +1,14 @@
 //! Plans what a source reads: each partition's table and resume offset, checked against what the brokers
 //! still hold. A partition's round rises with every reset, and offsets compare only within a round.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use memwal_ingest::Engine;
 use memwal_ingest::offsets::{self, AppliedOffset, AppliedOffsets, TopicPartition, Witness};
 use memwal_storage::TableName;
@@ -14,11 +16,12 @@ use memwal_table::Error as TableError;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
+use super::log_check::LogCheck;
 use super::starts::{StartOffsets, first_topics};
-use super::truncation::LogCheck;
-use crate::format::departures::Departures;
+use super::truncate::{self, Truncate};
+use crate::config::OnLostOffsets;
+use crate::format::debezium::departures::Departures;
 use crate::source::brokers::{Brokers, OffsetSpec, Offsets};
-use crate::source::config::OnLostOffsets;
 use crate::source::native::Topic;
 use crate::{Context, Error, Result};
 
@@ -35,12 +38,24 @@ pub(crate) struct SourcePartition {
     pub(crate) start: AppliedOffset,
     /// The first offset that the table may lack.
     pub(crate) resume: i64,
+    /// The latest truncate of its topic, which earlier records must not outlive.
+    pub(crate) truncate: Option<Arc<Truncate>>,
     known: Arc<Known>,
+}
+
+pub(crate) struct Planned {
+    pub(crate) partitions: Vec<SourcePartition>,
+    /// The tables that are left out.
+    pub(crate) failed: BTreeMap<TableName, Error>,
 }
 
 /// What has been learnt about a partition since it was planned.
 #[derive(Debug)]
 struct Known {
+    /// This node has given all records before this offset their effect.
+    applied: AtomicI64,
+    /// What this node has delivered to the table. It lags `applied` while no record has been able to create that.
+    stored: AtomicI64,
     /// The lowest applied offset among the shards, including the work of other nodes.
     passed: AtomicI64,
     /// The highest offset that any shard is known to have applied, and the last record before it.
@@ -77,6 +92,23 @@ struct Planner<'a> {
 impl SourcePartition {
     pub(crate) fn passed(&self) -> i64 {
         self.known.passed.load(Relaxed)
+    }
+
+    /// The first offset that neither this node nor another is known to have applied.
+    pub(crate) fn applied(&self) -> i64 {
+        self.known.applied.load(Relaxed).max(self.passed())
+    }
+
+    pub(crate) fn stored(&self) -> i64 {
+        self.known.stored.load(Relaxed)
+    }
+
+    /// Notes that the records before `next` are durable.
+    pub(crate) fn advance(&self, next: i64, is_in_table: bool) {
+        self.known.applied.store(next, Relaxed);
+        if is_in_table {
+            self.known.stored.store(next, Relaxed);
+        }
     }
 
     /// What the broker's log must hold, if a record of it is known to be applied.
@@ -143,12 +175,9 @@ impl Bounds {
     }
 }
 
-/// Stores start offsets for the topics that have none. Fails if records were lost, unless
-/// `on_lost_offsets` allows that.
-pub(crate) async fn make(
-    context: &Context,
-    topics: &[(Topic, TableName)],
-) -> Result<Vec<SourcePartition>> {
+/// Stores start offsets for the topics that have none, and finishes truncates. A table fails if
+/// records were lost, unless `on_lost_offsets` allows that.
+pub(crate) async fn make(context: &Context, topics: &[(Topic, TableName)]) -> Result<Planned> {
     let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
     context.settings.decoding.store(context).await?;
     let mut planner = Planner {
@@ -157,11 +186,15 @@ pub(crate) async fn make(
         bounds: Bounds::read(&context.brokers, &all).await?,
         topics: all,
     };
-    let mut partitions = Vec::new();
+    let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
     for (topic, table) in topics {
-        partitions.extend(planner.plan(topic, table).await?);
+        match planner.plan(topic, table).await {
+            Ok(of_topic) => partitions.extend(of_topic),
+            Err(error) => drop(failed.insert(table.clone(), error)),
+        }
     }
-    Ok(partitions)
+    partitions.retain(|partition| !failed.contains_key(&partition.table));
+    Ok(Planned { partitions, failed })
 }
 
 impl Planner<'_> {
@@ -169,7 +202,7 @@ impl Planner<'_> {
         let context = self.context;
         // Finish a pending drop first, since it deletes the start offsets.
         context.engine.catalog().finish_drop(table).await?;
-        let stored = StartOffsets::read(context, table, topic).await?;
+        let stored = StartOffsets::read(context, table, &topic.name).await?;
         let kept = stored.for_topic(topic.id);
         // A start offset that is looked up below can be past `bounds`, which is older. That is no loss.
         let is_fresh = kept.is_none();
@@ -177,6 +210,7 @@ impl Planner<'_> {
             Some(starts) => starts,
             None => self.fresh_starts(topic, stored.value.as_ref()).await?,
         };
+        truncate::finish(context, table, topic, &mut starts).await?;
         let applied = applied_offsets(&context.engine, table).await?;
         let mut partitions = Vec::new();
         for number in 0..topic.partitions {
@@ -205,7 +239,10 @@ impl Planner<'_> {
                 stored_as,
                 start: starts.of(number),
                 resume,
+                truncate: None,
                 known: Arc::new(Known {
+                    applied: resume.into(),
+                    stored: resume.into(),
                     passed: resume.into(),
                     foremost: (highest.next, witness).into(),
                     is_in_doubt: true.into(),
@@ -213,6 +250,10 @@ impl Planner<'_> {
             });
         }
         stored.replace(&starts).await?;
+        let truncate = starts.truncate.map(Arc::new);
+        for partition in &mut partitions {
+            partition.truncate = truncate.clone();
+        }
         if context.settings.decoding.format.is_debezium() {
             Departures::of(&context.engine, table).sweep().await?;
         }
@@ -263,25 +304,37 @@ fn loss(lowest: i64, highest: i64, held: &RangeInclusive<i64>, is_cut: bool) -> 
     Some(loss)
 }
 
-/// Catches up with the offsets that other nodes have applied. Fails if a partition has been reset.
-pub(crate) async fn follow(context: &Context, partitions: &[SourcePartition]) -> Result<()> {
-    let Context { engine, state, .. } = context;
+/// Catches up with the offsets that other nodes have applied. Returns false as soon as it finds that a partition
+/// has been reset. A table that is slow or fails hides no other's reset.
+pub(crate) async fn follow(context: &Context, partitions: &[SourcePartition]) -> bool {
+    let mut following = FuturesUnordered::new();
     for of_table in partitions.chunk_by(|one, other| one.table == other.table) {
-        // Skip a table that is not open: opening it could outlast the caller's timeout.
-        let Some(Ok(table)) = engine.catalog().slot(&of_table[0].table) else {
-            continue;
-        };
-        table.table().check_running()?;
-        let applied = engine.writes().applied_offsets(&table, false).await?;
-        for partition in of_table {
-            let AppliedOffset { round, next, last } = partition.lowest(&applied);
-            if round != partition.start.round {
-                return Err(Error::OutOfStep);
-            }
-            partition.raise_foremost(next, last);
-            if partition.known.passed.fetch_max(next, Relaxed) < next {
-                state.send_modify(|state| state.raise_offset(partition, next));
-            }
+        following.push(follow_table(context, of_table));
+    }
+    while let Some(outcome) = following.next().await {
+        if matches!(outcome, Err(Error::OutOfStep)) {
+            return false;
+        }
+    }
+    true
+}
+
+async fn follow_table(context: &Context, partitions: &[SourcePartition]) -> Result<()> {
+    let Context { engine, state, .. } = context;
+    // Skip a table that is not open: opening it could outlast the caller's timeout.
+    let Some(Ok(table)) = engine.catalog().slot(&partitions[0].table) else {
+        return Ok(());
+    };
+    table.table().check_running()?;
+    let applied = engine.writes().applied_offsets(&table, false).await?;
+    for partition in partitions {
+        let AppliedOffset { round, next, last } = partition.lowest(&applied);
+        if round != partition.start.round {
+            return Err(Error::OutOfStep);
+        }
+        partition.raise_foremost(next, last);
+        if partition.known.passed.fetch_max(next, Relaxed) < next {
+            state.send_modify(|state| state.raise_offset(partition, next));
         }
     }
     Ok(())
@@ -315,7 +368,7 @@ impl Reset {
             }
             let targets = self.targets(brokers, topic).await?;
             let bounds = Bounds::read(brokers, std::slice::from_ref(topic)).await?;
-            let stored = StartOffsets::read(context, table, topic).await?;
+            let stored = StartOffsets::read(context, table, &topic.name).await?;
             let before = stored.value.as_ref();
             let mut starts = match stored.for_topic(topic.id) {
                 Some(starts) => starts,

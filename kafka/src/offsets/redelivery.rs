@@ -130,9 +130,14 @@ impl Past {
     }
 
     /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
-    /// letter for one is written under an idempotency key instead.
+    /// letter for one is written under an idempotency key instead. That goes for the round before a truncate too.
     pub(crate) fn letters_end(&self, partition: &SourcePartition) -> i64 {
-        partition.highest(&self.letters).next
+        let truncate = partition.truncate.as_ref();
+        let before_truncate =
+            truncate.and_then(|truncate| truncate.letters_end(partition.number()));
+        before_truncate
+            .into_iter()
+            .fold(partition.highest(&self.letters).next, i64::max)
     }
 
     /// Sets `seen` in the messages that have been read before.
@@ -141,13 +146,14 @@ impl Past {
         for run in share.partition_indexes.chunk_by(usize::eq) {
             let partition = &partitions[run[0]];
             let rows_end = partition.highest(&self.rows).next;
-            let end = rows_end.max(self.letters_end(partition));
+            let end = rows_end.max(partition.highest(&self.letters).next);
+            let letters_end = self.letters_end(partition);
             for message in messages.by_ref().take(run.len()) {
-                if message.offset < end {
-                    message.seen = match self.lettered.contains(&(run[0], message.offset)) {
-                        true => Seen::Lettered,
-                        false => Seen::Passed,
-                    };
+                if message.offset < letters_end && self.lettered.contains(&(run[0], message.offset))
+                {
+                    message.seen = Seen::Lettered;
+                } else if message.offset < end {
+                    message.seen = Seen::Passed;
                 }
             }
         }

@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use memwal_ingest::offsets::AppliedOffset;
 use memwal_ingest::{Checkpoint, now_ms};
 use memwal_storage::TableName;
-use memwal_table::ddl::last_dropped_version;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::plan::SourcePartition;
 use super::stored::{Stored, file_name, get_or_store};
+use super::truncate::Truncate;
+use crate::config::{Subscription, is_legal_in_name};
 use crate::source::brokers::{Brokers, OffsetSpec};
-use crate::source::config::{Subscription, is_legal_in_name};
 use crate::source::native::Topic;
 use crate::{Context, Error, Result};
 
@@ -23,22 +23,19 @@ pub(crate) struct StartOffsets {
     /// The round of the partitions that are added later. They are read from offset 0.
     first_round: u64,
     partitions: BTreeMap<i32, AppliedOffset>,
+    /// The latest truncate of the source's table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) truncate: Option<Truncate>,
 }
 
 impl StartOffsets {
     pub(crate) async fn read(
         context: &Context,
         table: &TableName,
-        topic: &Topic,
+        topic: &str,
     ) -> Result<Stored<Self>> {
-        let mut name = file_name("topic", &context.settings.stored_name(&topic.name));
-        // A drop that was paused may still delete the files of the previous table, so no name is used again.
-        let storage = context.engine.catalog().storage();
-        let dropped = last_dropped_version(storage, &storage.table_dir(table)).await?;
-        if dropped > 0 {
-            name = format!("{name}-after-{dropped}");
-        }
-        Stored::read(context, Some(table), &name).await
+        let name = file_name("topic", &context.settings.stored_name(topic));
+        Stored::read_of_table(&context.engine, table, name).await
     }
 
     /// Begins a new round at `spec`, for a topic that is new or was deleted and created again.
@@ -58,6 +55,7 @@ impl StartOffsets {
             topic_id: topic.id,
             first_round: round,
             partitions,
+            truncate: None,
         })
     }
 
@@ -69,11 +67,25 @@ impl StartOffsets {
     pub(crate) fn reset(&mut self, partition: i32, next: i64) {
         let start = AppliedOffset::at(self.next_round(), next);
         self.partitions.insert(partition, start);
+        self.truncate = self
+            .truncate
+            .take()
+            .and_then(|truncate| truncate.after_reset(partition, next));
+    }
+
+    pub(super) fn check_rounds(&self, planned: &[&SourcePartition]) -> Result<()> {
+        let is_current =
+            |planned: &&SourcePartition| self.of(planned.number()).round == planned.start.round;
+        planned
+            .iter()
+            .all(is_current)
+            .then_some(())
+            .ok_or(Error::OutOfStep)
     }
 
     /// Rounds follow the clock so that they also rise across a drop of the table, whose dead letters keep
     /// their applied offsets.
-    fn next_round(&self) -> u64 {
+    pub(super) fn next_round(&self) -> u64 {
         let rounds = self.partitions.values().map(|start| start.round);
         now_ms().max(rounds.fold(self.first_round, u64::max) + 1)
     }
@@ -98,7 +110,7 @@ pub(crate) async fn advance(
     partition: &SourcePartition,
     to: AppliedOffset,
 ) -> Result<()> {
-    let stored = StartOffsets::read(context, &partition.table, &partition.topic).await?;
+    let stored = StartOffsets::read(context, &partition.table, &partition.topic.name).await?;
     let mut starts = stored.value.clone().ok_or(Error::OutOfStep)?;
     let now = starts.of(partition.number());
     if now.round != to.round {
@@ -106,6 +118,19 @@ pub(crate) async fn advance(
     }
     starts.partitions.insert(partition.number(), now.max(to));
     stored.replace(&starts).await
+}
+
+/// Fails if any of these partitions has begun a new round since it was planned.
+pub(crate) async fn confirm(context: &Context, partitions: &[&SourcePartition]) -> Result<()> {
+    for of_topic in partitions.chunk_by(|one, other| one.topic == other.topic) {
+        let SourcePartition { table, topic, .. } = of_topic[0];
+        let stored = StartOffsets::read(context, table, &topic.name).await?;
+        stored
+            .value
+            .ok_or(Error::OutOfStep)?
+            .check_rounds(of_topic)?;
+    }
+    Ok(())
 }
 
 /// Begins a new round at the checkpoint's offsets, for each of the `topics` that goes to `table`.
@@ -116,7 +141,7 @@ pub(crate) async fn rewind(
     to: &Checkpoint,
 ) -> Result<()> {
     for (topic, _) in topics.iter().filter(|(_, fed)| fed == table) {
-        let stored = StartOffsets::read(context, table, topic).await?;
+        let stored = StartOffsets::read(context, table, &topic.name).await?;
         // Without start offsets, nothing of the topic has been read.
         let Some(mut starts) = stored.for_topic(topic.id) else {
             continue;

@@ -1,7 +1,9 @@
 //! The small values that a source keeps in storage, as JSON in versioned files.
 
+use memwal_ingest::Engine;
 use memwal_storage::{Storage, TableName, VersionedFile};
 use memwal_table::Error as TableError;
+use memwal_table::ddl::last_dropped_version;
 use object_store::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,11 +20,11 @@ pub(crate) struct Stored<T> {
 
 impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
     pub(crate) async fn read(
-        context: &Context,
+        engine: &Engine,
         table: Option<&TableName>,
         name: &str,
     ) -> Result<Self> {
-        let storage = context.engine.catalog().storage();
+        let storage = engine.catalog().storage();
         let file = VersionedFile::new(storage, source_dir(storage, table, name));
         let (version, bytes) = file.read().await?;
         let value = bytes.map(|bytes| serde_json::from_slice(&bytes));
@@ -37,6 +39,21 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
         })
     }
 
+    /// A value that belongs to the table of this name, and to no earlier one.
+    pub(crate) async fn read_of_table(
+        engine: &Engine,
+        table: &TableName,
+        mut name: String,
+    ) -> Result<Self> {
+        // A drop that was paused may still delete the files of the previous table, so no name is used again.
+        let storage = engine.catalog().storage();
+        let dropped = last_dropped_version(storage, &storage.table_dir(table)).await?;
+        if dropped > 0 {
+            name = format!("{name}-after-{dropped}");
+        }
+        Self::read(engine, Some(table), &name).await
+    }
+
     /// Compare-and-swap: fails if another value was stored since the read. An unchanged value is not written.
     pub(crate) async fn replace(self, value: &T) -> Result<()> {
         let bytes =
@@ -47,13 +64,18 @@ impl<T: Serialize + DeserializeOwned + PartialEq> Stored<T> {
     }
 }
 
+/// Whether the source of this name is paused.
+pub(crate) async fn stored_pause(engine: &Engine, source: &str) -> Result<Stored<bool>> {
+    Stored::read(engine, None, &file_name("paused", source)).await
+}
+
 /// The value stored as `name`, which is `proposed` if there was none.
 pub(crate) async fn get_or_store<T: Serialize + DeserializeOwned + PartialEq>(
     context: &Context,
     name: &str,
     proposed: T,
 ) -> Result<T> {
-    let stored = Stored::read(context, None, name).await?;
+    let stored = Stored::read(&context.engine, None, name).await?;
     match stored.value {
         Some(value) => Ok(value),
         None => stored.replace(&proposed).await.map(|()| proposed),

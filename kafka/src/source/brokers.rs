@@ -3,20 +3,15 @@
 use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{Offset, TopicPartitionList};
 
-use super::config::{Settings, Subscription};
-use super::native::{Topic, describe};
-use super::secrets::Secrets;
+use super::client::{Callbacks, create_consumer, serve_callbacks};
+use super::native::{Described, Topic, describe};
 use crate::Error;
+use crate::config::{Settings, Subscription};
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 
@@ -46,84 +41,19 @@ impl FromStr for OffsetSpec {
     }
 }
 
-/// Keeps librdkafka's latest client error, which says more than the timeout that it leads to.
-pub(crate) struct ClientErrors {
-    secrets: Secrets,
-    latest: Mutex<Option<(Weight, String)>>,
-    has_logged: AtomicBool,
-}
-
-/// Ranks client errors, so that the disconnect after an authentication or TLS failure does not hide it.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Weight {
-    Symptom,
-    Refusal,
-}
-
-impl ClientErrors {
-    pub(crate) fn new(settings: &Settings) -> Self {
-        Self {
-            secrets: settings.secrets.clone(),
-            latest: Mutex::default(),
-            has_logged: AtomicBool::new(false),
-        }
-    }
-}
-
-impl ClientContext for ClientErrors {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.has_logged.store(true, Relaxed);
-        tracing::debug!(facility, "{}", self.secrets.redact(message));
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        let weight = match error.rdkafka_error_code() {
-            Some(RDKafkaErrorCode::AllBrokersDown) => return,
-            Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL) => Weight::Refusal,
-            _ => Weight::Symptom,
-        };
-        let mut latest = self.latest.lock();
-        if latest.as_ref().is_none_or(|(held, _)| *held <= weight) {
-            *latest = Some((weight, self.secrets.redact(reason)));
-        }
-    }
-}
-
-impl ConsumerContext for ClientErrors {}
-
-pub(crate) fn create_consumer<C: ConsumerContext>(
-    config: &ClientConfig,
-    context: C,
-    secrets: &Secrets,
-) -> Result<BaseConsumer<C>, String> {
-    config
-        .create_with_context(context)
-        .map_err(|error| explain(error, secrets))
-}
-
-/// Describes an error without secrets. `rdkafka`'s own message for a bad property quotes its value.
-pub(crate) fn explain(error: KafkaError, secrets: &Secrets) -> String {
-    match error {
-        KafkaError::ClientConfig(_, problem, key, _) => {
-            secrets.redact(format!("property `{key}`: {problem}"))
-        }
-        other => secrets.redact(other),
-    }
-}
-
 /// A client outside the consumer group, so that it works while the source is paused.
-pub(crate) struct Brokers(Arc<BaseConsumer<ClientErrors>>);
+pub(crate) struct Brokers(Arc<BaseConsumer<Callbacks>>);
 
 impl Brokers {
     pub(crate) fn new(settings: &Settings) -> Result<Self, String> {
         let mut config = settings.client.clone();
         config.remove("group.id").remove("group.instance.id");
-        let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets)?;
+        let consumer = create_consumer(&config, Callbacks::new(settings), &settings.secrets)?;
         Ok(Self(consumer.into()))
     }
 
     /// The existing topics that the source reads, by name.
-    pub(crate) async fn topics(&self, settings: &Settings) -> Result<Vec<Topic>, Error> {
+    pub(crate) async fn topics(&self, settings: &Settings) -> Result<Described, Error> {
         let mut names = match &settings.subscription {
             Subscription::Topics(names) => names.clone(),
             Subscription::Pattern(_) => self.ask(all_topic_names).await?,
@@ -134,7 +64,7 @@ impl Brokers {
         self.describe(names).await
     }
 
-    pub(crate) async fn describe(&self, names: Vec<String>) -> Result<Vec<Topic>, Error> {
+    pub(crate) async fn describe(&self, names: Vec<String>) -> Result<Described, Error> {
         self.ask(move |client| describe(client.client(), &names, TIMEOUT))
             .await
     }
@@ -177,35 +107,21 @@ impl Brokers {
 
     async fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&BaseConsumer<ClientErrors>) -> Result<T, String> + Send + 'static,
+        question: impl FnOnce(&BaseConsumer<Callbacks>) -> Result<T, String> + Send + 'static,
     ) -> Result<T, Error> {
         let client = self.0.clone();
         let asking = tokio::task::spawn_blocking(move || {
+            serve_callbacks(&client);
             let answer = question(&client);
-            // Drain the queued logs and errors. A poll that handles a log line returns `None`, as an empty
-            // queue does, so `has_logged` tells them apart.
-            while client.poll(Duration::ZERO).is_some()
-                || client.context().has_logged.swap(false, Relaxed)
-            {}
-            let mut client_error = client.context().latest.lock();
-            if answer.is_ok() {
-                *client_error = None;
-            }
-            answer.map_err(|failure| {
-                let Some((weight, reason)) = &mut *client_error else {
-                    return client.context().secrets.redact(failure);
-                };
-                // The error has been reported, so any later one may replace it.
-                *weight = Weight::Symptom;
-                reason.clone()
-            })
+            serve_callbacks(&client);
+            client.context().explain(answer)
         });
         let answer = asking.await.map_err(|crash| crash.to_string()).flatten();
         answer.map_err(|failure| Error::Upstream(format!("Kafka: {failure}")))
     }
 }
 
-fn all_topic_names(client: &BaseConsumer<ClientErrors>) -> Result<Vec<String>, String> {
+fn all_topic_names(client: &BaseConsumer<Callbacks>) -> Result<Vec<String>, String> {
     let metadata = client.fetch_metadata(None, TIMEOUT);
     let metadata = metadata.map_err(|error| error.to_string())?;
     let names = metadata.topics().iter().map(|topic| topic.name().into());
@@ -213,7 +129,7 @@ fn all_topic_names(client: &BaseConsumer<ClientErrors>) -> Result<Vec<String>, S
 }
 
 fn list_offsets(
-    client: &BaseConsumer<ClientErrors>,
+    client: &BaseConsumer<Callbacks>,
     topics: &[Topic],
     question: Offset,
 ) -> rdkafka::error::KafkaResult<Offsets> {

@@ -2,6 +2,7 @@
 //!
 //! It never waits long for storage, so it stays in its group however slow that is.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -13,12 +14,11 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::batch::Batch;
-use super::brokers::{ClientErrors, create_consumer};
+use super::client::{Callbacks, create_consumer};
 use super::fetcher::Fetcher;
 use super::group::Member;
 use super::load::Loader;
 use super::status::{Component, report};
-use crate::format::debezium::key_change;
 use crate::format::message::Message;
 use crate::offsets::plan::SourcePartition;
 use crate::{Context, Error, Result};
@@ -28,6 +28,8 @@ const LINGER: Duration = Duration::from_millis(50);
 /// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
 const MAX_WAIT_BEFORE_PAUSE: Duration = Duration::from_secs(2);
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
+/// librdkafka does not report that a refusal has ended, so after this long a new consumer asks again.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
 
 /// A consumer, from joining its group to leaving it.
 pub(crate) struct Session {
@@ -80,8 +82,10 @@ struct Poller {
     mirrored_at: Instant,
     /// The assignments paused for backpressure. A partition stays paused when it is revoked and assigned again.
     paused: Vec<TopicPartitionList>,
-    /// The partitions that are paused while they wait for the delete of a change of key.
+    /// The partitions that are paused while the loader holds their records back.
     held_back: Vec<usize>,
+    /// When the brokers first refused to let a topic be read.
+    refused_at: Cell<Option<Instant>>,
 }
 
 impl Poller {
@@ -92,7 +96,7 @@ impl Poller {
         ending: CancellationToken,
     ) -> Result<Self> {
         let settings = &context.settings;
-        let member = Member::new(ClientErrors::new(settings), partitions.clone());
+        let member = Member::new(Callbacks::new(settings), partitions.clone());
         let mut config = settings.client.clone();
         let consumer = create_consumer(config.set("group.id", group), member, &settings.secrets)
             .map_err(Error::Halted)?;
@@ -100,7 +104,7 @@ impl Poller {
             .subscribe(&consumer.context().topics())
             .map_err(Error::Client)?;
         Ok(Self {
-            loader: Loader::new(context.clone(), partitions.clone(), ending.clone()).into(),
+            loader: Loader::new(context.clone(), partitions.clone()).into(),
             partitions,
             context,
             consumer,
@@ -112,6 +116,7 @@ impl Poller {
             mirrored_at: Instant::now(),
             paused: Vec::new(),
             held_back: Vec::new(),
+            refused_at: Cell::new(None),
         })
     }
 
@@ -132,7 +137,7 @@ impl Poller {
         let timeout = MAX_WAIT_BEFORE_PAUSE.saturating_sub(self.loading_since.elapsed());
         self.await_loader(if is_full { timeout } else { Duration::ZERO })?;
         if self.loading.is_none() {
-            let (waiting, bytes) = self.loader.waiting();
+            let (waiting, bytes) = self.loader.held_back();
             let is_much = bytes >= self.context.settings.batch_bytes;
             self.resume_all_but(if is_much { &waiting } else { &[] })?;
             self.hand_over(!waiting.is_empty())?;
@@ -146,7 +151,10 @@ impl Poller {
         if self.mirrored_at.elapsed() >= MIRROR_INTERVAL {
             self.mirror_offsets();
         }
-        Ok(())
+        match self.refused_at.get() {
+            Some(since) if since.elapsed() > REFUSAL_LIFETIME => Err(Error::OutOfStep),
+            _ => Ok(()),
+        }
     }
 
     /// Polls at least once, and until the batch is full or has lingered. Returns whether it grew.
@@ -159,16 +167,13 @@ impl Poller {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
                     if let Some(index) = member.index_of(record.topic(), record.partition()) {
-                        let mut message = Message::polled(&record);
+                        let message = Message::polled(&record);
                         if member.is_replacement(index, &message) {
                             return Err(self.note_truncation(index));
                         }
                         self.finish_log_check(index, message.offset)?;
                         if member.advance(index, message.offset + 1) {
-                            if self.context.settings.decoding.format.is_debezium() {
-                                message.key_change = key_change(&record);
-                            }
-                            self.batch.push(index, &message);
+                            self.batch.push_polled(index, message, &record);
                         }
                     }
                     wait = Duration::ZERO;
@@ -223,6 +228,17 @@ impl Poller {
                 | OperationTimedOut
                 | PollExceeded,
             ) => Ok(()),
+            // It skips no record, and the other topics can be read.
+            KafkaError::MessageConsumption(TopicAuthorizationFailed) => {
+                report(
+                    &self.context,
+                    Component::Access,
+                    Some(Error::Client(error).to_string()),
+                );
+                self.refused_at
+                    .set(self.refused_at.get().or(Some(Instant::now())));
+                Ok(())
+            }
             other => Err(Error::Client(other)),
         }
     }
@@ -300,7 +316,8 @@ impl Poller {
         self.mirrored_at = Instant::now();
         let member = self.consumer.context();
         let committed = self.consumer.assignment().and_then(|assigned| {
-            let applied = member.with_offsets(&assigned, |index| self.loader.applied(index))?;
+            let applied =
+                member.with_offsets(&assigned, |index| self.partitions[index].applied())?;
             if applied.count() == 0 {
                 return Ok(());
             }

@@ -9,15 +9,16 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message as _, Offset, TopicPartitionList};
 
-use super::brokers::{ClientErrors, create_consumer};
-use super::config::Settings;
+use super::batch::Batch;
+use super::client::{Callbacks, create_consumer, serve_callbacks};
+use crate::config::Settings;
 use crate::format::message::Message;
 use crate::{Error, Result};
 
 const MAX_SILENCE: Duration = Duration::from_secs(30);
 const POLL_WAIT: Duration = Duration::from_millis(100);
 
-pub(crate) struct Fetcher(BaseConsumer<ClientErrors>);
+pub(crate) struct Fetcher(BaseConsumer<Callbacks>);
 
 impl Fetcher {
     /// librdkafka needs a group's id even to be assigned a partition. The group is not joined.
@@ -27,12 +28,14 @@ impl Fetcher {
         config
             .set("enable.partition.eof", "true")
             .set("fetch.wait.max.ms", "10");
-        let consumer = create_consumer(&config, ClientErrors::new(settings), &settings.secrets);
-        consumer.map(Self).map_err(Error::Halted)
+        let consumer = create_consumer(&config, Callbacks::new(settings), &settings.secrets);
+        let consumer = consumer.map_err(Error::Halted)?;
+        serve_callbacks(&consumer);
+        Ok(Self(consumer))
     }
 
     /// Visits the records at these offsets. It reads one partition, since an end of file names no topic.
-    pub(crate) fn read(
+    fn read(
         &self,
         topic: &str,
         partition: i32,
@@ -65,6 +68,26 @@ impl Fetcher {
                 None => {}
             }
         }
+    }
+
+    /// Reads the records at these offsets into batches of about `batch_bytes`.
+    pub(crate) fn read_batches(
+        &self,
+        topic: &str,
+        partition: i32,
+        offsets: Range<i64>,
+        batch_bytes: usize,
+        mut visit: impl FnMut(Batch) -> Result<()>,
+    ) -> Result<()> {
+        let mut batch = Batch::default();
+        self.read(topic, partition, offsets, |record| {
+            batch.push_polled(0, Message::polled(record), record);
+            match batch.size_bytes() >= batch_bytes {
+                true => visit(std::mem::take(&mut batch)),
+                false => Ok(()),
+            }
+        })?;
+        visit(batch)
     }
 
     /// The last record before `end`. It searches backwards, in ranges that double.

@@ -6,20 +6,21 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, RebalanceProtocol};
 use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Offset, TopicPartitionList};
 
-use super::brokers::ClientErrors;
+use super::client::Callbacks;
 use crate::format::message::Message;
+use crate::offsets::log_check::LogCheck;
 use crate::offsets::plan::SourcePartition;
-use crate::offsets::truncation::LogCheck;
 
 /// Tracks how far each partition has been polled, and resumes there when it is assigned.
 pub(crate) struct Member {
-    client_errors: ClientErrors,
+    callbacks: Callbacks,
     partitions: Arc<[SourcePartition]>,
     /// The index of each topic's partition 0 in `partitions`. Its other partitions follow in order.
     first_indexes: HashMap<String, usize>,
@@ -29,7 +30,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub(crate) fn new(client_errors: ClientErrors, partitions: Arc<[SourcePartition]>) -> Self {
+    pub(crate) fn new(callbacks: Callbacks, partitions: Arc<[SourcePartition]>) -> Self {
         let (mut first_indexes, mut next_offsets) = (HashMap::new(), Vec::new());
         for (index, partition) in partitions.iter().enumerate() {
             if partition.number() == 0 {
@@ -38,7 +39,7 @@ impl Member {
             next_offsets.push(AtomicI64::new(partition.resume));
         }
         Self {
-            client_errors,
+            callbacks,
             first_indexes,
             next_offsets,
             checks: vec![None; partitions.len()].into(),
@@ -123,12 +124,21 @@ impl Member {
 }
 
 impl ClientContext for Member {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(
+        &self,
+        config: Option<&str>,
+    ) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        self.callbacks.generate_oauth_token(config)
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.client_errors.log(level, facility, message);
+        self.callbacks.log(level, facility, message);
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.client_errors.error(error, reason);
+        self.callbacks.error(error, reason);
     }
 }
 

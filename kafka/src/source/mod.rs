@@ -1,15 +1,18 @@
-//! A running source: its settings, its consumer, and the loading of its batches.
+//! A running source: its consumer, and the loading of its batches.
 
-mod batch;
+pub(crate) mod batch;
 pub(crate) mod brokers;
-pub(crate) mod config;
+pub(crate) mod client;
 pub(crate) mod consumer;
 pub(crate) mod fetcher;
 mod group;
+pub(crate) mod handle;
 mod load;
+mod load_table;
+pub(crate) mod msk;
 pub(crate) mod native;
-pub(crate) mod secrets;
 pub(crate) mod share;
+mod stalled;
 pub(crate) mod status;
-pub(crate) mod supervisor;
+mod supervisor;
 mod waiting;

@@ -1,6 +1,8 @@
-//! The calls of librdkafka for which `rdkafka` has no safe wrapper: topic ids and leader epochs.
+//! The calls of librdkafka for which `rdkafka` has no safe wrapper: topic ids, leader epochs, and headers
+//! whose names are not UTF-8.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
@@ -18,6 +20,13 @@ pub(crate) struct Topic {
     /// Nil on brokers older than Kafka 2.8.
     pub(crate) id: Uuid,
     pub(crate) partitions: i32,
+}
+
+#[derive(Default)]
+pub(crate) struct Described {
+    pub(crate) topics: Vec<Topic>,
+    /// The topics that the brokers would not describe, by name, with the reasons.
+    pub(crate) refused: BTreeMap<String, String>,
 }
 
 /// A librdkafka object, and the function that frees it.
@@ -45,14 +54,41 @@ pub(crate) fn leader_epoch(record: &BorrowedMessage<'_>) -> Option<i32> {
     (epoch >= 0).then_some(epoch)
 }
 
+/// Calls `visit` with the name and the value of each of the record's headers.
+pub(crate) fn for_each_header(
+    record: &BorrowedMessage<'_>,
+    mut visit: impl FnMut(&str, Option<&[u8]>),
+) {
+    const OK: Code = Code::RD_KAFKA_RESP_ERR_NO_ERROR;
+    let mut headers = ptr::null_mut();
+    // SAFETY: the headers belong to the record, which is borrowed. A name is a C string, and a value is
+    // null or has `size` bytes.
+    unsafe {
+        if native::rd_kafka_message_headers(record.ptr(), &mut headers) != OK {
+            return;
+        }
+        let (mut name, mut value, mut size) = (ptr::null(), ptr::null(), 0);
+        for index in 0.. {
+            if native::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut size)
+                != OK
+            {
+                return;
+            }
+            let value = (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size));
+            visit(&CStr::from_ptr(name).to_string_lossy(), value);
+        }
+    }
+}
+
 /// Blocks for up to `timeout`. Topics that do not exist are left out.
 pub(crate) fn describe<C: ClientContext>(
     client: &Client<C>,
     names: &[String],
     timeout: Duration,
-) -> Result<Vec<Topic>, String> {
+) -> Result<Described, String> {
+    let mut described = Described::default();
     if names.is_empty() {
-        return Ok(Vec::new());
+        return Ok(described);
     }
     let names = names.iter().map(|name| CString::new(name.as_str()));
     let names = names
@@ -96,27 +132,30 @@ pub(crate) fn describe<C: ClientContext>(
         }
         let mut count = 0;
         let descriptions = native::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        (0..count)
-            .filter_map(|index| read_description(*descriptions.add(index)).transpose())
-            .collect()
+        for index in 0..count {
+            read_description(*descriptions.add(index), &mut described);
+        }
     }
+    Ok(described)
 }
 
 /// # Safety
 /// `description` must belong to a live event.
 unsafe fn read_description(
     description: *const native::rd_kafka_TopicDescription_t,
-) -> Result<Option<Topic>, String> {
+    described: &mut Described,
+) {
     // SAFETY: each getter returns a part of the description, which is checked for null before use.
     unsafe {
         let name = text(native::rd_kafka_TopicDescription_name(description));
         let error = native::rd_kafka_TopicDescription_error(description);
         match native::rd_kafka_error_code(error) {
             Code::RD_KAFKA_RESP_ERR_NO_ERROR => {}
-            Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART => return Ok(None),
+            Code::RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART => return,
             _ => {
                 let problem = text(native::rd_kafka_error_string(error));
-                return Err(format!("topic `{name}`: {problem}"));
+                described.refused.insert(name, problem);
+                return;
             }
         }
         let id = native::rd_kafka_TopicDescription_topic_id(description)
@@ -128,11 +167,11 @@ unsafe fn read_description(
             });
         let mut partitions = 0;
         native::rd_kafka_TopicDescription_partitions(description, &mut partitions);
-        Ok(Some(Topic {
+        described.topics.push(Topic {
             name,
             id,
             partitions: partitions as i32,
-        }))
+        });
     }
 }
 

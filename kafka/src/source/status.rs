@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::brokers::Offsets;
 use super::native::Topic;
-use crate::Context;
 use crate::offsets::plan::SourcePartition;
+use crate::{Context, Error};
 
-#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 pub struct SourceStatus {
     pub name: String,
     /// `starting`, `running`, `stalled` (it will go on by itself), `paused` or `stopped`.
@@ -19,7 +19,11 @@ pub struct SourceStatus {
     /// The sum over the partitions, once all are known.
     pub lag: Option<i64>,
     pub last_error: Option<String>,
+    /// The tables that need a decision, with the reasons. The source is `stopped` once all of its tables are.
+    pub stopped_tables: BTreeMap<String, String>,
     pub partitions: Vec<PartitionStatus>,
+    /// What a request defined it with. A source of the config file has none.
+    pub definition: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -45,9 +49,13 @@ pub(crate) enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Component {
     Brokers,
+    /// Some table could not be planned. The others are read.
+    Planning,
     Load,
     Backpressure,
     Consumer,
+    /// Some topic may not be read. The others are.
+    Access,
     /// Some topic is missing or has no valid table. The others are read.
     Topics,
 }
@@ -57,6 +65,8 @@ pub(crate) struct State {
     pub(crate) mode: Mode,
     /// Set once the first plan is made.
     pub(crate) group: Option<String>,
+    /// Left out of every plan until the source is resumed or reset.
+    pub(crate) stopped_tables: BTreeMap<TableName, String>,
     troubles: BTreeMap<Component, String>,
     partitions: BTreeMap<(String, i32), Progress>,
 }
@@ -87,6 +97,7 @@ impl State {
         let (state, reason) = match &self.mode {
             Mode::Stopped(reason) => ("stopped", Some(reason)),
             Mode::Paused => ("paused", None),
+            Mode::Running if !self.is_running() => ("stopped", None),
             Mode::Running if trouble.is_some_and(|(part, _)| *part != Component::Topics) => {
                 ("stalled", None)
             }
@@ -98,9 +109,29 @@ impl State {
             state,
             group: self.group.clone(),
             lag: lag.filter(|_| self.group.is_some()),
-            last_error: reason.or(trouble.map(|(_, message)| message)).cloned(),
+            last_error: reason
+                .or(self.stopped_tables.values().next())
+                .or(trouble.map(|(_, message)| message))
+                .cloned(),
+            stopped_tables: self
+                .stopped_tables
+                .iter()
+                .map(|(table, reason)| (table.to_string(), reason.clone()))
+                .collect(),
             partitions,
+            definition: None,
         }
+    }
+
+    /// Whether it is neither paused nor stopped, as a whole or in all of its tables.
+    pub(crate) fn is_running(&self) -> bool {
+        let has_work = self.stopped_tables.is_empty() || self.running_partitions().next().is_some();
+        self.mode == Mode::Running && has_work
+    }
+
+    fn running_partitions(&self) -> impl Iterator<Item = &Progress> {
+        let partitions = self.partitions.values();
+        partitions.filter(|progress| !self.stopped_tables.contains_key(&progress.table))
     }
 
     pub(crate) fn feeds(&self, table: &TableName) -> bool {
@@ -109,13 +140,14 @@ impl State {
             .any(|progress| &progress.table == table)
     }
 
+    /// Stopped tables do not count.
     pub(crate) fn is_caught_up(&self) -> bool {
         let has_reached =
             |progress: &Progress| progress.offset >= Some(progress.first_end.min(progress.end));
         let is_planned = self.mode == Mode::Running && self.group.is_some();
         is_planned
             && !self.troubles.contains_key(&Component::Topics)
-            && self.partitions.values().all(has_reached)
+            && self.running_partitions().all(has_reached)
     }
 
     pub(crate) fn set_ends(&mut self, topics: &[(Topic, TableName)], ends: &Offsets) {
@@ -160,4 +192,19 @@ pub(crate) fn report(context: &Context, part: Component, trouble: Option<String>
         state.troubles.insert(part, message);
         true
     });
+}
+
+/// Records that a table cannot go on. An outdated plan is no reason for that.
+pub(crate) fn stop_table(context: &Context, table: &TableName, error: &Error) {
+    if !matches!(error, Error::OutOfStep) {
+        tracing::error!(source = context.settings.name, %table, "source stopped: {error}");
+        let stop = |state: &mut State| {
+            drop(
+                state
+                    .stopped_tables
+                    .insert(table.clone(), error.to_string()),
+            )
+        };
+        context.state.send_modify(stop);
+    }
 }

@@ -3,6 +3,7 @@
 //! Every failure or change is handled alike: end the consumer, plan again from the stored offsets, and
 //! start another. That is safe at any time, because shards skip the records before their applied offsets.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +14,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::brokers::OffsetSpec;
-use super::config::Subscription;
 use super::consumer::Session;
-use super::native::Topic;
-use super::status::{Component, Mode, State, report};
-use crate::offsets::plan::{self, SourcePartition};
+use super::native::{Described, Topic};
+use super::status::{Component, Mode, State, report, stop_table};
+use crate::config::Subscription;
+use crate::offsets::plan::{self, Planned, SourcePartition};
 use crate::offsets::starts::{group_id, rewind};
-use crate::offsets::stored::{Stored, file_name};
+use crate::offsets::stored::stored_pause;
 use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,6 +49,8 @@ pub(crate) struct Supervisor {
 struct Plan {
     topics: Topics,
     partitions: Arc<[SourcePartition]>,
+    /// The topics of the tables that could not be planned for now.
+    postponed: Topics,
     /// A node that has had to join again may have missed a reset.
     node_id: Option<String>,
 }
@@ -93,18 +96,18 @@ impl Supervisor {
             self.follow_stored_pause().await?;
             self.pause_read_as = Some(node_id.clone());
         }
-        let topics = self.survey().await?;
+        let topics = self.without_stopped(self.survey().await?);
         if let Some((_, plan)) = &self.session
             && plan.topics == topics
             && plan.node_id == node_id
+            && !self.can_plan_some(&plan.postponed).await
         {
             if node_id.is_none() {
                 return Ok(());
             }
             // In a cluster, another node may have reset the source.
             let following = plan::follow(&self.context, &plan.partitions);
-            let followed = timeout(SURVEY_INTERVAL, following).await;
-            if !matches!(followed, Ok(Err(Error::OutOfStep))) {
+            if timeout(SURVEY_INTERVAL, following).await.unwrap_or(true) {
                 return Ok(());
             }
         }
@@ -116,10 +119,13 @@ impl Supervisor {
         if mode == Mode::Paused && !is_planned {
             self.show_offsets(&topics).await?;
         } else if mode == Mode::Running {
-            let (group, partitions) = self.plan(&topics).await?;
+            let (group, planned) = self.plan(&topics).await?;
+            let postponed = self.set_aside(&topics, &planned.failed)?;
+            self.update(|state| state.group = Some(group.clone()));
             let plan = Plan {
-                topics,
-                partitions: partitions.into(),
+                topics: self.without_stopped(topics),
+                partitions: planned.partitions.into(),
+                postponed,
                 node_id,
             };
             let session = Session::start(self.context.clone(), group, plan.partitions.clone());
@@ -128,14 +134,49 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn stored_pause(&self) -> Result<Stored<bool>> {
-        let name = file_name("paused", &self.context.settings.name);
-        Stored::read(&self.context, None, &name).await
+    fn without_stopped(&self, mut topics: Topics) -> Topics {
+        let state = self.context.state.borrow();
+        topics.retain(|(_, table)| !state.stopped_tables.contains_key(table));
+        topics
+    }
+
+    /// Stops the tables that have failed for good, and returns the topics of those that may recover.
+    fn set_aside(&self, topics: &Topics, failed: &BTreeMap<TableName, Error>) -> Result<Topics> {
+        let mut trouble = None;
+        for (table, error) in failed {
+            match error {
+                Error::OutOfStep => return Err(Error::OutOfStep),
+                _ if error.is_transient() => trouble = Some(error.to_string()),
+                _ => stop_table(&self.context, table, error),
+            }
+        }
+        report(&self.context, Component::Planning, trouble);
+        let mut postponed = topics.clone();
+        postponed.retain(|(_, table)| failed.get(table).is_some_and(Error::is_transient));
+        Ok(postponed)
+    }
+
+    /// Whether a new plan would decide any of these. Until then, the consumer of the other tables is left alone.
+    async fn can_plan_some(&self, postponed: &Topics) -> bool {
+        if postponed.is_empty() {
+            return false;
+        }
+        plan::make(&self.context, postponed)
+            .await
+            .is_ok_and(|planned| {
+                !planned.partitions.is_empty() || !planned.failed.values().all(Error::is_transient)
+            })
+    }
+
+    async fn store_pause(&self, is_paused: bool) -> Result<()> {
+        let stored = stored_pause(&self.context.engine, &self.context.settings.name).await?;
+        stored.replace(&is_paused).await
     }
 
     /// A node that starts, or has had to join again, may have missed a command.
     async fn follow_stored_pause(&self) -> Result<()> {
-        let is_paused = self.stored_pause().await?.value == Some(true);
+        let stored = stored_pause(&self.context.engine, &self.context.settings.name).await?;
+        let is_paused = stored.value == Some(true);
         self.update(|state| match is_paused {
             true => state.mode = Mode::Paused,
             false if state.mode == Mode::Paused => state.mode = Mode::Running,
@@ -147,12 +188,18 @@ impl Supervisor {
     /// Finds the topics and their ends.
     async fn survey(&self) -> Result<Topics> {
         let (brokers, settings) = (&self.context.brokers, &self.context.settings);
-        let found = brokers.topics(settings).await?;
+        let Described {
+            topics: found,
+            refused,
+        } = brokers.topics(settings).await?;
         let mut problem = None;
         if let Subscription::Topics(names) = &settings.subscription {
             let exists = |name: &String| found.iter().any(|topic| &topic.name == name);
             let missing = names.iter().find(|name| !exists(name));
             problem = missing.map(|name| format!("topic `{name}` does not exist"));
+        }
+        if let Some((name, reason)) = refused.first_key_value() {
+            problem = Some(format!("topic `{name}`: {reason}"));
         }
         let mut topics = Topics::new();
         for topic in &found {
@@ -169,16 +216,15 @@ impl Supervisor {
     }
 
     /// Returns the consumer group's id and the partitions to read.
-    async fn plan(&self, topics: &Topics) -> Result<(String, Vec<SourcePartition>)> {
-        let partitions = plan::make(&self.context, topics).await?;
+    async fn plan(&self, topics: &Topics) -> Result<(String, Planned)> {
+        let planned = plan::make(&self.context, topics).await?;
         let group = group_id(&self.context).await?;
         self.update(|state| {
-            for partition in &partitions {
+            for partition in &planned.partitions {
                 state.set_offset(partition, partition.resume);
             }
-            state.group = Some(group.clone());
         });
-        Ok((group, partitions))
+        Ok((group, planned))
     }
 
     /// Plans only to show the offsets in the status. A permanent error is left for when the source runs.
@@ -186,19 +232,26 @@ impl Supervisor {
         let group = group_id(&self.context).await?;
         match self.plan(topics).await {
             Err(error) if error.is_transient() => return Err(error),
-            _ => self.update(|state| state.group = Some(group)),
+            Err(_) => {}
+            Ok((_, planned)) => planned
+                .failed
+                .into_values()
+                .find(Error::is_transient)
+                .map_or(Ok(()), Err)?,
         }
+        self.update(|state| state.group = Some(group));
         Ok(())
     }
 
     async fn obey(&mut self, command: Command) -> Result<()> {
+        let is_pause = matches!(command, Command::Pause);
         let mode = match command {
             Command::Resume => {
-                self.stored_pause().await?.replace(&false).await?;
+                self.store_pause(false).await?;
                 Mode::Running
             }
             Command::Pause => {
-                self.stored_pause().await?.replace(&true).await?;
+                self.store_pause(true).await?;
                 self.end_session().await;
                 Mode::Paused
             }
@@ -217,7 +270,12 @@ impl Supervisor {
                 }
             }
         };
-        self.update(|state| state.mode = mode);
+        self.update(|state| {
+            if !is_pause {
+                state.stopped_tables.clear();
+            }
+            state.mode = mode;
+        });
         Ok(())
     }
 
@@ -225,8 +283,14 @@ impl Supervisor {
         if let Some((session, _)) = &mut self.session {
             let outcome = session.end().await;
             self.session = None;
-            report(&self.context, Component::Load, None);
-            report(&self.context, Component::Backpressure, None);
+            for part in [
+                Component::Planning,
+                Component::Load,
+                Component::Backpressure,
+                Component::Access,
+            ] {
+                report(&self.context, part, None);
+            }
             self.note(Component::Consumer, outcome);
         }
     }

@@ -56,13 +56,12 @@ impl Waiting {
         self.oldest.as_ref().is_some_and(is_stuck) || end.is_some_and(|end| message.offset < *end)
     }
 
-    /// Holds the records that a load has left. `applied` gives a partition's applied offset.
+    /// Holds the records that a load has left.
     pub(crate) async fn hold(
         &mut self,
         brokers: &Brokers,
         partitions: &[SourcePartition],
         records: Batch,
-        applied: impl Fn(usize) -> i64,
     ) -> Result<()> {
         let mut heads = BTreeMap::new();
         for (index, message) in records.messages(partitions) {
@@ -97,7 +96,7 @@ impl Waiting {
         let is_stuck = wait.ends.as_ref().is_some_and(|ends| {
             partitions.iter().enumerate().all(|(index, other)| {
                 let end = ends.get(&other.key());
-                self.heads.contains_key(&index) || end.is_none_or(|end| applied(index) >= *end)
+                self.heads.contains_key(&index) || end.is_none_or(|end| other.applied() >= *end)
             })
         });
         wait.stuck_rounds = if is_stuck && !has_moved {

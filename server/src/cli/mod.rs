@@ -6,6 +6,7 @@ pub(crate) mod check;
 mod client;
 pub(crate) mod load;
 pub(crate) mod serve;
+pub(crate) mod source;
 pub(crate) mod sql;
 pub(crate) mod status;
 pub(crate) mod terminal;
@@ -62,6 +63,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// Add, show or remove a Kafka source
+    #[command(subcommand)]
+    Source(source::SourceCommand),
     /// Try a source's dead letters again
     #[command(after_help = examples(&["memwal replay orders"]))]
     Replay {

@@ -56,7 +56,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
     allocator::keep_within(memory.clone(), storage.clone())?;
     let cluster = member.clone().map(|member| member as Arc<dyn Cluster>);
     let engine = Arc::new(Engine::new(storage, config.options, cluster)?);
-    let sources = Sources::new(engine.clone(), config.sources)?;
+    let sources = Sources::new(engine.clone(), config.sources, config.allowed_to_sources)?;
     let app = Arc::new(App::new(
         engine,
         sources,
@@ -106,11 +106,12 @@ async fn work(app: &App, until_caught_up: bool) -> Result<(), Failure> {
         member.leases.join().await?;
     }
     app.engine.start().await?;
-    app.sources.start();
+    app.sources.start().await?;
     app.set_ready(true);
     tracing::info!("ready");
     tokio::select! {
         failure = app.engine.run() => Ok(failure?),
+        () = app.sources.follow() => Ok(()),
         outcome = catch_up(app), if until_caught_up => outcome,
     }
 }

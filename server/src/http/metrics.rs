@@ -57,7 +57,8 @@ const GAUGES: &[(&str, &str)] = &[
     ("memwal_table_freshness_seconds", "The table's `freshness`, which is the bound for its lag."),
     ("memwal_table_backlog_bytes", "Size of the MemTables and the unmerged generations."),
     ("memwal_index_unindexed_rows", "Rows of the base table that an index does not cover."),
-    ("memwal_source_running", "1 while the source is reading."),
+    ("memwal_source_running", "1 while the source is reading for all its tables."),
+    ("memwal_source_stopped_tables", "Tables of the source that need a decision."),
     ("memwal_source_lag_records", "Records of a partition that are not applied yet."),
 ];
 
@@ -181,7 +182,9 @@ fn table_gauges(name: &str, status: &Status) {
 
 fn source_gauges(status: &SourceStatus) {
     let source = || ("source", status.name.clone());
-    gauge!("memwal_source_running", &[source()]).set(u8::from(status.state == "running"));
+    let is_running = status.state == "running" && status.stopped_tables.is_empty();
+    gauge!("memwal_source_running", &[source()]).set(u8::from(is_running));
+    gauge!("memwal_source_stopped_tables", &[source()]).set(status.stopped_tables.len() as f64);
     for partition in &status.partitions {
         let labels = [
             source(),

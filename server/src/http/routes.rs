@@ -2,7 +2,7 @@
 
 use axum::http::Method;
 use memwal_ingest::ColumnChange;
-use memwal_kafka::{Replayed, Reset, SourceStatus};
+use memwal_kafka::{Replayed, Reset, SourceConfig, SourceStatus};
 use memwal_query::{ChangesRequest, Search};
 use memwal_schema::Definition;
 use serde_json::{Map, Value};
@@ -134,6 +134,12 @@ fn of_the_server() -> Vec<Route> {
     vec![
         Route::new(GET, "/sources", read, sources::list, "List the Kafka sources")
             .gives(json::<sources::Sources>()),
+        Route::new(GET, "/sources/{source}", read, sources::describe, "Get a source's status")
+            .gives(status),
+        Route::new(PUT, "/sources/{source}", admin, sources::define, "Add a source (201), or change it")
+            .takes(json::<SourceConfig>()).gives(status),
+        Route::new(DELETE, "/sources/{source}", admin, sources::remove, "Remove a source; its tables and offsets stay")
+            .gives(json::<sources::RemovedSource>()),
         Route::new(POST, "/sources/{source}/pause", admin, sources::pause, "Pause a source")
             .gives(status),
         Route::new(POST, "/sources/{source}/resume", admin, sources::resume, "Resume a source")

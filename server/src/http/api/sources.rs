@@ -1,19 +1,21 @@
 //! The routes about Kafka sources.
 
+use std::sync::Arc;
+
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use bytes::Bytes;
 use futures::future::join_all;
 use memwal_ingest::{CallFailure, Checkpoint};
-use memwal_kafka::{Replayed, Reset, Source, SourceStatus};
+use memwal_kafka::{Replayed, Reset, Source, SourceConfig, SourceStatus};
 use memwal_storage::TableName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::http::error::{ApiError, Result};
-use crate::http::extract::{Document, Name};
+use crate::http::extract::{Document, Name, parse_document, read_document};
 use crate::http::{App, AppState};
 use crate::kubernetes::peers::SOURCE_ROUTE;
 
@@ -23,13 +25,64 @@ pub(in crate::http) struct Sources {
 }
 
 pub(in crate::http) async fn list(State(app): AppState) -> Json<Sources> {
-    let sources = app.sources.all().iter().map(Source::status).collect();
+    let sources = app
+        .sources
+        .all()
+        .iter()
+        .map(|source| source.status())
+        .collect();
     Json(Sources { sources })
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(in crate::http) struct RemovedSource {
+    removed: String,
+}
+
+pub(in crate::http) async fn describe(
+    State(app): AppState,
+    name: Name,
+) -> Result<Json<SourceStatus>> {
+    status(&app, &name)
+}
+
+pub(in crate::http) async fn define(
+    State(app): AppState,
+    name: Name,
+    request: Request,
+) -> Result<(StatusCode, Json<SourceStatus>)> {
+    let body = read_document(request, &app).await?;
+    parse_document::<SourceConfig>(&body)?;
+    let is_new = answer(
+        &name,
+        app.sources.put(&name.0, parse_document(&body)?).await,
+    )?;
+    pass_on(&app, &name, Action::Reload).await?;
+    let code = if is_new {
+        StatusCode::CREATED
+    } else {
+        StatusCode::OK
+    };
+    Ok((code, status(&app, &name)?))
+}
+
+pub(in crate::http) async fn remove(
+    State(app): AppState,
+    name: Name,
+) -> Result<Json<RemovedSource>> {
+    let was_stored = answer(&name, app.sources.remove(&name.0).await)?;
+    // An earlier request may have removed it, and failed to tell every node.
+    pass_on(&app, &name, Action::Reload).await?;
+    match was_stored {
+        true => Ok(Json(RemovedSource { removed: name.0 })),
+        false => Err(no_such_source(&name)),
+    }
 }
 
 pub(in crate::http) async fn pause(State(app): AppState, name: Name) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.pause().await)?;
-    pass_on(&app, &name, Action::Pause).await
+    pass_on(&app, &name, Action::Pause).await?;
+    status(&app, &name)
 }
 
 pub(in crate::http) async fn resume(
@@ -37,7 +90,8 @@ pub(in crate::http) async fn resume(
     name: Name,
 ) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.resume().await)?;
-    pass_on(&app, &name, Action::Resume).await
+    pass_on(&app, &name, Action::Resume).await?;
+    status(&app, &name)
 }
 
 pub(in crate::http) async fn reset(
@@ -46,7 +100,8 @@ pub(in crate::http) async fn reset(
     Document(reset): Document<Reset>,
 ) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.reset(reset).await)?;
-    pass_on(&app, &name, Action::Replan).await
+    pass_on(&app, &name, Action::Replan).await?;
+    status(&app, &name)
 }
 
 /// Runs `restore` while the table's sources are paused, and moves them back to `checkpoint`. After a failure
@@ -57,17 +112,15 @@ pub(super) async fn rewinding(
     checkpoint: &Checkpoint,
     restore: impl Future<Output = Result<u64>>,
 ) -> Result<u64> {
-    let sources = app
-        .sources
-        .all()
+    let all = app.sources.all();
+    let sources: Vec<_> = all
         .iter()
-        .filter(|source| source.feeds(table));
-    let sources: Vec<_> = sources
+        .filter(|source| source.feeds(table))
         .map(|source| (source, Name(source.name().into()), source.is_running()))
         .collect();
     for (source, name, _) in &sources {
         answer(name, source.pause().await)?;
-        drop(pass_on(app, name, Action::Pause).await?);
+        pass_on(app, name, Action::Pause).await?;
     }
     let version = restore.await?;
     for (source, name, _) in &sources {
@@ -75,7 +128,7 @@ pub(super) async fn rewinding(
     }
     for (source, name, _) in sources.iter().filter(|(.., was_running)| *was_running) {
         answer(name, source.resume().await)?;
-        drop(pass_on(app, name, Action::Resume).await?);
+        pass_on(app, name, Action::Resume).await?;
     }
     Ok(version)
 }
@@ -92,10 +145,12 @@ enum Action {
     Pause,
     Resume,
     Replan,
+    /// Its stored definition has changed.
+    Reload,
 }
 
 /// Returns once every other node of the cluster has obeyed too.
-async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceStatus>> {
+async fn pass_on(app: &App, name: &Name, action: Action) -> Result<()> {
     if let Some((member, membership)) = app.member.as_ref().zip(app.engine.membership()) {
         let source = name.0.clone();
         let order = Bytes::from(json!(Order { source, action }).to_string());
@@ -113,7 +168,7 @@ async fn pass_on(app: &App, name: &Name, action: Action) -> Result<Json<SourceSt
             }
         }
     }
-    Ok(Json(find(app, name)?.status()))
+    Ok(())
 }
 
 pub(in crate::http) async fn obey(
@@ -121,23 +176,30 @@ pub(in crate::http) async fn obey(
     Document(order): Document<Order>,
 ) -> Result<()> {
     let name = Name(order.source);
-    let source = find(&app, &name)?;
     let outcome = match order.action {
-        Action::Pause => source.pause().await,
-        Action::Resume => source.resume().await,
-        Action::Replan => source.replan().await,
+        Action::Pause => find(&app, &name)?.pause().await,
+        Action::Resume => find(&app, &name)?.resume().await,
+        Action::Replan => find(&app, &name)?.replan().await,
+        Action::Reload => app.sources.reload().await,
     };
     answer(&name, outcome)
 }
 
 pub(in crate::http) async fn replay(State(app): AppState, name: Name) -> Result<Json<Replayed>> {
-    answer(&name, app.sources.replay(find(&app, &name)?).await).map(Json)
+    let source = find(&app, &name)?;
+    answer(&name, app.sources.replay(&source).await).map(Json)
 }
 
-fn find<'a>(app: &'a App, Name(name): &Name) -> Result<&'a Source> {
-    let mut sources = app.sources.all().iter();
-    let found = sources.find(|source| source.name() == name);
-    found.ok_or_else(|| ApiError::not_found("no such source").about("source", name))
+fn find(app: &App, name: &Name) -> Result<Arc<Source>> {
+    app.sources.get(&name.0).ok_or_else(|| no_such_source(name))
+}
+
+fn status(app: &App, name: &Name) -> Result<Json<SourceStatus>> {
+    Ok(Json(find(app, name)?.status()))
+}
+
+fn no_such_source(Name(name): &Name) -> ApiError {
+    ApiError::not_found("no such source").about("source", name)
 }
 
 fn answer<T>(Name(name): &Name, outcome: memwal_kafka::Result<T>) -> Result<T> {

@@ -142,7 +142,10 @@ pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Js
 /// Fails if a running source writes to the table, since it would create a dropped table again.
 pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
     app.sources.feeding(name).map_or(Ok(()), |source| {
-        let message = format!("source `{source}` feeds it; pause the source first");
+        let message = format!(
+            "source `{}` feeds it; pause the source first",
+            source.name()
+        );
         Err(ApiError::new(StatusCode::CONFLICT, message))
     })
 }

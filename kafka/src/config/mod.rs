@@ -1,36 +1,35 @@
 //! A `[[kafka]]` section, and the checked settings that it stands for.
 
+mod properties;
+pub(crate) mod secrets;
+
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use memwal_decode::ReadOptions;
 use memwal_ingest::offsets::TopicPartition;
 use memwal_storage::TableName;
 use rdkafka::ClientConfig;
 use regex::Regex;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::brokers::OffsetSpec;
-use super::secrets::{Secrets, expand_variables};
 use crate::dead_letters;
 use crate::format::decoding::{Decoding, Format, KeyFormat, Metadata, TextFormats};
-use crate::registry::Endpoint;
+use crate::registry::connection::{Authentication, Connection, OAuthClient, Tls};
+use crate::source::brokers::OffsetSpec;
+use crate::source::client::explain;
+use crate::source::msk::MskSigner;
+use secrets::{Allowed, Resolver, Secrets};
 
-/// Exactly-once delivery rests on these.
-const FIXED_PROPERTIES: [(&str, &str); 5] = [
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("enable.partition.eof", "false"),
-    ("auto.offset.reset", "error"),
-    ("isolation.level", "read_committed"),
-];
-
-/// A source as the configuration file describes it.
-#[derive(Clone, Deserialize)]
+/// A Kafka source, as the configuration file or a request describes it.
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SourceConfig {
-    name: Option<String>,
+    pub(crate) name: Option<String>,
     brokers: String,
+    msk_region: Option<String>,
     cluster: Option<String>,
     topic: Option<String>,
     #[serde(default)]
@@ -43,6 +42,9 @@ pub struct SourceConfig {
     key_format: KeyFormat,
     #[serde(default)]
     metadata: Vec<Metadata>,
+    select: Option<String>,
+    #[serde(rename = "where")]
+    filter: Option<String>,
     decimal: Option<String>,
     dates: Option<String>,
     epoch: Option<String>,
@@ -53,22 +55,49 @@ pub struct SourceConfig {
     on_lost_offsets: OnLostOffsets,
     #[serde(default)]
     on_truncate: OnTruncate,
+    #[serde(default)]
+    on_key_change: OnKeyChange,
     unavailable_value: Option<String>,
     schema_registry: Option<String>,
     schema_registry_auth: Option<String>,
+    schema_registry_token: Option<String>,
+    schema_registry_oauth: Option<OAuthConfig>,
+    #[serde(default)]
+    schema_registry_headers: BTreeMap<String, String>,
+    schema_registry_ca: Option<String>,
+    schema_registry_certificate: Option<String>,
+    schema_registry_key: Option<String>,
     #[serde(default)]
     properties: BTreeMap<String, serde_json::Value>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct OAuthConfig {
+    token_url: String,
+    client_id: String,
+    client_secret: String,
+    scope: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum OnTruncate {
+pub(crate) enum OnKeyChange {
     #[default]
     Stop,
     Ignore,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum OnTruncate {
+    #[default]
+    Stop,
+    Apply,
+    Ignore,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum OnBadRecord {
     #[default]
@@ -76,7 +105,7 @@ pub(crate) enum OnBadRecord {
     Stop,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum OnLostOffsets {
     #[default]
@@ -98,7 +127,9 @@ pub(crate) struct Settings {
     pub(crate) on_error: OnBadRecord,
     pub(crate) on_lost_offsets: OnLostOffsets,
     pub(crate) on_truncate: OnTruncate,
-    pub(crate) registry: Option<Endpoint>,
+    pub(crate) on_key_change: OnKeyChange,
+    pub(crate) registry: Option<Arc<Connection>>,
+    pub(crate) msk: Option<Arc<MskSigner>>,
     pub(crate) client: ClientConfig,
     pub(crate) secrets: Secrets,
     pub(crate) batch_bytes: usize,
@@ -116,8 +147,16 @@ impl fmt::Debug for SourceConfig {
 }
 
 impl SourceConfig {
-    pub(crate) fn settle(self, memory_bytes: usize) -> Result<Settings, String> {
-        let (client, secrets) = self.client(memory_bytes)?;
+    /// `allowed` limits a source that a request has defined. One from the configuration file has no limits.
+    pub(crate) fn settle(
+        self,
+        memory_bytes: usize,
+        allowed: Option<&Allowed>,
+    ) -> Result<Settings, String> {
+        let mut resolver = Resolver::new(allowed);
+        let client = self.client(memory_bytes, &mut resolver)?;
+        let registry = self.registry(&mut resolver)?.map(Arc::new);
+        let msk = self.msk(&mut resolver)?.map(Arc::new);
         let topics: Vec<_> = self.topic.into_iter().chain(self.topics).collect();
         let (default_name, subscription) = match (topics.first(), self.topic_pattern) {
             (Some(first), None) => (first.clone(), Subscription::Topics(topics)),
@@ -131,8 +170,6 @@ impl SourceConfig {
         if !self.format.is_json() && self.schema_registry.is_none() {
             return Err("this `format` needs `schema_registry`".into());
         }
-        let auth = self.schema_registry_auth.as_deref();
-        let auth = auth.map(expand_variables).transpose()?;
         let start = self.start.as_deref().unwrap_or("earliest");
         let decoding = Decoding {
             format: self.format,
@@ -148,6 +185,8 @@ impl SourceConfig {
                 .filter(|text| !text.is_empty())
                 .unwrap_or_else(|| "__debezium_unavailable_value".into()),
             has_registry: self.schema_registry.is_some(),
+            projection: self.select.map(TryInto::try_into).transpose()?,
+            filter: self.filter.map(TryInto::try_into).transpose()?,
         };
         let settings = Settings {
             name: self.name.unwrap_or(default_name),
@@ -157,12 +196,11 @@ impl SourceConfig {
             on_error: self.on_error,
             on_lost_offsets: self.on_lost_offsets,
             on_truncate: self.on_truncate,
-            registry: self
-                .schema_registry
-                .map(|url| Endpoint::new(&expand_variables(&url)?, auth))
-                .transpose()?,
+            on_key_change: self.on_key_change,
+            registry,
+            msk,
             client,
-            secrets,
+            secrets: resolver.into_secrets(),
             batch_bytes: (memory_bytes / 128).min(4 << 20),
             table: self.table,
             cluster: self.cluster,
@@ -172,65 +210,84 @@ impl SourceConfig {
                 settings.check_topic(topic)?;
             }
         }
+        let properties = settings.client.create_native_config();
+        properties.map_err(|error| explain(error, &settings.secrets))?;
         Ok(settings)
     }
 
-    fn client(&self, memory_bytes: usize) -> Result<(ClientConfig, Secrets), String> {
-        let queue_kilobytes = (memory_bytes / 32).min(32 << 20) >> 10;
-        let mut client = ClientConfig::new();
-        client
-            .set("bootstrap.servers", expand_variables(&self.brokers)?)
-            .set("client.id", "memwal")
-            .set("queued.max.messages.kbytes", queue_kilobytes.to_string())
-            // The default of a second leaves the queue empty for most of that second.
-            .set("fetch.queue.backoff.ms", "10")
-            .set("reconnect.backoff.max.ms", "2000");
-        if !self.properties.contains_key("group.protocol") {
-            // After a crash, the dead member holds its partitions for this long.
-            client
-                .set("session.timeout.ms", "6000")
-                .set("heartbeat.interval.ms", "1000");
+    fn client(
+        &self,
+        memory_bytes: usize,
+        resolver: &mut Resolver<'_>,
+    ) -> Result<ClientConfig, String> {
+        let mut given = BTreeMap::from([("bootstrap.servers".into(), self.brokers.clone())]);
+        if self.msk_region.is_some() {
+            given.insert("security.protocol".into(), "sasl_ssl".into());
+            given.insert("sasl.mechanism".into(), "OAUTHBEARER".into());
         }
-        let (mut secrets, mut given) = (Secrets::default(), Vec::new());
-        flatten("", &self.properties, &mut given)?;
-        for (key, value) in given {
-            let contradicts = |fixed: &(&str, &str)| fixed.0 == key && fixed.1 != value;
-            if FIXED_PROPERTIES.iter().any(contradicts) {
-                return Err(format!(
-                    "the property `{key}` cannot be changed; see `start` and `on_lost_offsets`"
-                ));
-            }
-            secrets.note_property(&key, &value);
-            client.set(key, value);
-        }
-        // The bundled OpenSSL does not know where this system keeps its CA certificates.
-        let has_ca = std::env::var_os("SSL_CERT_FILE").is_some()
-            || std::env::var_os("SSL_CERT_DIR").is_some()
-            || client.get("ssl.ca.location").is_some()
-            || client.get("ssl.ca.pem").is_some();
-        if !has_ca {
-            client.set("ssl.ca.location", "probe");
-        }
-        client.extend(FIXED_PROPERTIES.map(|(key, value)| (key.to_owned(), value.to_owned())));
-        Ok((client, secrets))
+        properties::flatten("", &self.properties, &mut given);
+        properties::client_config(given, memory_bytes, resolver)
     }
-}
 
-/// TOML reads an unquoted `sasl.username` as a table within a table.
-fn flatten<'a>(
-    prefix: &str,
-    properties: impl IntoIterator<Item = (&'a String, &'a serde_json::Value)>,
-    flat: &mut Vec<(String, String)>,
-) -> Result<(), String> {
-    for (key, value) in properties {
-        let key = format!("{prefix}{key}");
-        match value {
-            serde_json::Value::Object(inner) => flatten(&format!("{key}."), inner, flat)?,
-            serde_json::Value::String(text) => flat.push((key, expand_variables(text)?)),
-            other => flat.push((key, other.to_string())),
-        }
+    fn msk(&self, resolver: &mut Resolver<'_>) -> Result<Option<MskSigner>, String> {
+        let Some(region) = &self.msk_region else {
+            return Ok(None);
+        };
+        resolver.check_machine_identity("msk_region")?;
+        MskSigner::new(resolver.text(region)?).map(Some)
     }
-    Ok(())
+
+    fn registry(&self, resolver: &mut Resolver<'_>) -> Result<Option<Connection>, String> {
+        // These are resolved even if there is no registry, so that no secret in them is ever stored.
+        let mut headers = Vec::new();
+        for (name, value) in &self.schema_registry_headers {
+            headers.push((name.as_str(), resolver.header(name, value)?));
+        }
+        let mut read = |path: &Option<String>| {
+            let Some(path) = path else { return Ok(None) };
+            let bytes = std::fs::read(resolver.file(path)?);
+            bytes.map(Some).map_err(|error| format!("{path}: {error}"))
+        };
+        let tls = Tls {
+            authorities: read(&self.schema_registry_ca)?,
+            certificate: read(&self.schema_registry_certificate)?,
+            key: read(&self.schema_registry_key)?,
+        };
+        let authentication = self.registry_authentication(resolver)?;
+        let Some(url) = &self.schema_registry else {
+            return Ok(None);
+        };
+        Connection::new(&resolver.text(url)?, authentication, &headers, tls).map(Some)
+    }
+
+    fn registry_authentication(
+        &self,
+        resolver: &mut Resolver<'_>,
+    ) -> Result<Authentication, String> {
+        let given = (
+            &self.schema_registry_auth,
+            &self.schema_registry_token,
+            &self.schema_registry_oauth,
+        );
+        Ok(match given {
+            (None, None, None) => Authentication::None,
+            (Some(pair), None, None) => {
+                let password = pair.split_once(':').map_or(&pair[..], |(_, password)| password);
+                resolver.secret("schema_registry_auth", password)?;
+                Authentication::Basic(resolver.text(pair)?)
+            }
+            (None, Some(token), None) => {
+                Authentication::Bearer(resolver.secret("schema_registry_token", token)?)
+            }
+            (None, None, Some(oauth)) => Authentication::OAuth(Box::new(OAuthClient::new(
+                &resolver.text(&oauth.token_url)?,
+                resolver.text(&oauth.client_id)?,
+                resolver.secret("client_secret", &oauth.client_secret)?,
+                oauth.scope.as_ref().map(|scope| resolver.text(scope)).transpose()?,
+            )?)),
+            _ => return Err("give only one of `schema_registry_auth`, `schema_registry_token` and `schema_registry_oauth`".into()),
+        })
+    }
 }
 
 impl Settings {

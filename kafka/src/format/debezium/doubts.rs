@@ -16,7 +16,7 @@ use memwal_ingest::{LiveTable, Result};
 use memwal_memtable::Keys;
 use memwal_table::{Base, Error as TableError, conform, conform_column, tombstones};
 
-use super::rows::Built;
+use crate::format::rows::Built;
 
 /// PostgreSQL moves values out of a row that exceeds about 2 kB (TOAST), the largest first. This is half of
 /// that, since a number may be narrower in Arrow than in PostgreSQL.
@@ -175,7 +175,7 @@ fn may_be_left_out(cell: &ArrayRef, columns: usize) -> Result<bool> {
 }
 
 /// Hexadecimal text is valid base64 too, but a thousand bytes of real bits never encode to it.
-pub(super) fn is_large_base64(text: &str) -> bool {
+pub(crate) fn is_large_base64(text: &str) -> bool {
     let is_hex = text
         .bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
