@@ -68,9 +68,10 @@ def test_postgres_cdc(run_example, broker, tmp_path):
             KAFKA_BROKERS=broker.address,
             PGPASSWORD=postgres.password,
         ).holding(TOKEN)
+        assert server.synced("customers").num_rows > 0
         postgres.execute("TRUNCATE memwal_example.customers")
-        eventually(lambda: server.source()["state"] == "stopped")
-        assert "on_truncate" in server.source()["last_error"]
+        eventually(lambda: server.synced("customers").num_rows == 0)
+        assert server.source()["stopped_tables"] == {}
 
 
 def test_embedding_search(run_example):

@@ -32,6 +32,7 @@ API = {
     "tables/{}/changes": "GET",
     "sql": "POST",
     "sources": "GET",
+    "sources/{}": "GET PUT DELETE",
     "sources/{}/pause": "POST",
     "sources/{}/resume": "POST",
     "sources/{}/reset": "POST",

@@ -184,6 +184,43 @@ def test_a_node_that_joins_leaves_a_paused_source_paused(cluster, broker):
     assert sorted(first.synced()["id"].to_pylist()) == list(range(20))
 
 
+def test_every_node_follows_a_source_that_is_added_changed_and_removed(cluster, broker):
+    topic = broker.topic(partitions=6)
+    a, b = cluster.join(2)
+
+    def read(start):
+        for partition in range(6):
+            topic.send_ids(range(start + partition, start + 60, 6), partition=partition)
+        for node in cluster.nodes:
+            node.drained(start + 60)
+
+    def assert_all_have(*definitions):
+        for node in cluster.nodes:
+            assert tuple(source["definition"] for source in node.sources()) == definitions
+
+    ok(a.call("PUT", "sources/s", json=topic.definition()), 201)
+    assert_all_have(topic.definition())
+    group = eventually(lambda: a.source()["group"])
+    eventually(lambda: broker.shares(group) == [3, 3])
+    read(0)
+
+    changed = topic.definition(metadata=["partition"])
+    ok(b.call("PUT", "sources/s", json=changed))
+    assert_all_have(changed)
+    [late] = cluster.join()
+    assert_all_have(changed)
+    eventually(lambda: broker.shares(group) == [2, 2, 2])
+    read(60)
+
+    ok(late.call("DELETE", "sources/s"))
+    assert_all_have()
+    topic.send_ids([120])
+    eventually(lambda: broker.shares(group) == [])
+    rows = a.synced().sort_by("id")
+    assert rows["id"].to_pylist() == list(range(120))
+    assert rows["kafka_partition"].to_pylist() == [None] * 60 + [n % 6 for n in range(60)]
+
+
 BAD_SETTINGS = {
     "no_secret": ({"MEMWAL_CLUSTER_SECRET": None}, None, "MEMWAL_CLUSTER_SECRET"),
     "short_secret": ({"MEMWAL_CLUSTER_SECRET": "short"}, None, "16"),

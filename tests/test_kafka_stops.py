@@ -1,0 +1,205 @@
+"""Whatever stops or holds up one table leaves the source's other tables running."""
+
+import pytest
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import (
+    AclBinding,
+    AclOperation,
+    AclPermissionType,
+    ResourcePatternType,
+    ResourceType,
+)
+
+from support.envelopes import JSON, envelope
+from support.kafka import Broker
+from support.records import Family, avro, drain, publish, record, registered, stopped_tables
+from support.server import error, ok
+from support.waiting import eventually, started
+
+STOP = 'on_error = "stop"'
+
+
+def row(key):
+    return None, {"id": key, "v": "a"}
+
+
+def created(key, **more_key):
+    return {"id": key} | more_key, envelope("c", {"id": key, "v": "a"} | more_key)
+
+
+def gauge(server):
+    return server.metrics()[f'memwal_source_stopped_tables{{source="{server.source()["name"]}"}}']
+
+
+def test_each_cause_stops_its_own_table_where_it_is(serve, broker):
+    causes = {
+        "bad": "offset 1: invalid JSON",
+        "lost": "offsets 1-2",
+        "recreated": "created again",
+        "rekeyed": "primary key",
+        "truncated": "on_truncate",
+    }
+    family = Family(broker, "good", *causes)
+    for topic in family.values():
+        publish(topic, created(1))
+    server = serve(config=family.source(f"{JSON}\n{STOP}"))
+    drain(server, *family.values())
+    assert (server.source()["stopped_tables"], gauge(server)) == ({}, 0)
+    assert server.terminate() == 0
+
+    publish(family["bad"], ({"id": 2}, b"bad"))
+    publish(family["lost"], created(2), created(3))
+    [deletion] = broker.admin.delete_records([TopicPartition(family["lost"].name, 0, 3)]).values()
+    deletion.result()
+    publish(family["rekeyed"], created(2, region="eu"))
+    publish(family["truncated"], (None, envelope("t")))
+    family["recreated"].recreate()
+    family["recreated"].send([created(4)[1]] * 2)
+    for name in family.keys() - {"recreated"}:
+        publish(family[name], created(4))
+
+    reasons = stopped_tables(server.start(), len(causes))
+    assert reasons.keys() == causes.keys()
+    assert [name for name, part in causes.items() if part not in reasons[name]] == [], reasons
+    publish(family["good"], created(5))
+    drain(server, family["good"])
+    assert sorted(server.rows("good")) == [1, 4, 5]
+    assert {name: server.rows(name) for name in causes} == {name: {1: "a"} for name in causes}
+    status = server.source()
+    assert (status["state"], gauge(server)) == ("running", len(causes))
+    assert any(reason in status["last_error"] for reason in reasons.values())
+    assert server.command("status", "--check").returncode == 3
+
+
+def test_the_source_stops_with_its_last_table_and_a_reset_starts_it_again(serve, broker):
+    family = Family(broker, "a", "b")
+    publish(family["a"], row(0), (None, b"bad"), row(2))
+    publish(family["b"], row(0))
+    server = serve(config=family.source(STOP))
+    assert list(stopped_tables(server)) == ["a"]
+    drain(server, family["b"])
+    assert server.source()["state"] == "running"
+
+    publish(family["b"], (None, b"bad"), row(2))
+    eventually(lambda: server.source()["state"] == "stopped")
+    assert list(server.source()["stopped_tables"]) == ["a", "b"]
+
+    ok(server.control("reset", topic=family["a"].name, offset=2))
+    drain(server, family["a"])
+    eventually(lambda: list(server.source()["stopped_tables"]) == ["b"])
+    assert (server.rows("a"), server.rows("b")) == ({0: "a", 2: "a"}, {0: "a"})
+    assert (server.source()["state"], gauge(server)) == ("running", 1)
+
+
+def test_a_table_in_conflict_goes_on_after_a_resume(serve, broker):
+    family, server = Family(broker, "a", "b"), serve()
+    server.create("a_dead_letters")
+    assert server.terminate() == 0
+    publish(family["a"], row(0), (None, b"bad"), row(2))
+    server = serve(config=family.source())
+    assert "a_dead_letters" in stopped_tables(server)["a"]
+    publish(family["b"], row(0))
+    drain(server, family["b"])
+
+    ok(server.call("DELETE", "tables/a_dead_letters"))
+    ok(server.control("resume"))
+    drain(server, *family.values())
+    assert (server.rows("a"), server.rows("b")) == ({0: "a", 2: "a"}, {0: "a"})
+    status = server.source()
+    assert (status["stopped_tables"], status["last_error"], gauge(server)) == ({}, None, 0)
+
+
+def test_only_a_stopped_table_can_be_dropped(serve, broker):
+    family = Family(broker, "a", "b")
+    publish(family["a"], row(0), (None, b"bad"))
+    publish(family["b"], row(0))
+    server = serve(config=family.source(STOP))
+    stopped_tables(server)
+    drain(server, family["b"])
+    assert "pause" in error(server.call("DELETE", "tables/b"), 409)["message"]
+    ok(server.call("DELETE", "tables/a"))
+    publish(family["b"], row(1))
+    drain(server, family["b"])
+    assert (server.call("GET", "tables/a").status_code, len(server.rows("b"))) == (404, 2)
+
+    ok(server.control("resume"))
+    eventually(lambda: server.call("GET", "tables/a").ok and server.rows("a") == {0: "a"})
+
+
+def test_a_stopped_tables_backlog_holds_up_no_other(serve, broker):
+    family = Family(broker, "a", "b")
+    publish(family["a"], row(0), (None, b"bad"))
+    server = serve("--memory", "16MiB", config=family.source(STOP))
+    stopped_tables(server)
+    family["a"].send({"id": n, "v": "x" * 10_000} for n in range(4000))
+    publish(family["b"], row(0))
+    drain(server, family["b"])
+    assert (server.rows("a"), server.rows("b")) == ({0: "a"}, {0: "a"})
+    eventually(lambda: server.source()["lag"] == 4001)
+
+
+def test_until_caught_up_fails_only_once_the_other_tables_are_whole(new_server, broker):
+    family = Family(broker, "a", "b")
+    publish(family["a"], (None, b"bad"))
+    family["b"].send_ids(range(50_000))
+    server = new_server("--until-caught-up", "--memory", "16MiB", config=family.source(STOP))
+    assert server.run() == 1
+    assert "offset 0: invalid JSON" in server.log
+    assert server.dataset("b").count_rows() == 50_000
+
+
+def test_a_table_whose_schema_cannot_be_had_waits_alone(serve, broker, registry):
+    family = Family(broker, "a", "b")
+
+    def send(name, key):
+        schema = record(name, id="long", v="string")
+        publish(family[name], (None, avro(registry, family[name], schema, row(key)[1])))
+
+    send("a", 0)
+    registry.outages[1] = 500
+    server = serve(config=family.source(registered(registry)))
+    eventually(lambda: "answered 500" in (server.source()["last_error"] or ""))
+    for key in range(3):
+        send("a", key + 1)
+        send("b", key)
+        drain(server, family["b"])
+    assert (server.source()["state"], server.source()["stopped_tables"]) == ("stalled", {})
+
+    registry.outages.clear()
+    drain(server, *family.values())
+    assert (list(server.rows("a")), list(server.rows("b"))) == ([0, 1, 2, 3], [0, 1, 2])
+    eventually(lambda: server.source()["state"] == "running")
+
+
+@pytest.fixture
+def strict_broker(tmp_path_factory):
+    """It allows all, except on the topics that have rules."""
+    broker = Broker(tmp_path_factory.mktemp("kafka"))
+    with open(broker.directory / "extra.properties", "a") as properties:
+        authorizer = "org.apache.kafka.metadata.authorizer.StandardAuthorizer"
+        properties.write(f"authorizer.class.name={authorizer}\n")
+        properties.write("allow.everyone.if.no.acl.found=true\n")
+    with started(broker):
+        yield broker
+
+
+def test_a_topic_that_may_not_be_read_stops_only_its_table(serve, strict_broker):
+    family = Family(strict_broker, "a", "b")
+
+    def allow(operation):
+        topic = ResourceType.TOPIC, family["a"].name, ResourcePatternType.LITERAL
+        rule = AclBinding(*topic, "User:*", "*", operation, AclPermissionType.ALLOW)
+        strict_broker.admin.create_acls([rule])[rule].result()
+
+    allow(AclOperation.WRITE)
+    publish(family["a"], row(0))
+    server = serve(config=family.source())
+    assert "authoriz" in stopped_tables(server)["a"].lower()
+    publish(family["b"], row(0))
+    drain(server, family["b"])
+    assert list(server.source()["stopped_tables"]) == ["a"]
+
+    allow(AclOperation.READ)
+    ok(server.control("resume"))
+    drain(server, *family.values())
+    assert (server.rows("a"), server.rows("b")) == ({0: "a"}, {0: "a"})
