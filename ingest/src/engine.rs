@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use bytes::Bytes;
+use memwal_merger::Request;
 use memwal_storage::{Storage, TableName};
 use memwal_table::Error as TableError;
 use memwal_table::snapshot::{Error as ReadError, TableReader};
 
 use crate::placement::cluster::{Clustered, LoneMerger};
-use crate::placement::{Placement, Standalone};
+use crate::placement::{Peers, Placement, Standalone};
 use crate::resources::Resources;
 use crate::{
     Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Reservation, Result, Role,
@@ -121,8 +122,43 @@ impl Engine {
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
-        self.retry_on_rebalance(name, |table| async move { Ok(table.maintain().await?) })
-            .await
+        self.retry_on_rebalance(name, |table| async move {
+            Ok(table.maintain(Request::Optimize).await?)
+        })
+        .await
+    }
+
+    /// Returns a version once no file of the table holds a row that was deleted or replaced before this call.
+    /// Fails, after doing all that it can, if tags or branches keep such files.
+    pub async fn purge(&self, name: &TableName) -> Result<u64> {
+        self.sync(name).await?;
+        let has_expiry = self
+            .catalog
+            .table(name)
+            .await?
+            .base()
+            .settings()
+            .expiry
+            .is_some();
+        if has_expiry {
+            // A pack shows that it has dead blobs only once their rows are deleted.
+            self.optimize(name).await?;
+        }
+        self.ddl.repack_blobs(name).await?;
+        let version = self
+            .retry_on_rebalance(name, |table| async move {
+                let is_shared = table.assignment.peers != Peers::None;
+                Ok(table.maintain(Request::Purge { is_shared }).await?)
+            })
+            .await?;
+        let refs = self.catalog.table(name).await?.table().refs();
+        match &refs.keeping_old_files().await?[..] {
+            [] => Ok(version),
+            keeping => Err(TableError::Conflict(format!(
+                "old files, which may hold deleted rows, are kept by {}; delete those, and purge again",
+                keeping.join(", ")
+            )).into()),
+        }
     }
 
     /// A reader that has every write acknowledged so far: to `keys`, if they are given.

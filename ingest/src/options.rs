@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use arrow::datatypes::Schema;
 use memwal_decode::Limits;
+use memwal_embed::Providers;
 use memwal_memory::{Accountant, PoolName};
 use memwal_schema::{Definition, columns_for_key, extended, key_columns};
 use memwal_storage::TableName;
+
+use memwal_table::Error as TableError;
 
 use crate::{Result, Role};
 
@@ -24,6 +27,8 @@ pub struct Options {
     /// Tables to have. One whose columns are left out is created from its first rows.
     pub tables: BTreeMap<TableName, Definition>,
     pub role: Role,
+    /// What embedded columns are filled by.
+    pub providers: Providers,
     /// The least time between two entries of a shard. In a bucket, each is a request that is paid for.
     pub write_interval: Duration,
 }
@@ -38,6 +43,7 @@ impl Default for Options {
             gc_grace: Duration::from_secs(60),
             tables: BTreeMap::new(),
             role: Role::All,
+            providers: Providers::new(),
             write_interval: Duration::ZERO,
         }
     }
@@ -73,6 +79,24 @@ impl Options {
         let schema = columns_for_key(&columns, &key)?;
         definition.key = Some(key);
         Ok(definition.with_columns(&schema))
+    }
+
+    /// Fails if the definition names a provider that is not configured.
+    pub fn check_providers(&self, definition: &Definition) -> Result<()> {
+        let mut named = definition
+            .columns
+            .iter()
+            .filter_map(|column| column.embed.as_ref()?.as_ref());
+        match named.find(|embed| !self.providers.contains_key(&embed.provider)) {
+            Some(embed) => {
+                let problem = format!(
+                    "the server's config file has no `[providers.{}]`",
+                    embed.provider
+                );
+                Err(TableError::Invalid(problem).into())
+            }
+            None => Ok(()),
+        }
     }
 
     /// Lowers the sizes that a small budget cannot afford.

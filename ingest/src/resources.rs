@@ -36,7 +36,11 @@ impl Resources {
         let runtime = (!has_one_thread()).then(|| builder.build()).transpose()?;
         Ok(Self {
             row_pool: RowPool::new(&options.memory.pool(PoolName::Rows)).into(),
-            maintenance: MaintenanceOptions::new(options.gc_grace, &options.memory),
+            maintenance: MaintenanceOptions::new(
+                options.gc_grace,
+                &options.memory,
+                options.providers.clone(),
+            ),
             runtime,
             options,
         })

@@ -1,7 +1,7 @@
 //! Moves generations into the base table, and keeps that table compact, indexed and free of garbage.
 //!
 //! [`Merger`] merges. [`Maintainer`] runs the long jobs one after another, and beside them collects the
-//! shards' garbage and keeps the key files. Only a commit takes the commit lock, so no job holds a merge
+//! shards' garbage, keeps the key files and fills embedded columns. Only a commit takes the commit lock, so no job holds a merge
 //! back for longer than that.
 
 // The futures of Lance's commits nest deeper than the default allows.
@@ -9,18 +9,21 @@
 
 mod attempts;
 mod compact;
+mod embed;
 mod gc;
 mod index;
 mod maintain;
 mod merge;
+mod purge;
 mod remote;
 mod schedule;
 mod slots;
 mod stand_in;
 
 pub use attempts::{AttemptCount, Attempts};
-pub use maintain::{Maintainer, MaintenanceOptions};
-pub use remote::optimize_elsewhere;
+pub use embed::EmbeddingStatus;
+pub use maintain::{Maintainer, MaintenanceOptions, Request};
+pub use remote::request_elsewhere;
 pub use schedule::Merger;
 pub use stand_in::stand_in_for_key_files;
 
@@ -33,6 +36,8 @@ enum Effort {
     Quiet,
     /// Somebody asked for the table to be in its best shape.
     Thorough,
+    /// No file may keep a row or a cell that was deleted or replaced.
+    Purge,
 }
 
 /// Logs and counts one failed attempt of a background job.

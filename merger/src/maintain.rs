@@ -1,21 +1,25 @@
-//! When a table is compacted, indexed and collected.
+//! When a table is expired, compacted, indexed and collected.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use memwal_memory::{Accountant, PoolName};
+use memwal_embed::Providers;
+use memwal_memory::{Accountant, Pool, PoolName};
 use memwal_storage::Backoff;
-use memwal_table::{Error, KeyFileUpkeep, KeyIndex, Result, Table};
+use memwal_table::{
+    EmbeddedColumn, Error, KeyFileUpkeep, KeyIndex, Result, Table, delete_addresses,
+};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, sleep_until};
 use tokio_util::task::TaskTracker;
 
-use crate::gc::{Expiry, ShardCollector, Sweeper};
+use crate::embed::{Embedder, EmbeddingStatus};
+use crate::gc::{Retention, ShardCollector, Sweeper};
 use crate::slots::Slots;
-use crate::{Effort, Merger, compact, count_failure, index};
+use crate::{Effort, Merger, compact, count_failure, index, purge};
 
 /// Between rounds a table rests for its `freshness`, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);
@@ -36,15 +40,19 @@ const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
 pub struct MaintenanceOptions {
     grace: Duration,
     slots: Slots,
+    memory: Pool,
+    providers: Providers,
     /// Rests end a whole number of seconds after this.
     origin: tokio::time::Instant,
 }
 
 impl MaintenanceOptions {
-    pub fn new(gc_grace: Duration, memory: &Accountant) -> Self {
+    pub fn new(gc_grace: Duration, memory: &Accountant, providers: Providers) -> Self {
         Self {
             grace: gc_grace,
             slots: Slots::new(memory.pool(PoolName::Maintenance)),
+            memory: memory.pool(PoolName::Maintenance),
+            providers,
             origin: tokio::time::Instant::now(),
         }
     }
@@ -61,9 +69,23 @@ impl MaintenanceOptions {
 #[derive(Debug)]
 pub struct Maintainer {
     pub(crate) table: Arc<Table>,
-    requests: mpsc::Sender<oneshot::Sender<Result<()>>>,
+    requests: mpsc::Sender<Pending>,
     failures: Arc<Failures>,
+    embedder: Arc<Embedder>,
 }
+
+/// What somebody can ask of a table's maintenance.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Request {
+    Optimize,
+    /// Leaves no file with a row that the base table has lost by now, except those of tags and branches.
+    Purge {
+        /// Whether other servers read the table, and so get the grace period to finish.
+        is_shared: bool,
+    },
+}
+
+type Pending = (Request, oneshot::Sender<Result<()>>);
 
 /// The failure of each job's latest attempt.
 type Failures = Mutex<BTreeMap<&'static str, Error>>;
@@ -75,12 +97,15 @@ struct Maintenance {
     failures: Arc<Failures>,
     shards: tokio::sync::Mutex<ShardCollector>,
     orphans: tokio::sync::Mutex<Sweeper>,
-    versions: tokio::sync::Mutex<Expiry>,
+    versions: tokio::sync::Mutex<Retention>,
     key_files: KeyFileUpkeep,
+    /// Held by each job, to keep commits of vectors from spoiling it.
+    rewriting: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Clone, Copy)]
 enum Job {
+    Expire,
     Compact,
     Index,
     Collect,
@@ -89,6 +114,7 @@ enum Job {
 impl Job {
     fn name(self) -> &'static str {
         match self {
+            Self::Expire => "expiry",
             Self::Compact => "compaction",
             Self::Index => "indexing",
             Self::Collect => "collection",
@@ -118,6 +144,15 @@ impl Maintainer {
         let (requests, inbox) = mpsc::channel(WAITING_REQUESTS);
         let failures = Arc::<Failures>::default();
         let shards = ShardCollector::new(&table, options.grace).into();
+        let rewriting = Arc::<tokio::sync::Mutex<()>>::default();
+        let (providers, memory) = (options.providers.clone(), options.memory.clone());
+        let embedder = Arc::new(Embedder::new(
+            table.clone(),
+            providers,
+            memory,
+            rewriting.clone(),
+        ));
+        let embedding = embedder.clone();
         let shared = Maintenance {
             table: table.clone(),
             merger,
@@ -127,6 +162,7 @@ impl Maintainer {
             orphans: Default::default(),
             versions: Default::default(),
             key_files: KeyFileUpkeep::new(key_index),
+            rewriting,
         };
         let run = async move {
             tokio::select! {
@@ -134,6 +170,7 @@ impl Maintainer {
                 () = shared.repeat("log collection", || shared.collect_shards()) => {}
                 () = shared.repeat("key file writing", || shared.write_key_files()) => {}
                 () = shared.repeat("key file merging", || shared.merge_key_files(false)) => {}
+                () = embedding.run() => {}
                 () = shared.watch() => {}
                 // A job that is cut off is like one that crashed: its files are collected later.
                 _ = shared.table.stopped() => {}
@@ -144,17 +181,22 @@ impl Maintainer {
             table,
             requests,
             failures,
+            embedder,
         }
     }
 
-    /// Returns once a thorough round that began after this call is done.
-    pub async fn optimize(&self) -> Result<()> {
+    /// Returns once a round that began after this call has done what was asked.
+    pub async fn request(&self, request: Request) -> Result<()> {
         let (reply, answer) = oneshot::channel();
-        drop(self.requests.send(reply).await);
+        drop(self.requests.send((request, reply)).await);
         match answer.await {
             Ok(outcome) => outcome,
             Err(_) => Err(self.table.stopped().await),
         }
+    }
+
+    pub fn embedding_status(&self, column: &EmbeddedColumn) -> EmbeddingStatus {
+        self.embedder.status(column)
     }
 
     pub fn last_error(&self) -> Option<String> {
@@ -165,13 +207,14 @@ impl Maintainer {
 }
 
 impl Maintenance {
-    async fn run_jobs(&self, mut inbox: mpsc::Receiver<oneshot::Sender<Result<()>>>) {
-        let mut schedules = [Job::Compact, Job::Index, Job::Collect].map(|job| Schedule {
-            job,
-            not_before: Instant::now(),
-            backoff: Backoff::up_to(MAX_RETRY_WAIT),
-            done_at: None,
-        });
+    async fn run_jobs(&self, mut inbox: mpsc::Receiver<Pending>) {
+        let mut schedules =
+            [Job::Expire, Job::Compact, Job::Index, Job::Collect].map(|job| Schedule {
+                job,
+                not_before: Instant::now(),
+                backoff: Backoff::up_to(MAX_RETRY_WAIT),
+                done_at: None,
+            });
         loop {
             let mut replies = Vec::new();
             tokio::select! {
@@ -186,8 +229,15 @@ impl Maintenance {
                     }
                 }
                 1.. = inbox.recv_many(&mut replies, WAITING_REQUESTS) => {
-                    let outcome = self.optimize().await;
-                    replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
+                    while let Some(&(request, _)) = replies.first() {
+                        let outcome = match request {
+                            Request::Optimize => self.optimize().await,
+                            Request::Purge { is_shared } => self.purge(is_shared).await,
+                        };
+                        for (_, reply) in replies.extract_if(.., |(asked, _)| *asked == request) {
+                            drop(reply.send(outcome.clone()));
+                        }
+                    }
                 }
             }
         }
@@ -197,7 +247,12 @@ impl Maintenance {
         let job = schedule.job;
         let version = Some(self.table.base().version());
         let has_failed = self.failures.lock().contains_key(job.name());
-        let is_done = !matches!(job, Job::Collect) && !has_failed && schedule.done_at == version;
+        let follows_clock = match job {
+            Job::Collect => true,
+            Job::Expire => self.table.base().settings().expiry.is_some(),
+            Job::Compact | Job::Index => false,
+        };
+        let is_done = !follows_clock && !has_failed && schedule.done_at == version;
         if is_done || Instant::now() < schedule.not_before {
             return;
         }
@@ -223,7 +278,8 @@ impl Maintenance {
 
     /// Indexing gives fragments the same coverage, which can let them be compacted together.
     async fn optimize(&self) -> Result<()> {
-        let mut outcome = self.run(Job::Compact, Effort::Thorough).await;
+        let mut outcome = self.run(Job::Expire, Effort::Thorough).await;
+        outcome = outcome.and(self.run(Job::Compact, Effort::Thorough).await);
         outcome = outcome.and(self.run(Job::Index, Effort::Thorough).await);
         if outcome.is_ok() && self.run(Job::Compact, Effort::Thorough).await? {
             outcome = self.run(Job::Index, Effort::Thorough).await;
@@ -234,11 +290,30 @@ impl Maintenance {
         outcome.and(self.collect_shards().await)
     }
 
+    async fn purge(&self, is_shared: bool) -> Result<()> {
+        self.table.suspect_orphans();
+        for job in [Job::Expire, Job::Compact, Job::Index, Job::Collect] {
+            self.run(job, Effort::Purge).await?;
+        }
+        self.write_key_files().await?;
+        self.merge_key_files(true).await?;
+        // The key index holds the version that it has last followed.
+        self.merger.wake();
+        let grace = if is_shared {
+            self.options.grace
+        } else {
+            Duration::ZERO
+        };
+        purge::delete_history(&self.table, grace).await
+    }
+
     /// Returns whether fragments were rewritten.
     #[tracing::instrument(name = "job", level = "debug", skip_all, fields(table = %self.table.name(), job = job.name()))]
     async fn run(&self, job: Job, effort: Effort) -> Result<bool> {
         let (name, started) = (job.name(), Instant::now());
+        let rewriting = self.rewriting.lock().await;
         let outcome = self.attempt_until_unspoiled(job, effort).await;
+        drop(rewriting);
         metrics::histogram!("memwal_job_duration_seconds", "table" => self.table.name().to_string(), "job" => name).record(started.elapsed());
         self.record(name, outcome.as_ref().err());
         outcome
@@ -264,6 +339,7 @@ impl Maintenance {
         let table = &self.table;
         table.check_running()?;
         match job {
+            Job::Expire => self.delete_due_rows().await?,
             Job::Compact => {
                 let changed = compact::run(table, effort, &self.options.slots).await?;
                 if changed {
@@ -283,6 +359,17 @@ impl Maintenance {
             }
         }
         Ok(false)
+    }
+
+    async fn delete_due_rows(&self) -> Result<()> {
+        let (table, base) = (&self.table, self.table.base());
+        let due = table.due_rows(&base).await?;
+        if !due.is_empty() {
+            let deleted = delete_addresses(table, &base, &due).await?;
+            metrics::counter!("memwal_expired_rows_total", "table" => table.name().to_string())
+                .increment(deleted);
+        }
+        Ok(())
     }
 
     fn rest_length(&self) -> Duration {

@@ -1,7 +1,7 @@
 //! Working with a merger in another process, through storage alone.
 //!
 //! A merge needs no request: the merger watches the shards' manifests. A request to optimize is a
-//! file `<id>.ask`. The merger rewrites `<id>.busy` while it works, and answers in `<id>.done`.
+//! file `<id>.ask`, and one to purge `<id>.purge`. The merger rewrites `<id>.busy` while it works, and answers in `<id>.done`.
 
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
@@ -14,7 +14,7 @@ use object_store::path::Path;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-use crate::Maintainer;
+use crate::{Maintainer, Request};
 
 const DIR: &str = "_memwal_requests";
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -51,10 +51,20 @@ impl<Sign: PartialEq> ProgressTimeout<Sign> {
     }
 }
 
-/// Like [`Maintainer::optimize`], for a table that another process maintains.
-pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
+impl Request {
+    fn extension(self) -> &'static str {
+        match self {
+            Self::Optimize => "ask",
+            Self::Purge { .. } => "purge",
+        }
+    }
+}
+
+/// Like [`Maintainer::request`], for a table that another process maintains.
+pub async fn request_elsewhere(table: &Table, request: Request) -> Result<()> {
     let (storage, id) = (table.storage(), Uuid::new_v4().to_string());
-    let [ask, busy, done] = ["ask", "busy", "done"].map(|kind| file(table, &id, kind));
+    let [ask, busy, done] =
+        [request.extension(), "busy", "done"].map(|kind| file(table, &id, kind));
     let answer = async {
         storage.write(&ask, Vec::new()).await?;
         ChangeNotifications::new(storage).post().await?;
@@ -76,7 +86,7 @@ pub async fn optimize_elsewhere(table: &Table) -> Result<()> {
 }
 
 impl Maintainer {
-    /// Carries out what [`optimize_elsewhere`] has asked for so far.
+    /// Carries out what [`request_elsewhere`] has asked for so far.
     pub async fn answer_requests(&self) -> Result<()> {
         let (table, storage) = (&self.table, self.table.storage());
         let files = storage.list(&table.dir().clone().join(DIR)).await?;
@@ -88,16 +98,28 @@ impl Maintainer {
         let old_paths: Vec<_> = old_files.map(|file| file.location.clone()).collect();
         storage.delete(old_paths).await?;
 
-        let ids = |suffix| -> HashSet<_> {
+        let ids = |extension: &str| -> HashSet<_> {
             let recent = files.iter().filter(|file| !is_old(file));
             recent
-                .filter_map(|file| file.location.filename()?.strip_suffix(suffix))
+                .filter_map(|file| {
+                    file.location
+                        .filename()?
+                        .strip_suffix(extension)?
+                        .strip_suffix('.')
+                })
                 .collect()
         };
-        let open = &ids(".ask") - &ids(".done");
-        if open.is_empty() {
-            return Ok(());
+        for request in [Request::Optimize, Request::Purge { is_shared: true }] {
+            let open = &ids(request.extension()) - &ids("done");
+            if !open.is_empty() {
+                self.answer(request, &open).await?;
+            }
         }
+        Ok(())
+    }
+
+    async fn answer(&self, request: Request, open: &HashSet<&str>) -> Result<()> {
+        let (table, storage) = (&self.table, self.table.storage());
         let tell = async |kind, text: String| {
             let paths: Vec<_> = open.iter().map(|id| file(table, id, kind)).collect();
             let writes: Vec<_> = paths
@@ -113,7 +135,7 @@ impl Maintainer {
             }
         };
         let outcome = tokio::select! {
-            outcome = self.optimize() => outcome,
+            outcome = self.request(request) => outcome,
             never = beat => never,
         };
         // If the table has moved, its next merger answers.

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::{Field, FieldRef, Schema};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::names::with_source_name;
 use crate::types::canonical_field;
 use crate::{
-    Error, IndexDefinition, Origin, Result, Settings, canonical_type, is_inferred, parse_type,
-    source_name, stored_field, type_name, validate, with_origin,
+    Embed, Error, Expire, IndexDefinition, Origin, Result, Settings, canonical_type, is_inferred,
+    parse_type, source_name, stored_field, type_name, validate, with_origin,
 };
 
 /// A table definition. What it leaves out takes its default, or on an existing table is kept.
@@ -28,6 +28,8 @@ pub struct Definition {
     pub stable_row_ids: Option<bool>,
     pub freshness: Option<String>,
     pub retain: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expire: Option<Expire>,
     /// Publishes Lance's MemWAL index, so that Lance's own LSM readers and writers see the shards.
     pub mem_wal_index: Option<bool>,
     #[serde(skip)]
@@ -51,9 +53,24 @@ pub struct ColumnDefinition {
     /// The name with dots that rows have for this column.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_name: Option<String>,
+    /// Has the server fill this vector from a text column. A null stops that.
+    #[serde(
+        default,
+        deserialize_with = "present",
+        skip_serializing_if = "Option::is_none"
+    )]
+    #[schemars(with = "Option<Embed>")]
+    pub embed: Option<Option<Embed>>,
     /// Stands in for the other fields, which cannot spell every Arrow type, nor its metadata.
     #[serde(skip)]
     exact: Option<Field>,
+}
+
+/// Tells a null from an absent field.
+fn present<'de, D: Deserializer<'de>>(
+    field: D,
+) -> std::result::Result<Option<Option<Embed>>, D::Error> {
+    Deserialize::deserialize(field).map(Some)
 }
 
 impl ColumnDefinition {
@@ -77,14 +94,23 @@ impl ColumnDefinition {
 }
 
 impl Definition {
-    /// This definition with the columns of `schema`.
+    /// This definition with the columns of `schema`. Those that it had as embedded stay so.
     pub fn with_columns(mut self, schema: &Schema) -> Self {
+        let before = std::mem::take(&mut self.columns);
+        let embed_of = |name: &String| {
+            before
+                .iter()
+                .find(|column| column.name == *name)?
+                .embed
+                .clone()
+        };
         let column = |field: &FieldRef| ColumnDefinition {
             name: field.name().clone(),
             type_name: type_name(field),
             nullable: Some(field.is_nullable()),
             canonical: canonical_type(field).as_ref().map(type_name),
             source_name: source_name(field).cloned(),
+            embed: embed_of(field.name()),
             exact: Some(Field::clone(field)),
         };
         self.columns = schema.fields().iter().map(column).collect();

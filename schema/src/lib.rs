@@ -1,8 +1,10 @@
 //! Column types, table definitions and the rules of schema evolution. There is no I/O here, and no Lance.
 
 mod definition;
+mod embed;
 mod error;
 mod evolve;
+mod expire;
 mod index;
 mod names;
 mod nested;
@@ -13,8 +15,10 @@ mod validate;
 mod widen;
 
 pub use definition::{ColumnDefinition, Definition};
+pub use embed::Embed;
 pub use error::{Error, Result, shorten};
 pub use evolve::{MAX_SPARSE_MEMBERS, columns_for_key, extended, needed_for};
+pub use expire::{Expire, Expiry};
 pub use index::{
     INDEX_NAME_PREFIX, IndexDefinition, IndexKind, Metric, validate_indexes, vector_shape,
 };
@@ -29,7 +33,7 @@ pub use types::{
     is_any_blob, is_blob, is_blob_bytes, is_json, is_lance_json, is_uuid, is_vector_number,
     json_field, map_field, timestamp_type, uuid_field, vector_type, with_extension,
 };
-pub use validate::{RESERVED_NAMES, is_binary, is_storable, validate, validate_sequence};
+pub use validate::{RESERVED_NAMES, is_binary, is_storable, validate, validate_roles};
 pub use widen::{
     converted, is_converted, satisfies, widens, wider_column, with_type_at, without_history,
 };

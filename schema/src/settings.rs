@@ -1,11 +1,12 @@
 //! The form in which a table stores its definition.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Definition, Error, IndexDefinition, Result};
+use crate::{Definition, Embed, Error, Expire, Expiry, IndexDefinition, Result};
 
 /// The key of [`Settings`] in the Lance table's configuration.
 pub const SETTINGS_KEY: &str = "memwal.table";
@@ -35,6 +36,11 @@ pub struct Settings {
     pub sequence: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     remember_deletes_ms: Option<u64>,
+    /// By the name of the vector column.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub embedded: BTreeMap<String, Embed>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expiry: Option<Expiry>,
     /// Identifies the current shard count and key. `None` until the first resharding, late key, overwrite or restore.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "era")]
@@ -61,6 +67,8 @@ impl Settings {
             retain_ms: Some(3_600_000),
             sequence: None,
             remember_deletes_ms: None,
+            embedded: BTreeMap::new(),
+            expiry: None,
             sharding_epoch: None,
             awaits_key: definition.awaits_key,
             renaming: None,
@@ -94,7 +102,25 @@ impl Settings {
             Some(FOREVER) => None,
             _ => millis("retain", &definition.retain)?.or(self.retain_ms),
         };
+        let expiry = match &definition.expire {
+            None => self.expiry.clone(),
+            Some(Expire { after, .. }) if after == FOREVER => None,
+            Some(Expire { column, after }) => {
+                let (column, after_ms) = (column.clone(), millis("after", &Some(after.clone()))?);
+                after_ms.map(|after_ms| Expiry { column, after_ms })
+            }
+        };
+        let mut embedded = self.embedded.clone();
+        for column in &definition.columns {
+            match &column.embed {
+                Some(Some(embed)) => drop(embedded.insert(column.name.clone(), embed.clone())),
+                Some(None) => drop(embedded.remove(&column.name)),
+                None => {}
+            }
+        }
         Ok(Self {
+            embedded,
+            expiry,
             sequence: definition.sequence.clone().or(self.sequence.clone()),
             remember_deletes_ms: millis("remember_deletes", &definition.remember_deletes)?
                 .or(self.remember_deletes_ms),
@@ -132,6 +158,8 @@ impl Settings {
             awaits_key: then.awaits_key,
             sequence: then.sequence.clone(),
             indexes: then.indexes.clone(),
+            embedded: then.embedded.clone(),
+            expiry: then.expiry.clone(),
             sharding_epoch: Some(sharding_epoch),
             ..self.clone()
         }
@@ -177,9 +205,26 @@ impl Settings {
         for index in self.indexes.iter_mut().filter(|index| index.is_within(old)) {
             index.column.replace_range(..old.len(), new);
         }
-        if self.sequence.as_deref() == Some(old) {
-            self.sequence = Some(new.into());
+        if let Some(embed) = self.embedded.remove(old) {
+            self.embedded.insert(new.into(), embed);
         }
+        let texts = self.embedded.values_mut().map(|embed| &mut embed.from);
+        let time = self.expiry.as_mut().map(|expiry| &mut expiry.column);
+        for name in texts
+            .chain(time)
+            .chain(&mut self.sequence)
+            .filter(|name| *name == old)
+        {
+            *name = new.into();
+        }
+    }
+
+    /// Removes what depends on a column or a nested field that is dropped.
+    pub fn forget(&mut self, dropped: &str) {
+        self.indexes.retain(|index| !index.is_within(dropped));
+        self.embedded
+            .retain(|name, embed| name != dropped && embed.from != dropped);
+        self.expiry.take_if(|expiry| expiry.column == dropped);
     }
 
     /// The id on the shards' log entries and state files. Those with another id belong to a dropped table
@@ -215,6 +260,16 @@ impl Settings {
             evolve: Some(self.evolve),
             freshness: spell(self.freshness()),
             retain: self.retain().map_or(Some(FOREVER.into()), spell),
+            expire: self.expiry.as_ref().and_then(|expiry| {
+                let (column, after) = (
+                    expiry.column.clone(),
+                    Duration::from_millis(expiry.after_ms),
+                );
+                Some(Expire {
+                    column,
+                    after: spell(after)?,
+                })
+            }),
             ..Definition::default()
         }
     }

@@ -42,10 +42,21 @@ pub fn validate(schema: &Schema, settings: &Settings) -> Result<()> {
     }
     validate_indexes(&settings.indexes, schema)?;
     validate_key(schema, settings)?;
+    validate_roles(schema, settings)
+}
+
+/// Checks the columns to which the settings give a role: the sequence, the expiry and the embedded ones.
+pub fn validate_roles(schema: &Schema, settings: &Settings) -> Result<()> {
+    for (name, embed) in &settings.embedded {
+        embed.check(name, schema)?;
+    }
+    if let Some(expiry) = &settings.expiry {
+        expiry.check(schema)?;
+    }
     validate_sequence(schema, settings)
 }
 
-pub fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
+fn validate_sequence(schema: &Schema, settings: &Settings) -> Result<()> {
     use DataType::*;
     let Some(name) = &settings.sequence else {
         return Ok(());

@@ -175,8 +175,12 @@ class Card {
     const fragments = formatCountOf(status.fragments, "fragment");
     say(this.part(".base small"), `version ${status.version} · ${fragments}`);
     const indexes = this.part(".indexes");
-    indexes.hidden = status.indexes.length === 0;
-    redraw(indexes, status.indexes, () => status.indexes.map(coverage));
+    const embeddings = status.embeddings ?? [];
+    indexes.hidden = status.indexes.length + embeddings.length === 0;
+    redraw(indexes, [status.indexes, embeddings], () => [
+      ...status.indexes.map(coverage),
+      ...embeddings.map(backlog),
+    ]);
     if (definition) this.showLag(status, definition.freshness);
   }
 
@@ -231,6 +235,18 @@ function coverage({ column, type, indexed_rows: indexed, unindexed_rows: unindex
   const item = element("li");
   const kind = element("span", `${type ?? "other"} index`, "muted");
   item.append(element("code", column), kind, bar, element("span", share, "muted share"));
+  return item;
+}
+
+/**
+ * @param {{column: string, waiting_rows: ?number, refused_rows: ?number}} embedding
+ * @returns {HTMLElement}
+ */
+function backlog({ column, waiting_rows: waiting, refused_rows: refused }) {
+  const notes = [waiting === null ? "embedded by the merger" : `${formatCountOf(waiting, "row")} to embed`];
+  if (refused) notes.push(`${formatCount(refused)} refused`);
+  const item = element("li");
+  item.append(element("code", column), element("span", notes.join(", "), "muted"));
   return item;
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use memwal_embed::{Provider, ProviderConfig};
 use memwal_ingest::{Options, Role};
 use memwal_kafka::{Allowed, SourceConfig, Sources};
 use memwal_memory::Accountant;
@@ -62,6 +63,7 @@ struct File {
     tls: tls::TlsFlags,
     cluster: kubernetes::ClusterFlags,
     limits: FileLimits,
+    providers: BTreeMap<String, ProviderConfig>,
     tables: BTreeMap<String, Definition>,
     kafka: Vec<SourceConfig>,
     sources: Allowed,
@@ -88,6 +90,9 @@ impl Config {
         for (name, definition) in file.tables {
             let invalid = |error: &dyn std::error::Error| format!("[tables.{name}]: {error}");
             definition.schema().map_err(|error| invalid(&error))?;
+            options
+                .check_providers(&definition)
+                .map_err(|error| invalid(&error))?;
             let table = name.parse::<TableName>().map_err(|error| invalid(&error))?;
             options.tables.insert(table, definition);
         }
@@ -178,6 +183,11 @@ impl File {
             return Err("`write_interval` must be at most 10s".into());
         }
         options.gc_grace = flags.gc_grace.or(grace).unwrap_or(options.gc_grace);
+        for (name, config) in &self.providers {
+            let provider = provider(config.clone())
+                .map_err(|problem| format!("[providers.{name}]: {problem}"))?;
+            options.providers.insert(name.clone(), provider.into());
+        }
         Ok(options)
     }
 }
@@ -196,6 +206,16 @@ pub(crate) fn parse_toml<T: DeserializeOwned>(
         let problem = with_suggestion(&without_value(error.message()));
         format!("{name}, line {line}: {problem}")
     })
+}
+
+fn provider(mut config: ProviderConfig) -> Result<Provider, String> {
+    config.url = memwal_kafka::expand_variables(&config.url)?;
+    config.api_key = config
+        .api_key
+        .as_deref()
+        .map(memwal_kafka::expand_variables)
+        .transpose()?;
+    Provider::new(config)
 }
 
 pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Duration>, String> {

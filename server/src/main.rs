@@ -87,6 +87,9 @@ fn run(command: Command) -> Result<(), Failure> {
             Command::Replay { source, report } => {
                 report.post(&["sources", &source, "replay"]).await
             }
+            Command::Purge { table, report } => {
+                report.post(&["tables", table.as_str(), "purge"]).await
+            }
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "memwal", &mut script);

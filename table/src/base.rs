@@ -202,7 +202,11 @@ impl Base {
         let mut definition = self.settings.definition();
         definition.stable_row_ids = Some(self.has_stable_row_ids());
         definition.mem_wal_index = Some(self.has_mem_wal_index());
-        definition.with_columns(self.layout.columns())
+        definition = definition.with_columns(self.layout.columns());
+        for column in &mut definition.columns {
+            column.embed = self.settings.embedded.get(&column.name).cloned().map(Some);
+        }
+        definition
     }
 }
 

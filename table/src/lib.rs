@@ -18,7 +18,9 @@ mod commit;
 mod conform;
 mod dataset;
 pub mod ddl;
+mod embedded;
 mod error;
+mod expiry;
 mod fingerprint;
 mod fragment;
 pub mod fsck;
@@ -47,8 +49,10 @@ pub use commit::lock::{fence_former_owner, resolve_indeterminate_commit};
 pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
 pub use conform::{conform, conform_array, conform_column};
 pub use dataset::manifests;
+pub use embedded::EmbeddedColumn;
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
+pub use fragment::cells_id::CellsId;
 pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
@@ -66,7 +70,7 @@ pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, Probe};
 pub use lance_text::{dotted_name, field_path, schema_as_json, type_from_json};
 pub use layout::{Layout, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
-pub use refs::{Refs, VersionRef};
+pub use refs::{Refs, VersionRef, root_version};
 pub use shard::{
     DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,
     ShardManifest, StateDir, StateFile,

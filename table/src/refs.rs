@@ -2,7 +2,7 @@
 //!
 //! A branch is a Lance dataset of its own, with no log and no key.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -159,4 +159,52 @@ impl Refs {
         })
         .await
     }
+}
+
+impl Refs {
+    /// The tags and branches that keep a data file or an index which the latest version no longer has, each
+    /// as words for a message.
+    pub async fn keeping_old_files(&self) -> Result<Vec<String>> {
+        let latest = self.table.refresh().await?;
+        let tags = self
+            .tags()
+            .await?
+            .into_iter()
+            .filter(|(_, tag)| tag.branch.is_none());
+        let mut versions: Vec<_> = tags
+            .map(|(name, tag)| (format!("tag `{name}`"), tag.version))
+            .collect();
+        for (name, branch) in self.branches().await? {
+            versions.push((format!("branch `{name}`"), root_version(&branch)));
+        }
+        let (current, mut keeping) = (files_with_rows(&latest), Vec::new());
+        for (name, version) in versions {
+            let then = self.table.checkout(version).await?;
+            if then.is_none_or(|then| !files_with_rows(&then).is_subset(&current)) {
+                keeping.push(name);
+            }
+        }
+        keeping.sort();
+        Ok(keeping)
+    }
+}
+
+/// The version of the table from which a branch, or its first ancestor, starts.
+pub fn root_version(branch: &BranchContents) -> u64 {
+    match branch.identifier.version_mapping.first() {
+        Some((version, _)) if *version > 0 => *version,
+        _ => branch.parent_version,
+    }
+}
+
+fn files_with_rows(base: &Base) -> HashSet<String> {
+    let data = base
+        .dataset()
+        .fragments()
+        .iter()
+        .flat_map(|fragment| fragment.referenced_lance_files());
+    let indexes = base
+        .index_segments()
+        .map(|segment| segment.uuid.to_string());
+    data.map(|file| file.path.clone()).chain(indexes).collect()
 }

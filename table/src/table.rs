@@ -18,6 +18,7 @@ use crate::ddl::create::is_managed;
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{check_not_overwritten, drop, is_being_dropped, upgrade};
 use crate::error::guard;
+use crate::expiry::FragmentTimes;
 use crate::history::History;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, newer_lance};
@@ -31,6 +32,7 @@ pub struct Table {
     shards: Vec<Arc<Shard>>,
     base: watch::Sender<Arc<Base>>,
     pub(crate) history: History,
+    pub(crate) fragment_times: FragmentTimes,
     commits: Commits,
     opened_at: SystemTime,
     may_have_orphans: AtomicBool,
@@ -110,6 +112,7 @@ impl Table {
                 shards: shards.into_iter().map(Arc::new).collect(),
                 base: watch::Sender::new(base.into()),
                 history: History::default(),
+                fragment_times: FragmentTimes::default(),
                 commits: Commits::default(),
                 opened_at: SystemTime::now(),
                 may_have_orphans: AtomicBool::new(true),
@@ -139,6 +142,12 @@ impl Table {
     /// The latest version that this process has seen.
     pub fn base(&self) -> Arc<Base> {
         self.base.borrow().clone()
+    }
+
+    /// Returns once this process has seen a version after `known`.
+    pub async fn changed_after(&self, known: u64) {
+        let mut latest = self.base.subscribe();
+        drop(latest.wait_for(|base| base.version() > known).await);
     }
 
     /// The latest version in storage. The table stops if that shows it dropped, damaged, in another

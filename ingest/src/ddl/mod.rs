@@ -39,6 +39,7 @@ impl Ddl {
         name: &TableName,
         definition: &Definition,
     ) -> Result<(Arc<LiveTable>, bool)> {
+        self.catalog.options().check_providers(definition)?;
         ddl::check_index_columns(self.catalog.storage(), name, definition).await?;
         self.apply(name, definition).await
     }

@@ -11,6 +11,7 @@ use memwal_wal::{EncodedEntry, Entry, Epoch};
 use super::materialize::{self, Fate};
 use super::resolve::is_partial;
 use super::state::{PendingDelta, ShardState, StateDelta};
+use super::vectors::follow_texts;
 use super::{Applied, Origin, Outcome, Write, WriterContext};
 use crate::dedup::idempotency::DuplicateCheck;
 use crate::dedup::offsets::RowSource;
@@ -65,6 +66,7 @@ impl Group {
             row_counts,
             ..
         } = admitted;
+        follow_texts(&shared.reader, &base, &mut contents.batches).await?;
         for (write, rows) in writes.into_iter().zip(row_counts) {
             if rows > 0 {
                 contents.memory.absorb(write.memory);

@@ -14,6 +14,7 @@ mod materialize;
 mod recovery;
 pub(crate) mod resolve;
 mod state;
+mod vectors;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -66,12 +66,15 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
 }
 
 fn candidates(base: &Base) -> Vec<Candidate> {
+    let columns: HashSet<_> = base.dataset().schema().field_ids().into_iter().collect();
     let candidate = |fragment: &Fragment| {
+        let mut stored = fragment.files.iter().flat_map(|file| file.fields.iter());
         Some(Candidate {
             id: fragment.id,
             live_rows: fragment.num_rows()?,
             physical_rows: fragment.physical_rows?,
             file_bytes: file_bytes(fragment),
+            has_dead_cells: !fragment.overlays.is_empty() || stored.any(|id| !columns.contains(id)),
             coverage: coverage(base, fragment),
         })
     };

@@ -12,12 +12,15 @@ pub(super) struct Candidate {
     pub(super) live_rows: usize,
     pub(super) physical_rows: usize,
     pub(super) file_bytes: u64,
+    /// Whether its files have cells that were overwritten, or whose column was dropped.
+    pub(super) has_dead_cells: bool,
     /// Which index segments cover it. A segment must cover all of a group or none of it.
     pub(super) coverage: Vec<bool>,
 }
 
 struct Policy {
     max_deleted_share: f64,
+    keeps_dead_cells: bool,
     /// A group of small fragments is at least this many times its largest member, so a row is
     /// rewritten only as often as its fragment can grow by that factor.
     growth: f64,
@@ -31,6 +34,7 @@ impl Policy {
         match effort {
             Effort::Routine => Self {
                 max_deleted_share: 0.2,
+                keeps_dead_cells: true,
                 growth: 3.9,
                 least_bytes: (1 << 20) as f64,
                 max_bytes,
@@ -43,7 +47,12 @@ impl Policy {
                 max_deleted_share: 0.01,
                 growth: 1.9,
                 least_bytes: (16 << 20) as f64,
-                max_bytes,
+                ..Self::of(Effort::Routine, max_bytes)
+            },
+            Effort::Purge => Self {
+                max_deleted_share: 0.0,
+                keeps_dead_cells: false,
+                ..Self::of(Effort::Routine, max_bytes)
             },
         }
     }
@@ -78,6 +87,7 @@ pub(super) fn groups(candidates: &[Candidate], effort: Effort, max_bytes: u64) -
 
 fn is_dirty(candidate: &Candidate, policy: &Policy) -> bool {
     1.0 - candidate.live_share() > policy.max_deleted_share
+        || (candidate.has_dead_cells && !policy.keeps_dead_cells)
 }
 
 /// The fragments with too many deleted rows, and as many of the small ones as are worth joining.
@@ -140,6 +150,7 @@ mod tests {
             live_rows: rows,
             physical_rows: rows,
             file_bytes: rows as u64 * row_bytes,
+            has_dead_cells: false,
             coverage: Vec::new(),
         }
     }

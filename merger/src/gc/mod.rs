@@ -6,4 +6,4 @@ mod versions;
 
 pub(crate) use orphans::Sweeper;
 pub(crate) use shards::ShardCollector;
-pub(crate) use versions::Expiry;
+pub(crate) use versions::{Retention, delete_versions_before};

@@ -1,21 +1,21 @@
 //! Old versions of the base table. Lance deletes them, with the files that only they name, and deletes
 //! files that no version names once they are seven days old.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
 
 use lance::dataset::cleanup::CleanupPolicy;
-use memwal_table::{Error, Result, Table, manifests};
+use memwal_table::{Base, Error, Result, Table, manifests, root_version};
 use object_store::ObjectMeta;
 
 use crate::Effort;
 
 #[derive(Default)]
-pub(crate) struct Expiry {
+pub(crate) struct Retention {
     began_at: Option<Instant>,
 }
 
-impl Expiry {
+impl Retention {
     /// Lance reads every version to delete any. With a pause of a tenth of `retain` between rounds, each
     /// is read about ten times in its life, however long that is.
     pub(crate) async fn run(
@@ -47,18 +47,41 @@ async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
     };
     let last_old = versions.iter().rfind(|(_, manifest)| is_old(manifest));
     let last_old = last_old.map_or(0, |(version, _)| *version);
+    delete_older(table, &base, &versions, last_old)
+        .await
+        .map(drop)
+}
+
+/// Deletes the versions before `first` that no tag or branch keeps. False if some stay because they are in use.
+pub(crate) async fn delete_versions_before(table: &Table, first: u64) -> Result<bool> {
+    let base = table.refresh().await?;
+    delete_older(
+        table,
+        &base,
+        &manifests(table.storage(), table.dir()).await?,
+        first,
+    )
+    .await
+}
+
+async fn delete_older(
+    table: &Table,
+    base: &Base,
+    versions: &BTreeMap<u64, ObjectMeta>,
+    first: u64,
+) -> Result<bool> {
     // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
     let _no_checkout = table.lock_for_expiry().await;
     let first_kept = table
         .in_use()
         .iter()
         .map(|held| held.version())
-        .fold(last_old, u64::min);
+        .fold(first, u64::min);
 
     let older = versions.range(..first_kept);
     let mut expired: HashSet<_> = older.map(|(version, _)| *version).collect();
     if expired.is_empty() {
-        return Ok(());
+        return Ok(first_kept == first);
     }
     let tags = base.dataset().tags().list().await?;
     for tag in tags.values().filter(|tag| tag.branch.is_none()) {
@@ -67,10 +90,7 @@ async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
     // Lance knows a branch's files by the table's URI, and we open it under another. So the
     // version that a branch starts from stays, and keeps them.
     for (name, branch) in base.dataset().list_branches().await? {
-        let root = match branch.identifier.version_mapping.first() {
-            Some((version, _)) if *version > 0 => *version,
-            _ => branch.parent_version,
-        };
+        let root = root_version(&branch);
         if !versions.contains_key(&root) {
             return Err(Error::Conflict(format!(
                 "branch `{name}` starts from version {root}, which is gone, so old versions must be deleted with Lance itself"
@@ -79,7 +99,7 @@ async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
         expired.remove(&root);
     }
     if expired.is_empty() {
-        return Ok(());
+        return Ok(first_kept == first);
     }
     let policy = CleanupPolicy {
         versions: Some(expired),
@@ -87,5 +107,5 @@ async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
         ..CleanupPolicy::default()
     };
     base.dataset().cleanup_with_policy(policy).await?;
-    Ok(())
+    Ok(first_kept == first)
 }

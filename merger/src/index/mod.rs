@@ -14,6 +14,7 @@ use memwal_table::{
     Base, Error, Job, Result, StoredIndex, Table, VectorParams, field_path, lance_params,
     segment_covers,
 };
+use uuid::Uuid;
 
 use crate::Effort;
 use crate::slots::Slots;
@@ -26,6 +27,8 @@ enum Step {
     Drop,
     /// With the number of partitions, if it is a vector index.
     Build(IndexDefinition, usize),
+    /// Builds a scalar index again with the parameters that it has stored.
+    Rebuild(Uuid, String),
     /// With the number of rows that it reads.
     CatchUp(OptimizeOptions, usize),
 }
@@ -71,7 +74,7 @@ async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots)
     };
     let rows = match step {
         Step::Drop => 0,
-        Step::Build(..) => base.rows(),
+        Step::Build(..) | Step::Rebuild(..) => base.rows(),
         Step::CatchUp(_, rows) => rows,
     };
     let input_bytes = (rows * base.row_bytes()) as u64;
@@ -81,6 +84,9 @@ async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots)
 
 async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Step>> {
     let stored = base.indexes().into_iter().find(|index| index.name == name);
+    if let Some(index) = stored.as_ref().filter(|_| effort == Effort::Purge) {
+        return rebuild_step(base, index).await.map(Some);
+    }
     let Some(wanted) = base.index_definition(name) else {
         return Ok(match stored {
             Some(index) if index.is_unnamed() => Some(Step::Drop),
@@ -98,6 +104,29 @@ async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Ste
         Some(index) => catch_up(base, &index, effort),
         None => Some(Step::Build(wanted.clone(), 0)),
     })
+}
+
+/// Taking a row out of an index leaves its words, values or centroids there. Only a new index has none.
+async fn rebuild_step(base: &Base, index: &StoredIndex<'_>) -> Result<Step> {
+    Ok(
+        match (base.index_definition(index.name), index.segments.last()) {
+            (Some(wanted), _) if wanted.kind.is_vector() => {
+                let training = vector_step(base, wanted, None, Effort::Purge).await?;
+                training.unwrap_or(Step::Drop)
+            }
+            (Some(wanted), _) => Step::Build(wanted.clone(), 0),
+            (None, Some(_)) if index.kind() == Some(IndexKind::Vector) && !index.is_unnamed() => {
+                Step::CatchUp(
+                    OptimizeOptions::retrain().index_names(vec![index.name.into()]),
+                    base.rows(),
+                )
+            }
+            (None, Some(segment)) if !index.is_unnamed() => {
+                Step::Rebuild(segment.uuid, field_path(base, &base.indexed_column(index)))
+            }
+            (None, _) => Step::Drop,
+        },
+    )
 }
 
 async fn vector_step(
@@ -171,11 +200,24 @@ async fn perform(table: &Arc<Table>, base: Arc<Base>, name: &str, step: Step) ->
         match step {
             Step::Drop => Ok(job.dataset().drop_index(name).await?),
             Step::Build(wanted, partitions) => build(&mut job, &wanted, partitions).await,
+            Step::Rebuild(segment, column) => rebuild(&mut job, name, &segment, &column).await,
             Step::CatchUp(options, _) => Ok(job.dataset().optimize_indices(&options).await?),
         }
     };
     let outcome = outcome.await;
     job.finish(outcome).await
+}
+
+async fn rebuild(job: &mut Job, name: &str, segment: &Uuid, column: &str) -> Result<()> {
+    let old = job
+        .dataset()
+        .open_scalar_index(column, segment, &NoOpMetricsCollector)
+        .await?;
+    let (kind, parameters) = (old.index_type(), old.derive_index_params()?);
+    job.dataset()
+        .create_index(&[column], kind, Some(name.into()), &parameters, true)
+        .await?;
+    Ok(())
 }
 
 async fn build(job: &mut Job, wanted: &IndexDefinition, partitions: usize) -> Result<()> {

@@ -85,7 +85,7 @@ pub(super) fn segments_to_fold(
 ) -> Option<usize> {
     let always_folded_rows = match effort {
         Effort::Routine | Effort::Quiet => 1 << 12,
-        Effort::Thorough => 1 << 20,
+        Effort::Thorough | Effort::Purge => 1 << 20,
     };
     let (mut newer_rows, mut count) = (unindexed_rows, 0);
     for (age, rows) in segment_rows.iter().rev().enumerate() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::{DataType, Field};
 use memwal_schema::{FieldPath, IndexKind, Metric, vector_shape};
-use memwal_table::Base;
+use memwal_table::{Base, EmbeddedColumn};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,6 +17,8 @@ pub struct Search {
     pub vector: Option<Vec<f64>>,
     /// Each is searched for on its own. On a column that holds a list of vectors, they are one query.
     pub vectors: Vec<Vec<f64>>,
+    /// In place of `vector`, a text that is embedded with the column's provider.
+    pub query: Option<String>,
     pub text: Option<String>,
     /// In place of `text`, one of Lance's queries: `match`, `phrase`, `boolean`, `boost` or `multi_match`.
     pub text_query: Option<Value>,
@@ -76,6 +78,41 @@ impl Search {
             || (self.has_vector() && is_nested(IndexKind::Vector))
             || (self.text.is_some() && is_nested(IndexKind::Fts));
         reads_base || (needs_lance && !self.fast_search)
+    }
+
+    /// The column that `query` is for: the one that was named, or the only embedded one.
+    pub fn embedded_column(&self, base: &Base) -> Result<EmbeddedColumn> {
+        if self.has_vector() {
+            return Err(invalid("give either `query` or a vector"));
+        }
+        let mut columns = base.embedded_columns();
+        // In a hybrid search, `column` may be meant for the other half.
+        let is_text = |name: &str| {
+            self.has_text()
+                && base
+                    .column(name)
+                    .is_ok_and(|field| IndexKind::Fts.works_on(field))
+        };
+        if let Some(name) = self.column.as_deref().filter(|name| !is_text(name)) {
+            columns.retain(|column| column.name() == name);
+        }
+        match (columns.pop(), columns.is_empty()) {
+            (Some(only), true) => Ok(only),
+            (Some(_), false) => Err(invalid("name the embedded column to search")),
+            (None, _) => Err(invalid(
+                "`query` needs a column with `embed`; to search by words, give `text`",
+            )),
+        }
+    }
+
+    /// Searches `column` for the vector of `query`.
+    pub fn set_embedded_query(&mut self, column: &EmbeddedColumn, vector: &[f32]) {
+        self.vector = Some(vector.iter().copied().map(f64::from).collect());
+        let named = self.column.replace(column.name().into());
+        self.text_column = self
+            .text_column
+            .take()
+            .or(named.filter(|name| name != column.name()));
     }
 
     pub(super) fn output(&self) -> Output {

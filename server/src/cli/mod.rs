@@ -74,6 +74,13 @@ pub(crate) enum Command {
         #[command(flatten)]
         report: Report,
     },
+    /// Erase deleted and replaced rows from every file of a table, with all its old versions
+    #[command(after_help = examples(&["memwal purge customers"]))]
+    Purge {
+        table: TableName,
+        #[command(flatten)]
+        report: Report,
+    },
     /// Verify tables from their files, and change nothing
     #[command(after_help = examples(&["memwal check", "memwal check orders --data s3://bucket/tables"]))]
     Check {

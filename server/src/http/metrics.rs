@@ -26,6 +26,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("memwal_merged_rows_total", "Rows that were merged into the base table."),
     ("memwal_compacted_bytes_total", "Bytes that compactions have written."),
     ("memwal_job_failures_total", "Failed attempts of background jobs."),
+    ("memwal_embedded_rows_total", "Rows that were given a vector."),
+    ("memwal_expired_rows_total", "Rows that were deleted by `expire`."),
     ("memwal_source_records_total", "Kafka records that were applied or set aside."),
     ("memwal_source_dead_letters_total", "Kafka records that became dead letters."),
     ("memwal_source_unavailable_values_total", "Events that kept a value of a row which the table lacks."),
@@ -57,6 +59,8 @@ const GAUGES: &[(&str, &str)] = &[
     ("memwal_table_freshness_seconds", "The table's `freshness`, which is the bound for its lag."),
     ("memwal_table_backlog_bytes", "Size of the MemTables and the unmerged generations."),
     ("memwal_index_unindexed_rows", "Rows of the base table that an index does not cover."),
+    ("memwal_embedding_waiting_rows", "Rows that lack their vector, or have not been looked at yet."),
+    ("memwal_embedding_refused_rows", "Rows whose text the provider refuses."),
     ("memwal_source_running", "1 while the source is reading for all its tables."),
     ("memwal_source_stopped_tables", "Tables of the source that need a decision."),
     ("memwal_source_lag_records", "Records of a partition that are not applied yet."),
@@ -174,6 +178,13 @@ fn table_gauges(name: &str, status: &Status) {
     gauge!("memwal_table_fragments", &[table()]).set(status.fragments as f64);
     gauge!("memwal_table_lag_seconds", &[table()]).set(status.lag_seconds);
     gauge!("memwal_table_backlog_bytes", &[table()]).set(status.backlog_bytes as f64);
+    for embedding in &status.embeddings {
+        let labels = [table(), ("column", embedding.column.clone())];
+        if let Some((waiting, refused)) = embedding.waiting_rows.zip(embedding.refused_rows) {
+            gauge!("memwal_embedding_waiting_rows", &labels).set(waiting as f64);
+            gauge!("memwal_embedding_refused_rows", &labels).set(refused as f64);
+        }
+    }
     for index in &status.indexes {
         let labels = [table(), ("index", index.name.clone())];
         gauge!("memwal_index_unindexed_rows", &labels).set(index.unindexed_rows as f64);

@@ -9,6 +9,7 @@ mod conditional;
 pub(crate) mod connections;
 mod console;
 mod content;
+mod embedding;
 mod error;
 mod extract;
 mod form;

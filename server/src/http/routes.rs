@@ -59,6 +59,8 @@ fn of_tables() -> Vec<Route> {
             .gives(described),
         Route::new(POST, "/tables/{table}/optimize", admin, tables::optimize, "Sync, then run all maintenance")
             .gives(json::<Version>()),
+        Route::new(POST, "/tables/{table}/purge", admin, tables::purge, "Erase deleted and replaced rows from every file, with all old versions")
+            .gives(json::<Version>()),
         Route::new(POST, "/tables/{table}/resume", admin, tables::resume, "Open a stopped table again")
             .gives(described),
     ]

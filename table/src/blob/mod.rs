@@ -8,6 +8,7 @@
 mod nested;
 mod pack;
 mod read;
+mod repack;
 
 use lance_table::feature_flags::{FLAG_MANAGED_BLOBS, MANAGED_BLOBS_META_KEY};
 use lance_table::format::Manifest;
@@ -17,6 +18,7 @@ pub use pack::link_generation_pack;
 pub(crate) use pack::{Pack, PackWriter};
 pub use read::Blob;
 pub(crate) use read::{as_places, load};
+pub use repack::{fragments_to_repack, repack};
 
 /// Without this mark, Lance's cleanup would delete the packs that rows point into.
 pub(crate) fn mark_managed(manifest: &mut Manifest) {

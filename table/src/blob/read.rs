@@ -166,6 +166,19 @@ impl Blob {
         })))
     }
 
+    /// The pack that it lies in, and where, if that pack is the table's own.
+    pub(super) fn into_own_place(self) -> Option<(String, Range<u64>)> {
+        match self.0 {
+            Source::Pack {
+                base_id: None,
+                uri,
+                bytes,
+                ..
+            } if !bytes.is_empty() => Some((uri, bytes)),
+            _ => None,
+        }
+    }
+
     pub fn size(&self) -> u64 {
         match &self.0 {
             Source::Memory(bytes) => bytes.len() as u64,

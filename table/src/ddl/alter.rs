@@ -11,7 +11,7 @@ use lance_file::version::ConcreteFileVersion::{V2_0, V2_1};
 use memwal_schema::{
     Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, contains, extended, is_blob,
     is_lance_json, json_field, map_children, origin, satisfies, type_name, validate,
-    validate_indexes, validate_sequence, wider_column, with_origin,
+    validate_indexes, validate_roles, wider_column, with_origin,
 };
 
 use super::retype::check_retyping;
@@ -112,7 +112,7 @@ fn planned(base: &Base, definition: &Definition) -> Result<(Settings, Schema, Ve
     let (grown, wider) = declared_changes(base.dataset(), base.layout().columns(), definition)?;
     validate_indexes(&settings.indexes, &grown)?;
     check_params(definition.indexes.as_deref().unwrap_or_default(), &grown)?;
-    validate_sequence(&grown, &settings)?;
+    validate_roles(&grown, &settings)?;
     if definition.mem_wal_index.unwrap_or(base.has_mem_wal_index()) {
         mem_wal_index::check_publishable(&grown, &settings.key)?;
     }
@@ -183,9 +183,10 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     if grown.fields() == current.fields() {
         return Ok(None);
     }
-    // A sequence column that is missing may be among the new ones, but does not have to be.
+    // A missing column that has a role may be among the new ones, but does not have to be.
     let mut settings = base.settings().clone();
-    settings.sequence = None;
+    (settings.sequence, settings.expiry) = (None, None);
+    settings.embedded.clear();
     validate(grown, &settings)?;
     let manifest = base.dataset().manifest();
     let mut pairs = current.fields().iter().zip(grown.fields());

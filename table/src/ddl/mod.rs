@@ -1,6 +1,6 @@
 //! Creating, changing and dropping a table.
 
-mod alter;
+pub(crate) mod alter;
 mod computed;
 pub(crate) mod create;
 pub(crate) mod drop;
@@ -11,8 +11,8 @@ mod rename;
 mod reshard;
 pub(crate) mod restore;
 mod retype;
-mod rewrite;
 mod truncate;
+pub(crate) mod rewrite;
 pub(crate) mod upgrade;
 
 pub use alter::{add_fields, alter, columns_to_widen, drop_index};

@@ -129,7 +129,7 @@ fn drop_field(
     };
     check_not_key(base, name)?;
     *columns = path.change(columns, |_| None);
-    settings.indexes.retain(|index| !index.is_within(name));
+    settings.forget(name);
     if path.is_nested() && validate(columns, settings).is_err() {
         return Err(Error::Conflict(format!(
             "`{name}` is the only field of its struct"

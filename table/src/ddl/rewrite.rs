@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::kernels::cmp::distinct;
 use arrow::compute::{interleave_record_batch, nullif};
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::TryStreamExt;
@@ -28,7 +29,8 @@ use crate::{
 
 /// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from [`crate::Layout::nullable`], at
 /// `addresses[n]`. The caller has found the addresses in `base`. The commit records a backfill's
-/// `number`, which must be above [`Base::last_backfill`].
+/// `number`, which must be above [`Base::last_backfill`]. A changed text loses its embedded vector, unless
+/// `values` has one.
 pub fn overwrite_cells<'a>(
     lock: &'a CommitLock<'a>,
     base: &'a Base,
@@ -43,33 +45,40 @@ pub fn overwrite_cells<'a>(
             let rows = by_fragment.entry(address.fragment).or_default();
             rows.insert(address.offset, row);
         }
-        let (columns, mut updated_fragments, mut offsets) =
-            (values.schema(), Vec::new(), HashMap::new());
+        // The vectors that follow a text in `values` are rewritten too, after those columns.
+        let (mut fields, mut texts) = (values.schema().fields().to_vec(), Vec::new());
+        for column in base.embedded_columns() {
+            let position = |name: &str| values.schema_ref().index_of(name);
+            if let (Ok(text), Err(_)) = (position(column.text.name()), position(column.name())) {
+                fields.push(column.vector);
+                texts.push(text);
+            }
+        }
+        let (columns, given) = (
+            SchemaRef::new(Schema::new(fields)),
+            Vec::from_iter(0..values.num_columns()),
+        );
+        let (mut updated_fragments, mut offsets) = (Vec::new(), HashMap::new());
         for (id, rows) in by_fragment {
             let replace = |first: u32, old: RecordBatch| {
                 let mut picks: Vec<_> = (0..old.num_rows()).map(|row| (0, row)).collect();
                 for (offset, row) in rows.range(first..first + old.num_rows() as u32) {
                     picks[(offset - first) as usize] = (1, *row);
                 }
-                Ok(interleave_record_batch(&[&old, values], &picks)?)
+                let mut new = interleave_record_batch(&[&old.project(&given)?, values], &picks)?
+                    .columns()
+                    .to_vec();
+                for (vectors, text) in old.columns()[given.len()..].iter().zip(&texts) {
+                    new.push(nullif(vectors, &distinct(old.column(*text), &new[*text])?)?);
+                }
+                Ok(RecordBatch::try_new(columns.clone(), new)?)
             };
             let fragment = planned_fragment(base, id)?;
             updated_fragments.push(rewrite(table, &fragment, &columns, &columns, replace).await?);
             offsets.insert(id, rows.into_keys().collect());
         }
-        let ids = to_lance(&columns)?.field_ids();
-        let operation = Operation::Update {
-            removed_fragment_ids: Vec::new(),
-            updated_fragments,
-            new_fragments: Vec::new(),
-            // Indexes on these lose the rewritten fragments, and all others keep them.
-            fields_modified: ids.into_iter().map(|id| id as u32).collect(),
-            compacted_sstables: Vec::new(),
-            fields_for_preserving_frag_bitmap: Vec::new(),
-            update_mode: Some(UpdateMode::RewriteColumns),
-            inserted_rows_filter: None,
-            updated_fragment_offsets: Some(UpdatedFragmentOffsets(offsets)),
-        };
+        let operation =
+            column_update(&columns, updated_fragments, UpdatedFragmentOffsets(offsets))?;
         let mut progress = base.progress().clone();
         if let Some(number) = number {
             progress.add_backfill(number);
@@ -81,6 +90,27 @@ pub fn overwrite_cells<'a>(
     Box::pin(async { overwrite.await.inspect_err(|_| table.suspect_orphans()) })
 }
 
+/// The operation that commits fragments whose `columns` were rewritten, with changes at these offsets.
+pub(crate) fn column_update(
+    columns: &Schema,
+    updated_fragments: Vec<Fragment>,
+    changed: UpdatedFragmentOffsets,
+) -> Result<Operation> {
+    let ids = to_lance(columns)?.field_ids();
+    Ok(Operation::Update {
+        removed_fragment_ids: Vec::new(),
+        updated_fragments,
+        new_fragments: Vec::new(),
+        // Indexes on these lose the rewritten fragments, and all others keep them.
+        fields_modified: ids.into_iter().map(|id| id as u32).collect(),
+        compacted_sstables: Vec::new(),
+        fields_for_preserving_frag_bitmap: Vec::new(),
+        update_mode: Some(UpdateMode::RewriteColumns),
+        inserted_rows_filter: None,
+        updated_fragment_offsets: Some(changed),
+    })
+}
+
 /// `change` gets the columns `old` a batch at a time, with the offset of the first row.
 pub(super) async fn rewrite(
     table: &Table,
@@ -90,7 +120,6 @@ pub(super) async fn rewrite(
     change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
 ) -> Result<Fragment> {
     let (schema, deleted) = (to_lance(new)?, deleted_rows(fragment).await?);
-    let ids = to_lance(old)?.field_ids();
     let name = new_data_file_name(fragment.dataset().version_id());
     let mut writer = FragmentWriter::create(fragment.dataset(), table.dir(), name, schema).await?;
     let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
@@ -109,7 +138,16 @@ pub(super) async fn rewrite(
         writer.write(&change(first, rows)?).await?;
         first = end;
     }
-    let mut updated = fragment.metadata().clone();
+    with_new_file(fragment, old, writer).await
+}
+
+/// The fragment, with the file of `writer` in place of its columns `old`.
+pub(crate) async fn with_new_file(
+    fragment: &FileFragment,
+    old: &Schema,
+    writer: FragmentWriter,
+) -> Result<Fragment> {
+    let (ids, mut updated) = (to_lance(old)?.field_ids(), fragment.metadata().clone());
     for file in &mut updated.files {
         let tombstone_old = |id: &i32| match ids.contains(id) {
             true => TOMBSTONE_FIELD_ID,

@@ -102,7 +102,7 @@ impl Base {
         segments.filter(|segment| !is_system_index(segment))
     }
 
-    fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
+    pub fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
         let schema = self.dataset().schema();
         let id = index
             .segments

@@ -45,18 +45,42 @@ impl TableReader {
                 (Snapshot::of_base(base), found)
             }
         };
-        let locations = found.into_iter().filter_map(Found::location).collect();
-        Ok((snapshot, locations))
+        let found = self.found_rows(snapshot, found).await?;
+        Ok((
+            found.snapshot,
+            found.locations.into_iter().flatten().collect(),
+        ))
     }
 
     /// Finds the newest acknowledged row of each key. The batch has the key's columns.
     pub async fn find(&self, keys: &RecordBatch) -> Result<FoundRows<'_>> {
         let (snapshot, found) = self.locate(keys).await?;
-        Ok(FoundRows {
+        self.found_rows(snapshot, found).await
+    }
+
+    /// Like [`Self::find`], in the base table alone.
+    pub(crate) async fn find_merged(&self, batch: &RecordBatch) -> Result<FoundRows<'_>> {
+        let (keys, mut found) = (
+            Keys::new(batch.columns())?,
+            vec![Found::Unknown; batch.num_rows()],
+        );
+        for _ in 0..MAX_ATTEMPTS {
+            let base = self.table.base();
+            if let Some(hits) = self.key_index.find(&base, &unknown(&keys, &found)).await? {
+                note_hits(hits, &mut found);
+                return self.found_rows(Snapshot::of_base(base), found).await;
+            }
+        }
+        Err(keeps_changing())
+    }
+
+    async fn found_rows(&self, snapshot: Snapshot, found: Vec<Found>) -> Result<FoundRows<'_>> {
+        let found = FoundRows {
             reader: self,
             snapshot,
             locations: found.into_iter().map(Found::location).collect(),
-        })
+        };
+        found.without_expired().await
     }
 
     /// The snapshot is good only for fetching: it has no masks.

@@ -5,6 +5,7 @@
 //! row that a newer one replaces, before any filter or top-k can see it.
 
 mod error;
+mod expired;
 mod follow;
 mod found;
 mod layer;
@@ -44,7 +45,7 @@ const FILES_AT_ONCE: usize = 8;
 #[derive(Debug)]
 pub struct Snapshot {
     pub base: Arc<Base>,
-    /// The addresses of the base table's rows that a layer replaces or deletes.
+    /// The addresses of the base table's rows that a layer replaces or deletes, or that have expired.
     pub masked: RoaringTreemap,
     pub layers: Vec<MaskedLayer>,
 }
@@ -126,7 +127,7 @@ impl Columns {
 impl TableReader {
     pub async fn snapshot(&self, at: At) -> Result<Snapshot> {
         if let Some(base) = self.versions().past(at).await? {
-            return Ok(Snapshot::of_base(base));
+            return self.mask_expired(Snapshot::of_base(base)).await;
         }
         self.refresh().await?;
         // Under this lock, each read's levels are at least as new as those of the masks it finds.
@@ -148,7 +149,8 @@ impl TableReader {
                 }
             }
             *cached = masks;
-            return Ok(snapshot);
+            drop(cached);
+            return self.mask_expired(snapshot).await;
         }
         Err(keeps_changing())
     }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::{join_all, try_join_all};
 use memwal_decode::{Target, Widening};
-use memwal_merger::{Maintainer, optimize_elsewhere};
+use memwal_merger::{Maintainer, Request, request_elsewhere};
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::snapshot::TableReader;
@@ -75,13 +75,13 @@ impl LiveTable {
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self) -> memwal_table::Result<u64> {
         self.sync().await?;
-        self.maintain().await
+        self.maintain(Request::Optimize).await
     }
 
-    pub(crate) async fn maintain(&self) -> memwal_table::Result<u64> {
+    pub(crate) async fn maintain(&self, request: Request) -> memwal_table::Result<u64> {
         match &self.maintainer {
-            Some(maintainer) => maintainer.optimize().await?,
-            None => optimize_elsewhere(self.table()).await?,
+            Some(maintainer) => maintainer.request(request).await?,
+            None => request_elsewhere(self.table(), request).await?,
         }
         Ok(self.base().version())
     }

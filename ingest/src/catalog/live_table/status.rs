@@ -1,5 +1,6 @@
 //! A table's status: where its rows are, its lag and its last error.
 
+use memwal_merger::EmbeddingStatus;
 use memwal_table::IndexStatus;
 use serde::Serialize;
 
@@ -23,6 +24,8 @@ pub struct Status {
     /// What the MemTables and the unmerged generations hold.
     pub backlog_bytes: u64,
     pub indexes: Vec<IndexStatus>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub embeddings: Vec<EmbeddingStatus>,
     pub last_error: Option<String>,
 }
 
@@ -64,12 +67,27 @@ impl LiveTable {
                 status.backlog_bytes += unmerged.memory_bytes;
             }
         }
+        let unmerged_rows = status.memtable_rows as u64 + status.generation_rows;
+        for column in base.embedded_columns() {
+            let mut embedding = match &self.maintainer {
+                Some(maintainer) => maintainer.embedding_status(&column),
+                None => EmbeddingStatus::unknown(&column),
+            };
+            embedding.waiting_rows = embedding.waiting_rows.map(|rows| rows + unmerged_rows);
+            status.embeddings.push(embedding);
+        }
         let error = stopped
             .or_else(|| self.writers().find_map(ShardWriter::flush_error))
             .or_else(|| self.shared.merger.last_error());
         status.last_error = error
             .map(|error| error.to_string())
-            .or_else(|| self.maintainer.as_ref()?.last_error());
+            .or_else(|| self.maintainer.as_ref()?.last_error())
+            .or_else(|| {
+                status
+                    .embeddings
+                    .iter()
+                    .find_map(|embedding| embedding.last_error.clone())
+            });
         status
     }
 }

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::cli::terminal::printable;
+use crate::http::embedding::embed_query;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
 use crate::http::{App, AppState};
@@ -191,10 +192,14 @@ pub(in crate::http) async fn search(
     name: Name,
     accepted: Accepted,
     parts: Parts,
-    Document(search): Document<Search>,
+    Document(mut search): Document<Search>,
 ) -> Result<Response> {
     name.on_table(async |table| {
         let mut at = parameters::<When>(&parts)?.at()?;
+        if let Some(query) = search.query.take() {
+            let base = app.base_at(&table, at.clone()).await?;
+            embed_query(&app, &base, &mut search, &query).await?;
+        }
         if search.needs_version(&*app.base(&table).await?) {
             at = app.as_version(&table, at).await?;
         }

@@ -207,6 +207,11 @@ pub(in crate::http) async fn optimize(State(app): AppState, name: Name) -> Resul
         .await
 }
 
+pub(in crate::http) async fn purge(State(app): AppState, name: Name) -> Result<Json<Version>> {
+    name.on_table(async |name| Ok(version(app.engine.purge(&name).await?)))
+        .await
+}
+
 pub(in crate::http) async fn resume(State(app): AppState, name: Name) -> Result<Json<Description>> {
     name.on_table(async |name| {
         let table = app.engine.ddl().accept_restore(&name).await?;

@@ -1,0 +1,39 @@
+//! The step of a group that gives each row its embedded vectors: the stored ones if its texts have not
+//! changed, and otherwise nulls for the embedding job to fill.
+
+use arrow::array::{RecordBatch, new_null_array};
+use memwal_table::snapshot::TableReader;
+use memwal_table::{Base, Result, conform};
+
+/// `batches` hold whole rows, or only deletes.
+pub(super) async fn follow_texts(
+    reader: &TableReader,
+    base: &Base,
+    batches: &mut [RecordBatch],
+) -> Result<()> {
+    let (layout, columns) = (base.layout(), base.embedded_columns());
+    if columns.is_empty() {
+        return Ok(());
+    }
+    for batch in batches {
+        let rows = layout.to_stored_or_slim(batch)?;
+        let mut cells = rows.columns().to_vec();
+        for column in &columns {
+            let position = |name: &str| rows.schema_ref().index_of(name).ok();
+            let Some((text, vector)) = position(column.text.name()).zip(position(column.name()))
+            else {
+                continue;
+            };
+            cells[vector] = match layout.is_keyed() {
+                true => {
+                    reader
+                        .known_vectors(column, &conform(&rows, layout.key())?, &cells[text])
+                        .await?
+                }
+                false => new_null_array(column.vector.data_type(), rows.num_rows()),
+            };
+        }
+        *batch = RecordBatch::try_new(rows.schema(), cells)?;
+    }
+    Ok(())
+}

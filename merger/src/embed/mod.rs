@@ -1,0 +1,200 @@
+//! Fills embedded columns: finds the base table's rows that have a text and no vector, asks the provider, and
+//! stores its answers. All that it knows is in the table, so it goes on after a crash, and on any node.
+//!
+//! `progress` keeps track of the fragments, `scan` reads their texts, `ask` calls the provider, and `store` commits.
+
+mod ask;
+mod progress;
+mod scan;
+mod store;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt};
+use memwal_embed::{Provider, Providers};
+use memwal_memory::Pool;
+use memwal_storage::Backoff;
+use memwal_table::{EmbeddedColumn, Error, Result, Table};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::count_failure;
+use ask::Asker;
+use progress::Progress;
+use store::Store;
+
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(30);
+/// The vectors that wait for a commit, those behind them, and the recent answers each take up to this much.
+const MAX_BUFFER_BYTES: usize = 32 << 20;
+const BUFFERS: usize = 3;
+
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
+pub struct EmbeddingStatus {
+    pub column: String,
+    /// The model whose vectors the column holds.
+    pub model: Option<String>,
+    /// The rows that lack a vector, or have not been looked at yet. Only the node that merges the table knows.
+    pub waiting_rows: Option<u64>,
+    /// The rows whose text the provider refuses. They keep a null.
+    pub refused_rows: Option<u64>,
+    pub last_error: Option<String>,
+}
+
+/// The embedding of one table.
+#[derive(Debug)]
+pub(crate) struct Embedder {
+    table: Arc<Table>,
+    providers: Providers,
+    memory: Pool,
+    /// Held by compactions and index builds, which a commit of vectors would spoil.
+    rewriting: Arc<tokio::sync::Mutex<()>>,
+    /// By column.
+    progress: Mutex<BTreeMap<String, Arc<Progress>>>,
+}
+
+impl Embedder {
+    pub(crate) fn new(
+        table: Arc<Table>,
+        providers: Providers,
+        memory: Pool,
+        rewriting: Arc<tokio::sync::Mutex<()>>,
+    ) -> Self {
+        Self {
+            table,
+            providers,
+            memory,
+            rewriting,
+            progress: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn status(&self, column: &EmbeddedColumn) -> EmbeddingStatus {
+        let progress = self
+            .progress
+            .lock()
+            .get(column.name())
+            .cloned()
+            .unwrap_or_default();
+        progress.status(&self.table.base(), column)
+    }
+
+    /// Never returns.
+    pub(crate) async fn run(&self) {
+        loop {
+            let columns = self.table.base().embedded_columns();
+            self.progress
+                .lock()
+                .retain(|name, _| columns.iter().any(|column| column.name() == name));
+            join_all(
+                columns
+                    .iter()
+                    .map(|column| self.keep_filled(column, &columns)),
+            )
+            .await;
+            self.columns_changed(&columns).await;
+        }
+    }
+
+    async fn columns_changed(&self, known: &[EmbeddedColumn]) {
+        loop {
+            let base = self.table.base();
+            let (version, is_same) = (base.version(), base.embedded_columns() == known);
+            drop(base);
+            if !is_same {
+                return;
+            }
+            self.table.changed_after(version).await;
+        }
+    }
+
+    /// Returns once the table's embedded columns are no longer `all`.
+    async fn keep_filled(&self, column: &EmbeddedColumn, all: &[EmbeddedColumn]) {
+        let progress = self
+            .progress
+            .lock()
+            .entry(column.name().into())
+            .or_default()
+            .clone();
+        let (mut backoff, mut asker) = (Backoff::up_to(MAX_RETRY_WAIT), None);
+        while self.table.base().embedded_columns() == all {
+            let version = self.table.base().version();
+            match Box::pin(self.round(column, all, &progress, &mut asker)).await {
+                Ok(()) | Err(Error::CommitLost) => {
+                    progress.set_failure(None);
+                    backoff.reset();
+                    self.table.changed_after(version).await;
+                }
+                Err(error) => {
+                    count_failure(&self.table, "embedding", &error);
+                    progress.set_failure(Some(error.to_string()));
+                    tokio::select! { () = sleep(backoff.failed()) => {} () = self.columns_changed(all) => {} }
+                }
+            }
+        }
+    }
+
+    /// Works until no fragment is left that it has not been through. Calls go on while it commits.
+    async fn round(
+        &self,
+        column: &EmbeddedColumn,
+        all: &[EmbeddedColumn],
+        progress: &Progress,
+        asker: &mut Option<Arc<Asker>>,
+    ) -> Result<()> {
+        let (table, provider) = (&*self.table, self.provider_of(column)?);
+        if !column.is_claimed_for(provider.model()) {
+            return column.claim_for(table, provider.model()).await;
+        }
+        if !progress.has_work(&table.base(), column) {
+            return Ok(());
+        }
+        let buffer_bytes = (self.memory.ceiling_bytes() / 4 / BUFFERS).min(MAX_BUFFER_BYTES);
+        let _charge = self.memory.charge(buffer_bytes * BUFFERS);
+        let asker =
+            asker.get_or_insert_with(|| Asker::new(provider.clone(), column, buffer_bytes).into());
+        let batch_bytes = provider.batch_size() * column.dimensions() * size_of::<f32>();
+        let (sender, answers) = mpsc::channel((buffer_bytes / batch_bytes.max(1)).max(1));
+
+        let asking = async {
+            // As tasks, so that the next call begins while an answer is parsed or stored.
+            let call = |texts| {
+                let task = AbortOnDropHandle::new(tokio::spawn(asker.clone().ask(texts)));
+                async {
+                    task.await
+                        .map_err(|crash| Error::Storage(crash.to_string().into()))?
+                }
+            };
+            let batches = scan::batches(table, column, all, progress, provider.batch_size());
+            let mut calls = batches
+                .map_ok(call)
+                .try_buffer_unordered(2 * provider.concurrency())
+                .boxed();
+            let sender = sender;
+            while let Some(answer) = calls.try_next().await? {
+                progress.set_failure(None);
+                if sender.send(answer).await.is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let store = Store::new(table, column, progress, &self.rewriting, buffer_bytes);
+        let (asked, stored) = tokio::join!(asking, store.run(answers));
+        stored.and(asked)
+    }
+
+    fn provider_of(&self, column: &EmbeddedColumn) -> Result<&Arc<Provider>> {
+        let (name, provider) = (column.name(), &column.provider);
+        self.providers.get(provider).ok_or_else(|| {
+            Error::Conflict(format!(
+                "column `{name}` needs `[providers.{provider}]` in this server's config file"
+            ))
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! How far each fragment of one embedded column is filled. There is no I/O here.
+
+use std::collections::{HashMap, HashSet};
+
+use lance_table::format::Fragment;
+use memwal_table::{Base, CellsId, EmbeddedColumn};
+use parking_lot::Mutex;
+
+use super::EmbeddingStatus;
+
+#[derive(Debug, Default)]
+pub(super) struct Progress {
+    /// By id, for the fragments that have been scanned.
+    fragments: Mutex<HashMap<u64, Counts>>,
+    failure: Mutex<Option<String>>,
+}
+
+#[derive(Debug)]
+struct Counts {
+    /// The counts hold only while the fragment has these texts and vectors.
+    cells: [CellsId; 2],
+    waiting: u64,
+    refused: u64,
+}
+
+fn cells_of(fragment: &Fragment, column: &EmbeddedColumn) -> [CellsId; 2] {
+    [&column.text, &column.vector].map(|field| CellsId::of(fragment, field))
+}
+
+impl Progress {
+    /// The numbers of waiting and refused rows. All rows of a fragment that is not scanned count as waiting.
+    fn counts(&self, fragment: &Fragment, column: &EmbeddedColumn) -> (u64, u64) {
+        match self.fragments.lock().get(&fragment.id) {
+            Some(counts) if counts.cells == cells_of(fragment, column) => {
+                (counts.waiting, counts.refused)
+            }
+            _ => (fragment.num_rows().unwrap_or(1) as u64, 0),
+        }
+    }
+
+    pub(super) fn has_work(&self, base: &Base, column: &EmbeddedColumn) -> bool {
+        self.next(base, column, &HashSet::new()).is_some()
+    }
+
+    /// The newest fragment that has waiting rows and is not among `taken`, so that a backlog does not delay new rows.
+    pub(super) fn next(
+        &self,
+        base: &Base,
+        column: &EmbeddedColumn,
+        taken: &HashSet<u64>,
+    ) -> Option<u64> {
+        let fragments = base.dataset().fragments();
+        let present: HashSet<_> = fragments.iter().map(|fragment| fragment.id).collect();
+        self.fragments.lock().retain(|id, _| present.contains(id));
+        let is_due = |fragment: &&Fragment| {
+            !taken.contains(&fragment.id) && self.counts(fragment, column).0 > 0
+        };
+        fragments
+            .iter()
+            .rev()
+            .find(is_due)
+            .map(|fragment| fragment.id)
+    }
+
+    pub(super) fn note_scan(&self, fragment: &Fragment, column: &EmbeddedColumn, waiting: u64) {
+        let cells = cells_of(fragment, column);
+        self.fragments.lock().insert(
+            fragment.id,
+            Counts {
+                cells,
+                waiting,
+                refused: 0,
+            },
+        );
+    }
+
+    /// Notes rows that will get no vector: `refused` ones, and `empty` ones that have no text.
+    pub(super) fn note_skipped(&self, fragment: u64, refused: u64, empty: u64) {
+        if let Some(counts) = self.fragments.lock().get_mut(&fragment) {
+            counts.waiting = counts.waiting.saturating_sub(refused + empty);
+            counts.refused += refused;
+        }
+    }
+
+    /// Notes a commit that has filled `rows` rows, and turned `before` into `after`.
+    pub(super) fn note_filled(
+        &self,
+        before: &Fragment,
+        after: &Fragment,
+        column: &EmbeddedColumn,
+        rows: u64,
+    ) {
+        let mut fragments = self.fragments.lock();
+        let known = fragments
+            .get_mut(&before.id)
+            .filter(|counts| counts.cells == cells_of(before, column));
+        if let Some(counts) = known {
+            counts.cells[1] = CellsId::of(after, &column.vector);
+            counts.waiting = counts.waiting.saturating_sub(rows);
+        }
+    }
+
+    pub(super) fn waiting_in(&self, fragment: u64) -> u64 {
+        self.fragments
+            .lock()
+            .get(&fragment)
+            .map_or(0, |counts| counts.waiting)
+    }
+
+    pub(super) fn set_failure(&self, failure: Option<String>) {
+        *self.failure.lock() = failure;
+    }
+
+    pub(super) fn status(&self, base: &Base, column: &EmbeddedColumn) -> EmbeddingStatus {
+        let each = base
+            .dataset()
+            .fragments()
+            .iter()
+            .map(|fragment| self.counts(fragment, column));
+        let (waiting, refused) =
+            each.fold((0, 0), |sum, counts| (sum.0 + counts.0, sum.1 + counts.1));
+        EmbeddingStatus {
+            waiting_rows: Some(waiting),
+            refused_rows: Some(refused),
+            last_error: self.failure.lock().clone(),
+            ..EmbeddingStatus::unknown(column)
+        }
+    }
+}
+
+impl EmbeddingStatus {
+    /// What a node knows that does not maintain the table.
+    pub fn unknown(column: &EmbeddedColumn) -> Self {
+        Self {
+            column: column.name().into(),
+            model: column.model().map(String::from),
+            ..Self::default()
+        }
+    }
+}

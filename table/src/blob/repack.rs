@@ -1,0 +1,152 @@
+//! Copies the live blobs out of packs that also hold dead ones, so that those packs can be deleted.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::interleave_record_batch;
+use arrow::datatypes::{Fields, Schema, SchemaRef};
+use futures::TryStreamExt;
+use lance::dataset::fragment::FileFragment;
+use lance_table::format::Fragment;
+use lance_table::transaction::UpdatedFragmentOffsets;
+use memwal_decode::blob_cells;
+use memwal_schema::{contains, is_blob};
+use object_store::ObjectStoreExt;
+use object_store::path::Path;
+use roaring::RoaringTreemap;
+
+use super::{Blob, load, nested};
+use crate::commit::Precondition;
+use crate::ddl::rewrite::{column_update, with_new_file};
+use crate::lance_schema::to_lance;
+use crate::snapshot::{Extent, RowStore};
+use crate::{
+    Base, Commit, CommitLock, FragmentWriter, Result, Table, deleted_rows, new_data_file_name,
+    scan_columns,
+};
+
+/// What the live rows use of one pack.
+#[derive(Default)]
+struct Usage {
+    starts: RoaringTreemap,
+    bytes: u64,
+    fragments: BTreeSet<u64>,
+}
+
+fn blob_columns(base: &Base) -> SchemaRef {
+    let columns = base.layout().nullable().fields().iter();
+    Schema::new(
+        columns
+            .filter(|column| contains(column, is_blob))
+            .cloned()
+            .collect::<Fields>(),
+    )
+    .into()
+}
+
+/// The fragments whose live rows point into a pack that has other bytes too.
+pub async fn fragments_to_repack(table: &Table, base: &Arc<Base>) -> Result<BTreeSet<u64>> {
+    let (columns, mut packs) = (blob_columns(base), HashMap::<String, Usage>::new());
+    if columns.fields().is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    for fragment in base.dataset().get_fragments() {
+        let (id, dead) = (fragment.metadata().id, deleted_rows(&fragment).await?);
+        let mut chunks =
+            RowStore::File(fragment.into()).scan(columns.clone(), Extent { rows: 0, dead });
+        while let Some(chunk) = chunks.try_next().await? {
+            for (_, cells) in nested::find(columns.fields(), &chunk.batch)? {
+                // A reference to a file outside the table is in no pack.
+                let blobs = (0..cells.len()).filter_map(|row| Blob::new(base, &cells, row).ok()?);
+                for (uri, bytes) in blobs.filter_map(Blob::into_own_place) {
+                    let usage = packs.entry(uri).or_default();
+                    usage.fragments.insert(id);
+                    if usage.starts.insert(bytes.start) {
+                        usage.bytes += bytes.end - bytes.start;
+                    }
+                }
+            }
+        }
+    }
+    let mut fragments = BTreeSet::new();
+    for (uri, usage) in packs {
+        let path = uri.split('/').fold(table.dir().clone(), Path::join);
+        if table.storage().store().head(&path).await?.size > usage.bytes {
+            fragments.extend(usage.fragments);
+        }
+    }
+    Ok(fragments)
+}
+
+/// The caller must have merged all earlier writes, and must block new ones meanwhile: a patch copies its
+/// row's place in the old pack.
+pub async fn repack(table: &Table) -> Result<()> {
+    let lock = CommitLock::acquire(table).await;
+    let base = table.refresh().await?;
+    let (ids, columns, mut updated) = (
+        fragments_to_repack(table, &base).await?,
+        blob_columns(&base),
+        Vec::new(),
+    );
+    let repacking = async {
+        for fragment in base.dataset().get_fragments() {
+            if ids.contains(&fragment.metadata().id) {
+                updated.push(copy_blobs(table, &base, &fragment, &columns).await?);
+            }
+        }
+        if !updated.is_empty() {
+            let operation =
+                column_update(&columns, updated, UpdatedFragmentOffsets(HashMap::new()))?;
+            lock.commit(
+                &base,
+                Commit::from(operation).requiring(Precondition::OwnsShards),
+            )
+            .await?;
+        }
+        Ok(())
+    };
+    repacking.await.inspect_err(|_| table.suspect_orphans())
+}
+
+async fn copy_blobs(
+    table: &Table,
+    base: &Arc<Base>,
+    fragment: &FileFragment,
+    columns: &SchemaRef,
+) -> Result<Fragment> {
+    let (name, deleted) = (
+        new_data_file_name(base.version()),
+        deleted_rows(fragment).await?,
+    );
+    let mut writer =
+        FragmentWriter::create(base.dataset(), table.dir(), name, to_lance(columns)?).await?;
+    let (mut batches, mut first) = (scan_columns(fragment, columns).await?, 0);
+    while let Some(rows) = batches.try_next().await? {
+        let mut empty = Vec::new();
+        for (column, cells) in columns.fields().iter().zip(rows.columns()) {
+            empty.push((column.name(), nested::emptied(column, cells)?));
+        }
+        let empty = as_stored(columns, &RecordBatch::try_from_iter(empty)?)?;
+        let pick = |row: usize| (usize::from(deleted.contains(first + row as u32)), row);
+        let live = interleave_record_batch(
+            &[&rows, &empty],
+            &Vec::from_iter((0..rows.num_rows()).map(pick)),
+        )?;
+        let mut parts = load(base.clone(), live);
+        while let Some(loaded) = parts.try_next().await? {
+            writer.write(&as_stored(columns, &loaded)?).await?;
+        }
+        first += rows.num_rows() as u32;
+    }
+    with_new_file(fragment, columns, writer).await
+}
+
+/// Takes rows with the bytes of their blobs, and gives them the types of `columns`.
+fn as_stored(columns: &SchemaRef, plain: &RecordBatch) -> Result<RecordBatch> {
+    let mut cells = Vec::new();
+    for (_, bytes) in nested::find(columns.fields(), plain)? {
+        cells.push(blob_cells(&bytes)?);
+    }
+    crate::conform(&nested::replace(columns.fields(), plain, cells)?, columns)
+}

@@ -1,0 +1,169 @@
+//! Embedded columns in storage.
+//!
+//! A vector in such a column is either null or that of its row's text, by the column's model. Writes keep
+//! that true through [`TableReader::known_vectors`]. A job fills the nulls in the base table, by row address,
+//! so its answer can reach no other text, and a newer row or a delete still overrides it.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
+use arrow::compute::kernels::cmp::not_distinct;
+use arrow::compute::{interleave, take, take_record_batch};
+use arrow::datatypes::{Field, FieldRef, Schema};
+use futures::TryStreamExt;
+use lance::dataset::transaction::Operation;
+use lance_core::datatypes::LANCE_FIELD_ID_KEY;
+use memwal_schema::{FieldPath, map_children, vector_shape};
+
+use crate::ddl::alter::lance_schema;
+use crate::snapshot::TableReader;
+use crate::{Base, CommitLock, Result, Table};
+
+/// The entries of a vector's field metadata that name its model, and the field id of its text.
+const MODEL_KEY: &str = "memwal:model";
+const TEXT_KEY: &str = "memwal:embedded_from";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EmbeddedColumn {
+    /// Both are from [`crate::Layout::nullable`].
+    pub vector: FieldRef,
+    pub text: FieldRef,
+    pub provider: String,
+}
+
+impl Base {
+    /// Those whose columns another program has dropped or changed are left out.
+    pub fn embedded_columns(&self) -> Vec<EmbeddedColumn> {
+        let columns = self.layout().nullable();
+        let field = |name: &str| Some(columns.fields().find(name)?.1.clone());
+        let valid = self
+            .settings()
+            .embedded
+            .iter()
+            .filter(|(name, embed)| embed.check(name, columns).is_ok());
+        valid
+            .filter_map(|(name, embed)| {
+                Some(EmbeddedColumn {
+                    vector: field(name)?,
+                    text: field(&embed.from)?,
+                    provider: embed.provider.clone(),
+                })
+            })
+            .collect()
+    }
+}
+
+impl EmbeddedColumn {
+    pub fn name(&self) -> &str {
+        self.vector.name()
+    }
+
+    pub fn dimensions(&self) -> usize {
+        vector_shape(&self.vector).map_or(0, |(_, length)| length)
+    }
+
+    /// The model whose vectors it holds. `None` until it is first [claimed](Self::claim_for).
+    pub fn model(&self) -> Option<&str> {
+        self.vector.metadata().get(MODEL_KEY).map(String::as_str)
+    }
+
+    /// Whether it holds vectors of this model, and of its present text column.
+    pub fn is_claimed_for(&self, model: &str) -> bool {
+        self.model() == Some(model) && self.vector.metadata().get(TEXT_KEY) == self.text_id()
+    }
+
+    fn text_id(&self) -> Option<&String> {
+        self.text.metadata().get(LANCE_FIELD_ID_KEY)
+    }
+
+    /// Records that the column is for `model`. If it was for another model or text, the same commit empties it,
+    /// by giving it a new field id. Rows that are not merged yet have the old id, so their vectors go too.
+    pub async fn claim_for(&self, table: &Table, model: &str) -> Result<()> {
+        let plan = |base: &Base| {
+            let is_current = base.embedded_columns().contains(self) && !self.is_claimed_for(model);
+            is_current.then(|| self.claim(base, model)).transpose()
+        };
+        CommitLock::acquire(table).await.commit_plan(plan).await
+    }
+
+    fn claim(&self, base: &Base, model: &str) -> Result<Operation> {
+        let claimed = |vector: &Field| {
+            let mut vector = if self.model().is_some() {
+                without_ids(vector)
+            } else {
+                vector.clone()
+            };
+            let metadata = vector.metadata_mut();
+            metadata.insert(MODEL_KEY.into(), model.into());
+            metadata.extend(self.text_id().map(|id| (TEXT_KEY.into(), id.clone())));
+            Some(vector)
+        };
+        let columns = FieldPath(vec![self.name().into()]).change(base.layout().columns(), claimed);
+        let schema = lance_schema(base, &columns)?;
+        let (ids, mut fragments) = (schema.field_ids(), base.dataset().fragments().to_vec());
+        for fragment in &mut fragments {
+            fragment
+                .files
+                .retain(|file| file.fields.iter().any(|id| ids.contains(id)));
+        }
+        Ok(Operation::Merge {
+            fragments,
+            schema,
+            preserves_nullability: true,
+        })
+    }
+}
+
+fn without_ids(field: &Field) -> Field {
+    let mut field = map_children(field, without_ids);
+    field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
+    field
+}
+
+impl TableReader {
+    /// For each key, the vector that the table has for it and that same text, or else a null.
+    ///
+    /// If the key's newest row is not merged, its row in the base table counts too. Vectors arrive there, so
+    /// a row that is rewritten between any two merges would otherwise never get one.
+    pub async fn known_vectors(
+        &self,
+        column: &EmbeddedColumn,
+        keys: &RecordBatch,
+        texts: &ArrayRef,
+    ) -> Result<ArrayRef> {
+        let read = Arc::new(Schema::new([column.text.clone(), column.vector.clone()]));
+        let mut sources = vec![new_null_array(column.vector.data_type(), 1)];
+        let mut picks = vec![(0, 0); texts.len()];
+        let mut wanted: Vec<_> = (0..texts.len() as u32)
+            .filter(|row| texts.is_valid(*row as usize))
+            .collect();
+        for only_merged in [false, true] {
+            let rows = std::mem::take(&mut wanted);
+            if rows.is_empty() {
+                break;
+            }
+            let keys = take_record_batch(keys, &UInt32Array::from(rows.clone()))?;
+            let found = match only_merged {
+                false => self.find(&keys).await?,
+                true => self.find_merged(&keys).await?,
+            };
+            let present: Vec<_> = (0..rows.len()).filter(|key| found.has_row(*key)).collect();
+            let (mut batches, mut rest) = (found.rows(&present, &read), &present[..]);
+            while let Some(stored) = batches.try_next().await? {
+                let of_batch = rest.split_off(..stored.num_rows()).unwrap_or_default();
+                let given: UInt32Array = of_batch.iter().map(|key| rows[*key]).collect();
+                let is_same = not_distinct(&take(texts, &given, None)?, stored.column(0))?;
+                for (at, key) in of_batch.iter().enumerate() {
+                    if is_same.value(at) && stored.column(1).is_valid(at) {
+                        picks[rows[*key] as usize] = (sources.len(), at);
+                    } else if found.address(*key).is_none() {
+                        wanted.push(rows[*key]);
+                    }
+                }
+                sources.push(stored.column(1).clone());
+            }
+        }
+        let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
+        Ok(interleave(&sources, &picks)?)
+    }
+}

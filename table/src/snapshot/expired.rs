@@ -1,0 +1,48 @@
+//! Hides the rows that are due to expire, in every level, until maintenance has deleted them.
+
+use futures::TryStreamExt;
+
+use super::error::Result;
+use super::{FoundRows, RowStore, Snapshot, TableReader};
+use crate::expiry::Cutoff;
+
+impl TableReader {
+    pub(super) async fn mask_expired(&self, mut snapshot: Snapshot) -> Result<Snapshot> {
+        let Some(cutoff) = Cutoff::now(&snapshot.base) else {
+            return Ok(snapshot);
+        };
+        snapshot.masked |= self.table.due_rows(&snapshot.base).await?;
+        for layer in &mut snapshot.layers {
+            if let RowStore::File(generation) = &layer.source {
+                layer.extent.dead |= self
+                    .table
+                    .fragment_times
+                    .due_in(generation, &cutoff)
+                    .await?;
+                continue;
+            }
+            let mut chunks = layer.source.scan(cutoff.schema(), layer.extent.clone());
+            while let Some(chunk) = chunks.try_next().await? {
+                let due = cutoff.due_among(chunk.batch.column(0))?;
+                let offsets = chunk
+                    .offsets()
+                    .zip(0..)
+                    .filter(|(_, position)| due.contains(*position));
+                layer.extent.dead.extend(offsets.map(|(offset, _)| offset));
+            }
+        }
+        Ok(snapshot)
+    }
+}
+
+impl FoundRows<'_> {
+    /// A key whose row is due has none, for a write that builds on it too.
+    pub(super) async fn without_expired(mut self) -> Result<Self> {
+        if let Some(cutoff) = Cutoff::now(self.base()) {
+            for key in cutoff.due_among(&self.cells(&cutoff.column).await?)? {
+                self.locations[key as usize] = None;
+            }
+        }
+        Ok(self)
+    }
+}
