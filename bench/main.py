@@ -13,6 +13,7 @@ import bucket
 import changes
 import cost
 import disk
+import embedding
 import events
 import formats
 import idle
@@ -45,6 +46,7 @@ PARTS = {
     "avro": topic_avro.run,
     "debezium": topic_debezium.run,
     "large": events.large,
+    "embedding": embedding.run,
     "idle": idle.run,
 }
 BENCHMARKS = {

@@ -5,6 +5,7 @@
 from dataclasses import dataclass
 
 from disk import CREATE, LIMIT, PACED_CREATE
+from embedding import ALLOWED, CHANGED, IN_FLIGHT, NEW, RESENT, WITH_JOB, WITHOUT_JOB
 from peers import PEERS
 from trial import SYNCED
 
@@ -160,6 +161,29 @@ SECTIONS = {
                 "with the rebuild", f"{LARGE}, with the rebuild", (f"{SMALL}, with the rebuild",)
             ),
             Measure("key index", f"{LARGE}, key index", at_most=32),
+        ],
+    ),
+    "embedding": Section(
+        "Embedded columns",
+        "A provider on loopback takes 50 ms for a call, and gives vectors of 384 numbers. The job "
+        "has its default limits, 4 calls at a time of 32 texts each, and 30,000 rows to embed. "
+        "Meanwhile one client posts 10 rows 200 times a second: for 3 seconds new rows, then for 3 "
+        "changed texts. The latencies are medians. Without the job, the table is the same but has "
+        "no `embed`. The calls at a time are the provider's mean, from its first call to its last "
+        "answer. Last, and only once, 100,000 rows that have their vectors are sent again after a "
+        "restart. The check compares the first number of each vector with that for its row's text.",
+        [
+            Measure("busy share of the concurrency", IN_FLIGHT, (ALLOWED,), at_least=0.9),
+            *(
+                Measure(
+                    f"acknowledging {kind}",
+                    f"{WITH_JOB}, {kind}",
+                    (f"{WITHOUT_JOB}, {kind}",),
+                    at_most=1.2,
+                )
+                for kind in (NEW, CHANGED)
+            ),
+            Measure("sending unchanged rows again", RESENT, at_most=0),
         ],
     ),
     "idle": Section(
