@@ -1,6 +1,7 @@
 """Each example, copied out of the checkout, prints what its README shows."""
 
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from support.markdown import ROOT, blocks
 from support.waiting import eventually, started
 
 TOKEN = "a-token-for-the-examples"
+MODEL_SERVER = "model.py"
 
 
 class EmptyConnect(Connect):
@@ -39,7 +41,7 @@ def run_example(serve, tmp_path):
         folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name)
         variables["MEMWAL_TOKEN"] = TOKEN
         server = serve(config=(folder / "memwal.toml").read_text(), env=variables)
-        [script] = folder.glob("*.py")
+        [script] = set(folder.glob("*.py")) - {folder / MODEL_SERVER}
         command = [sys.executable, script.name, "--url", server.url, *arguments]
         options = {"capture_output": True, "text": True, "timeout": 600}
         result = subprocess.run(command, cwd=folder, env=os.environ | variables, **options)
@@ -49,6 +51,21 @@ def run_example(serve, tmp_path):
         return server
 
     return run
+
+
+@pytest.fixture
+def embeddings_url(tmp_path):
+    """The example's model server, which prints its address once it has the model."""
+    script = shutil.copy(ROOT / "examples" / "embedding-search" / MODEL_SERVER, tmp_path)
+    command = [sys.executable, script, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert select.select([process.stdout], [], [], 600)[0], "the model has not loaded"
+            url = process.stdout.readline().strip()
+            assert url, "the model's server has exited"
+            yield url
+        finally:
+            process.kill()
 
 
 def test_a_json_topic(run_example, broker):
@@ -74,5 +91,6 @@ def test_postgres_cdc(run_example, broker, tmp_path):
         assert server.source()["stopped_tables"] == {}
 
 
-def test_embedding_search(run_example):
-    run_example("embedding-search")
+def test_embedding_search(run_example, broker, embeddings_url):
+    variables = {"KAFKA_BROKERS": broker.address, "EMBEDDINGS_URL": embeddings_url}
+    run_example("embedding-search", "--brokers", broker.address, **variables)

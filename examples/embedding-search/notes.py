@@ -1,83 +1,98 @@
-"""Posts notes with their embeddings, and at once finds them by meaning, by words and by both."""
+"""Sends notes to a Kafka topic as text, and finds them by meaning, by words and by both."""
 
 import argparse
+import json
 import os
 import sys
+import time
 from typing import Any
 
-import numpy as np
-import onnxruntime
 import requests
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, Truncation
+from confluent_kafka import KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+from confluent_kafka.cimpl import NewTopic
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
-TRUNCATION = Truncation(max_length=256)
+TOPIC = "notes"
 NOTES = {
     1: "Knead the dough, let it rise overnight and bake it in a hot oven.",
     2: "The night train to Vienna leaves from platform nine.",
     3: "Error E4012 means that the disk is full.",
     4: "Our cat sleeps on the windowsill all afternoon.",
 }
-NEW_NOTE = {5: "The puppy needs a walk and fresh water twice a day."}
+CHANGED_NOTE = {4: "The puppy needs a walk and fresh water twice a day."}
 
 
-class Model:
-    def __init__(self) -> None:
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-        weights = hf_hub_download(MODEL, "onnx/model.onnx")
-        self.session = onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
-
-    def embed(self, text: str) -> list[float]:
-        """The mean of the tokens' vectors. Cosine distance makes its length irrelevant."""
-        tokens = self.tokenizer.encode(text, padding=None, truncation=TRUNCATION)
-        ids = np.array([tokens.ids], dtype=np.int64)
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
-        return self.session.run(None, inputs)[0][0].mean(axis=0).tolist()
+def create_topic(brokers: str) -> None:
+    admin = AdminClient({"bootstrap.servers": brokers})
+    try:
+        admin.create_topics([NewTopic(TOPIC, 1)], request_timeout=30)[TOPIC].result()
+    except KafkaException as error:
+        if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+            sys.exit(f"Cannot create the topic on {brokers}: {error}")
 
 
-class Notes:
-    def __init__(self, url: str) -> None:
-        self.url, self.model = f"{url}/api/v1/tables/notes", Model()
+def produce(brokers: str, notes: dict[int, str]) -> None:
+    producer = Producer({"bootstrap.servers": brokers})
+    for key, body in notes.items():
+        producer.produce(TOPIC, json.dumps({"body": body}), json.dumps({"id": key}))
+    if producer.flush(30):
+        sys.exit(f"Cannot send the notes to {brokers}.")
 
-    def post(self, route: str, body: object) -> Any:
-        headers = {"x-api-key": os.environ["MEMWAL_TOKEN"]} if "MEMWAL_TOKEN" in os.environ else {}
-        answer = requests.post(f"{self.url}/{route}", json=body, headers=headers, timeout=60)
-        if not answer.ok:
-            sys.exit(f"memwal answers {answer.status_code}: {answer.text}")
-        return answer.json()
 
-    def write(self, notes: dict[int, str]) -> None:
-        rows = [{"id": n, "text": t, "embedding": self.model.embed(t)} for n, t in notes.items()]
-        self.post("rows", rows)
+def call(url: str, method: str, route: str, body: object = None) -> Any:
+    headers = {"x-api-key": os.environ["MEMWAL_TOKEN"]} if "MEMWAL_TOKEN" in os.environ else {}
+    answer = requests.request(
+        method, f"{url}/api/v1{route}", json=body, headers=headers, timeout=60
+    )
+    if not answer.ok:
+        sys.exit(f"memwal answers {answer.status_code}: {answer.text}")
+    return answer.json()
 
-    def find(self, by: str, question: str) -> None:
-        search: dict[str, object] = {"k": 1, "columns": ["text"]}
-        if by in ("meaning", "both"):
-            search["vector"] = self.model.embed(question)
-        if by in ("words", "both"):
-            search["text"] = question
-        hits = self.post("search", search)["rows"]
-        print(f"{question} (by {by}): {hits[0]['text'] if hits else 'nothing'}")
+
+def await_vectors(url: str, notes: dict[int, str]) -> None:
+    """Returns once the table has these notes, and no row waits for its vector."""
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
+        rows = call(url, "POST", "/sql", {"sql": "SELECT id, body FROM notes"})["rows"]
+        has_notes = notes.items() <= {(row["id"], row["body"]) for row in rows}
+        [embedding] = call(url, "GET", "/tables/notes")["status"]["embeddings"]
+        if has_notes and embedding["waiting_rows"] == 0:
+            return
+        time.sleep(0.2)
+    if not has_notes:
+        sys.exit("memwal has not read the notes. `memwal status` shows its sources.")
+    sys.exit(f"memwal has not embedded the notes: {embedding}")
+
+
+def find(url: str, by: str, question: str) -> None:
+    search: dict[str, object] = {"k": 1, "columns": ["body"]}
+    if by in ("meaning", "both"):
+        search["query"] = question
+    if by in ("words", "both"):
+        search["text"] = question
+    hits = call(url, "POST", "/tables/notes/search", search)["rows"]
+    print(f"{question} (by {by}): {hits[0]['body'] if hits else 'nothing'}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--brokers", default=os.getenv("KAFKA_BROKERS", "127.0.0.1:9092"))
     parser.add_argument("--url", default="http://127.0.0.1:8470", help="memwal's address")
-    notes = Notes(parser.parse_args().url)
+    options = parser.parse_args()
+    brokers, url = options.brokers, options.url
 
-    notes.write(NOTES)
-    notes.find("meaning", "making bread")
-    notes.find("words", "E4012")
-    notes.find("both", "railway to Vienna")
+    create_topic(brokers)
+    produce(brokers, NOTES)
+    await_vectors(url, NOTES)
+    find(url, "meaning", "making bread")
+    find(url, "words", "E4012")
+    find(url, "both", "railway to Vienna")
+    find(url, "meaning", "sleepy kitten")
 
-    notes.write(NEW_NOTE)
-    notes.find("words", "dog care")
-    notes.find("meaning", "dog care")
+    produce(brokers, CHANGED_NOTE)
+    await_vectors(url, CHANGED_NOTE)
+    find(url, "words", "dog care")
+    find(url, "meaning", "dog care")
 
 
 if __name__ == "__main__":
