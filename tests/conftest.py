@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("support")
 
 from support.disk import Disk, compile_shim  # noqa: E402
 from support.kafka import Broker  # noqa: E402
+from support.provider import Provider  # noqa: E402
 from support.registry import Registry  # noqa: E402
 from support.server import servers  # noqa: E402
 from support.waiting import started  # noqa: E402
@@ -52,3 +53,10 @@ def registry():
     with Registry() as registry:
         yield registry
         registry.shutdown()
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+        provider.shutdown()

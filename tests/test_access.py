@@ -93,7 +93,7 @@ def test_every_operation_needs_the_right_that_it_states(guarded):
     [
         ("read", "GET rows/9, POST lookup, POST search, GET versions, GET changes"),
         ("write", "POST rows, DELETE rows/9, POST backfill, POST sync"),
-        ("admin", "PATCH columns/x, DELETE columns/x, POST optimize, POST resume"),
+        ("admin", "PATCH columns/x, DELETE columns/x, POST optimize, POST purge, POST resume"),
     ],
 )
 def test_rights_on_a_table(guarded, right, routes):

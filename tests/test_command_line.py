@@ -13,7 +13,7 @@ from support.waiting import eventually
 
 TOKEN = "a-token-with-all-rights"
 COMMANDS = ["serve", "load", "sql", "status", "sync", "optimize", "replay", "check", "repair"]
-COMMANDS += ["completions", "config check"]
+COMMANDS += ["purge", "completions", "config check"]
 
 
 def on_a_terminal(server, *arguments):
@@ -154,7 +154,7 @@ def test_a_refused_token_is_4(serve, tmp_path):
     server.create("mine")
     (tmp_path / "rows.csv").write_text("id,v\n1,a\n")
     commands = [["load", "t", tmp_path / "rows.csv"], ["sql", "SELECT * FROM t"]]
-    commands += [[command, "t"] for command in ("status", "sync", "optimize", "replay")]
+    commands += [[command, "t"] for command in ("status", "sync", "optimize", "purge", "replay")]
     for command in commands:
         for token in (None, narrow):
             refused = server.holding(token).command(*command)

@@ -13,6 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import chromium, visit
+from support.provider import embedded
 from support.server import columns, ok, servers
 from support.waiting import eventually
 
@@ -92,6 +93,19 @@ def test_the_pipeline_and_the_index_follow_writes_and_maintenance(browser, share
         version = shared.optimize("flow")
         expect(flow.locator(".base small")).to_have_text(f"version {version} · 1 fragment")
         expect(flow.locator(".share")).to_have_text("100% of 1,200 rows")
+
+
+def test_an_embedded_column_shows_its_waiting_and_refused_rows(browser, serve, provider):
+    server = serve(config=provider.config())
+    server.create(columns=[*columns(id="int64", v="string"), embedded()])
+    provider.refused = {"c"}
+    with visit(browser, server.url) as page:
+        line = card(page, "t").locator(".indexes li > *")
+        with provider.holding():
+            server.upsert({1: "a", 2: "b", 3: "c"})
+            server.sync()
+            expect(line).to_have_text(["e", "3 rows to embed"])
+        expect(line).to_have_text(["e", "0 rows to embed, 1 refused"])
 
 
 def test_every_chart_gets_points_above_zero(browser, shared):

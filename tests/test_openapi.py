@@ -16,6 +16,7 @@ API = {
     "tables/{}/lookup": "POST",
     "tables/{}/sync": "POST",
     "tables/{}/optimize": "POST",
+    "tables/{}/purge": "POST",
     "tables/{}/resume": "POST",
     "tables/{}/backfill": "POST",
     "tables/{}/search": "POST",

@@ -25,6 +25,7 @@ from test_lance_mem_wal import (
     test_we_merge_and_replay_what_lances_writer_left,
 )
 from test_patches import test_a_backfill_comes_over_earlier_writes_and_under_later_ones
+from test_purge import test_no_file_has_the_text_of_one_deleted_row_in_300
 from test_roles import test_sync_and_optimize_through_a_writer_wait_for_the_merger
 from test_sql import test_the_command_gives_the_same_answer_with_and_without_a_server
 from test_tables import (
