@@ -35,7 +35,7 @@ pub struct Provider {
 
 enum Failure {
     Final(Error),
-    Transient(String),
+    Transient(Error),
 }
 
 /// Shows only the model, since the rest may hold a key.
@@ -82,13 +82,13 @@ impl Provider {
             let problem = match self.call(texts, dimensions).await {
                 Ok(body) => match reply::vectors(&body, texts.len(), dimensions) {
                     Ok(vectors) => return Ok(vectors),
-                    Err(problem) => problem,
+                    Err(problem) => Error::Failed(problem),
                 },
                 Err(Failure::Final(error)) => return Err(error),
                 Err(Failure::Transient(problem)) => problem,
             };
             if attempts == MAX_ATTEMPTS {
-                return Err(Error::Failed(problem));
+                return Err(problem);
             }
             sleep(backoff.failed()).await;
         }
@@ -109,7 +109,7 @@ impl Provider {
         while let Some(until) = self.paused_until() {
             sleep_until(until).await;
         }
-        let transient = |error| Failure::Transient(describe(error));
+        let transient = |error| Failure::Transient(Error::Failed(describe(error)));
         let mut response = request.send().await.map_err(transient)?;
         let status = response.status();
         if !status.is_success() {
@@ -146,7 +146,8 @@ fn classify(status: StatusCode) -> Failure {
     let problem = format!("it answered {status}");
     match status.as_u16() {
         400 | 413 | 422 => Failure::Final(Error::Refused(status)),
-        408 | 409 | 429 | 500.. => Failure::Transient(problem),
+        500 => Failure::Transient(Error::Internal),
+        408 | 409 | 429 | 501.. => Failure::Transient(Error::Failed(problem)),
         _ => Failure::Final(Error::Failed(problem)),
     }
 }

@@ -296,7 +296,7 @@ impl Maintenance {
             self.run(job, Effort::Purge).await?;
         }
         self.write_key_files().await?;
-        self.merge_key_files(true).await?;
+        self.key_files.purge_files(&self.table.base()).await?;
         // The key index holds the version that it has last followed.
         self.merger.wake();
         let grace = if is_shared {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use memwal_table::blob::delete_unused_packs;
 use memwal_table::fsck::SET_ASIDE_DIR;
 use memwal_table::{Error, Result, Table};
 use tokio::time::{Instant, sleep};
@@ -22,12 +23,6 @@ pub(crate) async fn delete_history(table: &Table, grace: Duration) -> Result<()>
         .collect();
     let base = table.refresh().await?;
     let (version, table_id) = (base.version(), base.settings().state_id());
-    let merged: Vec<_> = table
-        .shards()
-        .iter()
-        .map(|shard| base.merged(shard.id()))
-        .collect();
-    drop(base);
 
     sleep(grace).await;
     let deadline = Instant::now() + MAX_WAIT_FOR_READS;
@@ -42,10 +37,11 @@ pub(crate) async fn delete_history(table: &Table, grace: Duration) -> Result<()>
         sleep(POLL_INTERVAL).await;
     }
 
-    for ((shard, manifest), merged) in table.shards().iter().zip(manifests).zip(merged) {
+    delete_unused_packs(table, &base).await?;
+    for (shard, manifest) in table.shards().iter().zip(manifests) {
         table.check_running()?;
         shard
-            .delete_unreachable(table_id, &manifest, merged)
+            .delete_unreachable(table_id, &manifest, base.merged(shard.id()))
             .await?;
     }
     Ok(table

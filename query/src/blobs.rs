@@ -101,7 +101,7 @@ fn cells_at(rows: &RecordBatch, path: &FieldPath) -> Result<ArrayRef> {
     Ok(cells)
 }
 
-async fn locate(base: &Base, ids: &[u64]) -> Result<Vec<Location>> {
+async fn locate(base: &Arc<Base>, ids: &[u64]) -> Result<Vec<Location>> {
     if ids.len() > FETCH_ROWS {
         return Err(invalid(format!(
             "ask for at most {FETCH_ROWS} rows at a time"
@@ -117,13 +117,17 @@ async fn locate(base: &Base, ids: &[u64]) -> Result<Vec<Location>> {
     let found = scanner.try_into_batch().await?;
     let found_ids = found[ROW_ID].as_primitive::<UInt64Type>().values();
     let by_id: HashMap<_, _> = found_ids.iter().zip(locations(&found)).collect();
-    let location = |id| {
-        by_id
-            .get(id)
-            .copied()
-            .ok_or_else(|| invalid(format!("no row has the id {id}")))
-    };
-    ids.iter().map(location).collect()
+    let missing = |id: &u64| invalid(format!("no row has the id {id}"));
+    let location = |id| by_id.get(id).copied().ok_or_else(|| missing(id));
+    let found: Vec<_> = ids.iter().map(location).collect::<Result<_>>()?;
+    match Snapshot::of_base(base.clone())
+        .expired_among(&found)
+        .await?
+        .min()
+    {
+        Some(position) => Err(missing(&ids[position as usize])),
+        None => Ok(found),
+    }
 }
 
 /// These columns as Lance's scanner gives them, with a descriptor for each blob.

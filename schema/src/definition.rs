@@ -74,6 +74,14 @@ fn present<'de, D: Deserializer<'de>>(
 }
 
 impl ColumnDefinition {
+    /// Without the id and the metadata that the column has in a table.
+    pub fn without_metadata(self) -> Self {
+        Self {
+            exact: None,
+            ..self
+        }
+    }
+
     pub fn field(&self) -> Result<Field> {
         if let Some(field) = &self.exact {
             return Ok(field.clone());

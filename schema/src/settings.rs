@@ -219,6 +219,15 @@ impl Settings {
         }
     }
 
+    /// Without embedded columns and expiry, which are idle while their columns are missing.
+    pub fn without_upkeep(&self) -> Self {
+        Self {
+            embedded: BTreeMap::new(),
+            expiry: None,
+            ..self.clone()
+        }
+    }
+
     /// Removes what depends on a column or a nested field that is dropped.
     pub fn forget(&mut self, dropped: &str) {
         self.indexes.retain(|index| !index.is_within(dropped));

@@ -87,6 +87,16 @@ impl Base {
         if !settings.key.iter().all(has_column) {
             settings.key.clear();
         }
+        // The time column may have had another name.
+        if let Some(expiry) = settings
+            .expiry
+            .as_mut()
+            .filter(|expiry| !has_column(&expiry.column))
+            && let Some(now) = top_level_field(self.dataset.schema(), &expiry.column)
+            && let Some(then) = dataset.schema().field_by_id(now.id)
+        {
+            expiry.column = then.name.clone();
+        }
         Ok(Self {
             layout: Layout::new(dataset.schema(), &settings.key)?.into(),
             indexes: dataset.load_indices().await?,

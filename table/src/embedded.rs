@@ -11,13 +11,20 @@ use arrow::compute::kernels::cmp::not_distinct;
 use arrow::compute::{interleave, take, take_record_batch};
 use arrow::datatypes::{Field, FieldRef, Schema};
 use futures::TryStreamExt;
+use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
+use lance_table::format::Fragment;
+use lance_table::transaction::UpdatedFragmentOffsets;
 use memwal_schema::{FieldPath, map_children, vector_shape};
+use roaring::RoaringBitmap;
 
+use crate::commit::Precondition;
 use crate::ddl::alter::lance_schema;
+use crate::ddl::rewrite::{column_update, with_new_files, write_columns};
+use crate::gc::sweeps::count_sweeps;
 use crate::snapshot::TableReader;
-use crate::{Base, CommitLock, Result, Table};
+use crate::{Base, CellsId, Commit, CommitLock, Error, Result, Table};
 
 /// The entries of a vector's field metadata that name its model, and the field id of its text.
 const MODEL_KEY: &str = "memwal:model";
@@ -99,18 +106,59 @@ impl EmbeddedColumn {
             Some(vector)
         };
         let columns = FieldPath(vec![self.name().into()]).change(base.layout().columns(), claimed);
-        let schema = lance_schema(base, &columns)?;
-        let (ids, mut fragments) = (schema.field_ids(), base.dataset().fragments().to_vec());
-        for fragment in &mut fragments {
-            fragment
-                .files
-                .retain(|file| file.fields.iter().any(|id| ids.contains(id)));
-        }
-        Ok(Operation::Merge {
-            fragments,
-            schema,
+        Ok(Operation::Project {
+            schema: lance_schema(base, &columns)?,
             preserves_nullability: true,
         })
+    }
+
+    /// Writes the column anew for the fragment that has these `texts`. `fill` gets its vectors a batch at a time,
+    /// after the offset of the first, and must change only those at `offsets`.
+    ///
+    /// Returns the fragment before and after. `None` if the rows have moved, or their texts or this column have changed.
+    pub async fn fill(
+        &self,
+        table: &Table,
+        texts: &CellsId,
+        offsets: &RoaringBitmap,
+        fill: impl Fn(u32, &ArrayRef) -> Result<ArrayRef>,
+    ) -> Result<Option<[Fragment; 2]>> {
+        let find = |base: &Base| {
+            let fragment = base.dataset().get_fragment(texts.fragment() as usize)?;
+            let is_same = CellsId::of(fragment.metadata(), &self.text) == *texts
+                && base.embedded_columns().contains(self);
+            is_same.then_some(fragment)
+        };
+        let vectors_of = |fragment: &FileFragment| CellsId::of(fragment.metadata(), &self.vector);
+        let (sweeps, read) = (count_sweeps(table).await?, table.refresh().await?);
+        let Some(planned) = find(&read) else {
+            return Ok(None);
+        };
+        let column = Arc::new(Schema::new([self.vector.clone()]));
+        let change = |first, old: RecordBatch| {
+            Ok(RecordBatch::try_new(
+                column.clone(),
+                vec![fill(first, old.column(0))?],
+            )?)
+        };
+        let commit = || async {
+            // The file is written before the lock is taken, so that merges go on meanwhile.
+            let files = write_columns(table, &planned, &column, &column, &change).await?;
+            let lock = CommitLock::acquire(table).await;
+            table.check_owner().await?;
+            let base = table.refresh().await?;
+            let before = find(&base).filter(|now| vectors_of(now) == vectors_of(&planned));
+            let before = before.ok_or(Error::CommitLost)?.metadata().clone();
+            let after = with_new_files(&before, &column, files)?;
+            let changed = UpdatedFragmentOffsets([(after.id, offsets.clone())].into());
+            let update = Commit::from(column_update(&column, vec![after.clone()], changed)?);
+            lock.commit(&base, update.requiring(Precondition::NoSweepSince(sweeps)))
+                .await?;
+            Ok(Some([before, after]))
+        };
+        Box::pin(commit())
+            .await
+            .inspect_err(|_| table.suspect_orphans())
     }
 }
 
@@ -131,9 +179,11 @@ impl TableReader {
         keys: &RecordBatch,
         texts: &ArrayRef,
     ) -> Result<ArrayRef> {
-        let read = Arc::new(Schema::new([column.text.clone(), column.vector.clone()]));
+        const NULL: (usize, usize) = (0, 0);
+        let [text, vector] =
+            [&column.text, &column.vector].map(|field| Arc::new(Schema::new([field.clone()])));
         let mut sources = vec![new_null_array(column.vector.data_type(), 1)];
-        let mut picks = vec![(0, 0); texts.len()];
+        let mut picks = vec![NULL; texts.len()];
         let mut wanted: Vec<_> = (0..texts.len() as u32)
             .filter(|row| texts.is_valid(*row as usize))
             .collect();
@@ -148,20 +198,30 @@ impl TableReader {
                 true => self.find_merged(&keys).await?,
             };
             let present: Vec<_> = (0..rows.len()).filter(|key| found.has_row(*key)).collect();
-            let (mut batches, mut rest) = (found.rows(&present, &read), &present[..]);
+            let (mut batches, mut rest, mut same) =
+                (found.rows(&present, &text), &present[..], Vec::new());
             while let Some(stored) = batches.try_next().await? {
                 let of_batch = rest.split_off(..stored.num_rows()).unwrap_or_default();
                 let given: UInt32Array = of_batch.iter().map(|key| rows[*key]).collect();
                 let is_same = not_distinct(&take(texts, &given, None)?, stored.column(0))?;
-                for (at, key) in of_batch.iter().enumerate() {
-                    if is_same.value(at) && stored.column(1).is_valid(at) {
-                        picks[rows[*key] as usize] = (sources.len(), at);
-                    } else if found.address(*key).is_none() {
-                        wanted.push(rows[*key]);
-                    }
-                }
-                sources.push(stored.column(1).clone());
+                same.extend(is_same.values().set_indices().map(|at| of_batch[at]));
             }
+            let (mut batches, mut rest) = (found.rows(&same, &vector), same.iter());
+            while let Some(stored) = batches.try_next().await? {
+                for (at, key) in rest.by_ref().take(stored.num_rows()).enumerate() {
+                    picks[rows[*key] as usize] = match stored.column(0).is_valid(at) {
+                        true => (sources.len(), at),
+                        false => NULL,
+                    };
+                }
+                sources.push(stored.column(0).clone());
+            }
+            let unmerged = present.iter().filter(|key| found.address(**key).is_none());
+            wanted.extend(
+                unmerged
+                    .map(|key| rows[*key])
+                    .filter(|row| picks[*row as usize] == NULL),
+            );
         }
         let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
         Ok(interleave(&sources, &picks)?)

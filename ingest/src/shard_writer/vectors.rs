@@ -12,9 +12,11 @@ pub(super) async fn follow_texts(
     batches: &mut [RecordBatch],
 ) -> Result<()> {
     let (layout, columns) = (base.layout(), base.embedded_columns());
-    if columns.is_empty() {
+    if columns.is_empty() || batches.is_empty() {
         return Ok(());
     }
+    // A merger in another process may just have stored vectors.
+    reader.table().refresh_if_stale().await?;
     for batch in batches {
         let rows = layout.to_stored_or_slim(batch)?;
         let mut cells = rows.columns().to_vec();

@@ -3,7 +3,7 @@
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
-use memwal_schema::Definition;
+use memwal_schema::{ColumnDefinition, Definition};
 use memwal_storage::TableName;
 use memwal_table::{ddl, marked_key};
 
@@ -16,7 +16,7 @@ pub enum IfExists {
     Keep,
     /// It gets the new columns, key and rows in place of its own, in one commit.
     Replace,
-    /// Like `Replace`, but it keeps its key, sequence and shards if the rows have the key's columns.
+    /// Like `Replace`, but it keeps its key, sequence, shards and embedded columns if the rows have the key's columns.
     ReplaceRows,
 }
 
@@ -42,8 +42,22 @@ impl WritePath {
             .map(|table| table.base());
         let kept = kept
             .filter(|base| base.layout().is_keyed() && base.settings().key.iter().all(has_column));
+        let is_fed = |column: &ColumnDefinition| {
+            column
+                .embed
+                .iter()
+                .flatten()
+                .any(|embed| has_column(&embed.from))
+        };
         let kept = kept.map(|base| Definition {
             indexes: None,
+            columns: base
+                .definition()
+                .columns
+                .into_iter()
+                .filter(is_fed)
+                .map(ColumnDefinition::without_metadata)
+                .collect(),
             ..base.settings().definition()
         });
         let definition = match options.tables.get(name).cloned().or(kept) {

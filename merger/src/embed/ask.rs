@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use memwal_embed::{Error as ProviderError, Provider};
-use memwal_table::{EmbeddedColumn, Error, Result};
+use memwal_memory::Charge;
+use memwal_table::{CellsId, EmbeddedColumn, Error, Result};
 use quick_cache::sync::Cache;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::scan::{Source, Texts};
+use super::scan::Texts;
 
 /// A provider that refuses even this is misconfigured, and no text is to blame.
 const PLAIN_TEXT: &str = "test";
@@ -17,7 +18,7 @@ const PLAIN_TEXT: &str = "test";
 pub(super) type Vector = Option<Arc<[f32]>>;
 
 pub(super) struct Answer {
-    pub(super) source: Source,
+    pub(super) source: CellsId,
     /// Each after its offset.
     pub(super) rows: Vec<(u32, Vector)>,
 }
@@ -27,19 +28,17 @@ pub(super) struct Asker {
     column: EmbeddedColumn,
     /// By the hash of the text. An answer whose row was compacted or rewritten meanwhile is found here again.
     recent: Cache<u128, Vector>,
+    _memory: Charge,
 }
 
 impl Asker {
-    pub(super) fn new(
-        provider: Arc<Provider>,
-        column: &EmbeddedColumn,
-        cache_bytes: usize,
-    ) -> Self {
+    pub(super) fn new(provider: Arc<Provider>, column: &EmbeddedColumn, memory: Charge) -> Self {
         let entry_bytes = column.dimensions() * size_of::<f32>() + 64;
         Self {
             provider,
             column: column.clone(),
-            recent: Cache::new(cache_bytes / entry_bytes),
+            recent: Cache::new(memory.bytes() / entry_bytes),
+            _memory: memory,
         }
     }
 
@@ -54,22 +53,16 @@ impl Asker {
         // A refusal does not say which text it is for, so the batch is halved until one is left.
         let mut parts = vec![&unknown[..]];
         while let Some(part) = parts.pop().filter(|part| !part.is_empty()) {
-            let answered = match self.provider.embed(part, self.column.dimensions()).await {
-                Ok(answered) => answered
+            let answered = match self.embed(part).await? {
+                Some(answered) => answered
                     .into_iter()
                     .map(|vector| Some(vector.into()))
                     .collect(),
-                Err(ProviderError::Refused(_)) if part.len() > 1 => {
+                None if part.len() > 1 => {
                     parts.extend(part.chunks(part.len().div_ceil(2)));
                     continue;
                 }
-                Err(refusal @ ProviderError::Refused(_)) => {
-                    self.check_provider().await?;
-                    let (column, bytes) = (self.column.name(), part[0].len());
-                    tracing::warn!(column, bytes, "a row keeps a null vector: {refusal}");
-                    vec![None]
-                }
-                Err(ProviderError::Failed(problem)) => return Err(self.failed(&problem)),
+                None => vec![None],
             };
             for (text, vector) in part.iter().zip(answered) {
                 self.recent
@@ -86,6 +79,30 @@ impl Asker {
         })
     }
 
+    /// `None` if one of the texts is to blame. That holds for an internal error too, if it comes again although
+    /// the provider embeds a plain text before and after.
+    async fn embed(&self, texts: &[&str]) -> Result<Option<Vec<Vec<f32>>>> {
+        let dimensions = self.column.dimensions();
+        let mut outcome = self.provider.embed(texts, dimensions).await;
+        if matches!(outcome, Err(ProviderError::Internal)) {
+            self.check_provider().await?;
+            if texts.len() == 1 {
+                outcome = self.provider.embed(texts, dimensions).await;
+            }
+        }
+        match (outcome, texts) {
+            (Ok(vectors), _) => Ok(Some(vectors)),
+            (Err(ProviderError::Failed(problem)), _) => Err(self.failed(&problem)),
+            (Err(refusal), [text]) => {
+                self.check_provider().await?;
+                let (column, bytes) = (self.column.name(), text.len());
+                tracing::warn!(column, bytes, "a row keeps a null vector: {refusal}");
+                Ok(None)
+            }
+            (Err(_), _) => Ok(None),
+        }
+    }
+
     async fn check_provider(&self) -> Result<()> {
         match self
             .provider
@@ -96,7 +113,7 @@ impl Asker {
             Err(ProviderError::Refused(status)) => Err(self.failed(&format!(
                 "it refuses every text ({status}); check its `model`"
             ))),
-            Err(ProviderError::Failed(problem)) => Err(self.failed(&problem)),
+            Err(failure) => Err(self.failed(&failure.to_string())),
         }
     }
 

@@ -2,8 +2,10 @@
 //! stores its answers. All that it knows is in the table, so it goes on after a crash, and on any node.
 //!
 //! `progress` keeps track of the fragments, `scan` reads their texts, `ask` calls the provider, and `store` commits.
+//! `checkpoint` saves the progress.
 
 mod ask;
+mod checkpoint;
 mod progress;
 mod scan;
 mod store;
@@ -13,23 +15,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use futures::{StreamExt, TryStreamExt};
 use memwal_embed::{Provider, Providers};
 use memwal_memory::Pool;
 use memwal_storage::Backoff;
-use memwal_table::{EmbeddedColumn, Error, Result, Table};
+use memwal_table::{EmbeddedColumn, Error, Result, Table, deleted_rows};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::sync::mpsc;
-use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 use crate::count_failure;
 use ask::Asker;
+use checkpoint::Checkpoint;
 use progress::Progress;
+use scan::Scan;
 use store::Store;
 
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(30);
+/// After this long without a commit, the recent answers are forgotten.
+const MAX_IDLE: Duration = Duration::from_secs(60);
 /// The vectors that wait for a commit, those behind them, and the recent answers each take up to this much.
 const MAX_BUFFER_BYTES: usize = 32 << 20;
 const BUFFERS: usize = 3;
@@ -121,14 +126,27 @@ impl Embedder {
             .entry(column.name().into())
             .or_default()
             .clone();
-        let (mut backoff, mut asker) = (Backoff::up_to(MAX_RETRY_WAIT), None);
+        let (mut backoff, mut asker, mut checkpoint) = (Backoff::up_to(MAX_RETRY_WAIT), None, None);
         while self.table.base().embedded_columns() == all {
             let version = self.table.base().version();
-            match Box::pin(self.round(column, all, &progress, &mut asker)).await {
+            let attempt = async {
+                let checkpoint = match &mut checkpoint {
+                    Some(checkpoint) => checkpoint,
+                    none => none.insert(Checkpoint::load(&self.table, column, &progress).await?),
+                };
+                self.round(column, all, &progress, &mut asker).await?;
+                checkpoint.store(&self.table, column, &progress).await
+            };
+            match Box::pin(attempt).await {
                 Ok(()) | Err(Error::CommitLost) => {
                     progress.set_failure(None);
                     backoff.reset();
-                    self.table.changed_after(version).await;
+                    if timeout(MAX_IDLE, self.table.changed_after(version))
+                        .await
+                        .is_err()
+                    {
+                        asker = None;
+                    }
                 }
                 Err(error) => {
                     count_failure(&self.table, "embedding", &error);
@@ -151,32 +169,40 @@ impl Embedder {
         if !column.is_claimed_for(provider.model()) {
             return column.claim_for(table, provider.model()).await;
         }
+        for fragment in table.base().dataset().get_fragments() {
+            let id = fragment.metadata().id;
+            if progress.has_refused(id) {
+                progress.note_deleted(id, &deleted_rows(&fragment).await?);
+            }
+        }
         if !progress.has_work(&table.base(), column) {
             return Ok(());
         }
         let buffer_bytes = (self.memory.ceiling_bytes() / 4 / BUFFERS).min(MAX_BUFFER_BYTES);
-        let _charge = self.memory.charge(buffer_bytes * BUFFERS);
-        let asker =
-            asker.get_or_insert_with(|| Asker::new(provider.clone(), column, buffer_bytes).into());
+        let new_asker =
+            || Asker::new(provider.clone(), column, self.memory.charge(buffer_bytes)).into();
+        let asker = asker.get_or_insert_with(new_asker);
+        let _charge = self.memory.charge(buffer_bytes * (BUFFERS - 1));
         let batch_bytes = provider.batch_size() * column.dimensions() * size_of::<f32>();
         let (sender, answers) = mpsc::channel((buffer_bytes / batch_bytes.max(1)).max(1));
 
-        let asking = async {
-            // As tasks, so that the next call begins while an answer is parsed or stored.
-            let call = |texts| {
-                let task = AbortOnDropHandle::new(tokio::spawn(asker.clone().ask(texts)));
-                async {
-                    task.await
-                        .map_err(|crash| Error::Storage(crash.to_string().into()))?
+        let asking = async move {
+            let mut scan = Scan::new(table, column, progress, provider.batch_size());
+            // More than may run, so that the next call begins while an answer is parsed.
+            let (mut calls, max_calls) = (JoinSet::new(), 2 * provider.concurrency());
+            while table.base().embedded_columns() == all {
+                let version = table.base().version();
+                while calls.len() < max_calls
+                    && let Some(texts) = scan.next().await?
+                {
+                    calls.spawn(asker.clone().ask(texts));
                 }
-            };
-            let batches = scan::batches(table, column, all, progress, provider.batch_size());
-            let mut calls = batches
-                .map_ok(call)
-                .try_buffer_unordered(2 * provider.concurrency())
-                .boxed();
-            let sender = sender;
-            while let Some(answer) = calls.try_next().await? {
+                let answer = tokio::select! {
+                    answer = calls.join_next() => answer,
+                    () = table.changed_after(version) => continue,
+                };
+                let Some(answer) = answer else { break };
+                let answer = answer.map_err(|crash| Error::Storage(crash.to_string().into()))??;
                 progress.set_failure(None);
                 if sender.send(answer).await.is_err() {
                     break;

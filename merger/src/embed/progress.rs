@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use lance_table::format::Fragment;
 use memwal_table::{Base, CellsId, EmbeddedColumn};
 use parking_lot::Mutex;
+use roaring::RoaringBitmap;
 
 use super::EmbeddingStatus;
 
@@ -20,10 +21,10 @@ struct Counts {
     /// The counts hold only while the fragment has these texts and vectors.
     cells: [CellsId; 2],
     waiting: u64,
-    refused: u64,
+    refused: RoaringBitmap,
 }
 
-fn cells_of(fragment: &Fragment, column: &EmbeddedColumn) -> [CellsId; 2] {
+pub(super) fn cells_of(fragment: &Fragment, column: &EmbeddedColumn) -> [CellsId; 2] {
     [&column.text, &column.vector].map(|field| CellsId::of(fragment, field))
 }
 
@@ -32,34 +33,29 @@ impl Progress {
     fn counts(&self, fragment: &Fragment, column: &EmbeddedColumn) -> (u64, u64) {
         match self.fragments.lock().get(&fragment.id) {
             Some(counts) if counts.cells == cells_of(fragment, column) => {
-                (counts.waiting, counts.refused)
+                (counts.waiting, counts.refused.len())
             }
             _ => (fragment.num_rows().unwrap_or(1) as u64, 0),
         }
     }
 
-    pub(super) fn has_work(&self, base: &Base, column: &EmbeddedColumn) -> bool {
-        self.next(base, column, &HashSet::new()).is_some()
+    pub(super) fn has_waiting(&self, fragment: &Fragment, column: &EmbeddedColumn) -> bool {
+        self.counts(fragment, column).0 > 0
     }
 
-    /// The newest fragment that has waiting rows and is not among `taken`, so that a backlog does not delay new rows.
-    pub(super) fn next(
-        &self,
-        base: &Base,
-        column: &EmbeddedColumn,
-        taken: &HashSet<u64>,
-    ) -> Option<u64> {
+    /// Whether every row that has a text has its vector.
+    pub(super) fn is_complete(&self, fragment: &Fragment, column: &EmbeddedColumn) -> bool {
+        self.counts(fragment, column) == (0, 0)
+    }
+
+    /// Also forgets the fragments that have gone.
+    pub(super) fn has_work(&self, base: &Base, column: &EmbeddedColumn) -> bool {
         let fragments = base.dataset().fragments();
         let present: HashSet<_> = fragments.iter().map(|fragment| fragment.id).collect();
         self.fragments.lock().retain(|id, _| present.contains(id));
-        let is_due = |fragment: &&Fragment| {
-            !taken.contains(&fragment.id) && self.counts(fragment, column).0 > 0
-        };
         fragments
             .iter()
-            .rev()
-            .find(is_due)
-            .map(|fragment| fragment.id)
+            .any(|fragment| self.has_waiting(fragment, column))
     }
 
     pub(super) fn note_scan(&self, fragment: &Fragment, column: &EmbeddedColumn, waiting: u64) {
@@ -69,16 +65,35 @@ impl Progress {
             Counts {
                 cells,
                 waiting,
-                refused: 0,
+                refused: RoaringBitmap::new(),
             },
         );
     }
 
-    /// Notes rows that will get no vector: `refused` ones, and `empty` ones that have no text.
-    pub(super) fn note_skipped(&self, fragment: u64, refused: u64, empty: u64) {
+    /// Notes rows that need no vector: they have no text, or have been deleted.
+    pub(super) fn note_skipped(&self, fragment: u64, rows: u64) {
         if let Some(counts) = self.fragments.lock().get_mut(&fragment) {
-            counts.waiting = counts.waiting.saturating_sub(refused + empty);
-            counts.refused += refused;
+            counts.waiting = counts.waiting.saturating_sub(rows);
+        }
+    }
+
+    pub(super) fn note_refused(&self, fragment: u64, offset: u32) {
+        if let Some(counts) = self.fragments.lock().get_mut(&fragment) {
+            counts.waiting = counts.waiting.saturating_sub(1);
+            counts.refused.insert(offset);
+        }
+    }
+
+    pub(super) fn has_refused(&self, fragment: u64) -> bool {
+        self.fragments
+            .lock()
+            .get(&fragment)
+            .is_some_and(|counts| !counts.refused.is_empty())
+    }
+
+    pub(super) fn note_deleted(&self, fragment: u64, deleted: &RoaringBitmap) {
+        if let Some(counts) = self.fragments.lock().get_mut(&fragment) {
+            counts.refused -= deleted;
         }
     }
 

@@ -1,97 +1,106 @@
 //! Reads the texts of the rows that lack a vector, a batch at a time.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Schema};
-use futures::{Stream, TryStreamExt, stream};
+use futures::TryStreamExt;
 use lance::dataset::fragment::FileFragment;
 use memwal_embed::MAX_BATCH_BYTES;
-use memwal_table::snapshot::{FETCH_ROWS, RowStore};
+use memwal_table::snapshot::RowStore;
 use memwal_table::{CellsId, EmbeddedColumn, Result, Table, deleted_rows, live_rows, scan_columns};
 use roaring::RoaringBitmap;
 
 use super::progress::Progress;
 
+/// So few are read ahead that new rows soon overtake a backlog.
+const ROWS_AT_ONCE: usize = 256;
+
 /// The texts of one call, all from one fragment.
 pub(super) struct Texts {
-    pub(super) source: Source,
+    /// An answer is good only while the fragment has these texts.
+    pub(super) source: CellsId,
     /// Each after its offset.
     pub(super) rows: Vec<(u32, String)>,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Source {
-    pub(super) fragment: u64,
-    /// An answer is good only while the fragment has these texts.
-    pub(super) texts: CellsId,
-}
-
-struct Scan<'a> {
+pub(super) struct Scan<'a> {
     table: &'a Table,
     column: &'a EmbeddedColumn,
     progress: &'a Progress,
     batch_size: usize,
-    taken: HashSet<u64>,
-    /// The fragment that is being read, and its rows that are still to be.
-    current: Option<(Source, RoaringBitmap)>,
+    /// By their texts, the fragments that were begun, and their rows that are still to be read.
+    begun: HashMap<CellsId, RoaringBitmap>,
     ready: VecDeque<Texts>,
 }
 
-/// Ends once every fragment has been read, or the table's embedded columns are no longer `all`.
-pub(super) fn batches<'a>(
-    table: &'a Table,
-    column: &'a EmbeddedColumn,
-    all: &'a [EmbeddedColumn],
-    progress: &'a Progress,
-    batch_size: usize,
-) -> impl Stream<Item = Result<Texts>> + Send + 'a {
-    let scan = Scan {
-        table,
-        column,
-        progress,
-        batch_size,
-        taken: HashSet::new(),
-        current: None,
-        ready: VecDeque::new(),
-    };
-    stream::try_unfold(scan, move |mut scan| async move {
-        while scan.ready.is_empty() && table.base().embedded_columns() == all && scan.step().await?
-        {
+impl<'a> Scan<'a> {
+    pub(super) fn new(
+        table: &'a Table,
+        column: &'a EmbeddedColumn,
+        progress: &'a Progress,
+        batch_size: usize,
+    ) -> Self {
+        Self {
+            table,
+            column,
+            progress,
+            batch_size,
+            begun: HashMap::new(),
+            ready: VecDeque::new(),
         }
-        Ok(scan.ready.pop_front().map(|texts| (texts, scan)))
-    })
-}
+    }
 
-impl Scan<'_> {
-    /// False if nothing is left. No version is held between steps, so a slow provider keeps no old files.
+    /// `None` if every fragment of the latest version has been read.
+    pub(super) async fn next(&mut self) -> Result<Option<Texts>> {
+        while self.ready.is_empty() && self.step().await? {}
+        Ok(self.ready.pop_front())
+    }
+
+    /// Works on the newest fragment that needs it, and returns false if none does. No version is held between
+    /// steps, so a slow provider keeps no old files.
     async fn step(&mut self) -> Result<bool> {
         let base = self.table.base();
-        let fragment_of = |id: u64| base.dataset().get_fragment(id as usize);
-        let Some((source, mut lacking)) = self.current.take() else {
-            let next = self.progress.next(&base, self.column, &self.taken);
-            let Some(fragment) = next.and_then(fragment_of) else {
-                return Ok(false);
+        if !base.embedded_columns().contains(self.column) {
+            return Ok(false);
+        }
+        let (mut earlier, mut next) = (std::mem::take(&mut self.begun), None);
+        for fragment in base.dataset().fragments().iter() {
+            let source = CellsId::of(fragment, &self.column.text);
+            let lacking = earlier.remove(&source);
+            let has_work = match &lacking {
+                Some(lacking) => !lacking.is_empty(),
+                None => self.progress.has_waiting(fragment, self.column),
             };
-            self.begin(&fragment).await?;
-            return Ok(true);
+            if has_work {
+                next = Some(source.clone());
+            }
+            self.begun.extend(lacking.map(|lacking| (source, lacking)));
+        }
+        let find = |source: CellsId| {
+            Some((
+                base.dataset().get_fragment(source.fragment() as usize)?,
+                source,
+            ))
         };
-        let has_texts = |fragment: &FileFragment| {
-            CellsId::of(fragment.metadata(), &self.column.text) == source.texts
+        let Some((fragment, source)) = next.and_then(find) else {
+            return Ok(false);
         };
-        if let Some(fragment) = fragment_of(source.fragment).filter(has_texts) {
-            let count = FETCH_ROWS.next_multiple_of(self.batch_size);
+        if let Some(lacking) = self.begun.get_mut(&source) {
+            let count = ROWS_AT_ONCE.next_multiple_of(self.batch_size);
             let offsets: RoaringBitmap = lacking.iter().take(count).collect();
-            lacking -= &offsets;
+            *lacking -= &offsets;
             self.read_texts(fragment, &source, offsets).await?;
-            self.current = Some((source, lacking)).filter(|(_, lacking)| !lacking.is_empty());
+        } else {
+            let lacking = self.find_lacking(&fragment).await?;
+            self.begun.insert(source, lacking);
         }
         Ok(true)
     }
 
-    async fn begin(&mut self, fragment: &FileFragment) -> Result<()> {
+    async fn find_lacking(&self, fragment: &FileFragment) -> Result<RoaringBitmap> {
         let (mut lacking, mut first) = (RoaringBitmap::new(), 0);
         let mut batches = scan_columns(
             fragment,
@@ -104,23 +113,16 @@ impl Scan<'_> {
             first += batch.num_rows() as u32;
         }
         lacking &= live_rows(fragment).await?;
-        let metadata = fragment.metadata();
         self.progress
-            .note_scan(metadata, self.column, lacking.len());
-        self.taken.insert(metadata.id);
-        let source = Source {
-            fragment: metadata.id,
-            texts: CellsId::of(metadata, &self.column.text),
-        };
-        self.current = Some((source, lacking)).filter(|(_, lacking)| !lacking.is_empty());
-        Ok(())
+            .note_scan(fragment.metadata(), self.column, lacking.len());
+        Ok(lacking)
     }
 
     /// The API refuses an empty text, so that keeps a null vector, as a null text does.
     async fn read_texts(
         &mut self,
         fragment: FileFragment,
-        source: &Source,
+        source: &CellsId,
         offsets: RoaringBitmap,
     ) -> Result<()> {
         let live: Vec<_> = (&offsets - deleted_rows(&fragment).await?)
@@ -152,7 +154,7 @@ impl Scan<'_> {
                 }
             }
         }
-        self.progress.note_skipped(source.fragment, 0, skipped);
+        self.progress.note_skipped(source.fragment(), skipped);
         Ok(())
     }
 }

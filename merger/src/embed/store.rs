@@ -1,41 +1,49 @@
 //! Commits vectors to the base table.
 //!
-//! A commit writes a fragment's whole vector column anew. So answers are gathered until they complete their
-//! fragment, or are a fair part of it, or fill their memory.
+//! A commit writes a fragment's whole vector column anew. So answers are gathered, if need be in a temporary
+//! file, until they complete their fragment or are a fair part of it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{ArrayRef, FixedSizeListArray, Float32Array, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Schema};
-use memwal_table::ddl::overwrite_cells;
+use arrow::array::{ArrayRef, FixedSizeListArray, Float32Array};
+use arrow::compute::{cast, interleave};
+use arrow::datatypes::{DataType, Field, ToByteSlice};
+use memwal_storage::Cause;
 use memwal_table::{
-    CellsId, CommitLock, EmbeddedColumn, MAX_COMMIT_ATTEMPTS, Result, RowAddress, Table,
-    retry_on_conflict,
+    CellsId, EmbeddedColumn, Error, MAX_COMMIT_ATTEMPTS, Result, Table, retry_on_conflict,
 };
-use tokio::sync::{Mutex, mpsc};
+use parking_lot::Mutex;
+use tempfile::SpooledTempFile;
+use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
 use super::ask::Answer;
 use super::progress::Progress;
-use super::scan::Source;
 
-/// A fragment's column is written about this many times at most, while memory allows.
+/// While the provider keeps answering, a fragment's column is written about this many times at most.
 const COMMITS_PER_FRAGMENT: usize = 8;
 /// While calls go on, commits are at least this far apart.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
-
-type Vectors = Vec<(u32, Arc<[f32]>)>;
+/// If answers wait for this many fragments, all are committed.
+const MAX_FRAGMENTS: usize = 16;
 
 pub(super) struct Store<'a> {
     table: &'a Table,
     column: &'a EmbeddedColumn,
     progress: &'a Progress,
-    rewriting: &'a Mutex<()>,
-    max_rows: usize,
-    gathered: HashMap<Source, Vectors>,
+    rewriting: &'a tokio::sync::Mutex<()>,
+    max_bytes: usize,
+    gathered: HashMap<CellsId, Gathered>,
+}
+
+/// The vectors for one fragment.
+struct Gathered {
+    /// Where each row's vector is in `numbers`.
+    starts: BTreeMap<u32, u64>,
+    numbers: Mutex<SpooledTempFile>,
 }
 
 impl<'a> Store<'a> {
@@ -43,16 +51,15 @@ impl<'a> Store<'a> {
         table: &'a Table,
         column: &'a EmbeddedColumn,
         progress: &'a Progress,
-        rewriting: &'a Mutex<()>,
+        rewriting: &'a tokio::sync::Mutex<()>,
         max_bytes: usize,
     ) -> Self {
-        let max_rows = max_bytes / (column.dimensions() * size_of::<f32>() + 64);
         Self {
             table,
             column,
             progress,
             rewriting,
-            max_rows,
+            max_bytes,
             gathered: HashMap::new(),
         }
     }
@@ -62,11 +69,14 @@ impl<'a> Store<'a> {
         let mut committed_at = Instant::now();
         loop {
             match timeout(COMMIT_INTERVAL, answers.recv()).await {
-                Ok(Some(answer)) => self.gather(answer),
+                Ok(Some(answer)) => self.gather(answer).map_err(of_spool)?,
                 Ok(None) => return self.commit(true).await,
                 Err(_) => {}
             }
-            let is_full = self.gathered.values().map(Vec::len).sum::<usize>() >= self.max_rows;
+            if self.gathered.len() >= MAX_FRAGMENTS {
+                self.commit(false).await?;
+            }
+            let is_full = self.gathered.len() >= MAX_FRAGMENTS;
             if is_full || committed_at.elapsed() >= COMMIT_INTERVAL {
                 self.commit(is_full).await?;
                 committed_at = Instant::now();
@@ -74,30 +84,41 @@ impl<'a> Store<'a> {
         }
     }
 
-    fn gather(&mut self, Answer { source, rows }: Answer) {
-        let refused = rows.iter().filter(|(_, vector)| vector.is_none()).count();
-        self.progress
-            .note_skipped(source.fragment, refused as u64, 0);
+    fn gather(&mut self, Answer { source, rows }: Answer) -> std::io::Result<()> {
+        let mut vectors = Vec::new();
         for (offset, vector) in rows {
-            if let Some(vector) = vector {
-                self.gathered
-                    .entry(source.clone())
-                    .or_default()
-                    .push((offset, vector));
+            match vector {
+                Some(vector) => vectors.push((offset, vector)),
+                None => self.progress.note_refused(source.fragment(), offset),
             }
         }
+        if vectors.is_empty() {
+            return Ok(());
+        }
+        let gathered = self.gathered.entry(source).or_insert_with(|| Gathered {
+            starts: BTreeMap::new(),
+            numbers: SpooledTempFile::new(self.max_bytes / MAX_FRAGMENTS).into(),
+        });
+        let file = gathered.numbers.get_mut();
+        let (end, mut bytes) = (file.stream_position()?, Vec::new());
+        for (offset, vector) in vectors {
+            gathered.starts.insert(offset, end + bytes.len() as u64);
+            bytes.extend_from_slice(vector.to_byte_slice());
+        }
+        file.write_all(&bytes)
     }
 
     async fn commit(&mut self, takes_all: bool) -> Result<()> {
         let base = self.table.base();
-        let is_ripe = |source: &Source, vectors: &mut Vectors| {
-            let fragment = base.dataset().get_fragment(source.fragment as usize);
+        let is_ripe = |source: &CellsId, gathered: &mut Gathered| {
+            let fragment = base.dataset().get_fragment(source.fragment() as usize);
             let rows = fragment
                 .and_then(|fragment| fragment.metadata().physical_rows)
                 .unwrap_or(0);
+            let count = gathered.starts.len();
             takes_all
-                || vectors.len() * COMMITS_PER_FRAGMENT >= rows
-                || vectors.len() as u64 >= self.progress.waiting_in(source.fragment)
+                || count * COMMITS_PER_FRAGMENT >= rows
+                || count as u64 >= self.progress.waiting_in(source.fragment())
         };
         let ripe: Vec<_> = self.gathered.extract_if(is_ripe).collect();
         drop(base);
@@ -105,65 +126,62 @@ impl<'a> Store<'a> {
             return Ok(());
         }
         let _no_rewrite = self.rewriting.lock().await;
-        // One fragment at a time, so that a merge waits for one at most.
-        for (source, vectors) in &ripe {
-            retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
-                self.write(source, vectors).await.map(Some)
-            })
-            .await?;
+        for (source, gathered) in &ripe {
+            let attempt = || async { self.write(source, gathered).await.map(Some) };
+            retry_on_conflict(MAX_COMMIT_ATTEMPTS, attempt).await?;
         }
         Ok(())
     }
 
     /// Writes nothing if the rows have moved, or their texts or their column have changed. They are then found again.
-    async fn write(&self, source: &Source, vectors: &Vectors) -> Result<()> {
+    async fn write(&self, source: &CellsId, gathered: &Gathered) -> Result<()> {
         let (table, column) = (self.table, self.column);
-        let lock = CommitLock::acquire(table).await;
-        let base = table.refresh().await?;
-        let fragment = base.dataset().get_fragment(source.fragment as usize);
-        let Some(before) = fragment.filter(|fragment| {
-            CellsId::of(fragment.metadata(), &column.text) == source.texts
-                && base.embedded_columns().contains(column)
-        }) else {
-            return Ok(());
-        };
-        let address = |(offset, _): &(u32, _)| RowAddress {
-            fragment: source.fragment,
-            offset: *offset,
-        };
-        let addresses: Vec<_> = vectors.iter().map(address).collect();
-        let schema = Schema::new([column.vector.clone()]);
-        let values = RecordBatch::try_new(schema.into(), vec![to_cells(column, vectors)?])?;
-        overwrite_cells(&lock, &base, &addresses, &values, None).await?;
-        if let Some(after) = table
-            .base()
-            .dataset()
-            .get_fragment(source.fragment as usize)
-        {
-            self.progress.note_filled(
-                before.metadata(),
-                after.metadata(),
-                column,
-                vectors.len() as u64,
-            );
+        let offsets = gathered.starts.keys().copied().collect();
+        let fill = |first, old: &ArrayRef| gathered.fill(first, old, column.dimensions());
+        if let Some([before, after]) = column.fill(table, source, &offsets, fill).await? {
+            self.progress
+                .note_filled(&before, &after, column, offsets.len());
+            metrics::counter!("memwal_embedded_rows_total", "table" => table.name().to_string())
+                .increment(offsets.len());
         }
-        metrics::counter!("memwal_embedded_rows_total", "table" => table.name().to_string())
-            .increment(vectors.len() as u64);
         Ok(())
     }
 }
 
-fn to_cells(column: &EmbeddedColumn, vectors: &Vectors) -> Result<ArrayRef> {
-    let numbers = Float32Array::from_iter_values(
-        vectors
-            .iter()
-            .flat_map(|(_, vector)| vector.iter().copied())
-            .collect::<Vec<_>>(),
-    );
-    let (item, length) = (
-        Field::new_list_field(DataType::Float32, true),
-        column.dimensions() as i32,
-    );
-    let cells = FixedSizeListArray::try_new(item.into(), length, Arc::new(numbers), None)?;
-    Ok(cast(&cells, column.vector.data_type())?)
+impl Gathered {
+    /// `old`, whose first row has the offset `first`, with these vectors in their places.
+    fn fill(&self, first: u32, old: &ArrayRef, dimensions: usize) -> Result<ArrayRef> {
+        let mut picks: Vec<_> = (0..old.len()).map(|row| (0, row)).collect();
+        let (mut file, mut numbers) = (self.numbers.lock(), Vec::new());
+        let mut bytes = vec![0; dimensions * size_of::<f32>()];
+        for (index, (offset, start)) in self
+            .starts
+            .range(first..first + old.len() as u32)
+            .enumerate()
+        {
+            file.seek(SeekFrom::Start(*start))
+                .and_then(|_| file.read_exact(&mut bytes))
+                .map_err(of_spool)?;
+            numbers.extend(
+                bytes
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|number| f32::from_ne_bytes(*number)),
+            );
+            picks[(offset - first) as usize] = (1, index);
+        }
+        let item = Field::new_list_field(DataType::Float32, true);
+        let new = FixedSizeListArray::try_new(
+            item.into(),
+            dimensions as i32,
+            Arc::new(Float32Array::from(numbers)),
+            None,
+        )?;
+        Ok(interleave(&[old, &cast(&new, old.data_type())?], &picks)?)
+    }
+}
+
+fn of_spool(error: std::io::Error) -> Error {
+    Error::Storage(Cause::new(error).context("a temporary file in TMPDIR"))
 }

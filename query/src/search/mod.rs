@@ -53,6 +53,7 @@ impl Queries {
 async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
     let depth = depth(&search)?;
     let snapshot = reader.snapshot(at).await?;
+    search.check_model(&snapshot.base)?;
     let scope = Scope::new(workers, &snapshot, search.filter.as_deref()).await?;
     let mut rankings = rank(&scope, &search, depth).await?;
     drop(scope);

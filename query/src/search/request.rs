@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::{DataType, Field};
 use memwal_schema::{FieldPath, IndexKind, Metric, vector_shape};
-use memwal_table::{Base, EmbeddedColumn};
+use memwal_table::{Base, EmbeddedColumn, Error as TableError};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -62,6 +62,9 @@ pub struct Search {
     pub exact: bool,
     /// Searches only the rows that the index covers.
     pub fast_search: bool,
+    /// The model that has made `vector` from `query`.
+    #[serde(skip)]
+    pub model: Option<String>,
 }
 
 impl Search {
@@ -105,8 +108,24 @@ impl Search {
         }
     }
 
-    /// Searches `column` for the vector of `query`.
-    pub fn set_embedded_query(&mut self, column: &EmbeddedColumn, vector: &[f32]) {
+    /// Fails if the vectors of `base` are of another model than that of the query.
+    pub(super) fn check_model(&self, base: &Base) -> Result<()> {
+        let columns = base.embedded_columns();
+        let column = columns
+            .iter()
+            .find(|column| Some(column.name()) == self.column.as_deref());
+        match (column.and_then(EmbeddedColumn::model), &self.model) {
+            (Some(stored), Some(asked)) if stored != asked => Err(TableError::Conflict(format!(
+                "the column has vectors of the model `{stored}`, but its provider has `{asked}`"
+            ))
+            .into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Searches `column` for the vector that `model` has given `query`.
+    pub fn set_embedded_query(&mut self, column: &EmbeddedColumn, model: &str, vector: &[f32]) {
+        self.model = Some(model.into());
         self.vector = Some(vector.iter().copied().map(f64::from).collect());
         let named = self.column.replace(column.name().into());
         self.text_column = self

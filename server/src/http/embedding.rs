@@ -13,7 +13,6 @@ use super::error::{ApiError, Result};
 
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
-/// `base` is the version that will be searched. Its vectors must be of the provider's model.
 pub(super) async fn embed_query(
     app: &App,
     base: &Base,
@@ -21,7 +20,7 @@ pub(super) async fn embed_query(
     query: &str,
 ) -> Result<()> {
     let column = search.embedded_column(base)?;
-    let (name, provider_name) = (column.name(), &column.provider);
+    let provider_name = &column.provider;
     let unavailable = |problem: &str| {
         ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -30,22 +29,15 @@ pub(super) async fn embed_query(
     };
     let provider = app.engine.options().providers.get(provider_name);
     let provider = provider.ok_or_else(|| unavailable("this server's config file lacks it"))?;
-    if let Some(stored) = column.model().filter(|stored| *stored != provider.model()) {
-        let message = format!(
-            "column `{name}` has vectors of the model `{stored}`, but its provider has `{}`",
-            provider.model()
-        );
-        return Err(ApiError::new(StatusCode::CONFLICT, message));
-    }
     if query.is_empty() {
         return Err(ApiError::bad_request("`query` is empty"));
     }
     let vectors = match timeout(MAX_WAIT, provider.embed(&[query], column.dimensions())).await {
         Ok(Ok(vectors)) => vectors,
         Ok(Err(refusal @ ProviderError::Refused(_))) => return Err(ApiError::bad_request(refusal)),
-        Ok(Err(ProviderError::Failed(problem))) => return Err(unavailable(&problem)),
+        Ok(Err(failure)) => return Err(unavailable(&failure.to_string())),
         Err(_) => return Err(unavailable("it has not answered in time")),
     };
-    search.set_embedded_query(&column, &vectors.concat());
+    search.set_embedded_query(&column, provider.model(), &vectors.concat());
     Ok(())
 }

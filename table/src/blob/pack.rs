@@ -12,9 +12,9 @@ use object_store::path::Path;
 use tokio::io::AsyncWriteExt;
 
 use super::nested;
-use crate::{Result, Table};
+use crate::{Base, Generation, Result, Table};
 
-const PACKS_DIR: &str = "_blobs";
+pub(super) const PACKS_DIR: &str = "_blobs";
 const SHARDS_DIR: &str = "_mem_wal";
 const IN_GENERATION: &str = "blobs.pack";
 /// Between the shard and the generation in the name of a generation's pack.
@@ -60,6 +60,30 @@ pub(super) fn unmerged_path(table_dir: &Path, uri: &str) -> Option<Path> {
             .into_iter()
             .fold(table_dir.clone(), Path::join),
     )
+}
+
+/// Whether this is a pack of ours whose commit is in `base`, or else never will be.
+pub(super) fn is_settled(table: &Table, base: &Base, pack: &Path) -> bool {
+    let is_settled = || {
+        let name = pack.filename()?.strip_suffix(".blob")?;
+        let Some((shard, generation)) = name.split_once(SEPARATOR) else {
+            let planned_on: u64 = name
+                .strip_suffix("-memwal")?
+                .split_once('-')?
+                .1
+                .parse()
+                .ok()?;
+            return Some(planned_on < base.version());
+        };
+        let number = Generation(generation.rsplit_once("_gen_")?.1.parse().ok()?);
+        // A shard that the table no longer has was merged whole.
+        let shard = table
+            .shards()
+            .iter()
+            .find(|known| known.id().to_string() == shard);
+        Some(shard.is_none_or(|shard| number <= base.merged(shard.id())))
+    };
+    is_settled() == Some(true)
 }
 
 /// Gives the pack of the generation in `dir`, if it has one, the name that its rows use. Any number of

@@ -1,12 +1,13 @@
-//! Copies the live blobs out of packs that also hold dead ones, so that those packs can be deleted.
+//! Gets rid of dead blobs: copies the live ones out of packs that have both, and deletes the packs that no row uses.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{Fields, Schema, SchemaRef};
-use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use lance_table::format::Fragment;
 use lance_table::transaction::UpdatedFragmentOffsets;
@@ -16,14 +17,16 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringTreemap;
 
+use super::pack::{PACKS_DIR, is_settled};
 use super::{Blob, load, nested};
 use crate::commit::Precondition;
-use crate::ddl::rewrite::{column_update, with_new_file};
+use crate::ddl::rewrite::{column_update, with_new_files};
+use crate::gc::begin_sweep;
 use crate::lance_schema::to_lance;
 use crate::snapshot::{Extent, RowStore};
 use crate::{
-    Base, Commit, CommitLock, FragmentWriter, Result, Table, deleted_rows, new_data_file_name,
-    scan_columns,
+    Base, Commit, CommitLock, Error, FragmentWriter, Result, Table, deleted_rows, manifests,
+    new_data_file_name, scan_columns,
 };
 
 /// What the live rows use of one pack.
@@ -45,11 +48,11 @@ fn blob_columns(base: &Base) -> SchemaRef {
     .into()
 }
 
-/// The fragments whose live rows point into a pack that has other bytes too.
-pub async fn fragments_to_repack(table: &Table, base: &Arc<Base>) -> Result<BTreeSet<u64>> {
+/// By the names that rows have for the packs.
+async fn usage(base: &Arc<Base>) -> Result<HashMap<String, Usage>> {
     let (columns, mut packs) = (blob_columns(base), HashMap::<String, Usage>::new());
     if columns.fields().is_empty() {
-        return Ok(BTreeSet::new());
+        return Ok(packs);
     }
     for fragment in base.dataset().get_fragments() {
         let (id, dead) = (fragment.metadata().id, deleted_rows(&fragment).await?);
@@ -69,10 +72,52 @@ pub async fn fragments_to_repack(table: &Table, base: &Arc<Base>) -> Result<BTre
             }
         }
     }
+    Ok(packs)
+}
+
+fn path_of(table: &Table, uri: &str) -> Path {
+    uri.split('/').fold(table.dir().clone(), Path::join)
+}
+
+/// Deletes the packs of ours that no version up to `last` uses, and that no later one can. Lance would keep them
+/// for a week: those of rows that were deleted before their merge, and those of commits that failed.
+pub async fn delete_unused_packs(table: &Table, last: &Base) -> Result<()> {
+    let listed = table
+        .storage()
+        .list(&table.dir().clone().join(PACKS_DIR))
+        .await?;
+    let paths = listed.into_iter().map(|file| file.location);
+    let mut unused: HashSet<_> = paths.filter(|path| is_settled(table, last, path)).collect();
+    for version in manifests(table.storage(), table.dir()).await?.into_keys() {
+        if !unused.is_empty() && version <= last.version() {
+            let base = table.checkout(version).await?.ok_or(Error::CommitLost)?;
+            for uri in usage(&base).await?.keys() {
+                unused.remove(&path_of(table, uri));
+            }
+        }
+    }
+    if !unused.is_empty() {
+        // An overwrite can commit files that it wrote for an older version, unless a sweep has begun since.
+        begin_sweep(table).await?;
+        if table.refresh().await?.settings().sharding_epoch == last.settings().sharding_epoch {
+            table.storage().delete(unused).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The fragments whose live rows point into a pack that has other bytes too.
+pub async fn fragments_to_repack(table: &Table, base: &Arc<Base>) -> Result<BTreeSet<u64>> {
     let mut fragments = BTreeSet::new();
-    for (uri, usage) in packs {
-        let path = uri.split('/').fold(table.dir().clone(), Path::join);
-        if table.storage().store().head(&path).await?.size > usage.bytes {
+    for (uri, usage) in usage(base).await? {
+        if table
+            .storage()
+            .store()
+            .head(&path_of(table, &uri))
+            .await?
+            .size
+            > usage.bytes
+        {
             fragments.extend(usage.fragments);
         }
     }
@@ -133,13 +178,22 @@ async fn copy_blobs(
             &[&rows, &empty],
             &Vec::from_iter((0..rows.num_rows()).map(pick)),
         )?;
-        let mut parts = load(base.clone(), live);
+        let mut parts = with_bytes(base.clone(), live);
         while let Some(loaded) = parts.try_next().await? {
-            writer.write(&as_stored(columns, &loaded)?).await?;
+            writer.write(&loaded).await?;
         }
         first += rows.num_rows() as u32;
     }
-    with_new_file(fragment, columns, writer).await
+    let files = writer.finish(fragment.metadata().id).await?.files;
+    with_new_files(fragment.metadata(), columns, files)
+}
+
+/// The same rows in batches of bounded size, with the bytes of their blobs instead of their places.
+pub fn with_bytes(base: Arc<Base>, rows: RecordBatch) -> BoxStream<'static, Result<RecordBatch>> {
+    let columns = rows.schema();
+    load(base, rows)
+        .map(move |loaded| as_stored(&columns, &loaded?))
+        .boxed()
 }
 
 /// Takes rows with the bytes of their blobs, and gives them the types of `columns`.

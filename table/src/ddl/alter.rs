@@ -184,9 +184,8 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
         return Ok(None);
     }
     // A missing column that has a role may be among the new ones, but does not have to be.
-    let mut settings = base.settings().clone();
-    (settings.sequence, settings.expiry) = (None, None);
-    settings.embedded.clear();
+    let mut settings = base.settings().without_upkeep();
+    settings.sequence = None;
     validate(grown, &settings)?;
     let manifest = base.dataset().manifest();
     let mut pairs = current.fields().iter().zip(grown.fields());

@@ -12,7 +12,9 @@ use lance::dataset::mem_wal::DatasetMemWalExt;
 use lance::dataset::transaction::Operation;
 use lance::dataset::{ColumnAlteration, CommitBuilder};
 use lance_file::version::ConcreteFileVersion;
-use memwal_schema::{ColumnDefinition, Definition, FieldPath, SETTINGS_KEY, Settings, validate};
+use memwal_schema::{
+    ColumnDefinition, Definition, FieldPath, SETTINGS_KEY, Settings, validate, validate_roles,
+};
 use memwal_storage::{Storage, TableName};
 use object_store::path::Path;
 
@@ -199,10 +201,10 @@ async fn take_on(
     fixed.shards = stored_shards.or(definition.shards);
     let settings = Settings::taking_on(&fixed)?.updated(definition)?;
     let schema = columns_of(dataset.schema());
-    validate(&schema, &settings)?;
-    if let (_, wider) = declared_changes(&dataset, &schema, definition)?
-        && let Some(field) = wider.first()
-    {
+    let (grown, wider) = declared_changes(&dataset, &schema, definition)?;
+    validate(&schema, &settings.without_upkeep())?;
+    validate_roles(&grown, &settings)?;
+    if let Some(field) = wider.first() {
         return Err(Error::Conflict(format!(
             "column `{}` has another type; take the table on first, then widen it",
             field.name()

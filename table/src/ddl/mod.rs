@@ -11,8 +11,8 @@ mod rename;
 mod reshard;
 pub(crate) mod restore;
 mod retype;
-mod truncate;
 pub(crate) mod rewrite;
+mod truncate;
 pub(crate) mod upgrade;
 
 pub use alter::{add_fields, alter, columns_to_widen, drop_index};

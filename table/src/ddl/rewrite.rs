@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::{BooleanArray, RecordBatch, make_comparator};
 use arrow::compute::kernels::cmp::distinct;
 use arrow::compute::{interleave_record_batch, nullif};
 use arrow::datatypes::{Schema, SchemaRef};
@@ -14,8 +14,8 @@ use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::{Operation, UpdateMode};
-use lance_table::format::Fragment;
 use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
+use lance_table::format::{DataFile, Fragment};
 use lance_table::transaction::UpdatedFragmentOffsets;
 
 use crate::commit::Precondition;
@@ -27,10 +27,10 @@ use crate::{
     new_data_file_name, scan_columns,
 };
 
-/// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from [`crate::Layout::nullable`], at
-/// `addresses[n]`. The caller has found the addresses in `base`. The commit records a backfill's
-/// `number`, which must be above [`Base::last_backfill`]. A changed text loses its embedded vector, unless
-/// `values` has one.
+/// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from
+/// [`crate::Layout::nullable`], at `addresses[n]`. The caller has found the addresses in `base`. The commit records
+/// a backfill's `number`, which must be above [`Base::last_backfill`]. A changed text loses its embedded vector,
+/// unless `values` has a new one.
 pub fn overwrite_cells<'a>(
     lock: &'a CommitLock<'a>,
     base: &'a Base,
@@ -45,13 +45,16 @@ pub fn overwrite_cells<'a>(
             let rows = by_fragment.entry(address.fragment).or_default();
             rows.insert(address.offset, row);
         }
-        // The vectors that follow a text in `values` are rewritten too, after those columns.
-        let (mut fields, mut texts) = (values.schema().fields().to_vec(), Vec::new());
+        // The vectors that follow a text in `values` are rewritten too, if need be after its columns.
+        let (mut fields, mut followers) = (values.schema().fields().to_vec(), Vec::new());
         for column in base.embedded_columns() {
             let position = |name: &str| values.schema_ref().index_of(name);
-            if let (Ok(text), Err(_)) = (position(column.text.name()), position(column.name())) {
-                fields.push(column.vector);
-                texts.push(text);
+            if let Ok(text) = position(column.text.name()) {
+                let vector = position(column.name()).unwrap_or_else(|_| {
+                    fields.push(column.vector.clone());
+                    fields.len() - 1
+                });
+                followers.push((text, vector));
             }
         }
         let (columns, given) = (
@@ -68,8 +71,14 @@ pub fn overwrite_cells<'a>(
                 let mut new = interleave_record_batch(&[&old.project(&given)?, values], &picks)?
                     .columns()
                     .to_vec();
-                for (vectors, text) in old.columns()[given.len()..].iter().zip(&texts) {
-                    new.push(nullif(vectors, &distinct(old.column(*text), &new[*text])?)?);
+                new.extend_from_slice(&old.columns()[given.len()..]);
+                for &(text, vector) in &followers {
+                    let is_changed = distinct(old.column(text), &new[text])?;
+                    let compare =
+                        make_comparator(old.column(vector), &new[vector], Default::default())?;
+                    let is_stale = |row| is_changed.value(row) && compare(row, row).is_eq();
+                    let stale: BooleanArray = (0..old.num_rows()).map(is_stale).collect();
+                    new[vector] = nullif(&new[vector], &stale)?;
                 }
                 Ok(RecordBatch::try_new(columns.clone(), new)?)
             };
@@ -119,6 +128,18 @@ pub(super) async fn rewrite(
     new: &Schema,
     change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
 ) -> Result<Fragment> {
+    let files = write_columns(table, fragment, old, new, change).await?;
+    with_new_files(fragment.metadata(), old, files)
+}
+
+/// The first half of [`rewrite`].
+pub(crate) async fn write_columns(
+    table: &Table,
+    fragment: &FileFragment,
+    old: &SchemaRef,
+    new: &Schema,
+    change: impl Fn(u32, RecordBatch) -> Result<RecordBatch>,
+) -> Result<Vec<DataFile>> {
     let (schema, deleted) = (to_lance(new)?, deleted_rows(fragment).await?);
     let name = new_data_file_name(fragment.dataset().version_id());
     let mut writer = FragmentWriter::create(fragment.dataset(), table.dir(), name, schema).await?;
@@ -138,16 +159,16 @@ pub(super) async fn rewrite(
         writer.write(&change(first, rows)?).await?;
         first = end;
     }
-    with_new_file(fragment, old, writer).await
+    Ok(writer.finish(fragment.metadata().id).await?.files)
 }
 
-/// The fragment, with the file of `writer` in place of its columns `old`.
-pub(crate) async fn with_new_file(
-    fragment: &FileFragment,
+/// The fragment, with `files` in place of its columns `old`.
+pub(crate) fn with_new_files(
+    fragment: &Fragment,
     old: &Schema,
-    writer: FragmentWriter,
+    files: Vec<DataFile>,
 ) -> Result<Fragment> {
-    let (ids, mut updated) = (to_lance(old)?.field_ids(), fragment.metadata().clone());
+    let (ids, mut updated) = (to_lance(old)?.field_ids(), fragment.clone());
     for file in &mut updated.files {
         let tombstone_old = |id: &i32| match ids.contains(id) {
             true => TOMBSTONE_FIELD_ID,
@@ -158,6 +179,6 @@ pub(crate) async fn with_new_file(
     updated
         .files
         .retain(|file| file.fields.iter().any(|id| *id != TOMBSTONE_FIELD_ID));
-    updated.files.extend(writer.finish(updated.id).await?.files);
+    updated.files.extend(files);
     Ok(updated)
 }

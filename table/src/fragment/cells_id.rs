@@ -5,7 +5,7 @@ use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use lance_table::format::Fragment;
 
 /// Stands for one column's cells in one fragment, deleted ones too. It changes whenever they may have.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct CellsId {
     fragment: u64,
     field: Option<i32>,
@@ -15,7 +15,7 @@ pub struct CellsId {
 }
 
 impl CellsId {
-    /// `column` is one of the table's, with its field id.
+    /// `column` is one of the table's, with its field id, and has no nested fields.
     pub fn of(fragment: &Fragment, column: &Field) -> Self {
         let field = column
             .metadata()
@@ -32,6 +32,10 @@ impl CellsId {
             file: file.map(|file| file.path.clone()),
             overlays: overlays.map(|file| file.path.clone()).collect(),
         }
+    }
+
+    pub fn fragment(&self) -> u64 {
+        self.fragment
     }
 
     pub(crate) fn has_file(&self) -> bool {

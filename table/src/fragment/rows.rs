@@ -1,15 +1,20 @@
 //! Reading and deleting the base table's rows by address, which needs no key.
 
+use std::collections::HashMap;
+
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Fields, Schema};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::Schema as LanceSchema;
+use lance_table::format::Fragment;
 use roaring::RoaringTreemap;
 
 use super::file::read_physical_rows;
+use crate::lance_schema::to_lance;
 use crate::{Base, CommitLock, Error, Result, Table, deleted_rows, with_deletions};
 
 /// A row of the base table.
@@ -96,11 +101,29 @@ pub(crate) fn planned_fragment(base: &Base, id: u64) -> Result<FileFragment> {
 }
 
 /// Fails with [`Error::CommitLost`] unless the fragments with these ids have the same cells in both versions.
+/// Embedded vectors do not count: they follow from their texts, so a change may as well come before them.
 pub fn check_unchanged(read: &Base, now: &Base, ids: impl IntoIterator<Item = u64>) -> Result<()> {
+    let vectors = Schema::new(Fields::from_iter(
+        now.embedded_columns()
+            .into_iter()
+            .map(|column| column.vector),
+    ));
+    let ignored = to_lance(&vectors)?.field_ids();
+    let places = |fragment: &Fragment| {
+        let mut places = HashMap::new();
+        for file in &fragment.files {
+            let fields = file
+                .fields
+                .iter()
+                .filter(|id| **id >= 0 && !ignored.contains(*id));
+            places.extend(fields.map(|id| (*id, file.path.clone())));
+        }
+        places
+    };
     for id in ids {
         let (old, new) = (planned_fragment(read, id)?, planned_fragment(now, id)?);
         let (old, new) = (old.metadata(), new.metadata());
-        if old.files != new.files || old.overlays != new.overlays {
+        if places(old) != places(new) || old.overlays != new.overlays {
             return Err(Error::CommitLost);
         }
     }

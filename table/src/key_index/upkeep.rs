@@ -107,7 +107,19 @@ impl KeyFileUpkeep {
             true => files.list().await?,
             false => files.list_once().await?,
         }
-        while self.collect(base).await? && self.merge_once(base).await? {}
+        while self.collect(base).await? && self.merge_once(base, files_to_merge).await? {}
+        Ok(())
+    }
+
+    /// Rewrites every file that has keys of a fragment which `base` lacks.
+    pub async fn purge_files(&self, base: &Base) -> Result<()> {
+        let _merging = self.merging.lock().await;
+        let with_dead_keys =
+            |sizes: &[Size]| Vec::from_iter(sizes.iter().position(|size| size.needed < size.rows));
+        if base.layout().is_keyed() {
+            self.index.files.list().await?;
+            while self.collect(base).await? && self.merge_once(base, with_dead_keys).await? {}
+        }
         Ok(())
     }
 
@@ -131,7 +143,7 @@ impl KeyFileUpkeep {
     }
 
     /// Returns whether there was anything to merge.
-    async fn merge_once(&self, base: &Base) -> Result<bool> {
+    async fn merge_once(&self, base: &Base, choose: fn(&[Size]) -> Vec<usize>) -> Result<bool> {
         let files = &self.index.files;
         let set = files.current();
         let (mut inputs, mut sizes) = (Vec::new(), Vec::new());
@@ -148,7 +160,7 @@ impl KeyFileUpkeep {
                 inputs.push(Some(MergeInput { file, kept }));
             }
         }
-        let chosen = files_to_merge(&sizes).into_iter();
+        let chosen = choose(&sizes).into_iter();
         let inputs: Vec<_> = chosen.filter_map(|index| inputs[index].take()).collect();
         if inputs.is_empty() {
             return Ok(false);

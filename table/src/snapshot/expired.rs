@@ -1,9 +1,10 @@
 //! Hides the rows that are due to expire, in every level, until maintenance has deleted them.
 
 use futures::TryStreamExt;
+use roaring::RoaringBitmap;
 
 use super::error::Result;
-use super::{FoundRows, RowStore, Snapshot, TableReader};
+use super::{FoundRows, Location, RowStore, Snapshot, TableReader};
 use crate::expiry::Cutoff;
 
 impl TableReader {
@@ -32,6 +33,16 @@ impl TableReader {
             }
         }
         Ok(snapshot)
+    }
+}
+
+impl Snapshot {
+    /// The positions among `locations` of the rows that are due.
+    pub async fn expired_among(&self, locations: &[Location]) -> Result<RoaringBitmap> {
+        let Some(cutoff) = Cutoff::now(&self.base) else {
+            return Ok(RoaringBitmap::new());
+        };
+        Ok(cutoff.due_among(self.fetch(&cutoff.schema(), locations).await?.column(0))?)
     }
 }
 

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::error::Result;
 use super::{FETCH_ROWS, Level, Location, RowStore, Snapshot, TableReader};
-use crate::{Base, RowAddress, scan_columns};
+use crate::{Base, CellsId, RowAddress, scan_columns};
 
 /// Where each key's row is, by the key's index.
 #[derive(Debug)]
@@ -34,8 +34,7 @@ pub(crate) struct ColumnCache {
 #[derive(Debug, Default)]
 struct Cached {
     base_version: u64,
-    /// By the name of the fragment's last data file, which is new whenever any of its columns is.
-    columns: HashMap<String, (FieldRef, ArrayRef, Charge)>,
+    columns: HashMap<CellsId, (FieldRef, ArrayRef, Charge)>,
 }
 
 impl FoundRows<'_> {
@@ -115,11 +114,11 @@ impl FoundRows<'_> {
     ) -> Result<Option<ArrayRef>> {
         let (cache, field) = (&self.reader.column_cache, &schema.fields()[0]);
         let metadata = fragment.metadata();
-        let name = match metadata.files.last() {
-            Some(file) if metadata.overlays.is_empty() => &file.path,
-            _ => return Ok(None),
-        };
-        if let Some(cached) = cache.get(self.base(), name, field) {
+        let id = CellsId::of(metadata, field);
+        if !id.has_file() || !metadata.overlays.is_empty() {
+            return Ok(None);
+        }
+        if let Some(cached) = cache.get(self.base(), &id, field) {
             return Ok(Some(cached));
         }
         let (rows, width) = (metadata.physical_rows, field.data_type().primitive_width());
@@ -130,7 +129,7 @@ impl FoundRows<'_> {
         let batches: Vec<_> = scan_columns(fragment, schema).await?.try_collect().await?;
         let whole = concat_batches(schema, &batches)?.column(0).clone();
         let entry = (field.clone(), whole.clone(), charge);
-        cache.cached.lock().columns.insert(name.clone(), entry);
+        cache.cached.lock().columns.insert(id, entry);
         Ok(Some(whole))
     }
 }
@@ -142,16 +141,18 @@ impl ColumnCache {
     }
 
     /// A new base version evicts all but its own fragments' columns, since most generations are merged by then.
-    fn get(&self, base: &Base, name: &str, field: &FieldRef) -> Option<ArrayRef> {
+    fn get(&self, base: &Base, id: &CellsId, field: &FieldRef) -> Option<ArrayRef> {
         let mut cached = self.cached.lock();
         if cached.base_version < base.version() {
             cached.base_version = base.version();
             let fragments = base.dataset().fragments().iter();
-            let files = fragments.filter_map(|fragment| fragment.files.last());
-            let kept = files.filter_map(|file| cached.columns.remove_entry(&file.path));
-            cached.columns = kept.collect();
+            let by_id: HashMap<_, _> = fragments.map(|fragment| (fragment.id, fragment)).collect();
+            cached.columns.retain(|id, (field, ..)| {
+                let fragment = by_id.get(&id.fragment());
+                fragment.is_some_and(|fragment| CellsId::of(fragment, field) == *id)
+            });
         }
-        let (cached_field, whole, _) = cached.columns.get(name)?;
+        let (cached_field, whole, _) = cached.columns.get(id)?;
         (cached_field == field).then(|| whole.clone())
     }
 }

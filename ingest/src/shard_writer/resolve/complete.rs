@@ -7,11 +7,12 @@ use arrow::array::{
 };
 use arrow::compute::interleave;
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{KEPT_COLUMN, kept_flag, slot_bytes};
 use memwal_memory::{Accountant, PoolName};
 use memwal_memtable::batch_bytes;
-use memwal_table::{Base, Result, conform_column};
+use memwal_table::blob::with_bytes;
+use memwal_table::{Base, Error, Result, conform_column};
 
 use super::{Changes, Order, is_partial};
 use crate::compute;
@@ -90,7 +91,18 @@ impl Changes<'_> {
             .pool(PoolName::Patches)
             .admit(2 * expected_bytes.min(limit_bytes))
             .await;
-        let mut reading = self.found.rows(&wanted, &to_read);
+        let mut reading = self
+            .found
+            .rows(&wanted, &to_read)
+            .map_err(Error::from)
+            .boxed();
+        if self.outlives_blobs()? {
+            let base = self.found.base();
+            reading = reading
+                .map_ok(|rows| with_bytes(base.clone(), rows))
+                .try_flatten()
+                .boxed();
+        }
         let (mut stored, mut stored_places) = (Vec::new(), Vec::with_capacity(wanted.len()));
         while let Some(batch) = reading.try_next().await? {
             // The fixed part of these cells is counted already.
@@ -138,6 +150,23 @@ impl Changes<'_> {
             rows,
             had_nothing_to_keep,
         }))
+    }
+
+    /// Whether a patch may put off its row's expiry. The old row could then expire before the new one is
+    /// merged, and a purge would delete its blobs.
+    fn outlives_blobs(&self) -> Result<bool> {
+        let base = self.found.base();
+        let expiry = base
+            .settings()
+            .expiry
+            .as_ref()
+            .filter(|_| base.layout().has_blobs());
+        let Some((_, time)) =
+            expiry.and_then(|expiry| base.layout().nullable().fields().find(&expiry.column))
+        else {
+            return Ok(false);
+        };
+        Ok(self.given(time)?.0.iter().any(|(cells, _)| cells.is_some()))
     }
 
     fn given(&self, column: &FieldRef) -> Result<OfferedCells> {
