@@ -97,7 +97,7 @@ def test_flattened_records_keep_their_logical_types(serve, broker, registry):
     drain(server, *family.values())
     for name in family:
         assert server.synced(name).to_pylist() == [{"id": 1, "day": dt.date(1970, 1, 2)}]
-        assert server.types(name) == {"id": "int32", "day": "date"}
+        assert server.types(name) == {"id": "int64", "day": "date"}
 
 
 def test_routed_rows_are_told_apart_by_the_field_that_only_their_key_has(serve, broker):

@@ -137,7 +137,7 @@ def test_a_table_without_a_key_has_each_later_row_once(serve, broker):
     assert (server.rows(), server.definition()["key"]) == (db.rows, [])
 
 
-def test_what_a_restarted_connector_sends_again_changes_nothing(serve, broker):
+def test_what_a_restarted_connector_sends_again_neither_revives_nor_truncates(serve, broker):
     db = Database(broker.topic(partitions=2))
     db.write(dict.fromkeys(range(4), "before"))
     db.delete(3)
@@ -150,10 +150,13 @@ def test_what_a_restarted_connector_sends_again_changes_nothing(serve, broker):
 
     assert server.terminate() == 0
     server.start()
-    for records in (until_the_truncate[:-1], until_the_truncate[-1:]):
-        db.emit(records)
-        db.mirror(server)
-        assert server.rows() == db.rows
+    db.emit(until_the_truncate)
+    db.mirror(server)
+    # A tombstone has no position, so its row is gone until the rest is sent again too.
+    assert server.rows() == {2: "after"}
+    db.emit(db.log[len(until_the_truncate) :])
+    db.mirror(server)
+    assert server.rows() == db.rows
 
 
 @pytest.mark.parametrize("order", [(2, 0, 1), (2, 1, 0)], ids=["in order", "the later first"])

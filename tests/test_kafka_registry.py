@@ -1,6 +1,5 @@
 """How a record names its schema, where that is found, and what it may import."""
 
-import datetime as dt
 import json
 import struct
 from decimal import Decimal
@@ -201,7 +200,7 @@ def test_binary_integers_are_keys_with_no_setting(serve, broker):
     encodings = {
         "longs": (long, [0, 1, 48, -1, 2**40, -(2**63)]),
         "ints": (IntegerSerializer(), [0, 1, 48, -1, 2**31 - 1]),
-        "digits": (str, [1234, 12345678, -123]),
+        "digits": (str, ["1234", "12345678", "-123"]),
     }
     for name, (encode, keys) in encodings.items():
         publish(family[name], *((encode(key), {"v": name}) for key in [*keys, 7]))
@@ -276,8 +275,8 @@ def test_the_types_that_the_registry_has_built_in_need_no_reference(serve, broke
     assert found["price"].to_pylist() == [None, *prices]
     assert found.drop_columns("price").to_pylist()[:2] == [
         {
-            "day": dt.date(1969, 12, 31),
-            "time": dt.time(23, 0, 1, 5),
+            "day": day,
+            "time": time | {"minutes": 0},
             "money": money,
             "place": place,
         },

@@ -12,7 +12,7 @@ from confluent_kafka.admin import (
 
 from support.envelopes import JSON, envelope
 from support.kafka import Broker
-from support.records import Family, avro, drain, publish, record, registered, stopped_tables
+from support.records import Family, avro, drain, publish, record, registered, stopped_tables, tables
 from support.server import error, ok
 from support.waiting import eventually, started
 
@@ -183,7 +183,7 @@ def strict_broker(tmp_path_factory):
         yield broker
 
 
-def test_a_topic_that_may_not_be_read_stops_only_its_table(serve, strict_broker):
+def test_a_topic_that_may_not_be_read_holds_up_only_its_table(serve, strict_broker):
     family = Family(strict_broker, "a", "b")
 
     def allow(operation):
@@ -194,12 +194,11 @@ def test_a_topic_that_may_not_be_read_stops_only_its_table(serve, strict_broker)
     allow(AclOperation.WRITE)
     publish(family["a"], row(0))
     server = serve(config=family.source())
-    assert "authoriz" in stopped_tables(server)["a"].lower()
+    eventually(lambda: "authoriz" in (server.source()["last_error"] or "").lower())
     publish(family["b"], row(0))
     drain(server, family["b"])
-    assert list(server.source()["stopped_tables"]) == ["a"]
+    assert (server.source()["state"], tables(server)) == ("stalled", ["b"])
 
     allow(AclOperation.READ)
-    ok(server.control("resume"))
     drain(server, *family.values())
     assert (server.rows("a"), server.rows("b")) == ({0: "a"}, {0: "a"})

@@ -116,7 +116,7 @@ def test_a_skipped_record_changes_nothing_and_a_tombstone_always_deletes(serve, 
     publish(topic, ("1", {"v": "a"}), ("2", {"v": "a"}))
     publish(topic, ("1", {"v": "skip", "extra": 1}), ("2", None), ("3", {"v": "skip"}))
     drain(server, topic)
-    assert (server.synced().to_pylist(), tables(server)) == ([{"id": 1, "v": "a"}], ["t"])
+    assert (server.synced().to_pylist(), tables(server)) == ([{"id": "1", "v": "a"}], ["t"])
     assert server.source()["lag"] == 0
 
 

@@ -136,9 +136,9 @@ def test_a_table_that_has_lost_all_its_rows_is_erased_and_goes_on(shared, table)
     shared.delete(ROWS, table)
     purge(shared, table)
     assert traces(shared, table=table) == []
-    shared.upsert({1: "again"}, table)
+    shared.upsert({1: "anew"}, table)
     shared.optimize(table)
-    assert [row["id"] for row in shared.search(table, text="again")] == [1]
+    assert [row["id"] for row in shared.search(table, text="anew")] == [1]
 
 
 def test_another_programs_indexes_are_erased_from_and_stay(shared, table):

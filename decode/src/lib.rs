@@ -26,7 +26,7 @@ pub use format::options::ReadOptions;
 pub use format::parts::{Part, Parts};
 pub use format::wire::{
     ConnectRecord, ConnectRow, ConnectSchemas, Payload, SchemaId, WriterSchema, finite_date,
-    parse_extended_json, split_schema_id,
+    parse_extended_json, spelled_infinity, split_schema_id,
 };
 pub use guard::{guarded, silence_caught_panics};
 pub use infer::Inference;

@@ -58,7 +58,7 @@ class Greeting(socketserver.StreamRequestHandler):
             assert body == string("OAUTHBEARER")
             return struct.pack(">hi", 0, 1) + body
         assert api == SASL_AUTHENTICATE
-        self.server.tokens.append(body.split(b"\1")[1].decode().removeprefix("auth=Bearer "))
+        self.server.tokens.append(body[4:].split(b"\1")[1].decode().removeprefix("auth=Bearer "))
         return struct.pack(">h", SASL_AUTHENTICATION_FAILED) + string(REFUSAL) + bytes(4)
 
 

@@ -40,7 +40,7 @@ def letters(server, table="t"):
 
 
 def tables(server):
-    return sorted(path.stem for path in server.data.glob("*.lance"))
+    return sorted(path.parent.stem for path in server.data.glob("*.lance/_versions"))
 
 
 @cache
@@ -64,7 +64,7 @@ def size(*topics):
 
 def drain(server, *topics):
     """Waits until all their records are applied, whatever the source's other topics do."""
-    names, wanted = {topic.name for topic in topics}, size(*topics)
+    names, wanted = {topic.name for topic in topics}, sum(map(size, topics))
 
     def is_done():
         sources = server.sources()

@@ -243,15 +243,20 @@ impl SourceConfig {
         for (name, value) in &self.schema_registry_headers {
             headers.push((name.as_str(), resolver.header(name, value)?));
         }
-        let mut read = |path: &Option<String>| {
+        let mut read = |setting: &str, path: &Option<String>| {
             let Some(path) = path else { return Ok(None) };
-            let bytes = std::fs::read(resolver.file(path)?);
-            bytes.map(Some).map_err(|error| format!("{path}: {error}"))
+            let bytes = std::fs::read(resolver.file(setting, path)?);
+            bytes
+                .map(Some)
+                .map_err(|error| format!("`{setting}`: {path}: {error}"))
         };
         let tls = Tls {
-            authorities: read(&self.schema_registry_ca)?,
-            certificate: read(&self.schema_registry_certificate)?,
-            key: read(&self.schema_registry_key)?,
+            authorities: read("schema_registry_ca", &self.schema_registry_ca)?,
+            certificate: read(
+                "schema_registry_certificate",
+                &self.schema_registry_certificate,
+            )?,
+            key: read("schema_registry_key", &self.schema_registry_key)?,
         };
         let authentication = self.registry_authentication(resolver)?;
         let Some(url) = &self.schema_registry else {

@@ -109,7 +109,7 @@ fn resolve(key: &str, value: &str, resolver: &mut Resolver<'_>) -> Result<String
     }
     let is_probe = key.ends_with(".ca.location") && value == PROBE;
     match NAMING_A_FILE.iter().any(|end| key.ends_with(end)) && !is_probe {
-        true => resolver.file(value),
+        true => resolver.file(key, value),
         false => resolver.property(key, value),
     }
 }

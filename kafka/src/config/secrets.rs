@@ -99,14 +99,14 @@ impl<'a> Resolver<'a> {
     }
 
     /// The path of a file that the source may read.
-    pub(crate) fn file(&mut self, text: &str) -> Result<String, String> {
+    pub(crate) fn file(&mut self, setting: &str, text: &str) -> Result<String, String> {
         let path = self.text(text)?;
         if self
             .allowed
             .is_some_and(|allowed| !allowed.files.contains(&path))
         {
             return Err(not_allowed(
-                &format!("the file `{text}`"),
+                &format!("the file `{text}` in `{setting}`"),
                 "list it in `files`",
             ));
         }

@@ -70,6 +70,10 @@ impl Connection {
             parsed
                 .ok_or_else(|| format!("`schema_registry_headers`: `{name}` is not a valid header"))
         };
+        if matches!(&authentication, Authentication::Bearer(token) if token.parse::<HeaderValue>().is_err())
+        {
+            return Err("`schema_registry_token` has a line break, or another character that no header can have".into());
+        }
         Ok(Self {
             url: http_url("schema_registry", url)?,
             headers: headers.iter().map(header).collect::<Result<_, _>>()?,

@@ -64,6 +64,11 @@ struct Reference {
 }
 
 #[derive(Deserialize)]
+struct Version {
+    subject: String,
+}
+
+#[derive(Deserialize)]
 struct ErrorBody {
     error_code: u32,
 }
@@ -162,6 +167,9 @@ impl Registry {
         let Some(mut root) = self.get(&path, ("subject", subject)).await? else {
             return Ok(None);
         };
+        if root.subject.is_none() && root.references.as_ref().is_some_and(|all| !all.is_empty()) {
+            root.subject = self.subject_of(id, subject).await?;
+        }
         let mut wanted = root.take_references();
         let mut references: Vec<(String, String)> = Vec::new();
         while let Some(reference) = wanted.pop() {
@@ -183,6 +191,24 @@ impl Registry {
         Ok(Some(Arc::new(
             schema.map_err(|why| format!("it cannot be used: {why}"))?,
         )))
+    }
+
+    /// The subject, with its context, in which an id is found. Before release 8.0 the schema comes without it.
+    async fn subject_of(&self, id: SchemaId, sought: &str) -> Result<Option<String>, String> {
+        let path = ["schemas", "ids", &id.to_string(), "versions"];
+        let (status, body) = self
+            .connection
+            .get(&path, &[("subject", sought), ("deleted", "true")])
+            .await?;
+        match status {
+            StatusCode::OK => {
+                let versions: Vec<Version> = serde_json::from_slice(&body)
+                    .map_err(|_| "the answer is not a list of versions")?;
+                Ok(versions.into_iter().next().map(|version| version.subject))
+            }
+            StatusCode::NOT_FOUND => Ok(None),
+            status => Err(format!("the registry answered {status}")),
+        }
     }
 
     async fn get(

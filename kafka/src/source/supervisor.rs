@@ -4,6 +4,7 @@
 //! start another. That is safe at any time, because shards skip the records before their applied offsets.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use crate::offsets::stored::stored_pause;
 use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+const SLOW_PLAN: Duration = Duration::from_secs(5);
 
 pub(crate) enum Command {
     Pause,
@@ -217,7 +219,17 @@ impl Supervisor {
 
     /// Returns the consumer group's id and the partitions to read.
     async fn plan(&self, topics: &Topics) -> Result<(String, Planned)> {
-        let planned = plan::make(&self.context, topics).await?;
+        let mut planning = pin!(plan::make(&self.context, topics));
+        let planned = match timeout(SLOW_PLAN, &mut planning).await {
+            Ok(planned) => planned?,
+            Err(_) => {
+                let trouble = "starting to read is waiting for storage or a broker".to_owned();
+                report(&self.context, Component::Planning, Some(trouble));
+                let planned = planning.await;
+                report(&self.context, Component::Planning, None);
+                planned?
+            }
+        };
         let group = group_id(&self.context).await?;
         self.update(|state| {
             for partition in &planned.partitions {

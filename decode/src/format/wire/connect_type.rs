@@ -216,7 +216,7 @@ impl Type {
             }
             (Self::Spelled(data_type), _) => value
                 .as_text()
-                .and_then(|text| infinity::spelled(text, data_type)),
+                .and_then(|text| infinity::spelled_infinity(text, data_type)),
             (Self::Duration(unit), _) => {
                 count().map(|count| Value::Duration { count, unit: *unit })
             }

@@ -63,7 +63,7 @@ pub(super) fn finite_timestamp(count: i64, unit: &TimeUnit) -> Value<'static> {
 }
 
 /// `None` unless `text` is an infinity.
-pub(super) fn spelled(text: &str, data_type: &DataType) -> Option<Value<'static>> {
+pub fn spelled_infinity(text: &str, data_type: &DataType) -> Option<Value<'static>> {
     let is_it = |infinity: &&Infinity| infinity.texts.iter().any(|start| text.starts_with(start));
     let infinity = [&HIGHEST, &LOWEST].into_iter().find(is_it)?;
     match data_type {

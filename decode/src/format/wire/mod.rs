@@ -21,7 +21,7 @@ use crate::{Limits, Value, parse_json};
 
 pub use connect::{ConnectRecord, ConnectRow, ConnectSchemas};
 pub use extended_json::parse_extended_json;
-pub use infinity::finite_date;
+pub use infinity::{finite_date, spelled_infinity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SchemaId {

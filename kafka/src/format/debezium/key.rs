@@ -104,7 +104,7 @@ pub(crate) fn key_columns<'a>(
         };
         match (key, &event.after) {
             (SourceKey::Fields(mut key), _) if candidates.is_none() => {
-                mongodb::adapt_key(reader, &mut key.fields, Some(&event))?;
+                mongodb::adapt_key(reader, &mut key.fields, Some(&event), message.topic)?;
                 return Ok(renamed(reader, key.fields));
             }
             (SourceKey::Scalar(key), Some(row)) => {

@@ -12,7 +12,7 @@ use std::borrow::Cow;
 use std::ops::Deref;
 
 use arrow::datatypes::{DataType, TimeUnit};
-use memwal_decode::{ConnectRow, Value, finite_date};
+use memwal_decode::{ConnectRow, Value, finite_date, spelled_infinity};
 
 use super::convert::held_type;
 use super::message::{Change, Fields, Interruption, KeyChange, Message};
@@ -320,7 +320,17 @@ impl<'a> DebeziumReader<'_, 'a> {
         for (name, value) in &mut row.fields {
             match (self.column_type(name), &*value) {
                 (Some(DataType::Date32), Value::Number(_)) => {
-                    *value = value.as_integer().map_or(value.clone(), finite_date);
+                    if let Some(days) = value.as_integer() {
+                        *value = finite_date(days);
+                    }
+                }
+                (
+                    Some(moment @ (DataType::Date32 | DataType::Timestamp(..))),
+                    Value::Quoted(text),
+                ) => {
+                    if let Some(finite) = spelled_infinity(text, &moment) {
+                        *value = finite;
+                    }
                 }
                 (Some(DataType::Decimal128(_, scale)), Value::Quoted(text))
                     if text.ends_with('=')
