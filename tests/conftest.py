@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 
 pytest.register_assert_rewrite("support")
@@ -60,3 +62,28 @@ def provider():
     with Provider() as provider:
         yield provider
         provider.shutdown()
+
+
+@pytest.fixture
+def table():
+    """A name that no other test has used, in a shared database or server."""
+    return f"table_{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def mirror(serve, connect, tmp_path):
+    """Starts a server for each connector of the module's `connect`, and lets them catch up."""
+
+    def start(*tables, into="t", settings=""):
+        connect.flush()
+        servers = [
+            serve(
+                config=settings + connect.source(p, tables, into, 'on_truncate = "apply"'),
+                data=tmp_path / p,
+            )
+            for p in connect.prefixes
+        ]
+        connect.catch_up(servers, *tables)
+        return servers
+
+    return start

@@ -13,8 +13,6 @@ import pytest
 from support.debezium import UNAVAILABLE, Connect, Postgres, kill_once_past
 from support.waiting import started
 
-APPLY = 'on_truncate = "apply"'
-
 BEFORE_THE_SNAPSHOT = r"""
     CREATE TABLE items (
         id integer PRIMARY KEY, name text, body text, active boolean,
@@ -214,28 +212,6 @@ def postgres():
 def connect(tmp_path_factory, broker, postgres):
     with started(Connect(tmp_path_factory.mktemp("connect"), broker, postgres)) as connect:
         yield connect
-
-
-@pytest.fixture
-def table():
-    """A name that no other test has used in the database."""
-    return f"table_{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def mirror(serve, connect, tmp_path):
-    """Starts a server for each connector, and waits until they have read the tables."""
-
-    def start(*tables, into="t", settings=""):
-        connect.flush()
-        servers = [
-            serve(config=settings + connect.source(p, tables, into, APPLY), data=tmp_path / p)
-            for p in connect.prefixes
-        ]
-        connect.catch_up(servers, *tables)
-        return servers
-
-    return start
 
 
 def in_order(rows):

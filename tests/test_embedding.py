@@ -9,6 +9,7 @@ import pytest
 from support.provider import MODEL, embedded, embedding_of, embeddings_of
 from support.server import by_key, columns, error, ok
 from support.traces import traces
+from support.twins import connect
 from support.waiting import eventually
 
 PLAIN = columns(id="int64", v="string", n="int64")
@@ -217,6 +218,12 @@ def test_a_vector_in_a_row_is_not_used_but_one_in_a_backfill_is(server):
     assert settled(server) == expected | {1: OWN}
 
 
+def test_a_backfill_that_gives_only_some_vectors_leaves_no_old_one(server):
+    fill(server)
+    ok(server.backfill([{"id": 1, "v": "given", "e": OWN}, {"id": 2, "v": "changed"}]))
+    assert settled(server) == embeddings_of(TEXTS | {2: "changed"}) | {1: OWN}
+
+
 def test_a_null_or_empty_text_has_no_vector_and_makes_no_call(server, provider):
     fill(server)
     provider.calls.clear()
@@ -315,9 +322,61 @@ def test_a_refused_text_is_reported_and_holds_up_no_other(server, provider):
     assert progress(server)["refused_rows"] == 1
 
     server.upsert({5: "shorter"})
-    server.optimize()
     assert settled(server) == embeddings_of(TEXTS | {5: "shorter"})
     assert progress(server)["refused_rows"] == 0
+
+
+def test_a_text_that_always_crashes_the_provider_holds_up_no_other(server, provider):
+    provider.refused, provider.refusal = {"b"}, 500
+    create(server)
+    server.upsert({1: "a", 2: "b"})
+    assert settled(server) == embeddings_of({1: "a", 2: None})
+    assert progress(server)["refused_rows"] == 1
+
+
+def test_a_call_that_hangs_holds_up_no_later_row(server, provider):
+    create(server)
+    with provider.holding(["slow"]):
+        server.upsert({1: "slow"})
+        server.sync()
+        provider.await_open()
+        server.upsert({2: "quick"})
+        server.sync()
+        eventually(lambda: stored(server) == embeddings_of({1: None, 2: "quick"}))
+
+
+def test_a_new_row_overtakes_a_backlog(server, provider):
+    create(server)
+    with provider.holding():
+        server.upsert({key: f"text {key}" for key in range(3000)})
+        server.sync()
+        provider.await_open()
+        server.upsert({-1: "new"})
+        server.sync()
+    assert settled(server)[-1] == embedding_of("new")
+    assert [text for call in provider.calls for text in call.texts].index("new") < 1000
+
+
+def test_a_large_fragment_is_written_a_few_times_and_not_read_after_a_start(serve, provider, disk):
+    config = provider.config(batch_size=1000, dimensions=32)
+    server = serve("--memory", "16MiB", config=config, env=disk.env)
+    texts = {key: f"text {key}" for key in range(40_000)}
+    lance.write_dataset(pa.table({"id": list(texts), "v": list(texts.values())}), server.path())
+    ok(server.define(key=["id"], columns=[embedded(spelling="vector(32)")]), 201)
+    assert settled(server) == embeddings_of(texts, dimensions=32)
+    assert len(list(server.path().glob("data/*-memwal.lance"))) <= 9
+
+    eventually(lambda: list(server.path().glob("_memwal_embedded/*")))
+    [fragment] = server.dataset().get_fragments()
+    with disk.during("down", fragment.data_files()[-1].path):
+        server.crash_and_restart()
+        eventually(lambda: progress(server)["waiting_rows"] == 0)
+
+
+def test_an_overwrite_by_a_lancedb_client_keeps_the_column_embedded(server):
+    fill(server)
+    connect(server).open_table("t").add(pa.table({"id": [9], "v": ["anew"]}), mode="overwrite")
+    assert settled(server) == embeddings_of({9: "anew"})
 
 
 @pytest.mark.parametrize(

@@ -275,6 +275,15 @@ def test_expiry_follows_its_column_through_a_rename_and_ends_with_it(server):
     assert served(server) == [2, 3]
 
 
+def test_a_version_from_before_a_rename_of_the_time_hides_due_rows_too(server):
+    create(server, expire=None)
+    server.write(rows(mixed(range(6))))
+    version = server.sync()
+    ok(server.column("PATCH", "at", name="when"))
+    ok(server.define(expire=MONTH | {"column": "when"}))
+    assert ids(server.sql("SELECT id FROM t", version=version)) == not_due(range(6))
+
+
 def test_a_bad_expiry_is_refused_and_changes_nothing(server):
     create(server, "old")
     before = server.definition("old")

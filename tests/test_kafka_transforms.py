@@ -61,6 +61,11 @@ def test_where_keeps_the_records_of_which_it_is_true(serve, broker):
         "lower(status) IN ('new') AND length(upper(status)) = 3": [0, 2],
         "starts_with(coalesce(status, 'none'), 'n')": [0, 3, 4],
         "regexp_like(address.city, '^B') OR status LIKE 't%'": [1, 2],
+        "abs(-n) = 1 OR round(n) = 10": [0, 2],
+        "left(btrim(status), 1) = 't' OR right(status, 1) = 'W'": [1, 2],
+        "contains(status, 'e') AND ends_with(status, 'w') AND char_length(status) = 3": [0],
+        "nullif(split_part(address.city, 's', 1), 'O') IS NOT NULL": [2],
+        "id = date_part('day', date_trunc('month', TIMESTAMP '2024-02-29 12:00:00'))": [1],
     }
     found = side_by_side(serve, topic, "where", wanted)
     assert {e: [row["id"] for row in rows] for e, rows in found.items()} == wanted

@@ -2,9 +2,9 @@
 
 import json
 import struct
-import uuid
 from random import Random
 
+import lance
 import pyarrow as pa
 import pytest
 
@@ -26,12 +26,6 @@ def shared(tmp_path_factory):
     home = tmp_path_factory.mktemp("purge")
     with servers(home / "data", home) as new_server:
         yield new_server().start()
-
-
-@pytest.fixture
-def table():
-    """A name that is free on the shared server."""
-    return f"t{uuid.uuid4().hex}"
 
 
 def purge(server, table="t"):
@@ -212,6 +206,50 @@ def test_dead_blobs_are_erased_from_a_pack_that_has_live_ones(shared, table, siz
     ok(shared.column("DELETE", "image", table))
     purge(shared, table)
     assert remaining() == []
+
+
+def test_a_pack_that_no_row_has_ever_used_is_erased(shared, table):
+    blob = Random(0).randbytes(1000)
+    shared.create(table, columns=columns(id="int64", image="blob"), freshness="1h")
+    shared.write(pa.table({"id": [0], "image": [blob]}), table)
+    shared.sync(table)
+    [pack] = shared.path(table).glob("_blobs/*")
+    # What a merge leaves of a generation whose rows the next one has replaced.
+    unused = pack.with_name(pack.name.replace("+", "+0"))
+    unused.write_bytes(dead := Random(1).randbytes(1000))
+    purge(shared, table)
+    assert traces(shared, dead, table) == []
+    assert shared.call("GET", f"tables/{table}/blobs/image/0").content == blob
+
+
+def test_a_patch_that_puts_off_an_expiry_needs_no_blob_of_the_old_row(shared, table):
+    blob, expire = Random(0).randbytes(1000), {"column": "at", "after": "30d"}
+    kinds = columns(id="int64", at="date", image="blob")
+    shared.create(table, columns=kinds, expire=expire, freshness="1h")
+    shared.write(pa.table({"id": [0], "at": ["2200-01-01"], "image": [blob]}), table)
+    shared.sync(table)
+    [pack] = shared.path(table).glob("_blobs/*")
+    shared.write([{"id": 0, "at": "2201-01-01"}], table, op="patch")
+    shared.sync(table)
+    pack.unlink()
+    assert shared.call("GET", f"tables/{table}/blobs/image/0").content == blob
+
+
+def test_key_files_lose_the_keys_of_rewritten_fragments(serve):
+    def key_files():
+        return set(server.path().glob("_memwal_keys/*.keys"))
+
+    server = serve("--memory", "16MiB")
+    ids = pa.table({"id": range(300_000)})
+    lance.write_dataset(ids, server.path(), max_rows_per_file=60_000)
+    ok(server.define(key=["id"]), 201)
+    server.delete([-1])
+    server.optimize()
+    before = key_files()
+    server.delete(range(0, 300_000, 60_000))
+    purge(server)
+    assert before and not before & key_files()
+    assert server.lookup([0, 1, 60_000, 299_999]) == [{"id": 1}, {"id": 299_999}]
 
 
 def test_tags_and_branches_that_keep_a_row_are_named_and_stay_readable(shared, table):

@@ -4,7 +4,6 @@ import base64
 import datetime as dt
 import json
 import struct
-import uuid
 from collections.abc import Callable
 from decimal import Decimal
 from operator import itemgetter
@@ -16,8 +15,6 @@ import pytest
 from support.debezium import kill_once_past
 from support.mysql import MySql, MySqlConnect
 from support.waiting import started
-
-APPLY = 'on_truncate = "apply"'
 
 
 class Kind(NamedTuple):
@@ -265,28 +262,6 @@ def mysql(tmp_path_factory):
 def connect(tmp_path_factory, broker, mysql):
     with started(MySqlConnect(tmp_path_factory.mktemp("connect"), broker, mysql)) as connect:
         yield connect
-
-
-@pytest.fixture
-def table():
-    """A name that no other test has used in the database."""
-    return f"table_{uuid.uuid4().hex[:8]}"
-
-
-@pytest.fixture
-def mirror(serve, connect, tmp_path):
-    """Starts a server for each connector, and waits until they have read the tables."""
-
-    def start(*tables, into="t", settings=""):
-        connect.flush()
-        servers = [
-            serve(config=settings + connect.source(p, tables, into, APPLY), data=tmp_path / p)
-            for p in connect.prefixes
-        ]
-        connect.catch_up(servers, *tables)
-        return servers
-
-    return start
 
 
 def comparable(cell, kind):

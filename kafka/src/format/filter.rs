@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, Schema, SchemaRef};
 use datafusion::common::{DFSchema, DataFusionError, ScalarValue, plan_err};
+use datafusion::optimizer::simplify_expressions::{ExprSimplifier, SimplifyContext};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::sqlparser::ast::{Expr, Ident, VisitMut, VisitorMut};
@@ -94,6 +95,13 @@ impl Filter {
         )));
         let named = DFSchema::try_from(schema.clone())?;
         let logical = SESSION.parse_sql_expr(&self.flattened, &named)?;
+        // Some functions, such as `coalesce`, have no code of their own and must be rewritten.
+        let simplifier = ExprSimplifier::new(
+            SimplifyContext::builder()
+                .with_schema(named.clone().into())
+                .build(),
+        );
+        let logical = simplifier.simplify(simplifier.coerce(logical, &named)?)?;
         let expression = SESSION.create_physical_expr(logical, &named)?;
         match expression.data_type(&schema)? {
             DataType::Boolean | DataType::Null => Ok((schema, expression)),
