@@ -224,6 +224,20 @@ def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, change, 
     assert tables(server) == ["t"]
 
 
+def test_a_blob_follows_its_row_to_a_new_key_through_a_purge(serve, broker):
+    topic, history = broker.topic(partitions=2), History()
+    declared = '[{name = "id", type = "int64"}, {name = "v", type = "blob"}]'
+    server = serve(config=f'[tables.t]\nkey = ["id"]\ncolumns = {declared}\n{topic.source(JSON)}')
+    history.write(0, "YmxvYg==")
+    server.drained(history.publish(topic, 0))
+    server.sync()
+    history.move(0, 1)
+    server.drained(1 + history.publish(topic, 0))
+    ok(server.call("POST", "tables/t/purge"))
+    server.drained(3 + history.publish(topic, 1))
+    assert server.call("GET", "tables/t/blobs/v/1").content == b"blob"
+
+
 def test_an_update_of_a_key_that_is_not_the_sources_moves_the_row(serve, broker):
     topic, old, new = broker.topic(), {"id": 1, "v": "a"}, {"id": 1, "v": "b"}
     send(topic, (1, event("c", old)), (1, event("u", new, old)), (2, None))

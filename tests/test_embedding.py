@@ -224,6 +224,16 @@ def test_a_backfill_that_gives_only_some_vectors_leaves_no_old_one(server):
     assert settled(server) == embeddings_of(TEXTS | {2: "changed"}) | {1: OWN}
 
 
+def test_a_late_answer_leaves_a_vector_that_was_backfilled_meanwhile(server, provider):
+    create(server)
+    with provider.holding():
+        server.upsert({1: "a", 2: "b"})
+        server.sync()
+        provider.await_open()
+        ok(server.backfill([{"id": 1, "e": OWN}]))
+    assert settled(server) == {1: OWN, 2: embedding_of("b")}
+
+
 def test_a_null_or_empty_text_has_no_vector_and_makes_no_call(server, provider):
     fill(server)
     provider.calls.clear()
@@ -326,8 +336,9 @@ def test_a_refused_text_is_reported_and_holds_up_no_other(server, provider):
     assert progress(server)["refused_rows"] == 0
 
 
-def test_a_text_that_always_crashes_the_provider_holds_up_no_other(server, provider):
-    provider.refused, provider.refusal = {"b"}, 500
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_text_on_which_the_provider_always_fails_holds_up_no_other(server, provider, status):
+    provider.refused, provider.refusal = {"b"}, status
     create(server)
     server.upsert({1: "a", 2: "b"})
     assert settled(server) == embeddings_of({1: "a", 2: None})
@@ -377,6 +388,9 @@ def test_an_overwrite_by_a_lancedb_client_keeps_the_column_embedded(server):
     fill(server)
     connect(server).open_table("t").add(pa.table({"id": [9], "v": ["anew"]}), mode="overwrite")
     assert settled(server) == embeddings_of({9: "anew"})
+    edited = server.dataset().to_table().drop_columns("v").append_column("v", [["edited"]])
+    connect(server).open_table("t").add(edited, mode="overwrite")
+    assert settled(server) == embeddings_of({9: "edited"})
 
 
 @pytest.mark.parametrize(

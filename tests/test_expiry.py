@@ -275,6 +275,19 @@ def test_expiry_follows_its_column_through_a_rename_and_ends_with_it(server):
     assert served(server) == [2, 3]
 
 
+def test_a_separate_merger_deletes_nothing_by_an_expiry_that_was_turned_off(serve):
+    writer = serve("--role", "writer")
+    merger = serve("--role", "merger")
+    create(writer, expire=MONTH | {"after": "4s"}, freshness="1s")
+    writer.write(rows({1: (written := ago(seconds=0))}))
+    writer.sync()
+    with merger.suspended():
+        ok(writer.define(expire=MONTH | {"after": "forever"}))
+        eventually(lambda: ago(seconds=4) > written)
+    writer.optimize()
+    assert stored(writer) == [1]
+
+
 def test_a_version_from_before_a_rename_of_the_time_hides_due_rows_too(server):
     create(server, expire=None)
     server.write(rows(mixed(range(6))))

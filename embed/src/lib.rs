@@ -19,10 +19,10 @@ pub enum Error {
     /// The provider will not embed one of the texts, as when it is too long for the model.
     #[error("the provider refuses the text ({0})")]
     Refused(reqwest::StatusCode),
-    /// Some servers answer so for a text that is too long. Others are just failing.
-    #[error("it answered {}", reqwest::StatusCode::INTERNAL_SERVER_ERROR)]
-    Internal,
-    /// The provider is down, overloaded or misconfigured, or its answer cannot be used.
+    /// The provider may be failing, or one text may crash it, take too long or be blocked by a filter.
+    #[error("{0}")]
+    Unclear(String),
+    /// The provider is overloaded or misconfigured, or its answer cannot be used.
     #[error("{0}")]
     Failed(String),
 }

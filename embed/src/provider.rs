@@ -109,7 +109,7 @@ impl Provider {
         while let Some(until) = self.paused_until() {
             sleep_until(until).await;
         }
-        let transient = |error| Failure::Transient(Error::Failed(describe(error)));
+        let transient = |error| Failure::Transient(Error::Unclear(describe(error)));
         let mut response = request.send().await.map_err(transient)?;
         let status = response.status();
         if !status.is_success() {
@@ -146,8 +146,9 @@ fn classify(status: StatusCode) -> Failure {
     let problem = format!("it answered {status}");
     match status.as_u16() {
         400 | 413 | 422 => Failure::Final(Error::Refused(status)),
-        500 => Failure::Transient(Error::Internal),
-        408 | 409 | 429 | 501.. => Failure::Transient(Error::Failed(problem)),
+        403 => Failure::Final(Error::Unclear(problem)),
+        500 | 502 | 504 => Failure::Transient(Error::Unclear(problem)),
+        408 | 409 | 429 | 500.. => Failure::Transient(Error::Failed(problem)),
         _ => Failure::Final(Error::Failed(problem)),
     }
 }

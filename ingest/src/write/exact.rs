@@ -1,7 +1,7 @@
 //! DDL that comes with rows: creating or overwriting a table with a body's exact Arrow columns, and
 //! setting a first key.
 
-use arrow::array::RecordBatch;
+use arrow::array::{RecordBatch, new_null_array};
 use arrow::datatypes::Schema;
 use memwal_schema::{ColumnDefinition, Definition};
 use memwal_storage::TableName;
@@ -74,7 +74,10 @@ impl WritePath {
             .decoder
             .try_rows(&request, &whole, key, sequence)
             .await?;
-        let rows = ShardBatch::new(0, batches);
+        let batches = batches
+            .iter()
+            .map(|batch| without_vectors(batch, &definition));
+        let rows = ShardBatch::new(0, batches.collect::<memwal_table::Result<_>>()?);
         let bytes = rows.memory_bytes().max(request.memory.bytes());
         row_pool
             .reserve_rows(name, &mut request.memory, bytes)
@@ -123,4 +126,20 @@ impl WritePath {
         drop(base);
         self.ddl.set_key(table, key).await.map(drop)
     }
+}
+
+/// With nulls in the embedded columns, since a given vector may be that of another text.
+fn without_vectors(
+    batch: &RecordBatch,
+    definition: &Definition,
+) -> memwal_table::Result<RecordBatch> {
+    let mut cells = batch.columns().to_vec();
+    for column in &definition.columns {
+        if let (Some(Some(_)), Ok(position)) =
+            (&column.embed, batch.schema_ref().index_of(&column.name))
+        {
+            cells[position] = new_null_array(cells[position].data_type(), batch.num_rows());
+        }
+    }
+    Ok(RecordBatch::try_new(batch.schema(), cells)?)
 }

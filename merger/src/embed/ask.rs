@@ -79,12 +79,12 @@ impl Asker {
         })
     }
 
-    /// `None` if one of the texts is to blame. That holds for an internal error too, if it comes again although
+    /// `None` if one of the texts is to blame. That holds for an unclear failure too, if it comes again although
     /// the provider embeds a plain text before and after.
     async fn embed(&self, texts: &[&str]) -> Result<Option<Vec<Vec<f32>>>> {
         let dimensions = self.column.dimensions();
         let mut outcome = self.provider.embed(texts, dimensions).await;
-        if matches!(outcome, Err(ProviderError::Internal)) {
+        if matches!(outcome, Err(ProviderError::Unclear(_))) {
             self.check_provider().await?;
             if texts.len() == 1 {
                 outcome = self.provider.embed(texts, dimensions).await;

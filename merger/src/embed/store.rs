@@ -169,7 +169,11 @@ impl Gathered {
                     .iter()
                     .map(|number| f32::from_ne_bytes(*number)),
             );
-            picks[(offset - first) as usize] = (1, index);
+            // A backfill may have given the row a vector meanwhile.
+            let row = (offset - first) as usize;
+            if old.is_null(row) {
+                picks[row] = (1, index);
+            }
         }
         let item = Field::new_list_field(DataType::Float32, true);
         let new = FixedSizeListArray::try_new(

@@ -103,6 +103,10 @@ pub(crate) fn planned_fragment(base: &Base, id: u64) -> Result<FileFragment> {
 /// Fails with [`Error::CommitLost`] unless the fragments with these ids have the same cells in both versions.
 /// Embedded vectors do not count: they follow from their texts, so a change may as well come before them.
 pub fn check_unchanged(read: &Base, now: &Base, ids: impl IntoIterator<Item = u64>) -> Result<()> {
+    // Rows were chosen, or left out, by the expiry of `read`.
+    if read.settings().expiry != now.settings().expiry {
+        return Err(Error::CommitLost);
+    }
     let vectors = Schema::new(Fields::from_iter(
         now.embedded_columns()
             .into_iter()

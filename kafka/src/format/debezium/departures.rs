@@ -5,6 +5,7 @@
 //! create finds it on any node and after any crash.
 
 use std::io::Cursor;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow_ipc::reader::StreamReader;
@@ -13,6 +14,7 @@ use chrono::{TimeDelta, Utc};
 use futures::TryStreamExt;
 use memwal_ingest::{Engine, LiveTable, Result};
 use memwal_storage::{Storage, TableName};
+use memwal_table::blob::with_bytes;
 use memwal_table::{Base, Error as TableError, conform};
 use object_store::path::Path;
 
@@ -72,9 +74,10 @@ impl<'a> Departures<'a> {
 }
 
 /// The stored row that `delete` is about to remove. Empty if `delete` is empty or its key has no row.
+/// It has the bytes of its blobs, whose files may be deleted once the row is.
 pub(crate) async fn stored_row(
     table: &LiveTable,
-    base: &Base,
+    base: &Arc<Base>,
     delete: &RecordBatch,
 ) -> Result<RecordBatch> {
     let keys = conform(delete, base.layout().key())?;
@@ -87,6 +90,9 @@ pub(crate) async fn stored_row(
         let found = table.reader().find(&keys).await?;
         found.rows(&[0], columns).try_next().await
     };
-    let row = reading.await.map_err(TableError::from)?;
+    let row = match reading.await.map_err(TableError::from)? {
+        Some(row) => with_bytes(base.clone(), row).try_next().await?,
+        None => None,
+    };
     Ok(row.unwrap_or_else(|| RecordBatch::new_empty(columns.clone())))
 }
