@@ -66,7 +66,7 @@ impl Group {
             row_counts,
             ..
         } = admitted;
-        follow_texts(&shared.reader, &base, &mut contents.batches).await?;
+        follow_texts(shared, &base, &mut contents.batches).await?;
         for (write, rows) in writes.into_iter().zip(row_counts) {
             if rows > 0 {
                 contents.memory.absorb(write.memory);

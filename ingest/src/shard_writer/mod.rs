@@ -51,6 +51,7 @@ const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct WriterContext {
     pub(crate) table: Arc<Table>,
     pub(crate) merger: Arc<Merger>,
+    pub(crate) is_maintained_elsewhere: bool,
     pub(crate) row_pool: Arc<RowPool>,
     pub(crate) memory: Accountant,
     pub(crate) records: Arc<Mutex<IdempotencyRecords>>,

@@ -2,12 +2,13 @@
 //! changed, and otherwise nulls for the embedding job to fill.
 
 use arrow::array::{RecordBatch, new_null_array};
-use memwal_table::snapshot::TableReader;
 use memwal_table::{Base, Result, conform};
+
+use super::WriterContext;
 
 /// `batches` hold whole rows, or only deletes.
 pub(super) async fn follow_texts(
-    reader: &TableReader,
+    shared: &WriterContext,
     base: &Base,
     batches: &mut [RecordBatch],
 ) -> Result<()> {
@@ -15,8 +16,11 @@ pub(super) async fn follow_texts(
     if columns.is_empty() || batches.is_empty() {
         return Ok(());
     }
-    // A merger in another process may just have stored vectors.
-    reader.table().refresh_if_stale().await?;
+    let reader = &shared.reader;
+    if shared.is_maintained_elsewhere {
+        // That process may just have stored vectors.
+        shared.table.refresh_if_stale().await?;
+    }
     for batch in batches {
         let rows = layout.to_stored_or_slim(batch)?;
         let mut cells = rows.columns().to_vec();

@@ -201,7 +201,7 @@ impl SourceConfig {
             msk,
             client,
             secrets: resolver.into_secrets(),
-            batch_bytes: (memory_bytes / 128).min(4 << 20),
+            batch_bytes: (memory_bytes / 128).min(16 << 20),
             table: self.table,
             cluster: self.cluster,
         };

@@ -55,7 +55,7 @@ pub(super) fn client_config(
         .set("client.id", "memwal")
         .set("queued.max.messages.kbytes", queue_kilobytes.to_string())
         // The default of a second leaves the queue empty for most of that second.
-        .set("fetch.queue.backoff.ms", "10")
+        .set("fetch.queue.backoff.ms", "2")
         .set("reconnect.backoff.max.ms", "2000");
     for (key, value) in given {
         let value = resolve(&key, &value, resolver)?;

@@ -31,6 +31,16 @@ struct Record {
 }
 
 impl Batch {
+    /// Leaves an empty batch with room for as much again, so that a backlog is not copied as its batches grow.
+    pub(crate) fn take(&mut self) -> Self {
+        let next = Self {
+            bytes: Vec::with_capacity(self.bytes.len() + self.bytes.len() / 16),
+            records: Vec::with_capacity(self.records.len() + self.records.len() / 16),
+            reached: Vec::new(),
+        };
+        std::mem::replace(self, next)
+    }
+
     pub(crate) fn push(&mut self, partition_index: usize, message: &Message<'_>) {
         let start = self.bytes.len();
         for (name, value) in message.headers.iter() {

@@ -274,7 +274,7 @@ impl Poller {
             }
         }
         if has_waiting || !self.batch.is_empty() {
-            let (loader, batch) = (self.loader.clone(), std::mem::take(&mut self.batch));
+            let (loader, batch) = (self.loader.clone(), self.batch.take());
             let (done, outcome) = mpsc::sync_channel(1);
             tokio::spawn(async move { done.send(loader.load(&batch).await).is_ok() });
             (self.loading, self.loading_since) = (Some(outcome), Instant::now());

@@ -89,6 +89,7 @@ impl LiveTable {
             deletes: deletes.into(),
             carried_over,
             completed_bytes: resources.options.limits.decoded_bytes,
+            is_maintained_elsewhere: !assignment.maintains,
             merger: match assignment.maintains {
                 true => Merger::start(
                     table.clone(),
