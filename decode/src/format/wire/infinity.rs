@@ -8,6 +8,8 @@ use crate::value::temporal::nanos_per;
 
 const FIRST_DAY: i64 = -719_162;
 const LAST_DAY: i64 = 2_932_896;
+/// PostgreSQL has no later date.
+const LAST_SOURCE_DAY: i64 = 2_145_042_905;
 const NANOS_PER_DAY: i128 = 86_400_000_000_000;
 
 /// What Debezium sends for `infinity`. A date differs between streaming, and snapshots west and east of UTC.
@@ -43,21 +45,23 @@ struct Infinity {
 /// The date that Debezium means by this count of days.
 pub fn finite_date(days: i64) -> Value<'static> {
     let days = match days {
-        _ if HIGHEST.days.contains(&days) => LAST_DAY,
+        _ if days > LAST_SOURCE_DAY || HIGHEST.days.contains(&days) => LAST_DAY,
         _ if LOWEST.days.contains(&days) => FIRST_DAY,
         _ => days,
     };
     Value::Date { days }
 }
 
-/// In nanoseconds the infinities are the ends of an `i64`. pandas takes the lowest of those for a null.
+/// By its version, Debezium converts an infinity to the column's unit, keeps its count, or sends an end of an `i64`.
+/// In nanoseconds those ends stay, but pandas takes the lowest for a null.
 pub(super) fn finite_timestamp(count: i64, unit: &TimeUnit) -> Value<'static> {
-    let nanos = match i128::from(count.max(i64::MIN + 1)) * nanos_per(unit) {
-        nanos if nanos == i128::from(HIGHEST.micros) * 1000 => {
-            i128::from(LAST_DAY + 1) * NANOS_PER_DAY - nanos_per(unit)
-        }
-        nanos if nanos == i128::from(LOWEST.micros) * 1000 => i128::from(FIRST_DAY) * NANOS_PER_DAY,
-        nanos => nanos,
+    let nanos = i128::from(count.max(i64::MIN + 1)) * nanos_per(unit);
+    let nanos = if nanos >= i128::from(HIGHEST.micros) * 1000 {
+        i128::from(LAST_DAY + 1) * NANOS_PER_DAY - nanos_per(unit)
+    } else if nanos <= i128::from(LOWEST.micros) * 1000 {
+        i128::from(FIRST_DAY) * NANOS_PER_DAY
+    } else {
+        nanos
     };
     Value::Timestamp { nanos }
 }
