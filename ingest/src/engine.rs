@@ -6,15 +6,16 @@ use arrow::array::RecordBatch;
 use bytes::Bytes;
 use memwal_merger::Request;
 use memwal_storage::{Storage, TableName};
-use memwal_table::Error as TableError;
 use memwal_table::snapshot::{Error as ReadError, TableReader};
+use memwal_table::{Error as TableError, blob};
 
+use crate::ddl::Declarations;
 use crate::placement::cluster::{Clustered, LoneMerger};
 use crate::placement::{Peers, Placement, Standalone};
 use crate::resources::Resources;
 use crate::{
-    Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Reservation, Result, Role,
-    RowPool, WritePath,
+    Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Paused, Reservation, Result,
+    Role, RowPool, WritePath,
 };
 
 /// Bounds the retries of an operation during which shards keep moving.
@@ -25,6 +26,7 @@ const MAX_ATTEMPTS: usize = 8;
 pub struct Engine {
     catalog: Arc<Catalog>,
     ddl: Arc<Ddl>,
+    declarations: Declarations,
     writes: WritePath,
     /// The catalog's placement, if this is a node of a cluster.
     node: Option<Arc<Clustered>>,
@@ -51,6 +53,7 @@ impl Engine {
         let catalog = Arc::new(Catalog::new(storage, resources, placement));
         let ddl = Arc::new(Ddl::new(catalog.clone()));
         Ok(Self {
+            declarations: Declarations::new(ddl.clone()),
             writes: WritePath::new(catalog.clone(), ddl.clone()),
             catalog,
             ddl,
@@ -89,7 +92,7 @@ impl Engine {
     /// table; a table that cannot be opened does not keep the others from being served.
     pub async fn start(&self) -> Result<()> {
         self.catalog.recover().await?;
-        self.ddl.declare_all().await
+        self.declarations.apply_all().await
     }
 
     /// The background loop: follows other processes, and retries what an outage has held up. It fails
@@ -99,7 +102,7 @@ impl Engine {
             self.catalog.placement().follow(&self.catalog).await;
             std::future::pending().await
         };
-        tokio::select! { never = follow => never, failure = self.ddl.keep_retrying() => failure, }
+        tokio::select! { never = follow => never, failure = self.declarations.keep_retrying() => failure, }
     }
 
     /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
@@ -144,7 +147,7 @@ impl Engine {
             // A pack shows that it has dead blobs only once their rows are deleted.
             self.optimize(name).await?;
         }
-        self.ddl.repack_blobs(name).await?;
+        self.repack_blobs(name).await?;
         let version = self
             .retry_on_rebalance(name, |table| async move {
                 let is_shared = table.assignment.peers != Peers::None;
@@ -159,6 +162,22 @@ impl Engine {
                 keeping.join(", ")
             )).into()),
         }
+    }
+
+    /// Leaves no live blob in a pack that also holds dead ones. Writes wait while any is copied.
+    async fn repack_blobs(&self, name: &TableName) -> Result<()> {
+        let table = self.catalog.table(name).await?;
+        if blob::fragments_to_repack(table.table(), &table.base())
+            .await?
+            .is_empty()
+        {
+            return Ok(());
+        }
+        let paused = Paused::new(&self.catalog, table).await?;
+        Box::pin(blob::repack(paused.table())).await?;
+        drop(paused);
+        self.catalog.placement().announce(name).await;
+        Ok(())
     }
 
     /// A reader that has every write acknowledged so far: to `keys`, if they are given.

@@ -34,8 +34,8 @@ pub use row_pool::{Reservation, RowPool};
 pub use shard_writer::expected::{Current, Expected, KeyDigest};
 pub use shard_writer::resolve::{Sequence, is_partial, sequences};
 pub use write::{
-    Attempt, Chosen, Condition, Decision, IfExists, Input, Op, WritePath, WriteRequest, Written,
-    route_by_partition, target,
+    Attempt, Chosen, Condition, Creation, Decision, Evolution, IfExists, Input, Op, Records,
+    WritePath, WriteRequest, Written, route_by_partition, target,
 };
 
 pub fn now_ms() -> u64 {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use memwal_table::blob::delete_unused_packs;
 use memwal_table::fsck::SET_ASIDE_DIR;
-use memwal_table::{Error, Result, Table};
+use memwal_table::{Error, Result, ShardGarbage, Table};
 use tokio::time::{Instant, sleep};
 
 use crate::gc::delete_versions_before;
@@ -40,8 +40,8 @@ pub(crate) async fn delete_history(table: &Table, grace: Duration) -> Result<()>
     delete_unused_packs(table, &base).await?;
     for (shard, manifest) in table.shards().iter().zip(manifests) {
         table.check_running()?;
-        shard
-            .delete_unreachable(table_id, &manifest, base.merged(shard.id()))
+        ShardGarbage::default()
+            .delete_unreachable(shard, table_id, &manifest, base.merged(shard.id()))
             .await?;
     }
     Ok(table

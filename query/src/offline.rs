@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use memwal_storage::{Storage, TableName};
 use memwal_table::Table;
-use memwal_table::snapshot::TableReader;
+use memwal_table::snapshot::{TableReader, open_offline};
 
 use crate::{Catalog, Result};
 
@@ -27,6 +27,6 @@ impl Catalog for StorageCatalog {
     }
 
     async fn reader(&self, name: &TableName) -> Result<Option<Arc<TableReader>>> {
-        Ok(TableReader::offline(&self.0, name).await?.map(Arc::new))
+        Ok(open_offline(&self.0, name).await?.map(Arc::new))
     }
 }

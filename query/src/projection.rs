@@ -14,7 +14,7 @@ use lance_datafusion::planner::Planner;
 use serde::{Deserialize, Serialize};
 
 use crate::worker::{FromWorker, Lease, ToWorker, Workers, from_ipc, to_ipc};
-use crate::{Error, Queries, Result, filter};
+use crate::{Error, Result, filter};
 
 /// The columns to compute, for the rows that meet a condition.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -40,13 +40,6 @@ pub struct Projected {
     pub passed: UInt32Array,
     /// One row for each of those.
     pub rows: RecordBatch,
-}
-
-impl Queries {
-    /// Plans `expressions` for rows that have some of `columns`.
-    pub async fn project(&self, expressions: Expressions, columns: &Schema) -> Result<Projection> {
-        Projection::plan(&self.workers, expressions, columns).await
-    }
 }
 
 impl Projection {

@@ -3,12 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::datatypes::Schema;
+use bytes::Bytes;
 use datafusion::prelude::SessionContext;
+use futures::stream::BoxStream;
+use memwal_decode::Encoding;
 use memwal_memory::{Accountant, PoolName};
+use memwal_table::snapshot::{At, TableReader};
 
 use crate::sql::{Resources, Strategy};
 use crate::worker::Workers;
-use crate::{Result, Runner};
+use crate::{
+    Catalog, Explain, Expressions, Projection, Read, Result, Rows, Runner, Scan, Search, scan,
+    search, sql, worker,
+};
 
 /// What one query may take.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +41,7 @@ impl Limits {
 
 #[derive(Debug)]
 pub struct Queries {
-    pub(crate) workers: Arc<Workers>,
+    workers: Arc<Workers>,
 }
 
 impl Queries {
@@ -47,5 +55,70 @@ impl Queries {
         let pool = memory.pool(PoolName::Queries);
         let workers = Workers::new(session, limits, pool, runner.prompt_threads()).into();
         Ok(Self { workers })
+    }
+
+    /// Pass the future to [`crate::Runner::run`]. The order is the same from one scan to the next while
+    /// the table stays as it is.
+    pub fn scan(
+        &self,
+        reader: Arc<TableReader>,
+        scan: Scan,
+        at: At,
+    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
+        let workers = self.workers.clone();
+        async move { scan::run(&workers, &reader, scan, at).await }
+    }
+
+    /// Pass the future to [`crate::Runner::run`]. The best rows come first, with `_distance` for a vector search
+    /// and `_score` for the others.
+    pub fn search(
+        &self,
+        reader: Arc<TableReader>,
+        search: Search,
+        at: At,
+    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
+        let workers = self.workers.clone();
+        async move { search::run(&workers, &reader, search, at).await }
+    }
+
+    /// Pass the future to [`crate::Runner::compute`]. A search has one plan for each vector, and one for its text.
+    pub fn explain(
+        &self,
+        reader: Arc<TableReader>,
+        read: Read,
+        at: At,
+        how: Explain,
+    ) -> impl Future<Output = Result<String>> + Send + use<> {
+        let workers = self.workers.clone();
+        async move { search::explain(&workers, &reader, read, at, how).await }
+    }
+
+    /// Plans `sql` in this process; pass the future to [`crate::Runner::run`]. `at` applies to the tables whose
+    /// names have no `@version` or `@time` of their own.
+    pub fn sql(
+        &self,
+        catalog: Arc<dyn Catalog>,
+        sql: String,
+        at: At,
+    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
+        let resources = self.workers.limits.alone();
+        sql::run_here(catalog, sql, at, resources)
+    }
+
+    /// Like [`Self::sql`], for an untrusted query. It runs, and is encoded, in a worker.
+    pub fn sql_in_worker(
+        &self,
+        catalog: Arc<dyn Catalog>,
+        sql: String,
+        at: At,
+        encoding: Encoding,
+    ) -> impl Future<Output = Result<BoxStream<'static, Result<Bytes>>>> + Send + use<> {
+        let workers = self.workers.clone();
+        worker::run_sql(workers, catalog, sql, at, encoding)
+    }
+
+    /// Plans `expressions` for rows that have some of `columns`.
+    pub async fn project(&self, expressions: Expressions, columns: &Schema) -> Result<Projection> {
+        Projection::plan(&self.workers, expressions, columns).await
     }
 }

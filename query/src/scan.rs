@@ -13,7 +13,7 @@ use crate::output::Input;
 use crate::search::scope::{Scope, locations};
 use crate::sql::SnapshotTable;
 use crate::worker::Workers;
-use crate::{Error, Output, Queries, Result, Rows, filter, row_ids};
+use crate::{Error, Output, Result, Rows, filter, row_ids};
 
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
@@ -38,26 +38,19 @@ impl Scan {
     }
 }
 
-impl Queries {
-    /// Pass the future to [`crate::Runner::run`]. The order is the same from one scan to the next while
-    /// the table stays as it is.
-    pub fn scan(
-        &self,
-        reader: Arc<TableReader>,
-        scan: Scan,
-        at: At,
-    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let workers = self.workers.clone();
-        async move {
-            let snapshot = reader.snapshot(at).await?;
-            let output = scan.output.plan(&workers, &snapshot.base, &[]).await?;
-            let (filter, input) = (scan.filter.as_deref(), output.input.clone());
-            output.apply(match scan.needs_version(&snapshot.base) {
-                true => scan_base(&workers, snapshot, filter, input).await?,
-                false => scan_levels(&workers, snapshot, filter, input).await?,
-            })
-        }
-    }
+pub(crate) async fn run(
+    workers: &Arc<Workers>,
+    reader: &TableReader,
+    scan: Scan,
+    at: At,
+) -> Result<Rows> {
+    let snapshot = reader.snapshot(at).await?;
+    let output = scan.output.plan(workers, &snapshot.base, &[]).await?;
+    let (filter, input) = (scan.filter.as_deref(), output.input.clone());
+    output.apply(match scan.needs_version(&snapshot.base) {
+        true => scan_base(workers, snapshot, filter, input).await?,
+        false => scan_levels(workers, snapshot, filter, input).await?,
+    })
 }
 
 async fn scan_levels(

@@ -140,6 +140,7 @@ async fn give_key(clients: &Arc<Clients>) {
             let request = async move {
                 engine
                     .writes()
+                    .creation()
                     .set_key(&this.deployment.table, &["id".into()], &rows?)
                     .await
             };

@@ -17,7 +17,11 @@ fn partition() -> TopicPartition {
 /// The offset from which [`write_records`] must go on.
 pub(crate) async fn next_offset(engine: &Engine, table: &TableName) -> Result<i64> {
     let table = engine.catalog().table(table).await?;
-    let applied = engine.writes().applied_offsets(&table, true).await?;
+    let applied = engine
+        .writes()
+        .records()
+        .applied_offsets(&table, true)
+        .await?;
     Ok(offsets::lowest(&applied, &partition(), START).next)
 }
 
@@ -47,6 +51,7 @@ pub(crate) async fn write_records(
     let rows = table.table().base().layout().to_stored(rows)?;
     engine
         .writes()
+        .records()
         .deliver(&table, &ranges, &rows, &sources)
         .await
 }

@@ -1,6 +1,7 @@
 //! One version of the base table.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use arrow::datatypes::{Field, FieldRef};
 use lance::Dataset;
@@ -14,7 +15,7 @@ use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 use crate::commit::progress::Progress;
 use crate::dataset::top_level_field;
 use crate::gc::own_files::is_own_transaction;
-use crate::{Error, Generation, Layout, Result, ShardId};
+use crate::{Error, Generation, Indexes, Layout, Result, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
 #[derive(Debug)]
@@ -177,6 +178,10 @@ impl Base {
         &self.indexes
     }
 
+    pub fn indexes(&self) -> Indexes<'_> {
+        Indexes(self)
+    }
+
     pub fn rows(&self) -> usize {
         self.rows_in(|_| true)
     }
@@ -205,6 +210,14 @@ impl Base {
 
     pub fn has_stable_row_ids(&self) -> bool {
         self.dataset.manifest().uses_stable_row_ids()
+    }
+
+    /// The versions of its branch, or of the table, oldest first, each with the time of its commit.
+    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
+        let versions = self.dataset().versions().await?.into_iter();
+        Ok(versions
+            .map(|version| (version.version, version.timestamp.into()))
+            .collect())
     }
 
     /// The definition in full, with every default spelled out.

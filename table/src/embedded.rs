@@ -1,16 +1,13 @@
 //! Embedded columns in storage.
 //!
 //! A vector in such a column is either null or that of its row's text, by the column's model. Writes keep
-//! that true through [`TableReader::known_vectors`]. A job fills the nulls in the base table, by row address,
+//! that true through [`crate::snapshot::known_vectors`]. A job fills the nulls in the base table, by row address,
 //! so its answer can reach no other text, and a newer row or a delete still overrides it.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
-use arrow::compute::kernels::cmp::not_distinct;
-use arrow::compute::{interleave, take, take_record_batch};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{Field, FieldRef, Schema};
-use futures::TryStreamExt;
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
@@ -23,7 +20,6 @@ use crate::commit::Precondition;
 use crate::ddl::alter::lance_schema;
 use crate::ddl::rewrite::{column_update, with_new_files, write_columns};
 use crate::gc::sweeps::count_sweeps;
-use crate::snapshot::TableReader;
 use crate::{Base, CellsId, Commit, CommitLock, Error, Result, Table};
 
 /// The entries of a vector's field metadata that name its model, and the field id of its text.
@@ -38,19 +34,19 @@ pub struct EmbeddedColumn {
     pub provider: String,
 }
 
-impl Base {
+impl EmbeddedColumn {
     /// Those whose columns another program has dropped or changed are left out.
-    pub fn embedded_columns(&self) -> Vec<EmbeddedColumn> {
-        let columns = self.layout().nullable();
+    pub fn all(base: &Base) -> Vec<Self> {
+        let columns = base.layout().nullable();
         let field = |name: &str| Some(columns.fields().find(name)?.1.clone());
-        let valid = self
+        let valid = base
             .settings()
             .embedded
             .iter()
             .filter(|(name, embed)| embed.check(name, columns).is_ok());
         valid
             .filter_map(|(name, embed)| {
-                Some(EmbeddedColumn {
+                Some(Self {
                     vector: field(name)?,
                     text: field(&embed.from)?,
                     provider: embed.provider.clone(),
@@ -58,9 +54,7 @@ impl Base {
             })
             .collect()
     }
-}
 
-impl EmbeddedColumn {
     pub fn name(&self) -> &str {
         self.vector.name()
     }
@@ -87,7 +81,8 @@ impl EmbeddedColumn {
     /// by giving it a new field id. Rows that are not merged yet have the old id, so their vectors go too.
     pub async fn claim_for(&self, table: &Table, model: &str) -> Result<()> {
         let plan = |base: &Base| {
-            let is_current = base.embedded_columns().contains(self) && !self.is_claimed_for(model);
+            let is_current =
+                EmbeddedColumn::all(base).contains(self) && !self.is_claimed_for(model);
             is_current.then(|| self.claim(base, model)).transpose()
         };
         CommitLock::acquire(table).await.commit_plan(plan).await
@@ -126,7 +121,7 @@ impl EmbeddedColumn {
         let find = |base: &Base| {
             let fragment = base.dataset().get_fragment(texts.fragment() as usize)?;
             let is_same = CellsId::of(fragment.metadata(), &self.text) == *texts
-                && base.embedded_columns().contains(self);
+                && EmbeddedColumn::all(base).contains(self);
             is_same.then_some(fragment)
         };
         let vectors_of = |fragment: &FileFragment| CellsId::of(fragment.metadata(), &self.vector);
@@ -166,64 +161,4 @@ fn without_ids(field: &Field) -> Field {
     let mut field = map_children(field, without_ids);
     field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
     field
-}
-
-impl TableReader {
-    /// For each key, the vector that the table has for it and that same text, or else a null.
-    ///
-    /// If the key's newest row is not merged, its row in the base table counts too. Vectors arrive there, so
-    /// a row that is rewritten between any two merges would otherwise never get one.
-    pub async fn known_vectors(
-        &self,
-        column: &EmbeddedColumn,
-        keys: &RecordBatch,
-        texts: &ArrayRef,
-    ) -> Result<ArrayRef> {
-        const NULL: (usize, usize) = (0, 0);
-        let [text, vector] =
-            [&column.text, &column.vector].map(|field| Arc::new(Schema::new([field.clone()])));
-        let mut sources = vec![new_null_array(column.vector.data_type(), 1)];
-        let mut picks = vec![NULL; texts.len()];
-        let mut wanted: Vec<_> = (0..texts.len() as u32)
-            .filter(|row| texts.is_valid(*row as usize))
-            .collect();
-        for only_merged in [false, true] {
-            let rows = std::mem::take(&mut wanted);
-            if rows.is_empty() {
-                break;
-            }
-            let keys = take_record_batch(keys, &UInt32Array::from(rows.clone()))?;
-            let found = match only_merged {
-                false => self.find(&keys).await?,
-                true => self.find_merged(&keys).await?,
-            };
-            let present: Vec<_> = (0..rows.len()).filter(|key| found.has_row(*key)).collect();
-            let (mut batches, mut rest, mut same) =
-                (found.rows(&present, &text), &present[..], Vec::new());
-            while let Some(stored) = batches.try_next().await? {
-                let of_batch = rest.split_off(..stored.num_rows()).unwrap_or_default();
-                let given: UInt32Array = of_batch.iter().map(|key| rows[*key]).collect();
-                let is_same = not_distinct(&take(texts, &given, None)?, stored.column(0))?;
-                same.extend(is_same.values().set_indices().map(|at| of_batch[at]));
-            }
-            let (mut batches, mut rest) = (found.rows(&same, &vector), same.iter());
-            while let Some(stored) = batches.try_next().await? {
-                for (at, key) in rest.by_ref().take(stored.num_rows()).enumerate() {
-                    picks[rows[*key] as usize] = match stored.column(0).is_valid(at) {
-                        true => (sources.len(), at),
-                        false => NULL,
-                    };
-                }
-                sources.push(stored.column(0).clone());
-            }
-            let unmerged = present.iter().filter(|key| found.address(**key).is_none());
-            wanted.extend(
-                unmerged
-                    .map(|key| rows[*key])
-                    .filter(|row| picks[*row as usize] == NULL),
-            );
-        }
-        let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
-        Ok(interleave(&sources, &picks)?)
-    }
 }

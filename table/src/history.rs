@@ -25,16 +25,6 @@ impl History {
     }
 }
 
-impl Base {
-    /// The versions of its branch, or of the table, oldest first, each with the time of its commit.
-    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
-        let versions = self.dataset().versions().await?.into_iter();
-        Ok(versions
-            .map(|version| (version.version, version.timestamp.into()))
-            .collect())
-    }
-}
-
 impl Table {
     /// The versions that anybody in this process holds, the latest among them. Their files must stay.
     pub fn in_use(&self) -> Vec<Arc<Base>> {

@@ -65,15 +65,15 @@ pub use generation::{
 };
 pub use index::describe::IndexDetails;
 pub use index::params::{VectorParams, distance_type, lance_params, text_params};
-pub use index::{IndexStatus, StoredIndex, segment_covers};
+pub use index::{IndexStatus, Indexes, StoredIndex, segment_covers};
 pub use key_index::{Hit, KeyFileUpkeep, KeyIndex, Probe};
 pub use lance_text::{dotted_name, field_path, schema_as_json, type_from_json};
 pub use layout::{Layout, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
 pub use refs::{Refs, VersionRef, root_version};
 pub use shard::{
-    DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardId,
-    ShardManifest, StateDir, StateFile,
+    DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardGarbage,
+    ShardId, ShardManifest, StateDir, StateFile,
 };
 pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;

@@ -204,7 +204,8 @@ fn files_with_rows(base: &Base) -> HashSet<String> {
         .iter()
         .flat_map(|fragment| fragment.referenced_lance_files());
     let indexes = base
-        .index_segments()
+        .indexes()
+        .segments()
         .map(|segment| segment.uuid.to_string());
     data.map(|file| file.path.clone()).chain(indexes).collect()
 }

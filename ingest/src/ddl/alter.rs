@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
-use memwal_table::{Base, Error as TableError, blob, ddl};
+use memwal_table::{Base, Error as TableError, ddl};
 
 use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::offsets::AppliedOffsets;
@@ -152,22 +152,6 @@ impl Ddl {
             .await;
         self.catalog.placement().announce(&name).await;
         emptied.map(drop)
-    }
-
-    /// Leaves no live blob in a pack that also holds dead ones. Writes wait while any is copied.
-    pub(crate) async fn repack_blobs(&self, name: &TableName) -> Result<()> {
-        let table = self.catalog.table(name).await?;
-        if blob::fragments_to_repack(table.table(), &table.base())
-            .await?
-            .is_empty()
-        {
-            return Ok(());
-        }
-        let paused = Paused::new(&self.catalog, table).await?;
-        Box::pin(blob::repack(paused.table())).await?;
-        drop(paused);
-        self.catalog.placement().announce(name).await;
-        Ok(())
     }
 
     /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key).

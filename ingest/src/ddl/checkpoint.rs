@@ -7,7 +7,7 @@ use memwal_table::Base;
 use serde::{Deserialize, Serialize};
 
 use crate::offsets::{AppliedOffset, AppliedOffsets, TopicPartition};
-use crate::{Ddl, Error, Paused, Result, now_ms};
+use crate::{Catalog, Error, Paused, Result, now_ms};
 
 /// Each further attempt means that a batch of records had reached only some shards.
 const MAX_ATTEMPTS: usize = 8;
@@ -28,13 +28,11 @@ impl Checkpoint {
             _ => self.offsets.get(partition, start).next,
         }
     }
-}
 
-impl Ddl {
     /// Pauses the table until a version holds exactly what its shards have applied.
-    pub async fn checkpoint(&self, name: &TableName) -> Result<(Checkpoint, Arc<Base>)> {
+    pub async fn take(catalog: &Catalog, name: &TableName) -> Result<(Self, Arc<Base>)> {
         for _ in 0..MAX_ATTEMPTS {
-            let paused = Paused::new(&self.catalog, self.catalog.table(name).await?).await?;
+            let paused = Paused::new(catalog, catalog.table(name).await?).await?;
             let (base, mut of_shards) =
                 (paused.table().refresh().await?, paused.applied_offsets()?);
             let offsets = of_shards.pop().unwrap_or_default();
@@ -44,7 +42,7 @@ impl Ddl {
                     .offsets_before_resharding()
                     .all(|ahead| offsets.follow(ahead))
             {
-                let checkpoint = Checkpoint {
+                let checkpoint = Self {
                     version: base.version(),
                     at_ms: now_ms(),
                     offsets,

@@ -1,10 +1,12 @@
 //! Applies the table definitions in the options, and retries what an outage has held up.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use memwal_schema::Definition;
 use memwal_storage::{Backoff, TableName};
 use memwal_table::{Error as TableError, ddl};
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use crate::{Ddl, Error, Result};
@@ -12,10 +14,22 @@ use crate::{Ddl, Error, Result};
 const INTERVAL: Duration = Duration::from_secs(1);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(10);
 
-impl Ddl {
+#[derive(Debug)]
+pub(crate) struct Declarations {
+    ddl: Arc<Ddl>,
+    /// The tables whose definitions are to be retried after a transient error.
+    undeclared: Mutex<Vec<TableName>>,
+}
+
+impl Declarations {
+    pub(crate) fn new(ddl: Arc<Ddl>) -> Self {
+        let undeclared = Mutex::default();
+        Self { ddl, undeclared }
+    }
+
     /// Fails if a definition contradicts its table.
-    pub(crate) async fn declare_all(&self) -> Result<()> {
-        let options = self.catalog.options();
+    pub(crate) async fn apply_all(&self) -> Result<()> {
+        let options = self.ddl.catalog.options();
         match options.role.writes() {
             true => self.declare(options.tables.keys().cloned().collect()).await,
             false => Ok(()),
@@ -28,9 +42,9 @@ impl Ddl {
         loop {
             sleep(INTERVAL).await;
             let mut is_well = true;
-            for (name, table) in self.catalog.tables() {
+            for (name, table) in self.ddl.catalog.tables() {
                 if table.is_err_and(|error| error.is_transient()) {
-                    is_well &= self.catalog.table(&name).await.is_ok();
+                    is_well &= self.ddl.catalog.table(&name).await.is_ok();
                 }
             }
             let undeclared = std::mem::take(&mut *self.undeclared.lock());
@@ -45,12 +59,12 @@ impl Ddl {
 
     /// Applies these tables' definitions. One that fails with a transient error is left in `undeclared`.
     async fn declare(&self, names: Vec<TableName>) -> Result<()> {
-        for (name, definition) in &self.catalog.options().tables {
+        for (name, definition) in &self.ddl.catalog.options().tables {
             if !names.contains(name) {
                 continue;
             }
             let applied = self.apply_declared(name, definition).await;
-            match applied.map_err(|error| self.catalog.map_to_retryable(error)) {
+            match applied.map_err(|error| self.ddl.catalog.map_to_retryable(error)) {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
                     return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
                 }
@@ -68,10 +82,10 @@ impl Ddl {
 
     async fn apply_declared(&self, name: &TableName, definition: &Definition) -> Result<()> {
         if is_whole(definition)
-            || self.catalog.existing(name).await?.is_some()
-            || ddl::is_unmanaged(self.catalog.storage(), name).await?
+            || self.ddl.catalog.existing(name).await?.is_some()
+            || ddl::is_unmanaged(self.ddl.catalog.storage(), name).await?
         {
-            self.apply(name, definition).await?;
+            self.ddl.apply(name, definition).await?;
         }
         Ok(())
     }

@@ -11,26 +11,21 @@ use arrow::array::RecordBatch;
 use memwal_schema::Definition;
 use memwal_storage::TableName;
 use memwal_table::{Error as TableError, Table, ddl};
-use parking_lot::Mutex;
 
 use crate::{Catalog, LiveTable, Result};
 
 pub use checkpoint::Checkpoint;
 pub use columns::ColumnChange;
+pub(crate) use declared::Declarations;
 
 #[derive(Debug)]
 pub struct Ddl {
     catalog: Arc<Catalog>,
-    /// The declared tables whose definitions are to be retried after a transient error.
-    undeclared: Mutex<Vec<TableName>>,
 }
 
 impl Ddl {
     pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
-        Self {
-            catalog,
-            undeclared: Mutex::default(),
-        }
+        Self { catalog }
     }
 
     /// Creates the table or applies the definition to it. Returns whether it was created.

@@ -2,7 +2,8 @@
 //! changed, and otherwise nulls for the embedding job to fill.
 
 use arrow::array::{RecordBatch, new_null_array};
-use memwal_table::{Base, Result, conform};
+use memwal_table::snapshot::known_vectors;
+use memwal_table::{Base, EmbeddedColumn, Result, conform};
 
 use super::WriterContext;
 
@@ -12,7 +13,7 @@ pub(super) async fn follow_texts(
     base: &Base,
     batches: &mut [RecordBatch],
 ) -> Result<()> {
-    let (layout, columns) = (base.layout(), base.embedded_columns());
+    let (layout, columns) = (base.layout(), EmbeddedColumn::all(base));
     if columns.is_empty() || batches.is_empty() {
         return Ok(());
     }
@@ -32,8 +33,7 @@ pub(super) async fn follow_texts(
             };
             cells[vector] = match layout.is_keyed() {
                 true => {
-                    reader
-                        .known_vectors(column, &conform(&rows, layout.key())?, &cells[text])
+                    known_vectors(reader, column, &conform(&rows, layout.key())?, &cells[text])
                         .await?
                 }
                 false => new_null_array(column.vector.data_type(), rows.num_rows()),

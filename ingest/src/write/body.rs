@@ -8,8 +8,9 @@ use memwal_schema::{extended, needed_for, with_type_at};
 use memwal_storage::TableName;
 use memwal_table::{Base, Error as TableError};
 
+use super::decoder::BodyDecoder;
 use super::patch::check_patches;
-use super::{Attempt, BodyDecoder, Input, ShardBatch, target};
+use super::{Attempt, Input, ShardBatch, target};
 use crate::{Catalog, Entered, Error, LiveTable, Op, Result, WriteRequest};
 
 pub(super) struct BodyInput<'a> {

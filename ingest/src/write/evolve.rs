@@ -1,16 +1,14 @@
-//! Schema evolution: decodes rows for their table, and creates the table, adds columns or widens them as
-//! the rows need. Rows that are going to be refused change nothing.
+//! Schema evolution: decodes rows for their table, and adds columns or widens them as the rows need.
+//! Rows that are going to be refused change nothing.
 
 use std::sync::Arc;
 
 use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
 use memwal_decode::{Limits, Target, UnknownFields};
-use memwal_schema::{key_columns, wider_column};
-use memwal_storage::TableName;
+use memwal_schema::wider_column;
 use memwal_table::{Error as TableError, ddl};
 
-use super::body::{admit_ahead, needs_key};
-use crate::{Entered, Error, LiveTable, Op, Result, WritePath, WriteRequest};
+use crate::{Catalog, Ddl, Entered, Error, LiveTable, Op, Result};
 
 /// Rows that are not decoded yet: the body of a request, or a batch of Kafka records.
 pub trait Input: Send {
@@ -67,69 +65,20 @@ pub fn target(
     }
 }
 
-impl WritePath {
-    pub(super) async fn table_for(
-        &self,
-        name: &TableName,
-        request: &mut WriteRequest,
-    ) -> Result<(Arc<LiveTable>, bool)> {
-        let found = self.catalog.table(name).await;
-        let options = self.catalog.options();
-        let declared = options.tables.contains_key(name).then(Vec::new);
-        let Some(key) = &request.create_with_key.clone().or(declared) else {
-            return Ok((found?, false));
-        };
-        let (table, created) = match found {
-            Err(Error::Table(TableError::NotFound))
-                if matches!(request.op, Op::Upsert | Op::Patch) =>
-            {
-                Box::pin(self.create_for(name, key, request)).await?
-            }
-            found => (found?, false),
-        };
-        let stored_key = table.base().settings().key.clone();
-        if !key.is_empty() && key_columns(table.base().layout().columns(), key) != stored_key {
-            let problem = format!("its key is {stored_key:?}, not {key:?}");
-            return Err(TableError::Conflict(problem).into());
-        }
-        Ok((table, created))
-    }
+#[derive(Clone, Copy, Debug)]
+pub struct Evolution<'a> {
+    pub(super) catalog: &'a Catalog,
+    pub(super) ddl: &'a Ddl,
+}
 
-    async fn create_for(
-        &self,
-        name: &TableName,
-        key: &[String],
-        request: &mut WriteRequest,
-    ) -> Result<(Arc<LiveTable>, bool)> {
-        let options = self.catalog.options();
-        let key = if key.is_empty() {
-            options.declared_key(name)
-        } else {
-            key
-        };
-        if request.op == Op::Patch && key.is_empty() {
-            return Err(needs_key());
-        }
-        let declared = options.declared_columns(name)?;
-        let inferred = self.decoder.infer(request, &declared, key).await?;
-        let definition = options.definition_for(name, &inferred, key)?;
-        let columns = self.decoder.checked(definition.schema()?)?;
-        let (sequence, limits) = (definition.sequence.as_ref(), options.limits);
-        let unknown_fields = UnknownFields::Reject;
-        let key = definition.key.as_deref().unwrap_or_default();
-        let trial = target(Op::Upsert, &columns, key, sequence, unknown_fields, limits);
-        let decoded = self.decoder.decode(request, trial).await?;
-        admit_ahead(&self.catalog, name, request, &decoded).await?;
-        self.ddl.create_from_rows(name, &definition).await
-    }
-
+impl Evolution<'_> {
     /// Enters the table and decodes into its columns, after evolving them for the good rows as far as is
     /// allowed.
     ///
     /// A node may have missed the announcement of a change. So before it refuses a row, it makes sure that
     /// its view of the table is the latest.
     pub async fn decode<I: Input>(
-        &self,
+        self,
         table: &Arc<LiveTable>,
         input: &mut I,
     ) -> Result<(Entered, I::Rows)> {
@@ -148,12 +97,12 @@ impl WritePath {
     }
 
     async fn decode_and_evolve<I: Input>(
-        &self,
+        self,
         table: &Arc<LiveTable>,
         input: &mut I,
     ) -> Result<(Entered, I::Rows)> {
         loop {
-            let entered = Entered::new(&self.catalog, table.clone()).await?;
+            let entered = Entered::new(self.catalog, table.clone()).await?;
             let wanted = match input.decode(&entered).await? {
                 Attempt::Decoded(rows) => return Ok((entered, rows)),
                 Attempt::NeedsColumns(wanted) => wanted,
@@ -167,7 +116,7 @@ impl WritePath {
     /// Takes one step towards the columns `wanted`, and leaves the table. The rows must then be decoded
     /// again, since a stored value can rule a widening out. For that reason too, no field is added while a
     /// column is still to be widened.
-    async fn evolve(&self, table: Entered, wanted: &Schema) -> Result<()> {
+    async fn evolve(self, table: Entered, wanted: &Schema) -> Result<()> {
         let stored = table.base().layout().columns().clone();
         let is_narrow = |column: &&FieldRef| {
             let wanted = wanted.field_with_name(column.name());

@@ -8,39 +8,19 @@ pub(crate) mod admit;
 mod backfill;
 mod body;
 mod condition;
+mod create;
 mod decoder;
 mod evolve;
-mod exact;
 mod patch;
+mod path;
 mod records;
 pub(crate) mod request;
 mod route;
 
-use std::sync::Arc;
-
-use crate::{Catalog, Ddl};
-use decoder::BodyDecoder;
-
 pub use condition::{Chosen, Condition, Decision};
-pub use evolve::{Attempt, Input, target};
-pub use exact::IfExists;
-pub use records::route_by_partition;
+pub use create::{Creation, IfExists};
+pub use evolve::{Attempt, Evolution, Input, target};
+pub use path::WritePath;
+pub use records::{Records, route_by_partition};
 pub use request::{Op, WriteRequest, Written};
 pub(crate) use route::ShardBatch;
-
-#[derive(Debug)]
-pub struct WritePath {
-    catalog: Arc<Catalog>,
-    ddl: Arc<Ddl>,
-    decoder: BodyDecoder,
-}
-
-impl WritePath {
-    pub(crate) fn new(catalog: Arc<Catalog>, ddl: Arc<Ddl>) -> Self {
-        Self {
-            decoder: BodyDecoder::new(catalog.options()),
-            catalog,
-            ddl,
-        }
-    }
-}

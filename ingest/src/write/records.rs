@@ -10,12 +10,12 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::ShardBatch;
 use super::admit::admit_and_reserve;
-use super::route::{split_request, unlogged_rows};
+use super::route::{log_parts, split_request, unlogged_rows};
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::dedup::offsets::{AppliedOffsets, OffsetRange, RowSource, TopicPartition};
 use crate::shard_writer::Origin;
-use crate::{Entered, LiveTable, Paused, Reservation, Result, WritePath, compute, now_ms};
+use crate::{Catalog, Entered, LiveTable, Paused, Reservation, Result, compute, now_ms};
 
 impl Paused {
     /// Writes rows in the stored form while no other write can come between. Returns once they are durable.
@@ -26,24 +26,29 @@ impl Paused {
     }
 }
 
-impl WritePath {
+#[derive(Clone, Copy, Debug)]
+pub struct Records<'a> {
+    pub(super) catalog: &'a Catalog,
+}
+
+impl Records<'_> {
     /// The offsets of each shard that rows are routed to. Unless they are confirmed, they may be those
     /// of a former owner, and so too low.
     pub async fn applied_offsets(
-        &self,
+        self,
         table: &LiveTable,
         must_confirm: bool,
     ) -> Result<Vec<AppliedOffsets>> {
         self.catalog
             .placement()
-            .applied_offsets(&self.catalog, table, must_confirm)
+            .applied_offsets(self.catalog, table, must_confirm)
             .await
     }
 
     /// Returns once all shards have passed `offset_ranges`, also those that got no rows. It is safe to
     /// repeat. `sources` names the record of each row.
     pub async fn deliver(
-        &self,
+        self,
         table: &Entered,
         offset_ranges: &[OffsetRange],
         rows: &RecordBatch,
@@ -59,12 +64,12 @@ impl WritePath {
         })?;
         let mut memory = Reservation::default();
         let rows_of_parts = parts.iter().map(|(part, _)| part);
-        admit_and_reserve(&self.catalog, table, rows_of_parts, &mut memory, 0).await?;
+        admit_and_reserve(self.catalog, table, rows_of_parts, &mut memory, 0).await?;
 
         let with_origin =
             |(part, sources)| (part, Origin::Records(offset_ranges.to_vec(), sources));
         let parts = parts.into_iter().map(with_origin).collect();
-        for applied in self.log_parts(table, parts, memory).await? {
+        for applied in log_parts(self.catalog, table, parts, memory).await? {
             table.counters.stale.increment(applied.stale as u64);
             if applied.had_nothing_to_keep > 0 {
                 let count = applied.had_nothing_to_keep;
@@ -81,7 +86,7 @@ impl WritePath {
     /// Appends rows to a table with no key, apart from any offsets. Each has the idempotency key in `keys`
     /// at its index, so this is safe to repeat.
     pub async fn write_once(
-        &self,
+        self,
         table: &Entered,
         rows: &RecordBatch,
         keys: &[u128],
@@ -105,7 +110,9 @@ impl WritePath {
         let bytes = writes.iter().map(|(part, _)| part.memory_bytes()).sum();
         let (row_pool, name) = (self.catalog.row_pool(), table.name());
         row_pool.reserve_rows(name, &mut memory, bytes).await?;
-        self.log_parts(table, writes, memory).await.map(drop)
+        log_parts(self.catalog, table, writes, memory)
+            .await
+            .map(drop)
     }
 }
 

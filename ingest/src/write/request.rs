@@ -1,8 +1,6 @@
-//! A write request, from its body to its acknowledgement.
+//! A write request and its reply.
 
 use std::collections::HashSet;
-use std::sync::Arc;
-use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use memwal_decode::{Body, OnError};
@@ -12,19 +10,8 @@ use memwal_table::{Base, to_deletes};
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use super::ShardBatch;
-use super::admit::admit_and_reserve;
-use super::backfill::backfill;
-use super::body::BodyInput;
-use super::condition::check_condition;
-use super::route::split_request;
 use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
-use crate::dedup::repeats::{Earlier, earlier_attempt};
-use crate::shard_writer::Origin;
-use crate::{
-    Condition, Decision, Entered, KeyDigest, LiveTable, Reservation, Result, WritePath, compute,
-    now_ms,
-};
+use crate::{Condition, Decision, KeyDigest, LiveTable, Reservation, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Op {
@@ -75,15 +62,6 @@ pub struct Written {
     pub created: Option<Definition>,
 }
 
-/// What the shards made of a request's rows.
-#[derive(Default)]
-struct Logged {
-    stale: usize,
-    deleted: usize,
-    rows_in_conflict: usize,
-    conflicts: HashSet<KeyDigest>,
-}
-
 /// A table's metrics about requests. To look them up for each would cost more than a small write.
 #[derive(Debug)]
 pub(crate) struct Counters {
@@ -104,7 +82,7 @@ impl Counters {
         }
     }
 
-    fn count(&self, written: &Written) {
+    pub(super) fn count(&self, written: &Written) {
         self.accepted.increment(written.accepted as u64);
         self.stale.increment(written.stale as u64);
         self.rejected
@@ -129,7 +107,7 @@ impl WriteRequest {
         }
     }
 
-    fn record(&self) -> Option<IdempotencyRecord> {
+    pub(super) fn record(&self) -> Option<IdempotencyRecord> {
         let key = xxh3_128(self.idempotency_key.as_ref()?);
         // Stored idempotency records hold this hash, so the numbers must never change.
         let op = match self.op {
@@ -166,7 +144,7 @@ impl WriteRequest {
 
 impl Written {
     /// `rows` counts the good ones, also those that were stale or had no row to backfill.
-    fn new(table: &LiveTable, rows: usize, stale: usize, remarks: Remarks) -> Self {
+    pub(super) fn new(table: &LiveTable, rows: usize, stale: usize, remarks: Remarks) -> Self {
         Self {
             accepted: rows.saturating_sub(stale + remarks.unknown_count),
             stale,
@@ -178,7 +156,7 @@ impl Written {
         }
     }
 
-    fn as_before(table: &LiveTable, first: IdempotencyRecord, stale: usize) -> Self {
+    pub(super) fn as_before(table: &LiveTable, first: IdempotencyRecord, stale: usize) -> Self {
         Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
     }
 }
@@ -194,171 +172,12 @@ impl IdempotencyRecord {
     }
 }
 
-impl WritePath {
-    /// Returns once the rows are durable. Unless storage failed, or patches found no room, an error
-    /// means that none is written, and that the table is as it was.
-    // Every request moves this future several times, so its rare branches are boxed.
-    pub async fn write(&self, name: &TableName, mut request: WriteRequest) -> Result<Written> {
-        let started = Instant::now();
-        let (catalog, row_pool) = (&*self.catalog, self.catalog.row_pool());
-        row_pool.assign(&mut request.memory, Some(name));
-        self.decoder.unpack(row_pool, &mut request).await?;
-        let (live, has_created) = self.table_for(name, &mut request).await?;
-        let mut record = compute(request.body.bytes().len(), || request.record());
-        let earlier = match &mut record {
-            Some(offered) => earlier_attempt(catalog, &live, offered).await?,
-            None => None,
-        };
-        if let Some(Earlier {
-            record,
-            stale_if_complete: Some(stale),
-        }) = earlier
-        {
-            Box::pin(self.confirm_owner(live.clone(), &record)).await?;
-            return Ok(Written::as_before(&live, record, stale));
-        }
-
-        let mut input = BodyInput {
-            catalog,
-            decoder: &self.decoder,
-            request: &mut request,
-        };
-        let (table, mut decoded) = self.decode(&live, &mut input).await?;
-        let matched = match request.condition {
-            Some(condition) => {
-                Box::pin(check_condition(&table, &decoded.batches, condition)).await?
-            }
-            None => 0,
-        };
-        if let Some(decision) = &mut request.decision {
-            decision.narrow(&table.base(), &mut decoded.batches)?;
-        }
-        let rows = decoded.batches.iter().map(RecordBatch::num_rows).sum();
-        let mut remarks = Remarks {
-            rejected: decoded.rejected,
-            rejected_count: decoded.rejected_count,
-            left_out: decoded.left_out,
-            has_created,
-            replaced: request
-                .decision
-                .iter()
-                .flat_map(|decision| &decision.deletes)
-                .map(RecordBatch::num_rows)
-                .sum(),
-            ..Remarks::default()
-        };
-        let logged = match request.op {
-            Op::Backfill => {
-                let backfill = backfill(
-                    catalog,
-                    table,
-                    request,
-                    record,
-                    decoded.batches,
-                    &mut remarks,
-                );
-                Logged {
-                    stale: Box::pin(backfill).await?,
-                    ..Logged::default()
-                }
-            }
-            _ => {
-                let record = record.map(|record| record.with_reply(rows, &remarks));
-                self.log_rows(&table, request, record, decoded.batches)
-                    .await?
-            }
-        };
-        let written = match earlier {
-            Some(first) => Written::as_before(&live, first.record, logged.stale),
-            None => Written {
-                matched,
-                deleted: logged.deleted,
-                conflicts: logged.conflicts,
-                ..Written::new(&live, rows - logged.rows_in_conflict, logged.stale, remarks)
-            },
-        };
-        live.counters.count(&written);
-        live.counters.acknowledged.record(started.elapsed());
-        Ok(written)
-    }
-
-    /// Checks that the record's home shard has not been taken over, by sending it an empty write. A reply
-    /// from a former owner's records could be stale.
-    async fn confirm_owner(&self, table: Arc<LiveTable>, record: &IdempotencyRecord) -> Result<()> {
-        let table = Entered::new(&self.catalog, table).await?;
-        let home = ShardBatch::empty(record.home(table.routed_shards() as u32));
-        let nothing = vec![(home, Origin::Anonymous)];
-        let memory = Reservation::default();
-        self.log_parts(&table, nothing, memory).await.map(drop)
-    }
-
-    async fn log_rows(
-        &self,
-        table: &Entered,
-        mut request: WriteRequest,
-        record: Option<IdempotencyRecord>,
-        batches: Vec<RecordBatch>,
-    ) -> Result<Logged> {
-        let (body_bytes, decision) = (request.body.bytes().len(), request.decision.take());
-        let mut deleted_keys = Vec::new();
-        let (parts, stale_before) = compute(body_bytes, || {
-            let base = table.base();
-            let for_writer = |batch| request.op.for_writer(&base, batch);
-            let mut rows = batches
-                .into_iter()
-                .map(for_writer)
-                .collect::<memwal_table::Result<Vec<_>>>()?;
-            let Some(decision) = decision else {
-                return split_request(table, &base, rows, record.as_ref());
-            };
-            for keys in &decision.deletes {
-                deleted_keys.extend(KeyDigest::of_rows(&base, keys)?);
-                rows.push(to_deletes(&base, keys)?);
-            }
-            let (mut parts, stale) = split_request(table, &base, rows, record.as_ref())?;
-            for part in &mut parts {
-                part.expected = decision
-                    .expected
-                    .of_part(&base, &part.batches)?
-                    .map(Box::new);
-            }
-            Ok((parts, stale))
-        })?;
-        drop(request.body);
-
-        if !request.is_admitted {
-            let memory = &mut request.memory;
-            admit_and_reserve(&self.catalog, table, parts.iter(), memory, body_bytes).await?;
-        }
-        let origin = record.map_or(Origin::Anonymous, |record| {
-            Origin::Request(IdempotencyRecord {
-                parts: parts.len() as u32,
-                ..record
-            })
-        });
-        let applied = self
-            .write_parts(table, parts, origin, request.memory)
-            .await?;
-        let conflicts: HashSet<_> = applied
-            .iter()
-            .flat_map(|part| &part.conflicts)
-            .copied()
-            .collect();
-        let deletes_in_conflict = deleted_keys
-            .iter()
-            .filter(|key| conflicts.contains(key))
-            .count();
-        Ok(Logged {
-            stale: stale_before + applied.iter().map(|part| part.stale).sum::<usize>(),
-            deleted: deleted_keys.len() - deletes_in_conflict,
-            rows_in_conflict: conflicts.len() - deletes_in_conflict,
-            conflicts,
-        })
-    }
-}
-
 impl Op {
-    fn for_writer(self, base: &Base, decoded: RecordBatch) -> memwal_table::Result<RecordBatch> {
+    pub(super) fn for_writer(
+        self,
+        base: &Base,
+        decoded: RecordBatch,
+    ) -> memwal_table::Result<RecordBatch> {
         match self {
             Self::Upsert => base.layout().to_stored(&decoded),
             Self::Delete => to_deletes(base, &decoded),

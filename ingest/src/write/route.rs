@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::dedup::idempotency::IdempotencyRecord;
 use crate::shard_writer::{Applied, Origin, Write};
-use crate::{Entered, Error, Expected, LiveTable, Reservation, Result, WritePath};
+use crate::{Catalog, Entered, Error, Expected, LiveTable, Reservation, Result};
 
 /// What a row takes in its MemTable's hash table, and a batch's column besides its values.
 const BYTES_PER_ROW: usize = 16;
@@ -133,44 +133,42 @@ pub(super) fn split_request(
     Ok((split(base, batches, home, table.any_shard())?, stale))
 }
 
-impl WritePath {
-    /// Returns once every part is durable, with what became of each, in any order.
-    pub(super) async fn log_parts(
-        &self,
-        table: &Entered,
-        parts: Vec<(ShardBatch, Origin)>,
-        memory: Reservation,
-    ) -> Result<Vec<Applied>> {
-        self.catalog
-            .placement()
-            .log_parts(&self.catalog, table, parts, memory)
-            .await
-    }
+/// Returns once every part is durable, with what became of each, in any order.
+pub(super) async fn log_parts(
+    catalog: &Catalog,
+    table: &Entered,
+    parts: Vec<(ShardBatch, Origin)>,
+    memory: Reservation,
+) -> Result<Vec<Applied>> {
+    catalog
+        .placement()
+        .log_parts(catalog, table, parts, memory)
+        .await
+}
 
-    /// Returns what became of each part, once all are durable. With an idempotency key, the first
-    /// part is that of the key's home shard: it is written alone first, so that its duplicate check
-    /// decides before any other shard writes.
-    pub(crate) async fn write_parts(
-        &self,
-        table: &Entered,
-        mut parts: Vec<ShardBatch>,
-        mut origin: Origin,
-        mut memory: Reservation,
-    ) -> Result<Vec<Applied>> {
-        let mut applied = Vec::new();
-        if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
-            let home = parts.remove(0);
-            let of_home = memory.split(home.memory_bytes());
-            let first = vec![(home, origin.clone())];
-            applied = self.log_parts(table, first, of_home).await?;
-            origin = applied.first().map_or(origin, |home| home.origin.clone());
-            if let Origin::Request(record) = &mut origin {
-                // Each shard counts its own stale rows, and only the home shard logs the remarks.
-                (record.stale, record.remarks) = (0, None);
-            }
+/// Returns what became of each part, once all are durable. With an idempotency key, the first
+/// part is that of the key's home shard: it is written alone first, so that its duplicate check
+/// decides before any other shard writes.
+pub(super) async fn write_parts(
+    catalog: &Catalog,
+    table: &Entered,
+    mut parts: Vec<ShardBatch>,
+    mut origin: Origin,
+    mut memory: Reservation,
+) -> Result<Vec<Applied>> {
+    let mut applied = Vec::new();
+    if matches!(origin, Origin::Request(_)) && parts.len() > 1 {
+        let home = parts.remove(0);
+        let of_home = memory.split(home.memory_bytes());
+        let first = vec![(home, origin.clone())];
+        applied = log_parts(catalog, table, first, of_home).await?;
+        origin = applied.first().map_or(origin, |home| home.origin.clone());
+        if let Origin::Request(record) = &mut origin {
+            // Each shard counts its own stale rows, and only the home shard logs the remarks.
+            (record.stale, record.remarks) = (0, None);
         }
-        let parts = parts.into_iter().map(|part| (part, origin.clone()));
-        applied.extend(self.log_parts(table, parts.collect(), memory).await?);
-        Ok(applied)
     }
+    let parts = parts.into_iter().map(|part| (part, origin.clone()));
+    applied.extend(log_parts(catalog, table, parts.collect(), memory).await?);
+    Ok(applied)
 }

@@ -184,7 +184,11 @@ impl Scan<'_> {
         match (converted.rows, &mut self.history) {
             (Some((table, rows)), _) if !is_keyed(&table) => {
                 let keys: Vec<_> = good_letters.iter().map(idempotency_key).collect();
-                engine.writes().write_once(&table, &rows, &keys).await?;
+                engine
+                    .writes()
+                    .records()
+                    .write_once(&table, &rows, &keys)
+                    .await?;
             }
             (Some(_), None) => return Ok(Vec::new()),
             (Some((table, rows)), Some(history)) if !good.is_empty() => {

@@ -103,7 +103,12 @@ impl<'c> Converter<'c> {
             },
         };
         let mut input = RecordsInput::new(self, &schemas, messages);
-        let (table, decoded) = self.engine.writes().decode(&table, &mut input).await?;
+        let (table, decoded) = self
+            .engine
+            .writes()
+            .evolution()
+            .decode(&table, &mut input)
+            .await?;
         let (built, half) = match decoded {
             Decoded::Rows { built, half } => (built, half),
             Decoded::MustWait => return Ok(Converted::default()),

@@ -326,7 +326,11 @@ async fn follow_table(context: &Context, partitions: &[SourcePartition]) -> Resu
         return Ok(());
     };
     table.table().check_running()?;
-    let applied = engine.writes().applied_offsets(&table, false).await?;
+    let applied = engine
+        .writes()
+        .records()
+        .applied_offsets(&table, false)
+        .await?;
     for partition in partitions {
         let AppliedOffset { round, next, last } = partition.lowest(&applied);
         if round != partition.start.round {
@@ -346,7 +350,7 @@ pub(crate) async fn applied_offsets(
     table: &TableName,
 ) -> Result<Vec<AppliedOffsets>> {
     let applied = match engine.catalog().existing(table).await {
-        Ok(Some(live)) => engine.writes().applied_offsets(&live, true).await,
+        Ok(Some(live)) => engine.writes().records().applied_offsets(&live, true).await,
         Ok(None) => Ok(Vec::new()),
         Err(error) => Err(error),
     };

@@ -172,7 +172,7 @@ impl TableLoader {
         if let Some((table, rows)) = &converted.rows {
             let good = converted.good.iter();
             let sources: Vec<_> = good.map(|index| share.row_source(&ends, *index)).collect();
-            let writes = engine.writes();
+            let writes = engine.writes().records();
             writes.deliver(table, &ranges, rows, &sources).await?;
         } else {
             for (end, range) in ends.iter().zip(&ranges) {
@@ -219,7 +219,7 @@ impl TableLoader {
                 sources.push(share.row_source(ends, *index));
             }
         }
-        let writes = engine.writes();
+        let writes = engine.writes().records();
         writes
             .write_once(&table, &dead_letters::to_rows(settings, &late)?, &keys)
             .await?;

@@ -83,7 +83,8 @@ fn candidates(base: &Base) -> Vec<Candidate> {
 }
 
 fn coverage(base: &Base, fragment: &Fragment) -> Vec<bool> {
-    base.index_segments()
+    base.indexes()
+        .segments()
         .map(|segment| segment_covers(segment, fragment))
         .collect()
 }
@@ -259,7 +260,11 @@ impl Remapped {
             }
         }
         Ok(Self {
-            seen: head.index_segments().map(|segment| segment.uuid).collect(),
+            seen: head
+                .indexes()
+                .segments()
+                .map(|segment| segment.uuid)
+                .collect(),
             indexes,
         })
     }
@@ -267,7 +272,8 @@ impl Remapped {
     /// False if another program has since built an index over the old fragments.
     fn is_current(&self, head: &Base, all: &[RowRemap]) -> bool {
         !head
-            .index_segments()
+            .indexes()
+            .segments()
             .filter(|segment| !self.seen.contains(&segment.uuid))
             .any(|segment| old_fragments_of(all).any(|old| segment_covers(segment, old)))
     }

@@ -92,7 +92,7 @@ impl Embedder {
     /// Never returns.
     pub(crate) async fn run(&self) {
         loop {
-            let columns = self.table.base().embedded_columns();
+            let columns = EmbeddedColumn::all(&self.table.base());
             self.progress
                 .lock()
                 .retain(|name, _| columns.iter().any(|column| column.name() == name));
@@ -109,7 +109,7 @@ impl Embedder {
     async fn columns_changed(&self, known: &[EmbeddedColumn]) {
         loop {
             let base = self.table.base();
-            let (version, is_same) = (base.version(), base.embedded_columns() == known);
+            let (version, is_same) = (base.version(), EmbeddedColumn::all(&base) == known);
             drop(base);
             if !is_same {
                 return;
@@ -127,7 +127,7 @@ impl Embedder {
             .or_default()
             .clone();
         let (mut backoff, mut asker, mut checkpoint) = (Backoff::up_to(MAX_RETRY_WAIT), None, None);
-        while self.table.base().embedded_columns() == all {
+        while EmbeddedColumn::all(&self.table.base()) == all {
             let version = self.table.base().version();
             let attempt = async {
                 let checkpoint = match &mut checkpoint {
@@ -190,7 +190,7 @@ impl Embedder {
             let mut scan = Scan::new(table, column, progress, provider.batch_size());
             // More than may run, so that the next call begins while an answer is parsed.
             let (mut calls, max_calls) = (JoinSet::new(), 2 * provider.concurrency());
-            while table.base().embedded_columns() == all {
+            while EmbeddedColumn::all(&table.base()) == all {
                 let version = table.base().version();
                 while calls.len() < max_calls
                     && let Some(texts) = scan.next().await?

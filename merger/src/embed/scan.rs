@@ -63,7 +63,7 @@ impl<'a> Scan<'a> {
     /// steps, so a slow provider keeps no old files.
     async fn step(&mut self) -> Result<bool> {
         let base = self.table.base();
-        if !base.embedded_columns().contains(self.column) {
+        if !EmbeddedColumn::all(&base).contains(self.column) {
             return Ok(false);
         }
         let (mut earlier, mut next) = (std::mem::take(&mut self.begun), None);

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use memwal_table::{Generation, Result, ShardManifest, Table};
+use memwal_table::{Generation, Result, ShardGarbage, ShardManifest, Table};
 
 /// With a long grace period, manifests are sampled, so that a history has about this many.
 const MAX_HISTORY: u32 = 64;
@@ -24,6 +24,7 @@ struct History {
     seen: VecDeque<(Instant, Arc<ShardManifest>)>,
     /// The manifest version and the merged generation of the last collection.
     collected: (u64, Generation),
+    garbage: ShardGarbage,
 }
 
 impl History {
@@ -67,8 +68,9 @@ impl ShardCollector {
             let merged = in_use.fold(manifest.oldest_generation(), Generation::min);
             if history.collected != (manifest.version(), merged) {
                 table.check_running()?;
-                shard
-                    .delete_unreachable(table_id, &manifest, merged)
+                history
+                    .garbage
+                    .delete_unreachable(shard, table_id, &manifest, merged)
                     .await?;
                 history.collected = (manifest.version(), merged);
             }

@@ -39,10 +39,11 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
     // Existing indexes go first, so that one is dropped before its replacement is built.
     let mut names: Vec<_> = base
         .indexes()
+        .stored()
         .iter()
         .map(|index| index.name.to_owned())
         .collect();
-    names.extend(base.missing_indexes().iter().map(|wanted| wanted.name()));
+    names.extend(base.indexes().missing().iter().map(|wanted| wanted.name()));
     drop(base);
     if names.is_empty() {
         return Ok(());
@@ -83,11 +84,15 @@ async fn maintain(table: &Arc<Table>, name: &str, effort: Effort, slots: &Slots)
 }
 
 async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Step>> {
-    let stored = base.indexes().into_iter().find(|index| index.name == name);
+    let stored = base
+        .indexes()
+        .stored()
+        .into_iter()
+        .find(|index| index.name == name);
     if let Some(index) = stored.as_ref().filter(|_| effort == Effort::Purge) {
         return rebuild_step(base, index).await.map(Some);
     }
-    let Some(wanted) = base.index_definition(name) else {
+    let Some(wanted) = base.indexes().definition(name) else {
         return Ok(match stored {
             Some(index) if index.is_unnamed() => Some(Step::Drop),
             Some(index) => catch_up(base, &index, effort),
@@ -109,7 +114,7 @@ async fn next_step(base: &Base, name: &str, effort: Effort) -> Result<Option<Ste
 /// Taking a row out of an index leaves its words, values or centroids there. Only a new index has none.
 async fn rebuild_step(base: &Base, index: &StoredIndex<'_>) -> Result<Step> {
     Ok(
-        match (base.index_definition(index.name), index.segments.last()) {
+        match (base.indexes().definition(index.name), index.segments.last()) {
             (Some(wanted), _) if wanted.kind.is_vector() => {
                 let training = vector_step(base, wanted, None, Effort::Purge).await?;
                 training.unwrap_or(Step::Drop)
@@ -121,9 +126,10 @@ async fn rebuild_step(base: &Base, index: &StoredIndex<'_>) -> Result<Step> {
                     base.rows(),
                 )
             }
-            (None, Some(segment)) if !index.is_unnamed() => {
-                Step::Rebuild(segment.uuid, field_path(base, &base.indexed_column(index)))
-            }
+            (None, Some(segment)) if !index.is_unnamed() => Step::Rebuild(
+                segment.uuid,
+                field_path(base, &base.indexes().column_of(index)),
+            ),
             (None, _) => Step::Drop,
         },
     )
@@ -187,7 +193,7 @@ fn catch_up(base: &Base, index: &StoredIndex<'_>, effort: Effort) -> Option<Step
     let mut options = OptimizeOptions::merge(count).index_names(vec![index.name.into()]);
     // We cannot know how another program's vector index was meant to be trained, so Lance
     // splits its overgrown partitions instead.
-    options.enable_partition_rebalancing = base.index_definition(index.name).is_none()
+    options.enable_partition_rebalancing = base.indexes().definition(index.name).is_none()
         && index.kind() == Some(IndexKind::Vector)
         && count == segment_rows.len();
     let folded_rows: usize = segment_rows.iter().rev().take(count).sum();

@@ -47,7 +47,7 @@ pub(super) async fn search(
 ) -> Result<Vec<Hit>> {
     let base = &scope.snapshot.base;
     let (dataset, path) = (base.dataset(), field_path(base, column));
-    let segments = base.live_segments(column, IndexKind::Fts);
+    let segments = base.indexes().live_segments(column, IndexKind::Fts);
     let mut opened = Vec::new();
     for segment in &segments {
         let index = dataset.open_scalar_index(&path, &segment.uuid, &NoOpMetricsCollector);
@@ -59,7 +59,7 @@ pub(super) async fn search(
         .collect();
     let tokenizer = match indexes.first() {
         Some(index) => index.tokenizer(),
-        None => text_params(base.declared_index(column, IndexKind::Fts))?.build()?,
+        None => text_params(base.indexes().declared_on(column, IndexKind::Fts))?.build()?,
     };
     let mut corpus = Corpus::new(tokenizer, query);
     if corpus.terms.is_empty() {

@@ -9,7 +9,7 @@ use memwal_table::{Base, field_path};
 use super::scope::Scope;
 use super::{DEFAULT_K, Search, depth, text, vector};
 use crate::worker::Workers;
-use crate::{Output, Queries, Result, Scan};
+use crate::{Output, Result, Scan};
 
 #[derive(Clone, Debug)]
 pub enum Read {
@@ -26,30 +26,24 @@ pub enum Explain {
     Analyze,
 }
 
-impl Queries {
-    /// Pass the future to [`crate::Runner::compute`]. A search has one plan for each vector, and one for its text.
-    pub fn explain(
-        &self,
-        reader: Arc<TableReader>,
-        read: Read,
-        at: At,
-        how: Explain,
-    ) -> impl Future<Output = Result<String>> + Send + use<> {
-        let workers = self.workers.clone();
-        async move {
-            let snapshot = Snapshot::of_base(reader.versions().at(at).await?);
-            let (mut scanners, output) = scanners(&workers, &snapshot, &read).await?;
-            let mut plans = Vec::new();
-            for scanner in &mut scanners {
-                shape(scanner, &snapshot.base, &output)?;
-                plans.push(match how {
-                    Explain::Plan { verbose } => scanner.explain_plan(verbose).await?,
-                    Explain::Analyze => Box::pin(scanner.analyze_plan()).await?,
-                });
-            }
-            Ok(plans.join("\n"))
-        }
+pub(crate) async fn explain(
+    workers: &Arc<Workers>,
+    reader: &TableReader,
+    read: Read,
+    at: At,
+    how: Explain,
+) -> Result<String> {
+    let snapshot = Snapshot::of_base(reader.versions().at(at).await?);
+    let (mut scanners, output) = scanners(workers, &snapshot, &read).await?;
+    let mut plans = Vec::new();
+    for scanner in &mut scanners {
+        shape(scanner, &snapshot.base, &output)?;
+        plans.push(match how {
+            Explain::Plan { verbose } => scanner.explain_plan(verbose).await?,
+            Explain::Analyze => Box::pin(scanner.analyze_plan()).await?,
+        });
     }
+    Ok(plans.join("\n"))
 }
 
 async fn scanners(

@@ -21,10 +21,11 @@ use memwal_table::snapshot::{At, TableReader};
 use crate::error::invalid;
 use crate::output::QUERY_INDEX;
 use crate::worker::Workers;
-use crate::{Queries, Result, Rows};
+use crate::{Result, Rows};
 use ranking::Hit;
 use scope::Scope;
 
+pub(crate) use explain::explain;
 pub use explain::{Explain, Read};
 pub use request::Search;
 
@@ -36,21 +37,12 @@ const HYBRID_DEPTH_FACTOR: usize = 4;
 const DISTANCE: &str = "_distance";
 const SCORE: &str = "_score";
 
-impl Queries {
-    /// Pass the future to [`crate::Runner::run`]. The best rows come first, with `_distance` for a vector search
-    /// and `_score` for the others.
-    pub fn search(
-        &self,
-        reader: Arc<TableReader>,
-        search: Search,
-        at: At,
-    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let workers = self.workers.clone();
-        async move { run(&reader, &workers, search, at).await }
-    }
-}
-
-async fn run(reader: &TableReader, workers: &Arc<Workers>, search: Search, at: At) -> Result<Rows> {
+pub(crate) async fn run(
+    workers: &Arc<Workers>,
+    reader: &TableReader,
+    search: Search,
+    at: At,
+) -> Result<Rows> {
     let depth = depth(&search)?;
     let snapshot = reader.snapshot(at).await?;
     search.check_model(&snapshot.base)?;

@@ -88,7 +88,7 @@ impl Search {
         if self.has_vector() {
             return Err(invalid("give either `query` or a vector"));
         }
-        let mut columns = base.embedded_columns();
+        let mut columns = EmbeddedColumn::all(base);
         // In a hybrid search, `column` may be meant for the other half.
         let is_text = |name: &str| {
             self.has_text()
@@ -110,7 +110,7 @@ impl Search {
 
     /// Fails if the vectors of `base` are of another model than that of the query.
     pub(super) fn check_model(&self, base: &Base) -> Result<()> {
-        let columns = base.embedded_columns();
+        let columns = EmbeddedColumn::all(base);
         let column = columns
             .iter()
             .find(|column| Some(column.name()) == self.column.as_deref());
@@ -184,7 +184,7 @@ impl Search {
         let fields = FieldPath::all(all).into_iter();
         let mut candidates: Vec<_> = fields.filter(|(_, field)| kind.works_on(field)).collect();
         let length = self.all_vectors().next().map(<[f64]>::len);
-        let indexes = base.index_status();
+        let indexes = base.indexes().status();
         let is_indexed = |path: &FieldPath| {
             let mut of_kind = indexes
                 .iter()

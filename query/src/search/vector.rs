@@ -42,7 +42,7 @@ pub(super) async fn queries(base: &Base, search: &Search) -> Result<Vec<VectorQu
     let metric = match search.metric {
         Some(metric) => distance_type(metric),
         None if *number == DataType::UInt8 => DistanceType::Hamming,
-        None => base.default_metric(&column).await?,
+        None => base.indexes().default_metric(&column).await?,
     };
     if (metric == DistanceType::Hamming) != (*number == DataType::UInt8) {
         return Err(invalid(

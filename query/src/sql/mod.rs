@@ -23,7 +23,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use memwal_table::snapshot::At;
 
 use crate::error::invalid;
-use crate::{Error, Queries, Result, Rows, json};
+use crate::{Error, Result, Rows, json};
 use comparisons::TypedComparisons;
 use datafusion::config::Dialect;
 use tables::Tables;
@@ -43,22 +43,15 @@ const MAX_DEPTH: usize = 256;
 /// For the batches that the final merge of a sort holds of each partition. A worker's allowance covers it.
 const MERGING_BYTES: usize = 64 << 20;
 
-impl Queries {
-    /// Plans `sql` in this process; pass the future to [`crate::Runner::run`]. `at` applies to the tables whose
-    /// names have no `@version` or `@time` of their own.
-    pub fn sql(
-        &self,
-        catalog: Arc<dyn Catalog>,
-        sql: String,
-        at: At,
-    ) -> impl Future<Output = Result<Rows>> + Send + use<> {
-        let resources = self.workers.limits.alone();
-        async move {
-            let names = table_names(&*catalog).await?;
-            let source = Arc::new(Snapshots::new(catalog, at));
-            run(source, &names, &sql, resources).await
-        }
-    }
+pub(crate) async fn run_here(
+    catalog: Arc<dyn Catalog>,
+    sql: String,
+    at: At,
+    resources: Resources,
+) -> Result<Rows> {
+    let names = table_names(&*catalog).await?;
+    let source = Arc::new(Snapshots::new(catalog, at));
+    run(source, &names, &sql, resources).await
 }
 
 /// Returns once there is a first batch. A query that runs out of memory before that is planned again.

@@ -19,7 +19,7 @@ use super::protocol::{CHUNK_BYTES, SqlJob, TableScan};
 use super::{FromWorker, Lease, ToWorker, Workers, to_ipc};
 use crate::predicate::Predicate;
 use crate::sql::{Snapshots, table_names};
-use crate::{Catalog, Error, Queries, Result};
+use crate::{Catalog, Error, Result};
 
 /// Each open scan reads ahead, in the server's memory. Scans beyond these need a permit from a shared pool.
 const OWN_SCANS: usize = 2;
@@ -33,38 +33,31 @@ struct Host {
     extra_scans: Vec<OwnedSemaphorePermit>,
 }
 
-impl Queries {
-    /// Like [`Self::sql`], for an untrusted query. It runs, and is encoded, in a worker.
-    pub fn sql_in_worker(
-        &self,
-        catalog: Arc<dyn Catalog>,
-        sql: String,
-        at: At,
-        encoding: Encoding,
-    ) -> impl Future<Output = Result<BoxStream<'static, Result<Bytes>>>> + Send + use<> {
-        let workers = self.workers.clone();
-        async move {
-            let tables = table_names(&*catalog).await?;
-            let job = SqlJob {
-                sql,
-                tables,
-                encoding,
-                resources: workers.resources(),
-            };
-            let mut worker = workers.lease()?;
-            worker.send(&ToWorker::Sql(job), &[]).await?;
-            let host = Host {
-                workers,
-                worker,
-                tables: Snapshots::new(catalog, at),
-                scans: HashMap::new(),
-                extra_scans: Vec::new(),
-            };
-            let next =
-                |mut host: Host| async { Ok(host.next_chunk().await?.map(|chunk| (chunk, host))) };
-            Ok(stream::try_unfold(host, next).boxed())
-        }
-    }
+pub(crate) async fn run_sql(
+    workers: Arc<Workers>,
+    catalog: Arc<dyn Catalog>,
+    sql: String,
+    at: At,
+    encoding: Encoding,
+) -> Result<BoxStream<'static, Result<Bytes>>> {
+    let tables = table_names(&*catalog).await?;
+    let job = SqlJob {
+        sql,
+        tables,
+        encoding,
+        resources: workers.resources(),
+    };
+    let mut worker = workers.lease()?;
+    worker.send(&ToWorker::Sql(job), &[]).await?;
+    let host = Host {
+        workers,
+        worker,
+        tables: Snapshots::new(catalog, at),
+        scans: HashMap::new(),
+        extra_scans: Vec::new(),
+    };
+    let next = |mut host: Host| async { Ok(host.next_chunk().await?.map(|chunk| (chunk, host))) };
+    Ok(stream::try_unfold(host, next).boxed())
 }
 
 impl Host {

@@ -13,6 +13,7 @@ mod process;
 mod protocol;
 mod remote_table;
 
+pub(crate) use host::run_sql;
 pub(crate) use pool::{Lease, Workers};
 pub use process::{WORKER_COMMAND, run_worker};
 pub(crate) use protocol::{FromWorker, ToWorker, from_ipc, to_ipc};

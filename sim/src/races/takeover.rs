@@ -288,6 +288,7 @@ pub(super) async fn a_node_wakes_after_its_table_got_a_key(world: Arc<World>) ->
     other
         .engine
         .writes()
+        .creation()
         .set_key(&clients.deployment.table, &["id".into()], &request)
         .await?;
     paused.process.set(Life::Running);
@@ -313,7 +314,7 @@ pub(super) async fn a_replaced_server_wakes_after_its_table_got_a_key(
         clients.deployment.serve().await?,
         clients.request_of(&rows)?,
     );
-    let writes = other.engine.writes();
+    let writes = other.engine.writes().creation();
     writes
         .set_key(&clients.deployment.table, &["id".into()], &request)
         .await?;

@@ -199,7 +199,8 @@ impl CommitHandler for Gate {
         let is_outdated = |segment: &IndexMetadata| {
             redefined.contains(&segment.name)
                 && !latest
-                    .index_segments()
+                    .indexes()
+                    .segments()
                     .any(|known| known.uuid == segment.uuid)
         };
         if indices.iter().flatten().any(is_outdated) {

@@ -49,7 +49,7 @@ pub async fn alter(table: &Table, definition: &Definition) -> Result<()> {
 /// Stores `settings`, and drops each named index whose definition they change. Maintenance builds it anew.
 fn settings_commit(base: &Base, settings: &Settings) -> Result<Commit> {
     let names = redefined_names(&base.settings().indexes, &settings.indexes);
-    match base.without_indexes(&names) {
+    match base.indexes().removal(&names) {
         Some(removal) => Commit::from(removal).with_settings(settings),
         None => Ok(settings_update(settings)?.into()),
     }
@@ -60,7 +60,7 @@ pub async fn drop_index(table: &Table, name: &str) -> Result<()> {
     let plan = |base: &Base| {
         let mut settings = base.settings().clone();
         settings.indexes.retain(|index| index.name() != name);
-        match base.without_indexes(&[name.into()]) {
+        match base.indexes().removal(&[name.into()]) {
             Some(removal) => Commit::from(removal).with_settings(&settings).map(Some),
             None if settings == *base.settings() => Ok(None),
             None => Ok(Some(settings_update(&settings)?.into())),

@@ -78,7 +78,7 @@ pub async fn rename_column(table: &Table, old: &str, new: &str) -> Result<()> {
     let new_names: HashMap<_, _> = names.filter(|(old, new)| old != new).collect();
     lock.commit_plan(|base| {
         let (mut new_indices, mut removed_indices) = (Vec::new(), Vec::new());
-        for segment in base.index_segments() {
+        for segment in base.indexes().segments() {
             if let Some(name) = new_names.get(&segment.name) {
                 removed_indices.push(segment.clone());
                 new_indices.push(IndexMetadata {

@@ -50,7 +50,7 @@ fn is_indexed_vector(base: &Base, column: &Field) -> bool {
     let is_its_index = |index: &IndexStatus| {
         index.kind.is_some_and(IndexKind::is_vector) && index.column == *column.name()
     };
-    IndexKind::Vector.works_on(column) && base.index_status().iter().any(is_its_index)
+    IndexKind::Vector.works_on(column) && base.indexes().status().iter().any(is_its_index)
 }
 
 /// Fails if the column of that name cannot become `wanted`.
@@ -174,7 +174,8 @@ async fn try_retyping(lock: &CommitLock<'_>, mut base: Arc<Base>, wider: &Field)
     }
     let ids = to_lance(&old)?.field_ids();
     let removed_indices: Vec<_> = base
-        .index_segments()
+        .indexes()
+        .segments()
         .filter(|segment| segment.fields.iter().any(|id| ids.contains(id)))
         .cloned()
         .collect();

@@ -23,8 +23,8 @@ use crate::dataset::top_level_field;
 use crate::fragment::rows::planned_fragment;
 use crate::lance_schema::to_lance;
 use crate::{
-    Base, Commit, CommitLock, FragmentWriter, Result, RowAddress, Table, deleted_rows,
-    new_data_file_name, scan_columns,
+    Base, Commit, CommitLock, EmbeddedColumn, FragmentWriter, Result, RowAddress, Table,
+    deleted_rows, new_data_file_name, scan_columns,
 };
 
 /// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from
@@ -47,7 +47,7 @@ pub fn overwrite_cells<'a>(
         }
         // The vectors that follow a text in `values` are rewritten too, if need be after its columns.
         let (mut fields, mut followers) = (values.schema().fields().to_vec(), Vec::new());
-        for column in base.embedded_columns() {
+        for column in EmbeddedColumn::all(base) {
             let position = |name: &str| values.schema_ref().index_of(name);
             if let Ok(text) = position(column.text.name()) {
                 let vector = position(column.name()).unwrap_or_else(|_| {

@@ -15,7 +15,7 @@ use roaring::RoaringTreemap;
 
 use super::file::read_physical_rows;
 use crate::lance_schema::to_lance;
-use crate::{Base, CommitLock, Error, Result, Table, deleted_rows, with_deletions};
+use crate::{Base, CommitLock, EmbeddedColumn, Error, Result, Table, deleted_rows, with_deletions};
 
 /// A row of the base table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ pub fn check_unchanged(read: &Base, now: &Base, ids: impl IntoIterator<Item = u6
         return Err(Error::CommitLost);
     }
     let vectors = Schema::new(Fields::from_iter(
-        now.embedded_columns()
+        EmbeddedColumn::all(now)
             .into_iter()
             .map(|column| column.vector),
     ));

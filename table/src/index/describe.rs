@@ -6,7 +6,7 @@ use lance_index::metrics::NoOpMetricsCollector;
 use lance_linalg::distance::DistanceType;
 use memwal_schema::IndexKind;
 
-use crate::{Base, Result, distance_type, field_path};
+use crate::{Indexes, Result, distance_type, field_path};
 
 #[derive(Debug)]
 pub struct IndexDetails {
@@ -17,10 +17,10 @@ pub struct IndexDetails {
     pub parameters: Option<String>,
 }
 
-impl Base {
-    pub fn index_details(&self) -> BoxFuture<'_, Result<Vec<IndexDetails>>> {
-        Box::pin(async {
-            let described = self.dataset().describe_indices(None).await?;
+impl<'a> Indexes<'a> {
+    pub fn details(self) -> BoxFuture<'a, Result<Vec<IndexDetails>>> {
+        Box::pin(async move {
+            let described = self.0.dataset().describe_indices(None).await?;
             let details = described.iter().map(|index| IndexDetails {
                 name: index.name().into(),
                 lance_type: index.index_type().into(),
@@ -32,21 +32,21 @@ impl Base {
 
     /// The distance of the column's vector index, or else `l2`. The definition decides even while its index
     /// is not trained yet.
-    pub async fn default_metric(&self, column: &str) -> Result<DistanceType> {
-        if let Some(index) = self.declared_index(column, IndexKind::Vector) {
+    pub async fn default_metric(self, column: &str) -> Result<DistanceType> {
+        if let Some(index) = self.declared_on(column, IndexKind::Vector) {
             return Ok(distance_type(index.metric.unwrap_or_default()));
         }
         let segments = self.live_segments(column, IndexKind::Vector);
         let Some(segment) = segments.first() else {
             return Ok(DistanceType::L2);
         };
-        let (dataset, path) = (self.dataset(), field_path(self, column));
+        let (dataset, path) = (self.0.dataset(), field_path(self.0, column));
         let index = dataset.open_vector_index(&path, &segment.uuid, &NoOpMetricsCollector);
         Ok(index.await?.metric_type())
     }
 
     /// Loads the index into the cache, as far as that has room.
-    pub fn prewarm_index<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async { Ok(self.dataset().prewarm_index(name).await?) })
+    pub fn prewarm(self, name: &'a str) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { Ok(self.0.dataset().prewarm_index(name).await?) })
     }
 }

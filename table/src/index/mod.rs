@@ -14,6 +14,10 @@ use serde::Serialize;
 
 use crate::Base;
 
+/// The indexes of one version of the base table, stored and declared.
+#[derive(Clone, Copy, Debug)]
+pub struct Indexes<'a>(pub(crate) &'a Base);
+
 /// An index of the base table. Lance stores it as segments that each cover some fragments.
 #[derive(Debug)]
 pub struct StoredIndex<'a> {
@@ -86,24 +90,24 @@ pub fn segment_covers(segment: &IndexMetadata, fragment: &Fragment) -> bool {
     covered.is_none_or(|covered| covered.contains(fragment.id as u32))
 }
 
-impl Base {
+impl<'a> Indexes<'a> {
     /// All indexes but Lance's internal ones, whoever created them.
-    pub fn indexes(&self) -> Vec<StoredIndex<'_>> {
+    pub fn stored(self) -> Vec<StoredIndex<'a>> {
         let mut by_name: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-        for segment in self.index_segments() {
+        for segment in self.segments() {
             by_name.entry(&segment.name).or_default().push(segment);
         }
         let index = |(name, segments)| StoredIndex { name, segments };
         by_name.into_iter().map(index).collect()
     }
 
-    pub fn index_segments(&self) -> impl Iterator<Item = &IndexMetadata> {
-        let segments = self.index_metadata().iter();
+    pub fn segments(self) -> impl Iterator<Item = &'a IndexMetadata> {
+        let segments = self.0.index_metadata().iter();
         segments.filter(|segment| !is_system_index(segment))
     }
 
-    pub fn indexed_column(&self, index: &StoredIndex<'_>) -> String {
-        let schema = self.dataset().schema();
+    pub fn column_of(self, index: &StoredIndex<'_>) -> String {
+        let schema = self.0.dataset().schema();
         let id = index
             .segments
             .first()
@@ -120,37 +124,38 @@ impl Base {
         names.join(".")
     }
 
-    fn is_index_on(&self, index: &StoredIndex<'_>, column: &str, kind: IndexKind) -> bool {
-        index.kind() == Some(kind.family()) && self.indexed_column(index) == column
+    fn is_index_on(self, index: &StoredIndex<'_>, column: &str, kind: IndexKind) -> bool {
+        index.kind() == Some(kind.family()) && self.column_of(index) == column
     }
 
     /// The segments of the column's index of this kind that cover any row. The others may have no files.
-    pub fn live_segments(&self, column: &str, kind: IndexKind) -> Vec<&IndexMetadata> {
-        let mut indexes = self.indexes().into_iter();
+    pub fn live_segments(self, column: &str, kind: IndexKind) -> Vec<&'a IndexMetadata> {
+        let mut indexes = self.stored().into_iter();
         let index = indexes.find(|index| self.is_index_on(index, column, kind));
         let mut segments = index.map(|index| index.segments).unwrap_or_default();
-        segments.retain(|segment| self.rows_in(|fragment| segment_covers(segment, fragment)) > 0);
+        segments.retain(|segment| self.0.rows_in(|fragment| segment_covers(segment, fragment)) > 0);
         segments
     }
 
     /// The definition's first index of this family on the column.
-    pub fn declared_index(&self, column: &str, family: IndexKind) -> Option<&IndexDefinition> {
-        let mut declared = self.settings().indexes.iter();
+    pub fn declared_on(self, column: &str, family: IndexKind) -> Option<&'a IndexDefinition> {
+        let mut declared = self.0.settings().indexes.iter();
         declared.find(|index| index.kind.family() == family && index.column == column)
     }
 
     /// The definition's index of this name.
-    pub fn index_definition(&self, name: &str) -> Option<&IndexDefinition> {
-        self.settings()
+    pub fn definition(self, name: &str) -> Option<&'a IndexDefinition> {
+        self.0
+            .settings()
             .indexes
             .iter()
             .find(|index| index.name() == name)
     }
 
     /// The commit that drops the indexes with these names, if the table has any.
-    pub(crate) fn without_indexes(&self, names: &[String]) -> Option<Operation> {
+    pub(crate) fn removal(self, names: &[String]) -> Option<Operation> {
         let named = self
-            .index_segments()
+            .segments()
             .filter(|segment| names.contains(&segment.name));
         let removed_indices: Vec<_> = named.cloned().collect();
         (!removed_indices.is_empty()).then_some(Operation::CreateIndex {
@@ -161,45 +166,45 @@ impl Base {
 
     /// The declared indexes that the table lacks. For one that asks for nothing but a type and a column,
     /// another program's such index counts.
-    pub fn missing_indexes(&self) -> Vec<&IndexDefinition> {
-        let stored = self.indexes();
+    pub fn missing(self) -> Vec<&'a IndexDefinition> {
+        let stored = self.stored();
         let is_met = |wanted: &IndexDefinition, index: &StoredIndex<'_>| {
             let is_plain = wanted.name.is_none()
                 && wanted.params.is_empty()
                 && wanted.kind == wanted.kind.family();
-            let is_foreign = !index.is_unnamed() && self.index_definition(index.name).is_none();
+            let is_foreign = !index.is_unnamed() && self.definition(index.name).is_none();
             index.name == wanted.name()
                 || (is_plain && is_foreign && self.is_index_on(index, &wanted.column, wanted.kind))
         };
-        let declared = self.settings().indexes.iter();
+        let declared = self.0.settings().indexes.iter();
         declared
             .filter(|wanted| !stored.iter().any(|index| is_met(wanted, index)))
             .collect()
     }
 
-    pub fn index_status(&self) -> Vec<IndexStatus> {
+    pub fn status(self) -> Vec<IndexStatus> {
         let mut statuses = Vec::new();
-        for index in self.indexes() {
-            let indexed_rows = self.rows_in(|fragment| index.covers(fragment));
+        for index in self.stored() {
+            let indexed_rows = self.0.rows_in(|fragment| index.covers(fragment));
             statuses.push(IndexStatus {
                 name: index.name.into(),
-                column: self.indexed_column(&index),
+                column: self.column_of(&index),
                 kind: self
-                    .index_definition(index.name)
+                    .definition(index.name)
                     .map(|declared| declared.kind)
                     .or(index.kind()),
                 indexed_rows,
-                unindexed_rows: self.rows() - indexed_rows,
+                unindexed_rows: self.0.rows() - indexed_rows,
                 segments: index.segments.len(),
             });
         }
-        for wanted in self.missing_indexes() {
+        for wanted in self.missing() {
             statuses.push(IndexStatus {
                 name: wanted.name(),
                 column: wanted.column.clone(),
                 kind: Some(wanted.kind),
                 indexed_rows: 0,
-                unindexed_rows: self.rows(),
+                unindexed_rows: self.0.rows(),
                 segments: 0,
             });
         }

@@ -63,9 +63,9 @@ pub(crate) async fn mend_shard_manifest(aside: &Aside<'_>, id: ShardId, base: &B
     let shard = Shard::new(aside.storage, &aside.table_dir, id);
     let (merged, state_id) = (base.merged(id), base.settings().state_id());
     let sound = last_sound_manifest(&shard).await?;
-    let versions = shard.manifests.versions().await?;
+    let versions = shard.manifests.file.versions().await?;
     let last_listed = versions.last().copied().unwrap_or(0);
-    let highest = last_listed.max(shard.hinted_version().await?);
+    let highest = last_listed.max(shard.manifests.hinted_version().await?);
     let mut next = sound.without(merged).unwrap_or(sound.clone());
     // Each lost version may have raised the epoch.
     next.0.writer_epoch += highest - sound.version() + 1;
@@ -83,10 +83,10 @@ pub(crate) async fn mend_shard_manifest(aside: &Aside<'_>, id: ShardId, base: &B
     {
         aside.take(&path).await?;
     }
-    shard.write_successor(next).await?;
+    shard.manifests.write_successor(next).await?;
     for version in versions {
         if version > sound.version() {
-            aside.take(&shard.manifests.path(version)).await?;
+            aside.take(&shard.manifests.file.path(version)).await?;
         }
     }
     Ok(())
@@ -101,8 +101,8 @@ pub(crate) async fn surviving_generations(
     last: Generation,
 ) -> Result<Vec<GenerationRef>> {
     let mut listed = Vec::new();
-    for version in shard.manifests.versions().await? {
-        let manifest = shard.read_manifest(version).await?;
+    for version in shard.manifests.file.versions().await? {
+        let manifest = shard.manifests.read(version).await?;
         listed.extend(manifest.iter().flat_map(ShardManifest::generations));
     }
     let mut run = Vec::new();
@@ -122,7 +122,7 @@ pub(crate) async fn surviving_generations(
 
 /// Puts merged generations back at the start of the list.
 pub(crate) async fn list_again(shard: &Shard, generations: &[GenerationRef]) -> Result<()> {
-    let listing = shard.update(|current| {
+    let listing = shard.manifests.update(|current| {
         let first = current.oldest_generation();
         let unlisted = generations.iter().filter(|listed| listed.number < first);
         let mut next = current.clone();
@@ -354,8 +354,8 @@ fn delete_files(shard: &Shard, state_id: Uuid, base: &Base) -> DeleteFiles {
 /// The entries that were flushed as this generation, if manifests still tell and all can be read.
 async fn entries_of(shard: &Shard, number: Generation) -> Result<Option<RangeInclusive<u64>>> {
     let mut previous: Option<ShardManifest> = None;
-    for version in shard.manifests.versions().await? {
-        let manifest = shard.read_manifest(version).await?;
+    for version in shard.manifests.file.versions().await? {
+        let manifest = shard.manifests.read(version).await?;
         if let (Some(before), Some(after)) = (&previous, &manifest)
             && before.version() + 1 == version
             && (before.next_generation(), after.next_generation()) == (number, number.next())
@@ -388,8 +388,8 @@ async fn has_rows_after(shard: &Shard, mut position: Position) -> Result<bool> {
 }
 
 async fn last_sound_manifest(shard: &Shard) -> Result<ShardManifest> {
-    for version in shard.manifests.versions().await?.into_iter().rev() {
-        if let Some(manifest) = shard.read_manifest(version).await? {
+    for version in shard.manifests.file.versions().await?.into_iter().rev() {
+        if let Some(manifest) = shard.manifests.read(version).await? {
             return Ok(manifest);
         }
     }

@@ -4,6 +4,7 @@ mod deletes;
 pub(crate) mod faults;
 mod garbage;
 mod manifest;
+mod manifest_store;
 mod routing;
 mod state;
 mod tail;
@@ -12,15 +13,17 @@ mod takeover;
 use std::fmt;
 use std::sync::Arc;
 
-use memwal_storage::{Storage, VersionedFile};
+use memwal_storage::Storage;
 use memwal_wal::{Epoch, Log, Position};
 use object_store::path::Path;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::{Error, Generation, GenerationRef, Result};
+use manifest_store::ManifestStore;
 
 pub use deletes::{DeleteFiles, DeleteFilter, RememberedDelete};
+pub use garbage::ShardGarbage;
 pub use manifest::ShardManifest;
 pub use routing::Router;
 pub(crate) use routing::{bucket_count, sharding_spec};
@@ -49,38 +52,32 @@ pub struct Shard {
     id: ShardId,
     storage: Storage,
     dir: Path,
-    manifests: VersionedFile,
-    latest: Mutex<Arc<ShardManifest>>,
+    manifests: ManifestStore,
     /// The epoch that was stored when the shard was loaded.
     found: Epoch,
     /// The epoch at which this process claimed the shard, if it has.
     claimed: Mutex<Option<Epoch>>,
-    /// How far this process has trimmed the log.
-    trimmed: Mutex<Position>,
 }
 
 impl Shard {
     fn new(storage: &Storage, table_dir: &Path, id: ShardId) -> Self {
         let dir = table_dir.clone().join(SHARDS_DIR).join(id.to_string());
-        let manifest_dir = dir.clone().join("manifest");
         Self {
             id,
             storage: storage.clone(),
-            manifests: VersionedFile::with_versioning(storage, manifest_dir, manifest::VERSIONING),
+            manifests: ManifestStore::new(storage, &dir, id),
             dir,
-            latest: Mutex::new(ShardManifest::unwritten(id).into()),
             found: Epoch(0),
             claimed: Mutex::default(),
-            trimmed: Mutex::default(),
         }
     }
 
     pub(crate) async fn load(storage: &Storage, table_dir: &Path, id: ShardId) -> Result<Self> {
         let mut shard = Self::new(storage, table_dir, id);
-        let hinted = shard.hinted_version().await?;
+        let hinted = shard.manifests.hinted_version().await?;
         let manifest = shard.refresh().await?;
         if manifest.version() < hinted {
-            let path = shard.manifests.path(hinted);
+            let path = shard.manifests.file.path(hinted);
             return Err(Error::Damaged(format!("shard manifest /{path} is missing")));
         }
         shard.found = manifest.epoch();
@@ -99,34 +96,75 @@ impl Shard {
         self.dir.clone().join(listed.dir_name.as_str())
     }
 
+    /// Every generation in storage, listed or not.
+    async fn generation_dirs(&self) -> Result<Vec<(Generation, Path)>> {
+        let numbered = |name: String| {
+            let number = name.rsplit_once("_gen_")?.1.parse().ok()?;
+            Some((Generation(number), self.dir.clone().join(name)))
+        };
+        let names = self.storage.list_dirs(&self.dir).await?;
+        Ok(names.into_iter().filter_map(numbered).collect())
+    }
+
+    /// `state_id` keeps a dropped table's paused writer out of its successor's state.
+    pub fn state(&self, state_id: Uuid) -> StateDir {
+        self.state_named(state_id.to_string())
+    }
+
+    /// Those of all tables and sharding epochs that the shard has served.
+    async fn all_states(&self) -> Result<Vec<StateDir>> {
+        let names = self.storage.list_dirs(&self.state_root()).await?;
+        Ok(names
+            .into_iter()
+            .map(|name| self.state_named(name))
+            .collect())
+    }
+
+    fn state_named(&self, name: String) -> StateDir {
+        StateDir {
+            storage: self.storage.clone(),
+            path: self.state_root().join(name),
+        }
+    }
+
+    fn state_root(&self) -> Path {
+        self.dir.clone().join("state")
+    }
+
     pub fn log(&self) -> Log {
         Log::new(self.storage.store(), self.dir.clone().join(LOG_DIR))
     }
 
     /// The latest manifest that this process has seen.
     pub fn manifest(&self) -> Arc<ShardManifest> {
-        self.latest.lock().clone()
+        self.manifests.latest()
+    }
+
+    /// The highest manifest in storage. It is durable, even if its writer never synced it.
+    pub async fn refresh(&self) -> Result<Arc<ShardManifest>> {
+        self.manifests.refresh().await
     }
 
     /// The highest manifest in storage, without making it the one that [`Self::manifest`] gives.
     pub(crate) async fn peek_manifest(&self) -> Result<Arc<ShardManifest>> {
-        let twin = Self {
-            id: self.id,
-            storage: self.storage.clone(),
-            dir: self.dir.clone(),
-            manifests: self.manifests.clone(),
-            latest: self.manifest().into(),
-            found: Epoch(0),
-            trimmed: Mutex::default(),
-            claimed: Mutex::default(),
-        };
-        twin.refresh().await
+        self.manifests.peek().await
+    }
+
+    /// Fails if the manifest is behind the base table's merge progress. A flush would then reuse a
+    /// generation number that counts as merged, and silently lose its rows.
+    pub(crate) fn check_not_behind(&self, merged: Generation) -> Result<()> {
+        let manifest = self.manifest();
+        if manifest.next_generation() > merged {
+            return Ok(());
+        }
+        let path = self.manifests.file.path(manifest.version() + 1);
+        Err(Error::Damaged(format!("shard manifest /{path} is missing")))
     }
 
     /// Whether the version hint is ahead of the manifest that we have. Cheaper than a listing, but it can
     /// be stale.
     pub async fn has_news(&self) -> Result<bool> {
-        Ok(self.hinted_version().await? > self.manifest().version())
+        Ok(self.manifests.hinted_version().await? > self.manifest().version())
     }
 
     /// Makes durable the entries that another process has appended.
@@ -151,7 +189,7 @@ impl Shard {
         through: Position,
         generation: Option<&GenerationRef>,
     ) -> Result<()> {
-        let publishing = self.update(|current| {
+        let publishing = self.manifests.update(|current| {
             current.check_owner(epoch)?;
             if current.replay_after() >= through {
                 return Ok(None);
@@ -169,7 +207,7 @@ impl Shard {
     /// Takes merged generations off the list, under whichever epoch is stored. Lance's readers
     /// let a listed generation hide newer rows of the base table.
     pub async fn unlist(&self, merged: Generation) -> Result<()> {
-        let unlisting = self.update(|current| Ok(current.without(merged)));
+        let unlisting = self.manifests.update(|current| Ok(current.without(merged)));
         unlisting.await.map(drop)
     }
 }

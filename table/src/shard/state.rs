@@ -9,9 +9,7 @@ use std::collections::BTreeMap;
 use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
-use uuid::Uuid;
 
-use super::Shard;
 use crate::{Error, Result};
 
 /// The place of one state file in its chain.
@@ -42,33 +40,6 @@ impl StateFile {
 pub struct StateDir {
     pub(super) storage: Storage,
     pub(super) path: Path,
-}
-
-impl Shard {
-    /// `state_id` keeps a dropped table's paused writer out of its successor's state.
-    pub fn state(&self, state_id: Uuid) -> StateDir {
-        self.state_named(state_id.to_string())
-    }
-
-    /// Those of all tables and sharding epochs that the shard has served.
-    pub(super) async fn all_states(&self) -> Result<Vec<StateDir>> {
-        let names = self.storage.list_dirs(&self.state_root()).await?;
-        Ok(names
-            .into_iter()
-            .map(|name| self.state_named(name))
-            .collect())
-    }
-
-    fn state_named(&self, name: String) -> StateDir {
-        StateDir {
-            storage: self.storage.clone(),
-            path: self.state_root().join(name),
-        }
-    }
-
-    pub(super) fn state_root(&self) -> Path {
-        self.dir.clone().join("state")
-    }
 }
 
 impl StateDir {

@@ -4,7 +4,7 @@ use lance_table::system_index::mem_wal::ShardStatus;
 use memwal_wal::{Appender, Epoch, Position};
 use uuid::Uuid;
 
-use super::manifest::MAX_ATTEMPTS;
+use super::manifest_store::MAX_ATTEMPTS;
 use super::{Shard, ShardId, ShardManifest};
 use crate::ddl::drop::Dropping;
 use crate::{Error, Result};
@@ -66,17 +66,17 @@ impl Shard {
             let mut next = prepare(self.refresh().await?.as_ref().clone()).await?;
             next.0.writer_epoch += 1;
             let (epoch, version) = (next.epoch(), next.version() + 1);
-            if self.write_successor(next).await? {
+            if self.manifests.write_successor(next).await? {
                 // If our version is far behind, it may be in an emptied slot, and another writer may have
                 // had this epoch.
                 let highest = self.refresh().await?;
-                return match self.manifests.counts(version, highest.version()) {
+                return match self.manifests.file.counts(version, highest.version()) {
                     true => Ok(epoch),
                     false => Err(memwal_wal::Error::Fenced(highest.epoch()).into()),
                 };
             }
         }
-        Err(self.contended())
+        Err(self.manifests.contended())
     }
 
     async fn fence(&self, epoch: Epoch) -> Result<Appender> {
@@ -106,17 +106,17 @@ impl Shard {
     /// Writes an empty manifest after a damaged one. Every takeover and every flush adds a version, so
     /// the version number bounds the epoch and the generation number that were lost.
     async fn replace_damaged_manifest(&self) -> Result<()> {
-        let version = self.manifests.version().await?;
+        let version = self.manifests.file.version().await?;
         let mut replacement = ShardManifest::unwritten(self.id);
         replacement.0.version = version;
         replacement.0.writer_epoch = version;
         replacement.0.current_generation = version + 1;
-        self.write_successor(replacement).await.map(drop)
+        self.manifests.write_successor(replacement).await.map(drop)
     }
 
     /// Opens a dropped table's shard to a new table of the same name.
     pub(crate) async fn unseal(&self) -> Result<()> {
-        let unsealing = self.update(|current| {
+        let unsealing = self.manifests.update(|current| {
             let mut next = current.clone();
             next.0.status = ShardStatus::Active;
             Ok(current.is_sealed().then_some(next))
@@ -138,7 +138,7 @@ pub(crate) async fn retire(dropping: &Dropping<'_>, id: ShardId) -> Result<()> {
     };
     let epoch = shard.raise_epoch(seal).await?;
     let fence = shard.fence(epoch).await?.last();
-    let emptying = shard.update(|current| {
+    let emptying = shard.manifests.update(|current| {
         // A later epoch may be that of a new table's writer.
         current.check_owner(epoch)?;
         let mut next = current.flushed(fence, None);

@@ -4,22 +4,19 @@ use futures::TryStreamExt;
 use roaring::RoaringBitmap;
 
 use super::error::Result;
-use super::{FoundRows, Location, RowStore, Snapshot, TableReader};
+use super::{FoundRows, Location, RowStore, Snapshot};
+use crate::Table;
 use crate::expiry::Cutoff;
 
-impl TableReader {
-    pub(super) async fn mask_expired(&self, mut snapshot: Snapshot) -> Result<Snapshot> {
-        let Some(cutoff) = Cutoff::now(&snapshot.base) else {
-            return Ok(snapshot);
+impl Snapshot {
+    pub(super) async fn without_expired(mut self, table: &Table) -> Result<Self> {
+        let Some(cutoff) = Cutoff::now(&self.base) else {
+            return Ok(self);
         };
-        snapshot.masked |= self.table.due_rows(&snapshot.base).await?;
-        for layer in &mut snapshot.layers {
+        self.masked |= table.due_rows(&self.base).await?;
+        for layer in &mut self.layers {
             if let RowStore::File(generation) = &layer.source {
-                layer.extent.dead |= self
-                    .table
-                    .fragment_times
-                    .due_in(generation, &cutoff)
-                    .await?;
+                layer.extent.dead |= table.fragment_times.due_in(generation, &cutoff).await?;
                 continue;
             }
             let mut chunks = layer.source.scan(cutoff.schema(), layer.extent.clone());
@@ -32,11 +29,9 @@ impl TableReader {
                 layer.extent.dead.extend(offsets.map(|(offset, _)| offset));
             }
         }
-        Ok(snapshot)
+        Ok(self)
     }
-}
 
-impl Snapshot {
     /// The positions among `locations` of the rows that are due.
     pub async fn expired_among(&self, locations: &[Location]) -> Result<RoaringBitmap> {
         let Some(cutoff) = Cutoff::now(&self.base) else {

@@ -13,6 +13,7 @@ mod lookup;
 mod masks;
 mod offline;
 mod reader;
+mod vectors;
 mod versions;
 
 use std::collections::BTreeMap;
@@ -29,13 +30,14 @@ use roaring::RoaringTreemap;
 use crate::conform::new_batch;
 use crate::{Base, Error as TableError, RowAddress, blob, conform};
 use error::{Result, invalid};
-use reader::{MAX_ATTEMPTS, keeps_changing};
 
 pub use error::Error;
 pub use follow::Follower;
 pub use found::FoundRows;
 pub use layer::{Chunk, Extent, RowStore};
+pub use offline::open_offline;
 pub use reader::TableReader;
+pub use vectors::known_vectors;
 pub use versions::{At, Versions};
 
 /// Rows are fetched this many at a time, however many a read asks for.
@@ -121,38 +123,6 @@ impl Columns {
         blob::load(base.clone(), stored)
             .map(move |rows| Ok(conform(&rows?, &plain)?))
             .boxed()
-    }
-}
-
-impl TableReader {
-    pub async fn snapshot(&self, at: At) -> Result<Snapshot> {
-        if let Some(base) = self.versions().past(at).await? {
-            return self.mask_expired(Snapshot::of_base(base)).await;
-        }
-        self.refresh().await?;
-        // Under this lock, each read's levels are at least as new as those of the masks it finds.
-        let mut cached = self.masks.lock().await;
-        for _ in 0..MAX_ATTEMPTS {
-            let Some(levels) = self.levels(&self.all_shards()).await? else {
-                continue;
-            };
-            // A read that is stopped half-way leaves no masks rather than wrong ones.
-            let earlier = std::mem::take(&mut *cached);
-            let Some(masks) = masks::update(earlier, &levels, &self.key_index).await? else {
-                continue;
-            };
-            let mut snapshot = Snapshot::of_base(levels.base);
-            for (shard, (masks, layers)) in masks.iter().zip(&levels.layers).enumerate() {
-                snapshot.masked |= &masks.base;
-                for (layer, extent) in layers.iter().zip(masks.extents()) {
-                    snapshot.layers.push(layer.masked(shard, extent));
-                }
-            }
-            *cached = masks;
-            drop(cached);
-            return self.mask_expired(snapshot).await;
-        }
-        Err(keeps_changing())
     }
 }
 

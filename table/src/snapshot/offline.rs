@@ -12,24 +12,22 @@ use super::error::Result;
 use super::reader::{MAX_ATTEMPTS, keeps_changing};
 use crate::{Error as TableError, KeyIndex, LogTail, Shard, Table};
 
-impl TableReader {
-    /// Opens the table and replays the tails of its logs. `None` if there is no such table.
-    pub async fn offline(storage: &Storage, name: &TableName) -> Result<Option<Self>> {
-        for _ in 0..MAX_ATTEMPTS {
-            let Some(table) = Table::peek(storage, name).await? else {
-                return Ok(None);
-            };
-            if let Some(memtables) = read_tails(&table).await? {
-                // One read is not worth loading every key for.
-                let memory = Accountant::new(0);
-                let key_index = KeyIndex::new(&table, &memory);
-                let mut reader = Self::new(table.into(), memtables, key_index, &memory);
-                reader.is_live = false;
-                return Ok(Some(reader));
-            }
+/// Opens the table and replays the tails of its logs. `None` if there is no such table.
+pub async fn open_offline(storage: &Storage, name: &TableName) -> Result<Option<TableReader>> {
+    for _ in 0..MAX_ATTEMPTS {
+        let Some(table) = Table::peek(storage, name).await? else {
+            return Ok(None);
+        };
+        if let Some(memtables) = read_tails(&table).await? {
+            // One read is not worth loading every key for.
+            let memory = Accountant::new(0);
+            let key_index = KeyIndex::new(&table, &memory);
+            let mut reader = TableReader::new(table.into(), memtables, key_index, &memory);
+            reader.is_live = false;
+            return Ok(Some(reader));
         }
-        Err(keeps_changing())
     }
+    Err(keeps_changing())
 }
 
 /// `None` if a merge, a flush or a change of columns has overtaken us.

@@ -12,7 +12,8 @@ use super::error::{Error, Result};
 use super::follow::{Follower, Tail};
 use super::found::ColumnCache;
 use super::layer::{Layer, OpenGeneration};
-use super::masks::ShardMasks;
+use super::masks::{self, ShardMasks};
+use super::{At, Snapshot, Versions};
 use crate::{Base, Error as TableError, GenerationRef, KeyIndex, Table, open_generation};
 
 /// Each further attempt at a read means that a merge has landed during the last one.
@@ -23,9 +24,9 @@ pub(crate) const MAX_ATTEMPTS: usize = 64;
 pub struct TableReader {
     pub(crate) table: Arc<Table>,
     pub(crate) key_index: Arc<KeyIndex>,
-    pub(crate) masks: tokio::sync::Mutex<Vec<ShardMasks>>,
+    masks: tokio::sync::Mutex<Vec<ShardMasks>>,
     pub(crate) column_cache: ColumnCache,
-    /// False for an [offline](Self::offline) reader, whose view of the table is fixed when it opens.
+    /// False for an [offline](super::open_offline) reader, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
     /// On a node of a cluster.
     follower: Option<Follower>,
@@ -109,6 +110,40 @@ impl TableReader {
 
     pub(crate) fn all_shards(&self) -> Vec<usize> {
         (0..self.shards.len()).collect()
+    }
+
+    pub fn versions(&self) -> Versions<'_> {
+        Versions(self)
+    }
+
+    pub async fn snapshot(&self, at: At) -> Result<Snapshot> {
+        if let Some(base) = self.versions().past(at).await? {
+            return Snapshot::of_base(base).without_expired(&self.table).await;
+        }
+        self.refresh().await?;
+        // Under this lock, each read's levels are at least as new as those of the masks it finds.
+        let mut cached = self.masks.lock().await;
+        for _ in 0..MAX_ATTEMPTS {
+            let Some(levels) = self.levels(&self.all_shards()).await? else {
+                continue;
+            };
+            // A read that is stopped half-way leaves no masks rather than wrong ones.
+            let earlier = std::mem::take(&mut *cached);
+            let Some(masks) = masks::update(earlier, &levels, &self.key_index).await? else {
+                continue;
+            };
+            let mut snapshot = Snapshot::of_base(levels.base);
+            for (shard, (masks, layers)) in masks.iter().zip(&levels.layers).enumerate() {
+                snapshot.masked |= &masks.base;
+                for (layer, extent) in layers.iter().zip(masks.extents()) {
+                    snapshot.layers.push(layer.masked(shard, extent));
+                }
+            }
+            *cached = masks;
+            drop(cached);
+            return snapshot.without_expired(&self.table).await;
+        }
+        Err(keeps_changing())
     }
 
     /// See [`Follower::catch_up`]. Outside a cluster a reader has every write, and this does nothing.

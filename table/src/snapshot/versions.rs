@@ -51,13 +51,7 @@ impl FromStr for At {
 
 /// The versions of the base table, up to the latest that a reader knows.
 #[derive(Debug)]
-pub struct Versions<'a>(&'a TableReader);
-
-impl TableReader {
-    pub fn versions(&self) -> Versions<'_> {
-        Versions(self)
-    }
-}
+pub struct Versions<'a>(pub(super) &'a TableReader);
 
 impl Versions<'_> {
     /// The versions that have not expired, oldest first, each with the time of its commit.

@@ -26,10 +26,10 @@ async fn an_index_that_was_begun_before_a_widening_is_not_committed() {
     ddl::widen_column(&table, &wide).await.unwrap();
 
     build_index(job, "n").await.unwrap_err();
-    assert!(table.refresh().await.unwrap().indexes().is_empty());
+    assert!(table.refresh().await.unwrap().indexes().stored().is_empty());
     let again = Job::begin(&table, table.base()).await.unwrap();
     build_index(again, "n").await.unwrap();
-    assert_eq!(table.base().indexes().len(), 1);
+    assert_eq!(table.base().indexes().stored().len(), 1);
 }
 
 #[tokio::test]

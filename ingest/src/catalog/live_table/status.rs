@@ -1,7 +1,7 @@
 //! A table's status: where its rows are, its lag and its last error.
 
 use memwal_merger::EmbeddingStatus;
-use memwal_table::IndexStatus;
+use memwal_table::{EmbeddedColumn, IndexStatus};
 use serde::Serialize;
 
 use super::LiveTable;
@@ -53,7 +53,7 @@ impl LiveTable {
             fragments: base.fragments(),
             lag_seconds: lag.unwrap_or_default().as_secs_f64(),
             backlog_bytes: self.unflushed_bytes() as u64,
-            indexes: base.index_status(),
+            indexes: base.indexes().status(),
             ..Status::default()
         };
         for shard in table.shards() {
@@ -68,7 +68,7 @@ impl LiveTable {
             }
         }
         let unmerged_rows = status.memtable_rows as u64 + status.generation_rows;
-        for column in base.embedded_columns() {
+        for column in EmbeddedColumn::all(&base) {
             let mut embedding = match &self.maintainer {
                 Some(maintainer) => maintainer.embedding_status(&column),
                 None => EmbeddingStatus::unknown(&column),

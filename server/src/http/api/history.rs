@@ -82,7 +82,7 @@ pub(in crate::http) async fn put_tag(
     name.on_table(async |name| {
         let (mut at, mut checkpoint) = (at?, None);
         if at == At::Now && app.sources.all().iter().any(|source| source.feeds(&name)) {
-            let (made, held) = app.engine.ddl().checkpoint(&name).await?;
+            let (made, held) = Checkpoint::take(app.engine.catalog(), &name).await?;
             (at, checkpoint) = (At::Version(made.version), Some((made, held)));
         }
         let (at, _held) = history::resolve(&app, &name, at).await?;

@@ -85,6 +85,7 @@ pub(super) async fn change(
         let mut untried = pending.clone();
         while let Some((request, _)) = change.next_step(&mut untried).await? {
             writes
+                .creation()
                 .preview(&request, base.layout().columns(), &base.settings().key)
                 .await?;
         }

@@ -108,7 +108,12 @@ async fn new_cells(app: &App, base: &Base, names: &[String], found: &Found) -> R
     };
     let (schema, batches, columns) = convert()?;
     let request = as_request(schema.into(), batches).await?;
-    let decoded = app.engine.writes().preview(&request, &columns, &[]).await?;
+    let decoded = app
+        .engine
+        .writes()
+        .creation()
+        .preview(&request, &columns, &[])
+        .await?;
     let stored = Columns::named(base, Some(names))?.stored;
     let cells = decoded.iter().map(|batch| conform(batch, &stored));
     let cells = cells.collect::<memwal_table::Result<Vec<_>>>()?;

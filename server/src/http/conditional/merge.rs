@@ -69,6 +69,7 @@ pub(in crate::http) async fn merge(
         true => None,
         false => Some(
             writes
+                .creation()
                 .preview(&request, base.layout().columns(), &base.settings().key)
                 .await?,
         ),

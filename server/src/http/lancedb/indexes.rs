@@ -39,7 +39,7 @@ impl Index {
             };
             Self { name, status }
         };
-        base.index_status().into_iter().map(index).collect()
+        base.indexes().status().into_iter().map(index).collect()
     }
 
     fn named(base: &Base, name: &str) -> Result<Self> {
@@ -53,7 +53,7 @@ impl Index {
     async fn describe(&self, base: &Base, details: &[IndexDetails]) -> Result<Value> {
         let status = &self.status;
         let details = details.iter().find(|details| details.name == status.name);
-        let declared = base.index_definition(&status.name);
+        let declared = base.indexes().definition(&status.name);
         let index_type = match (status.kind, details) {
             (Some(IndexKind::Vector), Some(details)) if declared.is_none() => {
                 details.lance_type.clone()
@@ -66,6 +66,7 @@ impl Index {
             (false, _) => Value::Null,
             (true, Some(declared)) => json!(declared.metric.unwrap_or_default()),
             (true, None) => base
+                .indexes()
                 .default_metric(&status.column)
                 .await?
                 .to_string()
@@ -77,7 +78,8 @@ impl Index {
             parameters = Some(json!(text_params(declared)?).to_string());
         }
         let segments: Vec<_> = base
-            .index_segments()
+            .indexes()
+            .segments()
             .filter(|segment| segment.name == status.name)
             .collect();
         let first = segments.first();
@@ -114,7 +116,7 @@ async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Res
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { options, .. }| {
         let base = version_asked(&app, &name, options).await?;
-        let (details, mut indexes) = (base.index_details().await?, Vec::new());
+        let (details, mut indexes) = (base.indexes().details().await?, Vec::new());
         for index in Index::all(&base) {
             indexes.push(index.describe(&base, &details).await?);
         }
@@ -128,7 +130,9 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
         let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
         let index = Index::named(&base, call.segment("index"))?;
         Ok(Json(
-            index.describe(&base, &base.index_details().await?).await?,
+            index
+                .describe(&base, &base.indexes().details().await?)
+                .await?,
         ))
     })
     .await
@@ -139,7 +143,7 @@ pub(super) async fn prewarm(call: Call) -> Result<Json<Value>> {
         let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
         let Index { status, .. } = Index::named(&base, call.segment("index"))?;
         if status.segments > 0 {
-            base.prewarm_index(&status.name).await?;
+            base.indexes().prewarm(&status.name).await?;
         }
         Ok(Json(json!({})))
     })
@@ -210,13 +214,14 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
             .await?
             .table()
             .base();
-        if !now.missing_indexes().contains(&&wanted) {
+        if !now.indexes().missing().contains(&&wanted) {
             return Err(failure.into());
         }
         let mut indexes = now.settings().indexes.clone();
         indexes.retain(|index| *index != wanted);
         indexes.extend(
-            base.index_definition(&wanted.name())
+            base.indexes()
+                .definition(&wanted.name())
                 .filter(|old| **old != wanted)
                 .cloned(),
         );

@@ -285,7 +285,7 @@ fn plain_match<'a>(base: &Base, query: &'a Value) -> Option<(&'a str, Option<&'a
 }
 
 fn text_indexes(base: &Base) -> usize {
-    let indexes = base.index_status().into_iter();
+    let indexes = base.indexes().status().into_iter();
     indexes
         .filter(|index| index.kind == Some(IndexKind::Fts))
         .count()

@@ -93,12 +93,12 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
         lengths.sort_unstable();
         let stored: usize = lengths.iter().sum();
         let at_percent = |percent: usize| lengths.get(lengths.len() * percent / 100).unwrap_or(&0);
-        let index_bytes = base.index_segments().filter_map(|segment| segment.total_size_bytes());
+        let index_bytes = base.indexes().segments().filter_map(|segment| segment.total_size_bytes());
         Ok(Json(json!({
             "total_bytes": fragments.map(file_bytes).chain(index_bytes).sum::<u64>(),
             "num_rows": base.rows(),
             "num_deleted_rows": stored - base.rows(),
-            "num_indices": base.indexes().len(),
+            "num_indices": base.indexes().stored().len(),
             "fragment_stats": {
                 "num_fragments": lengths.len(),
                 "num_small_fragments": lengths.partition_point(|rows| *rows < SMALL_FRAGMENT_ROWS),

@@ -96,6 +96,7 @@ pub(super) async fn create(WithRows(call, rows): WithRows) -> Result<Json<Value>
         let created = app
             .engine
             .writes()
+            .creation()
             .create_exact(&name, rows, if_exists)
             .await;
         let is_created = created.map_err(unrepeatable)?;
@@ -189,6 +190,7 @@ pub(super) async fn add(
             let replaced = app
                 .engine
                 .writes()
+                .creation()
                 .create_exact(name, rows, IfExists::ReplaceRows)
                 .await;
             replaced.map_err(unrepeatable)?;
@@ -230,6 +232,7 @@ async fn append_to_branch(
     let batches = app
         .engine
         .writes()
+        .creation()
         .preview(&rows, base.layout().columns(), &[])
         .await?;
     let version = refs
@@ -311,7 +314,11 @@ fn rule(options: &mut Options, name: &str) -> Result<Rule> {
 async fn check_key(app: &App, name: &TableName, on: &[String], rows: &WriteRequest) -> Result<()> {
     if app.base(name).await?.settings().awaits_key {
         let _lock = app.table_locks.alone(name).await?;
-        app.engine.writes().set_key(name, on, rows).await?;
+        app.engine
+            .writes()
+            .creation()
+            .set_key(name, on, rows)
+            .await?;
     }
     let base = app.base(name).await?;
     let key = &base.settings().key;

@@ -1,14 +1,18 @@
-//! DDL that comes with rows: creating or overwriting a table with a body's exact Arrow columns, and
-//! setting a first key.
+//! DDL that comes with a request's rows: creating or overwriting a table, and setting a first key.
+
+use std::sync::Arc;
 
 use arrow::array::{RecordBatch, new_null_array};
 use arrow::datatypes::Schema;
-use memwal_schema::{ColumnDefinition, Definition};
+use memwal_decode::UnknownFields;
+use memwal_schema::{ColumnDefinition, Definition, key_columns};
 use memwal_storage::TableName;
-use memwal_table::{ddl, marked_key};
+use memwal_table::{Error as TableError, ddl, marked_key};
 
-use super::ShardBatch;
-use crate::{Result, WritePath, WriteRequest};
+use super::body::{admit_ahead, needs_key};
+use super::decoder::BodyDecoder;
+use super::{ShardBatch, target};
+use crate::{Catalog, Ddl, Error, LiveTable, Op, Result, WriteRequest};
 
 /// What becomes of a table that is to be created, and exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,10 +24,73 @@ pub enum IfExists {
     ReplaceRows,
 }
 
-impl WritePath {
+#[derive(Clone, Copy, Debug)]
+pub struct Creation<'a> {
+    pub(super) catalog: &'a Catalog,
+    pub(super) ddl: &'a Ddl,
+    pub(super) decoder: &'a BodyDecoder,
+}
+
+impl Creation<'_> {
+    /// The request's table, and whether it was created now, with columns inferred from the rows.
+    pub(super) async fn table_for(
+        self,
+        name: &TableName,
+        request: &mut WriteRequest,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let found = self.catalog.table(name).await;
+        let options = self.catalog.options();
+        let declared = options.tables.contains_key(name).then(Vec::new);
+        let Some(key) = &request.create_with_key.clone().or(declared) else {
+            return Ok((found?, false));
+        };
+        let (table, created) = match found {
+            Err(Error::Table(TableError::NotFound))
+                if matches!(request.op, Op::Upsert | Op::Patch) =>
+            {
+                Box::pin(self.create_for(name, key, request)).await?
+            }
+            found => (found?, false),
+        };
+        let stored_key = table.base().settings().key.clone();
+        if !key.is_empty() && key_columns(table.base().layout().columns(), key) != stored_key {
+            let problem = format!("its key is {stored_key:?}, not {key:?}");
+            return Err(TableError::Conflict(problem).into());
+        }
+        Ok((table, created))
+    }
+
+    async fn create_for(
+        self,
+        name: &TableName,
+        key: &[String],
+        request: &mut WriteRequest,
+    ) -> Result<(Arc<LiveTable>, bool)> {
+        let options = self.catalog.options();
+        let key = if key.is_empty() {
+            options.declared_key(name)
+        } else {
+            key
+        };
+        if request.op == Op::Patch && key.is_empty() {
+            return Err(needs_key());
+        }
+        let declared = options.declared_columns(name)?;
+        let inferred = self.decoder.infer(request, &declared, key).await?;
+        let definition = options.definition_for(name, &inferred, key)?;
+        let columns = self.decoder.checked(definition.schema()?)?;
+        let (sequence, limits) = (definition.sequence.as_ref(), options.limits);
+        let unknown_fields = UnknownFields::Reject;
+        let key = definition.key.as_deref().unwrap_or_default();
+        let trial = target(Op::Upsert, &columns, key, sequence, unknown_fields, limits);
+        let decoded = self.decoder.decode(request, trial).await?;
+        admit_ahead(self.catalog, name, request, &decoded).await?;
+        self.ddl.create_from_rows(name, &definition).await
+    }
+
     /// Creates the table from an Arrow body, with its rows. False if it exists and stays as it is.
     pub async fn create_exact(
-        &self,
+        self,
         name: &TableName,
         mut request: WriteRequest,
         if_exists: IfExists,
@@ -100,7 +167,7 @@ impl WritePath {
     /// The request's rows in these columns, as they would be written. Fails if one does not fit, or if a
     /// value of `key` comes twice.
     pub async fn preview(
-        &self,
+        self,
         rows: &WriteRequest,
         columns: &Schema,
         key: &[String],
@@ -111,7 +178,7 @@ impl WritePath {
     /// Gives a key to a table that [awaits one](memwal_schema::Settings::awaits_key), for the sake of
     /// `rows`. It writes none of them, but changes nothing unless they could be written with that key.
     pub async fn set_key(
-        &self,
+        self,
         name: &TableName,
         key: &[String],
         rows: &WriteRequest,
