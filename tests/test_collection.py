@@ -260,3 +260,27 @@ def test_a_sweep_after_a_start_reads_only_recent_versions(server):
     server.start()
     server.optimize()
     assert server.lookup([1], version=first) == [{"id": 1, "v": "first"}]
+
+
+def test_the_state_of_a_past_sharding_epoch_goes_with_its_last_version(serve):
+    server = serve(*NO_GRACE)
+    server.create(retain="0s")
+
+    def write_and_reshard(shards):
+        server.write({"id": shards, "v": "a"}, headers={"idempotency-key": str(shards)})
+        ok(server.define(shards=shards))
+
+    def epochs():
+        server.optimize()
+        return {file.parent.name for file in server.path().glob("_mem_wal/*/state/*/*.state")}
+
+    assert server.call("PUT", "tables/t/tags/first", json={}).ok
+    for shards in (2, 3, 1, 2):
+        write_and_reshard(shards)
+    # That of the tag, and what was carried over into the present one.
+    assert len(epochs()) == 2
+    assert server.call("DELETE", "tables/t/tags/first").ok
+    assert len(epochs()) == 1
+    server.crash_and_restart()
+    repeat = server.post({"id": 3, "v": "other"}, headers={"idempotency-key": "3"})
+    assert repeat.status_code == 422

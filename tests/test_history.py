@@ -125,3 +125,26 @@ def test_the_feed_resumes_and_says_when_its_start_has_expired(serve):
     ok(server.define(retain="0s"))
     server.optimize()
     assert error(server.call("GET", f"tables/t/changes?from={start}"), 410)["code"] == "expired"
+
+
+def test_versions_are_listed_by_the_page(server):
+    server.create()
+    for number in range(5):
+        server.upsert({1: str(number)})
+        server.sync()
+
+    def listed(**page):
+        return ok(server.call("GET", "tables/t/versions", params=page))["versions"]
+
+    def of_protocol(**page):
+        answer = ok(server.request("POST", "/v1/table/t/version/list", params=page))
+        return [each["version"] for each in answer["versions"]], answer["page_token"]
+
+    last = server.optimize()
+    everything = listed(before=last + 1)
+    assert [each["version"] for each in everything] == list(range(1, last + 1))
+    assert listed(limit=2, before=last + 1) == everything[-2:]
+    assert listed(limit=2, before=4) == everything[1:3]
+    assert of_protocol(limit=2) == ([1, 2], "2")
+    assert of_protocol(limit=2, page_token="2") == ([3, 4], "4")
+    assert of_protocol(limit=4, page_token="3", descending="true") == ([2, 1], None)

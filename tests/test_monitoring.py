@@ -149,3 +149,16 @@ def test_ordinary_work_is_not_logged_unless_asked_for(serve):
 
     assert lines_of_work("quiet", None) == []
     assert lines_of_work("loud", "debug") != []
+
+
+def test_the_series_of_a_dropped_table_go_with_it(server):
+    for table in ("t", "u", "v"):
+        server.create(table)
+        server.upsert({1: "a"}, table)
+        server.sync(table)
+    assert server.call("DELETE", "tables/u").ok
+    metrics = server.metrics()
+    assert [name for name in metrics if 'table="u"' in name] == []
+    assert metrics[ACKNOWLEDGED] == metrics[ACKNOWLEDGED.replace('"t"', '"v"')] == 1
+    headers = re.findall(r"^# TYPE (\w+)", server.request("GET", "/metrics").text, re.MULTILINE)
+    assert len(headers) == len(set(headers))

@@ -1,7 +1,6 @@
 //! One version of the base table.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use arrow::datatypes::{Field, FieldRef};
 use lance::Dataset;
@@ -210,14 +209,6 @@ impl Base {
 
     pub fn has_stable_row_ids(&self) -> bool {
         self.dataset.manifest().uses_stable_row_ids()
-    }
-
-    /// The versions of its branch, or of the table, oldest first, each with the time of its commit.
-    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
-        let versions = self.dataset().versions().await?.into_iter();
-        Ok(versions
-            .map(|version| (version.version, version.timestamp.into()))
-            .collect())
     }
 
     /// The definition in full, with every default spelled out.

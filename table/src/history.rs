@@ -39,12 +39,6 @@ impl Table {
         self.history.expiry.write().await
     }
 
-    /// The versions in storage, oldest first, each with the time of its commit.
-    pub async fn versions(&self) -> Result<Vec<(u64, SystemTime)>> {
-        let _no_expiry = self.history.expiry.read().await;
-        self.base().versions().await
-    }
-
     /// An earlier version, for reading. `None` if it has been deleted.
     pub(crate) async fn checkout(&self, version: u64) -> Result<Option<Arc<Base>>> {
         let (_no_expiry, latest) = (self.history.expiry.read().await, self.base());

@@ -42,6 +42,7 @@ mod sorted_file;
 mod table;
 #[cfg(test)]
 mod tests;
+mod version_page;
 
 pub use base::Base;
 pub use commit::job::Job;
@@ -57,7 +58,9 @@ pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
-pub use fragment::rows::{AddressedRows, RowAddress, check_unchanged, delete_addresses, scan_rows};
+pub use fragment::rows::{
+    AddressedRows, RowAddress, check_unchanged, delete_addresses, scan_rows, scan_rows_of,
+};
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
     Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,
@@ -77,3 +80,4 @@ pub use shard::{
 };
 pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;
+pub use version_page::VersionPage;

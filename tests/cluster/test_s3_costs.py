@@ -1,5 +1,7 @@
 """The requests to a bucket follow the change, not the table's size or age."""
 
+import re
+
 import lance
 import pyarrow as pa
 import pytest
@@ -57,3 +59,17 @@ def test_the_fences_of_earlier_starts_are_not_read_again(serve, proxy):
         server.optimize()
     entries_read = {path for verb, path in proxy.seen if verb == "GET" and ".arrow" in path}
     assert len(entries_read) < 8
+
+
+def test_the_log_is_listed_only_by_the_first_trims_after_a_takeover(serve, proxy):
+    server = serve("--gc-grace", "0s", env=proxy.env)
+    server.create()
+    for value in range(4):
+        if value == 1:
+            proxy.seen.clear()
+        server.upsert({1: str(value)})
+        server.optimize()
+    listed = {re.search(r"prefix=[^&]*%2F(\w+)%2F(&|$)", path) for _, path in proxy.seen}
+    directories = {match[1] for match in listed if match}
+    assert "manifest" in directories and "wal" not in directories
+    assert len(server.path().glob("_mem_wal/*/wal/*")) == 1

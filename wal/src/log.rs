@@ -1,5 +1,6 @@
 //! Reading, fencing and trimming a log.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -15,6 +16,8 @@ const EXTENSION: &str = "arrow";
 
 /// No fence, ours or Lance's, is larger. Trimming reads only entries this small.
 pub(crate) const MAX_FENCE_BYTES: u64 = 512;
+/// Only the fences of overtaken claimants follow the owner's, and they are rare.
+const NEWEST_FENCES: usize = 4;
 
 /// The log directory of one shard.
 #[derive(Clone, Debug)]
@@ -76,18 +79,48 @@ impl Log {
             let is_known_fence = position <= trimmed && file.size <= MAX_FENCE_BYTES;
             if position <= through && !is_known_fence && !self.may_be_fence(position, &file).await?
             {
-                covered.push(Ok(file.location));
+                covered.push(file.location);
             }
         }
         let count = covered.len();
-        let mut deletions = self.store.delete_stream(stream::iter(covered).boxed());
+        self.delete(covered).await.map(|()| count)
+    }
+
+    /// Like [`Self::trim`], without listing the log's fences. These entries must all lie after the fence of
+    /// the writer that has flushed them. A fence among them is an overtaken claimant's, and stops nobody.
+    pub async fn trim_after_fence(&self, trimmed: Position, through: Position) -> Result<()> {
+        let paths = (trimmed.next().0..=through.0).map(|position| self.path(Position(position)));
+        self.delete(paths.collect()).await
+    }
+
+    /// Where the fence of `epoch` is, if it is among the newest.
+    pub async fn fence_of(&self, epoch: Epoch) -> Result<Option<Position>> {
+        let mut small = self.list().await?;
+        small.retain(|(_, file)| file.size <= MAX_FENCE_BYTES);
+        small.sort_by_key(|(position, _)| Reverse(*position));
+        for (position, _) in small.into_iter().take(NEWEST_FENCES) {
+            match self.try_read(position).await {
+                Ok(Some(entry)) if entry.is_fence() && entry.epoch == epoch => {
+                    return Ok(Some(position));
+                }
+                Ok(_) | Err(Error::Damaged { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn delete(&self, paths: Vec<Path>) -> Result<()> {
+        let mut deletions = self
+            .store
+            .delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(deletion) = deletions.next().await {
             match deletion {
                 Ok(_) | Err(object_store::Error::NotFound { .. }) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(count)
+        Ok(())
     }
 
     /// The error for an entry that cannot be used. `problem` completes "the entry ...".

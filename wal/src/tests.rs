@@ -105,6 +105,34 @@ async fn a_trim_does_not_read_the_fences_that_an_earlier_one_left() {
 }
 
 #[tokio::test]
+async fn a_trim_after_the_owners_fence_lists_nothing_and_leaves_former_owners_fenced() {
+    let (store, log) = log();
+    let mut former = take_over(&log, 1).await;
+    let mut owner = take_over(&log, 3).await;
+    take_over(&log, 2).await;
+    let last = owner.append(&entry(3, 1)).await.unwrap();
+    let fence = log.fence_of(Epoch(3)).await.unwrap().unwrap();
+    assert_eq!((fence, last), (Position(2), Position(4)));
+
+    let no_listing = ThrottleConfig {
+        wait_list_per_call: Duration::from_secs(3600),
+        ..ThrottleConfig::default()
+    };
+    let store = ThrottledStore::new(store as Arc<dyn ObjectStore>, no_listing);
+    let unlisted = Log::new(Arc::new(store), "wal".into());
+    unlisted
+        .trim_after_fence(fence, last)
+        .now_or_never()
+        .unwrap()
+        .unwrap();
+    assert_eq!(log.last().await.unwrap(), fence);
+    assert!(matches!(
+        former.confirm().await,
+        Err(Error::Fenced(Epoch(3)))
+    ));
+}
+
+#[tokio::test]
 async fn the_owner_steps_over_the_fence_of_an_overtaken_claimant() {
     let (_, log) = log();
     let mut owner = take_over(&log, 3).await;

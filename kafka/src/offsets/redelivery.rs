@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use memwal_ingest::offsets::AppliedOffsets;
 use memwal_ingest::route_by_partition;
 use memwal_storage::TableName;
-use memwal_table::{Router, scan_rows};
+use memwal_table::{Router, scan_rows_of};
 
 use super::plan::{SourcePartition, applied_offsets};
 use crate::format::convert::{Converted, Converter};
@@ -62,7 +62,7 @@ impl Past {
         engine.sync(&name).await?;
         let catalog = engine.catalog();
         let base = catalog.table(&name).await?.table().refresh().await?;
-        let mut scan = scan_rows(&base);
+        let mut scan = scan_rows_of(&base, &["topic", "partition", "offset"].map(String::from));
         while let Some(rows) = scan.try_next().await? {
             for letter in dead_letters::messages(&context.settings, &rows.batch).flatten() {
                 let found = behind.iter().find(|(_, partition, offsets)| {

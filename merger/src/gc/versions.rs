@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant, SystemTime};
 
 use lance::dataset::cleanup::CleanupPolicy;
+use memwal_table::gc::PastStates;
 use memwal_table::{Base, Error, Result, Table, manifests, root_version};
 use object_store::ObjectMeta;
 
@@ -101,11 +102,13 @@ async fn delete_older(
     if expired.is_empty() {
         return Ok(first_kept == first);
     }
+    let past_states = PastStates::find(table, &expired, versions.keys().copied()).await?;
     let policy = CleanupPolicy {
         versions: Some(expired),
         error_if_tagged_old_versions: false,
         ..CleanupPolicy::default()
     };
     base.dataset().cleanup_with_policy(policy).await?;
+    past_states.delete(table).await?;
     Ok(first_kept == first)
 }

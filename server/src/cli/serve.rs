@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
-use crate::http::{App, connections};
+use crate::http::{App, connections, metrics};
 use crate::kubernetes::Member;
 use crate::process::{allocator, logging};
 use crate::{Failure, data};
@@ -65,6 +65,7 @@ pub(crate) async fn run(config: Config) -> Result<(), Failure> {
         recent,
         config.query_limits,
     )?);
+    tokio::spawn(metrics::keep_up(app.clone()));
     tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
 
     let closing = CancellationToken::new();

@@ -1,6 +1,7 @@
 //! `/metrics`, for Prometheus.
 
-use std::sync::OnceLock;
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::State;
@@ -9,14 +10,13 @@ use axum::response::IntoResponse;
 use memwal_ingest::Status;
 use memwal_kafka::SourceStatus;
 use memwal_memory::{Accountant, PoolName};
-use metrics::{
-    Counter, Histogram, counter, describe_counter, describe_gauge, describe_histogram, gauge,
-    histogram,
-};
-use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use metrics::{Counter, Histogram, Label, Recorder, counter, describe_gauge, gauge, histogram};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
 use super::api::tables::status_of;
+use super::recorder::SubjectRecorder;
 use super::{App, AppState};
+use crate::Failure;
 
 #[rustfmt::skip]
 const COUNTERS: &[(&str, &str)] = &[
@@ -70,25 +70,42 @@ const BUCKETS_SECONDS: &[f64] = &[
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, 600.0,
 ];
 
-pub(super) fn install_recorder() -> Result<PrometheusHandle, BuildError> {
-    let handle = PrometheusBuilder::new()
-        .set_buckets(BUCKETS_SECONDS)?
-        .install_recorder()?;
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) fn install_recorder() -> Result<Arc<SubjectRecorder>, Failure> {
+    let recorder = Arc::new(SubjectRecorder::new(new_recorder));
+    metrics::set_global_recorder(recorder.clone()).map_err(|error| error.to_string())?;
+    Ok(recorder)
+}
+
+fn new_recorder() -> PrometheusRecorder {
+    let builder = PrometheusBuilder::new().set_buckets(BUCKETS_SECONDS);
+    let recorder = builder.unwrap_or_default().build_recorder();
     for (name, help) in COUNTERS {
-        describe_counter!(*name, *help);
+        recorder.describe_counter((*name).into(), None, (*help).into());
     }
     for (name, help) in HISTOGRAMS {
-        describe_histogram!(*name, *help);
+        recorder.describe_histogram((*name).into(), None, (*help).into());
     }
-    let upkeep = handle.clone();
-    // Samples pile up until they are folded into their buckets, also when nobody scrapes.
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(5)).await;
-            upkeep.run_upkeep();
-        }
-    });
-    Ok(handle)
+    recorder
+}
+
+/// Samples pile up until they are folded into their buckets, also when nobody scrapes.
+pub(crate) async fn keep_up(app: Arc<App>) {
+    loop {
+        tokio::time::sleep(UPKEEP_INTERVAL).await;
+        let subjects = subjects(&app);
+        app.metrics.upkeep(|label| subjects.contains(label));
+    }
+}
+
+fn subjects(app: &App) -> HashSet<Label> {
+    let tables = app.engine.catalog().tables().into_iter();
+    let tables = tables.map(|(name, _)| Label::new("table", name.to_string()));
+    let sources = app.sources.all().into_iter();
+    tables
+        .chain(sources.map(|source| Label::new("source", source.name().to_owned())))
+        .collect()
 }
 
 /// Caches a route's metric handles, since a lookup for each request would cost more than a small write.
@@ -127,7 +144,8 @@ pub(super) async fn render(State(app): AppState) -> impl IntoResponse {
     // Gauges are read afresh for each scrape, so those of a dropped table go with it.
     let gauges = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&gauges, || read_gauges(&app));
-    let text = app.metrics.render() + &gauges.handle().render();
+    let subjects = subjects(&app);
+    let text = app.metrics.render(|label| subjects.contains(label)) + &gauges.handle().render();
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }
 

@@ -18,8 +18,9 @@ mod history;
 mod lancedb;
 mod locks;
 mod metered;
-mod metrics;
+pub(crate) mod metrics;
 mod openapi;
+mod recorder;
 mod route;
 mod routes;
 
@@ -34,7 +35,6 @@ use memwal_query::{Limits, Queries, Runner};
 use memwal_storage::TableName;
 use memwal_table::snapshot::At;
 use memwal_table::{Base, Refs};
-use metrics_exporter_prometheus::PrometheusHandle;
 use tokio_util::task::TaskTracker;
 
 use crate::Failure;
@@ -52,7 +52,7 @@ pub(crate) struct App {
     runner: Runner,
     queries: Queries,
     table_locks: locks::TableLocks,
-    metrics: PrometheusHandle,
+    metrics: Arc<recorder::SubjectRecorder>,
     /// The requests whose clients have left.
     detached_tasks: TaskTracker,
     is_ready: AtomicBool,

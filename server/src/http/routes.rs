@@ -122,7 +122,7 @@ fn reads() -> Vec<Route> {
         Route::new(POST, "/tables/{table}/search", read, reads::search, "Search by vector, text or both")
             .read().query::<reads::When>().takes(json::<Search>()).gives(Rows),
         Route::new(GET, "/tables/{table}/versions", read, reads::versions, "List the base table's versions")
-            .gives(json::<reads::Versions>()),
+            .query::<reads::WhichVersions>().gives(json::<reads::Versions>()),
         Route::new(GET, "/tables/{table}/changes", read, reads::changes, "Get the net changes between two versions")
             .query::<ChangesRequest>().gives(Rows),
         Route::new(POST, "/sql", OnSomeTable(&[Read]), reads::sql, "Run a read-only query")

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::alter::settings_update;
 use super::reshard::begin_sharding_epoch;
-use crate::fragment::rows::scan_columns;
+use crate::fragment::rows::scan_rows_of;
 use crate::{AddressedRows, Base, Error, Result, Table};
 
 /// The search for a repeated key holds about this many hashes, and reads a larger table in passes.
@@ -50,7 +50,7 @@ async fn key_hashes(
     key: &[String],
     is_wanted: impl Fn(u128) -> bool,
 ) -> Result<Vec<u128>> {
-    let (mut batches, mut hashes) = (scan_columns(base, key), Vec::new());
+    let (mut batches, mut hashes) = (scan_rows_of(base, key), Vec::new());
     while let Some(AddressedRows { batch, .. }) = batches.try_next().await? {
         if batch.columns().iter().any(|column| column.null_count() > 0) {
             return Err(unfit(key, "a row has no value"));

@@ -8,7 +8,7 @@ mod field;
 mod late_key;
 mod overwrite;
 mod rename;
-mod reshard;
+pub(crate) mod reshard;
 pub(crate) mod restore;
 mod retype;
 pub(crate) mod rewrite;

@@ -80,6 +80,6 @@ pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
     }
 }
 
-fn carried_over_id(sharding_epoch: Uuid) -> Uuid {
+pub(crate) fn carried_over_id(sharding_epoch: Uuid) -> Uuid {
     Uuid::new_v5(&sharding_epoch, b"inheritance")
 }

@@ -53,10 +53,7 @@ pub fn scan_rows(base: &Base) -> BoxStream<'_, Result<AddressedRows>> {
 }
 
 /// Like [`scan_rows`], for these columns only. They come in the table's order.
-pub(crate) fn scan_columns<'a>(
-    base: &'a Base,
-    names: &[String],
-) -> BoxStream<'a, Result<AddressedRows>> {
+pub fn scan_rows_of<'a>(base: &'a Base, names: &[String]) -> BoxStream<'a, Result<AddressedRows>> {
     let mut columns = base.dataset().schema().clone();
     columns.fields.retain(|field| names.contains(&field.name));
     scan(base, columns)

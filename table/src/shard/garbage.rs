@@ -1,6 +1,6 @@
 //! Deleting the files of a shard that a manifest has made unreachable.
 
-use memwal_wal::Position;
+use memwal_wal::{Epoch, Position};
 use uuid::Uuid;
 
 use super::{Shard, ShardManifest};
@@ -11,6 +11,8 @@ use crate::{Generation, Result};
 pub struct ShardGarbage {
     /// How far it has trimmed the log.
     trimmed: Position,
+    /// The epoch whose fence the trimming has passed. Until the next takeover, the log need not be listed.
+    past_fence_of: Option<Epoch>,
 }
 
 impl ShardGarbage {
@@ -28,12 +30,8 @@ impl ShardGarbage {
             "invariant 7"
         );
         let versions = shard.manifests.file.versions().await?;
-        let trimmed = self
-            .trimmed_through(shard, versions.first().copied())
+        self.trim_log(shard, manifest, versions.first().copied())
             .await?;
-        // Replay starts after these entries, and a paused writer is stopped by a fence, which stays.
-        shard.log().trim(trimmed, manifest.replay_after()).await?;
-        self.trimmed = trimmed.max(manifest.replay_after());
         shard
             .state(table_id)
             .delete_old(manifest.replay_after())
@@ -51,17 +49,29 @@ impl ShardGarbage {
         Ok(shard.manifests.file.delete_old(&versions, current).await?)
     }
 
-    /// Manifests are deleted only after a trim, so the oldest one shows how far earlier processes have got.
-    async fn trimmed_through(
-        &self,
+    /// Replay starts after the flushed entries, and a paused writer is stopped by a fence, which stays.
+    async fn trim_log(
+        &mut self,
         shard: &Shard,
+        manifest: &ShardManifest,
         oldest_version: Option<u64>,
-    ) -> Result<Position> {
-        let known = self.trimmed;
-        let Some(version) = oldest_version.filter(|_| known == Position::default()) else {
-            return Ok(known);
-        };
-        let oldest = shard.manifests.read(version).await?;
-        Ok(oldest.map_or(known, |manifest| manifest.replay_after()))
+    ) -> Result<()> {
+        let (log, epoch, through) = (shard.log(), manifest.epoch(), manifest.replay_after());
+        if let Some(version) = oldest_version.filter(|_| self.trimmed == Position::default()) {
+            // Manifests are deleted only after a trim, so the oldest one shows how far earlier processes have got.
+            let oldest = shard.manifests.read(version).await?;
+            self.trimmed = oldest
+                .map(|manifest| manifest.replay_after())
+                .unwrap_or_default();
+        }
+        if self.past_fence_of == Some(epoch) {
+            log.trim_after_fence(self.trimmed, through).await?;
+        } else {
+            log.trim(self.trimmed, through).await?;
+            let fence = log.fence_of(epoch).await?;
+            self.past_fence_of = fence.filter(|fence| *fence <= through).map(|_| epoch);
+        }
+        self.trimmed = self.trimmed.max(through);
+        Ok(())
     }
 }

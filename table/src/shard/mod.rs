@@ -112,7 +112,7 @@ impl Shard {
     }
 
     /// Those of all tables and sharding epochs that the shard has served.
-    async fn all_states(&self) -> Result<Vec<StateDir>> {
+    pub(crate) async fn all_states(&self) -> Result<Vec<StateDir>> {
         let names = self.storage.list_dirs(&self.state_root()).await?;
         Ok(names
             .into_iter()

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use memwal_storage::Storage;
 use memwal_wal::Position;
 use object_store::path::Path;
+use uuid::Uuid;
 
 use crate::{Error, Result};
 
@@ -116,7 +117,20 @@ impl StateDir {
         Ok(later.map(|file| self.path_of(file)).collect())
     }
 
-    async fn list(&self) -> Result<Vec<StateFile>> {
+    /// Deletes every state file, and the directory unless it has delete files.
+    pub(crate) async fn delete_states(&self) -> Result<()> {
+        self.storage
+            .delete(self.files_after(Position::default()).await?)
+            .await?;
+        Ok(self.storage.delete_empty_dirs(&self.path).await?)
+    }
+
+    pub(crate) fn is_among(&self, state_ids: &[Uuid]) -> bool {
+        let id = self.path.filename().and_then(|name| name.parse().ok());
+        id.is_some_and(|id| state_ids.contains(&id))
+    }
+
+    pub(crate) async fn list(&self) -> Result<Vec<StateFile>> {
         let files = self.storage.list(&self.path).await?;
         let names = files.iter().filter_map(|file| file.location.filename());
         Ok(names.filter_map(StateFile::parse).collect())

@@ -54,11 +54,6 @@ impl FromStr for At {
 pub struct Versions<'a>(pub(super) &'a TableReader);
 
 impl Versions<'_> {
-    /// The versions that have not expired, oldest first, each with the time of its commit.
-    pub async fn list(&self) -> Result<Vec<(u64, SystemTime)>> {
-        Ok(self.0.table.versions().await?)
-    }
-
     /// The base table alone.
     pub async fn at(&self, at: At) -> Result<Arc<Base>> {
         match self.past(at).await? {

@@ -14,8 +14,8 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
 use memwal_query::{ChangesRequest, Cost, Rows, Search, encode};
-use memwal_table::Base;
 use memwal_table::snapshot::At;
+use memwal_table::{Base, VersionPage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -242,20 +242,33 @@ struct Commit {
     timestamp: String,
 }
 
-pub(in crate::http) async fn versions(State(app): AppState, name: Name) -> Result<Json<Versions>> {
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(in crate::http) struct WhichVersions {
+    /// Only the newest so many.
+    limit: Option<usize>,
+    /// Only the versions before this one.
+    before: Option<u64>,
+}
+
+pub(in crate::http) async fn versions(
+    State(app): AppState,
+    name: Name,
+    parts: Parts,
+) -> Result<Json<Versions>> {
     name.on_table(async |table| {
-        let versions = app
-            .engine
-            .reader(&table, None)
-            .await?
-            .versions()
-            .list()
-            .await?;
+        let WhichVersions { limit, before } = parameters(&parts)?;
+        let page = VersionPage {
+            newest_first: true,
+            beyond: before,
+            limit,
+        };
+        let versions = page.read(&*app.base(&table).await?).await?;
         let describe = |(version, time)| Commit {
             version,
             timestamp: humantime::format_rfc3339_nanos(time).to_string(),
         };
-        let versions = versions.into_iter().map(describe).collect();
+        let versions = versions.into_iter().rev().map(describe).collect();
         Ok(Json(Versions { versions }))
     })
     .await

@@ -6,7 +6,7 @@ use axum::Json;
 use lance_namespace::schema::arrow_schema_to_json;
 use memwal_storage::{Namespace, TableName};
 use memwal_table::snapshot::At;
-use memwal_table::{file_bytes, schema_as_json, schema_with_key_markers};
+use memwal_table::{VersionPage, file_bytes, schema_as_json, schema_with_key_markers};
 use serde_json::{Value, json};
 
 use super::call::Call;
@@ -125,23 +125,23 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
 
 pub(super) async fn versions(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
-        call.options.allow(&json!({ "descending": false }));
+        let page = VersionPage {
+            newest_first: call.options.take("descending")?.unwrap_or(false),
+            beyond: call.options.take("page_token")?,
+            limit: call.options.take("limit")?,
+        };
         let at = At::on_branch(call.options.take("branch")?, None);
         call.options.finish()?;
-        let versions = match at {
-            At::Now => {
-                try_sync(&app, &name).await;
-                app.engine
-                    .reader(&name, None)
-                    .await?
-                    .versions()
-                    .list()
-                    .await?
-            }
-            branch => app.base_at(&name, branch).await?.versions().await?,
-        };
+        if at == At::Now {
+            try_sync(&app, &name).await;
+        }
+        let versions = page.read(&*app.base_at(&name, at).await?).await?;
+        let last_of_full_page = versions
+            .last()
+            .filter(|_| page.limit == Some(versions.len()));
+        let token = last_of_full_page.map(|(version, _)| version.to_string());
         let versions: Vec<_> = versions.into_iter().map(describe_version).collect();
-        Ok(Json(json!({ "versions": versions })))
+        Ok(Json(json!({ "versions": versions, "page_token": token })))
     })
     .await
 }

@@ -115,7 +115,7 @@ impl DeleteFiles {
     /// epochs keep theirs until then, for a restore.
     pub async fn expire_others(shard: &Shard, in_use: &[Uuid], since_ms: u64) -> Result<()> {
         for state in shard.all_states().await? {
-            if in_use.iter().any(|id| shard.state(*id).path == state.path) {
+            if state.is_among(in_use) {
                 continue;
             }
             match Self::new(state, &Schema::empty())
