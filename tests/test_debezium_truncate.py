@@ -1,9 +1,11 @@
 """A truncate empties its table at its place among the records of all partitions."""
 
 import itertools
+import time
 from random import Random
 
 import pytest
+from confluent_kafka import TopicPartition
 
 from support.envelopes import JSON, envelope
 from support.records import (
@@ -152,8 +154,14 @@ def test_what_a_restarted_connector_sends_again_neither_revives_nor_truncates(se
     server.start()
     db.emit(until_the_truncate)
     db.mirror(server)
-    # A tombstone has no position, so its row is gone until the rest is sent again too.
-    assert server.rows() == {2: "after"}
+    assert server.rows() == db.rows
+    # A tombstone can come in another batch than its delete event, and to another process.
+    db.emit(until_the_truncate)
+    db.send(1, len(db.unsent[1]) - 1)
+    drain(server, db.topic)
+    server.crash_and_restart()
+    db.mirror(server)
+    assert server.rows() == db.rows
     db.emit(db.log[len(until_the_truncate) :])
     db.mirror(server)
     assert server.rows() == db.rows
@@ -280,6 +288,34 @@ def test_a_reset_applies_it_again_only_from_its_offset_or_an_earlier_one(serve, 
         ok(server.control("reset", offset=offset))
         drain(server, db.topic)
         assert server.rows() == db.rows | stays, offset
+
+
+@pytest.mark.parametrize("removed", ["before", "after"])
+def test_it_stops_if_retention_has_removed_later_rows(serve, broker, removed):
+    db = Database(broker.topic(partitions=2))
+    server, start_ms = serve(config=db.topic.source(APPLY)), int(time.time() * 1000) - 60_000
+
+    def send(partition, second):
+        pairs, db.unsent[partition] = db.unsent[partition], []
+        publish(db.topic, *pairs, partition=partition, timestamp=start_ms + 1000 * second)
+
+    db.write({1: "before"})
+    send(1, 0)
+    drain(server, db.topic)
+    db.truncate()
+    db.write({3: "after"})
+    send(1, 20)
+    drain(server, db.topic)
+    first_kept = TopicPartition(db.topic.name, 1, {"before": 1, "after": 2}[removed])
+    [deletion] = broker.admin.delete_records([first_kept]).values()
+    deletion.result()
+    send(0, 10)
+    if removed == "before":
+        drain(server, db.topic)
+        assert server.rows() == db.rows
+    else:
+        assert "may hold later rows" in stopped_tables(server)["t"]
+        assert server.rows() == {1: "before", 3: "after"}
 
 
 def test_it_stops_a_table_that_several_topics_feed(serve, broker):

@@ -202,3 +202,49 @@ def test_a_topic_that_may_not_be_read_holds_up_only_its_table(serve, strict_brok
     allow(AclOperation.READ)
     drain(server, *family.values())
     assert (server.rows("a"), server.rows("b")) == ({0: "a"}, {0: "a"})
+
+
+def test_a_table_whose_storage_hangs_holds_up_no_other_table_or_request(serve, broker, disk):
+    family = Family(broker, "good", "hung")
+    server = serve(env=disk.env)
+    definition = family["good"].definition(topic_pattern=f"^{family.prefix}\\.(.*)", table="$1")
+    del definition["topic"]
+    assert server.call("PUT", "sources/all", json=definition).ok
+    for topic in family.values():
+        publish(topic, row(1))
+    drain(server, *family.values())
+
+    with disk.during("stall", "/hung.lance/"):
+        publish(family["hung"], row(2))
+        eventually(lambda: "`hung`" in (server.source()["last_error"] or ""))
+        publish(family["good"], row(2))
+        drain(server, family["good"])
+        # Each of these takes a new plan and a new consumer.
+        new = broker.topic(name=f"{family.prefix}.new")
+        publish(new, row(1))
+        drain(server, new)
+        assert server.call("PUT", "sources/all", json=definition | {"start": "latest"}).ok
+        publish(family["good"], row(3))
+        drain(server, family["good"])
+        assert server.source()["state"] == "stalled"
+    publish(family["hung"], row(3))
+    drain(server, family["hung"])
+    assert [sorted(server.rows(name)) for name in family] == [[1, 2, 3]] * 2
+    eventually(lambda: server.source()["state"] == "running")
+
+
+def test_a_partition_without_a_leader_holds_up_only_its_own_table(serve, broker, tmp_path):
+    family = Family(broker, "good")
+    with broker.second_node(tmp_path) as node:
+        orphan = broker.topic(name=f"{family.prefix}.orphan", node=node)
+        publish(orphan, row(1))
+    server = serve(config=family.source())
+    publish(family["good"], row(1))
+    drain(server, family["good"])
+    status = server.source()
+    assert status["state"] == "stalled" and "has no leader" in status["last_error"]
+    with broker.second_node(tmp_path):
+        drain(server, orphan)
+        eventually(lambda: server.source()["state"] == "running")
+        broker.admin.delete_topics([orphan.name])[orphan.name].result()
+    assert server.rows("good") == server.rows("orphan") == {1: "a"}

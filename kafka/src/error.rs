@@ -15,7 +15,7 @@ pub enum Error {
     InTable(TableName, IngestError),
     #[error("Kafka: {0}")]
     Client(KafkaError),
-    /// A broker or the schema registry has failed.
+    /// A broker or the schema registry has failed, or storage does not answer.
     #[error("{0}")]
     Upstream(String),
     /// Plan again from the stored offsets.
@@ -29,6 +29,12 @@ pub enum Error {
 impl Error {
     pub(crate) fn crashed() -> Self {
         Self::Halted("the source crashed; see the log".into())
+    }
+
+    pub(crate) fn leaderless(topic: &str) -> Self {
+        Self::Upstream(format!(
+            "Kafka: a partition of topic `{topic}` has no leader"
+        ))
     }
 
     /// Whether the same step may succeed later, without an operator's help.

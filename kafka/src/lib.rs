@@ -31,12 +31,13 @@ use config::Settings;
 use registry::Registry;
 use source::brokers::Brokers;
 use source::status::State;
+use source::table_tasks::TableTasks;
 
 pub use config::SourceConfig;
 pub use config::secrets::{Allowed, expand_variables};
 pub use dead_letters::replay::Replayed;
 pub use error::{Error, Result};
-pub use offsets::plan::Reset;
+pub use offsets::reset::Reset;
 pub use source::handle::Source;
 pub use source::status::{PartitionStatus, SourceStatus};
 pub use sources::Sources;
@@ -50,15 +51,22 @@ struct Context {
     /// The partitions, each with its round, in which the broker has replaced a record that was applied.
     cut: Mutex<BTreeSet<(TopicPartition, u64)>>,
     state: watch::Sender<State>,
+    /// Shared with the sources of this name that it has replaced.
+    tasks: Arc<TableTasks>,
 }
 
 impl Context {
-    fn new(engine: Arc<Engine>, settings: Settings) -> std::result::Result<Self, String> {
+    fn new(
+        engine: Arc<Engine>,
+        settings: Settings,
+        tasks: Arc<TableTasks>,
+    ) -> std::result::Result<Self, String> {
         Ok(Self {
             brokers: Brokers::new(&settings)?,
             registry: settings.registry.clone().map(Registry::new),
             cut: Mutex::default(),
             state: watch::Sender::default(),
+            tasks,
             settings,
             engine,
         })

@@ -18,6 +18,7 @@ use tokio::time::sleep;
 use crate::config::Settings;
 use crate::dead_letters::replay;
 use crate::offsets::stored::{Stored, stored_pause};
+use crate::source::table_tasks::TableTasks;
 use crate::{Allowed, Context, Error, Replayed, Result, Source, SourceConfig};
 
 /// Each source has its own threads and buffers.
@@ -45,7 +46,7 @@ impl Sources {
         let mut declared = Vec::new();
         for (index, settings) in checked.into_iter().enumerate() {
             let name = settings.name.clone();
-            let context = Context::new(engine.clone(), settings);
+            let context = Context::new(engine.clone(), settings, Arc::default());
             let context = context.map_err(|problem| misconfigured(index, problem))?;
             declared.push(Source::new(name, None, Ok(context)).into());
         }
@@ -115,7 +116,8 @@ impl Sources {
                 "a definition has at most {MAX_DEFINITION_BYTES} bytes"
             )));
         }
-        self.context_for(name, &definition).map_err(invalid)?;
+        self.context_for(name, &definition, Arc::default())
+            .map_err(invalid)?;
         let replaced = self.store(name, Some(definition)).await?;
         self.reload().await?;
         Ok(!replaced)
@@ -154,7 +156,9 @@ impl Sources {
             };
             let source = match outdated.get(&name).cloned().filter(is_same) {
                 Some(source) => outdated.remove(&name).unwrap_or(source),
-                None => self.source_for(&name, definition).into(),
+                None => self
+                    .source_for(&name, definition, outdated.get(&name))
+                    .into(),
             };
             sources.insert(name, source);
         }
@@ -183,7 +187,14 @@ impl Sources {
     /// Lets the batches in flight finish, and leaves the consumer groups.
     pub async fn shut_down(&self) {
         *self.is_running.lock().await = false;
-        join_all(self.all().iter().map(|source| source.end())).await;
+        let all = self.all();
+        join_all(all.iter().map(|source| source.end())).await;
+        join_all(
+            all.iter()
+                .flat_map(|source| source.context())
+                .map(|context| context.tasks.finish()),
+        )
+        .await;
     }
 
     fn check_undeclared(&self, name: &str) -> Result<()> {
@@ -194,15 +205,21 @@ impl Sources {
         Ok(())
     }
 
-    fn source_for(&self, name: &str, definition: Json) -> Source {
-        let context = self.context_for(name, &definition);
+    fn source_for(&self, name: &str, definition: Json, replaced: Option<&Arc<Source>>) -> Source {
+        let tasks = replaced.and_then(|source| Some(source.context().ok()?.tasks.clone()));
+        let context = self.context_for(name, &definition, tasks.unwrap_or_default());
         if let Err(problem) = &context {
             tracing::error!(source = name, "source stopped: {problem}");
         }
         Source::new(name.into(), Some(definition), context)
     }
 
-    fn context_for(&self, name: &str, definition: &Json) -> std::result::Result<Context, String> {
+    fn context_for(
+        &self,
+        name: &str,
+        definition: &Json,
+        tasks: Arc<TableTasks>,
+    ) -> std::result::Result<Context, String> {
         let mut config =
             SourceConfig::deserialize(definition).map_err(|error| error.to_string())?;
         if config.name.get_or_insert(name.into()) != name {
@@ -212,6 +229,7 @@ impl Sources {
         Context::new(
             self.engine.clone(),
             config.settle(memory_bytes, Some(&self.allowed))?,
+            tasks,
         )
     }
 

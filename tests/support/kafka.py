@@ -1,5 +1,6 @@
 """A real Kafka broker, started by the project's own script."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -148,17 +149,39 @@ class Broker:
         described = self.admin.describe_consumer_groups([group])[group].result()
         return [len(member.assignment.topic_partitions) for member in described.members]
 
-    def topic(self, partitions=1, name=None, config=None):
-        return Topic(self, name or f"topic-{uuid.uuid4().hex[:8]}", partitions, config or {})
+    def topic(self, partitions=1, name=None, config=None, node=1):
+        return Topic(self, name or f"topic-{uuid.uuid4().hex[:8]}", partitions, config or {}, node)
+
+    @contextlib.contextmanager
+    def second_node(self, directory):
+        """Adds a broker to the cluster for a while, and gives its id."""
+        [port] = free_ports(1)
+        lines = ["process.roles=broker", "node.id=2"]
+        lines += [f"{kind}listeners=PLAINTEXT://127.0.0.1:{port}" for kind in ("", "advertised.")]
+        (directory / "extra.properties").write_text("\n".join(lines) + "\n")
+        command = [SCRIPT, directory, str(port), str(self.controller_port)]
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            eventually(lambda: 2 in (self.answers() or ()), 180)
+            yield 2
+        finally:
+            process.terminate()
+            process.wait(120)
 
 
 class Topic:
-    def __init__(self, broker, name, partitions, config):
+    def __init__(self, broker, name, partitions, config, node):
         self.broker, self.name, self.partitions, self.config = broker, name, partitions, config
+        self.node = node
         self.create()
 
     def create(self):
-        wanted = NewTopic(self.name, self.partitions, config=self.config)
+        wanted = NewTopic(
+            self.name,
+            self.partitions,
+            replica_assignment=[[self.node]] * self.partitions,
+            config=self.config,
+        )
         self.broker.admin.create_topics([wanted])[self.name].result()
         self.await_partitions(self.partitions)
 

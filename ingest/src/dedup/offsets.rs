@@ -31,6 +31,8 @@ pub struct Witness {
     pub digest: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leader_epoch: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timestamp_ms: Option<i64>,
     /// Identifies the settings with which the record's batch was decoded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoding: Option<u64>,

@@ -196,6 +196,7 @@ impl History {
         let Described {
             mut topics,
             refused,
+            ..
         } = brokers.topics(settings).await?;
         if let Some((topic, reason)) = refused
             .iter()

@@ -14,7 +14,7 @@ use super::create::create_table;
 use super::debezium::departures::{Departures, stored_row};
 use super::debezium::lineage::Lineage;
 use super::debezium::position::SourcePosition;
-use super::debezium::position_of;
+use super::debezium::{DebeziumReader, position_of};
 use super::decoding::{Decoding, KeyFormat};
 use super::input::{Decoded, Half, RecordsInput};
 use super::message::{Interruption, Message, Part, Seen};
@@ -162,6 +162,16 @@ impl<'c> Converter<'c> {
     ) -> Result<Option<SourcePosition>> {
         let schemas = self.schemas(None, &[*message]).await?;
         Ok(position_of(&self.reader(&schemas, &[]), message))
+    }
+
+    /// Whether the message is an event that is dropped [after](Self::after) a truncate.
+    pub(crate) async fn is_truncated(&self, message: &Message<'_>) -> Result<bool> {
+        let schemas = self.schemas(None, &[*message]).await?;
+        let reader = Reader {
+            lineage: self.lineage,
+            ..self.reader(&schemas, &[])
+        };
+        Ok(DebeziumReader(&reader).precedes_truncate(message))
     }
 
     pub(super) fn key_columns(&self, table: Option<&LiveTable>) -> Vec<KeyColumn> {

@@ -48,6 +48,8 @@ pub(crate) enum Seen {
     Passed,
     /// It is a dead letter already, and must not become a row too.
     Lettered,
+    /// It is a tombstone from before a truncate.
+    Truncated,
 }
 
 /// A delete, then an upsert. Either may be missing.
@@ -133,6 +135,7 @@ impl<'a> Message<'a> {
             offset: self.offset,
             digest: xxh3_64_with_seed(self.value.unwrap_or_default(), key_digest),
             leader_epoch: self.leader_epoch,
+            timestamp_ms: self.timestamp_ms,
             decoding: None,
         }
     }

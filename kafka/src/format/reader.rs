@@ -51,7 +51,7 @@ impl<'a> Reader<'a> {
     /// The error is the reason for a dead letter.
     pub(crate) fn read(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
         let mut change = Change::default();
-        if message.seen == Seen::Lettered {
+        if matches!(message.seen, Seen::Lettered | Seen::Truncated) {
             return Ok(change);
         }
         if self.decoding.format.is_debezium() {

@@ -4,44 +4,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use memwal_ingest::Engine;
-use memwal_ingest::offsets::{self, AppliedOffset, AppliedOffsets, TopicPartition, Witness};
+use memwal_ingest::offsets::{self, AppliedOffset, AppliedOffsets};
 use memwal_storage::TableName;
-use memwal_table::Error as TableError;
-use parking_lot::Mutex;
-use serde::Deserialize;
+use tokio::time::timeout;
 
-use super::log_check::LogCheck;
+use super::partition::SourcePartition;
 use super::starts::{StartOffsets, first_topics};
-use super::truncate::{self, Truncate};
+use super::truncate;
 use crate::config::OnLostOffsets;
 use crate::format::debezium::departures::Departures;
-use crate::source::brokers::{Brokers, OffsetSpec, Offsets};
+use crate::source::brokers::{Bounds, OffsetSpec};
 use crate::source::native::Topic;
 use crate::{Context, Error, Result};
 
+const MAX_WAIT_FOR_NEXT_TABLE: Duration = Duration::from_secs(3);
 const ADVICE: &str =
     "to go on from the earliest record, set `on_lost_offsets = \"earliest\"`, or reset the source";
-
-/// One partition to read.
-#[derive(Clone, Debug)]
-pub(crate) struct SourcePartition {
-    pub(crate) topic: Topic,
-    pub(crate) table: TableName,
-    /// The partition's name in the table's applied offsets.
-    pub(crate) stored_as: TopicPartition,
-    pub(crate) start: AppliedOffset,
-    /// The first offset that the table may lack.
-    pub(crate) resume: i64,
-    /// The latest truncate of its topic, which earlier records must not outlive.
-    pub(crate) truncate: Option<Arc<Truncate>>,
-    known: Arc<Known>,
-}
 
 pub(crate) struct Planned {
     pub(crate) partitions: Vec<SourcePartition>,
@@ -49,157 +32,85 @@ pub(crate) struct Planned {
     pub(crate) failed: BTreeMap<TableName, Error>,
 }
 
-/// What has been learnt about a partition since it was planned.
-#[derive(Debug)]
-struct Known {
-    /// This node has given all records before this offset their effect.
-    applied: AtomicI64,
-    /// What this node has delivered to the table. It lags `applied` while no record has been able to create that.
-    stored: AtomicI64,
-    /// The lowest applied offset among the shards, including the work of other nodes.
-    passed: AtomicI64,
-    /// The highest offset that any shard is known to have applied, and the last record before it.
-    foremost: Mutex<(i64, Option<Witness>)>,
-    /// Set by a new plan or a rebalance: the previous consumer may have delivered a batch to only some shards.
-    is_in_doubt: AtomicBool,
-}
-
-/// Moves a source: all its partitions, or those named. Give `to` or `offset`.
-#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Reset {
-    /// `earliest`, `latest` or an RFC 3339 time.
-    pub to: Option<String>,
-    pub offset: Option<i64>,
-    pub topic: Option<String>,
-    pub partition: Option<i32>,
-}
-
-/// The earliest and latest offset that the brokers hold for each partition.
-struct Bounds {
-    earliest: Offsets,
-    latest: Offsets,
-}
-
-/// Plans one topic after another, against bounds that it reads for all of them at once.
-struct Planner<'a> {
-    context: &'a Context,
+/// Plans tables against bounds that it has read for all their topics at once.
+struct Planner {
+    context: Arc<Context>,
     first_topics: BTreeSet<String>,
     bounds: Bounds,
-    topics: Vec<Topic>,
-}
-
-impl SourcePartition {
-    pub(crate) fn passed(&self) -> i64 {
-        self.known.passed.load(Relaxed)
-    }
-
-    /// The first offset that neither this node nor another is known to have applied.
-    pub(crate) fn applied(&self) -> i64 {
-        self.known.applied.load(Relaxed).max(self.passed())
-    }
-
-    pub(crate) fn stored(&self) -> i64 {
-        self.known.stored.load(Relaxed)
-    }
-
-    /// Notes that the records before `next` are durable.
-    pub(crate) fn advance(&self, next: i64, is_in_table: bool) {
-        self.known.applied.store(next, Relaxed);
-        if is_in_table {
-            self.known.stored.store(next, Relaxed);
-        }
-    }
-
-    /// What the broker's log must hold, if a record of it is known to be applied.
-    pub(crate) fn log_check(&self) -> Option<LogCheck> {
-        let (next, last) = *self.known.foremost.lock();
-        Some(LogCheck::new(last?, next))
-    }
-
-    /// The last record that is known to be applied, if it lies before `next`.
-    pub(crate) fn last_applied_before(&self, next: i64) -> Option<Witness> {
-        self.known
-            .foremost
-            .lock()
-            .1
-            .filter(|last| last.offset < next)
-    }
-
-    pub(crate) fn raise_foremost(&self, next: i64, last: Option<Witness>) {
-        let mut foremost = self.known.foremost.lock();
-        if next > foremost.0 {
-            *foremost = (next, last);
-        }
-    }
-
-    pub(crate) fn put_in_doubt(&self) {
-        self.known.is_in_doubt.store(true, Relaxed);
-    }
-
-    /// Whether the partition was put in doubt since the last call.
-    pub(crate) fn take_doubt(&self) -> bool {
-        self.known.is_in_doubt.swap(false, Relaxed)
-    }
-
-    pub(crate) fn number(&self) -> i32 {
-        self.stored_as.partition
-    }
-
-    /// The partition's key in [`Offsets`].
-    pub(crate) fn key(&self) -> (String, i32) {
-        (self.topic.name.clone(), self.number())
-    }
-
-    pub(crate) fn lowest(&self, of_shards: &[AppliedOffsets]) -> AppliedOffset {
-        offsets::lowest(of_shards, &self.stored_as, self.start)
-    }
-
-    pub(crate) fn highest(&self, of_shards: &[AppliedOffsets]) -> AppliedOffset {
-        offsets::highest(of_shards, &self.stored_as, self.start)
-    }
-}
-
-impl Bounds {
-    async fn read(brokers: &Brokers, topics: &[Topic]) -> Result<Self> {
-        Ok(Self {
-            earliest: brokers.offsets(topics, OffsetSpec::Earliest).await?,
-            latest: brokers.offsets(topics, OffsetSpec::Latest).await?,
-        })
-    }
-
-    fn of(&self, topic: &Topic, partition: i32) -> RangeInclusive<i64> {
-        let key = (topic.name.clone(), partition);
-        let find = |offsets: &Offsets| offsets.get(&key).copied().unwrap_or(0);
-        find(&self.earliest)..=find(&self.latest)
-    }
+    leaderless: BTreeSet<String>,
 }
 
 /// Stores start offsets for the topics that have none, and finishes truncates. A table fails if
 /// records were lost, unless `on_lost_offsets` allows that.
-pub(crate) async fn make(context: &Context, topics: &[(Topic, TableName)]) -> Result<Planned> {
+pub(crate) async fn make(context: &Arc<Context>, topics: &[(Topic, TableName)]) -> Result<Planned> {
     let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
     context.settings.decoding.store(context).await?;
-    let mut planner = Planner {
-        context,
+    let described = context
+        .brokers
+        .describe(all.iter().map(|topic| topic.name.clone()).collect())
+        .await?;
+    let led: Vec<_> = all
+        .iter()
+        .filter(|topic| !described.leaderless.contains(&topic.name))
+        .cloned()
+        .collect();
+    let planner = Arc::new(Planner {
+        context: context.clone(),
         first_topics: first_topics(context, &all).await?,
-        bounds: Bounds::read(&context.brokers, &all).await?,
-        topics: all,
-    };
-    let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
+        bounds: Bounds::read(&context.brokers, &led).await?,
+        leaderless: described.leaderless,
+    });
+    let mut unplanned = BTreeMap::<_, Vec<_>>::new();
     for (topic, table) in topics {
-        match planner.plan(topic, table).await {
-            Ok(of_topic) => partitions.extend(of_topic),
+        unplanned.entry(table).or_default().push(topic.clone());
+    }
+    let mut planning = FuturesUnordered::new();
+    for (&table, topics) in &unplanned {
+        let task = planner.clone().plan_table(table.clone(), topics.clone());
+        planning.push(async move { (table, context.tasks.run(table, task).await) });
+    }
+    let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
+    loop {
+        // Only a table that is much slower than another is left for later.
+        let wait = if partitions.is_empty() {
+            Duration::MAX
+        } else {
+            MAX_WAIT_FOR_NEXT_TABLE
+        };
+        let Ok(Some((table, outcome))) = timeout(wait, planning.next()).await else {
+            break;
+        };
+        unplanned.remove(table);
+        match outcome {
+            Ok(of_table) => partitions.extend(of_table),
             Err(error) => drop(failed.insert(table.clone(), error)),
         }
     }
-    partitions.retain(|partition| !failed.contains_key(&partition.table));
+    for table in unplanned.into_keys() {
+        let slow = format!("table `{table}`: starting to read is waiting for storage");
+        failed.insert(table.clone(), Error::Upstream(slow));
+    }
     Ok(Planned { partitions, failed })
 }
 
-impl Planner<'_> {
-    async fn plan(&mut self, topic: &Topic, table: &TableName) -> Result<Vec<SourcePartition>> {
-        let context = self.context;
+impl Planner {
+    async fn plan_table(
+        self: Arc<Self>,
+        table: TableName,
+        topics: Vec<Topic>,
+    ) -> Result<Vec<SourcePartition>> {
+        let mut partitions = Vec::new();
+        for topic in &topics {
+            partitions.extend(self.plan(topic, &table).await?);
+        }
+        Ok(partitions)
+    }
+
+    async fn plan(&self, topic: &Topic, table: &TableName) -> Result<Vec<SourcePartition>> {
+        let context = &self.context;
+        if self.leaderless.contains(&topic.name) {
+            return Err(Error::leaderless(&topic.name));
+        }
         // Finish a pending drop first, since it deletes the start offsets.
         context.engine.catalog().finish_drop(table).await?;
         let stored = StartOffsets::read(context, table, &topic.name).await?;
@@ -218,11 +129,12 @@ impl Planner<'_> {
             let start = starts.of(number);
             let mut resume = offsets::lowest(&applied, &stored_as, start).next;
             let mut highest = offsets::highest(&applied, &stored_as, start);
-            if highest.next > *self.bounds.of(topic, number).end() {
+            let mut held = self.bounds.of(topic, number);
+            if highest.next > *held.end() {
                 // Another node may have read on since we asked.
-                self.bounds = Bounds::read(&context.brokers, &self.topics).await?;
+                let now = Bounds::read(&context.brokers, std::slice::from_ref(topic)).await?;
+                held = now.of(topic, number);
             }
-            let held = self.bounds.of(topic, number);
             let round = (stored_as.clone(), start.round);
             let is_cut = context.cut.lock().contains(&round);
             if !is_fresh && let Some(loss) = loss(resume, highest.next, &held, is_cut) {
@@ -232,22 +144,14 @@ impl Planner<'_> {
                 starts.reset(number, resume);
                 highest = starts.of(number);
             }
-            let witness = highest.last.filter(|last| held.contains(&last.offset));
-            partitions.push(SourcePartition {
-                topic: topic.clone(),
-                table: table.clone(),
-                stored_as,
-                start: starts.of(number),
-                resume,
-                truncate: None,
-                known: Arc::new(Known {
-                    applied: resume.into(),
-                    stored: resume.into(),
-                    passed: resume.into(),
-                    foremost: (highest.next, witness).into(),
-                    is_in_doubt: true.into(),
-                }),
-            });
+            let checked = AppliedOffset {
+                last: highest.last.filter(|last| held.contains(&last.offset)),
+                ..highest
+            };
+            let partition =
+                SourcePartition::new(topic, table, stored_as, starts.of(number), resume, checked);
+            partition.note_time(highest.next, highest.last);
+            partitions.push(partition);
         }
         stored.replace(&starts).await?;
         let truncate = starts.truncate.map(Arc::new);
@@ -337,7 +241,7 @@ async fn follow_table(context: &Context, partitions: &[SourcePartition]) -> Resu
             return Err(Error::OutOfStep);
         }
         partition.raise_foremost(next, last);
-        if partition.known.passed.fetch_max(next, Relaxed) < next {
+        if partition.raise_passed(next) {
             state.send_modify(|state| state.raise_offset(partition, next));
         }
     }
@@ -355,69 +259,4 @@ pub(crate) async fn applied_offsets(
         Err(error) => Err(error),
     };
     applied.map_err(|error| Error::from(error).in_table(engine.catalog(), table))
-}
-
-impl Reset {
-    /// Stores a new round for the chosen partitions. Nothing changes unless all of it is valid.
-    pub(crate) async fn store(
-        &self,
-        context: &Context,
-        topics: &[(Topic, TableName)],
-    ) -> Result<()> {
-        let brokers = &context.brokers;
-        let mut changes = Vec::new();
-        for (topic, table) in topics {
-            if self.topic.as_ref().is_some_and(|name| *name != topic.name) {
-                continue;
-            }
-            let targets = self.targets(brokers, topic).await?;
-            let bounds = Bounds::read(brokers, std::slice::from_ref(topic)).await?;
-            let stored = StartOffsets::read(context, table, &topic.name).await?;
-            let before = stored.value.as_ref();
-            let mut starts = match stored.for_topic(topic.id) {
-                Some(starts) => starts,
-                None => StartOffsets::look_up(brokers, topic, OffsetSpec::Earliest, before).await?,
-            };
-            for ((name, partition), offset) in &targets {
-                let held = bounds.of(topic, *partition);
-                if !held.contains(offset) {
-                    let (first, last) = held.into_inner();
-                    return Err(invalid(format!(
-                        "topic `{name}`, partition {partition} can be read from {first} to {last}, not from {offset}"
-                    )));
-                }
-                starts.reset(*partition, *offset);
-            }
-            if !targets.is_empty() {
-                changes.push((stored, starts));
-            }
-        }
-        if changes.is_empty() {
-            return Err(invalid("it reads no such topic or partition".into()));
-        }
-        for (stored, starts) in changes {
-            stored.replace(&starts).await?;
-        }
-        Ok(())
-    }
-
-    /// The new offset of each chosen partition of `topic`.
-    async fn targets(&self, brokers: &Brokers, topic: &Topic) -> Result<Offsets> {
-        let mut targets: Offsets = match (&self.to, self.offset) {
-            (Some(to), None) => {
-                let spec = to.parse().map_err(|why| invalid(format!("`to` {why}")))?;
-                brokers.topic_offsets(topic, spec).await?
-            }
-            (None, Some(offset)) => (0..topic.partitions)
-                .map(|partition| ((topic.name.clone(), partition), offset))
-                .collect(),
-            _ => return Err(invalid("give either `to` or `offset`".into())),
-        };
-        targets.retain(|(_, partition), _| self.partition.is_none_or(|only| only == *partition));
-        Ok(targets)
-    }
-}
-
-fn invalid(problem: String) -> Error {
-    TableError::Invalid(problem).into()
 }

@@ -7,12 +7,13 @@
 use std::collections::{HashMap, HashSet};
 
 use futures::TryStreamExt;
-use memwal_ingest::offsets::AppliedOffsets;
+use memwal_ingest::offsets::{self, AppliedOffsets};
 use memwal_ingest::route_by_partition;
 use memwal_storage::TableName;
 use memwal_table::{Router, scan_rows_of};
 
-use super::plan::{SourcePartition, applied_offsets};
+use super::partition::SourcePartition;
+use super::plan::applied_offsets;
 use crate::format::convert::{Converted, Converter};
 use crate::format::decoding::Decoding;
 use crate::format::keys::keys_of;
@@ -56,7 +57,7 @@ impl Past {
                 behind.push((index, partition, offsets));
             }
         }
-        if behind.is_empty() {
+        if behind.is_empty() || past.letters.is_empty() {
             return Ok(past);
         }
         engine.sync(&name).await?;
@@ -130,14 +131,14 @@ impl Past {
     }
 
     /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
-    /// letter for one is written under an idempotency key instead. That goes for the round before a truncate too.
+    /// letter for one is written under an idempotency key instead.
     pub(crate) fn letters_end(&self, partition: &SourcePartition) -> i64 {
-        let truncate = partition.truncate.as_ref();
-        let before_truncate =
-            truncate.and_then(|truncate| truncate.letters_end(partition.number()));
-        before_truncate
-            .into_iter()
-            .fold(partition.highest(&self.letters).next, i64::max)
+        offsets::highest(
+            &self.letters,
+            &partition.stored_as,
+            partition.letters_start(),
+        )
+        .next
     }
 
     /// Sets `seen` in the messages that have been read before.

@@ -9,7 +9,7 @@ use memwal_storage::TableName;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::plan::SourcePartition;
+use super::partition::SourcePartition;
 use super::stored::{Stored, file_name, get_or_store};
 use super::truncate::Truncate;
 use crate::config::{Subscription, is_legal_in_name};

@@ -12,23 +12,22 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memwal_ingest::offsets::AppliedOffsets;
+use memwal_ingest::offsets::{AppliedOffset, AppliedOffsets};
 use memwal_storage::TableName;
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 
-use super::plan::{SourcePartition, applied_offsets};
-use super::starts::{StartOffsets, group_id};
-use crate::config::OnTruncate;
+use super::partition::SourcePartition;
+use super::plan::applied_offsets;
+use super::starts::StartOffsets;
+use crate::config::{OnLostOffsets, OnTruncate};
 use crate::format::convert::Converter;
 use crate::format::debezium::lineage::Lineage;
 use crate::format::debezium::position::SourcePosition;
 use crate::format::message::Message;
-use crate::source::batch::Batch;
 use crate::source::brokers::OffsetSpec;
-use crate::source::fetcher::Fetcher;
 use crate::source::native::Topic;
-use crate::{Context, Error, Result, dead_letters};
+use crate::source::probe::Probe;
+use crate::{Context, Error, Result};
 
 const ADVICE: &str = "to keep the rows and go on, set `on_truncate = \"ignore\"`";
 
@@ -40,19 +39,19 @@ pub(crate) struct Truncate {
     offset: i64,
     /// The lowest of the rounds that it began, until the table is known to have been emptied.
     pending_round: Option<u64>,
-    /// By partition, how far the dead letters had come. The records before that are read again.
-    letters_ends: BTreeMap<i32, i64>,
+    /// By partition, the round in which the dead letters go on.
+    letters_starts: BTreeMap<i32, AppliedOffset>,
 }
 
 impl Truncate {
     /// `None` if the event will be read, and so applied, again.
     pub(super) fn after_reset(mut self, partition: i32, next: i64) -> Option<Self> {
-        self.letters_ends.remove(&partition);
+        self.letters_starts.remove(&partition);
         (partition != self.partition || next > self.offset).then_some(self)
     }
 
-    pub(crate) fn letters_end(&self, partition: i32) -> Option<i64> {
-        self.letters_ends.get(&partition).copied()
+    pub(crate) fn letters_start(&self, partition: i32) -> Option<AppliedOffset> {
+        self.letters_starts.get(&partition).copied()
     }
 }
 
@@ -69,7 +68,6 @@ pub(crate) async fn begin(
     let stored = StartOffsets::read(context, table, &topic.name).await?;
     let mut starts = stored.for_topic(topic.id).ok_or(Error::OutOfStep)?;
     starts.check_rounds(partitions)?;
-    let letters = applied_offsets(&context.engine, &dead_letters::table_name(table)?).await?;
     let earliest = context
         .brokers
         .topic_offsets(topic, OffsetSpec::Earliest)
@@ -80,9 +78,9 @@ pub(crate) async fn begin(
         partition: event.partition,
         offset: event.offset,
         pending_round: Some(starts.next_round()),
-        letters_ends: BTreeMap::new(),
+        letters_starts: BTreeMap::new(),
     };
-    let mut search = Search::new(context, position).await?;
+    let mut probe = Probe::new(context.clone());
     for partition in partitions {
         let number = partition.number();
         let next = if number == event.partition {
@@ -92,21 +90,41 @@ pub(crate) async fn begin(
             let applied = partition.highest(&rows).next.max(starts.of(number).next);
             // The start offset is no limit: after a reset or a rewind, the table has rows from before it.
             let lowest = held_from.min(applied);
-            search.restart_offset(partition, lowest, applied).await?
+            match restart_offset(context, &mut probe, position, partition, lowest, applied).await? {
+                Some(offset) => offset,
+                None => check_nothing_lost(context, partition, lowest, event).map(|()| lowest)?,
+            }
         };
-        let lettered = partition.highest(&letters);
-        let earlier = partition
-            .truncate
-            .as_ref()
-            .and_then(|earlier| earlier.letters_end(number));
-        let end = earlier.max((lettered != partition.start).then_some(lettered.next));
         truncate
-            .letters_ends
-            .extend(end.filter(|end| *end > next).map(|end| (number, end)));
+            .letters_starts
+            .insert(number, partition.letters_start());
         starts.reset(number, next);
     }
     starts.truncate = Some(truncate);
     stored.replace(&starts).await
+}
+
+/// The table must not be emptied of later rows that cannot be read again. The broker has no record of this
+/// partition from before the truncate, and none at all before `held_from`.
+fn check_nothing_lost(
+    context: &Context,
+    partition: &SourcePartition,
+    held_from: i64,
+    event: &Message<'_>,
+) -> Result<()> {
+    if held_from <= partition.start.next
+        || event
+            .timestamp_ms
+            .is_some_and(|time_ms| partition.were_written_by(held_from, time_ms))
+        || context.settings.on_lost_offsets == OnLostOffsets::Earliest
+    {
+        return Ok(());
+    }
+    let (location, number) = (event.location(), partition.number());
+    Err(Error::Halted(format!(
+        "{location}: the source's table was truncated, but partition {number} no longer has its records before offset {held_from}, \
+         which may hold later rows; to empty the table anyway, set `on_lost_offsets = \"earliest\"`; {ADVICE}"
+    )))
 }
 
 async fn check_applicable(
@@ -186,77 +204,29 @@ pub(super) async fn finish(
         .map_err(|error| Error::from(error).in_table(catalog, name))
 }
 
-/// Looks for records from before a truncate.
-struct Search<'a> {
-    context: &'a Arc<Context>,
+/// An offset after `lowest`, up to `applied`, from which every change after the truncate can be read. Any
+/// record from before the truncate will do: if a later change precedes it, the connector has gone back,
+/// and sends that change again. The steps double, so about twice the necessary records are read again at most.
+async fn restart_offset(
+    context: &Context,
+    probe: &mut Probe,
     truncate: SourcePosition,
-    /// It is lent to a blocking thread for each read.
-    fetcher: Option<Fetcher>,
-    group: String,
-}
-
-impl<'a> Search<'a> {
-    async fn new(context: &'a Arc<Context>, truncate: SourcePosition) -> Result<Self> {
-        Ok(Self {
-            context,
-            truncate,
-            fetcher: None,
-            group: group_id(context).await?,
-        })
-    }
-
-    /// An offset from `lowest` to `applied` from which every change after the truncate can be read. Any
-    /// record from before the truncate will do: if a later change precedes it, the connector has gone back,
-    /// and sends that change again. The steps double, so about twice the necessary records are read again at most.
-    async fn restart_offset(
-        &mut self,
-        partition: &SourcePartition,
-        lowest: i64,
-        applied: i64,
-    ) -> Result<i64> {
-        let converter = Converter::new(self.context, &partition.table);
-        let mut step = 1;
-        while applied - step >= lowest {
-            let offset = applied - step;
-            let batch = self.fetch(partition, offset).await?;
-            for message in batch.messages_of(&partition.topic.name, partition.number()) {
-                let position = converter.source_position(&message).await?;
-                if position.is_some_and(|position| position.is_at_or_before(&self.truncate)) {
-                    return Ok(offset + 1);
-                }
+    partition: &SourcePartition,
+    lowest: i64,
+    applied: i64,
+) -> Result<Option<i64>> {
+    let converter = Converter::new(context, &partition.table);
+    let mut step = 1;
+    while applied - step >= lowest {
+        let offset = applied - step;
+        let batch = probe.fetch(partition, offset).await?;
+        for message in batch.messages_of(&partition.topic.name, partition.number()) {
+            let position = converter.source_position(&message).await?;
+            if position.is_some_and(|position| position.is_at_or_before(&truncate)) {
+                return Ok(Some(offset + 1));
             }
-            step *= 2;
         }
-        Ok(lowest)
+        step *= 2;
     }
-
-    /// The record at `offset`, if there is one.
-    async fn fetch(&mut self, partition: &SourcePartition, offset: i64) -> Result<Batch> {
-        let (context, group, lent) = (
-            self.context.clone(),
-            self.group.clone(),
-            self.fetcher.take(),
-        );
-        let (topic, number) = partition.key();
-        let reading = spawn_blocking(move || {
-            let fetcher = lent.map_or_else(|| Fetcher::new(&context.settings, &group), Ok)?;
-            let mut found = Batch::default();
-            fetcher.read_batches(&topic, number, offset..offset + 1, usize::MAX, |batch| {
-                found = batch;
-                Ok(())
-            })?;
-            Ok((fetcher, found))
-        });
-        let (fetcher, found) = reading.await.unwrap_or_else(|_| Err(Error::crashed()))?;
-        self.fetcher = Some(fetcher);
-        Ok(found)
-    }
-}
-
-/// Closing a consumer blocks.
-impl Drop for Search<'_> {
-    fn drop(&mut self) {
-        let fetcher = self.fetcher.take();
-        spawn_blocking(move || drop(fetcher));
-    }
+    Ok(None)
 }

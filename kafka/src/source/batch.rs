@@ -7,7 +7,7 @@ use rdkafka::message::BorrowedMessage;
 use super::native::for_each_header;
 use crate::format::headers::{Headers, pack};
 use crate::format::message::{KeyChange, Message, Seen};
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
@@ -83,12 +83,16 @@ impl Batch {
         });
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.records.len()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.records.is_empty() && self.reached.is_empty()
     }
 
     pub(crate) fn size_bytes(&self) -> usize {
-        self.bytes.len() + self.records.len() * size_of::<Record>()
+        self.bytes.len() + size_of_val(&self.records[..]) + size_of_val(&self.reached[..])
     }
 
     /// The records in the order of their arrival, each with its index in `partitions`.

@@ -1,6 +1,7 @@
 //! Metadata requests to the brokers: which topics exist, and where their partitions begin and end.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -118,6 +119,27 @@ impl Brokers {
         });
         let answer = asking.await.map_err(|crash| crash.to_string()).flatten();
         answer.map_err(|failure| Error::Upstream(format!("Kafka: {failure}")))
+    }
+}
+
+/// The earliest and latest offset that the brokers hold for each partition.
+pub(crate) struct Bounds {
+    earliest: Offsets,
+    latest: Offsets,
+}
+
+impl Bounds {
+    pub(crate) async fn read(brokers: &Brokers, topics: &[Topic]) -> Result<Self, Error> {
+        Ok(Self {
+            earliest: brokers.offsets(topics, OffsetSpec::Earliest).await?,
+            latest: brokers.offsets(topics, OffsetSpec::Latest).await?,
+        })
+    }
+
+    pub(crate) fn of(&self, topic: &Topic, partition: i32) -> RangeInclusive<i64> {
+        let key = (topic.name.clone(), partition);
+        let find = |offsets: &Offsets| offsets.get(&key).copied().unwrap_or(0);
+        find(&self.earliest)..=find(&self.latest)
     }
 }
 

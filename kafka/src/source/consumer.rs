@@ -1,10 +1,10 @@
-//! The thread that polls one consumer. It fills a batch while the one before is being loaded.
+//! The thread that polls one consumer. It fills the tables' lanes.
 //!
 //! It never waits long for storage, so it stays in its group however slow that is.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -13,20 +13,17 @@ use rdkafka::{Message as _, Offset, TopicPartitionList};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::batch::Batch;
 use super::client::{Callbacks, create_consumer};
 use super::fetcher::Fetcher;
 use super::group::Member;
-use super::load::Loader;
+use super::lanes::Lanes;
 use super::status::{Component, report};
 use crate::format::message::Message;
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 use crate::{Context, Error, Result};
 
 /// How long a batch that is not full waits for more records. Every batch costs each shard a log entry.
 const LINGER: Duration = Duration::from_millis(50);
-/// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
-const MAX_WAIT_BEFORE_PAUSE: Duration = Duration::from_secs(2);
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 /// librdkafka does not report that a refusal has ended, so after this long a new consumer asks again.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
@@ -56,7 +53,8 @@ impl Session {
         self.thread.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
-    /// Returns once nothing more is written, with the reason if the consumer ended by itself.
+    /// Returns once no batch is begun any more, with the reason if the consumer ended by itself. A slow one
+    /// may still be among the [table tasks](super::table_tasks).
     pub(crate) async fn end(&mut self) -> Result<()> {
         self.ending.cancel();
         let Some(thread) = &mut self.thread else {
@@ -73,17 +71,11 @@ struct Poller {
     consumer: BaseConsumer<Member>,
     group: String,
     partitions: Arc<[SourcePartition]>,
-    loader: Arc<Loader>,
+    lanes: Lanes,
     ending: CancellationToken,
-    batch: Batch,
-    /// The outcome of the batch that is being loaded.
-    loading: Option<Receiver<Result<()>>>,
-    loading_since: Instant,
     mirrored_at: Instant,
-    /// The assignments paused for backpressure. A partition stays paused when it is revoked and assigned again.
-    paused: Vec<TopicPartitionList>,
-    /// The partitions that are paused while the loader holds their records back.
-    held_back: Vec<usize>,
+    /// A partition stays paused when it is revoked and assigned again.
+    paused: BTreeSet<usize>,
     /// When the brokers first refused to let a topic be read.
     refused_at: Cell<Option<Instant>>,
 }
@@ -104,18 +96,14 @@ impl Poller {
             .subscribe(&consumer.context().topics())
             .map_err(Error::Client)?;
         Ok(Self {
-            loader: Loader::new(context.clone(), partitions.clone()).into(),
+            lanes: Lanes::new(context.clone(), &partitions),
             partitions,
             context,
             consumer,
             group: group.into(),
             ending,
-            batch: Batch::default(),
-            loading: None,
-            loading_since: Instant::now(),
             mirrored_at: Instant::now(),
-            paused: Vec::new(),
-            held_back: Vec::new(),
+            paused: BTreeSet::new(),
             refused_at: Cell::new(None),
         })
     }
@@ -126,28 +114,16 @@ impl Poller {
             outcome = self.step();
         }
         self.ending.cancel();
-        let last_batch = self.await_loader(Duration::MAX);
+        let last_batch = self.lanes.finish();
         self.mirror_offsets();
         last_batch.and(outcome)
     }
 
     fn step(&mut self) -> Result<()> {
-        let got_records = self.fill()?;
-        let is_full = self.is_full();
-        let timeout = MAX_WAIT_BEFORE_PAUSE.saturating_sub(self.loading_since.elapsed());
-        self.await_loader(if is_full { timeout } else { Duration::ZERO })?;
-        if self.loading.is_none() {
-            let (waiting, bytes) = self.loader.held_back();
-            let is_much = bytes >= self.context.settings.batch_bytes;
-            self.resume_all_but(if is_much { &waiting } else { &[] })?;
-            self.hand_over(!waiting.is_empty())?;
-        } else if self.loading_since.elapsed() >= MAX_WAIT_BEFORE_PAUSE {
-            let trouble = "a batch is waiting for storage or memory".to_owned();
-            report(&self.context, Component::Backpressure, Some(trouble));
-            if is_full && got_records {
-                self.pause()?;
-            }
-        }
+        self.fill()?;
+        self.note_positions()?;
+        self.lanes.advance()?;
+        self.pause_only(self.lanes.to_pause())?;
         if self.mirrored_at.elapsed() >= MIRROR_INTERVAL {
             self.mirror_offsets();
         }
@@ -157,10 +133,9 @@ impl Poller {
         }
     }
 
-    /// Polls at least once, and until the batch is full or has lingered. Returns whether it grew.
-    fn fill(&mut self) -> Result<bool> {
+    /// Polls at least once, and until the lanes are full or have lingered.
+    fn fill(&mut self) -> Result<()> {
         let (member, deadline) = (self.consumer.context(), Instant::now() + LINGER);
-        let size_before = self.batch.size_bytes();
         // The clock is read only when librdkafka has nothing ready.
         let mut wait = Duration::ZERO;
         loop {
@@ -173,11 +148,12 @@ impl Poller {
                         }
                         self.finish_log_check(index, message.offset)?;
                         if member.advance(index, message.offset + 1) {
-                            self.batch.push_polled(index, message, &record);
+                            self.lanes
+                                .fill(index, |batch| batch.push_polled(index, message, &record));
                         }
                     }
                     wait = Duration::ZERO;
-                    if self.is_full() {
+                    if self.lanes.is_full() {
                         break;
                     }
                     continue;
@@ -190,7 +166,7 @@ impl Poller {
                 break;
             }
         }
-        Ok(self.batch.size_bytes() > size_before)
+        Ok(())
     }
 
     /// If the consumer has come to `position` without meeting the last applied record, checks the nearest
@@ -243,25 +219,7 @@ impl Poller {
         }
     }
 
-    fn is_full(&self) -> bool {
-        self.batch.size_bytes() >= self.context.settings.batch_bytes
-    }
-
-    fn await_loader(&mut self, timeout: Duration) -> Result<()> {
-        let Some(loading) = &self.loading else {
-            return Ok(());
-        };
-        let outcome = match loading.recv_timeout(timeout) {
-            Err(RecvTimeoutError::Timeout) => return Ok(()),
-            Err(RecvTimeoutError::Disconnected) => Err(Error::crashed()),
-            Ok(outcome) => outcome,
-        };
-        self.loading = None;
-        report(&self.context, Component::Backpressure, None);
-        outcome
-    }
-
-    fn hand_over(&mut self, has_waiting: bool) -> Result<()> {
+    fn note_positions(&mut self) -> Result<()> {
         let member = self.consumer.context();
         for position in self.consumer.position().map_err(Error::Client)?.elements() {
             if let Some(index) = member.index_of(position.topic(), position.partition())
@@ -269,45 +227,33 @@ impl Poller {
             {
                 self.finish_log_check(index, next)?;
                 if member.advance(index, next) {
-                    self.batch.reached.push((index, next));
+                    self.lanes
+                        .fill(index, |batch| batch.reached.push((index, next)));
                 }
             }
         }
-        if has_waiting || !self.batch.is_empty() {
-            let (loader, batch) = (self.loader.clone(), self.batch.take());
-            let (done, outcome) = mpsc::sync_channel(1);
-            tokio::spawn(async move { done.send(loader.load(&batch).await).is_ok() });
-            (self.loading, self.loading_since) = (Some(outcome), Instant::now());
-        }
         Ok(())
     }
 
-    fn pause(&mut self) -> Result<()> {
-        let assigned = self.consumer.assignment().map_err(Error::Client)?;
-        self.consumer.pause(&assigned).map_err(Error::Client)?;
-        self.paused.push(assigned);
-        Ok(())
-    }
-
-    fn resume_all_but(&mut self, held_back: &[usize]) -> Result<()> {
-        if self.paused.is_empty() && self.held_back == held_back {
+    fn pause_only(&mut self, wanted: BTreeSet<usize>) -> Result<()> {
+        if self.paused == wanted {
             return Ok(());
         }
-        let list_of = |indexes: &[usize]| {
+        let list_of = |indexes: BTreeSet<usize>| {
             let mut list = TopicPartitionList::new();
-            for &index in indexes {
+            for index in indexes {
                 let partition = &self.partitions[index];
                 list.add_partition(&partition.topic.name, partition.number());
             }
             list
         };
-        for paused in self.paused.drain(..).chain([list_of(&self.held_back)]) {
-            self.consumer.resume(&paused).map_err(Error::Client)?;
-        }
         self.consumer
-            .pause(&list_of(held_back))
+            .resume(&list_of(&self.paused - &wanted))
             .map_err(Error::Client)?;
-        self.held_back = held_back.into();
+        self.consumer
+            .pause(&list_of(&wanted - &self.paused))
+            .map_err(Error::Client)?;
+        self.paused = wanted;
         Ok(())
     }
 

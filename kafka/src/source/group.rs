@@ -16,7 +16,7 @@ use rdkafka::{ClientContext, Offset, TopicPartitionList};
 use super::client::Callbacks;
 use crate::format::message::Message;
 use crate::offsets::log_check::LogCheck;
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 
 /// Tracks how far each partition has been polled, and resumes there when it is assigned.
 pub(crate) struct Member {

@@ -61,7 +61,7 @@ impl Source {
         }
     }
 
-    /// Lets the batch in flight finish, and leaves the consumer group.
+    /// Leaves the consumer group. It waits for the batches in flight, unless they are slow.
     pub(crate) async fn end(&self) {
         self.unstarted.lock().take();
         self.ending.cancel();

@@ -7,6 +7,7 @@ use memwal_ingest::offsets::{AppliedOffset, OffsetRange, Witness};
 use memwal_ingest::{Entered, Error as IngestError};
 use memwal_storage::TableName;
 
+use super::probe::Probe;
 use super::share::{End, Share};
 use crate::config::{OnBadRecord, OnTruncate};
 use crate::format::convert::{Converted, Converter};
@@ -14,8 +15,10 @@ use crate::format::debezium::departures::Departures;
 use crate::format::debezium::lineage::Lineage;
 use crate::format::decoding::Decoding;
 use crate::format::message::{Interruption, Message};
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 use crate::offsets::redelivery::Past;
+use crate::offsets::tombstones::mark_truncated;
+use crate::offsets::truncate::Truncate;
 use crate::offsets::{starts, truncate};
 use crate::{Context, Error, Result, dead_letters};
 
@@ -26,6 +29,7 @@ pub(crate) struct TableLoader {
     partitions: Arc<[SourcePartition]>,
     past: Option<Past>,
     lineage: Lineage,
+    probe: Probe,
     /// Set until the plan's rounds have been confirmed while the table existed. A truncate fences off older
     /// rounds through the table, so it cannot do that while there is none.
     must_confirm_rounds: bool,
@@ -41,6 +45,7 @@ impl TableLoader {
             must_confirm_rounds: context.settings.on_truncate == OnTruncate::Apply,
             past: None,
             lineage: Lineage::default(),
+            probe: Probe::new(context.clone()),
             context,
             name,
             partitions,
@@ -63,6 +68,19 @@ impl TableLoader {
             }
         };
         past.annotate(&self.partitions, share);
+        if let Some(truncate) = self.truncate() {
+            let converter = Converter::new(&self.context, &self.name)
+                .with_lineage(&self.lineage)
+                .after(Some(&truncate));
+            mark_truncated(
+                &self.context,
+                &converter,
+                &mut self.probe,
+                &self.partitions,
+                share,
+            )
+            .await?;
+        }
         loop {
             let (mut held, count) = (Share::default(), share.messages.len());
             let outcome = self.load_ready(&past, share, &mut held).await;
@@ -82,6 +100,11 @@ impl TableLoader {
             .filter(|partition| partition.table == self.name)
     }
 
+    fn truncate(&self) -> Option<Arc<Truncate>> {
+        self.own_partitions()
+            .find_map(|partition| partition.truncate.clone())
+    }
+
     /// Empties `share`, into the table or into `held`.
     async fn load_ready<'a>(
         &mut self,
@@ -94,13 +117,10 @@ impl TableLoader {
         let mut count = share.messages.len();
         while !share.is_empty() {
             let (decoding, alike) = past.leading_decoding(&context.settings.decoding, share);
-            let truncate = self
-                .own_partitions()
-                .find_map(|partition| partition.truncate.as_deref());
             let converter = Converter::new(&context, &self.name)
                 .with_decoding(decoding)
                 .with_lineage(&self.lineage)
-                .after(truncate);
+                .after(self.truncate().as_deref());
             count = count.min(alike);
             let mut converted = converter.convert(&share.messages[..count]).await?;
             past.skip_applied(&converter, &self.partitions, share, &mut converted)
@@ -226,8 +246,9 @@ impl TableLoader {
         // The dead-letter table gets only the batches with bad records. So its offset ranges begin at
         // the start offset, or its shards would refuse them for leaving a gap.
         let mut ranges = ranges.to_vec();
-        for range in &mut ranges {
-            range.offsets.start = range.start.next;
+        for (range, end) in ranges.iter_mut().zip(ends) {
+            range.start = self.partitions[end.partition_index].letters_start();
+            range.offsets = range.start.next..range.offsets.end.max(range.start.next);
         }
         let rows = dead_letters::to_rows(settings, &new)?;
         Ok(writes.deliver(&table, &ranges, &rows, &sources).await?)

@@ -1,5 +1,6 @@
 //! A running source: its consumer, and the loading of its batches.
 
+mod backlog;
 pub(crate) mod batch;
 pub(crate) mod brokers;
 pub(crate) mod client;
@@ -7,12 +8,13 @@ pub(crate) mod consumer;
 pub(crate) mod fetcher;
 mod group;
 pub(crate) mod handle;
-mod load;
+mod lanes;
 mod load_table;
 pub(crate) mod msk;
 pub(crate) mod native;
+pub(crate) mod probe;
 pub(crate) mod share;
-mod stalled;
 pub(crate) mod status;
 mod supervisor;
+pub(crate) mod table_tasks;
 mod waiting;

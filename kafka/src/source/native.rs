@@ -2,7 +2,7 @@
 //! whose names are not UTF-8.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
@@ -27,6 +27,18 @@ pub(crate) struct Described {
     pub(crate) topics: Vec<Topic>,
     /// The topics that the brokers would not describe, by name, with the reasons.
     pub(crate) refused: BTreeMap<String, String>,
+    /// Those of `topics` that have a partition without a leader. Their offsets cannot be asked for.
+    pub(crate) leaderless: BTreeSet<String>,
+}
+
+impl Described {
+    pub(crate) fn with_leaders(&self) -> Vec<Topic> {
+        let led = self
+            .topics
+            .iter()
+            .filter(|topic| !self.leaderless.contains(&topic.name));
+        led.cloned().collect()
+    }
 }
 
 /// A librdkafka object, and the function that frees it.
@@ -166,7 +178,12 @@ unsafe fn read_description(
                 Uuid::from_u64_pair(high as u64, low as u64)
             });
         let mut partitions = 0;
-        native::rd_kafka_TopicDescription_partitions(description, &mut partitions);
+        let each = native::rd_kafka_TopicDescription_partitions(description, &mut partitions);
+        if (0..partitions)
+            .any(|index| native::rd_kafka_TopicPartitionInfo_leader(*each.add(index)).is_null())
+        {
+            described.leaderless.insert(name.clone());
+        }
         described.topics.push(Topic {
             name,
             id,

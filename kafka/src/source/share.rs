@@ -24,6 +24,14 @@ pub(crate) struct End {
 }
 
 impl<'a> Share<'a> {
+    pub(crate) fn with_capacity(messages: usize) -> Self {
+        Self {
+            messages: Vec::with_capacity(messages),
+            partition_indexes: Vec::with_capacity(messages),
+            reached: Vec::new(),
+        }
+    }
+
     pub(crate) fn push(&mut self, partition_index: usize, message: Message<'a>) {
         self.messages.push(message);
         self.partition_indexes.push(partition_index);

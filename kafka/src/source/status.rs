@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::brokers::Offsets;
 use super::native::Topic;
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 use crate::{Context, Error};
 
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
@@ -56,6 +56,8 @@ pub(crate) enum Component {
     Consumer,
     /// Some topic may not be read. The others are.
     Access,
+    /// Some topic has a partition without a leader. The others are read.
+    Leader,
     /// Some topic is missing or has no valid table. The others are read.
     Topics,
 }
@@ -76,7 +78,7 @@ struct Progress {
     table: TableName,
     offset: Option<i64>,
     end: i64,
-    first_end: i64,
+    first_end: Option<i64>,
 }
 
 impl State {
@@ -142,27 +144,34 @@ impl State {
 
     /// Stopped tables do not count.
     pub(crate) fn is_caught_up(&self) -> bool {
-        let has_reached =
-            |progress: &Progress| progress.offset >= Some(progress.first_end.min(progress.end));
+        let has_reached = |progress: &Progress| {
+            progress
+                .first_end
+                .is_some_and(|first| progress.offset >= Some(first.min(progress.end)))
+        };
         let is_planned = self.mode == Mode::Running && self.group.is_some();
         is_planned
             && !self.troubles.contains_key(&Component::Topics)
             && self.running_partitions().all(has_reached)
     }
 
+    /// A partition that `ends` lacks keeps the end that it had.
     pub(crate) fn set_ends(&mut self, topics: &[(Topic, TableName)], ends: &Offsets) {
-        self.partitions.retain(|key, _| ends.contains_key(key));
+        let mut before = std::mem::take(&mut self.partitions);
         for (topic, table) in topics {
             for partition in 0..topic.partitions {
                 let key = (topic.name.clone(), partition);
-                let end = ends.get(&key).copied().unwrap_or(0);
-                let new = || Progress {
+                let mut progress = before.remove(&key).unwrap_or_else(|| Progress {
                     table: table.clone(),
                     offset: None,
-                    end,
-                    first_end: end,
-                };
-                self.partitions.entry(key).or_insert_with(new).end = end;
+                    end: 0,
+                    first_end: None,
+                });
+                if let Some(&end) = ends.get(&key) {
+                    progress.end = end;
+                    progress.first_end.get_or_insert(end);
+                }
+                self.partitions.insert(key, progress);
             }
         }
     }

@@ -19,7 +19,8 @@ use super::consumer::Session;
 use super::native::{Described, Topic};
 use super::status::{Component, Mode, State, report, stop_table};
 use crate::config::Subscription;
-use crate::offsets::plan::{self, Planned, SourcePartition};
+use crate::offsets::partition::SourcePartition;
+use crate::offsets::plan::{self, Planned};
 use crate::offsets::starts::{group_id, rewind};
 use crate::offsets::stored::stored_pause;
 use crate::{Context, Error, Reset, Result};
@@ -160,14 +161,15 @@ impl Supervisor {
 
     /// Whether a new plan would decide any of these. Until then, the consumer of the other tables is left alone.
     async fn can_plan_some(&self, postponed: &Topics) -> bool {
-        if postponed.is_empty() {
+        let mut free = postponed.clone();
+        free.retain(|(_, table)| !self.context.tasks.is_busy(table));
+        if free.is_empty() {
             return false;
         }
-        plan::make(&self.context, postponed)
-            .await
-            .is_ok_and(|planned| {
-                !planned.partitions.is_empty() || !planned.failed.values().all(Error::is_transient)
-            })
+        let Ok(Ok(planned)) = timeout(SLOW_PLAN, plan::make(&self.context, &free)).await else {
+            return false;
+        };
+        !planned.partitions.is_empty() || !planned.failed.values().all(Error::is_transient)
     }
 
     async fn store_pause(&self, is_paused: bool) -> Result<()> {
@@ -190,10 +192,12 @@ impl Supervisor {
     /// Finds the topics and their ends.
     async fn survey(&self) -> Result<Topics> {
         let (brokers, settings) = (&self.context.brokers, &self.context.settings);
+        let described = brokers.topics(settings).await?;
         let Described {
             topics: found,
             refused,
-        } = brokers.topics(settings).await?;
+            leaderless,
+        } = &described;
         let mut problem = None;
         if let Subscription::Topics(names) = &settings.subscription {
             let exists = |name: &String| found.iter().any(|topic| &topic.name == name);
@@ -204,14 +208,20 @@ impl Supervisor {
             problem = Some(format!("topic `{name}`: {reason}"));
         }
         let mut topics = Topics::new();
-        for topic in &found {
+        for topic in found {
             match settings.table_of(&topic.name) {
                 Some(Ok(table)) => topics.push((topic.clone(), table)),
                 Some(Err(unusable)) => problem = Some(unusable),
                 None => {}
             }
         }
-        let ends = brokers.offsets(&found, OffsetSpec::Latest).await?;
+        let ends = brokers
+            .offsets(&described.with_leaders(), OffsetSpec::Latest)
+            .await?;
+        let no_leader = leaderless
+            .first()
+            .map(|name| Error::leaderless(name).to_string());
+        report(&self.context, Component::Leader, no_leader);
         report(&self.context, Component::Topics, problem);
         self.update(|state| state.set_ends(&topics, &ends));
         Ok(topics)
@@ -265,10 +275,12 @@ impl Supervisor {
             Command::Pause => {
                 self.store_pause(true).await?;
                 self.end_session().await;
+                self.context.tasks.finish().await;
                 Mode::Paused
             }
             Command::Reset(_) | Command::Rewind(..) | Command::Replan => {
                 self.end_session().await;
+                self.context.tasks.finish().await;
                 let topics = self.survey().await?;
                 match &command {
                     Command::Reset(reset) => reset.store(&self.context, &topics).await?,

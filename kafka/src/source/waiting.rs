@@ -13,7 +13,7 @@ use super::batch::Batch;
 use super::brokers::{Brokers, OffsetSpec, Offsets};
 use crate::Result;
 use crate::format::message::Message;
-use crate::offsets::plan::SourcePartition;
+use crate::offsets::partition::SourcePartition;
 
 /// How much later than its create a delete may reach its broker.
 const GRACE: Duration = Duration::from_secs(30);
@@ -22,8 +22,6 @@ const MAX_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Waiting {
-    /// The records of the waiting partitions. Once they fill a batch, those partitions are paused.
-    pub(crate) records: Batch,
     /// The timestamp and offset of each waiting partition's first record.
     heads: BTreeMap<usize, (Option<i64>, i64)>,
     /// The wait of the oldest head, which is the first to be given up.
@@ -56,12 +54,12 @@ impl Waiting {
         self.oldest.as_ref().is_some_and(is_stuck) || end.is_some_and(|end| message.offset < *end)
     }
 
-    /// Holds the records that a load has left.
+    /// Notes the records that a load has left.
     pub(crate) async fn hold(
         &mut self,
         brokers: &Brokers,
         partitions: &[SourcePartition],
-        records: Batch,
+        records: &Batch,
     ) -> Result<()> {
         let mut heads = BTreeMap::new();
         for (index, message) in records.messages(partitions) {
@@ -69,7 +67,7 @@ impl Waiting {
             heads.entry(index).or_insert(head);
         }
         let has_moved = heads != self.heads;
-        (self.records, self.heads) = (records, heads);
+        self.heads = heads;
         let oldest = self.heads.iter().min_by_key(|(_, head)| **head);
         let Some((&index, &(timestamp_ms, offset))) = oldest else {
             self.oldest = None;

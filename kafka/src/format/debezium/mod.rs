@@ -48,11 +48,9 @@ impl<'a> DebeziumReader<'_, 'a> {
             Err(reason) => (SourceKey::None, Some(reason)),
         };
         let mut event = Event::read(self, message, &key)?;
-        if let (Some(event), Some(truncate)) = (&event, &self.truncated_at)
-            && SourcePosition::of(&event.envelope).is_at_or_before(truncate)
-            && self
-                .lineage
-                .is_none_or(|lineage| lineage.is_first(message.topic, event.source()))
+        if event
+            .as_ref()
+            .is_some_and(|event| self.is_truncated(event, message.topic))
         {
             return Ok(Change::default());
         }
@@ -87,6 +85,20 @@ impl<'a> DebeziumReader<'_, 'a> {
         });
         change.interruption = origin.map(Interruption::NewOrigin).or(change.interruption);
         Ok(change)
+    }
+
+    /// Whether the message is an event from before the latest truncate of its source table.
+    pub(super) fn precedes_truncate(&self, message: &Message<'a>) -> bool {
+        let event = Event::read(self, message, &SourceKey::None).ok().flatten();
+        event.is_some_and(|event| self.is_truncated(&event, message.topic))
+    }
+
+    fn is_truncated(&self, event: &Event<'a>, topic: &str) -> bool {
+        self.truncated_at
+            .is_some_and(|truncate| SourcePosition::of(&event.envelope).is_at_or_before(&truncate))
+            && self
+                .lineage
+                .is_none_or(|lineage| lineage.is_first(topic, event.source()))
     }
 
     /// Gives the key's fields the names and types of their columns.

@@ -1,0 +1,282 @@
+//! Gives each table a lane of its own, in which one batch is loaded while the next is filled. A table that
+//! fails, hangs or must wait holds up no other. It runs on the polling thread.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use memwal_storage::{Backoff, TableName};
+
+use super::backlog::{Backlog, Described};
+use super::batch::Batch;
+use super::status::{Component, report, stop_table};
+use crate::offsets::partition::SourcePartition;
+use crate::{Context, Error, Result};
+
+/// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
+const SLOW_BATCH: Duration = Duration::from_secs(2);
+const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
+/// Once so many batches' worth of records are held up, nothing more is read for any table.
+const MAX_HELD_UP_BATCHES: usize = 6;
+
+pub(crate) struct Lanes {
+    context: Arc<Context>,
+    lanes: Vec<Lane>,
+    /// By partition index.
+    lane_indexes: Vec<usize>,
+    /// The bytes that can be polled before the lanes are full.
+    room: usize,
+    finished: (SyncSender<Attempt>, Receiver<Attempt>),
+}
+
+struct Lane {
+    table: TableName,
+    partition_indexes: Vec<usize>,
+    filling: Batch,
+    state: State,
+    /// The partitions whose records must wait, and the size of all that the last attempt has left.
+    waiting: Vec<usize>,
+    left_bytes: usize,
+    backoff: Backoff,
+    /// Why the last attempt failed, and when the next is due.
+    failure: Option<(String, Instant)>,
+}
+
+enum State {
+    Idle(Box<Backlog>),
+    Loading { since: Instant, bytes: usize },
+}
+
+/// A lane's index, its backlog, and the outcome.
+type Attempt = (usize, Box<Backlog>, Result<()>);
+
+impl Lanes {
+    pub(crate) fn new(context: Arc<Context>, partitions: &Arc<[SourcePartition]>) -> Self {
+        let mut by_table = BTreeMap::<_, Vec<_>>::new();
+        for (index, partition) in partitions.iter().enumerate() {
+            by_table.entry(&partition.table).or_default().push(index);
+        }
+        let (mut lanes, mut lane_indexes) = (Vec::new(), vec![0; partitions.len()]);
+        for (table, partition_indexes) in by_table {
+            for &index in &partition_indexes {
+                lane_indexes[index] = lanes.len();
+            }
+            lanes.push(Lane {
+                table: table.clone(),
+                partition_indexes,
+                filling: Batch::default(),
+                state: State::Idle(Backlog::new(context.clone(), table, partitions.clone()).into()),
+                waiting: Vec::new(),
+                left_bytes: 0,
+                backoff: Backoff::up_to(MAX_RETRY_WAIT),
+                failure: None,
+            });
+        }
+        Self {
+            room: context.settings.batch_bytes,
+            finished: mpsc::sync_channel(lanes.len()),
+            context,
+            lanes,
+            lane_indexes,
+        }
+    }
+
+    /// Has `add` add to the batch that is being filled for a partition's table.
+    pub(crate) fn fill(&mut self, partition_index: usize, add: impl FnOnce(&mut Batch)) {
+        let batch = &mut self.lanes[self.lane_indexes[partition_index]].filling;
+        let before = batch.size_bytes();
+        add(batch);
+        self.room = self.room.saturating_sub(batch.size_bytes() - before);
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.room == 0
+    }
+
+    /// Starts what can be started. While the lanes are full, it waits for one to finish or to count as slow.
+    pub(crate) fn advance(&mut self) -> Result<()> {
+        loop {
+            while let Ok(attempt) = self.finished.1.try_recv() {
+                self.note(attempt)?;
+            }
+            self.start_due();
+            self.measure_room();
+            if !self.is_full() || !self.await_one()? {
+                break;
+            }
+        }
+        let failure = self
+            .lanes
+            .iter()
+            .find_map(|lane| Some(lane.failure.as_ref()?.0.clone()));
+        report(&self.context, Component::Load, failure);
+        let slow = self.lanes.iter().find(|lane| lane.is_slow());
+        let trouble = slow.map(|lane| {
+            format!(
+                "table `{}`: a batch is waiting for storage or memory",
+                lane.table
+            )
+        });
+        report(&self.context, Component::Backpressure, trouble);
+        Ok(())
+    }
+
+    /// Waits for the batches in flight, except those that are slow. They go on by themselves.
+    pub(crate) fn finish(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        loop {
+            match self.await_one() {
+                Ok(true) => {}
+                Ok(false) => return outcome,
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+    }
+
+    /// The partitions that must not be read for now, since too many of their records are held.
+    pub(crate) fn to_pause(&self) -> BTreeSet<usize> {
+        let (mut indexes, mut bytes) = (BTreeSet::new(), 0);
+        for lane in &self.lanes {
+            indexes.extend(&lane.waiting);
+            bytes += lane.left_bytes;
+            if lane.is_held_up() {
+                indexes.extend(&lane.partition_indexes);
+                bytes += lane.filling.size_bytes() + lane.loading_bytes();
+            }
+        }
+        match bytes / self.context.settings.batch_bytes {
+            0 => BTreeSet::new(),
+            1..MAX_HELD_UP_BATCHES => indexes,
+            _ => (0..self.lane_indexes.len()).collect(),
+        }
+    }
+
+    /// Two batches may be in memory, besides what is held up.
+    fn measure_room(&mut self) {
+        let moving = || self.lanes.iter().filter(|lane| !lane.is_held_up());
+        let filling: usize = moving().map(|lane| lane.filling.size_bytes()).sum();
+        let loading: usize = moving().map(Lane::loading_bytes).sum();
+        let batch_bytes = self.context.settings.batch_bytes;
+        self.room = batch_bytes
+            .min((2 * batch_bytes).saturating_sub(loading))
+            .saturating_sub(filling);
+    }
+
+    fn start_due(&mut self) {
+        let due: Vec<_> = (0..self.lanes.len())
+            .filter(|index| self.lanes[*index].is_due())
+            .collect();
+        let described = self.describe_topics(&due);
+        for idle in self
+            .lanes
+            .iter_mut()
+            .filter(|lane| lane.filling.is_empty() && lane.loading_bytes() == 0)
+        {
+            // Gives up the room that it has kept for a batch like the last.
+            idle.filling = Batch::default();
+        }
+        for index in due {
+            let lane = &mut self.lanes[index];
+            let loading = State::Loading {
+                since: Instant::now(),
+                bytes: lane.filling.size_bytes(),
+            };
+            let State::Idle(mut backlog) = std::mem::replace(&mut lane.state, loading) else {
+                continue;
+            };
+            let (batch, described, finished) = (
+                lane.filling.take(),
+                described.clone(),
+                self.finished.0.clone(),
+            );
+            self.context.tasks.spawn(&lane.table, async move {
+                let outcome = AssertUnwindSafe(backlog.attempt(batch, described))
+                    .catch_unwind()
+                    .await;
+                let outcome = outcome.unwrap_or_else(|_| Err(Error::crashed()));
+                drop(finished.try_send((index, backlog, outcome)));
+            });
+        }
+    }
+
+    fn describe_topics(&self, lane_indexes: &[usize]) -> Described {
+        let mut names = Vec::new();
+        for &index in lane_indexes {
+            if let State::Idle(backlog) = &self.lanes[index].state {
+                names.extend(backlog.topics().iter().map(|topic| topic.name.clone()));
+            }
+        }
+        let context = self.context.clone();
+        let describe = async move {
+            let described = context.brokers.describe(names).await;
+            described
+                .map(|found| found.topics.into())
+                .map_err(|error| error.to_string())
+        };
+        describe.boxed().shared()
+    }
+
+    /// Waits until a batch has finished or become slow. False if there is none to wait for.
+    fn await_one(&mut self) -> Result<bool> {
+        let waits = self.lanes.iter().filter_map(|lane| match lane.state {
+            State::Loading { since, .. } => SLOW_BATCH.checked_sub(since.elapsed()),
+            State::Idle(_) => None,
+        });
+        let Some(wait) = waits.min() else {
+            return Ok(false);
+        };
+        if let Ok(attempt) = self.finished.1.recv_timeout(wait) {
+            self.note(attempt)?;
+        }
+        Ok(true)
+    }
+
+    fn note(&mut self, (index, backlog, outcome): Attempt) -> Result<()> {
+        let lane = &mut self.lanes[index];
+        (lane.waiting, lane.left_bytes) = (
+            backlog.waiting.partition_indexes(),
+            backlog.left.size_bytes(),
+        );
+        (lane.state, lane.failure) = (State::Idle(backlog), None);
+        match outcome.map_err(|error| error.in_table(self.context.engine.catalog(), &lane.table)) {
+            Ok(()) => lane.backoff.reset(),
+            Err(error) if error.is_transient() => {
+                lane.failure = Some((error.to_string(), Instant::now() + lane.backoff.failed()));
+            }
+            Err(error) => {
+                stop_table(&self.context, &lane.table, &error);
+                return Err(Error::OutOfStep);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Lane {
+    fn is_due(&self) -> bool {
+        let has_records = !self.filling.is_empty() || self.left_bytes > 0;
+        let is_time = self
+            .failure
+            .as_ref()
+            .is_none_or(|(_, retry_at)| *retry_at <= Instant::now());
+        matches!(self.state, State::Idle(_)) && has_records && is_time
+    }
+
+    fn is_slow(&self) -> bool {
+        matches!(self.state, State::Loading { since, .. } if since.elapsed() > SLOW_BATCH)
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.failure.is_some() || self.is_slow()
+    }
+
+    fn loading_bytes(&self) -> usize {
+        match self.state {
+            State::Loading { bytes, .. } => bytes,
+            State::Idle(_) => 0,
+        }
+    }
+}

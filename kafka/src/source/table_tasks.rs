@@ -1,0 +1,50 @@
+//! Runs one source's work on a table, one task at a time.
+//!
+//! A task is never cancelled, since it may be in the middle of DDL. So one that hangs on storage outlives
+//! its consumer, or even its source's definition, and holds up only the later work on that table.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use memwal_storage::TableName;
+use tokio::sync::Mutex;
+
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct TableTasks(parking_lot::Mutex<HashMap<TableName, Arc<Mutex<()>>>>);
+
+impl TableTasks {
+    /// Dropping the future gives up the turn, or else leaves the task running.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        table: &TableName,
+        task: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.lock_of(table).lock_owned().await;
+        let running = tokio::spawn(async move { (task.await, turn).0 });
+        running.await.unwrap_or_else(|_| Err(Error::crashed()))
+    }
+
+    /// Like [`Self::run`] for a thread that may block, which it does until the task has its turn.
+    pub(crate) fn spawn(&self, table: &TableName, task: impl Future<Output = ()> + Send + 'static) {
+        let turn = self.lock_of(table).blocking_lock_owned();
+        tokio::spawn(async move { (task.await, turn).0 });
+    }
+
+    pub(crate) fn is_busy(&self, table: &TableName) -> bool {
+        self.lock_of(table).try_lock().is_err()
+    }
+
+    /// Waits for the tasks that are running now.
+    pub(crate) async fn finish(&self) {
+        let locks: Vec<_> = self.0.lock().values().cloned().collect();
+        for lock in locks {
+            drop(lock.lock().await);
+        }
+    }
+
+    fn lock_of(&self, table: &TableName) -> Arc<Mutex<()>> {
+        self.0.lock().entry(table.clone()).or_default().clone()
+    }
+}
