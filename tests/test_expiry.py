@@ -120,6 +120,7 @@ def test_a_lancedb_client_finds_no_due_row(server):
     assert ids(table.search([0.0, 0.0], vector_column_name="e").limit(5).to_list()) == live[:5]
     assert ids(table.search("common", query_type="fts").limit(99).to_list()) == live
     assert ids(table.search().with_row_id(True).limit(99).to_list()) == live
+    assert table.stats()["num_rows"] == len(live)
 
 
 def test_a_row_is_found_until_the_moment_that_it_is_due_and_never_after(server):

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from datetime import date
 from random import Random
 
 import lance
@@ -233,6 +234,40 @@ def test_a_patch_that_puts_off_an_expiry_needs_no_blob_of_the_old_row(shared, ta
     shared.sync(table)
     pack.unlink()
     assert shared.call("GET", f"tables/{table}/blobs/image/0").content == blob
+
+
+def test_another_programs_reference_to_a_file_outlasts_a_patch_and_a_repack(
+    shared, table, tmp_path
+):
+    (outside := tmp_path / "outside.bin").write_bytes(b"not ours")
+    dead, live = Random(0).randbytes(200_000), Random(1).randbytes(200_000)
+    at = pa.array([date(2200, 1, 1)] * 3)
+    schema = pa.schema([("id", pa.int64()), ("at", at.type), lance.blob_field("image")])
+    rows = pa.table(
+        [[0, 1, 2], at, lance.blob_array([dead, live, outside.as_uri()])], schema=schema
+    )
+    lance.write_dataset(rows, shared.path(table), allow_external_blob_outside_bases=True)
+    ok(shared.define(table, key=["id"], expire={"column": "at", "after": "30d"}), 201)
+    shared.delete([0], table)
+    purge(shared, table)
+    assert traces(shared, dead[:64], table) == []
+    shared.write([{"id": 2, "at": "2201-01-01"}], table, op="patch")
+    dataset = shared.dataset(table, version=shared.sync(table))
+    assert dataset.to_table(columns=["id"])["id"].to_pylist() == [1, 2]
+    files = dataset.take_blobs("image", indices=[0, 1])
+    assert [file.readall() for file in files] == [live, b"not ours"]
+
+
+def test_what_a_crashed_job_has_left_is_erased_beside_a_branch(shared, table):
+    shared.create(table)
+    shared.upsert(KEPT, table)
+    version = shared.optimize(table)
+    ok(shared.call("PUT", f"tables/{table}/branches/side"))
+    orphan = shared.path(table) / "data" / f"{'0' * 32}-{version}-memwal.lance"
+    orphan.write_text(SECRET)
+    purge(shared, table)
+    assert traces(shared, table=table) == []
+    assert by_key(shared.dataset(table).checkout_version(("side", None)).to_table()) == KEPT
 
 
 def test_key_files_lose_the_keys_of_rewritten_fragments(serve):

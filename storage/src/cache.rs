@@ -1,5 +1,6 @@
-//! Lance's caches, which grow and shrink with what the memory accountant leaves them.
+//! Lance's caches and our own, which grow and shrink with what the memory accountant leaves them.
 
+use std::any::{Any, TypeId};
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -28,8 +29,13 @@ struct Cache {
     charge: Mutex<Charge>,
 }
 
-/// The id of a session, and Lance's key.
-type Key = (Uuid, InternalCacheKey);
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// The id of a session, and Lance's key.
+    Lance(Uuid, InternalCacheKey),
+    Derived(TypeId, String),
+}
+
 type Weighed = (CacheEntry, usize);
 
 #[derive(Clone)]
@@ -40,6 +46,42 @@ struct ByBytes;
 struct SessionCache {
     cache: Arc<Cache>,
     session: Uuid,
+}
+
+/// What we derive from rows that never change, such as their words. It shares the memory of Lance's
+/// indexes. A key must name those rows, and all else that the value depends on.
+#[derive(Clone, Debug)]
+pub struct DerivedCache(Arc<Cache>);
+
+impl DerivedCache {
+    pub fn get<T: Any + Send + Sync>(&self, key: String) -> Option<Arc<T>> {
+        let (entry, _) = self.0.entries.get(&Key::Derived(TypeId::of::<T>(), key))?;
+        entry.downcast().ok()
+    }
+
+    /// `load` gives the value and its size in bytes.
+    pub async fn get_or_load<T: Any + Send + Sync, E>(
+        &self,
+        key: String,
+        load: impl Future<Output = Result<(T, usize), E>>,
+    ) -> Result<Arc<T>, E> {
+        let load = async {
+            load.await
+                .map(|(value, bytes)| (Arc::new(value) as CacheEntry, bytes))
+        };
+        let (entry, _) = self
+            .0
+            .get_or_load(&Key::Derived(TypeId::of::<T>(), key), load)
+            .await?;
+        Ok(entry
+            .downcast()
+            .unwrap_or_else(|_| unreachable!("the key names the type")))
+    }
+
+    /// A larger value would push too much else out.
+    pub fn max_value_bytes(&self) -> usize {
+        self.0.charge.lock().pool().limit_bytes() / 8
+    }
 }
 
 impl Caches {
@@ -58,6 +100,10 @@ impl Caches {
             CacheSpec::Backend(Arc::new(SessionCache { cache, session }))
         });
         Session::with_cache_backends(indexes, metadata, Arc::default()).into()
+    }
+
+    pub(crate) fn derived(&self) -> DerivedCache {
+        DerivedCache(self.indexes.clone())
     }
 
     pub(crate) fn fit(&self) {
@@ -94,6 +140,22 @@ impl Cache {
         charge.set(self.entries.weight() as usize);
     }
 
+    /// Only one of those who want a missing entry at once loads it. Returns whether it was there.
+    async fn get_or_load<E>(
+        &self,
+        key: &Key,
+        load: impl Future<Output = Result<Weighed, E>>,
+    ) -> Result<(CacheEntry, bool), E> {
+        match self.entries.get_value_or_guard_async(key).await {
+            Ok((entry, _)) => Ok((entry, true)),
+            Err(vacancy) => {
+                let (entry, bytes) = load.await?;
+                self.admit(|| drop(vacancy.insert((entry.clone(), bytes))));
+                Ok((entry, false))
+            }
+        }
+    }
+
     fn admit(&self, insert: impl FnOnce()) {
         self.fit();
         insert();
@@ -116,7 +178,7 @@ impl std::fmt::Debug for Cache {
 #[async_trait]
 impl CacheBackend for SessionCache {
     async fn get_resident(&self, key: &InternalCacheKey) -> Option<CacheEntry> {
-        let (entry, _) = self.cache.entries.get(&(self.session, *key))?;
+        let (entry, _) = self.cache.entries.get(&Key::Lance(self.session, *key))?;
         Some(entry)
     }
 
@@ -131,7 +193,7 @@ impl CacheBackend for SessionCache {
         bytes: usize,
         _: Option<CacheCodec>,
     ) {
-        let (entries, key) = (&self.cache.entries, (self.session, *key));
+        let (entries, key) = (&self.cache.entries, Key::Lance(self.session, *key));
         self.cache.admit(|| entries.insert(key, (entry, bytes)));
     }
 
@@ -141,22 +203,14 @@ impl CacheBackend for SessionCache {
         loader: Pin<Box<dyn Future<Output = lance::Result<Weighed>> + Send + 'a>>,
         _: Option<CacheCodec>,
     ) -> lance::Result<(CacheEntry, bool)> {
-        let key = (self.session, *key);
-        match self.cache.entries.get_value_or_guard_async(&key).await {
-            Ok((entry, _)) => Ok((entry, true)),
-            Err(vacancy) => {
-                let (entry, bytes) = loader.await?;
-                self.cache
-                    .admit(|| drop(vacancy.insert((entry.clone(), bytes))));
-                Ok((entry, false))
-            }
-        }
+        let key = Key::Lance(self.session, *key);
+        self.cache.get_or_load(&key, loader).await
     }
 
     async fn clear(&self) {
         self.cache
             .entries
-            .retain(|(session, _), _| *session != self.session);
+            .retain(|key, _| !matches!(key, Key::Lance(session, _) if *session == self.session));
         self.cache.fit();
     }
 

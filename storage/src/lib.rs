@@ -14,6 +14,7 @@ mod storage;
 mod versioned_file;
 
 pub use backoff::Backoff;
+pub use cache::DerivedCache;
 pub use deletion::Deletion;
 pub use error::{Cause, Error, Result, root_cause};
 pub use immutable_file::ImmutableFile;

@@ -17,7 +17,7 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use parking_lot::Mutex;
 
-use crate::cache::Caches;
+use crate::cache::{Caches, DerivedCache};
 use crate::error::at;
 use crate::immutable_file::DiskCache;
 use crate::{Cause, Error, Result, TableName, bucket, disk};
@@ -325,7 +325,11 @@ impl Storage {
         *self.0.session.lock() = self.0.caches.new_session();
     }
 
-    /// Evicts what Lance's caches have borrowed and must now give back.
+    pub fn derived_cache(&self) -> DerivedCache {
+        self.0.caches.derived()
+    }
+
+    /// Evicts what the caches have borrowed and must now give back.
     pub fn fit_caches(&self) {
         self.0.caches.fit();
     }

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_table::io::manifest::read_manifest_indexes;
-use memwal_table::{Base, CommitLock, Result, Table, TableFile, gc, manifests};
+use memwal_table::{Base, CommitLock, Result, Table, TableFile, gc, manifests, root_version};
 use object_store::path::Path;
 
 const FLOOR_FILE: &str = "_memwal_swept";
@@ -51,8 +51,8 @@ impl Sweeper {
         drop(CommitLock::acquire(table).await);
         table.check_owner().await?;
         gc::delete_half_written(table, &intended).await?;
-        if !table.base().dataset().list_branches().await?.is_empty() {
-            // A branch can need files of versions that are gone. Lance's own rule knows which.
+        if has_branch_without_root(table).await? {
+            // It needs files that no version of the table names. Lance's own rule knows which.
             return gc::settle_files(table, [].iter(), &intended).await;
         }
 
@@ -82,6 +82,18 @@ impl Sweeper {
         }
         Ok(())
     }
+}
+
+/// We keep the version that a branch starts from, but another program may have deleted it.
+async fn has_branch_without_root(table: &Table) -> Result<bool> {
+    let branches = table.base().dataset().list_branches().await?;
+    if branches.is_empty() {
+        return Ok(false);
+    }
+    let versions = manifests(table.storage(), table.dir()).await?;
+    Ok(branches
+        .values()
+        .any(|branch| !versions.contains_key(&root_version(branch))))
 }
 
 fn floor_path(table: &Table) -> Path {

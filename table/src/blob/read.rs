@@ -74,12 +74,12 @@ pub(crate) fn load(base: Arc<Base>, rows: RecordBatch) -> BoxStream<'static, Res
         return stream::iter([Err(error)]).boxed();
     }
     stream::iter(parts)
-        .then(move |part| load_whole(base.clone(), part))
+        .then(move |part| load_whole(base.clone(), part, Blob::new))
         .boxed()
 }
 
 /// Halves the rows until each part's blobs fit in a batch.
-fn split(rows: RecordBatch, parts: &mut Vec<RecordBatch>) -> Result<()> {
+pub(super) fn split(rows: RecordBatch, parts: &mut Vec<RecordBatch>) -> Result<()> {
     let mut bytes = 0;
     for (_, cells) in nested::find(rows.schema_ref().fields(), &rows)? {
         if let Some(places) = cells.as_struct_opt() {
@@ -96,11 +96,15 @@ fn split(rows: RecordBatch, parts: &mut Vec<RecordBatch>) -> Result<()> {
     split(rows.slice(half, rows.num_rows() - half), parts)
 }
 
-async fn load_whole(base: Arc<Base>, rows: RecordBatch) -> Result<RecordBatch> {
+pub(super) async fn load_whole(
+    base: Arc<Base>,
+    rows: RecordBatch,
+    blob_of: fn(&Arc<Base>, &ArrayRef, usize) -> Result<Option<Blob>>,
+) -> Result<RecordBatch> {
     let (columns, mut loaded) = (rows.schema_ref().fields(), Vec::new());
     for (_, cells) in nested::find(columns, &rows)? {
         let blobs: Result<Vec<_>> = (0..cells.len())
-            .map(|row| Blob::new(&base, &cells, row))
+            .map(|row| blob_of(&base, &cells, row))
             .collect();
         let reading = stream::iter(blobs?).map(|blob| async move {
             match blob {
@@ -112,6 +116,16 @@ async fn load_whole(base: Arc<Base>, rows: RecordBatch) -> Result<RecordBatch> {
         loaded.push(Arc::new(LargeBinaryArray::from_iter(values)) as ArrayRef);
     }
     nested::replace(columns, &rows, loaded)
+}
+
+/// Whether the cell is another program's reference to a file outside the table.
+pub(super) fn is_external(cells: &ArrayRef, row: usize) -> bool {
+    let places = cells
+        .as_struct_opt()
+        .filter(|places| places.is_valid(row) && places["data"].is_null(row));
+    places.is_some_and(|places| {
+        places["kind"].as_primitive::<UInt8Type>().value(row) == BlobKind::External as u8
+    })
 }
 
 fn size_of_cell(cells: &StructArray, row: usize) -> u64 {
@@ -151,7 +165,7 @@ impl Blob {
             return Ok(Some(Self(Source::Memory(bytes))));
         }
         let uri = places["uri"].as_string::<i32>().value(row).to_owned();
-        if places["kind"].as_primitive::<UInt8Type>().value(row) == BlobKind::External as u8 {
+        if is_external(cells, row) {
             return Err(Error::Conflict(format!(
                 "a blob is only a reference to {uri}, which memwal does not follow"
             )));
@@ -164,6 +178,18 @@ impl Blob {
             uri,
             bytes: start..start.saturating_add(size_of_cell(places, row)),
         })))
+    }
+
+    /// Like [`Self::new`], but a reference to a file outside the table is empty.
+    pub(super) fn unless_external(
+        base: &Arc<Base>,
+        cells: &ArrayRef,
+        row: usize,
+    ) -> Result<Option<Self>> {
+        match is_external(cells, row) {
+            true => Ok(Some(Self(Source::Memory(Bytes::new())))),
+            false => Self::new(base, cells, row),
+        }
     }
 
     /// The pack that it lies in, and where, if that pack is the table's own.

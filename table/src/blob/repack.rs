@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::interleave_record_batch;
+use arrow::compute::kernels::zip::zip;
 use arrow::datatypes::{Fields, Schema, SchemaRef};
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
 use lance_table::format::Fragment;
 use lance_table::transaction::UpdatedFragmentOffsets;
@@ -18,7 +19,8 @@ use object_store::path::Path;
 use roaring::RoaringTreemap;
 
 use super::pack::{PACKS_DIR, is_settled};
-use super::{Blob, load, nested};
+use super::read::{is_external, load_whole, split};
+use super::{Blob, nested};
 use crate::commit::Precondition;
 use crate::ddl::rewrite::{column_update, with_new_files};
 use crate::gc::begin_sweep;
@@ -188,12 +190,35 @@ async fn copy_blobs(
     with_new_files(fragment.metadata(), columns, files)
 }
 
-/// The same rows in batches of bounded size, with the bytes of their blobs instead of their places.
+/// The same rows in batches of bounded size, with the bytes of their blobs instead of their places. A
+/// reference to a file outside the table stays as it is.
 pub fn with_bytes(base: Arc<Base>, rows: RecordBatch) -> BoxStream<'static, Result<RecordBatch>> {
-    let columns = rows.schema();
-    load(base, rows)
-        .map(move |loaded| as_stored(&columns, &loaded?))
-        .boxed()
+    let mut parts = Vec::new();
+    match split(rows, &mut parts) {
+        Ok(()) => stream::iter(parts)
+            .then(move |part| with_own_bytes(base.clone(), part))
+            .boxed(),
+        Err(error) => stream::iter([Err(error)]).boxed(),
+    }
+}
+
+async fn with_own_bytes(base: Arc<Base>, rows: RecordBatch) -> Result<RecordBatch> {
+    let columns = rows.schema_ref();
+    let loaded = as_stored(
+        columns,
+        &load_whole(base, rows.clone(), Blob::unless_external).await?,
+    )?;
+    let (places, mut merged) = (nested::find(columns.fields(), &rows)?, Vec::new());
+    for ((_, places), (_, bytes)) in places.iter().zip(nested::find(columns.fields(), &loaded)?) {
+        let is_outside: BooleanArray = (0..places.len())
+            .map(|row| is_external(places, row))
+            .collect();
+        merged.push(zip(&is_outside, places, &bytes)?);
+    }
+    crate::conform(
+        &nested::replace(columns.fields(), &loaded, merged)?,
+        columns,
+    )
 }
 
 /// Takes rows with the bytes of their blobs, and gives them the types of `columns`.

@@ -1,6 +1,7 @@
 //! Telling whether a fragment still has the same cells in a column.
 
 use arrow::datatypes::Field;
+use lance::dataset::fragment::FileFragment;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use lance_table::format::Fragment;
 
@@ -32,6 +33,19 @@ impl CellsId {
             file: file.map(|file| file.path.clone()),
             overlays: overlays.map(|file| file.path.clone()).collect(),
         }
+    }
+
+    /// Names the same cells in a [cache](memwal_storage::DerivedCache) that all tables share.
+    pub fn cache_key(fragment: &FileFragment, column: &Field) -> String {
+        let (uri, cells) = (
+            fragment.dataset().uri(),
+            Self::of(fragment.metadata(), column),
+        );
+        format!(
+            "{uri} {cells:?} {:?} {}",
+            fragment.metadata().physical_rows,
+            column.data_type()
+        )
     }
 
     pub fn fragment(&self) -> u64 {

@@ -13,6 +13,7 @@ mod lookup;
 mod masks;
 mod offline;
 mod reader;
+mod text_digests;
 mod vectors;
 mod versions;
 

@@ -13,6 +13,7 @@ use super::follow::{Follower, Tail};
 use super::found::ColumnCache;
 use super::layer::{Layer, OpenGeneration};
 use super::masks::{self, ShardMasks};
+use super::text_digests::TextDigests;
 use super::{At, Snapshot, Versions};
 use crate::{Base, Error as TableError, GenerationRef, KeyIndex, Table, open_generation};
 
@@ -26,6 +27,7 @@ pub struct TableReader {
     pub(crate) key_index: Arc<KeyIndex>,
     masks: tokio::sync::Mutex<Vec<ShardMasks>>,
     pub(crate) column_cache: ColumnCache,
+    pub(super) text_digests: TextDigests,
     /// False for an [offline](super::open_offline) reader, whose view of the table is fixed when it opens.
     pub(crate) is_live: bool,
     /// On a node of a cluster.
@@ -94,6 +96,7 @@ impl TableReader {
             opened: Mutex::default(),
         });
         Self {
+            text_digests: TextDigests::new(table.storage().derived_cache()),
             table,
             key_index,
             masks: Default::default(),

@@ -1,14 +1,17 @@
 //! The vectors that a write can keep, because their texts have not changed.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::kernels::cmp::not_distinct;
 use arrow::compute::{interleave, take, take_record_batch};
-use arrow::datatypes::Schema;
+use arrow::datatypes::{FieldRef, Schema};
 use futures::TryStreamExt;
 
-use super::TableReader;
+use super::text_digests::digests_of;
+use super::{FoundRows, Location, RowStore, TableReader};
 use crate::{EmbeddedColumn, Result};
 
 /// For each key, the vector that the table has for it and that same text, or else a null.
@@ -25,6 +28,7 @@ pub async fn known_vectors(
     let [text, vector] =
         [&column.text, &column.vector].map(|field| Arc::new(Schema::new([field.clone()])));
     let mut sources = vec![new_null_array(column.vector.data_type(), 1)];
+    let digests = digests_of(texts)?;
     let mut picks = vec![NULL; texts.len()];
     let mut wanted: Vec<_> = (0..texts.len() as u32)
         .filter(|row| texts.is_valid(*row as usize))
@@ -40,8 +44,8 @@ pub async fn known_vectors(
             true => reader.find_merged(&keys).await?,
         };
         let present: Vec<_> = (0..rows.len()).filter(|key| found.has_row(*key)).collect();
-        let (mut batches, mut rest, mut same) =
-            (found.rows(&present, &text), &present[..], Vec::new());
+        let alike = with_same_digest(&found, &column.text, |key| digests[rows[key] as usize])?;
+        let (mut batches, mut rest, mut same) = (found.rows(&alike, &text), &alike[..], Vec::new());
         while let Some(stored) = batches.try_next().await? {
             let of_batch = rest.split_off(..stored.num_rows()).unwrap_or_default();
             let given: UInt32Array = of_batch.iter().map(|key| rows[*key]).collect();
@@ -67,4 +71,32 @@ pub async fn known_vectors(
     }
     let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
     Ok(interleave(&sources, &picks)?)
+}
+
+/// The keys that have a row whose text may be the one with that `digest`.
+fn with_same_digest(
+    found: &FoundRows<'_>,
+    text: &FieldRef,
+    digest: impl Fn(usize) -> u32,
+) -> Result<Vec<usize>> {
+    let (mut by_level, mut keys) = (HashMap::new(), Vec::new());
+    for (key, location) in found.locations.iter().enumerate() {
+        let Some(Location(level, offset)) = *location else {
+            continue;
+        };
+        let stored = match by_level.entry(level) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(match found.snapshot.source(level)? {
+                RowStore::File(fragment) => found.reader.text_digests.get(&fragment, text),
+                RowStore::Memory(_) => None,
+            }),
+        };
+        let stored = stored
+            .as_ref()
+            .and_then(|stored| stored.0.get(offset as usize));
+        if stored.is_none_or(|stored| *stored == digest(key)) {
+            keys.push(key);
+        }
+    }
+    Ok(keys)
 }

@@ -88,6 +88,8 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
         let at = options.at()?;
         options.finish()?;
         let base = app.base_at(&name, app.as_version(&name, at).await?).await?;
+        let due = app.engine.catalog().table(&name).await?.table().due_rows(&base).await?;
+        let live = base.rows() - due.len() as usize;
         let fragments = base.dataset().fragments().iter();
         let mut lengths: Vec<_> = fragments.clone().filter_map(|fragment| fragment.physical_rows).collect();
         lengths.sort_unstable();
@@ -96,8 +98,8 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
         let index_bytes = base.indexes().segments().filter_map(|segment| segment.total_size_bytes());
         Ok(Json(json!({
             "total_bytes": fragments.map(file_bytes).chain(index_bytes).sum::<u64>(),
-            "num_rows": base.rows(),
-            "num_deleted_rows": stored - base.rows(),
+            "num_rows": live,
+            "num_deleted_rows": stored - live,
             "num_indices": base.indexes().stored().len(),
             "fragment_stats": {
                 "num_fragments": lengths.len(),
