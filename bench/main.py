@@ -24,6 +24,7 @@ import reads
 import recovery
 import report
 import scale
+import search
 import small
 import soak
 import topic
@@ -40,6 +41,7 @@ PARTS = {
     "skewed": events.skewed,
     "strings": events.strings,
     "docs": events.docs,
+    "search": search.run,
     "latency": latency.run,
     "small": small.run,
     "kafka": topic.run,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from disk import CREATE, LIMIT, PACED_CREATE
 from embedding import ALLOWED, CHANGED, IN_FLIGHT, NEW, RESENT, WITH_JOB, WITHOUT_JOB
 from peers import PEERS
+from search import KINDS, LOADED, PEER
 from trial import SYNCED
 
 
@@ -99,6 +100,24 @@ SECTIONS = {
         "As `events`, with a 768-dimension vector in each row. The table has 200,000 rows, and "
         "200,000 more are posted, 1,000 at a time.",
         until_merged(synced=1, disk=0.8),
+    ),
+    "search": Section(
+        "Search under writes",
+        "A table of 500,000 rows has 20 words and a 384-dimension vector in each, and both default "
+        "indexes. One client searches over HTTP for three words and for a vector in turn, and asks "
+        "for the keys of the best 10. Under load, 100 rows are posted 20 times a second, half of "
+        "them updates, and merges and maintenance run; 20 seconds are measured after 12. pylance "
+        "searches the same table and indexes in its own process, with the same 20 probes and "
+        "refine factor of 4. Times are medians, and recall is that of 50 vector queries.",
+        [
+            measure
+            for kind in KINDS
+            for ours in [f"{LOADED}, {kind}"]
+            for measure in (
+                Measure(f"{kind}, against pylance", ours, (f"{PEER}, {kind}",), at_most=1.5),
+                Measure(f"{kind}, p99 against the median", f"{ours}, p99", (ours,), at_most=5),
+            )
+        ],
     ),
     "latency": Section(
         "Latency",

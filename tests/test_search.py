@@ -107,3 +107,39 @@ def test_a_text_search_finds_rows_that_its_filters_index_lacks(server):
     server.sync()
     server.dataset().optimize.optimize_indices(index_names=["memwal_fts_text"])
     assert sorted(ids(server.search(text="common", filter="v = 0"))) == [1, 2]
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "16MiB"], ids=["cached", "too large to cache"])
+@pytest.mark.parametrize("stable_row_ids", [False, True])
+def test_repeated_searches_follow_every_write(serve, memory, stable_row_ids):
+    server, chance = serve("--memory", memory), random.Random(3)
+    indexes = [INDEXES[2], {"column": "vector", "type": "ivf_flat"}]
+    server.create(columns=COLUMNS, indexes=indexes, freshness="1h", stable_row_ids=stable_row_ids)
+    model = {}
+
+    def write(keys):
+        changes = {key: chance.randrange(1000) for key in keys}
+        server.write(indexed_rows(changes))
+        model.update(changes)
+
+    def check():
+        wanted = {key for key, value in model.items() if value % 5 == 1 and value < 100}
+        assert set(ids(server.search(text="word1", filter="v < 100", k=9999))) == wanted
+        found = server.search(text="word2 word2 word3", k=7, columns=["text"])
+        assert [row["text"] for row in found] == ["common word2"] * 7
+        key = chance.choice(list(model))
+        assert ids(server.search(vector=vector_of(key, model[key]).tolist(), k=1)) == [key]
+
+    write(range(2000))
+    server.optimize()
+    write(range(1000, 41_000))
+    for step in (server.status, server.sync, server.status):
+        for _ in range(3):
+            write(chance.sample(range(45_000), 200))
+            server.delete([model.popitem()[0]])
+            check()
+        step()
+    dataset = server.dataset(version=server.optimize())
+    theirs = dataset.to_table(full_text_query="word2 word2 word3", limit=3)["_score"].to_pylist()
+    ours = [row["_score"] for row in server.search(text="word2 word2 word3", k=3)]
+    assert ours == pytest.approx(theirs)

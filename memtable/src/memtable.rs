@@ -1,5 +1,7 @@
 //! The batches a shard has logged but not yet flushed.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use arrow::array::{AsArray, RecordBatch};
 use roaring::RoaringBitmap;
 
@@ -14,6 +16,7 @@ const EXPECTATION_FACTOR: usize = 16;
 /// Batches in arrival order. Rows are never moved: a newer row of a key masks the older one.
 #[derive(Debug, Default)]
 pub struct MemTable {
+    id: MemTableId,
     contents: Snapshot,
     /// The offset of each batch's first row.
     starts: Vec<u32>,
@@ -25,6 +28,17 @@ pub struct MemTable {
     last_entry: u64,
     /// The number of keys to make room for, once it seems that they will come.
     expected_keys: usize,
+}
+
+/// No two MemTables of a process have the same.
+#[derive(Debug)]
+struct MemTableId(u64);
+
+impl Default for MemTableId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
 }
 
 /// What a MemTable held at one moment. It shares the batches' buffers.
@@ -76,6 +90,10 @@ impl MemTable {
         self.last_entry = position;
     }
 
+    pub fn id(&self) -> u64 {
+        self.id.0
+    }
+
     pub fn last_entry(&self) -> u64 {
         self.last_entry
     }
@@ -93,6 +111,19 @@ impl MemTable {
     pub fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
         let offset = offset(&self.starts, self.newest.find(key).next()?);
         Some((offset, self.tombstones.contains(offset)))
+    }
+
+    /// Like [`Self::find`] for these rows of `keys`, and faster. `found` gets each row whose key is here.
+    pub fn find_all(
+        &self,
+        keys: &Keys,
+        rows: impl Iterator<Item = u32>,
+        mut found: impl FnMut(u32, u32, bool),
+    ) {
+        self.newest.find_all(keys, rows, |row, at| {
+            let offset = offset(&self.starts, at);
+            found(row, offset, self.tombstones.contains(offset));
+        });
     }
 
     /// The superseded rows and the tombstones.

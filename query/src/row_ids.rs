@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, UInt64Array};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
-use lance::dataset::rowids::load_row_id_sequence;
+use lance::dataset::rowids::{get_row_id_index, load_row_id_sequence};
 use lance_core::{ROW_ADDR, ROW_ID, ROW_OFFSET};
 use memwal_table::snapshot::{Columns, Level, Location};
 use memwal_table::{Base, RowAddress, deleted_rows};
@@ -81,4 +81,17 @@ pub(crate) async fn column(base: &Base, name: &str, locations: &[Location]) -> R
         }
     }
     Ok(Arc::new(UInt64Array::from(values)))
+}
+
+/// Where the rows with these `_rowid`s are. With stable ids, `None` for one that is gone.
+pub(crate) async fn locate(base: &Base, ids: &[u64]) -> Result<Vec<Option<Location>>> {
+    let (index, mut locations) = (get_row_id_index(base.dataset()).await?, Vec::new());
+    for &id in ids {
+        let address = match &index {
+            Some(index) => index.get(id)?.map(u64::from),
+            None => Some(id),
+        };
+        locations.push(address.map(|address| RowAddress::from(address).into()));
+    }
+    Ok(locations)
 }

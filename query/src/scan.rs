@@ -48,7 +48,7 @@ pub(crate) async fn run(
     let output = scan.output.plan(workers, &snapshot.base, &[]).await?;
     let (filter, input) = (scan.filter.as_deref(), output.input.clone());
     output.apply(match scan.needs_version(&snapshot.base) {
-        true => scan_base(workers, snapshot, filter, input).await?,
+        true => scan_base(workers, reader, snapshot, filter, input).await?,
         false => scan_levels(workers, snapshot, filter, input).await?,
     })
 }
@@ -87,11 +87,14 @@ async fn scan_levels(
 /// Lance finds the rows' addresses, since only it can evaluate a filter on row ids.
 async fn scan_base(
     workers: &Arc<Workers>,
+    reader: &TableReader,
     snapshot: Snapshot,
     filter: Option<&str>,
     input: Input,
 ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
-    let scanner = Scope::new(workers, &snapshot, filter).await?.scanner()?;
+    let scanner = Scope::new(workers, reader, &snapshot, filter)
+        .await?
+        .scanner()?;
     let (addresses, snapshot) = (scanner.try_into_stream().await?, Arc::new(snapshot));
     let batches = addresses.map_err(Error::from).and_then(move |found| {
         let (input, snapshot) = (input.clone(), snapshot.clone());

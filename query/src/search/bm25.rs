@@ -1,42 +1,44 @@
 //! The rows that best match some words, by BM25.
 //!
 //! Scores of different levels compare only if they rest on the same statistics. So those of the index
-//! are added to those of all rows outside it, and every candidate is scored here, the index's too.
+//! are added to those of all rows outside it, and the index is searched with the sum.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, LargeStringArray};
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
-use futures::TryStreamExt;
+use arrow::array::AsArray;
+use arrow::datatypes::{Float32Type, UInt64Type};
+use datafusion::physical_plan::collect;
 use lance::index::DatasetIndexInternalExt;
+use lance::io::exec::PreFilterSource;
+use lance::io::exec::fts::MatchQueryExec;
+use lance_core::ROW_ID;
 use lance_index::metrics::NoOpMetricsCollector;
-use lance_index::scalar::FullTextSearchQuery;
 use lance_index::scalar::inverted::document_tokenizer::LanceTokenizer;
-use lance_index::scalar::inverted::query::collect_query_tokens;
-use lance_index::scalar::inverted::{InvertedIndex, MemBM25Scorer, Scorer};
+use lance_index::scalar::inverted::query::{FtsSearchParams, MatchQuery, collect_query_tokens};
+use lance_index::scalar::inverted::{DocumentGranularity, InvertedIndex, MemBM25Scorer, Scorer};
+use lance_table::format::IndexMetadata;
 use memwal_schema::IndexKind;
-use memwal_table::snapshot::{Columns, FETCH_ROWS, Level};
-use memwal_table::{field_path, segment_covers, text_params};
+use memwal_table::snapshot::{Columns, Location};
+use memwal_table::{field_path, text_params};
 use roaring::RoaringBitmap;
 
+use super::SCORE;
+use super::fresh_text::FreshText;
+use super::postings::{Postings, Term, Totals};
 use super::ranking::{Best, Hit};
-use super::scope::{Scope, locations};
-use crate::Result;
+use super::scope::Scope;
+use crate::{Result, row_ids};
 
-/// The index ranks by its own statistics, which order close scores a little differently.
-const CANDIDATE_FACTOR: usize = 2;
-const MIN_CANDIDATES: usize = 100;
-
-struct Corpus {
-    tokenizer: Box<dyn LanceTokenizer>,
-    /// The query's distinct terms, each with its index.
-    terms: HashMap<String, usize>,
-    rows: usize,
-    tokens: u64,
+/// What BM25 needs to know of all rows, for one query.
+struct Statistics {
+    /// The query's distinct tokens. The other vectors are in their order.
+    tokens: Vec<String>,
+    terms: Vec<Term>,
+    /// As in Lance, a word counts as often as the query has it.
+    repeats: Vec<usize>,
     rows_with_term: Vec<usize>,
-    /// How often each term is in the text that was last counted.
-    frequencies: Vec<u32>,
+    totals: Totals,
 }
 
 pub(super) async fn search(
@@ -50,173 +52,189 @@ pub(super) async fn search(
     let segments = base.indexes().live_segments(column, IndexKind::Fts);
     let mut opened = Vec::new();
     for segment in &segments {
-        let index = dataset.open_scalar_index(&path, &segment.uuid, &NoOpMetricsCollector);
-        opened.push(index.await?);
+        opened.push(
+            dataset
+                .open_scalar_index(&path, &segment.uuid, &NoOpMetricsCollector)
+                .await?,
+        );
     }
     let indexes: Vec<&InvertedIndex> = opened
         .iter()
         .filter_map(|index| index.as_any().downcast_ref())
         .collect();
-    let tokenizer = match indexes.first() {
-        Some(index) => index.tokenizer(),
-        None => text_params(base.indexes().declared_on(column, IndexKind::Fts))?.build()?,
+    let (params, mut tokenizer) = match indexes.first() {
+        Some(index) => (index.params().clone(), index.tokenizer()),
+        None => {
+            let params = text_params(base.indexes().declared_on(column, IndexKind::Fts))?;
+            (params.clone(), params.build()?)
+        }
     };
-    let mut corpus = Corpus::new(tokenizer, query);
-    if corpus.terms.is_empty() {
+    let mut statistics = Statistics::new(&mut tokenizer, query);
+    if statistics.terms.is_empty() {
         return Ok(Vec::new());
     }
     for index in &indexes {
-        let terms = corpus.ordered_terms();
-        corpus.add_statistics(index.bm25_stats_for_terms(&terms, None).await?);
+        statistics.add_index(index.bm25_stats_for_terms(&statistics.tokens, None).await?);
     }
 
-    let mut levels = Vec::new();
-    for fragment in dataset.fragments().iter() {
-        let mut indexed = segments.iter();
-        if !indexed.any(|segment| segment_covers(segment, fragment)) {
-            levels.push(Level::Fragment(fragment.id));
+    let only_text = Columns::named(base, Some(&[column.into()]))?.stored;
+    let mut fresh = FreshText::new(scope.cache.clone(), only_text, tokenizer, &params);
+    let (terms, mut matching) = (statistics.terms.clone(), Vec::new());
+    for level in scope.fragments_outside(&segments).chain(scope.layers()) {
+        let (source, extent) = (scope.snapshot.source(level)?, scope.extent(level).await?);
+        let mut matches = RoaringBitmap::new();
+        let count = |postings: &Postings| statistics.add_rows(postings, &extent.dead, &mut matches);
+        fresh.visit(&source, extent.rows, &terms, count).await?;
+        if !matches.is_empty() {
+            matching.push((level, source, extent, matches));
         }
     }
-    levels.extend(scope.layers());
-    let mut matches = Vec::new();
-    for level in levels {
-        matches.push((level, count_level(scope, level, column, &mut corpus).await?));
-    }
 
-    let (scorer, mut best) = (corpus.scorer(), Best::highest(k));
-    for (level, offsets) in matches.iter().filter(|(_, offsets)| !offsets.is_empty()) {
-        let mut chunks = scope.scan(*level, column).await?;
-        while let Some(chunk) = chunks.try_next().await? {
-            let texts = strings(&chunk.values)?;
-            for (location, text) in chunk.locations.iter().zip(&texts) {
-                if offsets.contains(location.1) {
-                    best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
+    let (scorer, mut best) = (Arc::new(statistics.scorer()), Best::highest(k));
+    let weights = statistics.weights(&scorer);
+    for (level, source, extent, mut matches) in matching {
+        if let Some(passing) = scope.passing(level, column, &extent).await? {
+            matches &= passing;
+        }
+        let score = |postings: &Postings| {
+            for (offset, score) in scores(postings, &terms, &weights, &scorer) {
+                if best.may_take(score) && matches.contains(offset) {
+                    best.offer(Location(level, offset), score);
                 }
             }
-        }
+        };
+        fresh.visit(&source, extent.rows, &terms, score).await?;
     }
-    if !indexes.is_empty() {
-        let limit = (k * CANDIDATE_FACTOR).max(MIN_CANDIDATES) as i64;
-        let mut scanner = scope.scanner()?;
-        let query = FullTextSearchQuery::new(query.into()).with_column(path)?;
-        scanner.full_text_search(query.limit(Some(limit)))?;
-        // Told to skip unindexed rows, Lance would also skip those that the filter's index lacks.
-        scanner.fast_search().use_scalar_index(false);
-        let mut candidates: Vec<_> = locations(&scanner.try_into_batch().await?).collect();
-        candidates.sort_unstable();
-        candidates.dedup();
-        let only_text = Columns::named(base, Some(&[column.into()]))?;
-        for some in candidates.chunks(FETCH_ROWS) {
-            let texts = strings(
-                scope
-                    .snapshot
-                    .fetch(&only_text.stored, some)
-                    .await?
-                    .column(0),
-            )?;
-            for (location, text) in some.iter().zip(&texts) {
-                best.offer(*location, corpus.score(&scorer, text.unwrap_or_default()));
-            }
+    if !segments.is_empty() {
+        let query = MatchQuery::new(query.into()).with_column(Some(path));
+        for hit in search_index(scope, &segments, query, scorer, k).await? {
+            best.offer(hit.location, hit.measure);
         }
     }
     Ok(best.finish())
 }
 
-/// Adds the rows of one level to the statistics. Returns those that have a term and pass the filter.
-async fn count_level(
-    scope: &Scope<'_>,
-    level: Level,
-    column: &str,
-    corpus: &mut Corpus,
-) -> Result<RoaringBitmap> {
-    let mut matches = RoaringBitmap::new();
-    let mut chunks = scope.scan(level, column).await?;
-    while let Some(chunk) = chunks.try_next().await? {
-        for (row, text) in strings(&chunk.values)?.iter().enumerate() {
-            if corpus.add_row(text.unwrap_or_default()) && chunk.passes(row) {
-                matches.insert(chunk.locations[row].1);
-            }
+/// The offset and the score of each row that has a term.
+fn scores(
+    postings: &Postings,
+    terms: &[Term],
+    weights: &[f32],
+    scorer: &MemBM25Scorer,
+) -> impl Iterator<Item = (u32, f32)> + use<> {
+    let offsets = postings.offsets();
+    let mut sums = vec![0.0; offsets.len()];
+    for (term, weight) in terms.iter().zip(weights) {
+        for posting in postings.of(*term) {
+            let of_row = scorer.doc_weight(posting.frequency, postings.length(posting.offset));
+            sums[(posting.offset - offsets.start) as usize] += weight * of_row;
         }
-        tokio::task::yield_now().await;
     }
-    Ok(matches)
+    offsets.zip(sums).filter(|(_, sum)| *sum > 0.0)
 }
 
-fn strings(column: &ArrayRef) -> Result<LargeStringArray> {
-    Ok(cast(column, &DataType::LargeUtf8)?.as_string().clone())
+/// Runs Lance's own step for a match, since its scanner takes no statistics.
+async fn search_index(
+    scope: &Scope<'_>,
+    segments: &[&IndexMetadata],
+    query: MatchQuery,
+    scorer: Arc<MemBM25Scorer>,
+    k: usize,
+) -> Result<Vec<Hit>> {
+    let base = &scope.snapshot.base;
+    let prefilter = match scope.has_filter() {
+        true => {
+            PreFilterSource::FilteredRowIds(scope.scanner()?.with_row_id().create_plan().await?)
+        }
+        false => PreFilterSource::None,
+    };
+    let step = MatchQueryExec::new_with_segments(
+        base.dataset().clone(),
+        query.with_document_granularity(DocumentGranularity::Row),
+        FtsSearchParams::new().with_limit(Some(k)),
+        prefilter,
+        segments.iter().copied().cloned().collect(),
+    )?;
+    let step = step
+        .with_base_scorer(scorer)
+        .with_external_mask(scope.index_mask().await?.map(Arc::new));
+    let mut hits = Vec::new();
+    for found in collect(Arc::new(step), scope.task.clone()).await? {
+        let locations =
+            row_ids::locate(base, found[ROW_ID].as_primitive::<UInt64Type>().values()).await?;
+        let measures = found[SCORE].as_primitive::<Float32Type>().values();
+        hits.extend(
+            locations
+                .into_iter()
+                .zip(measures)
+                .filter_map(|(location, &measure)| {
+                    Some(Hit {
+                        location: location?,
+                        measure,
+                    })
+                }),
+        );
+    }
+    Ok(hits)
 }
 
-impl Corpus {
-    fn new(mut tokenizer: Box<dyn LanceTokenizer>, query: &str) -> Self {
-        let mut terms = HashMap::new();
-        for term in collect_query_tokens(query, &mut tokenizer) {
-            let next = terms.len();
-            terms.entry(term).or_insert(next);
+impl Statistics {
+    fn new(tokenizer: &mut Box<dyn LanceTokenizer>, query: &str) -> Self {
+        let (found, mut positions) = (
+            collect_query_tokens(query, tokenizer),
+            BTreeMap::<_, BTreeSet<_>>::new(),
+        );
+        for index in 0..found.len() {
+            positions
+                .entry(found.get_token(index).to_owned())
+                .or_default()
+                .insert(found.position(index));
         }
         Self {
-            tokenizer,
-            rows: 0,
-            tokens: 0,
-            rows_with_term: vec![0; terms.len()],
-            frequencies: vec![0; terms.len()],
-            terms,
+            terms: positions.keys().map(|token| Term::of(token)).collect(),
+            repeats: positions.values().map(BTreeSet::len).collect(),
+            rows_with_term: vec![0; positions.len()],
+            tokens: positions.into_keys().collect(),
+            totals: Totals::default(),
         }
     }
 
-    fn ordered_terms(&self) -> Vec<String> {
-        let mut terms: Vec<_> = self.terms.keys().cloned().collect();
-        terms.sort_by_key(|term| self.terms[term]);
-        terms
-    }
-
-    fn add_statistics(&mut self, (tokens, rows, rows_with_term): (u64, usize, Vec<usize>)) {
-        self.tokens += tokens;
-        self.rows += rows;
+    fn add_index(&mut self, (tokens, rows, rows_with_term): (u64, usize, Vec<usize>)) {
+        self.totals.tokens += tokens;
+        self.totals.rows += rows;
         for (total, more) in self.rows_with_term.iter_mut().zip(rows_with_term) {
             *total += more;
         }
     }
 
-    /// Returns whether the text has any of the terms. As in Lance, an empty text does not count.
-    fn add_row(&mut self, text: &str) -> bool {
-        let length = self.count(text);
-        self.tokens += u64::from(length);
-        self.rows += usize::from(length > 0);
-        for (total, frequency) in self.rows_with_term.iter_mut().zip(&self.frequencies) {
-            *total += usize::from(*frequency > 0);
+    /// Counts the live rows, and adds those that have a term to `matches`.
+    fn add_rows(&mut self, postings: &Postings, dead: &RoaringBitmap, matches: &mut RoaringBitmap) {
+        let mut rows_with_term = Vec::with_capacity(self.terms.len());
+        for term in &self.terms {
+            let offsets = postings.of(*term).iter().map(|posting| posting.offset);
+            let live = offsets.collect::<RoaringBitmap>() - dead;
+            rows_with_term.push(live.len() as usize);
+            *matches |= live;
         }
-        self.frequencies.iter().any(|frequency| *frequency > 0)
+        let Totals { rows, tokens } = postings.totals_without(dead);
+        self.add_index((tokens, rows, rows_with_term));
     }
 
-    /// Each term's weight, in order, and Lance's formula for the rest.
-    fn scorer(&self) -> (Vec<f32>, MemBM25Scorer) {
-        let terms = self.ordered_terms();
-        let counts = self.rows_with_term.iter().copied();
-        let rows_by_term = terms.iter().cloned().zip(counts).collect();
-        let formula = MemBM25Scorer::new(self.tokens, self.rows, rows_by_term);
-        let weights = terms.iter().map(|term| formula.query_weight(term));
-        (weights.collect(), formula)
-    }
-
-    fn score(&mut self, (weights, formula): &(Vec<f32>, MemBM25Scorer), text: &str) -> f32 {
-        let length = self.count(text);
-        weights
+    fn scorer(&self) -> MemBM25Scorer {
+        let rows_by_token = self
+            .tokens
             .iter()
-            .zip(&self.frequencies)
-            .map(|(weight, frequency)| weight * formula.doc_weight(*frequency, length))
-            .sum()
+            .cloned()
+            .zip(self.rows_with_term.iter().copied());
+        MemBM25Scorer::new(
+            self.totals.tokens,
+            self.totals.rows,
+            rows_by_token.collect(),
+        )
     }
 
-    /// Fills `frequencies`, and returns the number of tokens.
-    fn count(&mut self, text: &str) -> u32 {
-        self.frequencies.fill(0);
-        let (mut tokens, mut length) = (self.tokenizer.token_stream_for_doc(text), 0);
-        while let Some(token) = tokens.next() {
-            length += 1;
-            if let Some(index) = self.terms.get(&token.text) {
-                self.frequencies[*index] += 1;
-            }
-        }
-        length
+    fn weights(&self, scorer: &MemBM25Scorer) -> Vec<f32> {
+        let weight =
+            |(token, repeats): (&String, &usize)| scorer.query_weight(token) * *repeats as f32;
+        self.tokens.iter().zip(&self.repeats).map(weight).collect()
     }
 }

@@ -34,7 +34,7 @@ pub(crate) async fn explain(
     how: Explain,
 ) -> Result<String> {
     let snapshot = Snapshot::of_base(reader.versions().at(at).await?);
-    let (mut scanners, output) = scanners(workers, &snapshot, &read).await?;
+    let (mut scanners, output) = scanners(workers, reader, &snapshot, &read).await?;
     let mut plans = Vec::new();
     for scanner in &mut scanners {
         shape(scanner, &snapshot.base, &output)?;
@@ -48,17 +48,18 @@ pub(crate) async fn explain(
 
 async fn scanners(
     workers: &Arc<Workers>,
+    reader: &TableReader,
     snapshot: &Snapshot,
     read: &Read,
 ) -> Result<(Vec<Scanner>, Output)> {
     let search = match read {
         Read::Search(search) => search,
         Read::Scan(scan) => {
-            let scope = Scope::new(workers, snapshot, scan.filter.as_deref()).await?;
+            let scope = Scope::new(workers, reader, snapshot, scan.filter.as_deref()).await?;
             return Ok((vec![scope.scanner()?], scan.output.clone()));
         }
     };
-    let scope = Scope::new(workers, snapshot, search.filter.as_deref()).await?;
+    let scope = Scope::new(workers, reader, snapshot, search.filter.as_deref()).await?;
     let (depth, mut scanners) = (depth(search)?, Vec::new());
     for query in vector::queries(&snapshot.base, search).await? {
         scanners.push(query.scanner(&scope, search, depth)?);

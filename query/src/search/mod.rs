@@ -1,11 +1,13 @@
 //! Vector, full-text and hybrid search.
 //!
-//! Each half ranks locations in a snapshot: Lance's indexes do that for the rows they cover, and a
-//! scan for the rest. Only the rows of the final answer are fetched. A search that only Lance can make,
+//! Each half ranks locations in a snapshot: Lance's indexes do that for the rows they cover, and we
+//! do for the rest, from what is cached of them. Only the rows of the final answer are fetched. A search that only Lance can make,
 //! such as for a phrase, is made on a version, which has no other levels.
 
 mod bm25;
 mod explain;
+mod fresh_text;
+mod postings;
 mod ranking;
 mod request;
 pub(crate) mod scope;
@@ -46,7 +48,7 @@ pub(crate) async fn run(
     let depth = depth(&search)?;
     let snapshot = reader.snapshot(at).await?;
     search.check_model(&snapshot.base)?;
-    let scope = Scope::new(workers, &snapshot, search.filter.as_deref()).await?;
+    let scope = Scope::new(workers, reader, &snapshot, search.filter.as_deref()).await?;
     let mut rankings = rank(&scope, &search, depth).await?;
     drop(scope);
 

@@ -19,6 +19,8 @@ pub(super) struct Best {
     /// 1 where less is better, and -1 where more is.
     sign: f32,
     hits: Vec<Hit>,
+    /// The measure times the sign, beyond which a hit is known not to be among the best.
+    cutoff: f32,
 }
 
 impl Best {
@@ -27,6 +29,7 @@ impl Best {
             k,
             sign: 1.0,
             hits: Vec::new(),
+            cutoff: f32::INFINITY,
         }
     }
 
@@ -35,16 +38,25 @@ impl Best {
             k,
             sign: -1.0,
             hits: Vec::new(),
+            cutoff: f32::INFINITY,
         }
     }
 
     /// A row with no measure, such as the cosine to a zero vector, is no hit.
+    pub(super) fn may_take(&self, measure: f32) -> bool {
+        self.sign * measure <= self.cutoff
+    }
+
     pub(super) fn offer(&mut self, location: Location, measure: f32) {
-        if !measure.is_nan() {
+        if self.may_take(measure) {
             self.hits.push(Hit { location, measure });
         }
-        if self.hits.len() >= 2 * self.k.max(512) {
+        if self.hits.len() >= 2 * self.k.max(16) {
             self.trim();
+            self.cutoff = self
+                .hits
+                .last()
+                .map_or(self.cutoff, |worst| self.sign * worst.measure);
         }
     }
 

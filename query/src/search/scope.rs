@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{Float32Type, UInt64Type};
+use datafusion::execution::TaskContext;
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::prelude::Expr;
-use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use lance::dataset::rowids::load_row_id_sequence;
 use lance::dataset::scanner::{RowAddrMask, RowAddrTreeMap, Scanner};
 use lance_core::ROW_ADDR;
 use lance_datafusion::planner::Planner;
-use memwal_table::snapshot::{Columns, Extent, Level, Location, Snapshot};
-use memwal_table::{RowAddress, deleted_rows};
-use roaring::RoaringTreemap;
+use lance_table::format::{Fragment, IndexMetadata};
+use memwal_storage::DerivedCache;
+use memwal_table::snapshot::{Columns, Extent, Level, Location, Snapshot, TableReader};
+use memwal_table::{Base, RowAddress, all_rows, deleted_rows, segment_covers};
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::ranking::Best;
 use crate::error::invalid;
@@ -23,30 +25,17 @@ use crate::{Result, filter, row_ids, stored_form};
 
 pub(crate) struct Scope<'a> {
     pub(super) snapshot: &'a Snapshot,
+    pub(super) cache: DerivedCache,
+    pub(super) task: Arc<TaskContext>,
     filter: Option<Expr>,
     /// The snapshot's mask, by `_rowid`.
     masked_ids: RoaringTreemap,
 }
 
-/// Live rows of one column.
-pub(super) struct Values {
-    pub(super) locations: Vec<Location>,
-    pub(super) values: ArrayRef,
-    passes: Option<BooleanArray>,
-}
-
-impl Values {
-    pub(super) fn passes(&self, row: usize) -> bool {
-        use arrow::array::Array;
-        self.passes
-            .as_ref()
-            .is_none_or(|passes| passes.is_valid(row) && passes.value(row))
-    }
-}
-
 impl<'a> Scope<'a> {
     pub(crate) async fn new(
         workers: &Arc<Workers>,
+        reader: &TableReader,
         snapshot: &'a Snapshot,
         filter: Option<&str>,
     ) -> Result<Self> {
@@ -57,25 +46,17 @@ impl<'a> Scope<'a> {
             }
             None => None,
         };
-        let dataset = snapshot.base.dataset();
-        let mut masked_ids = snapshot.masked.clone();
-        if snapshot.base.has_stable_row_ids() {
-            masked_ids.clear();
-            for (id, offsets) in snapshot.masked.bitmaps() {
-                let Some(fragment) = dataset.get_fragment(id as usize) else {
-                    continue;
-                };
-                // A deleted row shares its id with its successor, which has a mask of its own.
-                let offsets = offsets - deleted_rows(&fragment).await?;
-                let ids = load_row_id_sequence(dataset, fragment.metadata()).await?;
-                masked_ids.extend(ids.select(offsets.iter().map(|offset| offset as usize)));
-            }
-        }
         Ok(Self {
             snapshot,
+            cache: reader.table().storage().derived_cache(),
+            task: workers.session.task_ctx(),
             filter,
-            masked_ids,
+            masked_ids: ids_of(&snapshot.base, &snapshot.masked).await?,
         })
+    }
+
+    pub(super) fn has_filter(&self) -> bool {
+        self.filter.is_some()
     }
 
     /// A scanner of the base table that gives addresses, with the mask and the filter before top-k.
@@ -97,61 +78,121 @@ impl<'a> Scope<'a> {
         (0..self.snapshot.layers.len()).map(Level::Layer)
     }
 
-    pub(super) async fn scan(
+    /// The fragments that a search of these segments of an index does not answer for.
+    pub(super) fn fragments_outside(
         &self,
-        level: Level,
-        column: &str,
-    ) -> Result<BoxStream<'static, Result<Values>>> {
-        let extent = match level {
-            Level::Layer(index) => self.snapshot.layers[index].extent.clone(),
-            Level::Fragment(id) => {
-                let mut masks = self.snapshot.masked.bitmaps();
-                let masked = masks.find(|(fragment, _)| u64::from(*fragment) == id);
-                let mut dead = masked.map(|(_, rows)| rows.clone()).unwrap_or_default();
-                if let Some(fragment) = self.snapshot.base.dataset().get_fragment(id as usize) {
-                    dead |= deleted_rows(&fragment).await?;
-                }
-                Extent {
-                    rows: u32::MAX,
-                    dead,
-                }
+        segments: &[&IndexMetadata],
+    ) -> impl Iterator<Item = Level> + use<> {
+        let mut outside = Vec::new();
+        for fragment in self.snapshot.base.dataset().fragments().iter() {
+            if !fragment.overlays.is_empty()
+                || !segments
+                    .iter()
+                    .any(|segment| segment_covers(segment, fragment))
+            {
+                outside.push(Level::Fragment(fragment.id));
             }
-        };
-        let (columns, condition) = self.prepare(&[column.into()])?;
-        let source = self.snapshot.source(level)?;
-        let chunks = source.scan(columns.stored, extent);
-        let values = chunks.map(move |chunk| {
-            let chunk = chunk?;
-            let batch = &chunk.batch;
-            let locations = chunk.offsets().map(|offset| Location(level, offset));
-            let passes = condition.as_ref().map(|filter| evaluate(filter, batch));
-            Ok(Values {
-                locations: locations.collect(),
-                passes: passes.transpose()?,
-                values: batch.column(0).clone(),
-            })
-        });
-        Ok(values
-            .try_filter(|values| std::future::ready(!values.locations.is_empty()))
-            .boxed())
+        }
+        outside.into_iter()
     }
 
-    /// `names` and the filter's columns, with the filter over those.
-    fn prepare(&self, names: &[String]) -> Result<(Columns, Option<Arc<dyn PhysicalExpr>>)> {
+    /// The rows that an index must not give: the masked ones, and those whose cells an overlay may have changed.
+    pub(super) async fn index_mask(&self) -> Result<Option<RowAddrMask>> {
         let base = &self.snapshot.base;
+        let overlaid = base
+            .dataset()
+            .fragments()
+            .iter()
+            .filter(|fragment| !fragment.overlays.is_empty());
+        let all_of = |fragment: &Fragment| {
+            (
+                fragment.id as u32,
+                all_rows(fragment.physical_rows.unwrap_or(0) as u32),
+            )
+        };
+        let ids = ids_of(base, &RoaringTreemap::from_bitmaps(overlaid.map(all_of))).await?
+            | &self.masked_ids;
+        Ok((!ids.is_empty()).then(|| RowAddrMask::from_block(ids.into())))
+    }
+
+    pub(super) async fn extent(&self, level: Level) -> Result<Extent> {
+        let id = match level {
+            Level::Layer(index) => return Ok(self.snapshot.layers[index].extent.clone()),
+            Level::Fragment(id) => id,
+        };
+        let masked = self
+            .snapshot
+            .masked
+            .bitmaps()
+            .find(|(fragment, _)| u64::from(*fragment) == id);
+        let mut dead = masked.map(|(_, rows)| rows.clone()).unwrap_or_default();
+        if let Some(fragment) = self.snapshot.base.dataset().get_fragment(id as usize) {
+            dead |= deleted_rows(&fragment).await?;
+        }
+        Ok(Extent {
+            rows: u32::MAX,
+            dead,
+        })
+    }
+
+    /// The live rows of a level that pass the filter. `None` if there is no filter.
+    pub(super) async fn passing(
+        &self,
+        level: Level,
+        searched: &str,
+        extent: &Extent,
+    ) -> Result<Option<RoaringBitmap>> {
         let Some(condition) = &self.filter else {
-            return Ok((Columns::named(base, Some(names))?, None));
+            return Ok(None);
         };
         let plan = || {
-            let used = condition.column_refs();
-            let mut names = names.to_vec();
-            names.extend(used.into_iter().map(|column| column.name.clone()));
-            let columns = Columns::named(base, Some(&names))?;
-            let condition = Planner::new(columns.stored.clone()).create_physical_expr(condition)?;
-            Ok((columns, Some(condition)))
+            let mut names: Vec<_> = condition
+                .column_refs()
+                .into_iter()
+                .map(|column| column.name.clone())
+                .collect();
+            if names.is_empty() {
+                names.push(searched.into());
+            }
+            let columns = Columns::named(&self.snapshot.base, Some(&names))?.stored;
+            Ok((
+                Planner::new(columns.clone()).create_physical_expr(condition)?,
+                columns,
+            ))
         };
-        plan().map_err(filter::blame)
+        let (condition, columns) = plan().map_err(filter::blame)?;
+        let (mut chunks, mut passing) = (
+            self.snapshot.source(level)?.scan(columns, extent.clone()),
+            RoaringBitmap::new(),
+        );
+        while let Some(chunk) = chunks.try_next().await? {
+            let passes = evaluate(&condition, &chunk.batch)?;
+            let offsets = chunk
+                .offsets()
+                .zip(&passes)
+                .filter(|(_, passes)| *passes == Some(true));
+            passing.extend(offsets.map(|(offset, _)| offset));
+        }
+        Ok(Some(passing))
     }
+}
+
+/// The `_rowid`s of the live rows at these addresses.
+async fn ids_of(base: &Base, addresses: &RoaringTreemap) -> Result<RoaringTreemap> {
+    if !base.has_stable_row_ids() {
+        return Ok(addresses.clone());
+    }
+    let (dataset, mut ids) = (base.dataset(), RoaringTreemap::new());
+    for (id, offsets) in addresses.bitmaps() {
+        let Some(fragment) = dataset.get_fragment(id as usize) else {
+            continue;
+        };
+        // A deleted row shares its id with its successor, which has a mask of its own.
+        let offsets = offsets - deleted_rows(&fragment).await?;
+        let sequence = load_row_id_sequence(dataset, fragment.metadata()).await?;
+        ids.extend(sequence.select(offsets.iter().map(|offset| offset as usize)));
+    }
+    Ok(ids)
 }
 
 fn evaluate(condition: &Arc<dyn PhysicalExpr>, batch: &RecordBatch) -> Result<BooleanArray> {

@@ -4,15 +4,19 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float64Array};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::{DataType, Field, SchemaRef};
 use futures::TryStreamExt;
 use lance::dataset::scanner::Scanner;
 use lance_linalg::distance::DistanceType;
+use lance_table::format::IndexMetadata;
 use memwal_schema::{IndexKind, vector_shape};
+use memwal_storage::DerivedCache;
 use memwal_table::ddl::find_field;
-use memwal_table::{Base, distance_type, field_path};
+use memwal_table::snapshot::{Columns, Level, Location, RowStore};
+use memwal_table::{Base, CellsId, distance_type, field_path, scan_columns};
 
 use super::ranking::{Best, Hit};
+use super::request::is_flat;
 use super::scope::{Scope, offer_found};
 use super::{DISTANCE, Search};
 use crate::Result;
@@ -70,6 +74,38 @@ pub(super) async fn queries(base: &Base, search: &Search) -> Result<Vec<VectorQu
     Ok(queries.into_iter().map(query).collect())
 }
 
+/// All vectors of a file, dead ones too. `None` if they are in memory anyway, or too many to cache.
+async fn cached_vectors(
+    cache: &DerivedCache,
+    source: &RowStore,
+    column: &SchemaRef,
+) -> Result<Option<Arc<Vec<ArrayRef>>>> {
+    let (RowStore::File(fragment), Some((number, length))) =
+        (source, vector_shape(column.field(0)))
+    else {
+        return Ok(None);
+    };
+    let rows = fragment.metadata().physical_rows.unwrap_or(usize::MAX);
+    let bytes = rows.saturating_mul(length * number.primitive_width().unwrap_or(1));
+    if bytes > cache.max_value_bytes() {
+        return Ok(None);
+    }
+    let load = async {
+        let batches = scan_columns(fragment, column).await?;
+        Result::Ok((
+            batches
+                .map_ok(|batch| batch.column(0).clone())
+                .try_collect()
+                .await?,
+            bytes,
+        ))
+    };
+    cache
+        .get_or_load(CellsId::cache_key(fragment, column.field(0)), load)
+        .await
+        .map(Some)
+}
+
 fn check(vector: &[f64], column: &str, length: usize, metric: DistanceType) -> Result<()> {
     // Distances are float32, whatever the column.
     if vector.len() != length || !vector.iter().all(|number| (*number as f32).is_finite()) {
@@ -102,32 +138,99 @@ impl VectorQuery {
         search: &Search,
         k: usize,
     ) -> Result<Vec<Hit>> {
-        let (scanner, mut best) = (self.scanner(scope, search, k)?, Best::nearest(k));
+        let (mut scanner, mut best) = (self.scanner(scope, search, k)?, Best::nearest(k));
+        let mut levels = Vec::new();
+        if !search.fast_search {
+            levels.extend(scope.layers());
+            // Lance would read the unindexed vectors from their files for each search.
+            if let Some(segments) = self.usable_index(scope, search).await? {
+                levels.extend(scope.fragments_outside(&segments));
+                scanner.fast_search();
+            }
+        }
         if scope.snapshot.base.rows() > 0 {
             offer_found(&scanner, DISTANCE, &mut best).await?;
         }
-        let is_in_range = |distance: f32| {
-            search.lower_bound.is_none_or(|bound| distance >= bound)
-                && search.upper_bound.is_none_or(|bound| distance < bound)
-        };
-        for level in scope.layers().filter(|_| !search.fast_search) {
-            let mut chunks = scope.scan(level, &self.column).await?;
-            while let Some(chunk) = chunks.try_next().await? {
-                let distances = self.metric.arrow_batch_func()(
-                    &self.values,
-                    chunk.values.as_fixed_size_list(),
-                )?;
-                for row in 0..distances.len() {
-                    if chunk.values.is_valid(row)
-                        && chunk.passes(row)
-                        && is_in_range(distances.value(row))
-                    {
-                        best.offer(chunk.locations[row], distances.value(row));
-                    }
-                }
-            }
+        for level in levels {
+            self.search_level(scope, search, level, &mut best).await?;
         }
         Ok(best.finish())
+    }
+
+    /// The segments of the index that Lance is sure to use, if it can be told to search nothing else. With
+    /// a filter it cannot, since it would then also skip the rows that the filter's index lacks.
+    async fn usable_index<'a>(
+        &self,
+        scope: &Scope<'a>,
+        search: &Search,
+    ) -> Result<Option<Vec<&'a IndexMetadata>>> {
+        let base = &scope.snapshot.base;
+        let has_overlays = base
+            .dataset()
+            .fragments()
+            .iter()
+            .any(|fragment| !fragment.overlays.is_empty());
+        let (indexes, mut stored) = (base.indexes(), base.indexes().stored());
+        stored.retain(|index| {
+            index.kind() == Some(IndexKind::Vector) && indexes.column_of(index) == self.column
+        });
+        if search.exact
+            || scope.has_filter()
+            || has_overlays
+            || stored.len() != 1
+            || !is_flat(base, &self.column)
+        {
+            return Ok(None);
+        }
+        let is_usable = indexes.trained_metric(&self.column).await? == Some(self.metric);
+        Ok(is_usable.then(|| indexes.live_segments(&self.column, IndexKind::Vector)))
+    }
+
+    async fn search_level(
+        &self,
+        scope: &Scope<'_>,
+        search: &Search,
+        level: Level,
+        best: &mut Best,
+    ) -> Result<()> {
+        let (source, extent) = (scope.snapshot.source(level)?, scope.extent(level).await?);
+        let passing = scope.passing(level, &self.column, &extent).await?;
+        let is_wanted = |offset: u32, distance: f32| {
+            search.lower_bound.is_none_or(|bound| distance >= bound)
+                && search.upper_bound.is_none_or(|bound| distance < bound)
+                && passing.as_ref().map_or_else(
+                    || !extent.dead.contains(offset),
+                    |passing| passing.contains(offset),
+                )
+        };
+        let mut measure = |vectors: &ArrayRef, offsets: &mut dyn Iterator<Item = u32>| {
+            let distances =
+                self.metric.arrow_batch_func()(&self.values, vectors.as_fixed_size_list())?;
+            for (row, (&distance, offset)) in distances.values().iter().zip(offsets).enumerate() {
+                if best.may_take(distance) && vectors.is_valid(row) && is_wanted(offset, distance) {
+                    best.offer(Location(level, offset), distance);
+                }
+            }
+            Result::Ok(())
+        };
+        let column = Columns::named(
+            &scope.snapshot.base,
+            Some(std::slice::from_ref(&self.column)),
+        )?
+        .stored;
+        if let Some(runs) = cached_vectors(&scope.cache, &source, &column).await? {
+            let mut offsets = 0..;
+            return runs
+                .iter()
+                .try_for_each(|vectors| measure(vectors, &mut offsets));
+        }
+        let mut chunks = source.scan(column, extent.clone());
+        while let Some(chunk) = chunks.try_next().await? {
+            if chunk.batch.num_rows() > 0 {
+                measure(chunk.batch.column(0), &mut chunk.offsets())?;
+            }
+        }
+        Ok(())
     }
 
     /// The search of the base table.

@@ -36,13 +36,21 @@ impl<'a> Indexes<'a> {
         if let Some(index) = self.declared_on(column, IndexKind::Vector) {
             return Ok(distance_type(index.metric.unwrap_or_default()));
         }
+        Ok(self
+            .trained_metric(column)
+            .await?
+            .unwrap_or(DistanceType::L2))
+    }
+
+    /// The distance of the column's vector index, if that covers any row.
+    pub async fn trained_metric(self, column: &str) -> Result<Option<DistanceType>> {
         let segments = self.live_segments(column, IndexKind::Vector);
         let Some(segment) = segments.first() else {
-            return Ok(DistanceType::L2);
+            return Ok(None);
         };
         let (dataset, path) = (self.0.dataset(), field_path(self.0, column));
         let index = dataset.open_vector_index(&path, &segment.uuid, &NoOpMetricsCollector);
-        Ok(index.await?.metric_type())
+        Ok(Some(index.await?.metric_type()))
     }
 
     /// Loads the index into the cache, as far as that has room.

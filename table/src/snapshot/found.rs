@@ -1,6 +1,6 @@
 //! The current rows of some keys, for a writer that has to build on them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
@@ -73,7 +73,7 @@ impl FoundRows<'_> {
     pub async fn cells(&self, column: &FieldRef) -> Result<ArrayRef> {
         let nullable = column.as_ref().clone().with_nullable(true);
         let schema = Arc::new(Schema::new(vec![nullable]));
-        let mut by_place: HashMap<Level, Vec<(u32, usize)>> = HashMap::new();
+        let mut by_place: BTreeMap<Level, Vec<(u32, usize)>> = BTreeMap::new();
         for (key, location) in self.locations.iter().enumerate() {
             if let Some(Location(place, offset)) = *location {
                 by_place.entry(place).or_default().push((offset, key));

@@ -9,7 +9,7 @@ use arrow::datatypes::SchemaRef;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use lance::dataset::fragment::FileFragment;
-use memwal_memtable::{Key, KeyMap, Keys, SharedMemTable};
+use memwal_memtable::{KeyMap, Keys, SharedMemTable};
 use roaring::RoaringBitmap;
 
 use super::MaskedLayer;
@@ -65,14 +65,19 @@ impl OpenGeneration {
 }
 
 impl Layer {
-    /// The offset of the key's newest row here, and whether that row is a delete.
-    pub(super) fn find(&self, key: Key<'_>) -> Option<(u32, bool)> {
+    /// `found` gets each of these rows of `keys` whose key is here, with the offset of the key's newest
+    /// row, and whether that is a delete.
+    pub(super) fn find_all(
+        &self,
+        keys: &Keys,
+        rows: impl Iterator<Item = u32>,
+        mut found: impl FnMut(u32, u32, bool),
+    ) {
         match self {
-            Self::Memory(memtable) => memtable.read().find(key),
-            Self::Generation(generation) => {
-                let row = generation.newest.find(key).next()?.row;
-                Some((row, generation.stored.tombstones.contains(row)))
-            }
+            Self::Memory(memtable) => memtable.read().find_all(keys, rows, found),
+            Self::Generation(generation) => generation.newest.find_all(keys, rows, |row, at| {
+                found(row, at.row, generation.stored.tombstones.contains(at.row));
+            }),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Reads by key, from the newest level down, with no query plan.
 
 use arrow::array::RecordBatch;
-use memwal_memtable::{Key, Keys};
+use memwal_memtable::Keys;
 
 use super::error::Result;
 use super::layer::Layer;
@@ -96,9 +96,7 @@ impl TableReader {
             let mut found = vec![Found::Unknown; batch.num_rows()];
             for ((shard, rows), layers) in routed.iter().zip(layers) {
                 let first = snapshot.layers.len();
-                for row in rows.values() {
-                    found[*row as usize] = search_layers(&layers, first, keys.get(*row));
-                }
+                search_layers(&layers, first, &keys, rows.values(), &mut found);
                 for layer in &layers {
                     let unmasked = layer.masked(*shard, Extent::default());
                     snapshot.layers.push(unmasked);
@@ -118,17 +116,17 @@ impl TableReader {
 }
 
 /// `first` is the index that the oldest of `layers` has in the snapshot.
-fn search_layers(layers: &[Layer], first: usize, key: Key<'_>) -> Found {
+fn search_layers(layers: &[Layer], first: usize, keys: &Keys, rows: &[u32], found: &mut [Found]) {
+    let mut wanted = rows.to_vec();
     for (index, layer) in layers.iter().enumerate().rev() {
-        match layer.find(key) {
-            None => {}
-            Some((_, true)) => return Found::Deleted,
-            Some((offset, false)) => {
-                return Found::At(Location(Level::Layer(first + index), offset));
-            }
-        }
+        layer.find_all(keys, wanted.iter().copied(), |row, offset, is_delete| {
+            found[row as usize] = match is_delete {
+                true => Found::Deleted,
+                false => Found::At(Location(Level::Layer(first + index), offset)),
+            };
+        });
+        wanted.retain(|row| found[*row as usize] == Found::Unknown);
     }
-    Found::Unknown
 }
 
 /// The keys that no layer has.

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::iter::zip;
 use std::sync::Weak;
 
-use memwal_memtable::{Key, Keys};
+use memwal_memtable::Keys;
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::Extent;
@@ -54,17 +54,16 @@ impl ShardMasks {
             let keys;
             (self.layers[position].0, keys) = layer.extent(self.layers[position].0.rows);
             for (older, (_, replaced)) in layers[..position].iter().zip(&mut self.layers) {
-                replaced.extend(each_key(&keys).filter_map(|key| Some(older.find(key)?.0)));
+                for run in &keys {
+                    older.find_all(run, 0..run.rows(), |_, offset, _| {
+                        replaced.insert(offset);
+                    });
+                }
             }
             new_keys.extend(keys);
         }
         new_keys
     }
-}
-
-fn each_key(runs: &[Keys]) -> impl Iterator<Item = Key<'_>> {
-    runs.iter()
-        .flat_map(|keys| (0..keys.rows()).map(|row| keys.get(row)))
 }
 
 /// The masks for `levels`, from those of an earlier read. `None` if a merge has come in between.

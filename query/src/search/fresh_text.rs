@@ -1,0 +1,152 @@
+//! Gets the postings of a level that Lance's index does not cover. Its rows are tokenized once, and their
+//! postings cached: a file's as a whole, and a MemTable's in blocks, since it grows.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use futures::TryStreamExt;
+use lance::dataset::fragment::FileFragment;
+use lance_index::scalar::inverted::InvertedIndexParams;
+use lance_index::scalar::inverted::document_tokenizer::LanceTokenizer;
+use memwal_storage::DerivedCache;
+use memwal_table::snapshot::RowStore;
+use memwal_table::{CellsId, scan_columns};
+
+use super::postings::{Postings, Term};
+use crate::Result;
+
+/// A MemTable's last block is tokenized again after each write.
+const BLOCK_ROWS: u32 = 256;
+
+pub(super) struct FreshText {
+    cache: DerivedCache,
+    /// The one column, in the stored form.
+    column: SchemaRef,
+    tokenizer: Box<dyn LanceTokenizer>,
+    /// Stands for the column and the tokenizer in cache keys.
+    variant: u64,
+}
+
+/// `None` if they are too large to cache.
+struct FilePostings(Option<Vec<Postings>>);
+
+impl FreshText {
+    /// `tokenizer` is that of `params`.
+    pub(super) fn new(
+        cache: DerivedCache,
+        column: SchemaRef,
+        tokenizer: Box<dyn LanceTokenizer>,
+        params: &InvertedIndexParams,
+    ) -> Self {
+        let mut hasher = DefaultHasher::new();
+        (column.fields(), format!("{params:?}")).hash(&mut hasher);
+        Self {
+            cache,
+            column,
+            tokenizer,
+            variant: hasher.finish(),
+        }
+    }
+
+    /// Visits the postings of the first `rows` of a MemTable, or of a whole file. They have at least `terms`.
+    pub(super) async fn visit(
+        &mut self,
+        source: &RowStore,
+        rows: u32,
+        terms: &[Term],
+        mut visit: impl FnMut(&Postings),
+    ) -> Result<()> {
+        match source {
+            RowStore::Memory(memtable) => {
+                let id = memtable.read().id();
+                for first in (0..rows).step_by(BLOCK_ROWS as usize) {
+                    visit(
+                        &*self
+                            .of_block(source, id, first..rows.min(first + BLOCK_ROWS))
+                            .await?,
+                    );
+                }
+            }
+            RowStore::File(fragment) => match &self.of_file(fragment).await?.0 {
+                Some(all) => all.iter().for_each(visit),
+                None => {
+                    let each = |postings| {
+                        visit(&postings);
+                        true
+                    };
+                    self.scan(fragment, Some(terms), each).await?;
+                }
+            },
+        }
+        Ok(())
+    }
+
+    async fn of_block(
+        &mut self,
+        source: &RowStore,
+        id: u64,
+        offsets: Range<u32>,
+    ) -> Result<Arc<Postings>> {
+        let key = format!("{id} {offsets:?} {}", self.variant);
+        let load = async {
+            // Rows in memory are always ready, so a long scan must yield to be cancellable.
+            tokio::task::yield_now().await;
+            let texts = source
+                .take(&self.column, &Vec::from_iter(offsets.clone()))
+                .await?;
+            let postings =
+                Postings::new(offsets.start, texts.column(0), &mut *self.tokenizer, None)?;
+            let bytes = postings.size_bytes();
+            Ok((postings, bytes))
+        };
+        self.cache.get_or_load(key, load).await
+    }
+
+    async fn of_file(&mut self, fragment: &FileFragment) -> Result<Arc<FilePostings>> {
+        let key = format!(
+            "{} {}",
+            CellsId::cache_key(fragment, self.column.field(0)),
+            self.variant
+        );
+        let cache = self.cache.clone();
+        let load = async {
+            let (mut all, mut bytes, limit) = (Vec::new(), 0, cache.max_value_bytes());
+            let keep = |postings: Postings| {
+                bytes += postings.size_bytes();
+                all.push(postings);
+                bytes <= limit
+            };
+            self.scan(fragment, None, keep).await?;
+            Ok(match bytes <= limit {
+                true => (FilePostings(Some(all)), bytes),
+                false => (FilePostings(None), 0),
+            })
+        };
+        cache.get_or_load(key, load).await
+    }
+
+    /// Tokenizes a batch at a time, for as long as `each` returns true.
+    async fn scan(
+        &mut self,
+        fragment: &FileFragment,
+        only: Option<&[Term]>,
+        mut each: impl FnMut(Postings) -> bool,
+    ) -> Result<()> {
+        let (mut batches, mut first) = (scan_columns(fragment, &self.column).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            if !each(Postings::new(
+                first,
+                batch.column(0),
+                &mut *self.tokenizer,
+                only,
+            )?) {
+                break;
+            }
+            first += batch.num_rows() as u32;
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+}
