@@ -167,7 +167,7 @@ impl Maintainer {
         let run = async move {
             tokio::select! {
                 () = shared.run_jobs(inbox) => {}
-                () = shared.repeat("log collection", || shared.collect_shards()) => {}
+                () = shared.repeat("log collection", || shared.collect_shards(Effort::Routine)) => {}
                 () = shared.repeat("key file writing", || shared.write_key_files()) => {}
                 () = shared.repeat("key file merging", || shared.merge_key_files(false)) => {}
                 () = embedding.run() => {}
@@ -287,7 +287,7 @@ impl Maintenance {
         outcome = outcome.and(self.run(Job::Collect, Effort::Thorough).await);
         let outcome = outcome.and(self.write_key_files().await);
         let outcome = outcome.and(self.merge_key_files(true).await);
-        outcome.and(self.collect_shards().await)
+        outcome.and(self.collect_shards(Effort::Thorough).await)
     }
 
     async fn purge(&self, is_shared: bool) -> Result<()> {
@@ -387,8 +387,8 @@ impl Maintenance {
         }
     }
 
-    async fn collect_shards(&self) -> Result<()> {
-        self.shards.lock().await.run(&self.table).await
+    async fn collect_shards(&self, effort: Effort) -> Result<()> {
+        self.shards.lock().await.run(&self.table, effort).await
     }
 
     async fn write_key_files(&self) -> Result<()> {

@@ -24,6 +24,8 @@ pub(crate) struct Backlog {
     loader: TableLoader,
     /// The records that the last attempt has left: after a failure, or in partitions that must wait.
     pub(crate) left: Batch,
+    /// The last batch, emptied.
+    pub(crate) spare: Batch,
     pub(crate) waiting: Waiting,
 }
 
@@ -40,6 +42,7 @@ impl Backlog {
             topics: own.map(|partition| partition.topic.clone()).collect(),
             loader: TableLoader::new(context.clone(), table.clone(), partitions.clone()),
             left: Batch::default(),
+            spare: Batch::default(),
             waiting: Waiting::default(),
             context,
             partitions,
@@ -51,7 +54,7 @@ impl Backlog {
     }
 
     #[tracing::instrument(name = "batch", level = "debug", skip_all, fields(source = self.context.settings.name))]
-    pub(crate) async fn attempt(&mut self, new: Batch, described: Described) -> Result<()> {
+    pub(crate) async fn attempt(&mut self, mut new: Batch, described: Described) -> Result<()> {
         let (earlier, partitions) = (std::mem::take(&mut self.left), self.partitions.clone());
         let mut share = self.share_of([&earlier, &new], &partitions);
         let mut outcome = self.confirm_topics(described).await;
@@ -59,6 +62,9 @@ impl Backlog {
             outcome = self.loader.load(&mut share).await;
         }
         share.copy_to(&mut self.left);
+        drop(share);
+        new.clear();
+        self.spare = new;
         outcome?;
         self.waiting
             .hold(&self.context.brokers, &partitions, &self.left)

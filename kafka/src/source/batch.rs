@@ -31,14 +31,16 @@ struct Record {
 }
 
 impl Batch {
-    /// Leaves an empty batch with room for as much again, so that a backlog is not copied as its batches grow.
-    pub(crate) fn take(&mut self) -> Self {
-        let next = Self {
-            bytes: Vec::with_capacity(self.bytes.len() + self.bytes.len() / 16),
-            records: Vec::with_capacity(self.records.len() + self.records.len() / 16),
-            reached: Vec::new(),
-        };
-        std::mem::replace(self, next)
+    /// Keeps its memory, since fresh pages cost as much as the copying.
+    pub(crate) fn clear(&mut self) {
+        self.bytes.clear();
+        self.records.clear();
+        self.reached.clear();
+    }
+
+    pub(crate) fn shrink_to_fit(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.records.shrink_to_fit();
     }
 
     pub(crate) fn push(&mut self, partition_index: usize, message: &Message<'_>) {

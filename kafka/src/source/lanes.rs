@@ -2,6 +2,7 @@
 //! fails, hangs or must wait holds up no other. It runs on the polling thread.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::{replace, take};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -108,6 +109,7 @@ impl Lanes {
                 break;
             }
         }
+        self.free_spares();
         let failure = self
             .lanes
             .iter()
@@ -154,6 +156,21 @@ impl Lanes {
         }
     }
 
+    /// Only a table that has most of the records keeps the memory of its batches.
+    fn free_spares(&mut self) {
+        let much = self.context.settings.batch_bytes / 4;
+        for lane in self
+            .lanes
+            .iter_mut()
+            .filter(|lane| lane.loading_bytes() + lane.filling.size_bytes() < much)
+        {
+            lane.filling.shrink_to_fit();
+            if let State::Idle(backlog) = &mut lane.state {
+                backlog.spare = Batch::default();
+            }
+        }
+    }
+
     /// Two batches may be in memory, besides what is held up.
     fn measure_room(&mut self) {
         let moving = || self.lanes.iter().filter(|lane| !lane.is_held_up());
@@ -170,25 +187,17 @@ impl Lanes {
             .filter(|index| self.lanes[*index].is_due())
             .collect();
         let described = self.describe_topics(&due);
-        for idle in self
-            .lanes
-            .iter_mut()
-            .filter(|lane| lane.filling.is_empty() && lane.loading_bytes() == 0)
-        {
-            // Gives up the room that it has kept for a batch like the last.
-            idle.filling = Batch::default();
-        }
         for index in due {
             let lane = &mut self.lanes[index];
             let loading = State::Loading {
                 since: Instant::now(),
                 bytes: lane.filling.size_bytes(),
             };
-            let State::Idle(mut backlog) = std::mem::replace(&mut lane.state, loading) else {
+            let State::Idle(mut backlog) = replace(&mut lane.state, loading) else {
                 continue;
             };
             let (batch, described, finished) = (
-                lane.filling.take(),
+                replace(&mut lane.filling, take(&mut backlog.spare)),
                 described.clone(),
                 self.finished.0.clone(),
             );

@@ -10,12 +10,17 @@ use std::time::{Duration, Instant};
 
 use memwal_table::{Generation, Result, ShardGarbage, ShardManifest, Table};
 
+use crate::Effort;
+
 /// With a long grace period, manifests are sampled, so that a history has about this many.
 const MAX_HISTORY: u32 = 64;
+/// A round costs a bucket several listings, so it takes the garbage of several flushes.
+const ROUNDS_IN_GRACE: u32 = 3;
 
 pub(crate) struct ShardCollector {
     grace: Duration,
     histories: Vec<History>,
+    collected_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -50,12 +55,17 @@ impl ShardCollector {
     pub(crate) fn new(table: &Table, grace: Duration) -> Self {
         Self {
             grace,
+            collected_at: None,
             histories: table.shards().iter().map(|_| History::default()).collect(),
         }
     }
 
     /// Touches storage only for shards that have something new to delete.
-    pub(crate) async fn run(&mut self, table: &Table) -> Result<()> {
+    pub(crate) async fn run(&mut self, table: &Table, effort: Effort) -> Result<()> {
+        let is_due = effort != Effort::Routine
+            || self
+                .collected_at
+                .is_none_or(|at| at.elapsed() >= self.grace / ROUNDS_IN_GRACE);
         for (shard, history) in table.shards().iter().zip(&mut self.histories) {
             let Some(manifest) = history.settled(shard.manifest(), self.grace) else {
                 continue;
@@ -66,13 +76,14 @@ impl ShardCollector {
                 .into_iter()
                 .map(|held| held.merged(shard.id()));
             let merged = in_use.fold(manifest.oldest_generation(), Generation::min);
-            if history.collected != (manifest.version(), merged) {
+            if is_due && history.collected != (manifest.version(), merged) {
                 table.check_running()?;
                 history
                     .garbage
                     .delete_unreachable(shard, table_id, &manifest, merged)
                     .await?;
                 history.collected = (manifest.version(), merged);
+                self.collected_at = Some(Instant::now());
             }
         }
         Ok(())

@@ -25,8 +25,9 @@ const FALSE_POSITIVE_RATE: f64 = 0.01;
 
 pub(super) async fn write(base: &Base, dir: &Path, batches: &[RecordBatch]) -> Result<()> {
     let layout = base.layout();
-    // Only Lance's own readers use these files, and they know fewer types of key.
-    if !layout.is_keyed()
+    // Only Lance's own readers use these files. They need the MemWAL index, and know fewer types of key.
+    if !base.has_mem_wal_index()
+        || !layout.is_keyed()
         || !layout
             .key()
             .fields()

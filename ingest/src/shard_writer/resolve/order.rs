@@ -36,14 +36,21 @@ impl Order {
         remembered: &[Sequence],
     ) -> Self {
         let mut order = Self::default();
-        let mut states = HashMap::with_capacity(offered.len());
+        // The hash table holds only indices, so that it stays in the processor's cache.
+        let (mut indices, mut states) = (
+            HashMap::with_capacity(offered.len()),
+            Vec::with_capacity(offered.len()),
+        );
         for (row, sequence) in (0..).zip(offered) {
-            let key = keys.get(row);
-            let state = states.entry(key).or_insert_with(|| KeyState {
-                last: None,
-                of_row: stored[row as usize],
-                of_delete: remembered.get(row as usize).copied().flatten(),
-            });
+            let index = *indices.entry(keys.get(row)).or_insert(states.len());
+            if index == states.len() {
+                states.push(KeyState {
+                    last: None,
+                    of_row: stored[row as usize],
+                    of_delete: remembered.get(row as usize).copied().flatten(),
+                });
+            }
+            let state = &mut states[index];
             let is_stale = sequence.is_some() && *sequence < state.of_row.max(state.of_delete);
             order.is_stale.push(is_stale);
             order.previous.push(state.last);
