@@ -41,7 +41,7 @@ def sequence(directory: Path) -> None:
         return seconds
 
     seconds = compare(directory, {"plain": plain, "sequence": sequenced}, CHANGES, rounds=5)
-    print(f"  a sequence keeps {seconds['plain'] / seconds['sequence']:.2f} times (target: 0.7)")
+    print(f"  a sequence keeps {seconds['plain'] / seconds['sequence']:.2f} times (target: 0.85)")
 
 
 def check_highest_won(start: Path, changes: pa.Table, result: Path) -> None:

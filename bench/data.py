@@ -43,7 +43,8 @@ class Start:
         """A table of these rows, in Lance's format or the peer's."""
         source = self.directory / (peers.PEERS[peer].format if peer else "lance")
         if peer and not source.exists():
-            write_posts(self.directory / "rows", self.rows, PART_ROWS)
+            rows = lance.dataset(self.directory / "lance").to_table()
+            write_posts(self.directory / "rows", rows, PART_ROWS)
             peers.spawn(peer, "create", source, self.directory / "rows")
             (self.directory / "rows").unlink()
         return copy_table(source, place)
@@ -52,15 +53,14 @@ class Start:
 class Case:
     """A starting table, and the posts that change it."""
 
-    def __init__(
-        self, start: Start, count: int, post_rows: int, commit_rows: int, skewed: bool = False
-    ) -> None:
-        self.start, self.post_rows, self.commit_rows = start, post_rows, commit_rows
-        random = np.random.default_rng(1)
-        self.ids = workload.changed_ids(start.count, count, random, skewed)
-        changes = numbered(start.make(self.ids, random), start.count)
+    def __init__(self, start: Start, ids: np.ndarray, post_rows: int, commit_rows: int) -> None:
+        self.start, self.ids, self.post_rows, self.commit_rows = start, ids, post_rows, commit_rows
+        random, parts = np.random.default_rng(2), []
+        for first in range(0, len(ids), PART_ROWS):
+            part = start.make(ids[first : first + PART_ROWS], random)
+            parts.append(numbered(part, start.count + first))
         self.posts = Path(tempfile.mkdtemp(dir=start.directory)) / "posts"
-        write_posts(self.posts, changes, post_rows)
+        write_posts(self.posts, pa.concat_tables(parts), post_rows)
         self.changes = pa.ipc.open_stream(pa.memory_map(str(self.posts))).read_all()
 
     def check_lance(self, path: Path, in_order: bool, posts: int | None = None) -> None:
@@ -94,8 +94,12 @@ class Case:
                 raise SystemExit(f"the column {name} does not hold what was written")
 
 
+def half_new(start: Start, count: int, skewed: bool = False) -> np.ndarray:
+    return workload.changed_ids(start.count, count, np.random.default_rng(1), skewed)
+
+
 def events_into(start: Start, skewed: bool = False) -> Case:
-    return Case(start, EVENTS, min(10_000, EVENTS // 8), EVENTS // 4, skewed)
+    return Case(start, half_new(start, EVENTS, skewed), min(10_000, EVENTS // 8), EVENTS // 4)
 
 
 @cache
@@ -104,4 +108,11 @@ def events(directory: Path) -> Case:
 
 
 def docs(directory: Path) -> Case:
-    return Case(Start(directory, workload.docs, DOCS), DOCS, min(1_000, DOCS // 8), DOCS // 4)
+    start = Start(directory, workload.docs, DOCS)
+    return Case(start, half_new(start, DOCS), min(1_000, DOCS // 8), DOCS // 4)
+
+
+def sustained(directory: Path) -> Case:
+    start = Start(directory, workload.rows, 2 * EVENTS, peers.CHECKED)
+    ids = np.random.default_rng(1).integers(start.count, size=15 * EVENTS)
+    return Case(start, ids, min(10_000, EVENTS // 8), EVENTS // 4)

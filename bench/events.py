@@ -17,6 +17,7 @@ from harness import Server, native, serve, timed
 from trial import Trial, require
 
 PATIENCE_SECONDS = 30
+COMPACTING_PEERS = ("Lance merge_insert", "delta-rs")
 
 
 @contextlib.contextmanager
@@ -36,6 +37,14 @@ def post_all(case: Case, place: Path) -> float:
     return len(case.changes) / seconds
 
 
+def run_peer(case: Case, name: str, action: str, place: Path) -> list[float]:
+    """Returns its seconds, without and with a sync."""
+    path, found = case.start.copy(place, name), place / "found"
+    seconds = peers.spawn(name, action, path, case.posts, case.commit_rows, found)
+    case.check(pa.ipc.open_stream(pa.OSFile(str(found))).read_all(), in_order=True)
+    return seconds
+
+
 def race(trial: Trial, case: Case, variant: bool = False) -> None:
     rows = len(case.changes)
 
@@ -43,9 +52,7 @@ def race(trial: Trial, case: Case, variant: bool = False) -> None:
         trial.add(name, post_all(case, place), "rows/s")
 
     def peer(name: str, place: Path) -> None:
-        path, found = case.start.copy(place, name), place / "found"
-        seconds, with_sync = peers.spawn(name, "write", path, case.posts, case.commit_rows, found)
-        case.check(pa.ipc.open_stream(pa.OSFile(str(found))).read_all(), in_order=True)
+        seconds, with_sync = run_peer(case, name, "write", place)
         if variant and seconds > PATIENCE_SECONDS and name not in trial.figures:
             trial.left_out.append(name)
         else:
@@ -72,6 +79,25 @@ def strings(trial: Trial) -> None:
 
 def docs(trial: Trial) -> None:
     race(trial, data.docs(trial.directory))
+
+
+def sustained(trial: Trial) -> None:
+    case = data.sustained(trial.directory)
+    rows = len(case.changes)
+
+    def memwal(name: str, place: Path) -> None:
+        with serving(case, place) as server:
+            seconds = native("post", server.table_url, case.posts)
+            seconds += timed(lambda: server.call("POST", "/optimize"))
+            trial.add(name, rows / seconds, "rows/s")
+            compacted = server.metric("memwal_compacted_bytes_total")
+            trial.add(f"{name}, compacted", compacted / 1e6, "MB")
+        case.check_lance(place / "t.lance", in_order=False)
+
+    def peer(name: str, place: Path) -> None:
+        trial.add_peer(name, rows, *run_peer(case, name, "sustain", place))
+
+    trial.alternate({"memwal": memwal, **dict.fromkeys(COMPACTING_PEERS, peer)}, rounds=1)
 
 
 def large(trial: Trial) -> None:

@@ -35,7 +35,7 @@ def decode(directory: Path) -> None:
             "arrow": functools.partial(decode_once, file, ["--bare"]),
         }
         seconds = compare(directory, dict(contestants), BODY_ROWS, rounds=5)
-        print(f"  memwal is {seconds['arrow'] / seconds['memwal']:.2f} times arrow (target: 0.8)")
+        print(f"  memwal is {seconds['arrow'] / seconds['memwal']:.2f} times arrow (target: 1.0)")
 
 
 def decode_once(file: Path, flags: list[str], _: Path) -> float:

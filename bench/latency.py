@@ -31,7 +31,7 @@ def run(trial: Trial) -> None:
     events = data.events(trial.directory)
     start = data.Start(trial.directory, workload.rows, scaled(100_000))
     rows = QUIET_POSTS_PER_SECOND * QUIET_SECONDS * 100
-    small = data.Case(start, rows, post_rows=100, commit_rows=rows)
+    small = data.Case(start, data.half_new(start, rows), post_rows=100, commit_rows=rows)
 
     def quiet(name: str, place: Path) -> None:
         with serving(small, place) as server:

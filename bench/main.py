@@ -40,6 +40,7 @@ PARTS = {
     "events": events.plain,
     "skewed": events.skewed,
     "strings": events.strings,
+    "sustained": events.sustained,
     "docs": events.docs,
     "search": search.run,
     "latency": latency.run,

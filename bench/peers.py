@@ -14,6 +14,7 @@ from harness import numbers_from, timed, upsert, write_posts
 
 # Enough to tell which rows won, and cheap to read.
 CHECKED = ["id", "at", "amount"]
+COMMITS_TO_COMPACTION = 8
 
 
 def newest(rows: pa.Table) -> pa.Table:
@@ -44,6 +45,9 @@ class Peer:
     def write(self, rows: pa.Table, commit_rows: int) -> None:
         raise NotImplementedError
 
+    def compact(self) -> None:
+        raise NotImplementedError
+
     def read(self) -> pa.Table:
         raise NotImplementedError
 
@@ -57,6 +61,9 @@ class MergeInsert(Peer):
     def write(self, rows: pa.Table, commit_rows: int) -> None:
         for commit in commits(rows, commit_rows):
             upsert(self.dataset, newest(commit))
+
+    def compact(self) -> None:
+        self.dataset.optimize.compact_files()
 
     def read(self) -> pa.Table:
         return self.open(self.path).to_table(columns=CHECKED)
@@ -108,6 +115,9 @@ class Delta(Peer):
                 newest(commit), "s.id = t.id", "s", "t", writer_properties=self.properties
             )
             merge.when_matched_update_all().when_not_matched_insert_all().execute()
+
+    def compact(self) -> None:
+        """Each merge has rewritten the files that it changed, so no dead row is left."""
 
     def read(self) -> pa.Table:
         from deltalake import QueryBuilder
@@ -174,7 +184,10 @@ def spawn(name: str, *arguments: object) -> list[float]:
 
 
 def main(name: str, action: str, table: str, file: str, *rest: str) -> None:
-    """`create TABLE ROWS`, or `write TABLE POSTS COMMIT_ROWS FOUND`, which prints its seconds."""
+    """`create TABLE ROWS`, or `write TABLE POSTS COMMIT_ROWS FOUND`, which prints its seconds.
+
+    `sustain` is like `write`, and compacts after every few commits.
+    """
     kind, rows = PEERS[name], pa.ipc.open_stream(pa.OSFile(file)).read_all()
     if kind.format != "lance" and "vector" in rows.column_names:
         # Those formats have no list of a fixed size.
@@ -187,7 +200,13 @@ def main(name: str, action: str, table: str, file: str, *rest: str) -> None:
     # pyarrow imports more at its first use.
     newest(rows.slice(0, 2))
     os.sync()
-    seconds = timed(lambda: peer.write(rows, int(commit_rows)))
+
+    def sustain() -> None:
+        for part in commits(rows, COMMITS_TO_COMPACTION * int(commit_rows)):
+            peer.write(part, int(commit_rows))
+            peer.compact()
+
+    seconds = timed(sustain if action == "sustain" else lambda: peer.write(rows, int(commit_rows)))
     print(seconds, seconds + timed(os.sync))
     write_posts(Path(found), peer.read(), len(rows))
 

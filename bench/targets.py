@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from disk import CREATE, LIMIT, PACED_CREATE
 from embedding import ALLOWED, CHANGED, IN_FLIGHT, NEW, RESENT, WITH_JOB, WITHOUT_JOB
+from events import COMPACTING_PEERS
 from peers import PEERS
 from search import KINDS, LOADED, PEER
 from trial import SYNCED
@@ -87,14 +88,24 @@ SECTIONS = {
         "A row has an int64 key, a timestamp, a float64, and random strings of 12 and 64 characters. "
         "The table has 2M rows. 2M more are posted, 10,000 at a time; half update random keys. "
         "The time runs from the first post until all are merged.",
-        until_merged(peer=2.5),
+        until_merged(peer=4),
     ),
     "skewed": Section(
         "Skewed keys",
         "As `events`, but the updated keys follow Zipf's law with an exponent of 1.",
-        until_merged(),
+        until_merged(peer=3),
     ),
-    "strings": Section("String keys", "As `events`, with keys of 32 hex digits.", until_merged()),
+    "strings": Section(
+        "String keys", "As `events`, with keys of 32 hex digits.", until_merged(peer=3)
+    ),
+    "sustained": Section(
+        "Sustained updates",
+        "A table of 4M `events` rows takes 30M updates of random keys, once. memwal compacts by "
+        "itself, and its time ends with an `optimize`. `merge_insert` compacts after every 4M rows "
+        "and at the end. delta-rs rewrites the table with each merge. pypaimon cannot compact, and "
+        "Lance's ShardWriter only adds a step before `merge_insert`, so both are left out.",
+        [Measure("against the best peer", "memwal", COMPACTING_PEERS, at_least=3)],
+    ),
     "docs": Section(
         "Documents",
         "As `events`, with a 768-dimension vector in each row. The table has 200,000 rows, and "
@@ -127,15 +138,15 @@ SECTIONS = {
         "before. They start over when they run out, and from then on all are updates. "
         "memwal's latencies count from the time at which a post was due.",
         [
-            Measure("one client", "memwal, one client", (CREATE,), at_most=2),
-            Measure("against a paced create", "memwal, one client", (PACED_CREATE,)),
+            Measure("one client", "memwal, one client", (CREATE,)),
+            Measure("against a paced create", "memwal, one client", (PACED_CREATE,), at_most=1.5),
             Measure("p99 against the median", f"{BUSY}, p99", (f"{BUSY}, p50",), at_most=10),
         ],
     ),
     "small": Section(
         "One row at a time",
         "For 4 seconds, 64 clients each post a JSON row with a new key and wait for the answer.",
-        [Measure("against `/healthz`", "memwal, one-row posts", ("memwal, /healthz",), 0.5)],
+        [Measure("against `/healthz`", "memwal, one-row posts", ("memwal, /healthz",), 0.35)],
     ),
     "kafka": Section(
         "Kafka",
@@ -145,7 +156,7 @@ SECTIONS = {
         "`merge_insert` of every 500,000 records, and does not sync.",
         [
             Measure("against decoding alone", "memwal", ("decoding loop",), at_least=0.6),
-            Measure("against Python", "memwal", ("Python consumer",)),
+            Measure("against Python", "memwal", ("Python consumer",), at_least=3),
         ],
     ),
     "avro": Section(

@@ -86,7 +86,7 @@ def with_polars(values: list[bytes]) -> pa.Table:
 
 def run(trial: Trial) -> None:
     start = data.Start(trial.directory, workload.rows, ROWS)
-    changes = data.Case(start, ROWS, ROWS, ROWS).changes
+    changes = data.Case(start, data.half_new(start, ROWS), ROWS, ROWS).changes
     wanted = newest(pa.concat_tables([start.rows, changes]))
     decoders = {"Python, fastavro": with_fastavro, "Python, Polars": with_polars}
     with registry() as url:

@@ -53,9 +53,9 @@ class Trial:
         self.add(name, rows / seconds, "rows/s")
         self.add(name + SYNCED, rows / seconds_with_sync, "rows/s")
 
-    def alternate(self, contestants: Mapping[str, Contestant]) -> None:
+    def alternate(self, contestants: Mapping[str, Contestant], rounds: int | None = None) -> None:
         place = self.directory / "run" / "data"
-        for _ in range(ROUNDS):
+        for _ in range(rounds or ROUNDS):
             for name, contestant in contestants.items():
                 if name.startswith(ONLY) and name not in self.left_out:
                     place.mkdir(parents=True)
