@@ -78,8 +78,8 @@ impl DerivedCache {
             .unwrap_or_else(|_| unreachable!("the key names the type")))
     }
 
-    /// A larger value would push too much else out.
-    pub fn max_value_bytes(&self) -> usize {
+    /// The most that one task should cache, in one value or in many. More would push too much else out.
+    pub fn allowance_bytes(&self) -> usize {
         self.0.charge.lock().pool().limit_bytes() / 8
     }
 }

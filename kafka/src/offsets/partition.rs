@@ -24,6 +24,8 @@ pub(crate) struct SourcePartition {
     /// The partition's name in the table's applied offsets.
     pub(crate) stored_as: TopicPartition,
     pub(crate) start: AppliedOffset,
+    /// Where the dead-letter table's round began.
+    pub(crate) letters_start: AppliedOffset,
     /// The first offset that the table may lack.
     pub(crate) resume: i64,
     /// The latest truncate of its topic, which earlier records must not outlive.
@@ -63,6 +65,7 @@ impl SourcePartition {
             table: table.clone(),
             stored_as,
             start,
+            letters_start: start,
             resume,
             truncate: None,
             known: Arc::new(Known {
@@ -74,16 +77,6 @@ impl SourcePartition {
                 is_in_doubt: true.into(),
             }),
         }
-    }
-
-    /// Where the dead-letter table's round began. A truncate begins none there, so that a record which is read
-    /// again, on any node, is still known to have its letter.
-    pub(crate) fn letters_start(&self) -> AppliedOffset {
-        let earlier = self
-            .truncate
-            .as_ref()
-            .and_then(|truncate| truncate.letters_start(self.number()));
-        earlier.unwrap_or(self.start)
     }
 
     /// Returns whether that is news.
@@ -170,7 +163,7 @@ impl SourcePartition {
         self.stored_as.partition
     }
 
-    /// The partition's key in [`Offsets`].
+    /// The partition's key in [`Offsets`](crate::source::brokers::Offsets).
     pub(crate) fn key(&self) -> (String, i32) {
         (self.topic.name.clone(), self.number())
     }

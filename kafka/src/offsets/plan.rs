@@ -22,7 +22,6 @@ use crate::source::brokers::{Bounds, OffsetSpec};
 use crate::source::native::Topic;
 use crate::{Context, Error, Result};
 
-const MAX_WAIT_FOR_NEXT_TABLE: Duration = Duration::from_secs(3);
 const ADVICE: &str =
     "to go on from the earliest record, set `on_lost_offsets = \"earliest\"`, or reset the source";
 
@@ -30,6 +29,7 @@ pub(crate) struct Planned {
     pub(crate) partitions: Vec<SourcePartition>,
     /// The tables that are left out.
     pub(crate) failed: BTreeMap<TableName, Error>,
+    pub(crate) ran_out_of_patience: bool,
 }
 
 /// Plans tables against bounds that it has read for all their topics at once.
@@ -41,8 +41,13 @@ struct Planner {
 }
 
 /// Stores start offsets for the topics that have none, and finishes truncates. A table fails if
-/// records were lost, unless `on_lost_offsets` allows that.
-pub(crate) async fn make(context: &Arc<Context>, topics: &[(Topic, TableName)]) -> Result<Planned> {
+/// records were lost, unless `on_lost_offsets` allows that. Once no table has finished for as long as
+/// `patience`, the rest fail for now.
+pub(crate) async fn make(
+    context: &Arc<Context>,
+    topics: &[(Topic, TableName)],
+    patience: Duration,
+) -> Result<Planned> {
     let all: Vec<_> = topics.iter().map(|(topic, _)| topic.clone()).collect();
     context.settings.decoding.store(context).await?;
     let described = context
@@ -70,27 +75,23 @@ pub(crate) async fn make(context: &Arc<Context>, topics: &[(Topic, TableName)]) 
         planning.push(async move { (table, context.tasks.run(table, task).await) });
     }
     let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
-    loop {
-        // Only a table that is much slower than another is left for later.
-        let wait = if partitions.is_empty() {
-            Duration::MAX
-        } else {
-            MAX_WAIT_FOR_NEXT_TABLE
-        };
-        let Ok(Some((table, outcome))) = timeout(wait, planning.next()).await else {
-            break;
-        };
+    while let Ok(Some((table, outcome))) = timeout(patience, planning.next()).await {
         unplanned.remove(table);
         match outcome {
             Ok(of_table) => partitions.extend(of_table),
             Err(error) => drop(failed.insert(table.clone(), error)),
         }
     }
+    let ran_out_of_patience = !unplanned.is_empty();
     for table in unplanned.into_keys() {
         let slow = format!("table `{table}`: starting to read is waiting for storage");
         failed.insert(table.clone(), Error::Upstream(slow));
     }
-    Ok(Planned { partitions, failed })
+    Ok(Planned {
+        partitions,
+        failed,
+        ran_out_of_patience,
+    })
 }
 
 impl Planner {
@@ -154,8 +155,9 @@ impl Planner {
             partitions.push(partition);
         }
         stored.replace(&starts).await?;
-        let truncate = starts.truncate.map(Arc::new);
+        let truncate = starts.truncate.take().map(Arc::new);
         for partition in &mut partitions {
+            partition.letters_start = starts.letters_of(partition.number());
             partition.truncate = truncate.clone();
         }
         if context.settings.decoding.format.is_debezium() {

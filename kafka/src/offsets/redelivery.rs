@@ -133,12 +133,7 @@ impl Past {
     /// The dead-letter table's highest applied offset. It would drop an earlier record as a duplicate, so a
     /// letter for one is written under an idempotency key instead.
     pub(crate) fn letters_end(&self, partition: &SourcePartition) -> i64 {
-        offsets::highest(
-            &self.letters,
-            &partition.stored_as,
-            partition.letters_start(),
-        )
-        .next
+        offsets::highest(&self.letters, &partition.stored_as, partition.letters_start).next
     }
 
     /// Sets `seen` in the messages that have been read before.

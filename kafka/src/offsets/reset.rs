@@ -33,6 +33,7 @@ impl Reset {
             if self.topic.as_ref().is_some_and(|name| *name != topic.name) {
                 continue;
             }
+            context.tasks.finish_table(table).await;
             let targets = self.targets(brokers, topic).await?;
             let bounds = Bounds::read(brokers, std::slice::from_ref(topic)).await?;
             let stored = StartOffsets::read(context, table, &topic.name).await?;

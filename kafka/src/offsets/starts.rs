@@ -26,6 +26,9 @@ pub(crate) struct StartOffsets {
     /// The latest truncate of the source's table.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) truncate: Option<Truncate>,
+    /// By partition, the earlier round in which the dead letters go on.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    letters: BTreeMap<i32, AppliedOffset>,
 }
 
 impl StartOffsets {
@@ -56,6 +59,7 @@ impl StartOffsets {
             first_round: round,
             partitions,
             truncate: None,
+            letters: BTreeMap::new(),
         })
     }
 
@@ -64,13 +68,28 @@ impl StartOffsets {
         stored.unwrap_or(AppliedOffset::at(self.first_round, 0))
     }
 
+    pub(super) fn letters_of(&self, partition: i32) -> AppliedOffset {
+        self.letters
+            .get(&partition)
+            .copied()
+            .unwrap_or(self.of(partition))
+    }
+
     pub(crate) fn reset(&mut self, partition: i32, next: i64) {
         let start = AppliedOffset::at(self.next_round(), next);
         self.partitions.insert(partition, start);
-        self.truncate = self
-            .truncate
-            .take()
-            .and_then(|truncate| truncate.after_reset(partition, next));
+        self.letters.remove(&partition);
+        // An event that will be read again will be applied again.
+        self.truncate
+            .take_if(|truncate| truncate.is_ahead_of(partition, next));
+    }
+
+    /// Begins no round in the dead-letter table, so that a record which is read again, on any node, is
+    /// still known to have its letter.
+    pub(super) fn reset_rows(&mut self, partition: i32, next: i64) {
+        let letters = self.letters_of(partition);
+        self.reset(partition, next);
+        self.letters.insert(partition, letters);
     }
 
     pub(super) fn check_rounds(&self, planned: &[&SourcePartition]) -> Result<()> {

@@ -9,10 +9,9 @@
 //!    applied offsets in the new rounds, which fences off the consumers of the old ones.
 //! 3. From then on, readers drop the events whose position precedes the truncate's.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use memwal_ingest::offsets::{AppliedOffset, AppliedOffsets};
+use memwal_ingest::offsets::AppliedOffsets;
 use memwal_storage::TableName;
 use serde::{Deserialize, Serialize};
 
@@ -39,19 +38,12 @@ pub(crate) struct Truncate {
     offset: i64,
     /// The lowest of the rounds that it began, until the table is known to have been emptied.
     pending_round: Option<u64>,
-    /// By partition, the round in which the dead letters go on.
-    letters_starts: BTreeMap<i32, AppliedOffset>,
 }
 
 impl Truncate {
-    /// `None` if the event will be read, and so applied, again.
-    pub(super) fn after_reset(mut self, partition: i32, next: i64) -> Option<Self> {
-        self.letters_starts.remove(&partition);
-        (partition != self.partition || next > self.offset).then_some(self)
-    }
-
-    pub(crate) fn letters_start(&self, partition: i32) -> Option<AppliedOffset> {
-        self.letters_starts.get(&partition).copied()
+    /// Whether a partition that is read from `next` has the event.
+    pub(super) fn is_ahead_of(&self, partition: i32, next: i64) -> bool {
+        partition == self.partition && next <= self.offset
     }
 }
 
@@ -73,12 +65,11 @@ pub(crate) async fn begin(
         .topic_offsets(topic, OffsetSpec::Earliest)
         .await?;
 
-    let mut truncate = Truncate {
+    let truncate = Truncate {
         position,
         partition: event.partition,
         offset: event.offset,
         pending_round: Some(starts.next_round()),
-        letters_starts: BTreeMap::new(),
     };
     let mut probe = Probe::new(context.clone());
     for partition in partitions {
@@ -95,10 +86,7 @@ pub(crate) async fn begin(
                 None => check_nothing_lost(context, partition, lowest, event).map(|()| lowest)?,
             }
         };
-        truncate
-            .letters_starts
-            .insert(number, partition.letters_start());
-        starts.reset(number, next);
+        starts.reset_rows(number, next);
     }
     starts.truncate = Some(truncate);
     stored.replace(&starts).await
@@ -216,17 +204,39 @@ async fn restart_offset(
     applied: i64,
 ) -> Result<Option<i64>> {
     let converter = Converter::new(context, &partition.table);
-    let mut step = 1;
-    while applied - step >= lowest {
+    let steps: Vec<i64> = (0..62)
+        .map(|power| 1 << power)
+        .take_while(|step| *step <= applied - lowest)
+        .collect();
+    for step in &steps {
         let offset = applied - step;
-        let batch = probe.fetch(partition, offset).await?;
-        for message in batch.messages_of(&partition.topic.name, partition.number()) {
-            let position = converter.source_position(&message).await?;
-            if position.is_some_and(|position| position.is_at_or_before(&truncate)) {
-                return Ok(Some(offset + 1));
-            }
+        let found = position_at(&converter, probe, partition, offset).await?;
+        if found.is_some_and(|found| found.is_at_or_before(&truncate)) {
+            return Ok(Some(offset + 1));
         }
-        step *= 2;
+    }
+    // The last step may have passed over the first records.
+    for step in &steps {
+        let offset = lowest + step - 1;
+        if let Some(found) = position_at(&converter, probe, partition, offset).await? {
+            return Ok(found.is_at_or_before(&truncate).then_some(offset + 1));
+        }
     }
     Ok(None)
+}
+
+async fn position_at(
+    converter: &Converter<'_>,
+    probe: &mut Probe,
+    partition: &SourcePartition,
+    offset: i64,
+) -> Result<Option<SourcePosition>> {
+    let batch = probe.fetch(partition, offset).await?;
+    match batch
+        .messages_of(&partition.topic.name, partition.number())
+        .pop()
+    {
+        Some(message) => converter.source_position(&message).await,
+        None => Ok(None),
+    }
 }

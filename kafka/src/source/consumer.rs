@@ -76,6 +76,8 @@ struct Poller {
     mirrored_at: Instant,
     /// A partition stays paused when it is revoked and assigned again.
     paused: BTreeSet<usize>,
+    /// A record has come from a paused partition: librdkafka silently skips those of a topic that it has not met.
+    must_pause_again: bool,
     /// When the brokers first refused to let a topic be read.
     refused_at: Cell<Option<Instant>>,
 }
@@ -104,6 +106,7 @@ impl Poller {
             ending,
             mirrored_at: Instant::now(),
             paused: BTreeSet::new(),
+            must_pause_again: false,
             refused_at: Cell::new(None),
         })
     }
@@ -142,6 +145,7 @@ impl Poller {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
                     if let Some(index) = member.index_of(record.topic(), record.partition()) {
+                        self.must_pause_again |= self.paused.contains(&index);
                         let message = Message::polled(&record);
                         if member.is_replacement(index, &message) {
                             return Err(self.note_truncation(index));
@@ -236,9 +240,11 @@ impl Poller {
     }
 
     fn pause_only(&mut self, wanted: BTreeSet<usize>) -> Result<()> {
-        if self.paused == wanted {
-            return Ok(());
-        }
+        let to_pause = match std::mem::take(&mut self.must_pause_again) {
+            true => wanted.clone(),
+            false if self.paused == wanted => return Ok(()),
+            false => &wanted - &self.paused,
+        };
         let list_of = |indexes: BTreeSet<usize>| {
             let mut list = TopicPartitionList::new();
             for index in indexes {
@@ -251,7 +257,7 @@ impl Poller {
             .resume(&list_of(&self.paused - &wanted))
             .map_err(Error::Client)?;
         self.consumer
-            .pause(&list_of(&wanted - &self.paused))
+            .pause(&list_of(to_pause))
             .map_err(Error::Client)?;
         self.paused = wanted;
         Ok(())

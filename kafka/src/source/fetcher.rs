@@ -55,11 +55,11 @@ impl Fetcher {
                         visit(&record)?;
                     }
                     if record.offset() + 1 >= offsets.end {
-                        return Ok(());
+                        break;
                     }
                     heard = Instant::now();
                 }
-                Some(Err(KafkaError::PartitionEOF(_))) => return Ok(()),
+                Some(Err(KafkaError::PartitionEOF(_))) => break,
                 Some(Err(error)) => return Err(Error::Client(error)),
                 None if heard.elapsed() > MAX_SILENCE => {
                     let problem = format!("Kafka: topic `{topic}` does not answer");
@@ -68,6 +68,8 @@ impl Fetcher {
                 None => {}
             }
         }
+        // It would otherwise go on fetching.
+        self.0.unassign().map_err(Error::Client)
     }
 
     /// Reads the records at these offsets into batches of about `batch_bytes`.

@@ -1,5 +1,5 @@
 //! Gives each table a lane of its own, in which one batch is loaded while the next is filled. A table that
-//! fails, hangs or must wait holds up no other. It runs on the polling thread.
+//! fails, hangs or must wait holds up no other, unless very many do. It runs on the polling thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{replace, take};
@@ -140,19 +140,24 @@ impl Lanes {
 
     /// The partitions that must not be read for now, since too many of their records are held.
     pub(crate) fn to_pause(&self) -> BTreeSet<usize> {
-        let (mut indexes, mut bytes) = (BTreeSet::new(), 0);
+        let (mut indexes, mut waiting_bytes, mut held_up_bytes) = (BTreeSet::new(), 0, 0);
         for lane in &self.lanes {
-            indexes.extend(&lane.waiting);
-            bytes += lane.left_bytes;
             if lane.is_held_up() {
                 indexes.extend(&lane.partition_indexes);
-                bytes += lane.filling.size_bytes() + lane.loading_bytes();
+                held_up_bytes += lane.left_bytes + lane.filling.size_bytes() + lane.loading_bytes();
+            } else {
+                indexes.extend(&lane.waiting);
+                waiting_bytes += lane.left_bytes;
             }
         }
-        match bytes / self.context.settings.batch_bytes {
-            0 => BTreeSet::new(),
-            1..MAX_HELD_UP_BATCHES => indexes,
-            _ => (0..self.lane_indexes.len()).collect(),
+        let batch_bytes = self.context.settings.batch_bytes;
+        // A wait ends only if the other partitions are read, so it never pauses those.
+        if held_up_bytes >= MAX_HELD_UP_BATCHES * batch_bytes {
+            (0..self.lane_indexes.len()).collect()
+        } else if held_up_bytes + waiting_bytes >= batch_bytes {
+            indexes
+        } else {
+            BTreeSet::new()
         }
     }
 

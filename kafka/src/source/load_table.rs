@@ -247,7 +247,7 @@ impl TableLoader {
         // the start offset, or its shards would refuse them for leaving a gap.
         let mut ranges = ranges.to_vec();
         for (range, end) in ranges.iter_mut().zip(ends) {
-            range.start = self.partitions[end.partition_index].letters_start();
+            range.start = self.partitions[end.partition_index].letters_start;
             range.offsets = range.start.next..range.offsets.end.max(range.start.next);
         }
         let rows = dead_letters::to_rows(settings, &new)?;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memwal_ingest::{Checkpoint, DirectoryOwner};
 use memwal_storage::TableName;
@@ -27,6 +27,8 @@ use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_PLAN: Duration = Duration::from_secs(5);
+const MIN_PATIENCE: Duration = Duration::from_secs(3);
+const MAX_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) enum Command {
     Pause,
@@ -47,6 +49,8 @@ pub(crate) struct Supervisor {
     session: Option<(Session, Plan)>,
     /// The id that this node had when it last read whether the source is paused.
     pause_read_as: Option<Option<String>>,
+    /// How long a plan waits for a table. It grows for one that is slow, but not for one that hangs.
+    patience: Duration,
 }
 
 struct Plan {
@@ -65,6 +69,7 @@ impl Supervisor {
             inbox,
             session: None,
             pause_read_as: None,
+            patience: MIN_PATIENCE,
         }
     }
 
@@ -103,7 +108,7 @@ impl Supervisor {
         if let Some((_, plan)) = &self.session
             && plan.topics == topics
             && plan.node_id == node_id
-            && !self.can_plan_some(&plan.postponed).await
+            && !Self::can_plan_some(&self.context, &plan.postponed, &mut self.patience).await
         {
             if node_id.is_none() {
                 return Ok(());
@@ -160,15 +165,21 @@ impl Supervisor {
     }
 
     /// Whether a new plan would decide any of these. Until then, the consumer of the other tables is left alone.
-    async fn can_plan_some(&self, postponed: &Topics) -> bool {
+    async fn can_plan_some(
+        context: &Arc<Context>,
+        postponed: &Topics,
+        patience: &mut Duration,
+    ) -> bool {
         let mut free = postponed.clone();
-        free.retain(|(_, table)| !self.context.tasks.is_busy(table));
+        free.retain(|(_, table)| !context.tasks.is_busy(table));
         if free.is_empty() {
             return false;
         }
-        let Ok(Ok(planned)) = timeout(SLOW_PLAN, plan::make(&self.context, &free)).await else {
+        let began = Instant::now();
+        let Ok(planned) = plan::make(context, &free, *patience).await else {
             return false;
         };
+        *patience = patience_after(began).max(*patience);
         !planned.partitions.is_empty() || !planned.failed.values().all(Error::is_transient)
     }
 
@@ -228,8 +239,9 @@ impl Supervisor {
     }
 
     /// Returns the consumer group's id and the partitions to read.
-    async fn plan(&self, topics: &Topics) -> Result<(String, Planned)> {
-        let mut planning = pin!(plan::make(&self.context, topics));
+    async fn plan(&mut self, topics: &Topics) -> Result<(String, Planned)> {
+        let began = Instant::now();
+        let mut planning = pin!(plan::make(&self.context, topics, self.patience));
         let planned = match timeout(SLOW_PLAN, &mut planning).await {
             Ok(planned) => planned?,
             Err(_) => {
@@ -240,6 +252,9 @@ impl Supervisor {
                 planned?
             }
         };
+        if !planned.ran_out_of_patience {
+            self.patience = patience_after(began);
+        }
         let group = group_id(&self.context).await?;
         self.update(|state| {
             for partition in &planned.partitions {
@@ -250,7 +265,7 @@ impl Supervisor {
     }
 
     /// Plans only to show the offsets in the status. A permanent error is left for when the source runs.
-    async fn show_offsets(&self, topics: &Topics) -> Result<()> {
+    async fn show_offsets(&mut self, topics: &Topics) -> Result<()> {
         let group = group_id(&self.context).await?;
         match self.plan(topics).await {
             Err(error) if error.is_transient() => return Err(error),
@@ -280,11 +295,13 @@ impl Supervisor {
             }
             Command::Reset(_) | Command::Rewind(..) | Command::Replan => {
                 self.end_session().await;
-                self.context.tasks.finish().await;
                 let topics = self.survey().await?;
                 match &command {
                     Command::Reset(reset) => reset.store(&self.context, &topics).await?,
-                    Command::Rewind(table, to) => rewind(&self.context, &topics, table, to).await?,
+                    Command::Rewind(table, to) => {
+                        self.context.tasks.finish_table(table).await;
+                        rewind(&self.context, &topics, table, to).await?;
+                    }
                     _ => {}
                 }
                 drop(self.show_offsets(&topics).await);
@@ -341,4 +358,9 @@ impl Supervisor {
             }
         }
     }
+}
+
+/// Leaves room for a plan that takes twice as long as the one that has just ended.
+fn patience_after(began: Instant) -> Duration {
+    (2 * began.elapsed()).clamp(MIN_PATIENCE, MAX_PATIENCE)
 }

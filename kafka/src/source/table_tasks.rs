@@ -44,6 +44,10 @@ impl TableTasks {
         }
     }
 
+    pub(crate) async fn finish_table(&self, table: &TableName) {
+        drop(self.lock_of(table).lock().await);
+    }
+
     fn lock_of(&self, table: &TableName) -> Arc<Mutex<()>> {
         self.0.lock().entry(table.clone()).or_default().clone()
     }

@@ -82,32 +82,43 @@ pub(super) async fn search(
     let (terms, mut matching) = (statistics.terms.clone(), Vec::new());
     for level in scope.fragments_outside(&segments).chain(scope.layers()) {
         let (source, extent) = (scope.snapshot.source(level)?, scope.extent(level).await?);
-        let mut matches = RoaringBitmap::new();
-        let count = |postings: &Postings| statistics.add_rows(postings, &extent.dead, &mut matches);
+        let mut has_match = false;
+        let count = |postings: &Postings| has_match |= statistics.add_rows(postings, &extent.dead);
         fresh.visit(&source, extent.rows, &terms, count).await?;
-        if !matches.is_empty() {
-            matching.push((level, source, extent, matches));
+        if has_match {
+            matching.push((level, source, extent));
         }
     }
 
     let (scorer, mut best) = (Arc::new(statistics.scorer()), Best::highest(k));
     let weights = statistics.weights(&scorer);
-    for (level, source, extent, mut matches) in matching {
-        if let Some(passing) = scope.passing(level, column, &extent).await? {
-            matches &= passing;
-        }
+    for (level, source, extent) in matching {
+        let passing = scope.passing(level, column, &extent).await?;
+        let is_wanted = |offset| {
+            passing.as_ref().map_or_else(
+                || !extent.dead.contains(offset),
+                |passing| passing.contains(offset),
+            )
+        };
         let score = |postings: &Postings| {
             for (offset, score) in scores(postings, &terms, &weights, &scorer) {
-                if best.may_take(score) && matches.contains(offset) {
+                if best.may_take(score) && is_wanted(offset) {
                     best.offer(Location(level, offset), score);
                 }
             }
         };
         fresh.visit(&source, extent.rows, &terms, score).await?;
     }
-    if !segments.is_empty() {
-        let query = MatchQuery::new(query.into()).with_column(Some(path));
-        for hit in search_index(scope, &segments, query, scorer, k).await? {
+    // A stable row id can be in several segments, of which only one has its present text. Lance tells
+    // them apart only if each is searched alone.
+    let per_search = if base.has_stable_row_ids() {
+        1
+    } else {
+        segments.len().max(1)
+    };
+    for together in segments.chunks(per_search) {
+        let query = MatchQuery::new(query.into()).with_column(Some(path.clone()));
+        for hit in search_index(scope, together, query, scorer.clone(), k).await? {
             best.offer(hit.location, hit.measure);
         }
     }
@@ -206,17 +217,20 @@ impl Statistics {
         }
     }
 
-    /// Counts the live rows, and adds those that have a term to `matches`.
-    fn add_rows(&mut self, postings: &Postings, dead: &RoaringBitmap, matches: &mut RoaringBitmap) {
-        let mut rows_with_term = Vec::with_capacity(self.terms.len());
-        for term in &self.terms {
-            let offsets = postings.of(*term).iter().map(|posting| posting.offset);
-            let live = offsets.collect::<RoaringBitmap>() - dead;
-            rows_with_term.push(live.len() as usize);
-            *matches |= live;
-        }
+    /// Counts the live rows, and returns whether any has a term.
+    fn add_rows(&mut self, postings: &Postings, dead: &RoaringBitmap) -> bool {
+        let count = |term: &Term| {
+            postings
+                .of(*term)
+                .iter()
+                .filter(|posting| !dead.contains(posting.offset))
+                .count()
+        };
+        let rows_with_term: Vec<_> = self.terms.iter().map(count).collect();
+        let has_match = rows_with_term.iter().any(|rows| *rows > 0);
         let Totals { rows, tokens } = postings.totals_without(dead);
         self.add_index((tokens, rows, rows_with_term));
+        has_match
     }
 
     fn scorer(&self) -> MemBM25Scorer {

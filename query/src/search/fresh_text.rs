@@ -1,6 +1,7 @@
 //! Gets the postings of a level that Lance's index does not cover. Its rows are tokenized once, and their
 //! postings cached: a file's as a whole, and a MemTable's in blocks, since it grows.
 
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,10 +28,14 @@ pub(super) struct FreshText {
     tokenizer: Box<dyn LanceTokenizer>,
     /// Stands for the column and the tokenizer in cache keys.
     variant: u64,
+    /// By cache key, the files met so far. `None` for one that must be tokenized for each visit.
+    files: HashMap<String, Option<Arc<Vec<Postings>>>>,
+    /// What is left for more of `files`.
+    room_bytes: usize,
 }
 
-/// `None` if they are too large to cache.
-struct FilePostings(Option<Vec<Postings>>);
+/// Remembers that a file's postings have exceeded a limit.
+struct TooLarge;
 
 impl FreshText {
     /// `tokenizer` is that of `params`.
@@ -43,6 +48,8 @@ impl FreshText {
         let mut hasher = DefaultHasher::new();
         (column.fields(), format!("{params:?}")).hash(&mut hasher);
         Self {
+            files: HashMap::new(),
+            room_bytes: cache.allowance_bytes(),
             cache,
             column,
             tokenizer,
@@ -69,7 +76,7 @@ impl FreshText {
                     );
                 }
             }
-            RowStore::File(fragment) => match &self.of_file(fragment).await?.0 {
+            RowStore::File(fragment) => match self.of_file(fragment).await? {
                 Some(all) => all.iter().for_each(visit),
                 None => {
                     let each = |postings| {
@@ -104,27 +111,58 @@ impl FreshText {
         self.cache.get_or_load(key, load).await
     }
 
-    async fn of_file(&mut self, fragment: &FileFragment) -> Result<Arc<FilePostings>> {
+    async fn of_file(&mut self, fragment: &FileFragment) -> Result<Option<Arc<Vec<Postings>>>> {
         let key = format!(
             "{} {}",
             CellsId::cache_key(fragment, self.column.field(0)),
             self.variant
         );
-        let cache = self.cache.clone();
+        if let Some(known) = self.files.get(&key) {
+            return Ok(known.clone());
+        }
+        let found = match self.cache.get(key.clone()) {
+            Some(cached) => Some(cached),
+            None => self.cache_file(fragment, &key).await?,
+        };
+        let bytes = found
+            .iter()
+            .flat_map(|all| all.iter())
+            .map(Postings::size_bytes)
+            .sum();
+        self.room_bytes = self.room_bytes.saturating_sub(bytes);
+        self.files.insert(key, found.clone());
+        Ok(found)
+    }
+
+    /// `None` if there is no room. It is tried again only once the room has doubled or halved.
+    async fn cache_file(
+        &mut self,
+        fragment: &FileFragment,
+        key: &str,
+    ) -> Result<Option<Arc<Vec<Postings>>>> {
+        let (cache, limit) = (self.cache.clone(), self.room_bytes);
+        let limit_key = format!("{key} {:?}", limit.checked_ilog2());
+        if cache.get::<TooLarge>(limit_key.clone()).is_some() {
+            return Ok(None);
+        }
         let load = async {
-            let (mut all, mut bytes, limit) = (Vec::new(), 0, cache.max_value_bytes());
+            let (mut all, mut bytes) = (Vec::new(), 0);
             let keep = |postings: Postings| {
                 bytes += postings.size_bytes();
                 all.push(postings);
                 bytes <= limit
             };
-            self.scan(fragment, None, keep).await?;
-            Ok(match bytes <= limit {
-                true => (FilePostings(Some(all)), bytes),
-                false => (FilePostings(None), 0),
-            })
+            self.scan(fragment, None, keep).await.map_err(Some)?;
+            (bytes <= limit).then_some((all, bytes)).ok_or(None)
         };
-        cache.get_or_load(key, load).await
+        match cache.get_or_load(key.into(), load).await {
+            Ok(all) => Ok(Some(all)),
+            Err(Some(error)) => Err(error),
+            Err(None) => cache
+                .get_or_load(limit_key, async { Ok((TooLarge, 0)) })
+                .await
+                .map(|_| None),
+        }
     }
 
     /// Tokenizes a batch at a time, for as long as `each` returns true.

@@ -42,7 +42,7 @@ impl Best {
         }
     }
 
-    /// A row with no measure, such as the cosine to a zero vector, is no hit.
+    /// Whether a hit could still be among the best. One without a measure, such as the cosine to a zero vector, cannot.
     pub(super) fn may_take(&self, measure: f32) -> bool {
         self.sign * measure <= self.cutoff
     }

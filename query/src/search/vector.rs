@@ -74,11 +74,13 @@ pub(super) async fn queries(base: &Base, search: &Search) -> Result<Vec<VectorQu
     Ok(queries.into_iter().map(query).collect())
 }
 
-/// All vectors of a file, dead ones too. `None` if they are in memory anyway, or too many to cache.
+/// All vectors of a file, dead ones too. `None` if they are in memory anyway, or exceed `room_bytes`,
+/// which they reduce.
 async fn cached_vectors(
     cache: &DerivedCache,
     source: &RowStore,
     column: &SchemaRef,
+    room_bytes: &mut usize,
 ) -> Result<Option<Arc<Vec<ArrayRef>>>> {
     let (RowStore::File(fragment), Some((number, length))) =
         (source, vector_shape(column.field(0)))
@@ -87,9 +89,10 @@ async fn cached_vectors(
     };
     let rows = fragment.metadata().physical_rows.unwrap_or(usize::MAX);
     let bytes = rows.saturating_mul(length * number.primitive_width().unwrap_or(1));
-    if bytes > cache.max_value_bytes() {
+    if bytes > *room_bytes {
         return Ok(None);
     }
+    *room_bytes -= bytes;
     let load = async {
         let batches = scan_columns(fragment, column).await?;
         Result::Ok((
@@ -151,8 +154,10 @@ impl VectorQuery {
         if scope.snapshot.base.rows() > 0 {
             offer_found(&scanner, DISTANCE, &mut best).await?;
         }
+        let mut room_bytes = scope.cache.allowance_bytes();
         for level in levels {
-            self.search_level(scope, search, level, &mut best).await?;
+            self.search_level(scope, search, level, &mut room_bytes, &mut best)
+                .await?;
         }
         Ok(best.finish())
     }
@@ -191,6 +196,7 @@ impl VectorQuery {
         scope: &Scope<'_>,
         search: &Search,
         level: Level,
+        room_bytes: &mut usize,
         best: &mut Best,
     ) -> Result<()> {
         let (source, extent) = (scope.snapshot.source(level)?, scope.extent(level).await?);
@@ -218,7 +224,7 @@ impl VectorQuery {
             Some(std::slice::from_ref(&self.column)),
         )?
         .stored;
-        if let Some(runs) = cached_vectors(&scope.cache, &source, &column).await? {
+        if let Some(runs) = cached_vectors(&scope.cache, &source, &column, room_bytes).await? {
             let mut offsets = 0..;
             return runs
                 .iter()

@@ -32,13 +32,6 @@ impl PastStates {
                 }
             }
         }
-        for version in stored.filter(|version| !expired.contains(version)) {
-            if candidates.is_empty() {
-                break;
-            }
-            let kept = ids_of(&latest, version).await?;
-            candidates.retain(|state| !state.is_among(&kept));
-        }
         // The state of an epoch that is about to begin is in no version yet, and must stay.
         let mut past = Vec::new();
         for &version in expired {
@@ -47,6 +40,13 @@ impl PastStates {
             }
             let gone = ids_of(&latest, version).await?;
             past.extend(candidates.extract_if(.., |state| state.is_among(&gone)));
+        }
+        for version in stored.filter(|version| !expired.contains(version)) {
+            if past.is_empty() {
+                break;
+            }
+            let kept = ids_of(&latest, version).await?;
+            past.retain(|state| !state.is_among(&kept));
         }
         Ok(Self(past))
     }

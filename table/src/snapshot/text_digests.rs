@@ -35,7 +35,7 @@ impl TextDigests {
         let found = self.cache.get(key.clone());
         let bytes = fragment.metadata().physical_rows? * size_of::<u32>();
         if found.is_none()
-            && bytes <= self.cache.max_value_bytes()
+            && bytes <= self.cache.allowance_bytes()
             && let Ok(permit) = self.reading.clone().try_acquire_owned()
         {
             let (cache, fragment, column) = (self.cache.clone(), fragment.clone(), column.clone());
