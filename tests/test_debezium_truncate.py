@@ -318,6 +318,35 @@ def test_it_stops_if_retention_has_removed_later_rows(serve, broker, removed):
         assert server.rows() == {1: "before", 3: "after"}
 
 
+def test_it_goes_on_if_only_the_first_records_that_are_left_precede_it(serve, broker):
+    db = Database(broker.topic(partitions=2))
+    server = serve(config=db.topic.source(APPLY))
+    db.write(dict.fromkeys(range(1, 80, 2), "before"))
+    db.truncate()
+    db.write(dict.fromkeys(range(1, 140, 2), "after"))
+    db.mirror(server, 1)
+    [deletion] = broker.admin.delete_records([TopicPartition(db.topic.name, 1, 10)]).values()
+    deletion.result()
+    server.kill()
+    db.mirror(server.start(), 0)
+    assert server.rows() == db.rows
+
+
+def test_reading_the_event_again_doubles_no_letter_of_another_partition(serve, broker):
+    db = Database(broker.topic(partitions=2))
+    db.write({1: "before"})
+    db.truncate()
+    db.write({3: "after"})
+    db.unsent[1].append((None, b"hopeless"))
+    db.write({5: "after"})
+    server = serve(config=db.topic.source(APPLY))
+    db.mirror(server, 1, 0)
+    ok(server.control("reset", partition=0, offset=0))
+    drain(server, db.topic)
+    assert server.rows() == db.rows
+    assert [(letter["partition"], letter["offset"]) for letter in letters(server)] == [(1, 2)]
+
+
 def test_it_stops_a_table_that_several_topics_feed(serve, broker):
     family = Family(broker, "eu", "us")
     eu, us = map(Database, family.values())

@@ -226,6 +226,9 @@ def test_a_table_whose_storage_hangs_holds_up_no_other_table_or_request(serve, b
         assert server.call("PUT", "sources/all", json=definition | {"start": "latest"}).ok
         publish(family["good"], row(3))
         drain(server, family["good"])
+        reset = {"topic": family["good"].name, "to": "earliest"}
+        assert server.call("POST", "sources/all/reset", json=reset).ok
+        drain(server, family["good"])
         assert server.source()["state"] == "stalled"
     publish(family["hung"], row(3))
     drain(server, family["hung"])

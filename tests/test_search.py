@@ -143,3 +143,15 @@ def test_repeated_searches_follow_every_write(serve, memory, stable_row_ids):
     theirs = dataset.to_table(full_text_query="word2 word2 word3", limit=3)["_score"].to_pylist()
     ours = [row["_score"] for row in server.search(text="word2 word2 word3", k=3)]
     assert ours == pytest.approx(theirs)
+
+
+def test_a_stable_row_id_in_several_segments_is_found_by_its_present_text_only(server):
+    server.create(columns=COLUMNS, indexes=[INDEXES[2]], freshness="1h", stable_row_ids=True)
+    server.write(indexed_rows(dict.fromkeys(range(100), 1)))
+    server.optimize()
+    server.write(indexed_rows({7: 2}))
+    server.sync()
+    server.dataset().optimize.optimize_indices(num_indices_to_merge=0)
+    assert sorted(ids(server.search(text="common", k=999))) == list(range(100))
+    assert 7 not in ids(server.search(text="word1", k=999))
+    assert ids(server.search(text="word2")) == [7]

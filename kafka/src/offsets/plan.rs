@@ -29,7 +29,6 @@ pub(crate) struct Planned {
     pub(crate) partitions: Vec<SourcePartition>,
     /// The tables that are left out.
     pub(crate) failed: BTreeMap<TableName, Error>,
-    pub(crate) ran_out_of_patience: bool,
 }
 
 /// Plans tables against bounds that it has read for all their topics at once.
@@ -41,8 +40,8 @@ struct Planner {
 }
 
 /// Stores start offsets for the topics that have none, and finishes truncates. A table fails if
-/// records were lost, unless `on_lost_offsets` allows that. Once no table has finished for as long as
-/// `patience`, the rest fail for now.
+/// records were lost, unless `on_lost_offsets` allows that. Tables fail for now if they take longer than
+/// another by more than `patience`.
 pub(crate) async fn make(
     context: &Arc<Context>,
     topics: &[(Topic, TableName)],
@@ -75,23 +74,20 @@ pub(crate) async fn make(
         planning.push(async move { (table, context.tasks.run(table, task).await) });
     }
     let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
-    while let Ok(Some((table, outcome))) = timeout(patience, planning.next()).await {
+    let mut wait = Duration::MAX;
+    while let Ok(Some((table, outcome))) = timeout(wait, planning.next()).await {
+        wait = patience;
         unplanned.remove(table);
         match outcome {
             Ok(of_table) => partitions.extend(of_table),
             Err(error) => drop(failed.insert(table.clone(), error)),
         }
     }
-    let ran_out_of_patience = !unplanned.is_empty();
     for table in unplanned.into_keys() {
         let slow = format!("table `{table}`: starting to read is waiting for storage");
         failed.insert(table.clone(), Error::Upstream(slow));
     }
-    Ok(Planned {
-        partitions,
-        failed,
-        ran_out_of_patience,
-    })
+    Ok(Planned { partitions, failed })
 }
 
 impl Planner {

@@ -176,12 +176,15 @@ impl Lanes {
         }
     }
 
-    /// Two batches may be in memory, besides what is held up.
+    /// Two batches may be in memory, besides what is held up. They shrink as records pile up in partitions that
+    /// wait, since a partition is paused only once a batch has shown that it must wait.
     fn measure_room(&mut self) {
         let moving = || self.lanes.iter().filter(|lane| !lane.is_held_up());
         let filling: usize = moving().map(|lane| lane.filling.size_bytes()).sum();
         let loading: usize = moving().map(Lane::loading_bytes).sum();
-        let batch_bytes = self.context.settings.batch_bytes;
+        let waiting: usize = moving().map(|lane| lane.left_bytes).sum();
+        let full_bytes = self.context.settings.batch_bytes;
+        let batch_bytes = full_bytes.div_ceil(1 + waiting / full_bytes);
         self.room = batch_bytes
             .min((2 * batch_bytes).saturating_sub(loading))
             .saturating_sub(filling);

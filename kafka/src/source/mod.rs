@@ -12,6 +12,7 @@ mod lanes;
 mod load_table;
 pub(crate) mod msk;
 pub(crate) mod native;
+mod postponed;
 pub(crate) mod probe;
 pub(crate) mod share;
 pub(crate) mod status;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use memwal_ingest::{Checkpoint, DirectoryOwner};
 use memwal_storage::TableName;
@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::brokers::OffsetSpec;
 use super::consumer::Session;
 use super::native::{Described, Topic};
+use super::postponed::Postponed;
 use super::status::{Component, Mode, State, report, stop_table};
 use crate::config::Subscription;
 use crate::offsets::partition::SourcePartition;
@@ -27,8 +28,8 @@ use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_PLAN: Duration = Duration::from_secs(5);
-const MIN_PATIENCE: Duration = Duration::from_secs(3);
-const MAX_PATIENCE: Duration = Duration::from_secs(300);
+/// How long the other tables wait for one whose plan is not known to be slow.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) enum Command {
     Pause,
@@ -49,15 +50,12 @@ pub(crate) struct Supervisor {
     session: Option<(Session, Plan)>,
     /// The id that this node had when it last read whether the source is paused.
     pause_read_as: Option<Option<String>>,
-    /// How long a plan waits for a table. It grows for one that is slow, but not for one that hangs.
-    patience: Duration,
 }
 
 struct Plan {
     topics: Topics,
     partitions: Arc<[SourcePartition]>,
-    /// The topics of the tables that could not be planned for now.
-    postponed: Topics,
+    postponed: Postponed,
     /// A node that has had to join again may have missed a reset.
     node_id: Option<String>,
 }
@@ -69,7 +67,6 @@ impl Supervisor {
             inbox,
             session: None,
             pause_read_as: None,
-            patience: MIN_PATIENCE,
         }
     }
 
@@ -105,10 +102,14 @@ impl Supervisor {
             self.pause_read_as = Some(node_id.clone());
         }
         let topics = self.without_stopped(self.survey().await?);
+        let recovery = self
+            .session
+            .as_mut()
+            .and_then(|(_, plan)| plan.postponed.poll(&self.context));
         if let Some((_, plan)) = &self.session
             && plan.topics == topics
             && plan.node_id == node_id
-            && !Self::can_plan_some(&self.context, &plan.postponed, &mut self.patience).await
+            && recovery.is_none()
         {
             if node_id.is_none() {
                 return Ok(());
@@ -125,9 +126,10 @@ impl Supervisor {
             (state.mode.clone(), state.group.is_some())
         };
         if mode == Mode::Paused && !is_planned {
-            self.show_offsets(&topics).await?;
+            self.show_offsets(&topics, Duration::MAX).await?;
         } else if mode == Mode::Running {
-            let (group, planned) = self.plan(&topics).await?;
+            let patience = PATIENCE + 2 * recovery.unwrap_or_default();
+            let (group, planned) = self.plan(&topics, patience).await?;
             let postponed = self.set_aside(&topics, &planned.failed)?;
             self.update(|state| state.group = Some(group.clone()));
             let plan = Plan {
@@ -148,8 +150,8 @@ impl Supervisor {
         topics
     }
 
-    /// Stops the tables that have failed for good, and returns the topics of those that may recover.
-    fn set_aside(&self, topics: &Topics, failed: &BTreeMap<TableName, Error>) -> Result<Topics> {
+    /// Stops the tables that have failed for good, and returns those that may recover.
+    fn set_aside(&self, topics: &Topics, failed: &BTreeMap<TableName, Error>) -> Result<Postponed> {
         let mut trouble = None;
         for (table, error) in failed {
             match error {
@@ -161,26 +163,7 @@ impl Supervisor {
         report(&self.context, Component::Planning, trouble);
         let mut postponed = topics.clone();
         postponed.retain(|(_, table)| failed.get(table).is_some_and(Error::is_transient));
-        Ok(postponed)
-    }
-
-    /// Whether a new plan would decide any of these. Until then, the consumer of the other tables is left alone.
-    async fn can_plan_some(
-        context: &Arc<Context>,
-        postponed: &Topics,
-        patience: &mut Duration,
-    ) -> bool {
-        let mut free = postponed.clone();
-        free.retain(|(_, table)| !context.tasks.is_busy(table));
-        if free.is_empty() {
-            return false;
-        }
-        let began = Instant::now();
-        let Ok(planned) = plan::make(context, &free, *patience).await else {
-            return false;
-        };
-        *patience = patience_after(began).max(*patience);
-        !planned.partitions.is_empty() || !planned.failed.values().all(Error::is_transient)
+        Ok(Postponed::new(postponed))
     }
 
     async fn store_pause(&self, is_paused: bool) -> Result<()> {
@@ -239,9 +222,8 @@ impl Supervisor {
     }
 
     /// Returns the consumer group's id and the partitions to read.
-    async fn plan(&mut self, topics: &Topics) -> Result<(String, Planned)> {
-        let began = Instant::now();
-        let mut planning = pin!(plan::make(&self.context, topics, self.patience));
+    async fn plan(&self, topics: &Topics, patience: Duration) -> Result<(String, Planned)> {
+        let mut planning = pin!(plan::make(&self.context, topics, patience));
         let planned = match timeout(SLOW_PLAN, &mut planning).await {
             Ok(planned) => planned?,
             Err(_) => {
@@ -252,9 +234,6 @@ impl Supervisor {
                 planned?
             }
         };
-        if !planned.ran_out_of_patience {
-            self.patience = patience_after(began);
-        }
         let group = group_id(&self.context).await?;
         self.update(|state| {
             for partition in &planned.partitions {
@@ -265,9 +244,9 @@ impl Supervisor {
     }
 
     /// Plans only to show the offsets in the status. A permanent error is left for when the source runs.
-    async fn show_offsets(&mut self, topics: &Topics) -> Result<()> {
+    async fn show_offsets(&self, topics: &Topics, patience: Duration) -> Result<()> {
         let group = group_id(&self.context).await?;
-        match self.plan(topics).await {
+        match self.plan(topics, patience).await {
             Err(error) if error.is_transient() => return Err(error),
             Err(_) => {}
             Ok((_, planned)) => planned
@@ -304,7 +283,7 @@ impl Supervisor {
                     }
                     _ => {}
                 }
-                drop(self.show_offsets(&topics).await);
+                drop(self.show_offsets(&topics, PATIENCE).await);
                 match self.context.state.borrow().mode {
                     Mode::Paused => Mode::Paused,
                     Mode::Running | Mode::Stopped(_) => Mode::Running,
@@ -358,9 +337,4 @@ impl Supervisor {
             }
         }
     }
-}
-
-/// Leaves room for a plan that takes twice as long as the one that has just ended.
-fn patience_after(began: Instant) -> Duration {
-    (2 * began.elapsed()).clamp(MIN_PATIENCE, MAX_PATIENCE)
 }

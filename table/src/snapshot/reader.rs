@@ -123,7 +123,7 @@ impl TableReader {
         if let Some(base) = self.versions().past(at).await? {
             return Snapshot::of_base(base).without_expired(&self.table).await;
         }
-        self.check_current().await?;
+        self.refresh().await?;
         // Under this lock, each read's levels are at least as new as those of the masks it finds.
         let mut cached = self.masks.lock().await;
         for _ in 0..MAX_ATTEMPTS {
