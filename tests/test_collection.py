@@ -103,10 +103,10 @@ def test_another_programs_unfinished_commit_is_safe(serve):
     assert server.rows() == expected | {9: "theirs"}
 
 
-@pytest.mark.parametrize("work", ["flush", "merge", "compaction", "index"])
+@pytest.mark.parametrize("work", ["flush", "sidecar", "merge", "compaction", "index"])
 def test_what_a_crash_leaves_is_collected(serve, disk, work):
     server = serve(*NO_GRACE, env=disk.env)
-    server.create(retain="0s")
+    server.create(retain="0s", mem_wal_index=work == "sidecar")
     expected = churn(server, 2) | {1: "last"}
     if work == "index":
         server.optimize()
@@ -114,7 +114,8 @@ def test_what_a_crash_leaves_is_collected(serve, disk, work):
     server.upsert({1: "last"})
     if work in ("compaction", "index"):
         server.sync()
-    place = {"flush": "page_data", "index": "page_data"}.get(work, "t.lance/_transactions/")
+    places = {"flush": ".lance#", "sidecar": "page_data", "index": "page_data"}
+    place = places.get(work, "t.lance/_transactions/")
     with disk.during("stall", place):
         thread = optimize_in_background(server)
         eventually(lambda: [path for path in server.path().rglob("*#*") if place in str(path)])

@@ -224,10 +224,9 @@ def test_a_table_whose_storage_hangs_holds_up_no_other_table_or_request(serve, b
         publish(new, row(1))
         drain(server, new)
         assert server.call("PUT", "sources/all", json=definition | {"start": "latest"}).ok
-        publish(family["good"], row(3))
-        drain(server, family["good"])
-        reset = {"topic": family["good"].name, "to": "earliest"}
+        reset = {"topic": family["good"].name, "to": "latest"}
         assert server.call("POST", "sources/all/reset", json=reset).ok
+        publish(family["good"], row(3))
         drain(server, family["good"])
         assert server.source()["state"] == "stalled"
     publish(family["hung"], row(3))

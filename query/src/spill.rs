@@ -1,14 +1,19 @@
 //! The directories that queries and index builds spill to.
 
+use std::collections::BTreeSet;
 use std::env::temp_dir;
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 const PREFIX: &str = "memwal-spill-";
 const MAX_REMOVALS: usize = 10;
+
+/// The directories that this process has made and not yet removed.
+static EXISTING: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 /// A directory among the system's temporary files, which is removed when this is dropped.
 #[derive(Debug)]
@@ -16,13 +21,16 @@ pub struct SpillDir {
     dir: TempDir,
     /// Tells other processes that its owner is alive.
     _lock: File,
+    /// It takes its workers' directories with it, since the process exits without waiting for their tasks.
+    ends_process: bool,
 }
 
 impl SpillDir {
     /// From now on, Lance and DataFusion put this process's temporary files there. `None` if it cannot be
     /// made, which only work that spills needs to be told.
     pub fn for_this_process() -> Option<Self> {
-        let dir = Self::create().ok()?;
+        let mut dir = Self::create().ok()?;
+        dir.ends_process = true;
         drop(tempfile::env::override_temp_dir(dir.path()));
         Some(dir)
     }
@@ -36,7 +44,14 @@ impl SpillDir {
                 .tempdir_in(temp_dir())?;
             // Until it is locked, another process may take it for abandoned.
             match lock(dir.path()) {
-                Ok(Some(_lock)) if dir.path().exists() => return Ok(Self { dir, _lock }),
+                Ok(Some(_lock)) if dir.path().exists() => {
+                    EXISTING.lock().insert(dir.path().into());
+                    return Ok(Self {
+                        dir,
+                        _lock,
+                        ends_process: false,
+                    });
+                }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
@@ -49,12 +64,21 @@ impl SpillDir {
 }
 
 impl Drop for SpillDir {
-    /// Work that is being stopped can still add a file while the others are removed.
     fn drop(&mut self) {
-        for _ in 0..MAX_REMOVALS {
-            if std::fs::remove_dir_all(self.path()).is_ok() {
-                return;
-            }
+        remove(self.path());
+        let mut existing = EXISTING.lock();
+        existing.remove(self.path());
+        if self.ends_process {
+            existing.iter().for_each(|dir| remove(dir));
+        }
+    }
+}
+
+/// Work that is being stopped can still add a file while the others are removed.
+fn remove(dir: &Path) {
+    for _ in 0..MAX_REMOVALS {
+        if std::fs::remove_dir_all(dir).is_ok() {
+            return;
         }
     }
 }

@@ -167,6 +167,9 @@ class Broker:
         finally:
             process.terminate()
             process.wait(120)
+            # A client takes any one broker for the controller, and goes on waiting for it.
+            eventually(lambda: list(self.answers() or ()) == [1])
+            self.admin = AdminClient(self.client_config())
 
 
 class Topic:
