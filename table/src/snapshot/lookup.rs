@@ -102,6 +102,9 @@ impl TableReader {
                     snapshot.layers.push(unmasked);
                 }
             }
+            if !self.has_columns_of(&snapshot.base) {
+                continue;
+            }
             if found.contains(&Found::Unknown) {
                 let probes = unknown(&keys, &found);
                 match self.key_index.find(&snapshot.base, &probes).await? {

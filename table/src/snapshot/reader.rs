@@ -135,6 +135,9 @@ impl TableReader {
             let Some(masks) = masks::update(earlier, &levels, &self.key_index).await? else {
                 continue;
             };
+            if !self.has_columns_of(&levels.base) {
+                continue;
+            }
             let mut snapshot = Snapshot::of_base(levels.base);
             for (shard, (masks, layers)) in masks.iter().zip(&levels.layers).enumerate() {
                 snapshot.masked |= &masks.base;
@@ -241,6 +244,11 @@ impl TableReader {
             layers.push(of_shard);
         }
         Ok(Some(Levels { base, layers }))
+    }
+
+    /// Ask once the MemTables have been looked at. If not, they may have shown rows with columns that `base` lacks.
+    pub(super) fn has_columns_of(&self, base: &Base) -> bool {
+        Arc::ptr_eq(self.table.base().layout(), base.layout())
     }
 
     async fn open_generations(
