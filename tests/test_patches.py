@@ -152,13 +152,22 @@ def test_a_backfill_works_on_adopted_files_with_deletes_and_required_columns(ser
     server.dataset().validate()
 
 
-@pytest.mark.parametrize("is_cleaned_up", [False, True])
-def test_a_patch_keeps_what_another_program_has_just_committed(server, is_cleaned_up):
+@pytest.mark.parametrize("history", ["kept", "cleaned up", "cleaned up but for a tag"])
+def test_patches_and_lookups_see_what_another_program_has_just_committed(server, history):
+    def commit_twice(value):
+        version = server.sync()
+        if "tag" in history:
+            server.dataset().tags.create(f"v{version}", version)
+        for text in ["between", value]:
+            server.dataset().update({"b": f"'{text}'"})
+        if "cleaned up" in history:
+            server.dataset().cleanup_old_versions(
+                timedelta(0), delete_unverified=True, error_if_tagged_old_versions=False
+            )
+
     server.write({"id": 1, "a": "old", "b": "old"}, key="id")
-    server.sync()
-    for value in ["'newer'", "'newest'"]:
-        server.dataset().update({"b": value})
-    if is_cleaned_up:
-        server.dataset().cleanup_old_versions(timedelta(0), delete_unverified=True)
+    commit_twice("newer")
+    assert server.lookup([1]) == [{"id": 1, "a": "old", "b": "newer"}]
+    commit_twice("newest")
     server.write({"id": 1, "a": "patched"}, op="patch")
     assert server.synced().to_pylist() == [{"id": 1, "a": "patched", "b": "newest"}]

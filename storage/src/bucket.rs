@@ -10,7 +10,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use futures::stream::BoxStream;
-use lance_io::object_store::{ObjectStoreParams, ObjectStoreRegistry};
+use lance_io::object_store::{
+    ObjectStore as LanceStore, ObjectStoreParams, ObjectStoreRegistry, ReadDirOptions,
+};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{
@@ -28,7 +30,12 @@ const PROBE_RIVALS: u8 = 3;
 const CONFLICT_WAITS_MS: [u64; 6] = [20, 50, 100, 200, 400, 800];
 
 #[derive(Debug)]
-pub(crate) struct Bucket(PrefixStore<Arc<dyn ObjectStore>>);
+pub(crate) struct Bucket {
+    files: PrefixStore<Arc<dyn ObjectStore>>,
+    /// The whole bucket, for listings of a chosen length.
+    client: LanceStore,
+    prefix: Path,
+}
 
 impl Bucket {
     /// Also returns the I/O parameters, such as the block size, that Lance would use with this store.
@@ -56,7 +63,12 @@ impl Bucket {
             use_constant_size_upload_parts: store.use_constant_size_upload_parts,
             ..ObjectStoreParams::default()
         };
-        Ok((Self(PrefixStore::new(store.inner, prefix)), habits))
+        let bucket = Self {
+            files: PrefixStore::new(store.inner.clone(), prefix.clone()),
+            client: store,
+            prefix,
+        };
+        Ok((bucket, habits))
     }
 }
 
@@ -109,11 +121,32 @@ fn is_unsettled(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::AlreadyExists { source, .. } if !source.is::<object_store::Error>())
 }
 
-impl Backend for Bucket {}
+#[async_trait]
+impl Backend for Bucket {
+    async fn first_file(&self, dir: &Path) -> Result<Option<String>> {
+        if !self.client.list_is_lexically_ordered {
+            return Ok(None);
+        }
+        let dir: Path = self.prefix.parts().chain(dir.parts()).collect();
+        let one = ReadDirOptions {
+            limit: Some(1),
+            page_token: None,
+        };
+        let page = self
+            .client
+            .read_dir_page(dir, one)
+            .await
+            .map_err(|error| Error::Failed(Cause::new(error)))?;
+        let first = page.result.objects.first();
+        Ok(first
+            .and_then(|file| file.location.filename())
+            .map(String::from))
+    }
+}
 
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.files.fmt(f)
     }
 }
 
@@ -128,7 +161,7 @@ impl ObjectStore for Bucket {
         let mut waits = CONFLICT_WAITS_MS.into_iter().map(Duration::from_millis);
         loop {
             match self
-                .0
+                .files
                 .put_opts(path, payload.clone(), options.clone())
                 .await
             {
@@ -151,7 +184,7 @@ impl ObjectStore for Bucket {
         path: &Path,
         options: PutMultipartOptions,
     ) -> object_store::Result<Box<dyn MultipartUpload>> {
-        self.0.put_multipart_opts(path, options).await
+        self.files.put_multipart_opts(path, options).await
     }
 
     async fn copy_opts(
@@ -160,25 +193,25 @@ impl ObjectStore for Bucket {
         to: &Path,
         options: CopyOptions,
     ) -> object_store::Result<()> {
-        self.0.copy_opts(from, to, options).await
+        self.files.copy_opts(from, to, options).await
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> object_store::Result<GetResult> {
-        self.0.get_opts(path, options).await
+        self.files.get_opts(path, options).await
     }
 
     fn delete_stream(
         &self,
         paths: BoxStream<'static, object_store::Result<Path>>,
     ) -> BoxStream<'static, object_store::Result<Path>> {
-        self.0.delete_stream(paths)
+        self.files.delete_stream(paths)
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, object_store::Result<ObjectMeta>> {
-        self.0.list(prefix)
+        self.files.list(prefix)
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> object_store::Result<ListResult> {
-        self.0.list_with_delimiter(prefix).await
+        self.files.list_with_delimiter(prefix).await
     }
 }

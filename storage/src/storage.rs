@@ -31,6 +31,11 @@ pub trait Backend: ObjectStore {
     async fn sync_dir(&self, _dir: &Path) -> std::io::Result<()> {
         Ok(())
     }
+
+    /// The file directly in `dir` whose name sorts first, if one small request can tell.
+    async fn first_file(&self, _dir: &Path) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 impl Backend for InMemory {}
@@ -202,6 +207,11 @@ impl Storage {
     /// All files below `dir`, at any depth.
     pub async fn list(&self, dir: &Path) -> Result<Vec<ObjectMeta>> {
         Ok(self.0.backend.list(Some(dir)).try_collect().await?)
+    }
+
+    /// See [`Backend::first_file`].
+    pub async fn first_file(&self, dir: &Path) -> Result<Option<String>> {
+        self.0.backend.first_file(dir).await
     }
 
     /// The names of the directories directly in `dir`.

@@ -62,6 +62,20 @@ pub(crate) async fn newest_version(storage: &Storage, dir: &Path) -> Result<Opti
     Ok(manifests(storage, dir).await?.into_keys().max())
 }
 
+/// The latest version of `dataset` in storage, at the least cost. That its own version has no successor
+/// would prove nothing: a cleanup can remove the successor, while a tag keeps this one.
+pub(crate) async fn latest_version(storage: &Storage, dataset: &Dataset) -> Result<u64> {
+    // These names sort from the newest down.
+    let naming = ManifestNamingScheme::V2;
+    if dataset.manifest_location().naming_scheme == naming
+        && let Some(first) = storage.first_file(&dataset.versions_dir()).await?
+        && let Some(version) = naming.parse_version(&first)
+    {
+        return Ok(version);
+    }
+    Ok(dataset.latest_version_id().await?)
+}
+
 /// All files below `dir`, at any depth.
 pub(crate) async fn list_paths(storage: &Storage, dir: &Path) -> Result<Vec<Path>> {
     let files = storage.list(dir).await?;

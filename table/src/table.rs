@@ -13,7 +13,7 @@ use object_store::path::Path;
 use tokio::sync::watch;
 
 use crate::commit::lock::Commits;
-use crate::dataset::{blame_manifest, open_dataset};
+use crate::dataset::{blame_manifest, latest_version, open_dataset};
 use crate::ddl::create::is_managed;
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{check_not_overwritten, drop, is_being_dropped, upgrade};
@@ -168,16 +168,11 @@ impl Table {
         })
     }
 
-    /// Like [`Self::refresh`], but costs two small requests, side by side, while nobody has committed.
+    /// Like [`Self::refresh`], but reads no manifest while nobody has committed.
     pub async fn refresh_if_stale(&self) -> Result<()> {
         let base = self.base();
-        // Another program's cleanup may have removed the next version, and then it has removed this one too.
-        let (has_next, is_there) = tokio::join!(
-            base.dataset().has_successor_version(),
-            self.storage
-                .exists(&base.dataset().manifest_location().path)
-        );
-        if has_next? || !is_there? {
+        // After a failure, a refresh finds the cause.
+        if latest_version(&self.storage, base.dataset()).await.ok() != Some(base.version()) {
             self.refresh().await?;
         }
         Ok(())

@@ -178,7 +178,7 @@ impl TableReader {
         }
     }
 
-    /// Like [`Self::refresh`], at the least cost: three small requests to storage, side by side.
+    /// Like [`Self::refresh`], at the least cost: in a bucket, two small requests side by side.
     pub(crate) async fn check_current(&self) -> Result<()> {
         if !self.is_live || self.follower.is_some() {
             return Ok(());
@@ -246,7 +246,8 @@ impl TableReader {
         Ok(Some(Levels { base, layers }))
     }
 
-    /// Ask once the MemTables have been looked at. If not, they may have shown rows with columns that `base` lacks.
+    /// Whether the columns are still those of `base`. A read checks this after it has looked at the MemTables,
+    /// which may otherwise have shown it rows with columns that `base` lacks.
     pub(super) fn has_columns_of(&self, base: &Base) -> bool {
         Arc::ptr_eq(self.table.base().layout(), base.layout())
     }
