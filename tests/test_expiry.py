@@ -314,3 +314,90 @@ def test_a_bad_expiry_is_refused_and_changes_nothing(server):
     assert "`expire`" in error(server.column("PATCH", "at", "old", type="string"), 400)["message"]
     assert [table["name"] for table in ok(server.call("GET", "tables"))["tables"]] == ["old"]
     assert server.definition("old") == before
+
+
+def versioned(version, at, key=1):
+    return {"id": key, "n": version, "at": at.isoformat()}
+
+
+def create_sequenced(server, **definition):
+    with_sequence = columns(id="int64", n="int64", at="timestamp")
+    create(server, **{"columns": with_sequence, "sequence": "n", "shards": 2} | definition)
+
+
+def test_a_late_write_does_not_bring_back_a_row_that_has_expired(server):
+    create_sequenced(server)
+    server.write([versioned(5, DUE), versioned(5, LIVE, key=2)])
+    steps = [server.status, server.sync, server.optimize, server.crash_and_restart]
+    for step in [*steps, lambda: ok(server.call("POST", "tables/t/purge"))]:
+        step()
+        assert server.write(versioned(4, LIVE))["stale"] == 1
+        assert served(server) == [2]
+    assert stored(server) == [2]
+    server.write(versioned(5, LIVE))
+    assert served(server) == [1, 2]
+
+
+@pytest.mark.parametrize("has_own_merger", [False, True])
+def test_rows_with_a_sequence_are_deleted_unasked_and_none_that_is_written_anew(
+    serve, has_own_merger
+):
+    server = serve() if has_own_merger else serve("--role", "writer")
+    if not has_own_merger:
+        serve("--role", "merger")
+    create_sequenced(server, freshness="1s")
+    keys = range(10_000)
+    server.write([versioned(5, DUE, key) for key in keys])
+    server.sync()
+    # These race the deletes, and have the same sequence.
+    renewed = list(keys[::50])
+    for key in renewed:
+        server.write(versioned(5, LIVE, key))
+    eventually(lambda: stored(server) == renewed)
+    assert server.write([versioned(4, LIVE, key) for key in keys])["stale"] == len(keys)
+    assert served(server) == renewed
+
+
+def test_an_expired_sequence_outlasts_a_patch_without_one(server):
+    create_sequenced(server)
+    server.write(versioned(5, DUE))
+    server.write({"id": 1, "at": None}, op="patch")
+    assert server.write(versioned(4, LIVE))["stale"] == 1
+    server.delete([1])
+    assert server.write(versioned(4, LIVE))["stale"] == 0
+
+
+@pytest.mark.parametrize("times", [[DUE, LIVE], [LIVE, DUE]], ids=["due first", "due last"])
+def test_of_the_rows_that_another_program_gave_one_key_only_the_due_one_goes(server, times):
+    create_sequenced(server)
+    dataset = server.dataset()
+    twins = [{"id": 1, "n": 1, "at": at} for at in times]
+    dataset.insert(pa.Table.from_pylist(twins, dataset.schema))
+    server.optimize()
+    assert server.dataset().to_table()["at"].to_pylist() == [LIVE]
+
+
+def test_a_failed_expiry_shows_in_the_status_and_the_change_feed_goes_on(serve, disk):
+    server = serve(env=disk.env)
+    create_sequenced(server, stable_row_ids=True, freshness="1s")
+    server.write(versioned(1, ago(days=30, seconds=-4)))
+    server.sync()
+    with disk.during("read_only", "/t.lance/_versions"):
+        eventually(lambda: "expiry failed" in (server.status()["last_error"] or ""))
+        ok(server.call("GET", "tables/t/changes", params={"from": 0}))
+    eventually(lambda: stored(server) == [] and server.status()["last_error"] is None)
+
+
+@pytest.mark.parametrize("sequence", [None, "n"])
+def test_the_change_feed_has_the_delete_once_a_row_is_due(server, sequence):
+    create_sequenced(server, sequence=sequence, stable_row_ids=True, expire=None)
+    server.write([versioned(1, DUE), versioned(1, LIVE, key=2)])
+    version = server.sync()
+    ok(server.define(expire=MONTH))
+
+    def changes_since(version):
+        found = ok(server.call("GET", "tables/t/changes", params={"from": version}))["rows"]
+        return [(row["_change"], row["id"]) for row in found]
+
+    assert changes_since(0) == [("insert", 2)]
+    assert changes_since(version) == [("delete", 1)]

@@ -15,7 +15,7 @@ use crate::placement::{Peers, Placement, Standalone};
 use crate::resources::Resources;
 use crate::{
     Catalog, Cluster, Ddl, Error, LiveTable, Membership, Options, Paused, Reservation, Result,
-    Role, RowPool, WritePath,
+    Role, RowPool, WritePath, expiry,
 };
 
 /// Bounds the retries of an operation during which shards keep moving.
@@ -95,14 +95,18 @@ impl Engine {
         self.declarations.apply_all().await
     }
 
-    /// The background loop: follows other processes, and retries what an outage has held up. It fails
-    /// as [`Self::start`] does, if a declared definition that had to wait contradicts its table.
+    /// The background loop: follows other processes, deletes due rows, and retries what an outage has held
+    /// up. It fails as [`Self::start`] does, if a declared definition that had to wait contradicts its table.
     pub async fn run(&self) -> Result<()> {
         let follow = async {
             self.catalog.placement().follow(&self.catalog).await;
             std::future::pending().await
         };
-        tokio::select! { never = follow => never, failure = self.declarations.keep_retrying() => failure, }
+        tokio::select! {
+            never = follow => never,
+            never = expiry::keep_deleting(&self.catalog) => never,
+            failure = self.declarations.keep_retrying() => failure,
+        }
     }
 
     /// Answers a [`Cluster::call`], whose sender must have been authenticated. `memory` covers `call`.
@@ -122,9 +126,19 @@ impl Engine {
         .await
     }
 
+    /// Returns a version of the base table without the rows that were due to expire in it.
+    pub async fn expire(&self, name: &TableName) -> Result<u64> {
+        self.retry_on_rebalance(name, |table| async move {
+            expiry::delete_due_rows(&self.catalog, &table).await?;
+            Ok(table.base().version())
+        })
+        .await
+    }
+
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
+        self.expire(name).await?;
         self.retry_on_rebalance(name, |table| async move {
             Ok(table.maintain(Request::Optimize).await?)
         })
@@ -135,18 +149,8 @@ impl Engine {
     /// Fails, after doing all that it can, if tags or branches keep such files.
     pub async fn purge(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
-        let has_expiry = self
-            .catalog
-            .table(name)
-            .await?
-            .base()
-            .settings()
-            .expiry
-            .is_some();
-        if has_expiry {
-            // A pack shows that it has dead blobs only once their rows are deleted.
-            self.optimize(name).await?;
-        }
+        // A pack shows that it has dead blobs only once their rows are deleted.
+        self.expire(name).await?;
         self.repack_blobs(name).await?;
         let version = self
             .retry_on_rebalance(name, |table| async move {

@@ -13,6 +13,7 @@ mod ddl;
 mod dedup;
 mod engine;
 mod error;
+mod expiry;
 mod options;
 mod placement;
 mod resources;

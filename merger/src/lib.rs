@@ -10,6 +10,7 @@
 mod attempts;
 mod compact;
 mod embed;
+mod expire;
 mod gc;
 mod index;
 mod maintain;
@@ -22,7 +23,8 @@ mod stand_in;
 
 pub use attempts::{AttemptCount, Attempts};
 pub use embed::EmbeddingStatus;
-pub use maintain::{Maintainer, MaintenanceOptions, Request};
+pub use expire::delete_expired;
+pub use maintain::{Maintainer, MaintenanceOptions, Request, rest_length};
 pub use remote::request_elsewhere;
 pub use schedule::Merger;
 pub use stand_in::stand_in_for_key_files;

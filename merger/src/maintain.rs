@@ -7,9 +7,7 @@ use std::time::{Duration, Instant};
 use memwal_embed::Providers;
 use memwal_memory::{Accountant, Pool, PoolName};
 use memwal_storage::Backoff;
-use memwal_table::{
-    EmbeddedColumn, Error, KeyFileUpkeep, KeyIndex, Result, Table, delete_addresses,
-};
+use memwal_table::{EmbeddedColumn, Error, KeyFileUpkeep, KeyIndex, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -19,9 +17,8 @@ use tokio_util::task::TaskTracker;
 use crate::embed::{Embedder, EmbeddingStatus};
 use crate::gc::{Retention, ShardCollector, Sweeper};
 use crate::slots::Slots;
-use crate::{Effort, Merger, compact, count_failure, index, purge};
+use crate::{Effort, Merger, compact, count_failure, delete_expired, index, purge};
 
-/// Between rounds a table rests for its `freshness`, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);
 const MAX_REST: Duration = Duration::from_secs(10);
 /// A table that has had no merge for this long gets one stricter compaction.
@@ -34,6 +31,12 @@ const WAITING_REQUESTS: usize = 64;
 const MIN_ATTEMPTS: usize = 5;
 const MIN_CONTEST: Duration = Duration::from_secs(30);
 const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// How long a table rests between two rounds of maintenance.
+pub fn rest_length(table: &Table) -> Duration {
+    let freshness = table.base().settings().freshness();
+    freshness.clamp(MIN_REST, MAX_REST)
+}
 
 /// What the maintenance of all tables shares.
 #[derive(Clone, Debug)]
@@ -218,7 +221,7 @@ impl Maintenance {
         loop {
             let mut replies = Vec::new();
             tokio::select! {
-                () = self.options.rest(self.rest_length()) => {
+                () = self.options.rest(rest_length(&self.table)) => {
                     for schedule in &mut schedules {
                         self.run_if_due(schedule).await;
                     }
@@ -361,27 +364,20 @@ impl Maintenance {
         Ok(false)
     }
 
+    /// In a table with a sequence a writer deletes due rows, since the shards must first remember their sequences.
     async fn delete_due_rows(&self) -> Result<()> {
         let (table, base) = (&self.table, self.table.base());
-        let due = table.due_rows(&base).await?;
-        if !due.is_empty() {
-            let deleted = delete_addresses(table, &base, &due).await?;
-            metrics::counter!("memwal_expired_rows_total", "table" => table.name().to_string())
-                .increment(deleted);
+        match base.settings().sequence {
+            Some(_) => Ok(()),
+            None => delete_expired(table, &base, &table.due_rows(&base).await?).await,
         }
-        Ok(())
-    }
-
-    fn rest_length(&self) -> Duration {
-        let freshness = self.table.base().settings().freshness();
-        freshness.clamp(MIN_REST, MAX_REST)
     }
 
     /// Notices other programs' commits, and a takeover, however long a job runs. If storage is down,
     /// the jobs say so.
     async fn watch(&self) {
         loop {
-            self.options.rest(self.rest_length()).await;
+            self.options.rest(rest_length(&self.table)).await;
             drop(self.table.check_owner().await);
             drop(self.table.refresh().await);
         }

@@ -250,3 +250,14 @@ def test_a_replace_and_a_restore_through_any_node_are_seen_on_every_node(nodes):
         node.upsert(dict.fromkeys(KEYS[turn::3], "after"))
     assert nodes[0].rows() == dict.fromkeys(KEYS, "after")
     nodes[0].check()
+
+
+def test_every_shard_remembers_the_sequences_of_its_expired_rows(cluster):
+    a, b = cluster.join(2)
+    definition = {"sequence": "n", "expire": {"column": "at", "after": "1d"}, "freshness": "1s"}
+    a.create(columns=columns(id="int64", n="int64", at="timestamp"), shards=8, **definition)
+    cluster.settle("t")
+    a.write([{"id": key, "n": 5, "at": "2020-01-01T00:00:00Z"} for key in range(50)])
+    a.sync()
+    eventually(lambda: b.dataset().count_rows() == 0)
+    assert b.write([{"id": key, "n": 4} for key in range(50)])["stale"] == 50

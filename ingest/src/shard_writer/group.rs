@@ -61,11 +61,25 @@ impl Group {
         }
         let Admitted {
             mut contents,
-            pending_delta,
+            mut pending_delta,
             outcomes,
             row_counts,
             ..
         } = admitted;
+        for write in writes
+            .iter()
+            .filter(|write| matches!(write.origin, Origin::Expiry))
+        {
+            let expired = Box::pin(materialize::before_expiry(
+                shared,
+                &base,
+                shard,
+                &write.batches,
+            ))
+            .await?;
+            // These rest on the rows before this group, so the group's own deletes must override them.
+            pending_delta.deletes.splice(..0, expired);
+        }
         follow_texts(shared, &base, &mut contents.batches).await?;
         for (write, rows) in writes.into_iter().zip(row_counts) {
             if rows > 0 {
@@ -150,6 +164,7 @@ fn admit(
     };
     Ok(match &write.origin {
         Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
+        Origin::Expiry => (durable(Origin::Expiry, 0), Vec::new()),
         Origin::Request(offered) => match shard_state.check_duplicate(offered, pending_delta) {
             DuplicateCheck::Write(record) => (durable(Origin::Request(record), 0), batches),
             DuplicateCheck::Repeat(record) => {

@@ -41,6 +41,9 @@ pub(crate) enum Origin {
     Request(IdempotencyRecord),
     /// Kafka records, with the source of each row of the write's one batch.
     Records(Vec<OffsetRange>, Vec<RowSource>),
+    /// Deletes that are not logged. They name the keys whose sequences are to be remembered, since their rows
+    /// are about to expire.
+    Expiry,
 }
 
 /// A writer's answer, given only once everything that it depends on is durable.

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use memwal_memtable::batch_bytes;
+use memwal_memtable::{Keys, batch_bytes};
 use memwal_table::{Base, Result};
 
 use super::WriterContext;
 use super::group::Contents;
-use super::resolve::{Changes, Completed, is_partial};
+use super::resolve::{Changes, Completed, Sequence, is_partial, sequences};
 use super::state::PendingDelta;
 use crate::dedup::deletes::Delete;
 use crate::now_ms;
@@ -41,10 +41,15 @@ pub(super) async fn resolve(
     // Cells that another program has just committed must not be taken for older ones.
     shared.reader.table().refresh_if_stale().await?;
     let changes = Changes::look_up(&shared.reader, base, &batches).await?;
-    let remembered = match base.settings().sequence {
-        Some(_) => shared.deletes.find(base, shard, &changes.keys).await?,
-        None => Vec::new(),
-    };
+    let mut remembered = Vec::new();
+    if let Some(column) = base.sequence()? {
+        remembered = shared.deletes.find(base, shard, &changes.keys).await?;
+        // A due row counts as deleted, with its own sequence.
+        let due = changes.found.expired_cells(column).await?;
+        pending_delta
+            .deletes
+            .extend(remember(&changes.keys, &due, &mut remembered)?);
+    }
     let (order, now_ms) = (changes.order(base, &remembered).await?, now_ms());
     for &(row, sequence) in &order.deletes {
         let delete = Delete::new(changes.keys.get(row), sequence, now_ms);
@@ -86,6 +91,41 @@ pub(super) async fn resolve(
     }
     contents.batches.retain(|batch| batch.num_rows() > 0);
     Ok(Some(fates))
+}
+
+/// The deletes to remember for the stored rows of these keys. It does not ask whether they are due, since the
+/// clock of the node that will delete them may be ahead. To remember a live row's sequence does no harm.
+pub(super) async fn before_expiry(
+    shared: &WriterContext,
+    base: &Base,
+    shard: usize,
+    keys: &[RecordBatch],
+) -> Result<Vec<Delete>> {
+    let Some(column) = base.sequence()? else {
+        return Ok(Vec::new());
+    };
+    shared.reader.table().refresh_if_stale().await?;
+    let Changes { keys, found, .. } = Changes::look_up(&shared.reader, base, keys).await?;
+    let mut remembered = shared.deletes.find(base, shard, &keys).await?;
+    let mut deletes = remember(&keys, &found.expired_cells(column).await?, &mut remembered)?;
+    deletes.extend(remember(
+        &keys,
+        &found.cells(column).await?,
+        &mut remembered,
+    )?);
+    Ok(deletes)
+}
+
+/// Raises each key's `remembered` sequence to that in `cells`, and returns the deletes that record this.
+fn remember(keys: &Keys, cells: &ArrayRef, remembered: &mut [Sequence]) -> Result<Vec<Delete>> {
+    let (mut deletes, now_ms) = (Vec::new(), now_ms());
+    for ((row, found), remembered) in (0..).zip(sequences(cells)?).zip(remembered) {
+        if let Some(sequence) = found.filter(|_| found > *remembered) {
+            deletes.push(Delete::new(keys.get(row), sequence, now_ms));
+            *remembered = found;
+        }
+    }
+    Ok(deletes)
 }
 
 /// A row that lacks a required cell cannot be inserted, so it becomes a delete. A request's patches are

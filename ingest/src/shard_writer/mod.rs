@@ -68,6 +68,21 @@ pub(crate) struct WriterContext {
 }
 
 impl WriterContext {
+    /// Runs `task` in the background until it ends or the table stops.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let table = self.table.clone();
+        let until_stopped = async move {
+            tokio::select! {
+                () = task => {}
+                _ = table.stopped() => {}
+            }
+        };
+        self.tasks.spawn_on(
+            self.table.clone().supervise(until_stopped),
+            &self.background,
+        );
+    }
+
     pub(crate) async fn close(&self, reason: Error) {
         self.table.stop(reason);
         self.tasks.close();

@@ -11,6 +11,7 @@ mod condition;
 mod create;
 mod decoder;
 mod evolve;
+pub(crate) mod expired;
 mod patch;
 mod path;
 mod records;

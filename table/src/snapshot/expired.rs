@@ -46,7 +46,8 @@ impl FoundRows<'_> {
     pub(super) async fn without_expired(mut self) -> Result<Self> {
         if let Some(cutoff) = Cutoff::now(self.base()) {
             for key in cutoff.due_among(&self.cells(&cutoff.column).await?)? {
-                self.locations[key as usize] = None;
+                self.expired.resize(self.locations.len(), None);
+                self.expired[key as usize] = self.locations[key as usize].take();
             }
         }
         Ok(self)

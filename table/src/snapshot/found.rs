@@ -21,6 +21,8 @@ pub struct FoundRows<'a> {
     pub(crate) reader: &'a TableReader,
     pub(crate) snapshot: Snapshot,
     pub(crate) locations: Vec<Option<Location>>,
+    /// Likewise the rows that are due to expire, which `locations` lacks. Empty if there is none.
+    pub(crate) expired: Vec<Option<Location>>,
 }
 
 /// Whole columns of fragments. Taking scattered cells from a file costs microseconds each, which is
@@ -71,16 +73,29 @@ impl FoundRows<'_> {
 
     /// One cell for every key, null if it has no row. For a narrow column that every write reads.
     pub async fn cells(&self, column: &FieldRef) -> Result<ArrayRef> {
+        self.cells_at(&self.locations, column).await
+    }
+
+    /// Like [`Self::cells`], of the rows that are due to expire. Empty if there is none.
+    pub async fn expired_cells(&self, column: &FieldRef) -> Result<ArrayRef> {
+        self.cells_at(&self.expired, column).await
+    }
+
+    async fn cells_at(
+        &self,
+        locations: &[Option<Location>],
+        column: &FieldRef,
+    ) -> Result<ArrayRef> {
         let nullable = column.as_ref().clone().with_nullable(true);
         let schema = Arc::new(Schema::new(vec![nullable]));
         let mut by_place: BTreeMap<Level, Vec<(u32, usize)>> = BTreeMap::new();
-        for (key, location) in self.locations.iter().enumerate() {
+        for (key, location) in locations.iter().enumerate() {
             if let Some(Location(place, offset)) = *location {
                 by_place.entry(place).or_default().push((offset, key));
             }
         }
         let mut arrays = vec![new_null_array(column.data_type(), 1)];
-        let mut picks = vec![(0, 0); self.locations.len()];
+        let mut picks = vec![(0, 0); locations.len()];
         for (place, mut wanted) in by_place {
             let source = self.snapshot.source(place)?;
             if let RowStore::File(fragment) = &source

@@ -79,6 +79,7 @@ impl TableReader {
             reader: self,
             snapshot,
             locations: found.into_iter().map(Found::location).collect(),
+            expired: Vec::new(),
         };
         found.without_expired().await
     }

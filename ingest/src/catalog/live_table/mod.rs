@@ -23,6 +23,7 @@ use tokio::time::timeout;
 use super::barrier::Barrier;
 use crate::dedup::carried_over::ShardingEpoch;
 use crate::dedup::offsets::AppliedOffsets;
+use crate::expiry::ExpiryRounds;
 use crate::placement::{Assignment, Peers};
 use crate::row_pool::MAX_WAIT_FOR_ROOM;
 use crate::shard_writer::{Applied, Origin, ShardWriter, WriterContext};
@@ -45,6 +46,7 @@ pub struct LiveTable {
     pub(crate) counters: Arc<Counters>,
     /// The columns that hold an integer which float64 would round.
     pub(crate) unwidenable: Mutex<HashSet<String>>,
+    pub(crate) expiry: ExpiryRounds,
     maintainer: Option<Arc<Maintainer>>,
     notified: Arc<Notify>,
     next_shard: AtomicUsize,

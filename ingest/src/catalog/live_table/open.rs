@@ -158,6 +158,7 @@ impl LiveTable {
             writers,
             barrier: Barrier::default(),
             unwidenable: Mutex::default(),
+            expiry: Default::default(),
             maintainer,
             next_shard: AtomicUsize::new(0),
         })

@@ -82,6 +82,7 @@ impl LiveTable {
         status.last_error = error
             .map(|error| error.to_string())
             .or_else(|| self.maintainer.as_ref()?.last_error())
+            .or_else(|| self.expiry.last_error())
             .or_else(|| {
                 status
                     .embeddings

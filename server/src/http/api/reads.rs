@@ -1,6 +1,7 @@
 //! The routes that read rows.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use axum::Json;
@@ -19,6 +20,7 @@ use memwal_table::{Base, VersionPage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tokio::time::timeout;
 
 use crate::cli::terminal::printable;
 use crate::http::embedding::embed_query;
@@ -26,6 +28,8 @@ use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
 use crate::http::{App, AppState};
 use crate::readers::Readers;
+
+const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(5);
 
 pub(in crate::http) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 
@@ -281,8 +285,12 @@ pub(in crate::http) async fn changes(
     parts: Parts,
 ) -> Result<Response> {
     name.on_table(async |table| {
-        let reader = app.engine.reader(&table, None).await?;
         let request = parameters::<ChangesRequest>(&parts)?;
+        if request.to.is_none() && app.base(&table).await?.has_stable_row_ids() {
+            // Reads go on while storage takes no writes. The deletes are then in a later answer.
+            drop(timeout(MAX_EXPIRY_WAIT, app.engine.expire(&table)).await);
+        }
+        let reader = app.engine.reader(&table, None).await?;
         let (tell, told) = tokio::sync::oneshot::channel();
         let read = async move {
             let (from, changes) = (request.from, memwal_query::changes(&reader, request).await?);

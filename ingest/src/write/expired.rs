@@ -1,0 +1,45 @@
+//! Has the shards remember the sequences of due rows, as they would those of deletes, so that a late write
+//! cannot bring back an earlier row.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use memwal_table::snapshot::{Columns, Location, Snapshot};
+use memwal_table::{Base, Error as TableError, RowAddress, conform, to_deletes};
+use roaring::RoaringTreemap;
+
+use super::admit::admit_and_reserve;
+use super::route::{split_request, write_parts};
+use crate::shard_writer::Origin;
+use crate::{Catalog, Entered, LiveTable, Reservation, Result};
+
+const KEYS_AT_ONCE: usize = 8192;
+
+/// `due` has addresses in `base`. Returns once the sequences are durable.
+pub(crate) async fn remember_sequences(
+    catalog: &Catalog,
+    table: &Arc<LiveTable>,
+    base: &Arc<Base>,
+    due: RoaringTreemap,
+) -> Result<()> {
+    let key = Columns::named(base, Some(&base.settings().key)).map_err(TableError::from)?;
+    let merged = Snapshot::of_base(base.clone());
+    let mut chunks = stream::iter(due)
+        .map(RowAddress::from)
+        .map(Location::from)
+        .chunks(KEYS_AT_ONCE);
+    while let Some(locations) = chunks.next().await {
+        let keys = merged
+            .fetch(&key.stored, &locations)
+            .await
+            .map_err(TableError::from)?;
+        let table = Entered::new(catalog, table.clone()).await?;
+        let base = table.base();
+        let deletes = to_deletes(&base, &conform(&keys, base.layout().key())?)?;
+        let (parts, _) = split_request(&table, &base, vec![deletes], None)?;
+        let mut memory = Reservation::default();
+        admit_and_reserve(catalog, &table, parts.iter(), &mut memory, 0).await?;
+        write_parts(catalog, &table, parts, Origin::Expiry, memory).await?;
+    }
+    Ok(())
+}
