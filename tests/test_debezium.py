@@ -224,6 +224,23 @@ def test_an_unchanged_value_follows_its_row_to_a_new_key(serve, broker, change, 
     assert tables(server) == ["t"]
 
 
+def test_the_records_behind_a_waiting_change_of_key_stay_on_the_broker(serve, broker):
+    topic, history = broker.topic(partitions=3), History()
+    history.write(0, "moved")
+    history.move(0, 1)
+    send(topic, (-1, event("c", {"id": -1, "v": "start"})), partition=2)
+    server = serve("--memory", "64MiB", config=topic.source(JSON))
+    server.drained(1)
+    records = history.publish(topic, 1) + 15_000
+    with server.growth_within(megabytes=60):
+        large = event("u", {"id": 3, "v": "x" * 10_000}, lsn=9)
+        topic.send([large] * 15_000, [json.dumps({"id": 3})] * 15_000, partition=1)
+        send(topic, (-1, event("u", {"id": -1, "v": "fetched"})), partition=2)
+        eventually(lambda: server.lookup([-1]) == [{"id": -1, "v": "fetched"}])
+    server.drained(records + history.publish(topic, 0) + 2)
+    assert server.lookup([0, 1]) == [{"id": 1, "v": "moved"}]
+
+
 def test_a_blob_follows_its_row_to_a_new_key_through_a_purge(serve, broker):
     topic, history = broker.topic(partitions=2), History()
     declared = '[{name = "id", type = "int64"}, {name = "v", type = "blob"}]'

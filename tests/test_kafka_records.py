@@ -12,7 +12,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import type_pb2
 
 from support.kafka import PASSWORD, USER
-from support.records import avro, client, letters, record, registered
+from support.records import avro, client, drain, letters, publish, record, registered
 from support.server import by_key, columns, ok
 from support.waiting import eventually
 
@@ -415,3 +415,24 @@ def test_a_source_replays_only_the_letters_of_its_own_cluster(serve, broker):
     ok(server.define(columns=columns(v="string")))
     assert ok(server.call("POST", "sources/eu/replay"))["replayed"] == 1
     assert [letter["topic"] for letter in letters(server)] == [f"us/{topic.name}"]
+
+
+def test_a_text_record_is_one_field_whatever_it_looks_like(serve, broker, registry):
+    topic = broker.topic()
+    texts = ["plain", "007", '{"a": 1}', "", "NA", "2025-03-04", "\0\0\0\0\1x", "två\nrader"]
+    publish(topic, *((str(key), text) for key, text in enumerate(texts)))
+    publish(topic, ("0", None), ("9", b"caf\xe9"))
+    settings = registered(registry, "text") + '\nselect = "value AS v"'
+    server = serve(config=f'[tables.t]\nkey = ["id"]\n{topic.source(settings)}')
+    drain(server, topic)
+    assert server.rows() == {str(key): text for key, text in enumerate(texts) if key}
+    [letter] = letters(server)
+    assert "not UTF-8" in letter["reason"]
+
+
+def test_texts_that_all_look_like_dates_make_a_string_column(serve, broker):
+    topic = broker.topic()
+    publish(topic, (None, "2025-03-04"), (None, "2025-03-05"))
+    server = serve(config=topic.source('format = "text"'))
+    drain(server, topic)
+    assert server.synced().to_pydict() == {"value": ["2025-03-04", "2025-03-05"]}

@@ -1,7 +1,9 @@
 """Whatever stops or holds up one table leaves the source's other tables running."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Consumer, TopicPartition
 from confluent_kafka.admin import (
     AclBinding,
     AclOperation,
@@ -233,6 +235,74 @@ def test_a_table_whose_storage_hangs_holds_up_no_other_table_or_request(serve, b
     drain(server, family["hung"])
     assert [sorted(server.rows(name)) for name in family] == [[1, 2, 3]] * 2
     eventually(lambda: server.source()["state"] == "running")
+
+
+def test_many_hung_tables_hold_up_no_other_and_their_backlog_stays_on_the_broker(
+    serve, broker, disk
+):
+    family = Family(broker, "good", *(f"hung{n}" for n in range(10)))
+    for topic in family.values():
+        publish(topic, row(0))
+    server = serve("--memory", "64MiB", config=family.source(), env=disk.env)
+    drain(server, *family.values())
+    *hung, good = sorted(family, reverse=True)
+    group = {"group.id": server.source()["group"], "partition.assignment.strategy": "roundrobin"}
+    rival = Consumer(broker.client_config(**group))
+
+    def send_backlog(name):
+        family[name].send([{"id": 1, "v": "x" * 10_000}] * 300)
+
+    with disk.during("stall", "/hung"):
+        for name in hung:
+            send_backlog(name)
+        publish(family[good], row(1))
+        drain(server, family[good])
+        # The partitions are taken away and given back, and must stay paused.
+        rival.subscribe([topic.name for topic in family.values()])
+        eventually(lambda: (rival.poll(0.1), rival.assignment())[1])
+        rival.close()
+        publish(family[good], row(2))
+        drain(server, family[good])
+        with server.growth_within(megabytes=60):
+            for name in hung * 5:
+                send_backlog(name)
+            publish(family[good], row(3))
+            drain(server, family[good])
+    drain(server, *family.values())
+    assert server.sql(f"SELECT count(*) AS n FROM {hung[0]}") == [{"n": 1 + 6 * 300}]
+
+
+def test_a_hung_table_holds_up_no_command_and_no_rewind_of_another(serve, broker, disk):
+    family = Family(broker, "good", "hung")
+    for topic in family.values():
+        publish(topic, row(1))
+    server = serve(config=family.source(), env=disk.env)
+    drain(server, *family.values())
+    ok(server.call("PUT", "tables/good/tags/one"))
+    with ThreadPoolExecutor() as pool, disk.during("stall", "/hung.lance/"):
+        for topic in family.values():
+            publish(topic, row(2))
+        eventually(lambda: "`hung`" in (server.source()["last_error"] or ""))
+        ok(server.call("POST", "tables/good/restore", json={"tag": "one", "rewind": True}))
+        eventually(lambda: sorted(server.rows("good")) == [1, 2])
+        pausing = pool.submit(server.control, "pause")
+        eventually(lambda: server.source()["state"] == "paused")
+        ok(server.control("resume"))
+        publish(family["good"], row(3))
+        drain(server, family["good"])
+        assert not pausing.done()
+    assert "resumed" in error(pausing.result(), 409)["message"]
+
+
+def test_a_source_whose_only_table_hangs_at_its_start_serves_commands(serve, broker, disk):
+    topic, server = broker.topic(), serve(env=disk.env)
+    server.create()
+    publish(topic, row(1))
+    with disk.during("stall", "/t.lance/"):
+        assert server.call("PUT", "sources/s", json=topic.definition()).ok
+        eventually(lambda: "waiting for storage" in (server.source()["last_error"] or ""))
+        ok(server.control("resume"))
+    drain(server, topic)
 
 
 def test_a_partition_without_a_leader_holds_up_only_its_own_table(serve, broker, tmp_path):

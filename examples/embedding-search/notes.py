@@ -1,7 +1,6 @@
 """Sends notes to a Kafka topic as text, and finds them by meaning, by words and by both."""
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -34,7 +33,7 @@ def create_topic(brokers: str) -> None:
 def produce(brokers: str, notes: dict[int, str]) -> None:
     producer = Producer({"bootstrap.servers": brokers})
     for key, body in notes.items():
-        producer.produce(TOPIC, json.dumps({"body": body}), json.dumps({"id": key}))
+        producer.produce(TOPIC, body, str(key))
     if producer.flush(30):
         sys.exit(f"Cannot send the notes to {brokers}.")
 

@@ -123,6 +123,18 @@ class Server:
         yield
         self.wake()
 
+    @contextlib.contextmanager
+    def growth_within(self, megabytes):
+        """Fails if the server's heap is larger by more than this at the end."""
+
+        def heap_kilobytes():
+            status = Path(f"/proc/{self.process.pid}/status").read_text()
+            return int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+
+        before = heap_kilobytes()
+        yield
+        assert heap_kilobytes() - before < megabytes * 1000
+
     def crash_and_restart(self):
         self.kill()
         self.start()

@@ -167,7 +167,7 @@ impl SourceConfig {
             }
             _ => return Err("give either `topic`, `topics` or `topic_pattern`".into()),
         };
-        if !self.format.is_json() && self.schema_registry.is_none() {
+        if self.format.needs_registry() && self.schema_registry.is_none() {
             return Err("this `format` needs `schema_registry`".into());
         }
         let start = self.start.as_deref().unwrap_or("earliest");

@@ -15,7 +15,7 @@ use super::debezium::departures::{Departures, stored_row};
 use super::debezium::lineage::Lineage;
 use super::debezium::position::SourcePosition;
 use super::debezium::{DebeziumReader, position_of};
-use super::decoding::{Decoding, KeyFormat};
+use super::decoding::{Decoding, Format, KeyFormat};
 use super::input::{Decoded, Half, RecordsInput};
 use super::message::{Interruption, Message, Part, Seen};
 use super::reader::{KeyColumn, Reader};
@@ -148,11 +148,14 @@ impl<'c> Converter<'c> {
             return Ok(Schemas::default());
         };
         let is_keyed = self.decoding.format.is_debezium() || !self.key_columns(table).is_empty();
-        let parts: &[Part] = match is_keyed && self.decoding.key_format == KeyFormat::Auto {
-            true => &[Part::Value, Part::Key],
-            false => &[Part::Value],
-        };
-        registry.schemas(messages, parts).await
+        let mut parts = Vec::new();
+        if self.decoding.format != Format::Text {
+            parts.push(Part::Value);
+        }
+        if is_keyed && self.decoding.key_format == KeyFormat::Auto {
+            parts.push(Part::Key);
+        }
+        registry.schemas(messages, &parts).await
     }
 
     /// Where a Debezium event stands in its database's log. `None` if the message does not say.

@@ -35,6 +35,7 @@ pub(crate) struct Decoding {
 pub(crate) enum Format {
     #[default]
     Json,
+    Text,
     Avro,
     Protobuf,
     DebeziumJson,
@@ -92,8 +93,8 @@ fn file_name(id: u64) -> String {
 }
 
 impl Format {
-    pub(crate) fn is_json(self) -> bool {
-        matches!(self, Self::Json | Self::DebeziumJson)
+    pub(crate) fn needs_registry(self) -> bool {
+        matches!(self, Self::Avro | Self::Protobuf | Self::DebeziumAvro)
     }
 
     pub(crate) fn is_debezium(self) -> bool {

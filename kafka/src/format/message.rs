@@ -46,8 +46,8 @@ pub(crate) enum Seen {
     Never,
     /// The applied offset of some shard, of the table or of its dead letters, is past it.
     Passed,
-    /// It is a dead letter already, and must not become a row too.
-    Lettered,
+    /// Every shard is past it, or it is a dead letter already. It becomes neither a row nor another letter.
+    Settled,
     /// It is a tombstone from before a truncate.
     Truncated,
 }

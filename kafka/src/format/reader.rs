@@ -8,13 +8,15 @@ use memwal_decode::{Limits, Payload, Value, WriterSchema, parse_json};
 use super::debezium::lineage::Lineage;
 use super::debezium::position::SourcePosition;
 use super::debezium::{DELETED, DebeziumReader};
-use super::decoding::{Decoding, KeyFormat, Metadata};
+use super::decoding::{Decoding, Format, KeyFormat, Metadata};
 use super::headers;
 use super::message::{Change, Fields, Message, Part, Seen};
 use crate::config::Settings;
 use crate::registry::Schemas;
 
 const HEADERS_COLUMN: &str = "kafka_headers";
+/// The one field of a record in the `text` format.
+const TEXT_FIELD: &str = "value";
 
 pub(crate) struct KeyColumn {
     pub(crate) name: String,
@@ -51,7 +53,7 @@ impl<'a> Reader<'a> {
     /// The error is the reason for a dead letter.
     pub(crate) fn read(&self, message: &Message<'a>) -> Result<Change<'a>, String> {
         let mut change = Change::default();
-        if matches!(message.seen, Seen::Lettered | Seen::Truncated) {
+        if matches!(message.seen, Seen::Settled | Seen::Truncated) {
             return Ok(change);
         }
         if self.decoding.format.is_debezium() {
@@ -181,12 +183,20 @@ impl<'a> Reader<'a> {
                 let schema = schema.ok_or_else(|| format!("the registry has no schema {id}"))?;
                 Ok(Some((schema.decode(payload, &self.limits)?, schema)))
             }
-            None if self.decoding.format.is_json() => Ok(None),
+            None if !self.decoding.format.needs_registry() => Ok(None),
             None => Err("the value does not start with a zero byte and a schema id".into()),
         }
     }
 
     fn value(&self, message: &Message<'a>, bytes: &'a [u8]) -> Result<Value<'a>, String> {
+        if self.decoding.format == Format::Text {
+            let text = std::str::from_utf8(bytes)
+                .map_err(|error| format!("the value is not UTF-8: {error}"))?;
+            return Ok(Value::Object(vec![(
+                TEXT_FIELD.into(),
+                Value::Text(text.into()),
+            )]));
+        }
         match self.registered_value(message)? {
             Some((value, _)) => Ok(value),
             None => parse_json(bytes, &self.limits).map_err(|error| error.to_string()),

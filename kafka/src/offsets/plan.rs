@@ -40,8 +40,8 @@ struct Planner {
 }
 
 /// Stores start offsets for the topics that have none, and finishes truncates. A table fails if
-/// records were lost, unless `on_lost_offsets` allows that. Tables fail for now if they take longer than
-/// another by more than `patience`.
+/// records were lost, unless `on_lost_offsets` allows that. The remaining tables fail for now once none
+/// has been decided for `patience`.
 pub(crate) async fn make(
     context: &Arc<Context>,
     topics: &[(Topic, TableName)],
@@ -74,9 +74,7 @@ pub(crate) async fn make(
         planning.push(async move { (table, context.tasks.run(table, task).await) });
     }
     let (mut partitions, mut failed) = (Vec::new(), BTreeMap::new());
-    let mut wait = Duration::MAX;
-    while let Ok(Some((table, outcome))) = timeout(wait, planning.next()).await {
-        wait = patience;
+    while let Ok(Some((table, outcome))) = timeout(patience, planning.next()).await {
         unplanned.remove(table);
         match outcome {
             Ok(of_table) => partitions.extend(of_table),

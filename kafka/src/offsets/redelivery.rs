@@ -25,6 +25,8 @@ use crate::{Context, Error, Result, dead_letters};
 pub(crate) struct Past {
     rows: Vec<AppliedOffsets>,
     letters: Vec<AppliedOffsets>,
+    /// By partition index, the offset that every shard has reached. Another node may have got that far.
+    passed: HashMap<usize, i64>,
     /// The partition index and offset of each dead letter that some shard of the table has not passed.
     lettered: HashSet<(usize, i64)>,
     /// By partition index, the end of a batch that was begun with other settings, and those.
@@ -41,6 +43,7 @@ impl Past {
         let mut past = Self {
             rows: applied_offsets(engine, table).await?,
             letters: applied_offsets(engine, &name).await?,
+            passed: HashMap::new(),
             lettered: HashSet::new(),
             decoded_otherwise: HashMap::new(),
         };
@@ -52,6 +55,7 @@ impl Past {
                 continue;
             }
             let resume = partition.lowest(&past.rows).next.max(partition.passed());
+            past.passed.insert(index, resume);
             let offsets = resume..past.letters_end(partition);
             if !offsets.is_empty() {
                 behind.push((index, partition, offsets));
@@ -144,10 +148,12 @@ impl Past {
             let rows_end = partition.highest(&self.rows).next;
             let end = rows_end.max(partition.highest(&self.letters).next);
             let letters_end = self.letters_end(partition);
+            let passed = self.passed.get(&run[0]).copied().unwrap_or_default();
             for message in messages.by_ref().take(run.len()) {
-                if message.offset < letters_end && self.lettered.contains(&(run[0], message.offset))
-                {
-                    message.seen = Seen::Lettered;
+                let has_letter = message.offset < letters_end
+                    && self.lettered.contains(&(run[0], message.offset));
+                if has_letter || message.offset < passed {
+                    message.seen = Seen::Settled;
                 } else if message.offset < end {
                     message.seen = Seen::Passed;
                 }

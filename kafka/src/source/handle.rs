@@ -105,9 +105,26 @@ impl Source {
         status
     }
 
-    /// Returns once the source has stopped writing. It stays paused through restarts.
+    /// Returns once the source begins no more batches. It stays paused through restarts.
     pub async fn pause(&self) -> Result<()> {
         self.ask(Command::Pause).await
+    }
+
+    /// Returns once a paused source has finished its batches for `table`, or by default for all tables. The
+    /// supervisor does not wait for those, so that it serves commands while a table hangs.
+    pub async fn finish_batches(&self, table: Option<&TableName>) -> Result<()> {
+        let context = self.context()?;
+        match table {
+            Some(table) => context.tasks.finish_table(table).await,
+            None => context.tasks.finish().await,
+        }
+        match self.is_running() {
+            true => Err(TableError::Conflict(
+                "it was resumed before its last batch had finished".into(),
+            )
+            .into()),
+            false => Ok(()),
+        }
     }
 
     /// Also restarts a source, or those of its tables, that have stopped.

@@ -1,5 +1,5 @@
 //! Gives each table a lane of its own, in which one batch is loaded while the next is filled. A table that
-//! fails, hangs or must wait holds up no other, unless very many do. It runs on the polling thread.
+//! fails, hangs or must wait holds up no other. It runs on the polling thread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{replace, take};
@@ -20,8 +20,9 @@ use crate::{Context, Error, Result};
 /// Pausing throws away what librdkafka has fetched ahead, so a slow batch gets this long first.
 const SLOW_BATCH: Duration = Duration::from_secs(2);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(2);
-/// Once so many batches' worth of records are held up, nothing more is read for any table.
-const MAX_HELD_UP_BATCHES: usize = 6;
+/// Batches halve each time that so many batches' worth of records are held up. So the memory grows only with
+/// the logarithm of the number of tables that hang.
+const HELD_UP_BATCHES_PER_HALVING: usize = 3;
 
 pub(crate) struct Lanes {
     context: Arc<Context>,
@@ -140,25 +141,21 @@ impl Lanes {
 
     /// The partitions that must not be read for now, since too many of their records are held.
     pub(crate) fn to_pause(&self) -> BTreeSet<usize> {
-        let (mut indexes, mut waiting_bytes, mut held_up_bytes) = (BTreeSet::new(), 0, 0);
+        let (mut indexes, mut held_bytes) = (BTreeSet::new(), 0);
         for lane in &self.lanes {
             if lane.is_held_up() {
                 indexes.extend(&lane.partition_indexes);
-                held_up_bytes += lane.left_bytes + lane.filling.size_bytes() + lane.loading_bytes();
+                held_bytes += lane.size_bytes();
             } else {
+                // A wait ends only if the table's other partitions are read, so those are never paused.
                 indexes.extend(&lane.waiting);
-                waiting_bytes += lane.left_bytes;
+                held_bytes += lane.left_bytes;
             }
         }
-        let batch_bytes = self.context.settings.batch_bytes;
-        // A wait ends only if the other partitions are read, so it never pauses those.
-        if held_up_bytes >= MAX_HELD_UP_BATCHES * batch_bytes {
-            (0..self.lane_indexes.len()).collect()
-        } else if held_up_bytes + waiting_bytes >= batch_bytes {
-            indexes
-        } else {
-            BTreeSet::new()
+        if held_bytes < self.context.settings.batch_bytes {
+            indexes.clear();
         }
+        indexes
     }
 
     /// Only a table that has most of the records keeps the memory of its batches.
@@ -176,15 +173,19 @@ impl Lanes {
         }
     }
 
-    /// Two batches may be in memory, besides what is held up. They shrink as records pile up in partitions that
-    /// wait, since a partition is paused only once a batch has shown that it must wait.
+    /// Two batches may be in memory, besides what is held up or waits. They shrink as such records pile up, since
+    /// a partition is paused only once a batch has shown that it must be.
     fn measure_room(&mut self) {
         let moving = || self.lanes.iter().filter(|lane| !lane.is_held_up());
         let filling: usize = moving().map(|lane| lane.filling.size_bytes()).sum();
         let loading: usize = moving().map(Lane::loading_bytes).sum();
         let waiting: usize = moving().map(|lane| lane.left_bytes).sum();
         let full_bytes = self.context.settings.batch_bytes;
-        let batch_bytes = full_bytes.div_ceil(1 + waiting / full_bytes);
+        let held_up = self.lanes.iter().filter(|lane| lane.is_held_up());
+        let held_up_batches = held_up.map(Lane::size_bytes).sum::<usize>() / full_bytes;
+        let halvings =
+            (held_up_batches / HELD_UP_BATCHES_PER_HALVING).min(full_bytes.ilog2() as usize);
+        let batch_bytes = (full_bytes >> halvings).div_ceil(1 + waiting / full_bytes);
         self.room = batch_bytes
             .min((2 * batch_bytes).saturating_sub(loading))
             .saturating_sub(filling);
@@ -288,6 +289,10 @@ impl Lane {
 
     fn is_held_up(&self) -> bool {
         self.failure.is_some() || self.is_slow()
+    }
+
+    fn size_bytes(&self) -> usize {
+        self.left_bytes + self.filling.size_bytes() + self.loading_bytes()
     }
 
     fn loading_bytes(&self) -> usize {

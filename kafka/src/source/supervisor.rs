@@ -28,8 +28,9 @@ use crate::{Context, Error, Reset, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const SLOW_PLAN: Duration = Duration::from_secs(5);
-/// How long the other tables wait for one whose plan is not known to be slow.
+/// How long commands and the other tables wait for a table whose plan is not known to be slow.
 const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_PAUSED_PATIENCE: Duration = Duration::from_secs(24);
 
 pub(crate) enum Command {
     Pause,
@@ -50,6 +51,8 @@ pub(crate) struct Supervisor {
     session: Option<(Session, Plan)>,
     /// The id that this node had when it last read whether the source is paused.
     pause_read_as: Option<Option<String>>,
+    /// How long a source that starts paused next waits for its tables' offsets.
+    paused_patience: Duration,
 }
 
 struct Plan {
@@ -67,6 +70,7 @@ impl Supervisor {
             inbox,
             session: None,
             pause_read_as: None,
+            paused_patience: PATIENCE,
         }
     }
 
@@ -126,7 +130,9 @@ impl Supervisor {
             (state.mode.clone(), state.group.is_some())
         };
         if mode == Mode::Paused && !is_planned {
-            self.show_offsets(&topics, Duration::MAX).await?;
+            let patience = self.paused_patience;
+            self.paused_patience = (2 * patience).min(MAX_PAUSED_PATIENCE);
+            self.show_offsets(&topics, patience).await?;
         } else if mode == Mode::Running {
             let patience = PATIENCE + 2 * recovery.unwrap_or_default();
             let (group, planned) = self.plan(&topics, patience).await?;
@@ -269,7 +275,6 @@ impl Supervisor {
             Command::Pause => {
                 self.store_pause(true).await?;
                 self.end_session().await;
-                self.context.tasks.finish().await;
                 Mode::Paused
             }
             Command::Reset(_) | Command::Rewind(..) | Command::Replan => {

@@ -80,9 +80,17 @@ pub(in crate::http) async fn remove(
 }
 
 pub(in crate::http) async fn pause(State(app): AppState, name: Name) -> Result<Json<SourceStatus>> {
-    answer(&name, find(&app, &name)?.pause().await)?;
-    pass_on(&app, &name, Action::Pause).await?;
+    pause_everywhere(&app, &name, None).await?;
     status(&app, &name)
+}
+
+/// Returns once no node writes the source's records to `table`, or by default to any table. The others are
+/// told before this node waits, since a late order could undo a resume.
+async fn pause_everywhere(app: &App, name: &Name, table: Option<&TableName>) -> Result<()> {
+    let source = find(app, name)?;
+    answer(name, source.pause().await)?;
+    pass_on(app, name, Action::Pause(table.map(TableName::to_string))).await?;
+    answer(name, source.finish_batches(table).await)
 }
 
 pub(in crate::http) async fn resume(
@@ -118,9 +126,8 @@ pub(super) async fn rewinding(
         .filter(|source| source.feeds(table))
         .map(|source| (source, Name(source.name().into()), source.is_running()))
         .collect();
-    for (source, name, _) in &sources {
-        answer(name, source.pause().await)?;
-        pass_on(app, name, Action::Pause).await?;
+    for (_, name, _) in &sources {
+        pause_everywhere(app, name, Some(table)).await?;
     }
     let version = restore.await?;
     for (source, name, _) in &sources {
@@ -142,7 +149,8 @@ pub(in crate::http) struct Order {
 
 #[derive(Deserialize, Serialize)]
 enum Action {
-    Pause,
+    /// With a table, it waits only for that table's last batch.
+    Pause(Option<String>),
     Resume,
     Replan,
     /// Its stored definition has changed.
@@ -177,7 +185,12 @@ pub(in crate::http) async fn obey(
 ) -> Result<()> {
     let name = Name(order.source);
     let outcome = match order.action {
-        Action::Pause => find(&app, &name)?.pause().await,
+        Action::Pause(awaited) => {
+            let awaited = awaited.and_then(|table| table.parse().ok());
+            let source = find(&app, &name)?;
+            answer(&name, source.pause().await)?;
+            source.finish_batches(awaited.as_ref()).await
+        }
         Action::Resume => find(&app, &name)?.resume().await,
         Action::Replan => find(&app, &name)?.replan().await,
         Action::Reload => app.sources.reload().await,
