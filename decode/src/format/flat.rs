@@ -123,14 +123,13 @@ mod tests {
             ]
             .choose(&mut random)
             .unwrap();
-            let text = String::from_iter(letters) + "        ";
+            let text = String::from_iter(letters);
             let mut fields = Vec::new();
             if let Some(length) = read_row(&text, &mut fields) {
-                assert_eq!(
-                    parse_json(&text.as_bytes()[..length], &Limits::default()).unwrap(),
-                    Value::Object(fields),
-                    "{text}"
-                );
+                // The space keeps the text from the fast path.
+                let padded = format!(" {}", &text[..length]);
+                let parsed = parse_json(padded.as_bytes(), &Limits::default());
+                assert_eq!(parsed.unwrap(), Value::Object(fields), "{text}");
                 agreed += 1;
             }
         }

@@ -8,9 +8,21 @@ use super::flat;
 use super::lines::Lines;
 use crate::{Error, Limits, MAX_VALUES_PER_ROW, OnError, Problem, Value};
 
+/// A row has room for this many fields from the start. They fit the allocator's fastest size class.
+const TYPICAL_FIELDS: usize = 12;
+
 /// Parses a document that holds exactly one JSON value. Python's bare `NaN` and `Infinity` pass.
 pub fn parse_json<'a>(bytes: &'a [u8], limits: &Limits) -> Result<Value<'a>, Error> {
-    let mut parser = Parser::new(utf8(bytes)?, limits);
+    let (text, mut fields) = (utf8(bytes)?, Vec::new());
+    if text.starts_with('{') && limits.nesting > 0 {
+        fields.reserve(TYPICAL_FIELDS);
+        if flat::read_row(text, &mut fields) == Some(text.len()) {
+            return Ok(Value::Object(fields));
+        }
+        fields.clear();
+    }
+    let mut parser = Parser::new(text, limits);
+    parser.spare_fields = fields;
     let value = parser.next_row().map_err(|stop| parser.explain(stop))?;
     let end = parser.reader.finish();
     end.map_err(|error| parser.explain(error.into()))?;
@@ -190,7 +202,7 @@ impl<'a> Parser<'a> {
             }
             Peek::Object => {
                 let mut fields = std::mem::take(&mut self.spare_fields);
-                fields.reserve(if depth == 0 { 16 } else { 0 });
+                fields.reserve(if depth == 0 { TYPICAL_FIELDS } else { 0 });
                 let mut next = self.reader.known_object()?.map(|name| rebind(text, name));
                 while let Some(name) = next {
                     fields.push((name, self.value(depth + 1)?));

@@ -7,14 +7,18 @@ const ONES: u64 = u64::MAX / 0xff;
 pub(crate) struct Word(u64);
 
 impl Word {
-    /// The position of the first byte that `search` finds. Bytes after the last whole word are not searched.
+    /// The position of the first byte that `search` finds. It must not find 0xff, which pads the last word.
     #[inline(always)]
     pub(crate) fn find(bytes: &[u8], search: impl Fn(Self) -> u64) -> Option<usize> {
-        let (chunks, _) = bytes.as_chunks::<8>();
-        chunks.iter().enumerate().find_map(|(index, chunk)| {
-            let mask = search(Self(u64::from_le_bytes(*chunk)));
+        let in_word = |index: usize, word: [u8; 8]| {
+            let mask = search(Self(u64::from_le_bytes(word)));
             (mask != 0).then(|| index * 8 + mask.trailing_zeros() as usize / 8)
-        })
+        };
+        let (words, rest) = bytes.as_chunks::<8>();
+        let last = || std::array::from_fn(|at| *rest.get(at).unwrap_or(&0xff));
+        let mut whole = words.iter().enumerate();
+        let found = whole.find_map(|(index, word)| in_word(index, *word));
+        found.or_else(|| in_word(words.len(), last()))
     }
 
     /// `bound` is at most 128.

@@ -53,8 +53,15 @@ impl BytesRule {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn cell<'a>(self, value: &'a Value<'_>) -> Option<Cow<'a, [u8]>> {
+        match (self, value.as_text()) {
+            (Self::Text, Some(text)) => Some(text.as_bytes().into()),
+            _ => self.converted(value),
+        }
+    }
+
+    fn converted<'a>(self, value: &'a Value<'_>) -> Option<Cow<'a, [u8]>> {
         let text = match self {
             Self::Text => scalar::text(value)?,
             Self::AnyAsText => {

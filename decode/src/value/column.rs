@@ -147,7 +147,7 @@ impl Column {
     }
 
     /// After a refusal the column may hold part of the value, until it is truncated.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(
         &mut self,
         value: &Value<'_>,

@@ -9,7 +9,9 @@ mod profile;
 mod records;
 mod survey;
 
+use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem::ManuallyDrop;
 
 use arrow::datatypes::{FieldRef, Fields};
 use memwal_schema::{column_for, takes_dotted_name};
@@ -44,6 +46,25 @@ struct Rows<'s, 'a> {
 struct Row<'r, 'a> {
     start: usize,
     cells: Result<&'r [Value<'a>], Problem>,
+}
+
+/// A value that only borrows its text. It skips the destructor of [`Value`], which is too large to inline.
+struct PlainCell<'a>(ManuallyDrop<Value<'a>>);
+
+impl<'a> PlainCell<'a> {
+    #[inline(always)]
+    fn new(field: Option<&'a str>) -> Self {
+        Self(ManuallyDrop::new(match field {
+            Some(text) => Value::Cell(text.into()),
+            None => Value::Null,
+        }))
+    }
+}
+
+impl<'a> Borrow<Value<'a>> for PlainCell<'a> {
+    fn borrow(&self) -> &Value<'a> {
+        &self.0
+    }
 }
 
 impl<'a> Sheet<'a> {
@@ -107,11 +128,9 @@ impl<'a> Sheet<'a> {
             while unknown.is_empty()
                 && let Some(start) = rows.next_plain_row(&mut fields)
             {
-                let cell = |field: &Option<&'a str>| {
-                    field.map_or(Value::Null, |text| Value::Cell(text.into()))
-                };
                 let placed = places.iter().zip(&fields);
-                let cells = placed.filter_map(|(place, field)| Some(((*place)?, cell(field))));
+                let cells =
+                    placed.filter_map(|(place, field)| Some(((*place)?, PlainCell::new(*field))));
                 let problem = builder.push_placed(cells)?;
                 if only_plain && builder.context.has_respelled {
                     return Ok(None);

@@ -215,7 +215,7 @@ impl<'a> Records<'a> {
     }
 }
 
-/// The bytes before the first delimiter or line end. `None` if there is none before the last few.
+/// The bytes before the first delimiter or line end.
 #[inline(always)]
 fn field_length(bytes: &[u8], delimiter: u8) -> Option<usize> {
     let stops = |word: Word| word.equal(delimiter) | word.equal(b'\n') | word.equal(b'\r');
