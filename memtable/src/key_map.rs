@@ -5,6 +5,7 @@
 
 use std::hash::BuildHasher;
 
+use arrow::array::BooleanBufferBuilder;
 use hashbrown::DefaultHashBuilder;
 
 use crate::slots::Slots;
@@ -99,20 +100,24 @@ impl KeyMap {
         }
     }
 
+    /// Inserts run by run, so that the keys are read in order. In the order of the slots, each key would cost
+    /// a cache miss or two, besides that of its new bucket.
     #[cold]
     fn grow(&mut self, more: usize) {
-        let (mut larger, runs) = (self.rows.larger(more), &self.runs);
-        in_chunks(
-            self.rows.rows(),
-            |at| runs.hash_of(at),
-            |chunk, hashes| {
-                chunk
-                    .iter()
-                    .zip(hashes)
-                    .for_each(|(at, hash)| larger.insert(*hash, *at));
-            },
-        );
-        self.rows = larger;
+        let none_of = |keys: &Option<Keys>| {
+            let mut flags = BooleanBufferBuilder::new(0);
+            flags.append_n(keys.as_ref().map_or(0, Keys::rows) as usize, false);
+            flags
+        };
+        let mut inserted: Vec<_> = self.runs.keys.iter().map(none_of).collect();
+        self.rows
+            .rows()
+            .for_each(|at| inserted[at.run.index()].set_bit(at.row as usize, true));
+        self.rows.clear_and_grow(more);
+        for (run, mut flags) in (0..).map(RunId).zip(inserted) {
+            let insert = |map: &mut Self, hash, at| map.rows.insert(hash, at);
+            self.change_all(run, flags.finish().set_indices_u32(), insert);
+        }
     }
 
     /// Adds a row beside any others with its key.
@@ -255,20 +260,26 @@ fn hash(hasher: &DefaultHashBuilder, key: Option<Key<'_>>) -> u64 {
 }
 
 #[inline]
-fn in_chunks<T: Copy>(
-    mut items: impl Iterator<Item = T>,
-    hash: impl Fn(T) -> u64,
-    mut work: impl FnMut(&[T], &[u64]),
+fn in_chunks(
+    rows: impl Iterator<Item = u32>,
+    hash: impl Fn(u32) -> u64,
+    mut work: impl FnMut(&[u32], &[u64]),
 ) {
-    while let Some(first) = items.next() {
-        let (mut chunk, mut hashes, mut count) = ([first; CHUNK_ROWS], [0; CHUNK_ROWS], 1);
-        for (place, item) in chunk[1..].iter_mut().zip(&mut items) {
-            (*place, count) = (item, count + 1);
+    let mut work_on = |chunk: &[u32]| {
+        let mut hashes = [0; CHUNK_ROWS];
+        for (place, row) in hashes.iter_mut().zip(chunk) {
+            *place = hash(*row);
         }
-        hashes
-            .iter_mut()
-            .zip(&chunk[..count])
-            .for_each(|(place, item)| *place = hash(*item));
-        work(&chunk[..count], &hashes[..count]);
-    }
+        work(chunk, &hashes[..chunk.len()]);
+    };
+    let mut chunk = [0; CHUNK_ROWS];
+    // A bitmap's iterator folds faster than it steps.
+    let left = rows.fold(0, |count, row| {
+        chunk[count] = row;
+        if count + 1 == CHUNK_ROWS {
+            work_on(&chunk);
+        }
+        (count + 1) % CHUNK_ROWS
+    });
+    work_on(&chunk[..left]);
 }

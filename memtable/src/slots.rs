@@ -79,18 +79,18 @@ impl Slots {
         self.used + more <= self.buckets.len() * MAX_LOAD
     }
 
-    /// An empty table with room for these rows and `more`.
-    pub(crate) fn larger(&self, more: usize) -> Self {
+    /// Leaves an empty table with room for these rows and `more`.
+    pub(crate) fn clear_and_grow(&mut self, more: usize) {
         let count = self.buckets.len();
         let grown = if count < DOUBLES_UP_TO {
             count * 2
         } else {
             count + count / 2
         };
-        Self {
-            buckets: vec![Bucket::EMPTY; grown.max((self.used + more).div_ceil(FIRST_LOAD))],
-            used: 0,
-        }
+        let buckets = grown.max((self.used + more).div_ceil(FIRST_LOAD));
+        // The old buckets are freed first, so that both never take memory at once.
+        *self = Self::default();
+        self.buckets = vec![Bucket::EMPTY; buckets];
     }
 
     pub(crate) fn rows(&self) -> impl Iterator<Item = RowRef> {
@@ -191,7 +191,7 @@ impl Slots {
 impl Iterator for Candidates<'_> {
     type Item = (Place, RowRef);
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let buckets = &self.slots.buckets;
         while self.matches == 0 {
