@@ -27,6 +27,8 @@ const HUGE_BYTES: usize = 2 << 20;
 /// A smaller budget would notice huge pages, which round each block up, and freed buffers that are kept
 /// for reuse until the watcher comes.
 const ROOMY_BUDGET_BYTES: usize = 1 << 30;
+/// Of its freed memory, each arena keeps the budget divided by this, since a fresh page costs more than filling it.
+const SPARE_SHARE: usize = 64;
 
 static HAS_ROOM_FOR_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 
@@ -90,6 +92,9 @@ pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Resu
     let budget_bytes = memory.budget_bytes();
     HAS_ROOM_FOR_HUGE_PAGES.store(budget_bytes >= ROOMY_BUDGET_BYTES, Relaxed);
     map_buffers_singly(budget_bytes < ROOMY_BUDGET_BYTES);
+    if budget_bytes > ROOMY_BUDGET_BYTES {
+        c_library::keep_spare(budget_bytes / SPARE_SHARE);
+    }
     let watch = move || {
         loop {
             let mut resident = resident_bytes().unwrap_or(0);
@@ -125,6 +130,7 @@ mod c_library {
     use std::ffi::c_int;
 
     const M_TRIM_THRESHOLD: c_int = -1;
+    const M_TOP_PAD: c_int = -2;
     const M_MMAP_THRESHOLD: c_int = -3;
     const M_ARENA_MAX: c_int = -8;
     const MADV_HUGEPAGE: c_int = 14;
@@ -150,6 +156,12 @@ mod c_library {
         mallopt(M_MMAP_THRESHOLD, if is_on { 512 << 10 } else { 32 << 20 });
     }
 
+    pub(super) fn keep_spare(bytes: usize) {
+        let bytes = bytes.min(1 << 30) as c_int;
+        mallopt(M_TRIM_THRESHOLD, bytes);
+        mallopt(M_TOP_PAD, bytes);
+    }
+
     pub(super) fn give_back() {
         malloc_trim(0);
     }
@@ -166,6 +178,7 @@ mod c_library {
 mod c_library {
     pub(crate) fn tune() {}
     pub(crate) fn map_buffers_singly(_: bool) {}
+    pub(super) fn keep_spare(_: usize) {}
     pub(super) fn give_back() {}
     pub(super) fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 }

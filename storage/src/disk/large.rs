@@ -2,7 +2,8 @@
 //!
 //! An fsync waits for all writes queued on the disk before it. So a data file is synced part by part, and
 //! an acknowledgement never waits behind a whole file. A large log entry uses direct I/O: its writer
-//! reads it back only after a crash, and allocating page cache for it costs more than the write.
+//! reads it back only after a crash, and allocating page cache for it costs more than the write. So do the
+//! later parts of a generation, which only heavy load makes so large.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -18,6 +19,8 @@ use uuid::Uuid;
 /// The alignment that direct I/O needs, in memory and in the file.
 const BLOCK_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 2 << 20;
+/// A part that is written directly shares no page, of any size, with one that is cached.
+const ALIGNED_PART_BYTES: u64 = 64 << 10;
 
 /// A file under a temporary name that listings skip. Dropping this unlinks that name.
 #[derive(Debug)]
@@ -68,7 +71,9 @@ impl Drop for Staged {
 pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Result<bool> {
     let write = || {
         let staged = Staged::create(target, &mut uncached()?)?;
-        write_blocks(&staged.file, payload).map(|()| staged)
+        write_blocks(&staged.file, 0, payload)?;
+        staged.file.set_len(payload.content_length() as u64)?;
+        Ok::<_, io::Error>(staged)
     };
     let staged = match write() {
         Err(error)
@@ -101,14 +106,13 @@ fn uncached() -> io::Result<std::fs::OpenOptions> {
     Err(ErrorKind::Unsupported.into())
 }
 
-/// Writes whole blocks from an aligned buffer, and then cuts the padding off.
-fn write_blocks(file: &File, payload: &PutPayload) -> io::Result<()> {
+/// Writes whole blocks from an aligned buffer, and pads the last.
+fn write_blocks(file: &File, mut offset: u64, payload: &PutPayload) -> io::Result<()> {
     let length = payload.content_length();
     let piece_bytes = length.next_multiple_of(BLOCK_BYTES).min(PIECE_BYTES);
     let mut buffer = Vec::<u8>::with_capacity(BLOCK_BYTES + piece_bytes);
     let start = buffer.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
     buffer.resize(start, 0);
-    let mut offset = 0;
     for chunk in payload.iter() {
         let mut rest = chunk.as_ref();
         while !rest.is_empty() {
@@ -125,8 +129,7 @@ fn write_blocks(file: &File, payload: &PutPayload) -> io::Result<()> {
         start + (buffer.len() - start).next_multiple_of(BLOCK_BYTES),
         0,
     );
-    file.write_all_at(&buffer[start..], offset)?;
-    file.set_len(length as u64)
+    file.write_all_at(&buffer[start..], offset)
 }
 
 /// An upload whose parts are each synced as they come.
@@ -134,16 +137,21 @@ fn write_blocks(file: &File, payload: &PutPayload) -> io::Result<()> {
 pub(super) struct Upload {
     /// `None` once it is complete or given up.
     staged: Option<Arc<Staged>>,
+    /// The same file, for direct I/O.
+    uncached: Option<Arc<File>>,
     length: u64,
     /// Remembers a failed part. The kernel reports an fsync error only once, so the final sync would succeed.
     has_failed: Arc<AtomicBool>,
 }
 
 impl Upload {
-    pub(super) fn start(target: PathBuf) -> io::Result<Self> {
+    pub(super) fn start(target: PathBuf, is_generation: bool) -> io::Result<Self> {
         target.parent().map(super::create_synced).transpose()?;
         let staged = Staged::create(target, &mut File::options())?;
+        // Not every file system has direct I/O.
+        let open = || uncached().ok()?.write(true).open(&staged.name).ok();
         Ok(Self {
+            uncached: is_generation.then(open).flatten().map(Arc::new),
             staged: Some(staged.into()),
             length: 0,
             has_failed: Arc::default(),
@@ -157,11 +165,20 @@ impl MultipartUpload for Upload {
         let (staged, mut offset, has_failed) =
             (self.staged.clone(), self.length, self.has_failed.clone());
         self.length += part.content_length() as u64;
+        let is_aligned = [offset, self.length]
+            .iter()
+            .all(|end| end.is_multiple_of(ALIGNED_PART_BYTES));
+        let uncached = self.uncached.clone().filter(|_| is_aligned && offset > 0);
         let write = move || {
             let staged = staged.ok_or_else(over)?;
-            for chunk in part.iter() {
-                staged.file.write_all_at(chunk, offset)?;
-                offset += chunk.len() as u64;
+            match uncached {
+                Some(file) => write_blocks(&file, offset, &part)?,
+                None => {
+                    for chunk in part.iter() {
+                        staged.file.write_all_at(chunk, offset)?;
+                        offset += chunk.len() as u64;
+                    }
+                }
             }
             staged.file.sync_data()
         };
@@ -227,7 +244,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn blocks_hold_exactly_the_payload() -> io::Result<()> {
+    fn blocks_hold_the_payload() -> io::Result<()> {
         for length in [
             1,
             BLOCK_BYTES,
@@ -242,9 +259,27 @@ mod tests {
                 .collect();
             let dir = tempfile::tempdir()?;
             let path = dir.path().join("entry");
-            write_blocks(&File::create(&path)?, &payload)?;
-            assert!(std::fs::read(path)? == bytes, "{length} bytes");
+            write_blocks(&File::create(&path)?, 0, &payload)?;
+            let written = std::fs::read(path)?;
+            assert_eq!(written.len(), length.next_multiple_of(BLOCK_BYTES));
+            assert!(written.starts_with(&bytes), "{length} bytes");
         }
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn direct_and_cached_parts_make_one_file() -> io::Result<()> {
+        let dir = tempfile::tempdir()?;
+        let (path, mut whole) = (dir.path().join("file"), Vec::new());
+        let mut upload = Upload::start(path.clone(), true)?;
+        let mut parts = Vec::new();
+        for (fill, length) in (1..).zip([1 << 20, 5 << 20, 1 << 20, 777, 1 << 20]) {
+            whole.extend(vec![fill; length]);
+            parts.push(upload.put_part(vec![fill; length].into()));
+        }
+        futures::future::try_join_all(parts.into_iter().rev()).await?;
+        upload.complete().await?;
+        assert!(std::fs::read(path)? == whole);
         Ok(())
     }
 }
