@@ -8,7 +8,7 @@ use arrow::compute::filter_record_batch;
 use memwal_table::{Base, Error, Result, to_logged};
 use memwal_wal::{EncodedEntry, Entry, Epoch};
 
-use super::materialize::{self, Fate};
+use super::materialize::{self, Fate, before_expiry};
 use super::resolve::is_partial;
 use super::state::{PendingDelta, ShardState, StateDelta};
 use super::vectors::follow_texts;
@@ -66,17 +66,9 @@ impl Group {
             row_counts,
             ..
         } = admitted;
-        for write in writes
-            .iter()
-            .filter(|write| matches!(write.origin, Origin::Expiry))
-        {
-            let expired = Box::pin(materialize::before_expiry(
-                shared,
-                &base,
-                shard,
-                &write.batches,
-            ))
-            .await?;
+        let is_expiry = |write: &&Write| matches!(write.origin, Origin::Expiry);
+        for Write { batches, .. } in writes.iter().filter(is_expiry) {
+            let expired = Box::pin(before_expiry(shared, &base, shard, batches)).await?;
             // These rest on the rows before this group, so the group's own deletes must override them.
             pending_delta.deletes.splice(..0, expired);
         }

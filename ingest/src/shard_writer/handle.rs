@@ -41,8 +41,7 @@ pub(crate) enum Origin {
     Request(IdempotencyRecord),
     /// Kafka records, with the source of each row of the write's one batch.
     Records(Vec<OffsetRange>, Vec<RowSource>),
-    /// Deletes that are not logged. They name the keys whose sequences are to be remembered, since their rows
-    /// are about to expire.
+    /// The keys of rows that are about to expire, in the form of deletes. Only the rows' sequences are logged.
     Expiry,
 }
 

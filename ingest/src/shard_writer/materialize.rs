@@ -107,12 +107,12 @@ pub(super) async fn before_expiry(
     shared.reader.table().refresh_if_stale().await?;
     let Changes { keys, found, .. } = Changes::look_up(&shared.reader, base, keys).await?;
     let mut remembered = shared.deletes.find(base, shard, &keys).await?;
-    let mut deletes = remember(&keys, &found.expired_cells(column).await?, &mut remembered)?;
-    deletes.extend(remember(
-        &keys,
-        &found.cells(column).await?,
-        &mut remembered,
-    )?);
+    let (due, live) = (
+        found.expired_cells(column).await?,
+        found.cells(column).await?,
+    );
+    let mut deletes = remember(&keys, &due, &mut remembered)?;
+    deletes.extend(remember(&keys, &live, &mut remembered)?);
     Ok(deletes)
 }
 

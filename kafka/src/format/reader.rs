@@ -192,10 +192,8 @@ impl<'a> Reader<'a> {
         if self.decoding.format == Format::Text {
             let text = std::str::from_utf8(bytes)
                 .map_err(|error| format!("the value is not UTF-8: {error}"))?;
-            return Ok(Value::Object(vec![(
-                TEXT_FIELD.into(),
-                Value::Text(text.into()),
-            )]));
+            let field = (TEXT_FIELD.into(), Value::Text(text.into()));
+            return Ok(Value::Object(vec![field]));
         }
         match self.registered_value(message)? {
             Some((value, _)) => Ok(value),
