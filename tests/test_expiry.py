@@ -377,6 +377,17 @@ def test_of_the_rows_that_another_program_gave_one_key_only_the_due_one_goes(ser
     assert server.dataset().to_table()["at"].to_pylist() == [LIVE]
 
 
+def test_a_due_row_with_a_null_key_goes_too(server):
+    create_sequenced(server, expire=None)
+    server.dataset().alter_columns({"path": "id", "nullable": True})
+    rows = [{"id": key, "n": 1, "at": at} for key, at in [(None, DUE), (1, DUE), (2, LIVE)]]
+    dataset = server.dataset()
+    dataset.insert(pa.Table.from_pylist(rows, dataset.schema))
+    ok(server.define(expire=MONTH))
+    server.optimize()
+    assert stored(server) == [2]
+
+
 def test_a_failed_expiry_shows_in_the_status_and_the_change_feed_goes_on(serve, disk):
     server = serve(env=disk.env)
     create_sequenced(server, stable_row_ids=True, freshness="1s")

@@ -138,11 +138,12 @@ impl Engine {
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
-        self.expire(name).await?;
-        self.retry_on_rebalance(name, |table| async move {
+        // If this fails for a full disk, collection may still free some.
+        let expired = self.expire(name).await;
+        let maintained = self.retry_on_rebalance(name, |table| async move {
             Ok(table.maintain(Request::Optimize).await?)
-        })
-        .await
+        });
+        expired.and(maintained.await)
     }
 
     /// Returns a version once no file of the table holds a row that was deleted or replaced before this call.

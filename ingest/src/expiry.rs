@@ -11,6 +11,7 @@ use memwal_merger::{count_failure, delete_expired, rest_length};
 use memwal_storage::{Backoff, TableName};
 use memwal_table::{MAX_COMMIT_ATTEMPTS, retry_on_conflict};
 use parking_lot::Mutex;
+use roaring::RoaringTreemap;
 use tokio::sync::oneshot;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
@@ -19,6 +20,7 @@ use crate::{Catalog, Error, LiveTable, Result};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
+const STEP_ROWS: u64 = 1 << 16;
 
 /// The rounds of one table, which run one at a time.
 #[derive(Debug, Default)]
@@ -56,10 +58,27 @@ pub(crate) async fn delete_due_rows(catalog: &Arc<Catalog>, live: &Arc<LiveTable
 async fn attempt(catalog: &Catalog, live: &Arc<LiveTable>) -> Result<()> {
     let (table, base) = (live.table(), live.base());
     let due = table.due_rows(&base).await?;
-    if base.settings().sequence.is_some() {
-        remember_sequences(catalog, live, &base, due.clone()).await?;
+    if base.settings().sequence.is_none() {
+        return Ok(delete_expired(table, &base, &due).await?);
     }
-    Ok(delete_expired(table, &base, &due).await?)
+    for step in in_steps(&due) {
+        remember_sequences(catalog, live, &base, &step).await?;
+        delete_expired(table, &base, &step).await?;
+    }
+    Ok(())
+}
+
+/// Splits addresses between fragments, so that a compaction spoils only a part of a long round.
+fn in_steps(addresses: &RoaringTreemap) -> Vec<RoaringTreemap> {
+    let mut steps = Vec::<RoaringTreemap>::new();
+    for (fragment, offsets) in addresses.bitmaps() {
+        let more = RoaringTreemap::from_bitmaps([(fragment, offsets.clone())]);
+        match steps.last_mut() {
+            Some(step) if step.len() < STEP_ROWS => *step |= more,
+            _ => steps.push(more),
+        }
+    }
+    steps
 }
 
 /// A table that hangs holds up no other.

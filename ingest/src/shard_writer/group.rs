@@ -66,11 +66,15 @@ impl Group {
             row_counts,
             ..
         } = admitted;
-        let is_expiry = |write: &&Write| matches!(write.origin, Origin::Expiry);
-        for Write { batches, .. } in writes.iter().filter(is_expiry) {
-            let expired = Box::pin(before_expiry(shared, &base, shard, batches)).await?;
-            // These rest on the rows before this group, so the group's own deletes must override them.
-            pending_delta.deletes.splice(..0, expired);
+        if let [
+            Write {
+                origin: Origin::Expiry,
+                batches,
+                ..
+            },
+        ] = &writes[..]
+        {
+            pending_delta.deletes = Box::pin(before_expiry(shared, &base, shard, batches)).await?;
         }
         follow_texts(shared, &base, &mut contents.batches).await?;
         for (write, rows) in writes.into_iter().zip(row_counts) {

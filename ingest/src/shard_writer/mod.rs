@@ -156,11 +156,16 @@ impl Writer {
             match command {
                 Command::Write(write, reply) => {
                     // Its expectations are checked against what is readable, so it must be first in its group.
-                    if write.expected.is_some() {
+                    // An expiry rests on that too, and later writes on what it remembers, so it is alone.
+                    let is_expiry = matches!(write.origin, Origin::Expiry);
+                    if write.expected.is_some() || is_expiry {
                         self.answer(std::mem::take(&mut writes)).await;
                     }
                     bytes += write.memory.bytes();
                     writes.push((write, reply));
+                    if is_expiry {
+                        self.answer(std::mem::take(&mut writes)).await;
+                    }
                 }
                 // A caller that has gone away needs no answer.
                 Command::Flush(reply) => drop(reply.send(self.buffer.make_due())),

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
+use arrow::compute::{filter_record_batch, is_not_null};
 use futures::{StreamExt, stream};
 use memwal_table::snapshot::{Columns, Location, Snapshot};
 use memwal_table::{Base, Error as TableError, RowAddress, conform, to_deletes};
@@ -20,7 +22,7 @@ pub(crate) async fn remember_sequences(
     catalog: &Catalog,
     table: &Arc<LiveTable>,
     base: &Arc<Base>,
-    due: RoaringTreemap,
+    due: &RoaringTreemap,
 ) -> Result<()> {
     let key = Columns::named(base, Some(&base.settings().key)).map_err(TableError::from)?;
     let merged = Snapshot::of_base(base.clone());
@@ -35,11 +37,19 @@ pub(crate) async fn remember_sequences(
             .map_err(TableError::from)?;
         let table = Entered::new(catalog, table.clone()).await?;
         let base = table.base();
-        let deletes = to_deletes(&base, &conform(&keys, base.layout().key())?)?;
+        let deletes = to_deletes(&base, &conform(&without_nulls(keys)?, base.layout().key())?)?;
         let (parts, _) = split_request(&table, &base, vec![deletes], None)?;
         let mut memory = Reservation::default();
         admit_and_reserve(catalog, &table, parts.iter(), &mut memory, 0).await?;
         write_parts(catalog, &table, parts, Origin::Expiry, memory).await?;
     }
     Ok(())
+}
+
+/// Another program may have written rows with a null in their key.
+fn without_nulls(mut keys: RecordBatch) -> Result<RecordBatch> {
+    for index in 0..keys.num_columns() {
+        keys = filter_record_batch(&keys, &is_not_null(keys.column(index))?)?;
+    }
+    Ok(keys)
 }

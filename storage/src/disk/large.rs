@@ -76,12 +76,7 @@ pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Resu
         Ok::<_, io::Error>(staged)
     };
     let staged = match write() {
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::NotFound
-            ) =>
-        {
+        Err(error) if refuses_direct_io(&error) || error.kind() == ErrorKind::NotFound => {
             return Ok(false);
         }
         staged => staged?,
@@ -91,6 +86,13 @@ pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Resu
             .and_then(|()| std::fs::remove_file(&staged.name))
     };
     staged.publish(link).map(|()| true)
+}
+
+fn refuses_direct_io(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::InvalidInput | ErrorKind::Unsupported
+    )
 }
 
 #[cfg(target_os = "linux")]
@@ -171,9 +173,10 @@ impl MultipartUpload for Upload {
         let uncached = self.uncached.clone().filter(|_| is_aligned && offset > 0);
         let write = move || {
             let staged = staged.ok_or_else(over)?;
-            match uncached {
-                Some(file) => write_blocks(&file, offset, &part)?,
-                None => {
+            match uncached.map(|file| write_blocks(&file, offset, &part)) {
+                Some(Ok(())) => {}
+                Some(Err(error)) if !refuses_direct_io(&error) => return Err(error),
+                _ => {
                     for chunk in part.iter() {
                         staged.file.write_all_at(chunk, offset)?;
                         offset += chunk.len() as u64;

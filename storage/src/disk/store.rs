@@ -63,12 +63,7 @@ impl ObjectStore for Disk {
         _: PutMultipartOptions,
     ) -> object_store::Result<Box<dyn MultipartUpload>> {
         let target = self.0.path_to_filesystem(path)?;
-        // Its files lie in `<id>_gen_<number>/data/`.
-        let is_generation = path
-            .as_ref()
-            .rsplit('/')
-            .nth(2)
-            .is_some_and(|dir| dir.contains("_gen_"));
+        let is_generation = path.as_ref().contains("/_mem_wal/");
         Ok(Box::new(
             large::blocking(move || large::Upload::start(target, is_generation)).await?,
         ))
