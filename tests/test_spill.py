@@ -56,6 +56,10 @@ QUERIES = {
         NUMBERS.sum(),
     ),
     "distinct": ("SELECT count(DISTINCT v) AS x FROM t", ROWS),
+    "distinct in groups": (
+        "SELECT sum(n) AS x FROM (SELECT id % 1000, count(DISTINCT v) AS n FROM t GROUP BY 1)",
+        ROWS,
+    ),
     "join": ("SELECT sum(a.id + b.id) AS x FROM t a JOIN t b ON a.v = b.v", 2 * NUMBERS.sum()),
     "anti join": (
         "SELECT count(*) AS x FROM t a WHERE NOT EXISTS"

@@ -54,6 +54,9 @@ impl Resources {
         let execution = &mut options.execution;
         // Lance's plans and ours agree on names and types, but not on metadata.
         execution.skip_physical_aggregate_schema_check = true;
+        // A repartition gives each spilled batch a file of its own. With two files open for more batches,
+        // DataFusion 54 can wait for ever on the wrong one.
+        execution.max_spill_file_size_bytes = 1;
         let affordable = (memory_bytes / MIN_PARTITION_BYTES).max(MIN_PARTITIONS);
         execution.target_partitions = execution.target_partitions.min(affordable);
         if strategy == Strategy::Frugal {
@@ -71,6 +74,55 @@ impl Resources {
         match strategy {
             Strategy::Fast => self.fair_bytes,
             Strategy::Frugal => self.max_bytes,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+    use std::time::Duration;
+
+    use arrow::array::{ArrayRef, Int64Array, RecordBatch};
+    use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SpillMetrics};
+    use datafusion::physical_plan::spill::{SpillManager, spill_pool};
+    use futures::StreamExt;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn batches_that_are_spilled_at_once_can_be_read_before_their_writers_end() {
+        const WRITERS: usize = 8;
+        let resources = Resources {
+            fair_bytes: 1 << 20,
+            max_bytes: 1 << 20,
+            spill_bytes: 1 << 30,
+        };
+        let config = resources.config(Strategy::Fast);
+        let file_bytes = config.options().execution.max_spill_file_size_bytes;
+        let numbers: ArrayRef = Arc::new(Int64Array::from_iter_values(0..200_000));
+        let batch = RecordBatch::try_from_iter([("n", numbers)]).unwrap();
+        let metrics = SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0);
+        let environment = resources
+            .environment(resources.pool(Strategy::Fast))
+            .unwrap();
+        let files = SpillManager::new(environment, metrics, batch.schema());
+        let (writer, mut reader) = spill_pool::channel(file_bytes, files.into());
+
+        let start = Barrier::new(WRITERS);
+        thread::scope(|scope| {
+            for _ in 0..WRITERS {
+                scope.spawn(|| {
+                    start.wait();
+                    writer.push_batch(&batch).unwrap();
+                });
+            }
+        });
+        for _ in 0..WRITERS {
+            let read = timeout(Duration::from_secs(30), reader.next()).await;
+            assert_eq!(read.unwrap().unwrap().unwrap(), batch);
         }
     }
 }
