@@ -14,11 +14,12 @@ from confluent_kafka import Consumer, TopicPartition
 
 import topic
 from data import Start
-from harness import timed, upsert
+from harness import native, timed, upsert
 from peers import newest
 from trial import Trial, scaled
 
 BATCH_RECORDS, COMMIT_RECORDS = 10_000, scaled(500_000)
+POLLING = "polling alone"
 
 # Makes rows of the values of a batch. If they have the column `deleted`, it marks the deletes.
 Decoder = Callable[[list[bytes]], pa.Table]
@@ -99,10 +100,14 @@ def race(
         trial.add_peer(name, count, seconds, seconds + timed(os.sync))
         check(name, path)
 
+    def polling(name: str, _: Path) -> None:
+        seconds = native("count", brokers, topic.TOPIC, uuid.uuid4(), count)
+        trial.add(name, count / seconds, "rows/s")
+
     with topic.broker(trial.directory / f"kafka-{uuid.uuid4()}") as brokers:
         count = produce(brokers, records)
         warming = topic.new_consumer(brokers)
         for _ in batches(warming, count):
             pass
         warming.close()
-        trial.alternate({"memwal": memwal} | dict.fromkeys(decoders, python))
+        trial.alternate({"memwal": memwal, POLLING: polling} | dict.fromkeys(decoders, python))

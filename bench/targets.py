@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from disk import CREATE, LIMIT, PACED_CREATE
 from embedding import ALLOWED, CHANGED, IN_FLIGHT, NEW, RESENT, WITH_JOB, WITHOUT_JOB
 from events import COMPACTING_PEERS
+from mirror import POLLING
 from peers import PEERS
 from search import KINDS, LOADED, PEER
 from trial import SYNCED
@@ -164,10 +165,12 @@ SECTIONS = {
         "As `kafka`, with 1.5M rows and as many changes, in Confluent's wire format. Both Python "
         "consumers know the schema, decode 10,000 records in one call, and `merge_insert` every "
         "500,000 on a second thread. One decodes with fastavro. The other wraps each batch as an "
-        "Avro file for Polars, and so makes no Python object of a value.",
+        "Avro file for Polars, and so makes no Python object of a value. Polling alone is a Rust "
+        "loop that counts the records, and neither decodes nor writes them.",
         [
             Measure("against Python with fastavro", "memwal", ("Python, fastavro",), at_least=3),
             Measure("against Python with Polars", "memwal", ("Python, Polars",)),
+            Measure("against polling alone", "memwal", (POLLING,)),
         ],
     ),
     "debezium": Section(
@@ -179,6 +182,7 @@ SECTIONS = {
         [
             Measure("against Python with orjson", "memwal", ("Python, orjson",), at_least=3),
             Measure("against Python with Arrow", "memwal", ("Python, Arrow",)),
+            Measure("against polling alone", "memwal", (POLLING,)),
         ],
     ),
     "large": Section(
