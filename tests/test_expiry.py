@@ -464,3 +464,27 @@ def test_a_restore_keeps_the_sequence_of_a_row_that_expired_before_its_version(s
     server.sync()
     restore_as_another_program(server, without_row)
     assert server.write(versioned(4, LIVE))["stale"] == 1
+
+
+@pytest.mark.parametrize("then", ["nothing", "restart", "another expiry", "reshard"])
+def test_a_restore_that_undoes_no_merge_frees_the_sequence_too(server, then):
+    def expire_foreign_row(key):
+        dataset = server.dataset()
+        dataset.insert(pa.Table.from_pylist([{"id": key, "n": 5, "at": DUE}], dataset.schema))
+        server.optimize()
+        assert stored(server) == []
+        assert server.write(versioned(4, LIVE, key))["stale"] == 1
+
+    create_sequenced(server)
+    expire_foreign_row(1)
+    before = server.sync()
+    expire_foreign_row(2)
+    server.dataset(version=before).restore()
+    if then == "restart":
+        server.crash_and_restart()
+    elif then == "another expiry":
+        expire_foreign_row(3)
+    elif then == "reshard":
+        ok(server.define(shards=3))
+    assert server.write([versioned(4, LIVE, key) for key in (1, 2)])["stale"] == 1
+    assert served(server) == [2]

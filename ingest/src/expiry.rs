@@ -9,7 +9,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use memwal_merger::{count_failure, delete_expired, rest_length};
 use memwal_storage::{Backoff, TableName};
-use memwal_table::{MAX_COMMIT_ATTEMPTS, retry_on_conflict};
+use memwal_table::{ExpiryNumber, ExpiryStep, MAX_COMMIT_ATTEMPTS, retry_on_conflict};
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 use tokio::sync::oneshot;
@@ -26,6 +26,7 @@ const STEP_ROWS: u64 = 1 << 16;
 #[derive(Debug, Default)]
 pub(crate) struct ExpiryRounds {
     lock: Arc<tokio::sync::Mutex<()>>,
+    last_step: Mutex<Option<ExpiryNumber>>,
     /// Why the latest background round failed.
     failure: Mutex<Option<String>>,
 }
@@ -59,11 +60,14 @@ async fn attempt(catalog: &Catalog, live: &Arc<LiveTable>) -> Result<()> {
     let (table, base) = (live.table(), live.base());
     let due = table.due_rows(&base).await?;
     if base.settings().sequence.is_none() {
-        return Ok(delete_expired(table, &base, &due).await?);
+        return Ok(delete_expired(table, &base, &due, None).await?);
     }
-    for step in in_steps(&due) {
-        remember_sequences(catalog, live, &base, &step).await?;
-        delete_expired(table, &base, &step).await?;
+    for rows in in_steps(&due) {
+        let latest = table.refresh().await?;
+        let step = ExpiryStep::new(&latest, *live.expiry.last_step.lock());
+        *live.expiry.last_step.lock() = Some(step.number);
+        remember_sequences(catalog, live, &base, &rows, step.number).await?;
+        delete_expired(table, &base, &rows, Some(step)).await?;
     }
     Ok(())
 }

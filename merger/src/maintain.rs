@@ -369,7 +369,7 @@ impl Maintenance {
         let (table, base) = (&self.table, self.table.base());
         match base.settings().sequence {
             Some(_) => Ok(()),
-            None => delete_expired(table, &base, &table.due_rows(&base).await?).await,
+            None => delete_expired(table, &base, &table.due_rows(&base).await?, None).await,
         }
     }
 

@@ -14,7 +14,7 @@ use memwal_schema::{Definition, SETTINGS_KEY, Settings};
 use crate::commit::progress::Progress;
 use crate::dataset::top_level_field;
 use crate::gc::own_files::is_own_transaction;
-use crate::{Error, Generation, Indexes, Layout, Result, ShardId};
+use crate::{Error, Expiries, Generation, Indexes, Layout, Result, ShardId};
 
 /// A version of the base table, with what memwal keeps in it.
 #[derive(Debug)]
@@ -150,9 +150,8 @@ impl Base {
         self.progress.is_undone(shard, generation)
     }
 
-    /// The last generation of the shard whose rows this version holds.
-    pub fn last_held(&self, shard: ShardId) -> Generation {
-        self.progress.last_held(shard)
+    pub fn expiries(&self) -> &Expiries {
+        &self.progress.expiries
     }
 
     /// The highest number of a backfill that this version holds, or 0.

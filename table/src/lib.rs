@@ -48,6 +48,7 @@ mod version_page;
 
 pub use base::Base;
 pub use checksums::Checksums;
+pub use commit::expiries::{Expiries, ExpiryNumber, ExpiryStep};
 pub use commit::job::Job;
 pub use commit::lock::{fence_former_owner, resolve_indeterminate_commit};
 pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_conflict};
@@ -63,7 +64,8 @@ pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
 pub use fragment::rows::{
-    AddressedRows, RowAddress, check_unchanged, delete_addresses, scan_rows, scan_rows_of,
+    AddressedRows, RowAddress, check_unchanged, delete_addresses, delete_as_step, scan_rows,
+    scan_rows_of,
 };
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
@@ -79,8 +81,8 @@ pub use layout::{Layout, tombstones};
 pub use mem_wal_index::{marked_key, schema_with_key_markers};
 pub use refs::{Refs, VersionRef, root_version};
 pub use shard::{
-    DeleteFiles, DeleteFilter, LogTail, Ownership, RememberedDelete, Router, Shard, ShardGarbage,
-    ShardId, ShardManifest, StateDir, StateFile,
+    DeleteFiles, DeleteFilter, DeletedBy, LogTail, Ownership, RememberedDelete, Router, Shard,
+    ShardGarbage, ShardId, ShardManifest, StateDir, StateFile,
 };
 pub use slim_deletes::{to_deletes, to_logged};
 pub use table::Table;

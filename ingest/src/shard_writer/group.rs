@@ -68,13 +68,14 @@ impl Group {
         } = admitted;
         if let [
             Write {
-                origin: Origin::Expiry,
+                origin: Origin::Expiry(step),
                 batches,
                 ..
             },
         ] = &writes[..]
         {
-            pending_delta.deletes = Box::pin(before_expiry(shared, &base, shard, batches)).await?;
+            pending_delta.deletes =
+                Box::pin(before_expiry(shared, &base, shard, batches, *step)).await?;
         }
         follow_texts(shared, &base, &mut contents.batches).await?;
         for (write, rows) in writes.into_iter().zip(row_counts) {
@@ -160,7 +161,7 @@ fn admit(
     };
     Ok(match &write.origin {
         Origin::Anonymous => (durable(Origin::Anonymous, 0), batches),
-        Origin::Expiry => (durable(Origin::Expiry, 0), Vec::new()),
+        Origin::Expiry(step) => (durable(Origin::Expiry(*step), 0), Vec::new()),
         Origin::Request(offered) => match shard_state.check_duplicate(offered, pending_delta) {
             DuplicateCheck::Write(record) => (durable(Origin::Request(record), 0), batches),
             DuplicateCheck::Repeat(record) => {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use memwal_memtable::MemTables;
 use memwal_merger::Attempts;
-use memwal_table::{Error, Result, ShardId, Table};
+use memwal_table::{Error, ExpiryNumber, Result, ShardId, Table};
 use memwal_wal::Position;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -42,7 +42,7 @@ pub(crate) enum Origin {
     /// Kafka records, with the source of each row of the write's one batch.
     Records(Vec<OffsetRange>, Vec<RowSource>),
     /// The keys of rows that are about to expire, in the form of deletes. Only the rows' sequences are logged.
-    Expiry,
+    Expiry(ExpiryNumber),
 }
 
 /// A writer's answer, given only once everything that it depends on is durable.

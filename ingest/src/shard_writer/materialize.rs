@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use memwal_memtable::batch_bytes;
-use memwal_table::{Base, Result};
+use memwal_table::{Base, DeletedBy, ExpiryNumber, Result};
 
 use super::WriterContext;
 use super::group::Contents;
@@ -43,7 +43,10 @@ pub(super) async fn resolve(
     let changes = Changes::look_up(&shared.reader, base, &batches).await?;
     let (mut remembered, mut expired) = (Vec::new(), Vec::new());
     if let Some(column) = base.sequence()? {
-        remembered = shared.deletes.find(base, shard, &changes.keys).await?;
+        remembered = shared
+            .deletes
+            .find(changes.found.base(), shard, &changes.keys)
+            .await?;
         // A due row counts as deleted, with its own sequence.
         expired = raise(&mut remembered, &changes.found.expired_cells(column).await?)?;
     }
@@ -100,13 +103,14 @@ pub(super) async fn before_expiry(
     base: &Base,
     shard: usize,
     keys: &[RecordBatch],
+    step: ExpiryNumber,
 ) -> Result<Vec<Delete>> {
     let Some(column) = base.sequence()? else {
         return Ok(Vec::new());
     };
     shared.reader.table().refresh_if_stale().await?;
     let Changes { keys, found, .. } = Changes::look_up(&shared.reader, base, keys).await?;
-    let mut remembered = shared.deletes.find(base, shard, &keys).await?;
+    let mut remembered = shared.deletes.find(found.base(), shard, &keys).await?;
     let (due, live) = (
         found.expired_cells(column).await?,
         found.cells(column).await?,
@@ -114,13 +118,10 @@ pub(super) async fn before_expiry(
     let mut raised = raise(&mut remembered, &due)?;
     raised.extend(raise(&mut remembered, &live)?);
     raised.retain(|(row, _)| found.is_merged(*row as usize));
-    // An expiry adds no rows, so it has no generation of its own. A restore that removes the last one
-    // before it either brings the row back, or removes the write of the row.
-    let last = found.base().last_held(shared.table.shards()[shard].id());
     let now_ms = now_ms();
     let deletes = raised.into_iter().map(|(row, sequence)| {
         let mut delete = Delete::new(keys.get(row), sequence, now_ms);
-        delete.generation = Some(last.0);
+        delete.by = Some(DeletedBy::Expiry(step));
         delete
     });
     Ok(deletes.collect())

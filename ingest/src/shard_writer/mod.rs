@@ -157,7 +157,7 @@ impl Writer {
                 Command::Write(write, reply) => {
                     // Its expectations are checked against what is readable, so it must be first in its group.
                     // An expiry rests on that too, and later writes on what it remembers, so it is alone.
-                    let is_expiry = matches!(write.origin, Origin::Expiry);
+                    let is_expiry = matches!(write.origin, Origin::Expiry(_));
                     if write.expected.is_some() || is_expiry {
                         self.answer(std::mem::take(&mut writes)).await;
                     }

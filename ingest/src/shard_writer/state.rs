@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use memwal_table::{Generation, StateFile};
+use memwal_table::{DeletedBy, Generation, StateFile};
 use memwal_wal::Position;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,7 @@ impl StateDelta {
         self.records
             .retain(|record| record.backfill > 0 || !is_undone(Generation(record.generation)));
         self.deletes
-            .retain(|delete| !delete.generation.map(Generation).is_some_and(&is_undone));
+            .retain(|delete| !matches!(delete.by, Some(DeletedBy::Write(generation)) if is_undone(generation)));
     }
 }
 
@@ -141,7 +141,7 @@ impl ShardState {
             record.generation = generation.0;
         }
         for delete in &mut delta.deletes {
-            delete.generation.get_or_insert(generation.0);
+            delete.by.get_or_insert(DeletedBy::Write(generation));
         }
         debug_assert!(
             delta.applied_offsets.follow(&self.applied_offsets.lock()),

@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::{filter_record_batch, is_not_null};
 use futures::{StreamExt, stream};
 use memwal_table::snapshot::{Columns, Location, Snapshot};
-use memwal_table::{Base, Error as TableError, RowAddress, conform, to_deletes};
+use memwal_table::{Base, Error as TableError, ExpiryNumber, RowAddress, conform, to_deletes};
 use roaring::RoaringTreemap;
 
 use super::admit::admit_and_reserve;
@@ -23,6 +23,7 @@ pub(crate) async fn remember_sequences(
     table: &Arc<LiveTable>,
     base: &Arc<Base>,
     due: &RoaringTreemap,
+    step: ExpiryNumber,
 ) -> Result<()> {
     let key = Columns::named(base, Some(&base.settings().key)).map_err(TableError::from)?;
     let merged = Snapshot::of_base(base.clone());
@@ -41,7 +42,7 @@ pub(crate) async fn remember_sequences(
         let (parts, _) = split_request(&table, &base, vec![deletes], None)?;
         let mut memory = Reservation::default();
         admit_and_reserve(catalog, &table, parts.iter(), &mut memory, 0).await?;
-        write_parts(catalog, &table, parts, Origin::Expiry, memory).await?;
+        write_parts(catalog, &table, parts, Origin::Expiry(step), memory).await?;
     }
     Ok(())
 }

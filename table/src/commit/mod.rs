@@ -4,6 +4,7 @@
 //! merge would keep both rows of a key, so ours land only as the direct successor of the version
 //! they were planned on.
 
+pub(crate) mod expiries;
 pub(crate) mod handler;
 pub(crate) mod job;
 pub(crate) mod lock;

@@ -10,11 +10,12 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{Error, Generation, Result, ShardId};
+use crate::{Error, Expiries, Generation, Result, ShardId};
 
 const MERGED_KEY: &str = "memwal.merged";
 const UNDONE_KEY: &str = "memwal.undone";
 const BACKFILLS_KEY: &str = "memwal.backfills";
+const EXPIRIES_KEY: &str = "memwal.expiries";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Progress {
@@ -24,6 +25,7 @@ pub(crate) struct Progress {
     undone: BTreeMap<Uuid, Vec<RangeInclusive<u64>>>,
     /// The numbers of the backfills that the table holds, ascending. Only a restore leaves a gap.
     backfills: Vec<RangeInclusive<u64>>,
+    pub(crate) expiries: Expiries,
 }
 
 impl Progress {
@@ -41,6 +43,7 @@ impl Progress {
             merged: merged.unwrap_or_default(),
             undone: parse(manifest, UNDONE_KEY)?.unwrap_or_default(),
             backfills: parse(manifest, BACKFILLS_KEY)?.unwrap_or_default(),
+            expiries: parse(manifest, EXPIRIES_KEY)?.unwrap_or_default(),
         };
         for last in index.iter().flat_map(|index| &index.compacted_sstables) {
             progress.advance(ShardId(last.shard_id), Generation(last.generation));
@@ -61,9 +64,9 @@ impl Progress {
     }
 
     pub(crate) fn remove(manifest: &mut Manifest) {
-        manifest
-            .config
-            .retain(|key, _| ![MERGED_KEY, UNDONE_KEY, BACKFILLS_KEY].contains(&key.as_str()));
+        for key in [MERGED_KEY, UNDONE_KEY, BACKFILLS_KEY, EXPIRIES_KEY] {
+            manifest.config.remove(key);
+        }
     }
 
     pub(crate) fn write(&self, manifest: &mut Manifest) {
@@ -74,6 +77,9 @@ impl Progress {
         }
         if !self.backfills.is_empty() {
             config.insert(BACKFILLS_KEY.into(), json!(self.backfills).to_string());
+        }
+        if !self.expiries.is_empty() {
+            config.insert(EXPIRIES_KEY.into(), json!(self.expiries).to_string());
         }
     }
 
@@ -103,16 +109,6 @@ impl Progress {
     pub(crate) fn is_undone(&self, shard: ShardId, generation: Generation) -> bool {
         let mut ranges = self.undone.get(&shard.0).into_iter().flatten();
         ranges.any(|range| range.contains(&generation.0))
-    }
-
-    /// The last merged generation that is not undone, or 0.
-    pub(crate) fn last_held(&self, shard: ShardId) -> Generation {
-        let ranges = || self.undone.get(&shard.0).into_iter().flatten();
-        let mut last = self.merged(shard).0;
-        while let Some(range) = ranges().find(|range| last > 0 && range.contains(&last)) {
-            last = range.start().saturating_sub(1);
-        }
-        Generation(last)
     }
 
     pub(crate) fn last_backfill(&self) -> u64 {

@@ -15,7 +15,10 @@ use roaring::RoaringTreemap;
 
 use super::file::read_physical_rows;
 use crate::lance_schema::to_lance;
-use crate::{Base, CommitLock, EmbeddedColumn, Error, Result, Table, deleted_rows, with_deletions};
+use crate::{
+    Base, Commit, CommitLock, EmbeddedColumn, Error, ExpiryStep, Result, Table, deleted_rows,
+    with_deletions,
+};
 
 /// A row of the base table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,10 +141,23 @@ pub async fn delete_addresses(
     read: &Base,
     addresses: &RoaringTreemap,
 ) -> Result<u64> {
+    delete_as_step(table, read, addresses, None).await
+}
+
+/// Like [`delete_addresses`]. The same commit records the `step` of expiry.
+pub async fn delete_as_step(
+    table: &Table,
+    read: &Base,
+    addresses: &RoaringTreemap,
+    step: Option<ExpiryStep>,
+) -> Result<u64> {
     let lock = CommitLock::acquire(table).await;
     table.check_running()?;
     let base = table.refresh().await?;
     check_unchanged(read, &base, addresses.bitmaps().map(|(id, _)| id.into()))?;
+    if step.is_some_and(|step| !base.expiries().may_add(step.number)) {
+        return Err(Error::CommitLost);
+    }
     let (mut updated_fragments, mut deleted_fragment_ids, mut count) = (Vec::new(), Vec::new(), 0);
     for (id, offsets) in addresses.bitmaps() {
         let fragment = planned_fragment(&base, id.into())?;
@@ -167,12 +183,17 @@ pub async fn delete_addresses(
         }
     }
     if count > 0 {
-        let operation = Operation::Delete {
+        let mut commit = Commit::from(Operation::Delete {
             updated_fragments,
             deleted_fragment_ids,
             predicate: "rows chosen by address".into(),
-        };
-        lock.commit(&base, operation).await?;
+        });
+        if let Some(step) = step {
+            let mut progress = base.progress().clone();
+            progress.expiries.add(step);
+            commit = commit.with_progress(progress);
+        }
+        lock.commit(&base, commit).await?;
     }
     Ok(count)
 }

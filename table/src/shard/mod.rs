@@ -22,7 +22,7 @@ use uuid::Uuid;
 use crate::{Error, Generation, GenerationRef, Result};
 use manifest_store::ManifestStore;
 
-pub use deletes::{DeleteFiles, DeleteFilter, RememberedDelete};
+pub use deletes::{DeleteFiles, DeleteFilter, DeletedBy, RememberedDelete};
 pub use garbage::ShardGarbage;
 pub use manifest::ShardManifest;
 pub use routing::Router;

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_STANDARD;
 use hashbrown::HashMap;
 use memwal_memory::{Charge, Pool};
 use memwal_memtable::Key;
-use memwal_table::RememberedDelete;
+use memwal_table::{DeletedBy, Generation, RememberedDelete};
 use serde::{Deserialize, Serialize};
 
 /// The memory of a remembered delete besides its key's bytes, including its share of the hash table.
@@ -17,10 +17,9 @@ pub(crate) struct Delete {
     key: StoredKey,
     sequence: i128,
     at_ms: u64,
-    /// A restore that removes this generation voids the record. In a log entry, `None` stands for the
-    /// generation of the entry's rows.
+    /// In a log entry, `None` stands for a write in the generation of the entry's rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) generation: Option<u64>,
+    pub(crate) by: Option<DeletedBy>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
@@ -43,7 +42,7 @@ impl Delete {
             key: key.into(),
             sequence,
             at_ms,
-            generation: None,
+            by: None,
         }
     }
 
@@ -103,7 +102,7 @@ impl DeleteMap {
         let remembered = RememberedDelete {
             sequence: delete.sequence,
             at_ms: delete.at_ms,
-            generation: delete.generation.unwrap_or(0),
+            by: delete.by.unwrap_or(DeletedBy::Write(Generation(0))),
         };
         if self.by_key.insert(delete.key.clone(), remembered).is_none() {
             self.memory.set(self.memory.bytes() + delete.memory_bytes());
@@ -127,7 +126,7 @@ impl DeleteMap {
             key: key.clone(),
             sequence: delete.sequence,
             at_ms: delete.at_ms,
-            generation: Some(delete.generation),
+            by: Some(delete.by),
         };
         self.by_key.iter().map(stored).collect()
     }

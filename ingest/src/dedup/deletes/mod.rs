@@ -9,7 +9,7 @@ use std::time::Duration;
 use memwal_memory::Pool;
 use memwal_memtable::Keys;
 use memwal_merger::count_failure;
-use memwal_table::{Base, DeleteFiles, DeleteFilter, Generation, Result, Shard, Table};
+use memwal_table::{Base, DeleteFiles, DeleteFilter, DeletedBy, Result, Shard, ShardId, Table};
 use memwal_wal::Position;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::timeout;
@@ -76,7 +76,8 @@ impl Deletes {
         &self.shards[shard]
     }
 
-    /// The sequence of each key's last delete. The keys are all of `shard`.
+    /// The sequence of each key's last delete. The keys are all of `shard`. `base` must be the version in which
+    /// their rows were looked up, so that an expired row is found either there or here.
     pub(crate) async fn find(
         &self,
         base: &Base,
@@ -84,16 +85,16 @@ impl Deletes {
         keys: &Keys,
     ) -> Result<Vec<Sequence>> {
         let mut found = vec![None; keys.rows() as usize];
-        let is_undone = self.is_undone(base, shard);
-        let (own, carried) = (filter(base, &is_undone), filter(base, &never));
+        let is_void = |by, shard| match by {
+            DeletedBy::Expiry(step) => !base.expiries().holds(step),
+            DeletedBy::Write(_) => is_undone(base, shard)(by),
+        };
+        let id = self.table.shards()[shard].id();
+        let (own, carried) = (|by| is_void(by, Some(id)), |by| is_void(by, None));
+        let (own, carried) = (filter(base, &own), filter(base, &carried));
         self.shards[shard].find(keys, own, &mut found).await?;
         self.carried.find(keys, carried, &mut found).await?;
         Ok(found)
-    }
-
-    fn is_undone<'a>(&self, base: &'a Base, shard: usize) -> impl Fn(u64) -> bool + Sync + use<'a> {
-        let id = self.table.shards()[shard].id();
-        move |generation| base.is_undone(id, Generation(generation))
     }
 
     pub(crate) fn note_spill(&self) {
@@ -122,9 +123,12 @@ impl Deletes {
         let base = self.table.base();
         let older = self.write_scratch(&base, older).await?;
         let newer = self.write_scratch(&base, newer).await?;
-        let shards = 0..self.shards.len();
-        let undone: Vec<_> = shards.map(|shard| self.is_undone(&base, shard)).collect();
-        let unexpired = filter(&base, &never);
+        let shards = self.table.shards().iter();
+        let undone: Vec<_> = shards
+            .map(|shard| is_undone(&base, Some(shard.id())))
+            .collect();
+        let of_carried = is_undone(&base, None);
+        let unexpired = filter(&base, &of_carried);
         let mut newest_first = vec![(&newer, unexpired)];
         for (store, is_undone) in self.shards.iter().zip(&undone) {
             newest_first.push((&store.files, filter(&base, is_undone)));
@@ -174,15 +178,16 @@ impl Deletes {
     async fn tidy(&self, own_shards: &[usize], is_thorough: bool) -> Result<()> {
         let _merging = self.merging.lock().await;
         let base = self.table.base();
-        let unexpired @ DeleteFilter { since_ms, .. } = filter(&base, &never);
+        let of_carried = is_undone(&base, None);
+        let unexpired @ DeleteFilter { since_ms, .. } = filter(&base, &of_carried);
         self.carried.forget_before(since_ms);
         if own_shards.contains(&0) {
             let first = self.table.first_shard()?;
             self.carried.files.tidy(first, unexpired).await?;
         }
         for &index in own_shards {
-            let (store, is_undone) = (&self.shards[index], self.is_undone(&base, index));
-            let shard = &self.table.shards()[index];
+            let (store, shard) = (&self.shards[index], &self.table.shards()[index]);
+            let is_undone = is_undone(&base, Some(shard.id()));
             store.forget_before(since_ms);
             store.files.tidy(shard, filter(&base, &is_undone)).await?;
             if is_thorough && base.settings().sequence.is_some() {
@@ -200,17 +205,19 @@ fn files_of(shard: &Shard, state_id: Uuid, base: &Base) -> DeleteFiles {
     DeleteFiles::new(shard.state(state_id), base.layout().key())
 }
 
-fn filter<'a>(base: &Base, is_undone: &'a (dyn Fn(u64) -> bool + Sync)) -> DeleteFilter<'a> {
+fn filter<'a>(base: &Base, is_void: &'a (dyn Fn(DeletedBy) -> bool + Sync)) -> DeleteFilter<'a> {
     let lifetime_ms = base.settings().remember_deletes().as_millis() as u64;
     let since_ms = now_ms().saturating_sub(lifetime_ms);
-    DeleteFilter {
-        since_ms,
-        is_undone,
-    }
+    DeleteFilter { since_ms, is_void }
 }
 
-/// The `is_undone` test for carried-over deletes: a restore cannot undo one without undoing the resharding
-/// too.
-fn never(_generation: u64) -> bool {
-    false
+/// Whether a remembered delete is void for good. A step of expiry that may still be committed is not.
+///
+/// `shard` is `None` for carried-over deletes: a restore cannot undo their writes without undoing the
+/// resharding too.
+fn is_undone(base: &Base, shard: Option<ShardId>) -> impl Fn(DeletedBy) -> bool + Sync {
+    move |by| match by {
+        DeletedBy::Write(generation) => shard.is_some_and(|id| base.is_undone(id, generation)),
+        DeletedBy::Expiry(step) => !base.expiries().holds(step) && !base.expiries().may_add(step),
+    }
 }

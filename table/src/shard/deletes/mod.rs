@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::StateDir;
 use crate::sorted_file::{Digest, Entry, FileError, SortedFile, Value, Width, Writer, array};
-use crate::{Error, Result};
+use crate::{Error, ExpiryNumber, Generation, Result};
 use range::{LogRange, first_gap};
 
 pub(crate) use faults::LostDeletes;
@@ -35,8 +35,38 @@ const MAX_LISTINGS: usize = 4;
 pub struct RememberedDelete {
     pub sequence: i128,
     pub at_ms: u64,
-    /// The generation that holds the delete. A restore that removes it voids this record.
-    pub generation: u64,
+    pub by: DeletedBy,
+}
+
+/// What deleted a row. A restore that undoes it voids the remembered delete.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(from = "u64", into = "u64")]
+pub enum DeletedBy {
+    /// A write in this generation of the key's shard.
+    Write(Generation),
+    Expiry(ExpiryNumber),
+}
+
+impl DeletedBy {
+    const EXPIRY_BIT: u64 = 1 << 63;
+}
+
+impl From<DeletedBy> for u64 {
+    fn from(by: DeletedBy) -> Self {
+        match by {
+            DeletedBy::Write(Generation(number)) => number,
+            DeletedBy::Expiry(ExpiryNumber(number)) => number | DeletedBy::EXPIRY_BIT,
+        }
+    }
+}
+
+impl From<u64> for DeletedBy {
+    fn from(stored: u64) -> Self {
+        match stored & Self::EXPIRY_BIT {
+            0 => Self::Write(Generation(stored)),
+            _ => Self::Expiry(ExpiryNumber(stored & !Self::EXPIRY_BIT)),
+        }
+    }
 }
 
 /// Says which deletes still count.
@@ -44,7 +74,7 @@ pub struct RememberedDelete {
 pub struct DeleteFilter<'a> {
     /// Earlier ones have expired.
     pub since_ms: u64,
-    pub is_undone: &'a (dyn Fn(u64) -> bool + Sync),
+    pub is_void: &'a (dyn Fn(DeletedBy) -> bool + Sync),
 }
 
 /// The delete files in one state directory.
@@ -77,21 +107,21 @@ impl Value for RememberedDelete {
     fn encode(self, out: &mut Vec<u8>) {
         out.extend(self.sequence.to_le_bytes());
         out.extend(self.at_ms.to_le_bytes());
-        out.extend(self.generation.to_le_bytes());
+        out.extend(u64::from(self.by).to_le_bytes());
     }
 
     fn decode(bytes: &[u8]) -> Self {
         Self {
             sequence: i128::from_le_bytes(array(bytes, 0)),
             at_ms: u64::from_le_bytes(array(bytes, 16)),
-            generation: u64::from_le_bytes(array(bytes, 24)),
+            by: u64::from_le_bytes(array(bytes, 24)).into(),
         }
     }
 }
 
 impl DeleteFilter<'_> {
     pub fn accepts(&self, delete: &RememberedDelete) -> bool {
-        delete.at_ms >= self.since_ms && !(self.is_undone)(delete.generation)
+        delete.at_ms >= self.since_ms && !(self.is_void)(delete.by)
     }
 }
 

@@ -135,15 +135,8 @@ impl DeleteFiles {
         if let Some(file) = self.current().first() {
             self.width = file.deletes.width;
         }
-        let is_undone = &|_| false;
-        self.tidy(
-            shard,
-            DeleteFilter {
-                since_ms,
-                is_undone,
-            },
-        )
-        .await
+        let is_void = &|_| false;
+        self.tidy(shard, DeleteFilter { since_ms, is_void }).await
     }
 }
 
