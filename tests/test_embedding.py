@@ -345,6 +345,30 @@ def test_a_text_on_which_the_provider_always_fails_holds_up_no_other(server, pro
     assert progress(server)["refused_rows"] == 1
 
 
+@pytest.mark.parametrize("number", [None, float("nan")])
+def test_a_text_whose_vector_is_not_finite_holds_up_no_other(server, provider, number):
+    provider.broken = {"b": [number] * 4}
+    create(server)
+    server.upsert({1: "a", 2: "b"})
+    assert settled(server) == embeddings_of({1: "a", 2: None})
+    assert progress(server)["refused_rows"] == 1
+
+
+def test_a_late_refusal_is_not_held_against_a_corrected_text(server, provider):
+    provider.refused = {"bad"}
+    create(server)
+    with provider.holding(["good"]):
+        with provider.holding(["bad"]):
+            server.upsert({1: "bad"})
+            server.sync()
+            provider.await_open()
+            ok(server.call("POST", "tables/t/backfill", json=[{"id": 1, "v": "good"}]))
+            provider.await_open(2)
+        eventually(lambda: "a row keeps a null vector" in server.log)
+    eventually(lambda: stored(server) == embeddings_of({1: "good"}))
+    assert progress(server)["refused_rows"] == 0
+
+
 def test_a_call_that_hangs_holds_up_no_later_row(server, provider):
     create(server)
     with provider.holding(["slow"]):
@@ -521,6 +545,23 @@ def test_a_column_that_is_no_longer_embedded_keeps_its_vectors_and_takes_any(ser
     server.write({"id": 8, "e": OWN})
     assert by_key(server.synced(), value="e") == embeddings_of(TEXTS) | {8: OWN}
     assert "`embed`" in error(search(server, query="a"), 400)["message"]
+
+
+def test_a_text_that_changed_while_embed_was_off_loses_its_old_vector(server):
+    fill(server)
+    ok(server.define(columns=[embedded() | {"embed": None}]))
+    server.write({"id": 0, "v": "new"}, op="patch")
+    server.sync()
+    ok(server.define(columns=[embedded()]))
+    eventually(lambda: settled(server) == embeddings_of(TEXTS | {0: "new"}))
+
+
+def test_a_query_searches_a_version_from_before_a_rename(server):
+    fill(server)
+    version = server.sync()
+    ok(server.column("PATCH", "v", name="body"))
+    ok(server.column("PATCH", "e", name="meaning"))
+    assert ok(search(server, version, query=TEXTS[3], k=1))["rows"][0]["id"] == 3
 
 
 def test_an_answer_for_a_dropped_column_does_not_reach_its_successor(serve, provider):

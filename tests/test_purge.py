@@ -14,6 +14,7 @@ from support.retrying import Load
 from support.server import by_key, columns, error, ok, servers
 from support.tables import COLUMNS, INDEXES, check_indexes, indexed_rows
 from support.traces import SECRET, places, traces
+from support.twins import connect
 from support.waiting import eventually
 
 # One of these is less than the share for which a compaction rewrites a fragment.
@@ -95,6 +96,15 @@ def test_a_text_that_names_the_row_in_a_delete_is_erased(shared, table, key):
     purge(shared, table)
     assert traces(shared, table=table) == []
     assert shared.rows(table) == KEPT
+
+
+def test_the_filter_of_another_programs_delete_is_erased(shared, table):
+    shared.create(table, freshness="1h")
+    shared.upsert({0: ROWS[0]}, table)
+    shared.sync(table)
+    shared.dataset(table).delete(f"v = '{ROWS[0]}'")
+    purge(shared, table)
+    assert traces(shared, table=table) == []
 
 
 def test_a_row_that_never_left_the_log_is_erased(shared, table):
@@ -285,6 +295,18 @@ def test_key_files_lose_the_keys_of_rewritten_fragments(serve):
     purge(server)
     assert before and not before & key_files()
     assert server.lookup([0, 1, 60_000, 299_999]) == [{"id": 1}, {"id": 299_999}]
+
+
+def test_a_table_that_has_lost_its_key_loses_its_key_files(serve):
+    server = serve("--memory", "16MiB")
+    lance.write_dataset(pa.table({"id": range(300_000)}), server.path())
+    ok(server.define(key=["id"]), 201)
+    server.delete([-1])
+    server.optimize()
+    assert list(server.path().glob("_memwal_keys/*.keys"))
+    connect(server).create_table("t", [{"other": 1}], mode="overwrite")
+    purge(server)
+    assert list(server.path().glob("_memwal_keys/*.keys")) == []
 
 
 def test_tags_and_branches_that_keep_a_row_are_named_and_stay_readable(shared, table):

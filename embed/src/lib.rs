@@ -19,10 +19,11 @@ pub enum Error {
     /// The provider will not embed one of the texts, as when it is too long for the model.
     #[error("the provider refuses the text ({0})")]
     Refused(reqwest::StatusCode),
-    /// The provider may be failing, or one text may crash it, take too long or be blocked by a filter.
+    /// The provider may be failing, or one text may crash it, take too long, be blocked by a filter or give
+    /// numbers that are not finite.
     #[error("{0}")]
-    Unclear(String),
+    TextSuspected(String),
     /// The provider is overloaded or misconfigured, or its answer cannot be used.
     #[error("{0}")]
-    Failed(String),
+    ProviderFault(String),
 }

@@ -82,7 +82,7 @@ impl Provider {
             let problem = match self.call(texts, dimensions).await {
                 Ok(body) => match reply::vectors(&body, texts.len(), dimensions) {
                     Ok(vectors) => return Ok(vectors),
-                    Err(problem) => Error::Failed(problem),
+                    Err(problem) => problem,
                 },
                 Err(Failure::Final(error)) => return Err(error),
                 Err(Failure::Transient(problem)) => problem,
@@ -109,7 +109,7 @@ impl Provider {
         while let Some(until) = self.paused_until() {
             sleep_until(until).await;
         }
-        let transient = |error| Failure::Transient(Error::Unclear(describe(error)));
+        let transient = |error| Failure::Transient(Error::TextSuspected(describe(error)));
         let mut response = request.send().await.map_err(transient)?;
         let status = response.status();
         if !status.is_success() {
@@ -131,7 +131,7 @@ impl Provider {
             if answer.len() > limit {
                 let problem =
                     format!("its answer is too large for vectors of {dimensions} numbers");
-                return Err(Failure::Final(Error::Failed(problem)));
+                return Err(Failure::Final(Error::ProviderFault(problem)));
             }
         }
         Ok(answer)
@@ -146,10 +146,10 @@ fn classify(status: StatusCode) -> Failure {
     let problem = format!("it answered {status}");
     match status.as_u16() {
         400 | 413 | 422 => Failure::Final(Error::Refused(status)),
-        403 => Failure::Final(Error::Unclear(problem)),
-        500 | 502 | 504 => Failure::Transient(Error::Unclear(problem)),
-        408 | 409 | 429 | 500.. => Failure::Transient(Error::Failed(problem)),
-        _ => Failure::Final(Error::Failed(problem)),
+        403 => Failure::Final(Error::TextSuspected(problem)),
+        500 | 502 | 504 => Failure::Transient(Error::TextSuspected(problem)),
+        408 | 409 | 429 | 500.. => Failure::Transient(Error::ProviderFault(problem)),
+        _ => Failure::Final(Error::ProviderFault(problem)),
     }
 }
 

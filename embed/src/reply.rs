@@ -5,6 +5,8 @@ use std::time::Duration;
 use chrono::{DateTime, Utc};
 use serde::Deserialize;
 
+use crate::Error;
+
 #[derive(Deserialize)]
 struct Reply {
     data: Vec<Item>,
@@ -13,7 +15,8 @@ struct Reply {
 #[derive(Deserialize)]
 struct Item {
     index: usize,
-    embedding: Vec<f32>,
+    /// Many servers write a number that is not finite as null.
+    embedding: Vec<Option<f32>>,
 }
 
 /// One vector for each of `texts` texts, in their order.
@@ -21,21 +24,24 @@ pub(crate) fn vectors(
     body: &[u8],
     texts: usize,
     dimensions: usize,
-) -> Result<Vec<Vec<f32>>, String> {
-    let Reply { data } =
-        serde_json::from_slice(body).map_err(|_| "its answer is not a list of embeddings")?;
+) -> Result<Vec<Vec<f32>>, Error> {
+    // Other servers write a bare `NaN`, which is not JSON.
+    let Reply { data } = serde_json::from_slice(body)
+        .map_err(|_| Error::TextSuspected("its answer is not a list of embeddings".into()))?;
     if data.len() != texts {
-        return Err(format!("it gave {} vectors for {texts} texts", data.len()));
+        let problem = format!("it gave {} vectors for {texts} texts", data.len());
+        return Err(Error::ProviderFault(problem));
     }
+    let finite = |number: Option<f32>| {
+        let number = number.filter(|number| number.is_finite());
+        number.ok_or_else(|| Error::TextSuspected("it gave a number that is not finite".into()))
+    };
     let checked = |(position, Item { index, embedding }): (usize, Item)| match embedding.len() {
-        _ if index != position => Err("its vectors are out of order".to_owned()),
-        length if length != dimensions => Err(format!(
+        _ if index != position => Err(Error::ProviderFault("its vectors are out of order".into())),
+        length if length != dimensions => Err(Error::ProviderFault(format!(
             "it gave a vector of {length} numbers, but the column has {dimensions}"
-        )),
-        _ if !embedding.iter().all(|number| number.is_finite()) => {
-            Err("it gave a number that is not finite".into())
-        }
-        _ => Ok(embedding),
+        ))),
+        _ => embedding.into_iter().map(finite).collect(),
     };
     data.into_iter().enumerate().map(checked).collect()
 }
@@ -65,8 +71,8 @@ mod tests {
             )
         };
         assert_eq!(
-            read(&[item(0, "1"), item(1, "2")]),
-            Ok(vec![vec![1.0], vec![2.0]])
+            read(&[item(0, "1"), item(1, "2")]).unwrap(),
+            [[1.0], [2.0]]
         );
         for wrong in [
             &[item(0, "1")][..],

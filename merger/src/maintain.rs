@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use memwal_embed::Providers;
 use memwal_memory::{Accountant, Pool, PoolName};
 use memwal_storage::Backoff;
-use memwal_table::{EmbeddedColumn, Error, KeyFileUpkeep, KeyIndex, Result, Table};
+use memwal_table::{CommitLock, EmbeddedColumn, Error, KeyFileUpkeep, KeyIndex, Result, Table};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
@@ -298,6 +298,8 @@ impl Maintenance {
         for job in [Job::Expire, Job::Compact, Job::Index, Job::Collect] {
             self.run(job, Effort::Purge).await?;
         }
+        // The latest version stays, and if it is another program's delete, its transaction quotes the filter.
+        CommitLock::acquire(&self.table).await.fence().await?;
         self.write_key_files().await?;
         self.key_files.purge_files(&self.table.base()).await?;
         // The key index holds the version that it has last followed.

@@ -87,15 +87,18 @@ impl Base {
         if !settings.key.iter().all(has_column) {
             settings.key.clear();
         }
-        // The time column may have had another name.
-        if let Some(expiry) = settings
-            .expiry
-            .as_mut()
-            .filter(|expiry| !has_column(&expiry.column))
-            && let Some(now) = top_level_field(self.dataset.schema(), &expiry.column)
-            && let Some(then) = dataset.schema().field_by_id(now.id)
-        {
-            expiry.column = then.name.clone();
+        // The columns that the settings name may have been renamed since.
+        let name_then = |name: &String| {
+            let now = top_level_field(self.dataset.schema(), name).filter(|_| !has_column(name));
+            let then = now.and_then(|now| dataset.schema().field_by_id(now.id));
+            then.map_or(name, |then| &then.name).clone()
+        };
+        if let Some(expiry) = &mut settings.expiry {
+            expiry.column = name_then(&expiry.column);
+        }
+        for (name, mut embed) in std::mem::take(&mut settings.embedded) {
+            embed.from = name_then(&embed.from);
+            settings.embedded.insert(name_then(&name), embed);
         }
         Ok(Self {
             layout: Layout::new(dataset.schema(), &settings.key)?.into(),

@@ -11,9 +11,9 @@ use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
-use lance_table::format::Fragment;
+use lance_table::format::{Manifest, Fragment};
 use lance_table::transaction::UpdatedFragmentOffsets;
-use memwal_schema::{FieldPath, map_children, vector_shape};
+use memwal_schema::{Settings, FieldPath, map_children, vector_shape};
 use roaring::RoaringBitmap;
 
 use crate::commit::Precondition;
@@ -154,6 +154,16 @@ impl EmbeddedColumn {
         Box::pin(commit())
             .await
             .inspect_err(|_| table.flag_orphans())
+    }
+}
+
+/// Withdraws the claim of each column that is not embedded by these settings. Its texts and vectors can then
+/// change apart, so it is emptied if it is ever embedded again.
+pub(crate) fn release_unembedded(manifest: &mut Manifest, settings: &Settings) {
+    for field in &mut manifest.schema.fields {
+        if !settings.embedded.contains_key(&field.name) {
+            field.metadata.remove(TEXT_KEY);
+        }
     }
 }
 

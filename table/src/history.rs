@@ -1,4 +1,4 @@
-//! Versions of the base table that somebody in this process holds, and keeping them from expiring.
+//! Versions of the base table that somebody in this process holds, and keeping them from being deleted.
 
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
@@ -14,7 +14,7 @@ use crate::{Base, Result, Table};
 pub(crate) struct History {
     held: Mutex<Vec<Weak<Base>>>,
     /// An old version is opened under a read lock, and deleted under the write lock.
-    expiry: RwLock<()>,
+    deletion: RwLock<()>,
 }
 
 impl History {
@@ -35,13 +35,13 @@ impl Table {
     }
 
     /// While this is held, no version older than those [in use](Self::in_use) comes into use.
-    pub async fn lock_for_expiry(&self) -> RwLockWriteGuard<'_, ()> {
-        self.history.expiry.write().await
+    pub async fn lock_old_versions(&self) -> RwLockWriteGuard<'_, ()> {
+        self.history.deletion.write().await
     }
 
     /// An earlier version, for reading. `None` if it has been deleted.
     pub(crate) async fn checkout(&self, version: u64) -> Result<Option<Arc<Base>>> {
-        let (_no_expiry, latest) = (self.history.expiry.read().await, self.base());
+        let (_no_deletion, latest) = (self.history.deletion.read().await, self.base());
         if version == latest.version() {
             return Ok(Some(latest));
         }
@@ -61,7 +61,7 @@ impl Table {
 
     /// When a version was committed. `None` if it has been deleted.
     pub(crate) async fn committed_at(&self, version: u64) -> Result<Option<SystemTime>> {
-        let _no_expiry = self.history.expiry.read().await;
+        let _no_deletion = self.history.deletion.read().await;
         let dataset = self.stored_version(&self.base(), version).await?;
         Ok(dataset.map(|dataset| dataset.manifest().timestamp().into()))
     }

@@ -48,7 +48,8 @@ class Provider(ThreadingHTTPServer):
 
     `fault` is asked once for each call. It gives None, a status, a key of `WRONG_ANSWERS`, or
     "drop" to close the connection. A 429 has `retry_after`. A call with one of the `refused` texts
-    gets `refusal`, as does one with an empty text. Every answer takes `delay` seconds.
+    gets `refusal`, as does one with an empty text. `broken` has the numbers for the texts that
+    get no proper vector. Every answer takes `delay` seconds.
     """
 
     request_queue_size = 128
@@ -58,7 +59,7 @@ class Provider(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.calls, self.open, self.peak = [], 0, 0
         self.fault, self.retry_after, self.refused, self.delay = lambda: None, 0, set(), 0
-        self.refusal = 400
+        self.refusal, self.broken = 400, {}
         self.holds, self.changed = [], threading.Condition()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -117,7 +118,7 @@ class Provider(ThreadingHTTPServer):
         if refused := [text for text in call.texts if not text or text in self.refused]:
             return self.refusal, {"error": {"message": f"cannot embed {refused}"}}
         model, dimensions = request["model"], request.get("dimensions", DIMENSIONS)
-        vectors = (embedding_of(text, model, dimensions) for text in call.texts)
+        vectors = (self.broken.get(t) or embedding_of(t, model, dimensions) for t in call.texts)
         data = [{"object": "embedding", "index": n, "embedding": v} for n, v in enumerate(vectors)]
         data = WRONG_ANSWERS[fault](data) if fault else data
         return 200, {"object": "list", "model": model, "data": data}

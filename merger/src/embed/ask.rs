@@ -45,10 +45,14 @@ impl Asker {
     pub(super) async fn ask(self: Arc<Self>, Texts { source, rows }: Texts) -> Result<Answer> {
         let (mut vectors, mut unknown) = (HashMap::<&str, Vector>::new(), Vec::new());
         for (_, text) in &rows {
-            let known = self.recent.get(&xxh3_128(text.as_bytes()));
-            if vectors.insert(text, known.clone().flatten()).is_none() && known.is_none() {
+            if vectors.contains_key(text.as_str()) {
+                continue;
+            }
+            let recent = self.recent.get(&xxh3_128(text.as_bytes()));
+            if recent.is_none() {
                 unknown.push(text.as_str());
             }
+            vectors.insert(text, recent.flatten());
         }
         // A refusal does not say which text it is for, so the batch is halved until one is left.
         let mut parts = vec![&unknown[..]];
@@ -79,12 +83,12 @@ impl Asker {
         })
     }
 
-    /// `None` if one of the texts is to blame. That holds for an unclear failure too, if it comes again although
+    /// `None` if one of the texts is to blame. That holds for a suspected text too, if it fails again although
     /// the provider embeds a plain text before and after.
     async fn embed(&self, texts: &[&str]) -> Result<Option<Vec<Vec<f32>>>> {
         let dimensions = self.column.dimensions();
         let mut outcome = self.provider.embed(texts, dimensions).await;
-        if matches!(outcome, Err(ProviderError::Unclear(_))) {
+        if matches!(outcome, Err(ProviderError::TextSuspected(_))) {
             self.check_provider().await?;
             if texts.len() == 1 {
                 outcome = self.provider.embed(texts, dimensions).await;
@@ -92,7 +96,7 @@ impl Asker {
         }
         match (outcome, texts) {
             (Ok(vectors), _) => Ok(Some(vectors)),
-            (Err(ProviderError::Failed(problem)), _) => Err(self.failed(&problem)),
+            (Err(ProviderError::ProviderFault(problem)), _) => Err(self.failed(&problem)),
             (Err(refusal), [text]) => {
                 self.check_provider().await?;
                 let (column, bytes) = (self.column.name(), text.len());

@@ -9,7 +9,7 @@ use memwal_table::{Base, EmbeddedColumn, Result, Table};
 use object_store::path::Path;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::progress::{Progress, cells_of};
+use super::progress::{Cells, Progress};
 
 const DIR: &str = "_memwal_embedded";
 /// Most merges make a smaller fragment, which is not worth a write.
@@ -50,9 +50,11 @@ impl Checkpoint {
     ) -> Result<()> {
         let (base, mut complete) = (table.base(), BTreeSet::new());
         for fragment in base.dataset().fragments().iter() {
-            complete.extend(
-                digest(&base, fragment, column).filter(|_| progress.is_complete(fragment, column)),
-            );
+            if let Some(digest) = digest(&base, fragment, column)
+                && progress.is_complete(fragment, column)
+            {
+                complete.insert(digest);
+            }
         }
         if !complete.is_subset(&self.stored) {
             table.check_owner().await?;
@@ -70,6 +72,6 @@ impl Checkpoint {
 fn digest(base: &Base, fragment: &Fragment, column: &EmbeddedColumn) -> Option<Digest> {
     fragment.physical_rows.filter(|rows| *rows >= MIN_ROWS)?;
     let named =
-        serde_json::to_vec(&(base.settings().state_id(), cells_of(fragment, column))).ok()?;
+        serde_json::to_vec(&(base.settings().state_id(), Cells::of(fragment, column))).ok()?;
     Some(xxh3_128(&named).to_le_bytes())
 }

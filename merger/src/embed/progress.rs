@@ -6,6 +6,7 @@ use lance_table::format::Fragment;
 use memwal_table::{Base, CellsId, EmbeddedColumn};
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
+use serde::Serialize;
 
 use super::EmbeddingStatus;
 
@@ -19,20 +20,31 @@ pub(super) struct Progress {
 #[derive(Debug)]
 struct Counts {
     /// The counts hold only while the fragment has these texts and vectors.
-    cells: [CellsId; 2],
+    cells: Cells,
     waiting: u64,
     refused: RoaringBitmap,
 }
 
-pub(super) fn cells_of(fragment: &Fragment, column: &EmbeddedColumn) -> [CellsId; 2] {
-    [&column.text, &column.vector].map(|field| CellsId::of(fragment, field))
+#[derive(Debug, PartialEq, Serialize)]
+pub(super) struct Cells {
+    texts: CellsId,
+    vectors: CellsId,
+}
+
+impl Cells {
+    pub(super) fn of(fragment: &Fragment, column: &EmbeddedColumn) -> Self {
+        Self {
+            texts: CellsId::of(fragment, &column.text),
+            vectors: CellsId::of(fragment, &column.vector),
+        }
+    }
 }
 
 impl Progress {
     /// The numbers of waiting and refused rows. All rows of a fragment that is not scanned count as waiting.
     fn counts(&self, fragment: &Fragment, column: &EmbeddedColumn) -> (u64, u64) {
         match self.fragments.lock().get(&fragment.id) {
-            Some(counts) if counts.cells == cells_of(fragment, column) => {
+            Some(counts) if counts.cells == Cells::of(fragment, column) => {
                 (counts.waiting, counts.refused.len())
             }
             _ => (fragment.num_rows().unwrap_or(1) as u64, 0),
@@ -59,7 +71,7 @@ impl Progress {
     }
 
     pub(super) fn note_scan(&self, fragment: &Fragment, column: &EmbeddedColumn, waiting: u64) {
-        let cells = cells_of(fragment, column);
+        let cells = Cells::of(fragment, column);
         self.fragments.lock().insert(
             fragment.id,
             Counts {
@@ -77,8 +89,11 @@ impl Progress {
         }
     }
 
-    pub(super) fn note_refused(&self, fragment: u64, offset: u32) {
-        if let Some(counts) = self.fragments.lock().get_mut(&fragment) {
+    /// A late refusal says nothing about a text that has changed since.
+    pub(super) fn note_refused(&self, texts: &CellsId, offset: u32) {
+        if let Some(counts) = self.fragments.lock().get_mut(&texts.fragment())
+            && counts.cells.texts == *texts
+        {
             counts.waiting = counts.waiting.saturating_sub(1);
             counts.refused.insert(offset);
         }
@@ -108,9 +123,9 @@ impl Progress {
         let mut fragments = self.fragments.lock();
         let known = fragments
             .get_mut(&before.id)
-            .filter(|counts| counts.cells == cells_of(before, column));
+            .filter(|counts| counts.cells == Cells::of(before, column));
         if let Some(counts) = known {
-            counts.cells[1] = CellsId::of(after, &column.vector);
+            counts.cells.vectors = CellsId::of(after, &column.vector);
             counts.waiting = counts.waiting.saturating_sub(rows);
         }
     }

@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use lance::dataset::fragment::FileFragment;
 use memwal_embed::MAX_BATCH_BYTES;
 use memwal_table::snapshot::RowStore;
-use memwal_table::{CellsId, EmbeddedColumn, Result, Table, deleted_rows, live_rows, scan_columns};
+use memwal_table::{batch_rows, CellsId, EmbeddedColumn, Result, Table, deleted_rows, live_rows, scan_columns};
 use roaring::RoaringBitmap;
 
 use super::progress::Progress;
@@ -77,7 +77,9 @@ impl<'a> Scan<'a> {
             if has_work {
                 next = Some(source.clone());
             }
-            self.begun.extend(lacking.map(|lacking| (source, lacking)));
+            if let Some(lacking) = lacking {
+                self.begun.insert(source, lacking);
+            }
         }
         let find = |source: CellsId| {
             Some((
@@ -89,7 +91,8 @@ impl<'a> Scan<'a> {
             return Ok(false);
         };
         if let Some(lacking) = self.begun.get_mut(&source) {
-            let count = ROWS_AT_ONCE.next_multiple_of(self.batch_size);
+            let whole_batches = ROWS_AT_ONCE.next_multiple_of(self.batch_size);
+            let count = whole_batches.min(batch_rows(fragment.metadata()) as usize);
             let offsets: RoaringBitmap = lacking.iter().take(count).collect();
             *lacking -= &offsets;
             self.read_texts(fragment, &source, offsets).await?;

@@ -39,6 +39,14 @@ pub(super) struct Store<'a> {
     gathered: HashMap<CellsId, Gathered>,
 }
 
+/// The fragments whose vectors a commit takes.
+#[derive(Clone, Copy, PartialEq)]
+enum Which {
+    All,
+    /// Those that the answers complete, or fill a fair part of.
+    Ripe,
+}
+
 /// The vectors for one fragment.
 struct Gathered {
     /// Where each row's vector is in `numbers`.
@@ -70,18 +78,22 @@ impl<'a> Store<'a> {
         loop {
             match timeout(COMMIT_INTERVAL, answers.recv()).await {
                 Ok(Some(answer)) => self.gather(answer).map_err(of_spool)?,
-                Ok(None) => return self.commit(true).await,
+                Ok(None) => return self.commit(Which::All).await,
                 Err(_) => {}
             }
-            if self.gathered.len() >= MAX_FRAGMENTS {
-                self.commit(false).await?;
-            }
-            let is_full = self.gathered.len() >= MAX_FRAGMENTS;
-            if is_full || committed_at.elapsed() >= COMMIT_INTERVAL {
-                self.commit(is_full).await?;
+            if self.is_full() || committed_at.elapsed() >= COMMIT_INTERVAL {
+                self.commit(Which::Ripe).await?;
+                // Too few were ripe to make room.
+                if self.is_full() {
+                    self.commit(Which::All).await?;
+                }
                 committed_at = Instant::now();
             }
         }
+    }
+
+    fn is_full(&self) -> bool {
+        self.gathered.len() >= MAX_FRAGMENTS
     }
 
     fn gather(&mut self, Answer { source, rows }: Answer) -> std::io::Result<()> {
@@ -89,7 +101,7 @@ impl<'a> Store<'a> {
         for (offset, vector) in rows {
             match vector {
                 Some(vector) => vectors.push((offset, vector)),
-                None => self.progress.note_refused(source.fragment(), offset),
+                None => self.progress.note_refused(&source, offset),
             }
         }
         if vectors.is_empty() {
@@ -108,7 +120,7 @@ impl<'a> Store<'a> {
         file.write_all(&bytes)
     }
 
-    async fn commit(&mut self, takes_all: bool) -> Result<()> {
+    async fn commit(&mut self, which: Which) -> Result<()> {
         let base = self.table.base();
         let is_ripe = |source: &CellsId, gathered: &mut Gathered| {
             let fragment = base.dataset().get_fragment(source.fragment() as usize);
@@ -116,7 +128,7 @@ impl<'a> Store<'a> {
                 .and_then(|fragment| fragment.metadata().physical_rows)
                 .unwrap_or(0);
             let count = gathered.starts.len();
-            takes_all
+            which == Which::All
                 || count * COMMITS_PER_FRAGMENT >= rows
                 || count as u64 >= self.progress.waiting_in(source.fragment())
         };

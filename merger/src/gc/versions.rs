@@ -28,7 +28,7 @@ impl Retention {
         let pause = table.base().settings().retain().unwrap_or_default() / 10;
         if effort == Effort::Thorough || self.began_at.is_none_or(|at| at.elapsed() >= pause) {
             let began_at = Instant::now();
-            delete_expired(table, grace).await?;
+            delete_unretained(table, grace).await?;
             self.began_at = Some(began_at);
         }
         Ok(())
@@ -36,7 +36,7 @@ impl Retention {
 }
 
 /// A version's retention starts when its successor is committed, since until then readers still open it.
-async fn delete_expired(table: &Table, grace: Duration) -> Result<()> {
+async fn delete_unretained(table: &Table, grace: Duration) -> Result<()> {
     let base = table.refresh().await?;
     let Some(keep_for) = base.settings().retain().map(|retain| retain.max(grace)) else {
         return Ok(());
@@ -72,7 +72,7 @@ async fn delete_older(
     first: u64,
 ) -> Result<bool> {
     // Whatever reads or plans in this process holds its version, and later ones may rebase on it.
-    let _no_checkout = table.lock_for_expiry().await;
+    let _no_checkout = table.lock_old_versions().await;
     let first_kept = table
         .in_use()
         .iter()

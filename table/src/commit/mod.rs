@@ -22,6 +22,7 @@ use lance_table::format::Manifest;
 use memwal_schema::{SETTINGS_KEY, Settings};
 use memwal_storage::Storage;
 
+use crate::embedded::release_unembedded;
 use crate::gc::own_files::new_transaction_id;
 use crate::gc::sweeps::Sweeps;
 use crate::{Base, Checksums, Error, Generation, Result, ShardId};
@@ -102,9 +103,10 @@ impl Commit {
     }
 
     pub(crate) fn with_settings(self, settings: &Settings) -> Result<Self> {
-        let text = settings.encode()?;
+        let (text, settings) = (settings.encode()?, settings.clone());
         Ok(self.amend(move |manifest| {
             manifest.config.insert(SETTINGS_KEY.into(), text.clone());
+            release_unembedded(manifest, &settings);
         }))
     }
 

@@ -100,7 +100,8 @@ impl KeyFileUpkeep {
     /// `is_thorough`, it relies on the last listing.
     pub async fn merge_files(&self, base: &Base, is_thorough: bool) -> Result<()> {
         let (_merging, files) = (self.merging.lock().await, &self.index.files);
-        if !base.layout().is_keyed() {
+        // A table that has lost its key may still have files.
+        if !base.layout().is_keyed() && !is_thorough {
             return Ok(());
         }
         match is_thorough {
@@ -116,10 +117,8 @@ impl KeyFileUpkeep {
         let _merging = self.merging.lock().await;
         let with_dead_keys =
             |sizes: &[Size]| Vec::from_iter(sizes.iter().position(|size| size.needed < size.rows));
-        if base.layout().is_keyed() {
-            self.index.files.list().await?;
-            while self.collect(base).await? && self.merge_once(base, with_dead_keys).await? {}
-        }
+        self.index.files.list().await?;
+        while self.collect(base).await? && self.merge_once(base, with_dead_keys).await? {}
         Ok(())
     }
 

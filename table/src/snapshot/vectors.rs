@@ -14,6 +14,9 @@ use super::text_digests::digests_of;
 use super::{FoundRows, Location, RowStore, TableReader};
 use crate::{EmbeddedColumn, Result};
 
+/// The pick of the one null in the first source.
+const NULL: (usize, usize) = (0, 0);
+
 /// For each key, the vector that the table has for it and that same text, or else a null.
 ///
 /// If the key's newest row is not merged, its row in the base table counts too. Vectors arrive there, so
@@ -24,53 +27,74 @@ pub async fn known_vectors(
     keys: &RecordBatch,
     texts: &ArrayRef,
 ) -> Result<ArrayRef> {
-    const NULL: (usize, usize) = (0, 0);
-    let [text, vector] =
-        [&column.text, &column.vector].map(|field| Arc::new(Schema::new([field.clone()])));
-    let mut sources = vec![new_null_array(column.vector.data_type(), 1)];
-    let digests = digests_of(texts)?;
-    let mut picks = vec![NULL; texts.len()];
-    let mut wanted: Vec<_> = (0..texts.len() as u32)
+    let mut kept = KeptVectors {
+        column,
+        texts,
+        digests: digests_of(texts)?,
+        sources: vec![new_null_array(column.vector.data_type(), 1)],
+        picks: vec![NULL; texts.len()],
+    };
+    let keys_of = |rows: &[u32]| take_record_batch(keys, &UInt32Array::from(rows.to_vec()));
+    let rows: Vec<_> = (0..texts.len() as u32)
         .filter(|row| texts.is_valid(*row as usize))
         .collect();
-    for only_merged in [false, true] {
-        let rows = std::mem::take(&mut wanted);
-        if rows.is_empty() {
-            break;
+    let mut unmerged = Vec::new();
+    if !rows.is_empty() {
+        let newest = reader.find(&keys_of(&rows)?).await?;
+        kept.take_from(&newest, &rows).await?;
+        for (key, row) in rows.iter().enumerate() {
+            let is_unmerged = newest.has_row(key) && newest.address(key).is_none();
+            if is_unmerged && kept.picks[*row as usize] == NULL {
+                unmerged.push(*row);
+            }
         }
-        let keys = take_record_batch(keys, &UInt32Array::from(rows.clone()))?;
-        let found = match only_merged {
-            false => reader.find(&keys).await?,
-            true => reader.find_merged(&keys).await?,
-        };
-        let present: Vec<_> = (0..rows.len()).filter(|key| found.has_row(*key)).collect();
-        let alike = with_same_digest(&found, &column.text, |key| digests[rows[key] as usize])?;
-        let (mut batches, mut rest, mut same) = (found.rows(&alike, &text), &alike[..], Vec::new());
+    }
+    if !unmerged.is_empty() {
+        let merged = reader.find_merged(&keys_of(&unmerged)?).await?;
+        kept.take_from(&merged, &unmerged).await?;
+    }
+    let sources: Vec<_> = kept.sources.iter().map(AsRef::as_ref).collect();
+    Ok(interleave(&sources, &kept.picks)?)
+}
+
+/// The vectors found so far for the rows of a write.
+struct KeptVectors<'a> {
+    column: &'a EmbeddedColumn,
+    texts: &'a ArrayRef,
+    digests: Vec<u32>,
+    sources: Vec<ArrayRef>,
+    /// For each row, the index of a source and a position in it.
+    picks: Vec<(usize, usize)>,
+}
+
+impl KeptVectors<'_> {
+    /// Picks the vectors of the found rows whose texts are unchanged. Key n of `found` is that of `rows[n]`.
+    async fn take_from(&mut self, found: &FoundRows<'_>, rows: &[u32]) -> Result<()> {
+        let alone = |field: &FieldRef| Arc::new(Schema::new([field.clone()]));
+        let digest = |key: usize| self.digests[rows[key] as usize];
+        let alike = with_same_digest(found, &self.column.text, digest)?;
+
+        let mut batches = found.rows(&alike, &alone(&self.column.text));
+        let (mut rest, mut same) = (&alike[..], Vec::new());
         while let Some(stored) = batches.try_next().await? {
             let of_batch = rest.split_off(..stored.num_rows()).unwrap_or_default();
             let given: UInt32Array = of_batch.iter().map(|key| rows[*key]).collect();
-            let is_same = not_distinct(&take(texts, &given, None)?, stored.column(0))?;
+            let is_same = not_distinct(&take(self.texts, &given, None)?, stored.column(0))?;
             same.extend(is_same.values().set_indices().map(|at| of_batch[at]));
         }
-        let (mut batches, mut rest) = (found.rows(&same, &vector), same.iter());
+
+        let mut batches = found.rows(&same, &alone(&self.column.vector));
+        let mut rest = same.iter();
         while let Some(stored) = batches.try_next().await? {
             for (at, key) in rest.by_ref().take(stored.num_rows()).enumerate() {
-                picks[rows[*key] as usize] = match stored.column(0).is_valid(at) {
-                    true => (sources.len(), at),
-                    false => NULL,
-                };
+                if stored.column(0).is_valid(at) {
+                    self.picks[rows[*key] as usize] = (self.sources.len(), at);
+                }
             }
-            sources.push(stored.column(0).clone());
+            self.sources.push(stored.column(0).clone());
         }
-        let unmerged = present.iter().filter(|key| found.address(**key).is_none());
-        wanted.extend(
-            unmerged
-                .map(|key| rows[*key])
-                .filter(|row| picks[*row as usize] == NULL),
-        );
+        Ok(())
     }
-    let sources: Vec<_> = sources.iter().map(AsRef::as_ref).collect();
-    Ok(interleave(&sources, &picks)?)
 }
 
 /// The keys that have a row whose text may be the one with that `digest`.
