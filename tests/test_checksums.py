@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import lance
 import pyarrow as pa
@@ -104,6 +105,23 @@ def test_a_read_that_fails_names_the_file(serve, read):
     assert f"{path} is damaged" in error(server.call(method, route, json=body), 503)["message"]
     assert server.status()["damaged_files"] == [str(path)]
     assert server.call("POST", "sql", json={"sql": "SELECT nothing FROM t"}).status_code == 400
+
+
+def test_a_wrong_query_is_not_blamed_on_a_file_that_another_is_failing_on(serve):
+    server = serve()
+    server.create()
+    merged(server, range(100))
+    [path] = data_files(server)
+    server.kill()
+    path.write_bytes(path.read_bytes()[:-200] + bytes(200))
+    server.start()
+
+    def statuses(sql):
+        return {server.call("POST", "sql", json={"sql": sql}).status_code for _ in range(30)}
+
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(statuses, ["SELECT * FROM t", "SELECT nothing FROM t", "SELEC 1"])
+    assert list(found) == [{503}, {400}, {400}]
 
 
 def test_a_flipped_bit_in_a_generation_is_not_merged(serve):

@@ -70,10 +70,7 @@ mod tests {
                 1,
             )
         };
-        assert_eq!(
-            read(&[item(0, "1"), item(1, "2")]).unwrap(),
-            [[1.0], [2.0]]
-        );
+        assert_eq!(read(&[item(0, "1"), item(1, "2")]).unwrap(), [[1.0], [2.0]]);
         for wrong in [
             &[item(0, "1")][..],
             &[item(1, "2"), item(0, "1")],

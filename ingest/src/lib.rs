@@ -21,7 +21,7 @@ mod row_pool;
 mod shard_writer;
 mod write;
 
-pub use catalog::{Catalog, Entered, LiveTable, Paused, Status};
+pub use catalog::{Catalog, Entered, LiveTable, Paused, Status, TableState};
 pub use compute::compute;
 pub use ddl::{Checkpoint, ColumnChange, Ddl};
 pub use dedup::idempotency::Remarks;

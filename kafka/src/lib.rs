@@ -40,7 +40,7 @@ pub use dead_letters::waiting_dead_letters;
 pub use error::{Error, Result};
 pub use offsets::reset::Reset;
 pub use source::handle::Source;
-pub use source::status::{PartitionStatus, SourceStatus};
+pub use source::status::{PartitionStatus, SourceState, SourceStatus};
 pub use sources::Sources;
 
 /// What the parts of one source share.

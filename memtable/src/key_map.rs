@@ -141,17 +141,17 @@ impl KeyMap {
         self.replace_hashed(self.runs.hash_of(at), at)
     }
 
-    /// Like [`Self::replace`] for each row in turn. `replaced` gets what that returns.
+    /// Like [`Self::replace`] for each row in turn. `replaced` gets each older row, and the row that replaces it.
     pub fn replace_all(
         &mut self,
         run: RunId,
         rows: impl Iterator<Item = u32>,
-        mut replaced: impl FnMut(RowRef),
+        mut replaced: impl FnMut(RowRef, u32),
     ) {
         self.change_all(run, rows, |map, hash, at| {
-            map.replace_hashed(hash, at)
-                .into_iter()
-                .for_each(&mut replaced)
+            if let Some(older) = map.replace_hashed(hash, at) {
+                replaced(older, at.row);
+            }
         });
     }
 
@@ -197,7 +197,7 @@ impl KeyMap {
         rows: impl Iterator<Item = u32>,
         mut found: impl FnMut(u32, RowRef),
     ) {
-        let (mut candidates, mut is_same) = (Vec::new(), Vec::new());
+        let (mut candidates, mut stored) = (Vec::new(), Vec::new());
         in_chunks(
             rows,
             |row| self.runs.hash(Some(keys.get(row))),
@@ -206,17 +206,14 @@ impl KeyMap {
                 for (row, hash) in chunk.iter().zip(hashes) {
                     candidates.extend(self.rows.candidates(*hash).map(|(_, at)| (*row, at)));
                 }
-                // Each comparison is another cache miss, so these are batched too.
-                is_same.extend(
-                    candidates
-                        .iter()
-                        .map(|(row, at)| self.runs.key(*at) == Some(keys.get(*row))),
-                );
-                candidates
-                    .drain(..)
-                    .zip(is_same.drain(..))
-                    .filter(|(_, is_same)| *is_same)
-                    .for_each(|((row, at), _)| found(row, at));
+                // A stored key is another cache miss, and its bytes a third, so these are batched too.
+                stored.extend(candidates.iter().map(|(_, at)| self.runs.key(*at)));
+                fetch_bytes(&stored);
+                for ((row, at), key) in candidates.drain(..).zip(stored.drain(..)) {
+                    if key == Some(keys.get(row)) {
+                        found(row, at);
+                    }
+                }
             },
         );
     }
@@ -257,6 +254,16 @@ fn hash(hasher: &DefaultHashBuilder, key: Option<Key<'_>>) -> u64 {
         Some(Key::Bytes(bytes)) => hasher.hash_one(bytes),
         None => 0,
     }
+}
+
+/// Brings the first byte of each key into the cache. No load depends on another.
+#[inline]
+fn fetch_bytes(keys: &[Option<Key<'_>>]) {
+    let first_bytes = keys.iter().map(|key| match key {
+        Some(Key::Bytes([first, ..])) => *first,
+        _ => 0,
+    });
+    std::hint::black_box(first_bytes.fold(0, u8::wrapping_add));
 }
 
 #[inline]

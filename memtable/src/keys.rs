@@ -6,6 +6,8 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type, UInt64Type, i256};
 use arrow::error::{ArrowError, Result};
 
+use crate::KeyMap;
+
 /// One row's key. Keys of the same table are equal exactly when their columns are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Key<'a> {
@@ -66,6 +68,17 @@ impl Keys {
             Repr::Bytes(bytes) => bytes.len(),
         };
         rows as u32
+    }
+
+    /// For each row, the one before it with its key.
+    pub fn previous_rows(&self) -> Vec<Option<u32>> {
+        let (mut last, mut previous) = (KeyMap::default(), vec![None; self.rows() as usize]);
+        let run = last.add_run(self.clone());
+        last.reserve(previous.len());
+        last.replace_all(run, 0..self.rows(), |older, row| {
+            previous[row as usize] = Some(older.row);
+        });
+        previous
     }
 
     pub fn size_bytes(&self) -> usize {

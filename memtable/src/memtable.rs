@@ -69,7 +69,7 @@ impl MemTable {
             }
             let run = self.newest.add_run(keys.clone());
             let (starts, superseded) = (&self.starts, &mut self.contents.superseded);
-            self.newest.replace_all(run, 0..keys.rows(), |older| {
+            self.newest.replace_all(run, 0..keys.rows(), |older, _| {
                 superseded.insert(offset(starts, older));
             });
             self.keys.push(keys);

@@ -21,6 +21,10 @@ mod schedule;
 mod slots;
 mod stand_in;
 
+use std::sync::Arc;
+
+use memwal_table::{Base, Error, Result, Table};
+
 pub use attempts::{AttemptCount, Attempts};
 pub use embed::EmbeddingStatus;
 pub use expire::delete_expired;
@@ -42,8 +46,18 @@ enum Effort {
     Purge,
 }
 
+impl Effort {
+    /// Routine work follows a commit that this process has seen, so it can save a bucket the listing.
+    async fn base_to_plan_on(self, table: &Table) -> Result<Arc<Base>> {
+        match self {
+            Self::Routine => Ok(table.base()),
+            _ => table.refresh().await,
+        }
+    }
+}
+
 /// Logs and counts one failed attempt of a background job.
-pub fn count_failure(table: &memwal_table::Table, job: &'static str, error: &memwal_table::Error) {
+pub fn count_failure(table: &Table, job: &'static str, error: &Error) {
     tracing::warn!(table = %table.name(), "{job} failed: {error}");
     metrics::counter!("memwal_job_failures_total", "table" => table.name().to_string(), "job" => job).increment(1);
 }

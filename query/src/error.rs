@@ -11,6 +11,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Table(#[from] TableError),
+    /// The request is wrong, whatever the table's files hold.
+    #[error("{0}")]
+    Invalid(String),
     /// Any but [`ReadError::Table`].
     #[error(transparent)]
     Read(ReadError),
@@ -39,6 +42,19 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether reading a damaged file can fail a query in this way.
+    pub fn may_be_from_damage(&self) -> bool {
+        match self {
+            Self::InTable(_, error) => error.may_be_from_damage(),
+            Self::Table(error) => matches!(
+                error,
+                TableError::Invalid(_) | TableError::Damaged(_) | TableError::Storage(_)
+            ),
+            Self::Crashed | Self::OutOfMemory | Self::NoSpill(_) => true,
+            _ => false,
+        }
+    }
+
     pub(crate) fn in_table(self, name: &str) -> Self {
         Self::InTable(name.into(), self.into())
     }
@@ -54,7 +70,12 @@ impl From<ReadError> for Error {
 }
 
 pub(crate) fn invalid(problem: impl Into<String>) -> Error {
-    TableError::Invalid(problem.into()).into()
+    Error::Invalid(problem.into())
+}
+
+/// A failure while rows were read, which is the request's fault unless a file is damaged.
+pub(crate) fn failed_to_run(problem: String) -> Error {
+    TableError::Invalid(problem).into()
 }
 
 impl From<lance::Error> for Error {
@@ -67,7 +88,7 @@ impl From<lance::Error> for Error {
             Arrow { .. } | Execution { .. } | FieldNotFound { .. } | Index { .. }
         );
         ours.unwrap_or_else(|| match TableError::from(error) {
-            TableError::Storage(cause) if is_of_query => invalid(cause.to_string()),
+            TableError::Storage(cause) if is_of_query => failed_to_run(cause.to_string()),
             other => other.into(),
         })
     }
@@ -125,7 +146,11 @@ impl From<DataFusionError> for Error {
             DataFusionError::ArrowError(cause, _) if matches!(**cause, ArrowError::IoError(..)) => {
                 Self::NoSpill(cause.to_string())
             }
-            root => invalid(root.strip_backtrace()),
+            root @ (DataFusionError::SQL(..)
+            | DataFusionError::Plan(_)
+            | DataFusionError::SchemaError(..)
+            | DataFusionError::NotImplemented(_)) => invalid(root.strip_backtrace()),
+            root => failed_to_run(root.strip_backtrace()),
         }
     }
 }

@@ -144,7 +144,7 @@ fn evaluated_by(worker: Lease, columns: SchemaRef, deadline: Instant) -> Expr {
 
 pub(crate) fn blame(error: Error) -> Error {
     match error {
-        Error::Table(memwal_table::Error::Invalid(problem)) => {
+        Error::Invalid(problem) | Error::Table(memwal_table::Error::Invalid(problem)) => {
             invalid(format!("`filter`: {problem}"))
         }
         other => other,

@@ -1,9 +1,10 @@
 //! The one notion of health. The status, `status --check`, the metrics, the alerts and the console all show it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use memwal_ingest::{Engine, LiveTable, Status};
-use memwal_kafka::{Source, SourceStatus, Sources, waiting_dead_letters};
+use memwal_ingest::{Engine, LiveTable, Status, TableState};
+use memwal_kafka::{Source, SourceState, SourceStatus, Sources, waiting_dead_letters};
 use memwal_storage::TableName;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -11,7 +12,7 @@ use serde::Serialize;
 pub(crate) type Opened = memwal_ingest::Result<Arc<LiveTable>>;
 
 /// The most severe first.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum ProblemKind {
     Stopped,
@@ -77,61 +78,70 @@ impl<'a> HealthCheck<'a> {
             .as_ref()
             .map(|table| table.table().base().settings().freshness());
         let dead_letters = waiting_dead_letters(self.engine, name);
-        let (mut problems, mut sources) = (Vec::new(), Vec::new());
-        let mut add = |kind, message| problems.push(Problem { kind, message });
-
-        let is_stopped = status.state == "stopped";
-        if let Some(error) = status.last_error.as_ref().filter(|_| is_stopped) {
-            add(ProblemKind::Stopped, error.clone());
-        }
-        for file in &status.damaged_files {
-            add(ProblemKind::DamagedFile, format!("file {file} is damaged"));
-        }
-        if let Some(error) = status.last_error.as_ref().filter(|_| !is_stopped) {
-            add(ProblemKind::Failing, error.clone());
-        }
+        let (mut sources, mut source_failures) = (Vec::new(), Vec::new());
         for (_, source) in self.sources.iter().filter(|(source, _)| source.feeds(name)) {
-            let failure = source_failure(source, name);
             if self.may_show_sources {
                 sources.push(source.name.clone());
             }
-            match failure {
-                Some(failure) if self.may_show_sources => add(ProblemKind::Source, failure),
-                Some(_) => add(ProblemKind::Source, "a source of it is not reading".into()),
+            match source_failure(source, name) {
+                Some(failure) if self.may_show_sources => source_failures.push(failure),
+                Some(_) => source_failures.push("a source of it is not reading".into()),
                 None => {}
             }
         }
-        if let Ok(freshness) = freshness
-            && status.lag_seconds > freshness.as_secs_f64()
-        {
-            let (lag, freshness) = (status.lag_seconds, humantime::format_duration(freshness));
-            add(
-                ProblemKind::Behind,
-                format!(
-                    "a write has waited {lag:.1}s for the base table; its freshness is {freshness}"
-                ),
-            );
-        }
-        if dead_letters > 0 {
-            add(
-                ProblemKind::DeadLetters,
-                format!("dead letters waiting for a replay: {dead_letters}"),
-            );
-        }
         TableHealth {
+            problems: problems(&status, freshness.ok(), source_failures, dead_letters),
             status,
-            problems,
             sources,
             dead_letters,
         }
     }
 }
 
+/// The most severe first. A table that could not be opened has no `freshness`.
+fn problems(
+    status: &Status,
+    freshness: Option<Duration>,
+    source_failures: Vec<String>,
+    dead_letters: u64,
+) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let mut add = |kind, message| problems.push(Problem { kind, message });
+    if let Some(error) = &status.last_error {
+        match status.state {
+            TableState::Stopped => add(ProblemKind::Stopped, error.clone()),
+            TableState::Running => add(ProblemKind::Failing, error.clone()),
+        }
+    }
+    for file in &status.damaged_files {
+        add(ProblemKind::DamagedFile, format!("file {file} is damaged"));
+    }
+    for failure in source_failures {
+        add(ProblemKind::Source, failure);
+    }
+    if let Some(freshness) = freshness
+        && status.lag_seconds > freshness.as_secs_f64()
+    {
+        let (lag, freshness) = (status.lag_seconds, humantime::format_duration(freshness));
+        let message = format!(
+            "a write has waited {lag:.1}s for the base table; its freshness is {freshness}"
+        );
+        add(ProblemKind::Behind, message);
+    }
+    if dead_letters > 0 {
+        let message = format!("dead letters waiting for a replay: {dead_letters}");
+        add(ProblemKind::DeadLetters, message);
+    }
+    problems.sort_by_key(|problem| problem.kind);
+    problems
+}
+
 /// Why the source is not feeding this table. A stop that affects only another table is ignored.
 fn source_failure(source: &SourceStatus, table: &TableName) -> Option<String> {
     let (state, reason) = match (source.stopped_tables.get(table.as_str()), source.state) {
         (Some(reason), _) => ("stopped", reason),
-        (None, state @ ("stopped" | "stalled")) => (state, source.last_error.as_ref()?),
+        (None, SourceState::Stopped) => ("stopped", source.last_error.as_ref()?),
+        (None, SourceState::Stalled) => ("stalled", source.last_error.as_ref()?),
         _ => return None,
     };
     let partitions = source

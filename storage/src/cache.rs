@@ -109,12 +109,12 @@ impl Caches {
     pub(crate) fn clear(&self) {
         self.indexes.entries.clear();
         self.metadata.entries.clear();
-        self.fit();
+        self.resize();
     }
 
-    pub(crate) fn fit(&self) {
-        self.indexes.fit();
-        self.metadata.fit();
+    pub(crate) fn resize(&self) {
+        self.indexes.resize();
+        self.metadata.resize();
     }
 }
 
@@ -137,7 +137,7 @@ impl Cache {
     }
 
     /// Evicts down to the pool's present limit, or makes room up to it.
-    fn fit(&self) {
+    fn resize(&self) {
         let mut charge = self.charge.lock();
         let limit = charge.pool().limit_bytes() as u64;
         if limit != self.entries.capacity() {
@@ -163,7 +163,7 @@ impl Cache {
     }
 
     fn admit(&self, insert: impl FnOnce()) {
-        self.fit();
+        self.resize();
         insert();
         self.charge.lock().set(self.entries.weight() as usize);
     }
@@ -217,7 +217,7 @@ impl CacheBackend for SessionCache {
         self.cache
             .entries
             .retain(|key, _| !matches!(key, Key::Lance(session, _) if *session == self.session));
-        self.cache.fit();
+        self.cache.resize();
     }
 
     async fn num_entries(&self) -> usize {

@@ -39,6 +39,13 @@ pub trait Backend: ObjectStore {
         Ok(None)
     }
 
+    /// The names of the files in `dir`, which has no directories. Half-written ones may be among them.
+    async fn file_names(&self, dir: &Path) -> Result<Vec<String>> {
+        let files: Vec<_> = self.list(Some(dir)).try_collect().await?;
+        let names = files.iter().filter_map(|file| file.location.filename());
+        Ok(names.map(String::from).collect())
+    }
+
     /// See [`Storage::write_hint`].
     async fn put_hint(&self, path: &Path, bytes: Vec<u8>) -> Result<()> {
         Ok(self.put(path, bytes.into()).await.map(drop)?)
@@ -126,7 +133,7 @@ impl Storage {
         let dir = disk::create_synced(dir).map_err(in_dir)?;
         let root = Path::from_absolute_path(&dir).map_err(object_store::Error::from)?;
         let disk = Arc::new(LocalFileSystem::new().with_fsync(true));
-        let inner = Inner::new(Arc::new(disk::Disk(disk.clone())), root, memory);
+        let inner = Inner::new(Arc::new(disk::Disk::new(disk.clone(), &dir)), root, memory);
         Ok(Self(Arc::new(Inner {
             disk: Some(disk),
             ..inner
@@ -403,8 +410,8 @@ impl Storage {
     }
 
     /// Evicts what the caches have borrowed and must now give back.
-    pub fn fit_caches(&self) {
-        self.0.caches.fit();
+    pub fn resize_caches(&self) {
+        self.0.caches.resize();
     }
 }
 

@@ -62,8 +62,8 @@ impl VersionedFile {
 
     /// The stored versions, ascending.
     pub async fn versions(&self) -> Result<Vec<u64>> {
-        let files = self.storage.list(&self.dir).await?;
-        let names = files.iter().filter_map(|file| file.location.filename());
+        let names = self.storage.backend().file_names(&self.dir).await?;
+        let names = names.iter().map(String::as_str);
         let mut versions: Vec<_> = names.filter_map(self.versioning.version).collect();
         versions.sort_unstable();
         Ok(versions)

@@ -11,9 +11,9 @@ use arrow::datatypes::{Field, FieldRef, Schema};
 use lance::dataset::fragment::FileFragment;
 use lance::dataset::transaction::Operation;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
-use lance_table::format::{Manifest, Fragment};
+use lance_table::format::{Fragment, Manifest};
 use lance_table::transaction::UpdatedFragmentOffsets;
-use memwal_schema::{Settings, FieldPath, map_children, vector_shape};
+use memwal_schema::{FieldPath, Settings, map_children, vector_shape};
 use roaring::RoaringBitmap;
 
 use crate::commit::Precondition;

@@ -56,6 +56,10 @@ impl Layout {
         &self.columns
     }
 
+    pub fn column_names(&self) -> impl Iterator<Item = &String> {
+        self.columns().fields().iter().map(|field| field.name())
+    }
+
     /// The table's columns as readers see them.
     pub fn plain(&self) -> &SchemaRef {
         &self.plain

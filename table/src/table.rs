@@ -3,7 +3,7 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -23,6 +23,8 @@ use crate::expiry::FragmentTimes;
 use crate::history::History;
 use crate::shard::{SHARDS_AT_ONCE, shards_on_disk};
 use crate::{Base, Error, Result, Shard, ShardId, newer_lance};
+
+const MISSING_RECHECK_DELAY: Duration = Duration::from_secs(3);
 
 /// Shared by a table's writers and its merger.
 #[derive(Debug)]
@@ -159,7 +161,7 @@ impl Table {
         Box::pin(async move {
             let (unlisted, known) = (Unlisted::of(self), self.base());
             let mut dataset = known.dataset().as_ref().clone();
-            let latest = match guard(dataset.checkout_latest()).await {
+            let latest = match self.checkout_latest(&mut dataset).await {
                 Ok(()) => self.observe(dataset).await,
                 Err(lance::Error::NotFound { .. }) => Err(Error::Fenced("it was dropped".into())),
                 Err(error) => Err(blame_manifest(&self.storage, &self.dir, error.into()).await),
@@ -169,6 +171,23 @@ impl Table {
                 newer_lance::check_writable(base.dataset()).map(|()| base)
             }))
         })
+    }
+
+    /// A store that is starting or stopping can list nothing for a moment. So unless a drop has left its seal,
+    /// the table must be missing twice.
+    async fn checkout_latest(&self, dataset: &mut Dataset) -> lance::Result<()> {
+        let first = guard(dataset.checkout_latest()).await;
+        let is_missing = matches!(first, Err(lance::Error::NotFound { .. }));
+        if !is_missing
+            || !self.storage.is_bucket()
+            || drop::is_sealed(&self.storage, &self.dir)
+                .await
+                .unwrap_or(false)
+        {
+            return first;
+        }
+        tokio::time::sleep(MISSING_RECHECK_DELAY).await;
+        guard(dataset.checkout_latest()).await
     }
 
     /// Like [`Self::refresh`], but reads no manifest while nobody has committed.
@@ -190,8 +209,8 @@ impl Table {
     /// Fails if this handle has claimed shards, and another process has taken the first of them. A
     /// server that takes a whole table takes that one too.
     pub async fn check_owner(&self) -> Result<()> {
-        match self.claimed_shards().next() {
-            Some(shard) => self.stop_if_fatal(shard.check_claim().await),
+        match self.owned_shards().next() {
+            Some(shard) => self.stop_if_fatal(shard.check_ownership().await),
             None => Ok(()),
         }
     }
@@ -212,14 +231,14 @@ impl Table {
 
     /// Reads these shards' manifests anew. The table stops if it was dropped, or has lost one of them.
     pub async fn refresh_shards(&self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
-        let check = |index: usize| self.shards[index].check_claim();
+        let check = |index: usize| self.shards[index].check_ownership();
         let checks: Vec<_> = indices.into_iter().map(check).collect();
         let checking = stream::iter(checks).buffer_unordered(SHARDS_AT_ONCE);
         self.stop_if_fatal(checking.try_collect().await)
     }
 
     /// Like [`Self::check_owner`], for every shard.
-    pub(crate) async fn check_claims(&self) -> Result<()> {
+    pub(crate) async fn check_owns_all(&self) -> Result<()> {
         let is_closed = matches!(self.check_running(), Err(Error::Resharded));
         self.refresh_shards(0..self.shards.len()).await?;
         self.was_owner_when_closed
@@ -227,8 +246,8 @@ impl Table {
         Ok(())
     }
 
-    pub(crate) fn claimed_shards(&self) -> impl Iterator<Item = &Arc<Shard>> {
-        self.shards.iter().filter(|shard| shard.is_claimed())
+    pub(crate) fn owned_shards(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.shards.iter().filter(|shard| shard.is_owned())
     }
 
     pub fn first_shard(&self) -> Result<&Arc<Shard>> {

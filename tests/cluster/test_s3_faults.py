@@ -178,6 +178,26 @@ def test_recovery_reads_every_page_of_a_listing(serve, proxy):
     assert proxy.count("GET", "continuation-token") > 0
 
 
+def test_a_store_that_lists_nothing_for_a_moment_does_not_stop_a_table(serve, proxy):
+    server = serve(env=proxy.env)
+    server.create(freshness="1h")
+    server.upsert({1: "before"})
+    server.sync()
+    times = []
+
+    def list_nothing_for_a_second(request):
+        if "list-type" in request.query:
+            times.append(time.monotonic())
+            if times[-1] < times[0] + 1:
+                return 200, [], b"<ListBucketResult></ListBucketResult>"
+        return request.forward()
+
+    proxy.answer = list_nothing_for_a_second
+    server.sync()
+    server.upsert({2: "after"})
+    assert server.rows() == {1: "before", 2: "after"}
+
+
 def test_a_missing_bucket_is_named(new_server, s3):
     server = new_server(data=s3.location("no-such-bucket"))
     assert server.run() == 1

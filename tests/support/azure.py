@@ -2,27 +2,24 @@
 
 import base64
 import hmac
-import subprocess
 import uuid
-from pathlib import Path
 
 from pyarrow import fs
 
+from support.emulator import Emulator
 from support.s3 import Location
-from support.waiting import eventually, free_ports
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "azurite"
 ACCOUNT, CONTAINER, KEY = "memwal", "memwal", "bWVtd2FsLXNlY3JldA=="
 SIGNED_HEADERS = """content-encoding content-language content-length content-md5 content-type date
 if-modified-since if-match if-none-match if-unmodified-since range"""
 
 
-class Azurite:
+class Azurite(Emulator):
+    ready = "Azurite is ready"
     scheme, secret_variable = "az", "AZURE_STORAGE_ACCOUNT_KEY"
 
     def __init__(self, directory):
-        self.directory = directory
-        [self.port] = free_ports(1)
+        super().__init__(directory)
         address = f"127.0.0.1:{self.port}"
         self.env = self.env_at(f"http://{address}") | {
             "AZURE_STORAGE_ACCOUNT_NAME": ACCOUNT,
@@ -43,19 +40,8 @@ class Azurite:
     def env_at(self, url):
         return {"AZURE_STORAGE_ENDPOINT": f"{url}/{ACCOUNT}"}
 
-    def start(self):
-        with open(self.directory / "output", "w") as output:
-            self.process = subprocess.Popen([SCRIPT, str(self.port)], stdout=output, stderr=output)
-        eventually(self.is_ready, 300)
-
-    def is_ready(self):
-        output = (self.directory / "output").read_text()
-        assert self.process.poll() is None, output
-        return "Azurite is ready" in output
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
+    def command(self):
+        return [self.scripts / "azurite", str(self.port)]
 
     def location(self, bucket=CONTAINER):
         """A prefix that nothing has used."""

@@ -1,5 +1,6 @@
 /* Preloaded into the server, this takes the place of fsync and guards the other calls that
- * the binary makes on files (`nm -D` lists them). See disk.py. */
+ * the binary makes on files (`nm -D` lists them). Small reads open their file with a bare
+ * system call, and meet the guard of statx instead. See disk.py. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <dlfcn.h>

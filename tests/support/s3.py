@@ -1,15 +1,13 @@
 """A real S3 server, started by the project's own script."""
 
 import os
-import subprocess
 import uuid
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from pyarrow import fs
 
-from support.waiting import eventually, free_ports
+from support.emulator import Emulator
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "s3"
 BUCKET, KEY, SECRET, REGION = "memwal", "memwal", "memwal-secret", "us-east-1"
 # With these, no client finds the user's own account or asks a metadata service.
 ISOLATION = {
@@ -19,12 +17,11 @@ ISOLATION = {
 }
 
 
-class Store:
-    scheme = "s3"
+class Store(Emulator):
+    scheme, ready = "s3", "S3 is ready"
 
     def __init__(self, directory):
-        self.directory = directory
-        [self.port] = free_ports(1)
+        super().__init__(directory)
         self.url = f"http://127.0.0.1:{self.port}"
         self.env = {
             "AWS_ENDPOINT_URL": self.url,
@@ -43,20 +40,8 @@ class Store:
         """What sends a client to `url` instead."""
         return {"AWS_ENDPOINT_URL": url}
 
-    def start(self):
-        with open(self.directory / "output", "w") as output:
-            command = [SCRIPT, self.directory, str(self.port)]
-            self.process = subprocess.Popen(command, stdout=output, stderr=output)
-        eventually(self.is_ready, 180)
-
-    def is_ready(self):
-        output = (self.directory / "output").read_text()
-        assert self.process.poll() is None, output
-        return "S3 is ready" in output
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
+    def command(self):
+        return [self.scripts / "s3", self.directory, str(self.port)]
 
     def location(self, bucket=BUCKET):
         """A prefix that nothing has used."""

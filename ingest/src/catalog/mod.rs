@@ -23,7 +23,7 @@ use crate::{Error, Options, Result, RowPool, TableLease};
 use locks::{NameGuard, NameLocks};
 
 pub use barrier::{Entered, Paused};
-pub use live_table::{LiveTable, Status};
+pub use live_table::{LiveTable, Status, TableState};
 
 /// A table that is being served, or why it could not be opened.
 pub(crate) type Slot = memwal_table::Result<Arc<LiveTable>>;

@@ -147,7 +147,7 @@ pub fn lowest(
     applied.min().unwrap_or(start)
 }
 
-/// How far the foremost shard has come in the round that began at `start`, or in a later one.
+/// How far the shard that is furthest ahead has come in the round that began at `start`, or in a later one.
 pub fn highest(
     of_shards: &[AppliedOffsets],
     partition: &TopicPartition,

@@ -137,8 +137,8 @@ impl Writer {
                 Ok(()) = pressure.changed(), if deadline.is_some() => self.buffer.relieve_pressure(),
                 Some(first) = commands.recv() => self.handle(first, &mut commands).await,
                 () = sleep_until(self.retry_at), if self.indeterminate.is_some() => {
-                    let settled = self.settle().await;
-                    self.stop_if_fatal(&settled);
+                    let appended = self.append_pending().await;
+                    self.stop_if_fatal(&appended);
                 }
             }
         }
@@ -192,7 +192,7 @@ impl Writer {
 
     /// All outcomes of a group stand or fall together, since later ones can rest on earlier ones.
     async fn commit(&mut self, mut writes: Vec<Write>) -> Result<Vec<Outcome>> {
-        self.settle().await?;
+        self.append_pending().await?;
         let mut conflicts = Vec::new();
         if let Some(Write {
             expected: Some(expected),
@@ -213,7 +213,7 @@ impl Writer {
         match logged {
             Some(logged) => {
                 self.indeterminate = Some(logged);
-                self.settle().await?;
+                self.append_pending().await?;
             }
             // A group that appends nothing cannot collide with a fence, so check for one explicitly.
             None => self.appender.confirm().await?,
@@ -223,7 +223,7 @@ impl Writer {
     }
 
     /// Makes the indeterminate entry durable, if there is one.
-    async fn settle(&mut self) -> Result<()> {
+    async fn append_pending(&mut self) -> Result<()> {
         let Some(logged) = self.indeterminate.take() else {
             return Ok(());
         };

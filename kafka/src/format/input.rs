@@ -9,8 +9,8 @@ use memwal_schema::{count_fields, extended, with_type_at};
 use memwal_table::Error as TableError;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
+use super::debezium::ambiguities::without_refused;
 use super::debezium::departures::Departures;
-use super::debezium::doubts::without_refused;
 use super::infer::infer_from_good;
 use super::message::{Interruption, KeyChange, Message};
 use super::rows::{Builder, Built};

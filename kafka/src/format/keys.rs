@@ -9,7 +9,7 @@ use memwal_ingest::{LiveTable, Op, Sequence, compute, sequences};
 use memwal_table::conform;
 
 use super::convert::{Converter, TYPICAL_MESSAGE_BYTES};
-use super::debezium::doubts::{Doubt, is_large_base64};
+use super::debezium::ambiguities::{Ambiguity, is_large_base64};
 use super::message::{Change, Message};
 use crate::Result;
 
@@ -70,8 +70,8 @@ impl Mention {
             nulls: change.cells_with(Value::Null).map(String::from).collect(),
             ..Self::default()
         };
-        for doubt in &change.doubts {
-            if let Doubt::Null(name) = doubt {
+        for ambiguity in &change.ambiguities {
+            if let Ambiguity::Null(name) = ambiguity {
                 let column = columns.field_with_name(name);
                 match column.is_ok_and(|column| column.data_type().is_string()) {
                     true => mention.kept_if_bits.push(name.to_string()),

@@ -8,7 +8,7 @@ use rdkafka::Message as _;
 use rdkafka::message::BorrowedMessage;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::debezium::doubts::Doubt;
+use super::debezium::ambiguities::Ambiguity;
 use super::debezium::lineage::Origin;
 use super::debezium::position::SourcePosition;
 use super::headers::Headers;
@@ -61,7 +61,7 @@ pub(crate) struct Change<'a> {
     /// Shared by the delete and the create into which Debezium splits a change of key.
     pub(crate) position: Option<String>,
     /// Ambiguities to check against the row's previous state.
-    pub(crate) doubts: Vec<Doubt<'a>>,
+    pub(crate) ambiguities: Vec<Ambiguity<'a>>,
     /// The Connect types of `upsert`. Its fields have been moved into `upsert`.
     pub(crate) typed: Option<ConnectRow<'a>>,
     /// Whether its times are MySQL's, which may be negative or exceed a day.

@@ -13,7 +13,7 @@ use memwal_ingest::{LiveTable, Op, Result, is_partial, target};
 use memwal_schema::with_type_at;
 use memwal_table::Base;
 
-use super::debezium::doubts::{Check, Doubt, Test};
+use super::debezium::ambiguities::{Ambiguity, Check, Test};
 use super::message::{Change, KeyChange, Message};
 use super::reader::Reader;
 
@@ -178,18 +178,21 @@ impl<'a> Builder<'a> {
         rows.order
             .extend(added[DELETES].into_iter().chain(added[UPSERTS]));
         if self.base.layout().is_keyed() {
-            for doubt in change.doubts {
-                rows.checks.extend(self.check(rows.order.len() - 1, doubt));
+            for ambiguity in change.ambiguities {
+                rows.checks
+                    .extend(self.check(rows.order.len() - 1, ambiguity));
             }
         }
         Ok(None)
     }
 
     /// `None` if the table lacks the column to check, or the value does not fit that column.
-    fn check(&self, row: usize, doubt: Doubt<'_>) -> Option<Check> {
-        let name = match &doubt {
-            Doubt::Kept(_) => self.base.settings().key.first()?.as_str(),
-            Doubt::Null(name) | Doubt::SourceKey((name, _)) | Doubt::Sequence((name, _)) => name,
+    fn check(&self, row: usize, ambiguity: Ambiguity<'_>) -> Option<Check> {
+        let name = match &ambiguity {
+            Ambiguity::Kept(_) => self.base.settings().key.first()?.as_str(),
+            Ambiguity::Null(name)
+            | Ambiguity::SourceKey((name, _))
+            | Ambiguity::Sequence((name, _)) => name,
         };
         let column = self.base.layout().nullable().fields().find(name)?.1.clone();
         let cell = |field| {
@@ -198,11 +201,11 @@ impl<'a> Builder<'a> {
             let cells = builder.finish().ok()?;
             (cells.num_rows() == 1).then(|| cells.column(0).clone())
         };
-        let test = match doubt {
-            Doubt::Kept(name) => Test::Exists(name),
-            Doubt::Null(_) => Test::IsSmall,
-            Doubt::SourceKey(field) => Test::Equals(cell(field)?),
-            Doubt::Sequence(field) => Test::AtMost(cell(field)?),
+        let test = match ambiguity {
+            Ambiguity::Kept(name) => Test::Exists(name),
+            Ambiguity::Null(_) => Test::IsSmall,
+            Ambiguity::SourceKey(field) => Test::Equals(cell(field)?),
+            Ambiguity::Sequence(field) => Test::AtMost(cell(field)?),
         };
         Some(Check { row, column, test })
     }
@@ -295,7 +298,7 @@ pub(crate) fn problems<'a>(
 fn needs_arrival(message: &Message<'_>, change: &Change<'_>) -> bool {
     let is_overdue = message.key_change == KeyChange::Overdue;
     change.position.is_some()
-        && (change.kept_cells().next().is_some() || (is_overdue && !change.doubts.is_empty()))
+        && (change.kept_cells().next().is_some() || (is_overdue && !change.ambiguities.is_empty()))
 }
 
 /// Makes the rows partial if any upsert among them keeps a cell. `kept` has the upserts' flags.

@@ -43,23 +43,29 @@ struct Known {
     stored: AtomicI64,
     /// The lowest applied offset among the shards, including the work of other nodes.
     passed: AtomicI64,
-    /// The highest offset that any shard is known to have applied, and the last record before it.
-    foremost: Mutex<(i64, Option<Witness>)>,
+    highest: Mutex<HighestApplied>,
     /// Applied offsets after which no record came for a while, each with the time of the record before it.
     lulls: Mutex<VecDeque<(i64, i64)>>,
     /// Set by a new plan or a rebalance: the previous consumer may have delivered a batch to only some shards.
     may_have_partial_batch: AtomicBool,
 }
 
+/// The highest offset that any shard is known to have applied, and the last record before it.
+#[derive(Clone, Copy, Debug)]
+struct HighestApplied {
+    next: i64,
+    last: Option<Witness>,
+}
+
 impl SourcePartition {
-    /// `foremost` is the highest applied offset among the shards.
+    /// `highest` is the highest applied offset among the shards.
     pub(super) fn new(
         topic: &Topic,
         table: &TableName,
         stored_as: TopicPartition,
         start: AppliedOffset,
         resume: i64,
-        foremost: AppliedOffset,
+        highest: AppliedOffset,
     ) -> Self {
         Self {
             topic: topic.clone(),
@@ -73,7 +79,10 @@ impl SourcePartition {
                 applied: resume.into(),
                 stored: resume.into(),
                 passed: resume.into(),
-                foremost: (foremost.next, foremost.last).into(),
+                highest: Mutex::new(HighestApplied {
+                    next: highest.next,
+                    last: highest.last,
+                }),
                 lulls: Mutex::default(),
                 may_have_partial_batch: true.into(),
             }),
@@ -130,23 +139,20 @@ impl SourcePartition {
 
     /// What the broker's log must hold, if a record of it is known to be applied.
     pub(crate) fn log_check(&self) -> Option<LogCheck> {
-        let (next, last) = *self.known.foremost.lock();
+        let HighestApplied { next, last } = *self.known.highest.lock();
         Some(LogCheck::new(last?, next))
     }
 
     /// The last record that is known to be applied, if it lies before `next`.
     pub(crate) fn last_applied_before(&self, next: i64) -> Option<Witness> {
-        self.known
-            .foremost
-            .lock()
-            .1
-            .filter(|last| last.offset < next)
+        let last = self.known.highest.lock().last;
+        last.filter(|last| last.offset < next)
     }
 
-    pub(crate) fn raise_foremost(&self, next: i64, last: Option<Witness>) {
-        let mut foremost = self.known.foremost.lock();
-        if next > foremost.0 {
-            *foremost = (next, last);
+    pub(crate) fn raise_highest(&self, next: i64, last: Option<Witness>) {
+        let mut highest = self.known.highest.lock();
+        if next > highest.next {
+            *highest = HighestApplied { next, last };
             self.note_time(next, last);
         }
     }

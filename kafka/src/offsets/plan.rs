@@ -236,7 +236,7 @@ async fn follow_table(context: &Context, partitions: &[SourcePartition]) -> Resu
         if round != partition.start.round {
             return Err(Error::OutOfStep);
         }
-        partition.raise_foremost(next, last);
+        partition.raise_highest(next, last);
         if partition.raise_passed(next) {
             state.send_modify(|state| state.raise_offset(partition, next));
         }

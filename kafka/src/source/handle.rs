@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::status::SourceStatus;
+use super::status::{SourceState, SourceStatus};
 use super::supervisor::{Command, Supervisor};
 use crate::{Context, Error, Reset, Result};
 
@@ -87,7 +87,7 @@ impl Source {
             Ok(context) => context.state.borrow().status(&self.name),
             Err(reason) => SourceStatus {
                 name: self.name.clone(),
-                state: "stopped",
+                state: SourceState::Stopped,
                 last_error: Some(reason.clone()),
                 ..SourceStatus::default()
             },
@@ -190,14 +190,17 @@ impl Source {
                 let stopped = status.stopped_tables.values().next();
                 return stopped.map_or(Ok(()), |reason| Err(failed(reason)));
             }
-            if status.state == "paused" {
+            if status.state == SourceState::Paused {
                 let advice = format!("source `{name}` is paused; resume it");
                 return Err(Error::Halted(advice));
             }
             let partitions = status.partitions.iter();
             let offsets: i64 = partitions.filter_map(|partition| partition.offset).sum();
             match status.last_error {
-                Some(error) if status.state == "stopped" || last_well.elapsed() > MAX_FAILING => {
+                Some(error)
+                    if status.state == SourceState::Stopped
+                        || last_well.elapsed() > MAX_FAILING =>
+                {
                     return Err(failed(&error));
                 }
                 Some(_) if offsets == last_offsets => {}

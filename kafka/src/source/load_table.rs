@@ -260,7 +260,7 @@ impl TableLoader {
         for (end, range) in ends.iter().zip(ranges) {
             let partition = &self.partitions[end.partition_index];
             partition.advance(end.next, converted.rows.is_some());
-            partition.raise_foremost(end.next, range.last);
+            partition.raise_highest(end.next, range.last);
             state.send_modify(|state| state.raise_offset(partition, end.next));
         }
         let labels = [("source", settings.name.clone())];

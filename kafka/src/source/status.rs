@@ -13,8 +13,7 @@ use crate::{Context, Error};
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 pub struct SourceStatus {
     pub name: String,
-    /// `starting`, `running`, `stalled` (it will go on by itself), `paused` or `stopped`.
-    pub state: &'static str,
+    pub state: SourceState,
     pub group: Option<String>,
     /// The sum over the partitions, once all are known.
     pub lag: Option<i64>,
@@ -24,6 +23,18 @@ pub struct SourceStatus {
     pub partitions: Vec<PartitionStatus>,
     /// What a request defined it with. A source of the config file has none.
     pub definition: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceState {
+    #[default]
+    Starting,
+    Running,
+    /// It will go on by itself.
+    Stalled,
+    Paused,
+    Stopped,
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -97,14 +108,14 @@ impl State {
         let lag: Option<i64> = partitions.iter().map(|partition| partition.lag).sum();
         let trouble = self.troubles.first_key_value();
         let (state, reason) = match &self.mode {
-            Mode::Stopped(reason) => ("stopped", Some(reason)),
-            Mode::Paused => ("paused", None),
-            Mode::Running if !self.is_running() => ("stopped", None),
+            Mode::Stopped(reason) => (SourceState::Stopped, Some(reason)),
+            Mode::Paused => (SourceState::Paused, None),
+            Mode::Running if !self.is_running() => (SourceState::Stopped, None),
             Mode::Running if trouble.is_some_and(|(part, _)| *part != Component::Topics) => {
-                ("stalled", None)
+                (SourceState::Stalled, None)
             }
-            Mode::Running if self.group.is_none() => ("starting", None),
-            Mode::Running => ("running", None),
+            Mode::Running if self.group.is_none() => (SourceState::Starting, None),
+            Mode::Running => (SourceState::Running, None),
         };
         SourceStatus {
             name: name.into(),

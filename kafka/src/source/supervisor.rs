@@ -49,8 +49,9 @@ pub(crate) struct Supervisor {
     inbox: Inbox,
     /// The running consumer, and what it was planned for.
     session: Option<(Session, Plan)>,
-    /// The id that this node had when it last read whether the source is paused.
-    pause_read_as: Option<Option<String>>,
+    /// The id that this node had when it last read whether the source is paused. The outer `None` means never,
+    /// and the inner one that it is not in a cluster.
+    pause_read_by: Option<Option<String>>,
     /// How long a paused source's next attempt to read its tables' offsets may take. It doubles with each attempt.
     paused_plan_timeout: Duration,
 }
@@ -69,7 +70,7 @@ impl Supervisor {
             context,
             inbox,
             session: None,
-            pause_read_as: None,
+            pause_read_by: None,
             paused_plan_timeout: PLAN_TIMEOUT,
         }
     }
@@ -101,9 +102,9 @@ impl Supervisor {
             return Err(DirectoryOwner::lost().into());
         }
         let node_id = engine.membership().map(|members| members.own_id.clone());
-        if self.pause_read_as.as_ref() != Some(&node_id) {
+        if self.pause_read_by.as_ref() != Some(&node_id) {
             self.follow_stored_pause().await?;
-            self.pause_read_as = Some(node_id.clone());
+            self.pause_read_by = Some(node_id.clone());
         }
         let topics = self.without_stopped(self.survey().await?);
         let recovery = self

@@ -46,7 +46,7 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
     if effort != Effort::Routine {
         table.damage().verify_again().await?;
     }
-    let candidates = candidates(table, &*table.refresh().await?);
+    let candidates = candidates(table, &*effort.base_to_plan_on(table).await?);
     let memory_bytes = slots.bytes_per_job().clamp(SCANT_BYTES, AMPLE_BYTES);
     let groups = plan::groups(&candidates, effort, memory_bytes);
     // Groups that fail do not keep the others back.

@@ -10,7 +10,9 @@ use futures::TryStreamExt;
 use lance::dataset::fragment::FileFragment;
 use memwal_embed::MAX_BATCH_BYTES;
 use memwal_table::snapshot::RowStore;
-use memwal_table::{batch_rows, CellsId, EmbeddedColumn, Result, Table, deleted_rows, live_rows, scan_columns};
+use memwal_table::{
+    CellsId, EmbeddedColumn, Result, Table, batch_rows, deleted_rows, live_rows, scan_columns,
+};
 use roaring::RoaringBitmap;
 
 use super::progress::Progress;

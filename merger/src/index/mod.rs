@@ -35,7 +35,7 @@ enum Step {
 
 /// One index that fails does not keep the others back. The first failure is returned.
 pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Result<()> {
-    let base = table.refresh().await?;
+    let base = effort.base_to_plan_on(table).await?;
     // Existing indexes go first, so that one is dropped before its replacement is built.
     let mut names: Vec<_> = base
         .indexes()
@@ -58,10 +58,10 @@ pub(crate) async fn run(table: &Arc<Table>, effort: Effort, slots: &Slots) -> Re
             });
         outcome = outcome.and(maintained);
     }
-    let base = table.refresh().await?;
-    if !base.has_mem_wal_index() {
+    if !table.base().has_mem_wal_index() {
         return outcome;
     }
+    let base = table.refresh().await?;
     // Lance records an index as caught up with the merges before the version that a commit read, and a
     // compaction's commit loses that record. An empty optimize restores it, and commits only if needed.
     let nothing = OptimizeOptions::append().index_names(Vec::new());

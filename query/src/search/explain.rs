@@ -77,12 +77,7 @@ async fn scanners(
 
 /// Expressions are left out: only a worker may plan them.
 fn shape(scanner: &mut Scanner, base: &Base, output: &Output) -> Result<()> {
-    let names = base
-        .layout()
-        .columns()
-        .fields()
-        .iter()
-        .map(|field| field.name());
+    let names = base.layout().column_names();
     let is_selected = |name: &&String| {
         output
             .columns

@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::WORKER_COMMAND;
 use super::protocol::{self, FromWorker, LENGTHS_BYTES, ToWorker};
-use crate::error::invalid;
+use crate::error::{failed_to_run, invalid};
 use crate::sql::Resources;
 use crate::{Error, Limits, Result, SpillDir};
 
@@ -240,6 +240,7 @@ impl Lease {
         self.is_waiting = message.is_last();
         match message {
             FromWorker::Invalid(problem) => Err(invalid(problem)),
+            FromWorker::Failed(problem) => Err(failed_to_run(problem)),
             FromWorker::OutOfMemory => Err(Error::OutOfMemory),
             FromWorker::NoSpill(cause) => Err(Error::NoSpill(cause)),
             message => Ok((message, body)),

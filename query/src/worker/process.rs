@@ -84,7 +84,10 @@ fn serve(mut server: Server) -> io::Result<()> {
             Err(Error::NoSpill(cause)) => (FromWorker::NoSpill(cause), Vec::new()),
             Err(error) => {
                 let message = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
-                (FromWorker::Invalid(message), Vec::new())
+                match error.may_be_from_damage() {
+                    true => (FromWorker::Failed(message), Vec::new()),
+                    false => (FromWorker::Invalid(message), Vec::new()),
+                }
             }
         };
         server = link.0.lock().take().ok_or(io::ErrorKind::NotConnected)?;

@@ -70,6 +70,8 @@ pub(crate) enum FromWorker {
     Chunk,
     Done,
     Invalid(String),
+    /// The job failed on the rows that it was given.
+    Failed(String),
     OutOfMemory,
     NoSpill(String),
 }
@@ -80,7 +82,7 @@ impl FromWorker {
         use FromWorker::*;
         matches!(
             self,
-            Planned { .. } | Evaluated | Done | Invalid(_) | OutOfMemory | NoSpill(_)
+            Planned { .. } | Evaluated | Done | Invalid(_) | Failed(_) | OutOfMemory | NoSpill(_)
         )
     }
 }

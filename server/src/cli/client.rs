@@ -6,6 +6,7 @@ use std::io::IsTerminal;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
+use tokio_rustls::rustls::Error as TlsError;
 
 use super::terminal::{cell, listing, print, properties};
 use super::{Report, ReportFormat, Server};
@@ -103,10 +104,8 @@ impl Server {
 
     /// Explains why a request got no answer.
     pub(crate) fn silence(&self, error: &reqwest::Error) -> String {
-        let mut causes = std::iter::successors(error.source(), |cause| (*cause).source())
-            .map(ToString::to_string);
         let url = &self.url;
-        match causes.find(|cause| cause.contains("certificate")) {
+        match certificate_error(error) {
             Some(cause) => format!("{url} is not trusted ({cause}); check --url and --ca-cert"),
             None => format!("no server answers at {url}; start `memwal serve`, or give --url"),
         }
@@ -148,5 +147,16 @@ impl Server {
             request = request.json(&body);
         }
         Ok(self.send(request).await?.json().await?)
+    }
+}
+
+fn certificate_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a TlsError> {
+    if let Some(found @ TlsError::InvalidCertificate(_)) = error.downcast_ref() {
+        return Some(found);
+    }
+    // The `source` of an I/O error skips the error that it wraps.
+    match error.downcast_ref::<std::io::Error>() {
+        Some(wrapper) => certificate_error(wrapper.get_ref()?),
+        None => certificate_error(error.source()?),
     }
 }

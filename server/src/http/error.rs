@@ -170,6 +170,7 @@ impl From<QueryError> for ApiError {
             QueryError::Read(ReadError::NoSuchVersion(_)) => {
                 return Self::not_found(error).with_lance_code(ErrorCode::TableVersionNotFound);
             }
+            QueryError::Invalid(_) => StatusCode::BAD_REQUEST,
             QueryError::Forbidden => StatusCode::FORBIDDEN,
             QueryError::Read(ReadError::Expired(_)) => StatusCode::GONE,
             QueryError::TimedOut => StatusCode::REQUEST_TIMEOUT,

@@ -7,7 +7,8 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use memwal_kafka::SourceStatus;
+use memwal_ingest::TableState;
+use memwal_kafka::{SourceState, SourceStatus};
 use memwal_memory::{Accountant, PoolName};
 use metrics::{Counter, Histogram, Label, Recorder, counter, describe_gauge, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
@@ -203,7 +204,7 @@ fn table_gauges(name: &str, health: &TableHealth) {
     for (level, rows) in levels {
         gauge!("memwal_table_rows", &[table(), ("level", level.to_owned())]).set(rows);
     }
-    gauge!("memwal_table_running", &[table()]).set(u8::from(status.state == "running"));
+    gauge!("memwal_table_running", &[table()]).set(u8::from(status.state == TableState::Running));
     gauge!("memwal_table_generations", &[table()]).set(status.generations as f64);
     gauge!("memwal_table_fragments", &[table()]).set(status.fragments as f64);
     gauge!("memwal_table_lag_seconds", &[table()]).set(status.lag_seconds);
@@ -223,7 +224,7 @@ fn table_gauges(name: &str, health: &TableHealth) {
 
 fn source_gauges(status: &SourceStatus) {
     let source = || ("source", status.name.clone());
-    let is_running = status.state == "running" && status.stopped_tables.is_empty();
+    let is_running = status.state == SourceState::Running && status.stopped_tables.is_empty();
     gauge!("memwal_source_running", &[source()]).set(u8::from(is_running));
     gauge!("memwal_source_problem", &[source()]).set(u8::from(status.last_error.is_some()));
     gauge!("memwal_source_stopped_tables", &[source()]).set(status.stopped_tables.len() as f64);

@@ -114,6 +114,12 @@ impl App {
         Ok(self.engine.catalog().table(name).await?.table().base())
     }
 
+    /// The newest version in storage.
+    async fn latest_base(&self, name: &TableName) -> error::Result<Arc<Base>> {
+        let table = self.engine.catalog().latest_table(name).await?;
+        Ok(table.table().base())
+    }
+
     async fn refs(&self, name: &TableName) -> error::Result<Refs> {
         Ok(self.engine.catalog().table(name).await?.table().refs())
     }

@@ -64,7 +64,7 @@ pub(super) async fn run<T: Send + 'static>(
 }
 
 impl Watch {
-    /// A damaged file can fail a query in any way, also as if the query were wrong.
+    /// Lance does not say which file it failed on, so those that were read meanwhile are verified.
     async fn explain(self: Arc<Self>, error: Error) -> Error {
         let candidates = self
             .engine
@@ -72,9 +72,7 @@ impl Watch {
             .storage()
             .data_files()
             .read_since(self.started);
-        if candidates.is_empty()
-            || matches!(error, Error::Busy | Error::TimedOut | Error::Forbidden)
-        {
+        if candidates.is_empty() || !error.may_be_from_damage() {
             return error;
         }
         let search = async {

@@ -69,7 +69,7 @@ fn of_tables() -> Vec<Route> {
 #[rustfmt::skip]
 fn of_history() -> Vec<Route> {
     let (read, admin) = (OnTheTable(&[Read]), OnTheTable(&[Admin]));
-    let (when, place, removed) = (json::<reads::When>(), json::<history::Place>(), json::<history::Removed>());
+    let (when, place, removed) = (json::<reads::When>(), json::<history::Target>(), json::<history::Removed>());
     vec![
         Route::new(GET, "/tables/{table}/tags", read, history::tags, "List the tags")
             .gives(json::<history::Tags>()),

@@ -105,7 +105,7 @@ pub(crate) fn keep_within(memory: Accountant, storage: Storage) -> std::io::Resu
                 resident = resident_bytes().unwrap_or(0);
             }
             memory.observe(resident);
-            storage.fit_caches();
+            storage.resize_caches();
             let spare_ms = budget_bytes.saturating_sub(resident) / MAX_GROWTH_BYTES_PER_MS;
             std::thread::sleep(
                 Duration::from_millis(spare_ms as u64)

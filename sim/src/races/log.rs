@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use memwal_ingest::TableState;
+
 use super::{KEYS, expect, fail_to_write, must_write, start};
 use crate::Outcome;
 use crate::clients::Clients;
@@ -187,7 +189,7 @@ pub(super) async fn a_background_task_panics(world: Arc<World>) -> Outcome {
         table.table().stopped().await;
         let status = table.status();
         expect(
-            status.state == "stopped"
+            status.state == TableState::Stopped
                 && status
                     .last_error
                     .is_some_and(|error| error.contains("crashed")),

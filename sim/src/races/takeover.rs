@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use memwal_ingest::TableState;
 use memwal_schema::Definition;
 use tokio::time::sleep;
 
@@ -160,7 +161,7 @@ pub(super) async fn a_replaced_server_is_asked_for_a_repeat(world: Arc<World>) -
     let write = must_write(&clients, &old, Kind::Upsert, KEYS).await?;
     clients.deployment.serve().await?;
     expect(
-        clients.deployment.open(&old).await?.status().state == "running",
+        clients.deployment.open(&old).await?.status().state == TableState::Running,
         "the old server has not noticed yet",
     )?;
     expect(

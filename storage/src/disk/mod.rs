@@ -1,6 +1,7 @@
 //! The local disk backend: directory syncs, and removing half-written files and empty directories.
 
-mod large;
+mod cached;
+mod staged;
 mod store;
 
 use std::fs::File;
@@ -26,6 +27,14 @@ impl Backend for LocalFileSystem {
             outcome => outcome,
         }
     }
+}
+
+/// Whether the kernel or the file system lacks a call or one of its flags.
+fn is_unsupported(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::InvalidInput | ErrorKind::Unsupported
+    )
 }
 
 /// Lance never syncs, and on `file://` most of its writes bypass a store wrapper. Under this scheme

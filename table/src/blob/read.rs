@@ -26,7 +26,7 @@ const READS_AT_ONCE: usize = 8;
 
 /// Turns the descriptors that Lance has read for `columns` into the cells of a [`blob_field`]. Only the small
 /// blobs that another program has put in the data file itself are read for that.
-pub(crate) async fn as_places(
+pub(crate) async fn as_locations(
     fragment: &FileFragment,
     columns: &LanceSchema,
     rows: RecordBatch,
@@ -193,7 +193,7 @@ impl Blob {
     }
 
     /// The pack that it lies in, and where, if that pack is the table's own.
-    pub(super) fn into_own_place(self) -> Option<(String, Range<u64>)> {
+    pub(super) fn into_own_location(self) -> Option<(String, Range<u64>)> {
         match self.0 {
             Source::Pack {
                 base_id: None,

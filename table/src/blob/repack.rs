@@ -64,7 +64,7 @@ async fn usage(base: &Arc<Base>) -> Result<HashMap<String, Usage>> {
             for (_, cells) in nested::find(columns.fields(), &chunk.batch)? {
                 // A reference to a file outside the table is in no pack.
                 let blobs = (0..cells.len()).filter_map(|row| Blob::new(base, &cells, row).ok()?);
-                for (uri, bytes) in blobs.filter_map(Blob::into_own_place) {
+                for (uri, bytes) in blobs.filter_map(Blob::into_own_location) {
                     let usage = packs.entry(uri).or_default();
                     usage.fragments.insert(id);
                     if usage.starts.insert(bytes.start) {

@@ -177,7 +177,7 @@ impl CommitHandler for Gate {
         naming: ManifestNamingScheme,
         transaction: Option<Transaction>,
     ) -> std::result::Result<ManifestLocation, CommitError> {
-        let refused = |error: Error| CommitError::OtherError(lance::Error::io(error.to_string()));
+        let refused = |error: Error| CommitError::OtherError(lance::Error::io_source(error.into()));
         let table = self.table.upgrade().ok_or_else(|| refused(Error::Closed))?;
         let held = self.lock.lock().take();
         let lock = match held {

@@ -53,12 +53,12 @@ impl<'a> CommitLock<'a> {
             match precondition {
                 Precondition::NoSweepSince(noted) => check_unswept(table, *noted).await?,
                 Precondition::OwnsShards => {
-                    as_owner = table.claimed_shards().count() == table.shards().len();
+                    as_owner = table.owned_shards().count() == table.shards().len();
                 }
             }
         }
         if as_owner {
-            table.check_claims().await?;
+            table.check_owns_all().await?;
         }
         let outcome = match commit.apply(planned_on.dataset().clone()).await {
             Ok(dataset) => table.observe(dataset).await,
@@ -68,7 +68,7 @@ impl<'a> CommitLock<'a> {
         match &outcome {
             _ if !as_owner => {}
             // If we were paused and replaced, we may have re-created a version that was deleted long ago.
-            Ok(_) => table.check_claims().await?,
+            Ok(_) => table.check_owns_all().await?,
             Err(Error::CommitLost) => {}
             Err(_) => is_indeterminate.store(true, Ordering::Release),
         }
@@ -109,7 +109,7 @@ impl<'a> CommitLock<'a> {
 /// Call it after claiming shards. Their former owner may be about to commit a backfill or a
 /// resharding, so this returns only once it has, or never will.
 pub async fn fence_former_owner(table: &Table) -> Result<()> {
-    match table.claimed_shards().any(|shard| shard.had_an_owner()) {
+    match table.owned_shards().any(|shard| shard.had_an_owner()) {
         true => CommitLock::acquire(table).await.fence().await,
         false => table.refresh().await.map(drop),
     }

@@ -51,7 +51,7 @@ fn settings_commit(base: &Base, settings: &Settings) -> Result<Commit> {
     let names = redefined_names(&base.settings().indexes, &settings.indexes);
     match base.indexes().removal(&names) {
         Some(removal) => Commit::from(removal).with_settings(settings),
-        None => Ok(settings_update(settings)?.into()),
+        None => Commit::from(settings_update(settings)?).with_settings(settings),
     }
 }
 

@@ -32,11 +32,11 @@ const REFS_DIR: &str = "_refs";
 pub(crate) struct Dropping<'a> {
     pub(crate) storage: &'a Storage,
     pub(crate) dir: Path,
-    warrant: Warrant,
+    evidence: Evidence,
 }
 
 /// The evidence that this drop is unfinished, so that the files still belong to the dropped table.
-enum Warrant {
+enum Evidence {
     /// The marker and its contents, which tell this drop from a later one.
     Marker(Path, Bytes),
     /// This version, which landed after a drop, is the latest.
@@ -60,11 +60,11 @@ pub(crate) async fn finish_if_begun(storage: &Storage, name: &TableName) -> Resu
     let Some(token) = storage.read(&marker).await? else {
         return Ok(());
     };
-    let warrant = Warrant::Marker(marker.clone(), token);
+    let evidence = Evidence::Marker(marker.clone(), token);
     let dropping = Dropping {
         storage,
         dir,
-        warrant,
+        evidence,
     };
     dropping.retire_shards().await?;
     dropping.delete_base_table().await?;
@@ -83,11 +83,11 @@ pub(crate) async fn clear_remains(storage: &Storage, name: &TableName) -> Result
         && upgrade::is_created(&dataset).await?
         && is_sealed(storage, &dir).await?
     {
-        let warrant = Warrant::LateCommit(dataset.version_id());
+        let evidence = Evidence::LateCommit(dataset.version_id());
         let dropping = Dropping {
             storage,
             dir,
-            warrant,
+            evidence,
         };
         dropping.delete_base_table().await?;
     }
@@ -115,9 +115,9 @@ impl Dropping<'_> {
     /// Fails if another process has finished this drop. Whatever was read before it succeeds is the
     /// dropped table's.
     pub(crate) async fn check_unfinished(&self) -> Result<()> {
-        let holds = match &self.warrant {
-            Warrant::Marker(path, token) => self.storage.read(path).await?.as_ref() == Some(token),
-            Warrant::LateCommit(version) => {
+        let holds = match &self.evidence {
+            Evidence::Marker(path, token) => self.storage.read(path).await?.as_ref() == Some(token),
+            Evidence::LateCommit(version) => {
                 newest_version(self.storage, &self.dir).await? == Some(*version)
                     && is_sealed(self.storage, &self.dir).await?
             }

@@ -47,7 +47,7 @@ pub(crate) async fn begin_sharding_epoch<C: Into<Commit>>(
     let sharding_epoch = Uuid::new_v4();
     let (first, id) = (table.first_shard()?, carried_over_id(sharding_epoch));
     first.state(id).write(WHOLE, carried_over).await?;
-    table.check_claims().await?;
+    table.check_owns_all().await?;
     // A dropped table of this name may have had more shards, and left them sealed.
     let (storage, dir, buckets) = (table.storage(), table.dir(), ShardId::buckets(shards));
     for id in shards_on_disk(storage, dir).await? {
@@ -59,7 +59,7 @@ pub(crate) async fn begin_sharding_epoch<C: Into<Commit>>(
     // a change of sharding epoch.
     retry_on_conflict(MAX_COMMIT_ATTEMPTS, || async {
         let base = table.refresh().await?;
-        table.check_claims().await?;
+        table.check_owns_all().await?;
         if let Some(noted) = sweeps {
             check_unswept(table, noted).await?;
         }

@@ -12,7 +12,7 @@ use lance::dataset::fragment::{FileFragment, FragReadConfig};
 use lance_core::datatypes::{Field as LanceField, LANCE_FIELD_ID_KEY, Schema as LanceSchema};
 
 use super::file::{batch_rows_of, read_physical_rows, with_descriptors};
-use crate::blob::as_places;
+use crate::blob::as_locations;
 use crate::conform::new_batch;
 use crate::lance_schema::columns_of;
 use crate::layout::TOMBSTONE;
@@ -49,7 +49,7 @@ pub(crate) fn take_columns<'a>(
         }
         let config = FragReadConfig::default().with_ignore_deletions(true);
         let reader = fragment.open(&with_descriptors(&present), config).await?;
-        let batch = as_places(
+        let batch = as_locations(
             fragment,
             &present,
             reader.take_as_batch(offsets, None).await?,

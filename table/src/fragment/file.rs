@@ -25,7 +25,7 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringBitmap;
 
-use crate::blob::{Pack, PackWriter, as_places};
+use crate::blob::{Pack, PackWriter, as_locations};
 use crate::error::guard;
 use crate::gc::own_files::new_deletion_file_id;
 use crate::lance_schema::file_columns_of;
@@ -227,7 +227,7 @@ pub(crate) fn read_physical_rows<'a>(
             .map_err(Error::from)
             .and_then(move |rows| {
                 let shared = shared.clone();
-                async move { as_places(&shared.0, &shared.1, rows).await }
+                async move { as_locations(&shared.0, &shared.1, rows).await }
             });
         Ok(in_memory.boxed())
     })

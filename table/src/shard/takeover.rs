@@ -39,7 +39,7 @@ impl Shard {
         self.confirm(appender).await
     }
 
-    pub(crate) fn is_claimed(&self) -> bool {
+    pub(crate) fn is_owned(&self) -> bool {
         self.claimed.lock().is_some()
     }
 
@@ -48,7 +48,7 @@ impl Shard {
     }
 
     /// Fails if we have claimed the shard and lost it, or if its table was dropped.
-    pub(crate) async fn check_claim(&self) -> Result<()> {
+    pub(crate) async fn check_ownership(&self) -> Result<()> {
         let manifest = self.refresh().await?;
         match *self.claimed.lock() {
             Some(epoch) => manifest.check_owner(epoch),

@@ -31,7 +31,7 @@ use crate::write::ShardBatch;
 use crate::write::request::Counters;
 use crate::{Error, Reservation, Result};
 
-pub use status::Status;
+pub use status::{Status, TableState};
 
 /// A shard with this many unmerged generations takes no writes until the merger catches up.
 const MAX_UNMERGED_GENERATIONS: usize = 64;

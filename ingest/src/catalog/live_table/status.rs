@@ -11,8 +11,7 @@ use crate::shard_writer::ShardWriter;
 /// Where a table's rows are. Above the base table, replaced rows and deletes count too.
 #[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
 pub struct Status {
-    /// `running`, or `stopped` for good in this process.
-    pub state: &'static str,
+    pub state: TableState,
     pub version: u64,
     pub memtable_rows: usize,
     pub generation_rows: u64,
@@ -31,11 +30,20 @@ pub struct Status {
     pub last_error: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TableState {
+    #[default]
+    Running,
+    /// For good in this process.
+    Stopped,
+}
+
 impl Status {
     /// The status of a table that could not be opened.
     pub fn unopened(error: &Error) -> Self {
         Self {
-            state: "stopped",
+            state: TableState::Stopped,
             last_error: Some(error.to_string()),
             ..Self::default()
         }
@@ -48,7 +56,10 @@ impl LiveTable {
         let stopped = table.check_running().err();
         let lag = self.writers().map(ShardWriter::lag).max();
         let mut status = Status {
-            state: stopped.as_ref().map_or("running", |_| "stopped"),
+            state: match stopped {
+                Some(_) => TableState::Stopped,
+                None => TableState::Running,
+            },
             version: base.version(),
             memtable_rows: self.writers().map(ShardWriter::unflushed_rows).sum(),
             base_rows: base.rows(),

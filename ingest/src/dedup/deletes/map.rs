@@ -19,6 +19,7 @@ pub(crate) struct Delete {
     at_ms: u64,
     /// In a log entry, `None` stands for a write in the generation of the entry's rows.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "generation")]
     pub(crate) by: Option<DeletedBy>,
 }
 

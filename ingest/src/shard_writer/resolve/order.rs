@@ -25,6 +25,32 @@ struct KeyState {
     of_delete: Sequence,
 }
 
+impl KeyState {
+    /// Takes in a row that is not stale. Returns the sequence to remember for it, if it is a delete.
+    fn apply(&mut self, row: u32, sequence: Sequence, is_delete: bool) -> Sequence {
+        self.last = Some(row);
+        if !is_delete {
+            self.of_row = sequence.or(self.of_row);
+            return None;
+        }
+        // A delete without a sequence resets a remembered delete to the minimum, so that it makes no row stale.
+        let of_delete = sequence.or(self.of_delete.and(Some(i128::MIN)));
+        (self.of_row, self.of_delete) = (None, of_delete);
+        of_delete
+    }
+}
+
+/// For each row, the next one with its key.
+fn next_rows(keys: &Keys) -> Vec<Option<u32>> {
+    let mut next = vec![None; keys.rows() as usize];
+    for (row, previous) in (0..).zip(keys.previous_rows()) {
+        if let Some(previous) = previous {
+            next[previous as usize] = Some(row);
+        }
+    }
+    next
+}
+
 impl Order {
     /// A row is stale if its sequence is below that of its key's row, or of its key's last delete. On a
     /// tie the later wins, and one without a sequence always does.
@@ -36,38 +62,24 @@ impl Order {
         remembered: &[Sequence],
     ) -> Self {
         let mut order = Self::default();
-        // The hash table holds only indices, so that it stays in the processor's cache.
-        let (mut indices, mut states) = (
-            HashMap::with_capacity(offered.len()),
-            Vec::with_capacity(offered.len()),
-        );
-        for (row, sequence) in (0..).zip(offered) {
-            let index = *indices.entry(keys.get(row)).or_insert(states.len());
-            if index == states.len() {
-                states.push(KeyState {
-                    last: None,
-                    of_row: stored[row as usize],
-                    of_delete: remembered.get(row as usize).copied().flatten(),
-                });
-            }
-            let state = &mut states[index];
+        // Most keys come once, so a state is stored only until its key's next row.
+        let (next_rows, mut passed_on) = (next_rows(keys), HashMap::new());
+        for ((row, sequence), next) in (0..).zip(offered).zip(next_rows) {
+            let mut state = passed_on.remove(&row).unwrap_or_else(|| KeyState {
+                last: None,
+                of_row: stored[row as usize],
+                of_delete: remembered.get(row as usize).copied().flatten(),
+            });
             let is_stale = sequence.is_some() && *sequence < state.of_row.max(state.of_delete);
             order.is_stale.push(is_stale);
             order.previous.push(state.last);
-            if is_stale {
-                continue;
+            if !is_stale
+                && let Some(sequence) = state.apply(row, *sequence, is_delete[row as usize])
+            {
+                order.deletes.push((row, sequence));
             }
-            state.last = Some(row);
-            if is_delete[row as usize] {
-                // A delete without a sequence resets a remembered delete to the minimum, so that it makes
-                // no row stale.
-                let of_delete = sequence.or(state.of_delete.and(Some(i128::MIN)));
-                (state.of_row, state.of_delete) = (None, of_delete);
-                if let Some(sequence) = of_delete {
-                    order.deletes.push((row, sequence));
-                }
-            } else {
-                state.of_row = sequence.or(state.of_row);
+            if let Some(next) = next {
+                passed_on.insert(next, state);
             }
         }
         order

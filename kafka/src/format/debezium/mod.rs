@@ -1,7 +1,7 @@
 //! Reads a Debezium change event as a delete, an upsert or both. There is no I/O in this file.
 
+pub(crate) mod ambiguities;
 pub(crate) mod departures;
-pub(crate) mod doubts;
 mod event;
 mod key;
 pub(crate) mod lineage;
@@ -18,7 +18,7 @@ use super::convert::held_type;
 use super::message::{Change, Fields, Interruption, KeyChange, Message};
 use super::reader::Reader;
 use crate::config::OnTruncate;
-use doubts::Doubt;
+use ambiguities::Ambiguity;
 use event::{Event, Op, field};
 use key::{SourceKey, is_same};
 use position::SourcePosition;
@@ -200,7 +200,7 @@ impl<'a> DebeziumReader<'_, 'a> {
         let mut fields = match (key, self.only_key(&source_key), self.only_key(&before)) {
             (SourceKey::Scalar(_), _, Some(fields)) | (_, Some(fields), _) => fields,
             (_, None, fields) => {
-                change.doubts = source_key.into_iter().map(Doubt::SourceKey).collect();
+                change.ambiguities = source_key.into_iter().map(Ambiguity::SourceKey).collect();
                 fields.ok_or(NO_KEY)?
             }
         };
@@ -208,7 +208,9 @@ impl<'a> DebeziumReader<'_, 'a> {
             .into_iter()
             .find(|(name, value)| self.sequence == Some(name) && !is_zero(value));
         if event.connector() == Some("postgresql") {
-            change.doubts.extend(sequence.clone().map(Doubt::Sequence));
+            change
+                .ambiguities
+                .extend(sequence.clone().map(Ambiguity::Sequence));
         }
         fields.extend(sequence);
         self.add_metadata(&mut fields, message);
@@ -253,10 +255,10 @@ impl<'a> DebeziumReader<'_, 'a> {
         if had_row && may_be_postgres && !self.is_whole(&before, &fields) {
             let had_value =
                 |name: &str| field(&before, name).is_some_and(|value| *value != Value::Null);
-            let doubtful = self
+            let ambiguous = self
                 .ambiguous_nulls(&fields, &after)
                 .filter(|name| !had_value(name));
-            change.doubts.extend(doubtful.map(Doubt::Null));
+            change.ambiguities.extend(ambiguous.map(Ambiguity::Null));
         }
         if mongodb::is_patch(&event.envelope) {
             self.keep_absent(&mut fields);
@@ -264,7 +266,7 @@ impl<'a> DebeziumReader<'_, 'a> {
         change.has_long_times = has_long_times(event);
         (change.upsert, change.typed) = (Some(Value::Object(fields)), Some(after));
         let kept = change.kept_cells().next().map(String::from);
-        change.doubts.extend(kept.map(Doubt::Kept));
+        change.ambiguities.extend(kept.map(Ambiguity::Kept));
         Ok(change)
     }
 

@@ -24,7 +24,7 @@ const CHECKPOINT_KEY: &str = "memwal.checkpoint";
 
 /// The version that a tag names, or that a branch starts from.
 #[derive(Serialize, JsonSchema)]
-pub(in crate::http) struct Place {
+pub(in crate::http) struct Target {
     version: u64,
     /// Given if it is a version of a branch.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,12 +33,12 @@ pub(in crate::http) struct Place {
 
 #[derive(Serialize, JsonSchema)]
 pub(in crate::http) struct Tags {
-    tags: BTreeMap<String, Place>,
+    tags: BTreeMap<String, Target>,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub(in crate::http) struct Branches {
-    branches: BTreeMap<String, Place>,
+    branches: BTreeMap<String, Target>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -60,7 +60,7 @@ pub(in crate::http) async fn tags(State(app): AppState, name: Name) -> Result<Js
         let tags = tags.into_iter().map(|(name, tag)| {
             (
                 name,
-                Place {
+                Target {
                     version: tag.version,
                     branch: tag.branch,
                 },
@@ -77,7 +77,7 @@ pub(in crate::http) async fn put_tag(
     State(app): AppState,
     MemberPath(name, tag): MemberPath,
     request: Request,
-) -> Result<Json<Place>> {
+) -> Result<Json<Target>> {
     let at = asked(&app, request).await;
     name.on_table(async |name| {
         let (mut at, mut checkpoint) = (at?, None);
@@ -98,7 +98,7 @@ pub(in crate::http) async fn put_tag(
             )
             .await?;
         }
-        Ok(Json(Place {
+        Ok(Json(Target {
             version: at.version,
             branch: at.branch,
         }))
@@ -123,7 +123,7 @@ pub(in crate::http) async fn branches(State(app): AppState, name: Name) -> Resul
         for (name, start) in app.refs(&name).await?.branches().await? {
             branches.insert(
                 name,
-                Place {
+                Target {
                     version: start.parent_version,
                     branch: start.parent_branch,
                 },
@@ -138,13 +138,13 @@ pub(in crate::http) async fn put_branch(
     State(app): AppState,
     MemberPath(name, branch): MemberPath,
     request: Request,
-) -> Result<Json<Place>> {
+) -> Result<Json<Target>> {
     let at = asked(&app, request).await;
     name.on_table(async |name| {
         let (at, _held) = history::resolve(&app, &name, at?).await?;
         let refs = app.refs(&name).await?;
         refs.create_branch(&branch, at.clone()).await?;
-        Ok(Json(Place {
+        Ok(Json(Target {
             version: at.version,
             branch: at.branch,
         }))

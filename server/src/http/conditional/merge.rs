@@ -153,12 +153,7 @@ impl<'a> MergeConditions<'a> {
             condition.contains(&name.to_lowercase())
                 || to_delete.iter().any(|plan| plan.inputs().contains(name))
         };
-        let names = base
-            .layout()
-            .columns()
-            .fields()
-            .iter()
-            .map(|field| field.name());
+        let names = base.layout().column_names();
         let names: Vec<_> = names.filter(is_read).cloned().collect();
         let columns = Columns::named(&base, Some(&names))?;
         let mut to_update = None;

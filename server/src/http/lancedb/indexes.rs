@@ -154,13 +154,7 @@ pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
         let _lock = app.table_locks.alone(&name).await?;
-        let base = app
-            .engine
-            .catalog()
-            .latest_table(&name)
-            .await?
-            .table()
-            .base();
+        let base = app.latest_base(&name).await?;
         let index = Index::named(&base, call.segment("index"))?;
         app.engine
             .ddl()
@@ -177,13 +171,7 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let may_replace = options.take("replace")?.unwrap_or(true);
         let lock = app.table_locks.alone(&name).await?;
-        let base = app
-            .engine
-            .catalog()
-            .latest_table(&name)
-            .await?
-            .table()
-            .base();
+        let base = app.latest_base(&name).await?;
         let wanted = wanted(&base, options)?;
         let mut indexes = base.settings().indexes.clone();
         if let Ok(old) = Index::named(&base, &wanted.name()) {
@@ -207,13 +195,7 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
             return Ok(Json(json!({})));
         };
         let _lock = app.table_locks.alone(&name).await?;
-        let now = app
-            .engine
-            .catalog()
-            .latest_table(&name)
-            .await?
-            .table()
-            .base();
+        let now = app.latest_base(&name).await?;
         if !now.indexes().missing().contains(&&wanted) {
             return Err(failure.into());
         }

@@ -48,7 +48,7 @@ impl DeleteFiles {
                 after: oldest.range.after,
                 through: newest.range.through,
             };
-            shard.check_claim().await?;
+            shard.check_ownership().await?;
             // An expired file gives way to an empty one, so that its range is not taken for lost.
             let inputs = chosen.iter().filter(|_| are_needed);
             let inputs: Vec<_> = inputs.map(|file| (file.clone(), filter)).collect();

@@ -1,4 +1,4 @@
-//! Large files on a local disk, written a piece at a time.
+//! Log entries and large files on a local disk, written under a temporary name and then given their own.
 //!
 //! An fsync waits for all writes queued on the disk before it. So a data file is synced part by part, and
 //! an acknowledgement never waits behind a whole file. A large log entry uses direct I/O: its writer
@@ -6,16 +6,22 @@
 //! later parts of a generation, which only heavy load makes so large.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use object_store::{MultipartUpload, PutPayload, PutResult, UploadPart};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use uuid::Uuid;
 
+use super::is_unsupported;
+
+/// A smaller log entry gains nothing by going around the page cache.
+const UNCACHED_FROM_BYTES: usize = 256 << 10;
 /// The alignment that direct I/O needs, in memory and in the file.
 const BLOCK_BYTES: usize = 4096;
 const PIECE_BYTES: usize = 2 << 20;
@@ -66,33 +72,35 @@ impl Drop for Staged {
     }
 }
 
-/// Creates a file that must not exist yet, with direct I/O. False, with nothing written, if the file
-/// system does not support that or the directory is missing.
-pub(super) fn create_uncached(target: PathBuf, payload: &PutPayload) -> io::Result<bool> {
+/// Creates a log entry, which must not exist yet. False, with nothing written, if the file system does not
+/// support the way that this takes, or the directory is missing.
+pub(super) fn create_entry(target: PathBuf, payload: &PutPayload) -> io::Result<bool> {
     let write = || {
+        if payload.content_length() < UNCACHED_FROM_BYTES {
+            let staged = Staged::create(target, &mut File::options())?;
+            (&staged.file).write_all(&Bytes::from(payload.clone()))?;
+            return Ok(staged);
+        }
         let staged = Staged::create(target, &mut uncached()?)?;
         write_blocks(&staged.file, 0, payload)?;
         staged.file.set_len(payload.content_length() as u64)?;
         Ok::<_, io::Error>(staged)
     };
-    let staged = match write() {
-        Err(error) if refuses_direct_io(&error) || error.kind() == ErrorKind::NotFound => {
-            return Ok(false);
-        }
-        staged => staged?,
-    };
-    let link = |staged: &Staged| {
-        std::fs::hard_link(&staged.name, &staged.target)
-            .and_then(|()| std::fs::remove_file(&staged.name))
-    };
-    staged.publish(link).map(|()| true)
+    match write() {
+        Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::NotFound => Ok(false),
+        staged => staged?.publish(rename_if_absent).map(|()| true),
+    }
 }
 
-fn refuses_direct_io(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::InvalidInput | ErrorKind::Unsupported
-    )
+/// NFS has no such rename, and a sandbox may forbid it, but they have links.
+fn rename_if_absent(Staged { name, target, .. }: &Staged) -> io::Result<()> {
+    match renameat_with(CWD, name, CWD, target, RenameFlags::NOREPLACE).map_err(io::Error::from) {
+        Err(error) if is_unsupported(&error) || error.kind() == ErrorKind::PermissionDenied => {
+            std::fs::hard_link(name, target)?;
+            std::fs::remove_file(name)
+        }
+        outcome => outcome,
+    }
 }
 
 #[cfg(target_os = "linux")]
@@ -175,7 +183,7 @@ impl MultipartUpload for Upload {
             let staged = staged.ok_or_else(over)?;
             match uncached.map(|file| write_blocks(&file, offset, &part)) {
                 Some(Ok(())) => {}
-                Some(Err(error)) if !refuses_direct_io(&error) => return Err(error),
+                Some(Err(error)) if !is_unsupported(&error) => return Err(error),
                 _ => {
                     for chunk in part.iter() {
                         staged.file.write_all_at(chunk, offset)?;
@@ -256,10 +264,7 @@ mod tests {
             2 * PIECE_BYTES + 7,
         ] {
             let bytes: Vec<_> = (0..length).map(|index| (index % 251) as u8).collect();
-            let payload = bytes
-                .chunks(700_001)
-                .map(bytes::Bytes::copy_from_slice)
-                .collect();
+            let payload = bytes.chunks(700_001).map(Bytes::copy_from_slice).collect();
             let dir = tempfile::tempdir()?;
             let path = dir.path().join("entry");
             write_blocks(&File::create(&path)?, 0, &payload)?;

@@ -23,7 +23,7 @@ use crate::format::rows::Built;
 const LARGE_ROW_BYTES: usize = 1000;
 const ADVICE: &str = "the source's table needs `REPLICA IDENTITY FULL`";
 
-pub(crate) enum Doubt<'a> {
+pub(crate) enum Ambiguity<'a> {
     /// The event omits this column as unchanged, so the table must already have the row.
     Kept(String),
     /// This column's null may stand for a value that has not changed.
@@ -86,7 +86,8 @@ async fn refused(
         return Ok(refused);
     }
     let keys = conform(rows, base.layout().key())?;
-    let previous = previous_rows(&Keys::new(keys.columns())?);
+    let previous = Keys::new(keys.columns())?.previous_rows();
+    let before = |row: usize| previous[row].map(|row| row as usize);
     let checked: UInt32Array = checks.iter().map(|check| check.row as u32).collect();
     let checked = take_record_batch(&keys, &checked)?;
     let reader = table.reader();
@@ -106,7 +107,7 @@ async fn refused(
         if is_refused(check.row) {
             continue;
         }
-        let mut earlier = std::iter::successors(previous[check.row], |row| previous[*row]);
+        let mut earlier = std::iter::successors(before(check.row), |row| before(*row));
         let cell = match earlier.find(|row| !is_refused(*row) && !keeps(rows, *row, &check.column))
         {
             Some(row) if tombstones(rows).is_some_and(|flags| flags.value(row)) => None,
@@ -188,12 +189,4 @@ fn keeps(rows: &RecordBatch, row: usize, column: &FieldRef) -> bool {
         .column_by_name(KEPT_COLUMN)
         .and_then(|kept| kept.as_struct().column_by_name(column.name()));
     flags.is_some_and(|flags| flags.as_boolean().value(row))
-}
-
-/// For each row, the one before it with the same key.
-fn previous_rows(keys: &Keys) -> Vec<Option<usize>> {
-    let mut last = HashMap::new();
-    (0..keys.rows())
-        .map(|row| last.insert(keys.get(row), row as usize))
-        .collect()
 }
