@@ -92,6 +92,10 @@ def measure(table: Table) -> Figures:
     def peak_mib(server: Server) -> float:
         return process_figure(server.process.pid, "status", "VmHWM") / 1024
 
+    def disk_bytes(server: Server) -> int:
+        """What the page cache did not have."""
+        return process_figure(server.process.pid, "io", "read_bytes")
+
     table.create()
     posts, flags = table.directory.with_suffix(".posts"), ("--memory", f"{MEMORY_MIB}MiB")
     write_posts(posts, changes(UPSERTS), POST_ROWS)
@@ -109,7 +113,9 @@ def measure(table: Table) -> Figures:
             ("patch of 100 rows", patch, 31),
             ("1,000 rows and sync", small_merge, 31),
         ]:
+            before = disk_bytes(server)
             figures[f"{name}, ms"] = median(work(server) for _ in range(rounds)) * 1000
+            figures[f"{name}, kB from the disk"] = (disk_bytes(server) - before) / rounds / 1000
         peak = peak_mib(server)
 
     for name, work in [("read", read), ("sync", small_merge)]:
