@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import chromium, go, open_table, run_sql, visit
+from support.install import install
 from support.provider import embedded
 from support.server import columns, ok, servers
 from support.waiting import eventually
@@ -78,6 +79,7 @@ def test_the_binary_has_every_file_as_it_is(shared):
 
 
 def test_the_command_on_the_empty_page_writes_a_row_and_an_outage_passes(browser, server):
+    install("curl")
     with visit(browser, server.url, failures=[503, "net::ERR_"]) as page:
         expect(page.locator("#command")).to_contain_text(f"curl '{server.url}/")
         command = page.locator("#command").inner_text()

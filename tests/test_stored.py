@@ -45,7 +45,9 @@ def clock(tmp_path_factory):
 def unpack(number, directory):
     """Returns when the archive was written."""
     with tarfile.open(Path(__file__).with_name("stored") / f"format{number}.tar.xz") as tar:
-        tar.extractall(directory, filter="data")
+        # The Python of Debian 12 has no filters.
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(directory)
         return max(member.mtime for member in tar)
 
 
