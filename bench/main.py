@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import time
+from itertools import groupby
 from pathlib import Path
 
 import lance
@@ -86,6 +87,14 @@ def run_part(name: str, data: Path) -> None:
         report.write_page()
 
 
+def run_other(name: str) -> None:
+    if name == "page":
+        report.write_page()
+        return
+    with scratch() as directory:
+        (BENCHMARKS | BY_NAME_ONLY)[name](Path(directory))
+
+
 def main(names: list[str]) -> None:
     known = [*PARTS, *BENCHMARKS]
     names = [each for name in names for each in (PARTS if name == "peers" else [name])]
@@ -94,18 +103,17 @@ def main(names: list[str]) -> None:
             f"no benchmark {sorted(unknown)}; there are {['peers', 'page', *known, *BY_NAME_ONLY]}"
         )
     print(f"{os.cpu_count()} cores, pylance {lance.__version__}")
-    with scratch() as data:
-        for name in names or known:
-            print(f"\n{name}", flush=True)
-            started = time.monotonic()
-            if name == "page":
-                report.write_page()
-            elif name in PARTS:
-                run_part(name, Path(data))
-            else:
-                with scratch() as directory:
-                    (BENCHMARKS | BY_NAME_ONLY)[name](Path(directory))
-            print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
+    # Parts that follow each other share their data, which is gone before any other benchmark.
+    for are_parts, group in groupby(names or known, PARTS.__contains__):
+        with scratch() as data:
+            for name in group:
+                print(f"\n{name}", flush=True)
+                started = time.monotonic()
+                if are_parts:
+                    run_part(name, Path(data))
+                else:
+                    run_other(name)
+                print(f"  {name} took {time.monotonic() - started:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
