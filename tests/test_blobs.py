@@ -242,6 +242,45 @@ def test_a_table_with_blobs_is_taken_on(serve, location, version):
     assert server.sql("SELECT image FROM t WHERE id = 1") == [{"image": "c21hbGw="}]
 
 
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("version", ["2.0", "2.1"])
+def test_a_table_of_an_old_format_gains_a_blob_column(serve, location, version, is_declared):
+    lance.write_dataset(pa.table({"id": [1, 2]}), location / "t.lance", data_storage_version=version)
+    server = serve()
+    ok(server.define(key=["id"]), 201)
+    if is_declared:
+        ok(server.define(columns=[{"name": "image", "type": "blob"}]))
+    ok(server.call("POST", "tables/t/rows", data={"id": "2"}, files={"image": ("a", content(2))}))
+    assert server.types() == {"id": "int64", "image": "blob"}
+    for step in (server.crash_and_restart, server.sync, server.optimize):
+        step()
+        assert served(server, [1, 2]) == {1: None, 2: content(2)}
+    assert taken(server.dataset())[2] == content(2)
+
+
+def test_a_table_with_the_mem_wal_index_refuses_a_new_blob_column(server):
+    server.create(mem_wal_index=True)
+    answer = server.call("POST", "tables/t/rows", data={"id": "1"}, files={"image": ("a", b"1")})
+    assert "`mem_wal_index`, column `image` cannot be blob" in error(answer, 400)["message"]
+    assert "image" not in server.types()
+
+
+def test_the_command_line_writes_a_row_with_files(server, tmp_path):
+    def put(*arguments):
+        command = [BINARY, "put", "t", *arguments, "--url", server.url]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    (tmp_path / "a.jpg").write_bytes(content(1))
+    file = f"image={tmp_path / 'a.jpg'}"
+    assert put("id=1", "label=@größe", "--file", file, "--set", "key=id").returncode == 0
+    assert put("id=2", "label=no file").returncode == 0
+    assert server.types() == {"image": "blob", "id": "int64", "label": "string"}
+    assert served(server, [1, 2]) == {1: content(1), 2: None}
+    labels = [row["label"] for row in server.sql("SELECT label FROM t ORDER BY id")]
+    assert labels == ["@größe", "no file"]
+    assert "missing.jpg" in put("id=3", "--file", f"image={tmp_path / 'missing.jpg'}").stderr
+
+
 @pytest.mark.parametrize("source_is_ours", [False, True])
 def test_a_shallow_clone_is_taken_on_and_its_source_is_not_touched(serve, location, source_is_ours):
     server, blobs = serve("--gc-grace", "0s"), {key: content(key) for key in range(300)}

@@ -134,6 +134,26 @@ def test_a_restore_drops_later_writes_for_good_and_can_be_undone(server, options
     server.check()
 
 
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_restore_keeps_the_mem_wal_index_setting_through_a_crash(server, is_published):
+    server.create(mem_wal_index=not is_published)
+    server.upsert({1: "a"})
+    old = server.sync()
+    ok(server.define(mem_wal_index=is_published))
+    version = ok(restore(server, version=old))["version"]
+    server.kill()
+    # What a crash right after the restore's own commit leaves.
+    versions = server.path() / "_versions"
+    for manifest in versions.glob("*.manifest"):
+        if 2**64 - 1 - int(manifest.stem) >= version:
+            manifest.unlink()
+    (versions / "latest_version_hint.json").unlink()
+    assert bool(mem_wal_traces(server.dataset())) != is_published
+    assert server.start().definition()["mem_wal_index"] == is_published
+    assert mem_wal_traces(server.dataset()) == ({"index", "marker"} if is_published else set())
+    assert server.rows() == {1: "a"}
+
+
 def test_a_restore_under_writes_refuses_none_and_keeps_all_that_follow_it(server):
     server.create(shards=3, freshness="50ms")
     server.upsert({-1: "old"})

@@ -3,12 +3,15 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Write;
+use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
-use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
+use arrow::array::{ArrayRef, LargeBinaryArray, RecordBatch};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use arrow::util::display::array_value_to_string;
 use arrow_ipc::writer::{FileWriter, StreamWriter};
-use memwal_schema::{children, is_json};
+use bytes::Bytes;
+use memwal_schema::{blob_bytes_field, children, is_json};
 
 use crate::value::cell;
 use crate::{Error, Limits, Value, parse_json};
@@ -149,6 +152,23 @@ fn write_object(out: &mut String, names: &[String], batch: &RecordBatch, row: us
     let members = names.iter().map(Into::into).zip(cells(batch, row));
     // Writing to a string cannot fail.
     let _ = write!(out, "{}", Value::Object(members.collect()));
+}
+
+/// An IPC stream of one row, with a blob column for each name. There must be at least one.
+pub fn row_of_blobs(blobs: Vec<(String, Option<Bytes>)>) -> Result<Vec<u8>, Error> {
+    let column = |(name, content): (String, Option<Bytes>)| {
+        let nulls = content.is_none().then(|| NullBuffer::new_null(1));
+        let content = content.unwrap_or_default();
+        let offsets = OffsetBuffer::from_lengths([content.len()]);
+        let cell = LargeBinaryArray::new(offsets, content.into(), nulls);
+        (blob_bytes_field(&name), Arc::new(cell) as ArrayRef)
+    };
+    let (fields, cells): (Vec<_>, Vec<_>) = blobs.into_iter().map(column).unzip();
+    let row = RecordBatch::try_new(Schema::new(fields).into(), cells)?;
+    let mut encoder = Encoder::new(Encoding::Arrow, &row.schema(), &[])?;
+    let mut bytes = encoder.write(&row)?;
+    bytes.extend(encoder.finish()?);
+    Ok(bytes)
 }
 
 /// Each cell of a row as a table or CSV shows it. A null has no text.

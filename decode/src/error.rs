@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 pub enum Error {
     #[error("{0}")]
     Malformed(String),
+    /// A body of text is malformed at this line.
+    #[error("{reason} at line {line}")]
+    Syntax { reason: String, line: usize },
     #[error("{0}")]
     TooLarge(String),
     #[error("{0}")]

@@ -16,7 +16,7 @@ mod tests;
 mod value;
 
 pub use decoded::{Decoded, OnError};
-pub use encode::{Encoder, Encoding, row_texts, write_json_row};
+pub use encode::{Encoder, Encoding, row_of_blobs, row_texts, write_json_row};
 pub use error::{Error, Problem, Rejection};
 pub use format::body::{Body, Format};
 pub use format::constants::Constants;

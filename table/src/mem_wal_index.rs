@@ -21,6 +21,10 @@ use crate::lance_schema::to_lance;
 use crate::shard::sharding_spec;
 use crate::{Base, Error, Result};
 
+/// In the table's config, from an overwrite or a restore until the index is mended: whether the table has
+/// `mem_wal_index`.
+const WANTED_KEY: &str = "memwal.wants_mem_wal_index";
+
 /// The table's schema, with its key marked as Lance marks one.
 pub fn schema_with_key_markers(base: &Base) -> Schema {
     let mut schema = base.dataset().schema().clone();
@@ -86,14 +90,18 @@ pub(crate) fn check_publishable(columns: &Schema, key: &[String]) -> Result<()> 
     }
 }
 
-/// Adds the index, or brings its shards and key up to date.
 pub(crate) fn publish(base: &Base) -> Result<Commit> {
+    publish_from(base, MemWalIndexDetails::default())
+}
+
+/// Publishes the table's shards, key and merge progress, with the other details of `earlier`.
+fn publish_from(base: &Base, earlier: MemWalIndexDetails) -> Result<Commit> {
     let (key, shards) = (base.settings().key.clone(), base.settings().shards);
     let details = MemWalIndexDetails {
         num_shards: shards,
         sharding_specs: Vec::from_iter(sharding_spec(base.dataset().schema(), &key, shards)),
         compacted_sstables: base.progress().since(&Progress::default()),
-        ..base.mem_wal_index().cloned().unwrap_or_default()
+        ..earlier
     };
     let operation = replacing_index(base, Some(details))?;
     Ok(Commit::from(operation).amend(move |manifest| mark_key(&mut manifest.schema, &key)))
@@ -105,8 +113,40 @@ pub(crate) fn withdraw(base: &Base) -> Result<Commit> {
     Ok(commit.amend(|manifest| unmark_key(&mut manifest.schema)))
 }
 
-/// Whether the table was resharded or given a key, and its index does not say so yet.
+/// An overwrite removes the index, and a restore brings back that of its time. So their commit notes
+/// the setting of `base`, for [`catch_up`]. `restored` is the version that a restore goes back to.
+pub(crate) fn keeping_setting(commit: Commit, base: &Base, restored: Option<&Base>) -> Commit {
+    let is_wanted = base.has_mem_wal_index();
+    let must_mend = is_wanted || restored.is_some_and(Base::has_mem_wal_index);
+    commit.amend(move |manifest| {
+        manifest.config.remove(WANTED_KEY);
+        if must_mend {
+            let value = is_wanted.to_string();
+            manifest.config.insert(WANTED_KEY.into(), value);
+        }
+    })
+}
+
+fn noted_setting(base: &Base) -> Option<bool> {
+    let config = &base.dataset().manifest().config;
+    config.get(WANTED_KEY)?.parse().ok()
+}
+
+/// The commit for a table that [is behind](is_behind).
+pub(crate) fn catch_up(base: &Base) -> Result<Commit> {
+    let commit = match noted_setting(base) {
+        Some(true) => publish(base)?,
+        Some(false) => withdraw(base)?,
+        None => publish_from(base, base.mem_wal_index().cloned().unwrap_or_default())?,
+    };
+    Ok(commit.amend(|manifest| drop(manifest.config.remove(WANTED_KEY))))
+}
+
+/// Whether the table has begun a sharding epoch, and its index does not say so yet.
 pub(crate) fn is_behind(base: &Base) -> bool {
+    if noted_setting(base).is_some() {
+        return true;
+    }
     let settings = base.settings();
     base.mem_wal_index().is_some_and(|index| {
         let lacks_key = index.sharding_specs.is_empty() && !settings.key.is_empty();

@@ -152,7 +152,12 @@ impl<'a> Parser<'a> {
 
     fn recycle(&mut self, row: Value<'a>) {
         if let Value::Object(mut fields) = row {
-            fields.clear();
+            for (_, value) in fields.drain(..) {
+                // These own nothing, and the destructor of `Value` is too large to inline.
+                if matches!(value, Value::Number(_) | Value::Quoted(Cow::Borrowed(_))) {
+                    std::mem::forget(value);
+                }
+            }
             self.spare_fields = fields;
         }
     }
@@ -232,10 +237,8 @@ impl<'a> Parser<'a> {
         let line = Lines::new(self.whole).at(position);
         let before = &self.whole.as_bytes()[..position];
         let column = position - memchr::memrchr(b'\n', before).map_or(0, |end| end + 1) + 1;
-        let kind = error.error_type;
-        Error::Malformed(format!(
-            "invalid JSON: {kind} at line {line} column {column}"
-        ))
+        let reason = format!("invalid JSON: {}, in column {column}", error.error_type);
+        Error::Syntax { reason, line }
     }
 }
 

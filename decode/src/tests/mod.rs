@@ -338,12 +338,12 @@ fn a_broken_line_of_ndjson_is_skipped_like_any_bad_row() {
     assert_eq!(places, [(2, 3), (4, 5), (5, 6)]);
     assert!(matches!(
         body.decode(&target, OnError::Reject),
-        Err(Error::Malformed(_))
+        Err(Error::Syntax { .. })
     ));
 
     let indented = json("{\n \"a\": oops,\n \"b\": [\n  {\"v\": 1}\n ]\n}");
     assert!(matches!(
         indented.decode(&target, OnError::Skip),
-        Err(Error::Malformed(_))
+        Err(Error::Syntax { .. })
     ));
 }

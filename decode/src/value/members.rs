@@ -79,12 +79,15 @@ impl Members {
         row: usize,
         context: &mut Context,
     ) -> Result<(), ValueError> {
-        let mut expected = 0;
+        let (mut expected, mut is_in_order) = (0, true);
         for (name, value) in fields {
-            // Fields nearly always come in the table's order, which spares the hash lookup.
+            // Fields nearly always come in the table's order, which spares the lookup and the checks.
             let index = match self.columns.get(expected) {
                 Some(column) if column.field().name() == name => Some(expected),
-                _ => self.find(name),
+                _ => {
+                    is_in_order = false;
+                    self.find(name)
+                }
             };
             let Some(index) = index else {
                 if !matches!(value, Value::Null | Value::Unchanged) {
@@ -92,11 +95,14 @@ impl Members {
                 }
                 continue;
             };
-            if self.has_row(index, row) {
+            if !is_in_order && self.has_row(index, row) {
                 return Err(ValueError::from("appears twice").within(name));
             }
             self.give(index, row, value, context)?;
             expected = index + 1;
+        }
+        if is_in_order && expected == self.columns.len() {
+            return Ok(());
         }
         self.fill_absent(row, context)
     }

@@ -92,16 +92,8 @@ impl Ddl {
     ) -> Result<()> {
         let name = table.name().clone();
         let paused = Paused::new(&self.catalog, table).await?;
-        // An overwrite removes every index.
-        let kept = Definition {
-            mem_wal_index: Some(paused.base().has_mem_wal_index()),
-            ..Definition::default()
-        };
         let switch = Switch::Overwrite(definition, rows);
-        let outcome = match self.begin_sharding_epoch(paused, switch).await {
-            Ok(reopened) => reopened.alter(&kept).await,
-            Err(error) => Err(error),
-        };
+        let outcome = self.begin_sharding_epoch(paused, switch).await.map(drop);
         self.catalog.placement().announce(&name).await;
         outcome
     }
@@ -112,25 +104,10 @@ impl Ddl {
         let table = self.catalog.table(name).await?;
         ddl::check_restore(&table.base(), earlier)?;
         let paused = Paused::new(&self.catalog, table).await?;
-        let is_published = paused.base().has_mem_wal_index();
-        let restore = async {
-            let reopened = self
-                .begin_sharding_epoch(paused, Switch::Restore(earlier))
-                .await?;
-            // A restored MemWAL index has the merge progress of its time, so it is published anew.
-            for mem_wal_index in [Some(false), Some(is_published)] {
-                reopened
-                    .alter(&Definition {
-                        mem_wal_index,
-                        ..Definition::default()
-                    })
-                    .await?;
-            }
-            Ok(reopened.base().version())
-        };
-        let outcome = restore.await;
+        let switch = Switch::Restore(earlier);
+        let reopened = self.begin_sharding_epoch(paused, switch).await;
         self.catalog.placement().announce(name).await;
-        outcome
+        Ok(reopened?.base().version())
     }
 
     /// Deletes all rows, and in the same commit moves the applied offsets to `starts`, which fences off

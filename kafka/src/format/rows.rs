@@ -125,7 +125,7 @@ impl<'a> Builder<'a> {
     /// Whether the change must start a new batch: it must see the earlier rows applied, or this batch is full.
     fn must_come_first(&self, rows: &Rows, change: &Change<'_>) -> bool {
         let [(_, upserts), (_, deletes)] = rows.builders;
-        let is_mixed = upserts > 0 || change.upsert.is_some();
+        let is_mixed = deletes > 0 && (upserts > 0 || change.upsert.is_some());
         change.interruption.is_some()
             || change.position.is_some()
             || rows.checks.len() >= MAX_CHECKS

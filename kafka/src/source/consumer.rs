@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message as _, Offset, TopicPartitionList};
+use rdkafka::{Offset, TopicPartitionList};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -144,13 +144,12 @@ impl Poller {
         loop {
             match self.consumer.poll(wait) {
                 Some(Ok(record)) => {
-                    if let Some(index) = member.index_of(record.topic(), record.partition()) {
+                    let message = Message::polled(&record);
+                    if let Some(index) = member.index_of(message.topic, message.partition) {
                         self.must_pause_again |= self.paused.contains(&index);
-                        let message = Message::polled(&record);
-                        if member.is_replacement(index, &message) {
-                            return Err(self.note_truncation(index));
+                        if member.is_checking(index) {
+                            self.check_log(index, &message)?;
                         }
-                        self.finish_log_check(index, message.offset)?;
                         if member.advance(index, message.offset + 1) {
                             self.pipelines
                                 .fill(index, |batch| batch.push_polled(index, message, &record));
@@ -171,6 +170,14 @@ impl Poller {
             }
         }
         Ok(())
+    }
+
+    /// Fails if `message` shows that its partition's log was truncated below the applied offset.
+    fn check_log(&self, index: usize, message: &Message<'_>) -> Result<()> {
+        if self.consumer.context().is_replacement(index, message) {
+            return Err(self.note_truncation(index));
+        }
+        self.finish_log_check(index, message.offset)
     }
 
     /// If the consumer has come to `position` without meeting the last applied record, checks the nearest

@@ -1,6 +1,6 @@
 //! Membership of the consumer group. The group decides who reads a partition, but never from which offset.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +23,7 @@ pub(crate) struct Member {
     callbacks: Callbacks,
     partitions: Arc<[SourcePartition]>,
     /// The index of each topic's partition 0 in `partitions`. Its other partitions follow in order.
-    first_indexes: HashMap<String, usize>,
+    first_indexes: BTreeMap<String, usize>,
     next_offsets: Vec<AtomicI64>,
     /// Begun when a partition is assigned, and ended when it has been read up to its applied offset.
     checks: Mutex<Vec<Option<LogCheck>>>,
@@ -31,7 +31,7 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn new(callbacks: Callbacks, partitions: Arc<[SourcePartition]>) -> Self {
-        let (mut first_indexes, mut next_offsets) = (HashMap::new(), Vec::new());
+        let (mut first_indexes, mut next_offsets) = (BTreeMap::new(), Vec::new());
         for (index, partition) in partitions.iter().enumerate() {
             if partition.number() == 0 {
                 first_indexes.insert(partition.topic.name.clone(), index);
@@ -62,6 +62,10 @@ impl Member {
     /// Advances a partition's polled offset to `next`. False if it was already there or past it.
     pub(crate) fn advance(&self, index: usize, next: i64) -> bool {
         self.next_offsets[index].fetch_max(next, Relaxed) < next
+    }
+
+    pub(crate) fn is_checking(&self, index: usize) -> bool {
+        self.checks.lock()[index].is_some()
     }
 
     /// Whether this record shows that the log was truncated below the applied offset.

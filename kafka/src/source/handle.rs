@@ -183,8 +183,9 @@ impl Source {
         let context = self.context.as_ref().map_err(|reason| failed(reason))?;
         let mut last_well = Instant::now();
         let mut last_offsets = 0;
+        let mut state = context.state.subscribe();
         while !self.is_ended() {
-            let is_caught_up = context.state.borrow().is_caught_up();
+            let is_caught_up = state.borrow_and_update().is_caught_up();
             let status = self.status();
             if is_caught_up {
                 let stopped = status.stopped_tables.values().next();
@@ -206,7 +207,6 @@ impl Source {
                 Some(_) if offsets == last_offsets => {}
                 _ => (last_well, last_offsets) = (Instant::now(), offsets),
             }
-            let mut state = context.state.subscribe();
             drop(timeout(Duration::from_millis(200), state.changed()).await);
         }
         Ok(())

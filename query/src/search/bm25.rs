@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::AsArray;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Float32Type, UInt64Type};
+use datafusion::execution::TaskContext;
 use datafusion::physical_plan::collect;
 use lance::index::DatasetIndexInternalExt;
 use lance::io::exec::PreFilterSource;
@@ -20,15 +21,16 @@ use lance_index::scalar::inverted::{DocumentGranularity, InvertedIndex, MemBM25S
 use lance_table::format::IndexMetadata;
 use memwal_schema::IndexKind;
 use memwal_table::snapshot::{Columns, Location};
-use memwal_table::{field_path, text_params};
+use memwal_table::{Base, field_path, text_params};
 use roaring::RoaringBitmap;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::SCORE;
 use super::fresh_text::FreshText;
 use super::postings::{Postings, Term, Totals};
 use super::ranking::{Best, Hit};
 use super::scope::Scope;
-use crate::{Result, row_ids};
+use crate::{Error, Result, row_ids};
 
 /// What BM25 needs to know of all rows, for one query.
 struct Statistics {
@@ -91,6 +93,12 @@ pub(super) async fn search(
     }
 
     let (scorer, mut best) = (Arc::new(statistics.scorer()), Best::highest(k));
+    // Lance's search runs on other threads, beside that of the levels.
+    let query = MatchQuery::new(query.into()).with_column(Some(path));
+    let steps = index_steps(scope, &segments, query, &scorer, k).await?;
+    let indexed = AbortOnDropHandle::new(tokio::spawn(run(steps, scope.task.clone())));
+    tokio::task::yield_now().await;
+
     let weights = statistics.weights(&scorer);
     for (level, source, extent) in matching {
         let passing = scope.passing(level, column, &extent).await?;
@@ -109,18 +117,8 @@ pub(super) async fn search(
         };
         fresh.visit(&source, extent.rows, &terms, score).await?;
     }
-    // A stable row id can be in several segments, of which only one has its present text. Lance tells
-    // them apart only if each is searched alone.
-    let per_search = if base.has_stable_row_ids() {
-        1
-    } else {
-        segments.len().max(1)
-    };
-    for together in segments.chunks(per_search) {
-        let query = MatchQuery::new(query.into()).with_column(Some(path.clone()));
-        for hit in search_index(scope, together, query, scorer.clone(), k).await? {
-            best.offer(hit.location, hit.measure);
-        }
+    for found in indexed.await.map_err(|_| Error::Crashed)?? {
+        offer_indexed(base, &found, &mut best).await?;
     }
     Ok(best.finish())
 }
@@ -143,49 +141,66 @@ fn scores(
     offsets.zip(sums).filter(|(_, sum)| *sum > 0.0)
 }
 
-/// Runs Lance's own step for a match, since its scanner takes no statistics.
-async fn search_index(
+/// Lance's own steps for a match, since its scanner takes no statistics.
+async fn index_steps(
     scope: &Scope<'_>,
     segments: &[&IndexMetadata],
     query: MatchQuery,
-    scorer: Arc<MemBM25Scorer>,
+    scorer: &Arc<MemBM25Scorer>,
     k: usize,
-) -> Result<Vec<Hit>> {
-    let base = &scope.snapshot.base;
-    let prefilter = match scope.has_filter() {
-        true => {
-            PreFilterSource::FilteredRowIds(scope.scanner()?.with_row_id().create_plan().await?)
-        }
-        false => PreFilterSource::None,
+) -> Result<Vec<MatchQueryExec>> {
+    let (base, mask) = (
+        &scope.snapshot.base,
+        scope.index_mask().await?.map(Arc::new),
+    );
+    // A stable row id can be in several segments, of which only one has its present text. Lance tells
+    // them apart only if each is searched alone.
+    let per_step = match base.has_stable_row_ids() {
+        true => 1,
+        false => segments.len().max(1),
     };
-    let step = MatchQueryExec::new_with_segments(
-        base.dataset().clone(),
-        query.with_document_granularity(DocumentGranularity::Row),
-        FtsSearchParams::new().with_limit(Some(k)),
-        prefilter,
-        segments.iter().copied().cloned().collect(),
-    )?;
-    let step = step
-        .with_base_scorer(scorer)
-        .with_external_mask(scope.index_mask().await?.map(Arc::new));
-    let mut hits = Vec::new();
-    for found in collect(Arc::new(step), scope.task.clone()).await? {
-        let locations =
-            row_ids::locate(base, found[ROW_ID].as_primitive::<UInt64Type>().values()).await?;
-        let measures = found[SCORE].as_primitive::<Float32Type>().values();
-        hits.extend(
-            locations
-                .into_iter()
-                .zip(measures)
-                .filter_map(|(location, &measure)| {
-                    Some(Hit {
-                        location: location?,
-                        measure,
-                    })
-                }),
+    let mut steps = Vec::new();
+    for together in segments.chunks(per_step) {
+        let prefilter = match scope.has_filter() {
+            true => {
+                PreFilterSource::FilteredRowIds(scope.scanner()?.with_row_id().create_plan().await?)
+            }
+            false => PreFilterSource::None,
+        };
+        let step = MatchQueryExec::new_with_segments(
+            base.dataset().clone(),
+            query
+                .clone()
+                .with_document_granularity(DocumentGranularity::Row),
+            FtsSearchParams::new().with_limit(Some(k)),
+            prefilter,
+            together.iter().copied().cloned().collect(),
+        )?;
+        steps.push(
+            step.with_base_scorer(scorer.clone())
+                .with_external_mask(mask.clone()),
         );
     }
-    Ok(hits)
+    Ok(steps)
+}
+
+async fn run(steps: Vec<MatchQueryExec>, task: Arc<TaskContext>) -> Result<Vec<RecordBatch>> {
+    let mut found = Vec::new();
+    for step in steps {
+        found.extend(collect(Arc::new(step), task.clone()).await?);
+    }
+    Ok(found)
+}
+
+async fn offer_indexed(base: &Base, found: &RecordBatch, best: &mut Best) -> Result<()> {
+    let ids = found[ROW_ID].as_primitive::<UInt64Type>().values();
+    let scores = found[SCORE].as_primitive::<Float32Type>().values();
+    for (location, score) in row_ids::locate(base, ids).await?.into_iter().zip(scores) {
+        if let Some(location) = location {
+            best.offer(location, *score);
+        }
+    }
+    Ok(())
 }
 
 impl Statistics {

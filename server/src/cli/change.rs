@@ -1,24 +1,27 @@
 //! The commands that change rows by a filter or in one request, and those for tags, branches and restores.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
 use clap::{Args, Subcommand};
 use memwal_storage::TableName;
 use reqwest::Method;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::terminal::{listing, paragraphs, properties, read_bytes};
+use super::upload::{Put, Upload};
 use super::{Report, examples};
 use crate::Failure;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum ChangeCommand {
+    /// Write one row, whose blobs come from files
+    #[command(after_help = examples(&["memwal put photos id=17 label=cat --file image=cat.jpg", "memwal put photos id=17 label=dog --set op=patch"]))]
+    Put(Put),
     /// Set columns to SQL expressions, in the rows that pass a filter
     #[command(after_help = examples(&["memwal update orders 'total=total * 2' --where 'id = 7'"]))]
     Update {
         table: TableName,
         #[arg(required = true, value_name = "COL=EXPR", value_parser = parse_assignment)]
-        set: Vec<(String, Value)>,
+        set: Vec<(String, String)>,
         /// [default: every row]
         #[arg(long = "where", value_name = "FILTER")]
         filter: Option<String>,
@@ -66,19 +69,6 @@ pub(crate) enum ChangeCommand {
     },
 }
 
-/// A file that goes in one request.
-#[derive(Debug, Args)]
-pub(crate) struct Upload {
-    table: TableName,
-    /// CSV, JSON, Arrow or Parquet; `-` is standard input
-    file: PathBuf,
-    /// A parameter of the request, such as dates=dmy
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_assignment)]
-    set: Vec<(String, Value)>,
-    #[command(flatten)]
-    report: Report,
-}
-
 #[derive(Debug, Args)]
 pub(crate) struct RefFlags {
     table: TableName,
@@ -106,11 +96,9 @@ pub(crate) struct Source {
 
 pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
     let (table, action, body, report) = match command {
-        ChangeCommand::Replace { mut upload, filter } => {
-            upload.set.push(("replace".into(), filter.into()));
-            return upload.send("rows").await;
-        }
-        ChangeCommand::Backfill(upload) => return upload.send("backfill").await,
+        ChangeCommand::Replace { upload, filter } => return upload.replace(filter).await,
+        ChangeCommand::Put(put) => return put.send().await,
+        ChangeCommand::Backfill(upload) => return upload.backfill().await,
         ChangeCommand::Tag(flags) => return flags.run("tags").await,
         ChangeCommand::Branch(flags) => return flags.run("branches").await,
         ChangeCommand::Update {
@@ -121,7 +109,7 @@ pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
         } => (
             table,
             "update",
-            json!({ "set": Map::from_iter(set), "where": filter }),
+            json!({ "set": BTreeMap::from_iter(set), "where": filter }),
             report,
         ),
         ChangeCommand::Delete {
@@ -149,26 +137,6 @@ pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
         .await
 }
 
-impl Upload {
-    async fn send(self, action: &str) -> Result<(), Failure> {
-        let body =
-            read_bytes(&self.file).map_err(|error| format!("{}: {error}", self.file.display()))?;
-        let server = &self.report.server;
-        let request = server.request(Method::POST, &["tables", self.table.as_str(), action])?;
-        let answer = server
-            .send(request.query(&self.set).body(body))
-            .await?
-            .json()
-            .await?;
-        self.report.print(&answer, || {
-            paragraphs([
-                properties(&answer),
-                listing(&answer["rejected"], &["row", "column", "message"]),
-            ])
-        })
-    }
-}
-
 impl RefFlags {
     async fn run(self, kind: &str) -> Result<(), Failure> {
         let mut segments = vec!["tables", self.table.as_str(), kind];
@@ -188,7 +156,7 @@ impl Source {
     }
 }
 
-pub(super) fn parse_assignment(text: &str) -> Result<(String, Value), String> {
+pub(super) fn parse_assignment(text: &str) -> Result<(String, String), String> {
     let (column, expression) = text
         .split_once('=')
         .ok_or("it needs a name, `=` and a value")?;

@@ -13,6 +13,7 @@ pub(crate) mod sql;
 pub(crate) mod status;
 pub(crate) mod table;
 pub(crate) mod terminal;
+mod upload;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,5 +1,6 @@
 //! The commands that create, describe, change and drop a table.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
@@ -63,11 +64,11 @@ pub(crate) struct DefineFlags {
     #[arg(long)]
     file: Option<PathBuf>,
     #[arg(long, value_name = "NAME=TYPE", value_parser = parse_assignment)]
-    column: Vec<(String, Value)>,
+    column: Vec<(String, String)>,
     #[arg(long, value_name = "COL,...", value_delimiter = ',')]
     key: Vec<String>,
     #[arg(long, value_name = "COL=TYPE", value_parser = parse_assignment)]
-    index: Vec<(String, Value)>,
+    index: Vec<(String, String)>,
     /// Any other field of the definition, with a text or a JSON value
     #[arg(long, value_name = "FIELD=VALUE", value_parser = parse_setting)]
     set: Vec<(String, Value)>,
@@ -90,7 +91,7 @@ pub(crate) struct ColumnFlags {
     nullable: Option<bool>,
     /// An entry of its Arrow metadata
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_assignment)]
-    metadata: Vec<(String, Value)>,
+    metadata: Vec<(String, String)>,
     /// Add it as a new column, with the values of this SQL expression
     #[arg(long, value_name = "EXPR", conflicts_with_all = ["name", "type_name", "nullable", "metadata"])]
     compute: Option<String>,
@@ -223,7 +224,7 @@ impl ColumnFlags {
             "name": self.name,
             "type": self.type_name,
             "nullable": self.nullable,
-            "metadata": Map::from_iter(self.metadata.iter().cloned()),
+            "metadata": BTreeMap::from_iter(self.metadata.iter().cloned()),
         });
         describe(&self.report, Method::PATCH, &route, Some(change)).await
     }
@@ -255,8 +256,6 @@ async fn describe(
 /// A value that is not JSON is a text.
 pub(super) fn parse_setting(text: &str) -> Result<(String, Value), String> {
     let (field, text) = parse_assignment(text)?;
-    let parsed = text
-        .as_str()
-        .and_then(|text| serde_json::from_str(text).ok());
-    Ok((field, parsed.unwrap_or(text)))
+    let value = serde_json::from_str(&text).unwrap_or(Value::String(text));
+    Ok((field, value))
 }

@@ -31,7 +31,7 @@ pub(super) struct ApiError {
     line: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     column: Option<String>,
-    /// A bad row's message without its place.
+    /// The message without its row and line.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<Box<str>>,
 }
@@ -134,6 +134,13 @@ impl From<Error> for ApiError {
         let status = match error {
             Error::Table(error) => return error.into(),
             Error::Decode(DecodeError::Row(rejection)) => return rejection.into(),
+            Error::Decode(DecodeError::Syntax { ref reason, line }) => {
+                return Self {
+                    line: line.try_into().ok(),
+                    reason: Some(reason.as_str().into()),
+                    ..Self::bad_request(&error)
+                };
+            }
             Error::KeyReused => {
                 return Self::new(StatusCode::UNPROCESSABLE_ENTITY, error)
                     .with_code("idempotency_key_reused");

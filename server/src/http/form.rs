@@ -1,15 +1,11 @@
 //! A multipart form as one row. Each file is a blob, and each other field is read like a field of a CSV file.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
-use arrow::array::{ArrayRef, LargeBinaryArray, RecordBatch};
-use arrow::buffer::{NullBuffer, OffsetBuffer};
-use arrow::datatypes::Schema;
 use bytes::Bytes;
 use futures::stream;
-use memwal_decode::{Body, Constants, Encoder, Encoding, Format};
-use memwal_schema::{blob_bytes_field, shorten};
+use memwal_decode::{Body, Constants, Format, row_of_blobs};
+use memwal_schema::shorten;
 
 use super::error::{ApiError, Result};
 
@@ -83,26 +79,8 @@ impl Form {
         for (name, text) in self.texts {
             constants.set(&name, Some(text));
         }
-        let column = |(name, content): (String, Option<Bytes>)| {
-            let nulls = content.is_none().then(|| NullBuffer::new_null(1));
-            let content = content.unwrap_or_default();
-            let cell = LargeBinaryArray::new(
-                OffsetBuffer::from_lengths([content.len()]),
-                content.into(),
-                nulls,
-            );
-            (blob_bytes_field(&name), Arc::new(cell) as ArrayRef)
-        };
-        let (fields, cells): (Vec<_>, Vec<_>) = self.files.into_iter().map(column).unzip();
-        let row = RecordBatch::try_new(Schema::new(fields).into(), cells)
-            .map_err(ApiError::bad_request)?;
-        let encode = || {
-            let mut encoder = Encoder::new(Encoding::Arrow, &row.schema(), &[])?;
-            let mut bytes = encoder.write(&row)?;
-            bytes.extend(encoder.finish()?);
-            Ok::<_, memwal_decode::Error>(bytes)
-        };
-        let bytes = tokio::task::block_in_place(encode).map_err(ApiError::bad_request)?;
-        Ok(Body::new(bytes.into(), Format::Arrow).with_constants(constants))
+        let bytes = tokio::task::block_in_place(|| row_of_blobs(self.files));
+        let body = Body::new(bytes.map_err(ApiError::bad_request)?.into(), Format::Arrow);
+        Ok(body.with_constants(constants))
     }
 }

@@ -5,13 +5,11 @@
 //! that has the number, so any restore to before the step voids them, whether or not memwal notices it.
 
 use std::ops::RangeInclusive;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Base;
-
-/// A restart or a failed step begins a range. Beyond this many, the oldest two are joined.
-const MAX_RANGES: usize = 64;
 
 /// The table's latest version when a step began. A restore adds a version, so it never causes a number to
 /// be used again.
@@ -25,9 +23,17 @@ pub struct ExpiryStep {
     previous: Option<ExpiryNumber>,
 }
 
-/// Ascending. A range also covers the numbers between its steps, which no step had.
+/// Ascending.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
-pub struct Expiries(Vec<RangeInclusive<u64>>);
+pub struct Expiries(Vec<Run>);
+
+/// Steps that one process committed one after another. A restart or a failed step begins a new run.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+struct Run {
+    /// It also covers the numbers between its steps, which no step had.
+    numbers: RangeInclusive<u64>,
+    ended_at: SystemTime,
+}
 
 impl ExpiryStep {
     pub fn new(latest: &Base, previous: Option<ExpiryNumber>) -> Self {
@@ -42,27 +48,30 @@ impl Expiries {
     }
 
     pub fn holds(&self, number: ExpiryNumber) -> bool {
-        self.0.iter().any(|range| range.contains(&number.0))
+        self.0.iter().any(|run| run.numbers.contains(&number.0))
     }
 
     /// Whether a step with this number can still be committed.
     pub fn may_add(&self, number: ExpiryNumber) -> bool {
-        self.0.last().is_none_or(|last| *last.end() < number.0)
+        self.0
+            .last()
+            .is_none_or(|last| *last.numbers.end() < number.0)
     }
 
-    pub(crate) fn add(&mut self, step: ExpiryStep) {
+    /// Also forgets the runs that ended more than `lifetime` ago, since the shards have forgotten their sequences.
+    pub(crate) fn add(&mut self, step: ExpiryStep, now: SystemTime, lifetime: Duration) {
         debug_assert!(self.may_add(step.number));
-        let number = step.number.0;
-        match self.0.last_mut() {
-            Some(last) if step.previous == Some(ExpiryNumber(*last.end())) => {
-                *last = *last.start()..=number;
-            }
-            _ => self.0.push(number..=number),
-        }
-        if self.0.len() > MAX_RANGES {
-            let oldest = self.0.remove(0);
-            self.0[0] = *oldest.start()..=*self.0[0].end();
-        }
+        let continues = |last: &mut Run| step.previous == Some(ExpiryNumber(*last.numbers.end()));
+        let first = match self.0.pop_if(continues) {
+            Some(last) => *last.numbers.start(),
+            None => step.number.0,
+        };
+        self.0
+            .retain(|run| now.duration_since(run.ended_at).unwrap_or_default() <= lifetime);
+        self.0.push(Run {
+            numbers: first..=step.number.0,
+            ended_at: now,
+        });
     }
 }
 
@@ -70,35 +79,36 @@ impl Expiries {
 mod tests {
     use super::*;
 
-    fn step(number: u64, previous: Option<u64>) -> ExpiryStep {
-        ExpiryStep {
-            number: ExpiryNumber(number),
-            previous: previous.map(ExpiryNumber),
+    const LIFETIME: Duration = Duration::from_secs(200);
+
+    /// Each step is committed at the second of its number.
+    fn after(steps: impl IntoIterator<Item = (u64, Option<u64>)>) -> Expiries {
+        let mut expiries = Expiries::default();
+        for (number, previous) in steps {
+            let step = ExpiryStep {
+                number: ExpiryNumber(number),
+                previous: previous.map(ExpiryNumber),
+            };
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(number);
+            expiries.add(step, now, LIFETIME);
         }
+        expiries
+    }
+
+    fn held(expiries: &Expiries) -> Vec<u64> {
+        Vec::from_iter((0..1000).filter(|number| expiries.holds(ExpiryNumber(*number))))
     }
 
     #[test]
     fn a_step_that_was_undone_or_never_committed_stays_void() {
-        let mut expiries = Expiries::default();
-        for (number, previous) in [(3, None), (7, Some(3)), (20, Some(12)), (30, None)] {
-            expiries.add(step(number, previous));
-        }
-        assert_eq!(expiries.0, [3..=7, 20..=20, 30..=30]);
-        assert!(!expiries.holds(ExpiryNumber(12)));
+        let expiries = after([(3, None), (5, Some(3)), (20, Some(12)), (30, None)]);
+        assert_eq!(held(&expiries), [3, 4, 5, 20, 30]);
         assert!(!expiries.may_add(ExpiryNumber(30)) && expiries.may_add(ExpiryNumber(31)));
     }
 
     #[test]
-    fn restarts_lose_no_step_and_do_not_grow_the_list_for_ever() {
-        let (mut expiries, numbers) = (Expiries::default(), (1..1000).step_by(2));
-        numbers
-            .clone()
-            .for_each(|number| expiries.add(step(number, None)));
-        assert_eq!(expiries.0.len(), MAX_RANGES);
-        assert!(
-            numbers
-                .map(ExpiryNumber)
-                .all(|number| expiries.holds(number))
-        );
+    fn after_any_number_of_restarts_exactly_the_recent_steps_count() {
+        let expiries = after((1..1000).step_by(2).map(|number| (number, None)));
+        assert_eq!(held(&expiries), Vec::from_iter((799..1000).step_by(2)));
     }
 }

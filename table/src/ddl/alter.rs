@@ -9,9 +9,9 @@ use lance::dataset::transaction::Operation;
 use lance_core::datatypes::Schema as LanceSchema;
 use lance_file::version::ConcreteFileVersion::{V2_0, V2_1};
 use memwal_schema::{
-    Definition, SETTINGS_KEY, Settings, as_declared, canonical_type, contains, extended, is_blob,
-    is_lance_json, json_field, map_children, origin, satisfies, type_name, validate,
-    validate_indexes, validate_roles, wider_column, with_origin,
+    Definition, SETTINGS_KEY, Settings, as_declared, blob_bytes_field, canonical_type, contains,
+    extended, is_blob, is_lance_json, json_field, map_children, origin, satisfies, type_name,
+    validate, validate_indexes, validate_roles, wider_column, with_origin,
 };
 
 use super::retype::check_retyping;
@@ -73,13 +73,12 @@ pub async fn drop_index(table: &Table, name: &str) -> Result<()> {
 pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
     let plan = |base: &Base| {
         let seen = seen.fields().iter().map(|field| within_format(base, field));
-        schema_update(
-            base,
-            &extended(
-                base.layout().columns(),
-                &Schema::new(seen.collect::<Vec<_>>()),
-            ),
-        )
+        let seen = Schema::new(seen.collect::<Vec<_>>());
+        let grown = extended(base.layout().columns(), &seen);
+        if base.has_mem_wal_index() {
+            mem_wal_index::check_publishable(&grown, &base.settings().key)?;
+        }
+        schema_update(base, &grown)
     };
     CommitLock::acquire(table).await.commit_plan(plan).await
 }
@@ -88,12 +87,18 @@ pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
 fn within_format(base: &Base, field: &Field) -> Field {
     let instead = |nearest: Field| with_origin(nearest, origin(field));
     match field.data_type() {
-        _ if is_blob(field) && (has_old_format(base.dataset()) || base.has_mem_wal_index()) => {
-            instead(Field::new(field.name(), DataType::LargeBinary, true))
-        }
+        _ if is_blob(field) => with_storable_blobs(base.dataset(), field),
         _ if is_lance_json(field) && base.has_mem_wal_index() => instead(json_field(field.name())),
         DataType::Map(..) if has_old_format(base.dataset()) => instead(json_field(field.name())),
         _ => map_children(field, |child| within_format(base, child)),
+    }
+}
+
+/// The field with each blob in the form that the table's file format has.
+fn with_storable_blobs(dataset: &Dataset, field: &Field) -> Field {
+    match is_blob(field) && has_old_format(dataset) {
+        true => with_origin(blob_bytes_field(field.name()), origin(field)),
+        false => map_children(field, |child| with_storable_blobs(dataset, child)),
     }
 }
 
@@ -161,7 +166,7 @@ pub(crate) fn declared_changes(
         if is_named_as_stored {
             continue;
         }
-        let declared = Schema::new(vec![column.field()?]);
+        let declared = Schema::new(vec![with_storable_blobs(dataset, &column.field()?)]);
         grown = extended(&grown, &declared);
         let (stored, declared) = (grown.field_with_name(name)?, declared.field(0));
         let widened = wider_column(stored, declared);
@@ -190,15 +195,11 @@ fn schema_update(base: &Base, grown: &Schema) -> Result<Option<Operation>> {
     let manifest = base.dataset().manifest();
     let mut pairs = current.fields().iter().zip(grown.fields());
     let adds_nested = pairs.any(|(old, new)| old.data_type() != new.data_type());
-    let is_recent =
-        |field: &Field| is_blob(field) || matches!(field.data_type(), DataType::Map(..));
-    let adds_recent = grown
-        .fields()
-        .iter()
-        .any(|column| contains(column, is_recent));
-    if (adds_nested || adds_recent) && has_old_format(base.dataset()) {
+    let is_map = |field: &Field| matches!(field.data_type(), DataType::Map(..));
+    let has_map = grown.fields().iter().any(|column| contains(column, is_map));
+    if (adds_nested || has_map) && has_old_format(base.dataset()) {
         return Err(Error::Conflict(
-            "a map, a blob or a new nested field needs Lance's file format 2.2".into(),
+            "a map or a new nested field needs Lance's file format 2.2".into(),
         ));
     }
     Ok(Some(Operation::Merge {

@@ -14,7 +14,9 @@ use crate::base::stored_settings;
 use crate::gc::sweeps::count_sweeps;
 use crate::lance_schema::to_lance;
 use crate::layout::TOMBSTONE;
-use crate::{Base, Error, FragmentWriter, Layout, Result, Table, new_data_file_name};
+use crate::{
+    Base, Error, FragmentWriter, Layout, Result, Table, mem_wal_index, new_data_file_name,
+};
 
 /// Like [`super::reshard()`]. `rows` have the columns of `definition`, and no key twice.
 pub async fn overwrite(
@@ -24,7 +26,11 @@ pub async fn overwrite(
     carried_over: Vec<u8>,
 ) -> Result<()> {
     let (base, sweeps) = (table.refresh().await?, count_sweeps(table).await?);
-    let schema = to_lance(&definition.stored_schema()?)?;
+    let columns = definition.stored_schema()?;
+    if base.has_mem_wal_index() {
+        mem_wal_index::check_publishable(&columns, definition.key.as_deref().unwrap_or_default())?;
+    }
+    let schema = to_lance(&columns)?;
     let mut fragments = Vec::new();
     if !rows.is_empty() {
         let layout = Layout::new(&schema, &[])?;
@@ -38,12 +44,13 @@ pub async fn overwrite(
     }
     let switch = |base: &Base, sharding_epoch| {
         let settings = base.settings().overwritten(definition, sharding_epoch)?;
-        Ok(Operation::Overwrite {
+        let overwrite = Operation::Overwrite {
             fragments: fragments.clone(),
             schema: schema.clone(),
             config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
             initial_bases: None,
-        })
+        };
+        Ok(mem_wal_index::keeping_setting(overwrite.into(), base, None))
     };
     let shards = definition.shards.unwrap_or(1);
     begin_sharding_epoch(table, shards, carried_over, Some(sweeps), switch).await

@@ -10,7 +10,7 @@ use crate::base::stored_settings;
 use crate::commit::Commit;
 use crate::dataset::load_dataset;
 use crate::generation::read::check_columns_of;
-use crate::{Base, CommitLock, Error, Generation, Result, ShardId, Table};
+use crate::{Base, CommitLock, Error, Generation, Result, ShardId, Table, mem_wal_index};
 
 /// Like [`super::reshard()`]. The new version has the columns, rows and indexes of `earlier`, and the key
 /// that the table had then.
@@ -20,7 +20,7 @@ pub async fn restore(table: &Table, earlier: &Base, carried_over: Vec<u8>) -> Re
         let commit = Commit::from(Operation::Restore {
             version: earlier.version(),
         });
-        commit
+        mem_wal_index::keeping_setting(commit, base, Some(earlier))
             .with_progress(base.progress().clone())
             .with_settings(&settings)
     };
@@ -44,12 +44,14 @@ fn restored_settings(base: &Base, earlier: &Base, sharding_epoch: Uuid) -> Resul
     let settings = base
         .settings()
         .restored(then.as_ref().unwrap_or(base.settings()), sharding_epoch);
-    validate(earlier.layout().columns(), &settings).map_err(|problem| {
-        Error::Conflict(format!(
-            "version {} cannot be restored: {problem}",
-            earlier.version()
-        ))
-    })?;
+    let (version, columns) = (earlier.version(), earlier.layout().columns());
+    let refusal = |problem: Error| {
+        Error::Conflict(format!("version {version} cannot be restored: {problem}"))
+    };
+    validate(columns, &settings).map_err(|problem| refusal(problem.into()))?;
+    if base.has_mem_wal_index() {
+        mem_wal_index::check_publishable(columns, &settings.key).map_err(refusal)?;
+    }
     Ok(settings)
 }
 

@@ -1,5 +1,5 @@
 //! The commits that a table may need when it is opened: the end of its creation, its migration from an
-//! earlier format, or the end of a resharding.
+//! earlier format, or the start of a sharding epoch.
 //!
 //! Each is one commit that leaves the shards' files as they are, so a crash leaves it done or undone.
 
@@ -62,7 +62,7 @@ async fn next_commit(storage: &Storage, dir: &Path, dataset: &Dataset) -> Result
         return migration(&base, has_foreign_shard).map(Some);
     }
     mem_wal_index::is_behind(&base)
-        .then(|| mem_wal_index::publish(&base))
+        .then(|| mem_wal_index::catch_up(&base))
         .transpose()
 }
 

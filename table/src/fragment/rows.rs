@@ -1,6 +1,7 @@
 //! Reading and deleting the base table's rows by address, which needs no key.
 
 use std::collections::HashMap;
+use std::time::SystemTime;
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
@@ -190,7 +191,8 @@ pub async fn delete_as_step(
         });
         if let Some(step) = step {
             let mut progress = base.progress().clone();
-            progress.expiries.add(step);
+            let lifetime = base.settings().remember_deletes();
+            progress.expiries.add(step, SystemTime::now(), lifetime);
             commit = commit.with_progress(progress);
         }
         lock.commit(&base, commit).await?;

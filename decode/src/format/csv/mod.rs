@@ -249,8 +249,8 @@ impl<'a> Rows<'_, 'a> {
         let cells = match self.record.flaw {
             Some(Flaw::UnclosedQuote) => {
                 let line = Lines::new(text).at(start);
-                let problem = format!("a quote is never closed, in the row at line {line}");
-                return Err(malformed(&problem));
+                let reason = "invalid CSV: a quote is never closed, in the row".into();
+                return Err(Error::Syntax { reason, line });
             }
             Some(Flaw::TextAfterQuote) => Err(Problem::new(
                 "a quoted field does not end at its closing quote",

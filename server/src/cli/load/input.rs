@@ -86,12 +86,10 @@ pub(super) fn read_ahead(mut parts: Parts) -> impl Iterator<Item = Result<(Part,
     receiver.into_iter()
 }
 
-/// Changes the line number in `message`, which counts from the part's start, to that in the file.
-pub(super) fn with_file_lines(message: &str, part: &Part) -> String {
-    let shifted = message.rsplit_once("at line ").and_then(|(before, rest)| {
-        let (line, after) = rest.split_at(rest.find(' ').unwrap_or(rest.len()));
-        let line = line.parse::<usize>().ok()? + part.line_shift;
-        Some(format!("{before}at line {line}{after}"))
-    });
-    shifted.unwrap_or_else(|| message.into())
+/// Counts the error's line from the start of the file, and not from that of `part`.
+pub(super) fn with_file_line(mut error: Error, part: &Part) -> Error {
+    if let Error::Syntax { line, .. } = &mut error {
+        *line += part.line_shift;
+    }
+    error
 }

@@ -90,7 +90,7 @@ fn survey(parts: Parts, inference: &mut Inference, progress: &Progress) -> Resul
         let (part, bytes_read) = next.map_err(|error| error.to_string())?;
         inference
             .observe_body(&part.body)
-            .map_err(|error| input::with_file_lines(&error.to_string(), &part))?;
+            .map_err(|error| input::with_file_line(error, &part).to_string())?;
         progress.reach(bytes_read);
     }
     Ok(())

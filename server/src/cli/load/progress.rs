@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use memwal_decode::Part;
 use memwal_storage::TableName;
 
-use super::input::{Input, with_file_lines};
+use super::input::Input;
 use super::sender::{Reply, ServerError};
 use crate::Failure;
 use crate::cli::terminal::{print, printable};
@@ -72,11 +72,14 @@ impl Progress {
     /// The refusal, with its place in the input.
     pub(super) fn locate(&self, refusal: &ServerError, part: &Part) -> String {
         let mut text = format!("{}: ", self.name);
-        let (Some(row), Some(reason)) = (refusal.row, &refusal.reason) else {
-            return text + &with_file_lines(&refusal.message, part);
+        let line = refusal.line.map(|line| line + part.line_shift);
+        let (row, reason) = match (refusal.row, &refusal.reason, line) {
+            (Some(row), Some(reason), _) => (row, reason),
+            (None, Some(reason), Some(line)) => return format!("{text}{reason} at line {line}"),
+            _ => return text + refusal.message.as_str(),
         };
-        if let Some(line) = refusal.line {
-            text += &format!("line {}, ", line + part.line_shift);
+        if let Some(line) = line {
+            text += &format!("line {line}, ");
         }
         text += &format!("row {}: ", self.rows_before + row);
         if let Some(column) = &refusal.column {
