@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.server import BINARY, columns, error, ok
+from support.server import BINARY, columns, error, memwal, ok
 
 COLUMNS = columns(id="int64", label="string", image="blob", vector="vector(2)")
 MARKED = pa.field("image", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
@@ -245,7 +245,9 @@ def test_a_table_with_blobs_is_taken_on(serve, location, version):
 @pytest.mark.parametrize("is_declared", [False, True])
 @pytest.mark.parametrize("version", ["2.0", "2.1"])
 def test_a_table_of_an_old_format_gains_a_blob_column(serve, location, version, is_declared):
-    lance.write_dataset(pa.table({"id": [1, 2]}), location / "t.lance", data_storage_version=version)
+    lance.write_dataset(
+        pa.table({"id": [1, 2]}), location / "t.lance", data_storage_version=version
+    )
     server = serve()
     ok(server.define(key=["id"]), 201)
     if is_declared:
@@ -265,10 +267,23 @@ def test_a_table_with_the_mem_wal_index_refuses_a_new_blob_column(server):
     assert "image" not in server.types()
 
 
+@pytest.mark.parametrize("is_missing", [False, True])
+def test_check_names_a_pack_that_is_missing_or_cut_short(server, is_missing):
+    server.create(columns=COLUMNS)
+    server.write(rows({1: content(1)}))
+    server.optimize()
+    server.check()
+    [pack] = server.path().glob("_blobs/*")
+    pack.unlink()
+    if not is_missing:
+        pack.write_bytes(content(1)[:-1])
+    checked = memwal("check", "t", "--data", server.data)
+    assert checked.returncode == 1 and pack.name in checked.stdout
+
+
 def test_the_command_line_writes_a_row_with_files(server, tmp_path):
     def put(*arguments):
-        command = [BINARY, "put", "t", *arguments, "--url", server.url]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+        return server.command("put", "t", *arguments)
 
     (tmp_path / "a.jpg").write_bytes(content(1))
     file = f"image={tmp_path / 'a.jpg'}"

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from lancedb.index import BTree
 
-from support.server import by_key, columns, ok
+from support.server import by_key, columns, error, ok
 from support.twins import assert_fails, assert_refused, contents, twins_fixture, with_key
 
 twins = twins_fixture()
@@ -120,3 +120,24 @@ def test_a_bad_change_of_columns_is_explained_and_changes_nothing(twins):
     with pytest.raises(Exception, match="same name"):
         remote.alter_columns(*renames)
     assert (shape(remote), contents(remote)) == (shape(local), contents(local))
+
+
+def test_a_replaced_value_of_a_required_column_does_not_prevent_a_new_type(server):
+    required = {"name": "v", "type": "string", "nullable": False}
+    server.create(columns=[*columns(id="int64"), required])
+    server.upsert({key: str(key) for key in range(1, 300)} | {0: "abc"})
+    server.sync()
+    server.upsert({0: "0"})
+    ok(server.column("PATCH", "v", type="int64"))
+    assert by_key(server.synced()) == {key: key for key in range(300)}
+
+
+def test_a_change_of_which_a_stored_value_rules_out_a_part_changes_nothing(server):
+    before = {"id": "int64", "a": "int32", "b": "int64"}
+    server.create(columns=columns(**before))
+    server.write({"id": 1, "a": None, "b": 2**60 + 1})
+    refused = server.define(columns=columns(a="int64", b="float64"))
+    assert "`b` cannot become float64" in error(refused, 409)["message"]
+    refused = server.column("PATCH", "a", type="int64", nullable=False)
+    assert "has nulls" in error(refused, 409)["message"]
+    assert server.types() == before

@@ -1,6 +1,7 @@
 """Configuration and the client commands."""
 
 import json
+import os
 import pty
 import re
 import socket
@@ -191,3 +192,22 @@ def test_help_ends_with_examples_whose_flags_exist(command):
     own = " ".join(re.findall(rf"memwal {command}\b[^|\n]*", examples))
     assert own
     assert set(re.findall(r"--[\w-]+", own)) <= set(re.findall(r"--[\w-]+", options))
+
+
+def test_a_closed_pipe_does_not_hide_a_failure(server):
+    server.create()
+    server.upsert({1: "a"})
+    server.optimize()
+    for file in server.path().glob("data/*"):
+        file.unlink()
+    reading, writing = os.pipe()
+    os.close(reading)
+    checked = subprocess.run([BINARY, "check", "--data", server.data], stdout=writing)
+    os.close(writing)
+    assert checked.returncode == 1
+
+
+def test_no_argument_is_silently_dropped(server):
+    server.create()
+    assert "set twice" in server.command("update", "t", "v='a'", "v='b'").stderr
+    assert server.command("tag", "t", "--version", "1").returncode == 2

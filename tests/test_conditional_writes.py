@@ -311,3 +311,19 @@ def test_the_commands_update_and_delete(server):
         result = server.command(*arguments)
         assert result.returncode != 0 and advice in result.stderr
     assert server.rows() == {1: "a", 2: "b="}
+
+
+@pytest.mark.parametrize("where", ["parent_rowid = 5", "parent_rowid = 5 AND '_rowid' != ''"])
+def test_a_filter_that_seems_to_name_a_row_id_finds_unmerged_rows(server, where):
+    server.create(columns=columns(id="int64", parent_rowid="int64"), freshness="1h")
+    server.write([{"id": key, "parent_rowid": 5 + key} for key in range(2)])
+    answer = server.call("POST", "tables/t/delete", json={"where": where})
+    assert ok(answer) == {"deleted": 1}
+    assert server.sql("SELECT id FROM t") == [{"id": 1}]
+
+
+def test_a_filter_may_list_many_negative_keys(server):
+    server.create()
+    server.upsert(dict.fromkeys(range(-1000, 1), "a"))
+    where = f"id IN ({', '.join(map(str, range(-1000, 0)))})"
+    assert ok(server.call("POST", "tables/t/delete", json={"where": where})) == {"deleted": 1000}

@@ -1,12 +1,14 @@
 """Time travel and the change feed."""
 
 import random
+from datetime import datetime
 
 import lance
 import pyarrow as pa
 import requests
 
 from support.server import columns, error, ok
+from support.twins import connect
 
 
 def changes(server, **parameters):
@@ -148,3 +150,17 @@ def test_versions_are_listed_by_the_page(server):
     assert of_protocol(limit=2) == ([1, 2], "2")
     assert of_protocol(limit=2, page_token="2") == ([3, 4], "4")
     assert of_protocol(limit=4, page_token="3", descending="true") == ([2, 1], None)
+
+
+def test_a_version_from_before_an_overwrite_is_not_read_by_the_new_key_or_expiry(server):
+    server.create(columns=columns(id="int64", born="timestamp"))
+    server.write({"id": 1, "born": "1970-01-01T00:00:00Z"})
+    before = server.sync()
+    key = pa.field("id", pa.string(), False, {"lance-schema:unenforced-primary-key": "true"})
+    schema = pa.schema([key, ("seen", pa.timestamp("us", "UTC"))])
+    rows = pa.table([["1"], [datetime(2200, 1, 1)]], schema=schema)
+    connect(server).create_table("t", rows, mode="overwrite")
+    ok(server.define(expire={"column": "seen", "after": "1d"}))
+    assert server.sql("SELECT id FROM t", version=before) == [{"id": 1}]
+    by_key = server.call("GET", "tables/t/rows/1", params={"version": before})
+    assert "another key" in error(by_key, 400)["message"]

@@ -179,6 +179,7 @@ def test_a_bad_index_is_explained_and_not_kept(server):
             (define("vector", "ivf_pq", params={"num_partitions": 0}), "above 0"),
             (define("vector", "ivf_pq", params={"num_sub_vectors": 3}), "num_sub_vectors"),
             (define("vector", "ivf_pq", params={"num_bits": 5}), "num_bits"),
+            (define("vector", "ivf_pq", params={"num_bits": 4, "num_sub_vectors": 1}), "even"),
             (define("vector", "ivf_flat", metric="hamming"), "uint8"),
             (define("bits", "ivf_pq"), "hamming"),
             (server.define(indexes=twice), "twice"),

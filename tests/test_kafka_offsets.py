@@ -341,6 +341,18 @@ def test_an_update_by_filter_never_undoes_a_record(serve, broker):
         producing.result()
 
 
+def test_a_tag_that_is_made_through_the_namespace_protocol_can_be_rewound_too(serve, broker):
+    topic = broker.topic()
+    topic.send_ids(range(10))
+    server = serve(config=topic.source())
+    server.drained(10)
+    ok(server.request("POST", "/v1/table/t/tags/create", json={"tag": "ten"}))
+    topic.send_ids([10])
+    server.drained(11)
+    ok(server.call("POST", "tables/t/restore", json={"tag": "ten", "rewind": True}))
+    eventually(lambda: ids(server) == list(range(11)))
+
+
 @pytest.mark.parametrize("rewind", [False, True])
 def test_a_restore_rewinds_the_source_only_when_asked(serve, broker, rewind):
     topic = broker.topic(partitions=2)

@@ -212,6 +212,16 @@ def test_binary_integers_are_keys_with_no_setting(serve, broker):
     assert tables(server) == sorted(family)
 
 
+def test_a_key_whose_schema_is_unknown_is_a_letter_and_not_a_text(serve, broker, registry):
+    topic, schema = broker.topic(), record("Row", v="string")
+    value = avro(registry, topic, schema, {"v": "a"})
+    publish(topic, ("plain", value), (prefix(99) + b"\x08abcd", value))
+    server = serve(config=keyed("t") + topic.source(registered(registry)))
+    drain(server, topic)
+    assert server.rows() == {"plain": "a"}
+    assert "key: the registry has no schema 99" in letters(server)[0]["reason"]
+
+
 def test_a_long_key_is_not_taken_for_the_wire_format(serve, broker, registry):
     topic = broker.topic()
     assert registry.register("another-key", {"schema": '"long"'})["id"] == 1

@@ -99,6 +99,14 @@ def test_what_is_no_plain_expression_is_refused_when_the_source_is_defined(
     assert "random" in from_file.log
 
 
+def test_where_tells_large_integers_apart(serve, broker):
+    topic = broker.topic()
+    publish(topic, *keyless(*({"id": n, "big": 2**63 + n} for n in range(3))))
+    server = serve(config=topic.source(f'select = "id"\nwhere = "big <> {2**63 + 1}"'))
+    drain(server, topic)
+    assert server.synced()["id"].to_pylist() == [0, 2]
+
+
 def test_where_sees_the_record_before_select_and_its_metadata(serve, broker):
     topic = broker.topic()
     statuses = ["new", "new", "test", "new"]

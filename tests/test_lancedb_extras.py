@@ -1,10 +1,13 @@
 """Namespaces, blobs and uploads in parts, through the stock LanceDB client."""
 
+import os
+import time
+
 import lancedb
 import pyarrow as pa
 import pytest
 
-from support.server import ok
+from support.server import arrow_bytes, ok
 from support.twins import connect
 
 BLOBS = pa.schema([pa.field("id", pa.int64(), False), lancedb.blob("data")])
@@ -67,3 +70,29 @@ def test_an_add_in_parts_is_one_write(serve, mode):
     table.checkout(1)
     assert table.count_rows() == 1
     assert [path for path in (server.data / "_uploads").rglob("*") if path.is_file()] == []
+
+
+def test_an_upload_expires_whole_and_only_when_it_is_idle(server):
+    def begin():
+        return ok(server.request("POST", "/v1/table/t/multipart_write/create"))["upload_id"]
+
+    def send(upload, key):
+        part = {"upload_id": upload, "upload_part_id": str(key)}
+        rows = arrow_bytes(pa.table({"id": [key]}))
+        return server.request("POST", "/v1/table/t/insert/", params=part, data=rows)
+
+    def complete(upload):
+        route = "/v1/table/t/multipart_write/complete"
+        return server.request("POST", route, params={"upload_id": upload})
+
+    connect(server).create_table("t", [{"id": 0}])
+    slow, idle = begin(), begin()
+    ok(send(slow, 1))
+    ok(send(idle, 3))
+    for path in (server.data / "_uploads").rglob("*"):
+        os.utime(path, (time.time() - 7200,) * 2)
+    ok(send(slow, 2))
+    begin()
+    assert [answer.status_code for answer in (send(idle, 4), complete(idle))] == [400, 400]
+    ok(complete(slow))
+    assert sorted(server.synced()["id"].to_pylist()) == [0, 1, 2]

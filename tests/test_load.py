@@ -196,6 +196,16 @@ def test_keys_inside_a_json_column_are_not_taken_for_columns(server, tmp_path):
     assert len(server.rows()) == 5000
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_malformed_text_is_reported_with_its_line_in_the_file(server, tmp_path, exists):
+    if exists:
+        server.create()
+    lines = ["id,v", *(f"{key},{'a' * 100}" for key in range(200_000)), '0,"never closed']
+    (tmp_path / "f.csv").write_text("\n".join(lines))
+    notes = server.command("load", "t", tmp_path / "f.csv").stderr
+    assert "never closed, in the row at line 200002" in notes
+
+
 def test_rejected_rows_are_listed_with_their_lines(server, tmp_path):
     server.create()
     lines = ["Title", "id,v", *(f"{'x' if n in (5, 900) else n},a" for n in range(1000))]

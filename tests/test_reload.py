@@ -106,3 +106,12 @@ def test_a_server_that_only_catches_up_waits_for_its_new_sources(new_server, bro
         assert reload(server) == "reloaded"
     assert server.process.wait(120) == 0
     assert server.dataset().count_rows() == 10
+
+
+def test_a_reload_with_one_contradiction_changes_no_table(serve):
+    server = serve(config="# no tables")
+    for table in "ab":
+        server.create(table, freshness="1h")
+    outcome = reload(server, '[tables.a]\nfreshness = "2h"\n[tables.b]\nkey = ["v"]\n')
+    assert "[tables.b]" in outcome
+    assert server.definition("a")["freshness"] == "1h"

@@ -171,3 +171,14 @@ def test_the_cached_keys_of_hits_follow_their_column(server):
     assert near(rows - 1) == [(rows - 1, rows - 1), (rows - 2, rows - 2)]
     ok(server.backfill([{"id": 2048, "n": None}]))
     assert near(2047) == [(2047, 2047), (2048, None)]
+
+
+def test_a_query_that_the_columns_type_cannot_hold_is_refused(server):
+    server.create(columns=columns(id="int64", e="vector(2, float16)"))
+    server.write({"id": 1, "e": [1, 1]})
+    for request, advice in [
+        ({"vector": [70_000, 0]}, "finite"),
+        ({"vector": [1e-9, 0], "metric": "cosine"}, "zero `vector`"),
+    ]:
+        answer = server.call("POST", "tables/t/search", json=request)
+        assert advice in error(answer, 400)["message"]

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pyarrow as pa
 import pytest
 import requests
 
@@ -120,6 +121,14 @@ def test_a_key_with_a_canonical_spelling_sorts_as_its_type(server, spelling):
     create_with_typed_key(server, spelling)
     ascending = list(range(len(TYPED_KEYS[spelling][0])))
     assert places(server, "ORDER BY k") == ascending
+    scan = {
+        "order_by": [{"column_name": "k", "ascending": True, "nulls_first": False}],
+        "k": 99,
+        "columns": ["n"],
+    }
+    answer = server.request("POST", "/v1/table/t/query/", json=scan)
+    assert answer.ok, answer.text
+    assert pa.ipc.open_file(answer.content).read_all()["n"].to_pylist() == ascending
     assert places(server, "WHERE k = (SELECT min(k) FROM t)") == [0]
     assert places(server, "WHERE k = (SELECT max(k) FROM t)") == ascending[-1:]
     is_last = server.sql("SELECT n, k = max(k) OVER () AS is_last FROM t")

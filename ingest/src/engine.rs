@@ -158,7 +158,7 @@ impl Engine {
     /// Syncs, compacts, catches up indexes and collects garbage. Returns the version after that.
     pub async fn optimize(&self, name: &TableName) -> Result<u64> {
         self.sync(name).await?;
-        // If this fails for a full disk, collection may still free some.
+        // Maintenance runs even if expiry fails: on a full disk, garbage collection may free space.
         let expired = self.expire(name).await;
         let maintained = self.retry_on_rebalance(name, |table| async move {
             Ok(table.maintain(Request::Optimize).await?)

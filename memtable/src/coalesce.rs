@@ -19,7 +19,7 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(size).sum()
 }
 
-/// Joins neighbouring small batches of one schema, in order. Large ones are not copied.
+/// Joins neighbouring small batches, in order. All must have one schema. Large ones are not copied.
 pub fn coalesce(batches: Vec<RecordBatch>) -> Result<Vec<RecordBatch>> {
     let mut groups: Vec<Vec<RecordBatch>> = Vec::new();
     let mut room_bytes = 0;

@@ -120,13 +120,7 @@ impl KeyMap {
         }
     }
 
-    /// Adds a row beside any others with its key.
-    #[inline]
-    pub fn insert(&mut self, at: RowRef) {
-        self.reserve(1);
-        self.rows.insert(self.runs.hash_of(at), at);
-    }
-
+    /// Adds rows beside any others with their keys.
     pub fn insert_all(&mut self, run: RunId, rows: impl Iterator<Item = u32>) {
         self.reserve(rows.size_hint().0);
         self.change_all(run, rows, |map, hash, at| {
@@ -169,11 +163,6 @@ impl KeyMap {
             }
         }
         same.map(|(_, older)| older)
-    }
-
-    #[inline]
-    pub fn remove(&mut self, at: RowRef) {
-        self.rows.remove(self.runs.hash_of(at), at);
     }
 
     pub fn remove_all(&mut self, run: RunId, rows: impl Iterator<Item = u32>) {

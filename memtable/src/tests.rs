@@ -69,7 +69,7 @@ fn a_key_map_finds_all_duplicates_and_forgets_removed_runs() {
     let mut map = KeyMap::default();
     let runs = [[1, 1], [1, 2]].map(|ids| map.add_run(Keys::new(&[ints(ids)]).unwrap()));
     for run in runs {
-        (0..2).for_each(|row| map.insert(RowRef { run, row }));
+        map.insert_all(run, 0..2);
     }
     assert_eq!(map.find(Key::Word(1)).count(), 3);
 

@@ -25,9 +25,7 @@ const MAX_REST: Duration = Duration::from_secs(10);
 const QUIET_AFTER: Duration = Duration::from_secs(60);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(300);
 const WAITING_REQUESTS: usize = 64;
-/// A job can lose its commit to another program's. That is reported only after this many attempts and
-/// this much time: one round of a second merger makes more commits than that, and a short job can lose to
-/// each.
+/// A lost commit is reported only after both of these limits, since a rival merger can win many in a row.
 const MIN_ATTEMPTS: usize = 5;
 const MIN_CONTEST: Duration = Duration::from_secs(30);
 const MAX_CONTEST_PAUSE: Duration = Duration::from_secs(1);
@@ -298,7 +296,8 @@ impl Maintenance {
         for job in [Job::Expire, Job::Compact, Job::Index, Job::Collect] {
             self.run(job, Effort::Purge).await?;
         }
-        // The latest version stays, and if it is another program's delete, its transaction quotes the filter.
+        // A purge keeps the latest version, whose transaction may quote another program's delete filter.
+        // A fence commit lets that version go too.
         CommitLock::acquire(&self.table).await.fence().await?;
         self.write_key_files().await?;
         self.key_files.purge_files(&self.table.base()).await?;

@@ -9,20 +9,30 @@ use std::time::{Duration, SystemTime};
 use futures::future::try_join_all;
 use memwal_storage::ChangeNotifications;
 use memwal_table::{Error, Result, Table};
-use object_store::ObjectMeta;
 use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
 use crate::{Maintainer, Request};
 
 const DIR: &str = "_memwal_requests";
+const REQUESTS: [Request; 2] = [Request::Optimize, Request::Purge { is_shared: true }];
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const FIRST_HEARTBEAT: Duration = Duration::from_secs(2);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A merger that shows no sign of life for this long is taken to be absent.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 /// Request files this old are abandoned, and are deleted.
 const MAX_AGE: Duration = Duration::from_secs(24 * 3600);
+
+/// What `<id>.done` holds after a failure. After a success it is empty.
+#[derive(Deserialize, Serialize)]
+enum Failure {
+    Conflict(String),
+    Other(String),
+}
 
 /// Sleeps between polls of storage, and fails once the sign of progress is unchanged for [`MAX_SILENCE`].
 pub(crate) struct ProgressTimeout<Sign> {
@@ -73,7 +83,14 @@ pub async fn request_elsewhere(table: &Table, request: Request) -> Result<()> {
             match storage.read(&done).await? {
                 Some(failure) if failure.is_empty() => return table.refresh().await.map(drop),
                 Some(failure) => {
-                    return Err(Error::Storage((&*String::from_utf8_lossy(&failure)).into()));
+                    return Err(
+                        match serde_json::from_slice(&failure).map_err(std::io::Error::from)? {
+                            Failure::Conflict(problem) => Error::Conflict(problem),
+                            Failure::Other(problem) => {
+                                Error::Storage(format!("the merger says: {problem}").into())
+                            }
+                        },
+                    );
                 }
                 None => timeout.wait(table, storage.read(&busy).await?).await?,
             }
@@ -88,29 +105,9 @@ pub async fn request_elsewhere(table: &Table, request: Request) -> Result<()> {
 impl Maintainer {
     /// Carries out what [`request_elsewhere`] has asked for so far.
     pub async fn answer_requests(&self) -> Result<()> {
-        let (table, storage) = (&self.table, self.table.storage());
-        let files = storage.list(&table.dir().clone().join(DIR)).await?;
-        let is_old = |file: &&ObjectMeta| {
-            let age = SystemTime::from(file.last_modified).elapsed();
-            age.is_ok_and(|age| age > MAX_AGE)
-        };
-        let old_files = files.iter().filter(is_old);
-        let old_paths: Vec<_> = old_files.map(|file| file.location.clone()).collect();
-        storage.delete(old_paths).await?;
-
-        let ids = |extension: &str| -> HashSet<_> {
-            let recent = files.iter().filter(|file| !is_old(file));
-            recent
-                .filter_map(|file| {
-                    file.location
-                        .filename()?
-                        .strip_suffix(extension)?
-                        .strip_suffix('.')
-                })
-                .collect()
-        };
-        for request in [Request::Optimize, Request::Purge { is_shared: true }] {
-            let open = &ids(request.extension()) - &ids("done");
+        let files = recent_files(&self.table).await?;
+        for request in REQUESTS {
+            let open = unanswered(&files, request);
             if !open.is_empty() {
                 self.answer(request, &open).await?;
             }
@@ -118,34 +115,77 @@ impl Maintainer {
         Ok(())
     }
 
-    async fn answer(&self, request: Request, open: &HashSet<&str>) -> Result<()> {
-        let (table, storage) = (&self.table, self.table.storage());
-        let tell = async |kind, text: String| {
-            let paths: Vec<_> = open.iter().map(|id| file(table, id, kind)).collect();
-            let writes: Vec<_> = paths
-                .iter()
-                .map(|path| storage.write(path, text.clone().into()))
+    async fn answer(&self, request: Request, ids: &HashSet<String>) -> Result<()> {
+        let table = &self.table;
+        // Requests that come meanwhile get the heartbeat too, since they wait for this one.
+        let beat = async || {
+            let files = recent_files(table).await?;
+            let waiting = REQUESTS
+                .into_iter()
+                .flat_map(|request| unanswered(&files, request))
                 .collect();
-            try_join_all(writes).await.map(drop)
+            tell(table, &waiting, "busy", &Uuid::new_v4().to_string()).await
         };
-        let beat = async {
+        let beats = async {
+            // The request may already have waited for most of `MAX_SILENCE`.
+            let mut pause = FIRST_HEARTBEAT;
             loop {
-                sleep(HEARTBEAT).await;
-                drop(tell("busy", Uuid::new_v4().to_string()).await);
+                sleep(pause).await;
+                drop(beat().await);
+                pause = HEARTBEAT;
             }
         };
         let outcome = tokio::select! {
             outcome = self.request(request) => outcome,
-            never = beat => never,
+            never = beats => never,
         };
         // If the table has moved, its next merger answers.
         table.check_running()?;
         let answer = match outcome {
             Ok(()) => String::new(),
-            Err(error) => format!("the merger says: {error}"),
+            Err(Error::Conflict(problem)) => json!(Failure::Conflict(problem)).to_string(),
+            Err(error) => json!(Failure::Other(error.to_string())).to_string(),
         };
-        Ok(tell("done", answer).await?)
+        tell(table, ids, "done", &answer).await
     }
+}
+
+/// Also deletes those that are abandoned.
+async fn recent_files(table: &Table) -> Result<Vec<Path>> {
+    let (mut old, mut recent) = (Vec::new(), Vec::new());
+    for file in table.storage().list(&table.dir().clone().join(DIR)).await? {
+        match SystemTime::from(file.last_modified).elapsed() {
+            Ok(age) if age > MAX_AGE => old.push(file.location),
+            _ => recent.push(file.location),
+        }
+    }
+    table.storage().delete(old).await?;
+    Ok(recent)
+}
+
+/// The ids of the requests of this kind that have no answer.
+fn unanswered(files: &[Path], request: Request) -> HashSet<String> {
+    let ids = |extension: &str| -> HashSet<_> {
+        let id = |file: &Path| {
+            Some(
+                file.filename()?
+                    .strip_suffix(extension)?
+                    .strip_suffix('.')?
+                    .to_owned(),
+            )
+        };
+        files.iter().filter_map(id).collect()
+    };
+    &ids(request.extension()) - &ids("done")
+}
+
+async fn tell(table: &Table, ids: &HashSet<String>, kind: &str, text: &str) -> Result<()> {
+    let paths: Vec<_> = ids.iter().map(|id| file(table, id, kind)).collect();
+    let writes: Vec<_> = paths
+        .iter()
+        .map(|path| table.storage().write(path, text.into()))
+        .collect();
+    Ok(try_join_all(writes).await.map(drop)?)
 }
 
 fn file(table: &Table, id: &str, kind: &str) -> Path {

@@ -42,7 +42,7 @@ impl Merger {
         runtime: &Handle,
     ) -> Arc<Self> {
         let merger = Self::new(table.clone(), false);
-        let has_generations = |shard: &Arc<Shard>| shard.manifest().generations().next().is_some();
+        let has_generations = |shard: &Arc<Shard>| shard.manifest().has_generations();
         if table.shards().iter().any(has_generations) {
             merger.wake();
         }

@@ -1,7 +1,7 @@
 //! Key files for a process that does not maintain the table.
 //!
-//! The maintainer writes key files when its own memory is short. A process with less room would scan for
-//! ever, so it writes them itself once it has waited for them in vain.
+//! The maintainer writes key files only when its own key index outgrows memory. A process with a smaller
+//! budget would scan fragments for every lookup, so after a wait it writes the missing files itself.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Field, FieldRef, Fields, Schema, SchemaRef};
+use datafusion::common::DFSchema;
 use datafusion::functions::core::expr_ext::FieldAccessor;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use datafusion::physical_plan::ExecutionPlan;
@@ -24,6 +25,7 @@ use serde::Deserialize;
 use crate::error::invalid;
 use crate::lookup::fetch_all;
 use crate::projection::with_rows;
+use crate::sql::comparisons::to_own_type;
 use crate::worker::Workers;
 use crate::{Error, Expressions, Projection, Result, Rows, blobs, row_ids};
 
@@ -226,11 +228,12 @@ impl Output {
     fn ordering(&self, keys: &[FieldPath], input: &SchemaRef) -> Result<Option<LexOrdering>> {
         let (planner, mut ordering) = (Planner::new(input.clone()), Vec::new());
         for (path, key) in keys.iter().zip(&self.order_by) {
-            let value = path.0[1..]
+            let mut value = path.0[1..]
                 .iter()
                 .fold(ident(path.column()), |parent, member| {
                     parent.field(member.as_str())
                 });
+            to_own_type(&mut value, &DFSchema::try_from(input.clone())?);
             let options = SortOptions::new(key.descending, key.nulls_first);
             ordering.push(PhysicalSortExpr::new(
                 planner.create_physical_expr(&value)?,

@@ -19,7 +19,8 @@ pub(crate) const NAMES: [&str; 3] = [ROW_ID, ROW_ADDR, ROW_OFFSET];
 
 /// Whether a name or an expression may use one of them.
 pub(crate) fn are_named_in(text: &str) -> bool {
-    NAMES.iter().any(|name| text.contains(name))
+    let mut words = text.split(|next: char| !next.is_alphanumeric() && next != '_');
+    words.any(|word| NAMES.contains(&word))
 }
 
 pub(crate) fn field(name: &str) -> Field {

@@ -28,7 +28,7 @@ pub struct SpillDir {
 
 impl SpillDir {
     /// From now on, Lance and DataFusion put this process's temporary files there. `None` if it cannot be
-    /// made, which only work that spills needs to be told.
+    /// created. Only work that spills then fails.
     pub fn for_this_process() -> Option<Self> {
         let mut dir = Self::create().ok()?;
         dir.ends_process = true;

@@ -112,7 +112,7 @@ pub fn vector_shape(field: &Field) -> Option<(&DataType, usize)> {
         return None;
     };
     let number = item.data_type();
-    (number.is_floating() || *number == DataType::UInt8).then_some((number, *length as usize))
+    crate::is_vector_number(number).then_some((number, *length as usize))
 }
 
 /// An enum's value as it is written in a definition.

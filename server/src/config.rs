@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 
 use crate::auth::{self, Access, TokenConfig};
 use crate::cli::ServeFlags;
+use crate::messages::{with_suggestion, without_value};
 use crate::process::logging::LogFormat;
 use crate::process::machine::default_budget_bytes;
 use crate::tls::{self, Tls};
@@ -235,31 +236,4 @@ pub(crate) fn duration(key: &str, text: &Option<String>) -> Result<Option<Durati
 fn size(key: &str, text: &Option<String>) -> Result<Option<ByteSize>, String> {
     let parsed = text.as_deref().map(str::parse).transpose();
     parsed.map_err(|_| format!("`{key}` must be a size such as \"64MiB\""))
-}
-
-/// Serde quotes a value of the wrong type, which may be a token in the wrong place.
-fn without_value(message: &str) -> String {
-    match message.rsplit_once(", expected ") {
-        Some((found, expected)) if found.starts_with("invalid type: ") => {
-            format!("invalid type, expected {expected}")
-        }
-        _ => message.into(),
-    }
-}
-
-/// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest instead, if
-/// it is near enough to be meant.
-pub(crate) fn with_suggestion(message: &str) -> String {
-    if let Some((problem, expected)) = message.split_once(", expected ")
-        && let Some((_, unknown)) = problem.split_once("unknown field `")
-    {
-        let unknown = unknown.trim_end_matches('`');
-        let known = expected.split('`').skip(1).step_by(2);
-        let distance = |known: &&str| strsim::damerau_levenshtein(&unknown.to_lowercase(), known);
-        let is_near = |known: &&str| 3 * distance(known) <= unknown.len().max(known.len());
-        if let Some(nearest) = known.filter(is_near).min_by_key(distance) {
-            return format!("{problem}; did you mean `{nearest}`?");
-        }
-    }
-    message.into()
 }

@@ -10,6 +10,7 @@ mod data;
 mod health;
 mod http;
 mod kubernetes;
+mod messages;
 mod process;
 mod readers;
 mod reload;
@@ -45,7 +46,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            eprintln!("error: {}", terminal::printable(&failure.to_string()));
+            eprintln!("error: {}", messages::printable(&failure.to_string()));
             exit::code_of(&failure).into()
         }
     }

@@ -106,8 +106,9 @@ impl Namespaces<'_> {
         let Some(json) = self.0.read(&self.file(name)).await? else {
             return Ok(BTreeMap::new());
         };
-        serde_json::from_slice(&json)
-            .map_err(|error| Error::Invalid(format!("/{} is damaged: {error}", self.file(name))))
+        serde_json::from_slice(&json).map_err(|error| {
+            Error::Failed(format!("/{} is damaged: {error}", self.file(name)).into())
+        })
     }
 
     /// Deletes its file, and nothing in it.

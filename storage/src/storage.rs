@@ -142,9 +142,9 @@ impl Storage {
 
     /// Opens a URL such as `s3://bucket/prefix`, with the settings and credentials of the environment.
     pub async fn bucket(url: &str, memory: &Accountant, disk_cache_bytes: u64) -> Result<Self> {
-        let (bucket, habits) = bucket::Bucket::connect(url).await?;
+        let (bucket, io_params) = bucket::Bucket::connect(url).await?;
         let mut inner = Inner::new(Arc::new(bucket), Path::default(), memory);
-        inner.params = with_store(habits, inner.store.clone());
+        inner.params = with_store(io_params, inner.store.clone());
         inner.disk_cache = Some(DiskCache::new(disk_cache_bytes));
         inner.bucket_url = Some(url.trim_end_matches('/').into());
         Ok(Self(inner.into()))
@@ -394,8 +394,8 @@ impl Storage {
         self.0.session.lock().clone()
     }
 
-    /// Empties Lance's caches. They are keyed by path and version, which a table reuses after a drop or a
-    /// repair.
+    /// Datasets that are opened from now on see nothing that was cached before. Lance keys its caches by path
+    /// and version, which a table reuses after a drop or a repair.
     pub fn forget_cached(&self) {
         *self.0.session.lock() = self.0.caches.new_session();
     }

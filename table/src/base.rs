@@ -16,6 +16,9 @@ use crate::dataset::top_level_field;
 use crate::gc::own_files::is_own_transaction;
 use crate::{Error, Expiries, Generation, Indexes, Layout, Result, ShardId};
 
+/// In the table's config: an id of the last overwrite, which numbered the fields anew.
+pub(crate) const OVERWRITE_KEY: &str = "memwal.overwrite";
+
 /// A version of the base table, with what memwal keeps in it.
 #[derive(Debug)]
 pub struct Base {
@@ -87,9 +90,12 @@ impl Base {
         if !settings.key.iter().all(has_column) {
             settings.key.clear();
         }
-        // The columns that the settings name may have been renamed since.
+        // The columns that the settings name may have been renamed since, and then have the same field ids.
+        let overwrite = |dataset: &Dataset| dataset.manifest().config.get(OVERWRITE_KEY).cloned();
+        let has_our_ids = overwrite(&dataset) == overwrite(&self.dataset);
         let name_then = |name: &String| {
-            let now = top_level_field(self.dataset.schema(), name).filter(|_| !has_column(name));
+            let now = top_level_field(self.dataset.schema(), name)
+                .filter(|_| has_our_ids && !has_column(name));
             let then = now.and_then(|now| dataset.schema().field_by_id(now.id));
             then.map_or(name, |then| &then.name).clone()
         };

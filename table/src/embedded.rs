@@ -13,13 +13,14 @@ use lance::dataset::transaction::Operation;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use lance_table::format::{Fragment, Manifest};
 use lance_table::transaction::UpdatedFragmentOffsets;
-use memwal_schema::{FieldPath, Settings, map_children, vector_shape};
+use memwal_schema::{FieldPath, Settings, vector_shape};
 use roaring::RoaringBitmap;
 
 use crate::commit::Precondition;
 use crate::ddl::alter::lance_schema;
 use crate::ddl::rewrite::{column_update, with_new_files, write_columns};
 use crate::gc::sweeps::count_sweeps;
+use crate::lance_schema::without_ids;
 use crate::{Base, CellsId, Commit, CommitLock, Error, Result, Table};
 
 /// The entries of a vector's field metadata that name its model, and the field id of its text.
@@ -165,10 +166,4 @@ pub(crate) fn release_unembedded(manifest: &mut Manifest, settings: &Settings) {
             field.metadata.remove(TEXT_KEY);
         }
     }
-}
-
-fn without_ids(field: &Field) -> Field {
-    let mut field = map_children(field, without_ids);
-    field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
-    field
 }

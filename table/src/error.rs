@@ -146,7 +146,15 @@ pub(crate) async fn guard<T, E: From<lance::Error>>(
 /// Lance ends its messages with the place in its source, which means nothing to a user.
 fn without_source_locations(message: &str) -> String {
     let mut parts: Vec<_> = message.split(", ").collect();
-    parts.retain(|part| !part.contains(".rs:"));
+    let is_location = |part: &str| {
+        let after_file = part
+            .split_once(".rs:")
+            .and_then(|(_, rest)| rest.split_once(':'));
+        after_file.is_some_and(|(line, column)| {
+            line.parse::<u32>().is_ok() && column.starts_with(|first: char| first.is_ascii_digit())
+        })
+    };
+    parts.retain(|part| !is_location(part));
     if parts.is_empty() {
         message.into()
     } else {

@@ -41,7 +41,8 @@ fn hash_through(base: &Base, last_field_id: i32) -> u64 {
     hash.update(sequence.unwrap_or_default().as_bytes());
     let fields = base.dataset().schema().fields_pre_order();
     for field in fields.filter(|field| field.id <= last_field_id) {
-        hash.update(format!("\0{} {} {}", field.id, field.logical_type, field.name).as_bytes());
+        let (id, kind, name) = (field.id, &field.logical_type, &field.name);
+        hash.update(format!("\0{id} {kind} {} {name}", field.nullable).as_bytes());
     }
     hash.digest()
 }

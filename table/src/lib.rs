@@ -55,6 +55,7 @@ pub use commit::{Commit, CommitLock, MAX_COMMIT_ATTEMPTS, MayConflict, retry_on_
 pub use conform::{conform, conform_array, conform_column};
 pub use damage::Damage;
 pub use dataset::manifests;
+pub use ddl::by_address::{delete_addresses, delete_as_step, update_addresses};
 pub use embedded::EmbeddedColumn;
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
@@ -63,10 +64,7 @@ pub use fragment::columns::scan_columns;
 pub use fragment::file::{
     FragmentWriter, all_rows, batch_rows, deleted_rows, file_bytes, live_rows, with_deletions,
 };
-pub use fragment::rows::{
-    AddressedRows, RowAddress, check_unchanged, delete_addresses, delete_as_step, scan_rows,
-    scan_rows_of,
-};
+pub use fragment::rows::{AddressedRows, RowAddress, scan_rows, scan_rows_of};
 pub use gc::own_files::{TableFile, new_data_file_name};
 pub use generation::{
     Generation, GenerationRef, StoredGeneration, first_write_of, open_generation,

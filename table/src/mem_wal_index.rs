@@ -21,8 +21,8 @@ use crate::lance_schema::to_lance;
 use crate::shard::sharding_spec;
 use crate::{Base, Error, Result};
 
-/// In the table's config, from an overwrite or a restore until the index is mended: whether the table has
-/// `mem_wal_index`.
+/// In the table's config: whether it should have the index. An overwrite or a restore sets this, and
+/// [`catch_up`] applies and removes it.
 const WANTED_KEY: &str = "memwal.wants_mem_wal_index";
 
 /// The table's schema, with its key marked as Lance marks one.
@@ -117,7 +117,8 @@ pub(crate) fn withdraw(base: &Base) -> Result<Commit> {
 /// the setting of `base`, for [`catch_up`]. `restored` is the version that a restore goes back to.
 pub(crate) fn keeping_setting(commit: Commit, base: &Base, restored: Option<&Base>) -> Commit {
     let is_wanted = base.has_mem_wal_index();
-    let must_mend = is_wanted || restored.is_some_and(Base::has_mem_wal_index);
+    let mut returning = restored.into_iter().flat_map(Base::index_metadata);
+    let must_mend = is_wanted || returning.any(|index| index.name == MEM_WAL_INDEX_NAME);
     commit.amend(move |manifest| {
         manifest.config.remove(WANTED_KEY);
         if must_mend {

@@ -217,8 +217,8 @@ impl Table {
 
     /// Fails unless no other process had taken the table when a read began.
     ///
-    /// A read may outlast this handle. Its own process then claims the shards again, which looks like a
-    /// takeover, so the claims that were confirmed after the closing count instead.
+    /// After a resharding, this process claims the shards through a new handle, which looks like a takeover
+    /// to this one. A read that is still running then relies on the check made when this one was closed.
     pub(crate) async fn check_owner_for_read(&self) -> Result<()> {
         match (self.check_owner().await, self.check_running()) {
             (Ok(()), Ok(()) | Err(Error::Resharded)) => Ok(()),

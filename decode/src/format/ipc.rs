@@ -23,6 +23,7 @@ use crate::{Error, Limits};
 
 pub(crate) const FILE_MAGIC: &[u8] = b"ARROW1";
 pub(crate) const CONTINUATION: &[u8] = &[0xff; 4];
+const MAX_MESSAGE_BYTES: u64 = 8 << 30;
 const END_OF_STREAM: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 
 pub(crate) fn read(body: &Bytes, limits: &Limits) -> Result<(SchemaRef, Vec<RecordBatch>), Error> {
@@ -137,7 +138,13 @@ impl Batches {
         append(&mut bytes, length as u64)?;
         let header = bytes[END_OF_STREAM.len()..].to_vec();
         let message = parse_header(&header)?;
-        append(&mut bytes, message.bodyLength() as u64)?;
+        let body_bytes = u64::try_from(message.bodyLength())
+            .ok()
+            .filter(|bytes| *bytes <= MAX_MESSAGE_BYTES);
+        append(
+            &mut bytes,
+            body_bytes.ok_or_else(|| malformed("a message is too long"))?,
+        )?;
         let buffers = &bytes[END_OF_STREAM.len() + length..];
         Allowance::of_one_message().check(&message, buffers)?;
         Ok(Some(bytes))
@@ -192,7 +199,7 @@ impl Allowance {
     /// For input of any length. Beyond this, a header is more likely damaged than true.
     pub(crate) fn of_one_message() -> Self {
         Self {
-            limit_bytes: 8 << 30,
+            limit_bytes: MAX_MESSAGE_BYTES,
             used_bytes: 0,
         }
     }

@@ -47,8 +47,16 @@ fn joined_field(first: &FieldRef, second: &FieldRef) -> FieldRef {
         }
         (Timestamp(one, zone), Timestamp(other, _)) => Timestamp(*one.max(other), zone.clone()),
         (one, other) if one.is_temporal() && widens(one, other) => other.clone(),
-        (Decimal128(_, scale), whole) | (whole, Decimal128(_, scale)) if whole.is_integer() => {
+        (Decimal128(_, scale), whole) | (whole, Decimal128(_, scale))
+            if whole.is_integer() && *scale <= 18 =>
+        {
             Decimal128(DECIMAL128_MAX_PRECISION, *scale)
+        }
+        (decimal @ (Decimal128(..) | Decimal256(..)), whole)
+        | (whole, decimal @ (Decimal128(..) | Decimal256(..)))
+            if whole.is_integer() =>
+        {
+            joined_decimal(decimal, &Decimal128(20, 0)).unwrap_or(Utf8)
         }
         (UInt64, whole) | (whole, UInt64) if whole.is_integer() => {
             Decimal128(DECIMAL128_MAX_PRECISION, 0)
@@ -68,4 +76,23 @@ fn joined_decimal(one: &DataType, other: &DataType) -> Option<DataType> {
     let (one, other) = (decimal_digits(one)?, decimal_digits(other)?);
     let (whole, scale) = (one.0.max(other.0), one.1.max(other.1));
     decimal_type((whole + scale).try_into().ok()?, scale.try_into().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_decimal_and_an_integer_keep_all_their_digits() {
+        use DataType::*;
+        let schema = |data_type| Schema::new(vec![Field::new("n", data_type, true)]);
+        for (decimal, expected) in [
+            (Decimal128(10, 2), Decimal128(38, 2)),
+            (Decimal128(38, 30), Decimal256(50, 30)),
+            (Decimal256(50, 10), Decimal256(50, 10)),
+        ] {
+            let both = joined(&schema(Int64), &schema(decimal));
+            assert_eq!(both.field(0).data_type(), &expected);
+        }
+    }
 }

@@ -22,7 +22,7 @@ pub(crate) fn from_nanos(nanos: i128) -> Option<Value<'static>> {
     Some(Value::Duration { count, unit })
 }
 
-/// Whether the column uses Protobuf's text format for durations.
+/// Whether the column is a struct of seconds and nanoseconds, like Protobuf's `Duration`.
 pub(super) fn is_protobuf_struct(column: &Field) -> bool {
     children(column)
         .iter()

@@ -23,6 +23,22 @@ enum Switch<'a> {
 }
 
 impl Ddl {
+    /// Fails unless [`Self::alter`] may apply `definition`, as far as that can be told without reading rows.
+    pub(super) fn check_alteration(
+        base: &Base,
+        definition: &Definition,
+    ) -> memwal_table::Result<()> {
+        let mut rest = definition.clone();
+        if let Some(shards) = rest
+            .shards
+            .take()
+            .filter(|count| *count != base.settings().shards)
+        {
+            ddl::check_shards(base, shards)?;
+        }
+        ddl::columns_to_widen(base, &rest).map(drop)
+    }
+
     /// Applies a definition to a table that exists. If any part of it is not allowed, nothing changes.
     pub(super) async fn alter(
         &self,
@@ -33,9 +49,7 @@ impl Ddl {
         let (base, mut rest) = (table.base(), definition.clone());
         let settings = base.settings();
         let shards = rest.shards.take().filter(|count| *count != settings.shards);
-        if let Some(shards) = shards {
-            ddl::check_shards(&base, shards)?;
-        }
+        Self::check_alteration(&base, definition)?;
         let needs_pause = shards.is_some()
             || !ddl::columns_to_widen(&base, &rest)?.is_empty()
             || settings.updated(&rest)?.embedded != settings.embedded
@@ -47,8 +61,17 @@ impl Ddl {
             return Ok(table);
         }
         let paused = Paused::new(&self.catalog, table).await?;
-        for column in ddl::columns_to_widen(&paused.base(), &rest)? {
-            ddl::widen_column(paused.table(), &column).await?;
+        let wider = ddl::columns_to_widen(&paused.base(), &rest)?;
+        // Each widening is a commit of its own, so no later one may be refused.
+        for column in wider.iter().skip(1) {
+            Box::pin(ddl::check_values_fit(
+                &*paused.table().refresh().await?,
+                column,
+            ))
+            .await?;
+        }
+        for column in &wider {
+            ddl::widen_column(paused.table(), column).await?;
         }
         paused.alter(&rest).await?;
         let shards = shards.filter(|count| *count != paused.base().settings().shards);

@@ -36,11 +36,11 @@ impl Checkpoint {
             let (base, mut of_shards) =
                 (paused.table().refresh().await?, paused.applied_offsets()?);
             let offsets = of_shards.pop().unwrap_or_default();
-            let agrees = |other: &AppliedOffsets| other.follow(&offsets) && offsets.follow(other);
+            let agrees = |other: &AppliedOffsets| other.cover(&offsets) && offsets.cover(other);
             if of_shards.iter().all(agrees)
                 && paused
                     .offsets_before_resharding()
-                    .all(|ahead| offsets.follow(ahead))
+                    .all(|ahead| offsets.cover(ahead))
             {
                 let checkpoint = Self {
                     version: base.version(),

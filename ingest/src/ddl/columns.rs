@@ -89,6 +89,8 @@ impl Ddl {
         let paused = Paused::new(&self.catalog, table).await?;
         change.check(&paused.base(), column)?;
         if let Some(type_name) = &change.type_name {
+            let base = paused.table().refresh().await?;
+            change.of_field().check_rows(&base, column).await?;
             ddl::retype_field(paused.table(), column, type_name).await?;
         }
         ddl::change_field(paused.table(), column, &change.of_field()).await?;

@@ -35,11 +35,15 @@ impl Declarations {
         }
     }
 
-    /// If a definition contradicts its table, the old ones stay declared.
+    /// If a definition contradicts its table, none is applied, and the old ones stay declared.
     pub(crate) async fn replace(&self, tables: BTreeMap<TableName, Definition>) -> Result<()> {
         let options = self.ddl.catalog.options();
-        for definition in tables.values() {
+        for (name, definition) in &tables {
             options.check_providers(definition)?;
+            if let Ok(Some(table)) = self.ddl.catalog.existing(name).await {
+                Ddl::check_alteration(&table.base(), definition)
+                    .map_err(|error| contradiction(name, &error))?;
+            }
         }
         self.are_reloaded.store(true, Relaxed);
         let before = options.tables.replace(tables);
@@ -95,7 +99,7 @@ impl Declarations {
             let applied = self.apply_declared(name, definition).await;
             match applied.map_err(|error| self.ddl.catalog.map_to_retryable(error)) {
                 Err(Error::Table(error @ (TableError::Invalid(_) | TableError::Conflict(_)))) => {
-                    return Err(TableError::Invalid(format!("[tables.{name}]: {error}")).into());
+                    return Err(contradiction(name, &error));
                 }
                 Err(error) => {
                     tracing::error!(table = %name, "cannot apply its definition: {error}");
@@ -118,6 +122,10 @@ impl Declarations {
         }
         Ok(())
     }
+}
+
+fn contradiction(name: &TableName, error: &TableError) -> Error {
+    TableError::Invalid(format!("[tables.{name}]: {error}")).into()
 }
 
 /// Whether the table can be created without waiting for rows to infer columns from.

@@ -92,6 +92,12 @@ impl AppliedOffsets {
         })
     }
 
+    /// Whether these have every partition of `other`, at least as far along.
+    pub(crate) fn cover(&self, other: &Self) -> bool {
+        let has = |(partition, _)| self.stored(partition).is_some();
+        other.iter().all(has) && self.follow(other)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&TopicPartition, &AppliedOffset)> {
         self.0.iter()
     }
@@ -201,6 +207,13 @@ mod tests {
         assert_eq!(offer(&mut applied_offsets, 1, 10..15), Some(20));
         assert_eq!(offer(&mut applied_offsets, 1, 15..30), Some(20));
         assert_eq!(offer(&mut applied_offsets, 1, 30..31), Some(30));
+    }
+
+    #[test]
+    fn a_shard_that_lacks_a_partitions_first_batch_does_not_cover_one_that_has_it() {
+        let (mut with, without) = (AppliedOffsets::default(), AppliedOffsets::default());
+        offer(&mut with, 1, 10..20);
+        assert!(with.cover(&without) && !without.cover(&with));
     }
 
     #[test]

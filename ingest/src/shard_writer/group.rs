@@ -251,7 +251,7 @@ impl Contents {
         }
         let delta = match metadata.get(DELTA_KEY) {
             Some(json) => serde_json::from_str(json)
-                .map_err(|error| format!("has damaged notes ({error})"))?,
+                .map_err(|error| format!("has a damaged state delta ({error})"))?,
             None => StateDelta::default(),
         };
         let to_stored = |batch: &RecordBatch| layout.to_stored_or_slim(batch);

@@ -155,8 +155,8 @@ impl Writer {
         while let Some(command) = next {
             match command {
                 Command::Write(write, reply) => {
-                    // Its expectations are checked against what is readable, so it must be first in its group.
-                    // An expiry rests on that too, and later writes on what it remembers, so it is alone.
+                    // A conditional write is checked against applied rows, so it starts a new group. An expiry
+                    // reads those too, and later writes must see the deletes that it records, so it is alone.
                     let is_expiry = matches!(write.origin, Origin::Expiry(_));
                     if write.expected.is_some() || is_expiry {
                         self.answer(std::mem::take(&mut writes)).await;
@@ -244,7 +244,7 @@ impl Writer {
         match result {
             Err(error) if error.is_fatal() => self.shared.table.stop(error.clone()),
             Err(error) => {
-                tracing::warn!(table = %self.shared.table.name(), "append failed: {error}")
+                tracing::warn!(table = %self.shared.table.name(), "a group of writes failed: {error}")
             }
             Ok(_) => {}
         }

@@ -26,7 +26,7 @@ pub(super) struct BodyDecoder {
 
 impl BodyDecoder {
     pub(super) fn new(options: &Options) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = crate::compute::cores();
         Self {
             limits: options.limits,
             request_bytes: options.request_bytes,

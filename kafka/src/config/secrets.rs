@@ -49,7 +49,11 @@ impl<'a> Resolver<'a> {
         Self { allowed, secrets }
     }
 
-    pub(crate) fn into_secrets(self) -> Secrets {
+    pub(crate) fn into_secrets(mut self) -> Secrets {
+        // Longest first, or one that is a part of another would leave the rest of that visible.
+        self.secrets
+            .0
+            .sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         self.secrets
     }
 

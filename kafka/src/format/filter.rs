@@ -134,9 +134,10 @@ fn scalar(value: &Value<'_>) -> ScalarValue {
     let typed = match *value {
         Value::Null => Some(ScalarValue::Null),
         Value::Bool(flag) => Some(flag.into()),
-        Value::Number(digits) => match digits.parse::<i64>() {
-            Ok(integer) => Some(integer.into()),
-            Err(_) => digits.parse::<f64>().ok().map(Into::into),
+        Value::Number(digits) => match (digits.parse::<i64>(), digits.parse::<u64>()) {
+            (Ok(integer), _) => Some(integer.into()),
+            (_, Ok(integer)) => Some(integer.into()),
+            _ => digits.parse::<f64>().ok().map(Into::into),
         },
         Value::Int(number) => Some(number.into()),
         Value::UInt(number) => Some(number.into()),

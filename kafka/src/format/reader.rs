@@ -207,7 +207,7 @@ impl<'a> Reader<'a> {
         message: &Message<'a>,
     ) -> Result<Option<(Value<'a>, &'a WriterSchema)>, String> {
         let Some((schema, payload)) = self.registered(message, Part::Key) else {
-            return Ok(None);
+            return self.check_not_framed(message).map(|()| None);
         };
         let decoded = schema.decode(payload, &self.limits);
         if message.key_may_be_long() && !self.schemas.has_key_subject(message.topic) {
@@ -221,6 +221,26 @@ impl<'a> Reader<'a> {
         }
         let key = decoded.map_err(|why| format!("the message's key: {why}"))?;
         Ok(Some((key, schema)))
+    }
+
+    /// Fails if the key is in the wire format. Its bytes could otherwise pass for a text.
+    fn check_not_framed(&self, message: &Message<'a>) -> Result<(), String> {
+        let takes_bytes = |column: &KeyColumn| {
+            matches!(
+                column.data_type,
+                Some(DataType::Binary | DataType::LargeBinary)
+            )
+        };
+        let may_be_plain = !self.decoding.has_registry
+            || self.decoding.key_format != KeyFormat::Auto
+            || message.key_may_be_long()
+            || self.key.iter().any(takes_bytes);
+        match message.framed(Part::Key) {
+            Some((id, _)) if !may_be_plain => Err(format!(
+                "the message's key: the registry has no schema {id}"
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Takes the key columns that the value lacks from the message's key.

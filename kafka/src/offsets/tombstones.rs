@@ -1,5 +1,5 @@
-//! Orders tombstones with a truncate. One has no position in the source's log, but it directly follows its
-//! delete event, which has.
+//! Decides whether a tombstone precedes a truncate. A tombstone has no position in the source's log, so that
+//! of the delete event just before it is used.
 
 use std::collections::HashMap;
 

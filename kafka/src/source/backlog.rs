@@ -15,7 +15,8 @@ use crate::offsets::partition::SourcePartition;
 use crate::{Context, Error, Result};
 
 /// The topics as the brokers describe them after a fetch. One request serves all tables.
-pub(crate) type Described = Shared<BoxFuture<'static, std::result::Result<Arc<[Topic]>, String>>>;
+pub(crate) type TopicsRequest =
+    Shared<BoxFuture<'static, std::result::Result<Arc<[Topic]>, String>>>;
 
 pub(crate) struct Backlog {
     context: Arc<Context>,
@@ -54,7 +55,7 @@ impl Backlog {
     }
 
     #[tracing::instrument(name = "batch", level = "debug", skip_all, fields(source = self.context.settings.name))]
-    pub(crate) async fn attempt(&mut self, mut new: Batch, described: Described) -> Result<()> {
+    pub(crate) async fn attempt(&mut self, mut new: Batch, described: TopicsRequest) -> Result<()> {
         let (earlier, partitions) = (std::mem::take(&mut self.left), self.partitions.clone());
         let mut share = self.share_of([&earlier, &new], &partitions);
         let mut outcome = self.confirm_topics(described).await;
@@ -98,7 +99,7 @@ impl Backlog {
 
     /// Records of a topic that was deleted and created again must not be taken for those of the old one at
     /// the same offsets.
-    async fn confirm_topics(&self, described: Described) -> Result<()> {
+    async fn confirm_topics(&self, described: TopicsRequest) -> Result<()> {
         let found = described.await.map_err(Error::Upstream)?;
         let is_same = |topic: &Topic| {
             found

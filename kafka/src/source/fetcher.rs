@@ -34,7 +34,8 @@ impl Fetcher {
         Ok(Self(consumer))
     }
 
-    /// Visits the records at these offsets. It reads one partition, since an end of file names no topic.
+    /// Visits the records at these offsets. It reads one partition, since librdkafka does not say which
+    /// topic has reached its end.
     fn read(
         &self,
         topic: &str,

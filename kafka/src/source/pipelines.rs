@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use memwal_storage::{Backoff, TableName};
 
-use super::backlog::{Backlog, Described};
+use super::backlog::{Backlog, TopicsRequest};
 use super::batch::Batch;
 use super::status::{Component, report, stop_table};
 use crate::offsets::partition::SourcePartition;
@@ -173,8 +173,9 @@ impl Pipelines {
         }
     }
 
-    /// Two batches may be in memory, besides what is held up or waits. They shrink as such records pile up, since
-    /// a partition is paused only once a batch has shown that it must be.
+    /// Sets how many more bytes may be polled. The tables that are not held up share two batches, one loading
+    /// and one filling. Those shrink as held-up or waiting records grow, since a partition is paused only after
+    /// its records are in memory.
     fn measure_room(&mut self) {
         let moving = || {
             self.pipelines
@@ -227,7 +228,7 @@ impl Pipelines {
         }
     }
 
-    fn describe_topics(&self, pipeline_indexes: &[usize]) -> Described {
+    fn describe_topics(&self, pipeline_indexes: &[usize]) -> TopicsRequest {
         let mut names = Vec::new();
         for &index in pipeline_indexes {
             if let State::Idle(backlog) = &self.pipelines[index].state {

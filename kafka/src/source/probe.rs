@@ -30,7 +30,12 @@ impl Probe {
     ) -> Result<Batch> {
         let fetcher = match self.fetcher.take() {
             Some(fetcher) => fetcher,
-            None => Fetcher::new(&self.context.settings, &group_id(&self.context).await?)?,
+            None => {
+                // Signing in blocks.
+                let (context, group) = (self.context.clone(), group_id(&self.context).await?);
+                let creating = spawn_blocking(move || Fetcher::new(&context.settings, &group));
+                creating.await.unwrap_or_else(|_| Err(Error::crashed()))?
+            }
         };
         let (topic, number) = partition.key();
         let reading = spawn_blocking(move || {

@@ -55,7 +55,7 @@ impl Merges {
         let (table, shards) = (&self.table, self.table.shards());
         if shards
             .iter()
-            .all(|shard| shard.manifest().generations().next().is_none())
+            .all(|shard| !shard.manifest().has_generations())
         {
             return Ok(Round::default());
         }

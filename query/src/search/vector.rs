@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float64Array};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, SchemaRef};
+use arrow::datatypes::{DataType, Field, Float64Type, SchemaRef};
 use futures::TryStreamExt;
 use lance::dataset::scanner::Scanner;
 use lance_linalg::distance::DistanceType;
@@ -61,6 +61,15 @@ pub(super) async fn queries(base: &Base, search: &Search) -> Result<Vec<VectorQu
         &Float64Array::from_iter_values(search.all_vectors().flatten().copied()),
         number,
     )?;
+    // In the column's type, a number may have overflowed or become zero.
+    let rounded = cast(&numbers, &DataType::Float64)?;
+    for vector in rounded
+        .as_primitive::<Float64Type>()
+        .values()
+        .chunks(length.max(1))
+    {
+        check(vector, &column, length, metric)?;
+    }
     let item = Field::new_list_field(number.clone(), true);
     let vectors = FixedSizeListArray::try_new(item.into(), length as i32, numbers, None)?;
     let queries = match field.data_type() {

@@ -1,6 +1,6 @@
 //! Rewrites the comparisons that DataFusion would get wrong for memwal's columns. There is no I/O here.
 //!
-//! - A key of dates, times or decimals is stored as text, and must compare as its own type.
+//! - A string column with `canonical` holds dates, times or decimals as text, and must compare as that type.
 //! - A literal for a UUID or a decimal is text or a float, and must be read as the column would read it.
 //! - A time without a zone is UTC, as it is on the way in. DataFusion would read it in the zone of the
 //!   column that it is compared with, even after it has converted an offset to UTC.
@@ -213,7 +213,7 @@ fn to_one_time_unit(operands: &mut [&mut Expr], schema: &DFSchema) {
     }
 }
 
-fn to_own_type(operand: &mut Expr, schema: &DFSchema) {
+pub(crate) fn to_own_type(operand: &mut Expr, schema: &DFSchema) {
     if let Some(held) = canonical_column(operand, schema).and_then(canonical_type) {
         *operand = try_cast(operand.clone(), held.data_type().clone());
     }

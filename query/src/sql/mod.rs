@@ -137,16 +137,20 @@ async fn start(
 }
 
 pub(crate) fn check_length(sql: &str, max_tokens: usize) -> Result<()> {
-    let tokens = Tokenizer::new(&GenericDialect, sql)
+    let mut tokens = Tokenizer::new(&GenericDialect, sql)
         .tokenize()
         .map_err(|error| invalid(format!("invalid SQL: {error}")))?;
+    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
     let is_flat = |token: &&Token| {
         matches!(
             token,
-            Token::Whitespace(_) | Token::Comma | Token::Number(..) | Token::SingleQuotedString(_)
+            Token::Comma | Token::Number(..) | Token::SingleQuotedString(_)
         )
     };
-    if tokens.iter().filter(|token| !is_flat(token)).count() > max_tokens {
+    let is_sign =
+        |three: &&[Token]| matches!(three, [Token::Comma, Token::Minus, Token::Number(..)]);
+    let signs = tokens.windows(3).filter(is_sign).count();
+    if tokens.iter().filter(|token| !is_flat(token)).count() - signs > max_tokens {
         return Err(invalid(format!(
             "it may have at most {max_tokens} words and operators; use IN for many values"
         )));

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::{SchemaRef, UInt64Type};
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::filter::batch_filter;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use datafusion::physical_plan::{ExecutionPlan, PhysicalExpr};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use lance_core::ROW_ADDR;
-use memwal_table::RowAddress;
 use memwal_table::snapshot::{Columns, MaskedLayer, Snapshot};
 
 use crate::lookup::fetch_all;
+use crate::search::scope::locations;
 use crate::{Error, Result};
 
 /// The live rows of some layers.
@@ -76,10 +75,7 @@ impl PartitionStream for Fetched {
         } = self.clone();
         let found = stream::iter([addresses.execute(partition, task)]).try_flatten();
         let fetching = found.map_err(Error::from).map_ok(move |found| {
-            let addresses = found[ROW_ADDR].as_primitive::<UInt64Type>().values().iter();
-            let locations = addresses
-                .map(|address| RowAddress::from(*address).into())
-                .collect();
+            let locations = locations(&found).collect();
             fetch_all(snapshot.clone(), columns.clone(), locations).map_ok(|(_, rows)| rows)
         });
         sendable(self.schema(), fetching.try_flatten())

@@ -60,7 +60,7 @@ struct Worker {
     id: u32,
     process: Arc<tokio::sync::Mutex<Child>>,
     socket: BufReader<UnixStream>,
-    /// `None` if it could not be made, which only a query that spills is told.
+    /// `None` if it could not be created. Only a query that spills then fails.
     _spill_dir: Option<SpillDir>,
 }
 
@@ -242,6 +242,7 @@ impl Lease {
             FromWorker::Invalid(problem) => Err(invalid(problem)),
             FromWorker::Failed(problem) => Err(failed_to_run(problem)),
             FromWorker::OutOfMemory => Err(Error::OutOfMemory),
+            FromWorker::NoWorker(cause) => Err(Error::NoWorker(cause)),
             FromWorker::NoSpill(cause) => Err(Error::NoSpill(cause)),
             message => Ok((message, body)),
         }

@@ -81,6 +81,7 @@ fn serve(mut server: Server) -> io::Result<()> {
         let (answer, body) = match outcome.unwrap_or_else(|panic| Err(explain(&*panic))) {
             Ok(answer) => answer,
             Err(Error::OutOfMemory) => (FromWorker::OutOfMemory, Vec::new()),
+            Err(Error::NoWorker(cause)) => (FromWorker::NoWorker(cause), Vec::new()),
             Err(Error::NoSpill(cause)) => (FromWorker::NoSpill(cause), Vec::new()),
             Err(error) => {
                 let message = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();

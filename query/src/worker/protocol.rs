@@ -74,6 +74,7 @@ pub(crate) enum FromWorker {
     Failed(String),
     OutOfMemory,
     NoSpill(String),
+    NoWorker(String),
 }
 
 impl FromWorker {
@@ -82,7 +83,14 @@ impl FromWorker {
         use FromWorker::*;
         matches!(
             self,
-            Planned { .. } | Evaluated | Done | Invalid(_) | Failed(_) | OutOfMemory | NoSpill(_)
+            Planned { .. }
+                | Evaluated
+                | Done
+                | Invalid(_)
+                | Failed(_)
+                | OutOfMemory
+                | NoSpill(_)
+                | NoWorker(_)
         )
     }
 }

@@ -192,7 +192,7 @@ impl<'a> Parser<'a> {
 
     fn quoted(&mut self) -> Option<&'a str> {
         let name;
-        (name, self.rest) = self.after('`')?.rest.split_once('`')?;
+        (name, self.rest) = self.rest.trim_start().strip_prefix('`')?.split_once('`')?;
         Some(name)
     }
 
@@ -269,6 +269,7 @@ mod tests {
             "vector(3, int8)",
             "map<string>",
             "time(h)",
+            "struct<`a: int32>",
         ] {
             assert!(parse_type("v", name).is_err(), "{name}");
         }

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use reqwest::{Method, header};
 
 use super::BlobFlags;
-use super::terminal::print;
+use super::terminal::print_or_exit;
 use crate::Failure;
 
 pub(crate) async fn run(flags: BlobFlags) -> Result<(), Failure> {
@@ -20,7 +20,7 @@ pub(crate) async fn run(flags: BlobFlags) -> Result<(), Failure> {
     }
     let mut response = flags.server.send(request).await?;
     while let Some(chunk) = response.chunk().await? {
-        print(&chunk)?;
+        print_or_exit(&chunk)?;
     }
     Ok(())
 }

@@ -70,6 +70,7 @@ pub(crate) enum ChangeCommand {
 }
 
 #[derive(Debug, Args)]
+#[command(mut_group("Source", |group| group.requires("name")))]
 pub(crate) struct RefFlags {
     table: TableName,
     /// Without --version or --tag, it gets every acknowledged write
@@ -109,7 +110,7 @@ pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
         } => (
             table,
             "update",
-            json!({ "set": BTreeMap::from_iter(set), "where": filter }),
+            json!({ "set": by_column(set)?, "where": filter }),
             report,
         ),
         ChangeCommand::Delete {
@@ -135,6 +136,16 @@ pub(crate) async fn run(command: ChangeCommand) -> Result<(), Failure> {
             Some(body),
         )
         .await
+}
+
+fn by_column(assignments: Vec<(String, String)>) -> Result<BTreeMap<String, String>, Failure> {
+    let mut expressions = BTreeMap::new();
+    for (column, expression) in assignments {
+        if expressions.insert(column.clone(), expression).is_some() {
+            return Err(format!("column `{column}` is set twice").into());
+        }
+    }
+    Ok(expressions)
 }
 
 impl RefFlags {

@@ -4,8 +4,9 @@ use memwal_storage::{Storage, TableName};
 use memwal_table::Error;
 use memwal_table::fsck::{self, SET_ASIDE_DIR};
 
-use super::terminal::{ask, print, printable};
+use super::terminal::{ask, print};
 use crate::Failure;
+use crate::messages::printable;
 
 /// A repair can uncover further damage. More rounds than this mean that the repairs do not hold.
 const MAX_ROUNDS: usize = 100;

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::io::IsTerminal;
 
+use memwal_storage::root_cause;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
@@ -107,7 +108,13 @@ impl Server {
         let url = &self.url;
         match certificate_error(error) {
             Some(cause) => format!("{url} is not trusted ({cause}); check --url and --ca-cert"),
-            None => format!("no server answers at {url}; start `memwal serve`, or give --url"),
+            None if error.is_connect() => {
+                format!("no server answers at {url}; start `memwal serve`, or give --url")
+            }
+            None => format!(
+                "{url} did not answer ({}); the request may have taken effect",
+                root_cause(error)
+            ),
         }
     }
 

@@ -128,7 +128,7 @@ pub(crate) enum ConfigCommand {
     Check(Box<ServeFlags>),
 }
 
-/// The defaults are applied in `config`, after the file has had its say.
+/// These have no defaults here, so that `config` can tell an unset flag from one that overrides the file.
 #[derive(Clone, Debug, Args)]
 pub(crate) struct ServeFlags {
     /// What holds the tables: a directory, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix [default: ./data]
@@ -204,7 +204,7 @@ pub(crate) struct LoadFlags {
     /// About how much each request holds
     #[arg(long, value_name = "SIZE", default_value = "8MiB")]
     pub(crate) chunk_size: ByteSize,
-    /// How long to repeat a request that fails for a passing reason
+    /// How long to retry a request after a temporary failure
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
     pub(crate) retry_for: Duration,
     /// Running a load again under the same id writes nothing twice [default: a new id]

@@ -8,7 +8,7 @@ use memwal_decode::{Encoding, row_texts};
 use memwal_query::{Rows, encode};
 use reqwest::{RequestBuilder, header};
 
-use super::terminal::{aligned, print};
+use super::terminal::{aligned, print_or_exit};
 use super::{OutputFormat, Server};
 use crate::Failure;
 
@@ -24,9 +24,9 @@ pub(super) async fn print_rows(rows: Rows, format: OutputFormat) -> Result<(), F
     };
     let mut chunks = encode(rows, encoding, &[])?;
     while let Some(chunk) = chunks.try_next().await? {
-        print(&chunk)?;
+        print_or_exit(&chunk)?;
     }
-    print(if encoding == Encoding::Json { "\n" } else { "" })
+    print_or_exit(if encoding == Encoding::Json { "\n" } else { "" })
 }
 
 pub(super) async fn fetch_rows(server: &Server, request: RequestBuilder) -> Result<Rows, Failure> {
@@ -87,9 +87,9 @@ async fn print_table(mut rows: Rows) -> Result<(), Failure> {
                 cells => lines.push(cells.to_vec()),
             }
             if lines.len() >= PAGE_ROWS {
-                print(aligned(&std::mem::take(&mut lines)))?;
+                print_or_exit(aligned(&std::mem::take(&mut lines)))?;
             }
         }
     }
-    print(aligned(&lines))
+    print_or_exit(aligned(&lines))
 }

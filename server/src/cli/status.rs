@@ -48,13 +48,13 @@ pub(crate) async fn run(mut flags: StatusFlags) -> Result<(), Failure> {
 
 /// Returns the tables and sources.
 async fn show_all(report: &Report) -> Result<Vec<Value>, Failure> {
-    let tables = report.server.call(Method::GET, &["tables"]).await?["tables"].take();
+    let tables = report.server.call(Method::GET, &["tables"]).await?["tables"].clone();
     let sources = match report.server.call(Method::GET, &["sources"]).await {
         Err(failure) if exit::is_refusal(&failure) => {
             eprintln!("the sources are left out: {failure}");
             json!([])
         }
-        answer => answer?["sources"].take(),
+        answer => answer?["sources"].clone(),
     };
     report.print(&json!({ "tables": tables, "sources": sources }), || {
         let text = paragraphs([

@@ -237,7 +237,7 @@ async fn describe(
     route: &[&str],
     body: Option<Value>,
 ) -> Result<(), Failure> {
-    let definition = report.server.exchange(method, route, body).await?["definition"].take();
+    let definition = report.server.exchange(method, route, body).await?["definition"].clone();
     report.print(&definition, || {
         paragraphs([
             listing(

@@ -6,18 +6,30 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::Failure;
+use crate::messages::printable;
 
-/// If nobody reads the output any more, as after `| head`, the command is done.
+/// If nobody reads the output any more, as after `| head`, the command goes on to its own exit code.
 pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
-    let mut output = std::io::stdout();
-    let written = output.write_all(bytes.as_ref());
-    match written.and_then(|()| output.flush()) {
+    match write(bytes.as_ref()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// For a command that only prints a long answer. It is done once nobody reads that.
+pub(crate) fn print_or_exit(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
+    match write(bytes.as_ref()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(0),
         outcome => Ok(outcome?),
     }
 }
 
-/// The file's bytes, or for `-` those of standard input.
+fn write(bytes: &[u8]) -> std::io::Result<()> {
+    let mut output = std::io::stdout();
+    output.write_all(bytes)?;
+    output.flush()
+}
+
 pub(crate) fn read_bytes(file: &Path) -> std::io::Result<Vec<u8>> {
     if file.as_os_str() != "-" {
         return std::fs::read(file);
@@ -113,13 +125,4 @@ pub(crate) fn cell(value: &Value) -> String {
         Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
     }
-}
-
-/// Control characters in users' text must not reach a terminal.
-pub(crate) fn printable(text: &str) -> String {
-    let escape = |next: char| match next.is_control() {
-        true => next.escape_debug().to_string(),
-        false => next.into(),
-    };
-    text.chars().map(escape).collect()
 }

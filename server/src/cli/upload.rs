@@ -34,7 +34,7 @@ pub(crate) struct Upload {
 pub(crate) struct Put {
     #[command(flatten)]
     request: Request,
-    /// Each is read like a field of a CSV file
+    /// Each is read like a field of a CSV file, so an empty one is null
     #[arg(value_name = "COL=VALUE", value_parser = parse_assignment, required_unless_present = "files")]
     values: Vec<(String, String)>,
     /// A column whose value is the bytes of a file; `-` is standard input
@@ -57,7 +57,7 @@ impl Put {
     pub(super) async fn send(mut self) -> Result<(), Failure> {
         let (mut constants, mut blobs) = (Constants::default(), Vec::new());
         for (column, text) in self.values {
-            constants.set(&column, Some(text));
+            constants.set(&column, Some(text).filter(|text| !text.is_empty()));
         }
         for (column, path) in self.files {
             blobs.push((column, Some(read(path.as_ref())?.into())));

@@ -77,6 +77,7 @@ pub(super) async fn add_columns(
 fn of_table(error: QueryError) -> TableError {
     match error {
         QueryError::Table(error) => error,
+        QueryError::Invalid(problem) => TableError::Invalid(problem),
         other => TableError::Conflict(other.to_string()),
     }
 }

@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use bytes::Bytes;
+use memwal_ingest::Reservation;
 use memwal_storage::TableName;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -16,7 +17,7 @@ use super::body::Incoming;
 use super::error::{ApiError, Result};
 use super::gate::authenticate;
 use crate::auth::Grant;
-use crate::config::with_suggestion;
+use crate::messages::with_suggestion;
 
 const MAX_DOCUMENT_BYTES: usize = 2 << 20;
 
@@ -116,24 +117,25 @@ pub(super) fn parameters<T: DeserializeOwned>(parts: &Parts) -> Result<T> {
         .map_err(|error| ApiError::bad_request(with_suggestion(&error.body_text())))
 }
 
-/// A small JSON body, whatever the content type says.
-pub(super) struct Document<T>(pub(super) T);
+/// A small JSON body, whatever the content type says, and the memory that is charged for it.
+pub(super) struct Document<T>(pub(super) T, pub(super) Reservation);
 
 impl<T: DeserializeOwned> FromRequest<Arc<App>> for Document<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        parse_document(&read_document(request, app).await?).map(Self)
+        let (bytes, memory) = read_document(request, app).await?;
+        Ok(Self(parse_document(&bytes)?, memory))
     }
 }
 
-pub(super) async fn read_document(request: Request, app: &App) -> Result<Bytes> {
+pub(super) async fn read_document(request: Request, app: &App) -> Result<(Bytes, Reservation)> {
     let (parts, body) = request.into_parts();
     let mut incoming = Incoming::new(&parts, body);
     let limit_bytes = MAX_DOCUMENT_BYTES.min(app.engine.options().memory.budget_bytes() / 4);
     let read = incoming.read(limit_bytes, &app.engine, None).await;
     incoming.discard().await;
-    Ok(read?.0)
+    read
 }
 
 pub(super) fn parse_document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

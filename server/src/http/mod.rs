@@ -22,6 +22,8 @@ pub(crate) mod metrics;
 mod openapi;
 mod query_watch;
 mod recorder;
+mod removal;
+mod response;
 mod route;
 mod routes;
 

@@ -6,8 +6,8 @@ use axum::Json;
 use schemars::r#gen::{SchemaGenerator, SchemaSettings};
 use serde_json::{Map, Value, json};
 
-use super::api::reads::ARROW_STREAM;
 use super::error::Refusal;
+use super::response::ARROW_STREAM;
 use super::route::{Content, Describe, Need, Route};
 use super::{lancedb, routes};
 

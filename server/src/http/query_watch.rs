@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::App;
 use crate::auth::Grant;
-use crate::cli::terminal::printable;
+use crate::messages::printable;
 
 const MAX_LOGGED_CHARS: usize = 1000;
 const MAX_BLAME_TIME: Duration = Duration::from_secs(10);

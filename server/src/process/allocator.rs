@@ -24,8 +24,8 @@ const MAX_WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_GROWTH_BYTES_PER_MS: usize = 2 << 20;
 
 const HUGE_BYTES: usize = 2 << 20;
-/// A smaller budget would notice huge pages, which round each block up, and freed buffers that are kept
-/// for reuse until the watcher comes.
+/// Below this budget, huge pages are off and large buffers are unmapped when freed, since rounding blocks
+/// up or keeping them for reuse could exceed it.
 const ROOMY_BUDGET_BYTES: usize = 1 << 30;
 /// Of its freed memory, each arena keeps the budget divided by this, since a fresh page costs more than filling it.
 const SPARE_SHARE: usize = 64;

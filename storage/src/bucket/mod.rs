@@ -90,7 +90,7 @@ impl Bucket {
             .new_store(root, &ObjectStoreParams::default())
             .await
             .map_err(unusable)?;
-        let habits = ObjectStoreParams {
+        let io_params = ObjectStoreParams {
             block_size: Some(store.block_size()),
             use_constant_size_upload_parts: store.use_constant_size_upload_parts,
             ..ObjectStoreParams::default()
@@ -103,7 +103,7 @@ impl Bucket {
             hints: Arc::default(),
             lists_in_order: false.into(),
         };
-        Ok((bucket, habits))
+        Ok((bucket, io_params))
     }
 
     /// Azure's own copy may finish after it has answered, and its target is incomplete meanwhile.

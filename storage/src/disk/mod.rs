@@ -52,7 +52,11 @@ pub(crate) async fn run(
     work: impl FnOnce(PathBuf) -> io::Result<()> + Send + 'static,
 ) -> io::Result<()> {
     let on_disk = disk.path_to_filesystem(path)?;
-    match tokio::task::spawn_blocking(move || work(on_disk)).await? {
+    unless_gone(tokio::task::spawn_blocking(move || work(on_disk)).await?)
+}
+
+fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         outcome => outcome,
     }
@@ -77,7 +81,7 @@ pub(crate) fn delete_staged(
             } else if staged_target(&path).is_some_and(|target| is_chosen(&target))
                 && metadata.modified()? < before
             {
-                std::fs::remove_file(path)?;
+                unless_gone(std::fs::remove_file(path))?;
             }
         }
     }
@@ -88,7 +92,7 @@ pub(crate) fn delete_empty_dirs(dir: PathBuf) -> io::Result<()> {
     for entry in std::fs::read_dir(&dir)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            delete_empty_dirs(entry.path())?;
+            unless_gone(delete_empty_dirs(entry.path()))?;
         }
     }
     match std::fs::remove_dir(dir) {

@@ -18,6 +18,7 @@ pub use pack::link_generation_pack;
 pub(crate) use pack::{Pack, PackWriter};
 pub use read::Blob;
 pub(crate) use read::{as_locations, load};
+pub(crate) use repack::incomplete_packs;
 pub use repack::{delete_unused_packs, fragments_to_repack, repack, with_bytes};
 
 /// Without this mark, Lance's cleanup would delete the packs that rows point into.

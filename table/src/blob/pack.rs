@@ -12,10 +12,10 @@ use object_store::path::Path;
 use tokio::io::AsyncWriteExt;
 
 use super::nested;
+use crate::shard::SHARDS_DIR;
 use crate::{Base, Generation, Result, Table};
 
 pub(super) const PACKS_DIR: &str = "_blobs";
-const SHARDS_DIR: &str = "_mem_wal";
 const IN_GENERATION: &str = "blobs.pack";
 /// Between the shard and the generation in the name of a generation's pack.
 const SEPARATOR: char = '+';
@@ -62,7 +62,12 @@ pub(super) fn unmerged_path(table_dir: &Path, uri: &str) -> Option<Path> {
     )
 }
 
-/// Whether this is a pack of ours whose commit is in `base`, or else never will be.
+/// Where a merged pack lies, by the name that rows have for it.
+pub(super) fn pack_path(table_dir: &Path, uri: &str) -> Path {
+    uri.split('/').fold(table_dir.clone(), Path::join)
+}
+
+/// Whether memwal wrote this pack, and its commit has either landed by `base` or can no longer land.
 pub(super) fn is_settled(table: &Table, base: &Base, pack: &Path) -> bool {
     let is_settled = || {
         let name = pack.filename()?.strip_suffix(".blob")?;
@@ -90,7 +95,7 @@ pub(super) fn is_settled(table: &Table, base: &Base, pack: &Path) -> bool {
 /// merges may do so, since the name always stands for the same bytes.
 pub async fn link_generation_pack(table: &Table, dir: &Path) -> Result<()> {
     let (pack, storage) = (Pack::of_generation(dir), table.storage());
-    let target = pack.uri.split('/').fold(table.dir().clone(), Path::join);
+    let target = pack_path(table.dir(), &pack.uri);
     if !storage.exists(&pack.path).await? {
         return Ok(());
     }

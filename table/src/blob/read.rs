@@ -13,10 +13,9 @@ use lance::dataset::preserve_managed_descriptors;
 use lance_core::datatypes::{BlobKind, Schema as LanceSchema};
 use memwal_schema::{FIELD_ID_KEY, blob_field, contains, is_blob};
 use object_store::ObjectStoreExt;
-use object_store::path::Path;
 
 use super::nested;
-use super::pack::unmerged_path;
+use super::pack::{pack_path, unmerged_path};
 use crate::lance_schema::columns_of;
 use crate::{Base, Error, Result, RowAddress};
 
@@ -234,7 +233,7 @@ impl Blob {
             dataset.object_store(base_id).await?,
             start + range.start..start + range.end,
         );
-        let merged = uri.split('/').fold(root.clone(), Path::join);
+        let merged = pack_path(&root, uri);
         // A merge and a collection can come between the first two attempts.
         for path in [
             Some(merged.clone()),

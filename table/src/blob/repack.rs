@@ -18,7 +18,7 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 use roaring::RoaringTreemap;
 
-use super::pack::{PACKS_DIR, is_settled};
+use super::pack::{PACKS_DIR, is_settled, pack_path};
 use super::read::{is_external, load_whole, split};
 use super::{Blob, nested};
 use crate::commit::Precondition;
@@ -36,6 +36,7 @@ use crate::{
 struct Usage {
     starts: RoaringTreemap,
     bytes: u64,
+    end: u64,
     fragments: BTreeSet<u64>,
 }
 
@@ -67,6 +68,7 @@ async fn usage(base: &Arc<Base>) -> Result<HashMap<String, Usage>> {
                 for (uri, bytes) in blobs.filter_map(Blob::into_own_location) {
                     let usage = packs.entry(uri).or_default();
                     usage.fragments.insert(id);
+                    usage.end = usage.end.max(bytes.end);
                     if usage.starts.insert(bytes.start) {
                         usage.bytes += bytes.end - bytes.start;
                     }
@@ -77,8 +79,20 @@ async fn usage(base: &Arc<Base>) -> Result<HashMap<String, Usage>> {
     Ok(packs)
 }
 
-fn path_of(table: &Table, uri: &str) -> Path {
-    uri.split('/').fold(table.dir().clone(), Path::join)
+/// The packs that are missing, or end before a blob of a live row does.
+pub(crate) async fn incomplete_packs(table: &Table, base: &Arc<Base>) -> Result<Vec<Path>> {
+    let mut incomplete = Vec::new();
+    for (uri, usage) in usage(base).await? {
+        let path = pack_path(table.dir(), &uri);
+        let size = match table.storage().store().head(&path).await {
+            Err(object_store::Error::NotFound { .. }) => 0,
+            found => found?.size,
+        };
+        if size < usage.end {
+            incomplete.push(path);
+        }
+    }
+    Ok(incomplete)
 }
 
 /// Deletes the packs of ours that no version up to `last` uses, and that no later one can. Lance would keep them
@@ -94,7 +108,7 @@ pub async fn delete_unused_packs(table: &Table, last: &Base) -> Result<()> {
         if !unused.is_empty() && version <= last.version() {
             let base = table.checkout(version).await?.ok_or(Error::CommitLost)?;
             for uri in usage(&base).await?.keys() {
-                unused.remove(&path_of(table, uri));
+                unused.remove(&pack_path(table.dir(), uri));
             }
         }
     }
@@ -115,7 +129,7 @@ pub async fn fragments_to_repack(table: &Table, base: &Arc<Base>) -> Result<BTre
         if table
             .storage()
             .store()
-            .head(&path_of(table, &uri))
+            .head(&pack_path(table.dir(), &uri))
             .await?
             .size
             > usage.bytes

@@ -76,7 +76,16 @@ pub async fn add_fields(table: &Table, seen: &Schema) -> Result<()> {
         let seen = Schema::new(seen.collect::<Vec<_>>());
         let grown = extended(base.layout().columns(), &seen);
         if base.has_mem_wal_index() {
-            mem_wal_index::check_publishable(&grown, &base.settings().key)?;
+            let mut changed = grown.fields().to_vec();
+            changed.retain(|column| {
+                !base
+                    .layout()
+                    .columns()
+                    .fields()
+                    .iter()
+                    .any(|old| old == column)
+            });
+            mem_wal_index::check_publishable(&Schema::new(changed), &[])?;
         }
         schema_update(base, &grown)
     };

@@ -39,6 +39,18 @@ impl FieldChange {
         }
     }
 
+    /// Fails if it forbids nulls, and the field has some.
+    pub async fn check_rows(&self, base: &Base, dotted: &str) -> Result<()> {
+        let (path, field) = find_field(base, dotted)?;
+        if self.nullable == Some(false) && field.is_nullable() {
+            let is_null = format!("`{}` IS NULL", path.0.join("`.`"));
+            if Box::pin(base.dataset().count_rows(Some(is_null))).await? > 0 {
+                return Err(Error::Conflict(format!("column `{dotted}` has nulls")));
+            }
+        }
+        Ok(())
+    }
+
     fn applied_to(&self, field: &Field) -> Field {
         let mut metadata = field.metadata().clone();
         metadata.retain(|key, _| is_reserved(key) || !self.replaces_metadata);
@@ -65,14 +77,7 @@ fn is_reserved(key: &str) -> bool {
 /// To forbid nulls, the caller must have merged all earlier writes, and must block new ones meanwhile.
 pub async fn change_field(table: &Table, dotted: &str, change: &FieldChange) -> Result<()> {
     let lock = CommitLock::acquire(table).await;
-    let base = table.refresh().await?;
-    let (path, field) = find_field(&base, dotted)?;
-    if change.nullable == Some(false) && field.is_nullable() {
-        let is_null = format!("`{}` IS NULL", path.0.join("`.`"));
-        if Box::pin(base.dataset().count_rows(Some(is_null))).await? > 0 {
-            return Err(Error::Conflict(format!("column `{dotted}` has nulls")));
-        }
-    }
+    change.check_rows(&*table.refresh().await?, dotted).await?;
     lock.commit_plan(|base| {
         let (path, field) = find_field(base, dotted)?;
         let changed = change.applied_to(field);

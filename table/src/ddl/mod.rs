@@ -1,6 +1,7 @@
 //! Creating, changing and dropping a table.
 
 pub(crate) mod alter;
+pub(crate) mod by_address;
 mod computed;
 pub(crate) mod create;
 pub(crate) mod drop;
@@ -25,7 +26,7 @@ pub use overwrite::{check_not_overwritten, overwrite};
 pub use rename::{check_rename, drop_columns, find_field, rename_column};
 pub use reshard::{carried_over, check_shards, reshard};
 pub use restore::{accept_restore, check_restore, restore};
-pub use retype::{allowed_widening, retype_field, retyped_column, widen_column};
+pub use retype::{allowed_widening, check_values_fit, retype_field, retyped_column, widen_column};
 pub use rewrite::overwrite_cells;
 pub use truncate::truncate;
 pub use upgrade::needs_upgrade;

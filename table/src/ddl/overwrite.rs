@@ -10,7 +10,7 @@ use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use memwal_schema::{Definition, SETTINGS_KEY};
 
 use super::reshard::begin_sharding_epoch;
-use crate::base::stored_settings;
+use crate::base::{OVERWRITE_KEY, stored_settings};
 use crate::gc::sweeps::count_sweeps;
 use crate::lance_schema::to_lance;
 use crate::layout::TOMBSTONE;
@@ -44,10 +44,14 @@ pub async fn overwrite(
     }
     let switch = |base: &Base, sharding_epoch| {
         let settings = base.settings().overwritten(definition, sharding_epoch)?;
+        let config = [
+            (SETTINGS_KEY.into(), settings.encode()?),
+            (OVERWRITE_KEY.into(), sharding_epoch.to_string()),
+        ];
         let overwrite = Operation::Overwrite {
             fragments: fragments.clone(),
             schema: schema.clone(),
-            config_upsert_values: Some([(SETTINGS_KEY.into(), settings.encode()?)].into()),
+            config_upsert_values: Some(config.into()),
             initial_bases: None,
         };
         Ok(mem_wal_index::keeping_setting(overwrite.into(), base, None))
@@ -73,7 +77,7 @@ pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<
     while written_for.fields().iter().any(has_ids) && is_renamed_in(&dataset) {
         let version = dataset.version_id();
         let made = dataset.read_transaction().await?.map(|made| made.operation);
-        let before = dataset.checkout_version(version - 1).await.ok();
+        let before = predecessor(&dataset).await?;
         let settings_before = before.as_ref().map_or(Ok(None), stored_settings)?;
         let is_renumbered = match made {
             Some(Operation::Overwrite { .. }) => true,
@@ -92,4 +96,16 @@ pub async fn check_not_overwritten(base: &Base, written_for: &Schema) -> Result<
         dataset = before;
     }
     Ok(())
+}
+
+/// `None` for the first version, or if the one before has been deleted.
+async fn predecessor(dataset: &Dataset) -> Result<Option<Dataset>> {
+    use lance::Error::{DatasetNotFound, NotFound, VersionNotFound};
+    if dataset.version_id() == 1 {
+        return Ok(None);
+    }
+    match dataset.checkout_version(dataset.version_id() - 1).await {
+        Err(NotFound { .. } | DatasetNotFound { .. } | VersionNotFound { .. }) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
 }

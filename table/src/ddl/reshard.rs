@@ -70,7 +70,7 @@ pub(crate) async fn begin_sharding_epoch<C: Into<Commit>>(
     .await
 }
 
-/// The carried-over state that the last [`reshard`], [`super::set_key`] or [`super::overwrite()`] stored.
+/// The state that was stored when the current sharding epoch began.
 pub async fn carried_over(table: &Table) -> Result<Option<Vec<u8>>> {
     match table.base().settings().sharding_epoch {
         Some(sharding_epoch) => {

@@ -100,10 +100,15 @@ pub async fn accept_restore(table: &Table) -> Result<()> {
         unmerged.retain(|listed| listed.number > base.merged(shard.id()));
         for listed in &unmerged {
             let dir = shard.generation_dir(listed);
-            if let Ok(Some(generation)) = load_dataset(table.storage(), &dir).await
-                && let Err(Error::Damaged(_)) = check_columns_of(table, &generation).await
-            {
-                progress.skip(shard.id(), listed.number);
+            // A generation that is itself damaged is left to a repair.
+            let generation = match load_dataset(table.storage(), &dir).await {
+                Err(error @ Error::Storage(_)) => return Err(error),
+                Ok(Some(generation)) => generation,
+                _ => continue,
+            };
+            match check_columns_of(table, &generation).await {
+                Err(Error::Damaged(_)) => progress.skip(shard.id(), listed.number),
+                outcome => outcome?,
             }
         }
     }

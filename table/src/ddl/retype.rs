@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::transaction::Operation;
 use memwal_decode::Widening;
@@ -21,9 +22,10 @@ use crate::commit::Precondition;
 use crate::gc::sweeps::count_sweeps;
 use crate::index::emptied;
 use crate::lance_schema::{to_lance, without_ids};
+use crate::snapshot::{Extent, RowStore};
 use crate::{
     Base, Commit, CommitLock, Error, IndexStatus, Layout, MAX_COMMIT_ATTEMPTS, Result, Table,
-    conform, retry_on_conflict,
+    conform, deleted_rows, retry_on_conflict,
 };
 
 /// How far incoming rows may widen this column without a change of the definition.
@@ -119,6 +121,30 @@ pub async fn widen_column(table: &Table, wanted: &Field) -> Result<()> {
     .await
 }
 
+/// Fails if a stored value does not fit `wider`, the new form of its column. It writes nothing.
+pub async fn check_values_fit(base: &Base, wider: &Field) -> Result<()> {
+    let position = base.layout().columns().index_of(wider.name())?;
+    let old = Arc::new(base.layout().nullable().project(&[position])?);
+    let new: SchemaRef = Schema::new(vec![without_ids(wider).with_nullable(true)]).into();
+    for fragment in base.dataset().get_fragments() {
+        let dead = deleted_rows(&fragment).await?;
+        let mut chunks =
+            RowStore::File(fragment.into()).scan(old.clone(), Extent { rows: 0, dead });
+        while let Some(chunk) = chunks.try_next().await? {
+            conform(&chunk.batch, &new).map_err(|error| naming_column(error, wider))?;
+        }
+    }
+    Ok(())
+}
+
+fn naming_column(error: Error, column: &Field) -> Error {
+    let Error::Conflict(why) = error else {
+        return error;
+    };
+    let (name, wanted) = (column.name(), shorten(&type_name(column)));
+    Error::Conflict(format!("column `{name}` cannot become {wanted}: {why}"))
+}
+
 /// Widens or converts the field at `dotted`.
 pub async fn retype_field(table: &Table, dotted: &str, type_text: &str) -> Result<()> {
     rewrite_column(table, &|base| retyped_column(base, dotted, type_text)).await
@@ -137,14 +163,10 @@ fn rewrite_column<'a>(table: &'a Table, plan: Plan<'a>) -> BoxFuture<'a, Result<
                 return Ok(Some(()));
             };
             let outcome = try_retyping(&lock, base, &column).await;
-            match outcome.inspect_err(|_| table.flag_orphans()) {
-                Err(Error::Conflict(why)) => Err(Error::Conflict(format!(
-                    "column `{}` cannot become {}: {why}",
-                    column.name(),
-                    shorten(&type_name(&column))
-                ))),
-                outcome => outcome.map(Some),
-            }
+            let outcome = outcome.inspect_err(|_| table.flag_orphans());
+            outcome
+                .map(Some)
+                .map_err(|error| naming_column(error, &column))
         })
         .await
     })

@@ -6,10 +6,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use arrow::array::{BooleanArray, RecordBatch, make_comparator};
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, Scalar, make_comparator};
 use arrow::compute::kernels::cmp::distinct;
+use arrow::compute::kernels::zip::zip;
 use arrow::compute::{interleave_record_batch, nullif};
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use lance::dataset::fragment::FileFragment;
@@ -17,14 +18,17 @@ use lance::dataset::transaction::{Operation, UpdateMode};
 use lance_table::format::overlay::TOMBSTONE_FIELD_ID;
 use lance_table::format::{DataFile, Fragment};
 use lance_table::transaction::UpdatedFragmentOffsets;
+use memwal_schema::{contains, is_any_blob};
+use roaring::RoaringBitmap;
 
 use crate::commit::Precondition;
 use crate::dataset::top_level_field;
+use crate::fragment::columns::take_columns;
 use crate::fragment::rows::planned_fragment;
 use crate::lance_schema::to_lance;
 use crate::{
     Base, Commit, CommitLock, EmbeddedColumn, FragmentWriter, Result, RowAddress, Table,
-    deleted_rows, new_data_file_name, scan_columns,
+    deleted_rows, live_rows, new_data_file_name, scan_columns,
 };
 
 /// Commits a backfill, or an update of a table without a key: puts row n of `values`, whose columns are from
@@ -144,6 +148,7 @@ pub(crate) async fn write_columns(
     let (schema, deleted) = (to_lance(new)?, deleted_rows(fragment).await?);
     let name = new_data_file_name(fragment.dataset().version_id());
     let mut writer = FragmentWriter::create(fragment.dataset(), table.dir(), name, schema).await?;
+    let stand_in = stand_in_for_deleted(fragment, old, &deleted).await?;
     let (mut batches, mut first) = (scan_columns(fragment, old).await?, 0);
     while let Some(batch) = batches.try_next().await? {
         let end = first + batch.num_rows() as u32;
@@ -151,9 +156,10 @@ pub(crate) async fn write_columns(
         let is_deleted: BooleanArray = (first..end).map(|row| deleted.contains(row)).collect();
         let mut columns = Vec::new();
         for (field, column) in old.fields().iter().zip(batch.columns()) {
-            columns.push(match top_level_field(fragment.schema(), field.name()) {
-                Some(stored) if !stored.nullable => column.clone(),
-                _ => nullif(column, &is_deleted)?,
+            columns.push(match stand_in.get(field.name()) {
+                Some(cell) => zip(&is_deleted, &Scalar::new(cell), column)?,
+                None if is_required(fragment, field) => column.clone(),
+                None => nullif(column, &is_deleted)?,
             });
         }
         let rows = RecordBatch::try_new(batch.schema(), columns)?;
@@ -161,6 +167,33 @@ pub(crate) async fn write_columns(
         first = end;
     }
     Ok(writer.finish(fragment.metadata().id).await?.files)
+}
+
+fn is_required(fragment: &FileFragment, column: &Field) -> bool {
+    top_level_field(fragment.schema(), column.name()).is_some_and(|stored| !stored.nullable)
+}
+
+/// For each of the columns that cannot be null, a live row's cell. A blob is not repeated, since it may be large.
+async fn stand_in_for_deleted(
+    fragment: &FileFragment,
+    columns: &Schema,
+    deleted: &RoaringBitmap,
+) -> Result<HashMap<String, ArrayRef>> {
+    let mut required = columns.fields().to_vec();
+    required.retain(|column| is_required(fragment, column) && !contains(column, is_any_blob));
+    if required.is_empty() || deleted.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let Some(live) = live_rows(fragment).await?.min() else {
+        return Ok(HashMap::new());
+    };
+    let row = take_columns(fragment, &Schema::new(required).into(), &[live]).await?;
+    let names = row
+        .schema_ref()
+        .fields()
+        .iter()
+        .map(|field| field.name().clone());
+    Ok(names.zip(row.columns().iter().cloned()).collect())
 }
 
 /// The fragment, with `files` in place of its columns `old`.

@@ -14,6 +14,7 @@ use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
 use crate::base::stored_settings;
+use crate::blob::incomplete_packs;
 use crate::dataset::{damaged_manifest, manifests, newest_version, open_dataset};
 use crate::ddl::restore::Unlisted;
 use crate::ddl::{self, carried_over};
@@ -113,7 +114,26 @@ async fn check_once(storage: &Storage, name: &TableName) -> Result<Vec<Fault>> {
     for fragment in base.dataset().get_fragments() {
         faults.extend(fragment_fault(&table, &checksums, &fragment).await?);
     }
+    if faults.is_empty() {
+        faults = pack_faults(&table).await?;
+    }
     Ok(faults)
+}
+
+async fn pack_faults(table: &Table) -> Result<Vec<Fault>> {
+    let mut packs = incomplete_packs(table, &table.base()).await?;
+    if !packs.is_empty() {
+        // A running server may have replaced and collected them while we looked.
+        let still = incomplete_packs(table, &table.refresh().await?).await?;
+        packs.retain(|pack| still.contains(pack));
+    }
+    let advice = "put it back from a backup, or write its blobs again";
+    let fault = |pack| {
+        Fault::beyond_repair(format!(
+            "blob pack /{pack} is missing or cut short; {advice}"
+        ))
+    };
+    Ok(packs.iter().map(fault).collect())
 }
 
 async fn missing_merges(table: &Table) -> Result<Option<Fault>> {

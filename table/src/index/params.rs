@@ -162,6 +162,14 @@ impl VectorParams {
             (_, Some(bits)) if is_product && ![4, 8].contains(&bits) => {
                 "needs a `num_bits` of 4 or 8".into()
             }
+            (parts, Some(4))
+                if is_product
+                    && !parts
+                        .map_or(dimension, |parts| parts as usize)
+                        .is_multiple_of(2) =>
+            {
+                "needs an even `num_sub_vectors` for 4 bits".into()
+            }
             _ => return Ok(()),
         };
         Err(index.invalid(problem).into())

@@ -43,6 +43,10 @@ impl ShardManifest {
         Generation(self.0.current_generation)
     }
 
+    pub fn has_generations(&self) -> bool {
+        !self.0.sstables.is_empty()
+    }
+
     /// The listed generations, oldest first.
     pub fn generations(&self) -> impl Iterator<Item = GenerationRef> + '_ {
         self.0.sstables.iter().map(GenerationRef::from)

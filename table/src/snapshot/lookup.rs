@@ -7,7 +7,7 @@ use super::error::Result;
 use super::layer::Layer;
 use super::reader::{Levels, MAX_ATTEMPTS, keeps_changing};
 use super::{At, Extent, FoundRows, Level, Location, Snapshot, TableReader};
-use crate::{Hit, Probe, Router};
+use crate::{Base, Hit, Probe, Router};
 
 /// What is known of a key so far.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +26,24 @@ impl Found {
     }
 }
 
+/// A version from before an overwrite may have another key, or none.
+fn check_key_types(base: &Base, keys: &RecordBatch) -> Result<()> {
+    let types_then = base
+        .layout()
+        .key()
+        .fields()
+        .iter()
+        .map(|field| field.data_type());
+    if types_then.eq(keys.columns().iter().map(|cells| cells.data_type())) {
+        return Ok(());
+    }
+    let problem = format!(
+        "version {} has another key; read it with SQL",
+        base.version()
+    );
+    Err(crate::Error::Invalid(problem).into())
+}
+
 impl TableReader {
     /// Finds the row of each key as of `at`, for a read. The snapshot is good only for fetching those.
     pub async fn locate_at(&self, keys: &RecordBatch, at: At) -> Result<(Snapshot, Vec<Location>)> {
@@ -35,6 +53,7 @@ impl TableReader {
                 self.locate(keys).await?
             }
             Some(base) => {
+                check_key_types(&base, keys)?;
                 let mut found = vec![Found::Unknown; keys.num_rows()];
                 let keys = Keys::new(keys.columns())?;
                 let probes = unknown(&keys, &found);

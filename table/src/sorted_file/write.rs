@@ -9,6 +9,7 @@ use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
+use tokio::runtime::Handle;
 
 use super::block::Block;
 use super::{Entry, FileError, Header, SortedFile, Value, Width};
@@ -20,13 +21,16 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// Takes entries in the order of their digests. The file appears, whole, when it is finished.
 pub(crate) struct Writer<V> {
-    out: BufWriter,
+    out: Upload,
     width: Width,
     block: Vec<Entry<V>>,
     encoded: Vec<u8>,
     fences: Vec<u8>,
     entries: usize,
 }
+
+/// Aborts when it is dropped unfinished, since a bucket would keep its parts and bill for them.
+struct Upload(Option<BufWriter>);
 
 pub(crate) enum MergeError {
     /// The input at this index could not be read.
@@ -52,7 +56,7 @@ impl<V: Value> Writer<V> {
     pub(crate) fn new(storage: &Storage, path: Path, width: Width) -> Self {
         let out = BufWriter::with_capacity(storage.store(), path, PART_BYTES);
         Self {
-            out: out.with_max_concurrency(2),
+            out: Upload(Some(out.with_max_concurrency(2))),
             width,
             block: Vec::new(),
             encoded: Vec::new(),
@@ -125,9 +129,9 @@ impl<V: Value> Writer<V> {
         footer.extend((fence_bytes as u64 / 8).to_le_bytes());
         footer.extend((header_bytes as u32).to_le_bytes());
         footer.extend(checksum.to_le_bytes());
-        self.out.put(self.encoded.into()).await?;
-        self.out.put(footer.into()).await?;
-        Ok(self.out.shutdown().await?)
+        self.out.put(self.encoded).await?;
+        self.out.put(footer).await?;
+        self.out.finish().await
     }
 
     /// Returns whether it is time to call [`Self::send`].
@@ -152,7 +156,27 @@ impl<V: Value> Writer<V> {
 
     async fn send(&mut self) -> Result<()> {
         let piece = std::mem::replace(&mut self.encoded, Vec::with_capacity(PIECE_BYTES));
-        Ok(self.out.put(piece.into()).await?)
+        self.out.put(piece).await
+    }
+}
+
+impl Upload {
+    async fn put(&mut self, bytes: Vec<u8>) -> Result<()> {
+        let out = self.0.as_mut().ok_or(Error::Closed)?;
+        Ok(out.put(bytes.into()).await?)
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        let mut out = self.0.take().ok_or(Error::Closed)?;
+        Ok(out.shutdown().await?)
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let (Some(mut out), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(async move { out.abort().await });
+        }
     }
 }
 

@@ -4,13 +4,12 @@
 use arrow::datatypes::{DataType, TimeUnit};
 
 use crate::Value;
-use crate::value::temporal::nanos_per;
+use crate::value::temporal::{NANOS_PER_DAY, nanos_per};
 
 const FIRST_DAY: i64 = -719_162;
 const LAST_DAY: i64 = 2_932_896;
 /// PostgreSQL has no later date.
 const LAST_SOURCE_DAY: i64 = 2_145_042_905;
-const NANOS_PER_DAY: i128 = 86_400_000_000_000;
 
 /// What Debezium sends for `infinity`. A date differs between streaming, and snapshots west and east of UTC.
 const HIGHEST: Infinity = Infinity {

@@ -192,7 +192,7 @@ impl LiveTable {
         if memtables.len() > routed {
             // Another program's shards can hold any key, so they are merged before we take writes.
             try_join_all(writers.iter().map(ShardWriter::flush)).await?;
-            let has_rows = |shard: &Arc<Shard>| shard.manifest().generations().next().is_some();
+            let has_rows = |shard: &Arc<Shard>| shard.manifest().has_generations();
             if !writers.is_empty() && table.shards()[routed..].iter().any(has_rows) {
                 shared.merger.merge_published().await?;
             }

@@ -62,8 +62,7 @@ impl Watcher {
         let followed = reader.follower().map(Follower::release_flushed);
         let (shards, followed) = (table.shards(), followed.unwrap_or_default());
         let (maintains, is_ours) = (self.assignment.maintains, &self.assignment.shards);
-        let has_generations =
-            |index: usize| shards[index].manifest().generations().next().is_some();
+        let has_generations = |index: usize| shards[index].manifest().has_generations();
         let is_due = async |index: usize| match (is_full_refresh, maintains, is_ours[index]) {
             (true, false, false) => has_generations(index) || followed.contains(&index),
             (true, ..) => true,

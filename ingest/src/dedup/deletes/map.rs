@@ -1,7 +1,5 @@
 //! Remembered deletes in memory, and in the JSON of the shard state. There is no I/O here.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use hashbrown::HashMap;
 use memwal_memory::{Charge, Pool};
 use memwal_memtable::Key;
@@ -27,7 +25,7 @@ pub(crate) struct Delete {
 #[serde(untagged)]
 enum StoredKey {
     Word(u64),
-    Base64(Box<str>),
+    Bytes(#[serde(with = "as_base64")] Box<[u8]>),
 }
 
 /// The last delete of each key.
@@ -56,7 +54,7 @@ impl From<Key<'_>> for StoredKey {
     fn from(key: Key<'_>) -> Self {
         match key {
             Key::Word(word) => Self::Word(word),
-            Key::Bytes(bytes) => Self::Base64(BASE64_STANDARD.encode(bytes).into()),
+            Key::Bytes(bytes) => Self::Bytes(bytes.into()),
         }
     }
 }
@@ -65,7 +63,7 @@ impl StoredKey {
     fn memory_bytes(&self) -> usize {
         match self {
             Self::Word(_) => DELETE_BYTES,
-            Self::Base64(text) => DELETE_BYTES + text.len(),
+            Self::Bytes(bytes) => DELETE_BYTES + bytes.len(),
         }
     }
 }
@@ -136,13 +134,25 @@ impl DeleteMap {
         for (key, delete) in &self.by_key {
             match key {
                 StoredKey::Word(word) => visit(Key::Word(*word), *delete),
-                StoredKey::Base64(text) => {
-                    if let Ok(bytes) = BASE64_STANDARD.decode(&**text) {
-                        visit(Key::Bytes(&bytes), *delete);
-                    }
-                }
+                StoredKey::Bytes(bytes) => visit(Key::Bytes(bytes), *delete),
             }
         }
+    }
+}
+
+mod as_base64 {
+    use base64::Engine;
+    use base64::prelude::BASE64_STANDARD;
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Box<[u8]>, D::Error> {
+        let bytes = BASE64_STANDARD.decode(String::deserialize(from)?);
+        bytes.map(Vec::into).map_err(D::Error::custom)
     }
 }
 

@@ -75,7 +75,7 @@ impl Input {
 /// Cuts the next part while the caller works on this one. Each comes with the bytes read so far.
 pub(super) fn read_ahead(mut parts: Parts) -> impl Iterator<Item = Result<(Part, u64), Error>> {
     let (sender, receiver) = mpsc::sync_channel(1);
-    std::thread::spawn(move || {
+    let reader = std::thread::spawn(move || {
         while let Some(part) = parts.next() {
             let part = part.map(|part| (part, parts.bytes_read()));
             if sender.send(part).is_err() {
@@ -83,7 +83,12 @@ pub(super) fn read_ahead(mut parts: Parts) -> impl Iterator<Item = Result<(Part,
             }
         }
     });
-    receiver.into_iter()
+    // A crash of the reader must not pass for the end of the file.
+    let crash = std::iter::once_with(move || reader.join().err());
+    let crash = crash
+        .flatten()
+        .map(|_| Err(Error::Malformed("its reader crashed".into())));
+    receiver.into_iter().chain(crash)
 }
 
 /// Counts the error's line from the start of the file, and not from that of `part`.

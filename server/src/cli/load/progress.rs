@@ -9,7 +9,8 @@ use memwal_storage::TableName;
 use super::input::Input;
 use super::sender::{Reply, ServerError};
 use crate::Failure;
-use crate::cli::terminal::{print, printable};
+use crate::cli::terminal::print;
+use crate::messages::printable;
 
 /// Further rejected rows are only counted.
 const MAX_LISTED: usize = 1000;

@@ -6,6 +6,7 @@ use arrow::datatypes::Schema;
 use arrow::ipc::writer::StreamWriter;
 use memwal_decode::{Constants, Format, Part};
 use memwal_schema::{Definition, extended};
+use memwal_storage::Backoff;
 use reqwest::{Client, RequestBuilder, StatusCode, Url, header};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -13,10 +14,9 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::progress::Progress;
 use crate::Failure;
 use crate::cli::LoadFlags;
-use crate::cli::terminal::printable;
+use crate::messages::printable;
 use crate::process::exit;
 
-const FIRST_RETRY_WAIT: Duration = Duration::from_millis(100);
 const MAX_RETRY_WAIT: Duration = Duration::from_secs(3);
 const REQUEST_TIME: Duration = Duration::from_secs(600);
 
@@ -187,7 +187,7 @@ impl<'a> Sender<'a> {
         request: impl Fn() -> RequestBuilder,
         progress: Option<&Progress>,
     ) -> Answer<T> {
-        let (mut failing_since, mut wait) = (None, FIRST_RETRY_WAIT);
+        let (mut failing_since, mut backoff) = (None, Backoff::up_to(MAX_RETRY_WAIT));
         loop {
             let answer = self.call(request()).await;
             let Err((status, refusal)) = &answer else {
@@ -196,18 +196,17 @@ impl<'a> Sender<'a> {
             let is_transient = status.is_none_or(|status| {
                 status.is_server_error() || [408, 429].contains(&status.as_u16())
             });
+            let is_first = failing_since.is_none();
             if !is_transient
                 || failing_since.get_or_insert_with(Instant::now).elapsed() >= self.flags.retry_for
             {
                 return answer;
             }
-            let is_news =
-                wait == FIRST_RETRY_WAIT && *status != Some(StatusCode::TOO_MANY_REQUESTS);
+            let is_news = is_first && *status != Some(StatusCode::TOO_MANY_REQUESTS);
             if is_news && let Some(progress) = progress {
                 progress.note(&format!("trying again: {}", refusal.message));
             }
-            tokio::time::sleep(wait).await;
-            wait = (wait * 2).min(MAX_RETRY_WAIT);
+            tokio::time::sleep(backoff.failed()).await;
         }
     }
 

@@ -12,9 +12,10 @@ use http_range_header::parse_range_header;
 use memwal_query::Cost;
 use memwal_table::blob::Blob;
 
-use super::reads::{When, decode_keys, streamed};
+use super::reads::{When, decode_keys};
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{KeyPath, parameters};
+use crate::http::response::streamed;
 use crate::http::{App, AppState};
 
 /// A response holds this much of a blob in memory at a time.

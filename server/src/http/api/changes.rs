@@ -41,7 +41,7 @@ pub(in crate::http) struct Deleted {
 pub(in crate::http) async fn update(
     State(app): AppState,
     name: Name,
-    Document(Update { set, filter }): Document<Update>,
+    Document(Update { set, filter }, _memory): Document<Update>,
 ) -> Result<Json<Updated>> {
     name.on_table(async |name| {
         let _lock = app.table_locks.alone(&name).await?;
@@ -54,7 +54,7 @@ pub(in crate::http) async fn update(
 pub(in crate::http) async fn delete(
     State(app): AppState,
     name: Name,
-    Document(Delete { filter }): Document<Delete>,
+    Document(Delete { filter }, _memory): Document<Delete>,
 ) -> Result<Json<Deleted>> {
     name.on_table(async |name| {
         let _lock = app.table_locks.alone(&name).await?;

@@ -10,17 +10,14 @@ use memwal_table::Error as TableError;
 use memwal_table::snapshot::At;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::reads::When;
 use super::sources::rewinding;
 use super::tables::{Version, version};
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Document, MemberPath, Name, parse_document, read_document};
+use crate::http::history::{CHECKPOINT_KEY, Tagging};
 use crate::http::{App, AppState, history};
-
-/// The entry of a tag's metadata that has the Kafka offsets of its version.
-const CHECKPOINT_KEY: &str = "memwal.checkpoint";
 
 /// The version that a tag names, or that a branch starts from.
 #[derive(Serialize, JsonSchema)]
@@ -48,7 +45,7 @@ pub(in crate::http) struct Removed {
 
 /// The version that the request's body names, or [`At::Now`] if the body is empty.
 async fn asked(app: &App, request: Request) -> Result<At> {
-    match read_document(request, app).await? {
+    match read_document(request, app).await?.0 {
         body if body.is_empty() => Ok(At::Now),
         body => parse_document::<When>(&body)?.at(),
     }
@@ -80,24 +77,7 @@ pub(in crate::http) async fn put_tag(
 ) -> Result<Json<Target>> {
     let at = asked(&app, request).await;
     name.on_table(async |name| {
-        let (mut at, mut checkpoint) = (at?, None);
-        if at == At::Now && app.sources.all().iter().any(|source| source.feeds(&name)) {
-            let (made, held) = Checkpoint::take(app.engine.catalog(), &name).await?;
-            (at, checkpoint) = (At::Version(made.version), Some((made, held)));
-        }
-        let (at, _held) = history::resolve(&app, &name, at).await?;
-        let refs = app.refs(&name).await?;
-        match refs.create_tag(&tag, at.clone()).await {
-            Err(TableError::Conflict(_)) => refs.move_tag(&tag, at.clone()).await?,
-            outcome => outcome?,
-        }
-        if let Some((checkpoint, _)) = checkpoint {
-            refs.annotate_tag(
-                &tag,
-                [(CHECKPOINT_KEY.into(), json!(checkpoint).to_string())].into(),
-            )
-            .await?;
-        }
+        let at = history::put_tag(&app, &name, &tag, at?, Tagging::CreateOrMove).await?;
         Ok(Json(Target {
             version: at.version,
             branch: at.branch,
@@ -177,7 +157,7 @@ pub(in crate::http) struct Restore {
 pub(in crate::http) async fn restore(
     State(app): AppState,
     name: Name,
-    Document(asked): Document<Restore>,
+    Document(asked, _memory): Document<Restore>,
 ) -> Result<Json<Version>> {
     name.on_table(async |name| {
         let restore = |at| history::restore(&app, &name, at);

@@ -5,16 +5,14 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use axum::Json;
-use axum::body::Body as ResponseBody;
-use axum::extract::{FromRequestParts, State};
-use axum::http::header::{self, HeaderName};
+use axum::extract::State;
+use axum::http::header::HeaderName;
 use axum::http::request::Parts;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use bytes::Bytes;
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use memwal_decode::{Body, Encoding, Format, OnError, Target, UnknownFields, write_json_row};
-use memwal_query::{ChangesRequest, Cost, Rows, Search, encode};
+use memwal_query::{ChangesRequest, Cost, Search, encode};
 use memwal_table::snapshot::At;
 use memwal_table::{Base, VersionPage};
 use schemars::JsonSchema;
@@ -22,17 +20,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::time::timeout;
 
-use crate::cli::terminal::printable;
 use crate::http::embedding::embed_query;
 use crate::http::error::{ApiError, Result};
 use crate::http::extract::{Caller, Document, KeyPath, Name, parameters};
 use crate::http::query_watch::{self, Subject};
+use crate::http::response::{Accepted, streamed};
 use crate::http::{App, AppState};
 use crate::readers::Readers;
 
 const MAX_EXPIRY_WAIT: Duration = Duration::from_secs(5);
-
-pub(in crate::http) const ARROW_STREAM: &str = "application/vnd.apache.arrow.stream";
 
 /// When to read a table: `version` takes a number, `as_of` a time, and `tag` and `branch` a name.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -64,66 +60,6 @@ impl When {
             )),
         }
     }
-}
-
-/// The encoding that `Accept` asks for.
-#[derive(Clone, Copy)]
-pub(in crate::http) struct Accepted(pub(in crate::http) Encoding);
-
-impl<S: Send + Sync> FromRequestParts<S> for Accepted {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let accept = parts.headers.get(header::ACCEPT);
-        let accept = accept.and_then(|value| value.to_str().ok()).unwrap_or("");
-        let accept = accept.to_ascii_lowercase().replace(' ', "");
-        let known = accept
-            .split(',')
-            .find_map(|choice| match choice.split(';').next()? {
-                "text/csv" if choice.contains(";formulas=raw") => Some(Encoding::RawCsv),
-                "text/csv" => Some(Encoding::Csv),
-                ARROW_STREAM => Some(Encoding::Arrow),
-                "application/json" => Some(Encoding::Json),
-                _ => None,
-            });
-        Ok(Self(known.unwrap_or(Encoding::Json)))
-    }
-}
-
-impl Accepted {
-    /// A failure after the first rows aborts the response, so that it never looks complete.
-    pub(in crate::http) async fn answer(
-        self,
-        app: &App,
-        subject: Subject,
-        cost: Cost,
-        read: impl Future<Output = memwal_query::Result<Rows>> + Send + 'static,
-    ) -> Result<Response> {
-        let encoded = async move { encode(read.await?, self.0, &[]) };
-        Ok(self.respond(streamed(
-            query_watch::run(app, subject, cost, encoded).await?,
-        )))
-    }
-
-    fn respond(self, body: ResponseBody) -> Response {
-        let content_type = match self.0 {
-            Encoding::Json => "application/json",
-            Encoding::Arrow => ARROW_STREAM,
-            Encoding::ArrowFile => "application/vnd.apache.arrow.file",
-            _ => "text/csv; charset=utf-8",
-        };
-        let headers = [
-            (header::CONTENT_TYPE, content_type),
-            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        ];
-        (headers, body).into_response()
-    }
-}
-
-pub(super) fn streamed(chunks: BoxStream<'static, memwal_query::Result<Bytes>>) -> ResponseBody {
-    ResponseBody::from_stream(chunks.inspect_err(|error| {
-        tracing::warn!("a read failed half-way: {}", printable(&error.to_string()))
-    }))
 }
 
 pub(in crate::http) async fn row(
@@ -172,7 +108,7 @@ pub(in crate::http) async fn lookup(
     name: Name,
     accepted: Accepted,
     parts: Parts,
-    Document(lookup): Document<Lookup>,
+    Document(lookup, _memory): Document<Lookup>,
 ) -> Result<Response> {
     name.on_table(async |table| {
         let base = app.base(&table).await?;
@@ -208,7 +144,7 @@ pub(in crate::http) async fn search(
     name: Name,
     accepted: Accepted,
     parts: Parts,
-    Document(mut search): Document<Search>,
+    Document(mut search, _memory): Document<Search>,
 ) -> Result<Response> {
     name.on_table(async |table| {
         let mut at = parameters::<When>(&parts)?.at()?;
@@ -239,7 +175,7 @@ pub(in crate::http) async fn sql(
     Caller(grant): Caller,
     accepted: Accepted,
     parts: Parts,
-    Document(Sql { sql }): Document<Sql>,
+    Document(Sql { sql }, _memory): Document<Sql>,
 ) -> Result<Response> {
     let at = parameters::<When>(&parts)?.at()?;
     let (engine, subject) = (app.engine.clone(), Subject::Sql(sql.clone(), grant.clone()));
@@ -303,7 +239,8 @@ pub(in crate::http) async fn changes(
     name.on_table(async |table| {
         let request = parameters::<ChangesRequest>(&parts)?;
         if request.to.is_none() && app.base(&table).await?.has_stable_row_ids() {
-            // Reads go on while storage takes no writes. The deletes are then in a later answer.
+            // Expired rows are deleted first, so that the feed has them. If storage takes no writes, a later
+            // answer has them instead.
             drop(timeout(MAX_EXPIRY_WAIT, app.engine.expire(&table)).await);
         }
         let reader = app.engine.reader(&table, None).await?;

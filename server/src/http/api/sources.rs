@@ -51,7 +51,7 @@ pub(in crate::http) async fn define(
     name: Name,
     request: Request,
 ) -> Result<(StatusCode, Json<SourceStatus>)> {
-    let body = read_document(request, &app).await?;
+    let (body, _memory) = read_document(request, &app).await?;
     parse_document::<SourceConfig>(&body)?;
     let is_new = answer(
         &name,
@@ -105,7 +105,7 @@ pub(in crate::http) async fn resume(
 pub(in crate::http) async fn reset(
     State(app): AppState,
     name: Name,
-    Document(reset): Document<Reset>,
+    Document(reset, _memory): Document<Reset>,
 ) -> Result<Json<SourceStatus>> {
     answer(&name, find(&app, &name)?.reset(reset).await)?;
     pass_on(&app, &name, Action::Replan).await?;
@@ -181,7 +181,7 @@ async fn pass_on(app: &App, name: &Name, action: Action) -> Result<()> {
 
 pub(in crate::http) async fn obey(
     State(app): AppState,
-    Document(order): Document<Order>,
+    Document(order, _memory): Document<Order>,
 ) -> Result<()> {
     let name = Name(order.source);
     let outcome = match order.action {

@@ -14,8 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::auth::{Grant, Right};
 use crate::health::{HealthCheck, Opened, TableHealth};
-use crate::http::error::{ApiError, Result};
+use crate::http::error::Result;
 use crate::http::extract::{Caller, Document, MemberPath, Name};
+use crate::http::removal::drop_table;
 use crate::http::{App, AppState, computed};
 
 #[derive(Serialize, JsonSchema)]
@@ -127,7 +128,7 @@ pub(in crate::http) async fn define(
     State(app): AppState,
     Caller(grant): Caller,
     name: Name,
-    Document(definition): Document<Definition>,
+    Document(definition, _memory): Document<Definition>,
 ) -> Result<(StatusCode, Json<Description>)> {
     name.on_table(async |name| {
         let (table, created) = app.engine.ddl().define(&name, &definition).await?;
@@ -142,23 +143,11 @@ pub(in crate::http) async fn define(
 
 pub(in crate::http) async fn drop(State(app): AppState, name: Name) -> Result<Json<Dropped>> {
     name.on_table(async |name| {
-        check_unfed(&app, &name)?;
-        app.engine.ddl().drop_table(&name).await?;
+        drop_table(&app, &name).await?;
         let dropped = name.to_string();
         Ok(Json(Dropped { dropped }))
     })
     .await
-}
-
-/// Fails if a running source writes to the table, since it would create a dropped table again.
-pub(in crate::http) fn check_unfed(app: &App, name: &TableName) -> Result<()> {
-    app.sources.feeding(name).map_or(Ok(()), |source| {
-        let message = format!(
-            "source `{}` feeds it; pause the source first",
-            source.name()
-        );
-        Err(ApiError::new(StatusCode::CONFLICT, message))
-    })
 }
 
 /// The new columns by their names, each with the SQL expression that gives its values.
@@ -172,7 +161,7 @@ pub(in crate::http) async fn add_columns(
     State(app): AppState,
     Caller(grant): Caller,
     name: Name,
-    Document(NewColumns { select }): Document<NewColumns>,
+    Document(NewColumns { select }, _memory): Document<NewColumns>,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
         computed::add_columns(&app, &name, select.into_iter().collect(), true).await?;
@@ -190,7 +179,7 @@ pub(in crate::http) async fn change_column(
     State(app): AppState,
     Caller(grant): Caller,
     MemberPath(name, column): MemberPath,
-    Document(change): Document<ColumnChange>,
+    Document(change, _memory): Document<ColumnChange>,
 ) -> Result<Json<Description>> {
     name.on_table(async |name| {
         let ddl = app.engine.ddl();

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
+use axum::http::StatusCode;
 use memwal_ingest::{Condition, Decision, Expected, KeyDigest, Op, WriteRequest};
 use memwal_memtable::batch_bytes;
 use memwal_query::{Expressions, Projection};
@@ -13,7 +14,7 @@ use memwal_table::{Base, Error as TableError};
 
 use super::{Contention, Found, as_request, quoted};
 use crate::http::App;
-use crate::http::error::Result;
+use crate::http::error::{ApiError, Result};
 
 /// A larger change is written in steps of about this size.
 const STEP_BYTES: usize = 4 << 20;
@@ -79,7 +80,7 @@ pub(super) async fn change(
         projection: plan(app, &base, &set.unwrap_or_default(), filter).await?,
     };
     let keys = concat_batches(&found.schema, &found.batches).map_err(TableError::from)?;
-    let (mut pending, writes) = (Pending::new(&[keys]), app.engine.writes());
+    let (pending, writes) = (Pending::new(&[keys]), app.engine.writes());
     if change.op == Op::Patch && found.rows() > FETCH_ROWS {
         // A value that does not fit must fail the call before its first step is written.
         let mut untried = pending.clone();
@@ -90,23 +91,18 @@ pub(super) async fn change(
                 .await?;
         }
     }
-    let (mut changed, mut contention) = (0, Contention::default());
-    while let Some((request, keys)) = change.next_step(&mut pending).await? {
-        let written = writes.write(name, request).await?;
-        changed += written.accepted as u64;
-        if written.accepted > 0 {
-            contention = Contention::default();
+    let mut changed = 0;
+    match change.write(&base, pending, &mut changed).await {
+        // A client repeats a call after a 429, which would apply the earlier steps twice.
+        Err(error) if error.status == StatusCode::TOO_MANY_REQUESTS && changed > 0 => {
+            let message = format!(
+                "{}; {changed} rows were changed, and the rest were not",
+                error.message
+            );
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         }
-        if !written.conflicts.is_empty() {
-            contention.check(changed)?;
-            for keys in &keys {
-                pending.add(&KeyDigest::filter(&base, keys, |key| {
-                    written.conflicts.contains(key)
-                })?);
-            }
-        }
+        outcome => outcome.map(|()| changed),
     }
-    Ok(changed)
 }
 
 struct Change<'a> {
@@ -117,6 +113,27 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
+    /// Counts the rows in `changed`, which is also right after a failure.
+    async fn write(&mut self, base: &Base, mut pending: Pending, changed: &mut u64) -> Result<()> {
+        let mut contention = Contention::default();
+        while let Some((request, keys)) = self.next_step(&mut pending).await? {
+            let written = self.app.engine.writes().write(self.name, request).await?;
+            *changed += written.accepted as u64;
+            if written.accepted > 0 {
+                contention = Contention::default();
+            }
+            if !written.conflicts.is_empty() {
+                contention.check(*changed)?;
+                for keys in &keys {
+                    pending.add(&KeyDigest::filter(base, keys, |key| {
+                        written.conflicts.contains(key)
+                    })?);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The next write, and the keys that were read for it. `None` if no pending key has a row to change.
     async fn next_step(
         &mut self,

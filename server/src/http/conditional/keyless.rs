@@ -11,8 +11,7 @@ use memwal_query::{Cost, Scan};
 use memwal_storage::TableName;
 use memwal_table::snapshot::{At, Columns, TableReader};
 use memwal_table::{
-    Base, CommitLock, Error as TableError, RowAddress, check_unchanged, conform, ddl,
-    delete_addresses,
+    Base, Error as TableError, RowAddress, conform, delete_addresses, update_addresses,
 };
 use roaring::RoaringTreemap;
 
@@ -69,19 +68,7 @@ pub(super) async fn update(
             .map(RowAddress::from)
             .collect();
         let values = new_cells(app, &read, &names, &found).await?;
-        let commit = async {
-            let lock = CommitLock::acquire(reader.table()).await;
-            reader.table().check_running()?;
-            let base = reader.table().refresh().await?;
-            let mut fragments: Vec<_> = addresses.iter().map(|address| address.fragment).collect();
-            fragments.dedup();
-            check_unchanged(&read, &base, fragments)?;
-            if base.layout().columns() != read.layout().columns() {
-                return Err(TableError::CommitLost);
-            }
-            ddl::overwrite_cells(&lock, &base, &addresses, &values, None).await
-        };
-        match commit.await {
+        match update_addresses(reader.table(), &read, &addresses, &values).await {
             Err(TableError::CommitLost | TableError::Resharded) => contention.check(0)?,
             outcome => return Ok(outcome.map(|()| addresses.len() as u64)?),
         }

@@ -64,7 +64,7 @@ pub(in crate::http) async fn merge(
     if !base.layout().is_keyed() {
         return Err(ApiError::bad_request("it has no key to match rows by"));
     }
-    let mut judge = MergeConditions::new(app, name, base.clone(), merge).await?;
+    let mut conditions = MergeConditions::new(app, name, base.clone(), merge).await?;
     let mut sources = match merge.update == Rule::Always && merge.inserts {
         true => None,
         false => Some(
@@ -88,7 +88,7 @@ pub(in crate::http) async fn merge(
     loop {
         let mut retry = WriteRequest::new(request.body.clone(), Reservation::default());
         (retry.op, retry.condition) = (request.op, request.condition);
-        let (decision, updates) = judge.decide(sources.as_deref(), &doomed).await?;
+        let (decision, updates) = conditions.decide(sources.as_deref(), &doomed).await?;
         request.decision = (sources.is_some() || !doomed.is_empty()).then(|| decision.into());
         let mut written = writes.write(name, request).await?;
         let conflicts = std::mem::take(&mut written.conflicts);
@@ -227,7 +227,7 @@ impl<'a> MergeConditions<'a> {
         ))
     }
 
-    /// The keys to update, of rows of the request beside the rows that their keys have.
+    /// The keys that pass the update's condition. `target` has the stored row for each row of `source`.
     async fn updates(
         &mut self,
         source: &RecordBatch,

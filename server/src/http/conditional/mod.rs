@@ -111,8 +111,12 @@ impl Found {
 
     /// The keys of the rows that pass `filter`.
     async fn keys(app: &App, name: &TableName, filter: Option<String>) -> Result<Self> {
-        let key = app.base(name).await?.settings().key.clone();
-        Self::new(app, name, Scan::of(key, filter), At::Now).await
+        let base = app.base(name).await?;
+        let (scan, mut at) = (Scan::of(base.settings().key.clone(), filter), At::Now);
+        if scan.needs_version(&base) {
+            at = app.as_version(name, at).await?;
+        }
+        Self::new(app, name, scan, at).await
     }
 
     fn rows(&self) -> usize {

@@ -12,9 +12,9 @@ use memwal_table::{Base, dotted_name};
 
 use super::call::{Call, Options};
 use crate::http::api::blobs::respond;
-use crate::http::api::reads::Accepted;
 use crate::http::error::{ApiError, Result};
 use crate::http::query_watch::Subject;
+use crate::http::response::Accepted;
 use crate::http::{App, AppState, history};
 
 /// Row ids hold only in the version that they were read in. The client asks for blobs in that version,
@@ -39,7 +39,7 @@ fn snapshot_id(base: &Base) -> String {
     format!("v1:{}", blake3::hash(format!("{parts:?}").as_bytes()))
 }
 
-async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
+async fn synced_base(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
     let at = options.at()?;
     options.finish()?;
     Ok(history::resolve(app, name, at).await?.1)
@@ -48,7 +48,7 @@ async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Res
 pub(super) async fn fetch(call: Call) -> Result<Response> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let (column, ids) = (options.require("column")?, options.require("row_ids")?);
-        let base = version_asked(&app, &name, options).await?;
+        let base = synced_base(&app, &name, options).await?;
         let (headers, rows) = (
             snapshot_headers(&base),
             memwal_query::blobs_by_id(base, ids, column),
@@ -72,7 +72,7 @@ pub(super) async fn bytes(State(app): AppState, mut parts: Parts) -> Result<Resp
             .segment("row")
             .parse()
             .map_err(|_| ApiError::bad_request("a row id is a whole number"))?;
-        let base = version_asked(&app, &name, call.options).await?;
+        let base = synced_base(&app, &name, call.options).await?;
         let headers = snapshot_headers(&base);
         let find = async move { memwal_query::blob_by_id(base, id, &column).await };
         Ok((headers, respond(&app, &parts.headers, find).await?).into_response())

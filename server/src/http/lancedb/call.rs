@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::request::Parts;
+use memwal_ingest::Reservation;
 use memwal_storage::{NAMESPACE_SEPARATOR, Namespace, TableName};
 use memwal_table::snapshot::At;
 use serde::de::DeserializeOwned;
@@ -26,6 +27,8 @@ pub(super) struct Call {
     path: HashMap<String, String>,
     /// The separator between a namespace and a name in it.
     delimiter: String,
+    /// What is charged for the body that the options came from.
+    memory: Reservation,
 }
 
 impl Call {
@@ -42,6 +45,7 @@ impl Call {
                 .unwrap_or(NAMESPACE_SEPARATOR.into()),
             options,
             path,
+            memory: Reservation::default(),
         })
     }
 
@@ -69,10 +73,11 @@ impl Call {
 
     /// Runs `work` on the table that the path names, and names the table in any error.
     pub(super) async fn on_table<T>(
-        self,
+        mut self,
         work: impl AsyncFnOnce(Arc<App>, TableName, Self) -> Result<T>,
     ) -> Result<T> {
         let name = self.parse_id(self.segment("table"))?;
+        let _memory = std::mem::take(&mut self.memory);
         let outcome = work(self.app.clone(), name.clone(), self).await;
         outcome.map_err(|error| error.about("table", name.as_str()))
     }
@@ -84,8 +89,8 @@ impl FromRequest<Arc<App>> for Call {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let call = Self::without_body(&mut parts, app).await;
-        let body = read_document(Request::from_parts(parts, body), app).await?;
-        let mut call = call?;
+        let (body, memory) = read_document(Request::from_parts(parts, body), app).await?;
+        let mut call = Self { memory, ..call? };
         if !body.is_empty() {
             call.options.0.extend(parse_document::<Map<_, _>>(&body)?);
         }

@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use super::call::Call;
 use super::tables::with_version;
 use super::writes::{WithRows, columns_of};
-use crate::http::api::reads::ARROW_STREAM;
 use crate::http::error::{ApiError, Result};
+use crate::http::response::ARROW_STREAM;
 use crate::http::{App, AppState, computed};
 
 /// The prefix of the metadata entries that mark a field as part of the key.
@@ -139,6 +139,7 @@ pub(super) async fn update_metadata(call: Call) -> Result<Json<Value>> {
             }
         }
         if !key.is_empty() {
+            check(&app, &name, &changes).await?;
             let _lock = app.table_locks.alone(&name).await?;
             let table = app.engine.catalog().table(&name).await?;
             app.engine.ddl().set_key(table, &key).await?;
@@ -154,8 +155,16 @@ async fn apply(
     name: &TableName,
     changes: Vec<(String, ColumnChange)>,
 ) -> Result<Json<Value>> {
-    let mut new_names = HashSet::new();
+    check(app, name, &changes).await?;
     for (column, change) in &changes {
+        app.engine.ddl().change_column(name, column, change).await?;
+    }
+    with_version(app, name, json!({})).await
+}
+
+async fn check(app: &App, name: &TableName, changes: &[(String, ColumnChange)]) -> Result<()> {
+    let mut new_names = HashSet::new();
+    for (column, change) in changes {
         let parent = column.rfind('.').map_or("", |end| &column[..=end]);
         let renamed = change.name.as_ref().map(|new| format!("{parent}{new}"));
         if renamed.is_some_and(|new| !new_names.insert(new)) {
@@ -165,10 +174,7 @@ async fn apply(
         }
         change.check(&*app.base(name).await?, column)?;
     }
-    for (column, change) in &changes {
-        app.engine.ddl().change_column(name, column, change).await?;
-    }
-    with_version(app, name, json!({})).await
+    Ok(())
 }
 
 pub(super) async fn drop(call: Call) -> Result<Json<Value>> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::call::Call;
 use crate::http::error::{ApiError, Result};
-use crate::http::history;
+use crate::http::history::{self, Tagging};
 
 pub(super) async fn tags(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
@@ -34,23 +34,18 @@ pub(super) async fn tag(call: Call) -> Result<Json<Value>> {
 }
 
 pub(super) async fn create_tag(call: Call) -> Result<Json<Value>> {
-    put_tag(call, false).await
+    put_tag(call, Tagging::Create).await
 }
 
 pub(super) async fn move_tag(call: Call) -> Result<Json<Value>> {
-    put_tag(call, true).await
+    put_tag(call, Tagging::Move).await
 }
 
-async fn put_tag(call: Call, exists: bool) -> Result<Json<Value>> {
+async fn put_tag(call: Call, tagging: Tagging) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let (tag, at): (String, _) = (options.require("tag")?, options.at()?);
         options.finish()?;
-        let (at, _held) = history::resolve(&app, &name, at).await?;
-        let refs = app.refs(&name).await?;
-        match exists {
-            true => refs.move_tag(&tag, at).await?,
-            false => refs.create_tag(&tag, at).await?,
-        }
+        history::put_tag(&app, &name, &tag, at, tagging).await?;
         Ok(Json(json!({})))
     })
     .await

@@ -107,7 +107,7 @@ fn name_for(base: &Base, column: &str) -> String {
     format!("{}_idx", field_path(base, column))
 }
 
-async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
+async fn requested_base(app: &App, name: &TableName, mut options: Options) -> Result<Arc<Base>> {
     let at = options.at()?;
     options.finish()?;
     app.base_at(name, at).await
@@ -115,7 +115,7 @@ async fn version_asked(app: &App, name: &TableName, mut options: Options) -> Res
 
 pub(super) async fn list(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { options, .. }| {
-        let base = version_asked(&app, &name, options).await?;
+        let base = requested_base(&app, &name, options).await?;
         let (details, mut indexes) = (base.indexes().details().await?, Vec::new());
         for index in Index::all(&base) {
             indexes.push(index.describe(&base, &details).await?);
@@ -127,7 +127,7 @@ pub(super) async fn list(call: Call) -> Result<Json<Value>> {
 
 pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
-        let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
+        let base = requested_base(&app, &name, std::mem::take(&mut call.options)).await?;
         let index = Index::named(&base, call.segment("index"))?;
         Ok(Json(
             index
@@ -140,7 +140,7 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
 
 pub(super) async fn prewarm(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, mut call| {
-        let base = version_asked(&app, &name, std::mem::take(&mut call.options)).await?;
+        let base = requested_base(&app, &name, std::mem::take(&mut call.options)).await?;
         let Index { status, .. } = Index::named(&base, call.segment("index"))?;
         if status.segments > 0 {
             base.indexes().prewarm(&status.name).await?;
@@ -173,13 +173,14 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
         let lock = app.table_locks.alone(&name).await?;
         let base = app.latest_base(&name).await?;
         let wanted = wanted(&base, options)?;
-        let mut indexes = base.settings().indexes.clone();
+        let (mut indexes, mut replaced) = (base.settings().indexes.clone(), None);
         if let Ok(old) = Index::named(&base, &wanted.name()) {
             if !may_replace || old.status.column != wanted.column {
                 let error =
                     ApiError::bad_request(format!("the index `{}` already exists", old.name));
                 return Err(error.with_lance_code(ErrorCode::TableIndexAlreadyExists));
             }
+            replaced = base.indexes().definition(&old.status.name).cloned();
             indexes.retain(|index| index.name() != old.status.name);
         }
         indexes.push(wanted.clone());
@@ -201,12 +202,7 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
         }
         let mut indexes = now.settings().indexes.clone();
         indexes.retain(|index| *index != wanted);
-        indexes.extend(
-            base.indexes()
-                .definition(&wanted.name())
-                .filter(|old| **old != wanted)
-                .cloned(),
-        );
+        indexes.extend(replaced.filter(|old| *old != wanted));
         declare(&app, &name, indexes).await?;
         Err(ApiError::bad_request(refusal(&failure)))
     })

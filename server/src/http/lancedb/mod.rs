@@ -1,7 +1,7 @@
 //! The Lance Namespace protocol, and the dialect of it that LanceDB's client speaks.
 //!
 //! The dialect ends its paths with a slash, and spells schemas, vectors and columns otherwise.
-//! Both get the same handlers. An option that no handler takes is refused, never ignored.
+//! Both get the same handlers. An option is refused unless a handler takes it, or names it as one to ignore.
 
 mod blobs;
 mod call;
@@ -22,8 +22,8 @@ use lance_namespace::ErrorCode;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::api::reads::ARROW_STREAM;
 use super::error::ApiError;
+use super::response::ARROW_STREAM;
 use super::route::Content::Other;
 use super::route::Need::{OnAllTables, OnSomeTable, OnTheTable};
 use super::route::Route;
@@ -135,7 +135,7 @@ pub(super) fn translate(response: Response, error: Option<ApiError>) -> Response
             500.. => ErrorCode::Internal,
             _ => ErrorCode::InvalidInput,
         });
-        // The client would repeat a conflict, and take a missing column for a missing table.
+        // LanceDB's client repeats a call after a 409, and takes any 404 for a missing table.
         let is_bad_request =
             matches!(error.status.as_u16(), 409 | 422) || code == ErrorCode::TableColumnNotFound;
         let status = match is_bad_request {

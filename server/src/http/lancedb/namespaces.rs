@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use super::call::{Call, Options};
 use super::unsupported;
 use crate::http::App;
-use crate::http::api::tables::check_unfed;
 use crate::http::error::{ApiError, Result};
+use crate::http::removal::{check_unfed, drop_table};
 
 async fn all_tables(app: &App) -> Result<Vec<TableName>> {
     let catalog = app.engine.catalog();
@@ -168,8 +168,7 @@ async fn remove(app: &App, namespace: &Namespace, cascades: bool) -> Result<()> 
         .iter()
         .try_for_each(|table| check_unfed(app, table))?;
     for table in &tables {
-        let _lock = app.table_locks.alone(table).await?;
-        app.engine.ddl().drop_table(table).await?;
+        drop_table(app, table).await?;
     }
     for name in inner.iter().chain([name]) {
         namespaces.delete(name).await?;

@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 
 use super::call::{Call, Options};
 use super::{blobs, unsupported};
-use crate::http::api::reads::Accepted;
 use crate::http::error::{ApiError, Result};
 use crate::http::query_watch::{self, Subject};
+use crate::http::response::Accepted;
 use crate::http::{App, history};
 
 pub(super) async fn count(call: Call) -> Result<Json<usize>> {
@@ -264,7 +264,7 @@ fn structured(query: &Value) -> Result<Value> {
     })
 }
 
-/// The words of a query that asks for nothing more, and its column. Such a search needs no sync.
+/// The words and the column of a `match` query with default options, which can search unmerged rows.
 fn plain_match<'a>(base: &Base, query: &'a Value) -> Option<(&'a str, Option<&'a str>)> {
     let is_plain = |(name, value): (&String, &Value)| match name.as_str() {
         // The last two bound a fuzzy search.

@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use super::call::Call;
 use super::unsupported;
 use crate::http::App;
-use crate::http::api::tables::check_unfed;
 use crate::http::error::Result;
+use crate::http::history;
+use crate::http::removal::drop_table;
 
 /// Opening a table is a read, and must not hang on a merger that is down.
 const MAX_SYNC_TIME: Duration = Duration::from_secs(10);
@@ -87,7 +88,7 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let at = options.at()?;
         options.finish()?;
-        let base = app.base_at(&name, app.as_version(&name, at).await?).await?;
+        let (_, base) = history::resolve(&app, &name, at).await?;
         let due = app.engine.catalog().table(&name).await?.table().due_rows(&base).await?;
         let live = base.rows() - due.len() as usize;
         let fragments = base.dataset().fragments().iter();
@@ -117,9 +118,7 @@ pub(super) async fn stats(call: Call) -> Result<Json<Value>> {
 pub(super) async fn drop(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, call| {
         call.options.finish()?;
-        check_unfed(&app, &name)?;
-        let _lock = app.table_locks.alone(&name).await?;
-        app.engine.ddl().drop_table(&name).await?;
+        drop_table(&app, &name).await?;
         Ok(Json(json!({ "id": Namespace::new(name).parts() })))
     })
     .await

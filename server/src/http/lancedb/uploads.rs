@@ -1,6 +1,7 @@
 //! An `add` that the client sends in parts. They wait in storage, where any node finds them, and are then
 //! written as one request. So together they may be as large as a request.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use axum::Json;
@@ -18,7 +19,9 @@ use crate::http::App;
 use crate::http::error::{ApiError, Result};
 
 const DIR: &str = "_uploads";
-/// Parts that nobody has completed are deleted after this time.
+/// An empty file in each upload's directory. It is deleted first, so an upload that has it has all its parts.
+const MARKER: &str = "open";
+/// An upload is deleted once it has got no part for this long.
 const MAX_AGE: Duration = Duration::from_secs(3600);
 /// Bounds the waiting parts of all uploads, in requests of the largest size.
 const MAX_WAITING_REQUESTS: u64 = 16;
@@ -38,18 +41,37 @@ pub(super) async fn create(call: Call) -> Result<Json<Value>> {
         call.options.finish()?;
         app.base(&name).await?;
         let storage = app.engine.catalog().storage();
-        let mut parts = storage.list(&storage.root().clone().join(DIR)).await?;
-        parts.retain(|part| {
-            SystemTime::from(part.last_modified)
-                .elapsed()
-                .is_ok_and(|age| age > MAX_AGE)
-        });
+        delete_abandoned(storage).await?;
+        let upload = Uuid::new_v4();
         storage
-            .delete(parts.into_iter().map(|part| part.location))
+            .write(&dir_of(storage, &name, upload).join(MARKER), Vec::new())
             .await?;
-        Ok(Json(json!({ "upload_id": Uuid::new_v4() })))
+        Ok(Json(json!({ "upload_id": upload })))
     })
     .await
+}
+
+async fn delete_abandoned(storage: &Storage) -> Result<()> {
+    let mut is_abandoned = BTreeMap::new();
+    for file in storage.list(&storage.root().clone().join(DIR)).await? {
+        let age = SystemTime::from(file.last_modified).elapsed();
+        let dir = file.location.parent().unwrap_or(file.location);
+        *is_abandoned.entry(dir).or_insert(true) &= age.is_ok_and(|age| age > MAX_AGE);
+    }
+    for (dir, is_abandoned) in is_abandoned {
+        let is_upload = dir
+            .filename()
+            .is_some_and(|name| Uuid::try_parse(name).is_ok());
+        if is_upload && is_abandoned {
+            delete(storage, &dir).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn delete(storage: &Storage, dir: &Path) -> Result<()> {
+    storage.delete([dir.clone().join(MARKER)]).await?;
+    Ok(storage.delete_dir(dir).await?)
 }
 
 /// A part that is sent again replaces itself.
@@ -67,19 +89,25 @@ pub(super) async fn add_part(
         app.engine.options().request_bytes as u64,
     );
     let waiting = storage.list(&storage.root().clone().join(DIR)).await?;
+    if !waiting
+        .iter()
+        .any(|file| file.location == dir.clone().join(MARKER))
+    {
+        return Err(gone());
+    }
+    let path = dir
+        .clone()
+        .join(format!("{}.{}", blake3::hash(part.as_bytes()), mode.word()));
     let own = waiting
         .iter()
-        .filter(|file| file.location.prefix_matches(&dir));
+        .filter(|file| file.location.prefix_matches(&dir) && file.location != path);
     if own.map(|file| file.size).sum::<u64>() + rows.body.bytes().len() as u64 > limit {
         return Err(too_large());
     }
     if waiting.iter().map(|file| file.size).sum::<u64>() > MAX_WAITING_REQUESTS * limit {
         return Err(memwal_ingest::Error::Overloaded("too many uploads are unfinished").into());
     }
-    let file = format!("{}.{}", blake3::hash(part.as_bytes()), mode.word());
-    Ok(storage
-        .write(&dir.join(file), rows.body.bytes().to_vec())
-        .await?)
+    Ok(storage.write(&path, rows.body.bytes().to_vec()).await?)
 }
 
 pub(super) async fn complete(call: Call) -> Result<Json<Value>> {
@@ -91,13 +119,13 @@ pub(super) async fn complete(call: Call) -> Result<Json<Value>> {
                }| {
             let (storage, branch) = (app.engine.catalog().storage(), options.take("branch")?);
             let dir = upload_dir(storage, &name, options)?;
-            let parts = storage.list(&dir).await?;
+            let (mut parts, marker) = (storage.list(&dir).await?, dir.clone().join(MARKER));
+            parts.retain(|part| part.location != marker);
+            storage.read(&marker).await?.ok_or_else(gone)?;
             let size = parts.iter().map(|part| part.size as usize).sum();
             if size > app.engine.options().request_bytes {
                 return Err(too_large());
             }
-            let gone =
-                || ApiError::bad_request("the upload has no parts, or was completed already");
             let mode = AddMode::parse(parts.first().ok_or_else(gone)?.location.extension())?;
             let (mut memory, mut streams) = (Reservation::default(), Vec::new());
             app.engine.row_pool().reserve(&mut memory, size).await?;
@@ -106,9 +134,16 @@ pub(super) async fn complete(call: Call) -> Result<Json<Value>> {
             }
             let bytes = join_streams(streams).map_err(memwal_ingest::Error::from)?;
             // The parts go first, so that a repeat of this call cannot add the rows again.
-            storage.delete_dir(&dir).await?;
+            delete(storage, &dir).await?;
             let rows = WriteRequest::new(Body::new(bytes, Format::Arrow), memory);
-            add(&app, &grant, &name, branch, mode, rows).await
+            match add(&app, &grant, &name, branch, mode, rows).await {
+                // The client would repeat only this call after a 429.
+                Err(error) if error.status == StatusCode::TOO_MANY_REQUESTS => {
+                    let message = format!("{}; add the rows again", error.message);
+                    Err(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, message))
+                }
+                outcome => outcome,
+            }
         },
     )
     .await
@@ -118,9 +153,7 @@ pub(super) async fn abort(call: Call) -> Result<Json<Value>> {
     call.on_table(async |app, name, Call { mut options, .. }| {
         let storage = app.engine.catalog().storage();
         options.ignore(&["branch"]);
-        storage
-            .delete_dir(&upload_dir(storage, &name, options)?)
-            .await?;
+        delete(storage, &upload_dir(storage, &name, options)?).await?;
         Ok(Json(json!({})))
     })
     .await
@@ -130,6 +163,10 @@ fn upload_dir(storage: &Storage, name: &TableName, mut options: Options) -> Resu
     let upload = options.require("upload_id")?;
     options.finish()?;
     Ok(dir_of(storage, name, upload))
+}
+
+fn gone() -> ApiError {
+    ApiError::bad_request("the upload has no parts, has expired, or was completed already")
 }
 
 fn too_large() -> ApiError {

@@ -18,11 +18,11 @@ use super::tables::with_version;
 use super::{namespaces, unsupported, uploads};
 use crate::auth::{Grant, Right};
 use crate::http::App;
-use crate::http::api::tables::check_unfed;
 use crate::http::body::Incoming;
 use crate::http::conditional::{self, Merge, Merged, Rule};
 use crate::http::error::{ApiError, Result};
 use crate::http::gate::require_on;
+use crate::http::removal::check_unfed;
 
 /// A call whose body is Arrow rows.
 pub(super) struct WithRows(pub(super) Call, pub(super) WriteRequest);

@@ -19,7 +19,7 @@ type Input<'a> = (Arc<DeleteFile>, DeleteFilter<'a>);
 
 impl DeleteFiles {
     /// Merges small files and empties expired ones. It touches storage only if there is such work.
-    /// `shard` must still be ours: a former owner's filter may rest on a lifetime that has been raised since.
+    /// `shard` must still be ours: a former owner could drop deletes by an outdated `remember_deletes`.
     pub async fn tidy(&self, shard: &Shard, filter: DeleteFilter<'_>) -> Result<()> {
         loop {
             let files = self.current();
