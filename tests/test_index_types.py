@@ -210,3 +210,15 @@ def test_an_rtree_index_is_built_on_points_and_refused_on_other_structs(serve):
     ok(server.call("POST", "tables/t/optimize"))
     [built] = server.dataset().describe_indices()
     assert (built.name, built.index_type, built.num_rows_indexed) == ("places", "RTree", 50)
+
+
+def test_an_index_that_cannot_be_built_gives_way_to_the_one_that_it_replaced(serve, disk):
+    server = serve(env=disk.env)
+    server.create(indexes=[{"column": "id", "type": "btree"}])
+    server.upsert({1: "a"})
+    server.optimize()
+    before = server.definition()["indexes"]
+    table = connect(server).open_table("t")
+    with disk.during("read_only", "/_indices"), pytest.raises(Exception, match="cannot be created"):
+        table.create_index("id", config=index.Bitmap())
+    assert server.definition()["indexes"] == before

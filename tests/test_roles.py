@@ -1,5 +1,7 @@
 """A writer and its mergers are separate processes that share nothing but the storage."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import requests
 
@@ -125,3 +127,32 @@ def test_a_merger_shows_tables_and_refuses_all_else(serve):
         assert requests.get(f"{merger.url}/{route}", timeout=60).status_code == 200
     writer.upsert({2: "the writer was not fenced"})
     assert writer.rows() == {2: "the writer was not fenced"}
+
+
+def test_a_request_that_waits_behind_another_is_told_that_the_merger_lives(serve):
+    def ids(kind):
+        return {path.stem for path in writer.path().glob(f"_memwal_requests/*.{kind}")}
+
+    writer = serve(*WRITER)
+    serve("--role", "merger", "--gc-grace", "1h")
+    writer.create()
+    with ThreadPoolExecutor() as pool:
+        # The purge waits for the merger's grace.
+        pool.submit(writer.call, "POST", "tables/t/purge")
+        eventually(lambda: ids("purge") & ids("busy"))
+        pool.submit(writer.call, "POST", "tables/t/optimize")
+        try:
+            eventually(lambda: ids("ask") & ids("busy"))
+        finally:
+            writer.kill()
+
+
+def test_an_update_that_is_overloaded_half_way_does_not_invite_a_second_run(serve):
+    writer = serve(*WRITER, "--memory", "64MiB", config='memtable_size = "64KiB"')
+    writer.create(freshness="1h")
+    while writer.status()["generations"] < 55:
+        writer.upsert({-1: "a" * 100_000})
+    writer.delete([-1])
+    writer.upsert(dict.fromkeys(range(100_000), "a"))
+    answer = writer.call("POST", "tables/t/update", json={"set": {"v": "repeat(v, 3000)"}})
+    assert "rows were changed, and the rest were not" in error(answer, 503)["message"]
