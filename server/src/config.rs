@@ -210,7 +210,7 @@ pub(crate) fn parse_toml<T: DeserializeOwned>(
     toml::from_str(&text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start));
         let line = before.unwrap_or_default().matches('\n').count() + 1;
-        let problem = with_suggestion(&without_value(error.message()));
+        let problem = without_value(&with_suggestion(error.message()));
         format!("{name}, line {line}: {problem}")
     })
 }

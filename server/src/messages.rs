@@ -19,11 +19,13 @@ pub(crate) fn without_value(message: &str) -> String {
     }
 }
 
-/// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest instead, if
-/// it is near enough to be meant.
+/// Serde reports "unknown field `x`, expected one of `a`, `b`". This names the nearest field or
+/// variant instead, if it is near enough to be meant.
 pub(crate) fn with_suggestion(message: &str) -> String {
     if let Some((problem, expected)) = message.split_once(", expected ")
-        && let Some((_, unknown)) = problem.split_once("unknown field `")
+        && let Some((_, unknown)) = problem
+            .split_once("unknown field `")
+            .or(problem.split_once("unknown variant `"))
     {
         let unknown = unknown.trim_end_matches('`');
         let known = expected.split('`').skip(1).step_by(2);
