@@ -122,6 +122,20 @@ def test_the_native_search_takes_the_same_options(twins):
         assert ids(search(k=10, **request)) == ids(query.limit(10).to_list()) != [], request
 
 
+def test_the_index_of_a_query_vector_never_passes_for_a_column_of_its_name(twins):
+    remote, _ = twins.create(rows(range(5), 0).append_column("query_index", pa.array([7] * 5)))
+    assert remote.search(NEAR).to_arrow()["query_index"].to_pylist() == [7] * 5
+    vectors = [NEAR.tolist(), OTHER.tolist()]
+    found = twins.server.search(remote.name, vectors=vectors, k=1, columns=["id"])
+    assert [row["query_index"] for row in found] == [0, 1]
+    path = f"tables/{remote.name}/search"
+    replies = [
+        twins.server.call("POST", path, json={"vectors": vectors, **output})
+        for output in ({}, {"columns": ["query_index"]}, {"select": {"next": "query_index + 1"}})
+    ]
+    assert_refused((reply, "has a column of that name") for reply in replies)
+
+
 def test_a_fast_search_reads_only_indexed_rows_and_none_that_is_outdated(twins):
     indexes = {"vector": IvfFlat(num_partitions=1), "text": FTS()}
     pair = twins.layered(rows, indexes, size=300)

@@ -80,19 +80,21 @@ pub(crate) struct Input {
 impl Output {
     /// Whether it has columns that only a row of the base table can fill.
     pub(crate) fn needs_version(&self, base: &Base) -> bool {
-        let texts = || {
-            let names = self
-                .columns
-                .iter()
-                .flatten()
-                .chain(self.order_by.iter().map(|key| &key.column));
-            names.chain(self.expressions.iter().map(|(_, text)| text))
-        };
-        let is_selected =
-            |name: &String| self.selects_all() || texts().any(|text| text.contains(name));
         self.with_row_id
-            || texts().any(|text| row_ids::are_named_in(text))
-            || self.described(base).iter().any(is_selected)
+            || self.texts().any(|text| row_ids::are_named_in(text))
+            || self.described(base).iter().any(|name| self.may_read(name))
+    }
+
+    /// Judged from the request's text, so it can also be true of a column that is not read.
+    pub(crate) fn may_read(&self, column: &str) -> bool {
+        self.selects_all() || self.texts().any(|text| text.contains(column))
+    }
+
+    /// The names and expressions that it was given.
+    fn texts(&self) -> impl Iterator<Item = &String> {
+        let ordered = self.order_by.iter().map(|key| &key.column);
+        let names = self.columns.iter().flatten().chain(ordered);
+        names.chain(self.expressions.iter().map(|(_, text)| text))
     }
 
     fn selects_all(&self) -> bool {

@@ -63,17 +63,21 @@ pub(crate) async fn run(
     let mut added: Vec<ArrayRef> = vec![Arc::new(Float32Array::from_iter_values(
         hits().map(|hit| hit.measure),
     ))];
+    let output = search.output();
     if rankings.len() > 1 {
+        let columns = snapshot.base.layout().plain();
+        if columns.field_with_name(QUERY_INDEX).is_ok() && output.may_read(QUERY_INDEX) {
+            return Err(invalid(format!(
+                "a search for several vectors adds `{QUERY_INDEX}`, and the table has a column of that name; select only other columns, or search for one vector at a time"
+            )));
+        }
         let indices = (0..)
             .zip(&rankings)
             .flat_map(|(index, hits)| vec![index; hits.len()]);
         fields.push(Field::new(QUERY_INDEX, DataType::Int32, false));
         added.push(Arc::new(Int32Array::from_iter_values(indices)));
     }
-    let output = search
-        .output()
-        .plan(workers, &snapshot.base, &fields)
-        .await?;
+    let output = output.plan(workers, &snapshot.base, &fields).await?;
     let locations = hits().map(|hit| hit.location).collect();
     let batches = output
         .input
