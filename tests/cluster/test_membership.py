@@ -1,6 +1,7 @@
 """Shards, maintenance and partitions follow the nodes that hold Leases."""
 
 import json
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.cluster import addresses
+from support.proxy import refusal
 from support.retrying import Load, insist
 from support.server import by_key, ok
 from support.waiting import eventually
@@ -63,16 +65,30 @@ def test_maintenance_spreads_and_moves_when_a_node_leaves(cluster):
     eventually(lambda: all(first.dataset(table).count_rows() == len(ROWS) for table in tables))
 
 
-def test_another_node_ends_a_drop_whose_node_died(cluster):
-    [first] = cluster.join()
+def test_another_node_ends_a_drop_whose_node_died(cluster, proxy):
+    has_begun, has_died = threading.Event(), threading.Event()
+
+    def stall_after_the_marker(request):
+        if has_begun.is_set():
+            has_died.wait(60)
+            return refusal(503, "ServiceUnavailable")
+        answer = request.forward()
+        if request.is_conditional_put("_memwal_dropping"):
+            has_begun.set()
+        return answer
+
+    proxy.answer = stall_after_the_marker
+    [first] = cluster.join(env=proxy.env)
     first.create()
     first.upsert({1: "a"})
     first.sync()
     with ThreadPoolExecutor() as pool:
         dropping = pool.submit(first.call, "DELETE", "tables/t")
-        eventually(lambda: any(first.path().rglob("_memwal_dropping")))
+        eventually(has_begun.is_set)
         first.kill()
+        has_died.set()
         assert dropping.exception() is not None
+    assert any(first.path().rglob("_memwal_dropping"))
     assert any(first.path().rglob("*.manifest"))
     cluster.nodes.remove(first)
     [second] = cluster.join()

@@ -30,9 +30,9 @@ class Cluster:
         self.name, self.secret = f"test-{secrets.token_hex(4)}", secrets.token_hex(16)
         self.nodes, self.config = [], None
 
-    def new_node(self, role="all", secret=None, **options):
+    def new_node(self, role="all", secret=None, env=None, **options):
         flags = ["--cluster", self.name, "--kubeconfig", self.kubeconfig, "--role", role]
-        env = {"MEMWAL_CLUSTER_SECRET": secret or self.secret}
+        env = {"MEMWAL_CLUSTER_SECRET": secret or self.secret} | (env or {})
         if tls := options.get("tls"):
             flags += ["--tls-ca", tls.authority]
         return self.new_server(*flags, "--gc-grace", "5s", config=self.config, env=env, **options)
