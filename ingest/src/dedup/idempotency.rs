@@ -4,6 +4,7 @@
 //! repeat is written only to the shards that lack the record.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::iter::Sum;
 
 use memwal_decode::Rejection;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,9 @@ pub(crate) struct IdempotencyRecord {
     /// How many rows of this shard's part were stale, so that a repeat gets the same answer.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) stale: u32,
+    /// What became of the deletes in this shard's part.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) deletions: Deletions,
     /// The generation that holds this shard's part. A restore that removes it voids this record.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) generation: u64,
@@ -46,12 +50,26 @@ pub(crate) struct IdempotencyRecord {
     pub(crate) remarks: Option<Box<Remarks>>,
 }
 
-/// What a reply says besides its counts of accepted and stale rows.
+/// The deletes that a request was to make besides writing its rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) struct Deletions {
+    pub(crate) made: usize,
+    /// Those of rows that had changed since they were read. They are left to the next round.
+    pub(crate) in_conflict: usize,
+}
+
+impl Sum for Deletions {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            made: all.made + part.made,
+            in_conflict: all.in_conflict + part.in_conflict,
+        })
+    }
+}
+
+/// What a reply says besides its counts of accepted, stale and deleted rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Remarks {
-    /// The rows that the request was to delete besides writing its own.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub replaced: usize,
     /// The first rows that were skipped.
     pub rejected: Vec<Rejection>,
     pub rejected_count: usize,
@@ -85,14 +103,26 @@ pub(crate) struct LoggedRequest {
     pub(crate) shards: Vec<LoggedPart>,
 }
 
-/// The shard, and its idempotency record's `stale` and `generation`.
+/// The shard, and its idempotency record's `stale`, `generation` and `deletions`.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub(crate) struct LoggedPart(u32, u32, #[serde(default)] u64);
+pub(crate) struct LoggedPart(
+    u32,
+    u32,
+    #[serde(default)] u64,
+    #[serde(default, skip_serializing_if = "is_default")] Deletions,
+);
 
 impl LoggedRequest {
     pub(crate) fn stale(&self) -> usize {
-        let stale = |LoggedPart(_, stale, _): &LoggedPart| *stale as usize;
+        let stale = |LoggedPart(_, stale, ..): &LoggedPart| *stale as usize;
         self.shards.iter().map(stale).sum()
+    }
+
+    pub(crate) fn deletions(&self) -> Deletions {
+        self.shards
+            .iter()
+            .map(|LoggedPart(.., deletions)| *deletions)
+            .sum()
     }
 
     pub(crate) fn has_shard(&self, shard: u32) -> bool {
@@ -104,9 +134,11 @@ impl LoggedRequest {
     }
 
     pub(crate) fn of_shard(&self, shard: u32) -> Option<IdempotencyRecord> {
-        let LoggedPart(_, stale, generation) = self.shards[self.position_of(shard).ok()?];
+        let LoggedPart(_, stale, generation, deletions) =
+            self.shards[self.position_of(shard).ok()?];
         Some(IdempotencyRecord {
             stale,
+            deletions,
             generation,
             ..self.record.clone()
         })
@@ -161,7 +193,11 @@ impl IdempotencyRecord {
         match (self.body == offered.body, is_logged) {
             (false, _) => DuplicateCheck::OtherBody,
             (true, true) => DuplicateCheck::Repeat(self),
-            (true, false) => DuplicateCheck::Write(Self { stale: 0, ..self }),
+            (true, false) => DuplicateCheck::Write(Self {
+                stale: 0,
+                deletions: offered.deletions,
+                ..self
+            }),
         }
     }
 }
@@ -203,7 +239,7 @@ impl IdempotencyRecords {
             shards: Vec::new(),
         });
         if let Err(position) = logged.position_of(shard) {
-            let part = LoggedPart(shard, record.stale, record.generation);
+            let part = LoggedPart(shard, record.stale, record.generation, record.deletions);
             logged.shards.insert(position, part);
         }
         if let (None, Some(remarks)) = (&logged.record.remarks, &record.remarks) {

@@ -1,7 +1,7 @@
 //! Recognises a repeated request before it is decoded. The table may have changed since the first
 //! attempt, so decoding it again could accept or reject other rows, or change the table back.
 
-use super::idempotency::IdempotencyRecord;
+use super::idempotency::{Deletions, IdempotencyRecord};
 use crate::{Catalog, Error, LiveTable, Result};
 
 /// What the shards have of an earlier attempt.
@@ -9,6 +9,7 @@ pub(crate) struct Earlier {
     pub(crate) record: IdempotencyRecord,
     /// The stale rows of all parts, if every shard has logged its part.
     pub(crate) stale_if_complete: Option<usize>,
+    pub(crate) deletions: Deletions,
 }
 
 /// Fails if the key was used for another request.
@@ -50,7 +51,7 @@ async fn attempt_with_key(
         .collect();
     let present = records_of_shards(catalog, table, offered).await?;
     let stale = present.iter().map(|record| record.stale as usize).sum();
-    let parts = present.len();
+    let (parts, deletions) = (present.len(), deletions_of(table, offered, &present));
     if let Some(record) = present.into_iter().next() {
         attempts.push((record, parts, stale));
     }
@@ -64,7 +65,20 @@ async fn attempt_with_key(
     Ok(Some(Earlier {
         record: record.clone(),
         stale_if_complete: is_complete.then(|| attempts.iter().map(|(.., stale)| stale).sum()),
+        deletions,
     }))
+}
+
+/// The sum over the request's records in the `present` shards, and in those from before a resharding.
+pub(crate) fn deletions_of<'a>(
+    table: &LiveTable,
+    offered: &IdempotencyRecord,
+    present: impl IntoIterator<Item = &'a IdempotencyRecord>,
+) -> Deletions {
+    let epochs = table.past_sharding_epochs().iter();
+    let past = epochs.filter_map(|past| Some(past.request(offered)?.deletions()));
+    past.chain(present.into_iter().map(|record| record.deletions))
+        .sum()
 }
 
 /// The shards' records of this key, the home shard's first. That shard logs first, so if it has none, no

@@ -92,6 +92,10 @@ impl Expected {
         })
     }
 
+    pub(super) fn key_count(&self) -> usize {
+        self.rows.len()
+    }
+
     pub(crate) fn forget(&mut self, keys: &HashSet<KeyDigest>) {
         self.rows.retain(|key, _| !keys.contains(key));
     }

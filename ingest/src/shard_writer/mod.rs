@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::dedup::carried_over::CarriedOver;
 use crate::dedup::deletes::Deletes;
-use crate::dedup::idempotency::IdempotencyRecords;
+use crate::dedup::idempotency::{Deletions, IdempotencyRecords};
 use crate::row_pool::RowPool;
 use buffer::Buffer;
 use flush::Frozen;
@@ -197,10 +197,18 @@ impl Writer {
         if let Some(Write {
             expected: Some(expected),
             batches,
+            origin,
             ..
         }) = writes.first_mut()
         {
             conflicts = Box::pin(expected.enforce(&self.shared.reader, batches)).await?;
+            // Only a `replace` has both a record and expectations, and those are all for its deletes.
+            if let Origin::Request(record) = origin {
+                record.deletions = Deletions {
+                    made: expected.key_count() - conflicts.len(),
+                    in_conflict: conflicts.len(),
+                };
+            }
         }
         let (epoch, shard_state) = (self.appender.epoch(), self.buffer.shard_state());
         let Group {

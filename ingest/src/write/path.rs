@@ -15,8 +15,8 @@ use super::body::BodyInput;
 use super::condition::check_condition;
 use super::decoder::BodyDecoder;
 use super::route::{log_parts, split_request, write_parts};
-use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
-use crate::dedup::repeats::{Earlier, earlier_attempt};
+use crate::dedup::idempotency::{Deletions, IdempotencyRecord, Remarks};
+use crate::dedup::repeats::{Earlier, deletions_of, earlier_attempt};
 use crate::shard_writer::Origin;
 use crate::{
     Catalog, Creation, Ddl, Entered, Evolution, KeyDigest, LiveTable, Op, Records, Reservation,
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Default)]
 struct Logged {
     stale: usize,
-    deleted: usize,
+    deletions: Deletions,
     rows_in_conflict: usize,
     conflicts: HashSet<KeyDigest>,
 }
@@ -86,10 +86,11 @@ impl WritePath {
         if let Some(Earlier {
             record,
             stale_if_complete: Some(stale),
+            deletions,
         }) = earlier
         {
             Box::pin(self.confirm_owner(live.clone(), &record)).await?;
-            return Ok(Written::as_before(&live, record, stale));
+            return Ok(Written::as_before(&live, record, stale, deletions));
         }
 
         let mut input = BodyInput {
@@ -113,12 +114,6 @@ impl WritePath {
             rejected_count: decoded.rejected_count,
             left_out: decoded.left_out,
             has_created,
-            replaced: request
-                .decision
-                .iter()
-                .flat_map(|decision| &decision.deletes)
-                .map(RecordBatch::num_rows)
-                .sum(),
             ..Remarks::default()
         };
         let logged = match request.op {
@@ -138,15 +133,15 @@ impl WritePath {
             }
             _ => {
                 let record = record.map(|record| record.with_reply(rows, &remarks));
-                self.log_rows(&table, request, record, decoded.batches)
+                self.log_rows(&table, request, record, earlier.is_some(), decoded.batches)
                     .await?
             }
         };
         let written = match earlier {
-            Some(first) => Written::as_before(&live, first.record, logged.stale),
+            Some(first) => Written::as_before(&live, first.record, logged.stale, logged.deletions),
             None => Written {
                 matched,
-                deleted: logged.deleted,
+                deleted: logged.deletions.made,
                 conflicts: logged.conflicts,
                 ..Written::new(&live, rows - logged.rows_in_conflict, logged.stale, remarks)
             },
@@ -173,11 +168,12 @@ impl WritePath {
         table: &Entered,
         mut request: WriteRequest,
         record: Option<IdempotencyRecord>,
+        is_repeat: bool,
         batches: Vec<RecordBatch>,
     ) -> Result<Logged> {
         let (body_bytes, decision) = (request.body.bytes().len(), request.decision.take());
         let mut deleted_keys = Vec::new();
-        let (parts, stale_before) = compute(body_bytes, || {
+        let (mut parts, stale_before) = compute(body_bytes, || {
             let base = table.base();
             let for_writer = |batch| request.op.for_writer(&base, batch);
             let mut rows = batches
@@ -201,12 +197,18 @@ impl WritePath {
             Ok((parts, stale))
         })?;
         drop(request.body);
+        if is_repeat && request.replaces.is_some() {
+            // Its deletes may fall in other shards than the first attempt's. With a part in each, it is complete.
+            let has_part: HashSet<_> = parts.iter().map(|part| part.shard).collect();
+            let others = (0..table.routed_shards()).filter(|shard| !has_part.contains(shard));
+            parts.extend(others.map(ShardBatch::empty));
+        }
 
         if !request.is_admitted {
             let memory = &mut request.memory;
             admit_and_reserve(&self.catalog, table, parts.iter(), memory, body_bytes).await?;
         }
-        let origin = record.map_or(Origin::Anonymous, |record| {
+        let origin = record.clone().map_or(Origin::Anonymous, |record| {
             Origin::Request(IdempotencyRecord {
                 parts: parts.len() as u32,
                 ..record
@@ -222,9 +224,21 @@ impl WritePath {
             .iter()
             .filter(|key| conflicts.contains(key))
             .count();
+        let recorded = applied.iter().filter_map(|part| match &part.origin {
+            Origin::Request(record) => Some(record),
+            _ => None,
+        });
+        let deletions = match &record {
+            // A shard may have had its part already.
+            Some(offered) => deletions_of(table, offered, recorded),
+            None => Deletions {
+                made: deleted_keys.len() - deletes_in_conflict,
+                in_conflict: deletes_in_conflict,
+            },
+        };
         Ok(Logged {
             stale: stale_before + applied.iter().map(|part| part.stale).sum::<usize>(),
-            deleted: deleted_keys.len() - deletes_in_conflict,
+            deletions,
             rows_in_conflict: conflicts.len() - deletes_in_conflict,
             conflicts,
         })

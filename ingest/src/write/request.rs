@@ -10,7 +10,7 @@ use memwal_table::{Base, to_deletes};
 use metrics::{Counter, Histogram, counter, histogram};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
-use crate::dedup::idempotency::{IdempotencyRecord, Remarks};
+use crate::dedup::idempotency::{Deletions, IdempotencyRecord, Remarks};
 use crate::{Condition, Decision, KeyDigest, LiveTable, Reservation, now_ms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,8 @@ pub struct Written {
     /// With a decision: the deletes that were made, and the keys that did not have what was expected.
     pub deleted: usize,
     pub conflicts: HashSet<KeyDigest>,
+    /// Set for a repeat of a request that had conflicts. Their keys are not remembered.
+    pub had_conflicts: bool,
     /// The table's definition, if this request created it.
     pub created: Option<Definition>,
 }
@@ -107,6 +109,22 @@ impl WriteRequest {
         }
     }
 
+    /// The request for the keys that this one will find in conflict. Its idempotency key follows from this
+    /// one's, so a repeat goes through the same rounds. No client's key has a line break.
+    pub fn next_round(&self) -> Self {
+        Self {
+            op: self.op,
+            condition: self.condition,
+            idempotency_key: self
+                .idempotency_key
+                .as_deref()
+                .map(|key| [key, b"\n"].concat()),
+            inferred_options: self.inferred_options.clone(),
+            replaces: self.replaces.clone(),
+            ..Self::new(self.body.clone(), Reservation::default())
+        }
+    }
+
     pub(super) fn record(&self) -> Option<IdempotencyRecord> {
         let key = xxh3_128(self.idempotency_key.as_ref()?);
         // Stored idempotency records hold this hash, so the numbers must never change.
@@ -149,15 +167,25 @@ impl Written {
             accepted: rows.saturating_sub(stale + remarks.unknown_count),
             stale,
             matched: 0,
-            deleted: remarks.replaced,
+            deleted: 0,
             conflicts: HashSet::new(),
+            had_conflicts: false,
             created: remarks.has_created.then(|| table.definition()),
             remarks,
         }
     }
 
-    pub(super) fn as_before(table: &LiveTable, first: IdempotencyRecord, stale: usize) -> Self {
-        Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
+    pub(super) fn as_before(
+        table: &LiveTable,
+        first: IdempotencyRecord,
+        stale: usize,
+        deletions: Deletions,
+    ) -> Self {
+        Self {
+            deleted: deletions.made,
+            had_conflicts: deletions.in_conflict > 0,
+            ..Self::new(table, first.rows, stale, *first.remarks.unwrap_or_default())
+        }
     }
 }
 

@@ -164,8 +164,8 @@ pub(super) async fn write_parts(
         applied = log_parts(catalog, table, first, of_home).await?;
         origin = applied.first().map_or(origin, |home| home.origin.clone());
         if let Origin::Request(record) = &mut origin {
-            // Each shard counts its own stale rows, and only the home shard logs the remarks.
-            (record.stale, record.remarks) = (0, None);
+            // Each shard counts its own rows, and only the home shard logs the remarks.
+            (record.stale, record.deletions, record.remarks) = Default::default();
         }
     }
     let parts = parts.into_iter().map(|part| (part, origin.clone()));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StructArray};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{DataType, Field, Schema};
-use memwal_ingest::{Chosen, Decision, Expected, KeyDigest, Reservation, WriteRequest, Written};
+use memwal_ingest::{Chosen, Decision, Expected, KeyDigest, WriteRequest, Written};
 use memwal_query::{Expressions, Projection};
 use memwal_storage::TableName;
 use memwal_table::snapshot::Columns;
@@ -86,18 +86,18 @@ pub(in crate::http) async fn merge(
         .map_or(Vec::new(), |found| found.batches.clone());
     let (mut total, mut contention) = (None::<Merged>, Contention::default());
     loop {
-        let mut retry = WriteRequest::new(request.body.clone(), Reservation::default());
-        (retry.op, retry.condition) = (request.op, request.condition);
+        let retry = request.next_round();
         let (decision, updates) = conditions.decide(sources.as_deref(), &doomed).await?;
         request.decision = (sources.is_some() || !doomed.is_empty()).then(|| decision.into());
         let mut written = writes.write(name, request).await?;
         let conflicts = std::mem::take(&mut written.conflicts);
+        let had_conflicts = written.had_conflicts;
         let updated = match sources {
             Some(_) => updates.difference(&conflicts).count(),
             None => written.matched,
         };
         let merged = Merged::add(total.take(), written, updated);
-        if conflicts.is_empty() {
+        if conflicts.is_empty() && !had_conflicts {
             return Ok(merged);
         }
         contention.check((merged.written.accepted + merged.written.deleted) as u64)?;
@@ -106,7 +106,8 @@ pub(in crate::http) async fn merge(
             .iter_mut()
             .chain(&mut doomed)
         {
-            *batch = KeyDigest::filter(&base, batch, |key| conflicts.contains(key))?;
+            *batch =
+                KeyDigest::filter(&base, batch, |key| had_conflicts || conflicts.contains(key))?;
         }
         (request, total) = (retry, Some(merged));
     }
