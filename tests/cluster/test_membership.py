@@ -11,7 +11,7 @@ import pytest
 from support.cluster import addresses
 from support.proxy import refusal
 from support.retrying import Load, insist
-from support.server import by_key, ok
+from support.server import by_key, error, ok
 from support.waiting import eventually
 
 ROWS = [{"id": key, "v": "a"} for key in range(60)]
@@ -177,6 +177,34 @@ def test_partitions_spread_and_the_controls_of_a_source_reach_every_node(cluster
     ok(c.control("resume"))
     await_all(state="running", lag=0)
     assert sorted(a.synced()["id"].to_pylist()) == sorted([*range(60), *range(120)])
+
+
+def test_a_pause_that_a_resume_overtakes_is_a_conflict(cluster, broker, proxy):
+    may_log = threading.Event()
+
+    def hold_the_log(request):
+        if request.is_conditional_put("/wal/"):
+            may_log.wait(25)
+        return request.forward()
+
+    topic = broker.topic(partitions=2)
+    topic.send_ids(range(10))
+    cluster.config = topic.source()
+    a, b = cluster.join(2, env=proxy.env)
+    group = eventually(lambda: a.source()["group"])
+    eventually(lambda: broker.shares(group) == [1, 1])
+    a.drained(10)
+    proxy.answer = hold_the_log
+    for partition in range(2):
+        topic.send_ids([10 + partition], partition=partition)
+    eventually(lambda: all(node.source()["last_error"] for node in cluster.nodes))
+    with ThreadPoolExecutor() as pool:
+        pausing = pool.submit(a.control, "pause")
+        eventually(lambda: b.source()["state"] == "paused")
+        ok(b.control("resume"))
+        may_log.set()
+    assert "resumed" in error(pausing.result(), 409)["message"]
+    a.drained(12)
 
 
 def test_a_node_that_joins_leaves_a_paused_source_paused(cluster, broker):

@@ -89,8 +89,9 @@ pub(in crate::http) async fn pause(State(app): AppState, name: Name) -> Result<J
 async fn pause_everywhere(app: &App, name: &Name, table: Option<&TableName>) -> Result<()> {
     let source = find(app, name)?;
     answer(name, source.pause().await)?;
-    pass_on(app, name, Action::Pause(table.map(TableName::to_string))).await?;
-    answer(name, source.finish_batches(table).await)
+    let others = pass_on(app, name, Action::Pause(table.map(TableName::to_string))).await;
+    // A resume in the meantime fails the pause on every node, and this node's error says so.
+    answer(name, source.finish_batches(table).await).and(others)
 }
 
 pub(in crate::http) async fn resume(
